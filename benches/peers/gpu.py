@@ -19,8 +19,22 @@ def report(name: str, work: Callable[[], object]) -> None:
         return (time.perf_counter() - start) / calls
 
     seconds(1)
-    calls = min(max(int(0.1 / seconds(1)), 1), 300)
-    print(f"{name:<20}{statistics.median(seconds(calls) for _ in range(9)) * 1e6:>12.1f}µs")
+    calls = min(max(int(0.03 / seconds(1)), 1), 300)
+    print(f"{name:<30}{statistics.median(seconds(calls) for _ in range(11)) * 1e6:>10.1f} µs")
+
+
+def streaming(x: torch.Tensor, y: torch.Tensor) -> dict[str, Callable[[], object]]:
+    return {
+        "copy": lambda: y.copy_(x),
+        "axpy": lambda: y.add_(x, alpha=0.5),
+        "fused": lambda: y.mul_(0.9).addcmul_(x, x, value=0.1),
+        "sum of all": x.sum,
+        "sum of rows": lambda: x.sum(0),
+        "sum of columns": lambda: x.sum(1),
+        "softmax": lambda: x.softmax(1),
+        "layer norm": lambda: F.layer_norm(x, x.shape[1:]),
+        "transpose": lambda: y.view(x.T.shape).copy_(x.T),
+    }
 
 
 def training_step() -> Callable[[], None]:
@@ -45,14 +59,10 @@ def main(device: str = "cuda", small: str = "") -> None:
     for dtype in torch.float32, torch.float16, torch.bfloat16:
         a, c = torch.rand(2, side, side, dtype=dtype)
         report(f"GEMM {side}³ {dtype}", partial(torch.mm, a, a, out=c))
-    x, y = torch.rand(2, size // 4096, 1024)
-    report("copy", lambda: y.copy_(x))
-    report("axpy", lambda: y.add_(x, alpha=0.5))
-    report("fused", lambda: y.mul_(0.9).addcmul_(x, x, value=0.1))
-    report("sum of all", x.sum)
-    report("sum of rows", lambda: x.sum(0))
-    report("sum of columns", lambda: x.sum(1))
-    report("softmax", lambda: x.softmax(1))
+    for dtype in torch.float32, torch.bfloat16:
+        x, y = torch.rand(2, size // dtype.itemsize // 1024, 1024, dtype=dtype)
+        for name, work in streaming(x, y).items():
+            report(f"{name} {dtype}", work)
     report("training step", training_step())
 
 

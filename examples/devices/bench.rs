@@ -1,6 +1,6 @@
 //! The rows that a GPU is judged by. `benches/peers/gpu.py` prints the same for PyTorch.
 
-use std::time::{Duration, Instant};
+use std::{iter, time::Instant};
 
 use blobmath::{DType::*, *};
 
@@ -10,7 +10,7 @@ use crate::model::Mlp;
 type Work = fn(&Blob, &mut Blob) -> Result<()>;
 
 /// Each with how many times it passes over the bytes of one operand.
-const STREAMING: [(&str, Work, f64); 7] = [
+const STREAMING: [(&str, Work, f64); 9] = [
     ("copy", |x, y| copy(x, y), 2.0),
     ("axpy", |x, y| axpy(0.5, x, y), 3.0),
     ("fused", |x, y| update(y, |y| y * 0.9 + x.expr().square() * 0.1), 3.0),
@@ -24,6 +24,8 @@ const STREAMING: [(&str, Work, f64); 7] = [
     ("sum of rows", |x, y| mv_sum_row(1, 0, x, &mut y.slice_mut(0, ..1)?), 1.0),
     ("sum of columns", |x, y| mv_sum_col(1, 0, x, &mut y.slice_mut(1, ..1)?), 1.0),
     ("softmax", |x, y| softmax(1, x, y), 2.0),
+    ("layer norm", |x, y| assign(y, x.expr().layer_norm(1e-5)), 2.0),
+    ("transpose", |x, y| copy(x.t(), &mut y.view_mut().reshape(x.t().shape())?), 2.0),
 ];
 
 pub fn run(small: bool) -> Result<()> {
@@ -31,17 +33,20 @@ pub fn run(small: bool) -> Result<()> {
     for dtype in [F32, F16, BF16] {
         let (a, mut c) = (noise([side; 2], dtype)?, noise([side; 2], dtype)?);
         let time = median(|| mm_dot(&a, &a, &mut c))?;
-        let rate = 2.0 * (side as f64).powi(3) / time.as_secs_f64() / 1e9;
-        println!("{:<20}{time:>12.1?}{rate:>10.1} GFLOP/s", format!("GEMM {side}³ {dtype}"));
+        let rate = 2.0 * (side as f64).powi(3) / time / 1e9;
+        report(&format!("GEMM {side}³ {dtype}"), time, format!("{rate:.0} GFLOP/s"));
     }
 
-    let (x, mut y) = (noise([bytes / 4096, 1024], F32)?, noise([bytes / 4096, 1024], F32)?);
     let mut rate_of_copy = None;
-    for (name, work, passes) in STREAMING {
-        let time = median(|| work(&x, &mut y))?;
-        let rate = passes * bytes as f64 / time.as_secs_f64() / 1e9;
-        let share = 100.0 * rate / *rate_of_copy.get_or_insert(rate);
-        println!("{name:<20}{time:>12.1?}{rate:>10.1} GB/s, {share:.0}% of the copy");
+    for dtype in [F32, BF16] {
+        let shape = [bytes / dtype.size() / 1024, 1024];
+        let (x, mut y) = (noise(shape, dtype)?, noise(shape, dtype)?);
+        for (name, work, passes) in STREAMING {
+            let (name, time) = (format!("{name} {dtype}"), median(|| work(&x, &mut y))?);
+            let rate = passes * bytes as f64 / time / 1e9;
+            let share = 100.0 * rate / *rate_of_copy.get_or_insert(rate);
+            report(&name, time, format!("{rate:.0} GB/s, {share:.0}% of the first copy"));
+        }
     }
 
     let (mut model, mut batch) = (Mlp::new([784, 256, 128, 10], F32)?, noise([128, 784], F32)?);
@@ -54,23 +59,21 @@ pub fn run(small: bool) -> Result<()> {
     let moved = after.bytes_uploaded + after.bytes_downloaded
         - before.bytes_uploaded
         - before.bytes_downloaded;
-    println!(
-        "{:<20}{time:>12.1?}{moved:>10} bytes moved, with a new batch each time",
-        "training step"
-    );
+    report("training step", time, format!("{moved} bytes moved, with a new batch each time"));
 
     let (x, mut y) = (noise([16], F32)?, noise([16], F32)?);
-    let mut launches = || {
+    let launches = || {
         current::synchronize()?;
         let start = Instant::now();
-        (0..500).try_for_each(|_| axpy(0.5, &x, &mut y)).map(|()| start.elapsed() / 500)
+        (0..500).try_for_each(|_| axpy(0.5, &x, &mut y))?;
+        Ok(start.elapsed().as_secs_f64() / 500.0)
     };
-    println!(
-        "{:<20}{:>12.1?} of the host's time",
-        "a launch",
-        launches().and_then(|_| launches())?
-    );
+    report("a launch", median_of(launches)?, "of the host's time".into());
     Ok(())
+}
+
+fn report(name: &str, seconds: f64, remark: String) {
+    println!("{name:<22}{:>10.1} µs  {remark}", seconds * 1e6);
 }
 
 fn noise(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
@@ -78,14 +81,18 @@ fn noise(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
     sample_uniform(0, 1, &mut blob).map(|()| blob)
 }
 
-/// The time of one call, once the kernels are compiled.
-fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+/// The seconds of one call, once the kernels are compiled.
+fn median(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut time = |calls: u32| {
         let start = Instant::now();
         (0..calls).try_for_each(|_| work())?;
-        current::synchronize().map(|()| start.elapsed() / calls)
+        current::synchronize().map(|()| start.elapsed().as_secs_f64() / f64::from(calls))
     };
-    let calls = (0.1 / time(1).and_then(|_| time(1))?.as_secs_f64()).clamp(1.0, 300.0) as u32;
-    let mut samples = (0..9).map(|_| time(calls)).collect::<Result<Vec<_>>>()?;
-    Ok(*samples.select_nth_unstable(4).1)
+    let calls = (0.03 / time(1).and_then(|_| time(1))?).clamp(1.0, 300.0) as u32;
+    median_of(|| time(calls))
+}
+
+fn median_of(sample: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut samples = iter::repeat_with(sample).take(11).collect::<Result<Vec<_>>>()?;
+    Ok(*samples.select_nth_unstable_by(5, f64::total_cmp).1)
 }

@@ -103,6 +103,15 @@ fn every_gpu_conforms() {
 }
 
 #[test]
+fn threads_that_take_several_quads_leave_none_out() {
+    let result = || {
+        let mut x = noise([(1 << 21) + 1027], BF16);
+        update(&mut x.slice_mut(0, ..(1 << 21) + 1025)?, |x| x * 3).map(|()| bits(x))
+    };
+    on_gpus(|device| assert!(on(device, 1, result) == on(&Device::cpu(), 1, result)));
+}
+
+#[test]
 fn a_wrong_ordinal_lists_the_devices() {
     for name in ["cuda:99", "opencl:99"] {
         assert_error(

@@ -11,6 +11,9 @@ use crate::{base::Result, kernels::Eval};
 
 /// The side of the squares of `source/transpose.cl`.
 const SIDE: usize = 32;
+const MAX_TURNS: usize = 4;
+/// With fewer quads than this, a large device has a thread to spare for each.
+const MANY_QUADS: usize = 1 << 19;
 
 pub fn eval(gpu: &Gpu, Eval { program, output }: Eval) -> Result<()> {
     run(gpu, &Code::of(&program)?, &Operand::all(&output, program.inputs)?, output.shape())
@@ -29,11 +32,14 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
     };
     let Some((crossing, rows)) = (1..operands.len()).find_map(crosses) else {
         let quads = outer.count() * columns.extent.div_ceil(4);
+        let turns = turns(operands, quads);
         let sets = [Axes::default(), outer, columns.into()];
         return Launch::new(&EVAL, operands, &sets)
             .program(code, 0)
             .quads()
-            .run_threads(gpu, quads);
+            .variant("MAX_TURNS", MAX_TURNS as u64)
+            .form("TURNS", turns as u64)
+            .run_threads(gpu, quads.div_ceil(turns));
     };
     let rows = outer.0.remove(rows);
     let (height, width) = (rows.extent, columns.extent);
@@ -44,4 +50,10 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
         .count("ROWS", height)
         .count("COLUMNS", width)
         .run(gpu, squares)
+}
+
+/// The quads for each thread. Memory reaches its full speed only with enough bytes asked for at once.
+fn turns(operands: &[Operand], quads: usize) -> usize {
+    let widest = operands.iter().map(|operand| operand.dtype.size()).max().unwrap_or(1);
+    if quads < MANY_QUADS { 1 } else { (size_of::<f32>() / widest).clamp(1, MAX_TURNS) }
 }

@@ -92,7 +92,8 @@ impl<'a> Launch<'a> {
             .map(|(index, _)| 1u64 << index)
             .sum::<u64>();
         let quads = self.sets[1].count() * columns.extent.div_ceil(4);
-        self.form("VECTORS", vectors).count("COLUMNS", columns.extent).count("QUADS", quads)
+        self.form("VECTORS", vectors).form("IS_RAGGED", !columns.extent.is_multiple_of(4));
+        self.count("COLUMNS", columns.extent).count("QUADS", quads)
     }
 
     pub fn variant(&mut self, name: &'static str, value: u64) -> &mut Self {

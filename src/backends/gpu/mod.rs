@@ -21,6 +21,7 @@ mod reduce;
 mod rows;
 mod sort;
 mod source;
+mod teams;
 
 use std::{
     collections::HashMap,

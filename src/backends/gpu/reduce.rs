@@ -6,9 +6,9 @@ use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
     code::{self, Code},
-    driver::THREADS,
     launch::Launch,
     source::REDUCE,
+    teams::Teams,
 };
 use crate::{
     base::{DType, Reducer, Result, Scalar},
@@ -21,29 +21,6 @@ const ENOUGH_GROUPS: usize = 2048;
 pub fn reduce(gpu: &Gpu, Reduce { reducer, program, shape, axes, output }: Reduce) -> Result<()> {
     let operands = Operand::all(&output, program.inputs)?;
     Fold::new(reducer, program.dtype()).run(gpu, &Code::of(&program)?, &operands, shape, axes)
-}
-
-/// The settings of `source/teams.cl`.
-pub struct Teams {
-    items: usize,
-    span: usize,
-    along: bool,
-}
-
-impl Teams {
-    /// An item has `shares` of work for a thread, which lie `along` memory or across the items.
-    pub fn new(items: usize, shares: usize, along: bool) -> Teams {
-        let side_by_side = if along { 1 } else { items.min(32).next_power_of_two() };
-        Teams { items, span: shares.min(THREADS / side_by_side).next_power_of_two(), along }
-    }
-
-    pub fn groups(&self) -> usize {
-        self.items.div_ceil(THREADS / self.span)
-    }
-
-    pub fn set<'l, 'a>(&self, launch: &'l mut Launch<'a>) -> &'l mut Launch<'a> {
-        launch.form("SPAN", self.span as u64).form("ALONG", self.along).count("ITEMS", self.items)
-    }
 }
 
 #[derive(Clone, Copy)]

@@ -6,8 +6,9 @@ use super::{
     code::{self, Code},
     eval,
     launch::Launch,
-    reduce::{Fold, Teams},
+    reduce::Fold,
     source::{ROWS, Task},
+    teams::{SHARE, Teams},
 };
 use crate::{
     base::{Bounds, DType, Reducer, Result, Scalar},
@@ -55,18 +56,19 @@ impl<'a> Rows<'a> {
             (0..shape.len()).filter(|&axis| axis != self.axis),
         );
         let line = Axis::of(&operands, self.axis, shape[self.axis]);
-        let teams = Teams::new(
-            items.count(),
-            line.extent.div_ceil(8),
-            line.distance(0) <= items.distance(0),
-        );
+        let quads = line.extent.div_ceil(4);
+        let teams = Teams::new(items.count(), quads, line.distance(0) <= items.distance(0));
+        let turns = quads.div_ceil(teams.span);
         let (at_label, elsewhere) = self.targets.map_or((0.0, 0.0), Targets::weights);
         let ignored = self.targets.and_then(ignored_label);
         teams
-            .set(&mut Launch::new(&ROWS, &operands, &[items, line.into()]))
+            .set(Launch::new(&ROWS, &operands, &[items, Axes::default(), line.into()]).quads())
             .real(dtype)
             .writes(0b1000 | u64::from(self.output.is_some()) << 1)
             .variant("TASK", self.task as u64)
+            .variant("MAX_HELD", SHARE as u64)
+            .form("HELD", turns.min(SHARE).next_power_of_two() as u64)
+            .form("IS_LONG", turns > SHARE)
             .form("HAS_OUTPUT", self.output.is_some())
             .form("BOUNDS", self.targets.map_or(Bounds::Check, Targets::bounds) as u64)
             .form("IGNORES", ignored.is_some())
@@ -74,7 +76,6 @@ impl<'a> Rows<'a> {
             .value("AT_LABEL", code::float(at_label, dtype))
             .value("ELSEWHERE", code::float(elsewhere, dtype))
             .value("EPS", code::float(self.eps, dtype))
-            .count("LENGTH", shape[self.axis])
             .run(gpu, teams.groups())
     }
 }

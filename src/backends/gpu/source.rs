@@ -31,11 +31,11 @@ macro_rules! text {
 }
 
 kernels! {
-    EVAL: "program" "quads" "eval";
+    EVAL: "program" "quads" "quad_program" "eval";
     TRANSPOSE: "program" "transpose";
-    REDUCE: "program" "quads" "teams" "reduce";
+    REDUCE: "program" "quads" "quad_program" "teams" "reduce";
     MATMUL: "program" "matmul";
-    ROWS: "teams" "rows";
+    ROWS: "quads" "teams" "rows";
     RANDOM: "random";
     GATHER: "gather";
     SCATTER: "scatter";
@@ -185,16 +185,17 @@ impl Source {
             self.define("WORDS_IN_MEMORY", "");
         }
         let buffers = || (0..signature.buffers).map(|index| format!("buffer_{index},"));
-        self.define(
-            "UNROLL",
-            if signature.is_specialised { "_Pragma(\"unroll\")" } else { "_Pragma(\"unroll 1\")" },
-        );
+        for (name, times) in [("UNROLL", ""), ("UNROLL_SOME", "4")] {
+            let times = if signature.is_specialised { times } else { "1" };
+            self.define(name, format_args!("_Pragma(\"unroll {times}\")"));
+        }
         self.define(
             "PARAMETERS",
             buffers().map(|buffer| format!("GLOBAL u8* {buffer} ")).collect::<String>(),
         );
         self.define("BUFFER_LIST", buffers().collect::<String>());
         self.define("LAST_BUFFER", format_args!("buffer_{}", signature.buffers - 1));
+        self.define("IS_SPECIALISED", u8::from(signature.is_specialised));
         self.define("BUFFERS", signature.buffers);
         self.define("WORDS", signature.words);
     }

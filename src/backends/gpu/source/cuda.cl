@@ -21,6 +21,9 @@ typedef long long i64;
 #define THREAD ((int)threadIdx.x)
 #define GROUP ((u64)blockIdx.x)
 #define BARRIER() __syncthreads()
+// So many neighbouring threads trade words without local memory.
+#define WARP 32
+#define FROM_NEIGHBOUR(word, distance) __shfl_xor_sync(0xffffffffu, word, distance)
 
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
@@ -39,3 +42,12 @@ INLINE u16 to_f16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_TO_BF16
+INLINE u16 to_bf16(float x) {
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#endif

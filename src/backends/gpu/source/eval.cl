@@ -1,11 +1,17 @@
-// Operand 0 becomes the program's value. Each thread takes one quad.
+// Operand 0 becomes the program's value. Each thread takes `TURNS` quads.
 
 #define SHARED_WORDS 1
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    if (WORKER >= QUADS) return;
-    Quad quad = quad_at(call, 0, WORKER);
-    u64 results[4];
-    run_on_quad(call, quad, results);
-    store_quad(call, 0, quad, results);
+    u64 first = GROUP * TURNS * THREADS + THREAD, results[MAX_TURNS][4];
+    if (first >= QUADS) return;
+    // With no branch and no store between them, the loads of all turns are under way together.
+    UNROLL for (int turn = 0; turn < (int)TURNS; turn++) {
+        u64 index = first + turn * THREADS;
+        run_on_quad(call, quad_at(call, 0, index < QUADS ? index : first), results[turn]);
+    }
+    UNROLL for (int turn = 0; turn < (int)TURNS; turn++) {
+        u64 index = first + turn * THREADS;
+        if (index < QUADS) store_quad(call, 0, quad_at(call, 0, index), results[turn]);
+    }
 }

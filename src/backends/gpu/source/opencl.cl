@@ -22,6 +22,8 @@ typedef long i64;
 #define THREAD ((int)get_local_id(0))
 #define GROUP ((u64)get_group_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+// Version 1.2 has no subgroups.
+#define WARP 1
 
 // These two need no `cl_khr_fp16`.
 INLINE float from_f16(u16 bits) {

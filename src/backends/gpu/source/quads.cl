@@ -15,18 +15,22 @@ typedef struct {
 INLINE Quad quad_at(const Call* call, u64 outer, u64 index) {
     u64 per_row = (COLUMNS + 3) / 4, row = (RANKS >> 8) & 0xff ? divide(call, index, per_row) : 0;
     u64 column = 4 * (index - row * per_row);
-    Quad quad = {outer, row, column, COLUMNS - column < 4 ? (int)(COLUMNS - column) : 4};
+    Quad quad = {outer, row, column, IS_RAGGED && COLUMNS - column < 4 ? (int)(COLUMNS - column) : 4};
     return quad;
 }
 
-INLINE i64 place_lane(const Call* call, int operand, Quad quad, int lane) {
-    i64 row = place(call, 0, operand, quad.outer) + place(call, 1, operand, quad.row);
-    return row + place(call, 2, operand, quad.column + lane);
+INLINE i64 place_row(const Call* call, int operand, Quad quad) {
+    return place(call, 0, operand, quad.outer) + place(call, 1, operand, quad.row);
 }
 
-#define IS_VECTOR(operand) (((VECTORS >> (operand)) & 1) && quad.count == 4)
+INLINE i64 place_lane(const Call* call, int operand, Quad quad, int lane) {
+    return place_row(call, operand, quad) + place(call, 2, operand, quad.column + lane);
+}
+
+// A general kernel goes without vectors, which would multiply its code and the time to compile it.
+#define IS_VECTOR(operand) (IS_SPECIALISED && ((VECTORS >> (operand)) & 1) && quad.count == 4)
 #define VECTOR(Type) \
-    ((GLOBAL Type*)call->buffers[operand])[(OFFSET(operand) + place_lane(call, operand, quad, 0)) >> 2]
+    ((GLOBAL Type*)call->buffers[operand] + ((OFFSET(operand) + place_row(call, operand, quad)) >> 2))[quad.column / 4]
 #define BY_SIZE(move)                  \
     switch (size_of(DTYPE(operand))) { \
     case 1: move(Quad8) break;         \
@@ -58,19 +62,5 @@ INLINE void store_quad(const Call* call, int operand, Quad quad, const u64* valu
     }
     EACH_LANE {
         if (lane < quad.count) store(call, operand, place_lane(call, operand, quad, lane), values[lane]);
-    }
-}
-
-// All loads come before any arithmetic, so that they are under way together.
-INLINE void run_on_quad(const Call* call, Quad quad, u64* results) {
-    u64 values[FIRST_RESULT][4], slots[SLOTS];
-    UNROLL for (int operand = 0; operand < OPERANDS; operand++) {
-        if (IS_READ(operand)) load_quad(call, operand, quad, values[operand]);
-    }
-    EACH_LANE {
-        UNROLL for (int operand = 0; operand < OPERANDS; operand++) {
-            if (IS_READ(operand)) slots[operand] = values[operand][lane];
-        }
-        results[lane] = run_program(call, slots);
     }
 }

@@ -1,7 +1,6 @@
 // Each team folds one segment of the quads of one item of set 0. Members take them in turn, then
 // join their totals pairwise.
 
-#define SHARED_WORDS (2 * THREADS)
 #define GIVES_POSITION (REDUCER == ArgMax || REDUCER == ArgMin)
 
 // For an arg form, the value is a merit: the greatest wins, and then the first.
@@ -33,12 +32,14 @@ INLINE Total total_of(const Call* call, u64 value, Quad quad, int lane) {
 }
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    u64 block = divide(call, GROUP, SEGMENTS), segment = GROUP - block * SEGMENTS;
+    // Groups that run at the same time take neighbouring items, which may share lines of memory.
+    u64 blocks = (ITEMS + TEAMS - 1) / TEAMS, segment = divide(call, GROUP, blocks);
+    u64 block = GROUP - segment * blocks;
     u64 item = block * TEAMS + TEAM, end = (segment + 1) * SEGMENT_QUADS;
     end = item >= ITEMS ? 0 : end < QUADS ? end : QUADS;
 
     Total total = {IDENTITY, NONE};
-    for (u64 index = segment * SEGMENT_QUADS + MEMBER; index < end; index += SPAN) {
+    UNROLL_SOME for (u64 index = segment * SEGMENT_QUADS + MEMBER; index < end; index += SPAN) {
         Quad quad = quad_at(call, item, index);
         u64 values[4];
         run_on_quad(call, quad, values);
@@ -47,17 +48,13 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         }
     }
 
-    LOCAL Total* totals = (LOCAL Total*)shared;
-    totals[THREAD] = total;
-    for (int upper = (int)SPAN / 2; upper > 0; upper /= 2) {
-        BARRIER();
-        if (MEMBER < upper) {
-            totals[THREAD] = join(call, totals[THREAD], totals[THREAD + upper * MEMBER_PITCH]);
-        }
+    UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
+        Total other = {from_partner(call, shared, gap, total.value, GIVES_POSITION || FOLDED != F32), NONE};
+        if (GIVES_POSITION) other.position = from_partner(call, shared, gap, total.position, true);
+        total = join(call, total, other);
     }
     if (MEMBER > 0 || item >= ITEMS) return;
 
-    total = totals[THREAD];
     i64 at = place(call, 0, 0, item) + segment * (GIVES_POSITION ? 2 : 1);
     if (SEGMENTS > 1) {
         store(call, 0, at, total.value);

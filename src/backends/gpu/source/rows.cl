@@ -1,48 +1,54 @@
-// Softmax, layer normalisation and the losses. Each team takes one row: an item of set 0, along set 1.
+// Softmax, layer normalisation and the losses. Each team takes one row: an item of set 0, along set 2.
 
-#define SHARED_WORDS THREADS
-// Each thread reads so many of its elements only once.
-#define HELD 16
+#define HAS_PROBABILITIES (TASK == Softmax || TASK == CrossEntropy)
 
 enum { SOURCE, OUTPUT, LABELS, LOSSES, COUNTED };
-enum { GREATEST, EXPONENTIALS, SUM, SQUARES, GAPS, RESULTS };
+enum { GREATEST, GAPS, EXPONENTIALS, SUM, SQUARES, RESULTS };
 
 typedef struct {
-    u64 item, len, label;
-    real held[HELD];
+    u64 item, quads, label;
+    // A thread reads its first `HELD` quads only once.
+    u64 held[MAX_HELD][4];
     // Each result is made from `x - centre`, then scaled or shifted.
     real centre, scale, shift;
+    real gaps;
 } Row;
-
-INLINE real element(const Call* call, const Row* row, u64 k) {
-    return R(real)(load(call, SOURCE, place(call, 0, SOURCE, row->item) + place(call, 1, SOURCE, k)));
-}
 
 INLINE real target(const Call* call, const Row* row, u64 k) {
     return R(real)(k == row->label ? AT_LABEL : ELSEWHERE);
 }
 
+// Where the task has probabilities, `x` is the element's exponential by now.
 INLINE real result(const Call* call, const Row* row, real x, u64 k) {
     if (TASK == LogSoftmax) return x - row->centre - row->shift;
     if (TASK == Normalize) return (x - row->centre) * row->scale;
-    real probability = TASK == SoftmaxGrad ? x : exp(x - row->centre) * row->scale;
+    real probability = x * row->scale;
     if (TASK == Softmax) return probability;
     return row->label == NONE ? C(0.0) : (probability - target(call, row, k)) * row->shift;
 }
 
-INLINE real visit(const Call* call, const Row* row, int stage, real total, real x, u64 k) {
-    real gap = row->centre - x;
+INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* value, u64 k) {
+    real x = R(real)(*value), gap = row->centre - x;
     switch (stage) {
     case GREATEST: return fmax(total, x);
-    case EXPONENTIALS: return total + exp(-gap);
+    case GAPS: return target(call, row, k) == 0 ? total : total + target(call, row, k) * gap;
+    case EXPONENTIALS:
+        x = exp(-gap);
+        if (HAS_PROBABILITIES) *value = R(value)(x);
+        return total + x;
     case SUM: return total + x;
     case SQUARES: return total + gap * gap;
-    case GAPS: return target(call, row, k) == 0 ? total : total + target(call, row, k) * gap;
-    default:
-        store(call, OUTPUT, place(call, 0, OUTPUT, row->item) + place(call, 1, OUTPUT, k),
-              R(value)(result(call, row, x, k)));
-        return total;
+    case RESULTS: *value = R(value)(result(call, row, x, k));
     }
+    return total;
+}
+
+INLINE real visit_quad(const Call* call, const Row* row, int stage, real total, Quad quad, u64* values) {
+    EACH_LANE {
+        if (lane < quad.count) total = visit(call, row, stage, total, values + lane, quad.column + lane);
+    }
+    if (stage == RESULTS) store_quad(call, OUTPUT, quad, values);
+    return total;
 }
 
 INLINE real join(int stage, real a, real b) {
@@ -50,70 +56,75 @@ INLINE real join(int stage, real a, real b) {
 }
 
 // One stage over this thread's elements.
-INLINE real sweep(const Call* call, const Row* row, int stage) {
+INLINE real sweep(const Call* call, Row* row, int stage) {
     real nothing = stage == GREATEST ? -(real)as_float(0x7f800000u) : C(0.0), total = nothing;
-    UNROLL for (int index = 0; index < HELD; index++) {
-        u64 k = MEMBER + index * SPAN;
-        if (k < row->len) total = visit(call, row, stage, total, row->held[index], k);
+    UNROLL for (int turn = 0; turn < (int)HELD; turn++) {
+        u64 index = MEMBER + turn * SPAN;
+        if (index >= row->quads) continue;
+        total = visit_quad(call, row, stage, total, quad_at(call, row->item, index), row->held[turn]);
     }
-    for (u64 k = MEMBER + HELD * SPAN; k < row->len;) {
+    for (u64 index = MEMBER + HELD * SPAN; IS_LONG && index < row->quads;) {
         real block = nothing;
-        for (int index = 0; index < 256 && k < row->len; index++, k += SPAN) {
-            block = visit(call, row, stage, block, element(call, row, k), k);
+        UNROLL_SOME for (int turn = 0; turn < 64 && index < row->quads; turn++, index += SPAN) {
+            Quad quad = quad_at(call, row->item, index);
+            u64 values[4];
+            load_quad(call, SOURCE, quad, values);
+            if (stage == RESULTS && HAS_PROBABILITIES) visit_quad(call, row, EXPONENTIALS, 0, quad, values);
+            block = visit_quad(call, row, stage, block, quad, values);
         }
         total = join(stage, total, block);
     }
     return total;
 }
 
-// One stage over the whole row. Every member gets the total.
-INLINE real team_sweep(const Call* call, const Row* row, int stage, LOCAL real* totals) {
-    totals[THREAD] = sweep(call, row, stage);
-    BARRIER();
-    for (int upper = (int)SPAN / 2; upper > 0; upper /= 2) {
-        if (MEMBER < upper) {
-            totals[THREAD] = join(stage, totals[THREAD], totals[THREAD + upper * MEMBER_PITCH]);
-        }
-        BARRIER();
+INLINE bool has_stage(int stage) {
+    if (stage == SUM || stage == SQUARES) return TASK == Normalize;
+    return stage == GAPS ? TASK == CrossEntropy : TASK != Normalize && TASK != SoftmaxGrad;
+}
+
+// Keeps what later stages need of a stage's total over the whole row.
+INLINE void conclude(const Call* call, Row* row, int stage, real total) {
+    switch (stage) {
+    case GREATEST: row->centre = total; break;
+    case GAPS: row->gaps = total; break;
+    case EXPONENTIALS: row->scale = 1 / total, row->shift = log(total); break;
+    case SUM: row->centre = total / (real)COLUMNS; break;
+    default: row->scale = 1 / sqrt(total / (real)COLUMNS + R(real)(EPS));
     }
-    real total = totals[THREAD - MEMBER * MEMBER_PITCH];
-    BARRIER();
-    return total;
 }
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    LOCAL real* totals = (LOCAL real*)shared;
     Row row;
     row.item = GROUP * TEAMS + TEAM;
-    row.len = row.item < ITEMS ? LENGTH : 0;
+    row.quads = row.item < ITEMS ? QUADS : 0;
     row.label = NONE;
-    row.centre = 0;
+    row.centre = row.gaps = 0;
     row.scale = row.shift = 1;
-    UNROLL for (int index = 0; index < HELD; index++) {
-        u64 k = MEMBER + index * SPAN;
-        row.held[index] = k < row.len ? element(call, &row, k) : C(0.0);
+    UNROLL for (int turn = 0; turn < (int)HELD; turn++) {
+        u64 index = MEMBER + turn * SPAN;
+        if (index < row.quads) load_quad(call, SOURCE, quad_at(call, row.item, index), row.held[turn]);
     }
-    if ((TASK == SoftmaxGrad || TASK == CrossEntropy) && row.len) {
+    if ((TASK == SoftmaxGrad || TASK == CrossEntropy) && row.quads) {
         u64 label = load(call, LABELS, place(call, 0, LABELS, row.item));
         bool is_ignored = IGNORES && apply(OP_Eq, DTYPE(LABELS), label, IGNORED, 0, 0);
-        if (!is_ignored) row.label = resolve(BOUNDS, DTYPE(LABELS), label, LENGTH);
+        if (!is_ignored) row.label = resolve(BOUNDS, DTYPE(LABELS), label, COLUMNS);
     }
 
-#if TASK == Normalize
-    row.centre = team_sweep(call, &row, SUM, totals) / (real)LENGTH;
-    row.scale = 1 / sqrt(team_sweep(call, &row, SQUARES, totals) / (real)LENGTH + R(real)(EPS));
-#elif TASK != SoftmaxGrad
-    row.centre = team_sweep(call, &row, GREATEST, totals);
-    real total = team_sweep(call, &row, EXPONENTIALS, totals);
-    row.scale = 1 / total;
-    row.shift = log(total);
-#endif
+    UNROLL for (int stage = 0; stage < RESULTS; stage++) {
+        if (!has_stage(stage)) continue;
+        real total = sweep(call, &row, stage);
+        UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
+            u64 other = from_partner(call, shared, gap, R(value)(total), sizeof(real) > 4);
+            total = join(stage, total, R(real)(other));
+        }
+        conclude(call, &row, stage, total);
+    }
 #if TASK == CrossEntropy
     // Minus a log-probability is the gap below the maximum, plus the logarithm of the total.
-    real loss = row.shift + team_sweep(call, &row, GAPS, totals);
+    real loss = row.shift + row.gaps;
     u64 counted = IGNORES ? load(call, COUNTED, 0) : ITEMS;
     row.shift = 1 / (real)(counted ? counted : 1);
-    if (row.len && MEMBER == 0) {
+    if (row.quads && MEMBER == 0) {
         store(call, LOSSES, row.item, R(value)(row.label == NONE ? C(0.0) : loss * row.shift));
     }
 #endif

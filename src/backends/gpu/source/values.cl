@@ -28,13 +28,17 @@ INLINE u64 widen(int dtype, u64 bits) {
     return dtype == BF16 ? bits << 16 : wrap(dtype, bits);
 }
 
+#ifndef HAS_TO_BF16
+INLINE u16 to_bf16(float x) {
+    u32 bits = as_uint(x);
+    return (x != x ? bits | 0x400000 : bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+#endif
+
 // From a value to its element's bits, in the low end.
 INLINE u64 narrow(int dtype, u64 value) {
-    u32 bits = (u32)value;
-    if (dtype == F16) return to_f16(as_float(bits));
-    if (dtype != BF16) return value;
-    bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-    return (is_nan ? bits | 0x400000 : bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    if (dtype == F16) return to_f16(as_float((u32)value));
+    return dtype == BF16 ? to_bf16(as_float((u32)value)) : value;
 }
 
 INLINE float real_f32(u64 value) { return as_float((u32)value); }
