@@ -1,4 +1,4 @@
-"""Writes tests/fixtures: what NumPy and PyTorch compute, for `cargo test` to compare with.
+"""Writes the fixtures: what NumPy and PyTorch compute, for `cargo test` to compare with.
 
 A `given` line sets the operands of the lines after it. Any other line is a call, its parameters,
 then `=` for exact results or `~` for rounded ones. An operand is a dtype, a shape and values.
@@ -259,17 +259,19 @@ def training() -> Iterator[str]:
         yield f"{loss.item():.7f}"
 
 
-def write(name: str, lines: list[str]) -> None:
+def write(path: str, lines: list[str]) -> None:
     credit = f"# By scripts/make_fixtures.py, with NumPy {np.__version__} and PyTorch {torch.__version__}."
-    (ROOT / "tests/fixtures" / f"{name}.txt").write_text("\n".join([credit, *lines, ""]))
+    (ROOT / path).write_text("\n".join([credit, *lines, ""]))
 
 
 def main() -> None:
     np.seterr(all="ignore")
     for family in elementwise, reductions, products, rows, selection:
         dtypes = FLOATS if family in (products, rows) else DTYPES
-        write(family.__name__, [text for name in dtypes for text in family(name)])
-    write("training", list(training()))
+        write(
+            f"tests/fixtures/{family.__name__}.txt", [it for name in dtypes for it in family(name)]
+        )
+    write("examples/train/fixtures/losses.txt", list(training()))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,17 @@
 //! - Bad input gives an [`Error`], never a panic, and leaves the outputs and the generator as they were.
 //! - On one device and SIMD level, the bits of a result do not depend on the thread count, on
 //!   addresses or on the run.
+//!
+//! # Features
+//!
+//! | feature | default | adds |
+//! |---|---|---|
+//! | `cuda`, `opencl` | yes | those devices; their libraries are loaded at run time |
+//! | `io` | yes | the module `io`: npy, npz and safetensors files |
+//! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
+//! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
+//! | `blas` | no | the same device, on whatever you have `blas-src` link |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod backends;
 mod base;
@@ -35,6 +46,8 @@ mod blob;
 mod conformance;
 mod context;
 mod expr;
+#[cfg(feature = "io")]
+pub mod io;
 mod memory;
 mod ops;
 
@@ -97,3 +110,7 @@ pub mod kernels {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "io", feature = "ndarray"))]
+#[doc = include_str!("../docs/interop.md")]
+struct Interop;

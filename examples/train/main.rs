@@ -1,5 +1,6 @@
 //! Trains a multilayer perceptron to tell images apart. `model.rs` is the part to read first.
 
+mod checkpoint;
 mod data;
 mod idx;
 mod model;
@@ -38,12 +39,15 @@ struct Options {
     /// Threads to use, which does not change the results [default: one for each core]
     #[arg(long, env = "BLOBMATH_THREADS")]
     threads: Option<NonZeroUsize>,
-    /// Passes over the training images
+    /// Passes over the training images, those of the checkpoint included
     #[arg(long, default_value_t = 30)]
     epochs: usize,
-    /// Decides the first weights and the order of the batches
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    /// Decides the first weights and the order of the batches [default: the checkpoint's, or 0]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// A safetensors file to save to after each epoch, and to resume from if it exists
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
     /// Show the calls, time and rate of each operation
     #[arg(long)]
     profile: bool,
@@ -60,8 +64,9 @@ fn main() -> ExitCode {
 }
 
 fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
-    let mut context =
-        Context::builder(options.device.clone()).seed(options.seed).profile(options.profile);
+    let mut context = Context::builder(options.device.clone())
+        .seed(options.seed.unwrap_or(0))
+        .profile(options.profile);
     if let Some(threads) = options.threads {
         context = context.threads(threads.get());
     }
@@ -79,8 +84,15 @@ fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
     )?;
 
     let mut model = Mlp::new([pixels, HIDDEN[0], HIDDEN[1], classes], DType::F32)?;
+    let mut done = 0;
+    if let Some(path) = &options.checkpoint {
+        done = checkpoint::resume_or_start(path, options.seed, &mut model)?;
+    }
+    if done > 0 {
+        writeln!(report, "resuming after epoch {done}")?;
+    }
     let style = ProgressStyle::with_template("epoch {prefix:>3}  {bar:40} {pos}/{len}")?;
-    for epoch in 1..=options.epochs {
+    for epoch in (done..options.epochs).map(|earlier| earlier + 1) {
         // The bar draws itself only on a terminal.
         let bar = ProgressBar::new(train.len() as u64)
             .with_style(style.clone())
@@ -89,6 +101,9 @@ fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
         let loss = run_epoch(&mut model, &train, &bar)?;
         let rate = train.len() as f64 / start.elapsed().as_secs_f64();
         bar.finish_and_clear();
+        if let Some(path) = &options.checkpoint {
+            checkpoint::save(path, epoch, &mut model)?;
+        }
         writeln!(report, "epoch {epoch:>3}  loss {loss:.6}  {rate:>7.0} samples/s")?;
     }
     if options.profile {

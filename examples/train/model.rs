@@ -14,8 +14,8 @@ const EPSILON: f64 = 1e-8;
 pub struct Parameter {
     pub value: Blob,
     pub gradient: Blob,
-    mean: Blob,
-    mean_square: Blob,
+    pub mean: Blob,
+    pub mean_square: Blob,
 }
 
 impl Parameter {
@@ -71,7 +71,7 @@ impl Linear {
 
 pub struct Mlp {
     layers: [Linear; 3],
-    steps: i32,
+    pub steps: i32,
 }
 
 impl Mlp {

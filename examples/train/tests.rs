@@ -140,12 +140,68 @@ fn twenty_steps_follow_pytorch() -> Fallible<()> {
             *weight = (0.1 * f64::from(index * index).sin()) as f32;
         }
     }
-    let losses = include_str!("../../tests/fixtures/training.txt").lines().skip(1);
+    let losses = include_str!("fixtures/losses.txt").lines().skip(1);
     assert_eq!(losses.clone().count(), 20);
     for (start, expected) in (0..).step_by(64).zip(losses) {
         let rows = |all: &Blob| all.slice(0, start..start + 64)?.to_blob();
         let loss = model.step(&rows(&data.images)?, &rows(&data.labels)?)?.item()?;
         assert!((loss - expected.parse::<f64>()?).abs() < 1e-4, "{loss}, not {expected}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_resumed_run_has_the_bits_of_an_unbroken_one() -> Fallible<()> {
+    let folder = tempfile::tempdir()?;
+    let paths = ["unbroken", "resumed"].map(|name| folder.path().join(name));
+    let run = |which: usize, more: &[&str]| {
+        report(&[&["--checkpoint", paths[which].to_str().unwrap()], more].concat())
+    };
+    let unbroken = run(0, &["--epochs", "3", "--seed", "7"])?;
+    run(1, &["--epochs", "1", "--seed", "7"])?;
+    let resumed = run(1, &["--epochs", "3", "--threads", "1"])?;
+    assert!(resumed.contains("resuming after epoch 1") && !resumed.contains("epoch   1"));
+    assert!(fs::read(&paths[0])? == fs::read(&paths[1])?);
+
+    let finished = run(1, &["--epochs", "2"])?;
+    assert_eq!(accuracy_in(&finished)?, accuracy_in(&unbroken)?);
+    assert!(run(1, &["--seed", "8"]).unwrap_err().to_string().contains("has the seed 7"));
+    assert!(fs::read(&paths[0])? == fs::read(&paths[1])?);
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_of_version_1_resumes() -> Fallible<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let stored = include_bytes!("fixtures/version-1.safetensors");
+    fs::write(&file, stored)?;
+    pin(1)?;
+    let mut model = Mlp::new([2, 3, 3, 2], DType::F32)?;
+    assert_eq!(checkpoint::resume_or_start(file.path(), None, &mut model)?, 4);
+    assert_eq!((model.steps, current::rng_state()?), (48, [7, 1000]));
+    assert_eq!(model.parameters().last().unwrap().mean_square.as_slice::<f32>()?, [17.0, 17.5]);
+    Ok(())
+}
+
+#[test]
+fn a_file_that_is_not_this_runs_checkpoint_is_named_and_kept() -> Fallible<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("precious");
+    let other_model = include_bytes!("fixtures/version-1.safetensors");
+    let holding = |name: &str| -> Fallible<Vec<u8>> {
+        blobmath::io::save_safetensors(&path, [(name, [2u64])])?;
+        Ok(fs::read(&path)?)
+    };
+    for (content, cause) in [
+        (other_model.to_vec(), "layer1.weight is f32 (2,3), but this run needs f32 (64,256)"),
+        (other_model[..other_model.len() - 1].into(), "is cut short"),
+        (holding("weights")?, "is not a checkpoint"),
+        (holding("version")?, "its version is 2"),
+    ] {
+        fs::write(&path, &content)?;
+        let message = report(&["--checkpoint", path.to_str().unwrap()]).unwrap_err().to_string();
+        assert!(message.contains("precious") && message.contains(cause), "{message}");
+        assert!(fs::read(&path)? == content);
     }
     Ok(())
 }

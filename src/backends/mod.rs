@@ -1,6 +1,10 @@
 //! The built-in kernel tables.
 
+#[cfg(feature = "blas")]
+pub(crate) mod blas;
 pub(crate) mod cpu;
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub(crate) mod gpu;
 pub(crate) mod reference;
+#[cfg(any(feature = "blas", feature = "cuda", feature = "opencl"))]
+mod storing;

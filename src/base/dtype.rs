@@ -63,6 +63,13 @@ impl DType {
         matches!(self, U8 | U16 | U32 | U64)
     }
 
+    /// Turns bytes from outside into valid elements: a `bool` may only be 0 or 1.
+    pub(crate) fn make_valid(self, bytes: &mut [u8]) {
+        if self == Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+    }
+
     #[inline]
     pub(crate) fn require_float(self, name: &str) -> Result<()> {
         ensure!(self.is_float(), DType, "{name} is {self}, but must be a float: use `cast`");

@@ -32,6 +32,18 @@ impl Layout {
         Layout { shape: [len].into(), strides: dims_from(&[1]), offset: 0, len, dense: true }
     }
 
+    /// Someone else's array, counted from its element with the lowest address.
+    #[cfg(feature = "ndarray")]
+    pub fn foreign(shape: &[usize], strides: &[isize]) -> Layout {
+        // A stride that is never taken may be anything, and must not reach any arithmetic.
+        let is_empty = shape.contains(&0);
+        let taken = |(&extent, &stride)| if extent == 1 || is_empty { 0 } else { stride };
+        let strides: Dims<isize> = shape.iter().zip(strides).map(taken).collect();
+        let backwards = shape.iter().zip(&strides).filter(|&(_, &stride)| stride < 0);
+        let offset = backwards.map(|(extent, stride)| (extent - 1) * stride.unsigned_abs()).sum();
+        Layout::strided(shape.into(), strides, offset)
+    }
+
     fn strided(shape: Shape, strides: Dims<isize>, offset: usize) -> Layout {
         let (mut len, mut dense) = (1, true);
         for (&extent, &stride) in shape.iter().zip(&strides).rev() {

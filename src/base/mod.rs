@@ -19,5 +19,7 @@ pub(crate) use layout::Layout;
 pub(crate) use layout_ref::{Boxed, LayoutRef};
 pub use options::{Bounds, Loss, Order, Reducer};
 pub use scalar::Scalar;
+#[cfg(feature = "ndarray")]
+pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
-pub(crate) use shape::{AxisSet, Dims};
+pub(crate) use shape::{AxisSet, Dims, rank_too_high};

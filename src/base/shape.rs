@@ -6,9 +6,9 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Result, ensure, error};
+use super::{Error, Result, ensure, error};
 
-const MAX_RANK: usize = 32;
+pub(crate) const MAX_RANK: usize = 32;
 const INLINE_RANK: usize = 6;
 
 /// One value for each axis, off the heap at the ranks that people use.
@@ -45,8 +45,7 @@ impl Shape {
     /// The number of elements, if the shape is within the limits.
     #[inline]
     pub(crate) fn count(&self) -> Result<usize> {
-        let rank = self.len();
-        ensure!(rank <= MAX_RANK, Shape, "the rank is {rank}, but the limit is {MAX_RANK}");
+        self.require_rank()?;
         // Zeros are skipped so that no product of some of the axes overflows either.
         let bound = self.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent.max(1)));
         match bound.filter(|&count| count <= isize::MAX as usize) {
@@ -54,6 +53,12 @@ impl Shape {
             Some(count) => Ok(count),
             None => Err(error!(Shape, "the size of {self} overflows")),
         }
+    }
+
+    /// Only a foreign array's shape can be over the limit without [`Shape::count`] having said so.
+    #[inline]
+    pub(crate) fn require_rank(&self) -> Result<()> {
+        if self.len() > MAX_RANK { Err(rank_too_high(self.len())) } else { Ok(()) }
     }
 
     /// Resolves an axis that may count from the end.
@@ -119,6 +124,11 @@ impl Shape {
     }
 }
 
+#[cold]
+pub(crate) fn rank_too_high(rank: usize) -> Error {
+    error!(Shape, "the rank is {rank}, but the limit is {MAX_RANK}")
+}
+
 fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
     // Bit i says that the coarse axes so far can be made of exactly the first i fine ones. There
     // can be several such i, because a run that holds a 0 may end anywhere.
@@ -136,17 +146,18 @@ fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
     reached.unbounded_shr(fine.len() as u32) & 1 == 1
 }
 
-/// Some axes of a shape.
+/// Some axes of a shape. It holds none beyond the limit: a foreign array that has such axes is
+/// refused when it is bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct AxisSet(u32);
 
 impl AxisSet {
     pub fn of(axes: impl IntoIterator<Item = usize>) -> AxisSet {
-        AxisSet(axes.into_iter().fold(0, |set, axis| set | 1 << axis))
+        AxisSet(axes.into_iter().fold(0, |set, axis| set | 1u32.unbounded_shl(axis as u32)))
     }
 
     pub fn contains(self, axis: usize) -> bool {
-        self.0 >> axis & 1 == 1
+        self.0.unbounded_shr(axis as u32) & 1 == 1
     }
 
     pub fn iter(self) -> impl Iterator<Item = usize> {

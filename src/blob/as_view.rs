@@ -3,7 +3,8 @@ use std::sync::Arc;
 use super::{Blob, View, ViewMut};
 use crate::base::Element;
 
-/// What an operation reads: a blob, a view, or a slice, array or `Vec` as a vector.
+/// What an operation reads: a blob, a view, a slice, array or `Vec` as a vector, or one of
+/// `ndarray`'s arrays or views, with any strides.
 pub trait AsView {
     /// All of it, to read.
     fn as_view(&self) -> View<'_>;

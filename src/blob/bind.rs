@@ -5,7 +5,7 @@ use std::{ops::Deref, ptr::NonNull, slice};
 
 use super::{View, ViewMut, view::Origin};
 use crate::{
-    base::{DType, Element, Layout, LayoutRef, Result},
+    base::{DType, Element, Layout, LayoutRef, Result, rank_too_high},
     context::{Session, with_session},
     kernels::{Input, Output, Place},
     memory::{Access, DeviceBuffer, HostBuffer, Memory, Storage, Transfers},
@@ -18,7 +18,7 @@ impl<S: Deref<Target = Storage>> Origin<S> {
             _ if dtype != T::DTYPE || !layout.is_dense() => return None,
             Origin::Stored(storage) => storage.current_host()?,
             Origin::Lent(start, _) => *start,
-            Origin::Counter => return None,
+            Origin::Counter | Origin::TooDeep(_) => return None,
         };
         // SAFETY: the offset is that of the first element, or 0 where there is none.
         Some(unsafe { buffer.cast().add(layout.offset()) })
@@ -65,6 +65,7 @@ impl<'a> View<'a> {
             Origin::Stored(storage) => (Place::Host(fetch(storage)?), storage.packed()),
             Origin::Lent(start, _) => (Place::Host(start), None),
             Origin::Counter => (Place::Positions, None),
+            Origin::TooDeep(rank) => return Err(rank_too_high(rank)),
         };
         // SAFETY: a view's layout reaches only its origin, which it borrows for `'a`, and a current
         // copy does not change while its storage is borrowed.
@@ -77,7 +78,7 @@ impl<'a> View<'a> {
             Origin::Stored(storage) => {
                 (storage.on_device(memory, transfers)?, self.layout.reborrow())
             }
-            Origin::Counter => return self.reborrow().into_host(transfers),
+            Origin::Counter | Origin::TooDeep(_) => return self.reborrow().into_host(transfers),
             Origin::Lent(..) => {
                 // What a broadcast repeats is sent once.
                 let distinct = self.through(LayoutRef::from(self.layout.without_repeats()));
@@ -143,6 +144,7 @@ impl<'a> ViewMut<'a> {
                 return self.write_staged(memory, transfers, access, Box::new(kernel));
             }
             (Origin::Counter, _) => unreachable!("a counter is never mutable"),
+            (Origin::TooDeep(rank), _) => return Err(rank_too_high(*rank)),
         };
         // SAFETY: a mutable view's layout reaches only its origin, each element once, and `&mut self`
         // has sole access to that.

@@ -2,9 +2,13 @@
 
 mod as_view;
 mod bind;
+#[cfg(feature = "io")]
+mod bytes;
 mod condition;
 mod indices;
 pub(crate) mod launch;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod owned;
 mod print;
 mod read;

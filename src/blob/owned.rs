@@ -83,7 +83,7 @@ impl Blob {
         Ok(Blob::holding(Storage::new(dtype, layout.len())?, dtype, layout))
     }
 
-    fn holding(storage: Storage, dtype: DType, layout: Layout) -> Blob {
+    pub(super) fn holding(storage: Storage, dtype: DType, layout: Layout) -> Blob {
         Blob { storage, dtype, layout, untransposed: None }
     }
 
@@ -104,10 +104,7 @@ impl Blob {
     ///
     /// `DType` unless they are `T`s, and `Shape` if the flag takes them out of row-major order.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
-        let checked = self.view().require_slice::<T>();
-        checked.map_err(|error| error.during("as_mut_slice"))?;
-        let output = self.view_mut().into_host("as_mut_slice")?;
-        Ok(output.into_mut_slice().expect("the dtype and the layout were checked"))
+        self.view_mut().into_mut_slice("as_mut_slice")
     }
 
     /// Whether the transpose flag is set.

@@ -87,7 +87,7 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    pub(super) fn require_slice<T: Element>(&self) -> Result<()> {
+    fn require_slice<T: Element>(&self) -> Result<()> {
         self.require_element::<T>()?;
         let (shape, strides) = (self.shape(), self.layout.strides());
         ensure!(
@@ -98,7 +98,7 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    fn into_slice<T: Element>(self, name: &'static str) -> Result<&'a [T]> {
+    pub(super) fn into_slice<T: Element>(self, name: &'static str) -> Result<&'a [T]> {
         self.require_slice::<T>().map_err(|error| error.during(name))?;
         Ok(self.into_readable(name)?.into_slice().expect("the dtype and the layout were checked"))
     }
@@ -116,5 +116,12 @@ impl<'a> View<'a> {
             with_session("to_vec", |session| launch::copy(session, &self, &mut target))?;
         }
         Ok(data)
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    pub(super) fn into_mut_slice<T: Element>(self, name: &'static str) -> Result<&'a mut [T]> {
+        self.view().require_slice::<T>().map_err(|error| error.during(name))?;
+        Ok(self.into_host(name)?.into_mut_slice().expect("the dtype and the layout were checked"))
     }
 }

@@ -52,9 +52,12 @@ pub(super) enum Origin<S> {
     Lent(NonNull<u8>, PhantomData<S>),
     /// No memory: each element is its own position.
     Counter,
+    /// A foreign array of this rank, which is over the limit. Making a view cannot fail, so using it does.
+    #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
+    TooDeep(usize),
 }
 
-// SAFETY: `Lent` stands for a slice of `Element`s that is borrowed in the same way as `S`.
+// SAFETY: `Lent` stands for `Element`s that are borrowed in the same way as `S`.
 unsafe impl<S: Send> Send for Origin<S> {}
 // SAFETY: as for `Send`.
 unsafe impl<S: Sync> Sync for Origin<S> {}
@@ -148,6 +151,7 @@ impl<'a> ViewMut<'a> {
             Origin::Stored(storage) => Origin::Stored(&**storage),
             Origin::Lent(start, _) => Origin::Lent(*start, PhantomData),
             Origin::Counter => Origin::Counter,
+            Origin::TooDeep(rank) => Origin::TooDeep(*rank),
         };
         View { origin, dtype: self.dtype, layout: self.layout.reborrow() }
     }
@@ -158,6 +162,7 @@ impl<'a> ViewMut<'a> {
             Origin::Stored(storage) => Origin::Stored(&mut **storage),
             Origin::Lent(start, _) => Origin::Lent(*start, PhantomData),
             Origin::Counter => Origin::Counter,
+            Origin::TooDeep(rank) => Origin::TooDeep(*rank),
         };
         ViewMut { origin, dtype: self.dtype, layout: self.layout.reborrow() }
     }

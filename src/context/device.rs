@@ -5,7 +5,7 @@ use crate::base::{Error, Result, ensure, error};
 
 /// A registered kernel table and an ordinal.
 ///
-/// It parses from and prints as `cpu`, `reference`, `cuda:0`, `opencl:1` or a
+/// It parses from and prints as `cpu`, `reference`, `blas`, `cuda:0`, `opencl:1` or a
 /// [registered](crate::kernels::register) name. `auto` parses to the fastest one present.
 ///
 /// ```

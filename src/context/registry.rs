@@ -3,6 +3,8 @@
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::Device;
+#[cfg(feature = "blas")]
+use crate::backends::blas::Blas;
 #[cfg(feature = "cuda")]
 use crate::backends::gpu::cuda;
 #[cfg(feature = "opencl")]
@@ -25,7 +27,7 @@ struct Table {
     is_accelerator: fn() -> bool,
 }
 
-/// The tables that print their ordinal even where it is 0. Their names are taken in every build.
+/// The tables that print their ordinal even where it is 0.
 pub(super) const GPU_TABLES: [&str; 2] = ["cuda", "opencl"];
 
 fn tables() -> MutexGuard<'static, Vec<Table>> {
@@ -33,6 +35,10 @@ fn tables() -> MutexGuard<'static, Vec<Table>> {
         Mutex::new(vec![
             Table::on_the_host("cpu", Cpu::open),
             Table::on_the_host("reference", |_| Ok(Reference)),
+            #[cfg(feature = "blas")]
+            Table::on_the_host("blas", Blas::open),
+            #[cfg(not(feature = "blas"))]
+            Table::left_out("blas"),
             #[cfg(feature = "cuda")]
             Table { count: cuda::count, is_accelerator: || true, ..Table::new("cuda", cuda::open) },
             #[cfg(not(feature = "cuda"))]
@@ -73,7 +79,7 @@ impl Table {
         })
     }
 
-    #[cfg(not(all(feature = "cuda", feature = "opencl")))]
+    #[cfg(not(all(feature = "blas", feature = "cuda", feature = "opencl")))]
     fn left_out(name: &'static str) -> Table {
         Table::new::<Reference>(name, move |_| {
             Err(error!(Device, "blobmath was built without its `{name}` feature"))
@@ -124,7 +130,7 @@ pub fn register<K: Kernels + 'static>(
     let is_taken = tables
         .iter()
         .map(|table| &*table.first.name)
-        .chain(["auto", "blas"])
+        .chain(["auto"])
         .any(|it| it.eq_ignore_ascii_case(name));
     ensure!(!is_taken, Argument, "register: the name {name:?} is taken");
     tables.push(Table::new(name, factory));

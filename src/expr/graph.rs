@@ -99,6 +99,7 @@ impl<'a> Graph<'a> {
                     }
                     kind => graph.apply(kind, args).map_err(|error| error.during(kind.name()))?,
                 };
+                graph[value].shape.require_rank()?;
                 // A sum of bare scalars is wider than the integer dtype that they took.
                 graph.root =
                     if graph[value].dtype == dtype { value } else { graph.cast(value, dtype) };
@@ -110,6 +111,7 @@ impl<'a> Graph<'a> {
 
     /// Checks the root against a destination, and reshapes it if that is what makes it fit.
     pub fn fit(&mut self, shape: &Shape, dtype: DType) -> Result<()> {
+        shape.require_rank()?;
         let mut inner = &self[self.root];
         while let Form::Swap(..) | Form::Reshape = inner.form {
             inner = &self[inner.args[0]];

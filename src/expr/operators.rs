@@ -38,6 +38,13 @@ impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
     }
 }
 
+#[cfg(feature = "ndarray")]
+impl<'a, T: crate::Element, D: ndarray::Dimension> From<ndarray::ArrayView<'a, T, D>> for Expr<'a> {
+    fn from(array: ndarray::ArrayView<'a, T, D>) -> Self {
+        View::from(array).expr()
+    }
+}
+
 impl Expr<'_> {
     pub(super) fn scalar(value: Scalar) -> Self {
         Expr(Tape::leaf(Kind::Scalar(value)))

@@ -69,9 +69,7 @@ impl Transfers {
     /// Bools arrive as 0 or 1, whatever the device held.
     pub fn download(&self, from: &dyn DeviceBuffer, dtype: DType, bytes: &mut [u8]) -> Result<()> {
         let outcome = from.download(bytes);
-        if dtype == DType::Bool {
-            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
+        dtype.make_valid(bytes);
         outcome?;
         self.downloaded.update(|total| total + bytes.len() as u64);
         Ok(())

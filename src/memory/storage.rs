@@ -59,6 +59,22 @@ impl Storage {
         Ok(storage.holding(buffer))
     }
 
+    /// Host storage whose bytes `fill` sets. Any byte but 0 then counts as a true `bool`.
+    #[cfg(feature = "io")]
+    pub fn from_bytes(
+        dtype: DType,
+        len: usize,
+        cache: &Arc<super::Cache>,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Storage> {
+        let storage = Storage::new(dtype, len)?;
+        let mut buffer = HostBuffer::allocate(cache, storage.bytes, false)?;
+        let bytes = buffer.as_mut_slice(storage.bytes);
+        fill(bytes)?;
+        dtype.make_valid(bytes);
+        Ok(storage.holding(buffer))
+    }
+
     pub fn from_vec<T: Element>(data: Vec<T>) -> Result<Storage> {
         Ok(Storage::new(T::DTYPE, data.len())?.holding(HostBuffer::from_vec(data)))
     }

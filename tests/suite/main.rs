@@ -1,6 +1,7 @@
 //! The behaviour of the public API. Unless a test is about one table, it runs on every device present.
 
 mod accuracy;
+mod arrays;
 mod blobs;
 mod common;
 mod contexts;
@@ -8,6 +9,7 @@ mod cuda;
 mod dtypes;
 mod environment;
 mod expressions;
+mod files;
 mod fixtures;
 mod fusion;
 mod gpu;
@@ -17,6 +19,7 @@ mod maps;
 mod printing;
 mod products;
 mod properties;
+mod python;
 mod ranges;
 mod reductions;
 mod repeatable;

@@ -99,3 +99,17 @@ fn names_are_checked_and_ordinals_reach_the_factory() {
         &["card 2 is not there", "present: cpu, reference"],
     );
 }
+
+#[test]
+#[cfg(feature = "blas")]
+fn the_systems_blas_conforms() {
+    let blas = "blas".parse().unwrap();
+    assert!(PRESENT.contains(&blas));
+    assert!(kernels::conformance(&blas).unwrap_or_else(|error| panic!("{error}")) > 5000);
+}
+
+#[test]
+#[cfg(not(feature = "blas"))]
+fn a_table_that_was_left_out_names_its_feature() {
+    assert_error(Context::new("blas".parse().unwrap()), ErrorKind::Device, &["its `blas` feature"]);
+}

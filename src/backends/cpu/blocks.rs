@@ -143,7 +143,7 @@ impl Cpu {
         work: &(dyn Fn(Blocks) + Sync),
     ) {
         let (leading, matrix) = output.shape().split_at(output.shape().len() - 2);
-        assert!(tiling.planes == leading.iter().product() && tiling.matrix == matrix);
+        assert!(tiling.planes == leading.iter().product::<usize>() && tiling.matrix == matrix);
         let output = &*output;
         self.for_each_range(tiling.count(), cost, &|indices| {
             work(Blocks { output, tiling, indices })

@@ -2,7 +2,10 @@
 
 use std::{any::Any, sync::Arc};
 
-use crate::base::{DType, Result, error};
+use crate::{
+    backends::storing::Storing,
+    base::{DType, Result, error},
+};
 
 /// The threads in a group, for every kernel.
 pub const THREADS: usize = 256;
@@ -81,8 +84,7 @@ pub struct Matrix<'a> {
     pub memory: &'a Object,
     pub dtype: DType,
     pub offset: usize,
-    pub is_transposed: bool,
-    pub leading: i32,
+    pub storing: Storing,
     pub batch_stride: i64,
 }
 

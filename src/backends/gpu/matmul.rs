@@ -12,6 +12,7 @@ use super::{
     source::MATMUL,
 };
 use crate::{
+    backends::storing::Storing,
     base::{DType, Dims, Reducer, Result, Scalar},
     kernels::{Arg, Matmul, Op, Step},
 };
@@ -134,26 +135,17 @@ impl<'a> Product<'a> {
         let memories = [queue.read(a)?, queue.read(b)?, queue.write(c)?];
 
         let matrix = |index: usize, down: &Axis, across: &Axis| {
-            // The distance between columns, if each is dense and none overlaps the next.
-            let leading = |down: &Axis, across: &Axis| {
-                let leading =
-                    if across.extent == 1 { down.extent as isize } else { across.strides[index] };
-                let fits = (down.extent == 1 || down.strides[index] == 1)
-                    && leading >= down.extent as isize;
-                i32::try_from(leading).ok().filter(|_| fits)
-            };
-            let plain = leading(down, across);
+            let axes = [down, across].map(|axis| (axis.extent, axis.strides[index]));
             Some(Matrix {
                 memory: memories[index],
                 dtype: operands[index].dtype,
                 offset: operands[index].offset,
-                is_transposed: plain.is_none(),
-                leading: plain.or(leading(across, down))?,
+                storing: Storing::of(axes)?,
                 batch_stride: Some(planes.strides[index] as i64).filter(|&stride| stride >= 0)?,
             })
         };
         let gemm = |[left, right]: [usize; 2], rows: &Axis, columns: &Axis| {
-            let c = matrix(2, rows, columns).filter(|c| !c.is_transposed)?;
+            let c = matrix(2, rows, columns).filter(|c| !c.storing.is_transposed)?;
             let extent = |axis: &Axis| i32::try_from(axis.extent).ok();
             Some(Gemm {
                 size: [extent(rows)?, extent(columns)?, extent(&terms)?],

@@ -1,0 +1,148 @@
+//! The CPU's table, with its `f32` and `f64` products sent to the system's BLAS.
+#![allow(unsafe_code)]
+
+#[cfg(all(feature = "accelerate", target_vendor = "apple"))]
+use accelerate_src as _;
+use blas_src as _;
+use cblas_sys::{CBLAS_LAYOUT::CblasColMajor, CBLAS_TRANSPOSE, CBLAS_TRANSPOSE::*};
+
+use super::{
+    cpu::Cpu,
+    storing::{Line, Storing},
+};
+use crate::{
+    base::{DType, Result},
+    kernels::{Fusion, Input, Kernels, Matmul, Setup, ShortWay},
+};
+
+pub(crate) struct Blas(Cpu);
+
+impl Blas {
+    pub fn open(setup: &Setup) -> Result<Blas> {
+        Cpu::open(setup).map(Blas)
+    }
+}
+
+impl Kernels for Blas {
+    fn base(&self) -> Option<&dyn Kernels> {
+        Some(&self.0)
+    }
+
+    fn describe(&self) -> String {
+        format!("{}, products by the system's BLAS", self.0.describe())
+    }
+
+    fn fusion(&self) -> Fusion {
+        self.0.fusion().epilogues(false)
+    }
+
+    fn short_way(&self) -> Option<Box<dyn ShortWay>> {
+        self.0.short_way()
+    }
+
+    fn matmul(&self, call: Matmul<'_>) -> Result<()> {
+        match Product::of(&call) {
+            Some(product) if call.a.dtype() == DType::F32 => product.multiply_f32(&call),
+            Some(product) => product.multiply_f64(&call),
+            None => return self.0.matmul(call),
+        }
+        Ok(())
+    }
+}
+
+/// A call in BLAS's terms: `c = left right`, where `c` is column-major.
+struct Product {
+    /// `[m, n, k]`
+    size: [i32; 3],
+    /// Whether this is `cᵀ = bᵀ aᵀ`, as it is for a row-major output.
+    is_swapped: bool,
+    storings: [Storing; 3],
+}
+
+impl Product {
+    /// `None` for what BLAS cannot take.
+    fn of(call: &Matmul) -> Option<Product> {
+        let dtype = call.output.dtype();
+        let is_plain = matches!(dtype, DType::F32 | DType::F64)
+            && call.a.dtype() == dtype
+            && call.epilogue.is_none();
+        // Not every BLAS leaves the factors unread where their product counts for nothing.
+        if !is_plain || call.alpha == 0.0 || call.a.is_empty() {
+            return None;
+        }
+        let [a, b, c] = [&call.a, &call.b, &call.output].map(last_two_axes);
+        let turned = |[down, across]: [Line; 2]| [across, down];
+        let arranged = |is_swapped, [left, right, c]: [[Line; 2]; 3]| {
+            let extent = |line: Line| i32::try_from(line.0).ok();
+            let stored = Storing::of(c).filter(|c| !c.is_transposed)?;
+            Some(Product {
+                size: [extent(c[0])?, extent(c[1])?, extent(left[1])?],
+                is_swapped,
+                storings: [Storing::of(left)?, Storing::of(right)?, stored],
+            })
+        };
+        let swapped = || arranged(true, [b, a, c].map(turned));
+        // A single column goes to GEMV, so it is kept on the right.
+        arranged(false, [a, b, c]).filter(|it| it.size[0] > 1 || it.size[1] == 1).or_else(swapped)
+    }
+
+    /// The first elements of `left`, `right` and `c`, for each matrix of the batch.
+    fn starts<'a, T>(&self, call: &'a Matmul) -> impl Iterator<Item = [*mut T; 3]> + use<'a, T> {
+        let factors = if self.is_swapped { [&call.b, &call.a] } else { [&call.a, &call.b] };
+        let shape = call.output.shape();
+        (0..shape[..shape.len() - 2].iter().product()).map(move |plane: usize| {
+            [factors[0], factors[1], &call.output].map(|operand| {
+                let [(rows, _), (columns, _)] = last_two_axes(operand);
+                let position = operand.layout().position(plane * rows * columns);
+                let (start, position) =
+                    operand.host_start().zip(position).expect("the plane exists, on the host");
+                start.cast::<T>().as_ptr().wrapping_add(position)
+            })
+        })
+    }
+}
+
+macro_rules! multiply {
+    ($($name:ident: $T:ty, $gemm:ident, $gemv:ident;)*) => {$(
+        impl Product {
+            /// `call` is the one that this was made from.
+            fn $name(&self, call: &Matmul) {
+                let Product { size: [m, n, k], storings: [left, right, c], .. } = *self;
+                let (alpha, beta) = (call.alpha as $T, call.beta as $T);
+                for [x, y, to] in self.starts::<$T>(call) {
+                    // SAFETY: each storing reaches just the elements that its operand's strides do,
+                    // and the output has no other user.
+                    unsafe {
+                        if n == 1 {
+                            let (rows, columns) = if left.is_transposed { (k, m) } else { (m, k) };
+                            let step = if right.is_transposed { right.leading } else { 1 };
+                            cblas_sys::$gemv(
+                                CblasColMajor, operation(left), rows, columns,
+                                alpha, x, left.leading, y, step, beta, to, 1,
+                            );
+                        } else {
+                            cblas_sys::$gemm(
+                                CblasColMajor, operation(left), operation(right), m, n, k,
+                                alpha, x, left.leading, y, right.leading, beta, to, c.leading,
+                            );
+                        }
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+multiply! {
+    multiply_f32: f32, cblas_sgemm, cblas_sgemv;
+    multiply_f64: f64, cblas_dgemm, cblas_dgemv;
+}
+
+fn operation(storing: Storing) -> CBLAS_TRANSPOSE {
+    if storing.is_transposed { CblasTrans } else { CblasNoTrans }
+}
+
+fn last_two_axes(operand: &Input) -> [Line; 2] {
+    let rank = operand.shape().len();
+    [rank - 2, rank - 1].map(|axis| (operand.shape()[axis], operand.strides()[axis]))
+}

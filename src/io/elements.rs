@@ -1,0 +1,121 @@
+//! Elements to and from a file. What is not in the file's order goes a slab at a time.
+
+use std::io::{Read, Write};
+
+use super::{reading::Reader, writing::unwritable};
+use crate::{
+    base::{DType, Dims, Result, Shape, error},
+    blob::{Blob, View},
+    context::{Context, Device},
+    ops::copy,
+};
+
+/// Large enough that a transposed slab fills whole cache lines, and small beside the data.
+const SLAB_BYTES: usize = 2 << 20;
+
+/// How a file holds an array.
+pub struct Stored {
+    pub dtype: DType,
+    pub shape: Shape,
+    pub is_big_endian: bool,
+    pub is_column_major: bool,
+}
+
+impl Stored {
+    pub fn bytes(&self) -> u128 {
+        let extents = self.shape.iter().map(|&extent| extent as u128);
+        extents.fold(self.dtype.size() as u128, u128::saturating_mul)
+    }
+
+    pub fn read(&self, reader: &mut Reader<impl Read>) -> Result<Blob> {
+        let mut next = |shape: &Shape| {
+            Blob::from_bytes(shape.clone(), self.dtype, |bytes| {
+                reader.fill(bytes)?;
+                if self.is_big_endian != cfg!(target_endian = "big") {
+                    swap_bytes(self.dtype, bytes);
+                }
+                Ok(())
+            })
+        };
+        if !self.is_column_major || self.shape.without_ones().len() < 2 {
+            return next(&self.shape);
+        }
+        let mut blob = Blob::from_bytes(self.shape.clone(), self.dtype, |_| Ok(()))?;
+        let reversed: Dims<usize> = (0..self.shape.len()).rev().collect();
+        let mut as_stored = blob.view_mut().permute(&reversed)?;
+        for_each_slab(&as_stored.shape().clone(), self.dtype, |slab| {
+            let mut to = as_stored.reborrow();
+            for (axis, range) in (0..).zip(slab) {
+                to = to.slice(axis, range.clone())?;
+            }
+            copy(next(to.shape())?, &mut to)
+        })?;
+        Ok(blob)
+    }
+}
+
+/// The bytes that [`write()`] gives.
+pub fn bytes_of(view: &View) -> Result<usize> {
+    let bytes = view.shape().count()?.checked_mul(view.dtype().size());
+    bytes.ok_or_else(|| error!(Shape, "the size of {} overflows", view.shape()))
+}
+
+/// Row-major and little-endian.
+pub fn write(view: &View, to: &mut impl Write) -> Result<()> {
+    if view.layout().is_dense() && cfg!(target_endian = "little") {
+        return to.write_all(view.reborrow().into_bytes()?).map_err(unwritable);
+    }
+    for_each_slab(view.shape(), view.dtype(), |slab| {
+        let mut from = view.reborrow();
+        for (axis, range) in (0..).zip(slab) {
+            from = from.slice(axis, range.clone())?;
+        }
+        let dense = from.to_blob()?;
+        let mut bytes = std::borrow::Cow::from(dense.view().into_bytes()?);
+        if cfg!(target_endian = "big") {
+            swap_bytes(view.dtype(), bytes.to_mut());
+        }
+        to.write_all(&bytes).map_err(unwritable)
+    })
+}
+
+/// Cuts `shape` into pieces that follow each other in row-major order, and gives `visit` the range
+/// of each axis. It runs on the CPU whatever the thread's device is, since files are on the host.
+fn for_each_slab(
+    shape: &Shape,
+    dtype: DType,
+    mut visit: impl FnMut(&[std::ops::Range<usize>]) -> Result<()>,
+) -> Result<()> {
+    if shape.contains(&0) {
+        return Ok(());
+    }
+    let (mut steps, mut room) = (shape.0.clone(), SLAB_BYTES / dtype.size());
+    for step in steps.iter_mut().rev() {
+        (*step, room) = (room.clamp(1, *step), room / *step);
+    }
+    let count = shape.iter().zip(&steps).map(|(extent, &step)| extent.div_ceil(step)).product();
+    Context::new(Device::cpu())?.run(|| {
+        (0..count).try_for_each(|mut index: usize| {
+            let range_of = |(&extent, &step): (&usize, &usize)| {
+                let start = index % extent.div_ceil(step) * step;
+                index /= extent.div_ceil(step);
+                start..extent.min(start + step)
+            };
+            let mut slab: Dims<_> = shape.iter().zip(&steps).rev().map(range_of).collect();
+            slab.reverse();
+            visit(&slab)
+        })
+    })
+}
+
+fn swap_bytes(dtype: DType, bytes: &mut [u8]) {
+    fn each<const N: usize>(bytes: &mut [u8]) {
+        bytes.as_chunks_mut::<N>().0.iter_mut().for_each(|element| element.reverse());
+    }
+    match dtype.size() {
+        2 => each::<2>(bytes),
+        4 => each::<4>(bytes),
+        8 => each::<8>(bytes),
+        _ => {}
+    }
+}

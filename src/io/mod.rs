@@ -1,0 +1,45 @@
+//! NumPy's `.npy` and `.npz` files, and safetensors. Needs the feature `io`, which is on by default.
+//!
+//! ```
+//! # use blobmath::*;
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model.safetensors");
+//! let w = Blob::from_vec([2, 3], vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+//! io::save_safetensors(&path, [("w", w.view()), ("transposed", w.t())])?;
+//!
+//! let blobs = io::load_safetensors(&path)?;
+//! assert_eq!(blobs["transposed"].as_slice::<f32>()?, [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! A load gives row-major blobs on the host, whatever order the file has, and needs little more
+//! memory than they do. A save writes any view in its logical order. It replaces the file in one
+//! step, so a failure or a kill leaves the old one whole.
+//!
+//! # Errors
+//!
+//! Each names the file and the cause.
+//!
+//! | kind | for |
+//! |---|---|
+//! | `Io` | a file that cannot be opened, read or written |
+//! | `Format` | one that is cut short, inconsistent or of another format, such as a Git LFS pointer |
+//! | `Unsupported` | pickled objects, structured arrays, and dtypes that a blob cannot have |
+//! | `Shape` | a rank above 32 |
+//! | `Argument` | a name that is given twice, or that the format cannot hold |
+//! | `OutOfMemory` | data beyond the system's memory or the context's limit |
+
+mod elements;
+mod entries;
+mod npy;
+mod npy_header;
+mod npz;
+mod reading;
+mod safetensors;
+mod writing;
+
+pub use self::{
+    npy::{load_npy, save_npy},
+    npz::{load_npz, save_npz},
+    safetensors::{load_safetensors, save_safetensors},
+};

@@ -1,0 +1,91 @@
+//! One array in NumPy's own format.
+
+use std::{
+    io::{Read, Write},
+    path::Path,
+};
+
+use super::{
+    elements, npy_header,
+    reading::{Format, Reader},
+    writing::{save, unwritable},
+};
+use crate::{
+    base::{Result, ensure, error},
+    blob::{AsView, Blob, View},
+};
+
+const MAGIC: &[u8; 6] = b"\x93NUMPY";
+/// The data starts at a multiple of this.
+const ALIGNMENT: usize = 64;
+/// That of a plain array takes under 1 KiB. Longer ones are read to tell what they describe.
+const MAX_HEADER: u64 = 1 << 20;
+
+/// Loads what `numpy.save` writes: format versions 1 to 3, in either byte order and either axis order.
+///
+/// NumPy has no `bf16`, and saves that of `ml_dtypes` as two raw bytes, `V2`. So `V2` loads as `bf16`.
+///
+/// ```
+/// # use blobmath::*;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("x.npy");
+/// io::save_npy(&path, [1.5, 2.5])?;
+/// assert_eq!(io::load_npy(&path)?.as_slice::<f64>()?, [1.5, 2.5]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// See [the module](super#errors).
+pub fn load_npy(path: impl AsRef<Path>) -> Result<Blob> {
+    Format::Npy.load(path.as_ref(), |file, len| read(Reader::new(file, len)))
+}
+
+/// Saves one array for `numpy.load` or [`load_npy`]. A `bf16` one arrives in NumPy as `V2`, which
+/// `.view(ml_dtypes.bfloat16)` restores.
+///
+/// ```
+/// # use blobmath::*;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("x.npy");
+/// io::save_npy(&path, Blob::zeros([2, 3], DType::I16)?.t())?;
+/// assert_eq!(io::load_npy(&path)?.shape(), [3, 2]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// See [the module](super#errors).
+pub fn save_npy(path: impl AsRef<Path>, blob: impl AsView) -> Result<()> {
+    save("save_npy", path.as_ref(), |file| write(&blob.as_view(), file))
+}
+
+pub(super) fn read(mut reader: Reader<impl Read>) -> Result<Blob> {
+    let [magic @ .., major, minor] = reader.array::<8>()?;
+    ensure!(magic == *MAGIC, Format, "it does not start as an npy file does");
+    let len = match (major, minor) {
+        (1, 0) => u16::from_le_bytes(reader.array()?).into(),
+        (2 | 3, 0) => u32::from_le_bytes(reader.array()?).into(),
+        _ => {
+            return Err(error!(
+                Unsupported,
+                "its npy version is {major}.{minor}, but must be 1.0, 2.0 or 3.0"
+            ));
+        }
+    };
+    let stored = npy_header::parse(&String::from_utf8_lossy(&reader.header(len, MAX_HEADER)?))?;
+    reader.require_left(stored.bytes())?;
+    let blob = stored.read(&mut reader)?;
+    reader.finish().map(|()| blob)
+}
+
+pub(super) fn write(view: &View, to: &mut impl Write) -> Result<()> {
+    elements::bytes_of(view)?;
+    let (version, header) = ([1, 0], npy_header::print(view.dtype(), view.shape()));
+    let before = MAGIC.len() + version.len() + size_of::<u16>();
+    let width = (before + header.len() + 1).next_multiple_of(ALIGNMENT) - before - 1;
+    let header = format!("{header:width$}\n");
+    let start = [&MAGIC[..], &version, &(header.len() as u16).to_le_bytes(), header.as_bytes()];
+    to.write_all(&start.concat()).map_err(unwritable)?;
+    elements::write(view, to)
+}

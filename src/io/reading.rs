@@ -1,0 +1,142 @@
+//! Opening a file, and telling what is wrong with it.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Seek},
+    path::Path,
+};
+
+use crate::base::{Error, Result, ensure, error};
+
+/// What the first bytes of a file say that it is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Npy,
+    Npz,
+    Safetensors,
+}
+
+impl Format {
+    fn of(start: &[u8]) -> Option<Format> {
+        match start {
+            [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some(Format::Npy),
+            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Format::Safetensors),
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Format::Npz),
+            _ => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Format::Npy => "npy",
+            Format::Npz => "npz",
+            Format::Safetensors => "safetensors",
+        }
+    }
+
+    /// Has `read` take the file, at its start, and its length. Errors name the file.
+    pub fn load<R>(self, path: &Path, read: impl FnOnce(File, u64) -> Result<R>) -> Result<R> {
+        let loaded = self.open(path).and_then(|(file, len)| read(file, len));
+        loaded
+            .map_err(|error| error.during(format_args!("load_{}: {}", self.name(), path.display())))
+    }
+
+    fn open(self, path: &Path) -> Result<(File, u64)> {
+        // A pipe would not tell its length, and opening one may wait for ever.
+        ensure!(fs::metadata(path).map_err(unreadable)?.is_file(), Io, "it is not a regular file");
+        let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
+        (&file).take(64).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(unreadable)?;
+        self.refuse_others(&start)?;
+        let len = file.metadata().map_err(unreadable)?.len();
+        Ok((file, len))
+    }
+
+    /// Explains the files that people often have in place of the one they meant.
+    fn refuse_others(self, start: &[u8]) -> Result<()> {
+        let text = String::from_utf8_lossy(start).to_ascii_lowercase();
+        let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        Err(match Format::of(start) {
+            Some(format) if format == self => return Ok(()),
+            Some(Format::Npz) => error!(
+                Format,
+                "it is a zip archive, as npz files and PyTorch's pickles are: for npz, use `load_npz`"
+            ),
+            Some(other) => error!(Format, "it is in the {0} format: use `load_{0}`", other.name()),
+            None if start.is_empty() => error!(Format, "it is empty"),
+            None if text.starts_with("version https://git-lfs") => {
+                error!(Format, "it is a Git LFS pointer: fetch the data with `git lfs pull`")
+            }
+            None if text.starts_with("<!doctype html") || text.starts_with("<html") => {
+                error!(Format, "it is a web page: download the file itself")
+            }
+            None if matches!(start, [0x80, 2..=5, next, ..] if *next != 0) => {
+                error!(Unsupported, "it is a Python pickle, which only Python can load")
+            }
+            None => return Ok(()),
+        })
+    }
+}
+
+pub fn unreadable(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => error!(Format, "it is cut short"),
+        io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => {
+            error!(Format, "it is damaged: {error}")
+        }
+        _ => error!(Io, "it cannot be read: {error}"),
+    }
+}
+
+/// A file, or a member of an archive, that knows how much of it is left.
+pub struct Reader<R> {
+    source: R,
+    left: u64,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(source: R, len: u64) -> Self {
+        Reader { source, left: len }
+    }
+
+    pub fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.left = self.left.saturating_sub(bytes.len() as u64);
+        self.source.read_exact(bytes).map_err(unreadable)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
+    /// The next `len` bytes, for which the file's word is not taken.
+    pub fn header(&mut self, len: u64, limit: u64) -> Result<Vec<u8>> {
+        let left = self.left;
+        ensure!(
+            len <= left,
+            Format,
+            "it is cut short: its header takes {len} bytes, but {left} follow"
+        );
+        ensure!(len <= limit, Format, "its header takes {len} bytes, but the limit is {limit}");
+        let mut header = vec![0; len as usize];
+        self.fill(&mut header).map(|()| header)
+    }
+
+    /// Checks that just the data which the header describes is left.
+    pub fn require_left(&self, described: u128) -> Result<()> {
+        let left = u128::from(self.left);
+        let fault = if described > left { "is cut short" } else { "has more than it should" };
+        ensure!(
+            described == left,
+            Format,
+            "it {fault}: its header describes {described} bytes of data, but {left} follow"
+        );
+        Ok(())
+    }
+
+    /// An archive compares a member's checksum only when it is read past its end.
+    pub fn finish(mut self) -> Result<()> {
+        let more = self.source.read(&mut [0]).map_err(unreadable)?;
+        ensure!(more == 0, Format, "it has more than its stated size");
+        Ok(())
+    }
+}

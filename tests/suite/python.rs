@@ -1,0 +1,110 @@
+//! Files to and from NumPy and the safetensors package. `tests/interop.py` is the other side.
+#![cfg(feature = "io")]
+
+use std::{collections::BTreeMap, fs, path::Path, process::Command};
+
+use blobmath::*;
+
+use crate::common::*;
+
+const SHAPES: [&str; 6] = ["", "0", "5", "3x4", "2x0x3", "2x3x1x4"];
+const ARRAYS: usize = 13 * SHAPES.len();
+
+/// What the script printed, or `None` after a skip.
+fn python(task: &str, folder: &Path) -> Option<String> {
+    let imports =
+        Command::new("python3").args(["-c", "import ml_dtypes, safetensors.numpy"]).output();
+    if !imports.is_ok_and(|output| output.status.success()) {
+        skip("python3 lacks numpy, ml_dtypes or safetensors");
+        return None;
+    }
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop.py");
+    let output = Command::new("python3").args([script, task]).arg(folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(String::from_utf8(output.stdout).unwrap())
+}
+
+fn expected(name: &str) -> Blob {
+    let [dtype, extents, _] = name.splitn(3, '_').collect::<Vec<_>>()[..] else { panic!("{name}") };
+    let shape: Vec<usize> = extents.split_terminator('x').map(|it| it.parse().unwrap()).collect();
+    let value = |index: usize| match ((index * 7 + 3) % 100, &dtype[..1]) {
+        (value, _) if dtype == "bool" => f64::from(value % 3 == 0),
+        (value, "u") => value as f64,
+        (value, "i") => value as f64 - 50.0,
+        (value, _) => (value as f64 - 50.0) / 4.0,
+    };
+    blob(&shape[..], dtype.parse().unwrap(), (0..shape.iter().product()).map(value))
+}
+
+fn load(path: &Path) -> Result<BTreeMap<String, Blob>> {
+    match path.extension().unwrap_or_default().to_str() {
+        Some("npy") => {
+            Ok([(path.file_stem().unwrap().display().to_string(), io::load_npy(path)?)].into())
+        }
+        Some("npz") => io::load_npz(path),
+        Some("safetensors") => io::load_safetensors(path),
+        _ => Ok(BTreeMap::new()),
+    }
+}
+
+#[test]
+fn we_read_what_python_writes() {
+    let folder = tempfile::tempdir().unwrap();
+    let Some(_) = python("write", folder.path()) else { return };
+    let mut count = 0;
+    for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
+        for (name, got) in load(&path).unwrap() {
+            let wanted = expected(&name);
+            assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{name}");
+            assert!(!got.is_transposed() && bits(got) == bits(wanted), "{name} in {path:?}");
+            count += 1;
+        }
+    }
+    // Four orders in three npy versions and four archives, three safetensors files, and the slabs.
+    assert_eq!(count, ARRAYS * (4 * (3 + 4) + 3) + 3);
+
+    for (file, cause) in [
+        ("pickled.npy", "pickled Python objects"),
+        ("structured.npy", "a structured array"),
+        ("complex.npy", "complex numbers of the dtype \"<c16\""),
+        ("strings.npy", "holds strings"),
+        ("dates.npy", "holds dates"),
+        ("pickled.npz", "bad.npy: it holds pickled"),
+        ("C64.safetensors", "z: its dtype is C64"),
+    ] {
+        assert_error(
+            load(&folder.path().join("refused").join(file)),
+            ErrorKind::Unsupported,
+            &[file, cause],
+        );
+    }
+}
+
+#[test]
+fn python_reads_what_we_write() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut blobs = BTreeMap::new();
+    for (dtype, shape) in all_dtypes().flat_map(|dtype| SHAPES.map(|shape| (dtype, shape))) {
+        let name = format!("{dtype}_{shape}_größe/点");
+        blobs.insert(name.clone(), expected(&name));
+    }
+    let mut flagged = expected("f32_700001x3_").t().to_blob()?;
+    flagged.set_transposed(true);
+    blobs.insert("f32_700001x3_flagged".into(), flagged);
+    for (name, blob) in &blobs {
+        io::save_npy(folder.path().join(name.replace('/', "") + ".npy"), blob)?;
+    }
+    io::save_npz(folder.path().join("all.npz"), &blobs)?;
+    io::save_safetensors(folder.path().join("all.safetensors"), &blobs)?;
+    // More members than an archive without zip64 can count.
+    let one = expected("u8_1_");
+    io::save_npz(
+        folder.path().join("many.npz"),
+        (0..66_000).map(|index| (format!("u8_1_{index}"), &one)),
+    )?;
+
+    if let Some(count) = python("read", folder.path()) {
+        assert_eq!(count.trim(), (3 * (ARRAYS + 1) + 66_000).to_string());
+    }
+    Ok(())
+}
