@@ -4,11 +4,13 @@ A case takes NumPy operands, and returns a call for each peer. Each call returns
 """
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+import huggingface_hub
 import numexpr
 import numpy as np
 import numpy.typing as npt
@@ -23,6 +25,38 @@ aten = torch.ops.aten
 def tensors(*arrays: Array) -> list[torch.Tensor]:
     """Copies in PyTorch's own aligned memory, with the same strides."""
     return [torch.from_numpy(array).clone() for array in arrays]
+
+
+def model_folder() -> str:
+    name, files = "sentence-transformers/all-MiniLM-L6-v2", ["*.json", "model.safetensors"]
+    return str(huggingface_hub.snapshot_download(name, allow_patterns=files))
+
+
+def minilm(ids: Array) -> Peers:
+    import onnxruntime
+    import transformers
+
+    model, ids = transformers.BertModel.from_pretrained(model_folder()).eval(), ids.astype(np.int64)
+    model.pooler = None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    # OpenMP has bound this thread to one core, which the session's threads would inherit.
+    own_core = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    session = onnxruntime.InferenceSession(path, options)
+    os.sched_setaffinity(0, own_core)
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+    def by_pytorch() -> torch.Tensor:
+        with torch.inference_mode():
+            return F.normalize(model(torch.from_numpy(ids)).last_hidden_state.mean(1))
+
+    def by_onnx_runtime() -> Any:
+        means = session.run(None, inputs)[0].mean(1)
+        return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+    return {"PyTorch": by_pytorch, "ONNX Runtime": by_onnx_runtime}
 
 
 def training_step(x: Array, labels: Array, *initial: Array) -> Peers:
@@ -107,7 +141,7 @@ generator = np.random.default_rng(0)
 CASES: dict[str, Callable[..., Peers]] = {
     **{
         f.__name__: f
-        for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort)
+        for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
     "adam_mean": fused("old * b1 + a * c1"),
     "adam_mean_square": fused("old * b2 + a * a * c2"),
@@ -155,6 +189,8 @@ def main() -> None:
             for name, call in peers.items():
                 np.asarray(call()).astype(np.float64).tofile(name)
             print(json.dumps(list(peers)), flush=True)
+        elif "download" in request:
+            print(json.dumps(model_folder()), flush=True)
         else:
             call, start = peers[request["peer"]], time.perf_counter()
             for _ in range(request["times"]):

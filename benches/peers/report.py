@@ -33,7 +33,8 @@ def ratio(record: Record, other: str) -> float:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next(it for it in [(1e3, "ms"), (1e6, "µs"), (1e9, "ns")] if seconds * it[0] >= 1)
+    units = [(1.0, "s"), (1e3, "ms"), (1e6, "µs"), (1e9, "ns")]
+    scale, unit = next(it for it in units if seconds * it[0] >= 1)
     return f"{seconds * scale:.3g} {unit}"
 
 

@@ -3,8 +3,12 @@
 //! Arguments: the Python interpreter, then parts of row names to keep. Each row is a line of JSON on
 //! standard output, and a line for people on standard error.
 
+#[expect(unused_imports, reason = "the server uses more of it")]
+#[path = "../../../examples/serve/src/bert/mod.rs"]
+mod bert;
 mod elementwise;
 mod limits;
+mod minilm;
 #[path = "../../../examples/train/model.rs"]
 mod model;
 mod products;
@@ -24,7 +28,8 @@ fn main() -> Result<()> {
     current::seed(0)?;
     training::rows(&bench)?;
     products::rows(&bench)?;
-    elementwise::rows(&bench)
+    elementwise::rows(&bench)?;
+    minilm::rows(&bench)
 }
 
 /// Uniform between -1 and 1.

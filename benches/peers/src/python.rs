@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{BufRead, BufReader, Write},
+    path::PathBuf,
     process::{Child, ChildStdout, Command, Stdio},
     time::Duration,
 };
@@ -57,6 +58,10 @@ impl Python {
     pub fn time(&mut self, peer: &str, times: u32) -> Result<Duration> {
         let seconds = self.ask(json!({"peer": peer, "times": times}))?.as_f64();
         Ok(Duration::from_secs_f64(seconds.context("a time is a number")?))
+    }
+
+    pub fn model_folder(&mut self) -> Result<PathBuf> {
+        Ok(serde_json::from_value(self.ask(json!({"download": true}))?)?)
     }
 
     fn ask(&mut self, request: Value) -> Result<Value> {

@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     hint::black_box,
+    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
@@ -57,6 +58,11 @@ pub struct Row<'a> {
 impl Bench {
     pub fn new(python: &str, threads: usize, filters: Vec<String>) -> Result<Bench> {
         Ok(Bench { threads, python: Python::start(python)?.into(), filters })
+    }
+
+    /// Where all-MiniLM-L6-v2 is, once it has been downloaded.
+    pub fn model_folder(&self) -> Result<PathBuf> {
+        self.python.borrow_mut().model_folder()
     }
 
     /// `None` if the filters leave this row out.

@@ -1,0 +1,65 @@
+//! The rows of all-MiniLM-L6-v2: loading its weights, and embedding with them.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use blobmath::{Blob, Context, DType::*, Device, copy, io};
+use candle_core::{Device::Cpu, Tensor, safetensors};
+
+use crate::{
+    bert::{BATCH_TOKENS, Bert},
+    noise,
+    products::widen,
+    row::{Bench, timer},
+    values,
+};
+
+/// Each loader's result is this tensor.
+const COMPARED: &str = "encoder.layer.5.output.dense.weight";
+
+pub fn rows(bench: &Bench) -> Result<()> {
+    load(bench)?;
+    embed(bench, [1, 16], 2.0)?;
+    embed(bench, [32, 128], 1.2)
+}
+
+/// From token ids to normalised means, in the server's own batches.
+fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Result<()> {
+    let Some(row) = bench.row(format!("MiniLM {texts}x{tokens}")) else { return Ok(()) };
+    let bert = Bert::load(&bench.model_folder()?)?;
+    let ids = (noise([texts, tokens], F32)?.expr().abs() * 30_000).cast(U32).eval()?;
+    let batch: Vec<Vec<u32>> = ids.as_slice()?.chunks(tokens).map(Vec::from).collect();
+    let embed = |all: &mut Blob| {
+        let step = BATCH_TOKENS.div_ceil(tokens);
+        (0..).step_by(step).zip(batch.chunks(step)).try_for_each(|(first, texts)| {
+            copy(bert.embed(texts)?, &mut all.slice_mut(0, first..first + texts.len())?)
+        })
+    };
+    row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, embed)
+        .python("minilm", &[&ids])?
+        .target("PyTorch", beside_pytorch)
+        .target("ONNX Runtime", 1.0)
+        .run_for(if texts == 1 { 31 } else { 7 })
+}
+
+fn load(bench: &Bench) -> Result<()> {
+    let Some(row) = bench.row("load MiniLM's weights") else { return Ok(()) };
+    let path = &bench.model_folder()?.join("model.safetensors");
+    // A program loads once, so no sample may find its buffers in a context's cache.
+    let ours = || Context::new(Device::cpu()).and_then(|mut it| it.run(|| io::load_safetensors(path)));
+    let mapped = || {
+        // SAFETY: nothing writes the file while it is mapped.
+        let file = unsafe { safetensors::MmapedSafetensors::new(path) }.unwrap();
+        let names = file.tensors().into_iter().map(|(name, _)| name);
+        names.map(|name| (name.clone(), file.load(&name, &Cpu).unwrap())).collect()
+    };
+    let compared = |tensors: &HashMap<String, Tensor>| {
+        widen(&tensors[COMPARED].flatten_all().unwrap().to_vec1::<f32>().unwrap())
+    };
+    let result: &Blob = &ours()?[COMPARED];
+    row.yardstick("blobmath", Some(values(result)), timer(Default::default(), |kept| *kept = ours().unwrap()))
+        .peer("candle", HashMap::new(), |kept| *kept = safetensors::load(path, &Cpu).unwrap(), compared)
+        .peer("candle, mapped", HashMap::new(), |kept| *kept = mapped(), compared)
+        .target("best", 1.0)
+        .run()
+}

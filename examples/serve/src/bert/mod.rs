@@ -1,0 +1,134 @@
+//! The BERT encoder, with mean pooling and normalisation.
+//!
+//! A batch is not padded. Its texts' tokens are the rows of one matrix, and only attention and
+//! pooling look at where a text ends. So nothing in a text's embedding depends on its neighbours.
+
+mod loading;
+
+use std::ops::Range;
+
+use blobmath::{Blob, Bounds, DType::F32, Expr, Reducer, Result, assign, dot, take};
+pub use loading::read_json;
+use serde::Deserialize;
+
+/// A CPU is quickest on batches of about this many tokens, whose activations stay in its caches.
+pub const BATCH_TOKENS: usize = 512;
+
+/// What `config.json` says.
+#[derive(Deserialize)]
+pub struct Config {
+    model_type: String,
+    hidden_act: String,
+    position_embedding_type: Option<String>,
+    pub hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    num_hidden_layers: usize,
+    layer_norm_eps: f64,
+    vocab_size: usize,
+    type_vocab_size: usize,
+    pub max_position_embeddings: usize,
+}
+
+pub struct Bert {
+    pub config: Config,
+    words: Blob,
+    /// Each includes the embedding of the only token type that is used.
+    positions: Blob,
+    norm: Norm,
+    layers: Vec<Layer>,
+}
+
+struct Layer {
+    /// The three projections side by side, so that they are one product.
+    query_key_value: Linear,
+    attention_output: Linear,
+    attention_norm: Norm,
+    up: Linear,
+    down: Linear,
+    output_norm: Norm,
+}
+
+struct Linear {
+    /// Outputs by inputs, as PyTorch keeps it.
+    weight: Blob,
+    bias: Blob,
+}
+
+struct Norm {
+    weight: Blob,
+    bias: Blob,
+    eps: f64,
+}
+
+impl Bert {
+    /// A row of length 1 for each text, which is its token ids.
+    pub fn embed(&self, texts: &[Vec<u32>]) -> Result<Blob> {
+        let ends = texts.iter().scan(0, |end, text| {
+            *end += text.len();
+            Some(*end - text.len()..*end)
+        });
+        let spans: Vec<Range<usize>> = ends.collect();
+        let positions: Vec<u32> = texts.iter().flat_map(|text| 0..text.len() as u32).collect();
+        let (words, positions) =
+            (rows(&self.words, &texts.concat())?, rows(&self.positions, &positions)?);
+
+        let mut x = self.norm.apply(&words + &positions).eval()?;
+        for layer in &self.layers {
+            x = layer.forward(&x, &spans, self.config.num_attention_heads)?;
+        }
+
+        let mut means = Blob::zeros([texts.len(), self.config.hidden_size], F32)?;
+        for (index, span) in spans.into_iter().enumerate() {
+            let mean = x.slice(0, span)?.expr().reduce(Reducer::Mean, &[0]);
+            assign(&mut means.view_mut().index(0, index)?, mean)?;
+        }
+        let lengths = means.expr().square().reduce(Reducer::Sum, &[1]).sqrt();
+        (&means / lengths.maximum(1e-12)).eval()
+    }
+}
+
+fn rows(table: &Blob, indices: &[u32]) -> Result<Blob> {
+    let mut rows = Blob::zeros([indices.len(), table.shape()[1]], F32)?;
+    take(Bounds::Check, indices, table, &mut rows).map(|()| rows)
+}
+
+impl Layer {
+    fn forward(&self, x: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob> {
+        let attended = attend(&self.query_key_value.apply(x).eval()?, spans, heads)?;
+        let x = self.attention_norm.apply(self.attention_output.apply(&attended) + x).eval()?;
+        let hidden = self.up.apply(&x).gelu().eval()?;
+        self.output_norm.apply(self.down.apply(&hidden) + &x).eval()
+    }
+}
+
+/// Each text attends to itself. Heads are views, so nothing is copied to split or join them.
+fn attend(projected: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob> {
+    let [tokens, width] = projected.shape().dims()?;
+    let depth = width / 3 / heads;
+    let mut attended = Blob::zeros([tokens, width / 3], F32)?;
+    for span in spans {
+        let text = projected.slice(0, span.clone())?.reshape([span.len(), 3, heads, depth])?;
+        let part = |which| text.clone().index(1, which)?.swap_axes(0, 1);
+        let (query, key, value) = (part(0)?, part(1)?, part(2)?);
+        let weights =
+            (dot(query, key.swap_axes(1, 2)?) * (depth as f64).sqrt().recip()).softmax(-1);
+
+        let output = attended.slice_mut(0, span.clone())?.reshape([span.len(), heads, depth])?;
+        assign(&mut output.swap_axes(0, 1)?, dot(weights, value))?;
+    }
+    Ok(attended)
+}
+
+impl Linear {
+    /// Nothing is computed yet, so whatever the caller adds runs inside the product's kernel.
+    fn apply<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
+        dot(x, self.weight.t()) + &self.bias
+    }
+}
+
+impl Norm {
+    fn apply<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
+        x.layer_norm(self.eps) * &self.weight + &self.bias
+    }
+}

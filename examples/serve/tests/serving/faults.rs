@@ -1,0 +1,114 @@
+//! Bad requests, overload, failures and the end.
+
+use std::{fs, io::Write, net::TcpStream, thread};
+
+use serde_json::{Value, json};
+
+use crate::server::*;
+
+#[track_caller]
+fn assert_refusal((status, body): (u16, Value), wanted: u16, cause: &str) {
+    let error = body["error"].as_object().unwrap();
+    assert_eq!(Vec::from_iter(error.keys()), ["code", "message", "param", "type"]);
+    assert!(
+        status == wanted && error["message"].as_str().unwrap().contains(cause),
+        "{status} {body}"
+    );
+}
+
+#[test]
+fn a_bad_request_is_told_its_cause() {
+    let server = Server::start(&[]);
+    let many = json!({"input": vec!["x"; 2049]}).to_string();
+    let deep = format!("{{\"input\": {}", "[".repeat(100_000));
+    for (body, cause) in [
+        ("", "not a JSON object"),
+        ("{\"input\": \"cut", "line 1 column"),
+        ("[\"cat\"]", "not a JSON object"),
+        (r#"{"input": "\ud800"}"#, "not a JSON object"),
+        (&deep, "recursion limit"),
+        ("{}", "`input` is missing"),
+        (r#"{"input": ""}"#, "empty string"),
+        (r#"{"input": []}"#, "empty list"),
+        (r#"{"input": ["a", null]}"#, "at index 1"),
+        (r#"{"input": [[101, 102]]}"#, "token ids"),
+        (r#"{"input": 7}"#, "a string or a list"),
+        (r#"{"input": "a", "encoding_format": "hex"}"#, "`encoding_format`"),
+        (r#"{"input": "a", "dimensions": 64}"#, "must be 384"),
+        (&many, "the limit is 2048"),
+    ] {
+        assert_refusal(answer(server.send(body.to_owned())), 400, cause);
+    }
+    assert_refusal(server.ask("x".repeat(2 << 20)), 413, "2097152 bytes");
+    assert_refusal(answer(server.get("/v1/embeddings")), 405, "GET");
+    assert_refusal(answer(server.get("/v1/chat")), 404, "/v1/chat");
+    assert_eq!(server.metric("serve_batches_total"), 0.0);
+}
+
+#[test]
+fn a_full_queue_answers_503_and_then_recovers() {
+    let server = Server::start(&["--queue", "16"]);
+    thread::scope(|scope| {
+        let accepted = scope.spawn(|| server.embed(vec![text_of(256); 16]));
+        server.wait_for_queued_texts();
+        let refused = server.send(json!({"input": vec!["cat"; 16]}).to_string());
+        assert_eq!(refused.headers()["retry-after"], "1");
+        assert_refusal(answer(refused), 503, "queue is full");
+        assert_eq!(accepted.join().unwrap().len(), 16);
+    });
+    assert_eq!(server.embed(vec!["cat"; 16]).len(), 16);
+    assert_refusal(server.ask(vec!["cat"; 17]), 400, "the limit is 16");
+}
+
+#[test]
+fn a_failed_batch_fails_only_its_own_requests() {
+    let server = Server::start(&["--memory-limit", "1"]);
+    let before = server.embed("cat");
+    assert_refusal(server.ask(text_of(256)), 500, "memory limit");
+    assert_eq!(server.embed("cat"), before);
+    assert_eq!(server.metric("serve_failed_batches_total"), 1.0);
+}
+
+#[test]
+fn sigterm_finishes_what_was_accepted_even_beside_a_stalled_client() {
+    let server = Server::start(&[]);
+    let mut stalled = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    stalled.write_all(b"POST /v1/embeddings HTTP/1.1\r\nHost: ").unwrap();
+    thread::scope(|scope| {
+        let accepted = scope.spawn(|| server.embed(vec![text_of(256); 8]));
+        server.wait_for_queued_texts();
+        server.terminate();
+        assert_eq!(accepted.join().unwrap().len(), 8);
+    });
+    assert!(server.wait().success());
+}
+
+#[test]
+fn a_bad_start_is_explained() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = ["--model", folder.path().to_str().unwrap()];
+    let assert_fails = |arguments: &[&str], cause: &str| {
+        let output = command(arguments).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && message.contains(cause), "{message}");
+    };
+    assert_fails(&["--workers", "cpu,abacus"], "present: cpu");
+    assert_fails(&["--workers", "cpu@3-1"], "run backwards");
+    assert_fails(&model, "config.json");
+
+    let mut config = json!({
+        "model_type": "bert", "hidden_act": "relu", "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2,
+        "num_hidden_layers": 1, "layer_norm_eps": 0, "vocab_size": 9, "type_vocab_size": 2, "max_position_embeddings": 8,
+    });
+    let (config_path, weights) =
+        (folder.path().join("config.json"), folder.path().join("model.safetensors"));
+    fs::write(&config_path, config.to_string()).unwrap();
+    assert_fails(&model, "relu");
+    config["hidden_act"] = "gelu".into();
+    fs::write(&config_path, config.to_string()).unwrap();
+    fs::write(&weights, "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_fails(&model, "Git LFS pointer");
+    blobmath::io::save_safetensors(&weights, [("embeddings.word_embeddings.weight", [0f32])])
+        .unwrap();
+    assert_fails(&model, "is (1,), but must be (9,4)");
+}

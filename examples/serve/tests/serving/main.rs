@@ -1,0 +1,7 @@
+//! The server as its clients see it. The first run downloads the model.
+#![cfg(target_os = "linux")]
+
+mod embeddings;
+mod faults;
+mod load;
+mod server;
