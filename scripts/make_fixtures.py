@@ -271,7 +271,7 @@ def main() -> None:
         write(
             f"tests/fixtures/{family.__name__}.txt", [it for name in dtypes for it in family(name)]
         )
-    write("examples/train/fixtures/losses.txt", list(training()))
+    write("examples/train/tests/fixtures/losses.txt", list(training()))
 
 
 if __name__ == "__main__":

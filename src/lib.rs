@@ -36,6 +36,7 @@
 //! | `cuda`, `opencl` | yes | those devices; their libraries are loaded at run time |
 //! | `io` | yes | the module `io`: npy, npz and safetensors files |
 //! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
+//! | `mpi` | no | the module `collective`, on the system's MPI |
 //! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
 //! | `blas` | no | the same device, on whatever you have `blas-src` link |
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -43,6 +44,8 @@
 mod backends;
 mod base;
 mod blob;
+#[cfg(feature = "mpi")]
+pub mod collective;
 mod conformance;
 mod context;
 mod expr;
@@ -114,3 +117,11 @@ struct Readme;
 #[cfg(all(doctest, feature = "io", feature = "ndarray"))]
 #[doc = include_str!("../docs/interop.md")]
 struct Interop;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/servers.md")]
+struct Servers;
+
+#[cfg(all(doctest, feature = "mpi"))]
+#[doc = include_str!("../docs/distributed.md")]
+struct Distributed;

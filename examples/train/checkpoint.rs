@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use blobmath::{AsView, Blob, DType, current, io};
 
-use crate::{Fallible, model::Mlp};
+use crate::{Fallible, model::Mlp, ranks::Ranks};
 
 const VERSION: u64 = 1;
 
@@ -68,6 +68,17 @@ fn restore(
     model.steps = steps.try_into()?;
     current::set_rng_state(generator)?;
     Ok(epoch.try_into()?)
+}
+
+/// Gives all ranks the state of the first, which alone has the file. Returns its `epoch`.
+pub fn share(ranks: &Ranks, epoch: usize, model: &mut Mlp) -> blobmath::Result<usize> {
+    let [seed, position] = current::rng_state()?;
+    let mut counts = [epoch as u64, model.steps as u64, seed, position];
+    ranks.follow_the_first(&mut counts)?;
+    state(model).try_for_each(|(_, blob)| ranks.follow_the_first(blob))?;
+    let [epoch, steps, seed, position] = counts;
+    model.steps = steps as i32;
+    current::set_rng_state([seed, position]).map(|()| epoch as usize)
 }
 
 /// Each parameter and its two means. A gradient is not among them, as each step makes it anew.

@@ -4,6 +4,7 @@ mod checkpoint;
 mod data;
 mod idx;
 mod model;
+mod ranks;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ use clap::Parser;
 use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Mlp;
+use ranks::Ranks;
 
 const HIDDEN: [usize; 2] = [256, 128];
 const BATCH: usize = 128;
@@ -36,7 +38,7 @@ struct Options {
     /// Where to compute: auto, cpu, cuda:0, opencl:0 or reference
     #[arg(long, env = "BLOBMATH_DEVICE", default_value = "cpu")]
     device: Device,
-    /// Threads to use, which does not change the results [default: one for each core]
+    /// Threads to use, which does not change the results [default: one for each core, shared among the ranks of a host]
     #[arg(long, env = "BLOBMATH_THREADS")]
     threads: Option<NonZeroUsize>,
     /// Passes over the training images, those of the checkpoint included
@@ -54,8 +56,15 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    match train(&Options::parse(), &mut io::stdout()) {
-        Ok(()) => ExitCode::SUCCESS,
+    let options = Options::parse();
+    let run = || {
+        let ranks = Ranks::of_the_job()?;
+        let mut report: Box<dyn Write> =
+            if ranks.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
+        train(&options, &ranks, &mut report)
+    };
+    match run() {
+        Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
@@ -63,15 +72,16 @@ fn main() -> ExitCode {
     }
 }
 
-fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
-    let mut context = Context::builder(options.device.clone())
+fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<Mlp> {
+    let context = Context::builder(ranks.device(&options.device))
+        .threads(options.threads.map_or_else(|| ranks.threads(), NonZeroUsize::get))
         .seed(options.seed.unwrap_or(0))
         .profile(options.profile);
-    if let Some(threads) = options.threads {
-        context = context.threads(threads.get());
-    }
     context.build()?.pin()?;
     writeln!(report, "device {}: {}", current::device()?, current::describe()?)?;
+    if ranks.size() > 1 {
+        writeln!(report, "{} ranks share each batch", ranks.size())?;
+    }
 
     let Dataset { train, test, classes } =
         options.data.as_deref().map_or_else(Dataset::digits, Dataset::from_folder)?;
@@ -84,24 +94,27 @@ fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
     )?;
 
     let mut model = Mlp::new([pixels, HIDDEN[0], HIDDEN[1], classes], DType::F32)?;
-    let mut done = 0;
-    if let Some(path) = &options.checkpoint {
-        done = checkpoint::resume_or_start(path, options.seed, &mut model)?;
-    }
+    let checkpoint = options.checkpoint.as_deref().filter(|_| ranks.rank() == 0);
+    let done = checkpoint
+        .map_or(Ok(0), |path| checkpoint::resume_or_start(path, options.seed, &mut model))?;
+    let done = checkpoint::share(ranks, done, &mut model)?;
     if done > 0 {
         writeln!(report, "resuming after epoch {done}")?;
     }
     let style = ProgressStyle::with_template("epoch {prefix:>3}  {bar:40} {pos}/{len}")?;
     for epoch in (done..options.epochs).map(|earlier| earlier + 1) {
         // The bar draws itself only on a terminal.
-        let bar = ProgressBar::new(train.len() as u64)
-            .with_style(style.clone())
-            .with_prefix(epoch.to_string());
+        let bar = if ranks.rank() == 0 {
+            ProgressBar::new(train.len() as u64)
+        } else {
+            ProgressBar::hidden()
+        };
+        let bar = bar.with_style(style.clone()).with_prefix(epoch.to_string());
         let start = Instant::now();
-        let loss = run_epoch(&mut model, &train, &bar)?;
+        let loss = run_epoch(&mut model, &train, ranks, &bar)?;
         let rate = train.len() as f64 / start.elapsed().as_secs_f64();
         bar.finish_and_clear();
-        if let Some(path) = &options.checkpoint {
+        if let Some(path) = checkpoint {
             checkpoint::save(path, epoch, &mut model)?;
         }
         writeln!(report, "epoch {epoch:>3}  loss {loss:.6}  {rate:>7.0} samples/s")?;
@@ -109,18 +122,28 @@ fn train(options: &Options, report: &mut impl Write) -> Fallible<()> {
     if options.profile {
         writeln!(report, "\n{}\n", current::stats()?)?;
     }
-    Ok(writeln!(report, "test accuracy {:.1}%", 100.0 * accuracy(&model, &test)?)?)
+    writeln!(report, "test accuracy {:.1}%", 100.0 * accuracy(&model, &test)?)?;
+    Ok(model)
 }
 
 /// One pass in a new random order. Returns the mean loss.
-fn run_epoch(model: &mut Mlp, data: &Split, bar: &ProgressBar) -> blobmath::Result<f64> {
+fn run_epoch(
+    model: &mut Mlp,
+    data: &Split,
+    ranks: &Ranks,
+    bar: &ProgressBar,
+) -> blobmath::Result<f64> {
     let mut order = Blob::zeros([data.len()], DType::U32)?;
     sample_permutation(&mut order)?;
     // The sum stays on the device, so that no step waits for its loss.
     let mut total = Blob::zeros([], DType::F32)?;
     for start in (0..data.len()).step_by(BATCH) {
-        let batch = data.select(&order.slice(0, start..data.len().min(start + BATCH))?)?;
-        let loss = model.step(&batch.images, &batch.labels)?;
+        let batch = start..data.len().min(start + BATCH);
+        let own = data.select(&order.slice(0, ranks.share(&batch))?)?;
+        let mut loss = model.backward(&own.images, &own.labels)?;
+        let gradients = model.parameters().map(|parameter| &mut parameter.gradient);
+        ranks.average(own.len() as f64 / batch.len() as f64, gradients.chain([&mut loss]))?;
+        model.descend()?;
         update(&mut total, |total| total + &loss * batch.len())?;
         bar.inc(batch.len() as u64);
     }

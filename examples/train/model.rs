@@ -107,13 +107,21 @@ impl Mlp {
         Ok(loss)
     }
 
-    /// Learns from one batch, and returns its mean loss.
-    pub fn step(&mut self, x: &Blob, labels: &Blob) -> Result<Blob> {
-        let loss = self.backward(x, labels)?;
+    /// Moves each parameter against its stored gradient.
+    pub fn descend(&mut self) -> Result<()> {
         self.steps = self.steps.saturating_add(1);
         let step = self.steps;
-        self.parameters().try_for_each(|parameter| parameter.adam(step))?;
-        Ok(loss)
+        self.parameters().try_for_each(|parameter| parameter.adam(step))
+    }
+
+    /// Learns from one batch, and returns its mean loss.
+    #[allow(
+        dead_code,
+        reason = "between the halves, `main.rs` averages the gradients of all ranks"
+    )]
+    pub fn step(&mut self, x: &Blob, labels: &Blob) -> Result<Blob> {
+        let loss = self.backward(x, labels)?;
+        self.descend().map(|()| loss)
     }
 
     pub fn parameters(&mut self) -> impl Iterator<Item = &mut Parameter> {

@@ -2,7 +2,7 @@
 
 mod as_view;
 mod bind;
-#[cfg(feature = "io")]
+#[cfg(any(feature = "io", feature = "mpi"))]
 mod bytes;
 mod condition;
 mod indices;

@@ -60,7 +60,7 @@ impl Storage {
     }
 
     /// Host storage whose bytes `fill` sets. Any byte but 0 then counts as a true `bool`.
-    #[cfg(feature = "io")]
+    #[cfg(any(feature = "io", feature = "mpi"))]
     pub fn from_bytes(
         dtype: DType,
         len: usize,

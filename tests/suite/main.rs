@@ -3,6 +3,7 @@
 mod accuracy;
 mod arrays;
 mod blobs;
+mod collective;
 mod common;
 mod contexts;
 mod cuda;

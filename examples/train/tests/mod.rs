@@ -5,14 +5,29 @@ use flate2::{Compression, write::GzEncoder};
 
 use super::*;
 
+#[cfg(feature = "mpi")]
+mod together;
+
 fn pin(threads: usize) -> Result<()> {
     Context::builder(Device::cpu()).threads(threads).seed(3).build()?.pin()
 }
 
 fn report(arguments: &[&str]) -> Fallible<String> {
     let mut report = Vec::new();
-    train(&Options::try_parse_from([&["train"], arguments].concat())?, &mut report)?;
+    train(
+        &Options::try_parse_from([&["train"], arguments].concat())?,
+        &Ranks::alone(),
+        &mut report,
+    )?;
     Ok(String::from_utf8(report)?)
+}
+
+/// Says so if a test must skip. Under `.ci/run` that is a failure.
+fn has_opencl() -> bool {
+    let Err(error) = "opencl".parse().and_then(Context::new) else { return true };
+    assert!(std::env::var_os("BLOBMATH_NO_SKIPS").is_none(), "{error}");
+    let _ = writeln!(io::stderr(), "skipped: {error}");
+    false
 }
 
 fn accuracy_in(report: &str) -> Fallible<f64> {
@@ -49,7 +64,7 @@ fn losses_and_weights_have_the_same_bits_at_any_thread_count() -> Fallible<()> {
         let data = Dataset::digits()?.train;
         let mut model = Mlp::new([64, 256, 128, 10], DType::F32)?;
         let mut values = (0..3)
-            .map(|_| run_epoch(&mut model, &data, &ProgressBar::hidden()))
+            .map(|_| run_epoch(&mut model, &data, &Ranks::alone(), &ProgressBar::hidden()))
             .collect::<Result<Vec<_>>>()?;
         for parameter in model.parameters() {
             values.extend(parameter.value.as_slice::<f32>()?.iter().map(|&x| f64::from(x)));
@@ -66,7 +81,7 @@ fn a_warm_epoch_allocates_no_buffer() -> Fallible<()> {
     pin(2)?;
     let (data, mut model) = (Dataset::digits()?.train, Mlp::new([64, 256, 128, 10], DType::F32)?);
     let mut allocations_after_epoch = || {
-        run_epoch(&mut model, &data, &ProgressBar::hidden())?;
+        run_epoch(&mut model, &data, &Ranks::alone(), &ProgressBar::hidden())?;
         current::stats().map(|stats| stats.allocations)
     };
     assert_eq!(allocations_after_epoch()?, allocations_after_epoch()?);
@@ -75,9 +90,8 @@ fn a_warm_epoch_allocates_no_buffer() -> Fallible<()> {
 
 #[test]
 fn on_opencl_the_digits_are_learnt_and_a_step_moves_only_its_batch() -> Fallible<()> {
-    if let Err(error) = Context::new("opencl".parse()?) {
-        assert!(std::env::var_os("BLOBMATH_NO_SKIPS").is_none(), "{error}");
-        return Ok(writeln!(io::stderr(), "skipped: {error}")?);
+    if !has_opencl() {
+        return Ok(());
     }
     assert!(accuracy_in(&report(&["--device", "opencl:0"])?)? >= 95.0);
     let mut model = Mlp::new([64, 256, 128, 10], DType::F32)?;

@@ -1,0 +1,86 @@
+//! The processes that share each batch. Without the feature `mpi` there is only this one.
+
+use std::{num::NonZeroUsize, ops::Range, thread};
+
+#[cfg(feature = "mpi")]
+use blobmath::collective::Team;
+use blobmath::{AsViewMut, Blob, Device, Reducer, Result, scale};
+
+pub struct Ranks(Option<Team>);
+
+impl Ranks {
+    /// Those that `mpiexec` has started.
+    pub fn of_the_job() -> Result<Ranks> {
+        #[cfg(feature = "mpi")]
+        return Ok(Ranks(Some(Team::world()?)));
+        #[cfg(not(feature = "mpi"))]
+        Ok(Ranks(None))
+    }
+
+    #[cfg(test)]
+    pub fn alone() -> Ranks {
+        Ranks(None)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.0.as_ref().map_or(0, Team::rank)
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.as_ref().map_or(1, Team::size)
+    }
+
+    /// This rank's part of these examples. It is empty if there are too few.
+    pub fn share(&self, examples: &Range<usize>) -> Range<usize> {
+        let border = |rank| examples.start + examples.len() * rank / self.size();
+        border(self.rank())..border(self.rank() + 1)
+    }
+
+    /// This rank's part of its host's cores.
+    pub fn threads(&self) -> usize {
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        (cores / self.0.as_ref().map_or(1, Team::local_size)).max(1)
+    }
+
+    /// The ranks of a host take the devices of this kind in turn, from this one on.
+    pub fn device(&self, first: &Device) -> Device {
+        let (name, turn) = (first.to_string(), self.0.as_ref().map_or(0, Team::local_rank));
+        let Some(colon) = name.find(':').filter(|_| turn > 0) else { return first.clone() };
+        let mut alike = Device::all();
+        alike.retain(|device| device.to_string().starts_with(&name[..=colon]));
+        let start = alike.iter().position(|device| device == first);
+        start.map_or(first, |start| &alike[(start + turn) % alike.len()]).clone()
+    }
+
+    /// Turns means over each rank's examples into means over all. This rank has `weight` of them.
+    pub fn average<'a>(
+        &self,
+        weight: f64,
+        means: impl Iterator<Item = &'a mut Blob>,
+    ) -> Result<()> {
+        let Some(team) = self.0.as_ref().filter(|team| team.size() > 1) else { return Ok(()) };
+        let mut means = Vec::from_iter(means);
+        means.iter_mut().try_for_each(|mean| scale(weight, mean))?;
+        team.all_reduce_many(Reducer::Sum, means)
+    }
+
+    /// Gives all ranks what the first has.
+    pub fn follow_the_first(&self, values: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |team| team.broadcast(0, values))
+    }
+}
+
+/// A type without values, so that the code above is the same in both builds.
+#[cfg(not(feature = "mpi"))]
+enum Team {}
+
+#[cfg(not(feature = "mpi"))]
+#[rustfmt::skip]
+impl Team {
+    fn rank(&self) -> usize { match *self {} }
+    fn size(&self) -> usize { match *self {} }
+    fn local_rank(&self) -> usize { match *self {} }
+    fn local_size(&self) -> usize { match *self {} }
+    fn all_reduce_many(&self, _: Reducer, _: Vec<&mut Blob>) -> Result<()> { match *self {} }
+    fn broadcast(&self, _: usize, _: &mut (impl AsViewMut + ?Sized)) -> Result<()> { match *self {} }
+}

@@ -1,0 +1,114 @@
+//! A communicator of our own, and the messages of bytes that go over it.
+
+use std::{
+    cell::{Cell, RefCell},
+    mem,
+    rc::{Rc, Weak},
+    sync::OnceLock,
+    thread::{self, ThreadId},
+};
+
+use mpi::{
+    Threading,
+    environment::{self, Universe},
+    topology::SimpleCommunicator,
+    traits::*,
+};
+
+use crate::base::{Result, ensure};
+
+/// The most bytes in one message. MPI counts in 32 bits, and a piece of this size stays in the caches.
+pub const PIECE: usize = 4 << 20;
+
+pub struct Place {
+    pub rank: usize,
+    pub size: usize,
+}
+
+pub struct Link {
+    pub communicator: SimpleCommunicator,
+    pub place: Place,
+    pub place_on_host: Place,
+    /// The first rank that is known to have dropped its team.
+    pub leaver: Cell<Option<usize>>,
+    /// Present if we started MPI. It comes last, so that it is dropped last.
+    _universe: Option<Rc<Universe>>,
+}
+
+thread_local!(static UNIVERSE: RefCell<Weak<Universe>> = const { RefCell::new(Weak::new()) });
+
+impl Link {
+    pub fn world() -> Result<Link> {
+        if let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) {
+            let universe = Rc::new(universe);
+            UNIVERSE.set(Rc::downgrade(&universe));
+            return Link::of(&universe.world());
+        }
+        Link::of(&SimpleCommunicator::world())
+    }
+
+    pub fn of(theirs: &impl Communicator) -> Result<Link> {
+        require_running()?;
+        require_thread()?;
+        ensure!(!theirs.test_inter(), Argument, "it is an inter-communicator: merge it first");
+        let communicator = theirs.duplicate();
+        let place =
+            |of: &SimpleCommunicator| Place { rank: of.rank() as usize, size: of.size() as usize };
+        Ok(Link {
+            place: place(&communicator),
+            place_on_host: place(&communicator.split_shared(0)),
+            communicator,
+            leaver: Cell::new(None),
+            _universe: UNIVERSE.try_with(|universe| universe.borrow().upgrade()).ok().flatten(),
+        })
+    }
+
+    pub fn broadcast(&self, root: usize, bytes: &mut [u8]) {
+        let root = self.communicator.process_at_rank(root as i32);
+        bytes.chunks_mut(PIECE).for_each(|piece| root.broadcast_into(piece));
+    }
+
+    /// `all` has room for each rank's `own`.
+    pub fn all_gather(&self, own: &[u8], all: &mut [u8]) {
+        if own.len() <= PIECE && i32::try_from(all.len()).is_ok() {
+            return self.communicator.all_gather_into(own, all);
+        }
+        for (rank, part) in all.chunks_mut(own.len()).enumerate() {
+            if rank == self.place.rank {
+                part.copy_from_slice(own);
+            }
+            self.broadcast(rank, part);
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // Freeing a communicator after the application has ended MPI would abort the process.
+        if environment::is_finalized() {
+            mem::forget(mem::replace(&mut self.communicator, SimpleCommunicator::world()));
+        }
+    }
+}
+
+pub fn require_running() -> Result<()> {
+    ensure!(environment::is_initialized(), Device, "MPI has not been started");
+    ensure!(
+        !environment::is_finalized(),
+        Device,
+        "MPI has ended, and cannot start again: keep one `Team` alive"
+    );
+    Ok(())
+}
+
+fn require_thread() -> Result<()> {
+    static USER: OnceLock<ThreadId> = OnceLock::new();
+    let this = thread::current().id();
+    ensure!(
+        *USER.get_or_init(|| this) == this
+            || environment::threading_support() == Threading::Multiple,
+        Device,
+        "MPI serves another thread: for several, start it yourself with `Threading::Multiple`"
+    );
+    Ok(())
+}
