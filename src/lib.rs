@@ -42,16 +42,21 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod backends;
+#[forbid(unsafe_code)]
 mod base;
 mod blob;
 #[cfg(feature = "mpi")]
 pub mod collective;
+#[forbid(unsafe_code)]
 mod conformance;
+#[forbid(unsafe_code)]
 mod context;
 mod expr;
 #[cfg(feature = "io")]
+#[forbid(unsafe_code)]
 pub mod io;
 mod memory;
+#[forbid(unsafe_code)]
 mod ops;
 
 pub use base::{Bounds, DType, Element, Error, ErrorKind, Loss, Order, Reducer, Result, Shape};
@@ -88,6 +93,8 @@ pub use ops::*;
 // It stands here because it also gathers names from layers that come after `src/kernels`.
 pub mod kernels {
     mod calls;
+    mod contract;
+    mod example;
     mod op;
     mod operand;
     mod program;
@@ -95,6 +102,7 @@ pub mod kernels {
     mod table;
 
     pub use calls::*;
+    pub(crate) use contract::Checked;
     pub use op::Op;
     pub(crate) use operand::Place;
     pub use operand::{Input, Output};

@@ -38,21 +38,43 @@ impl DType {
         [Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64];
 
     /// The bytes that one element takes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(DType::BF16.size(), 2);
+    /// ```
     #[inline]
     pub fn size(self) -> usize {
         with_element!(self, T => size_of::<T>())
     }
 
     /// Whether this is `F16`, `BF16`, `F32` or `F64`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert!(DType::F16.is_float() && !DType::I64.is_float());
+    /// ```
     #[inline]
     pub fn is_float(self) -> bool {
         matches!(self, F16 | BF16 | F32 | F64)
     }
 
     /// The dtype that arithmetic on this one runs in: `F32` for the 16-bit floats, else itself.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(DType::BF16.compute(), DType::F32);
+    /// ```
     #[inline]
     pub fn compute(self) -> DType {
         if matches!(self, F16 | BF16) { F32 } else { self }
+    }
+
+    /// The bytes that `len` elements take.
+    #[inline]
+    pub(crate) fn size_of(self, len: usize) -> Result<usize> {
+        let bytes = len.checked_mul(self.size()).filter(|&bytes| bytes <= isize::MAX as usize);
+        bytes.ok_or_else(|| error!(Shape, "the size of {len} elements of {self} overflows"))
     }
 
     pub(crate) fn is_integer(self) -> bool {

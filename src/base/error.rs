@@ -46,12 +46,23 @@ pub enum ErrorKind {
 
 impl Error {
     /// Makes an error, as a user's own kernel table needs to.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let error = Error::new(ErrorKind::Device, "the card is gone");
+    /// assert_eq!(error.to_string(), "the card is gone");
+    /// ```
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
         Error(Box::new(Details { kind, message: message.to_string() }))
     }
 
     /// The class of this error.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(sqrt([4], &mut [0]).unwrap_err().kind(), ErrorKind::DType);
+    /// ```
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }

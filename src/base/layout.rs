@@ -20,11 +20,23 @@ impl Layout {
     #[inline]
     pub fn dense(shape: Shape) -> Result<Layout> {
         let len = shape.count()?;
+        Ok(Layout::row_major(shape, len))
+    }
+
+    /// [`Layout::dense`], over exactly `len` elements.
+    pub fn over(shape: Shape, len: usize) -> Result<Layout> {
+        let count = shape.count()?;
+        ensure!(count == len, Shape, "{shape} has {count} elements, but the data has {len}");
+        Ok(Layout::row_major(shape, len))
+    }
+
+    #[inline]
+    fn row_major(shape: Shape, len: usize) -> Layout {
         let mut strides = Dims::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis] as isize;
         }
-        Ok(Layout { shape, strides, offset: 0, len, dense: true })
+        Layout { shape, strides, offset: 0, len, dense: true }
     }
 
     #[inline]
@@ -78,6 +90,13 @@ impl Layout {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// One past the highest position, or 0 without elements.
+    pub fn end(&self) -> usize {
+        let axes = self.shape.iter().zip(&self.strides).filter(|&(_, &stride)| stride > 0);
+        let reach = axes.map(|(extent, &stride)| (extent - 1) * stride as usize);
+        if self.len == 0 { 0 } else { self.offset + reach.sum::<usize>() + 1 }
     }
 
     /// Whether the elements lie row-major and without gaps.
@@ -159,12 +178,16 @@ impl Layout {
     }
 
     /// The same elements in the same order under `shape`, if strides can express that.
+    /// Its rank may pass the limit, since kernels add axes of their own.
     pub fn try_reshape(&self, shape: &Shape) -> Option<Layout> {
-        if shape.count().ok()? != self.len {
+        if shape.count_at_any_rank()? != self.len {
             return None;
         }
         if self.dense {
-            return Some(Layout { offset: self.offset, ..Layout::dense(shape.clone()).ok()? });
+            return Some(Layout {
+                offset: self.offset,
+                ..Layout::row_major(shape.clone(), self.len)
+            });
         }
         let mut old =
             self.shape.iter().zip(&self.strides).rev().filter(|&(&extent, _)| extent != 1);

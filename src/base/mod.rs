@@ -6,6 +6,7 @@ mod element;
 mod error;
 mod layout;
 mod layout_ref;
+mod lock;
 mod options;
 mod scalar;
 mod shape;
@@ -17,6 +18,7 @@ pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{ensure, error};
 pub(crate) use layout::Layout;
 pub(crate) use layout_ref::{Boxed, LayoutRef};
+pub(crate) use lock::lock;
 pub use options::{Bounds, Loss, Order, Reducer};
 pub use scalar::Scalar;
 #[cfg(feature = "ndarray")]

@@ -117,18 +117,42 @@ impl Default for Loss {
 
 impl Loss {
     /// Rows with this label add nothing to the loss, and their gradient is zero.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let logits = Blob::zeros([1, 2], DType::F32)?;
+    /// let loss = cross_entropy_loss(Loss::default().ignore_label(-100), logits, [-100])?;
+    /// assert_eq!(loss.item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     pub fn ignore_label(self, label: i64) -> Self {
         Loss { ignored: Some(label), ..self }
     }
 
     /// The target becomes `1 - alpha` at the label and `alpha / (K - 1)` elsewhere.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (probs, mut grad) = (Blob::full([1, 2], 0.5)?, [0.0; 2]);
+    /// softmax_grad(Loss::default().smoothing(0.25), probs, [0], &mut grad)?;
+    /// assert_eq!(grad, [-0.25, 0.25]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     pub fn smoothing(self, alpha: f64) -> Self {
         Loss { smoothing: alpha, ..self }
     }
 
     /// For labels outside `0..K`; [`Bounds::Check`] by default.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let logits = Blob::zeros([1, 2], DType::F32)?;
+    /// assert!(cross_entropy_loss(Loss::default(), &logits, [7]).is_err());
+    /// assert!(cross_entropy_loss(Loss::default().bounds(Bounds::Clip), &logits, [7]).is_ok());
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     pub fn bounds(self, bounds: Bounds) -> Self {
         Loss { bounds, ..self }

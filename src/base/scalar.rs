@@ -18,12 +18,22 @@ pub enum Scalar {
 
 impl Scalar {
     /// The nearest `f64`.
+    ///
+    /// ```
+    /// # use blobmath::kernels::Scalar;
+    /// assert_eq!(Scalar::Int(-3).to_f64(), -3.0);
+    /// ```
     #[inline(always)]
     pub fn to_f64(self) -> f64 {
         f64::from_scalar(self)
     }
 
     /// The value that an element of `dtype` has after a `cast` of this one.
+    ///
+    /// ```
+    /// # use blobmath::{DType, kernels::Scalar};
+    /// assert_eq!(Scalar::Float(300.7).cast(DType::U8), Scalar::UInt(255));
+    /// ```
     #[inline]
     pub fn cast(self, dtype: DType) -> Scalar {
         with_element!(dtype, T => T::from_scalar(self).to_scalar())

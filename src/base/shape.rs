@@ -29,15 +29,20 @@ pub(crate) fn dims_from<T: Copy + Default>(values: &[T]) -> Dims<T> {
 /// ```
 /// # use blobmath::Shape;
 /// let shape = Shape::from([2, 3]);
-/// let [rows, columns] = shape.dims()?;
-/// assert_eq!((rows, columns, shape.len()), (2, 3, 2));
-/// # Ok::<(), blobmath::Error>(())
+/// assert_eq!((shape[1], shape.len(), shape.to_string()), (3, 2, "(2,3)".into()));
 /// ```
 #[derive(Eq)]
 pub struct Shape(pub(crate) Dims<usize>);
 
 impl Shape {
     /// The extents as an array, or a `Shape` error if the rank is not `N`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let [rows, columns] = Shape::from([2, 3]).dims()?;
+    /// assert_eq!((rows, columns), (2, 3));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         self[..].try_into().map_err(|_| error!(Shape, "dims: {self} does not have rank {N}"))
     }
@@ -46,13 +51,15 @@ impl Shape {
     #[inline]
     pub(crate) fn count(&self) -> Result<usize> {
         self.require_rank()?;
+        self.count_at_any_rank().ok_or_else(|| error!(Shape, "the size of {self} overflows"))
+    }
+
+    #[inline]
+    pub(super) fn count_at_any_rank(&self) -> Option<usize> {
         // Zeros are skipped so that no product of some of the axes overflows either.
         let bound = self.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent.max(1)));
-        match bound.filter(|&count| count <= isize::MAX as usize) {
-            Some(_) if self.contains(&0) => Ok(0),
-            Some(count) => Ok(count),
-            None => Err(error!(Shape, "the size of {self} overflows")),
-        }
+        let bound = bound.filter(|&count| count <= isize::MAX as usize)?;
+        Some(if self.contains(&0) { 0 } else { bound })
     }
 
     /// Only a foreign array's shape can be over the limit without [`Shape::count`] having said so.
@@ -135,7 +142,7 @@ fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
     let mut reached = 1u64;
     for &wanted in coarse {
         let starts = std::mem::take(&mut reached);
-        for start in (0..fine.len()).filter(|start| starts >> start & 1 == 1) {
+        for start in (0..fine.len()).filter(|start| starts.unbounded_shr(*start as u32) & 1 == 1) {
             let mut product = 1usize;
             for (axis, &extent) in fine.iter().enumerate().skip(start) {
                 product = product.saturating_mul(extent);

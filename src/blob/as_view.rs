@@ -7,12 +7,25 @@ use crate::base::Element;
 /// `ndarray`'s arrays or views, with any strides.
 pub trait AsView {
     /// All of it, to read.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(vec![1.0, 2.0].as_view().shape(), [2]);
+    /// ```
     fn as_view(&self) -> View<'_>;
 }
 
 /// What an operation writes.
 pub trait AsViewMut: AsView {
     /// All of it, to write.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut data = [1, 2, 3];
+    /// zero(&mut data.as_view_mut().step(0, 2)?)?;
+    /// assert_eq!(data, [0, 2, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn as_view_mut(&mut self) -> ViewMut<'_>;
 }
 

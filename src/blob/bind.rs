@@ -81,8 +81,8 @@ impl<'a> View<'a> {
             Origin::Counter | Origin::TooDeep(_) => return self.reborrow().into_host(transfers),
             Origin::Lent(..) => {
                 // What a broadcast repeats is sent once.
-                let distinct = self.through(LayoutRef::from(self.layout.without_repeats()));
-                let buffer = memory.allocate(distinct.byte_len())?;
+                let distinct = self.without_repeats();
+                let buffer = memory.allocate(self.dtype.size_of(distinct.len())?)?;
                 distinct.upload(memory, &*buffer, transfers)?;
                 (
                     buffer,
@@ -102,14 +102,11 @@ impl<'a> View<'a> {
         to: &dyn DeviceBuffer,
         transfers: &Transfers,
     ) -> Result<()> {
-        let mut staging = HostBuffer::scratch::<u8>(&transfers.cache, self.byte_len())?;
-        let bytes = staging.as_mut_slice(self.byte_len());
+        let len = self.dtype.size_of(self.len())?;
+        let mut staging = HostBuffer::scratch::<u8>(&transfers.cache, len)?;
+        let bytes = staging.as_mut_slice(len);
         self.reborrow().into_host(transfers)?.pack(bytes)?;
         transfers.upload(memory, bytes, to)
-    }
-
-    fn byte_len(&self) -> usize {
-        self.len() * self.dtype.size()
     }
 }
 
@@ -175,7 +172,7 @@ impl<'a> ViewMut<'a> {
         access: Access,
         kernel: Box<dyn FnOnce(Output) -> Result<()> + '_>,
     ) -> Result<()> {
-        let len = self.view().byte_len();
+        let len = self.dtype.size_of(self.len())?;
         let buffer = memory.allocate(len)?;
         if access == Access::Update {
             self.view().upload(memory, &*buffer, transfers)?;
@@ -185,7 +182,7 @@ impl<'a> ViewMut<'a> {
         // SAFETY: the place is not the host.
         kernel(unsafe { Output::new(Place::Device(buffer.clone()), self.dtype, layout) })?;
         transfers.download(&*buffer, self.dtype, staging.as_mut_slice(len))?;
-        self.reborrow().into_host("download")?.unpack(staging.as_slice(len))
+        self.reborrow().into_host("download")?.unpack(staging.as_mut_slice(len))
     }
 
     /// This view in the host's memory, which becomes the only current copy.

@@ -32,8 +32,10 @@ impl View<'_> {
             return Ok(());
         }
         let (mut position, options) = (0, Loss { ignored, ..Loss::default() });
-        self.reborrow().into_host(&session.transfers)?.try_for_each(|value| {
+        let distinct = self.without_repeats();
+        distinct.reborrow().into_host(&session.transfers)?.try_for_each(|value| {
             if bounds.resolve(value, n).is_none() && !options.ignores(value) {
+                let position = first_repeat(position, distinct.shape(), self.shape());
                 return Err(match value.to_f64().fract() {
                     0.0 => error!(Index, "{name}[{position}] is {value}, but must be in 0..{n}"),
                     _ => error!(
@@ -85,7 +87,9 @@ impl View<'_> {
             }
         }
         let mut previous = None;
-        self.reborrow().into_host(&session.transfers)?.try_for_each(|value| {
+        let flat = self.reborrow().reshape([self.len()]);
+        let sequence = flat.map_or_else(|_| self.reborrow(), |flat| flat.without_repeats());
+        sequence.into_host(&session.transfers)?.try_for_each(|value| {
             if let Some(earlier) = previous.replace(value) {
                 ensure!(
                     earlier.to_whole() <= value.to_whole(),
@@ -107,6 +111,16 @@ impl View<'_> {
         self.check_indices(session, "labels", options.bounds, classes, options.ignored)?;
         Ok(Targets { labels: self.input(session)?, classes, options })
     }
+}
+
+/// The row-major index in `whole` at which element `index` of what it repeats first appears.
+fn first_repeat(mut index: usize, distinct: &[usize], whole: &[usize]) -> usize {
+    let (mut first, mut stride) = (0, 1);
+    for (&own, &extent) in distinct.iter().zip(whole).rev() {
+        first += index % own * stride;
+        (index, stride) = (index / own, stride * extent);
+    }
+    first
 }
 
 impl Loss {

@@ -105,6 +105,12 @@ impl Blob {
     /// The blob as an array, which is column-major if the transpose flag is set. Memory that came
     /// from a `Vec` or an array moves; the library's own is copied.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::full([2, 3], 1u8)?.into_array::<u8>()?.sum(), 6);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `DType` unless the elements are `T`s, and `OutOfMemory`.
@@ -134,6 +140,14 @@ impl Blob {
     }
 
     /// As [`Blob::as_array`], to write.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut blob = Blob::zeros([2], DType::I32)?;
+    /// blob.as_array_mut::<i32>()?.fill(4);
+    /// assert_eq!(blob.as_slice::<i32>()?, [4, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -2,7 +2,7 @@ use std::ops::RangeBounds;
 
 use super::{View, ViewMut, launch};
 use crate::{
-    base::{DType, Element, Layout, Result, Scalar, Shape, ensure},
+    base::{DType, Element, Layout, Result, Scalar, Shape},
     context::{Session, with_session},
     memory::Storage,
 };
@@ -32,6 +32,12 @@ pub struct Blob {
 impl Blob {
     /// A blob of zeros.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::zeros([2], DType::I32)?.as_slice::<i32>()?, [0, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Shape` above rank 32 or if the size overflows, and `OutOfMemory`.
@@ -52,6 +58,12 @@ impl Blob {
 
     /// A blob with `value` in every element.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::full([2, 3], 0.5f32)?.dtype(), DType::F32);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for [`Blob::zeros`].
@@ -68,12 +80,19 @@ impl Blob {
 
     /// Takes the vector's memory, as elements in row-major order: nothing is copied.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(m.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Shape` unless the shape has as many elements as the vector.
     pub fn from_vec<T: Element>(shape: impl Into<Shape>, data: Vec<T>) -> Result<Blob> {
         let layout =
-            layout_for(shape.into(), data.len()).map_err(|error| error.during("from_vec"))?;
+            Layout::over(shape.into(), data.len()).map_err(|error| error.during("from_vec"))?;
         Ok(Blob::holding(Storage::from_vec(data)?, T::DTYPE, layout))
     }
 
@@ -89,6 +108,12 @@ impl Blob {
 
     /// The elements in logical row-major order. A blob from [`Blob::from_vec`] gives its memory back.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::full([2], 7u8)?.into_vec::<u8>()?, [7, 7]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `DType` unless the elements are `T`s.
@@ -100,6 +125,14 @@ impl Blob {
 
     /// The elements, on the host.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut x = Blob::zeros([2], DType::F32)?;
+    /// x.as_mut_slice::<f32>()?[1] = 5.0;
+    /// assert_eq!(x.as_slice::<f32>()?, [0.0, 5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `DType` unless they are `T`s, and `Shape` if the flag takes them out of row-major order.
@@ -108,6 +141,12 @@ impl Blob {
     }
 
     /// Whether the transpose flag is set.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert!(!Blob::zeros([2, 3], DType::F32)?.is_transposed());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn is_transposed(&self) -> bool {
         self.untransposed.is_some()
     }
@@ -116,6 +155,14 @@ impl Blob {
     ///
     /// While it is set, the blob is the transpose of the matrix of its first axis by all the rest.
     /// Clearing it brings the stored shape back. On rank 0 and 1 this does nothing.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// m.set_transposed(true);
+    /// assert_eq!(m.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn set_transposed(&mut self, transposed: bool) {
         if !transposed {
             self.untransposed.take().into_iter().for_each(|stored| self.layout = *stored);
@@ -129,6 +176,14 @@ impl Blob {
     ///
     /// Elements keep their stored order, new ones are zero, and the flag is cleared. So only a
     /// change of axis 0 keeps elements at their indices.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// m.resize([3, 3])?;
+    /// assert_eq!(m.as_slice::<i32>()?, [1, 2, 3, 4, 5, 6, 0, 0, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -147,48 +202,125 @@ impl Blob {
     ///
     /// On the CPU this applies where the blob, or its transpose, is the right-hand factor. A row of
     /// such a product has the same bits whatever other rows are in its batch.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut weights = Blob::full([64, 1], 0.5)?;
+    /// weights.keep_packed(true);
+    /// assert_eq!(dot(&[1.0; 64], &weights).item()?, 32.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn keep_packed(&mut self, keep: bool) {
         self.storage.keep_packed(keep);
     }
 
     /// Copies the blob to the calling thread's device now, rather than on first use.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let batch = Blob::from_vec([4], vec![0f32; 4])?;
+    /// batch.prefetch()?;
+    /// let uploaded = current::stats()?.bytes_uploaded;
+    /// asum(&batch)?;
+    /// assert_eq!(current::stats()?.bytes_uploaded, uploaded);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `OutOfMemory`, and `Device` if the copy fails.
     pub fn prefetch(&self) -> Result<()> {
         with_session("prefetch", |session| self.view().input(session).map(drop))
     }
 
     /// Frees every copy but the host's.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut x = Blob::full([], 3.0)?;
+    /// x.evict()?;
+    /// assert_eq!(x.item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `OutOfMemory`, and `Device` if the copy fails.
     pub fn evict(&mut self) -> Result<()> {
         with_session("evict", |session| self.storage.evict(&session.transfers))
     }
 
     /// The whole blob, to read.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(m.view().index(1, 0)?.to_vec::<i32>()?, [1, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn view(&self) -> View<'_> {
         View::stored(&self.storage, self.dtype, &self.layout)
     }
 
     /// The whole blob, to write.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// zero(&mut m.view_mut().index(1, 0)?)?;
+    /// assert_eq!(m.as_slice::<i32>()?, [0, 2, 3, 0, 5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut::stored(&mut self.storage, self.dtype, &self.layout)
     }
 
     /// Short for [`view().t()`](View::t), which cannot fail on a blob.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::zeros([2, 3, 4], DType::F32)?.t().shape(), [12, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(&self) -> View<'_> {
         self.view().t().expect("a blob is dense, or has rank 2")
     }
 
     /// Short for [`view().reshape(shape)`](View::reshape).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(m.reshape([3, 2])?.index(0, 1)?.to_vec::<i32>()?, [3, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<View<'_>> {
         self.view().reshape(shape)
     }
 
     /// Short for [`view().slice(axis, range)`](View::slice).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(m.slice(0, 1..)?.as_slice::<i32>()?, [4, 5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<View<'_>> {
         self.view().slice(axis, range)
     }
 
     /// Short for [`view_mut().slice(axis, range)`](ViewMut::slice).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// scale(10, &mut m.slice_mut(1, 2..)?)?;
+    /// assert_eq!(m.as_slice::<i32>()?, [1, 2, 30, 4, 5, 60]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn slice_mut(
         &mut self,
         axis: isize,
@@ -213,17 +345,4 @@ impl Clone for Blob {
         copy.keep_packed(self.storage.packed().is_some());
         copy
     }
-}
-
-/// The row-major layout of `shape` over exactly `len` elements.
-pub(super) fn layout_for(shape: Shape, len: usize) -> Result<Layout> {
-    let layout = Layout::dense(shape)?;
-    ensure!(
-        layout.len() == len,
-        Shape,
-        "{} has {} elements, but the data has {len}",
-        layout.shape(),
-        layout.len()
-    );
-    Ok(layout)
 }

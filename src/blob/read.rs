@@ -10,30 +10,61 @@ macro_rules! readers {
     ($($type:ty),*) => {$(
         impl $type {
             /// The logical shape.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert_eq!(Blob::zeros([2, 3], DType::F32)?.t().shape(), [3, 2]);
+            /// # Ok::<(), Error>(())
+            /// ```
             #[inline]
             pub fn shape(&self) -> &Shape {
                 self.layout().shape()
             }
 
             /// The type of the elements.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert_eq!([1u8, 2].as_view().dtype(), DType::U8);
+            /// ```
             #[inline]
             pub fn dtype(&self) -> DType {
                 self.as_view().dtype
             }
 
             /// The number of elements.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert_eq!(Blob::zeros([2, 3], DType::F32)?.len(), 6);
+            /// # Ok::<(), Error>(())
+            /// ```
             #[inline]
             pub fn len(&self) -> usize {
                 self.layout().len()
             }
 
             /// Whether there are no elements.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert!(Blob::zeros([2, 0], DType::F32)?.is_empty());
+            /// # Ok::<(), Error>(())
+            /// ```
             #[inline]
             pub fn is_empty(&self) -> bool {
                 self.len() == 0
             }
 
             /// The elements, on the host.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.as_slice::<i32>()?[3], 4);
+            /// assert!(m.t().as_slice::<i32>().is_err());
+            /// # Ok::<(), Error>(())
+            /// ```
             ///
             /// # Errors
             ///
@@ -44,6 +75,13 @@ macro_rules! readers {
 
             /// A copy of the elements in logical row-major order.
             ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.t().to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
+            ///
             /// # Errors
             ///
             /// `DType` unless they are `T`s, and `OutOfMemory`.
@@ -52,6 +90,12 @@ macro_rules! readers {
             }
 
             /// The only element, of any dtype.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert_eq!(Blob::full([1, 1], 7u8)?.item()?, 7.0);
+            /// # Ok::<(), Error>(())
+            /// ```
             ///
             /// # Errors
             ///
@@ -62,6 +106,13 @@ macro_rules! readers {
             }
 
             /// A row-major copy.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.t().to_blob()?.as_slice::<i32>()?, [1, 4, 2, 5, 3, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
             ///
             /// # Errors
             ///
@@ -120,7 +171,7 @@ impl<'a> View<'a> {
 }
 
 impl<'a> ViewMut<'a> {
-    pub(super) fn into_mut_slice<T: Element>(self, name: &'static str) -> Result<&'a mut [T]> {
+    pub(crate) fn into_mut_slice<T: Element>(self, name: &'static str) -> Result<&'a mut [T]> {
         self.view().require_slice::<T>().map_err(|error| error.during(name))?;
         Ok(self.into_host(name)?.into_mut_slice().expect("the dtype and the layout were checked"))
     }

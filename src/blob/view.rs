@@ -2,7 +2,6 @@
 
 use std::{marker::PhantomData, ops::RangeBounds, ptr::NonNull};
 
-use super::owned::layout_for;
 use crate::{
     base::{DType, Element, Layout, LayoutRef, Result, Shape},
     memory::Storage,
@@ -65,16 +64,29 @@ unsafe impl<S: Sync> Sync for Origin<S> {}
 impl<'a> View<'a> {
     /// Sees `data` as an array of this shape, in row-major order.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(m.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Shape` unless the shape has as many elements as the slice.
     pub fn from_slice<T: Element>(shape: impl Into<Shape>, data: &'a [T]) -> Result<Self> {
         let layout =
-            layout_for(shape.into(), data.len()).map_err(|error| error.during("from_slice"))?;
+            Layout::over(shape.into(), data.len()).map_err(|error| error.during("from_slice"))?;
         Ok(View { layout: LayoutRef::from(layout), ..View::vector(data) })
     }
 
     /// Repeats the view to fill `shape`, by NumPy's rule.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!([1, 2].as_view().broadcast([2, 2])?.to_vec::<i32>()?, [1, 2, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -108,12 +120,18 @@ impl<'a> View<'a> {
         View { layout: self.layout.reborrow(), ..*self }
     }
 
+    /// Undoes a broadcast.
+    pub(super) fn without_repeats(&self) -> View<'a> {
+        self.through(self.layout.without_repeats().into())
+    }
+
     /// The same origin through a layout that was derived from this view's.
     #[inline]
     pub(crate) fn through<'b>(&self, layout: LayoutRef<'b>) -> View<'b>
     where
         'a: 'b,
     {
+        debug_assert!(layout.end() <= self.layout.end());
         View { layout, ..*self }
     }
 }
@@ -121,12 +139,20 @@ impl<'a> View<'a> {
 impl<'a> ViewMut<'a> {
     /// Sees `data` as an array of this shape, in row-major order.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut data = [0; 4];
+    /// repmat_col([1, 2], &mut ViewMut::from_slice([2, 2], &mut data)?)?;
+    /// assert_eq!(data, [1, 1, 2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Shape` unless the shape has as many elements as the slice.
     pub fn from_slice<T: Element>(shape: impl Into<Shape>, data: &'a mut [T]) -> Result<Self> {
         let layout =
-            layout_for(shape.into(), data.len()).map_err(|error| error.during("from_slice"))?;
+            Layout::over(shape.into(), data.len()).map_err(|error| error.during("from_slice"))?;
         Ok(ViewMut { layout: LayoutRef::from(layout), ..ViewMut::vector(data) })
     }
 
@@ -184,6 +210,13 @@ macro_rules! layout_methods {
             /// The transpose of the matrix of the first axis by all the rest. Rank 0 and 1 stay as
             /// they are. To transpose a batch, use `swap_axes(-1, -2)`.
             ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.t()?.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
+            ///
             /// # Errors
             ///
             /// `Shape`, only above rank 2, where the strides cannot express that matrix.
@@ -192,16 +225,37 @@ macro_rules! layout_methods {
             }
 
             /// Exchanges two axes.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.swap_axes(0, -1)?.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
             pub fn swap_axes(self, a: isize, b: isize) -> Result<Self> {
                 self.derive("swap_axes", |layout| Ok(layout.swapped(layout.shape().axis(a)?, layout.shape().axis(b)?)))
             }
 
             /// Axis `i` of the result is axis `axes[i]` of this view.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.permute(&[1, 0])?.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
             pub fn permute(self, axes: &[usize]) -> Result<Self> {
                 self.derive("permute", |layout| layout.permute(axes))
             }
 
             /// The same elements in the same row-major order, under another shape.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.reshape([3, 2])?.index(0, 1)?.to_vec::<i32>()?, [3, 4]);
+            /// # Ok::<(), Error>(())
+            /// ```
             ///
             /// # Errors
             ///
@@ -212,6 +266,13 @@ macro_rules! layout_methods {
 
             /// A range of one axis.
             ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.slice(1, 1..)?.to_vec::<i32>()?, [2, 3, 5, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
+            ///
             /// # Errors
             ///
             /// `Index` if the range is reversed or reaches past the end.
@@ -221,6 +282,13 @@ macro_rules! layout_methods {
 
             /// Every `step`th element along an axis; from the far end backwards if negative.
             ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.step(1, -2)?.to_vec::<i32>()?, [3, 1, 6, 4]);
+            /// # Ok::<(), Error>(())
+            /// ```
+            ///
             /// # Errors
             ///
             /// `Argument` if the step is 0.
@@ -229,6 +297,13 @@ macro_rules! layout_methods {
             }
 
             /// One position along an axis, which is dropped.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let m = View::from_slice([2, 3], &[1, 2, 3, 4, 5, 6])?;
+            /// assert_eq!(m.index(0, 1)?.to_vec::<i32>()?, [4, 5, 6]);
+            /// # Ok::<(), Error>(())
+            /// ```
             ///
             /// # Errors
             ///

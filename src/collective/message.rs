@@ -1,10 +1,11 @@
 //! Operands as the dense runs of host memory that MPI takes.
+#![allow(unsafe_code)]
 
-use std::mem;
+use std::{mem, slice};
 
 use super::link::PIECE;
 use crate::{
-    base::{DType, Result},
+    base::{DType, Result, with_element},
     blob::{Blob, ViewMut},
     expr::assign,
 };
@@ -65,8 +66,15 @@ impl<'a> Message<'a> {
         self.packed.as_mut().map_or_else(|| self.parts[0].reborrow(), Blob::view_mut)
     }
 
+    /// For MPI, which stores nothing here but other ranks' elements of the same dtype.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
-        self.whole().into_mut_bytes()
+        let whole = self.whole();
+        with_element!(whole.dtype(), T => {
+            let elements = whole.into_mut_slice::<T>("staging")?;
+            // SAFETY: these are the same bytes, an element has no padding, and the ranks agree on
+            // the dtype before any byte moves, so a bool stays 0 or 1.
+            Ok(unsafe { slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), size_of_val(elements)) })
+        })
     }
 
     /// Writes what has arrived to the operands.

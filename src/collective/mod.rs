@@ -47,6 +47,13 @@ pub struct Team(Link);
 impl Team {
     /// All processes of the job. It starts MPI if nobody has, and then the last such team ends it.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// println!("{team:?}");
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Device` once MPI has ended, since it cannot start again, and on a thread that may not use it.
@@ -72,21 +79,52 @@ impl Team {
     }
 
     /// This process's number, from 0.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// if team.rank() == 0 {
+    ///     println!("only one process reports");
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn rank(&self) -> usize {
         self.0.place.rank
     }
 
     /// The number of processes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// assert!(team.rank() < team.size());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn size(&self) -> usize {
         self.0.place.size
     }
 
     /// This process's number among those on its host, by which it can pick a GPU.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// let gpu: Device = format!("cuda:{}", team.local_rank()).parse()?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn local_rank(&self) -> usize {
         self.0.place_on_host.rank
     }
 
     /// The number of processes that share this host's cores.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// let threads = (64 / team.local_size()).max(1);
+    /// Context::builder(Device::cpu()).threads(threads).build()?.pin()?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn local_size(&self) -> usize {
         self.0.place_on_host.size
     }
@@ -95,6 +133,15 @@ impl Team {
     ///
     /// 16-bit floats add in `f32` and round once. Integers wrap at their own width, and have no
     /// `Mean`; bools have only `Max` and `Min`. NaN propagates.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let team = collective::Team::world()?;
+    /// let mut count = [1];
+    /// team.all_reduce(Reducer::Sum, &mut count)?;
+    /// assert_eq!(count, [team.size() as i32]);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -16,7 +16,7 @@ use crate::{base::Result, context::Device};
 /// They cover every entry, opcode and dtype, with special values and with operands that are
 /// transposed, stepped, reversed or broadcast. The memory around each output must stay untouched.
 ///
-/// ```no_run
+/// ```
 /// # use blobmath::*;
 /// println!("{} cases agree", kernels::conformance(&Device::cpu())?);
 /// # Ok::<(), Error>(())

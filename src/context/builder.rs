@@ -55,33 +55,77 @@ impl ContextBuilder {
 
     /// How many threads one call may use, the caller included. By default there is one for each
     /// core. Results do not depend on it.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).threads(1).build()?.pin()?;
+    /// assert!(current::describe()?.ends_with("1 thread"));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn threads(self, threads: usize) -> Self {
         ContextBuilder { threads: Some(threads), ..self }
     }
 
     /// Seeds the generator, which otherwise seeds itself from the system.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).seed(7).build()?.pin()?;
+    /// assert_eq!(current::rng_state()?, [7, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn seed(self, seed: u64) -> Self {
         ContextBuilder { seed: Some(seed), ..self }
     }
 
     /// [`Context::pin`] also binds the thread to these cores, and their number becomes the default
-    /// thread budget. Helper threads are shared, and stay unbound. Linux only.
+    /// thread budget. Helper threads are shared, and not bound to them. Linux only.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let context = Context::builder(Device::cpu()).cores(&[0, 1]).build()?;
+    /// if let Err(error) = context.pin() {
+    ///     eprintln!("the thread stays unbound: {error}");
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cores(self, cores: &[usize]) -> Self {
         ContextBuilder { cores: Some(cores.into()), ..self }
     }
 
     /// The bytes that this context may have allocated at once, its cache included.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).memory_limit(1000).build()?.pin()?;
+    /// assert_eq!(Blob::zeros([1000], DType::F32).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory_limit(self, bytes: usize) -> Self {
         ContextBuilder { memory_limit: bytes, ..self }
     }
 
     /// Has [`Stats`](crate::Stats) list the calls, the time, and the GFLOP/s or GB/s of each operation.
     /// On a GPU, each operation then waits for its kernels.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).profile(true).build()?.pin()?;
+    /// scale(2, &mut [1.0; 100])?;
+    /// assert!(current::stats()?.to_string().contains("scale"));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn profile(self, on: bool) -> Self {
         ContextBuilder { profile: on, ..self }
     }
 
     /// Opens the device.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert!(Context::builder(Device::cpu()).build().is_ok());
+    /// assert!(Context::builder(Device::cpu()).threads(0).build().is_err());
+    /// ```
     ///
     /// # Errors
     ///
@@ -108,7 +152,7 @@ impl ContextBuilder {
         ensure!(threads > 0, Argument, "the thread budget is 0, but must be 1 or more");
         let cache = Arc::new(Cache::new(self.memory_limit));
         let setup = Setup { ordinal: 0, threads: threads.min(MAX_THREADS), cache };
-        let table = registry::open(&self.device, &setup)?;
+        let table = registry::open_for_front_end(&self.device, &setup)?;
         // The standard library draws its hash keys from the system.
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         Ok(Session::new(self.device, table, setup.cache, seed, self.cores, self.profile))

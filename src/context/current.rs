@@ -18,26 +18,65 @@ use super::{Device, Session, Stats, with_session};
 use crate::base::Result;
 
 /// The device that operations run on.
+///
+/// ```
+/// # use blobmath::*;
+/// Context::new("reference".parse()?)?.pin()?;
+/// assert_eq!(current::device()?.to_string(), "reference");
+/// # Ok::<(), Error>(())
+/// ```
 pub fn device() -> Result<Device> {
     with_session("device", |session| Ok(session.device.clone()))
 }
 
 /// As [`Device::describe`], with this context's own thread budget.
+///
+/// ```
+/// # use blobmath::*;
+/// println!("computing on {}", current::describe()?);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn describe() -> Result<String> {
     with_session("describe", |session| Ok(session.describe()))
 }
 
 /// Restarts the generator from `seed`.
+///
+/// ```
+/// # use blobmath::*;
+/// let draw = || {
+///     let mut noise = [0.0; 3];
+///     current::seed(7)?;
+///     sample_gaussian(0, 1, &mut noise).map(|()| noise)
+/// };
+/// assert_eq!(draw()?, draw()?);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn seed(seed: u64) -> Result<()> {
     set_rng_state([seed, 0])
 }
 
 /// The generator's seed and position, for a checkpoint.
+///
+/// ```
+/// # use blobmath::*;
+/// current::seed(7)?;
+/// sample_uniform(0, 1, &mut [0.0; 100])?;
+/// assert_eq!(current::rng_state()?, [7, 1]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn rng_state() -> Result<[u64; 2]> {
     with_session("rng_state", |session| Ok(session.generator.get()))
 }
 
 /// Puts the generator where [`rng_state`] found it.
+///
+/// ```
+/// # use blobmath::*;
+/// current::set_rng_state([7, 120])?;
+/// assert_eq!(current::rng_state()?, [7, 120]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn set_rng_state(state: [u64; 2]) -> Result<()> {
     with_session("set_rng_state", |session| {
         session.generator.set(state);
@@ -46,11 +85,27 @@ pub fn set_rng_state(state: [u64; 2]) -> Result<()> {
 }
 
 /// Waits until the device has finished all work so far.
+///
+/// ```
+/// # use blobmath::*;
+/// let (mut x, start) = (Blob::full([1000], 1f32)?, std::time::Instant::now());
+/// scale(2, &mut x)?;
+/// current::synchronize()?; // or a GPU may still be at it
+/// println!("{:?}", start.elapsed());
+/// # Ok::<(), Error>(())
+/// ```
 pub fn synchronize() -> Result<()> {
     with_session("synchronize", Session::synchronize)
 }
 
 /// The counts since the context was built.
+///
+/// ```
+/// # use blobmath::*;
+/// scale(2, &mut [1.0])?;
+/// assert_eq!(current::stats()?.kernel_calls, 1);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn stats() -> Result<Stats> {
     with_session("stats", |session| Ok(session.stats()))
 }

@@ -1,4 +1,4 @@
-use std::{borrow::Cow, fmt, str::FromStr};
+use std::{borrow::Cow, cell::RefCell, fmt, str::FromStr};
 
 use super::{ContextBuilder, registry};
 use crate::base::{Error, Result, ensure, error};
@@ -21,11 +21,21 @@ pub struct Device {
 
 impl Device {
     /// The tuned CPU table.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Device::cpu().to_string(), "cpu");
+    /// ```
     pub fn cpu() -> Device {
         Device { name: "cpu".into(), ordinal: 0 }
     }
 
     /// Those that can be opened on this machine.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert!(Device::all().contains(&Device::cpu()));
+    /// ```
     pub fn all() -> Vec<Device> {
         registry::candidates().filter(Device::opens).collect()
     }
@@ -35,6 +45,13 @@ impl Device {
     }
 
     /// For people: `AMD EPYC, AVX2, 2 threads`. For a device that cannot be opened, the reason.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// for device in Device::all() {
+    ///     println!("{device}: {}", device.describe());
+    /// }
+    /// ```
     pub fn describe(&self) -> String {
         ContextBuilder::new(self.clone())
             .open()
@@ -43,8 +60,13 @@ impl Device {
 
     /// The names of [`Device::all`], for the end of an error's text.
     pub(super) fn those_present() -> String {
-        let names: Vec<String> = Device::all().iter().map(Device::to_string).collect();
-        format!("present: {}", names.join(", "))
+        thread_local!(static LISTING: RefCell<()> = const { RefCell::new(()) });
+        LISTING.with(|listing| {
+            // Listing opens each table, and a user's factory may ask for a device that is absent.
+            let Ok(_once) = listing.try_borrow_mut() else { return String::new() };
+            let names: Vec<String> = Device::all().iter().map(Device::to_string).collect();
+            format!("present: {}", names.join(", "))
+        })
     }
 }
 

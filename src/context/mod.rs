@@ -38,6 +38,13 @@ pub struct Context(Option<Box<Session>>);
 impl Context {
     /// A context on `device` with the default settings.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert!(Context::new("auto".parse()?).is_ok());
+    /// assert_eq!(Context::new("cuda:99".parse()?).unwrap_err().kind(), ErrorKind::Device);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Device` if it cannot be opened.
@@ -46,11 +53,24 @@ impl Context {
     }
 
     /// Starts a context on `device` with settings of your own.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).threads(2).seed(7).build()?.pin()?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn builder(device: Device) -> ContextBuilder {
         ContextBuilder::new(device)
     }
 
     /// Makes this the calling thread's context from now on.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::new(Device::cpu())?.pin()?;
+    /// assert_eq!(current::device()?, Device::cpu());
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -63,6 +83,13 @@ impl Context {
     ///
     /// Calls nest, and a panic restores the outer context. The context does not follow futures,
     /// threads or rayon jobs that `work` starts: pin those threads instead.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut oracle = Context::new("reference".parse()?)?;
+    /// assert_eq!(oracle.run(|| vv_dot([1.0, 2.0], [3.0, 4.0]))?, 11.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run<R>(&mut self, work: impl FnOnce() -> R) -> R {
         let _loan = slot::Loan::new(&mut self.0);
         work()

@@ -4,11 +4,17 @@ use std::{
     cmp::Reverse,
     collections::BTreeMap,
     fmt, mem,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use crate::{base::Result, kernels::*};
+use crate::{
+    base::{Result, lock},
+    kernels::{
+        Arg, ClassLoss, Eval, Gather, Input, Kernels, Matmul, Normalize, Random, Reduce, Scatter,
+        Softmax, Sort,
+    },
+};
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Work {
@@ -45,7 +51,7 @@ impl Profiler {
 
     /// Ends an operation. It has no time if it failed, and no row if it ran no kernel.
     pub fn record(&self, operation: &'static str, time: Option<Duration>) {
-        let State { profile, pending } = &mut *self.lock();
+        let State { profile, pending } = &mut *lock(&self.0);
         let kernels = mem::take(pending);
         let weight = |(_, work): &&(_, Work)| (work.flops as u64, work.bytes as u64);
         let (Some(time), Some((entry, _))) = (time, kernels.iter().max_by_key(weight)) else {
@@ -61,11 +67,7 @@ impl Profiler {
     }
 
     pub fn profile(&self) -> Profile {
-        self.lock().profile.clone()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0).profile.clone()
     }
 }
 
@@ -100,7 +102,7 @@ struct Watched {
 macro_rules! counted {
     ($($entry:ident($call:ident: $Call:ident) => $work:expr;)*) => {$(
         fn $entry(&self, $call: $Call<'_>) -> Result<()> {
-            self.profiler.lock().pending.push((stringify!($entry), $work));
+            lock(&self.profiler.0).pending.push((stringify!($entry), $work));
             self.table.$entry($call)
         }
     )*};

@@ -1,6 +1,6 @@
 //! Kernel tables by name. This is the only place that names a back end.
 
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use super::Device;
 #[cfg(feature = "blas")]
@@ -11,8 +11,8 @@ use crate::backends::gpu::cuda;
 use crate::backends::gpu::opencl;
 use crate::{
     backends::{cpu::Cpu, reference::Reference},
-    base::{Result, ensure, error},
-    kernels::{Kernels, Setup},
+    base::{Result, ensure, error, lock},
+    kernels::{Checked, Kernels, Setup},
 };
 
 type Factory = Arc<dyn Fn(&Setup) -> Result<Box<dyn Kernels>> + Send + Sync>;
@@ -53,7 +53,7 @@ fn tables() -> MutexGuard<'static, Vec<Table>> {
             Table::left_out("opencl"),
         ])
     });
-    TABLES.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TABLES)
 }
 
 impl Table {
@@ -112,6 +112,16 @@ pub(super) fn accelerators() -> impl Iterator<Item = Device> {
 /// Adds a kernel table under `name`, and returns its first device. Each context on that device
 /// calls `factory` once.
 ///
+/// ```
+/// # use blobmath::{kernels::*, *};
+/// struct Idle;
+/// impl Kernels for Idle {}
+///
+/// let device = register("idle", |_| Ok(Idle))?;
+/// assert_eq!("idle".parse::<Device>()?, device);
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// # Errors
 ///
 /// `Argument` if the name is taken, or is not made of ASCII letters, digits, `-` and `_`.
@@ -139,10 +149,32 @@ pub fn register<K: Kernels + 'static>(
 
 /// Opens the table of `device` for the context that `setup` comes from, for another table to wrap.
 ///
+/// The wrapper may change a descriptor before it hands it on. If that then breaks what the
+/// descriptor's docs state, the call is an `Argument` error.
+///
+/// ```
+/// # use blobmath::{kernels::*, *};
+/// struct Wrapper(Box<dyn Kernels>);
+///
+/// impl Kernels for Wrapper {
+///     fn base(&self) -> Option<&dyn Kernels> {
+///         Some(&*self.0)
+///     }
+/// }
+///
+/// let device = register("wrapper", |setup| open(&Device::cpu(), setup).map(Wrapper))?;
+/// assert_eq!(device.describe(), Device::cpu().describe());
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// # Errors
 ///
 /// Whatever its factory returns.
 pub fn open(device: &Device, setup: &Setup) -> Result<Box<dyn Kernels>> {
+    Ok(Box::new(Checked::new(open_for_front_end(device, setup)?)))
+}
+
+pub(super) fn open_for_front_end(device: &Device, setup: &Setup) -> Result<Box<dyn Kernels>> {
     let factory = tables()
         .iter()
         .find(|table| table.first.name == device.name)

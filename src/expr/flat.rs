@@ -4,8 +4,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    Bindings,
-    graph::Form,
+    graph::{Bindings, Form},
     tape::{Kind, Tape},
 };
 use crate::{

@@ -5,8 +5,7 @@ use std::ops::Index;
 use smallvec::SmallVec;
 
 use super::{
-    Bindings,
-    tape::{Kind, Tape},
+    tape::{Kind, NodeId, Tape},
     typing::Types,
 };
 use crate::{
@@ -45,6 +44,21 @@ pub enum Form<'a> {
     Normalize(f64),
     /// Of two stacks of matrices. Its shape may lack the extents of 1 that stood for a vector.
     Dot,
+}
+
+/// What the placeholders in a closure's result stand for.
+#[derive(Clone, Copy, Default)]
+pub struct Bindings<'a> {
+    pub views: &'a [(NodeId, &'a View<'a>)],
+    pub destination: Option<NodeId>,
+}
+
+impl<'a> Bindings<'a> {
+    pub(super) fn form_of(self, placeholder: NodeId) -> Option<Form<'a>> {
+        let view =
+            self.views.iter().find(|(id, _)| *id == placeholder).map(|(_, view)| Form::View(view));
+        view.or((self.destination == Some(placeholder)).then_some(Form::Destination))
+    }
 }
 
 /// Values in an order in which arguments come first. Not all need to lead to the root.

@@ -9,9 +9,23 @@ use crate::{
     kernels::Op,
 };
 
+/// The doc test of one method.
+macro_rules! example {
+    ($x:expr, $name:ident($($other:expr)?) => $result:expr) => {
+        concat!(
+            "```\n# use blobmath::*;\n",
+            "let y = Expr::from(", stringify!($x), ").", stringify!($name($($other)?)), ".item()?;\n",
+            "assert!((y - ", stringify!($result), ").abs() < 1e-4);\n",
+            "# Ok::<(), Error>(())\n```"
+        )
+    };
+}
+
 macro_rules! unary {
-    ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $op:ident, $x:expr => $result:expr;)*) => {$(
         $(#[$doc])*
+        ///
+        #[doc = example!($x, $name() => $result)]
         pub fn $name(self) -> Self {
             self.then(Kind::Map(Op::$op))
         }
@@ -19,8 +33,10 @@ macro_rules! unary {
 }
 
 macro_rules! binary {
-    ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $op:ident, $x:expr, $other:expr => $result:expr;)*) => {$(
         $(#[$doc])*
+        ///
+        #[doc = example!($x, $name($other) => $result)]
         pub fn $name(self, other: impl Into<Expr<'a>>) -> Self {
             self.combine(Op::$op, other.into())
         }
@@ -39,103 +55,124 @@ macro_rules! binary {
 impl<'a> Expr<'a> {
     unary! {
         /// `|x|`
-        abs: Abs,
+        abs: Abs, -2.0 => 2.0;
         /// -1, 0 or 1, and NaN for NaN.
-        sign: Sign,
+        sign: Sign, -2.0 => -1.0;
         /// `x²`
-        square: Square,
+        square: Square, 3.0 => 9.0;
         /// `√x`
-        sqrt: Sqrt,
+        sqrt: Sqrt, 9.0 => 3.0;
         /// `1 / √x`
-        rsqrt: Rsqrt,
+        rsqrt: Rsqrt, 4.0 => 0.5;
         /// `1 / x`
-        recip: Recip,
+        recip: Recip, 4.0 => 0.25;
         /// `eˣ`
-        exp: Exp,
+        exp: Exp, 1.0 => 2.7183;
         /// `eˣ - 1`, accurate near 0.
-        expm1: Expm1,
+        expm1: Expm1, 1.0 => 1.7183;
         /// The natural logarithm.
-        log: Log,
+        log: Log, 10.0 => 2.3026;
         /// `log(1 + x)`, accurate near 0.
-        log1p: Log1p,
+        log1p: Log1p, 2.0 => 1.0986;
         /// The sine.
-        sin: Sin,
+        sin: Sin, 1.0 => 0.8415;
         /// The cosine.
-        cos: Cos,
+        cos: Cos, 1.0 => 0.5403;
         /// The error function.
-        erf: Erf,
+        erf: Erf, 1.0 => 0.8427;
         /// Rounds down.
-        floor: Floor,
+        floor: Floor, -1.5 => -2.0;
         /// Rounds up.
-        ceil: Ceil,
+        ceil: Ceil, -1.5 => -1.0;
         /// Rounds to the nearest whole number, ties to even.
-        round: Round,
+        round: Round, 2.5 => 2.0;
         /// Whether `x` is NaN, as a bool.
-        is_nan: IsNan,
+        is_nan: IsNan, f64::NAN => 1.0;
         /// Whether `x` is neither NaN nor infinite, as a bool.
-        is_finite: IsFinite,
+        is_finite: IsFinite, f64::INFINITY => 0.0;
         /// The hyperbolic tangent.
-        tanh: Tanh,
+        tanh: Tanh, 1.0 => 0.7616;
         /// `1.7159047 tanh(0.66666667 x)`
-        stanh: Stanh,
+        stanh: Stanh, 1.0 => 1.0;
         /// `1 / (1 + e⁻ˣ)`
-        sigmoid: Sigmoid,
+        sigmoid: Sigmoid, 0.0 => 0.5;
         /// `maximum(x, 0)`
-        relu: Relu,
+        relu: Relu, -2.0 => 0.0;
         /// `log(1 + eˣ)`, without overflow.
-        softplus: Softplus,
+        softplus: Softplus, 1000.0 => 1000.0;
         /// The exact GELU, with `erf`.
-        gelu: Gelu,
+        gelu: Gelu, 1.0 => 0.8413;
         /// GELU's approximation with `tanh`.
-        gelu_tanh: GeluTanh,
+        gelu_tanh: GeluTanh, 1.0 => 0.8412;
         /// `x sigmoid(x)`
-        silu: Silu,
+        silu: Silu, 1.0 => 0.7311;
         /// The slope of `tanh`, from its **output** `y`: `1 - y²`.
-        tanh_grad: TanhGrad,
+        tanh_grad: TanhGrad, 0.5 => 0.75;
         /// The slope of `stanh`, from its **output**.
-        stanh_grad: StanhGrad,
+        stanh_grad: StanhGrad, 0.0 => 1.1439;
         /// The slope of `sigmoid`, from its **output** `y`: `y (1 - y)`.
-        sigmoid_grad: SigmoidGrad,
+        sigmoid_grad: SigmoidGrad, 0.5 => 0.25;
         /// The slope of `relu`, from its **input**: `x > 0`, in the dtype of `x`.
-        relu_grad: ReluGrad,
+        relu_grad: ReluGrad, 3.0 => 1.0;
         /// The slope of `gelu`, from its **input**.
-        gelu_grad: GeluGrad,
+        gelu_grad: GeluGrad, 0.0 => 0.5;
         /// The slope of `silu`, from its **input**.
-        silu_grad: SiluGrad,
+        silu_grad: SiluGrad, 0.0 => 0.5;
     }
 
     binary! {
         /// `x` to the power of `other`.
-        pow: Pow,
+        pow: Pow, 2.0, 3.0 => 8.0;
         /// The greater, or NaN if either is.
-        maximum: Maximum,
+        maximum: Maximum, 2.0, 3.0 => 3.0;
         /// The lesser, or NaN if either is.
-        minimum: Minimum,
+        minimum: Minimum, 2.0, 3.0 => 2.0;
         /// `x == other`, as a bool.
-        eq: Eq,
+        eq: Eq, 2.0, 2.0 => 1.0;
         /// `x != other`, as a bool.
-        ne: Ne,
+        ne: Ne, 2.0, 2.0 => 0.0;
         /// `x < other`, as a bool.
-        lt: Lt,
+        lt: Lt, 2.0, 3.0 => 1.0;
         /// `x <= other`, as a bool.
-        le: Le,
+        le: Le, 2.0, 2.0 => 1.0;
         /// `x > other`, as a bool.
-        gt: Gt,
+        gt: Gt, 2.0, 3.0 => 0.0;
         /// `x >= other`, as a bool.
-        ge: Ge,
+        ge: Ge, 2.0, 2.0 => 1.0;
     }
 
     /// `self.maximum(low).minimum(high)`
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Expr::from(&[-2, 3, 9]);
+    /// assert_eq!(x.clamp(0, 6).eval()?.to_vec::<i32>()?, [0, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn clamp(self, low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Self {
         self.with_op(Op::Clamp, [low.into(), high.into()])
     }
 
     /// Picks by `self`, which is a bool expression.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Expr::from(&[-2, 3, 9]);
+    /// assert_eq!(x.clone().lt(0).select(1, x).eval()?.to_vec::<i32>()?, [1, 3, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn select(self, if_true: impl Into<Expr<'a>>, if_false: impl Into<Expr<'a>>) -> Self {
         self.with_op(Op::Select, [if_true.into(), if_false.into()])
     }
 
     /// Converts as Rust's `as` does. To a bool, it tells whether the value is not 0.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let bytes = Expr::from(&[-1.0, 2.9, 300.0]).cast(DType::U8);
+    /// assert_eq!(bytes.eval()?.to_vec::<u8>()?, [0, 2, 255]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cast(self, dtype: DType) -> Self {
         self.then(Kind::Map(Op::Cast(dtype)))
     }
@@ -169,54 +206,122 @@ impl<'a> Expr<'a> {
 /// ```
 impl<'a> Expr<'a> {
     /// As [`View::t`](crate::View::t).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.t().eval()?.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(self) -> Self {
         self.then(Kind::Transpose)
     }
 
     /// Exchanges two axes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(range(0, 24, 1, 1).reshape([2, 3, 4]).swap_axes(-1, -2).shape()?, [2, 4, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn swap_axes(self, a: isize, b: isize) -> Self {
         self.then(Kind::SwapAxes(a, b))
     }
 
     /// The same elements in the same row-major order, under another shape.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let table = Expr::from(&[10, 20]).reshape([2, 1]) + &[1, 2];
+    /// assert_eq!(table.eval()?.to_vec::<i32>()?, [11, 12, 21, 22]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
         self.then(Kind::Reshape(shape.into()))
     }
 
     /// Reduced axes stay, with extent 1, so that the result broadcasts against its input.
     /// `ArgMax` and `ArgMin` take one axis and drop it, so that the result compares with labels.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// let greatest = m.reduce(Reducer::Max, &[1]).eval()?;
+    /// assert!(greatest.shape() == [2, 1] && greatest.to_vec::<i32>()? == [3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reduce(self, reducer: Reducer, axes: &[isize]) -> Self {
         self.then(Kind::Reduce(reducer, Axes::Listed(axes.into())))
     }
 
     /// Reduces every axis but one, to a vector: a bias gradient, or a statistic for each channel.
     /// The arg forms count through the other axes in row-major order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.reduce_except(Reducer::Sum, 1).eval()?.to_vec::<i64>()?, [5, 7, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reduce_except(self, reducer: Reducer, axis: isize) -> Self {
         self.then(Kind::Reduce(reducer, Axes::Except(axis)))
     }
 
     /// Reduces to rank 0. The arg forms count in row-major order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 2.0, 6.0]).reduce_all(Reducer::Mean).item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reduce_all(self, reducer: Reducer) -> Self {
         self.then(Kind::Reduce(reducer, Axes::All))
     }
 
     /// As the function [`softmax`](crate::softmax).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[3.0, 3.0]).softmax(-1).eval()?.to_vec::<f64>()?, [0.5, 0.5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn softmax(self, axis: isize) -> Self {
         self.then(Kind::Softmax { axis, log: false })
     }
 
     /// The logarithm of `softmax`, without its underflow.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let logs = Expr::from(&[0.0, 1000.0]).log_softmax(-1).eval()?;
+    /// assert_eq!(logs.to_vec::<f64>()?, [-1000.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn log_softmax(self, axis: isize) -> Self {
         self.then(Kind::Softmax { axis, log: true })
     }
 
     /// The function [`softmax_grad`](crate::softmax_grad) with `self` as the probabilities, so that
     /// [`update`](crate::update) does it in place.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut scores = Blob::zeros([1, 2], DType::F32)?;
+    /// update(&mut scores, |x| x.softmax(1).softmax_grad(Loss::default(), &[1]))?;
+    /// assert_eq!(scores.as_slice::<f32>()?, [0.5, -0.5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn softmax_grad(self, options: Loss, labels: impl Into<Expr<'a>>) -> Self {
         Expr(self.0.apply(Kind::SoftmaxGrad(options), [labels.into().0]))
     }
 
     /// `(x - mean) / sqrt(variance + eps)` along the last axis, with the biased variance.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 5.0]).layer_norm(0.0).eval()?.to_vec::<f64>()?, [-1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn layer_norm(self, eps: f64) -> Self {
         self.then(Kind::LayerNorm(eps))
     }

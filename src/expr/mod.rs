@@ -18,8 +18,9 @@ mod typing;
 
 use std::fmt;
 
+pub(crate) use graph::Bindings;
 pub use range::range;
-pub(crate) use run::{Bindings, assign_to, evaluate};
+pub(crate) use run::{assign_to, evaluate};
 pub(crate) use tape::NodeId;
 use tape::{Kind, Tape};
 
@@ -50,6 +51,13 @@ pub struct Expr<'a>(Tape<'a>);
 impl Expr<'_> {
     /// The shape of the value, without computing it.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, w) = (Blob::zeros([5, 2, 3], DType::F32)?, Blob::zeros([3, 4], DType::F32)?);
+    /// assert_eq!(dot(&x, &w).shape()?, [5, 2, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// Those of [`Expr::eval`] that the shapes and dtypes alone decide.
@@ -61,6 +69,13 @@ impl Expr<'_> {
 
     /// Computes the value into a new blob. Scalars alone give `f64`, `i64` or `bool`.
     ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::full([2], 3f32)?;
+    /// assert_eq!((&x * &x + 1).eval()?.as_slice::<f32>()?, [10.0, 10.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `Shape`, `DType` or `Argument`, naming the step at fault and its operands.
@@ -69,6 +84,12 @@ impl Expr<'_> {
     }
 
     /// Computes a value of one element, of any dtype.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(range(1, 5, 1, 1).reduce_all(Reducer::Sum).item()?, 10.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// # Errors
     ///

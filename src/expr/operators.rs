@@ -14,6 +14,12 @@ use crate::{
 
 impl Blob {
     /// This blob as an expression.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::full([], 9.0)?.expr().sqrt().item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn expr(&self) -> Expr<'_> {
         self.view().expr()
     }
@@ -21,6 +27,12 @@ impl Blob {
 
 impl<'a> View<'a> {
     /// This view as an expression.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!([9.0].as_view().expr().sqrt().item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn expr(self) -> Expr<'a> {
         Expr(Tape::leaf(Kind::View(self)))
     }
@@ -39,7 +51,9 @@ impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
 }
 
 #[cfg(feature = "ndarray")]
-impl<'a, T: crate::Element, D: ndarray::Dimension> From<ndarray::ArrayView<'a, T, D>> for Expr<'a> {
+impl<'a, T: crate::base::Element, D: ndarray::Dimension> From<ndarray::ArrayView<'a, T, D>>
+    for Expr<'a>
+{
     fn from(array: ndarray::ArrayView<'a, T, D>) -> Self {
         View::from(array).expr()
     }

@@ -3,9 +3,9 @@
 use smallvec::SmallVec;
 
 use super::{
-    Expr, NodeId,
+    Expr,
     flat::Flat,
-    graph::{Form, Graph, ValueId},
+    graph::{Bindings, Form, Graph, ValueId},
     plan::{Computed, Located, Needs, Plan, Planner},
 };
 use crate::{
@@ -18,21 +18,6 @@ use crate::{
     kernels::{ClassLoss, Normalize, Softmax, Source},
     memory::Access,
 };
-
-/// What the placeholders in a closure's result stand for.
-#[derive(Clone, Copy, Default)]
-pub struct Bindings<'a> {
-    pub views: &'a [(NodeId, &'a View<'a>)],
-    pub destination: Option<NodeId>,
-}
-
-impl<'a> Bindings<'a> {
-    pub(super) fn form_of(self, placeholder: NodeId) -> Option<Form<'a>> {
-        let view =
-            self.views.iter().find(|(id, _)| *id == placeholder).map(|(_, view)| Form::View(view));
-        view.or((self.destination == Some(placeholder)).then_some(Form::Destination))
-    }
-}
 
 pub fn evaluate(session: &Session, expr: &Expr) -> Result<Blob> {
     let graph = Graph::check(&expr.0, Some(Bindings::default()), None)?;

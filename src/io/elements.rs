@@ -65,6 +65,7 @@ pub fn write(view: &View, to: &mut impl Write) -> Result<()> {
     if view.layout().is_dense() && cfg!(target_endian = "little") {
         return to.write_all(view.reborrow().into_bytes()?).map_err(unwritable);
     }
+    view.fetch()?;
     for_each_slab(view.shape(), view.dtype(), |slab| {
         let mut from = view.reborrow();
         for (axis, range) in (0..).zip(slab) {
@@ -80,7 +81,7 @@ pub fn write(view: &View, to: &mut impl Write) -> Result<()> {
 }
 
 /// Cuts `shape` into pieces that follow each other in row-major order, and gives `visit` the range
-/// of each axis. It runs on the CPU whatever the thread's device is, since files are on the host.
+/// of each axis. It runs on this thread, whatever its device is, since files are on the host.
 fn for_each_slab(
     shape: &Shape,
     dtype: DType,
@@ -94,7 +95,7 @@ fn for_each_slab(
         (*step, room) = (room.clamp(1, *step), room / *step);
     }
     let count = shape.iter().zip(&steps).map(|(extent, &step)| extent.div_ceil(step)).product();
-    Context::new(Device::cpu())?.run(|| {
+    Context::builder(Device::cpu()).threads(1).build()?.run(|| {
         (0..count).try_for_each(|mut index: usize| {
             let range_of = |(&extent, &step): (&usize, &usize)| {
                 let start = index % extent.div_ceil(step) * step;

@@ -25,7 +25,7 @@
 //! | `Io` | a file that cannot be opened, read or written |
 //! | `Format` | one that is cut short, inconsistent or of another format, such as a Git LFS pointer |
 //! | `Unsupported` | pickled objects, structured arrays, and dtypes that a blob cannot have |
-//! | `Shape` | a rank above 32 |
+//! | `Shape` | a rank above 32, or a size that overflows |
 //! | `Argument` | a name that is given twice, or that the format cannot hold |
 //! | `OutOfMemory` | data beyond the system's memory or the context's limit |
 

@@ -3,7 +3,7 @@
 //! The front end has checked everything that their docs state, and never sends a call that would
 //! write nothing.
 
-use super::{Input, Output, Program};
+use super::{Input, Output, Program, example::example};
 use crate::base::{self, Bounds, Order, Reducer, Scalar, Shape};
 
 /// `output = program`, element by element.
@@ -62,6 +62,8 @@ pub enum Source<'a> {
 
 impl<'a> Source<'a> {
     /// The operand, unless it is the output.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.source.input().unwrap_or(&call.output).shape(), [2]);")]
     pub fn input(&self) -> Option<&Input<'a>> {
         match self {
             Source::Input(input) => Some(input),
@@ -106,21 +108,29 @@ pub struct Targets<'a> {
 
 impl<'a> Targets<'a> {
     /// Integers or whole floats, in the shape of the scores without axis 1.
+    ///
+    #[doc = example!(loss: "assert_eq!(targets.labels().get(0)?, Scalar::Int(1));")]
     pub fn labels(&self) -> &Input<'a> {
         &self.labels
     }
 
     /// The label of the rows that count for nothing.
+    ///
+    #[doc = example!(loss: "assert_eq!(targets.ignored(), Some(-1));")]
     pub fn ignored(&self) -> Option<i64> {
         self.options.ignored
     }
 
     /// What becomes of any other label that is not a class.
+    ///
+    #[doc = example!(loss: "assert_eq!(targets.bounds(), Bounds::Check);")]
     pub fn bounds(&self) -> Bounds {
         self.options.bounds
     }
 
     /// The class that `label` selects, or `None` for an ignored row.
+    ///
+    #[doc = example!(loss: "assert_eq!(targets.class_of(Scalar::Int(-1)), None);")]
     #[inline(always)]
     pub fn class_of(&self, label: Scalar) -> Option<usize> {
         if self.options.ignores(label) {
@@ -131,6 +141,8 @@ impl<'a> Targets<'a> {
     }
 
     /// The target at a row's class, and at each of the others.
+    ///
+    #[doc = example!(loss: "assert_eq!(targets.weights(), (0.75, 0.25));")]
     pub fn weights(&self) -> (f64, f64) {
         let alpha = self.options.smoothing;
         (1.0 - alpha, alpha / self.classes.saturating_sub(1).max(1) as f64)

@@ -154,12 +154,22 @@ impl Op {
     pub(crate) const STANH: [f64; 2] = [1.715_904_7, 0.666_666_67];
 
     /// The number of arguments.
+    ///
+    /// ```
+    /// # use blobmath::kernels::Op;
+    /// assert_eq!(Op::Clamp.arity(), 3);
+    /// ```
     #[inline]
     pub fn arity(self) -> usize {
         self.signature().1
     }
 
     /// The dtype of the result for operands of `dtype`.
+    ///
+    /// ```
+    /// # use blobmath::{DType, kernels::Op};
+    /// assert_eq!(Op::Lt.result_dtype(DType::F32), DType::Bool);
+    /// ```
     #[inline]
     pub fn result_dtype(self, dtype: DType) -> DType {
         match self {

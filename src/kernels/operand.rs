@@ -2,6 +2,7 @@
 
 use std::{fmt, marker::PhantomData, ops::Deref, ptr::NonNull, slice, sync::Arc};
 
+use super::example::example;
 use crate::{
     base::{
         Convert, DType, Element, Layout, LayoutRef, Result, Scalar, Shape, error, with_element,
@@ -59,46 +60,62 @@ impl<'a> Input<'a> {
     }
 
     /// The logical shape.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].shape(), [2]);")]
     #[inline]
     pub fn shape(&self) -> &Shape {
         self.layout.shape()
     }
 
     /// The distance between neighbours along each axis, in elements. It may be zero or negative.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].strides(), [1]);")]
     #[inline]
     pub fn strides(&self) -> &[isize] {
         self.layout.strides()
     }
 
     /// Where the first element lies in [`Input::device_buffer`], in elements.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].offset(), 0);")]
     pub fn offset(&self) -> usize {
         self.layout.offset()
     }
 
     /// The type of the elements.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].dtype(), DType::F64);")]
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// The number of elements.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.output.len(), 2);")]
     #[inline]
     pub fn len(&self) -> usize {
         self.layout.len()
     }
 
     /// Whether there are no elements.
+    ///
+    #[doc = example!(eval: "assert!(!call.output.is_empty());")]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// Whether this is the counter of a `range`: an `I64` operand without memory, whose elements
     /// are the offset plus each index times its stride. Only programs have such inputs.
+    ///
+    #[doc = example!(eval: "assert!(!call.program.inputs[0].is_counter());")]
     pub fn is_counter(&self) -> bool {
         matches!(self.place, Place::Positions)
     }
 
     /// The buffer, for a table with a [`Memory`](crate::kernels::Memory) of its own.
+    ///
+    #[doc = example!(eval: "assert!(call.output.device_buffer().is_none());")]
     pub fn device_buffer(&self) -> Option<&dyn DeviceBuffer> {
         match &self.place {
             Place::Device(buffer) => Some(&**buffer),
@@ -107,6 +124,8 @@ impl<'a> Input<'a> {
     }
 
     /// The elements, if they are `T`s on the host that lie row-major and without gaps.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].as_slice(), Some(&[1.0, 2.0][..]));")]
     #[inline]
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
         self.dense_start::<T>().map(|start| {
@@ -123,6 +142,8 @@ impl<'a> Input<'a> {
     }
 
     /// The element that comes `index`th in row-major order.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.inputs[0].get(1)?, Scalar::Float(2.0));")]
     ///
     /// # Errors
     ///
@@ -221,12 +242,16 @@ impl<'a> Output<'a> {
     }
 
     /// The elements, if they are `T`s on the host that lie row-major and without gaps.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.output.as_mut_slice(), Some(&mut [10.0, 20.0][..]));")]
     #[inline]
     pub fn as_mut_slice<T: Element>(&mut self) -> Option<&mut [T]> {
         self.reborrow().into_mut_slice()
     }
 
     /// Sets the element that comes `index`th in row-major order, converting as `cast` does.
+    ///
+    #[doc = example!(eval: "call.output.set(0, Scalar::Int(7))?; assert_eq!(call.output.get(0)?, Scalar::Float(7.0));")]
     ///
     /// # Errors
     ///
@@ -238,8 +263,9 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// The reverse of [`Input::pack`]. Bools must be 0 or 1.
-    pub(crate) fn unpack(&mut self, bytes: &[u8]) -> Result<()> {
+    /// The reverse of [`Input::pack`].
+    pub(crate) fn unpack(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.dtype.make_valid(bytes);
         let run = self.bytes_per_run();
         for (index, from) in
             (0..self.len()).step_by(run / self.dtype.size()).zip(bytes.chunks_exact(run))

@@ -1,4 +1,4 @@
-use super::{Input, Op};
+use super::{Input, Op, example::example};
 use crate::base::{DType, Scalar};
 
 /// Where a [`Step`] takes one of its arguments from.
@@ -34,6 +34,8 @@ impl Step {
     }
 
     /// The function.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.steps[0].op(), Op::MulAdd);")]
     #[inline]
     pub fn op(&self) -> Op {
         self.op
@@ -41,18 +43,29 @@ impl Step {
 
     /// The dtype of the arguments, a `Select`'s condition aside. It is never a 16-bit float: those
     /// are read as `F32`, and are `F32` again after the rounding of a `Cast`.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.steps[0].dtype(), DType::F64);")]
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    #[inline]
+    pub(crate) fn dtype_of_arg(&self, position: usize) -> DType {
+        if self.op == Op::Select && position == 0 { DType::Bool } else { self.dtype }
+    }
+
     /// The dtype of the result, which is never a 16-bit float either.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.steps[0].result_dtype(), DType::F64);")]
     #[inline]
     pub fn result_dtype(&self) -> DType {
         self.op.result_dtype(self.dtype).compute()
     }
 
     /// As many arguments as the opcode takes.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.steps[0].args(), [Arg::Scalar(0), Arg::Input(0), Arg::Destination]);")]
     #[inline]
     pub fn args(&self) -> &[Arg] {
         &self.args[..self.op.arity()]
@@ -76,12 +89,16 @@ pub struct Program<'a> {
 
 impl Program<'_> {
     /// Whether any step takes `arg`.
+    ///
+    #[doc = example!(eval: "assert!(call.program.uses(Arg::Destination));")]
     #[inline]
     pub fn uses(&self, arg: Arg) -> bool {
         self.steps.iter().any(|step| step.args().contains(&arg))
     }
 
     /// The dtype of the program's value.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.program.dtype(), DType::F64);")]
     pub fn dtype(&self) -> DType {
         self.steps[self.steps.len() - 1].result_dtype()
     }

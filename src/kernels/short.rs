@@ -14,7 +14,7 @@ pub struct ShortStep<'a, T> {
     pub output: &'a mut [T],
 }
 
-/// Only the CPU's own table has one, and not once it is wrapped: a wrapper must see every call.
+/// Only `cpu` and `blas` have one. A user's wrapper never gets it, since it must see every call.
 pub trait ShortWay: ShortWayFor<f32> + ShortWayFor<f64> + Send {}
 
 pub trait ShortWayFor<T> {

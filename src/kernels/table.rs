@@ -25,6 +25,27 @@ macro_rules! entries {
 /// Every method forwards to [`Kernels::base`] by default, and without a base the compute entries
 /// are an `Unsupported` error. An entry that fails must do so before it writes, unless the device
 /// itself has failed. It must not call the crate's operations: they answer with a `Device` error.
+///
+/// ```
+/// # use blobmath::{kernels::*, *};
+/// /// Copies, and does nothing else.
+/// struct Copier;
+///
+/// impl Kernels for Copier {
+///     fn eval(&self, Eval { program, mut output, .. }: Eval<'_>) -> Result<()> {
+///         match (program.steps[0].op(), program.inputs) {
+///             (Op::Copy, [from]) => (0..from.len()).try_for_each(|at| output.set(at, from.get(at)?)),
+///             _ => Err(Error::new(ErrorKind::Unsupported, "this table only copies")),
+///         }
+///     }
+/// }
+///
+/// Context::new(register("copier", |_| Ok(Copier))?)?.pin()?;
+/// let mut b = [0; 2];
+/// copy([1, 2], &mut b)?;
+/// assert!(b == [1, 2] && scale(2, &mut b).is_err());
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Kernels: Send {
     /// The table that serves whatever this one does not override.
     fn base(&self) -> Option<&dyn Kernels> {
@@ -96,6 +117,11 @@ impl Fusion {
     pub const ALL: Fusion = Fusion { steps: 8192, inputs: 8192, epilogues: true };
 
     /// Limits the steps and the inputs of a program, but not below those of [`Fusion::NONE`].
+    ///
+    /// ```
+    /// # use blobmath::kernels::Fusion;
+    /// assert_eq!(Fusion::ALL.programs(0, 0).epilogues(false), Fusion::NONE);
+    /// ```
     #[must_use]
     pub fn programs(self, steps: usize, inputs: usize) -> Fusion {
         let (least, most) = (Fusion::NONE, Fusion::ALL);
@@ -107,6 +133,11 @@ impl Fusion {
     }
 
     /// Says whether products take an epilogue.
+    ///
+    /// ```
+    /// # use blobmath::kernels::Fusion;
+    /// assert_eq!(Fusion::NONE.programs(usize::MAX, usize::MAX).epilogues(true), Fusion::ALL);
+    /// ```
     #[must_use]
     pub fn epilogues(self, epilogues: bool) -> Fusion {
         Fusion { epilogues, ..self }
@@ -123,11 +154,35 @@ pub struct Setup {
 
 impl Setup {
     /// The number after the colon in the device's name, or 0.
+    ///
+    /// ```
+    /// # use blobmath::{kernels::*, *};
+    /// # struct Mine;
+    /// # impl Kernels for Mine {}
+    /// register("mine", |setup| {
+    ///     assert_eq!(setup.ordinal(), 3);
+    ///     Ok(Mine)
+    /// })?;
+    /// Context::new("mine:3".parse()?)?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn ordinal(&self) -> usize {
         self.ordinal
     }
 
     /// How many threads one call may use, the caller included.
+    ///
+    /// ```
+    /// # use blobmath::{kernels::*, *};
+    /// # struct Mine;
+    /// # impl Kernels for Mine {}
+    /// register("mine", |setup| {
+    ///     assert_eq!(setup.threads(), 5);
+    ///     Ok(Mine)
+    /// })?;
+    /// Context::builder("mine".parse()?).threads(5).build()?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn threads(&self) -> usize {
         self.threads
     }

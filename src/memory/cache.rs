@@ -1,11 +1,7 @@
-use std::{
-    any::Any,
-    collections::VecDeque,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{any::Any, collections::VecDeque, sync::Mutex};
 
 use super::MemoryId;
-use crate::base::{ErrorKind, Result, ensure};
+use crate::base::{ErrorKind, Result, ensure, lock};
 
 /// A cache line, so that no vector load of an aligned row straddles two.
 pub(super) const ALIGNMENT: usize = 64;
@@ -34,6 +30,10 @@ impl Default for Contents {
 }
 
 impl Block {
+    fn bytes_on_host(&self) -> usize {
+        if self.memory().is_none() { self.capacity } else { 0 }
+    }
+
     fn memory(&self) -> Option<MemoryId> {
         if let Contents::Device(memory, _) = self.contents { Some(memory) } else { None }
     }
@@ -51,6 +51,8 @@ struct State {
     usage: Usage,
     /// The most bytes to keep.
     cap: usize,
+    /// Those of the cached bytes that are the host's, which a higher cap does not apply to.
+    on_host: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -62,23 +64,28 @@ pub(crate) struct Usage {
 
 impl Cache {
     pub fn new(limit: usize) -> Cache {
-        let state = State { free: VecDeque::new(), usage: Usage::default(), cap: MAX_CACHED_BYTES };
+        let state = State {
+            free: VecDeque::new(),
+            usage: Usage::default(),
+            cap: MAX_CACHED_BYTES,
+            on_host: 0,
+        };
         Cache { limit, state: Mutex::new(state) }
     }
 
     pub fn usage(&self) -> Usage {
-        self.lock().usage
+        lock(&self.state).usage
     }
 
     /// Raises the cap, for a device with much memory.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn allow(&self, bytes: usize) {
-        self.lock().cap = bytes.max(MAX_CACHED_BYTES);
+        lock(&self.state).cap = bytes.max(MAX_CACHED_BYTES);
     }
 
     /// Frees what is cached, and from now on whatever comes back.
     pub fn close(&self) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.cap = 0;
         state.shrink_to(0);
     }
@@ -91,14 +98,11 @@ impl Cache {
         bytes: usize,
         allocate: impl Fn(usize) -> Result<Contents>,
     ) -> Result<(Block, bool)> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let class = size_class(bytes);
         let fits =
             |block: &Block| (bytes..=class).contains(&block.capacity) && block.memory() == memory;
-        if let Some(block) =
-            state.free.iter().rposition(fits).and_then(|index| state.free.remove(index))
-        {
-            state.usage.cached -= block.capacity;
+        if let Some(block) = state.free.iter().rposition(fits).and_then(|at| state.remove(at)) {
             state.usage.live += block.capacity;
             return Ok((block, false));
         }
@@ -123,28 +127,35 @@ impl Cache {
     }
 
     pub fn give_back(&self, block: Block) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let cap = state.cap;
         state.usage.live -= block.capacity;
-        if block.capacity <= cap {
+        if block.capacity <= cap && block.bytes_on_host() <= MAX_CACHED_BYTES {
             state.usage.cached += block.capacity;
+            state.on_host += block.bytes_on_host();
             state.free.push_back(block);
             state.shrink_to(cap);
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl State {
     fn shrink_to(&mut self, bytes: usize) {
-        while (self.usage.cached > bytes || self.free.len() > MAX_CACHED_BLOCKS)
-            && let Some(oldest) = self.free.pop_front()
+        while self.on_host > MAX_CACHED_BYTES
+            && let Some(oldest) = self.free.iter().position(|block| block.memory().is_none())
         {
-            self.usage.cached -= oldest.capacity;
+            self.remove(oldest);
         }
+        while self.usage.cached > bytes || self.free.len() > MAX_CACHED_BLOCKS {
+            self.remove(0);
+        }
+    }
+
+    fn remove(&mut self, index: usize) -> Option<Block> {
+        let block = self.free.remove(index)?;
+        self.usage.cached -= block.capacity;
+        self.on_host -= block.bytes_on_host();
+        Some(block)
     }
 }
 

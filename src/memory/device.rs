@@ -1,6 +1,7 @@
 use std::{
     any::Any,
     cell::Cell,
+    panic::{self, AssertUnwindSafe},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -13,6 +14,46 @@ use crate::base::{DType, Result};
 /// An address space other than the host's, as one kernel table reaches it.
 ///
 /// A blob keeps one copy for each [`MemoryId`], so tables that report the same id share copies.
+///
+/// ```
+/// # use std::{any::Any, sync::{Arc, Mutex}};
+/// # use blobmath::{kernels::*, *};
+/// struct Card(MemoryId);
+/// struct OnCard(Mutex<Vec<u8>>);
+///
+/// impl Memory for Card {
+///     fn id(&self) -> MemoryId {
+///         self.0
+///     }
+///
+///     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceBuffer>> {
+///         Ok(Arc::new(OnCard(Mutex::new(vec![0; bytes]))))
+///     }
+///
+///     fn upload(&self, bytes: &[u8], to: &dyn DeviceBuffer) -> Result<()> {
+///         let OnCard(held) = (to as &dyn Any).downcast_ref().unwrap();
+///         Ok(held.lock().unwrap()[..bytes.len()].copy_from_slice(bytes))
+///     }
+/// }
+///
+/// impl DeviceBuffer for OnCard {
+///     fn download(&self, bytes: &mut [u8]) -> Result<()> {
+///         Ok(bytes.copy_from_slice(&self.0.lock().unwrap()[..bytes.len()]))
+///     }
+/// }
+///
+/// impl Kernels for Card {
+///     fn memory(&self) -> Option<Arc<dyn Memory>> {
+///         Some(Arc::new(Card(self.0)))
+///     }
+/// }
+///
+/// let id = MemoryId::unique();
+/// Context::new(register("card", move |_| Ok(Card(id)))?)?.pin()?;
+/// Blob::from_vec([3], vec![1f32; 3])?.prefetch()?;
+/// assert_eq!(current::stats()?.bytes_uploaded, 12);
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Memory: Send + Sync {
     /// The address space.
     fn id(&self) -> MemoryId;
@@ -40,6 +81,11 @@ pub struct MemoryId(u64);
 
 impl MemoryId {
     /// An id that differs from all others.
+    ///
+    /// ```
+    /// # use blobmath::kernels::MemoryId;
+    /// assert_ne!(MemoryId::unique(), MemoryId::unique());
+    /// ```
     pub fn unique() -> MemoryId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         MemoryId(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -68,9 +114,10 @@ impl Transfers {
 
     /// Bools arrive as 0 or 1, whatever the device held.
     pub fn download(&self, from: &dyn DeviceBuffer, dtype: DType, bytes: &mut [u8]) -> Result<()> {
-        let outcome = from.download(bytes);
+        // The buffer may be a user's, which may fail or panic after it has written.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| from.download(bytes)));
         dtype.make_valid(bytes);
-        outcome?;
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         self.downloaded.update(|total| total + bytes.len() as u64);
         Ok(())
     }

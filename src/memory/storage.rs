@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{DeviceBuffer, HostBuffer, Memory, MemoryId, PackedCopies, Transfers};
-use crate::base::{DType, Element, Result, error};
+use crate::base::{DType, Element, Result, lock};
 
 /// A blob's elements, and which memories hold a current copy of them.
 ///
@@ -45,7 +45,7 @@ impl Storage {
     pub fn new(dtype: DType, len: usize) -> Result<Storage> {
         Ok(Storage {
             dtype,
-            bytes: byte_size(dtype, len)?,
+            bytes: dtype.size_of(len)?,
             host: OnceLock::new(),
             host_is_current: AtomicBool::new(false),
             replicas: Mutex::default(),
@@ -113,7 +113,7 @@ impl Storage {
     pub fn on_host(&self, transfers: &Transfers) -> Result<NonNull<u8>> {
         match self.current_host() {
             Some(start) => Ok(start),
-            None => self.fill_host(&self.lock(), transfers),
+            None => self.fill_host(&lock(&self.replicas), transfers),
         }
     }
 
@@ -123,7 +123,7 @@ impl Storage {
         memory: &dyn Memory,
         transfers: &Transfers,
     ) -> Result<Arc<dyn DeviceBuffer>> {
-        let mut replicas = self.lock();
+        let mut replicas = lock(&self.replicas);
         let index = replica_in(&mut replicas, memory, self.bytes)?;
         if !replicas[index].is_current {
             let start = self.fill_host(&replicas, transfers)?;
@@ -154,7 +154,7 @@ impl Storage {
         if access == Access::Update {
             return self.on_device(memory, transfers);
         }
-        let mut replicas = self.lock();
+        let mut replicas = lock(&self.replicas);
         let index = replica_in(&mut replicas, memory, self.bytes)?;
         Ok(replicas[index].buffer.clone())
     }
@@ -195,7 +195,7 @@ impl Storage {
 
     /// Keeps the first elements and makes new ones zero.
     pub fn resize(&mut self, len: usize, transfers: &Transfers) -> Result<()> {
-        let bytes = byte_size(self.dtype, len)?;
+        let bytes = self.dtype.size_of(len)?;
         if bytes == self.bytes {
             return Ok(());
         }
@@ -244,10 +244,6 @@ impl Storage {
         Ok(self.host.get_or_init(|| buffer))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Vec<Replica>> {
-        self.replicas.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     #[inline]
     fn replicas_mut(&mut self) -> &mut Vec<Replica> {
         self.replicas.get_mut().unwrap_or_else(PoisonError::into_inner)
@@ -265,9 +261,4 @@ fn replica_in(replicas: &mut Vec<Replica>, memory: &dyn Memory, bytes: usize) ->
         is_current: false,
     });
     Ok(replicas.len() - 1)
-}
-
-fn byte_size(dtype: DType, len: usize) -> Result<usize> {
-    let bytes = len.checked_mul(dtype.size()).filter(|&bytes| bytes <= isize::MAX as usize);
-    bytes.ok_or_else(|| error!(Shape, "the size of {len} elements of {dtype} overflows"))
 }

@@ -95,6 +95,9 @@ fn gather(bounds: Bounds, index: View, src: View, mut out: ViewMut) -> Result<()
         let shape = selected_rows(&index, ("src", src.shape()), ("out", out.shape()))?;
         DType::require_same(("src", src.dtype()), ("out", out.dtype()))?;
         index.check_indices(session, "index", bounds, src.shape()[0], None)?;
+        if out.is_empty() {
+            return Ok(());
+        }
         let mut index_copy = None;
         let index = index.conform(session, &[shape[0]].into(), &mut index_copy)?;
         let (index, source) = (index.input(session)?, src.input(session)?);
@@ -138,7 +141,7 @@ fn scatter(
         if sources.is_none() {
             targets.check_indices(session, "index", bounds, dst.shape()[0], None)?;
         }
-        if targets.is_empty() {
+        if targets.is_empty() || dst.is_empty() {
             return Ok(());
         }
 

@@ -41,11 +41,22 @@ pub enum WriteMode {
 
 impl SwapAxis {
     /// A negative axis counts from the end. With equal axes, the layer copies.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(SwapAxis::new(0, -1).to_string(), "dim1=0, dim2=-1");
+    /// ```
     pub fn new(dim1: isize, dim2: isize) -> Self {
         SwapAxis { dim1, dim2 }
     }
 
     /// The shape of the output for an input of this shape.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(SwapAxis::new(0, 2).infer_shape(&[2, 3, 4])?, [4, 3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn infer_shape(&self, input: &[usize]) -> Result<Shape> {
         let mut shape = Shape::from(input);
         let (a, b) = shape
@@ -59,6 +70,14 @@ impl SwapAxis {
     }
 
     /// Writes `x`, with the axes exchanged, to `y`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, mut y) = (View::from_slice([2, 2], &[1, 2, 3, 4])?, [0; 4]);
+    /// SwapAxis::new(0, 1).forward(WriteMode::Overwrite, x, &mut y)?;
+    /// assert_eq!(y, [1, 3, 2, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn forward(
         &self,
         mode: WriteMode,
@@ -74,6 +93,14 @@ impl SwapAxis {
     }
 
     /// The same exchange, from the output's gradient to the input's.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (dy, mut dx) = (View::from_slice([2, 2], &[1, 2, 3, 4])?, [10; 4]);
+    /// SwapAxis::new(0, 1).backward(WriteMode::Add, dy, &mut dx)?;
+    /// assert_eq!(dx, [11, 13, 12, 14]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn backward(
         &self,
         mode: WriteMode,

@@ -113,3 +113,74 @@ fn the_systems_blas_conforms() {
 fn a_table_that_was_left_out_names_its_feature() {
     assert_error(Context::new("blas".parse().unwrap()), ErrorKind::Device, &["its `blas` feature"]);
 }
+
+#[test]
+fn a_factory_may_ask_for_a_device_that_is_absent() {
+    let device =
+        register("misspelt", |setup| open(&"referense".parse()?, setup).map(Faulty)).unwrap();
+    assert_error(Context::new(device), ErrorKind::Device, &["\"referense\"", "present: cpu"]);
+}
+
+/// Spoils each call in safe code, in a way that would take a kernel outside its operands.
+struct Meddler(Box<dyn Kernels>, std::sync::OnceLock<Vec<Step>>);
+
+impl Kernels for Meddler {
+    fn base(&self) -> Option<&dyn Kernels> {
+        Some(&*self.0)
+    }
+
+    fn eval(&self, call: Eval<'_>) -> Result<()> {
+        let mut call = call;
+        call.program.steps = self.1.get_or_init(|| call.program.steps.into());
+        self.0.eval(call)
+    }
+
+    fn reduce(&self, mut call: Reduce<'_>) -> Result<()> {
+        call.axes = &[];
+        self.0.reduce(call)
+    }
+
+    fn matmul(&self, mut call: Matmul<'_>) -> Result<()> {
+        std::mem::swap(&mut call.a, &mut call.b);
+        self.0.matmul(call)
+    }
+
+    fn softmax(&self, mut call: Softmax<'_>) -> Result<()> {
+        call.axis = 2;
+        self.0.softmax(call)
+    }
+
+    fn gather(&self, mut call: Gather<'_>) -> Result<()> {
+        std::mem::swap(&mut call.index, &mut call.source);
+        self.0.gather(call)
+    }
+
+    fn scatter(&self, mut call: Scatter<'_>) -> Result<()> {
+        std::mem::swap(&mut call.index, &mut call.source);
+        self.0.scatter(call)
+    }
+}
+
+#[test]
+fn a_wrapper_cannot_hand_on_a_call_that_breaks_the_contract() {
+    let (wide, x, mut y) = (m(DType::F64), m(DType::F32), m(DType::F32));
+    for (index, base) in PRESENT.iter().enumerate() {
+        let meddler = |setup: &Setup| Ok(Meddler(open(base, setup)?, Default::default()));
+        on(&register(&format!("meddler{index}"), meddler).unwrap(), 1, || {
+            (&wide * 2 + &wide).eval()?;
+            let outcomes = [
+                assign(&mut y, &x * 2 + &x),
+                mv_sum_row(1, 0, &x, &mut [0f32; 3]),
+                mm_dot(&x, x.t(), &mut [0f32; 4]),
+                softmax(1, &x, &mut y),
+                take(Bounds::Clip, [1, 0], &x, &mut y),
+                index_fill([1, 0], &x, &mut y),
+            ];
+            outcomes
+                .into_iter()
+                .for_each(|it| assert_error(it, ErrorKind::Argument, &["handed on"]));
+            Ok(())
+        });
+        assert_values(&y, 1..=6);
+    }
+}

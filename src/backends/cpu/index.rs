@@ -1,7 +1,5 @@
 //! Reading and writing rows by index.
 
-use std::ops::Deref;
-
 use bytemuck::Pod;
 
 use super::{
@@ -11,48 +9,18 @@ use super::{
     caches::{CACHE_LINE, prefetch},
     convert::convert,
     grid::{Grid, GridMut, with_width},
+    radix::{Entries, Entry},
+    resolved::Resolved,
     scratch::Scratch,
     simd::{Isa, vectorize},
-    sort::{Entries, Entry},
 };
 use crate::{
-    base::{DType, Result, Scalar},
+    base::{DType, Result},
     kernels::{Gather, Input, Output, Scatter},
-    memory::HostBuffer,
 };
-
-/// Stands for an index that selects nothing.
-pub const NO_ROW: usize = usize::MAX;
 
 /// The elements that a block's rows hold at most.
 const BLOCK: usize = 4096;
-
-/// Indices or labels of any dtype and strides, as row numbers.
-pub struct Resolved(HostBuffer, usize);
-
-impl Resolved {
-    pub fn new(
-        cpu: &Cpu,
-        index: &Input,
-        resolve: impl Fn(Scalar) -> Option<usize>,
-    ) -> Result<Resolved> {
-        let mut buffer = cpu.buffer::<usize>(index.len())?;
-        let mut rows = buffer.as_mut_slice(index.len()).iter_mut();
-        index.try_for_each(|value| {
-            rows.next().into_iter().for_each(|row| *row = resolve(value).unwrap_or(NO_ROW));
-            Ok(())
-        })?;
-        Ok(Resolved(buffer, index.len()))
-    }
-}
-
-impl Deref for Resolved {
-    type Target = [usize];
-
-    fn deref(&self) -> &[usize] {
-        self.0.as_slice(self.1)
-    }
-}
 
 pub fn gather(cpu: &Cpu, Gather { bounds, index, source, mut output }: Gather) -> Result<()> {
     let rows = Resolved::new(cpu, &index, |value| bounds.resolve(value, source.shape()[0]))?;

@@ -7,6 +7,7 @@
 mod arrange;
 mod blocks;
 mod caches;
+mod constants;
 mod convert;
 mod crew;
 mod eval;
@@ -14,8 +15,10 @@ mod grid;
 mod index;
 mod math;
 mod matmul;
+mod radix;
 mod random;
 mod reduce;
+mod resolved;
 mod rows;
 mod scratch;
 mod simd;
@@ -28,7 +31,14 @@ use std::sync::Arc;
 use crew::Crew;
 use simd::Isa;
 
-use crate::{base::Result, kernels::*, memory::Cache};
+use crate::{
+    base::Result,
+    kernels::{
+        ClassLoss, Eval, Fusion, Gather, Kernels, Matmul, Normalize, Random, Reduce, Scatter,
+        Setup, ShortWay, Softmax, Sort,
+    },
+    memory::Cache,
+};
 
 pub(crate) struct Cpu {
     isa: Isa,

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::{Cpu, caches::CACHE_LINE};
 use crate::{base::Result, memory::HostBuffer};
 
-/// Above this, scratch comes from the context's cache, where it counts and can be refused.
+/// Above this, a [`ThreadScratch`] comes from the context's cache, where it counts and can be refused.
 const MAX_LOCAL_BYTES: usize = 1 << 20;
 
 thread_local! {

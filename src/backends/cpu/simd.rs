@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use fearless_simd::{Level, SimdFloatElement, f32x16, f64x8, prelude::*};
 
-use super::math::Constants;
+use super::constants::Constants;
 use crate::base::{Element, Result, Scalar, error};
 
 /// A SIMD level that this processor has and that the kernels are compiled for.

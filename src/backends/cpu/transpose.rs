@@ -132,6 +132,10 @@ mod avx2 {
     }
 
     /// Four columns of eight rows. The loads put rows into both halves, so no shuffle crosses them.
+    ///
+    /// # Safety
+    ///
+    /// The processor must have AVX2, and `from` must start eight rows of four elements.
     #[inline(always)]
     unsafe fn columns(from: *const f32, stride: isize) -> [__m256; 4] {
         // SAFETY: the caller vouches for the processor and the rows.

@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::{Gpu, driver::own, memory::Buffer};
+use super::{driver::own, memory::Buffer};
 use crate::{
-    base::{DType, Dims, Result, ensure, error},
+    base::{DType, Dims, Result, ensure},
     kernels::Input,
 };
 
@@ -24,6 +24,13 @@ impl<'a> Operand<'a> {
     pub fn of(input: &'a Input) -> Result<Operand<'a>> {
         let buffer = input.device_buffer().map(|buffer| own(buffer)).transpose()?;
         ensure!(buffer.is_some() || input.is_counter(), Device, "an operand is not on the device");
+        // A user's table may have allocated it.
+        let end = input.layout().end().saturating_mul(input.dtype().size());
+        ensure!(
+            buffer.is_none_or(|it: &Buffer| end <= it.capacity()),
+            Device,
+            "a buffer is smaller than its operand"
+        );
         let strides = Dims::from_slice(input.strides());
         Ok(Operand { buffer, dtype: input.dtype(), offset: input.offset(), strides })
     }
@@ -47,15 +54,6 @@ impl<'a> Operand<'a> {
     pub fn into_bits(self) -> Operand<'a> {
         let by_size = [DType::U8, DType::U16, DType::U32, DType::U64];
         Operand { dtype: by_size[self.dtype.size().ilog2() as usize], ..self }
-    }
-}
-
-impl Gpu {
-    /// Room for `len` elements of `dtype`.
-    pub(super) fn scratch(&self, len: usize, dtype: DType) -> Result<Buffer> {
-        let bytes = len.checked_mul(dtype.size()).filter(|&bytes| bytes <= isize::MAX as usize);
-        self.queue
-            .buffer(bytes.ok_or_else(|| error!(OutOfMemory, "scratch for {len} values overflows"))?)
     }
 }
 

@@ -64,8 +64,7 @@ impl Code {
                     Arg::Product => product,
                     Arg::Step(index) => first_result + usize::from(index),
                     Arg::Scalar(index) => {
-                        let is_condition = step.op() == Op::Select && position == 0;
-                        let dtype = if is_condition { DType::Bool } else { step.dtype() };
+                        let dtype = step.dtype_of_arg(position);
                         self.scalars.push(value(scalars[usize::from(index)], dtype));
                         FIRST_SCALAR + self.scalars.len() - 1
                     }

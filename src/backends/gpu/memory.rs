@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use smallvec::SmallVec;
 
 use super::{
-    Hardware,
+    Gpu, Hardware,
     driver::{Object, Stream, own},
-    lock, refuse_after_fork,
+    refuse_after_fork,
 };
 use crate::{
-    base::{Result, ensure},
+    base::{DType, Result, ensure, lock},
     kernels::{DeviceBuffer, Memory, MemoryId, Setup},
     memory::{Block, Cache, Contents},
 };
@@ -87,6 +87,13 @@ impl Queue {
     }
 }
 
+impl Gpu {
+    /// Room for `len` elements of `dtype`.
+    pub(super) fn scratch(&self, len: usize, dtype: DType) -> Result<Buffer> {
+        self.queue.buffer(dtype.size_of(len)?)
+    }
+}
+
 impl Memory for Queue {
     fn id(&self) -> MemoryId {
         self.hardware.memory
@@ -104,6 +111,10 @@ impl Memory for Queue {
 }
 
 impl Buffer {
+    pub fn capacity(&self) -> usize {
+        self.block.capacity
+    }
+
     fn allocation(&self) -> &Allocation {
         match &self.block.contents {
             Contents::Device(_, allocation) => allocation.downcast_ref(),
@@ -113,7 +124,7 @@ impl Buffer {
     }
 
     fn check_transfer(&self, bytes: &[u8]) -> Result<()> {
-        let (len, capacity) = (bytes.len(), self.block.capacity);
+        let (len, capacity) = (bytes.len(), self.capacity());
         ensure!(len <= capacity, Argument, "{len} bytes do not fit a buffer of {capacity}");
         refuse_after_fork()
     }

@@ -26,7 +26,7 @@ mod teams;
 use std::{
     collections::HashMap,
     process,
-    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, LazyLock, Mutex},
 };
 
 use driver::Driver;
@@ -34,8 +34,11 @@ use memory::Queue;
 use modules::Modules;
 
 use crate::{
-    base::{Result, ensure},
-    kernels::*,
+    base::{Result, ensure, lock},
+    kernels::{
+        ClassLoss, Eval, Fusion, Gather, Kernels, Matmul, Memory, MemoryId, Normalize, Random,
+        Reduce, Scatter, Setup, Softmax, Sort,
+    },
 };
 
 pub(crate) struct Gpu {
@@ -149,7 +152,3 @@ fn refuse_after_fork() -> Result<()> {
 
 #[cfg(all(test, feature = "opencl"))]
 mod tests;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

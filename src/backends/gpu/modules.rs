@@ -15,10 +15,9 @@ use smallvec::SmallVec;
 use super::{
     driver::{Driver, Object},
     launch::Launch,
-    lock,
     source::{self, Signature},
 };
-use crate::base::{DType, Result, error};
+use crate::base::{DType, Result, error, lock};
 
 const MAX_FORMS: usize = 1024;
 /// What a launch counts for by itself, in elements.

@@ -23,10 +23,10 @@ use opencl3::{
 use super::{
     Gpu,
     driver::{Driver, Facts, Object, Stream, THREADS, own},
-    lock, refuse_after_fork,
+    refuse_after_fork,
 };
 use crate::{
-    base::{Error, Result, ensure, error},
+    base::{Error, Result, ensure, error, lock},
     kernels::Setup,
 };
 

@@ -1,4 +1,6 @@
 //! Plain loops in `f64`: the oracle for every other table, and the kernel contract as code.
+//!
+//! Its working copies come from the heap, so a context's memory limit does not count them.
 
 mod index;
 mod program;
@@ -9,7 +11,10 @@ mod sort;
 
 use crate::{
     base::{Result, Scalar, error},
-    kernels::*,
+    kernels::{
+        ClassLoss, Eval, Fusion, Gather, Input, Kernels, Matmul, Normalize, Random, Reduce,
+        Scatter, Softmax, Sort,
+    },
 };
 
 pub(crate) struct Reference;
@@ -37,7 +42,7 @@ impl Kernels for Reference {
         let (m, n) = (output.shape()[rank - 2], output.shape()[rank - 1]);
         let k = if alpha == 0.0 { 0 } else { a.shape()[rank - 1] };
         let compute = a.dtype().compute();
-        let (a, b) = (floats(&a)?, floats(&b)?);
+        let (a, b) = if k == 0 { Default::default() } else { (floats(&a)?, floats(&b)?) };
         let mut epilogue = epilogue.map(program::Interpreter::new);
 
         for index in 0..output.len() {

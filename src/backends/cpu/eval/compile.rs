@@ -62,8 +62,7 @@ impl Constant {
     /// The constant for argument number `position` of `step`.
     #[inline]
     pub fn new(value: Scalar, step: &Step, position: usize) -> Constant {
-        let dtype =
-            if step.op() == Op::Select && position == 0 { DType::Bool } else { lane(step.dtype()) };
+        let dtype = lane(step.dtype_of_arg(position));
         let bits = with_element!(dtype, T => {
             bytemuck::pod_read_unaligned(bytemuck::cast_slice(&[T::from_scalar(value); 8 / size_of::<T>()]))
         });

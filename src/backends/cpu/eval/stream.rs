@@ -1,6 +1,8 @@
 //! The loop that every element-wise kernel is made of.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+
 use bytemuck::Pod;
 
 use crate::backends::cpu::simd::Isa;
@@ -43,9 +45,10 @@ pub struct Stream<'a> {
 
 /// The arguments at one group.
 #[derive(Clone, Copy)]
-pub struct Group {
+pub struct Group<'a> {
     starts: [*const u8; 4],
     widths: [u8; 4],
+    borrow: PhantomData<&'a [u8]>,
 }
 
 impl<'a> Stream<'a> {
@@ -79,7 +82,7 @@ impl<'a> Stream<'a> {
                 [start(args[0]).cast_const(), start(args[1]), start(args[2]), start(args[3])];
             let target = start(result).cast::<[R; GROUP]>();
             for group in 0..self.groups {
-                let lanes = compute(Group { starts, widths });
+                let lanes = compute(Group { starts, widths, borrow: PhantomData });
                 // SAFETY: `new` vouches for this group, and the width is that of `R`.
                 unsafe { target.add(group).write_unaligned(lanes) };
                 for arg in 0..4 {
@@ -110,7 +113,7 @@ impl<'a> Stream<'a> {
     }
 }
 
-impl Group {
+impl Group<'_> {
     #[inline(always)]
     pub fn arg<T: Pod>(&self, index: usize) -> [T; GROUP] {
         assert!(usize::from(self.widths[index]) == size_of::<T>());

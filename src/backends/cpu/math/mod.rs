@@ -1,7 +1,6 @@
 //! Vector maths, written once for `f32` and `f64`. `docs/accuracy.md` has the measured errors.
 
 mod activation;
-mod constants;
 mod erf;
 mod exp;
 mod gelu;
@@ -10,7 +9,6 @@ mod pow;
 mod trig;
 
 pub use activation::*;
-pub use constants::Constants;
 pub use erf::*;
 pub use exp::*;
 use fearless_simd::prelude::*;
@@ -19,7 +17,7 @@ pub use log::*;
 pub use pow::Pow;
 pub use trig::*;
 
-use super::simd::Vector;
+use super::{constants::Constants, simd::Vector};
 
 /// The greater, or NaN if either is.
 #[inline(always)]

@@ -6,7 +6,7 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::registers::Terms;
+use super::terms::Terms;
 
 /// A term's row of `b` is at `$b`. The other pieces of code come after each term and after four.
 macro_rules! full_tile {

@@ -1,7 +1,7 @@
 //! Matrix products.
 //!
-//! The output is cut into blocks, each of which one thread computes from start to finish. An
-//! element is always summed in the same order, `DEPTH` terms at a time, wherever the block borders
+//! The output is cut into blocks, and long sums into a small output also into parts (`split`). The
+//! order in which an element is summed follows from the shapes alone, wherever the block borders
 //! lie. So the borders may follow the thread count, and the bits do not.
 
 #[cfg(target_arch = "x86_64")]
@@ -10,6 +10,7 @@ mod gemv;
 mod pack;
 mod registers;
 mod split;
+mod terms;
 mod tile;
 mod tiled;
 
@@ -34,7 +35,7 @@ use crate::{
     kernels::{Input, Matmul, Output, Program},
 };
 
-/// The terms of a sum that are added in registers. A tile's rows of `a` then fit the first-level cache.
+/// About so many terms of a sum are added in registers. A tile's rows of `a` then fit the first-level cache.
 const DEPTH: usize = 256;
 
 /// `c = alpha a b + beta c`, for one block. `c` has dense rows of `T`.

@@ -13,9 +13,9 @@ use super::{
     convert::convert,
     grid::{GridMut, with_width},
     math,
+    radix::Entries,
     scratch::Scratch,
     simd::{Native, Real, Vector, lanes, vectorize, with_real},
-    sort::Entries,
 };
 use crate::{
     base::{Convert, DType, Result, Scalar, with_element},

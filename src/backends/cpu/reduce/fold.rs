@@ -8,8 +8,8 @@ use crate::{
     backends::cpu::{
         convert::convert,
         grid::{Grid, GridMut},
+        radix::rank,
         simd::{Isa, vectorize},
-        sort::rank,
         widen::lane,
     },
     base::{DType, Element, Reducer, Scalar},

@@ -13,9 +13,8 @@ use crate::{
     backends::gpu::{
         driver::{Gemm, Object, Stream, THREADS, own},
         launch::{MAX_BUFFERS, MAX_WORDS},
-        lock,
     },
-    base::Result,
+    base::{Result, lock},
 };
 
 pub struct CudaStream {

@@ -1,4 +1,4 @@
-/// What the functions of this module need to know about a float type.
+/// What the functions of `math` need to know about a float type.
 ///
 /// Polynomials list their highest power first. `scripts/fit_polynomials.py` makes them.
 pub trait Constants {

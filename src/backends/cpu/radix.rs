@@ -2,7 +2,11 @@
 
 use std::mem;
 
-use crate::{backends::cpu::Cpu, base::Result, memory::HostBuffer};
+use super::Cpu;
+use crate::{
+    base::{DType, Element, Result, Scalar},
+    memory::HostBuffer,
+};
 
 /// A key, and what moves with it.
 pub type Entry = [u64; 2];
@@ -11,6 +15,25 @@ const DIGIT_BITS: u32 = 11;
 
 /// Fewer entries are sorted by comparison, which needs no allocation up to here.
 const FEW: usize = 200;
+
+/// An integer that orders as `value` does. NaN is the greatest, and -0 equals 0.
+#[inline(always)]
+pub fn rank<T: Element>(value: T) -> u64 {
+    match value.to_scalar() {
+        Scalar::Bool(x) => x.into(),
+        Scalar::UInt(x) => x,
+        Scalar::Int(x) => x as u64 ^ 1 << 63,
+        Scalar::Float(x) if T::DTYPE == DType::F64 => {
+            let bits = if x.is_nan() { i64::MAX } else { (x + 0.0).to_bits() as i64 };
+            (bits ^ (bits >> 63 | i64::MIN)) as u64
+        }
+        // In 32 bits, so that the radix sort has half the digits to go through.
+        Scalar::Float(x) => {
+            let bits = if x.is_nan() { i32::MAX } else { (x as f32 + 0.0).to_bits() as i32 };
+            ((bits ^ (bits >> 31 | i32::MIN)) as u32).into()
+        }
+    }
+}
 
 /// Entries, and as much room again to sort them in.
 pub struct Entries {

@@ -1,18 +1,15 @@
 //! Sorting and top-k. Keys of any dtype become integers in the same order first.
 
-mod radix;
-
-pub use radix::{Entries, Entry};
-
 use super::{
     Cpu,
     arrange::{Group, arrange, arrange_mut, innermost, merge},
     convert::convert,
     grid::{Grid, GridMut, with_width},
+    radix::{Entries, Entry, rank},
     scratch::ThreadScratch,
 };
 use crate::{
-    base::{DType, Element, Order, Result, Scalar, with_element},
+    base::{DType, Element, Order, Result, with_element},
     kernels::{Input, Output, Sort},
     memory::HostBuffer,
 };
@@ -23,25 +20,6 @@ pub fn sort(cpu: &Cpu, call: Sort) -> Result<()> {
             by_key(cpu, order, [keys, values], values_break_ties)
         }
         Sort::TopK { input, values, indices } => top_k(cpu, &input, values, indices),
-    }
-}
-
-/// An integer that orders as `value` does. NaN is the greatest, and -0 equals 0.
-#[inline(always)]
-pub fn rank<T: Element>(value: T) -> u64 {
-    match value.to_scalar() {
-        Scalar::Bool(x) => x.into(),
-        Scalar::UInt(x) => x,
-        Scalar::Int(x) => x as u64 ^ 1 << 63,
-        Scalar::Float(x) if T::DTYPE == DType::F64 => {
-            let bits = if x.is_nan() { i64::MAX } else { (x + 0.0).to_bits() as i64 };
-            (bits ^ (bits >> 63 | i64::MIN)) as u64
-        }
-        // In 32 bits, so that the radix sort has half the digits to go through.
-        Scalar::Float(x) => {
-            let bits = if x.is_nan() { i32::MAX } else { (x as f32 + 0.0).to_bits() as i32 };
-            ((bits ^ (bits >> 31 | i32::MIN)) as u32).into()
-        }
     }
 }
 

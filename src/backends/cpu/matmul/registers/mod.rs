@@ -5,6 +5,7 @@ use std::slice;
 
 use fearless_simd::prelude::*;
 
+use super::terms::Terms;
 use crate::backends::cpu::{
     caches::{Upcoming, prefetch},
     simd::{Isa, Native, Real, Vector, lanes, vectorize},
@@ -57,23 +58,54 @@ pub fn packing_kernel<T: Real>(vectors: usize) -> Kernel<T> {
 
 /// # Safety
 ///
-/// The strips must have `R` rows, and `N` vectors must be the fewest that cover the `columns`.
+/// `a`, `b`, `c` and, if it `PACKS`, `copy` must reach all the tiles, and the last two have no other
+/// user. The strips must have `R` rows, and `N` vectors must be the fewest that cover the `columns`.
 unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     isa: Isa,
     tiles: &Tiles<T>,
     upcoming: &mut Upcoming,
 ) {
-    vectorize!(isa, simd => for strip in 0..tiles.strips {
+    vectorize!(isa, simd => {
         assert!(N <= vectors_for(lanes::<_, f32>(simd)));
+        // SAFETY: the caller vouches for the tiles.
+        unsafe { run_on::<_, T, Native<_, T>, R, N, PACKS>(simd, tiles, upcoming) }
+    });
+}
+
+/// # Safety
+///
+/// As for [`run`], with vectors `V`.
+#[inline(always)]
+unsafe fn run_on<
+    S: Simd,
+    T: Real,
+    V: SimdFloat<S, Element = T>,
+    const R: usize,
+    const N: usize,
+    const PACKS: bool,
+>(
+    simd: S,
+    tiles: &Tiles<T>,
+    upcoming: &mut Upcoming,
+) {
+    for strip in 0..tiles.strips {
         let first_row = (strip * R) as isize;
         for panel in 0..tiles.panels {
-            let c = tiles.c.wrapping_offset(first_row * tiles.c_stride).wrapping_add(panel * tiles.columns);
+            let c = tiles
+                .c
+                .wrapping_offset(first_row * tiles.c_stride)
+                .wrapping_add(panel * tiles.columns);
             for row in 0..R {
-                prefetch(c.wrapping_offset(row as isize * tiles.c_stride).wrapping_add(tiles.columns - 1));
+                prefetch(
+                    c.wrapping_offset(row as isize * tiles.c_stride)
+                        .wrapping_add(tiles.columns - 1),
+                );
             }
             // With nothing else to fetch, each panel fetches one row of the next strip.
-            let next_row = tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
-            let (ahead, ahead_step) = upcoming.next_walk().unwrap_or((next_row.cast(), 4 * size_of::<T>() as isize));
+            let next_row =
+                tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
+            let (ahead, ahead_step) =
+                upcoming.next_walk().unwrap_or((next_row.cast(), 4 * size_of::<T>() as isize));
             let terms = Terms {
                 a: tiles.a.wrapping_offset(first_row * tiles.a_stride),
                 a_stride: tiles.a_stride,
@@ -86,44 +118,41 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
             };
             // SAFETY: the caller vouches for the tiles, and this is one of them.
             unsafe {
-                let sums = accumulate::<_, T, R, N, PACKS>(simd, terms);
+                let sums = accumulate::<S, T, V, R, N, PACKS>(simd, terms);
                 // The tests are known in each arm, so the stores of a full tile have none between them.
-                match (tiles.beta != T::default(), tiles.columns - (N - 1) * lanes::<_, T>(simd)) {
-                    (false, last) if last == lanes::<_, T>(simd) && R == ROWS => store(simd, tiles, sums, c, false, last),
-                    (true, last) if last == lanes::<_, T>(simd) && R == ROWS => store(simd, tiles, sums, c, true, last),
+                match (tiles.beta != T::default(), tiles.columns - (N - 1) * V::LEN) {
+                    (false, last) if last == V::LEN && R == ROWS => {
+                        store(simd, tiles, sums, c, false, last)
+                    }
+                    (true, last) if last == V::LEN && R == ROWS => {
+                        store(simd, tiles, sums, c, true, last)
+                    }
                     (reads_c, last) => store(simd, tiles, sums, c, reads_c, last),
                 }
             }
         }
-    });
-}
-
-/// The columns of a strip's `a`, and the rows of one panel.
-#[derive(Clone, Copy)]
-pub struct Terms<T> {
-    pub a: *const T,
-    pub a_stride: isize,
-    pub b: *const T,
-    pub b_stride: isize,
-    pub copy: *mut T,
-    pub count: usize,
-    /// What to prefetch, and the bytes by which that moves on with every four terms.
-    pub ahead: *const u8,
-    pub ahead_step: isize,
+    }
 }
 
 /// # Safety
 ///
 /// `terms` must reach `R` rows of `a` and `N` vectors of `b`, and their copy if it `PACKS`.
 #[inline(always)]
-unsafe fn accumulate<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
+unsafe fn accumulate<
+    S: Simd,
+    T: Real,
+    V: SimdFloat<S, Element = T>,
+    const R: usize,
+    const N: usize,
+    const PACKS: bool,
+>(
     simd: S,
     terms: Terms<T>,
-) -> [[Native<S, T>; N]; R] {
-    let zero = Native::<S, T>::splat(simd, T::default());
+) -> [[V; N]; R] {
+    let zero = V::splat(simd, T::default());
     let (mut sums, mut first) = ([[zero; N]; R], 0);
     #[cfg(target_arch = "x86_64")]
-    if R == ROWS && N == 2 && S::f32s::LEN == 8 && terms.count >= 4 {
+    if R == ROWS && N == 2 && S::f32s::LEN == 8 && size_of::<V>() == 32 && terms.count >= 4 {
         first = terms.count - terms.count % 4;
         // SAFETY: only AVX2 has eight lanes, and the caller vouches for the terms.
         let bits = unsafe { super::avx2::accumulate::<T, PACKS>(Terms { count: first, ..terms }) };
@@ -141,11 +170,11 @@ unsafe fn accumulate<S: Simd, T: Real, const R: usize, const N: usize, const PAC
         for four in first / 4..terms.count / 4 {
             prefetch(terms.ahead.wrapping_offset(four as isize * terms.ahead_step));
             for term in 0..4 {
-                add_term::<S, T, R, N, PACKS>(simd, terms, 4 * four + term, &mut sums);
+                add_term::<S, T, V, R, N, PACKS>(simd, terms, 4 * four + term, &mut sums);
             }
         }
         for term in terms.count - terms.count % 4..terms.count {
-            add_term::<S, T, R, N, PACKS>(simd, terms, term, &mut sums);
+            add_term::<S, T, V, R, N, PACKS>(simd, terms, term, &mut sums);
         }
     }
     sums
@@ -155,13 +184,20 @@ unsafe fn accumulate<S: Simd, T: Real, const R: usize, const N: usize, const PAC
 ///
 /// As for [`accumulate`], with a `term` below their count.
 #[inline(always)]
-unsafe fn add_term<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
+unsafe fn add_term<
+    S: Simd,
+    T: Real,
+    V: SimdFloat<S, Element = T>,
+    const R: usize,
+    const N: usize,
+    const PACKS: bool,
+>(
     simd: S,
     terms: Terms<T>,
     term: usize,
-    sums: &mut [[Native<S, T>; N]; R],
+    sums: &mut [[V; N]; R],
 ) {
-    let lanes = lanes::<S, T>(simd);
+    let lanes = V::LEN;
     let (b, mut factors) = (terms.b.wrapping_offset(term as isize * terms.b_stride), sums[0]);
     for (vector, factor) in factors.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these vectors.
@@ -178,7 +214,7 @@ unsafe fn add_term<S: Simd, T: Real, const R: usize, const N: usize, const PACKS
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these rows.
         let weight = unsafe { *terms.a.offset(row as isize * terms.a_stride).add(term) };
-        let weight = Native::<S, T>::splat(simd, weight);
+        let weight = V::splat(simd, weight);
         for vector in 0..N {
             sums[vector] = weight.mul_add(factors[vector], sums[vector]);
         }
@@ -190,17 +226,16 @@ unsafe fn add_term<S: Simd, T: Real, const R: usize, const N: usize, const PACKS
 /// As for [`run`], with `c` at the columns of one of the tiles, whose last vector has `last_len`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
-unsafe fn store<S: Simd, T: Real, const R: usize, const N: usize>(
+unsafe fn store<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const R: usize, const N: usize>(
     simd: S,
     tiles: &Tiles<T>,
-    sums: [[Native<S, T>; N]; R],
+    sums: [[V; N]; R],
     c: *mut T,
     reads_c: bool,
     last_len: usize,
 ) {
-    let lanes = lanes::<S, T>(simd);
-    let (alpha, beta) =
-        (Native::<S, T>::splat(simd, tiles.alpha), Native::<S, T>::splat(simd, tiles.beta));
+    let lanes = V::LEN;
+    let (alpha, beta) = (V::splat(simd, tiles.alpha), V::splat(simd, tiles.beta));
     for row in 0..R {
         for vector in 0..N {
             let sum = sums[row][vector] * alpha;
@@ -209,11 +244,7 @@ unsafe fn store<S: Simd, T: Real, const R: usize, const N: usize>(
             if vector + 1 < N || last_len == lanes {
                 // SAFETY: these columns are within the row, which has no other user.
                 let c = unsafe { slice::from_raw_parts_mut(start, lanes) };
-                let sum = if reads_c {
-                    beta.mul_add(Native::<S, T>::from_slice(simd, c), sum)
-                } else {
-                    sum
-                };
+                let sum = if reads_c { beta.mul_add(V::from_slice(simd, c), sum) } else { sum };
                 sum.store_slice(c);
             } else {
                 // SAFETY: as above.
@@ -225,3 +256,6 @@ unsafe fn store<S: Simd, T: Real, const R: usize, const N: usize>(
         }
     }
 }
+
+#[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod tests;

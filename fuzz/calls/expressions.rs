@@ -1,0 +1,115 @@
+//! A chain of steps that every table must compute exactly, then at most one that may round otherwise.
+
+use blobmath::{DType::*, Reducer::*, *};
+
+use super::{
+    call::Options,
+    choices::{Choices, MOST, len_of},
+    verdict::Accuracy,
+};
+
+type Method = for<'a> fn(Expr<'a>, Expr<'a>, &Options) -> Expr<'a>;
+
+macro_rules! methods {
+    ($($accuracy:ident: |$x:ident, $y:ident, $o:ident| [$($body:expr),* $(,)?])*) => {
+        &[$($((stringify!($body), Accuracy::$accuracy, |$x, $y, $o| {
+            let _ = (&$x, &$y, $o);
+            $body
+        })),*),*]
+    };
+}
+
+const EXACT: &[(&str, Accuracy, Method)] = methods! {
+    Exact: |x, y, o| [
+        x + y, x - y, y - x, x * y, x / y, y / x, x * o.alpha + y, x * o.alpha - y * o.beta, -x,
+        x.abs(), x.sign(), x.square(), x.sqrt(), x.recip(), x.floor(), x.ceil(), x.round(), x.relu(),
+        x.relu_grad(), x.tanh_grad(), x.sigmoid_grad(), x.is_nan(), x.is_finite(), x.maximum(y),
+        x.minimum(y), x.clamp(o.alpha, y), x.eq(y), x.ne(y), x.lt(y), x.le(y), x.gt(y), x.ge(y),
+        x.clone().gt(0).select(x, y), x.select(o.alpha, y), x & y, x | y, !x, x.cast(o.dtype),
+        x.cast(I32).reduce(o.reducer, &o.axes[..1]), x.t(), x.swap_axes(o.axes[0], o.axes[1]),
+        x.reshape(&o.shape[..]), x.reduce(ArgMax, &o.axes[..1]), x.reduce_except(ArgMin, o.axes[0]),
+        x.clone() - x.abs().reduce(Max, &o.axes[..1]), range(o.alpha, o.beta * 9.0, o.beta, o.count),
+        range(o.alpha as i32, o.count as i32, o.beta as i32, 2),
+    ]
+};
+
+const LAST: &[(&str, Accuracy, Method)] = methods! {
+    Exact: |x, y, o| [x, x]
+    Pointwise: |x, y, o| [
+        x.exp(), x.expm1(), x.log(), x.log1p(), x.sin(), x.cos(), x.erf(), x.tanh(), x.stanh(),
+        x.sigmoid(), x.softplus(), x.gelu(), x.gelu_tanh(), x.silu(), x.rsqrt(), x.stanh_grad(),
+        x.gelu_grad(), x.silu_grad(), x.pow(y),
+    ]
+    Rowwise: |x, y, o| [x.softmax(o.axes[0]), x.log_softmax(o.axes[0]), x.softmax_grad(o.loss, y)]
+    Summed: |x, y, o| [
+        x.reduce(o.reducer, &o.axes[..1]), x.reduce(o.reducer, &o.axes), x.reduce_all(o.reducer),
+        x.reduce_except(o.reducer, o.axes[0]), dot(x, y), dot(x, y.t()), dot(x.t(), y),
+        (dot(x.clone(), y.t()) + x.abs().reduce(Max, &[-1])).relu(), x.layer_norm(o.alpha + 0.25),
+    ]
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Leaf {
+    A,
+    B,
+    Destination,
+    Scalar,
+    /// The value before the last step.
+    Earlier,
+}
+
+pub struct Chain(Vec<(&'static str, Accuracy, Method, Leaf)>);
+
+impl Chain {
+    pub fn new(choices: &mut Choices) -> Chain {
+        let lists = [EXACT].repeat(choices.pick(&[1, 0, 2, 3, 6]));
+        let steps = lists.into_iter().chain([LAST]).map(|list| {
+            let (name, accuracy, method) =
+                if choices.one_in(3) { list[0] } else { choices.pick(list) };
+            let leaf = choices.pick(&[
+                Leaf::B,
+                Leaf::B,
+                Leaf::A,
+                Leaf::Destination,
+                Leaf::Scalar,
+                Leaf::Earlier,
+            ]);
+            (name, accuracy, method, leaf)
+        });
+        Chain(steps.collect())
+    }
+
+    pub fn accuracy(&self) -> Accuracy {
+        self.0[self.0.len() - 1].1
+    }
+
+    /// The value, and the two operands of the last step.
+    pub fn build<'a>(
+        &self,
+        [a, b, destination]: [Expr<'a>; 3],
+        options: &Options,
+    ) -> [Expr<'a>; 3] {
+        let (mut value, mut earlier, mut other) = (a.clone(), a.clone(), b.clone());
+        for &(_, _, method, leaf) in &self.0 {
+            other = match leaf {
+                Leaf::A => a.clone(),
+                Leaf::B => b.clone(),
+                Leaf::Destination => destination.clone(),
+                Leaf::Scalar => options.beta.into(),
+                Leaf::Earlier => earlier,
+            };
+            (earlier, value) = (value.clone(), method(value, other.clone(), options));
+            // A reduction of this would be right, and never end.
+            if value.shape().is_ok_and(|shape| len_of(&shape) > MOST) {
+                return [value.cast(F64).reshape([0]), earlier, other];
+            }
+        }
+        [value, earlier, other]
+    }
+}
+
+impl std::fmt::Debug for Chain {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|&(name, _, _, leaf)| (name, leaf))).finish()
+    }
+}

@@ -1,0 +1,144 @@
+//! Each public function, with the operands that suit it.
+
+use blobmath::*;
+
+use super::{call::Call, verdict::Accuracy};
+
+/// Two inputs, an output, and one more that takes whatever else there is.
+pub struct Operands<'a> {
+    pub a: View<'a>,
+    pub b: View<'a>,
+    pub c: &'a mut ViewMut<'a>,
+    pub d: &'a mut ViewMut<'a>,
+}
+
+/// A function may return a blob, which replaces the fourth.
+type Run = fn(Operands, &Call) -> Result<Option<Blob>>;
+
+#[derive(Clone, Copy)]
+pub struct Function {
+    pub text: &'static str,
+    /// The shapes of `a b c d`, in the letters of [`Call::new`].
+    pub shapes: &'static str,
+    pub accuracy: Accuracy,
+    pub run: Run,
+}
+
+trait Returned {
+    fn into_blob(self) -> Option<Blob>;
+}
+
+impl Returned for () {
+    fn into_blob(self) -> Option<Blob> {
+        None
+    }
+}
+
+impl Returned for Blob {
+    fn into_blob(self) -> Option<Blob> {
+        Some(self)
+    }
+}
+
+impl Returned for f64 {
+    fn into_blob(self) -> Option<Blob> {
+        Blob::from_vec([], vec![self]).ok()
+    }
+}
+
+macro_rules! functions {
+    (|$a:ident, $b:ident, $c:ident, $d:ident, $o:ident, $call:ident| $($accuracy:ident $shapes:literal $body:expr;)*) => {
+        &[$(Function {
+            text: stringify!($body),
+            shapes: $shapes,
+            accuracy: Accuracy::$accuracy,
+            run: |Operands { a: $a, b: $b, c: $c, d: $d }, $call| {
+                let $o = &$call.options;
+                let _ = (&$a, &$b, &$c, &$d, $o);
+                $body.map(Returned::into_blob)
+            },
+        }),*]
+    };
+}
+
+pub const EXPRESSIONS: &[Function] = functions! { |a, b, c, d, o, call|
+    Exact "S S S -" update(c, |old| call.value([a.expr(), b.expr(), old]));
+    Exact "mm mm mm -" update(c, |old| call.value([old.clone(), b.expr(), old]));
+    Exact "S S S S" assign(c, call.value([a.expr(), b.expr(), (&*d).into()]));
+    Exact "S S S -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();
+    Exact "mn n m. -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();
+    Exact "bmk kn n -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();
+};
+
+pub const OTHERS: &[Function] = functions! { |a, b, c, d, o, call|
+    Exact "- - S -" scale(o.alpha, c);
+    Exact "S - S -" axpy(o.alpha, a, c);
+    Exact "- - S -" zero(c);
+    Exact "S - S -" copy(a, c);
+    Exact "S S S -" add(a, b, c);
+    Exact "S S S -" sub(a, b, c);
+    Exact "S S S -" mult(a, b, c);
+    Exact "S S S -" div(a, b, c);
+    Exact "S - S -" scalar_add(o.alpha, a, c);
+    Exact "S - S -" scalar_sub(o.alpha, a, c);
+    Exact "S - S -" square(a, c);
+    Exact "S - S -" sqrt(a, c);
+    Pointwise "S - S -" exp(a, c);
+    Pointwise "S - S -" log(a, c);
+    Pointwise "S - S -" tanh(a, c);
+    Exact "S - S -" map(|x| x.relu() * o.alpha, a, c);
+    Exact "S S S -" map2(Expr::maximum, a, b, c);
+    Exact "S - S -" SwapAxis::new(o.axes[0], o.axes[1]).forward(o.mode, a, c);
+    Exact "mnk - knm -" SwapAxis::new(0, -1).backward(o.mode, a, c);
+
+    Summed "mk kn mn -" gemm(o.alpha, o.beta, a, b, c);
+    Summed "mk kn mn -" mm_dot(a, b, c);
+    Summed "mk k m -" gemv(o.alpha, o.beta, a, b, c);
+    Summed "mbk bk m -" mv_dot(a, b, c);
+    Summed "bmk bkn bmn -" batch_gemm(o.alpha, o.beta, a, b, c);
+    Summed "bmk kn bmn -" batch_gemm(o.alpha, o.beta, a, b, c);
+    Summed "m n mn -" outer_product(a, b, c);
+    Summed "S S - -" vv_dot(a, b);
+    Summed "S - - -" asum(a);
+    Exact "S S - -" all_close(o.alpha, o.beta, a, b).map(f64::from);
+
+    Exact "n - mn -" mv_add_row(o.alpha, o.beta, a, c);
+    Exact "bm - bmn -" mv_add_col(o.alpha, o.beta, a, c);
+    Exact "mn - bmn -" repmat_row(a, c);
+    Exact "m - mn -" repmat_col(a, c);
+    Exact "m - mn -" expand2d(|v, m| m / v, a, c);
+    Summed "bmn - n -" mv_sum_row(o.alpha, o.beta, a, c);
+    Summed "mn - m -" mv_sum_col(o.alpha, o.beta, a, c);
+    Summed "mnb - m -" reduce2d(o.reducer, a, c);
+    Exact "mn - m:i64 -" reduce2d(Reducer::ArgMax, a, c);
+
+    Exact "- - S -" sample_uniform(-o.alpha, o.beta, c);
+    Summed "- - S -" sample_gaussian(o.alpha, o.beta, c);
+    Exact "- - S -" sample_bernoulli(o.alpha, c);
+    Exact "- - S:index -" sample_permutation(c);
+
+    Rowwise "S - S -" softmax(o.axes[0], a, c);
+    Rowwise "S - S -" softmax_rows(o.count, a, c);
+    Rowwise "nk n:index nk -" softmax_grad(o.loss, a, b, c);
+    Summed "nk n:index nk -" cross_entropy(o.loss, a, b, c);
+    Summed "bkn bn:index bkn -" cross_entropy(o.loss, a, b, c);
+    Summed "nk n:index - -" cross_entropy_loss(o.loss, a, b);
+
+    Exact "bm:index kn bmn -" take(o.bounds, a, b, c);
+    Summed "m:index mn kn -" add_take_grad(o.bounds, a, b, c);
+    Summed "m:sorted kn kn m:index" add_take_grad_sorted(a, d, b, c);
+    Exact "m:index mbn kbn -" index_fill(a, b, c);
+    Exact "- - S S:index" sort_by_key(o.order, c, d);
+    Exact "- - S S:index" segmented_sort(c, d);
+    Exact "mn - mb mb:i64" top_k(c.shape().last().copied().unwrap_or(o.count), a, c, d);
+
+    Exact "S - - -" a.to_blob();
+    Exact "S - - -" a.item();
+    Exact "S - - -" a.to_vec::<f32>().and_then(|values| Blob::from_vec(&o.shape[..], values));
+    Exact "S - - -" a.as_slice::<f32>().and_then(|values| View::from_slice(a.shape(), values)?.to_blob());
+    Exact "S - - -" Ok::<_, Error>(format!("{a:.*}", o.count.min(40)).len() as f64);
+    Exact "- - - -" Blob::zeros(&o.shape[..], o.dtype);
+    Exact "- - - -" Blob::full(&o.shape[..], o.alpha as f32);
+    Exact "S - - -" a.to_blob().and_then(|mut blob| blob.resize(&o.shape[..]).map(|()| blob));
+    Exact "- - - -" current::set_rng_state([o.alpha.to_bits(), o.count as u64]);
+};

@@ -1,0 +1,69 @@
+//! Any bytes, to each of our parsers. None may panic, and what one accepts must survive a round trip.
+
+#[path = "../examples/train/idx.rs"]
+mod idx;
+
+use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
+
+use blobmath::*;
+
+/// Returns how many parsers accepted the bytes.
+pub fn check(bytes: &[u8]) -> usize {
+    let text = String::from_utf8_lossy(bytes);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (path, copy) = (file.path(), &file.path().with_extension("copy"));
+    fs::write(path, bytes).unwrap();
+
+    let alone = |blob| BTreeMap::from([(String::new(), blob)]);
+    let mut context = Context::builder(Device::cpu()).memory_limit(64 << 20).build().unwrap();
+    let accepted = context.run(|| {
+        [
+            prints_back::<DType>(&text),
+            prints_back::<Device>(&text),
+            prints_back::<SwapAxis>(&text),
+            idx::read(bytes).is_ok(),
+            saves_back(
+                [path, copy],
+                |at| io::load_npy(at).map(alone),
+                |at, it| io::save_npy(at, &it[""]),
+            ),
+            saves_back([path, copy], |at| io::load_npz(at), |at, it| io::save_npz(at, it)),
+            saves_back(
+                [path, copy],
+                |at| io::load_safetensors(at),
+                |at, it| io::save_safetensors(at, it),
+            ),
+        ]
+    });
+    accepted.into_iter().filter(|&it| it).count()
+}
+
+fn prints_back<T: FromStr<Err = Error> + ToString + PartialEq + Debug>(text: &str) -> bool {
+    text.parse::<T>().map(|it| assert_eq!(it.to_string().parse::<T>().unwrap(), it)).is_ok()
+}
+
+type Blobs = BTreeMap<String, Blob>;
+
+fn saves_back(
+    [path, copy]: [&Path; 2],
+    load: impl Fn(&Path) -> Result<Blobs>,
+    save: impl Fn(&Path, &Blobs) -> Result<()>,
+) -> bool {
+    let blobs = match load(path) {
+        Ok(blobs) => blobs,
+        Err(error) => {
+            assert!(error.to_string().contains(path.to_str().unwrap()), "{error:?} names no file");
+            return false;
+        }
+    };
+    match save(copy, &blobs).and_then(|()| load(copy)) {
+        Ok(again) => assert_eq!(format!("{again:?}"), format!("{blobs:?}")),
+        // A file may hold a name that we do not write, or inflate to half the limit.
+        Err(error) => assert!(
+            matches!(error.kind(), ErrorKind::Argument | ErrorKind::OutOfMemory),
+            "{error:?}"
+        ),
+    }
+    let _ = fs::remove_file(copy);
+    true
+}

@@ -1,0 +1,155 @@
+//! Sharing one call's tasks with helper threads.
+//!
+//! A fork-join into a sleeping pool costs tens of microseconds, more than many whole calls. So the
+//! caller offers its tasks, starts on them itself, and waits only for those that a helper has
+//! claimed. Helpers are jobs of one private rayon pool that linger for the next call, then leave.
+
+mod board;
+
+use std::{
+    hint, process,
+    sync::{
+        Arc, OnceLock,
+        atomic::{self, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use board::{Board, Task};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+use crate::base::{cores, lock};
+
+/// Long enough to bridge the small serial calls between two large ones in a training step.
+const LINGER: Duration = Duration::from_micros(200);
+
+/// So often an idle helper looks for tasks before it looks at the clock and at the other callers.
+const SPINS: usize = 128;
+
+/// Callers and helpers at work in the whole process. Helpers come only while cores are left over.
+static BUSY: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts one thread as [`BUSY`].
+struct Busy(());
+
+impl Busy {
+    fn new() -> Busy {
+        BUSY.fetch_add(1, Relaxed);
+        Busy(())
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        BUSY.fetch_sub(1, Relaxed);
+    }
+}
+
+/// What one table shares with its helpers.
+#[derive(Default)]
+pub struct Crew {
+    board: Board,
+    helpers: AtomicUsize,
+}
+
+impl Crew {
+    /// Runs `task` for each index below `count`, on at most `threads` threads.
+    pub fn run(self: &Arc<Self>, threads: usize, count: u32, task: Task) {
+        let mut _caller = None;
+        self.board.share(count, task, || {
+            _caller = Some(Busy::new());
+            self.recruit(threads.min(count as usize).saturating_sub(1));
+        });
+    }
+
+    fn recruit(self: &Arc<Self>, wanted: usize) {
+        while self.helpers.load(Relaxed) < wanted
+            && BUSY.load(Relaxed) < cores::count()
+            && let Some(pool) = pool()
+        {
+            self.helpers.fetch_add(1, Relaxed);
+            let (crew, busy, callers_core) = (self.clone(), Busy::new(), cores::current());
+            pool.spawn(move || {
+                // In a virtual machine, Linux often wakes a thread on the core of its waker.
+                cores::leave(callers_core);
+                crew.linger();
+                crew.helpers.fetch_sub(1, Relaxed);
+                drop(busy);
+            });
+        }
+    }
+
+    fn linger(&self) {
+        let has_a_core = || BUSY.load(Relaxed) <= cores::count();
+        let mut idle_since = Instant::now();
+        while has_a_core() && idle_since.elapsed() < LINGER {
+            for _ in 0..SPINS {
+                if self.board.help() {
+                    idle_since = Instant::now();
+                    break;
+                }
+                hint::spin_loop();
+            }
+        }
+    }
+}
+
+/// The pool, unless it cannot start or this is the child of a fork, where its threads are gone.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<(u32, Option<ThreadPool>)> = OnceLock::new();
+    let (creator, pool) = POOL.get_or_init(|| {
+        let builder = ThreadPoolBuilder::new()
+            .num_threads(cores::count().max(2) - 1)
+            .thread_name(|index| format!("blobmath-{index}"))
+            .start_handler(|_| cores::unbind());
+        (process::id(), builder.build().ok())
+    });
+    pool.as_ref().filter(|_| *creator == process::id())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        panic::{self, AssertUnwindSafe},
+        sync::atomic::Ordering::SeqCst,
+    };
+
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once() {
+        let crew = Arc::<Crew>::default();
+        for count in (0..3000).map(|round| round % 17) {
+            let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+            crew.run(4, count, &|index| {
+                // A nested call runs inline.
+                crew.run(4, 2, &|_| _ = runs[index].fetch_add(1, Relaxed));
+            });
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 2));
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_after_all_tasks_have_left() {
+        let crew = Arc::<Crew>::default();
+        for failing in [0, 7] {
+            let inside = AtomicUsize::new(0);
+            let task = |index| {
+                if index == failing {
+                    panic::resume_unwind(Box::new(index));
+                }
+                inside.fetch_add(1, SeqCst);
+                thread::sleep(Duration::from_millis(2));
+                inside.fetch_sub(1, SeqCst);
+            };
+            let payload =
+                panic::catch_unwind(AssertUnwindSafe(|| crew.run(2, 8, &task))).unwrap_err();
+            assert_eq!(payload.downcast_ref(), Some(&failing));
+            assert_eq!(inside.load(SeqCst), 0);
+            let mut is_free = false;
+            crew.board.share(0, &|_| (), || is_free = true);
+            assert!(is_free);
+        }
+    }
+}

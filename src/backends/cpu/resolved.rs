@@ -1,0 +1,38 @@
+use std::ops::Deref;
+
+use super::Cpu;
+use crate::{
+    base::{Result, Scalar},
+    kernels::Input,
+    memory::HostBuffer,
+};
+
+/// Stands for an index that selects nothing.
+pub const NO_ROW: usize = usize::MAX;
+
+/// Indices or labels of any dtype and strides, as row numbers.
+pub struct Resolved(HostBuffer, usize);
+
+impl Resolved {
+    pub fn new(
+        cpu: &Cpu,
+        index: &Input,
+        resolve: impl Fn(Scalar) -> Option<usize>,
+    ) -> Result<Resolved> {
+        let mut buffer = cpu.buffer::<usize>(index.len())?;
+        let mut rows = buffer.as_mut_slice(index.len()).iter_mut();
+        index.try_for_each(|value| {
+            rows.next().into_iter().for_each(|row| *row = resolve(value).unwrap_or(NO_ROW));
+            Ok(())
+        })?;
+        Ok(Resolved(buffer, index.len()))
+    }
+}
+
+impl Deref for Resolved {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        self.0.as_slice(self.1)
+    }
+}
