@@ -7,6 +7,23 @@ use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
 
 use blobmath::*;
 
+/// An input for each parser to accept.
+pub fn samples() -> [Vec<u8>; 7] {
+    let folder = tempfile::tempdir().unwrap();
+    let (x, path) = (View::from_slice([2, 2], &[1f32, 2.0, 3.0, 4.0]).unwrap(), &folder.path().join("x"));
+    let named = [("x", x.clone()), ("flags", [true, false].as_view())];
+    let saved = |outcome: Result<()>| outcome.map(|()| fs::read(path).unwrap()).unwrap();
+    [
+        saved(io::save_npy(path, &x)),
+        saved(io::save_npz(path, named.clone())),
+        saved(io::save_safetensors(path, named)),
+        b"\0\0\x08\x02\0\0\0\x01\0\0\0\x03abc".into(),
+        b"torch.float16".into(),
+        b"dim1=0, dim2=-1".into(),
+        b"reference:0".into(),
+    ]
+}
+
 /// Returns how many parsers accepted the bytes.
 pub fn check(bytes: &[u8]) -> usize {
     let text = String::from_utf8_lossy(bytes);

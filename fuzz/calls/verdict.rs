@@ -68,7 +68,7 @@ impl Tolerance {
         let longest =
             inputs.clone().flat_map(|it| it.shape.iter().copied().chain([it.bits.len()])).max();
         let longest = longest.unwrap_or(0).min(1 << 20) as f64;
-        let is_tame = least > 1e-3 && most < 1e3;
+        let is_tame = least > 1e-3 && most < 1e3 && !options.alpha.is_infinite();
         let may_overflow = options.reducer == Reducer::Prod && longest > 8.0;
         let terms = match accuracy {
             Accuracy::Exact | Accuracy::Pointwise => 0.0,

@@ -65,25 +65,9 @@ fn random_calls_find_a_table_that_is_slightly_off() {
 
 #[test]
 #[cfg(feature = "io")]
-fn parsers_survive_mutated_input() -> Result<()> {
-    let folder = tempfile::tempdir().unwrap();
-    let (x, flags, path) = (m(DType::F32), [true, false], &folder.path().join("x"));
-    let named = [("x", x.t()), ("flags", flags.as_view())];
-    let saved = |outcome: Result<()>| outcome.map(|()| std::fs::read(path).unwrap());
-    let samples = [
-        saved(io::save_npy(path, &x))?,
-        saved(io::save_npz(path, named.clone()))?,
-        saved(io::save_safetensors(path, named))?,
-        b"\0\0\x08\x02\0\0\0\x01\0\0\0\x03abc".into(),
-        b"torch.float16".into(),
-        b"dim1=0, dim2=-1".into(),
-        b"reference:0".into(),
-    ];
-    for (index, sample) in samples.iter().enumerate() {
+fn parsers_survive_mutated_input() {
+    for (index, sample) in parsers::samples().iter().enumerate() {
         assert_eq!(parsers::check(sample), 1);
-        if let Some(corpus) = env::var_os("CORPUS") {
-            std::fs::write(std::path::Path::new(&corpus).join(index.to_string()), sample).unwrap();
-        }
         for edit in bytes(index as u64, 4 * 60).as_chunks::<4>().0 {
             let [kind, high, low, byte] = *edit;
             let (mut mutant, at) = (
@@ -100,5 +84,4 @@ fn parsers_survive_mutated_input() -> Result<()> {
             parsers::check(&mutant);
         }
     }
-    Ok(())
 }
