@@ -118,18 +118,28 @@ pub mod kernels {
     };
 }
 
+/// The manual's code runs as doc tests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    macro_rules! pages {
+        ($($(#[$needs:meta])? $name:ident: $path:literal,)*) => {$(
+            $(#[$needs])?
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
 
-#[cfg(all(doctest, feature = "io", feature = "ndarray"))]
-#[doc = include_str!("../docs/interop.md")]
-struct Interop;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/servers.md")]
-struct Servers;
-
-#[cfg(all(doctest, feature = "mpi"))]
-#[doc = include_str!("../docs/distributed.md")]
-struct Distributed;
+    pages! {
+        readme: "../README.md",
+        behaviour: "../docs/behaviour.md",
+        devices: "../docs/devices.md",
+        #[cfg(feature = "mpi")]
+        distributed: "../docs/distributed.md",
+        extending: "../docs/extending.md",
+        #[cfg(all(feature = "io", feature = "ndarray"))]
+        interop: "../docs/interop.md",
+        servers: "../docs/servers.md",
+        #[cfg(feature = "io")]
+        training: "../docs/training.md",
+    }
+}

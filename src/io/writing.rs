@@ -24,7 +24,7 @@ pub fn save(
 fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     let permissions = old_permissions(path)?;
     // A rename is one step only within a file system, so the new file starts in the same folder.
-    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
     let new = builder
         .prefix(".blobmath-")

@@ -150,6 +150,7 @@ unsafe fn accumulate<
     terms: Terms<T>,
 ) -> [[V; N]; R] {
     let zero = V::splat(simd, T::default());
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
     let (mut sums, mut first) = ([[zero; N]; R], 0);
     #[cfg(target_arch = "x86_64")]
     if R == ROWS && N == 2 && S::f32s::LEN == 8 && size_of::<V>() == 32 && terms.count >= 4 {
