@@ -10,7 +10,8 @@ use blobmath::*;
 /// An input for each parser to accept.
 pub fn samples() -> [Vec<u8>; 7] {
     let folder = tempfile::tempdir().unwrap();
-    let (x, path) = (View::from_slice([2, 2], &[1f32, 2.0, 3.0, 4.0]).unwrap(), &folder.path().join("x"));
+    let (x, path) =
+        (View::from_slice([2, 2], &[1f32, 2.0, 3.0, 4.0]).unwrap(), &folder.path().join("x"));
     let named = [("x", x.clone()), ("flags", [true, false].as_view())];
     let saved = |outcome: Result<()>| outcome.map(|()| fs::read(path).unwrap()).unwrap();
     [

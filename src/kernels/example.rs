@@ -11,7 +11,7 @@ macro_rules! example {
     (loss: $code:literal) => {
         example!(
             loss(ClassLoss) after "let ClassLoss::CrossEntropy { targets, .. } = call else { panic!() };\n",
-            for "cross_entropy_loss(Loss::default().ignore_label(-1).smoothing(0.25), Blob::full([1, 2], 0.0)?, [1])": $code
+            for "cross_entropy_loss(Loss::default().ignore_label(-1).smoothing(0.25), Blob::zeros([1, 2], DType::F32)?, [1])": $code
         )
     };
     ($entry:ident($Call:ident) after $first:literal, for $call:literal: $code:literal) => {

@@ -80,7 +80,7 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     )
 }
 
-/// The short way for one slab of whole panels that is read in place. Returns whether it applied.
+/// The short way for one slab of whole vectors that is read in place. Returns whether it applied.
 #[inline]
 fn multiply_small<T: Real>(
     cpu: &Cpu,
@@ -91,10 +91,10 @@ fn multiply_small<T: Real>(
 ) -> bool {
     let (a, is_kept, b, mut c) =
         (Grid::plane(a, 0), b.packed().is_some(), Grid::plane(b, 0), GridMut::matrix(output));
-    let ([m, k], [_, n], width) = (a.size(), b.size(), tile::panel_width::<T>(cpu.isa));
+    let ([m, k], [_, n]) = (a.size(), b.size());
     let applies = m > 1
         && (1..=DEPTH).contains(&k)
-        && n & (width - 1) == 0
+        && tile::has_whole_vectors::<T>(cpu.isa, b)
         && scale[0] != 0.0
         && !is_kept
         && a.has_rows_of::<T>()
@@ -102,7 +102,7 @@ fn multiply_small<T: Real>(
         && tiled::is_small::<T>(b)
         && cpu.threads_for(cost::<T>(m, n, k)) == 1;
     if applies {
-        let b = &tile::Panels::in_place(b, width);
+        let b = &tile::Panels::in_place(cpu.isa, b);
         tile::multiply(cpu.isa, scale.map(T::of), a, b, c.reborrow(), &mut Upcoming::none());
     }
     applies

@@ -28,7 +28,7 @@ pub const fn widest_panel<T>() -> usize {
     256 / size_of::<T>()
 }
 
-/// A slab of `b`, as panels whose rows can all be read to their full width.
+/// A slab of `b`, as panels whose rows can be read in whole vectors.
 pub struct Panels<'a, T> {
     start: *const T,
     size: [usize; 2],
@@ -56,8 +56,10 @@ impl<'a, T: Real> Panels<'a, T> {
         self.size[1]
     }
 
-    pub fn in_place(slab: Grid<'a>, width: usize) -> Self {
-        assert!(width.is_power_of_two() && slab.size()[1] & (width - 1) == 0);
+    /// Its rows must be whole vectors.
+    pub fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
+        assert!(has_whole_vectors::<T>(isa, slab));
+        let width = panel_width::<T>(isa);
         let (start, row_stride) = (start_of(slab), slab.strides()[0]);
         Panels {
             start,
@@ -68,6 +70,11 @@ impl<'a, T: Real> Panels<'a, T> {
             borrow: PhantomData,
         }
     }
+}
+
+#[inline]
+pub fn has_whole_vectors<T: Real>(isa: Isa, grid: Grid) -> bool {
+    grid.size()[1] & (isa.lanes::<T>() - 1) == 0
 }
 
 fn start_of<T: Real>(grid: Grid) -> *mut T {
@@ -118,7 +125,8 @@ pub fn pack_and_multiply<T: Real>(
     upcoming: &mut Upcoming,
 ) {
     let (m, size @ [depth, n], width) = (c.size()[0], b.size(), panel_width::<T>(isa));
-    let strip = tiles(scale, a.rows(0..ROWS), &Panels::in_place(b, width), c.rows(0..ROWS), width);
+    assert!(n.is_multiple_of(width));
+    let strip = tiles(scale, a.rows(0..ROWS), &Panels::in_place(isa, b), c.rows(0..ROWS), width);
     let strip =
         Tiles { copy: packed[..depth * n].as_mut_ptr(), strips: 1, panels: n / width, ..strip };
     // SAFETY: `tiles` checked the sizes, `c` came as a `GridMut`, and the copy has room for all panels.

@@ -135,13 +135,17 @@ struct Slab<'a, T>([Option<Panels<'a, T>>; 2]);
 impl<'a, T: Real> Slab<'a, T> {
     fn of(isa: Isa, slab: Grid<'a>, reads_in_place: bool, scratch: &'a mut Scratch) -> Self {
         let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
-        let unpacked = if reads_in_place { n - n % width } else { 0 };
+        let unpacked = match reads_in_place {
+            true if tile::has_whole_vectors::<T>(isa, slab) => n,
+            true => n - n % width,
+            false => 0,
+        };
         let packed = (unpacked < n).then(|| {
             let panels = scratch.get::<T>(depth * (n - unpacked).next_multiple_of(width));
             pack(isa, slab.columns(unpacked..n), panels);
             Panels::packed(panels, [depth, n - unpacked], width)
         });
-        Slab([(unpacked > 0).then(|| Panels::in_place(slab.columns(0..unpacked), width)), packed])
+        Slab([(unpacked > 0).then(|| Panels::in_place(isa, slab.columns(0..unpacked))), packed])
     }
 
     fn multiply(&self, isa: Isa, scale: [T; 2], a: Grid, mut c: GridMut, mut upcoming: Upcoming) {

@@ -168,6 +168,14 @@ unsafe fn accumulate<
     }
     // SAFETY: the caller vouches for all these terms.
     unsafe {
+        if N > 2 {
+            // Unrolled, so many sums would spill from their registers, which halves the speed.
+            for term in 0..terms.count {
+                prefetch(terms.ahead.wrapping_offset((term / 4) as isize * terms.ahead_step));
+                add_term::<S, T, V, R, N, PACKS>(simd, terms, term, &mut sums);
+            }
+            return sums;
+        }
         for four in first / 4..terms.count / 4 {
             prefetch(terms.ahead.wrapping_offset(four as isize * terms.ahead_step));
             for term in 0..4 {
