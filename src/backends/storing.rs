@@ -5,6 +5,7 @@
 pub struct Storing {
     pub is_transposed: bool,
     /// The distance between the stored columns.
+    #[cfg_attr(not(any(feature = "blas", feature = "cuda")), expect(dead_code))]
     pub leading: i32,
 }
 

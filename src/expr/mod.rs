@@ -9,6 +9,7 @@ mod graph;
 mod methods;
 mod operators;
 mod plan;
+mod planner;
 mod range;
 mod region;
 mod rules;

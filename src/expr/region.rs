@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     graph::{Form, ValueId},
-    plan::{Located, Needs, Planner},
+    planner::{Located, Needs, Planner},
 };
 use crate::{
     base::{DType, Scalar, Shape},

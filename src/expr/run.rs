@@ -6,7 +6,8 @@ use super::{
     Expr,
     flat::Flat,
     graph::{Bindings, Form, Graph, ValueId},
-    plan::{Computed, Located, Needs, Plan, Planner},
+    plan::Plan,
+    planner::{Computed, Located, Needs, Planner},
 };
 use crate::{
     base::Result,

@@ -46,7 +46,8 @@ fn load(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("load MiniLM's weights") else { return Ok(()) };
     let path = &bench.model_folder()?.join("model.safetensors");
     // A program loads once, so no sample may find its buffers in a context's cache.
-    let ours = || Context::new(Device::cpu()).and_then(|mut it| it.run(|| io::load_safetensors(path)));
+    let ours =
+        || Context::new(Device::cpu()).and_then(|mut it| it.run(|| io::load_safetensors(path)));
     let mapped = || {
         // SAFETY: nothing writes the file while it is mapped.
         let file = unsafe { safetensors::MmapedSafetensors::new(path) }.unwrap();
@@ -57,9 +58,13 @@ fn load(bench: &Bench) -> Result<()> {
         widen(&tensors[COMPARED].flatten_all().unwrap().to_vec1::<f32>().unwrap())
     };
     let result: &Blob = &ours()?[COMPARED];
-    row.yardstick("blobmath", Some(values(result)), timer(Default::default(), |kept| *kept = ours().unwrap()))
-        .peer("candle", HashMap::new(), |kept| *kept = safetensors::load(path, &Cpu).unwrap(), compared)
-        .peer("candle, mapped", HashMap::new(), |kept| *kept = mapped(), compared)
-        .target("best", 1.0)
-        .run()
+    row.yardstick(
+        "blobmath",
+        Some(values(result)),
+        timer(Default::default(), |kept| *kept = ours().unwrap()),
+    )
+    .peer("candle", HashMap::new(), |kept| *kept = safetensors::load(path, &Cpu).unwrap(), compared)
+    .peer("candle, mapped", HashMap::new(), |kept| *kept = mapped(), compared)
+    .target("best", 1.0)
+    .run()
 }

@@ -3,9 +3,9 @@
 use super::{
     Gpu,
     axes::{Axes, Operand},
+    catalogue::{EVAL, TRANSPOSE},
     code::Code,
     launch::Launch,
-    source::{EVAL, TRANSPOSE},
 };
 use crate::{base::Result, kernels::Eval};
 

@@ -3,9 +3,9 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
+    catalogue::{GATHER, SCATTER},
     launch::Launch,
     sort::{Entries, Key},
-    source::{GATHER, SCATTER},
 };
 use crate::{
     base::Result,

@@ -5,10 +5,10 @@ use smallvec::SmallVec;
 use super::{
     Gpu,
     axes::{Axes, Operand},
+    catalogue::Kernel,
     code::Code,
     driver::{Object, THREADS},
     refuse_after_fork,
-    source::Kernel,
 };
 use crate::{
     base::{DType, Result, ensure, error},

@@ -4,12 +4,12 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
+    catalogue::MATMUL,
     code::{Code, FIRST_RESULT, PRODUCT},
     driver::{Gemm, Matrix},
     eval,
     launch::Launch,
     reduce::Fold,
-    source::MATMUL,
 };
 use crate::{
     backends::storing::Storing,

@@ -4,6 +4,7 @@
 //! each family turns a descriptor into a `Launch`, and `modules` finds or compiles its kernel.
 
 mod axes;
+mod catalogue;
 mod code;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;

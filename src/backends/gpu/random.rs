@@ -3,10 +3,11 @@
 use super::{
     Gpu,
     axes::{Axes, Operand},
+    catalogue::RANDOM,
     code::float,
     launch::Launch,
     sort::Entries,
-    source::{Kind, RANDOM},
+    source::Kind,
 };
 use crate::{
     base::{DType, Result},

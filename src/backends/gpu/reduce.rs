@@ -5,9 +5,9 @@ use smallvec::smallvec;
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
+    catalogue::REDUCE,
     code::{self, Code},
     launch::Launch,
-    source::REDUCE,
     teams::Teams,
 };
 use crate::{

@@ -3,11 +3,12 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand},
+    catalogue::ROWS,
     code::{self, Code},
     eval,
     launch::Launch,
     reduce::Fold,
-    source::{ROWS, Task},
+    source::Task,
     teams::{SHARE, Teams},
 };
 use crate::{

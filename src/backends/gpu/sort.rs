@@ -5,11 +5,11 @@ use std::mem;
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand},
+    catalogue::{KEYS, MERGE, PICK},
     code::Code,
     eval,
     launch::Launch,
     memory::Buffer,
-    source::{KEYS, MERGE, PICK},
 };
 use crate::{
     base::{Bounds, DType, Order, Result},

@@ -3,6 +3,7 @@
 use std::fmt::{Debug, Write};
 
 use super::{
+    catalogue::text,
     code::{FIRST_RESULT, MAX_STEPS, PRODUCT},
     driver::{Facts, THREADS},
     launch::{Binding, COUNTER, Launch, MAX_BUFFERS, MAX_WORDS},
@@ -11,38 +12,6 @@ use crate::{
     base::{Bounds, DType, Reducer},
     kernels::Op,
 };
-
-pub struct Kernel {
-    pub name: &'static str,
-    files: &'static [&'static str],
-}
-
-macro_rules! kernels {
-    ($($NAME:ident: $($file:literal)*;)*) => {$(
-        pub static $NAME: Kernel = Kernel { name: stringify!($NAME), files: &[$(text!($file)),*] };
-    )*};
-}
-
-/// The directive makes a compiler's errors name the file.
-macro_rules! text {
-    ($file:literal) => {
-        concat!("#line 1 \"", $file, ".cl\"\n", include_str!(concat!("source/", $file, ".cl")))
-    };
-}
-
-kernels! {
-    EVAL: "program" "quads" "quad_program" "eval";
-    TRANSPOSE: "program" "transpose";
-    REDUCE: "program" "quads" "quad_program" "teams" "reduce";
-    MATMUL: "program" "matmul";
-    ROWS: "quads" "teams" "rows";
-    RANDOM: "random";
-    GATHER: "gather";
-    SCATTER: "scatter";
-    KEYS: "keys";
-    MERGE: "merge";
-    PICK: "pick";
-}
 
 /// What `source/rows.cl` does.
 #[derive(Clone, Copy, Debug)]

@@ -27,7 +27,8 @@ pub fn command(arguments: &[&str]) -> Command {
 /// Says why a test cannot run here. Under `.ci/run` that is a failure.
 pub fn skip(reason: &str) {
     assert!(env::var_os("BLOBMATH_NO_SKIPS").is_none(), "cannot run: {reason}");
-    writeln!(io::stderr(), "skipped: {reason}").unwrap();
+    // Past the harness's capture.
+    let _ = writeln!(io::stderr(), "skipped: {reason}");
 }
 
 /// So many tokens, with the two that enclose each text.

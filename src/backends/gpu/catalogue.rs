@@ -1,0 +1,35 @@
+//! The kernels, and the files of `source/` that each is made of.
+
+pub struct Kernel {
+    pub name: &'static str,
+    pub files: &'static [&'static str],
+}
+
+macro_rules! kernels {
+    ($($NAME:ident: $($file:literal)*;)*) => {$(
+        pub static $NAME: Kernel = Kernel { name: stringify!($NAME), files: &[$(text!($file)),*] };
+    )*};
+}
+
+/// The directive makes a compiler's errors name the file.
+macro_rules! text {
+    ($file:literal) => {
+        concat!("#line 1 \"", $file, ".cl\"\n", include_str!(concat!("source/", $file, ".cl")))
+    };
+}
+
+pub(super) use text;
+
+kernels! {
+    EVAL: "program" "quads" "quad_program" "eval";
+    TRANSPOSE: "program" "transpose";
+    REDUCE: "program" "quads" "quad_program" "teams" "reduce";
+    MATMUL: "program" "matmul";
+    ROWS: "quads" "teams" "rows";
+    RANDOM: "random";
+    GATHER: "gather";
+    SCATTER: "scatter";
+    KEYS: "keys";
+    MERGE: "merge";
+    PICK: "pick";
+}
