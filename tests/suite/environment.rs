@@ -48,7 +48,7 @@ fn the_default_context_follows_the_environment() {
 #[cfg(target_arch = "x86_64")]
 fn each_lower_simd_level_conforms() {
     let best = default_context(&[("BLOBMATH_SIMD", "")]);
-    let levels = [("sse2", "SSE2"), ("avx2", "AVX2"), ("avx512", "AVX-512")];
+    let levels = [("sse2", ", SSE2, "), ("avx2", ", AVX2, ")];
     for (level, name) in levels.into_iter().take_while(|(_, name)| !best.contains(name)) {
         let cap = [("BLOBMATH_SIMD", level)];
         assert!(default_context(&cap).contains(name));

@@ -9,6 +9,8 @@ use std::{
 
 use fearless_simd::{Level, dispatch, prelude::*};
 
+const CHAINS: usize = 12;
+
 /// Does the work so many times, and tells how long that took.
 pub type Timer<'a> = Box<dyn FnMut(u32) -> Duration + 'a>;
 
@@ -40,6 +42,12 @@ pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
 }
 
 pub fn multiply_adds(threads: usize, lane_bytes: usize) -> Timer<'static> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512f") {
+        // SAFETY: the processor has what it needs.
+        let work = |bytes: &mut usize| unsafe { wide_chains(*bytes) };
+        return in_parallel(vec![lane_bytes / threads; threads], work);
+    }
     let level = Level::new();
     in_parallel(
         vec![lane_bytes / threads; threads],
@@ -49,12 +57,26 @@ pub fn multiply_adds(threads: usize, lane_bytes: usize) -> Timer<'static> {
 
 #[inline(always)]
 fn chains<S: Simd>(simd: S, lane_bytes: usize) {
-    const CHAINS: usize = 12;
     let factor = S::f32s::splat(simd, black_box(0.5));
     let mut sums = black_box([factor; CHAINS]);
     for _ in 0..lane_bytes / (CHAINS * size_of::<S::f32s>()) {
         for sum in &mut sums {
             *sum = factor.mul_add(*sum, factor);
+        }
+    }
+    black_box(sums);
+}
+
+/// For the processors before Ice Lake too, on which `Level` stops at AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+fn wide_chains(lane_bytes: usize) {
+    use std::arch::x86_64::{_mm512_fmadd_ps, _mm512_set1_ps};
+    let factor = _mm512_set1_ps(black_box(0.5));
+    let mut sums = black_box([factor; CHAINS]);
+    for _ in 0..lane_bytes / size_of_val(&sums) {
+        for sum in &mut sums {
+            *sum = _mm512_fmadd_ps(factor, *sum, factor);
         }
     }
     black_box(sums);

@@ -8,7 +8,10 @@ use crate::base::{Element, Result, Scalar, error};
 
 /// A SIMD level that this processor has and that the kernels are compiled for.
 #[derive(Clone, Copy)]
-pub struct Isa(pub Level);
+pub struct Isa {
+    pub level: Level,
+    has_wide_tiles: bool,
+}
 
 const LEVEL_NAMES: [&str; 4] = ["sse2", "avx2", "avx512", "neon"];
 
@@ -29,13 +32,15 @@ impl Isa {
                 return Err(error!(Device, "BLOBMATH_SIMD is {cap:?}, but must be one of {known}"));
             }
         };
-        Ok(Isa(capped.unwrap_or(best)))
+        Ok(Isa { level: capped.unwrap_or(best), has_wide_tiles: capped.is_none() && has_avx512f() })
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
+        match self.level {
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) if self.has_wide_tiles => "AVX2 with AVX-512 products",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => "AVX2",
             _ if cfg!(target_arch = "x86_64") => "SSE2",
@@ -44,11 +49,18 @@ impl Isa {
         }
     }
 
-    /// How many `T`s a vector holds.
+    /// Whether products run on AVX-512F, which some processors have below the level of that name.
     #[inline]
-    pub fn lanes<T: Real>(self) -> usize {
-        let bytes = match self.0 {
-            #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    pub fn has_wide_tiles(self) -> bool {
+        self.has_wide_tiles
+    }
+
+    /// How many `T`s a vector of a product's tile holds.
+    #[inline]
+    pub fn tile_lanes<T: Real>(self) -> usize {
+        let bytes = match self.level {
+            _ if self.has_wide_tiles() => 64,
+            #[cfg(target_arch = "x86")]
             Level::Avx512(_) => 64,
             #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
             Level::Avx2(_) => 32,
@@ -58,6 +70,13 @@ impl Isa {
     }
 }
 
+fn has_avx512f() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Compiles the body once for each level, and runs the one for `$isa` with its token in `$simd`.
 ///
 /// Whatever the body calls must be `#[inline(always)]` to get that level's instructions.
@@ -65,7 +84,7 @@ impl Isa {
 macro_rules! vectorize {
     // `fearless_simd::dispatch!` would compile SSE4.2 as well, which gains nothing here.
     ($isa:expr, $simd:pat => $body:expr) => {
-        match $isa.0 {
+        match $isa.level {
             fearless_simd::Level::Avx512(token) => vectorize!(@on token, $simd => $body),
             fearless_simd::Level::Avx2(token) => vectorize!(@on token, $simd => $body),
             level => vectorize!(@on level.as_sse2().expect("x86-64 has SSE2"), $simd => $body),
@@ -82,7 +101,7 @@ macro_rules! vectorize {
 
 #[cfg(not(target_arch = "x86_64"))]
 macro_rules! vectorize {
-    ($isa:expr, $simd:pat => $body:expr) => { fearless_simd::dispatch!($isa.0, $simd => $body) };
+    ($isa:expr, $simd:pat => $body:expr) => { fearless_simd::dispatch!($isa.level, $simd => $body) };
 }
 
 pub(super) use vectorize;

@@ -59,7 +59,7 @@ pub fn round_to_bf16(x: f32) -> f32 {
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn widen_f16(isa: Isa, from: &[f16], to: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = isa.0.as_avx2() {
+    if let Some(avx2) = isa.level.as_avx2() {
         return f16c::widen(avx2, from, to);
     }
     from.convert_to_f32_slice(to);
@@ -69,7 +69,7 @@ pub fn widen_f16(isa: Isa, from: &[f16], to: &mut [f32]) {
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn narrow_f16(isa: Isa, from: &[f32], to: &mut [f16]) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = isa.0.as_avx2() {
+    if let Some(avx2) = isa.level.as_avx2() {
         return f16c::narrow(avx2, from, to);
     }
     to.convert_from_f32_slice(from);

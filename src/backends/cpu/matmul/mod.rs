@@ -4,13 +4,10 @@
 //! order in which an element is summed follows from the shapes alone, wherever the block borders
 //! lie. So the borders may follow the thread count, and the bits do not.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod gemv;
 mod pack;
 mod registers;
 mod split;
-mod terms;
 mod tile;
 mod tiled;
 

@@ -23,7 +23,12 @@ pub fn pack<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
     let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
     let by_rows = if slab.has_rows_of::<T>() { n / width } else { 0 };
     if by_rows > 0 {
-        pack_rows(isa, slab.columns(0..by_rows * width), panels);
+        let (slab, widest) = (slab.columns(0..by_rows * width), tile::widest_panel::<T>());
+        // With a width that the compiler knows, a row's copy is a few moves.
+        vectorize!(isa, simd => match width == widest {
+            true => pack_rows(slab, widest, panels),
+            false => pack_rows(slab, tile::panel_width_at::<_, T>(simd), panels),
+        });
     }
     for (columns, panel) in pieces(n, width).zip(panels.chunks_mut(depth * width)).skip(by_rows) {
         let mut panel = GridMut::dense(panel, [depth, width]);
@@ -34,23 +39,21 @@ pub fn pack<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
     }
 }
 
-fn pack_rows<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
+#[inline(always)]
+fn pack_rows<T: Real>(slab: Grid, width: usize, panels: &mut [T]) {
     /// So many rows at a time: reads stay sequential, and writes stay clear of each other's sets.
     const ROWS: usize = 8;
-    let [depth, n] = slab.size();
-    vectorize!(isa, simd => {
-        let (width, mut rows) = (tile::panel_width_at::<_, T>(simd), slab.each_row::<T>());
-        for first in (0..depth).step_by(ROWS) {
-            let mut group = [&[][..]; ROWS];
-            let count = group.iter_mut().zip(&mut rows).map(|(to, row)| *to = row).count();
-            for panel in 0..n / width {
-                let to = &mut panels[(panel * depth + first) * width..][..count * width];
-                for (to, row) in to.chunks_exact_mut(width).zip(&group) {
-                    to.copy_from_slice(&row[panel * width..][..width]);
-                }
+    let ([depth, n], mut rows) = (slab.size(), slab.each_row::<T>());
+    for first in (0..depth).step_by(ROWS) {
+        let mut group = [&[][..]; ROWS];
+        let count = group.iter_mut().zip(&mut rows).map(|(to, row)| *to = row).count();
+        for panel in 0..n / width {
+            let to = &mut panels[(panel * depth + first) * width..][..count * width];
+            for (to, row) in to.chunks_exact_mut(width).zip(&group) {
+                to.copy_from_slice(&row[panel * width..][..width]);
             }
         }
-    });
+    }
 }
 
 /// All of `b` packed, slab after slab, seen from some column on.

@@ -20,7 +20,7 @@ pub fn panel_width_at<S: Simd, T: Real>(simd: S) -> usize {
 
 #[inline]
 pub fn panel_width<T: Real>(isa: Isa) -> usize {
-    vectors_for(isa.lanes::<f32>()) * isa.lanes::<T>()
+    vectors_for(isa.tile_lanes::<f32>()) * isa.tile_lanes::<T>()
 }
 
 /// A multiple of every level's panel width.
@@ -74,7 +74,7 @@ impl<'a, T: Real> Panels<'a, T> {
 
 #[inline]
 pub fn has_whole_vectors<T: Real>(isa: Isa, grid: Grid) -> bool {
-    grid.size()[1] & (isa.lanes::<T>() - 1) == 0
+    grid.size()[1] & (isa.tile_lanes::<T>() - 1) == 0
 }
 
 fn start_of<T: Real>(grid: Grid) -> *mut T {
@@ -91,7 +91,7 @@ pub fn multiply<T: Real>(
     c: GridMut,
     upcoming: &mut Upcoming,
 ) {
-    let (lanes, width) = (isa.lanes::<T>(), panel_width::<T>(isa));
+    let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
     let ([m, n], mut all) = (c.size(), tiles(scale, a, b, c, width));
     let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
     for (strips, rows) in runs(m) {
@@ -130,7 +130,7 @@ pub fn pack_and_multiply<T: Real>(
     let strip =
         Tiles { copy: packed[..depth * n].as_mut_ptr(), strips: 1, panels: n / width, ..strip };
     // SAFETY: `tiles` checked the sizes, `c` came as a `GridMut`, and the copy has room for all panels.
-    unsafe { packing_kernel(width / isa.lanes::<T>())(isa, &strip, upcoming) };
+    unsafe { packing_kernel(width / isa.tile_lanes::<T>())(isa, &strip, upcoming) };
     multiply(
         isa,
         scale,

@@ -1,14 +1,21 @@
 //! The inner loops: a few rows of `c` by a few vectors, kept in registers for a whole slab.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+mod assembly;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod terms;
+mod unit;
+
 use std::slice;
 
-use fearless_simd::prelude::*;
+use terms::Terms;
+use unit::{Portable, Unit};
 
-use super::terms::Terms;
 use crate::backends::cpu::{
-    caches::{Upcoming, prefetch},
-    simd::{Isa, Native, Real, Vector, lanes, vectorize},
+    caches::{CACHE_LINE, Upcoming, prefetch},
+    simd::{Isa, Native, Real, lanes, vectorize},
 };
 
 pub const ROWS: usize = 6;
@@ -65,26 +72,27 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     tiles: &Tiles<T>,
     upcoming: &mut Upcoming,
 ) {
+    #[cfg(target_arch = "x86_64")]
+    if isa.has_wide_tiles() {
+        // SAFETY: the processor then has AVX-512F, and the caller vouches for the tiles.
+        return unsafe { avx512::run::<T, R, N, PACKS>(tiles, upcoming) };
+    }
     vectorize!(isa, simd => {
-        assert!(N <= vectors_for(lanes::<_, f32>(simd)));
+        // Known for each level, so no code is made for the tiles that never come here.
+        let f32_lanes = lanes::<_, f32>(simd);
+        assert!(N <= vectors_for(f32_lanes) && (f32_lanes < 16 || cfg!(target_arch = "x86")));
+        let unit = Portable::<_, Native<_, T>>::new(simd);
         // SAFETY: the caller vouches for the tiles.
-        unsafe { run_on::<_, T, Native<_, T>, R, N, PACKS>(simd, tiles, upcoming) }
+        unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, upcoming) }
     });
 }
 
 /// # Safety
 ///
-/// As for [`run`], with vectors `V`.
+/// As for [`run`], with the vectors of `unit`.
 #[inline(always)]
-unsafe fn run_on<
-    S: Simd,
-    T: Real,
-    V: SimdFloat<S, Element = T>,
-    const R: usize,
-    const N: usize,
-    const PACKS: bool,
->(
-    simd: S,
+unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
+    unit: U,
     tiles: &Tiles<T>,
     upcoming: &mut Upcoming,
 ) {
@@ -96,10 +104,12 @@ unsafe fn run_on<
                 .wrapping_offset(first_row * tiles.c_stride)
                 .wrapping_add(panel * tiles.columns);
             for row in 0..R {
-                prefetch(
-                    c.wrapping_offset(row as isize * tiles.c_stride)
-                        .wrapping_add(tiles.columns - 1),
-                );
+                let end = c
+                    .wrapping_offset(row as isize * tiles.c_stride)
+                    .wrapping_add(tiles.columns - 1);
+                for line in 0..(N * size_of::<U::Register>()).div_ceil(CACHE_LINE) {
+                    prefetch(end.wrapping_byte_sub(line * CACHE_LINE));
+                }
             }
             // With nothing else to fetch, each panel fetches one row of the next strip.
             let next_row =
@@ -118,16 +128,16 @@ unsafe fn run_on<
             };
             // SAFETY: the caller vouches for the tiles, and this is one of them.
             unsafe {
-                let sums = accumulate::<S, T, V, R, N, PACKS>(simd, terms);
+                let sums = accumulate::<T, U, R, N, PACKS>(unit, terms);
                 // The tests are known in each arm, so the stores of a full tile have none between them.
-                match (tiles.beta != T::default(), tiles.columns - (N - 1) * V::LEN) {
-                    (false, last) if last == V::LEN && R == ROWS => {
-                        store(simd, tiles, sums, c, false, last)
+                match (tiles.beta != T::default(), tiles.columns - (N - 1) * U::LANES) {
+                    (false, last) if last == U::LANES && R == ROWS => {
+                        store(unit, tiles, sums, c, false, last)
                     }
-                    (true, last) if last == V::LEN && R == ROWS => {
-                        store(simd, tiles, sums, c, true, last)
+                    (true, last) if last == U::LANES && R == ROWS => {
+                        store(unit, tiles, sums, c, true, last)
                     }
-                    (reads_c, last) => store(simd, tiles, sums, c, reads_c, last),
+                    (reads_c, last) => store(unit, tiles, sums, c, reads_c, last),
                 }
             }
         }
@@ -138,52 +148,36 @@ unsafe fn run_on<
 ///
 /// `terms` must reach `R` rows of `a` and `N` vectors of `b`, and their copy if it `PACKS`.
 #[inline(always)]
-unsafe fn accumulate<
-    S: Simd,
-    T: Real,
-    V: SimdFloat<S, Element = T>,
-    const R: usize,
-    const N: usize,
-    const PACKS: bool,
->(
-    simd: S,
+unsafe fn accumulate<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
+    unit: U,
     terms: Terms<T>,
-) -> [[V; N]; R] {
-    let zero = V::splat(simd, T::default());
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
-    let (mut sums, mut first) = ([[zero; N]; R], 0);
-    #[cfg(target_arch = "x86_64")]
-    if R == ROWS && N == 2 && S::f32s::LEN == 8 && size_of::<V>() == 32 && terms.count >= 4 {
-        first = terms.count - terms.count % 4;
-        // SAFETY: only AVX2 has eight lanes, and the caller vouches for the terms.
-        let bits = unsafe { super::avx2::accumulate::<T, PACKS>(Terms { count: first, ..terms }) };
-        for row in 0..R {
-            for vector in 0..N {
-                sums[row][vector] = SimdBase::from_slice(
-                    simd,
-                    bytemuck::cast_slice(&bytemuck::cast::<_, [u64; 4]>(bits[row][vector])),
-                );
-            }
+) -> [[U::Register; N]; R] {
+    let (mut sums, mut first) = ([[unit.splat(T::default()); N]; R], 0);
+    let fours = Terms { count: terms.count - terms.count % 4, ..terms };
+    if R == ROWS && fours.count > 0 {
+        // SAFETY: the caller vouches for these terms, and there are some fours of them.
+        if unsafe { unit.sum_full_tile::<PACKS>(fours, sums.as_flattened_mut()) } {
+            first = fours.count;
         }
     }
     // SAFETY: the caller vouches for all these terms.
     unsafe {
-        if N > 2 {
+        if N > 2 || (size_of::<U::Register>() == 64 && R * N > 10) {
             // Unrolled, so many sums would spill from their registers, which halves the speed.
-            for term in 0..terms.count {
+            for term in first..terms.count {
                 prefetch(terms.ahead.wrapping_offset((term / 4) as isize * terms.ahead_step));
-                add_term::<S, T, V, R, N, PACKS>(simd, terms, term, &mut sums);
+                add_term::<T, U, R, N, PACKS>(unit, terms, term, &mut sums);
             }
             return sums;
         }
         for four in first / 4..terms.count / 4 {
             prefetch(terms.ahead.wrapping_offset(four as isize * terms.ahead_step));
             for term in 0..4 {
-                add_term::<S, T, V, R, N, PACKS>(simd, terms, 4 * four + term, &mut sums);
+                add_term::<T, U, R, N, PACKS>(unit, terms, 4 * four + term, &mut sums);
             }
         }
         for term in terms.count - terms.count % 4..terms.count {
-            add_term::<S, T, V, R, N, PACKS>(simd, terms, term, &mut sums);
+            add_term::<T, U, R, N, PACKS>(unit, terms, term, &mut sums);
         }
     }
     sums
@@ -193,29 +187,20 @@ unsafe fn accumulate<
 ///
 /// As for [`accumulate`], with a `term` below their count.
 #[inline(always)]
-unsafe fn add_term<
-    S: Simd,
-    T: Real,
-    V: SimdFloat<S, Element = T>,
-    const R: usize,
-    const N: usize,
-    const PACKS: bool,
->(
-    simd: S,
+unsafe fn add_term<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
+    unit: U,
     terms: Terms<T>,
     term: usize,
-    sums: &mut [[V; N]; R],
+    sums: &mut [[U::Register; N]; R],
 ) {
-    let lanes = V::LEN;
+    let lanes = U::LANES;
     let (b, mut factors) = (terms.b.wrapping_offset(term as isize * terms.b_stride), sums[0]);
     for (vector, factor) in factors.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these vectors.
-        *factor = SimdBase::from_slice(simd, unsafe {
-            slice::from_raw_parts(b.add(vector * lanes), lanes)
-        });
+        *factor = unit.load(unsafe { slice::from_raw_parts(b.add(vector * lanes), lanes) });
         if PACKS {
             // SAFETY: and for their copy.
-            factor.store_slice(unsafe {
+            unit.store(*factor, unsafe {
                 slice::from_raw_parts_mut(terms.copy.add((term * N + vector) * lanes), lanes)
             });
         }
@@ -223,9 +208,9 @@ unsafe fn add_term<
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these rows.
         let weight = unsafe { *terms.a.offset(row as isize * terms.a_stride).add(term) };
-        let weight = V::splat(simd, weight);
+        let weight = unit.splat(weight);
         for vector in 0..N {
-            sums[vector] = weight.mul_add(factors[vector], sums[vector]);
+            sums[vector] = unit.mul_add(weight, factors[vector], sums[vector]);
         }
     }
 }
@@ -235,33 +220,26 @@ unsafe fn add_term<
 /// As for [`run`], with `c` at the columns of one of the tiles, whose last vector has `last_len`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
-unsafe fn store<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const R: usize, const N: usize>(
-    simd: S,
+unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
+    unit: U,
     tiles: &Tiles<T>,
-    sums: [[V; N]; R],
+    sums: [[U::Register; N]; R],
     c: *mut T,
     reads_c: bool,
     last_len: usize,
 ) {
-    let lanes = V::LEN;
-    let (alpha, beta) = (V::splat(simd, tiles.alpha), V::splat(simd, tiles.beta));
+    let lanes = U::LANES;
+    let (alpha, beta) = (unit.splat(tiles.alpha), unit.splat(tiles.beta));
     for row in 0..R {
         for vector in 0..N {
-            let sum = sums[row][vector] * alpha;
+            let sum = unit.mul(sums[row][vector], alpha);
             let start =
                 c.wrapping_offset(row as isize * tiles.c_stride).wrapping_add(vector * lanes);
-            if vector + 1 < N || last_len == lanes {
-                // SAFETY: these columns are within the row, which has no other user.
-                let c = unsafe { slice::from_raw_parts_mut(start, lanes) };
-                let sum = if reads_c { beta.mul_add(V::from_slice(simd, c), sum) } else { sum };
-                sum.store_slice(c);
-            } else {
-                // SAFETY: as above.
-                let c = unsafe { slice::from_raw_parts_mut(start, last_len) };
-                let sum =
-                    if reads_c { beta.mul_add(Vector::from_partial(c, sum), sum) } else { sum };
-                sum.store_partial(c);
-            }
+            let len = if vector + 1 < N { lanes } else { last_len };
+            // SAFETY: these columns are within the row, which has no other user.
+            let c = unsafe { slice::from_raw_parts_mut(start, len) };
+            let sum = if reads_c { unit.mul_add(beta, unit.load(c), sum) } else { sum };
+            unit.store(sum, c);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The tile shapes of AVX-512, on vectors of 512 bits that any processor can make of its own.
 
+use fearless_simd::prelude::*;
+
 use super::*;
 use crate::backends::cpu::simd::Wide;
 
@@ -40,8 +42,9 @@ fn check<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
         alpha: T::of(2.0),
         beta: T::of(beta),
     };
+    let unit = Portable::<S, Wide<S, T>>::new(simd);
     // SAFETY: the vectors above were made for these tiles.
-    unsafe { run_on::<S, T, Wide<S, T>, R, N, PACKS>(simd, &tiles, &mut Upcoming::none()) };
+    unsafe { run_on::<T, _, R, N, PACKS>(unit, &tiles, &mut Upcoming::none()) };
     assert!(
         c.iter().map(|it| it.to_f64()).eq(expected),
         "{R} x {N} of {}, {short} short",

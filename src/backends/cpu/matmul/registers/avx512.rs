@@ -1,0 +1,94 @@
+//! Tiles on the foundation of AVX-512.
+//!
+//! The AVX-512 level of `fearless_simd` starts at Ice Lake. Products need less, and without this
+//! they would run at half their speed on Skylake and Cascade Lake.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+
+use super::{Tiles, assembly, run_on, terms::Terms, unit::Unit};
+use crate::backends::cpu::{caches::Upcoming, simd::Real};
+
+/// # Safety
+///
+/// As for [`super::run`], on a processor with AVX-512F.
+#[target_feature(enable = "avx512f")]
+pub unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
+    tiles: &Tiles<T>,
+    upcoming: &mut Upcoming,
+) {
+    // SAFETY: the caller vouches for the tiles.
+    unsafe { run_on::<T, _, R, N, PACKS>(Foundation, tiles, upcoming) }
+}
+
+/// Only [`run`] makes one, so its methods may count on AVX-512F.
+#[derive(Clone, Copy)]
+struct Foundation;
+
+/// Calls the intrinsic for `f32` or that for `f64`, on registers as bits.
+macro_rules! by_size {
+    ($single:ident, $double:ident; $($register:ident),*) => {
+        // SAFETY: there is a `Foundation`.
+        unsafe {
+            match size_of::<T>() {
+                4 => $single($($register),*),
+                _ => _mm512_castpd_ps($double($(_mm512_castps_pd($register)),*)),
+            }
+        }
+    };
+}
+
+impl<T: Real> Unit<T> for Foundation {
+    type Register = __m512;
+    const LANES: usize = 64 / size_of::<T>();
+
+    #[inline(always)]
+    fn splat(self, value: T) -> __m512 {
+        // SAFETY: there is a `Foundation`.
+        unsafe {
+            match size_of::<T>() {
+                4 => _mm512_set1_ps(bytemuck::cast(value)),
+                _ => _mm512_castpd_ps(_mm512_set1_pd(bytemuck::cast(value))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[T]) -> __m512 {
+        // SAFETY: there is a `Foundation`, and the mask keeps the load within `values`.
+        unsafe { _mm512_maskz_loadu_ps(mask_of(values), values.as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn store(self, register: __m512, values: &mut [T]) {
+        let mask = mask_of(values);
+        // SAFETY: there is a `Foundation`, and the mask keeps the store within `values`.
+        unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr().cast(), mask, register) }
+    }
+
+    #[inline(always)]
+    fn mul(self, x: __m512, y: __m512) -> __m512 {
+        by_size!(_mm512_mul_ps, _mm512_mul_pd; x, y)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, x: __m512, y: __m512, z: __m512) -> __m512 {
+        by_size!(_mm512_fmadd_ps, _mm512_fmadd_pd; x, y, z)
+    }
+
+    #[inline(always)]
+    unsafe fn sum_full_tile<const PACKS: bool>(self, terms: Terms<T>, sums: &mut [__m512]) -> bool {
+        let is_full = sums.len() == 24;
+        if is_full {
+            // SAFETY: there is a `Foundation`, and the caller vouches for the terms.
+            sums.copy_from_slice(unsafe { assembly::avx512::<T, PACKS>(terms) }.as_flattened());
+        }
+        is_full
+    }
+}
+
+/// A bit for every four bytes of `values` that fit a register.
+#[inline(always)]
+fn mask_of<T>(values: &[T]) -> __mmask16 {
+    ((1u32 << (size_of_val(values) / 4).min(16)) - 1) as __mmask16
+}

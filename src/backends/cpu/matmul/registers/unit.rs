@@ -1,0 +1,97 @@
+//! The few vector instructions that a tile needs.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use fearless_simd::prelude::*;
+
+use super::terms::Terms;
+use crate::backends::cpu::simd::{Real, Vector};
+
+/// Some vector unit that this processor has, working on `T`.
+pub trait Unit<T>: Copy {
+    type Register: Copy;
+    const LANES: usize;
+
+    fn splat(self, value: T) -> Self::Register;
+    /// Lanes past the end of `values` are 0.
+    fn load(self, values: &[T]) -> Self::Register;
+    /// Stores as many lanes as `values` has room for.
+    fn store(self, register: Self::Register, values: &mut [T]);
+    fn mul(self, x: Self::Register, y: Self::Register) -> Self::Register;
+    fn mul_add(self, x: Self::Register, y: Self::Register, z: Self::Register) -> Self::Register;
+
+    /// Fills in the sums of six rows, if there is assembly for so many. Returns whether it did.
+    ///
+    /// # Safety
+    ///
+    /// `terms` must reach that tile and, if it `PACKS`, its copy. Their count must be a multiple
+    /// of 4 other than 0.
+    unsafe fn sum_full_tile<const PACKS: bool>(
+        self,
+        terms: Terms<T>,
+        sums: &mut [Self::Register],
+    ) -> bool;
+}
+
+/// Vectors `V` at the SIMD level `S`.
+#[derive(Clone, Copy)]
+pub struct Portable<S, V>(S, PhantomData<V>);
+
+impl<S, V> Portable<S, V> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Portable(simd, PhantomData)
+    }
+}
+
+impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Unit<T> for Portable<S, V> {
+    type Register = V;
+    const LANES: usize = V::LEN;
+
+    #[inline(always)]
+    fn splat(self, value: T) -> V {
+        V::splat(self.0, value)
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[T]) -> V {
+        match values.len() == V::LEN {
+            true => V::from_slice(self.0, values),
+            false => Vector::from_partial(values, self.splat(T::default())),
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, register: V, values: &mut [T]) {
+        match values.len() == V::LEN {
+            true => register.store_slice(values),
+            false => register.store_partial(values),
+        }
+    }
+
+    #[inline(always)]
+    fn mul(self, x: V, y: V) -> V {
+        x * y
+    }
+
+    #[inline(always)]
+    fn mul_add(self, x: V, y: V, z: V) -> V {
+        x.mul_add(y, z)
+    }
+
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    unsafe fn sum_full_tile<const PACKS: bool>(self, terms: Terms<T>, sums: &mut [V]) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if sums.len() == 12 && S::f32s::LEN == 8 && size_of::<V>() == 32 {
+            // SAFETY: only AVX2 has eight lanes, and the caller vouches for the terms.
+            let bits = unsafe { super::assembly::avx2::<T, PACKS>(terms) };
+            for (sum, &bits) in sums.iter_mut().zip(bits.as_flattened()) {
+                *sum = self.load(bytemuck::cast_slice(&bytemuck::cast::<_, [u64; 4]>(bits)));
+            }
+            return true;
+        }
+        false
+    }
+}
