@@ -7,8 +7,8 @@ use blas_src as _;
 use cblas_sys::{CBLAS_LAYOUT::CblasColMajor, CBLAS_TRANSPOSE, CBLAS_TRANSPOSE::*};
 
 use super::{
+    blas_layout::{BlasLayout, Line},
     cpu::Cpu,
-    storing::{Line, Storing},
 };
 use crate::{
     base::{DType, Result},
@@ -56,7 +56,7 @@ struct Product {
     size: [i32; 3],
     /// Whether this is `cᵀ = bᵀ aᵀ`, as it is for a row-major output.
     is_swapped: bool,
-    storings: [Storing; 3],
+    layouts: [BlasLayout; 3],
 }
 
 impl Product {
@@ -74,11 +74,11 @@ impl Product {
         let turned = |[down, across]: [Line; 2]| [across, down];
         let arranged = |is_swapped, [left, right, c]: [[Line; 2]; 3]| {
             let extent = |line: Line| i32::try_from(line.0).ok();
-            let stored = Storing::of(c).filter(|c| !c.is_transposed)?;
+            let stored = BlasLayout::of(c).filter(|c| !c.is_transposed)?;
             Some(Product {
                 size: [extent(c[0])?, extent(c[1])?, extent(left[1])?],
                 is_swapped,
-                storings: [Storing::of(left)?, Storing::of(right)?, stored],
+                layouts: [BlasLayout::of(left)?, BlasLayout::of(right)?, stored],
             })
         };
         let swapped = || arranged(true, [b, a, c].map(turned));
@@ -107,10 +107,10 @@ macro_rules! multiply {
         impl Product {
             /// `call` is the one that this was made from.
             fn $name(&self, call: &Matmul) {
-                let Product { size: [m, n, k], storings: [left, right, c], .. } = *self;
+                let Product { size: [m, n, k], layouts: [left, right, c], .. } = *self;
                 let (alpha, beta) = (call.alpha as $T, call.beta as $T);
                 for [x, y, to] in self.starts::<$T>(call) {
-                    // SAFETY: each storing reaches just the elements that its operand's strides do,
+                    // SAFETY: each layout reaches just the elements that its operand's strides do,
                     // and the output has no other user.
                     unsafe {
                         if n == 1 {
@@ -138,8 +138,8 @@ multiply! {
     multiply_f64: f64, cblas_dgemm, cblas_dgemv;
 }
 
-fn operation(storing: Storing) -> CBLAS_TRANSPOSE {
-    if storing.is_transposed { CblasTrans } else { CblasNoTrans }
+fn operation(layout: BlasLayout) -> CBLAS_TRANSPOSE {
+    if layout.is_transposed { CblasTrans } else { CblasNoTrans }
 }
 
 fn last_two_axes(operand: &Input) -> [Line; 2] {

@@ -98,4 +98,5 @@ macro_rules! ensure {
     };
 }
 
-pub(crate) use {ensure, error};
+pub(crate) use ensure;
+pub(crate) use error;

@@ -13,7 +13,7 @@ use crate::{
 
 impl<S: Deref<Target = Storage>> Origin<S> {
     #[inline(always)]
-    fn start_at_hand<T: Element>(&self, dtype: DType, layout: &Layout) -> Option<NonNull<T>> {
+    fn dense_host_start<T: Element>(&self, dtype: DType, layout: &Layout) -> Option<NonNull<T>> {
         let buffer = match self {
             _ if dtype != T::DTYPE || !layout.is_dense() => return None,
             Origin::Stored(storage) => storage.current_host()?,
@@ -37,8 +37,8 @@ impl<'a> View<'a> {
 
     /// The elements, if they are `T`s that the host holds now, row-major and without gaps.
     #[inline(always)]
-    pub(crate) fn at_hand<T: Element>(&self) -> Option<&[T]> {
-        let start = self.origin.start_at_hand::<T>(self.dtype, &self.layout)?;
+    pub(crate) fn host_slice<T: Element>(&self) -> Option<&[T]> {
+        let start = self.origin.dense_host_start::<T>(self.dtype, &self.layout)?;
         // SAFETY: a dense layout reaches exactly these elements, which `self` borrows.
         Some(unsafe { slice::from_raw_parts(start.as_ptr(), self.layout.len()) })
     }
@@ -152,10 +152,10 @@ impl<'a> ViewMut<'a> {
         Ok(())
     }
 
-    /// As [`View::at_hand`]. The other copies become stale.
+    /// As [`View::host_slice`]. The other copies become stale.
     #[inline(always)]
-    pub(crate) fn at_hand<T: Element>(&mut self) -> Option<&mut [T]> {
-        let start = self.origin.start_at_hand::<T>(self.dtype, &self.layout)?;
+    pub(crate) fn host_slice<T: Element>(&mut self) -> Option<&mut [T]> {
+        let start = self.origin.dense_host_start::<T>(self.dtype, &self.layout)?;
         if let Origin::Stored(storage) = &mut self.origin {
             storage.commit(None);
         }

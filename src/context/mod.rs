@@ -9,14 +9,14 @@ mod session;
 mod slot;
 mod stats;
 
+use std::fmt;
+
 pub use builder::ContextBuilder;
 pub use device::Device;
 pub use registry::{open, register};
 pub(crate) use session::Session;
 pub(crate) use slot::with_session;
 pub use stats::Stats;
-
-use std::fmt;
 
 use crate::base::Result;
 

@@ -52,10 +52,10 @@ impl Formula<'_> {
         }
         let mut inputs = [&[][..]; 2];
         for (input, view) in inputs.iter_mut().zip(views) {
-            *input = view.at_hand::<T>().filter(|_| view.shape() == output.shape())?;
+            *input = view.host_slice::<T>().filter(|_| view.shape() == output.shape())?;
         }
         let Formula(op, args, scalars) = *self;
-        let mut step = ShortStep { op, args, scalars, inputs, output: output.at_hand()? };
+        let mut step = ShortStep { op, args, scalars, inputs, output: output.host_slice()? };
         session.launch_short().map(|way| way.run(&mut step))
     }
 

@@ -1,7 +1,7 @@
 //! The hand-off between a caller and its helpers, under each order of events that loom can make.
 #![cfg(target_arch = "x86_64")]
 
-#[path = "../../src/backends/cpu/crew/board.rs"]
+#[path = "../../src/backends/cpu/threads/workers/board.rs"]
 mod board;
 
 use std::{
@@ -10,7 +10,11 @@ use std::{
 };
 
 use board::Board;
-use loom::{hint, sync::Arc, sync::atomic, thread};
+use loom::{
+    hint,
+    sync::{Arc, atomic},
+    thread,
+};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap()

@@ -1,35 +1,25 @@
 //! The tuned table: SIMD chosen at run time, and threads.
 //!
 //! Every kernel has the same outline. It regroups its operands' axes into a stack of matrices
-//! (`arrange`), cuts the output into blocks that threads share (`blocks`), and brings whatever is
-//! strided or narrow into dense scratch (`convert`).
+//! (`memory`), cuts the output into blocks that threads share (`threads`), and brings whatever is
+//! strided or narrow into dense scratch.
 
-mod arrange;
-mod blocks;
-mod caches;
-mod constants;
-mod convert;
-mod crew;
 mod eval;
-mod grid;
 mod index;
 mod math;
 mod matmul;
-mod radix;
+mod memory;
 mod random;
 mod reduce;
-mod resolved;
 mod rows;
-mod scratch;
 mod simd;
 mod sort;
-mod transpose;
-mod widen;
+mod threads;
 
 use std::sync::Arc;
 
-use crew::Crew;
 use simd::Isa;
+use threads::Workers;
 
 use crate::{
     base::Result,
@@ -43,14 +33,14 @@ use crate::{
 pub(crate) struct Cpu {
     isa: Isa,
     threads: usize,
-    crew: Arc<Crew>,
+    workers: Arc<Workers>,
     cache: Arc<Cache>,
 }
 
 impl Cpu {
     pub fn open(setup: &Setup) -> Result<Cpu> {
         let (threads, cache) = (setup.threads(), setup.cache.clone());
-        Ok(Cpu { isa: Isa::from_environment()?, threads, crew: Arc::default(), cache })
+        Ok(Cpu { isa: Isa::from_environment()?, threads, workers: Arc::default(), cache })
     }
 }
 

@@ -3,14 +3,14 @@
 use std::{any::Any, sync::Arc};
 
 use crate::{
-    backends::storing::Storing,
+    backends::blas_layout::BlasLayout,
     base::{DType, Result, error},
 };
 
 /// The threads in a group, for every kernel.
 pub const THREADS: usize = 256;
 
-pub struct Facts {
+pub struct DeviceProperties {
     pub name: String,
     /// In bytes.
     pub memory: usize,
@@ -26,7 +26,7 @@ pub type Object = dyn Any + Send + Sync;
 
 /// One device.
 pub trait Driver: Send + Sync {
-    fn facts(&self) -> &Facts;
+    fn properties(&self) -> &DeviceProperties;
 
     /// At least one byte, with any contents. Exhausted memory is an `OutOfMemory` error.
     fn allocate(&self, bytes: usize) -> Result<Box<Object>>;
@@ -84,7 +84,7 @@ pub struct Matrix<'a> {
     pub memory: &'a Object,
     pub dtype: DType,
     pub offset: usize,
-    pub storing: Storing,
+    pub layout: BlasLayout,
     pub batch_stride: i64,
 }
 

@@ -38,7 +38,7 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
             .program(code, 0)
             .quads()
             .variant("MAX_TURNS", MAX_TURNS as u64)
-            .form("TURNS", turns as u64)
+            .constant("TURNS", turns as u64)
             .run_threads(gpu, quads.div_ceil(turns));
     };
     let rows = outer.0.remove(rows);
@@ -46,7 +46,7 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
     let squares = outer.count() * height.div_ceil(SIDE) * width.div_ceil(SIDE);
     Launch::new(&TRANSPOSE, operands, &[outer, rows.into(), columns.into()])
         .program(code, 1 << crossing)
-        .form("CROSSING", crossing as u64)
+        .constant("CROSSING", crossing as u64)
         .count("ROWS", height)
         .count("COLUMNS", width)
         .run(gpu, squares)

@@ -19,7 +19,7 @@ pub fn gather(gpu: &Gpu, Gather { bounds, index, source, output }: Gather) -> Re
         Operand::of(&index)?,
     ];
     Launch::new(&GATHER, &operands, &by_rows(&operands, output.shape(), index.len()))
-        .form("BOUNDS", bounds as u64)
+        .constant("BOUNDS", bounds as u64)
         .count("ROWS", source.shape()[0])
         .count("WIDTH", output.len() / index.len())
         .count("ITEMS", output.len())
@@ -38,8 +38,8 @@ pub fn scatter(gpu: &Gpu, call: Scatter) -> Result<()> {
     operands.push(moves.operand());
     operands.extend(source_index.as_ref().map(Operand::of).transpose()?);
     Launch::new(&SCATTER, &operands, &by_rows(&operands, output.shape(), index.len()))
-        .form("ACCUMULATES", accumulate)
-        .form("BOUNDS", bounds as u64)
+        .constant("ACCUMULATES", accumulate)
+        .constant("BOUNDS", bounds as u64)
         .count("SOURCE_ROWS", source.shape()[0])
         .count("WIDTH", width)
         .count("MOVES", index.len())

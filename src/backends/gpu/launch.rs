@@ -27,7 +27,7 @@ pub enum Binding {
     /// When any kernel is compiled.
     Variant,
     /// When a specialised kernel is compiled. A general one reads it at run time.
-    Form,
+    Constant,
     Value,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Launch<'a> {
     /// The kernel itself loads the operands of `unread`.
     pub fn program(&mut self, code: &'a Code, unread: u64) -> &mut Self {
         self.code = Some(code);
-        self.form("STEPS", code.steps.len() as u64).form("READS", code.reads & !unread)
+        self.constant("STEPS", code.steps.len() as u64).constant("READS", code.reads & !unread)
     }
 
     /// The settings of `source/quads.cl`.
@@ -92,7 +92,7 @@ impl<'a> Launch<'a> {
             .map(|(index, _)| 1u64 << index)
             .sum::<u64>();
         let quads = self.sets[1].count() * columns.extent.div_ceil(4);
-        self.form("VECTORS", vectors).form("IS_RAGGED", !columns.extent.is_multiple_of(4));
+        self.constant("VECTORS", vectors).constant("IS_RAGGED", !columns.extent.is_multiple_of(4));
         self.count("COLUMNS", columns.extent).count("QUADS", quads)
     }
 
@@ -101,8 +101,8 @@ impl<'a> Launch<'a> {
         self
     }
 
-    pub fn form(&mut self, name: &'static str, value: impl Into<u64>) -> &mut Self {
-        self.settings.push((name, Binding::Form, value.into()));
+    pub fn constant(&mut self, name: &'static str, value: impl Into<u64>) -> &mut Self {
+        self.settings.push((name, Binding::Constant, value.into()));
         self
     }
 
@@ -121,14 +121,14 @@ impl<'a> Launch<'a> {
 
     pub fn run(&mut self, gpu: &Gpu, groups: usize) -> Result<()> {
         refuse_after_fork()?;
-        let (queue, facts) = (&*gpu.queue, gpu.queue.hardware.driver.facts());
+        let (queue, properties) = (&*gpu.queue, gpu.queue.hardware.driver.properties());
         let uses_f64 = self.code.is_some_and(|code| code.uses_f64)
             || self.operands.iter().any(|it| it.dtype == DType::F64);
         ensure!(
-            facts.has_f64 || !uses_f64,
+            properties.has_f64 || !uses_f64,
             Unsupported,
             "{} has no f64: use f32, or another device",
-            facts.name
+            properties.name
         );
         let too_many =
             |_| error!(Unsupported, "{groups} groups of threads are more than one launch takes");
@@ -199,7 +199,7 @@ impl<'a> Launch<'a> {
             ("SCALARS_AT", scalars_at),
             ("STEPS_AT", steps_at),
         ];
-        self.settings.extend(own.map(|(name, value)| (name, Binding::Form, value)));
+        self.settings.extend(own.map(|(name, value)| (name, Binding::Constant, value)));
         words.iter_mut().zip(&self.settings).for_each(|(word, setting)| *word = setting.2);
         words
     }

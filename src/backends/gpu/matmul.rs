@@ -12,7 +12,7 @@ use super::{
     reduce::Fold,
 };
 use crate::{
-    backends::storing::Storing,
+    backends::blas_layout::BlasLayout,
     base::{DType, Dims, Reducer, Result, Scalar},
     kernels::{Arg, Matmul, Op, Step},
 };
@@ -49,7 +49,7 @@ pub fn matmul(gpu: &Gpu, call: Matmul) -> Result<()> {
     }
     let [m, n, k] = product.size();
     let is_thin = k > 0 && (m.min(n) == 1 || k > SIDE * call.output.len());
-    if !is_thin && (k == 0 || !gpu.queue.hardware.driver.facts().has_blas) {
+    if !is_thin && (k == 0 || !gpu.queue.hardware.driver.properties().has_blas) {
         return product.by_squares(&finish(PRODUCT)?, &operands);
     }
 
@@ -99,8 +99,8 @@ impl<'a> Product<'a> {
         Launch::new(&MATMUL, &operands, &[batch, rows.into(), columns.into(), terms.into()])
             .real(self.factors[0].dtype)
             .program(code, 1 << PRODUCT)
-            .form("A_ALONG_TERMS", along_terms[0])
-            .form("B_ALONG_TERMS", along_terms[1])
+            .constant("A_ALONG_TERMS", along_terms[0])
+            .constant("B_ALONG_TERMS", along_terms[1])
             .count("ROWS", m)
             .count("COLUMNS", n)
             .count("TERMS", k)
@@ -123,7 +123,7 @@ impl<'a> Product<'a> {
     /// Whether the vendor's library has done it.
     fn by_vendor(&self, c: &Operand<'a>, alpha: f64, beta: f64) -> Result<bool> {
         let queue = &self.gpu.queue;
-        if !queue.hardware.driver.facts().has_blas || self.size()[2] == 0 {
+        if !queue.hardware.driver.properties().has_blas || self.size()[2] == 0 {
             return Ok(false);
         }
         let operands = [&self.factors[0], &self.factors[1], c].map(Operand::clone);
@@ -140,12 +140,12 @@ impl<'a> Product<'a> {
                 memory: memories[index],
                 dtype: operands[index].dtype,
                 offset: operands[index].offset,
-                storing: Storing::of(axes)?,
+                layout: BlasLayout::of(axes)?,
                 batch_stride: Some(planes.strides[index] as i64).filter(|&stride| stride >= 0)?,
             })
         };
         let gemm = |[left, right]: [usize; 2], rows: &Axis, columns: &Axis| {
-            let c = matrix(2, rows, columns).filter(|c| !c.storing.is_transposed)?;
+            let c = matrix(2, rows, columns).filter(|c| !c.layout.is_transposed)?;
             let extent = |axis: &Axis| i32::try_from(axis.extent).ok();
             Some(Gemm {
                 size: [extent(rows)?, extent(columns)?, extent(&terms)?],

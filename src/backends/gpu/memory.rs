@@ -44,7 +44,7 @@ struct Users {
 
 impl Queue {
     pub fn new(hardware: Arc<Hardware>, setup: &Setup) -> Result<Arc<Queue>> {
-        setup.cache.allow(hardware.driver.facts().memory / 4);
+        setup.cache.allow(hardware.driver.properties().memory / 4);
         Ok(Arc::new(Queue {
             stream: hardware.driver.stream()?,
             hardware,

@@ -81,8 +81,8 @@ impl Gpu {
 
 impl Kernels for Gpu {
     fn describe(&self) -> String {
-        let facts = self.queue.hardware.driver.facts();
-        format!("{}, {:.1} GiB", facts.name, facts.memory as f64 / f64::from(1 << 30))
+        let properties = self.queue.hardware.driver.properties();
+        format!("{}, {:.1} GiB", properties.name, properties.memory as f64 / f64::from(1 << 30))
     }
 
     fn memory(&self) -> Option<Arc<dyn Memory>> {

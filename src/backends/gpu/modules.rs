@@ -1,7 +1,7 @@
 //! The compiled kernels of one device.
 //!
 //! Compiling takes longer than thousands of small launches. So each kernel has a general module,
-//! which reads dtypes, ranks and the program as data. A form that has done enough work gets a
+//! which reads dtypes, ranks and the program as data. A specialisation that has done enough work gets a
 //! module of its own, from the same source with those as constants. Both give the same bits.
 
 use std::{
@@ -19,19 +19,19 @@ use super::{
 };
 use crate::base::{DType, Result, error, lock};
 
-const MAX_FORMS: usize = 1024;
+const MAX_SPECIALISATIONS: usize = 1024;
 /// What a launch counts for by itself, in elements.
 const LAUNCH_WORK: usize = 1 << 16;
 const WORK_TO_SPECIALISE: usize = 256 * LAUNCH_WORK;
 
 pub struct Modules {
     work_to_specialise: Option<usize>,
-    forms: Mutex<Forms>,
+    specialisations: Mutex<Specialisations>,
 }
 
 #[derive(Default)]
-struct Forms {
-    known: HashMap<Key, Form>,
+struct Specialisations {
+    known: HashMap<Key, Specialisation>,
     clock: u64,
 }
 
@@ -39,7 +39,7 @@ struct Forms {
 struct Key(&'static str, DType, Signature, SmallVec<[u64; 32]>);
 
 #[derive(Default)]
-struct Form {
+struct Specialisation {
     work: usize,
     last_use: u64,
     /// Has a lock of its own, so that compiling holds up no other kernel.
@@ -66,7 +66,7 @@ impl Modules {
                     ));
                 }
             };
-        Ok(Modules { work_to_specialise, forms: Mutex::default() })
+        Ok(Modules { work_to_specialise, specialisations: Mutex::default() })
     }
 
     /// The module for a launch of so many words, which does so much work.
@@ -92,28 +92,30 @@ impl Modules {
         let mut slot = lock(&slot);
         let kernel = match &*slot {
             Some(kernel) => kernel,
-            None => {
-                slot.insert(driver.compile(&source::assemble(driver.facts(), launch, signature))?)
-            }
+            None => slot.insert(driver.compile(&source::assemble(
+                driver.properties(),
+                launch,
+                signature,
+            ))?),
         };
         Ok(Module { kernel: kernel.clone(), signature })
     }
 
-    /// Counts work for a form, and returns its total and the place for its kernel.
+    /// Counts work for a specialisation, and returns its total and the place for its kernel.
     fn visit(&self, key: Key, work: usize) -> (usize, Arc<Mutex<Option<Arc<Object>>>>) {
         // Unloading a kernel waits for the device, so these are dropped after the lock.
         let mut evicted = Vec::new();
-        let Forms { known, clock } = &mut *lock(&self.forms);
-        if known.len() >= MAX_FORMS {
-            let mut uses: Vec<u64> = known.values().map(|form| form.last_use).collect();
-            let oldest_kept = *uses.select_nth_unstable(MAX_FORMS / 4).1;
-            evicted.extend(known.extract_if(|_, form| form.last_use < oldest_kept));
+        let Specialisations { known, clock } = &mut *lock(&self.specialisations);
+        if known.len() >= MAX_SPECIALISATIONS {
+            let mut uses: Vec<u64> = known.values().map(|entry| entry.last_use).collect();
+            let oldest_kept = *uses.select_nth_unstable(MAX_SPECIALISATIONS / 4).1;
+            evicted.extend(known.extract_if(|_, entry| entry.last_use < oldest_kept));
         }
         *clock += 1;
-        let form = known.entry(key).or_default();
-        (form.work, form.last_use) =
-            (form.work.saturating_add(work).saturating_add(LAUNCH_WORK), *clock);
-        (form.work, form.kernel.clone())
+        let entry = known.entry(key).or_default();
+        (entry.work, entry.last_use) =
+            (entry.work.saturating_add(work).saturating_add(LAUNCH_WORK), *clock);
+        (entry.work, entry.kernel.clone())
     }
 }
 

@@ -22,7 +22,7 @@ use opencl3::{
 
 use super::{
     Gpu,
-    driver::{Driver, Facts, Object, Stream, THREADS, own},
+    driver::{DeviceProperties, Driver, Object, Stream, THREADS, own},
     refuse_after_fork,
 };
 use crate::{
@@ -91,7 +91,7 @@ pub(super) fn connect(ordinal: usize) -> Result<Box<dyn Driver>> {
     let rounds_correctly =
         device.single_fp_config().map_err(failed)? & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
     Ok(Box::new(OpenCl {
-        facts: Facts {
+        properties: DeviceProperties {
             name,
             memory: device.global_mem_size().map_err(failed)?.try_into().unwrap_or(usize::MAX),
             has_f64: device.double_fp_config().is_ok_and(|config| config != 0),
@@ -116,7 +116,7 @@ fn failed(error: ClError) -> Error {
 }
 
 struct OpenCl {
-    facts: Facts,
+    properties: DeviceProperties,
     context: Context,
     options: &'static str,
 }
@@ -125,8 +125,8 @@ struct OpenCl {
 type SharedKernel = Mutex<Kernel>;
 
 impl Driver for OpenCl {
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<Object>> {

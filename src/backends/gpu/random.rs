@@ -33,7 +33,7 @@ pub fn random(gpu: &Gpu, Random { distribution, seed, position, output }: Random
         let operands = [output];
         let sets = [Axes::of(&operands, shape, 0..shape.len())];
         let mut launch = Launch::new(&RANDOM, &operands, &sets);
-        launch.real(dtype).form("DISTRIBUTION", kind as u64).form("DRAWS", draws as u64);
+        launch.real(dtype).constant("DISTRIBUTION", kind as u64).constant("DRAWS", draws as u64);
         for (name, value) in ["FIRST", "SECOND", "THIRD", "FOURTH"].into_iter().zip(parameters) {
             launch.value(name, value);
         }

@@ -76,9 +76,9 @@ impl Fold {
         let launch = |operands: &[Operand], sets: &[Axes]| {
             teams
                 .set(Launch::new(&REDUCE, operands, sets).program(code, 0).quads())
-                .form("REDUCER", self.reducer as u64)
-                .form("FOLDED", self.dtype as u64)
-                .form("JOINS_SEGMENTS", self.joined.is_some())
+                .constant("REDUCER", self.reducer as u64)
+                .constant("FOLDED", self.dtype as u64)
+                .constant("JOINS_SEGMENTS", self.joined.is_some())
                 .value("IDENTITY", self.identity())
                 .value("DIVISOR", code::value(Scalar::UInt(count as u64), self.dtype))
                 .count("SEGMENTS", segments)

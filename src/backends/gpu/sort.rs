@@ -84,8 +84,8 @@ impl<'a> Entries<'a> {
         };
         let operands = [self.operand(), Operand::of(source)?];
         Launch::new(&KEYS, &operands, &rows_of(source, &operands))
-            .form("KEEPS_ORDER", self.is_sorted)
-            .form("BOUNDS", bounds as u64)
+            .constant("KEEPS_ORDER", self.is_sorted)
+            .constant("BOUNDS", bounds as u64)
             .value("FLIP", flip)
             .count("ROWS", rows)
             .count("LENGTH", self.len)
@@ -104,7 +104,7 @@ impl<'a> Entries<'a> {
                 &[&*spare, &*current].map(|buffer| Operand::dense(buffer, DType::U64, &[])),
                 &[],
             )
-            .form("IS_FIRST", run == FIRST_RUN)
+            .constant("IS_FIRST", run == FIRST_RUN)
             .count("RUN", run)
             .count("LENGTH", self.len)
             .count("ITEMS", count)

@@ -5,7 +5,7 @@ use std::fmt::{Debug, Write};
 use super::{
     catalogue::text,
     code::{FIRST_RESULT, MAX_STEPS, PRODUCT},
-    driver::{Facts, THREADS},
+    driver::{DeviceProperties, THREADS},
     launch::{Binding, COUNTER, Launch, MAX_BUFFERS, MAX_WORDS},
 };
 use crate::{
@@ -64,22 +64,22 @@ impl Signature {
     }
 
     pub fn compiles_in(self, binding: Binding) -> bool {
-        binding <= if self.is_specialised { Binding::Form } else { Binding::Variant }
+        binding <= if self.is_specialised { Binding::Constant } else { Binding::Variant }
     }
 }
 
-pub fn assemble(facts: &Facts, launch: &Launch, signature: Signature) -> String {
+pub fn assemble(properties: &DeviceProperties, launch: &Launch, signature: Signature) -> String {
     let mut source = Source::default();
-    source.define("HAS_F64", u8::from(facts.has_f64));
+    source.define("HAS_F64", u8::from(properties.has_f64));
     source.define_constants();
     source.define_launch(launch, signature);
-    source.0 += facts.prelude;
+    source.0 += properties.prelude;
     source.0 += text!("values");
     // The launch's own type comes last, and so stays defined.
     let mut reals = [(DType::F32, "float", "x##f"), (DType::F64, "double", "x")];
     reals.sort_by_key(|real| real.0 == launch.real);
     for (dtype, name, constant) in
-        reals.into_iter().filter(|real| facts.has_f64 || real.0 == DType::F32)
+        reals.into_iter().filter(|real| properties.has_f64 || real.0 == DType::F32)
     {
         source.0 += "#undef real\n#undef R\n#undef C\n";
         source.define("real", name);

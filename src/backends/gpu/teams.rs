@@ -28,6 +28,9 @@ impl Teams {
     }
 
     pub fn set<'l, 'a>(&self, launch: &'l mut Launch<'a>) -> &'l mut Launch<'a> {
-        launch.form("SPAN", self.span as u64).form("ALONG", self.along).count("ITEMS", self.items)
+        launch
+            .constant("SPAN", self.span as u64)
+            .constant("ALONG", self.along)
+            .count("ITEMS", self.items)
     }
 }

@@ -3,10 +3,10 @@
 use super::{driver::*, *};
 use crate::*;
 
-struct WithoutF64(Box<dyn Driver>, Facts);
+struct WithoutF64(Box<dyn Driver>, DeviceProperties);
 
 impl Driver for WithoutF64 {
-    fn facts(&self) -> &Facts {
+    fn properties(&self) -> &DeviceProperties {
         &self.1
     }
 
@@ -33,8 +33,9 @@ fn without_f64_only_f64_is_refused() -> Result<()> {
     }
     let connect = |ordinal| -> Result<Box<dyn Driver>> {
         let driver = opencl::connect(ordinal)?;
-        let facts = Facts { name: "This one".into(), has_f64: false, ..*driver.facts() };
-        Ok(Box::new(WithoutF64(driver, facts)))
+        let properties =
+            DeviceProperties { name: "This one".into(), has_f64: false, ..*driver.properties() };
+        Ok(Box::new(WithoutF64(driver, properties)))
     };
     let device = kernels::register("narrow", move |setup| Gpu::open("narrow", setup, connect))?;
     let (mut narrow, mut wide) = (Blob::full([2], 3f32)?, Blob::full([2], 3f64)?);

@@ -5,12 +5,12 @@ use half::{bf16, f16};
 
 use super::{
     lane_ops::lanes,
-    stream::{GROUP, Kernel},
+    stream::{Kernel, PACKET},
 };
 use crate::{
     backends::cpu::{
+        memory::{narrow_f16, round_to_bf16, widen_f16},
         simd::vectorize,
-        widen::{narrow_f16, round_to_bf16, widen_f16},
     },
     base::{DType, Element},
 };
@@ -19,8 +19,8 @@ pub fn kernel(lane: DType, target: DType) -> Kernel {
     match (lane, target) {
         (DType::F32, DType::BF16) => lanes!(f32, |x| round_to_bf16(x)),
         (DType::F32, DType::F16) => |isa, stream| {
-            stream.map_groups(|group| {
-                let (mut values, mut rounded) = (group.arg::<f32>(0), [f16::ZERO; GROUP]);
+            stream.map_packets(|packet| {
+                let (mut values, mut rounded) = (packet.arg::<f32>(0), [f16::ZERO; PACKET]);
                 narrow_f16(isa, &values, &mut rounded);
                 widen_f16(isa, &rounded, &mut values);
                 values

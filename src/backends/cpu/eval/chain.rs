@@ -7,7 +7,7 @@
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
-use super::stream::{Cursor, GROUP, array};
+use super::stream::{Cursor, PACKET, array};
 use crate::{
     backends::cpu::{
         math,
@@ -124,7 +124,7 @@ unsafe fn run_on<T: Real>(
     links: &[Link],
     cursors: &[Cursor],
     result: &Cursor,
-    [rows, groups]: [usize; 2],
+    [rows, packets]: [usize; 2],
 ) {
     // Looked up once, since each link would otherwise wait for a chain of loads.
     let mut bound = SmallVec::<[Bound; 16]>::new();
@@ -138,7 +138,7 @@ unsafe fn run_on<T: Real>(
     }
     let (bound, mut result) = (&mut bound[..], *result);
     vectorize!(isa, simd => for _ in 0..rows {
-        let (lanes, len) = (lanes::<_, T>(simd), groups * GROUP);
+        let (lanes, len) = (lanes::<_, T>(simd), packets * PACKET);
         let mut at = 0;
         // SAFETY: each run of vectors lies within the row.
         unsafe {
@@ -185,7 +185,7 @@ unsafe fn follow<S: Simd, T: Real, const N: usize>(
         ($x:ident $(, $operand:ident)* => $value:expr) => { each!(@bind [$($operand)*] [] $x => $value) };
         (@bind [$next:ident $($later:ident)*] [$($bound:tt)*] $x:ident => $value:expr) => {{
             let first = $next.start.cast::<T>();
-            if $next.group_step == 0 {
+            if $next.packet_step == 0 {
                 // SAFETY: the caller vouches for the first lane of the row.
                 let repeated = SimdBase::splat(simd, unsafe { *first });
                 each!(@bind [$($later)*] [$($bound)* $next = |_| repeated;] $x => $value)

@@ -8,10 +8,13 @@ use super::{
     cast,
     chain::Link,
     float_ops, lane_ops,
-    stream::{GROUP, Kernel},
+    stream::{Kernel, PACKET},
 };
 use crate::{
-    backends::cpu::{grid::with_width, simd::Isa, widen::lane},
+    backends::cpu::{
+        memory::{lane, with_width},
+        simd::Isa,
+    },
     base::{Convert, DType, Scalar, with_element},
     kernels::{Arg, Op, Program, Step},
 };
@@ -69,10 +72,10 @@ impl Constant {
         Constant { bits, width: dtype.size() }
     }
 
-    /// Enough for a group of any lane.
+    /// Enough for a packet of any lane.
     #[inline]
-    pub fn group(self) -> [u64; GROUP] {
-        [self.bits; GROUP]
+    pub fn packet(self) -> [u64; PACKET] {
+        [self.bits; PACKET]
     }
 }
 

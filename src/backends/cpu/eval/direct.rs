@@ -4,15 +4,17 @@
 use std::mem::MaybeUninit;
 
 use super::{
-    compile::{self, Constant},
+    compile::{
+        Constant, {self},
+    },
     float_ops, lane_ops,
-    stream::{Cursor, GROUP, Kernel, Stream},
+    stream::{Cursor, Kernel, PACKET, Stream},
 };
 use crate::{
     backends::cpu::{
         math::{Pow, Trig},
+        memory::lane,
         simd::Isa,
-        widen::lane,
     },
     kernels::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
 };
@@ -21,7 +23,7 @@ use crate::{
 #[inline]
 pub fn run(isa: Isa, program: &Program, output: &mut Output) -> bool {
     let ([step], Some(target)) = (program.steps, cursor_over(output)) else { return false };
-    let mut constants = [const { MaybeUninit::<[u64; GROUP]>::uninit() }; 4];
+    let mut constants = [const { MaybeUninit::<[u64; PACKET]>::uninit() }; 4];
     let mut cursors = [Cursor::UNSET; 4];
     for (position, &arg) in step.args().iter().enumerate() {
         cursors[position] = match arg {
@@ -31,8 +33,8 @@ pub fn run(isa: Isa, program: &Program, output: &mut Output) -> bool {
             },
             Arg::Scalar(index) => {
                 let constant = Constant::new(program.scalars[usize::from(index)], step, position);
-                let group = constants[position].write(constant.group());
-                Cursor::new(group.as_mut_ptr().cast(), constant.width, 0, false)
+                let packet = constants[position].write(constant.packet());
+                Cursor::new(packet.as_mut_ptr().cast(), constant.width, 0, false)
             }
             _ => target,
         };
@@ -52,7 +54,7 @@ impl<T: Pow + Trig> ShortWayFor<T> for Isa {
         };
         let (len, target) = (output.len(), cursor(output.as_mut_ptr(), true));
         // Each is made where it stays: a copy would wait for the stores of its narrow fields.
-        let mut constants = [const { MaybeUninit::<[T; GROUP]>::uninit() }; 4];
+        let mut constants = [const { MaybeUninit::<[T; PACKET]>::uninit() }; 4];
         let mut own = [const { MaybeUninit::<Cursor>::uninit() }; 4];
         let mut cursors = [&Cursor::UNSET; 4];
         let places = cursors.iter_mut().zip(&mut own).zip(&mut constants);
@@ -63,8 +65,8 @@ impl<T: Pow + Trig> ShortWayFor<T> for Isa {
                     own.write(cursor(input.as_ptr(), true))
                 }
                 Arg::Scalar(index) => {
-                    let group = constant.write([T::of(scalars[usize::from(index)]); GROUP]);
-                    own.write(cursor(group.as_ptr(), false))
+                    let packet = constant.write([T::of(scalars[usize::from(index)]); PACKET]);
+                    own.write(cursor(packet.as_ptr(), false))
                 }
                 _ => &target,
             };
@@ -83,8 +85,8 @@ impl<T: Pow + Trig> ShortWayFor<T> for Isa {
 unsafe fn run_kernel(isa: Isa, kernel: Kernel, args: [&Cursor; 4], target: &Cursor, len: usize) {
     // SAFETY: the caller vouches for the cursors.
     unsafe {
-        kernel(isa, &Stream::new(args, target, [1, len / GROUP]));
-        if !len.is_multiple_of(GROUP) {
+        kernel(isa, &Stream::new(args, target, [1, len / PACKET]));
+        if !len.is_multiple_of(PACKET) {
             run_on_rest(isa, kernel, args.map(|arg| *arg), *target, len);
         }
     }
@@ -98,7 +100,7 @@ fn cursor_over(operand: &Input) -> Option<Cursor> {
     Some(Cursor::new(first, dtype.size(), 0, true))
 }
 
-/// Takes the lanes after the last whole group through groups of their own.
+/// Takes the lanes after the last whole packet through packets of their own.
 ///
 /// # Safety
 ///
@@ -107,15 +109,17 @@ fn cursor_over(operand: &Input) -> Option<Cursor> {
 unsafe fn run_on_rest(isa: Isa, kernel: Kernel, mut args: [Cursor; 4], target: Cursor, len: usize) {
     let rest = |cursor: Cursor| {
         let width = usize::from(cursor.width);
-        (cursor.start.wrapping_add((len - len % GROUP) * width), len % GROUP * width)
+        (cursor.start.wrapping_add((len - len % PACKET) * width), len % PACKET * width)
     };
-    let [mut result, mut groups @ ..] = [[0u64; GROUP]; 5];
+    let [mut result, mut packets @ ..] = [[0u64; PACKET]; 5];
     let result = Cursor { start: result.as_mut_ptr().cast(), ..target };
-    // SAFETY: the caller vouches for the lanes, and a group here has room for the widest.
+    // SAFETY: the caller vouches for the lanes, and a packet here has room for the widest.
     unsafe {
-        for (arg, group) in args.iter_mut().zip(&mut groups).filter(|(arg, _)| arg.group_step > 0) {
+        for (arg, packet) in
+            args.iter_mut().zip(&mut packets).filter(|(arg, _)| arg.packet_step > 0)
+        {
             let (from, bytes) = rest(*arg);
-            arg.start = group.as_mut_ptr().cast();
+            arg.start = packet.as_mut_ptr().cast();
             arg.start.copy_from_nonoverlapping(from, bytes);
         }
         kernel(isa, &Stream::new(args.each_ref(), &result, [1, 1]));

@@ -2,10 +2,12 @@
 
 use fearless_simd::prelude::*;
 
-use super::stream::{GROUP, Kernel, Stream, array};
+use super::stream::{Kernel, PACKET, Stream, array};
 use crate::{
     backends::cpu::{
-        math::{self, Pow, Trig},
+        math::{
+            Pow, Trig, {self},
+        },
         simd::{Native, Real, Vector, Wide, vectorize},
     },
     kernels::Op,
@@ -32,8 +34,8 @@ pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
         Op::Expm1 => vectors!(|x| math::expm1(x)),
         Op::Log => vectors!(|x| math::log(x)),
         Op::Log1p => vectors!(|x| math::log1p(x)),
-        Op::Sin => |_, stream| stream.map_groups(|group| T::sin(group.arg(0))),
-        Op::Cos => |_, stream| stream.map_groups(|group| T::cos(group.arg(0))),
+        Op::Sin => |_, stream| stream.map_packets(|packet| T::sin(packet.arg(0))),
+        Op::Cos => |_, stream| stream.map_packets(|packet| T::cos(packet.arg(0))),
         Op::Erf => vectors!(|x| math::erf(x)),
         Op::Floor => vectors!(|x| x.floor()),
         Op::Ceil => vectors!(|x| x.ceil()),
@@ -73,12 +75,12 @@ fn map_vectors<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const N: usize>(
     compute: impl Fn([V; N]) -> V,
 ) {
     let lanes = V::LEN;
-    stream.map_groups(
+    stream.map_packets(
         #[inline(always)]
-        |group| {
-            let args = group.args::<T, N>();
-            let mut results = [T::default(); GROUP];
-            for vector in 0..GROUP / lanes {
+        |packet| {
+            let args = packet.args::<T, N>();
+            let mut results = [T::default(); PACKET];
+            for vector in 0..PACKET / lanes {
                 let at = vector * lanes;
                 let vectors = array(
                     #[inline(always)]

@@ -20,11 +20,11 @@ pub(super) use lanes;
 pub fn moving<W: Pod>(op: Op) -> Option<Kernel> {
     Some(match op {
         Op::Copy => {
-            |isa, stream| vectorize!(isa, _ => stream.map_groups(#[inline(always)] |group| group.arg::<W>(0)))
+            |isa, stream| vectorize!(isa, _ => stream.map_packets(#[inline(always)] |packet| packet.arg::<W>(0)))
         }
         Op::Select => |isa, stream| {
-            vectorize!(isa, _ => stream.map_groups(#[inline(always)] |group| {
-                let (holds, x, y) = (group.arg::<u8>(0), group.arg::<W>(1), group.arg::<W>(2));
+            vectorize!(isa, _ => stream.map_packets(#[inline(always)] |packet| {
+                let (holds, x, y) = (packet.arg::<u8>(0), packet.arg::<W>(1), packet.arg::<W>(2));
                 array(#[inline(always)] |lane| {
                     let (x, y) = (x[lane], y[lane]);
                     if holds[lane] != 0 { x } else { y }

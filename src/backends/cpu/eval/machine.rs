@@ -8,15 +8,9 @@ use smallvec::SmallVec;
 use super::{
     chain,
     compile::{Compiled, DESTINATION, FIRST_INPUT, PRODUCT, Work},
-    stream::{Cursor, GROUP, Stream},
+    stream::{Cursor, PACKET, Stream},
 };
-use crate::backends::cpu::{
-    blocks::pieces,
-    convert::convert,
-    grid::{Grid, GridMut},
-    scratch::Scratch,
-    widen::lane,
-};
+use crate::backends::cpu::memory::{Grid, GridMut, Scratch, convert, lane, pieces};
 
 /// The elements of a tile.
 const TILE: usize = 512;
@@ -24,11 +18,11 @@ const TILE: usize = 512;
 /// A tile of the widest lane, and a cache line more so that registers fall into different sets.
 const REGISTER_WORDS: usize = TILE + 8;
 
-/// Rows that are no multiple of a group and shorter than this are strung together.
-const NARROW: usize = 4 * GROUP;
+/// Rows that are no multiple of a packet and shorter than this are strung together.
+const NARROW: usize = 4 * PACKET;
 
 /// The side of a tile that some operand crosses the other way.
-const CROSSED_WIDTH: usize = 2 * GROUP;
+const CROSSED_WIDTH: usize = 2 * PACKET;
 
 /// One thread's registers for one program.
 pub struct Machine<'a> {
@@ -47,13 +41,14 @@ impl<'a> Machine<'a> {
     pub fn new(compiled: &'a Compiled) -> Machine<'a> {
         let mut scratch = Scratch::new();
         let register_words = (FIRST_INPUT + compiled.inputs + compiled.registers) * REGISTER_WORDS;
-        let memory = scratch.get::<u64>(register_words + compiled.constants.len() * GROUP);
+        let memory = scratch.get::<u64>(register_words + compiled.constants.len() * PACKET);
         let (registers, constants) = memory.split_at_mut(register_words);
         let mut cursors = SmallVec::from_elem(Cursor::UNSET, compiled.slots);
-        for (&(slot, constant), group) in compiled.constants.iter().zip(constants.as_chunks_mut().0)
+        for (&(slot, constant), packet) in
+            compiled.constants.iter().zip(constants.as_chunks_mut().0)
         {
-            *group = constant.group();
-            cursors[slot] = Cursor::new(group.as_mut_ptr().cast(), constant.width, 0, false);
+            *packet = constant.packet();
+            cursors[slot] = Cursor::new(packet.as_mut_ptr().cast(), constant.width, 0, false);
         }
         Machine { compiled, registers: registers.as_mut_ptr(), _scratch: scratch, cursors }
     }
@@ -80,10 +75,10 @@ impl<'a> Machine<'a> {
         feeds.extend(product.map(|product| (PRODUCT, product)));
 
         let [rows, columns] = output.size();
-        let even = if columns < NARROW && !columns.is_multiple_of(GROUP) {
+        let even = if columns < NARROW && !columns.is_multiple_of(PACKET) {
             0
         } else {
-            columns - columns % GROUP
+            columns - columns % PACKET
         };
         let grids = || feeds.iter().map(|feed| feed.1).chain([output.view()]);
         let is_crossed = rows > 1 && grids().any(|grid| grid.strides()[1].unsigned_abs() > 1);
@@ -92,22 +87,23 @@ impl<'a> Machine<'a> {
             && grids().all(|grid| is_direct(grid) || is_column(grid))
             && is_direct(output.view())
         {
-            // No register holds more than a group for each row, so the tile can be of any width.
+            // No register holds more than a packet for each row, so the tile can be of any width.
             let has_registers = even < columns || !grids().all(is_direct);
-            [if has_registers { TILE / GROUP } else { rows }, even]
+            [if has_registers { TILE / PACKET } else { rows }, even]
         } else {
             let width = even.clamp(1, if is_crossed { CROSSED_WIDTH } else { TILE });
             [TILE / width, width]
         };
         if even == 0 {
             let height = TILE / columns;
-            for rows in pieces(rows, if height < GROUP { height } else { height - height % GROUP })
+            for rows in
+                pieces(rows, if height < PACKET { height } else { height - height % PACKET })
             {
                 self.run_tile(&feeds, [rows.start, 0], output.rows(rows), 0);
             }
             return;
         }
-        for band in pieces(rows, height.max(TILE / GROUP / height * height)) {
+        for band in pieces(rows, height.max(TILE / PACKET / height * height)) {
             for rows in pieces(band.len(), height) {
                 for columns in pieces(even, width) {
                     let corner = [band.start + rows.start, columns.start];
@@ -116,10 +112,10 @@ impl<'a> Machine<'a> {
                 }
             }
             if even < columns {
-                // The last group overlaps the one before, so that operands are still read in place.
-                let corner = [band.start, columns - GROUP];
-                let tile = output.part(corner, [band.len(), GROUP]);
-                self.run_tile(&feeds, corner, tile, even + GROUP - columns);
+                // The last packet overlaps the one before, so that operands are still read in place.
+                let corner = [band.start, columns - PACKET];
+                let tile = output.part(corner, [band.len(), PACKET]);
+                self.run_tile(&feeds, corner, tile, even + PACKET - columns);
             }
         }
     }
@@ -134,10 +130,10 @@ impl<'a> Machine<'a> {
     ) {
         let compiled = self.compiled;
         let size @ [rows, columns] = output.size();
-        let extent = if columns % GROUP == 0 {
-            [rows, columns / GROUP]
+        let extent = if columns % PACKET == 0 {
+            [rows, columns / PACKET]
         } else {
-            [1, (rows * columns).div_ceil(GROUP)]
+            [1, (rows * columns).div_ceil(PACKET)]
         };
         let target = in_place(output.view());
 
@@ -203,8 +199,8 @@ impl<'a> Machine<'a> {
     fn stage(&mut self, slot: usize, grid: Grid) -> Cursor {
         let (isa, lane, [rows, columns]) = (self.compiled.isa, lane(grid.dtype()), grid.size());
         let [down, across] =
-            grid.strides().map(|stride| stride != 0 || !columns.is_multiple_of(GROUP));
-        let size = [if down { rows } else { 1 }, if across { columns } else { GROUP }];
+            grid.strides().map(|stride| stride != 0 || !columns.is_multiple_of(PACKET));
+        let size = [if down { rows } else { 1 }, if across { columns } else { PACKET }];
         let register = self.register(slot, size[0] * size[1]);
         convert(isa, grid.part([0, 0], size), GridMut::over(register, lane, size));
         Cursor::new(
@@ -235,8 +231,8 @@ fn is_direct(grid: Grid) -> bool {
 #[inline]
 fn in_place(tile: Grid) -> Option<Cursor> {
     let [rows, columns] = tile.size();
-    let whole_groups =
-        columns % GROUP == 0 || (rows * columns) % GROUP == 0 && tile.flattened().is_some();
-    let start = tile.start().filter(|_| whole_groups && is_direct(tile))?;
+    let whole_packets =
+        columns % PACKET == 0 || (rows * columns) % PACKET == 0 && tile.flattened().is_some();
+    let start = tile.start().filter(|_| whole_packets && is_direct(tile))?;
     Some(Cursor::new(start, tile.dtype().size(), tile.strides()[0], true))
 }

@@ -17,9 +17,10 @@ pub use machine::Machine;
 
 use super::{
     Cpu,
-    arrange::{Groups, arrange_all, arrange_mut, in_memory_order, innermost, merge},
-    blocks::Tiling,
-    grid::{Grid, GridMut},
+    memory::{
+        Grid, GridMut, MergedAxes, arrange_all, arrange_mut, in_memory_order, innermost, merge,
+    },
+    threads::Tiling,
 };
 use crate::kernels::{Input, Output, Program};
 
@@ -48,8 +49,8 @@ fn compile_and_run(cpu: &Cpu, program: &Program, output: &mut Output) {
     let tiling = match output.shape()[groups.len() - 2..] {
         [rows, columns] if is_transposing => {
             let width =
-                columns.min((BLOCK / rows).max(BLOCK.isqrt()).next_multiple_of(stream::GROUP));
-            Tiling::new(output.shape(), [(BLOCK / width).next_multiple_of(stream::GROUP), width])
+                columns.min((BLOCK / rows).max(BLOCK.isqrt()).next_multiple_of(stream::PACKET));
+            Tiling::new(output.shape(), [(BLOCK / width).next_multiple_of(stream::PACKET), width])
         }
         _ => Tiling::by_length(output.shape(), BLOCK * (output.len() / BLOCK / 64).clamp(1, 16)),
     };
@@ -64,7 +65,7 @@ fn compile_and_run(cpu: &Cpu, program: &Program, output: &mut Output) {
 
 /// Follows the output through memory. If an input runs along another axis, that one becomes the
 /// rows, so that a square of the two is near in both.
-fn choose_axes(inputs: &[Input], output: &Output) -> (Groups, bool) {
+fn choose_axes(inputs: &[Input], output: &Output) -> (MergedAxes, bool) {
     let order = in_memory_order(0..output.shape().len(), output);
     let mut groups = merge(order, output.shape(), inputs.iter().chain([&**output]));
     let columns = innermost(&mut groups);

@@ -17,7 +17,7 @@ pub use log::*;
 pub use pow::Pow;
 pub use trig::*;
 
-use super::{constants::Constants, simd::Vector};
+use super::simd::{Constants, Vector};
 
 /// The greater, or NaN if either is.
 #[inline(always)]

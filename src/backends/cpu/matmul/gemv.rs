@@ -4,10 +4,7 @@ use fearless_simd::prelude::*;
 
 use super::{Finish, Product};
 use crate::backends::cpu::{
-    blocks::pieces,
-    convert::convert,
-    grid::{Grid, GridMut},
-    scratch::Scratch,
+    memory::{Grid, GridMut, Scratch, convert, pieces},
     simd::{Native, Real, Vector, lanes, vectorize},
 };
 

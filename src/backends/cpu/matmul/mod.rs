@@ -18,14 +18,13 @@ use split::Partials;
 
 use super::{
     Cpu,
-    arrange::{Group, arrange, arrange_all, arrange_mut, innermost, merge},
-    blocks::Tiling,
-    caches::{self, Upcoming},
-    convert::{clear, convert},
     eval::{Compiled, Machine},
-    grid::{Grid, GridMut},
-    scratch::Scratch,
+    memory::{
+        Grid, GridMut, MergedAxis, Prefetcher, Scratch, arrange, arrange_all, arrange_mut, clear,
+        convert, innermost, merge, second_level_bytes,
+    },
     simd::{Isa, Real, with_real},
+    threads::Tiling,
 };
 use crate::{
     base::Result,
@@ -69,7 +68,7 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     // A batch that shares `b` is one tall product, as far as its axes merge.
     let mut groups = merge(0..rank - 1, output.shape(), extras.iter().chain([&a, &*output]));
     let rows = innermost(&mut groups);
-    groups.extend([rows, Group::single(rank - 1)]);
+    groups.extend([rows, MergedAxis::single(rank - 1)]);
     run(
         &arrange(&a, &groups),
         &arrange_all(extras, &groups),
@@ -100,7 +99,7 @@ fn multiply_small<T: Real>(
         && cpu.threads_for(cost::<T>(m, n, k)) == 1;
     if applies {
         let b = &tile::Panels::in_place(cpu.isa, b);
-        tile::multiply(cpu.isa, scale.map(T::of), a, b, c.reborrow(), &mut Upcoming::none());
+        tile::multiply(cpu.isa, scale.map(T::of), a, b, c.reborrow(), &mut Prefetcher::none());
     }
     applies
 }
@@ -225,7 +224,7 @@ fn slab_depth(k: usize) -> usize {
 
 fn block_width<T>(is_gemv: bool) -> usize {
     // A packed slab fills half the second-level cache.
-    let row_bytes = (caches::second_level_bytes() / 2 / DEPTH / 256).clamp(2, 16) * 256;
+    let row_bytes = (second_level_bytes() / 2 / DEPTH / 256).clamp(2, 16) * 256;
     let bytes = if is_gemv { 8192 } else { row_bytes };
     bytes / size_of::<T>()
 }

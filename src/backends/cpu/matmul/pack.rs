@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::{
     slab_depth,
-    tile::{self, Panels},
+    tile::{
+        Panels, {self},
+    },
 };
 use crate::{
     backends::cpu::{
         Cpu,
-        blocks::pieces,
-        convert::{clear, convert},
-        grid::{Grid, GridMut},
+        memory::{Grid, GridMut, clear, convert, pieces},
         simd::{Isa, Real, vectorize},
     },
     kernels::Input,

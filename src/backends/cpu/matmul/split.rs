@@ -7,8 +7,7 @@ use super::{DEPTH, Finish, Product, block_width, tile};
 use crate::{
     backends::cpu::{
         Cpu,
-        blocks::pieces,
-        grid::{Grid, GridMut},
+        memory::{Grid, GridMut, pieces},
         simd::{Real, vectorize},
     },
     base::Result,

@@ -8,8 +8,7 @@ use fearless_simd::prelude::*;
 pub use super::registers::ROWS;
 use super::registers::{Tiles, kernel, packing_kernel, vectors_for};
 use crate::backends::cpu::{
-    caches::Upcoming,
-    grid::{Grid, GridMut},
+    memory::{Grid, GridMut, Prefetcher},
     simd::{Isa, Real, lanes},
 };
 
@@ -89,7 +88,7 @@ pub fn multiply<T: Real>(
     a: Grid,
     b: &Panels<T>,
     c: GridMut,
-    upcoming: &mut Upcoming,
+    prefetcher: &mut Prefetcher,
 ) {
     let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
     let ([m, n], mut all) = (c.size(), tiles(scale, a, b, c, width));
@@ -104,7 +103,7 @@ pub fn multiply<T: Real>(
             let some = Tiles { b, c, strips, panels, columns, ..all };
             // SAFETY: `tiles` checked the sizes, these lie within them, and `c` came as a `GridMut`.
             // The vectors cover `columns` and no more than a panel's width.
-            unsafe { kernel(rows, (columns + lanes - 1) >> lanes.ilog2())(isa, &some, upcoming) };
+            unsafe { kernel(rows, (columns + lanes - 1) >> lanes.ilog2())(isa, &some, prefetcher) };
         }
         let rows = (strips * rows) as isize;
         (all.a, all.c) = (
@@ -122,7 +121,7 @@ pub fn pack_and_multiply<T: Real>(
     [a, b]: [Grid; 2],
     mut c: GridMut,
     packed: &mut [T],
-    upcoming: &mut Upcoming,
+    prefetcher: &mut Prefetcher,
 ) {
     let (m, size @ [depth, n], width) = (c.size()[0], b.size(), panel_width::<T>(isa));
     assert!(n.is_multiple_of(width));
@@ -130,14 +129,14 @@ pub fn pack_and_multiply<T: Real>(
     let strip =
         Tiles { copy: packed[..depth * n].as_mut_ptr(), strips: 1, panels: n / width, ..strip };
     // SAFETY: `tiles` checked the sizes, `c` came as a `GridMut`, and the copy has room for all panels.
-    unsafe { packing_kernel(width / isa.tile_lanes::<T>())(isa, &strip, upcoming) };
+    unsafe { packing_kernel(width / isa.tile_lanes::<T>())(isa, &strip, prefetcher) };
     multiply(
         isa,
         scale,
         a.rows(ROWS..m),
         &Panels::packed(packed, size, width),
         c.rows(ROWS..m),
-        upcoming,
+        prefetcher,
     );
 }
 

@@ -10,14 +10,12 @@ use super::{
     DEPTH, Finish, Product,
     pack::{Prepacked, pack},
     slab_depth,
-    tile::{self, Panels},
+    tile::{
+        Panels, {self},
+    },
 };
 use crate::backends::cpu::{
-    blocks::pieces,
-    caches::Upcoming,
-    convert::convert,
-    grid::{Grid, GridMut},
-    scratch::Scratch,
+    memory::{Grid, GridMut, Prefetcher, Scratch, convert, pieces},
     simd::{Isa, Real},
 };
 
@@ -65,11 +63,11 @@ fn by_rows<T: Real>(
         for rows in pieces(m, height) {
             let band = stage::<T>(isa, a.rows(rows.clone()), n, &mut a_scratch);
             // Rows that are read in place are fetched a strip ahead by the tiles themselves.
-            let upcoming = match is_staged {
-                true => Upcoming::of(a.rows(rows.end..m.min(rows.end + height)).t()),
-                false => Upcoming::none(),
+            let prefetcher = match is_staged {
+                true => Prefetcher::of(a.rows(rows.end..m.min(rows.end + height)).t()),
+                false => Prefetcher::none(),
             };
-            slab.multiply(isa, scale, band, c.rows(rows.clone()), upcoming);
+            slab.multiply(isa, scale, band, c.rows(rows.clone()), prefetcher);
             if terms.end == k {
                 finish(rows.clone(), c.rows(rows));
             }
@@ -91,14 +89,14 @@ fn by_columns<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
         for columns in pieces(n, width) {
             let next =
                 if columns.end < n { part(terms.start, columns.end) } else { part(terms.end, 0) };
-            let (b, c, mut upcoming) =
-                (part(terms.start, columns.start), c.columns(columns), Upcoming::of(next));
+            let (b, c, mut prefetcher) =
+                (part(terms.start, columns.start), c.columns(columns), Prefetcher::of(next));
             if !reads_in_place && b.has_rows_of::<T>() && b.size()[1] == width {
                 let packed = b_scratch.get(terms.len() * width);
-                tile::pack_and_multiply(isa, scale, [a, b], c, packed, &mut upcoming);
+                tile::pack_and_multiply(isa, scale, [a, b], c, packed, &mut prefetcher);
             } else {
                 Slab::of(isa, b, reads_in_place, &mut b_scratch)
-                    .multiply(isa, scale, a, c, upcoming);
+                    .multiply(isa, scale, a, c, prefetcher);
             }
         }
     }
@@ -148,12 +146,19 @@ impl<'a, T: Real> Slab<'a, T> {
         Slab([(unpacked > 0).then(|| Panels::in_place(isa, slab.columns(0..unpacked))), packed])
     }
 
-    fn multiply(&self, isa: Isa, scale: [T; 2], a: Grid, mut c: GridMut, mut upcoming: Upcoming) {
+    fn multiply(
+        &self,
+        isa: Isa,
+        scale: [T; 2],
+        a: Grid,
+        mut c: GridMut,
+        mut prefetcher: Prefetcher,
+    ) {
         let mut first = 0;
         for panels in self.0.iter().flatten() {
             let columns = first..first + panels.columns();
             first = columns.end;
-            tile::multiply(isa, scale, a, panels, c.columns(columns), &mut upcoming);
+            tile::multiply(isa, scale, a, panels, c.columns(columns), &mut prefetcher);
         }
     }
 }

@@ -7,15 +7,11 @@ use fearless_simd::prelude::*;
 use philox::{BATCH, Philox};
 
 use super::{
-    Cpu,
-    arrange::{arrange_mut, in_logical_order},
-    blocks::Tiling,
-    convert::convert,
-    grid::{GridMut, with_width},
-    math,
-    radix::Entries,
-    scratch::Scratch,
+    Cpu, math,
+    memory::{GridMut, Scratch, arrange_mut, convert, in_logical_order, with_width},
     simd::{Native, Real, Vector, lanes, vectorize, with_real},
+    sort::Entries,
+    threads::Tiling,
 };
 use crate::{
     base::{Convert, DType, Result, Scalar, with_element},

@@ -6,11 +6,9 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::{
     backends::cpu::{
-        convert::convert,
-        grid::{Grid, GridMut},
-        radix::rank,
+        memory::{Grid, GridMut, convert, lane},
         simd::{Isa, vectorize},
-        widen::lane,
+        sort::rank,
     },
     base::{DType, Element, Reducer, Scalar},
 };

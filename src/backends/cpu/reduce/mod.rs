@@ -12,12 +12,12 @@ use fold::Fold;
 
 use super::{
     Cpu,
-    arrange::{Group, Groups, arrange_all, arrange_mut, in_memory_order, innermost, merge},
-    blocks::{Block, Tiling},
     eval::{Compiled, Machine},
-    grid::{Grid, GridMut},
-    scratch::Scratch,
-    widen::lane,
+    memory::{
+        Grid, GridMut, MergedAxes, MergedAxis, Scratch, arrange_all, arrange_mut, in_memory_order,
+        innermost, lane, merge,
+    },
+    threads::{Block, Tiling},
 };
 use crate::{
     base::{DType, Result},
@@ -57,9 +57,9 @@ pub fn reduce(
     } else {
         (1024, PIECE / outputs.min(1024))
     };
-    let all: Groups =
+    let all: MergedAxes =
         kept.iter().chain(&reduced).chain([&inner_kept, &inner_reduced]).cloned().collect();
-    kept.extend([Group::default(), inner_kept]);
+    kept.extend([MergedAxis::default(), inner_kept]);
     let mut output = arrange_mut(&mut output, &kept);
     let tiling = Tiling::new(output.shape(), [1, block_len]);
     let planes = reduced.iter().map(|group| group.extent(shape)).product();

@@ -8,8 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::staging::SHORTEST_ALONE;
 use crate::backends::cpu::{
-    blocks::pieces,
-    grid::{Grid, GridMut},
+    memory::{Grid, GridMut, pieces},
     simd::{Real, Vector, Wide},
 };
 

@@ -6,11 +6,11 @@ use super::{Line, Rows, exponentials, for_each_line};
 use crate::{
     backends::cpu::{
         Cpu,
-        blocks::Block,
-        grid::{Grid, GridMut},
+        index::{NO_ROW, Resolved},
         math,
-        resolved::{NO_ROW, Resolved},
+        memory::{Grid, GridMut},
         simd::{Real, Vector, vectorize, with_real},
+        threads::Block,
     },
     base::{Result, Scalar},
     kernels::{ClassLoss, Input, Output, Targets},

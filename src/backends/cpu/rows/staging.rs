@@ -3,12 +3,12 @@
 use crate::{
     backends::cpu::{
         Cpu,
-        arrange::{Group, Groups, arrange, arrange_mut, innermost, merge},
-        blocks::{Block, Tiling},
-        convert::convert,
-        grid::{Grid, GridMut},
-        scratch::ThreadScratch,
+        memory::{
+            Grid, GridMut, MergedAxes, MergedAxis, ThreadScratch, arrange, arrange_mut, convert,
+            innermost, merge,
+        },
         simd::Real,
+        threads::{Block, Tiling},
     },
     base::{Result, Shape},
     kernels::{Input, Output},
@@ -26,7 +26,7 @@ pub type Kernel<'a> = &'a (dyn Fn(Block, Grid, GridMut) + Sync);
 
 pub struct Rows<'a> {
     cpu: &'a Cpu,
-    groups: Groups,
+    groups: MergedAxes,
     pub tiling: Tiling,
     cost: usize,
 }
@@ -44,7 +44,7 @@ impl<'a> Rows<'a> {
         let mut groups =
             merge((0..shape.len()).filter(|&other| other != axis), shape, operands.clone());
         let rows = innermost(&mut groups);
-        groups.extend([rows, Group::single(axis)]);
+        groups.extend([rows, MergedAxis::single(axis)]);
 
         let len = shape[axis];
         let height = match len {

@@ -60,7 +60,7 @@ impl Blas {
             _ => (CUBLAS_COMPUTE_32F, narrow.each_ref().map(|x| ptr::from_ref(x).cast())),
         };
         let operation =
-            |matrix: &Matrix| if matrix.storing.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
+            |matrix: &Matrix| if matrix.layout.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
         let algorithm = cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
         #[rustfmt::skip]
         // SAFETY: the matrices lie within their allocations, and the scalars have the compute type.
@@ -69,15 +69,15 @@ impl Blas {
             if batch == 1 {
                 cublasGemmEx(
                     self.0.0, operation(a), operation(b), m, n, k, alpha,
-                    start(a)?, data_type(a), a.storing.leading, start(b)?, data_type(b), b.storing.leading, beta,
-                    start(c)?, data_type(c), c.storing.leading, compute, algorithm,
+                    start(a)?, data_type(a), a.layout.leading, start(b)?, data_type(b), b.layout.leading, beta,
+                    start(c)?, data_type(c), c.layout.leading, compute, algorithm,
                 )
             } else {
                 cublasGemmStridedBatchedEx(
                     self.0.0, operation(a), operation(b), m, n, k, alpha,
-                    start(a)?, data_type(a), a.storing.leading, a.batch_stride,
-                    start(b)?, data_type(b), b.storing.leading, b.batch_stride, beta,
-                    start(c)?, data_type(c), c.storing.leading, c.batch_stride, batch, compute, algorithm,
+                    start(a)?, data_type(a), a.layout.leading, a.batch_stride,
+                    start(b)?, data_type(b), b.layout.leading, b.batch_stride, beta,
+                    start(c)?, data_type(c), c.layout.leading, c.batch_stride, batch, compute, algorithm,
                 )
             }
         };

@@ -21,7 +21,7 @@ use cudarc::driver::sys::{CUdevice_attribute::*, *};
 
 use super::{
     Gpu,
-    driver::{Driver, Facts, Object, Stream},
+    driver::{DeviceProperties, Driver, Object, Stream},
     refuse_after_fork,
 };
 use crate::{
@@ -94,14 +94,14 @@ fn connect(ordinal: usize) -> Result<Box<dyn Driver>> {
         "{}, {architecture}",
         CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy()
     );
-    let facts = Facts {
+    let properties = DeviceProperties {
         name,
         memory,
         has_f64: true,
         has_blas: true,
         prelude: include_str!("../source/cuda.cl"),
     };
-    Ok(Box::new(Cuda { facts, context: Context(Handle(context)), architecture }))
+    Ok(Box::new(Cuda { properties, context: Context(Handle(context)), architecture }))
 }
 
 /// Something of the driver's, which it lets any thread use.
@@ -129,7 +129,7 @@ impl Context {
 }
 
 struct Cuda {
-    facts: Facts,
+    properties: DeviceProperties,
     context: Context,
     architecture: String,
 }
@@ -146,8 +146,8 @@ struct Module {
 }
 
 impl Driver for Cuda {
-    fn facts(&self) -> &Facts {
-        &self.facts
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<Object>> {

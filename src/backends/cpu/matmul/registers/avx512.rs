@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::{Tiles, assembly, run_on, terms::Terms, unit::Unit};
-use crate::backends::cpu::{caches::Upcoming, simd::Real};
+use crate::backends::cpu::{memory::Prefetcher, simd::Real};
 
 /// # Safety
 ///
@@ -15,10 +15,10 @@ use crate::backends::cpu::{caches::Upcoming, simd::Real};
 #[target_feature(enable = "avx512f")]
 pub unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     tiles: &Tiles<T>,
-    upcoming: &mut Upcoming,
+    prefetcher: &mut Prefetcher,
 ) {
     // SAFETY: the caller vouches for the tiles.
-    unsafe { run_on::<T, _, R, N, PACKS>(Foundation, tiles, upcoming) }
+    unsafe { run_on::<T, _, R, N, PACKS>(Foundation, tiles, prefetcher) }
 }
 
 /// Only [`run`] makes one, so its methods may count on AVX-512F.

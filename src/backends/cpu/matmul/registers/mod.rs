@@ -14,7 +14,7 @@ use terms::Terms;
 use unit::{Portable, Unit};
 
 use crate::backends::cpu::{
-    caches::{CACHE_LINE, Upcoming, prefetch},
+    memory::{CACHE_LINE, Prefetcher, prefetch},
     simd::{Isa, Native, Real, lanes, vectorize},
 };
 
@@ -46,7 +46,7 @@ pub struct Tiles<T> {
     pub beta: T,
 }
 
-type Kernel<T> = unsafe fn(Isa, &Tiles<T>, &mut Upcoming);
+type Kernel<T> = unsafe fn(Isa, &Tiles<T>, &mut Prefetcher);
 
 pub fn kernel<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
     macro_rules! table {
@@ -70,12 +70,12 @@ pub fn packing_kernel<T: Real>(vectors: usize) -> Kernel<T> {
 unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     isa: Isa,
     tiles: &Tiles<T>,
-    upcoming: &mut Upcoming,
+    prefetcher: &mut Prefetcher,
 ) {
     #[cfg(target_arch = "x86_64")]
     if isa.has_wide_tiles() {
         // SAFETY: the processor then has AVX-512F, and the caller vouches for the tiles.
-        return unsafe { avx512::run::<T, R, N, PACKS>(tiles, upcoming) };
+        return unsafe { avx512::run::<T, R, N, PACKS>(tiles, prefetcher) };
     }
     vectorize!(isa, simd => {
         // Known for each level, so no code is made for the tiles that never come here.
@@ -83,7 +83,7 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
         assert!(N <= vectors_for(f32_lanes) && (f32_lanes < 16 || cfg!(target_arch = "x86")));
         let unit = Portable::<_, Native<_, T>>::new(simd);
         // SAFETY: the caller vouches for the tiles.
-        unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, upcoming) }
+        unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, prefetcher) }
     });
 }
 
@@ -94,7 +94,7 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
 unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
     unit: U,
     tiles: &Tiles<T>,
-    upcoming: &mut Upcoming,
+    prefetcher: &mut Prefetcher,
 ) {
     for strip in 0..tiles.strips {
         let first_row = (strip * R) as isize;
@@ -115,7 +115,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
             let next_row =
                 tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
             let (ahead, ahead_step) =
-                upcoming.next_walk().unwrap_or((next_row.cast(), 4 * size_of::<T>() as isize));
+                prefetcher.next_walk().unwrap_or((next_row.cast(), 4 * size_of::<T>() as isize));
             let terms = Terms {
                 a: tiles.a.wrapping_offset(first_row * tiles.a_stride),
                 a_stride: tiles.a_stride,

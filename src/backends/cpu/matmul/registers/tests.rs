@@ -44,7 +44,7 @@ fn check<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
     };
     let unit = Portable::<S, Wide<S, T>>::new(simd);
     // SAFETY: the vectors above were made for these tiles.
-    unsafe { run_on::<T, _, R, N, PACKS>(unit, &tiles, &mut Upcoming::none()) };
+    unsafe { run_on::<T, _, R, N, PACKS>(unit, &tiles, &mut Prefetcher::none()) };
     assert!(
         c.iter().map(|it| it.to_f64()).eq(expected),
         "{R} x {N} of {}, {short} short",

@@ -10,7 +10,11 @@ use std::{
     hint, process,
     sync::{
         Arc, OnceLock,
-        atomic::{self, AtomicUsize, Ordering::Relaxed},
+        atomic::{
+            AtomicUsize,
+            Ordering::Relaxed,
+            {self},
+        },
     },
     thread,
     time::{Duration, Instant},
@@ -48,12 +52,12 @@ impl Drop for Busy {
 
 /// What one table shares with its helpers.
 #[derive(Default)]
-pub struct Crew {
+pub struct Workers {
     board: Board,
     helpers: AtomicUsize,
 }
 
-impl Crew {
+impl Workers {
     /// Runs `task` for each index below `count`, on at most `threads` threads.
     pub fn run(self: &Arc<Self>, threads: usize, count: u32, task: Task) {
         let mut _caller = None;
@@ -69,12 +73,12 @@ impl Crew {
             && let Some(pool) = pool()
         {
             self.helpers.fetch_add(1, Relaxed);
-            let (crew, busy, callers_core) = (self.clone(), Busy::new(), cores::current());
+            let (workers, busy, callers_core) = (self.clone(), Busy::new(), cores::current());
             pool.spawn(move || {
                 // In a virtual machine, Linux often wakes a thread on the core of its waker.
                 cores::leave(callers_core);
-                crew.linger();
-                crew.helpers.fetch_sub(1, Relaxed);
+                workers.linger();
+                workers.helpers.fetch_sub(1, Relaxed);
                 drop(busy);
             });
         }
@@ -111,7 +115,9 @@ fn pool() -> Option<&'static ThreadPool> {
 #[cfg(test)]
 mod tests {
     use std::{
-        panic::{self, AssertUnwindSafe},
+        panic::{
+            AssertUnwindSafe, {self},
+        },
         sync::atomic::Ordering::SeqCst,
     };
 
@@ -119,12 +125,12 @@ mod tests {
 
     #[test]
     fn each_task_runs_once() {
-        let crew = Arc::<Crew>::default();
+        let workers = Arc::<Workers>::default();
         for count in (0..3000).map(|round| round % 17) {
             let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-            crew.run(4, count, &|index| {
+            workers.run(4, count, &|index| {
                 // A nested call runs inline.
-                crew.run(4, 2, &|_| _ = runs[index].fetch_add(1, Relaxed));
+                workers.run(4, 2, &|_| _ = runs[index].fetch_add(1, Relaxed));
             });
             assert!(runs.iter().all(|runs| runs.load(Relaxed) == 2));
         }
@@ -132,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_after_all_tasks_have_left() {
-        let crew = Arc::<Crew>::default();
+        let workers = Arc::<Workers>::default();
         for failing in [0, 7] {
             let inside = AtomicUsize::new(0);
             let task = |index| {
@@ -144,11 +150,11 @@ mod tests {
                 inside.fetch_sub(1, SeqCst);
             };
             let payload =
-                panic::catch_unwind(AssertUnwindSafe(|| crew.run(2, 8, &task))).unwrap_err();
+                panic::catch_unwind(AssertUnwindSafe(|| workers.run(2, 8, &task))).unwrap_err();
             assert_eq!(payload.downcast_ref(), Some(&failing));
             assert_eq!(inside.load(SeqCst), 0);
             let mut is_free = false;
-            crew.board.share(0, &|_| (), || is_free = true);
+            workers.board.share(0, &|_| (), || is_free = true);
             assert!(is_free);
         }
     }

@@ -3,13 +3,14 @@
 use bytemuck::Pod;
 
 use super::{
-    blocks::pieces,
     grid::{Grid, GridMut, with_width},
+    pieces::pieces,
     scratch::Scratch,
-    simd::Isa,
-    transpose::{self, Transposable},
+    transpose,
+    transpose::Transposable,
     widen::convert_row,
 };
+use crate::backends::cpu::simd::Isa;
 
 /// Rows shorter than this are not worth a call each.
 const SHORT_ROW: usize = 8;

@@ -1,18 +1,19 @@
 //! Reading and writing rows by index.
 
+mod resolved;
+
 use bytemuck::Pod;
+pub use resolved::{NO_ROW, Resolved};
 
 use super::{
     Cpu,
-    arrange::{Group, Groups, arrange, arrange_mut, innermost, merge},
-    blocks::{Block, Tiling},
-    caches::{CACHE_LINE, prefetch},
-    convert::convert,
-    grid::{Grid, GridMut, with_width},
-    radix::{Entries, Entry},
-    resolved::Resolved,
-    scratch::Scratch,
+    memory::{
+        CACHE_LINE, Grid, GridMut, MergedAxes, MergedAxis, Scratch, arrange, arrange_mut, convert,
+        innermost, merge, prefetch, with_width,
+    },
     simd::{Isa, vectorize},
+    sort::{Entries, Entry},
+    threads::{Block, Tiling},
 };
 use crate::{
     base::{DType, Result},
@@ -88,10 +89,10 @@ pub fn scatter(cpu: &Cpu, call: Scatter) -> Result<()> {
 }
 
 /// Axis 0 as the rows of each plane.
-fn by_rows(source: &Input, output: &Output) -> Groups {
+fn by_rows(source: &Input, output: &Output) -> MergedAxes {
     let mut groups = merge(1..output.shape().len(), output.shape(), [source, output].into_iter());
     let columns = innermost(&mut groups);
-    groups.extend([Group::single(0), columns]);
+    groups.extend([MergedAxis::single(0), columns]);
     groups
 }
 

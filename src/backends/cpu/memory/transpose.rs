@@ -5,10 +5,10 @@ use bytemuck::Pod;
 use fearless_simd::{prelude::*, u8x16, u16x8, u32x4, u64x2};
 
 use super::{
-    blocks::pieces,
     grid::{Grid, GridMut},
-    simd::{Isa, vectorize},
+    pieces::pieces,
 };
+use crate::backends::cpu::simd::{Isa, vectorize};
 
 pub trait Transposable: Pod {
     type Row<S: Simd>: SimdBase<S, Element = Self>;
@@ -40,7 +40,7 @@ pub fn whole_squares<W: Transposable>(isa: Isa, from: Grid, to: GridMut) -> [usi
         #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
         let mut first = 0;
         #[cfg(target_arch = "x86_64")]
-        while size_of::<W>() == 4 && super::simd::lanes::<_, f32>(simd) >= 8 && band.len() == 16 && first + 16 <= tall {
+        while size_of::<W>() == 4 && crate::backends::cpu::simd::lanes::<_, f32>(simd) >= 8 && band.len() == 16 && first + 16 <= tall {
             // SAFETY: so many lanes come with AVX2, and the squares are as below.
             unsafe {
                 let source = source.offset(band.start as isize * source_stride).add(first);
@@ -102,7 +102,7 @@ unsafe fn square<S: Simd, W: Transposable>(
 mod avx2 {
     use std::arch::x86_64::*;
 
-    use crate::backends::cpu::caches::prefetch;
+    use crate::backends::cpu::memory::prefetch;
 
     /// Whole lines are read and written at once, as those of a wide matrix may evict each other.
     ///

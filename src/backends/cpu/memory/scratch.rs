@@ -4,8 +4,8 @@ use std::{cell::RefCell, mem, sync::Mutex};
 
 use bytemuck::Pod;
 
-use super::{Cpu, caches::CACHE_LINE};
-use crate::{base::Result, memory::HostBuffer};
+use super::caches::CACHE_LINE;
+use crate::{backends::cpu::Cpu, base::Result, memory::HostBuffer};
 
 /// Above this, a [`ThreadScratch`] comes from the context's cache, where it counts and can be refused.
 const MAX_LOCAL_BYTES: usize = 1 << 20;
@@ -67,7 +67,7 @@ impl ThreadScratch {
 
 impl Cpu {
     /// Room for `len` values of `T`, from the context's cache.
-    pub(super) fn buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer> {
+    pub fn buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer> {
         HostBuffer::scratch::<T>(&self.cache, len)
     }
 }

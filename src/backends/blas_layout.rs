@@ -2,7 +2,7 @@
 
 /// A column-major matrix, or the transpose of one.
 #[derive(Clone, Copy)]
-pub struct Storing {
+pub struct BlasLayout {
     pub is_transposed: bool,
     /// The distance between the stored columns.
     #[cfg_attr(not(any(feature = "blas", feature = "cuda")), expect(dead_code))]
@@ -12,11 +12,11 @@ pub struct Storing {
 /// An extent and a stride.
 pub type Line = (usize, isize);
 
-impl Storing {
+impl BlasLayout {
     /// That of a matrix with these axes, if it has one.
-    pub fn of([down, across]: [Line; 2]) -> Option<Storing> {
+    pub fn of([down, across]: [Line; 2]) -> Option<BlasLayout> {
         let as_it_is = leading(down, across);
-        Some(Storing {
+        Some(BlasLayout {
             is_transposed: as_it_is.is_none(),
             leading: as_it_is.or(leading(across, down))?,
         })

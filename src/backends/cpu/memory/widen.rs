@@ -3,11 +3,13 @@
 use bytemuck::Pod;
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::{
-    grid::{Grid, GridMut},
-    simd::{Isa, vectorize},
+use super::grid::{Grid, GridMut};
+use crate::{
+    backends::cpu::simd::{Isa, vectorize},
+    base::DType::{
+        *, {self},
+    },
 };
-use crate::base::DType::{self, *};
 
 /// The dtype that holds a value of `dtype` during a computation.
 #[inline]

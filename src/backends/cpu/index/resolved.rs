@@ -1,7 +1,7 @@
 use std::ops::Deref;
 
-use super::Cpu;
 use crate::{
+    backends::cpu::Cpu,
     base::{Result, Scalar},
     kernels::Input,
     memory::HostBuffer,

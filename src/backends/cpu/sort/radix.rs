@@ -2,8 +2,8 @@
 
 use std::mem;
 
-use super::Cpu;
 use crate::{
+    backends::cpu::Cpu,
     base::{DType, Element, Result, Scalar},
     memory::HostBuffer,
 };

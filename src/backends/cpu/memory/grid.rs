@@ -351,4 +351,4 @@ macro_rules! with_width {
     };
 }
 
-pub(super) use with_width;
+pub(crate) use with_width;

@@ -8,26 +8,19 @@ use std::{ops::Range, sync::Mutex};
 
 use bytemuck::Pod;
 
-use super::{
-    Cpu,
-    arrange::{arrange_mut, in_logical_order},
-    grid::GridMut,
+use crate::{
+    backends::cpu::{
+        Cpu,
+        memory::{GridMut, arrange_mut, in_logical_order},
+    },
+    kernels::Output,
 };
-use crate::kernels::Output;
 
 /// Below this, handing work to another core costs more than it saves.
 const LEAST_SHARED_COST: usize = 60_000;
 
 /// More tasks than threads let those who start late or run slowly take fewer.
 const TASKS_PER_THREAD: usize = 4;
-
-/// `0..len` in pieces of `step`, the last perhaps shorter.
-#[inline]
-pub fn pieces(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let piece =
-        move |start: usize| (start < len).then(|| start..len.min(start.saturating_add(step)));
-    std::iter::successors(piece(0), move |last| piece(last.end))
-}
 
 /// A rectangle in one matrix of a stack.
 #[derive(Clone, Copy)]
@@ -114,28 +107,23 @@ impl<'a> Iterator for Blocks<'a> {
 impl Cpu {
     /// How many threads work of this cost is worth.
     #[inline]
-    pub(super) fn threads_for(&self, cost: usize) -> usize {
+    pub fn threads_for(&self, cost: usize) -> usize {
         self.threads.min(cost / (LEAST_SHARED_COST / 2)).max(1)
     }
 
     /// Shares `0..count` out in ranges.
-    pub(super) fn for_each_range(
-        &self,
-        count: usize,
-        cost: usize,
-        work: &(dyn Fn(Range<usize>) + Sync),
-    ) {
+    pub fn for_each_range(&self, count: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         let threads = self.threads_for(cost).min(count);
         if threads <= 1 {
             return work(0..count);
         }
         let tasks = count.min(threads * TASKS_PER_THREAD);
         let border = |task: usize| count / tasks * task + (count % tasks).min(task);
-        self.crew.run(threads, tasks as u32, &|task| work(border(task)..border(task + 1)));
+        self.workers.run(threads, tasks as u32, &|task| work(border(task)..border(task + 1)));
     }
 
     /// Shares the blocks of an arranged output out.
-    pub(super) fn for_each_block(
+    pub fn for_each_block(
         &self,
         output: &mut Output,
         tiling: &Tiling,
@@ -151,11 +139,7 @@ impl Cpu {
     }
 
     /// Sets each element of `output`, as its bits, from its row-major index.
-    pub(super) fn fill_by_index<W: Pod>(
-        &self,
-        output: &mut Output,
-        value: impl Fn(usize) -> W + Sync,
-    ) {
+    pub fn fill_by_index<W: Pod>(&self, output: &mut Output, value: impl Fn(usize) -> W + Sync) {
         let groups = in_logical_order(output);
         let mut output = arrange_mut(output, &groups);
         let (tiling, cost) =
@@ -173,12 +157,8 @@ impl Cpu {
     }
 
     /// Shares the items of an iterator out, such as the chunks of a slice, with their numbers.
-    pub(super) fn for_each_item<I>(
-        &self,
-        items: I,
-        cost: usize,
-        work: impl Fn(usize, I::Item) + Sync,
-    ) where
+    pub fn for_each_item<I>(&self, items: I, cost: usize, work: impl Fn(usize, I::Item) + Sync)
+    where
         I: ExactSizeIterator + Send,
     {
         let count = items.len();

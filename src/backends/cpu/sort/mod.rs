@@ -1,12 +1,15 @@
 //! Sorting and top-k. Keys of any dtype become integers in the same order first.
 
+mod radix;
+
+pub use radix::{Entries, Entry, rank};
+
 use super::{
     Cpu,
-    arrange::{Group, arrange, arrange_mut, innermost, merge},
-    convert::convert,
-    grid::{Grid, GridMut, with_width},
-    radix::{Entries, Entry, rank},
-    scratch::ThreadScratch,
+    memory::{
+        Grid, GridMut, MergedAxis, ThreadScratch, arrange, arrange_mut, convert, innermost, merge,
+        pieces, with_width,
+    },
 };
 use crate::{
     base::{DType, Element, Order, Result, with_element},
@@ -39,7 +42,7 @@ fn by_key(
     values_break_ties: bool,
 ) -> Result<()> {
     let len = operands[0].len();
-    let as_row = [Group::default(), Group::single(0)];
+    let as_row = [MergedAxis::default(), MergedAxis::single(0)];
     let (mut entries, mut spare) = (Entries::new(cpu, len)?, cpu.buffer::<u64>(len)?);
     (0..).zip(entries.as_mut_slice()).for_each(|(index, entry)| *entry = [0, index]);
 
@@ -79,7 +82,7 @@ fn top_k(cpu: &Cpu, input: &Input, mut values: Output, mut indices: Output) -> R
     let mut groups = merge(0..last, input.shape(), [input].into_iter());
     let rows = innermost(&mut groups);
     let height = rows.extent(input.shape());
-    groups.extend([rows, Group::single(last)]);
+    groups.extend([rows, MergedAxis::single(last)]);
     let input = arrange(input, &groups);
 
     let mut chosen = cpu.buffer::<u64>(values.len())?;
@@ -94,7 +97,7 @@ fn top_k(cpu: &Cpu, input: &Input, mut values: Output, mut indices: Output) -> R
             for (row, chosen) in (task * rows_per_task..).zip(chosen.chunks_mut(k)) {
                 let (plane, mut best) =
                     (Grid::plane(&input, row / height), Best::new(k, candidates));
-                for columns in super::blocks::pieces(n, CHUNK) {
+                for columns in pieces(n, CHUNK) {
                     ranks_of(plane.columns(columns.clone()), row % height, &mut ranks);
                     columns
                         .zip(&ranks)

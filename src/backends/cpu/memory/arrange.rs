@@ -11,11 +11,11 @@ use crate::{
 
 /// Axes that every operand steps through as one, outermost first. With none, it has extent 1.
 #[derive(Clone, Default)]
-pub struct Group(SmallVec<[u8; 16]>);
+pub struct MergedAxis(SmallVec<[u8; 16]>);
 
-impl Group {
-    pub fn single(axis: usize) -> Group {
-        Group(SmallVec::from_slice(&[axis as u8]))
+impl MergedAxis {
+    pub fn single(axis: usize) -> MergedAxis {
+        MergedAxis(SmallVec::from_slice(&[axis as u8]))
     }
 
     pub fn extent(&self, shape: &[usize]) -> usize {
@@ -29,7 +29,7 @@ impl Group {
 }
 
 /// The axes of an arranged operand, outermost first. Axes of extent 1 may be in none.
-pub type Groups = SmallVec<[Group; 6]>;
+pub type MergedAxes = SmallVec<[MergedAxis; 6]>;
 
 /// The inputs of a program, arranged.
 pub type Inputs<'a> = SmallVec<[Input<'a>; 4]>;
@@ -46,8 +46,8 @@ pub fn merge<'a>(
     axes: impl IntoIterator<Item = usize>,
     shape: &[usize],
     operands: impl Iterator<Item = &'a Input<'a>> + Clone,
-) -> Groups {
-    let mut groups = Groups::new();
+) -> MergedAxes {
+    let mut groups = MergedAxes::new();
     let mut outer = None;
     for axis in axes.into_iter().filter(|&axis| shape[axis] != 1) {
         let follows = |outer: usize| {
@@ -57,7 +57,7 @@ pub fn merge<'a>(
         };
         match groups.last_mut() {
             Some(group) if outer.is_some_and(follows) => group.0.push(axis as u8),
-            _ => groups.push(Group::single(axis)),
+            _ => groups.push(MergedAxis::single(axis)),
         }
         outer = Some(axis);
     }
@@ -65,35 +65,35 @@ pub fn merge<'a>(
 }
 
 /// At least two groups that keep the elements of `operand` in row-major order.
-pub fn in_logical_order(operand: &Input) -> Groups {
+pub fn in_logical_order(operand: &Input) -> MergedAxes {
     let mut groups = merge(0..operand.shape().len(), operand.shape(), [operand].into_iter());
     while groups.len() < 2 {
-        groups.insert(0, Group::default());
+        groups.insert(0, MergedAxis::default());
     }
     groups
 }
 
 /// Takes out the innermost group, or makes an empty one.
-pub fn innermost(groups: &mut Groups) -> Group {
+pub fn innermost(groups: &mut MergedAxes) -> MergedAxis {
     groups.pop().unwrap_or_default()
 }
 
 /// `input` with one axis for each group.
-pub fn arrange<'a>(input: &'a Input, groups: &[Group]) -> Input<'a> {
+pub fn arrange<'a>(input: &'a Input, groups: &[MergedAxis]) -> Input<'a> {
     let (order, shape) = regroup(input.shape(), groups);
     input.arranged(&order, &shape).expect("the groups were merged for this operand")
 }
 
-pub fn arrange_all<'a>(inputs: &'a [Input], groups: &[Group]) -> Inputs<'a> {
+pub fn arrange_all<'a>(inputs: &'a [Input], groups: &[MergedAxis]) -> Inputs<'a> {
     inputs.iter().map(|input| arrange(input, groups)).collect()
 }
 
-pub fn arrange_mut<'a>(output: &'a mut Output, groups: &[Group]) -> Output<'a> {
+pub fn arrange_mut<'a>(output: &'a mut Output, groups: &[MergedAxis]) -> Output<'a> {
     let (order, shape) = regroup(output.shape(), groups);
     output.arranged_mut(&order, &shape).expect("the groups were merged for this operand")
 }
 
-fn regroup(shape: &[usize], groups: &[Group]) -> (Dims<usize>, Shape) {
+fn regroup(shape: &[usize], groups: &[MergedAxis]) -> (Dims<usize>, Shape) {
     let mut order: Dims<usize> =
         groups.iter().flat_map(|group| &group.0).map(|&axis| axis.into()).collect();
     for axis in 0..shape.len() {

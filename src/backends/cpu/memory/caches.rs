@@ -29,7 +29,7 @@ pub fn prefetch<T>(address: *const T) {
 }
 
 /// Memory that is needed next, as walks that tiles take on the side: one step for every four terms.
-pub struct Upcoming {
+pub struct Prefetcher {
     start: *const u8,
     step: isize,
     /// From the start of a walk to that of the next one, and of the fourth after.
@@ -37,17 +37,17 @@ pub struct Upcoming {
     walks: Range<usize>,
 }
 
-impl Upcoming {
+impl Prefetcher {
     #[inline]
-    pub fn none() -> Upcoming {
-        Upcoming { start: ptr::null(), step: 0, offsets: [0; 2], walks: 0..0 }
+    pub fn none() -> Prefetcher {
+        Prefetcher { start: ptr::null(), step: 0, offsets: [0; 2], walks: 0..0 }
     }
 
     /// `grid` has a row for each term. It gives nothing unless its rows or its columns are dense.
-    pub fn of(grid: Grid) -> Upcoming {
+    pub fn of(grid: Grid) -> Prefetcher {
         let ([rows, columns], size) = (grid.size(), grid.dtype().size());
         let Some(start) = grid.start().filter(|_| rows > 0 && columns > 0) else {
-            return Upcoming::none();
+            return Prefetcher::none();
         };
         let [down, across] = grid.strides().map(|stride| stride * size as isize);
         let (offsets, walks) = match grid.strides() {
@@ -57,9 +57,9 @@ impl Upcoming {
                 [down, CACHE_LINE as isize],
                 4 * (start.addr() % CACHE_LINE + columns * size).div_ceil(CACHE_LINE),
             ),
-            _ => return Upcoming::none(),
+            _ => return Prefetcher::none(),
         };
-        Upcoming { start, step: 4 * down, offsets, walks: 0..walks }
+        Prefetcher { start, step: 4 * down, offsets, walks: 0..walks }
     }
 
     /// Where the next walk starts, and its step in bytes.

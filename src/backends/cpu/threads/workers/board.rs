@@ -6,7 +6,9 @@
 use std::{
     any::Any,
     mem::ManuallyDrop,
-    panic::{self, AssertUnwindSafe},
+    panic::{
+        AssertUnwindSafe, {self},
+    },
     sync::Mutex,
 };
 

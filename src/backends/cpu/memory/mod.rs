@@ -1,0 +1,19 @@
+//! How the kernels reach memory: strided matrices, copies between them, scratch and prefetching.
+
+mod arrange;
+mod caches;
+mod convert;
+mod grid;
+mod pieces;
+mod scratch;
+mod transpose;
+mod widen;
+
+pub use arrange::*;
+pub use caches::{CACHE_LINE, Prefetcher, prefetch, second_level_bytes};
+pub use convert::{clear, convert};
+pub(super) use grid::with_width;
+pub use grid::{Grid, GridMut};
+pub use pieces::pieces;
+pub use scratch::{Scratch, ThreadScratch};
+pub use widen::{lane, narrow_f16, round_to_bf16, widen_f16};

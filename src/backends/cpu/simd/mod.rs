@@ -1,0 +1,11 @@
+//! SIMD levels, and the float types that kernels are written over.
+
+mod constants;
+mod isa;
+mod real;
+
+pub use constants::Constants;
+pub use isa::Isa;
+pub(super) use isa::vectorize;
+pub(super) use real::with_real;
+pub use real::{Native, Real, Vector, Wide, lanes};

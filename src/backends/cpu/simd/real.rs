@@ -1,0 +1,88 @@
+//! The float types that kernels are written over, and their vectors.
+
+use bytemuck::Pod;
+use fearless_simd::{SimdFloatElement, f32x16, f64x8, prelude::*};
+
+use super::constants::Constants;
+use crate::base::{Element, Scalar};
+
+/// `f32` or `f64`.
+pub trait Real: SimdFloatElement + Element + Pod + Constants {
+    /// 512 bits at any level. Where that is several registers, their long chains of arithmetic overlap.
+    type Wide<S: Simd>: SimdFloat<S, Element = Self>;
+
+    #[inline(always)]
+    fn of(value: f64) -> Self {
+        Self::from_scalar(Scalar::Float(value))
+    }
+
+    #[inline(always)]
+    fn to_f64(self) -> f64 {
+        self.to_scalar().to_f64()
+    }
+}
+
+impl Real for f32 {
+    type Wide<S: Simd> = f32x16<S>;
+}
+
+impl Real for f64 {
+    type Wide<S: Simd> = f64x8<S>;
+}
+
+/// Evaluates the body with `$T` naming the type that a float dtype computes in.
+macro_rules! with_real {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        if $dtype == $crate::base::DType::F64 {
+            type $T = f64;
+            $body
+        } else {
+            type $T = f32;
+            $body
+        }
+    };
+}
+
+pub(crate) use with_real;
+
+/// The widest vector of `T` at level `S`.
+pub type Native<S, T> = <T as SimdFloatElement>::Native<S>;
+
+pub type Wide<S, T> = <T as Real>::Wide<S>;
+
+#[inline(always)]
+pub fn lanes<S: Simd, T: Real>(_: S) -> usize {
+    Native::<S, T>::LEN
+}
+
+/// A vector of `f32` or `f64`.
+pub trait Vector<S: Simd>: SimdFloat<S, Element: Real> {
+    /// A vector of this type with `value` in every lane.
+    #[inline(always)]
+    fn all(self, value: f64) -> Self {
+        Self::splat(self.token(), Real::of(value))
+    }
+
+    /// Loads fewer values than there are lanes, and takes the rest from `padding`.
+    #[inline(always)]
+    fn from_partial(values: &[Self::Element], padding: Self) -> Self {
+        Self::from_fn(
+            padding.token(),
+            #[inline(always)]
+            |lane| values.get(lane).copied().unwrap_or(padding[lane]),
+        )
+    }
+
+    /// Stores as many lanes as `values` has room for.
+    #[inline(always)]
+    fn store_partial(self, values: &mut [Self::Element]) {
+        // A loop over all lanes unrolls; one over `values` would become a call of `memcpy`.
+        for lane in 0..Self::LEN {
+            if let Some(value) = values.get_mut(lane) {
+                *value = self[lane];
+            }
+        }
+    }
+}
+
+impl<S: Simd, V: SimdFloat<S, Element: Real>> Vector<S> for V {}
