@@ -43,14 +43,14 @@ SMOOTH: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "recip": torch.reciprocal,
     "stanh": lambda x: 1.7159047 * torch.tanh(0.66666667 * x),
     "softplus": lambda x: F.softplus(x, threshold=40),
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
+    "gelu": lambda x: with_limits(x, F.gelu(x), -0.0, math.inf),
+    "gelu_tanh": lambda x: with_limits(x, F.gelu(x, approximate="tanh"), -0.0, math.inf),
+    "silu": lambda x: with_limits(x, F.silu(x), -0.0, math.inf),
     "tanh_grad": lambda y: aten.tanh_backward(torch.ones_like(y), y),
     "stanh_grad": lambda y: 0.66666667 * (1.7159047 - y * y / 1.7159047),
     "sigmoid_grad": lambda y: aten.sigmoid_backward(torch.ones_like(y), y),
-    "gelu_grad": lambda x: aten.gelu_backward(torch.ones_like(x), x),
-    "silu_grad": lambda x: aten.silu_backward(torch.ones_like(x), x),
+    "gelu_grad": lambda x: with_limits(x, aten.gelu_backward(torch.ones_like(x), x), 0.0, 1.0),
+    "silu_grad": lambda x: with_limits(x, aten.silu_backward(torch.ones_like(x), x), 0.0, 1.0),
 }
 ANY_DTYPE: dict[str, Callable[[Array, Array], Array]] = {
     "eq": np.equal,
@@ -82,6 +82,11 @@ NUMBERS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 generator = np.random.default_rng(0)
+
+
+def with_limits(x: torch.Tensor, y: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """PyTorch's formulas give NaN at an infinity, where the functions have these limits."""
+    return y.masked_fill(x == -math.inf, low).masked_fill(x == math.inf, high)
 
 
 def operand(array: Array) -> str:

@@ -62,7 +62,7 @@ mod ops;
 pub use base::{Bounds, DType, Element, Error, ErrorKind, Loss, Order, Reducer, Result, Shape};
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
-pub use expr::{Expr, assign, dot, range, update};
+pub use expr::{Expr, Many, assign, dot, eval_all, range, update, update_all};
 pub use half::{self, bf16, f16};
 pub use ops::*;
 
@@ -95,6 +95,8 @@ pub mod kernels {
     mod calls;
     mod contract;
     mod example;
+    mod fused;
+    mod meaning;
     mod op;
     mod operand;
     mod program;
@@ -103,6 +105,9 @@ pub mod kernels {
 
     pub use calls::*;
     pub(crate) use contract::Checked;
+    pub(crate) use fused::Offers;
+    pub use fused::{Fused, FusedOp, Pass, Passes};
+    pub(crate) use meaning::{compare, is_nan};
     pub use op::Op;
     pub(crate) use operand::Place;
     pub use operand::{Input, Output};

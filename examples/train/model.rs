@@ -2,7 +2,7 @@
 
 use blobmath::{
     Blob, Bounds, DType, Expr, Loss, Reducer, Result, assign, cross_entropy, dot, sample_uniform,
-    update,
+    update_all,
 };
 
 const LEARNING_RATE: f64 = 1e-3;
@@ -26,17 +26,18 @@ impl Parameter {
         Ok(Parameter { value, gradient: zeros()?, mean: zeros()?, mean_square: zeros()? })
     }
 
-    /// Each `update` is one pass over memory, with no temporary.
+    /// One pass over memory, with no temporary.
     pub fn adam(&mut self, step: i32) -> Result<()> {
-        let Parameter { value, gradient, mean, mean_square } = self;
-        update(mean, |m| m * BETA_1 + gradient.expr() * (1.0 - BETA_1))?;
-        update(mean_square, |v| v * BETA_2 + gradient.expr().square() * (1.0 - BETA_2))?;
-
         // Both means start at zero. The corrections for that fold into two scalars.
         let correction = (1.0 - BETA_2.powi(step)).sqrt();
         let rate = LEARNING_RATE * correction / (1.0 - BETA_1.powi(step));
-        update(value, |w| {
-            w - mean.expr() / (mean_square.expr().sqrt() + EPSILON * correction) * rate
+
+        let Parameter { value, gradient, mean, mean_square } = self;
+        update_all([value, mean, mean_square], |[w, m, v]| {
+            let g = gradient.expr();
+            let m = m * BETA_1 + g.clone() * (1.0 - BETA_1);
+            let v = v * BETA_2 + g.square() * (1.0 - BETA_2);
+            [w - m.clone() / (v.clone().sqrt() + EPSILON * correction) * rate, m, v]
         })
     }
 }

@@ -45,6 +45,7 @@ const LAST: &[(&str, Accuracy, Method)] = methods! {
         x.reduce(o.reducer, &o.axes[..1]), x.reduce(o.reducer, &o.axes), x.reduce_all(o.reducer),
         x.reduce_except(o.reducer, o.axes[0]), dot(x, y), dot(x, y.t()), dot(x.t(), y),
         (dot(x.clone(), y.t()) + x.abs().reduce(Max, &[-1])).relu(), x.layer_norm(o.alpha + 0.25),
+        x.rms_norm(o.alpha + 0.25),
     ]
 };
 

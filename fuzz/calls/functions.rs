@@ -65,6 +65,9 @@ pub const EXPRESSIONS: &[Function] = functions! { |a, b, c, d, o, call|
     Exact "S S S -" update(c, |old| call.value([a.expr(), b.expr(), old]));
     Exact "mm mm mm -" update(c, |old| call.value([old.clone(), b.expr(), old]));
     Exact "S S S S" assign(c, call.value([a.expr(), b.expr(), (&*d).into()]));
+    Exact "S S S S" update_all([c, d], |[c, d]| [d, call.value([a.expr(), b.expr(), c])]);
+    Exact "mm mm mm mm" update_all([c, d], |[c, d]| [call.value([c.clone(), b.expr(), c.clone()]), c.t() + d]);
+    Exact "S S S -" eval_all([b.clone().expr(), call.value([a.expr(), b.expr(), (&*c).into()])]).map(|[_, it]| it);
     Exact "S S S -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();
     Exact "mn n m. -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();
     Exact "bmk kn n -" call.value([a.expr(), b.expr(), (&*c).into()]).eval();

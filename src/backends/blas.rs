@@ -11,15 +11,45 @@ use super::{
     cpu::Cpu,
 };
 use crate::{
-    base::{DType, Result},
-    kernels::{Fusion, Input, Kernels, Matmul, Setup, ShortWay},
+    base::{DType, Layout, Result},
+    kernels::{
+        Arg, Eval, FusedOp, Fusion, Input, Kernels, Matmul, Op, Output, Place, Program, Scalar,
+        Setup, ShortWay, Step,
+    },
 };
+
+/// Beyond this, sums are left to the CPU table, whose own do not drift.
+const MAX_TERMS: usize = 1 << 16;
 
 pub(crate) struct Blas(Cpu);
 
 impl Blas {
     pub fn open(setup: &Setup) -> Result<Blas> {
         Cpu::open(setup).map(Blas)
+    }
+}
+
+impl Blas {
+    /// A BLAS adds to `c` piece by piece, which loses a product that is small beside it. So the
+    /// product is made by itself first.
+    fn add_product(&self, Matmul { alpha, beta, a, b, output, .. }: Matmul) -> Result<()> {
+        let (dtype, layout) = (output.dtype(), Layout::dense(output.shape().clone())?);
+        let buffer = self.0.buffer::<u8>(dtype.size_of(layout.len())?)?;
+        let place = || Place::Host(buffer.start());
+        // SAFETY: the buffer is aligned, has room for the layout, and has no other user.
+        let sums = unsafe { Output::new(place(), dtype, (&layout).into()) };
+        self.matmul(Matmul { alpha: 1.0, beta: 0.0, a, b, epilogue: None, output: sums })?;
+        // SAFETY: as above, now that the output is gone.
+        let inputs = &[unsafe { Input::new(place(), dtype, (&layout).into()) }];
+        let steps = &[Step::new(
+            Op::MulAddMul,
+            dtype,
+            &[Arg::Scalar(0), Arg::Input(0), Arg::Scalar(1), Arg::Destination],
+        )];
+        self.0.eval(Eval {
+            program: Program { steps, scalars: &[alpha, beta].map(Scalar::Float), inputs },
+            output,
+        })
     }
 }
 
@@ -36,12 +66,17 @@ impl Kernels for Blas {
         self.0.fusion().epilogues(false)
     }
 
+    fn offers(&self, op: FusedOp) -> bool {
+        self.0.offers(op)
+    }
+
     fn short_way(&self) -> Option<Box<dyn ShortWay>> {
         self.0.short_way()
     }
 
     fn matmul(&self, call: Matmul<'_>) -> Result<()> {
         match Product::of(&call) {
+            Some(_) if call.beta != 0.0 => return self.add_product(call),
             Some(product) if call.a.dtype() == DType::F32 => product.multiply_f32(&call),
             Some(product) => product.multiply_f64(&call),
             None => return self.0.matmul(call),
@@ -64,10 +99,14 @@ impl Product {
     fn of(call: &Matmul) -> Option<Product> {
         let dtype = call.output.dtype();
         let is_plain = matches!(dtype, DType::F32 | DType::F64)
-            && call.a.dtype() == dtype
+            && [call.a.dtype(), call.b.dtype()] == [dtype; 2]
             && call.epilogue.is_none();
         // Not every BLAS leaves the factors unread where their product counts for nothing.
-        if !is_plain || call.alpha == 0.0 || call.a.is_empty() {
+        if !is_plain
+            || call.alpha == 0.0
+            || call.a.is_empty()
+            || last_two_axes(&call.b)[0].0 > MAX_TERMS
+        {
             return None;
         }
         let [a, b, c] = [&call.a, &call.b, &call.output].map(last_two_axes);

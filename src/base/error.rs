@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, panic::Location};
 
 /// The result of everything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,6 +65,13 @@ impl Error {
     /// ```
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Adds the user's line that is at fault to the text.
+    #[cold]
+    pub(crate) fn at(mut self, location: &Location) -> Error {
+        self.0.message = format!("{} (at {location})", self.0.message);
+        self
     }
 
     /// Puts the name of the operation in front of the text.

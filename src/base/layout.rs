@@ -6,7 +6,7 @@ use super::{Dims, Result, Shape, ensure, error, shape::dims_from};
 ///
 /// Memory safety rests on this: a derived layout reaches only elements that its parent reaches,
 /// and only [`Layout::broadcast`] makes two indices reach the same one.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     shape: Shape,
     strides: Dims<isize>,
@@ -103,6 +103,16 @@ impl Layout {
     #[inline]
     pub fn is_dense(&self) -> bool {
         self.dense
+    }
+
+    /// Whether the two differ in their offsets at most.
+    #[inline]
+    pub fn is_parallel_to(&self, other: &Layout) -> bool {
+        self.shape == other.shape && self.strides.iter().zip(&other.strides).all(|(a, b)| a == b)
+    }
+
+    pub(super) fn at_offset(&self, offset: usize) -> Layout {
+        Layout { offset: if self.len == 0 { 0 } else { offset }, ..self.clone() }
     }
 
     /// Whether both put every index at the same position.

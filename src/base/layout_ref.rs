@@ -15,7 +15,7 @@ pub(crate) enum LayoutRef<'a> {
 /// A box that its thread reuses, so that a view allocates nothing once warm. Empty only while dropped.
 pub(crate) struct Boxed(Option<Box<Layout>>);
 
-const MAX_SPARES: usize = 64;
+const MAX_SPARES: usize = 4096;
 
 thread_local! {
     #[expect(clippy::vec_box, reason = "the boxes are what is kept")]

@@ -8,7 +8,9 @@ mod layout;
 mod layout_ref;
 mod lock;
 mod options;
+mod relayout;
 mod scalar;
+pub(crate) use relayout::Relayout;
 mod shape;
 
 pub use dtype::DType;
@@ -17,7 +19,7 @@ pub(crate) use element::{Convert, with_element};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{ensure, error};
 pub(crate) use layout::Layout;
-pub(crate) use layout_ref::{Boxed, LayoutRef};
+pub(crate) use layout_ref::LayoutRef;
 pub(crate) use lock::lock;
 pub use options::{Bounds, Loss, Order, Reducer};
 pub use scalar::Scalar;

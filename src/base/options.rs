@@ -1,4 +1,4 @@
-use super::{DType, Result, Scalar, ensure};
+use super::{DType, Result, Scalar, Shape, ensure};
 
 /// How a reduction combines its elements. NaN propagates through all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,7 +163,29 @@ impl Loss {
         self.ignored.is_some_and(|ignored| label.to_whole() == Some(ignored.into()))
     }
 
-    pub(crate) fn check_smoothing(&self, classes: usize) -> Result<()> {
+    /// Checks these options and the shape of the labels against the scores, and returns the shape
+    /// that the labels take.
+    pub(crate) fn label_shape(
+        &self,
+        (name, scores): (&str, &Shape),
+        labels: &Shape,
+    ) -> Result<Shape> {
+        ensure!(
+            scores.len() >= 2,
+            Shape,
+            "{name} is {scores}, but must have its classes on axis 1"
+        );
+        self.check_smoothing(scores[1])?;
+        let shape = scores.without_axis(1);
+        ensure!(
+            labels.agrees_with(&shape),
+            Shape,
+            "{name} is {scores} and labels is {labels}, but labels must be {shape}"
+        );
+        Ok(shape)
+    }
+
+    fn check_smoothing(&self, classes: usize) -> Result<()> {
         let alpha = self.smoothing;
         ensure!(
             (0.0..=1.0).contains(&alpha),

@@ -106,6 +106,23 @@ impl Shape {
         Some(shape)
     }
 
+    /// The shape of the product of two stacks of matrices, whose leading axes broadcast.
+    pub(crate) fn product(a: &Shape, b: &Shape) -> Result<Shape> {
+        let (Some((a_batch, &[m, k])), Some((b_batch, &[rows, n]))) =
+            (a.split_last_chunk(), b.split_last_chunk())
+        else {
+            return Err(error!(Shape, "a is {a} and b is {b}, but each must have rank 2 or more"));
+        };
+        ensure!(k == rows, Shape, "a is {a} and b is {b}, but a's columns must equal b's rows");
+        let batch = Shape::broadcast(a_batch, b_batch);
+        let mut shape = batch.ok_or_else(|| {
+            error!(Shape, "a is {a} and b is {b}, but their leading axes must broadcast")
+        })?;
+        shape.0.extend([m, n]);
+        shape.count()?;
+        Ok(shape)
+    }
+
     /// Whether one is the other with neighbouring axes merged, ignoring extents of 1.
     #[inline]
     pub(crate) fn agrees_with(&self, other: &Shape) -> bool {
@@ -155,7 +172,7 @@ fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
 
 /// Some axes of a shape. It holds none beyond the limit: a foreign array that has such axes is
 /// refused when it is bound.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct AxisSet(u32);
 
 impl AxisSet {

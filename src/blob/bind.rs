@@ -1,14 +1,14 @@
 //! From a view to a kernel's operand: makes it current in the memory where the kernel runs.
 #![allow(unsafe_code)]
 
-use std::{ops::Deref, ptr::NonNull, slice};
+use std::{ops::Deref, ptr::NonNull, slice, sync::Arc};
 
 use super::{View, ViewMut, view::Origin};
 use crate::{
     base::{DType, Element, Layout, LayoutRef, Result, rank_too_high},
     context::{Session, with_session},
     kernels::{Input, Output, Place},
-    memory::{Access, DeviceBuffer, HostBuffer, Memory, Storage, Transfers},
+    memory::{Access, DeviceBuffer, HostBuffer, List, Memory, Storage, Transfers},
 };
 
 impl<S: Deref<Target = Storage>> Origin<S> {
@@ -29,8 +29,13 @@ impl<'a> View<'a> {
     /// This view in the memory of the session's device.
     #[inline(always)]
     pub(crate) fn input(&self, session: &Session) -> Result<Input<'_>> {
+        self.reborrow().into_input(session)
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_input(self, session: &Session) -> Result<Input<'a>> {
         match &session.transfers.device {
-            None => self.reborrow().into_host(&session.transfers),
+            None => self.into_host(&session.transfers),
             Some(memory) => self.on_device(&**memory, &session.transfers),
         }
     }
@@ -73,12 +78,10 @@ impl<'a> View<'a> {
     }
 
     #[inline(never)]
-    fn on_device(&self, memory: &dyn Memory, transfers: &Transfers) -> Result<Input<'_>> {
+    fn on_device(self, memory: &dyn Memory, transfers: &Transfers) -> Result<Input<'a>> {
         let (buffer, layout) = match self.origin {
-            Origin::Stored(storage) => {
-                (storage.on_device(memory, transfers)?, self.layout.reborrow())
-            }
-            Origin::Counter | Origin::TooDeep(_) => return self.reborrow().into_host(transfers),
+            Origin::Stored(storage) => (storage.on_device(memory, transfers)?, self.layout),
+            Origin::Counter | Origin::TooDeep(_) => return self.into_host(transfers),
             Origin::Lent(..) => {
                 // What a broadcast repeats is sent once.
                 let distinct = self.without_repeats();
@@ -110,6 +113,19 @@ impl<'a> View<'a> {
     }
 }
 
+/// A write that is under way.
+struct Write {
+    place: Place,
+    staging: Option<Box<Staging>>,
+}
+
+/// The caller's own memory goes to a device for a write, and comes back before the call returns.
+struct Staging {
+    buffer: Arc<dyn DeviceBuffer>,
+    layout: Layout,
+    bytes: HostBuffer,
+}
+
 impl<'a> ViewMut<'a> {
     /// Hands this view to `kernel` in the memory of the session's device. If that succeeds, the
     /// other copies become stale. An empty view is left alone, and the kernel is not called.
@@ -123,33 +139,75 @@ impl<'a> ViewMut<'a> {
         if self.is_empty() {
             return Ok(());
         }
-        let (transfers, layout) = (&session.transfers, self.layout.reborrow());
-        let memory = transfers.device.as_deref();
-        let (place, layout) = match (&mut self.origin, memory) {
-            (Origin::Stored(storage), _) => {
-                let access = if layout.len() == storage.len() { access } else { Access::Update };
-                let place = match memory {
+        let write = self.begin_write(&session.transfers, access)?;
+        // SAFETY: it was begun for this view, and `&mut self` has sole access to the elements.
+        kernel(unsafe { self.output(&write) })?;
+        self.end_write(&session.transfers, write)
+    }
+
+    /// As [`ViewMut::write`] for several views, none of them empty. All are ready before any is written.
+    pub(crate) fn write_all(
+        session: &Session,
+        views: &mut [(ViewMut, Access)],
+        kernel: &mut dyn FnMut(List<Output>) -> Result<()>,
+    ) -> Result<()> {
+        let mut writes = List::with_capacity(views.len());
+        for (view, access) in views.iter_mut() {
+            writes.push(view.begin_write(&session.transfers, *access)?);
+        }
+        // SAFETY: each was begun for its view, and mutable views have no element in common.
+        kernel(
+            views
+                .iter()
+                .zip(writes.iter())
+                .map(|(it, write)| unsafe { it.0.output(write) })
+                .collect(),
+        )?;
+        views
+            .iter_mut()
+            .zip(writes)
+            .try_for_each(|(it, write)| it.0.end_write(&session.transfers, write))
+    }
+
+    /// Does all that can fail before a kernel writes.
+    #[inline(always)]
+    fn begin_write(&mut self, transfers: &Transfers, access: Access) -> Result<Write> {
+        let place = match (&mut self.origin, transfers.device.as_deref()) {
+            (Origin::Stored(storage), memory) => {
+                let access =
+                    if self.layout.len() == storage.len() { access } else { Access::Update };
+                match memory {
                     None => Place::Host(storage.for_host_write(access, transfers)?),
                     Some(memory) => {
                         Place::Device(storage.for_device_write(access, memory, transfers)?)
                     }
-                };
-                (place, layout)
+                }
             }
-            (Origin::Lent(start, _), None) => (Place::Host(*start), layout),
-            (Origin::Lent(..), Some(memory)) => {
-                return self.write_staged(memory, transfers, access, Box::new(kernel));
-            }
+            (Origin::Lent(start, _), None) => Place::Host(*start),
+            (Origin::Lent(..), Some(memory)) => return self.stage(memory, transfers, access),
             (Origin::Counter, _) => unreachable!("a counter is never mutable"),
             (Origin::TooDeep(rank), _) => return Err(rank_too_high(*rank)),
         };
-        // SAFETY: a mutable view's layout reaches only its origin, each element once, and `&mut self`
-        // has sole access to that.
-        kernel(unsafe { Output::new(place, self.dtype, layout) })?;
+        Ok(Write { place, staging: None })
+    }
+
+    /// # Safety
+    ///
+    /// `write` must have been begun for this view, and nothing else may use its elements meanwhile.
+    #[inline(always)]
+    unsafe fn output<'w>(&'w self, write: &'w Write) -> Output<'w> {
+        let layout = write.staging.as_ref().map_or(&*self.layout, |staging| &staging.layout);
+        // SAFETY: a mutable view's layout reaches only its origin, each element once. A staged
+        // place is not the host.
+        unsafe { Output::new(write.place.clone(), self.dtype, layout.into()) }
+    }
+
+    #[inline(always)]
+    fn end_write(&mut self, transfers: &Transfers, write: Write) -> Result<()> {
         if let Origin::Stored(storage) = &mut self.origin {
-            storage.commit(memory.map(Memory::id));
+            storage.commit(transfers.device.as_deref().map(Memory::id));
         }
-        Ok(())
+        write.staging.map_or(Ok(()), |staging| self.unstage(transfers, *staging))
     }
 
     /// As [`View::host_slice`]. The other copies become stale.
@@ -163,26 +221,23 @@ impl<'a> ViewMut<'a> {
         Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.layout.len()) })
     }
 
-    /// The caller's memory goes to the device if need be, and comes back before this returns.
     #[cold]
-    fn write_staged(
-        &mut self,
-        memory: &dyn Memory,
-        transfers: &Transfers,
-        access: Access,
-        kernel: Box<dyn FnOnce(Output) -> Result<()> + '_>,
-    ) -> Result<()> {
+    fn stage(&self, memory: &dyn Memory, transfers: &Transfers, access: Access) -> Result<Write> {
         let len = self.dtype.size_of(self.len())?;
         let buffer = memory.allocate(len)?;
         if access == Access::Update {
             self.view().upload(memory, &*buffer, transfers)?;
         }
-        let mut staging = HostBuffer::scratch::<u8>(&transfers.cache, len)?;
-        let layout = LayoutRef::from(Layout::dense(self.shape().clone())?);
-        // SAFETY: the place is not the host.
-        kernel(unsafe { Output::new(Place::Device(buffer.clone()), self.dtype, layout) })?;
-        transfers.download(&*buffer, self.dtype, staging.as_mut_slice(len))?;
-        self.reborrow().into_host("download")?.unpack(staging.as_mut_slice(len))
+        let bytes = HostBuffer::scratch::<u8>(&transfers.cache, len)?;
+        let (place, layout) = (Place::Device(buffer.clone()), Layout::dense(self.shape().clone())?);
+        Ok(Write { place, staging: Some(Box::new(Staging { buffer, layout, bytes })) })
+    }
+
+    #[cold]
+    fn unstage(&mut self, transfers: &Transfers, mut staging: Staging) -> Result<()> {
+        let bytes = staging.bytes.as_mut_slice(self.dtype.size_of(self.len())?);
+        transfers.download(&*staging.buffer, self.dtype, bytes)?;
+        self.reborrow().into_host("download")?.unpack(bytes)
     }
 
     /// This view in the host's memory, which becomes the only current copy.

@@ -2,15 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::{
-    Blob, View,
-    launch::{self, ViewProgram},
-    view::Origin,
-};
+use super::{Blob, View, launch::ViewProgram, view::Origin};
 use crate::{
-    base::{AxisSet, DType, Reducer, Result, Scalar},
+    base::{DType, Dims, Reducer, Result, Scalar, Shape},
     context::Session,
-    kernels::{Arg, Op, Step},
+    kernels::{Arg, Op, Reduce, Step},
+    memory::Access,
 };
 
 impl View<'_> {
@@ -53,15 +50,20 @@ impl Condition {
             return Ok(false);
         }
         let shape = inputs[0].shape();
-        let mut answer = Blob::unwritten([].into(), DType::Bool)?;
+        let mut answer = Blob::unwritten(Shape::of(shape.iter().map(|_| 1)), DType::Bool)?;
         let program = ViewProgram { steps: &self.steps, scalars: &self.scalars, inputs };
-        launch::reduce(
-            session,
-            Reducer::Min,
-            program,
-            (shape, AxisSet::of(0..shape.len())),
-            &mut answer.view_mut(),
-        )?;
+        let axes = &Dims::from_iter(0..shape.len());
+        program.bind(session, |program| {
+            answer.view_mut().write(session, Access::Overwrite, |output| {
+                session.launch().reduce(Reduce {
+                    reducer: Reducer::Min,
+                    program,
+                    shape,
+                    axes,
+                    output,
+                })
+            })
+        })?;
         Ok(answer.view().into_host(&session.transfers)?.get(0)? == Scalar::Bool(true))
     }
 }

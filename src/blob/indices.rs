@@ -1,10 +1,10 @@
-//! The checks of indices and labels, which come before any write.
+//! The checks of indices, which come before any write.
 
 use super::{View, condition::Condition};
 use crate::{
-    base::{Bounds, DType, Loss, Result, Scalar, Shape, ensure, error},
+    base::{Bounds, DType, Loss, Result, Scalar, ensure, error},
     context::Session,
-    kernels::{Arg, Op, Targets},
+    kernels::{Arg, Op},
 };
 
 impl View<'_> {
@@ -100,17 +100,6 @@ impl View<'_> {
             Ok(())
         })
     }
-
-    /// Checks these labels, which have the [`Loss::label_shape`], against so many classes.
-    pub(crate) fn targets(
-        &self,
-        session: &Session,
-        options: Loss,
-        classes: usize,
-    ) -> Result<Targets<'_>> {
-        self.check_indices(session, "labels", options.bounds, classes, options.ignored)?;
-        Ok(Targets { labels: self.input(session)?, classes, options })
-    }
 }
 
 /// The row-major index in `whole` at which element `index` of what it repeats first appears.
@@ -121,28 +110,4 @@ fn first_repeat(mut index: usize, distinct: &[usize], whole: &[usize]) -> usize 
         (index, stride) = (index / own, stride * extent);
     }
     first
-}
-
-impl Loss {
-    /// Checks these options and the shape of the labels against the scores, and returns the shape
-    /// that the labels take.
-    pub(crate) fn label_shape(
-        &self,
-        (name, scores): (&str, &Shape),
-        labels: &Shape,
-    ) -> Result<Shape> {
-        ensure!(
-            scores.len() >= 2,
-            Shape,
-            "{name} is {scores}, but must have its classes on axis 1"
-        );
-        self.check_smoothing(scores[1])?;
-        let shape = scores.without_axis(1);
-        ensure!(
-            labels.agrees_with(&shape),
-            Shape,
-            "{name} is {scores} and labels is {labels}, but labels must be {shape}"
-        );
-        Ok(shape)
-    }
 }

@@ -5,7 +5,9 @@ mod bind;
 #[cfg(any(feature = "io", feature = "mpi"))]
 mod bytes;
 mod condition;
+mod conform;
 mod indices;
+mod labels;
 pub(crate) mod launch;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -2,7 +2,7 @@ use std::ops::RangeBounds;
 
 use super::{View, ViewMut, launch};
 use crate::{
-    base::{DType, Element, Layout, Result, Scalar, Shape},
+    base::{DType, Element, Layout, Relayout, Result, Scalar, Shape},
     context::{Session, with_session},
     memory::Storage,
 };
@@ -327,6 +327,25 @@ impl Blob {
         range: impl RangeBounds<usize>,
     ) -> Result<ViewMut<'_>> {
         self.view_mut().slice(axis, range)
+    }
+
+    /// As `view().through(relayout)`.
+    #[inline(always)]
+    pub(crate) fn through<'a>(&'a self, relayout: &'a Relayout) -> View<'a> {
+        View { layout: relayout.apply(&self.layout), ..self.view() }
+    }
+
+    /// As `view_mut().through(relayout)`.
+    #[inline(always)]
+    pub(crate) fn through_mut<'a>(&'a mut self, relayout: &'a Relayout) -> ViewMut<'a> {
+        let layout = relayout.apply_to_output(&self.layout);
+        ViewMut { layout, ..ViewMut::stored(&mut self.storage, self.dtype, &self.layout) }
+    }
+
+    /// Gives a blob without the flag another shape of the same count.
+    pub(crate) fn set_shape(&mut self, shape: &Shape) -> Result<()> {
+        self.layout = Layout::over(shape.clone(), self.storage.len())?;
+        Ok(())
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, ops::RangeBounds, ptr::NonNull};
 
 use crate::{
-    base::{DType, Element, Layout, LayoutRef, Result, Shape},
+    base::{DType, Element, Layout, LayoutRef, Relayout, Result, Shape},
     memory::Storage,
 };
 
@@ -61,6 +61,18 @@ unsafe impl<S: Send> Send for Origin<S> {}
 // SAFETY: as for `Send`.
 unsafe impl<S: Sync> Sync for Origin<S> {}
 
+impl Origin<&mut Storage> {
+    #[inline]
+    fn reborrow(&mut self) -> Origin<&mut Storage> {
+        match self {
+            Origin::Stored(storage) => Origin::Stored(storage),
+            Origin::Lent(start, _) => Origin::Lent(*start, PhantomData),
+            Origin::Counter => Origin::Counter,
+            Origin::TooDeep(rank) => Origin::TooDeep(*rank),
+        }
+    }
+}
+
 impl<'a> View<'a> {
     /// Sees `data` as an array of this shape, in row-major order.
     ///
@@ -116,23 +128,29 @@ impl<'a> View<'a> {
     }
 
     #[inline]
+    pub(crate) fn is_counter(&self) -> bool {
+        matches!(self.origin, Origin::Counter)
+    }
+
+    #[inline]
     pub(crate) fn reborrow(&self) -> View<'_> {
         View { layout: self.layout.reborrow(), ..*self }
     }
 
     /// Undoes a broadcast.
     pub(super) fn without_repeats(&self) -> View<'a> {
-        self.through(self.layout.without_repeats().into())
+        View { layout: self.layout.without_repeats().into(), ..*self }
     }
 
-    /// The same origin through a layout that was derived from this view's.
+    /// The same elements under `shape`, if the strides can express it.
     #[inline]
-    pub(crate) fn through<'b>(&self, layout: LayoutRef<'b>) -> View<'b>
-    where
-        'a: 'b,
-    {
-        debug_assert!(layout.end() <= self.layout.end());
-        View { layout, ..*self }
+    pub(super) fn try_reshape(&self, shape: &Shape) -> Option<View<'a>> {
+        Some(View { layout: self.layout.try_reshape(shape)?.into(), ..*self })
+    }
+
+    #[inline(always)]
+    pub(crate) fn through<'b>(&'b self, relayout: &'b Relayout) -> View<'b> {
+        View { layout: relayout.apply(&self.layout), ..*self }
     }
 }
 
@@ -184,13 +202,22 @@ impl<'a> ViewMut<'a> {
 
     #[inline]
     pub(crate) fn reborrow(&mut self) -> ViewMut<'_> {
-        let origin = match &mut self.origin {
-            Origin::Stored(storage) => Origin::Stored(&mut **storage),
-            Origin::Lent(start, _) => Origin::Lent(*start, PhantomData),
-            Origin::Counter => Origin::Counter,
-            Origin::TooDeep(rank) => Origin::TooDeep(*rank),
-        };
-        ViewMut { origin, dtype: self.dtype, layout: self.layout.reborrow() }
+        ViewMut {
+            origin: self.origin.reborrow(),
+            dtype: self.dtype,
+            layout: self.layout.reborrow(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_through<'b>(&'b self, relayout: &'b Relayout) -> View<'b> {
+        View { layout: relayout.apply(&self.layout), ..self.view() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn through<'b>(&'b mut self, relayout: &'b Relayout) -> ViewMut<'b> {
+        let layout = relayout.apply_to_output(&self.layout);
+        ViewMut { origin: self.origin.reborrow(), dtype: self.dtype, layout }
     }
 
     /// The same elements under `shape`, if the strides can express it.

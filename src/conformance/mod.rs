@@ -1,6 +1,7 @@
 //! Checks any kernel table against `reference`, on seeded cases around every tile and lane border.
 
 mod elementwise;
+mod fused;
 mod harness;
 mod operand;
 mod products;
@@ -27,7 +28,8 @@ use crate::{base::Result, context::Device};
 /// `Device` if it cannot be opened, or if any case fails or differs. The text lists the first few.
 pub fn conformance(device: &Device) -> Result<usize> {
     let mut harness = Harness::new(device).map_err(|error| error.during("conformance"))?;
-    for family in [elementwise::check, products::check, rows::check, selection::check] {
+    for family in [elementwise::check, products::check, rows::check, selection::check, fused::check]
+    {
         family(&mut harness);
     }
     harness.verdict()

@@ -11,8 +11,8 @@ use std::{
 use crate::{
     base::{Result, lock},
     kernels::{
-        Arg, ClassLoss, Eval, Gather, Input, Kernels, Matmul, Normalize, Random, Reduce, Scatter,
-        Softmax, Sort,
+        Arg, ClassLoss, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Pass,
+        Random, Reduce, Scatter, Softmax, Sort,
     },
 };
 
@@ -113,6 +113,10 @@ impl Kernels for Watched {
         Some(&*self.table)
     }
 
+    fn offers(&self, op: FusedOp) -> bool {
+        self.table.offers(op)
+    }
+
     counted! {
         eval(call: Eval) => {
             let old = call.program.uses(Arg::Destination).then_some(&*call.output);
@@ -135,6 +139,10 @@ impl Kernels for Watched {
         scatter(call: Scatter) => {
             moving([&call.index, &call.source, &call.source].into_iter().chain(call.accumulate.then_some(&call.source)))
         };
+        fused(call: Fused) => match &call {
+            Fused::EvalAll { passes } => moving(passes.iter().flat_map(operands_of)),
+            Fused::RmsNorm { source, output, .. } => moving([source.input().unwrap_or(output), output]),
+        };
         sort(call: Sort) => match &call {
             Sort::ByKey { keys, values, .. } => moving([&**keys, keys, values, values]),
             Sort::TopK { input, values, indices } => moving([input, values, indices]),
@@ -148,4 +156,11 @@ fn moving<'a>(operands: impl IntoIterator<Item = &'a Input<'a>>) -> Work {
     let bytes =
         in_memory.map(|it| it.layout().without_repeats().len() as f64 * it.dtype().size() as f64);
     Work { flops: 0.0, bytes: bytes.sum() }
+}
+
+/// An output that is read too comes twice.
+fn operands_of<'a>(pass: &'a Pass) -> impl Iterator<Item = &'a Input<'a>> {
+    let is_read = |(index, _): &(u16, _)| pass.program.uses(Arg::Output(*index));
+    let old = (0..).zip(pass.outputs.iter()).filter(is_read).map(|(_, output)| output);
+    pass.program.inputs.iter().chain(pass.outputs.iter().chain(old).map(|output| &**output))
 }

@@ -1,9 +1,14 @@
-use std::{cell::Cell, sync::Arc, time::Instant};
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::Instant,
+};
 
 use super::{Device, Stats, profile::Profiler};
 use crate::{
     base::Result,
-    kernels::{Fusion, Kernels, ShortWay},
+    kernels::{Fusion, Kernels, Offers, ShortWay},
     memory::{Cache, Transfers},
 };
 
@@ -11,6 +16,10 @@ use crate::{
 pub(crate) struct Session {
     pub device: Device,
     pub fusion: Fusion,
+    pub offers: Offers,
+    /// The cache of the planner, whose type this layer does not know.
+    pub plans: RefCell<Option<Box<dyn Any + Send>>>,
+    pub plans_made: Cell<u64>,
     pub transfers: Transfers,
     /// The seed, then the position.
     pub generator: Cell<[u64; 2]>,
@@ -34,6 +43,9 @@ impl Session {
         Session {
             device,
             fusion: table.fusion(),
+            offers: Offers::new(|op| table.offers(op)),
+            plans: RefCell::default(),
+            plans_made: Cell::new(0),
             transfers: Transfers::new(cache, table.memory()),
             generator: Cell::new([seed, 0]),
             cores,
@@ -94,6 +106,7 @@ impl Session {
         let usage = self.transfers.cache.usage();
         Stats {
             kernel_calls: self.kernel_calls.get(),
+            plans: self.plans_made.get(),
             allocations: usage.allocations,
             bytes_live: usage.live as u64,
             bytes_cached: usage.cached as u64,

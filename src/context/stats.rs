@@ -9,6 +9,8 @@ use super::profile::Profile;
 pub struct Stats {
     /// Calls of the table's compute entries.
     pub kernel_calls: u64,
+    /// Evaluations of expressions that found no plan to replay, and made one.
+    pub plans: u64,
     /// Buffers that the cache could not serve.
     pub allocations: u64,
     /// The bytes of this context's buffers that are in use.
@@ -26,6 +28,7 @@ impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:<20}{:>14}", "kernel calls", self.kernel_calls)?;
         for (name, count) in [
+            ("plans", self.plans),
             ("allocations", self.allocations),
             ("bytes live", self.bytes_live),
             ("bytes cached", self.bytes_cached),

@@ -2,10 +2,10 @@
 
 use super::{
     Expr,
-    tape::{Axes, Kind},
+    graph::{Axes, Builder, Link},
 };
 use crate::{
-    base::{DType, Loss, Reducer, Shape},
+    base::{DType, Loss, Reducer, Result, Shape},
     kernels::Op,
 };
 
@@ -26,8 +26,9 @@ macro_rules! unary {
         $(#[$doc])*
         ///
         #[doc = example!($x, $name() => $result)]
+        #[track_caller]
         pub fn $name(self) -> Self {
-            self.then(Kind::Map(Op::$op))
+            self.unary(Op::$op)
         }
     )*};
 }
@@ -37,6 +38,7 @@ macro_rules! binary {
         $(#[$doc])*
         ///
         #[doc = example!($x, $name($other) => $result)]
+        #[track_caller]
         pub fn $name(self, other: impl Into<Expr<'a>>) -> Self {
             self.combine(Op::$op, other.into())
         }
@@ -149,6 +151,7 @@ impl<'a> Expr<'a> {
     /// assert_eq!(x.clamp(0, 6).eval()?.to_vec::<i32>()?, [0, 3, 6]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn clamp(self, low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Self {
         self.with_op(Op::Clamp, [low.into(), high.into()])
     }
@@ -161,6 +164,7 @@ impl<'a> Expr<'a> {
     /// assert_eq!(x.clone().lt(0).select(1, x).eval()?.to_vec::<i32>()?, [1, 3, 9]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn select(self, if_true: impl Into<Expr<'a>>, if_false: impl Into<Expr<'a>>) -> Self {
         self.with_op(Op::Select, [if_true.into(), if_false.into()])
     }
@@ -173,25 +177,57 @@ impl<'a> Expr<'a> {
     /// assert_eq!(bytes.eval()?.to_vec::<u8>()?, [0, 2, 255]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
-        self.then(Kind::Map(Op::Cast(dtype)))
+        self.unary(Op::Cast(dtype))
     }
 
     /// Applies an opcode of up to three arguments, of which this is the first.
+    #[track_caller]
     pub(crate) fn with_op(self, op: Op, [y, z]: [Self; 2]) -> Self {
         match op.arity() {
-            1 => self.then(Kind::Map(op)),
+            1 => self.unary(op),
             2 => self.combine(op, y),
-            _ => Expr(self.0.apply(Kind::Map(op), [y.0, z.0])),
+            _ => Expr(Builder::here().step(
+                op.name(),
+                [self.0, y.0, z.0],
+                |it, [x, mut y, mut z]| {
+                    if op == Op::Clamp {
+                        (y, z) = (it.bound(Op::Maximum, &x, y), it.bound(Op::Minimum, &x, z));
+                    }
+                    it.map(op, [x, y, z])
+                },
+            )),
         }
     }
 
-    pub(super) fn then(self, kind: Kind<'a>) -> Self {
-        Expr(self.0.apply(kind, []))
+    #[track_caller]
+    pub(super) fn unary(self, op: Op) -> Self {
+        self.then(op.name(), |it, x| it.map(op, [x]))
     }
 
+    #[track_caller]
     pub(super) fn combine(self, op: Op, other: Self) -> Self {
-        Expr(self.0.apply(Kind::Map(op), [other.0]))
+        Expr(Builder::here().step(op.name(), [self.0, other.0], |it, [x, y]| match op {
+            Op::Pow => it.pow([x, y]),
+            Op::Maximum | Op::Minimum => {
+                let y = it.bound(op, &x, y);
+                it.map(op, [it.bound(op, &y, x), y])
+            }
+            _ if op.is_test() => it.compare(op, [x, y]),
+            _ => it.map(op, [x, y]),
+        }))
+    }
+
+    /// The step called `name`, which has this as its only operand.
+    #[track_caller]
+    #[inline]
+    pub(super) fn then(
+        self,
+        name: &'static str,
+        rule: impl FnOnce(Builder, Link<'a>) -> Result<Link<'a>>,
+    ) -> Self {
+        Expr(Builder::here().step(name, [self.0], |it, [x]| rule(it, x)))
     }
 }
 
@@ -213,8 +249,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(m.t().eval()?.to_vec::<i32>()?, [1, 4, 2, 5, 3, 6]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn t(self) -> Self {
-        self.then(Kind::Transpose)
+        self.then("t", Builder::transpose)
     }
 
     /// Exchanges two axes.
@@ -224,8 +261,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(range(0, 24, 1, 1).reshape([2, 3, 4]).swap_axes(-1, -2).shape()?, [2, 4, 3]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn swap_axes(self, a: isize, b: isize) -> Self {
-        self.then(Kind::SwapAxes(a, b))
+        self.then("swap_axes", |it, x| it.swap(x, a, b))
     }
 
     /// The same elements in the same row-major order, under another shape.
@@ -236,8 +274,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(table.eval()?.to_vec::<i32>()?, [11, 12, 21, 22]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
-        self.then(Kind::Reshape(shape.into()))
+        self.then("reshape", |it, x| it.reshape(x, shape.into()))
     }
 
     /// Reduced axes stay, with extent 1, so that the result broadcasts against its input.
@@ -250,8 +289,9 @@ impl<'a> Expr<'a> {
     /// assert!(greatest.shape() == [2, 1] && greatest.to_vec::<i32>()? == [3, 6]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn reduce(self, reducer: Reducer, axes: &[isize]) -> Self {
-        self.then(Kind::Reduce(reducer, Axes::Listed(axes.into())))
+        self.then("reduce", |it, x| it.reduce(x, reducer, Axes::Listed(axes)))
     }
 
     /// Reduces every axis but one, to a vector: a bias gradient, or a statistic for each channel.
@@ -263,8 +303,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(m.reduce_except(Reducer::Sum, 1).eval()?.to_vec::<i64>()?, [5, 7, 9]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn reduce_except(self, reducer: Reducer, axis: isize) -> Self {
-        self.then(Kind::Reduce(reducer, Axes::Except(axis)))
+        self.then("reduce_except", |it, x| it.reduce(x, reducer, Axes::Except(axis)))
     }
 
     /// Reduces to rank 0. The arg forms count in row-major order.
@@ -274,8 +315,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(Expr::from(&[1.0, 2.0, 6.0]).reduce_all(Reducer::Mean).item()?, 3.0);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn reduce_all(self, reducer: Reducer) -> Self {
-        self.then(Kind::Reduce(reducer, Axes::All))
+        self.then("reduce_all", |it, x| it.reduce(x, reducer, Axes::All))
     }
 
     /// As the function [`softmax`](crate::softmax).
@@ -285,8 +327,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(Expr::from(&[3.0, 3.0]).softmax(-1).eval()?.to_vec::<f64>()?, [0.5, 0.5]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn softmax(self, axis: isize) -> Self {
-        self.then(Kind::Softmax { axis, log: false })
+        self.then("softmax", |it, x| it.softmax(x, axis, false))
     }
 
     /// The logarithm of `softmax`, without its underflow.
@@ -297,8 +340,9 @@ impl<'a> Expr<'a> {
     /// assert_eq!(logs.to_vec::<f64>()?, [-1000.0, 0.0]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn log_softmax(self, axis: isize) -> Self {
-        self.then(Kind::Softmax { axis, log: true })
+        self.then("log_softmax", |it, x| it.softmax(x, axis, true))
     }
 
     /// The function [`softmax_grad`](crate::softmax_grad) with `self` as the probabilities, so that
@@ -311,8 +355,10 @@ impl<'a> Expr<'a> {
     /// assert_eq!(scores.as_slice::<f32>()?, [0.5, -0.5]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn softmax_grad(self, options: Loss, labels: impl Into<Expr<'a>>) -> Self {
-        Expr(self.0.apply(Kind::SoftmaxGrad(options), [labels.into().0]))
+        let args = [self.0, labels.into().0];
+        Expr(Builder::here().step("softmax_grad", args, |it, args| it.softmax_grad(options, args)))
     }
 
     /// `(x - mean) / sqrt(variance + eps)` along the last axis, with the biased variance.
@@ -322,7 +368,8 @@ impl<'a> Expr<'a> {
     /// assert_eq!(Expr::from(&[1.0, 5.0]).layer_norm(0.0).eval()?.to_vec::<f64>()?, [-1.0, 1.0]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn layer_norm(self, eps: f64) -> Self {
-        self.then(Kind::LayerNorm(eps))
+        self.then("layer_norm", |it, x| it.layer_norm(x, eps))
     }
 }

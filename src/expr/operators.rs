@@ -2,10 +2,7 @@
 
 use std::ops;
 
-use super::{
-    Expr,
-    tape::{Kind, Tape},
-};
+use super::{Expr, graph::Builder};
 use crate::{
     base::Scalar,
     blob::{AsView, Blob, View},
@@ -20,6 +17,7 @@ impl Blob {
     /// assert_eq!(Blob::full([], 9.0)?.expr().sqrt().item()?, 3.0);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn expr(&self) -> Expr<'_> {
         self.view().expr()
     }
@@ -33,18 +31,21 @@ impl<'a> View<'a> {
     /// assert_eq!([9.0].as_view().expr().sqrt().item()?, 3.0);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn expr(self) -> Expr<'a> {
-        Expr(Tape::leaf(Kind::View(self)))
+        Expr(Builder::here().view(self))
     }
 }
 
 impl<'a> From<View<'a>> for Expr<'a> {
+    #[track_caller]
     fn from(view: View<'a>) -> Self {
         view.expr()
     }
 }
 
 impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
+    #[track_caller]
     fn from(operand: &'a V) -> Self {
         operand.as_view().expr()
     }
@@ -54,20 +55,23 @@ impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
 impl<'a, T: crate::base::Element, D: ndarray::Dimension> From<ndarray::ArrayView<'a, T, D>>
     for Expr<'a>
 {
+    #[track_caller]
     fn from(array: ndarray::ArrayView<'a, T, D>) -> Self {
         View::from(array).expr()
     }
 }
 
 impl Expr<'_> {
+    #[track_caller]
     pub(super) fn scalar(value: Scalar) -> Self {
-        Expr(Tape::leaf(Kind::Scalar(value)))
+        Expr(Builder::here().scalar(value))
     }
 }
 
 macro_rules! from_scalars {
     ($($type:ty: $variant:ident),*) => {$(
         impl From<$type> for Expr<'_> {
+            #[track_caller]
             fn from(value: $type) -> Self {
                 Expr::scalar(Scalar::$variant(value as _))
             }
@@ -82,6 +86,7 @@ macro_rules! binary {
         impl<'a, R: Into<Expr<'a>>> ops::$Op<R> for $type {
             type Output = Expr<'a>;
 
+            #[track_caller]
             fn $method(self, other: R) -> Expr<'a> {
                 Expr::from(self).combine(Op::$op, other.into())
             }
@@ -103,6 +108,7 @@ macro_rules! arithmetic {
         impl<'a> ops::$Op<$type> for $scalar {
             type Output = Expr<'a>;
 
+            #[track_caller]
             fn $method(self, other: $type) -> Expr<'a> {
                 Expr::from(self).combine(Op::$Op, other.into())
             }
@@ -119,8 +125,9 @@ macro_rules! unary {
         impl<'a> ops::$Op for $type {
             type Output = Expr<'a>;
 
+            #[track_caller]
             fn $method(self) -> Expr<'a> {
-                Expr::from(self).then(Kind::Map(Op::$Op))
+                Expr::from(self).unary(Op::$Op)
             }
         }
     )*};

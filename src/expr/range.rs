@@ -1,14 +1,11 @@
-use super::{
-    Expr,
-    tape::{Kind, Tape},
-};
+use super::{Expr, graph::Builder};
 use crate::{
     base::{DType, Element, Result, Scalar, ensure, error},
     blob::View,
 };
 
 /// The vector `start + i step` up to `stop`, which is left out, with each value `repeat` times. It
-/// takes no memory.
+/// takes no memory, unless it is broadcast so far that computing it once is much faster.
 ///
 /// Integers are counted exactly. Floats are computed in `f64`, and no value is at or past `stop`
 /// once it is rounded. A zero step, a zero repeat or an argument that is not finite is an
@@ -19,12 +16,14 @@ use crate::{
 /// assert_eq!(range(0, 3, 1, 2).eval()?.to_vec::<i32>()?, [0, 0, 1, 1, 2, 2]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn range<T: Element>(start: T, stop: T, step: T, repeat: usize) -> Expr<'static> {
-    build([start, stop, step].map(T::to_scalar), T::DTYPE, repeat).unwrap_or_else(|error| {
-        Expr(Tape::leaf(Kind::Invalid(error.kind(), format!("range: {error}"))))
-    })
+    let builder = Builder::here();
+    build([start, stop, step].map(T::to_scalar), T::DTYPE, repeat)
+        .unwrap_or_else(|error| Expr(builder.invalid(error.during("range"))))
 }
 
+#[track_caller]
 fn build(
     arguments @ [start, stop, step]: [Scalar; 3],
     dtype: DType,

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, ClassLoss, Distribution, Eval, Fusion, Gather, Input, Kernels, Matmul, Normalize, Program,
-    Random, Reduce, Scatter, ShortWay, Softmax, Sort, Step,
+    Arg, ClassLoss, Distribution, Eval, Fused, FusedOp, Fusion, Gather, Input, Kernels, Matmul,
+    Normalize, Offers, Output, Pass, Program, Random, Reduce, Scatter, ShortWay, Softmax, Sort,
+    Source, Step, Targets,
 };
 use crate::{
     base::{DType, Reducer, Result, Shape, ensure, error},
@@ -18,6 +19,7 @@ use crate::{
 pub struct Checked {
     table: Box<dyn Kernels>,
     fusion: Fusion,
+    offers: Offers,
     is_on_host: bool,
 }
 
@@ -59,6 +61,10 @@ impl Kernels for Checked {
         self.fusion
     }
 
+    fn offers(&self, op: FusedOp) -> bool {
+        self.offers.has(op)
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.table.synchronize()
     }
@@ -74,24 +80,31 @@ impl Kernels for Checked {
         gather(Gather) by check_gather;
         scatter(Scatter) by check_scatter;
         sort(Sort) by check_sort;
+        fused(Fused) by check_fused;
     }
 }
 
 impl Checked {
     pub fn new(table: Box<dyn Kernels>) -> Checked {
-        Checked { fusion: table.fusion(), is_on_host: table.memory().is_none(), table }
+        let offers = Offers::new(|op| table.offers(op));
+        Checked { fusion: table.fusion(), offers, is_on_host: table.memory().is_none(), table }
     }
 
     fn reaches(&self, operand: &Input) -> bool {
         operand.is_counter() || operand.host_start().is_some() == self.is_on_host
     }
 
-    /// Returns the dtype of its value. `others` has those of the destination and of the product.
+    /// Only a program's input may be a counter.
+    fn holds(&self, operand: &Input) -> bool {
+        !operand.is_counter() && self.reaches(operand)
+    }
+
+    /// Returns the dtype of its value. `others` gives those of the arguments that are not its own.
     fn check_program(
         &self,
         &Program { steps, scalars, inputs }: &Program,
         shape: &Shape,
-        others: [Option<DType>; 2],
+        others: &dyn Fn(Arg) -> Option<DType>,
     ) -> Result<DType> {
         require!(
             steps.len() <= self.fusion.steps && inputs.len() <= self.fusion.inputs,
@@ -105,8 +118,7 @@ impl Checked {
                     Arg::Input(at) => inputs.get(usize::from(at)).map(Input::dtype),
                     Arg::Scalar(at) => scalars.get(usize::from(at)).map(|_| wanted),
                     Arg::Step(at) => steps[..index].get(usize::from(at)).map(Step::result_dtype),
-                    Arg::Destination => others[0],
-                    Arg::Product => others[1],
+                    _ => others(arg),
                 };
                 require!(given.map(DType::compute) == Some(wanted));
             }
@@ -115,14 +127,16 @@ impl Checked {
     }
 
     fn check_eval(&self, Eval { program, output }: &Eval) -> Result<()> {
-        let value = self.check_program(program, output.shape(), [Some(output.dtype()), None])?;
+        let value = self.check_program(program, output.shape(), &|arg| {
+            (arg == Arg::Destination).then_some(output.dtype())
+        })?;
         require!(self.reaches(output), value == output.dtype().compute());
         Ok(())
     }
 
     fn check_reduce(&self, call: &Reduce) -> Result<()> {
         let &Reduce { reducer, ref program, shape, axes, ref output } = call;
-        let value = self.check_program(program, shape, [None; 2])?;
+        let value = self.check_program(program, shape, &|_| None)?;
         let folded = |axis| if axes.contains(&axis) { 1 } else { shape[axis] };
         require!(
             self.reaches(output) && shape.count().is_ok(),
@@ -142,6 +156,11 @@ impl Checked {
 
     fn check_matmul(&self, Matmul { beta, a, b, epilogue, output, .. }: &Matmul) -> Result<()> {
         let (shape, mut value) = (output.shape(), a.dtype().compute());
+        require!(
+            shape.len() >= 2 && a.shape().len() == shape.len(),
+            a.dtype().is_float() && a.dtype() == b.dtype(),
+            self.holds(a) && self.holds(b)
+        );
         let (batch, m, n) =
             (&shape[..shape.len() - 2], shape[shape.len() - 2], shape[shape.len() - 1]);
         let k = a.shape()[a.shape().len() - 1];
@@ -152,32 +171,84 @@ impl Checked {
         );
         if let Some(epilogue) = epilogue {
             require!(self.fusion.epilogues && *beta == 0.0);
-            value = self.check_program(epilogue, shape, [Some(output.dtype()), Some(value)])?;
+            let product = value;
+            value = self.check_program(epilogue, shape, &|arg| match arg {
+                Arg::Destination => Some(output.dtype()),
+                Arg::Product => Some(product),
+                _ => None,
+            })?;
         }
         require!(value == output.dtype().compute());
         Ok(())
     }
 
-    // The calls below have no program, and operands cannot be made or copied: a wrapper can only
-    // exchange those of one call, and set its options.
-
-    fn check_softmax(&self, Softmax { axis, output, .. }: &Softmax) -> Result<()> {
-        require!(self.reaches(output), *axis < output.shape().len());
+    fn check_pass(&self, Pass { program, results, outputs }: &Pass) -> Result<()> {
+        require!(
+            (1..=Pass::MAX_OUTPUTS).contains(&outputs.len()) && results.len() == outputs.len(),
+            program.inputs.len() + outputs.len() - 1 <= self.fusion.inputs,
+        );
+        self.check_program(program, outputs[0].shape(), &|arg| match arg {
+            Arg::Output(at) => outputs.get(usize::from(at)).map(|output| output.dtype()),
+            _ => None,
+        })?;
+        for (index, (output, result)) in outputs.iter().zip(*results).enumerate() {
+            let value = program.steps.get(usize::from(*result)).map(Step::result_dtype);
+            require!(
+                self.reaches(output) && output.shape() == outputs[0].shape(),
+                value == Some(output.dtype().compute()) && !results[..index].contains(result),
+            );
+        }
         Ok(())
     }
 
-    fn check_normalize(&self, Normalize { output, .. }: &Normalize) -> Result<()> {
-        require!(self.reaches(output));
+    fn check_fused(&self, call: &Fused) -> Result<()> {
+        require!(self.offers.has(call.op()));
+        match call {
+            Fused::EvalAll { passes } => passes.iter().try_for_each(|pass| self.check_pass(pass)),
+            Fused::RmsNorm { source, output, .. } => self.check_rows(source, output, 0),
+        }
+    }
+
+    /// For a kernel that needs this axis.
+    fn check_rows(&self, source: &Source, output: &Output, axis: usize) -> Result<()> {
+        let source = source.input().unwrap_or(output);
+        require!(
+            self.reaches(output) && self.holds(source),
+            axis < output.shape().len() && source.shape() == output.shape(),
+            output.dtype().is_float() && source.dtype().compute() == output.dtype().compute(),
+        );
         Ok(())
+    }
+
+    fn check_softmax(&self, Softmax { axis, source, output, .. }: &Softmax) -> Result<()> {
+        self.check_rows(source, output, *axis)
+    }
+
+    fn check_normalize(&self, Normalize { source, output, .. }: &Normalize) -> Result<()> {
+        self.check_rows(source, output, 0)
     }
 
     fn check_loss(&self, call: &ClassLoss) -> Result<()> {
-        match call {
-            ClassLoss::CrossEntropy { loss, .. } => {
-                require!(self.reaches(loss), loss.shape().is_empty())
+        let (scores, Targets { labels, classes, .. }) = match call {
+            ClassLoss::CrossEntropy { logits, targets, loss, grad } => {
+                let is_like_the_logits =
+                    |it: &Output| self.reaches(it) && it.dtype() == logits.dtype();
+                require!(
+                    self.holds(logits) && logits.dtype().is_float() && logits.shape().len() >= 2,
+                    is_like_the_logits(loss) && loss.shape().is_empty(),
+                    grad.iter().all(|it| is_like_the_logits(it) && it.shape() == logits.shape()),
+                );
+                (logits.shape(), targets)
             }
-            ClassLoss::SoftmaxGrad { grad, .. } => require!(self.reaches(grad)),
-        }
+            ClassLoss::SoftmaxGrad { probs, targets, grad } => {
+                self.check_rows(probs, grad, 1)?;
+                (grad.shape(), targets)
+            }
+        };
+        require!(
+            self.holds(labels),
+            *labels.shape() == scores.without_axis(1) && *classes == scores[1]
+        );
         Ok(())
     }
 
@@ -195,7 +266,8 @@ impl Checked {
 
     fn check_gather(&self, Gather { index, source, output, .. }: &Gather) -> Result<()> {
         require!(
-            self.reaches(output),
+            self.reaches(output) && self.holds(index) && self.holds(source),
+            !output.shape().is_empty() && !source.shape().is_empty(),
             index.shape()[..] == output.shape()[..1] && index.dtype() != DType::Bool,
             source.shape()[1..] == output.shape()[1..] && source.dtype() == output.dtype(),
             source.shape()[0] > 0,
@@ -205,6 +277,10 @@ impl Checked {
 
     fn check_scatter(&self, call: &Scatter) -> Result<()> {
         let Scatter { accumulate, index, source_index, source, output, .. } = call;
+        require!(
+            !output.shape().is_empty() && !source.shape().is_empty(),
+            source_index.iter().chain([index, source]).all(|it| self.holds(it)),
+        );
         let moves = source_index.as_ref().map_or(&source.shape()[..1], |it| it.shape());
         let adds_wider = *accumulate && source.dtype().compute() == output.dtype();
         require!(
@@ -220,10 +296,16 @@ impl Checked {
 
     fn check_sort(&self, call: &Sort) -> Result<()> {
         match call {
-            Sort::ByKey { keys, .. } => require!(self.reaches(keys)),
+            Sort::ByKey { keys, values, .. } => require!(
+                self.reaches(keys) && self.reaches(values),
+                keys.shape().len() == 1 && keys.shape() == values.shape(),
+            ),
             Sort::TopK { input, values, indices } => {
+                let rows = input.shape().split_last().zip(values.shape().split_last());
                 require!(
-                    self.reaches(values),
+                    self.holds(input) && self.reaches(values) && self.reaches(indices),
+                    rows.is_some_and(|((n, batch), (k, same))| k <= n && batch == same),
+                    indices.shape() == values.shape(),
                     values.dtype() == input.dtype() && indices.dtype() == DType::I64
                 )
             }

@@ -185,18 +185,24 @@ impl Op {
         matches!(self, IsNan | IsFinite | Eq | Ne | Lt | Le | Gt | Ge)
     }
 
-    /// Whether all its arguments and its result can be floats of one dtype.
+    /// The cycles that eight elements take, roughly.
     #[inline]
-    pub(crate) fn keeps_floats(self) -> bool {
-        !self.is_test()
-            && !matches!(self, Op::Cast(_) | Op::Select)
-            && self.signature().2 != Domain::Bools
+    pub(crate) fn cost(self) -> u32 {
+        match self {
+            Op::Copy => 0,
+            Op::Pow | Op::Sin | Op::Cos => 40,
+            Op::Sqrt | Op::Div | Op::Recip => 5,
+            _ if self.needs_floats() => 12,
+            _ => 1,
+        }
     }
 
+    #[inline]
     pub(crate) fn name(self) -> &'static str {
         self.signature().0
     }
 
+    #[inline]
     pub(crate) fn needs_floats(self) -> bool {
         self.signature().2 == Domain::Floats
     }

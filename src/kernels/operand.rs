@@ -277,6 +277,17 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
+    /// Copies an operand of the same dtype and length on the host, without a kernel.
+    pub(crate) fn copy_from(&mut self, from: &Input) -> Result<()> {
+        assert!(from.dtype == self.dtype && from.len() == self.len());
+        let run = self.bytes_per_run().min(from.bytes_per_run());
+        for index in (0..self.len()).step_by(run / self.dtype.size()) {
+            // SAFETY: a run is one element, or all of two dense layouts. An output overlaps nothing.
+            unsafe { self.address(index)?.copy_from_nonoverlapping(from.address(index)?, run) };
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn reborrow(&mut self) -> Output<'_> {
         let layout = self.0.layout.reborrow();

@@ -15,6 +15,8 @@ pub enum Arg {
     Destination,
     /// The product's element. Only in an epilogue.
     Product,
+    /// The element of this output of a [`Pass`](super::Pass), as it was before the call. Only there.
+    Output(u16),
 }
 
 /// One opcode applied to its arguments.
@@ -31,6 +33,11 @@ impl Step {
         debug_assert_eq!(args.len(), op.arity());
         let args = std::array::from_fn(|i| args.get(i).copied().unwrap_or(Arg::Step(0)));
         Step { op, dtype: dtype.compute(), args }
+    }
+
+    pub(crate) fn with_args(mut self, replace: impl Fn(Arg) -> Arg) -> Step {
+        self.args[..self.op.arity()].iter_mut().for_each(|arg| *arg = replace(*arg));
+        self
     }
 
     /// The function.

@@ -1,7 +1,8 @@
 use std::{fmt, sync::Arc};
 
 use super::{
-    ClassLoss, Eval, Gather, Matmul, Normalize, Random, Reduce, Scatter, ShortWay, Softmax, Sort,
+    ClassLoss, Eval, Fused, FusedOp, Gather, Matmul, Normalize, Random, Reduce, Scatter, ShortWay,
+    Softmax, Sort,
 };
 use crate::{
     base::{Result, error},
@@ -22,7 +23,7 @@ macro_rules! entries {
 
 /// A device's kernels. Each context opens a table of its own, and calls it from one thread at a time.
 ///
-/// Every method forwards to [`Kernels::base`] by default, and without a base the compute entries
+/// Every method but `offers` forwards to [`Kernels::base`] by default, and without a base the compute entries
 /// are an `Unsupported` error. An entry that fails must do so before it writes, unless the device
 /// itself has failed. It must not call the crate's operations: they answer with a `Device` error.
 ///
@@ -67,6 +68,14 @@ pub trait Kernels: Send {
         self.base().map_or(Fusion::NONE, Kernels::fusion)
     }
 
+    /// Whether [`Kernels::fused`] takes this operation. If not, it comes as calls of the other entries.
+    ///
+    /// The default is no, whatever the base says, so that a wrapper sees all work in the entries
+    /// that it knows. Asked once.
+    fn offers(&self, _op: FusedOp) -> bool {
+        false
+    }
+
     /// Waits until all earlier calls have finished.
     fn synchronize(&self) -> Result<()> {
         self.base().map_or(Ok(()), Kernels::synchronize)
@@ -98,6 +107,8 @@ pub trait Kernels: Send {
         scatter(Scatter);
         /// Sorts and top-k.
         sort(Sort);
+        /// The operations that this table [offers](Kernels::offers).
+        fused(Fused);
     }
 }
 

@@ -4,8 +4,8 @@ mod cache;
 mod device;
 mod host;
 mod packed;
+mod recycler;
 mod storage;
-
 pub(crate) use cache::Cache;
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub(crate) use cache::{Block, Contents};
@@ -13,4 +13,5 @@ pub(crate) use device::Transfers;
 pub use device::{DeviceBuffer, Memory, MemoryId};
 pub(crate) use host::HostBuffer;
 pub(crate) use packed::{PackedCopies, PackedKey};
+pub(crate) use recycler::{List, Recycler};
 pub(crate) use storage::{Access, Storage};

@@ -40,6 +40,13 @@ pub(crate) enum Access {
     Update,
 }
 
+impl Access {
+    #[inline]
+    pub fn reading(reads_output: bool) -> Access {
+        if reads_output { Access::Update } else { Access::Overwrite }
+    }
+}
+
 impl Storage {
     /// Storage with no contents yet, and no memory until it is written.
     pub fn new(dtype: DType, len: usize) -> Result<Storage> {

@@ -2,8 +2,10 @@
 
 use crate::{
     base::{DType, Result, Scalar, Shape, ensure},
-    blob::{AsView, AsViewMut, View, ViewMut, launch},
-    context::with_session,
+    blob::{AsView, AsViewMut, View, ViewMut},
+    context::{Session, with_session},
+    kernels::Matmul,
+    memory::Access,
 };
 
 /// `c = alpha a b + beta c`, for float matrices.
@@ -27,7 +29,14 @@ pub fn gemm(
     b: impl AsView,
     c: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
-    matrix_product("gemm", [alpha.into(), beta.into()], a.as_view(), b.as_view(), c.as_view_mut())
+    product(
+        "gemm",
+        matrices,
+        [alpha.into(), beta.into()],
+        a.as_view(),
+        b.as_view(),
+        c.as_view_mut(),
+    )
 }
 
 /// `c = alpha a b + beta c`, for a matrix `a` and vectors `b` and `c` of any shape, taken flat.
@@ -107,7 +116,7 @@ pub fn mv_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized))
 /// # Ok::<(), Error>(())
 /// ```
 pub fn mm_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
-    matrix_product("mm_dot", [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
+    product("mm_dot", matrices, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
 
 /// `c[i][j] = a[i] b[j]`, for float vectors of any shape, taken flat.
@@ -165,24 +174,6 @@ fn matrix(name: &str, operand: &View) -> Result<[usize; 2]> {
     Ok(shape.as_matrix())
 }
 
-/// The short way where all three are matrices as they stand.
-fn matrix_product(
-    name: &'static str,
-    scalars: [f64; 2],
-    a: View,
-    b: View,
-    mut c: ViewMut,
-) -> Result<()> {
-    match (&a.shape()[..], &b.shape()[..]) {
-        (&[m, k], &[rows, n]) if k == rows && c.shape() == [m, n] => {
-            with_session(name, |session| {
-                launch::matmul(session, check_dtypes(scalars, &a, &b, &c)?, [&a, &b], None, &mut c)
-            })
-        }
-        _ => product(name, matrices, scalars, a, b, c),
-    }
-}
-
 /// Returns the scalars as the product takes them.
 #[inline]
 fn check_dtypes(scalars: [f64; 2], a: &View, b: &View, c: &ViewMut) -> Result<[f64; 2]> {
@@ -202,7 +193,7 @@ fn product(
 ) -> Result<()> {
     with_session(name, |session| {
         let [a_shape, b_shape] = reading(&a, &b)?;
-        let shape = launch::product_shape(&a_shape, &b_shape)?;
+        let shape = Shape::product(&a_shape, &b_shape)?;
         Shape::require_agreement(("the product", &shape), ("c", c.shape()))?;
         let scalars = check_dtypes(scalars, &a, &b, &c)?;
         let (mut a_copy, mut b_copy) = (None, None);
@@ -210,6 +201,31 @@ fn product(
             a.conform(session, &a_shape, &mut a_copy)?,
             b.conform(session, &b_shape, &mut b_copy)?,
         );
-        c.conform(session, &shape, |c| launch::matmul(session, scalars, [&a, &b], None, c))
+        c.conform(session, &shape, |c| launch(session, scalars, [&a, &b], c))
     })
+}
+
+/// `output` has the [`Shape::product`] of the factors.
+fn launch(
+    session: &Session,
+    [alpha, beta]: [f64; 2],
+    [a, b]: [&View; 2],
+    output: &mut ViewMut,
+) -> Result<()> {
+    let batch = &output.shape()[..output.shape().len() - 2];
+    let (a, b) =
+        (with_batch(a, batch)?.into_input(session)?, with_batch(b, batch)?.into_input(session)?);
+    output.write(session, Access::reading(beta != 0.0), |output| {
+        session.launch().matmul(Matmul { alpha, beta, a, b, epilogue: None, output })
+    })
+}
+
+#[inline(always)]
+fn with_batch<'a>(factor: &'a View, batch: &[usize]) -> Result<View<'a>> {
+    let (own, matrix) = factor.shape().split_at(factor.shape().len() - 2);
+    if own.iter().eq(batch) {
+        Ok(factor.reborrow())
+    } else {
+        factor.reborrow().broadcast(Shape::of(batch.iter().chain(matrix).copied()))
+    }
 }

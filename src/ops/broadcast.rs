@@ -5,7 +5,7 @@ use crate::{
     base::{AxisSet, DType, Result, Shape, error},
     blob::{AsView, AsViewMut, View, ViewMut},
     context::with_session,
-    expr::{Bindings, Expr, assign_as},
+    expr::{Arguments, Expr, assign_as},
     kernels::Op,
 };
 
@@ -151,6 +151,7 @@ pub fn repmat_col(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<(
 /// assert_eq!(m.as_slice::<f64>()?, [1.0, 2.0, 2.0, 3.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn expand2d<'e>(
     op: impl FnOnce(Expr<'e>, Expr<'e>) -> Expr<'e>,
     v: impl AsView,
@@ -160,10 +161,13 @@ pub fn expand2d<'e>(
     let division = Division::new(Side::Column, v.shape(), m.shape())
         .map_err(|error| error.during("expand2d"))?;
     let m = m.reshape(&division.matrix)?;
-    let ((vector, v_id), (matrix, m_id)) =
-        (Expr::placeholder(v.shape(), v.dtype()), Expr::placeholder(m.shape(), m.dtype()));
-    let value = op(vector.reshape(division.vector()), matrix);
-    assign_as("expand2d", m, &value, Bindings { views: &[(v_id, &v)], destination: Some(m_id) })
+    let views = [v];
+    let arguments = Arguments::new(&views);
+    let value = op(
+        Expr::argument(arguments, 0).reshape(division.vector()),
+        Expr::destination(arguments, &m),
+    );
+    assign_as("expand2d", m, &value, arguments)
 }
 
 fn scaled_sum(scalars: &[f64; 2]) -> Formula<'_> {

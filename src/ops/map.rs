@@ -4,7 +4,7 @@ use super::elementwise::{A, ALPHA, B, Formula, OLD, finest_shape};
 use crate::{
     base::Result,
     blob::{AsView, AsViewMut, View},
-    expr::{Bindings, Expr, NodeId, assign_as},
+    expr::{Arguments, Expr, assign_as},
     kernels::Op,
 };
 
@@ -111,14 +111,16 @@ functions! {
 /// assert_eq!(b, [9.0, 16.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn map<'e>(
     op: impl FnOnce(Expr<'e>) -> Expr<'e>,
     a: impl AsView,
     b: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
     let (inputs, b) = ([a.as_view()], b.as_view_mut());
-    let [(x, x_id)] = arguments("map", &inputs, &b.view())?;
-    assign_as("map", b, &op(x), Bindings { views: &[(x_id, &inputs[0])], destination: None })
+    let arguments = agreeing("map", &inputs, &b.view())?;
+    let value = op(Expr::argument(arguments, 0).reshape(b.shape()));
+    assign_as("map", b, &value, arguments)
 }
 
 /// `c = op(a, b)`, as in [`map`].
@@ -130,6 +132,7 @@ pub fn map<'e>(
 /// assert_eq!(c, [4, 7]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn map2<'e>(
     op: impl FnOnce(Expr<'e>, Expr<'e>) -> Expr<'e>,
     a: impl AsView,
@@ -137,31 +140,13 @@ pub fn map2<'e>(
     c: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
     let (inputs, c) = ([a.as_view(), b.as_view()], c.as_view_mut());
-    let [(x, x_id), (y, y_id)] = arguments("map2", &inputs, &c.view())?;
-    assign_as(
-        "map2",
-        c,
-        &op(x, y),
-        Bindings { views: &[(x_id, &inputs[0]), (y_id, &inputs[1])], destination: None },
-    )
+    let arguments = agreeing("map2", &inputs, &c.view())?;
+    let (x, y) = (Expr::argument(arguments, 0), Expr::argument(arguments, 1));
+    let value = op(x.reshape(c.shape()), y.reshape(c.shape()));
+    assign_as("map2", c, &value, arguments)
 }
 
-/// A placeholder for each input, in the output's shape.
-fn arguments<'e, const N: usize>(
-    name: &str,
-    inputs: &[View; N],
-    output: &View,
-) -> Result<[(Expr<'e>, NodeId); N]> {
+fn agreeing<'a>(name: &str, inputs: &'a [View], output: &View) -> Result<Arguments<'a>> {
     finest_shape(inputs, output).map_err(|error| error.during(name))?;
-    Ok(inputs.each_ref().map(|input| {
-        let (argument, id) = Expr::placeholder(input.shape(), input.dtype());
-        (
-            if input.shape() == output.shape() {
-                argument
-            } else {
-                argument.reshape(output.shape())
-            },
-            id,
-        )
-    }))
+    Ok(Arguments::new(inputs))
 }

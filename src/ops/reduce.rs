@@ -2,14 +2,9 @@
 
 use super::broadcast::{Division, Side};
 use crate::{
-    base::{DType, Dims, Reducer, Result, ensure},
-    blob::{
-        AsView, AsViewMut, View, ViewMut,
-        launch::{self, ViewProgram},
-    },
-    context::with_session,
-    expr::{Bindings, Expr, assign_to, evaluate},
-    kernels::{Arg, Op, Step},
+    base::{DType, Dims, Error, Reducer, Result, ensure},
+    blob::{AsView, AsViewMut, View, ViewMut},
+    expr::{Arguments, Expr, assign_as},
 };
 
 /// The sum of `a[i] b[i]`, for float vectors of any shape, taken flat.
@@ -88,7 +83,7 @@ pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result
 }
 
 fn number<'a>(name: &'static str, build: &dyn Fn() -> Result<Expr<'a>>) -> Result<f64> {
-    with_session(name, |session| evaluate(session, &build()?))?.item()
+    build().map_err(|error| error.during(name))?.eval_as(name)?.item()
 }
 
 /// Adds the rows together: `v[j] = alpha Σᵢ m[i][j] + beta v[j]`
@@ -103,6 +98,7 @@ fn number<'a>(name: &'static str, build: &dyn Fn() -> Result<Expr<'a>>) -> Resul
 /// assert_eq!(v, [4.0, 6.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mv_sum_row(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -130,6 +126,7 @@ pub fn mv_sum_row(
 /// assert_eq!(v, [3.0, 7.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mv_sum_col(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -155,59 +152,41 @@ pub fn mv_sum_col(
 /// assert_eq!(v, [1, 0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn reduce2d(reducer: Reducer, m: impl AsView, v: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     collapse("reduce2d", Side::Column, reducer, [1.0, 0.0], m.as_view(), v.as_view_mut())
 }
 
+#[track_caller]
 fn collapse(
     name: &'static str,
     side: Side,
     reducer: Reducer,
     [alpha, beta]: [f64; 2],
     m: View,
-    mut v: ViewMut,
+    v: ViewMut,
 ) -> Result<()> {
-    with_session(name, |session| {
-        let division = Division::new(side, v.shape(), m.shape())?;
-        let dtype = reducer.result_dtype(m.dtype());
+    let check = || {
+        let (division, dtype) =
+            (Division::new(side, v.shape(), m.shape())?, reducer.result_dtype(m.dtype()));
         DType::require_same(
             (if dtype == m.dtype() { "m" } else { "the result" }, dtype),
             ("v", v.dtype()),
         )?;
-
-        let m = m.reshape(&division.matrix)?;
-        if [alpha, beta] == [1.0, 0.0] && dtype.is_float() && !reducer.needs_an_element() {
-            // This needs no plan.
-            let steps = &[Step::new(Op::Copy, dtype, &[Arg::Input(0)])];
-            let program = ViewProgram { steps, scalars: &[], inputs: &[m] };
-            return launch::reduce(
-                session,
-                reducer,
-                program,
-                (&division.matrix, division.repeats),
-                &mut v,
-            );
-        }
-        let m = m.expr();
-        let mut value = if reducer.gives_position() {
-            m.reshape([
-                v.len(),
-                division.repeats.iter().map(|axis| division.matrix[axis]).product(),
-            ])
-            .reduce(reducer, &[1])
-        } else {
-            m.reduce(
-                reducer,
-                &division.repeats.iter().map(|axis| axis as isize).collect::<Dims<_>>(),
-            )
-        };
-        value = value.reshape(v.shape());
-        let (old, id) = Expr::placeholder(v.shape(), dtype);
-        value = match [alpha, beta] {
-            [1.0, 0.0] => value,
-            [_, 0.0] => value * alpha,
-            _ => value * alpha + old * beta,
-        };
-        assign_to(session, v, &value, Bindings { views: &[], destination: Some(id) })
-    })
+        Ok((m.reshape(&division.matrix)?, division))
+    };
+    let (m, Division { matrix, repeats }) = check().map_err(|error: Error| error.during(name))?;
+    let value = if reducer.gives_position() {
+        let count = repeats.iter().map(|axis| matrix[axis]).product();
+        m.expr().reshape([v.len(), count]).reduce(reducer, &[1])
+    } else {
+        m.expr().reduce(reducer, &repeats.iter().map(|axis| axis as isize).collect::<Dims<_>>())
+    };
+    let (value, arguments) = (value.reshape(v.shape()), Arguments::new(&[]));
+    let value = match [alpha, beta] {
+        [1.0, 0.0] => value,
+        [_, 0.0] => value * alpha,
+        _ => value * alpha + Expr::destination(arguments, &v) * beta,
+    };
+    assign_as(name, v, &value, arguments)
 }

@@ -120,9 +120,9 @@ fn the_cache_empties_itself_before_memory_runs_out() -> Result<()> {
 
 #[test]
 fn a_profile_lists_each_operation() -> Result<()> {
+    let x = m(F32);
     Context::builder(blobmath::Device::cpu()).profile(true).build()?.run(|| {
         (0..3).try_for_each(|_| scale(2, &mut [1.0]))?;
-        let x = m(F32);
         dot(&x, x.t()).softmax(1).eval()?;
         assert!(scale(0.5, &mut [1]).is_err());
         let table = current::stats()?.to_string();

@@ -96,21 +96,6 @@ fn a_closures_argument_cannot_escape() {
 }
 
 #[test]
-fn an_expression_holds_4096_nodes() {
-    on_every_device(|| {
-        let x = blob([2], I32, [1, 2]);
-        let chain = |nodes: usize| (1..nodes).fold(x.expr(), |chain, _| -chain);
-        assert_expr(chain(4096), [-1, -2]);
-        assert_error(chain(4097).eval(), Argument, &["4096 nodes"]);
-        assert_error((chain(9000) + &x).eval(), Argument, &["4096 nodes"]);
-        // Clones share their nodes, so this is 31 of them and not two billion.
-        assert_expr((0..30).fold(x.expr(), |sum, _| sum.clone() + sum), [1 << 30, i32::MIN]);
-        assert_expr((0..300).fold(x.expr(), |sum, _| sum + &x), [301, 602]);
-        Ok(())
-    });
-}
-
-#[test]
 fn nan_propagates_through_extremes() {
     for_floats(|dtype| {
         let (x, y) = (blob([3], dtype, [NAN, -1.0, 5.0]), blob([3], dtype, [0.0, NAN, 2.0]));

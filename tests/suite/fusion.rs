@@ -5,7 +5,7 @@ use blobmath::{DType::*, Reducer::*, *};
 use crate::common::*;
 
 /// The kernels that `work` calls, and the bytes of the buffers that it takes, on a cold cache.
-fn cost(work: impl FnOnce() -> Result<()>) -> (u64, u64) {
+pub fn cost(work: impl FnOnce() -> Result<()>) -> (u64, u64) {
     let stats = on(&Device::cpu(), 2, || work().and_then(|()| current::stats()));
     (stats.kernel_calls, stats.bytes_live + stats.bytes_cached)
 }
@@ -78,4 +78,45 @@ fn a_table_that_cannot_fuse_gets_one_step_a_call() {
         Ok(calls)
     });
     assert_eq!(calls, 4);
+}
+
+#[test]
+fn work_on_a_broadcast_operand_is_done_once() {
+    let (x, row, mut to) = (noise([300, 400], F32), noise([400], F32), noise([300, 400], F32));
+    let (calls, bytes) = cost(|| assign(&mut to, &x * row.expr().exp().sin()));
+    assert!(calls == 2 && bytes < 4096, "{calls} calls, {bytes} bytes");
+    // A second launch would take longer than this does.
+    let small = x.slice(0, ..2).unwrap();
+    assert_eq!(cost(|| (small * (&row + 1)).eval().map(drop)).0, 1);
+}
+
+#[test]
+fn shared_work_is_done_once_for_all_results() {
+    let (x, w) = (noise([30, 40], F32), noise([40, 50], F32));
+    let h = dot(&x, &w).relu();
+    assert_eq!(cost(|| eval_all([h.clone(), h.clone() * 2, h.clone() + 1]).map(drop)).0, 2);
+    assert_eq!(cost(|| eval_all([h.clone().reduce_all(Sum), h]).map(drop)).0, 2);
+    assert_eq!(cost(|| eval_all([&x * 2, x.expr().exp(), x.expr().gt(0)]).map(drop)).0, 1);
+}
+
+#[test]
+fn an_epilogue_goes_to_the_product_that_gains() {
+    let (x, w, column) = (noise([200, 30], F32), noise([30, 300], F32), noise([30, 1], F32));
+    let mut to = noise([200, 300], F32);
+    let (small, large) = (|| dot(&x, &column), || dot(&x, &w));
+    for value in [(small() + large()).relu(), (large() + small()).relu()] {
+        let (calls, bytes) = cost(|| assign(&mut to, value));
+        assert!(calls == 2 && bytes < 4096, "{calls} calls, {bytes} bytes");
+    }
+}
+
+#[test]
+fn a_fused_operation_decomposes_for_a_table_that_does_not_offer_it() {
+    let x = blob([3], F64, [1, 2, 4]);
+    let calls = [&Device::cpu(), &UNFUSED].map(|device| {
+        let (y, stats) = on(device, 1, || Ok((x.expr().rms_norm(2.0).eval()?, current::stats()?)));
+        assert_close(y, [1.0 / 3.0, 2.0 / 3.0, 4.0 / 3.0], 1e-15);
+        stats.kernel_calls
+    });
+    assert!(calls[0] == 1 && calls[1] > 4, "{calls:?}");
 }

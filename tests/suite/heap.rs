@@ -8,7 +8,11 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-thread_local!(pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local! {
+    pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+    /// The thread is out of memory for anything larger.
+    pub static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
+}
 
 /// The bytes that all threads hold.
 pub static HELD: AtomicUsize = AtomicUsize::new(0);
@@ -20,6 +24,9 @@ static ALLOCATOR: Watching = Watching;
 
 impl Watching {
     fn allocate(layout: Layout, plainly: impl FnOnce() -> *mut u8) -> *mut u8 {
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         #[cfg(target_os = "linux")]
         let plainly = || guarded::side().map_or_else(plainly, |side| guarded::map(side, layout));

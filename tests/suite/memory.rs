@@ -4,7 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use blobmath::{DType::*, Reducer::*, *};
 
-use crate::{common::*, environment::rerun, heap::HELD};
+use crate::{
+    common::*,
+    environment::rerun,
+    heap::{HELD, LARGEST},
+};
 
 #[cfg(target_os = "linux")]
 mod guard_pages {
@@ -78,6 +82,41 @@ mod guard_pages {
         unsafe {
             values.as_ptr().wrapping_offset(if side == "end" { 5 } else { -1 }).read_volatile()
         };
+    }
+}
+
+#[test]
+fn a_kernel_without_memory_for_its_scratch_writes_nothing() {
+    type Call = fn(&Blob, &mut Blob) -> Result<()>;
+    let calls: [Call; 5] = [
+        |x, y| gemm(1, 1, x, x, y),
+        |x, y| update(y, |y| (dot(x.t(), x) * y).relu()),
+        |x, y| assign(y, dot(x, x.t()).cast(y.dtype())),
+        |x, y| assign(y, x.t().expr().layer_norm(1.0)),
+        |x, y| assign(y, (0..200).fold(x.expr(), |sum, _| sum + x.t())),
+    ];
+    for (call, dtype) in calls.into_iter().flat_map(|it| [(it, F32), (it, F16)]) {
+        let (x, mut y, mut refusals) = (noise([300, 300], dtype), noise([300, 300], dtype), 0);
+        // A new thread has no scratch yet, and gets a little more memory each time.
+        for largest in (17..26).map(|power| 1 << power) {
+            let before = bits(&y);
+            let starved = || {
+                on(&Device::cpu(), 2, || {
+                    LARGEST.set(largest);
+                    let outcome = call(&x, &mut y);
+                    LARGEST.set(usize::MAX);
+                    Ok(outcome)
+                })
+            };
+            let outcome = std::thread::scope(|scope| scope.spawn(starved).join().unwrap());
+            if outcome.is_ok() {
+                break;
+            }
+            assert_error(outcome, ErrorKind::OutOfMemory, &[]);
+            assert_eq!(bits(&y), before);
+            refusals += 1;
+        }
+        assert!(refusals < 9 && (refusals > 0 || call as usize != calls[0] as usize));
     }
 }
 

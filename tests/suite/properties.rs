@@ -214,7 +214,7 @@ fn outcome(case: &Case, step_by_step: bool) -> Result<Vec<f64>> {
     Ok(result)
 }
 
-fn for_all(count: u32, cases: impl Strategy<Value = Case>, check: impl Fn(&Case)) {
+pub fn for_all<S: Strategy>(count: u32, cases: S, check: impl Fn(&S::Value)) {
     let config = Config {
         cases: count,
         rng_seed: RngSeed::Fixed(5),

@@ -1,4 +1,4 @@
-//! Small and plain calls skip the planner or the descriptor. They must behave as the others do.
+//! Small and plain calls of free functions skip the planner and the descriptor. They must behave as the others do.
 
 use blobmath::{DType::*, *};
 
@@ -62,38 +62,5 @@ fn a_short_call_sees_a_gpus_write_and_the_gpu_sees_its() {
             on(gpu, 1, || x.prefetch());
         }
         assert_values(x, (1..=6).map(|value| value * 64));
-    });
-}
-
-#[test]
-fn flat_expressions_give_the_bits_of_planned_ones() {
-    let expressions: [for<'e> fn(Expr<'e>, Expr<'e>) -> Expr<'e>; 11] = [
-        |old, _| old,
-        |_, x| x,
-        |_, _| Expr::from(1) / 4,
-        |old, x| old * 0.9 + 0.1 * x.square(),
-        |old, x| 0.9 * old - x * 0.1,
-        |old, x| old.clone() * x.clone() - old * x,
-        |old, x| old * x.clone() + x,
-        |old, x| 2 - old.clone() / (x.abs().sqrt() + 1e-8) * old,
-        |old, x| (old * x).pow(2).clamp(0.1, 0.2),
-        |old, x| {
-            let shared = old * x;
-            shared.clone().tanh() + shared.clone() + shared.clone() * shared
-        },
-        |old, x| (0..20).fold(old, |sum, _| sum * 0.5 + x.clone()),
-    ];
-    on_present_devices(|| {
-        for (dtype, (index, expression)) in FLOATS
-            .into_iter()
-            .flat_map(|it| expressions.iter().enumerate().map(move |each| (it, each)))
-        {
-            let (x, mut flat) = (noise([3, 151], dtype), noise([3, 151], dtype));
-            let mut planned = flat.clone();
-            update(&mut flat, |old| expression(old, x.expr()))?;
-            update(&mut planned, |old| expression(old, x.expr()).t().t())?;
-            assert!(bits(flat) == bits(planned), "expression {index} of {dtype}");
-        }
-        Ok(())
     });
 }

@@ -150,6 +150,17 @@ impl Kernels for Meddler {
         self.0.softmax(call)
     }
 
+    fn offers(&self, op: FusedOp) -> bool {
+        op == FusedOp::EvalAll
+    }
+
+    fn fused(&self, mut call: Fused<'_>) -> Result<()> {
+        if let Fused::EvalAll { passes, .. } = &mut call {
+            passes[0].results = &[0, 9];
+        }
+        self.0.fused(call)
+    }
+
     fn gather(&self, mut call: Gather<'_>) -> Result<()> {
         std::mem::swap(&mut call.index, &mut call.source);
         self.0.gather(call)
@@ -173,6 +184,7 @@ fn a_wrapper_cannot_hand_on_a_call_that_breaks_the_contract() {
                 mv_sum_row(1, 0, &x, &mut [0f32; 3]),
                 mm_dot(&x, x.t(), &mut [0f32; 4]),
                 softmax(1, &x, &mut y),
+                eval_all([&x + 1, &x * 2]).map(drop),
                 take(Bounds::Clip, [1, 0], &x, &mut y),
                 index_fill([1, 0], &x, &mut y),
             ];

@@ -24,8 +24,8 @@ use threads::Workers;
 use crate::{
     base::Result,
     kernels::{
-        ClassLoss, Eval, Fusion, Gather, Kernels, Matmul, Normalize, Random, Reduce, Scatter,
-        Setup, ShortWay, Softmax, Sort,
+        ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Kernels, Matmul, Normalize, Random,
+        Reduce, Scatter, Setup, ShortWay, Softmax, Sort,
     },
     memory::Cache,
 };
@@ -44,6 +44,15 @@ impl Cpu {
     }
 }
 
+macro_rules! entries {
+    ($($entry:ident($Call:ident) = $kernel:path;)*) => {$(
+        fn $entry(&self, call: $Call<'_>) -> Result<()> {
+            memory::reserve_conversion()?;
+            $kernel(self, call)
+        }
+    )*};
+}
+
 impl Kernels for Cpu {
     fn describe(&self) -> String {
         let plural = if self.threads == 1 { "" } else { "s" };
@@ -58,45 +67,29 @@ impl Kernels for Cpu {
         Some(Box::new(self.isa))
     }
 
-    fn eval(&self, mut call: Eval<'_>) -> Result<()> {
-        eval::eval(self, &call.program, &mut call.output);
-        Ok(())
+    fn offers(&self, _: FusedOp) -> bool {
+        true
     }
 
-    fn reduce(&self, call: Reduce<'_>) -> Result<()> {
-        reduce::reduce(self, call)
+    entries! {
+        eval(Eval) = eval::eval;
+        reduce(Reduce) = reduce::reduce;
+        matmul(Matmul) = matmul::matmul;
+        softmax(Softmax) = rows::softmax;
+        normalize(Normalize) = rows::normalize;
+        loss(ClassLoss) = rows::loss;
+        random(Random) = random::random;
+        gather(Gather) = index::gather;
+        scatter(Scatter) = index::scatter;
+        sort(Sort) = sort::sort;
+        fused(Fused) = fused;
     }
+}
 
-    fn matmul(&self, call: Matmul<'_>) -> Result<()> {
-        matmul::matmul(self, call)
-    }
-
-    fn softmax(&self, call: Softmax<'_>) -> Result<()> {
-        rows::softmax(self, call)
-    }
-
-    fn normalize(&self, call: Normalize<'_>) -> Result<()> {
-        rows::normalize(self, call)
-    }
-
-    fn loss(&self, call: ClassLoss<'_>) -> Result<()> {
-        rows::loss(self, call)
-    }
-
-    fn random(&self, call: Random<'_>) -> Result<()> {
-        random::random(self, call)
-    }
-
-    fn gather(&self, call: Gather<'_>) -> Result<()> {
-        index::gather(self, call)
-    }
-
-    fn scatter(&self, call: Scatter<'_>) -> Result<()> {
-        index::scatter(self, call)
-    }
-
-    fn sort(&self, call: Sort<'_>) -> Result<()> {
-        sort::sort(self, call)
+fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
+    match call {
+        Fused::EvalAll { mut passes } => eval::eval_all(cpu, &mut passes),
+        Fused::RmsNorm { eps, source, output } => rows::rms_norm(cpu, eps, source, output),
     }
 }
 

@@ -22,6 +22,7 @@ pub(super) use text;
 
 kernels! {
     EVAL: "program" "quads" "quad_program" "eval";
+    PASS: "program" "quads" "pass";
     TRANSPOSE: "program" "transpose";
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
     MATMUL: "program" "matmul";

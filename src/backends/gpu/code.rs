@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::{
     base::{DType, Result, Scalar, ensure},
-    kernels::{Arg, Op, Program, Step},
+    kernels::{Arg, Op, Pass, Program, Step},
 };
 
 pub const MAX_STEPS: usize = 32;
@@ -21,12 +21,19 @@ pub struct Code {
     /// A bit for each operand that is read.
     pub reads: u64,
     pub uses_f64: bool,
+    /// The outputs after the first, which take the first slots of the inputs.
+    more_outputs: usize,
 }
 
 impl Code {
     pub fn of(program: &Program) -> Result<Code> {
         let mut code = Code::default();
         code.append(program, 0).map(|()| code)
+    }
+
+    pub fn of_pass(pass: &Pass) -> Result<Code> {
+        let mut code = Code { more_outputs: pass.outputs.len() - 1, ..Code::default() };
+        code.append(&pass.program, 0).map(|()| code)
     }
 
     /// For steps that are known to be few.
@@ -45,7 +52,7 @@ impl Code {
     pub fn append(&mut self, program: &Program, product: usize) -> Result<()> {
         ensure!(
             self.steps.len() + program.steps.len() <= MAX_STEPS
-                && program.inputs.len() <= MAX_INPUTS,
+                && self.more_outputs + program.inputs.len() <= MAX_INPUTS,
             Unsupported,
             "the program is larger than this table's `Fusion` allows"
         );
@@ -60,7 +67,8 @@ impl Code {
             for (position, &arg) in step.args().iter().enumerate() {
                 let slot = match arg {
                     Arg::Destination => 0,
-                    Arg::Input(index) => 1 + usize::from(index),
+                    Arg::Output(index) => usize::from(index),
+                    Arg::Input(index) => 1 + self.more_outputs + usize::from(index),
                     Arg::Product => product,
                     Arg::Step(index) => first_result + usize::from(index),
                     Arg::Scalar(index) => {

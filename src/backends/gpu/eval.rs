@@ -1,13 +1,18 @@
 //! Element-wise programs.
 
+use smallvec::SmallVec;
+
 use super::{
     Gpu,
-    axes::{Axes, Operand},
-    catalogue::{EVAL, TRANSPOSE},
+    axes::{Axes, Operand, Operands},
+    catalogue::{EVAL, PASS, TRANSPOSE},
     code::Code,
     launch::Launch,
 };
-use crate::{base::Result, kernels::Eval};
+use crate::{
+    base::Result,
+    kernels::{Eval, Pass},
+};
 
 /// The side of the squares of `source/transpose.cl`.
 const SIDE: usize = 32;
@@ -17,6 +22,35 @@ const MANY_QUADS: usize = 1 << 19;
 
 pub fn eval(gpu: &Gpu, Eval { program, output }: Eval) -> Result<()> {
     run(gpu, &Code::of(&program)?, &Operand::all(&output, program.inputs)?, output.shape())
+}
+
+pub fn eval_all(gpu: &Gpu, passes: &[Pass]) -> Result<()> {
+    // What may refuse a pass comes before any of them writes.
+    let mut ready = SmallVec::<[(Code, Operands); 8]>::new();
+    for pass in passes {
+        let operands = pass.outputs.iter().map(|output| &**output).chain(pass.program.inputs);
+        let (code, operands) =
+            (Code::of_pass(pass)?, operands.map(Operand::of).collect::<Result<Operands>>()?);
+        gpu.require_dtypes(Some(&code), &operands)?;
+        ready.push((code, operands));
+    }
+    for (pass, (code, operands)) in passes.iter().zip(&ready) {
+        let (shape, outputs) = (pass.outputs[0].shape(), pass.outputs.len());
+        let mut outer = Axes::following(operands, 0, shape, 0..shape.len());
+        let columns = outer.pop(operands.len());
+        let quads = outer.count() * columns.extent.div_ceil(4);
+        Launch::new(&PASS, operands, &[Axes::default(), outer, columns.into()])
+            .program(code, 0)
+            .quads()
+            .writes((1 << outputs) - 1)
+            .constant("OUTPUTS", outputs as u64)
+            .constant(
+                "RESULTS",
+                pass.results.iter().rfold(0, |word, &step| word << 6 | u64::from(step)),
+            )
+            .run_threads(gpu, quads)?;
+    }
+    Ok(())
 }
 
 /// Sets the first operand, following it through memory.

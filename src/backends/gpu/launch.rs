@@ -121,15 +121,8 @@ impl<'a> Launch<'a> {
 
     pub fn run(&mut self, gpu: &Gpu, groups: usize) -> Result<()> {
         refuse_after_fork()?;
-        let (queue, properties) = (&*gpu.queue, gpu.queue.hardware.driver.properties());
-        let uses_f64 = self.code.is_some_and(|code| code.uses_f64)
-            || self.operands.iter().any(|it| it.dtype == DType::F64);
-        ensure!(
-            properties.has_f64 || !uses_f64,
-            Unsupported,
-            "{} has no f64: use f32, or another device",
-            properties.name
-        );
+        gpu.require_dtypes(self.code, self.operands)?;
+        let queue = &*gpu.queue;
         let too_many =
             |_| error!(Unsupported, "{groups} groups of threads are more than one launch takes");
         let groups = i32::try_from(groups).map_err(too_many)?.cast_unsigned();
@@ -202,5 +195,20 @@ impl<'a> Launch<'a> {
         self.settings.extend(own.map(|(name, value)| (name, Binding::Constant, value)));
         words.iter_mut().zip(&self.settings).for_each(|(word, setting)| *word = setting.2);
         words
+    }
+}
+
+impl Gpu {
+    pub(super) fn require_dtypes(&self, code: Option<&Code>, operands: &[Operand]) -> Result<()> {
+        let properties = self.queue.hardware.driver.properties();
+        let uses_f64 = code.is_some_and(|code| code.uses_f64)
+            || operands.iter().any(|it| it.dtype == DType::F64);
+        ensure!(
+            properties.has_f64 || !uses_f64,
+            Unsupported,
+            "{} has no f64: use f32, or another device",
+            properties.name
+        );
+        Ok(())
     }
 }

@@ -35,10 +35,10 @@ use memory::Queue;
 use modules::Modules;
 
 use crate::{
-    base::{Result, ensure, lock},
+    base::{Result, ensure, error, lock},
     kernels::{
-        ClassLoss, Eval, Fusion, Gather, Kernels, Matmul, Memory, MemoryId, Normalize, Random,
-        Reduce, Scatter, Setup, Softmax, Sort,
+        ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Kernels, Matmul, Memory, MemoryId,
+        Normalize, Random, Reduce, Scatter, Setup, Softmax, Sort,
     },
 };
 
@@ -94,6 +94,10 @@ impl Kernels for Gpu {
         Fusion::ALL.programs(code::MAX_STEPS - 1, code::MAX_INPUTS)
     }
 
+    fn offers(&self, op: FusedOp) -> bool {
+        op == FusedOp::EvalAll
+    }
+
     fn synchronize(&self) -> Result<()> {
         refuse_after_fork()?;
         self.queue.stream.synchronize()
@@ -137,6 +141,13 @@ impl Kernels for Gpu {
 
     fn sort(&self, call: Sort<'_>) -> Result<()> {
         sort::sort(self, call)
+    }
+
+    fn fused(&self, call: Fused<'_>) -> Result<()> {
+        match call {
+            Fused::EvalAll { passes } => eval::eval_all(self, &passes),
+            _ => Err(error!(Unsupported, "this device does not offer {:?}", call.op())),
+        }
     }
 }
 

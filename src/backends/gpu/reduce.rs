@@ -18,6 +18,9 @@ use crate::{
 /// So many groups keep a large device busy. It is not asked, so that the bits follow the shape alone.
 const ENOUGH_GROUPS: usize = 2048;
 
+/// No sum of values in this unit overflows.
+const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
+
 pub fn reduce(gpu: &Gpu, Reduce { reducer, program, shape, axes, output }: Reduce) -> Result<()> {
     let operands = Operand::all(&output, program.inputs)?;
     Fold::new(reducer, program.dtype()).run(gpu, &Code::of(&program)?, &operands, shape, axes)
@@ -81,6 +84,8 @@ impl Fold {
                 .constant("JOINS_SEGMENTS", self.joined.is_some())
                 .value("IDENTITY", self.identity())
                 .value("DIVISOR", code::value(Scalar::UInt(count as u64), self.dtype))
+                .value("UNIT", code::float(UNIT, self.dtype))
+                .value("PER_UNIT", code::float(1.0 / UNIT, self.dtype))
                 .count("SEGMENTS", segments)
                 .count("SEGMENT_QUADS", segment)
                 .run(gpu, teams.groups() * segments)
@@ -89,9 +94,9 @@ impl Fold {
             return launch(operands, &sets);
         }
 
-        // For an arg form, a segment's total is a merit and a position.
-        let (dtype, width) =
-            if self.reducer.gives_position() { (DType::U64, 2) } else { (self.dtype, 1) };
+        // A segment's total may be a pair: see `source/reduce.cl`.
+        let dtype = if self.reducer.gives_position() { DType::U64 } else { self.dtype };
+        let width = 1 + usize::from(self.reducer.gives_position() || self.reducer == Reducer::Mean);
         let scratch = gpu.scratch((teams.items * segments).saturating_mul(width), dtype)?;
         let totals = Operand::dense(&scratch, dtype, &[]);
         let (mut items, mut stride) = (sets[0].clone(), (segments * width) as isize);

@@ -1,4 +1,4 @@
-use super::{collect, program::apply};
+use super::collect;
 use crate::{
     base::{Bounds, Result, error},
     kernels::{Gather, Input, Op, Scatter},
@@ -30,7 +30,7 @@ pub fn scatter(call: Scatter<'_>) -> Result<()> {
             for &(_, i) in to_one_row {
                 let new =
                     source.get(sources.as_ref().map_or(i, |rows| rows[i]) * width + column)?;
-                value = apply(op, dtype, [new, value, new, value]);
+                value = op.apply(dtype, [new, value, new, value]);
             }
             output.set(position, value)?;
         }

@@ -1,13 +1,8 @@
-//! What each opcode means.
-
-use std::{
-    cmp::Ordering,
-    f64::consts::{FRAC_1_SQRT_2, PI},
-};
+//! Programs, one element at a time.
 
 use crate::{
-    base::{DType, Result, Scalar, error},
-    kernels::{Arg, Input, Op, Output, Program},
+    base::{Result, Scalar, error},
+    kernels::{Arg, Input, Output, Program},
 };
 
 pub struct Interpreter<'a> {
@@ -37,123 +32,13 @@ impl<'a> Interpreter<'a> {
                     Arg::Input(slot) => inputs[usize::from(slot)].get(index)?,
                     Arg::Scalar(slot) => scalars[usize::from(slot)],
                     Arg::Step(slot) => self.results[usize::from(slot)],
+                    Arg::Output(_) => return Err(missing()),
                     Arg::Destination => Input::get(output.ok_or_else(missing)?, index)?,
                     Arg::Product => product.ok_or_else(missing)?,
                 };
             }
-            self.results.push(apply(step.op(), step.dtype(), values));
+            self.results.push(step.op().apply(step.dtype(), values));
         }
         Ok(self.results[steps.len() - 1])
-    }
-}
-
-/// `None` if either is NaN.
-pub fn compare(x: Scalar, y: Scalar) -> Option<Ordering> {
-    match (x, y) {
-        (Scalar::Float(x), Scalar::Float(y)) => x.partial_cmp(&y),
-        _ => x.to_whole().partial_cmp(&y.to_whole()),
-    }
-}
-
-pub fn is_nan(x: Scalar) -> bool {
-    x.to_f64().is_nan()
-}
-
-pub fn apply(op: Op, dtype: DType, args: [Scalar; 4]) -> Scalar {
-    let [x, y, z, _] = args;
-    let extreme = |side, x, y| if is_nan(x) || compare(x, y) == Some(side) { x } else { y };
-    let test = |holds: fn(Ordering) -> bool| Scalar::Bool(compare(x, y).is_some_and(holds));
-    let is_true = |x: Scalar| x.to_f64() != 0.0;
-    match op {
-        Op::Copy => x,
-        Op::Cast(target) => x.cast(target),
-        Op::Select => [z, y][usize::from(is_true(x))],
-        Op::Maximum => extreme(Ordering::Greater, x, y),
-        Op::Minimum => extreme(Ordering::Less, x, y),
-        Op::Clamp => extreme(Ordering::Less, extreme(Ordering::Greater, x, y), z),
-        Op::Eq => test(Ordering::is_eq),
-        Op::Ne => Scalar::Bool(compare(x, y) != Some(Ordering::Equal)),
-        Op::Lt => test(Ordering::is_lt),
-        Op::Le => test(Ordering::is_le),
-        Op::Gt => test(Ordering::is_gt),
-        Op::Ge => test(Ordering::is_ge),
-        Op::IsNan => Scalar::Bool(is_nan(x)),
-        Op::IsFinite => Scalar::Bool(x.to_f64().is_finite()),
-        Op::Not => Scalar::Bool(!is_true(x)),
-        Op::And => Scalar::Bool(is_true(x) && is_true(y)),
-        Op::Or => Scalar::Bool(is_true(x) || is_true(y)),
-        _ if dtype.is_float() => {
-            let round = |x| Scalar::Float(x).cast(dtype).to_f64();
-            Scalar::Float(round(float(op, args.map(Scalar::to_f64), round)))
-        }
-        _ => Scalar::Int(integer(op, args.map(|x| x.to_whole().unwrap_or(0))) as i64).cast(dtype),
-    }
-}
-
-fn integer(op: Op, [x, y, z, w]: [i128; 4]) -> i128 {
-    match op {
-        Op::Neg => -x,
-        Op::Abs => x.abs(),
-        Op::Sign => x.signum(),
-        Op::Square => x.wrapping_mul(x),
-        Op::Floor | Op::Ceil | Op::Round => x,
-        Op::Relu => x.max(0),
-        Op::ReluGrad => (x > 0).into(),
-        Op::Add => x + y,
-        Op::Sub => x - y,
-        Op::Mul => x.wrapping_mul(y),
-        Op::Div => x.checked_div(y).unwrap_or(0),
-        Op::MulAdd => x.wrapping_mul(y).wrapping_add(z),
-        Op::MulAddMul => x.wrapping_mul(y).wrapping_add(z.wrapping_mul(w)),
-        _ => unreachable!("{op:?} does not take integers"),
-    }
-}
-
-fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
-    let [height, slope] = Op::STANH;
-    let sigmoid = |x: f64| x.min(0.0).exp() / (1.0 + (-x.abs()).exp());
-    let normal = |x: f64| libm::erfc(-x * FRAC_1_SQRT_2) / 2.0;
-    match op {
-        Op::Neg => -x,
-        Op::Abs => x.abs(),
-        Op::Sign if x == 0.0 => 0.0,
-        Op::Sign => x.signum(),
-        Op::Square => x * x,
-        Op::Sqrt => x.sqrt(),
-        Op::Rsqrt => round(x.sqrt()).recip(),
-        Op::Recip => x.recip(),
-        Op::Exp => x.exp(),
-        Op::Expm1 => x.exp_m1(),
-        Op::Log => x.ln(),
-        Op::Log1p => x.ln_1p(),
-        Op::Sin => x.sin(),
-        Op::Cos => x.cos(),
-        Op::Erf => libm::erf(x),
-        Op::Floor => x.floor(),
-        Op::Ceil => x.ceil(),
-        Op::Round => x.round_ties_even(),
-        Op::Tanh => x.tanh(),
-        Op::Stanh => height * (slope * x).tanh(),
-        Op::Sigmoid => sigmoid(x),
-        Op::Relu if x < 0.0 => 0.0,
-        Op::Relu => x,
-        Op::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
-        Op::Gelu => x * normal(x),
-        Op::GeluTanh => x * sigmoid((8.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))),
-        Op::Silu => x * sigmoid(x),
-        Op::TanhGrad => 1.0 - round(x * x),
-        Op::StanhGrad => round(height * slope) - round(round(slope / height) * round(x * x)),
-        Op::SigmoidGrad => x * round(1.0 - x),
-        Op::ReluGrad => (x > 0.0).into(),
-        Op::GeluGrad => normal(x) + x * (-x * x / 2.0).exp() / (2.0 * PI).sqrt(),
-        Op::SiluGrad => sigmoid(x) * (1.0 + x * sigmoid(-x)),
-        Op::Add => x + y,
-        Op::Sub => x - y,
-        Op::Mul => x * y,
-        Op::Div => x / y,
-        Op::Pow => x.powf(y),
-        Op::MulAdd => round(x * y) + z,
-        Op::MulAddMul => round(x * y) + round(z * w),
-        _ => unreachable!("{op:?} does not take floats"),
     }
 }

@@ -1,9 +1,9 @@
 use std::cmp::Ordering;
 
-use super::program::{Interpreter, apply, compare, is_nan};
+use super::program::Interpreter;
 use crate::{
     base::{DType, Reducer, Result, Scalar},
-    kernels::{Op, Reduce},
+    kernels::{Op, Reduce, compare, is_nan},
 };
 
 pub fn reduce(Reduce { reducer, program, shape, axes, mut output }: Reduce<'_>) -> Result<()> {
@@ -41,16 +41,29 @@ fn fold(
     count: usize,
 ) -> Scalar {
     let wide = if dtype.is_float() { DType::F64 } else { dtype };
-    let combine = |op| move |x, y| apply(op, wide, [x, y, x, y]);
+    let combine = |op: Op| move |x, y| op.apply(wide, [x, y, x, y]);
     match reducer {
         Reducer::Sum if dtype.is_float() => Scalar::Float(sum(values.map(Scalar::to_f64))),
-        Reducer::Mean => Scalar::Float(sum(values.map(Scalar::to_f64)) / count as f64),
+        Reducer::Mean => Scalar::Float(mean(values.map(Scalar::to_f64), count as f64)),
         Reducer::Sum => values.fold(Scalar::Int(0), combine(Op::Add)),
         Reducer::Prod => values.fold(Scalar::Int(1), combine(Op::Mul)),
         Reducer::Max => extreme(Ordering::Greater, values).1,
         Reducer::Min => extreme(Ordering::Less, values).1,
         Reducer::ArgMax => Scalar::UInt(extreme(Ordering::Greater, values).0),
         Reducer::ArgMin => Scalar::UInt(extreme(Ordering::Less, values).0),
+    }
+}
+
+fn mean(terms: impl Iterator<Item = f64>, count: f64) -> f64 {
+    // The sum of the shares is less accurate, but cannot overflow where the mean does not.
+    let mut halves = 0.0;
+    let total = sum(terms.inspect(|term| halves += term / (2.0 * count)));
+    if total.is_finite() {
+        total / count
+    } else if halves.is_finite() {
+        (2.0 * halves).clamp(f64::MIN, f64::MAX)
+    } else {
+        halves
     }
 }
 

@@ -18,10 +18,18 @@ pub fn softmax(Softmax { axis, log, source, output }: Softmax<'_>) -> Result<()>
 pub fn normalize(Normalize { eps, source, output }: Normalize<'_>) -> Result<()> {
     let last = output.shape().len() - 1;
     map_lines(&source, output, last, |_, line| {
-        let len = line.len() as f64;
-        let mean = sum(line.iter().copied()) / len;
-        let variance = sum(line.iter().map(|x| (x - mean).powi(2))) / len;
-        line.iter_mut().for_each(|x| *x = (*x - mean) / (variance + eps).sqrt());
+        // In this unit no square overflows or vanishes. It is a power of two, so no digit is lost.
+        let largest = line.iter().fold(eps.sqrt(), |most, x| most.max(x.abs()));
+        let unit = largest.log2().clamp(-1000.0, 1000.0).floor().exp2();
+        line.iter_mut().for_each(|x| *x /= unit);
+        // The second round takes out what the first mean's rounding has left.
+        for _ in 0..2 {
+            let mean = sum(line.iter().copied()) / line.len() as f64;
+            line.iter_mut().for_each(|x| *x -= mean);
+        }
+        let variance = sum(line.iter().map(|x| x * x)) / line.len() as f64;
+        let deviation = variance.sqrt().hypot(eps.sqrt() / unit);
+        line.iter_mut().filter(|x| **x != 0.0 || eps == 0.0).for_each(|x| *x /= deviation);
     })
 }
 
@@ -43,11 +51,15 @@ pub fn loss(call: ClassLoss<'_>) -> Result<()> {
                         line.iter().enumerate().map(|(k, &x)| (target(&targets, class, k), x));
                     losses[row] = -sum(weighted.filter(|&(t, _)| t != 0.0).map(|(t, x)| t * x));
                 }
-                line.iter_mut().for_each(|x| *x = x.exp());
-                subtract_target(&targets, classes[row], line);
-                line.iter_mut().for_each(|x| *x /= counted);
+                for (k, x) in line.iter_mut().enumerate() {
+                    let difference = |class| match target(&targets, class, k) {
+                        target if k == class && target > 0.5 => x.exp_m1() + (1.0 - target),
+                        target => x.exp() - target,
+                    };
+                    *x = classes[row].map_or(0.0, difference) / counted;
+                }
             })?;
-            loss.set(0, Scalar::Float(sum(losses.into_iter()) / counted))?;
+            loss.set(0, Scalar::Float(sum(losses.into_iter().map(|loss| loss / counted))))?;
             grad.map_or(Ok(()), |grad| store(&values, grad))
         }
     }
@@ -55,7 +67,10 @@ pub fn loss(call: ClassLoss<'_>) -> Result<()> {
 
 fn log_softmax(line: &mut [f64]) {
     let max = line.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let log_total = sum(line.iter().map(|x| (x - max).exp())).ln();
+    // The 1 of the first maximum stays out of the sum, where it would swallow small terms.
+    let first = line.iter().position(|&x| x - max == 0.0);
+    let others = line.iter().enumerate().filter(|&(k, _)| Some(k) != first);
+    let log_total = sum(others.map(|(_, x)| (x - max).exp())).ln_1p();
     line.iter_mut().for_each(|x| *x = *x - max - log_total);
 }
 

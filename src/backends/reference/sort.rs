@@ -1,13 +1,9 @@
 use std::cmp::Ordering;
 
-use super::{
-    collect,
-    program::{compare, is_nan},
-    scalars,
-};
+use super::{collect, scalars};
 use crate::{
     base::{Order, Result, Scalar},
-    kernels::Sort,
+    kernels::{Sort, compare, is_nan},
 };
 
 pub fn sort(call: Sort<'_>) -> Result<()> {

@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use fearless_simd::prelude::*;
-use smallvec::SmallVec;
 
 use super::stream::{Cursor, PACKET, array};
 use crate::{
@@ -15,6 +14,7 @@ use crate::{
     },
     base::DType,
     kernels::{Arg, Op, Step},
+    memory::List,
 };
 
 /// What becomes of the running value `x`. The numbers are the slots of `y` and `z`.
@@ -22,6 +22,8 @@ use crate::{
 pub enum Link {
     /// `y`
     Load(u16),
+    /// Writes `x` to `y`, which ends a chain.
+    Store(u16),
     Add(u16),
     Sub(u16),
     /// `y - x`
@@ -80,9 +82,9 @@ impl Link {
         }
     }
 
-    pub fn slots(self) -> impl Iterator<Item = u16> {
+    fn slots(self) -> impl Iterator<Item = u16> {
         let slots = match self {
-            Load(y) | Add(y) | Sub(y) | SubFrom(y) | Mul(y) | Div(y) | DivInto(y) => {
+            Load(y) | Store(y) | Add(y) | Sub(y) | SubFrom(y) | Mul(y) | Div(y) | DivInto(y) => {
                 [Some(y), None, None]
             }
             AddProduct(y, z) => [Some(y), Some(z), None],
@@ -96,22 +98,18 @@ impl Link {
 /// The vectors that go through the links together. They leave four of the fewest registers.
 const VECTORS: usize = 12;
 
+/// Runs some chains in one loop, so that the arithmetic of one overlaps the loads of the next.
+///
 /// # Safety
 ///
-/// As for [`Stream::new`](super::stream::Stream::new), with the cursors that the links name as its
-/// arguments. All must have the width of `result`, which is that of `f32` or `f64`.
-pub unsafe fn run(
-    isa: Isa,
-    links: &[Link],
-    cursors: &[Cursor],
-    result: &Cursor,
-    extent: [usize; 2],
-) {
+/// As for [`Stream::new`](super::stream::Stream::new), with the cursors that the links store to as
+/// results, and the others as arguments. All must have this `width`, which is that of `f32` or `f64`.
+pub unsafe fn run(isa: Isa, links: &[Link], width: u8, cursors: &[Cursor], extent: [usize; 2]) {
     // SAFETY: the caller vouches for the cursors.
     unsafe {
-        match result.width {
-            4 => run_on::<f32>(isa, links, cursors, result, extent),
-            _ => run_on::<f64>(isa, links, cursors, result, extent),
+        match width {
+            4 => run_on::<f32>(isa, links, cursors, extent),
+            _ => run_on::<f64>(isa, links, cursors, extent),
         }
     }
 }
@@ -123,11 +121,10 @@ unsafe fn run_on<T: Real>(
     isa: Isa,
     links: &[Link],
     cursors: &[Cursor],
-    result: &Cursor,
     [rows, packets]: [usize; 2],
 ) {
     // Looked up once, since each link would otherwise wait for a chain of loads.
-    let mut bound = SmallVec::<[Bound; 16]>::new();
+    let mut bound = List::with_capacity(links.len());
     for &link in links {
         let mut operands = [Cursor::UNSET; 3];
         operands
@@ -136,25 +133,27 @@ unsafe fn run_on<T: Real>(
             .for_each(|(to, slot)| *to = cursors[usize::from(slot)]);
         bound.push(Bound { link, operands });
     }
-    let (bound, mut result) = (&mut bound[..], *result);
+    let bound = &mut bound[..];
     vectorize!(isa, simd => for _ in 0..rows {
         let (lanes, len) = (lanes::<_, T>(simd), packets * PACKET);
         let mut at = 0;
         // SAFETY: each run of vectors lies within the row.
         unsafe {
             while at + VECTORS * lanes <= len {
-                follow::<_, T, VECTORS>(simd, bound, result, at);
+                follow::<_, T, VECTORS>(simd, bound, at);
                 at += VECTORS * lanes;
             }
             while at + 4 * lanes <= len {
-                follow::<_, T, 4>(simd, bound, result, at);
+                follow::<_, T, 4>(simd, bound, at);
                 at += 4 * lanes;
             }
-            for at in (at..len).step_by(lanes) {
-                follow::<_, T, 1>(simd, bound, result, at);
+            // Narrower vectors come in fours anyway.
+            while 4 * lanes > PACKET && at < len {
+                follow::<_, T, 1>(simd, bound, at);
+                at += lanes;
             }
         }
-        for cursor in bound.iter_mut().flat_map(|bound| &mut bound.operands).chain([&mut result]) {
+        for cursor in bound.iter_mut().flat_map(|bound| &mut bound.operands) {
             cursor.start = cursor.start.wrapping_offset(cursor.row_step);
         }
     });
@@ -170,12 +169,7 @@ struct Bound {
 ///
 /// As for [`run`], with `N` vectors of `T` from lane `at` of this row on.
 #[inline(always)]
-unsafe fn follow<S: Simd, T: Real, const N: usize>(
-    simd: S,
-    links: &[Bound],
-    result: Cursor,
-    at: usize,
-) {
+unsafe fn follow<S: Simd, T: Real, const N: usize>(simd: S, links: &[Bound], at: usize) {
     // Vectors are read and written as they are, since slices would bring a test for null each.
     const { assert!(size_of::<Native<S, T>>() == Native::<S, T>::LEN * size_of::<T>()) };
     let mut values = [Native::<S, T>::splat(simd, T::default()); N];
@@ -206,13 +200,13 @@ unsafe fn follow<S: Simd, T: Real, const N: usize>(
         };
     }
 
-    let [Bound { link: Load(_), operands: [y, ..] }, others @ ..] = links else {
-        unreachable!("a chain starts with a load")
-    };
-    each!(_x, y => y);
-    for Bound { link, operands: [y, z, s] } in others {
+    for Bound { link, operands: [y, z, s] } in links {
         match link {
-            Load(_) => unreachable!("a chain has one load"),
+            Load(_) => each!(_x, y => y),
+            // SAFETY: the caller vouches for these vectors, which have no other user.
+            Store(_) => unsafe {
+                y.start.cast::<T>().add(at).cast::<[Native<S, T>; N]>().write_unaligned(values)
+            },
             Add(_) => each!(x, y => x + y),
             Sub(_) => each!(x, y => x - y),
             SubFrom(_) => each!(x, y => y - x),
@@ -231,6 +225,4 @@ unsafe fn follow<S: Simd, T: Real, const N: usize>(
             ReluGrad => each!(x => math::relu_grad(x)),
         }
     }
-    // SAFETY: the caller vouches for these vectors, which have no other user.
-    unsafe { result.start.cast::<T>().add(at).cast::<[Native<S, T>; N]>().write_unaligned(values) };
 }

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::{
     cast,
     chain::Link,
@@ -17,41 +15,53 @@ use crate::{
     },
     base::{Convert, DType, Scalar, with_element},
     kernels::{Arg, Op, Program, Step},
+    memory::List,
 };
 
-/// The slots that hold values are numbered: these two, the inputs, then constants and results.
-pub const DESTINATION: usize = 0;
-pub const PRODUCT: usize = 1;
-pub const FIRST_INPUT: usize = 2;
+/// The slots that hold values are numbered: this one, the outputs as they were, the inputs, then
+/// constants and results.
+pub const PRODUCT: usize = 0;
+pub const FIRST_OUTPUT: usize = 1;
 
 /// A program that is ready to run on any thread.
 pub struct Compiled {
     pub(super) isa: Isa,
-    pub(super) code: SmallVec<[Instruction; 24]>,
-    pub(super) links: SmallVec<[Link; 16]>,
-    pub(super) constants: SmallVec<[(usize, Constant); 16]>,
-    pub(super) inputs: usize,
+    pub(super) code: List<Work>,
+    pub(super) links: List<Link>,
+    pub(super) constants: List<(usize, Constant)>,
+    /// In the order in which the code sets them.
+    pub(super) values: List<Value>,
+    pub(super) outputs: List<Target>,
+    pub(super) inputs: Range<usize>,
     pub(super) slots: usize,
     pub(super) registers: usize,
-    pub(super) result_lane: DType,
     /// The program's value is its only input, as it is.
     pub is_copy: bool,
-    pub reads_destination: bool,
     pub(super) reads_product: bool,
 }
 
-pub(super) struct Instruction {
-    pub work: Work,
+/// A result that leaves the processor's registers.
+pub(super) struct Value {
     pub slot: u16,
     pub register: u16,
     pub width: u8,
+    /// The output that it can be written straight to, as nothing reads that afterwards.
+    pub output: Option<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    /// One of the program's values.
+    pub value: usize,
+    pub lane: DType,
+    pub is_read: bool,
 }
 
 pub(super) enum Work {
-    /// With the slots of its arguments.
-    Kernel(Kernel, [u16; 4]),
-    /// Some of the program's links.
-    Chain(Range<usize>),
+    /// With the slots of its arguments and of its result.
+    Kernel(Kernel, [u16; 4], u16),
+    /// Some of the program's links, on lanes of this width.
+    Chains(Range<usize>, u8),
 }
 
 /// A scalar as the bits of its lane, repeated to fill 64.
@@ -80,71 +90,97 @@ impl Constant {
 }
 
 impl Compiled {
+    /// For one output, which gets the program's value.
     pub fn new(isa: Isa, program: &Program) -> Compiled {
+        Compiled::with_results(isa, program, &[program.steps.len() as u16 - 1])
+    }
+
+    /// For an output for each of these steps.
+    pub fn with_results(isa: Isa, program: &Program, results: &[u16]) -> Compiled {
         let Program { steps, scalars, inputs } = *program;
+        let first_input = FIRST_OUTPUT + results.len();
         let mut compiled = Compiled {
             isa,
-            code: SmallVec::new(),
-            links: SmallVec::new(),
-            constants: SmallVec::new(),
-            inputs: inputs.len(),
-            slots: FIRST_INPUT + inputs.len(),
+            code: List::with_capacity(steps.len()),
+            links: List::with_capacity(16),
+            constants: List::with_capacity(scalars.len()),
+            values: List::with_capacity(steps.len()),
+            outputs: List::with_capacity(results.len()),
+            inputs: first_input..first_input + inputs.len(),
+            slots: first_input + inputs.len(),
             registers: 0,
-            result_lane: lane(program.dtype()),
             is_copy: matches!(steps, [only] if only.op() == Op::Copy && only.args() == [Arg::Input(0)]),
-            reads_destination: program.uses(Arg::Destination),
-            reads_product: program.uses(Arg::Product),
+            reads_product: false,
         };
-        let mut results = SmallVec::<[u16; 24]>::new();
-        let is_chained = chained(steps);
-        let mut first_link = 0;
+        let mut states = step_states(steps, results);
+        // For each slot, the last value that reads it.
+        let mut last_readers = List::repeat(None, compiled.slots + 6 * steps.len());
         for (index, step) in steps.iter().enumerate() {
             let mut args = [0; 4];
             for (position, &arg) in step.args().iter().enumerate() {
                 args[position] = match arg {
-                    Arg::Destination => DESTINATION as u16,
                     Arg::Product => PRODUCT as u16,
-                    Arg::Input(index) => FIRST_INPUT as u16 + index,
-                    Arg::Step(index) => results[usize::from(index)],
-                    Arg::Scalar(index) => compiled.constant(Constant::new(
-                        scalars[usize::from(index)],
-                        step,
-                        position,
-                    )),
+                    Arg::Destination => FIRST_OUTPUT as u16,
+                    Arg::Output(index) => FIRST_OUTPUT as u16 + index,
+                    Arg::Input(index) => first_input as u16 + index,
+                    // A step that is chained to this one has no slot.
+                    Arg::Step(index) if states[usize::from(index)].is_chained => continue,
+                    Arg::Step(index) => compiled.values[states[usize::from(index)].value].slot,
+                    Arg::Scalar(index) => {
+                        let constant = Constant::new(scalars[usize::from(index)], step, position);
+                        let slot = compiled.new_slot();
+                        compiled.constants.push((slot.into(), constant));
+                        slot
+                    }
                 };
+                last_readers[usize::from(args[position])] = Some(compiled.values.len());
             }
-            let (continues, goes_on) = (index > 0 && is_chained[index - 1], is_chained[index]);
-            let mut work = Work::Kernel(kernel(step), args);
-            // A chain keeps constants in registers, which pays even for this one step.
-            if continues || goes_on || step.op() == Op::MulAddMul && step.dtype().is_float() {
-                let is_running = |&arg: &Arg| continues && arg == Arg::Step(index as u16 - 1);
-                let running = step.args().iter().position(is_running).unwrap_or_else(|| {
-                    let first = usize::from(matches!(step.args(), [Arg::Scalar(_), _, ..]));
-                    first_link = compiled.links.len();
-                    compiled.links.push(Link::Load(args[first]));
-                    first
-                });
-                for link in Link::of(step, args, running).unwrap_or_default().into_iter().flatten()
-                {
-                    compiled.links.push(link);
-                }
-                work = Work::Chain(first_link..compiled.links.len());
-            }
-            if goes_on {
-                // Its value stays in the registers, so no slot is ever asked for it.
-                results.push(u16::MAX);
-                continue;
-            }
+            let (continues, goes_on) =
+                (index > 0 && states[index - 1].is_chained, states[index].is_chained);
+            // A chain keeps constants in registers, which pays even for one such step. And the chains
+            // of several outputs are one loop.
+            let pays = step.op() == Op::MulAddMul || results.len() > 1;
             let result = step.result_dtype();
-            let mut slot = compiled.emit(work, result);
-            if must_wrap(step) {
-                slot = compiled
-                    .emit(Work::Kernel(cast::kernel(lane(result), result), [slot; 4]), result);
+            if continues || goes_on || pays && has_links(step) {
+                compiled.extend_chain(
+                    step,
+                    args,
+                    continues.then(|| Arg::Step(index as u16 - 1)),
+                    goes_on,
+                );
+            } else {
+                let slot = compiled.new_value(result);
+                compiled.code.push(Work::Kernel(kernel(step), args, slot));
+                if must_wrap(step) {
+                    last_readers[usize::from(slot)] = Some(compiled.values.len());
+                    let wrapped = compiled.new_value(result);
+                    compiled.code.push(Work::Kernel(
+                        cast::kernel(lane(result), result),
+                        [slot; 4],
+                        wrapped,
+                    ));
+                }
             }
-            results.push(slot);
+            states[index].value = compiled.values.len().wrapping_sub(1);
         }
-        compiled.assign_registers();
+
+        compiled.reads_product = last_readers[PRODUCT].is_some();
+        for (output, &result) in results.iter().enumerate() {
+            let (value, last_reader) =
+                (states[usize::from(result)].value, last_readers[FIRST_OUTPUT + output]);
+            compiled.values[value].output =
+                Some(output as u8).filter(|_| last_reader <= Some(value));
+            last_readers[usize::from(compiled.values[value].slot)] = None;
+            let lane = lane(steps[usize::from(result)].result_dtype());
+            compiled.outputs.push(Target { value, lane, is_read: last_reader.is_some() });
+        }
+        compiled.assign_registers(&last_readers);
         compiled
+    }
+
+    /// Whether the first output is read as it was before the call.
+    pub fn reads_destination(&self) -> bool {
+        self.outputs[0].is_read
     }
 
     fn new_slot(&mut self) -> u16 {
@@ -152,73 +188,94 @@ impl Compiled {
         u16::try_from(self.slots - 1).expect("`Fusion::ALL` bounds a program's size")
     }
 
-    fn constant(&mut self, constant: Constant) -> u16 {
+    fn new_value(&mut self, dtype: DType) -> u16 {
         let slot = self.new_slot();
-        self.constants.push((slot.into(), constant));
+        self.values.push(Value {
+            slot,
+            register: 0,
+            width: lane(dtype).size() as u8,
+            output: None,
+        });
         slot
     }
 
-    fn emit(&mut self, work: Work, dtype: DType) -> u16 {
-        let slot = self.new_slot();
-        self.code.push(Instruction { work, slot, register: 0, width: lane(dtype).size() as u8 });
-        slot
+    /// Adds a step to the chain whose value so far is `running`, or starts one with it.
+    fn extend_chain(&mut self, step: &Step, args: [u16; 4], running: Option<Arg>, goes_on: bool) {
+        let (first_link, width) = (self.links.len(), step.dtype().size() as u8);
+        let running =
+            step.args().iter().position(|&arg| Some(arg) == running).unwrap_or_else(|| {
+                let first = usize::from(matches!(step.args(), [Arg::Scalar(_), _, ..]));
+                self.links.push(Link::Load(args[first]));
+                first
+            });
+        self.links.extend(Link::of(step, args, running).unwrap_or_default().into_iter().flatten());
+        if !goes_on {
+            let slot = self.new_value(step.dtype());
+            self.links.push(Link::Store(slot));
+        }
+        match self.code.last_mut() {
+            Some(Work::Chains(links, same)) if *same == width => links.end = self.links.len(),
+            _ => self.code.push(Work::Chains(first_link..self.links.len(), width)),
+        }
     }
 
-    /// Walks backwards: a value gets a register at its last use, and frees it where it is made.
-    /// A result never shares one with its own arguments, whose lanes may have another width.
-    fn assign_registers(&mut self) {
-        let mut assigned = SmallVec::<[Option<u16>; 64]>::from_elem(None, self.slots);
-        let mut is_result = SmallVec::<[bool; 64]>::from_elem(false, self.slots);
-        self.code.iter().for_each(|instruction| is_result[usize::from(instruction.slot)] = true);
-        let mut free = SmallVec::<[u16; 16]>::new();
-        for instruction in self.code.iter_mut().rev() {
-            let (args, links) = match &instruction.work {
-                Work::Kernel(_, args) => (&args[..], &[][..]),
-                Work::Chain(links) => (&[][..], &self.links[links.clone()]),
-            };
-            let args = args.iter().copied().chain(links.iter().flat_map(|link| link.slots()));
-            let slots = [instruction.slot].into_iter().chain(args).map(usize::from);
-            for slot in slots.filter(|&slot| is_result[slot]) {
-                assigned[slot].get_or_insert_with(|| {
-                    free.pop().unwrap_or_else(|| {
-                        self.registers += 1;
-                        self.registers as u16 - 1
-                    })
-                });
+    /// A value keeps its register until after its last reader is made, or without one to the end. So
+    /// it never shares one with its own arguments, whose lanes may have another width.
+    fn assign_registers(&mut self, last_readers: &[Option<usize>]) {
+        if let [_] = self.values[..] {
+            self.registers = 1;
+            return;
+        }
+        let mut expiries: List<(usize, usize)> = (self.values.iter().enumerate())
+            .filter_map(|(index, value)| Some((last_readers[usize::from(value.slot)]?, index)))
+            .collect();
+        expiries.sort_unstable();
+        let (mut expiries, mut free) = (expiries.iter().peekable(), List::with_capacity(16));
+        for index in 0..self.values.len() {
+            self.values[index].register = free.pop().unwrap_or_else(|| {
+                self.registers += 1;
+                self.registers as u16 - 1
+            });
+            while let Some(&(_, dead)) = expiries.next_if(|expiry| expiry.0 == index) {
+                free.push(self.values[dead].register);
             }
-            instruction.register = assigned[usize::from(instruction.slot)].unwrap_or_default();
-            free.push(instruction.register);
         }
     }
 
     /// The cycles that eight elements take, roughly.
     pub fn cost(program: &Program) -> usize {
-        let step_cost = |step: &Step| match step.op() {
-            Op::Pow | Op::Sin | Op::Cos => 40,
-            Op::Sqrt | Op::Div | Op::Recip => 5,
-            op if op.needs_floats() => 12,
-            _ => 1,
-        };
-        2 + program.inputs.len() + program.steps.iter().map(step_cost).sum::<usize>()
+        2 + program.inputs.len()
+            + program.steps.iter().map(|step| step.op().cost().max(1) as usize).sum::<usize>()
     }
 }
 
-/// For each step, whether it forms a chain with the next one, which alone uses it.
-fn chained(steps: &[Step]) -> SmallVec<[bool; 24]> {
-    let mut uses = SmallVec::<[u16; 24]>::from_elem(0, steps.len());
-    for arg in steps.iter().flat_map(Step::args) {
-        if let &Arg::Step(index) = arg {
-            uses[usize::from(index)] += 1;
-        }
-    }
-    let has_links = |step| Link::of(step, [0; 4], 0).is_some();
-    let is_chained = |index: usize| {
-        let takes_it = |next: &&Step| next.args().contains(&Arg::Step(index as u16));
-        uses[index] == 1
+#[derive(Clone, Copy, Default)]
+struct StepState {
+    uses: u16,
+    /// Whether it forms a chain with the next step, which alone uses it.
+    is_chained: bool,
+    /// Unless it is chained, the value that it sets.
+    value: usize,
+}
+
+fn step_states(steps: &[Step], results: &[u16]) -> List<StepState> {
+    let mut states = List::repeat(StepState::default(), steps.len());
+    let args = steps
+        .iter()
+        .flat_map(Step::args)
+        .filter_map(|&arg| if let Arg::Step(index) = arg { Some(index) } else { None });
+    args.chain(results.iter().copied()).for_each(|index| states[usize::from(index)].uses += 1);
+    for (index, (state, next)) in states.iter_mut().zip(&steps[1..]).enumerate() {
+        state.is_chained = state.uses == 1
+            && next.args().contains(&Arg::Step(index as u16))
             && has_links(&steps[index])
-            && steps.get(index + 1).filter(takes_it).is_some_and(has_links)
-    };
-    (0..steps.len()).map(is_chained).collect()
+            && has_links(next);
+    }
+    states
+}
+
+fn has_links(step: &Step) -> bool {
+    Link::of(step, [0; 4], 0).is_some()
 }
 
 /// Whether the step's result may leave the range of a dtype that is narrower than its lane.

@@ -47,7 +47,7 @@ pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
         Op::Softplus => vectors!(|x| math::softplus(x)),
         Op::Gelu => vectors!(|x| math::gelu(x)),
         Op::GeluTanh => vectors!(|x| math::gelu_tanh(x)),
-        Op::Silu => vectors!(|x| x * math::sigmoid(x)),
+        Op::Silu => vectors!(|x| math::silu(x)),
         Op::TanhGrad => vectors!(|y| y.all(1.0) - y * y),
         Op::StanhGrad => vectors!(|y| math::stanh_grad(y)),
         Op::SigmoidGrad => vectors!(|y| y * (y.all(1.0) - y)),

@@ -3,14 +3,16 @@
 
 use std::slice;
 
-use smallvec::SmallVec;
-
 use super::{
     chain,
-    compile::{Compiled, DESTINATION, FIRST_INPUT, PRODUCT, Work},
+    compile::{Compiled, FIRST_OUTPUT, PRODUCT, Value, Work},
     stream::{Cursor, PACKET, Stream},
 };
-use crate::backends::cpu::memory::{Grid, GridMut, Scratch, convert, lane, pieces};
+use crate::{
+    backends::cpu::memory::{Grid, GridMut, Purpose, Scratch, convert, lane, pieces},
+    base::Result,
+    memory::List,
+};
 
 /// The elements of a tile.
 const TILE: usize = 512;
@@ -31,19 +33,30 @@ pub struct Machine<'a> {
     _scratch: Scratch,
     /// First one for each operand's slot, to stage it in, then those of the code.
     registers: *mut u64,
-    cursors: SmallVec<[Cursor; 48]>,
+    cursors: List<Cursor>,
 }
 
 /// The operands that a program reads, after their slots.
 type Feeds<'a> = [(usize, Grid<'a>)];
 
+impl Compiled {
+    /// Reserves the scratch of a [`Machine`].
+    pub fn reserve(&self) -> Result<()> {
+        Purpose::Registers.reserve::<u64>(self.register_words() + self.constants.len() * PACKET)
+    }
+
+    fn register_words(&self) -> usize {
+        (self.inputs.end + self.registers) * REGISTER_WORDS
+    }
+}
+
 impl<'a> Machine<'a> {
     pub fn new(compiled: &'a Compiled) -> Machine<'a> {
-        let mut scratch = Scratch::new();
-        let register_words = (FIRST_INPUT + compiled.inputs + compiled.registers) * REGISTER_WORDS;
-        let memory = scratch.get::<u64>(register_words + compiled.constants.len() * PACKET);
-        let (registers, constants) = memory.split_at_mut(register_words);
-        let mut cursors = SmallVec::from_elem(Cursor::UNSET, compiled.slots);
+        let mut scratch = Scratch::new(Purpose::Registers);
+        let memory =
+            scratch.get::<u64>(compiled.register_words() + compiled.constants.len() * PACKET);
+        let (registers, constants) = memory.split_at_mut(compiled.register_words());
+        let mut cursors = List::repeat(Cursor::UNSET, compiled.slots);
         for (&(slot, constant), packet) in
             compiled.constants.iter().zip(constants.as_chunks_mut().0)
         {
@@ -53,39 +66,48 @@ impl<'a> Machine<'a> {
         Machine { compiled, registers: registers.as_mut_ptr(), _scratch: scratch, cursors }
     }
 
-    /// Sets `output` from `inputs` of its size. Without a `product`, an epilogue finds it in `output`.
+    /// Sets `outputs` from `inputs` of their size. Without a `product`, an epilogue finds it in its output.
+    #[inline]
     pub fn run<'g>(
         &mut self,
         inputs: impl Iterator<Item = Grid<'g>>,
         product: Option<Grid>,
-        mut output: GridMut,
+        outputs: &mut [GridMut],
     ) {
-        let mut feeds: SmallVec<[_; 8]> =
-            (FIRST_INPUT..).zip(inputs).map(|feed| feed as (usize, Grid)).collect();
+        let mut feeds = List::with_capacity(self.compiled.inputs.len() + 1);
+        (self.compiled.inputs.start..)
+            .zip(inputs)
+            .for_each(|feed| feeds.push(feed as (usize, Grid)));
+        assert!(feeds.len() == self.compiled.inputs.len());
+        feeds.extend(product.map(|product| (PRODUCT, product)));
+        self.run_feeds(&feeds, outputs);
+    }
+
+    fn run_feeds(&mut self, feeds: &Feeds, outputs: &mut [GridMut]) {
+        let (compiled, size @ [rows, columns]) = (self.compiled, outputs[0].size());
+        let expected = compiled.outputs.iter().map(|target| (target.lane, size));
         assert!(
-            feeds.len() == self.compiled.inputs
-                && lane(output.view().dtype()) == self.compiled.result_lane
+            outputs.iter().map(|output| (lane(output.view().dtype()), output.size())).eq(expected)
         );
-        if self.compiled.is_copy {
-            let (input, target) = (feeds[0].1.dtype(), output.view().dtype());
+        if compiled.is_copy {
+            let (input, target) = (feeds[0].1.dtype(), outputs[0].view().dtype());
             if input == target || lane(input) == input || lane(target) == target {
-                return convert(self.compiled.isa, feeds[0].1, output);
+                return convert(compiled.isa, feeds[0].1, outputs[0].reborrow());
             }
         }
-        feeds.extend(product.map(|product| (PRODUCT, product)));
 
-        let [rows, columns] = output.size();
         let even = if columns < NARROW && !columns.is_multiple_of(PACKET) {
             0
         } else {
             columns - columns % PACKET
         };
-        let grids = || feeds.iter().map(|feed| feed.1).chain([output.view()]);
+        let grids = || feeds.iter().map(|feed| feed.1).chain(outputs.iter().map(GridMut::view));
         let is_crossed = rows > 1 && grids().any(|grid| grid.strides()[1].unsigned_abs() > 1);
         let is_column = |grid: Grid| grid.strides()[1] == 0;
-        let [height, width] = if self.compiled.code.len() == 1
+        let [height, width] = if compiled.values.iter().all(|value| value.output.is_some())
+            && compiled.code.len() == 1
             && grids().all(|grid| is_direct(grid) || is_column(grid))
-            && is_direct(output.view())
+            && outputs.iter().all(|output| is_direct(output.view()))
         {
             // No register holds more than a packet for each row, so the tile can be of any width.
             let has_registers = even < columns || !grids().all(is_direct);
@@ -99,7 +121,7 @@ impl<'a> Machine<'a> {
             for rows in
                 pieces(rows, if height < PACKET { height } else { height - height % PACKET })
             {
-                self.run_tile(&feeds, [rows.start, 0], output.rows(rows), 0);
+                self.run_tile(feeds, outputs, [rows.start, 0], [rows.len(), columns], 0);
             }
             return;
         }
@@ -107,91 +129,106 @@ impl<'a> Machine<'a> {
             for rows in pieces(band.len(), height) {
                 for columns in pieces(even, width) {
                     let corner = [band.start + rows.start, columns.start];
-                    let tile = output.part(corner, [rows.len(), columns.len()]);
-                    self.run_tile(&feeds, corner, tile, 0);
+                    self.run_tile(feeds, outputs, corner, [rows.len(), columns.len()], 0);
                 }
             }
             if even < columns {
                 // The last packet overlaps the one before, so that operands are still read in place.
                 let corner = [band.start, columns - PACKET];
-                let tile = output.part(corner, [band.len(), PACKET]);
-                self.run_tile(&feeds, corner, tile, even + PACKET - columns);
+                self.run_tile(
+                    feeds,
+                    outputs,
+                    corner,
+                    [band.len(), PACKET],
+                    even + PACKET - columns,
+                );
             }
         }
     }
 
-    /// The first `finished` columns of `output` stay as they are.
+    /// The first `finished` columns of the tile stay as they are.
     fn run_tile(
         &mut self,
         feeds: &Feeds,
+        outputs: &mut [GridMut],
         corner: [usize; 2],
-        mut output: GridMut,
+        size @ [rows, columns]: [usize; 2],
         finished: usize,
     ) {
         let compiled = self.compiled;
-        let size @ [rows, columns] = output.size();
         let extent = if columns % PACKET == 0 {
             [rows, columns / PACKET]
         } else {
             [1, (rows * columns).div_ceil(PACKET)]
         };
-        let target = in_place(output.view());
 
-        let has_product = feeds.last().is_some_and(|feed| feed.0 == PRODUCT);
-        self.cursors[DESTINATION] = match target {
-            Some(target) => target,
-            None if compiled.reads_destination || compiled.reads_product && !has_product => {
-                self.stage(DESTINATION, output.view())
-            }
-            None => Cursor::UNSET,
-        };
-        self.cursors[PRODUCT] = self.cursors[DESTINATION];
+        let holds_product =
+            compiled.reads_product && feeds.last().is_none_or(|feed| feed.0 != PRODUCT);
+        // A bit for each output that the code can write where it is.
+        let mut direct = 0u64;
+        for (index, (output, target)) in outputs.iter().zip(compiled.outputs.iter()).enumerate() {
+            let (slot, tile) = (FIRST_OUTPUT + index, output.view().part(corner, size));
+            let cursor = in_place(tile).inspect(|_| direct |= u64::from(finished == 0) << index);
+            self.cursors[slot] = match cursor {
+                Some(cursor) => cursor,
+                None if target.is_read || holds_product => self.stage(slot, tile),
+                None => Cursor::UNSET,
+            };
+        }
+        self.cursors[PRODUCT] = self.cursors[FIRST_OUTPUT];
         for &(slot, grid) in feeds {
             let grid = grid.part(corner, size);
             self.cursors[slot] = in_place(grid).unwrap_or_else(|| self.stage(slot, grid));
         }
-
-        let target = target.filter(|_| finished == 0);
-        let first_register = FIRST_INPUT + compiled.inputs;
-        let mut register = first_register;
-        for (index, instruction) in compiled.code.iter().enumerate() {
-            register = first_register + usize::from(instruction.register);
-            self.cursors[usize::from(instruction.slot)] = match target {
-                Some(target) if index + 1 == compiled.code.len() => target,
-                _ => {
-                    let start = self.register(register, rows * columns).as_mut_ptr().cast();
-                    Cursor::new(start, instruction.width.into(), columns as isize, true)
+        let written = |value: &Value| value.output.filter(|output| direct >> output & 1 == 1);
+        let register = |value: &Value| compiled.inputs.end + usize::from(value.register);
+        for value in compiled.values.iter() {
+            self.cursors[usize::from(value.slot)] = match written(value) {
+                Some(output) => self.cursors[FIRST_OUTPUT + usize::from(output)],
+                None => {
+                    let start = self.register(register(value), rows * columns).as_mut_ptr().cast();
+                    Cursor::new(start, value.width.into(), columns as isize, true)
                 }
             };
-            let cursor = |slot: u16| &self.cursors[usize::from(slot)];
-            // SAFETY: an instruction takes only operands, constants and earlier results, all of which
-            // were just set for this tile. Its result is a register that none of them is in, or
-            // `output`, which is ours alone and as an argument has the same cursor. A chain
-            // takes one float dtype.
+        }
+
+        let cursor = |slot: u16| &self.cursors[usize::from(slot)];
+        for work in compiled.code.iter() {
+            // SAFETY: the code takes only operands, constants and earlier results, all of which were
+            // just set for this tile. A result is a register that none of its arguments is in, or an
+            // output, which is ours alone and as an argument has the same cursor. Chains take one
+            // float dtype. Kernels that give bools give 0 or 1.
             unsafe {
-                let result = cursor(instruction.slot);
-                match &instruction.work {
-                    Work::Kernel(kernel, args) => {
-                        kernel(compiled.isa, &Stream::new(args.map(cursor), result, extent))
-                    }
-                    Work::Chain(links) => chain::run(
+                match work {
+                    Work::Kernel(kernel, args, result) => kernel(
+                        compiled.isa,
+                        &Stream::new(args.map(cursor), cursor(*result), extent),
+                    ),
+                    Work::Chains(links, width) => chain::run(
                         compiled.isa,
                         &compiled.links[links.clone()],
+                        *width,
                         &self.cursors,
-                        result,
                         extent,
                     ),
                 }
             }
         }
-        if target.is_none() {
-            let result =
-                GridMut::over(self.register(register, rows * columns), compiled.result_lane, size);
-            convert(
-                compiled.isa,
-                result.view().columns(finished..columns),
-                output.columns(finished..columns),
-            );
+
+        for (output, target) in outputs.iter_mut().zip(compiled.outputs.iter()) {
+            let value = &compiled.values[target.value];
+            if written(value).is_none() {
+                let result = GridMut::over(
+                    self.register(register(value), rows * columns),
+                    target.lane,
+                    size,
+                );
+                convert(
+                    compiled.isa,
+                    result.view().columns(finished..columns),
+                    output.part(corner, size).columns(finished..columns),
+                );
+            }
         }
     }
 
@@ -214,9 +251,7 @@ impl<'a> Machine<'a> {
     /// A register that is to hold `len` lanes.
     #[inline]
     fn register(&mut self, index: usize, len: usize) -> &mut [u64] {
-        assert!(
-            len <= TILE && index < FIRST_INPUT + self.compiled.inputs + self.compiled.registers
-        );
+        assert!(len <= TILE && index < self.compiled.inputs.end + self.compiled.registers);
         // SAFETY: `new` made room for this register, and no stream runs while `self` is borrowed.
         unsafe { slice::from_raw_parts_mut(self.registers.add(index * REGISTER_WORDS), TILE) }
     }

@@ -8,8 +8,8 @@ pub use resolved::{NO_ROW, Resolved};
 use super::{
     Cpu,
     memory::{
-        CACHE_LINE, Grid, GridMut, MergedAxes, MergedAxis, Scratch, arrange, arrange_mut, convert,
-        innermost, merge, prefetch, with_width,
+        CACHE_LINE, Grid, GridMut, MergedAxes, MergedAxis, Purpose, Scratch, arrange, arrange_mut,
+        convert, innermost, merge, prefetch, with_width,
     },
     simd::{Isa, vectorize},
     sort::{Entries, Entry},
@@ -51,6 +51,7 @@ pub fn scatter(cpu: &Cpu, call: Scatter) -> Result<()> {
     // 16-bit rows are summed in f32 and rounded once, so those for one target must come together.
     let mut grouped = None;
     if accumulate && source.dtype().compute() != source.dtype() {
+        Purpose::Sums.reserve::<f32>(2 * BLOCK)?;
         let entries = grouped.insert(Entries::new(cpu, targets.len())?).as_mut_slice();
         entries
             .iter_mut()
@@ -109,11 +110,10 @@ fn copy_rows<W: Pod>(
     let as_slices =
         source.has_dense_rows() && output.view().has_dense_rows() && source.size()[1] >= 8;
     for (to, from) in moves {
-        if as_slices {
-            output.row::<W>(to).copy_from_slice(source.row(from));
-        } else {
-            output.line::<W>(to).zip(source.line(from)).for_each(|(to, from)| *to = from);
-        }
+        output.rows(to..to + 1).as_bits(|mut row| match as_slices {
+            true => row.row::<W>(0).copy_from_slice(source.row(from)),
+            false => row.line::<W>(0).zip(source.line(from)).for_each(|(to, from)| *to = from),
+        });
     }
 }
 
@@ -151,7 +151,7 @@ fn add_narrow_rows(isa: Isa, source: Grid, mut output: GridMut, first: usize, mo
     let [rows, width] = output.size();
     let [start, end] =
         [first, first + rows].map(|row| moves.partition_point(|&[to, _]| to < row as u64));
-    let mut scratch = Scratch::new();
+    let mut scratch = Scratch::new(Purpose::Sums);
     let (sums, terms) = scratch.get::<f32>(2 * width).split_at_mut(width);
     for moves in moves[start..end].chunk_by(|a, b| a[0] == b[0]) {
         let to = moves[0][0] as usize - first;

@@ -24,6 +24,11 @@ pub fn sigmoid<S: Simd, V: Vector<S>>(x: V) -> V {
 }
 
 #[inline(always)]
+pub fn silu<S: Simd, V: Vector<S>>(x: V) -> V {
+    finite_below(x) * sigmoid(x)
+}
+
+#[inline(always)]
 pub fn softplus<S: Simd, V: Vector<S>>(x: V) -> V {
     relu(x) + log1p(exp(-x.abs()))
 }
@@ -44,14 +49,15 @@ pub fn stanh_grad<S: Simd, V: Vector<S>>(y: V) -> V {
 pub fn gelu_tanh<S: Simd, V: Vector<S>>(x: V) -> V {
     // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     const SQRT_8_OVER_PI: f64 = 1.595_769_121_605_730_8;
-    x * sigmoid(x * (x * x).mul_add(x.all(0.044715 * SQRT_8_OVER_PI), x.all(SQRT_8_OVER_PI)))
+    finite_below(x)
+        * sigmoid(x * (x * x).mul_add(x.all(0.044715 * SQRT_8_OVER_PI), x.all(SQRT_8_OVER_PI)))
 }
 
 #[inline(always)]
 pub fn gelu_grad<S: Simd, V: Vector<S>>(x: V) -> V {
     const FRAC_1_SQRT_2PI: f64 = 0.398_942_280_401_432_7;
     let (below, bell) = normal(x);
-    (x * x.all(FRAC_1_SQRT_2PI)).mul_add(bell, below)
+    (finite(x) * x.all(FRAC_1_SQRT_2PI)).mul_add(bell, below)
 }
 
 #[inline(always)]
@@ -59,5 +65,5 @@ pub fn silu_grad<S: Simd, V: Vector<S>>(x: V) -> V {
     let small = exp(-x.abs());
     let upper = x.all(1.0) / (small + x.all(1.0));
     let lower = small * upper;
-    (x * lower).mul_add(upper, x.simd_lt(x.all(0.0)).select(lower, upper))
+    (finite(x) * lower).mul_add(upper, x.simd_lt(x.all(0.0)).select(lower, upper))
 }

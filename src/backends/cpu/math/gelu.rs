@@ -29,7 +29,7 @@ const EXP2_TAIL: &[f64] = &[
 #[inline(always)]
 pub fn gelu<S: Simd, V: Vector<S>>(x: V) -> V {
     if V::Element::DTYPE != DType::F32 {
-        return x * normal(x).0;
+        return finite_below(x) * normal(x).0;
     }
     // x Φ(x) = relu(x) - |x| Φ(-|x|), and the logarithm of that tail is nearly a polynomial.
     let size = x.abs().min(x.all(NEAR));
@@ -38,7 +38,7 @@ pub fn gelu<S: Simd, V: Vector<S>>(x: V) -> V {
     let (r, scaled) = (log2_tail - n, size * two_to_the(n));
     let near = (-scaled * r).mul_add(in_two_chains(r, EXP2_TAIL), relu(x) - scaled);
     let is_far = x.simd_lt(x.all(-NEAR));
-    if is_far.any_true() { is_far.select(x * normal(x).0, near) } else { near }
+    if is_far.any_true() { is_far.select(finite_below(x) * normal(x).0, near) } else { near }
 }
 
 /// As [`polynomial`], for an even number of coefficients, in half the time from end to end.

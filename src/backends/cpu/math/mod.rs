@@ -43,6 +43,18 @@ fn at_least<S: Simd, V: Vector<S>>(x: V, limit: f64) -> V {
     x.simd_lt(x.all(limit)).select(x.all(limit), x)
 }
 
+/// `x` as the factor of something that is 0 far below, where infinity would make NaN of that.
+#[inline(always)]
+fn finite_below<S: Simd, V: Vector<S>>(x: V) -> V {
+    at_least(x, -1e30)
+}
+
+/// The same, for something that is 0 at both ends.
+#[inline(always)]
+fn finite<S: Simd, V: Vector<S>>(x: V) -> V {
+    at_most(finite_below(x), 1e30)
+}
+
 /// Horner's rule, highest power first.
 #[inline(always)]
 fn polynomial<S: Simd, V: Vector<S>>(x: V, coefficients: &[f64]) -> V {

@@ -2,23 +2,34 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Finish, Product};
-use crate::backends::cpu::{
-    memory::{Grid, GridMut, Scratch, convert, pieces},
-    simd::{Native, Real, Vector, lanes, vectorize},
+use super::{blocking::DEPTH, product::Product};
+use crate::{
+    backends::cpu::{
+        memory::{Grid, GridMut, Purpose, Scratch, convert, pieces},
+        simd::{Native, Real, Vector, lanes, vectorize},
+    },
+    base::Result,
 };
+
+/// The terms that are added at once where each sum runs along memory.
+const DOT_DEPTH: usize = 4096;
 
 pub fn suits<T: Real>(matrix: Grid) -> bool {
     matrix.has_rows_of::<T>() || matrix.t().has_rows_of::<T>()
 }
 
-pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
-    let Product { isa, alpha, a, b, .. } = *product;
+pub fn reserve<T>(columns: usize, terms: usize) -> Result<()> {
+    Purpose::Operand.reserve::<T>(columns + terms.min(DOT_DEPTH))
+}
+
+/// `b` is the product's.
+pub fn multiply<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut) {
+    let Product { isa, alpha, a, .. } = *product;
     let [k, n] = b.size();
     // Judged by strides alone, since the width of a block depends on the thread count.
     let by_dots = b.strides()[0] == 1 || b.strides()[1] != 1 && k == 1;
-    let depth = if by_dots { 4096 } else { 256 };
-    let mut scratch = Scratch::new();
+    let depth = if by_dots { DOT_DEPTH } else { DEPTH };
+    let mut scratch = Scratch::new(Purpose::Operand);
     let (sums, staged) = scratch.get::<T>(n + depth.min(k)).split_at_mut(n);
 
     for terms in pieces(k, depth) {
@@ -39,7 +50,6 @@ pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
             *c = if beta == T::default() { alpha * sum } else { alpha * sum + beta * *c };
         }
     }
-    finish(0..1, c);
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    slab_depth,
+    blocking::slab_depth,
     tile::{
         Panels, {self},
     },
@@ -12,7 +12,7 @@ use crate::{
     backends::cpu::{
         Cpu,
         memory::{Grid, GridMut, clear, convert, pieces},
-        simd::{Isa, Real, vectorize},
+        simd::{Isa, Real, vectorize_plainly},
     },
     kernels::Input,
     memory::PackedKey,
@@ -23,12 +23,16 @@ pub fn pack<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
     let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
     let by_rows = if slab.has_rows_of::<T>() { n / width } else { 0 };
     if by_rows > 0 {
-        let (slab, widest) = (slab.columns(0..by_rows * width), tile::widest_panel::<T>());
+        let slab = slab.columns(0..by_rows * width);
         // With a width that the compiler knows, a row's copy is a few moves.
-        vectorize!(isa, simd => match width == widest {
-            true => pack_rows(slab, widest, panels),
-            false => pack_rows(slab, tile::panel_width_at::<_, T>(simd), panels),
-        });
+        vectorize_plainly!(
+            isa,
+            match width * size_of::<T>() {
+                32 => pack_rows(slab, 32 / size_of::<T>(), panels),
+                64 => pack_rows(slab, 64 / size_of::<T>(), panels),
+                _ => pack_rows(slab, tile::widest_panel::<T>(), panels),
+            }
+        );
     }
     for (columns, panel) in pieces(n, width).zip(panels.chunks_mut(depth * width)).skip(by_rows) {
         let mut panel = GridMut::dense(panel, [depth, width]);
@@ -56,13 +60,14 @@ fn pack_rows<T: Real>(slab: Grid, width: usize, panels: &mut [T]) {
     }
 }
 
-/// All of `b` packed, slab after slab, seen from some column on.
+/// All of `b` packed, slab after slab, or a part of that.
 #[derive(Clone, Copy)]
 pub struct Prepacked<'a, T> {
     slabs: &'a [T],
     padded_columns: usize,
     width: usize,
-    first_column: usize,
+    corner: [usize; 2],
+    size: [usize; 2],
 }
 
 impl<'a, T: Real> Prepacked<'a, T> {
@@ -72,7 +77,10 @@ impl<'a, T: Real> Prepacked<'a, T> {
             (b.packed()?, Grid::plane(b, 0), tile::panel_width::<T>(cpu.isa));
         let [k, n] = matrix.size();
         let padded_columns = n.next_multiple_of(width);
-        let len = k.checked_mul(padded_columns)?;
+        // A long, thin matrix would be mostly padding. It is packed as it is used, with the same bits.
+        let len = k
+            .checked_mul(padded_columns)
+            .filter(|&len| len <= 1 << 20 || padded_columns < 4 * n)?;
         let key = PackedKey {
             offset: b.offset(),
             size: [k, n],
@@ -88,16 +96,27 @@ impl<'a, T: Real> Prepacked<'a, T> {
             });
             Some(buffer)
         })?;
-        Some(Prepacked { slabs: buffer.as_slice(len), padded_columns, width, first_column: 0 })
+        Some(Prepacked {
+            slabs: buffer.as_slice(len),
+            padded_columns,
+            width,
+            corner: [0, 0],
+            size: [k, n],
+        })
     }
 
-    /// `first_column` must start a panel.
-    pub fn starting_at(self, first_column: usize) -> Self {
-        Prepacked { first_column, ..self }
+    pub fn size(self) -> [usize; 2] {
+        self.size
     }
 
-    pub fn panels(self, slab: Range<usize>, columns: usize) -> Panels<'a, T> {
-        let start = slab.start * self.padded_columns + self.first_column * slab.len();
-        Panels::packed(&self.slabs[start..], [slab.len(), columns], self.width)
+    pub fn part(self, terms: Range<usize>, columns: Range<usize>) -> Self {
+        let corner = [self.corner[0] + terms.start, self.corner[1] + columns.start];
+        Prepacked { corner, size: [terms.len(), columns.len()], ..self }
+    }
+
+    pub fn panels(self, slab: Range<usize>) -> Panels<'a, T> {
+        let start =
+            (self.corner[0] + slab.start) * self.padded_columns + self.corner[1] * slab.len();
+        Panels::packed(&self.slabs[start..], [slab.len(), self.size[1]], self.width)
     }
 }

@@ -3,12 +3,16 @@
 //! Threads that cut such an output would each read a whole factor, if there is enough of it to cut
 //! at all. So the terms are cut instead, into parts whose number follows from the shape alone.
 
-use super::{DEPTH, Finish, Product, block_width, tile};
+use super::{
+    blocking::{DEPTH, block_width, slab_depth},
+    product::{Finish, Product},
+    runs, tile,
+};
 use crate::{
     backends::cpu::{
         Cpu,
         memory::{Grid, GridMut, pieces},
-        simd::{Real, vectorize},
+        simd::{Isa, Real, vectorize_plainly},
     },
     base::Result,
     memory::HostBuffer,
@@ -27,7 +31,7 @@ pub struct Partials {
 }
 
 impl Partials {
-    /// `None` where the terms are best left in one piece.
+    /// `None` where the terms are best left in one piece. The product's `beta` must be 0.
     pub fn of<T: Real>(cpu: &Cpu, whole: &Product<T>, cost: usize) -> Result<Option<Partials>> {
         let ([m, k], [_, n]) = (whole.a.size(), whole.b.size());
         let by_work = (m.max(4) * n).saturating_mul(k) / LEAST_WORK;
@@ -37,6 +41,8 @@ impl Partials {
         }
         let parts = MAX_PARTS.min(1 << most.ilog2());
         let height = m.div_ceil(cpu.threads_for(cost).div_ceil(parts)).next_multiple_of(tile::ROWS);
+        let width = n.min(block_width::<T>(whole.is_gemv));
+        runs::reserve::<T>(whole.is_gemv, [height.min(m), width], k / parts + parts)?;
         let mut sums = cpu.buffer::<T>(parts * m * n)?;
         let bands: smallvec::SmallVec<[_; MAX_PARTS]> =
             (sums.as_mut_slice::<T>(parts * m * n).chunks_mut(m * n).enumerate())
@@ -47,38 +53,39 @@ impl Partials {
         cpu.for_each_item(bands.into_iter(), cost, |_, (part, (rows, sums))| {
             let terms =
                 k / parts * part..if part + 1 == parts { k } else { k / parts * (part + 1) };
-            let (a, b) = (whole.a.rows(rows.clone()).columns(terms.clone()), whole.b.rows(terms));
+            let band =
+                Product { a: whole.a.rows(rows.clone()), depth: slab_depth(terms.len()), ..*whole };
             let mut sums = GridMut::dense(sums, [rows.len(), n]);
-            for columns in pieces(n, block_width::<T>(whole.is_gemv)) {
-                let product =
-                    Product { beta: T::default(), a, b: b.columns(columns.clone()), ..*whole };
-                product.multiply(None, sums.columns(columns), &mut |_, _| {});
+            for columns in pieces(n, width) {
+                runs::multiply(
+                    &band.part(terms.clone(), columns.clone()),
+                    sums.columns(columns),
+                    &mut |_, _| {},
+                );
             }
         });
         Ok(Some(Partials { sums, parts, size: [m, n] }))
     }
 
     /// Adds the parts up, for the block of the output that starts at `corner`.
-    pub fn join<T: Real>(
-        &self,
-        product: &Product<T>,
-        corner: [usize; 2],
-        mut c: GridMut,
-        finish: Finish,
-    ) {
+    pub fn join<T: Real>(&self, isa: Isa, corner: [usize; 2], mut c: GridMut, finish: Finish) {
         let ([m, n], size) = (self.size, c.size());
         let sums = Grid::dense(self.sums.as_slice::<T>(self.parts * m * n), [self.parts * m, n]);
-        let (sums, beta) = (sums.columns(corner[1]..corner[1] + size[1]), product.beta);
-        vectorize!(product.isa, _ => for row in 0..size[0] {
-            let totals = c.row::<T>(row);
-            for pair in 0..self.parts / 2 {
-                let part = |part: usize| sums.row::<T>(part * m + corner[0] + row);
-                let kept = if pair == 0 { beta } else { T::of(1.0) };
-                for ((total, &x), &y) in totals.iter_mut().zip(part(2 * pair)).zip(part(2 * pair + 1)) {
-                    *total = if kept == T::default() { x + y } else { x + y + kept * *total };
+        let sums = sums.columns(corner[1]..corner[1] + size[1]);
+        vectorize_plainly!(
+            isa,
+            for row in 0..size[0] {
+                let totals = c.row::<T>(row);
+                for pair in 0..self.parts / 2 {
+                    let part = |part: usize| sums.row::<T>(part * m + corner[0] + row);
+                    for ((total, &x), &y) in
+                        totals.iter_mut().zip(part(2 * pair)).zip(part(2 * pair + 1))
+                    {
+                        *total = if pair == 0 { x + y } else { x + y + *total };
+                    }
                 }
             }
-        });
+        );
         finish(0..size[0], c);
     }
 }

@@ -3,19 +3,12 @@
 
 use std::{marker::PhantomData, ptr};
 
-use fearless_simd::prelude::*;
-
 pub use super::registers::ROWS;
 use super::registers::{Tiles, kernel, packing_kernel, vectors_for};
 use crate::backends::cpu::{
     memory::{Grid, GridMut, Prefetcher},
-    simd::{Isa, Real, lanes},
+    simd::{Isa, Real},
 };
-
-#[inline(always)]
-pub fn panel_width_at<S: Simd, T: Real>(simd: S) -> usize {
-    vectors_for(S::f32s::LEN) * lanes::<S, T>(simd)
-}
 
 #[inline]
 pub fn panel_width<T: Real>(isa: Isa) -> usize {

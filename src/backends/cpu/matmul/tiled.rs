@@ -7,16 +7,17 @@
 //! the cache instead, and `b` is packed a few panels at a time while the next ones are on their way.
 
 use super::{
-    DEPTH, Finish, Product,
-    pack::{Prepacked, pack},
-    slab_depth,
-    tile::{
-        Panels, {self},
-    },
+    blocking::DEPTH,
+    factor::{Factor, Slab},
+    product::{Finish, Product},
+    tile,
 };
-use crate::backends::cpu::{
-    memory::{Grid, GridMut, Prefetcher, Scratch, convert, pieces},
-    simd::{Isa, Real},
+use crate::{
+    backends::cpu::{
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, pieces},
+        simd::{Isa, Real},
+    },
+    base::Result,
 };
 
 /// The rows of `a` that are staged, and of `c` that are finished, at once.
@@ -28,38 +29,33 @@ const FEW_ROWS_BYTES: usize = 288 * 4;
 /// Up to this size a slab is in the first-level cache as it is.
 const SMALL_SLAB_BYTES: usize = 24 << 10;
 
-pub fn multiply<T: Real>(
-    product: &Product<T>,
-    prepacked: Option<Prepacked<T>>,
-    c: GridMut,
-    finish: Finish,
-) {
+/// Reserves the scratch for blocks of at most this size.
+pub fn reserve<T: Real>([m, n]: [usize; 2], terms: usize) -> Result<()> {
+    let depth = terms.min(DEPTH + DEPTH / 8);
+    Purpose::Operand.reserve::<T>(m.min(FEW_ROWS_BYTES / size_of::<T>()) * staged_width(depth))?;
+    Purpose::SecondOperand.reserve::<T>(depth * n.next_multiple_of(tile::widest_panel::<T>()))
+}
+
+pub fn multiply<T: Real>(product: &Product<T>, c: GridMut, finish: Finish) {
     let has_few_rows = c.size()[0] * size_of::<T>() <= FEW_ROWS_BYTES;
-    if has_few_rows && prepacked.is_none() && !is_small::<T>(product.b) {
-        by_columns(product, c, finish);
-    } else {
-        by_rows(product, prepacked, c, finish);
+    match product.b {
+        Factor::Strided(b) if is_small::<T>(b) => by_rows(product, true, c, finish),
+        Factor::Strided(b) if has_few_rows => by_columns(product, b, c, finish),
+        _ => by_rows(product, false, c, finish),
     }
 }
 
-fn by_rows<T: Real>(
-    product: &Product<T>,
-    prepacked: Option<Prepacked<T>>,
-    mut c: GridMut,
-    finish: Finish,
-) {
-    let Product { isa, alpha, a, b, .. } = *product;
+fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, finish: Finish) {
+    let Product { isa, alpha, a, b, depth, .. } = *product;
     let ([m, n], k) = (c.size(), b.size()[0]);
     let is_staged = needs_staging::<T>(isa, a, n);
     // A plain copy needs no long runs, and a short one is still in the first-level cache when it is read.
     let height = if is_staged && a.has_rows_of::<T>() { 2 * tile::ROWS } else { BAND };
-    let (mut a_scratch, mut b_scratch) = (Scratch::new(), Scratch::new());
-    for terms in pieces(k, slab_depth(k)) {
+    let (mut a_scratch, mut b_scratch) =
+        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    for terms in pieces(k, depth) {
         let (scale, a) = ([alpha, product.beta_at(terms.start)], a.columns(terms.clone()));
-        let slab = match prepacked {
-            Some(prepacked) => Slab([None, Some(prepacked.panels(terms.clone(), n))]),
-            None => Slab::of(isa, b.rows(terms.clone()), is_small::<T>(b), &mut b_scratch),
-        };
+        let slab = b.slab(isa, terms.clone(), reads_in_place, &mut b_scratch);
         for rows in pieces(m, height) {
             let band = stage::<T>(isa, a.rows(rows.clone()), n, &mut a_scratch);
             // Rows that are read in place are fetched a strip ahead by the tiles themselves.
@@ -75,12 +71,14 @@ fn by_rows<T: Real>(
     }
 }
 
-fn by_columns<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
-    let Product { isa, alpha, a, b, .. } = *product;
+/// `b` is the product's.
+fn by_columns<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut, finish: Finish) {
+    let Product { isa, alpha, a, depth, .. } = *product;
     let ([m, n], k, width) = (c.size(), b.size()[0], tile::widest_panel::<T>());
     let reads_in_place = b.has_rows_of::<T>() && m <= 2 * tile::ROWS;
-    let (mut a_scratch, mut b_scratch) = (Scratch::new(), Scratch::new());
-    for terms in pieces(k, slab_depth(k)) {
+    let (mut a_scratch, mut b_scratch) =
+        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    for terms in pieces(k, depth) {
         let scale = [alpha, product.beta_at(terms.start)];
         let a = stage::<T>(isa, a.columns(terms.clone()), n, &mut a_scratch);
         let part = |term: usize, column: usize| {
@@ -119,48 +117,16 @@ fn stage<'a, T: Real>(
     if !needs_staging::<T>(isa, band, columns) {
         return band;
     }
-    // A line of padding keeps the rows from falling into the same cache sets.
     let [rows, terms] = band.size();
-    let padded = [rows, terms.next_multiple_of(16) + 16];
+    let padded = [rows, staged_width(terms)];
     let mut staged = GridMut::dense(scratch.get::<T>(rows * padded[1]), padded);
     convert(isa, band, staged.columns(0..terms));
     staged.into_view().columns(0..terms)
 }
 
-/// Columns of `b`: first any that are read in place, then any that are packed.
-struct Slab<'a, T>([Option<Panels<'a, T>>; 2]);
-
-impl<'a, T: Real> Slab<'a, T> {
-    fn of(isa: Isa, slab: Grid<'a>, reads_in_place: bool, scratch: &'a mut Scratch) -> Self {
-        let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
-        let unpacked = match reads_in_place {
-            true if tile::has_whole_vectors::<T>(isa, slab) => n,
-            true => n - n % width,
-            false => 0,
-        };
-        let packed = (unpacked < n).then(|| {
-            let panels = scratch.get::<T>(depth * (n - unpacked).next_multiple_of(width));
-            pack(isa, slab.columns(unpacked..n), panels);
-            Panels::packed(panels, [depth, n - unpacked], width)
-        });
-        Slab([(unpacked > 0).then(|| Panels::in_place(isa, slab.columns(0..unpacked))), packed])
-    }
-
-    fn multiply(
-        &self,
-        isa: Isa,
-        scale: [T; 2],
-        a: Grid,
-        mut c: GridMut,
-        mut prefetcher: Prefetcher,
-    ) {
-        let mut first = 0;
-        for panels in self.0.iter().flatten() {
-            let columns = first..first + panels.columns();
-            first = columns.end;
-            tile::multiply(isa, scale, a, panels, c.columns(columns), &mut prefetcher);
-        }
-    }
+/// A line of padding keeps the rows from falling into the same cache sets.
+fn staged_width(terms: usize) -> usize {
+    terms.next_multiple_of(16) + 16
 }
 
 /// Whether slabs of `b` are best read where they are.

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::{
     base::{Dims, Shape},
     kernels::{Input, Output},
+    memory::List,
 };
 
 /// Axes that every operand steps through as one, outermost first. With none, it has extent 1.
@@ -32,7 +33,7 @@ impl MergedAxis {
 pub type MergedAxes = SmallVec<[MergedAxis; 6]>;
 
 /// The inputs of a program, arranged.
-pub type Inputs<'a> = SmallVec<[Input<'a>; 4]>;
+pub type Inputs<'a> = List<Input<'a>>;
 
 /// `axes` in the order in which `leader` lies in memory.
 pub fn in_memory_order(axes: impl IntoIterator<Item = usize>, leader: &Input) -> Dims<usize> {

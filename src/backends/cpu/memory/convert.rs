@@ -5,20 +5,35 @@ use bytemuck::Pod;
 use super::{
     grid::{Grid, GridMut, with_width},
     pieces::pieces,
-    scratch::Scratch,
+    scratch::{Purpose, Scratch},
     transpose,
     transpose::Transposable,
     widen::convert_row,
 };
-use crate::backends::cpu::simd::Isa;
+use crate::{
+    backends::cpu::simd::Isa,
+    base::{DType, Result},
+};
 
 /// Rows shorter than this are not worth a call each.
 const SHORT_ROW: usize = 8;
+
+/// The elements that pass through scratch at once.
+const TILE: usize = 1024;
+
+/// Any kernel that converts must call this first.
+#[inline]
+pub fn reserve_conversion() -> Result<()> {
+    Purpose::Conversion.reserve::<u64>(2 * TILE)
+}
 
 /// Copies `from` to a grid of the same size, whose dtype is the same or, either way round, its lane.
 pub fn convert(isa: Isa, from: Grid, mut to: GridMut) {
     let [rows, columns] = to.size();
     assert_eq!(from.size(), to.size());
+    if from.dtype() == DType::Bool {
+        return to.as_bits(|to| convert(isa, from.as_bits(), to));
+    }
     if let Some(first) = from.counter_start() {
         return count(first, from.strides(), to);
     }
@@ -52,10 +67,9 @@ fn convert_oriented(isa: Isa, from: Grid, mut to: GridMut) {
 }
 
 fn convert_through_scratch(isa: Isa, from: Grid, mut to: GridMut) {
-    const TILE: usize = 1024;
     let [rows, columns] = to.size();
     let width = columns.min(TILE / rows.min(32));
-    let mut scratch = Scratch::new();
+    let mut scratch = Scratch::new(Purpose::Conversion);
     let (before, after) = scratch.get::<u64>(2 * TILE).split_at_mut(TILE);
     for rows in pieces(rows, TILE / width) {
         for columns in pieces(columns, width) {
@@ -105,7 +119,7 @@ fn count(first: i64, [down, across]: [isize; 2], mut to: GridMut) {
     }
 }
 
-/// Sets every byte of `grid` to zero.
+/// Sets every byte of a grid of numbers to zero.
 pub fn clear(mut grid: GridMut) {
     with_width!(grid.view().dtype(), W => for row in 0..grid.size()[0] {
         grid.line::<W>(row).for_each(|element| *element = 0);

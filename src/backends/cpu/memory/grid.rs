@@ -1,7 +1,8 @@
 //! Strided matrices: how the kernels reach memory.
 //!
 //! A grid reaches only its own elements, never the gaps between them, and checks every index.
-//! Elements are seen as any plain type of their size. Whoever writes bools must write 0 or 1.
+//! Elements are seen as any plain type of their size. Bools are written only through
+//! [`GridMut::as_bits`], which leaves each 0 or 1.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, ops::Range, slice};
@@ -11,6 +12,7 @@ use bytemuck::Pod;
 use crate::{
     base::{DType, Element},
     kernels::{Input, Output},
+    memory::List,
 };
 
 #[derive(Clone, Copy)]
@@ -135,6 +137,12 @@ impl<'a> Grid<'a> {
         dense.then_some(Grid { size: [1, rows * columns], strides: [0, 1], ..self })
     }
 
+    /// The same, with bools as `u8`s.
+    #[inline]
+    pub fn as_bits(self) -> Grid<'a> {
+        Grid { dtype: if self.dtype == DType::Bool { DType::U8 } else { self.dtype }, ..self }
+    }
+
     #[inline]
     pub fn t(self) -> Grid<'a> {
         Grid {
@@ -237,9 +245,10 @@ impl<'a> GridMut<'a> {
     /// Each operand as one row, if they all lie in the same order and without gaps.
     #[inline]
     pub fn flat(
-        output: &'a mut Output,
+        outputs: &'a mut [Output],
         inputs: &'a [Input],
-    ) -> Option<(GridMut<'a>, impl Iterator<Item = Grid<'a>>)> {
+    ) -> Option<(List<GridMut<'a>>, impl Iterator<Item = Grid<'a>>)> {
+        let (output, outputs) = (&outputs[0], &*outputs);
         let (shape, strides) = (output.shape(), output.strides());
         let axes = || (0..shape.len()).filter(|&axis| shape[axis] != 1);
         // An output reaches no element twice, so it has no gaps if it spans no more than its length.
@@ -249,8 +258,11 @@ impl<'a> GridMut<'a> {
         let lies_alike = |input: &Input| {
             input.shape() == shape && axes().all(|axis| input.strides()[axis] == strides[axis])
         };
-        let applies = span == Some(output.len()) && inputs.iter().all(lies_alike);
-        applies.then(|| (GridMut(Grid::flat(output), PhantomData), inputs.iter().map(Grid::flat)))
+        let applies = span == Some(output.len())
+            && inputs.iter().all(lies_alike)
+            && outputs[1..].iter().all(|it| lies_alike(it));
+        let outputs = outputs.iter().map(|output| GridMut(Grid::flat(output), PhantomData));
+        applies.then(|| (outputs.collect(), inputs.iter().map(Grid::flat)))
     }
 
     /// Row-major at the start of `values`.
@@ -313,15 +325,45 @@ impl<'a> GridMut<'a> {
         GridMut(self.0.columns(columns), PhantomData)
     }
 
+    /// Has `write` set these elements, with bools as `u8`s of which any but 0 means true.
+    #[inline(always)]
+    pub fn as_bits(&mut self, write: impl FnOnce(GridMut)) {
+        /// Acts even if `write` panics.
+        struct MakeValid<'a>(GridMut<'a>);
+
+        impl Drop for MakeValid<'_> {
+            #[inline(never)]
+            fn drop(&mut self) {
+                let grid = if self.0.0.has_dense_rows() {
+                    self.0.reborrow()
+                } else {
+                    self.0.reborrow().t()
+                };
+                let (mut grid, valid) = (grid, |byte: &mut u8| *byte = 1.min(*byte));
+                for row in 0..grid.size()[0] {
+                    match grid.0.has_dense_rows() {
+                        true => grid.row(row).iter_mut().for_each(valid),
+                        false => grid.line(row).for_each(valid),
+                    }
+                }
+            }
+        }
+
+        let bits = || GridMut(self.0.as_bits(), PhantomData);
+        let _bools = (self.0.dtype == DType::Bool).then(|| MakeValid(bits()));
+        write(bits());
+    }
+
     #[inline(always)]
     pub fn row<T: Pod>(&mut self, row: usize) -> &mut [T] {
-        assert!(self.0.has_dense_rows());
+        assert!(self.0.has_dense_rows() && self.0.dtype != DType::Bool);
         // SAFETY: the row's elements are neighbours, and `&mut self` has sole access to them.
         unsafe { slice::from_raw_parts_mut(self.0.row_start(row), self.0.size[1]) }
     }
 
     #[inline(always)]
     pub fn line<T: Pod>(&mut self, row: usize) -> impl ExactSizeIterator<Item = &mut T> {
+        assert!(self.0.dtype != DType::Bool);
         let (start, stride) = (self.0.row_start::<T>(row), self.0.strides[1]);
         // SAFETY: each column is another element of the row, to which `&mut self` has sole access.
         (0..self.0.size[1])

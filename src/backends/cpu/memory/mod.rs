@@ -11,9 +11,9 @@ mod widen;
 
 pub use arrange::*;
 pub use caches::{CACHE_LINE, Prefetcher, prefetch, second_level_bytes};
-pub use convert::{clear, convert};
+pub use convert::{clear, convert, reserve_conversion};
 pub(super) use grid::with_width;
 pub use grid::{Grid, GridMut};
 pub use pieces::pieces;
-pub use scratch::{Scratch, ThreadScratch};
+pub use scratch::{Purpose, Reserved, Scratch, ThreadScratch};
 pub use widen::{lane, narrow_f16, round_to_bf16, widen_f16};

@@ -1,42 +1,111 @@
 //! Working memory for kernels.
+//!
+//! A kernel reserves what it needs before it writes anything, so that running out is an error.
 
-use std::{cell::RefCell, mem, sync::Mutex};
+use std::{cell::Cell, mem, sync::Mutex};
 
 use bytemuck::Pod;
 
 use super::caches::CACHE_LINE;
-use crate::{backends::cpu::Cpu, base::Result, memory::HostBuffer};
+use crate::{
+    backends::cpu::Cpu,
+    base::{Result, error},
+    memory::HostBuffer,
+};
 
-/// Above this, a [`ThreadScratch`] comes from the context's cache, where it counts and can be refused.
+/// Above this, a [`ThreadScratch`] comes from the context's cache, where it counts.
 const MAX_LOCAL_BYTES: usize = 1 << 20;
 
+/// A thread has one buffer for each, which has one user at a time.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Conversion,
+    Registers,
+    Operand,
+    SecondOperand,
+    Sums,
+    PartialSums,
+}
+
+const PURPOSES: usize = Purpose::PartialSums as usize + 1;
+
+/// The bytes that a thread has for each purpose.
+#[derive(Clone, Copy)]
+pub struct Reserved([usize; PURPOSES]);
+
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+    static RESERVED: Cell<Reserved> = const { Cell::new(Reserved([0; PURPOSES])) };
+    static BUFFERS: [Cell<Vec<u8>>; PURPOSES] = const { [const { Cell::new(Vec::new()) }; PURPOSES] };
+}
+
+impl Purpose {
+    /// Makes sure that this thread has room for `len` values of `T`.
+    #[inline]
+    pub fn reserve<T>(self, len: usize) -> Result<()> {
+        reserve(self as usize, len * size_of::<T>())
+    }
+}
+
+impl Reserved {
+    pub fn by_this_thread() -> Reserved {
+        RESERVED.get()
+    }
+
+    /// Gives this thread as much.
+    pub fn mirror(self) -> Result<()> {
+        (0..PURPOSES).try_for_each(|purpose| reserve(purpose, self.0[purpose]))
+    }
+}
+
+#[inline]
+fn reserve(purpose: usize, bytes: usize) -> Result<()> {
+    if bytes <= RESERVED.get().0[purpose] { Ok(()) } else { grow(purpose, bytes) }
+}
+
+#[cold]
+fn grow(purpose: usize, bytes: usize) -> Result<()> {
+    let buffer = bytemuck::allocation::try_zeroed_vec(bytes + CACHE_LINE)
+        .map_err(|()| error!(OutOfMemory, "the system refused {bytes} bytes of scratch"))?;
+    let _ = BUFFERS.try_with(|buffers| buffers[purpose].set(buffer));
+    let mut reserved = RESERVED.get();
+    reserved.0[purpose] = bytes;
+    RESERVED.set(reserved);
+    Ok(())
 }
 
 /// Memory that a thread keeps from call to call, for needs that do not grow with the operands.
-pub struct Scratch(Vec<u8>);
+pub struct Scratch(Purpose, Vec<u8>);
 
 impl Scratch {
-    pub fn new() -> Scratch {
-        Scratch(SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+    #[inline]
+    pub fn new(purpose: Purpose) -> Scratch {
+        Scratch(
+            purpose,
+            BUFFERS.try_with(|buffers| buffers[purpose as usize].take()).unwrap_or_default(),
+        )
     }
 
-    /// `len` values with arbitrary contents, aligned to a cache line.
+    /// `len` values with arbitrary contents, aligned to a cache line. They must have been reserved.
     #[inline]
     pub fn get<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let bytes = len * size_of::<T>();
-        if self.0.len() < bytes + CACHE_LINE {
-            self.0 = vec![0; bytes + CACHE_LINE];
+        if bytes == 0 {
+            return &mut [];
         }
-        let padding = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE;
-        bytemuck::cast_slice_mut(&mut self.0[padding..][..bytes])
+        if self.1.len() < bytes + CACHE_LINE {
+            // A thread that is exiting has lost its buffers.
+            debug_assert!(BUFFERS.try_with(|_| ()).is_err(), "{bytes} bytes were not reserved");
+            self.1 = vec![0; bytes + CACHE_LINE];
+        }
+        let padding = self.1.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        bytemuck::cast_slice_mut(&mut self.1[padding..][..bytes])
     }
 }
 
 impl Drop for Scratch {
+    #[inline]
     fn drop(&mut self) {
-        let _ = SPARE.try_with(|spare| spare.borrow_mut().push(mem::take(&mut self.0)));
+        let _ = BUFFERS.try_with(|buffers| buffers[self.0 as usize].set(mem::take(&mut self.1)));
     }
 }
 
@@ -49,8 +118,9 @@ pub struct ThreadScratch {
 impl ThreadScratch {
     /// Room for `len` values of `T` on each thread that `tasks` tasks can occupy.
     pub fn reserve<T: Pod>(cpu: &Cpu, len: usize, tasks: usize) -> Result<ThreadScratch> {
-        let count =
-            if len <= MAX_LOCAL_BYTES / size_of::<T>() { 0 } else { cpu.threads.min(tasks) };
+        let is_local = len <= MAX_LOCAL_BYTES / size_of::<T>();
+        Purpose::Operand.reserve::<T>(if is_local { len } else { 0 })?;
+        let count = if is_local { 0 } else { cpu.threads.min(tasks) };
         let reserved = (0..count).map(|_| cpu.buffer::<T>(len)).collect::<Result<_>>()?;
         Ok(ThreadScratch { len, reserved: Mutex::new(reserved) })
     }
@@ -58,7 +128,7 @@ impl ThreadScratch {
     pub fn with<T: Pod>(&self, work: impl FnOnce(&mut [T])) {
         let reserved = || self.reserved.lock().expect("nothing panics under this lock");
         let Some(mut buffer) = reserved().pop() else {
-            return work(Scratch::new().get(self.len));
+            return work(Scratch::new(Purpose::Operand).get(self.len));
         };
         work(buffer.as_mut_slice(self.len));
         reserved().push(buffer);

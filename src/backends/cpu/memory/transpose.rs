@@ -8,7 +8,10 @@ use super::{
     grid::{Grid, GridMut},
     pieces::pieces,
 };
-use crate::backends::cpu::simd::{Isa, vectorize};
+use crate::{
+    backends::cpu::simd::{Isa, vectorize},
+    base::DType,
+};
 
 pub trait Transposable: Pod {
     type Row<S: Simd>: SimdBase<S, Element = Self>;
@@ -29,7 +32,7 @@ transposable!(u8: u8x16, u16: u16x8, u32: u32x4, u64: u64x2);
 pub fn whole_squares<W: Transposable>(isa: Isa, from: Grid, to: GridMut) -> [usize; 2] {
     let to = to.into_view();
     let fits = |grid: Grid| grid.has_dense_rows() && grid.dtype().size() == size_of::<W>();
-    assert!(fits(from) && fits(to) && from.t().size() == to.size());
+    assert!(fits(from) && fits(to) && to.dtype() != DType::Bool && from.t().size() == to.size());
     let [tall, wide] = to.size().map(|extent| extent - extent % W::SIDE);
     let [source, target] =
         [from, to].map(|grid| grid.start().expect("dense rows have memory").cast::<W>());

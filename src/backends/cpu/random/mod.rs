@@ -8,7 +8,7 @@ use philox::{BATCH, Philox};
 
 use super::{
     Cpu, math,
-    memory::{GridMut, Scratch, arrange_mut, convert, in_logical_order, with_width},
+    memory::{GridMut, Purpose, Scratch, arrange_mut, convert, in_logical_order, with_width},
     simd::{Native, Real, Vector, lanes, vectorize, with_real},
     sort::Entries,
     threads::Tiling,
@@ -28,6 +28,9 @@ pub fn random(
     Random { distribution, seed, position, mut output }: Random,
 ) -> Result<()> {
     let (philox, dtype) = (Philox { isa: cpu.isa, seed, position }, output.dtype());
+    for purpose in [Purpose::Operand, Purpose::SecondOperand] {
+        purpose.reserve::<u64>(BLOCK + 2 * BATCH)?;
+    }
     match distribution {
         Distribution::Uniform { low, span, scale, last } => with_real!(dtype, T => {
             let [low, span, scale, last] = [low, span, scale, last].map(T::of);
@@ -76,7 +79,8 @@ fn draw<T: Pod>(
     let (tiling, cost) = (Tiling::by_length(output.shape(), BLOCK), output.len().saturating_mul(3));
     let per_pair = if draws_pairs { 1 } else { 2 };
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
-        let (mut pairs, mut values) = (Scratch::new(), Scratch::new());
+        let (mut pairs, mut values) =
+            (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
         for (block, output) in blocks {
             let first = tiling.first_element(block);
             let skipped = first % 4;
@@ -130,7 +134,7 @@ fn permutation(cpu: &Cpu, philox: Philox, output: &mut Output) -> Result<()> {
         entries.as_mut_slice().chunks_mut(BLOCK),
         4 * output.len(),
         |block, entries| {
-            let mut scratch = Scratch::new();
+            let mut scratch = Scratch::new(Purpose::Operand);
             let draws = scratch.get(entries.len().next_multiple_of(BATCH));
             philox.fill((block * BLOCK / 2) as u64, draws);
             for ((entry, &draw), index) in entries.iter_mut().zip(&*draws).zip(block * BLOCK..) {

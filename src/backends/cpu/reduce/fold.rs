@@ -23,37 +23,38 @@ pub trait Fold: Sync {
     /// Folds each column into its total. `first` is the position of the first row.
     fn columns(&self, isa: Isa, values: Grid, first: usize, totals: &mut [u8]);
     fn merge(&self, totals: &mut [u8], later: &[u8]);
-    /// Stores the results of folding `count` values each.
-    fn finish(&self, isa: Isa, totals: &mut [u8], count: usize, output: GridMut);
+    fn finish(&self, isa: Isa, totals: &mut [u8], output: GridMut);
 }
 
+/// A mean is a sum here.
 pub fn select(reducer: Reducer, lane: DType) -> &'static dyn Fold {
-    match lane {
-        DType::F32 => arithmetic::<f32>(reducer),
-        DType::F64 => arithmetic::<f64>(reducer),
-        DType::I64 => arithmetic::<i64>(reducer),
-        DType::U64 => arithmetic::<u64>(reducer),
-        DType::I32 => extreme::<i32>(reducer),
-        _ => extreme::<u8>(reducer),
+    match (lane, reducer.needs_an_element()) {
+        (DType::F32, false) => arithmetic::<f32>(reducer),
+        (DType::F64, false) => arithmetic::<f64>(reducer),
+        // Wrapping arithmetic has the same bits with and without a sign.
+        (_, false) => arithmetic::<i64>(reducer),
+        (DType::F32, true) => extreme::<f32>(reducer),
+        (DType::F64, true) => extreme::<f64>(reducer),
+        (DType::I64, true) => extreme::<i64>(reducer),
+        (DType::U64, true) => extreme::<u64>(reducer),
+        (DType::I32, true) => extreme::<i32>(reducer),
+        (_, true) => extreme::<u8>(reducer),
     }
 }
 
 fn arithmetic<T: Lane>(reducer: Reducer) -> &'static dyn Fold {
     match reducer {
-        Reducer::Sum => &Values::<T, Add, false>(PhantomData),
-        Reducer::Mean => &Values::<T, Add, true>(PhantomData),
-        Reducer::Prod => &Values::<T, Mul, false>(PhantomData),
-        _ => extreme::<T>(reducer),
+        Reducer::Prod => &Values::<T, Mul>(PhantomData),
+        _ => &Values::<T, Add>(PhantomData),
     }
 }
 
 fn extreme<T: Lane>(reducer: Reducer) -> &'static dyn Fold {
     match reducer {
-        Reducer::Max => &Values::<T, Extreme<true>, false>(PhantomData),
-        Reducer::Min => &Values::<T, Extreme<false>, false>(PhantomData),
+        Reducer::Max => &Values::<T, Extreme<true>>(PhantomData),
+        Reducer::Min => &Values::<T, Extreme<false>>(PhantomData),
         Reducer::ArgMax => &Positions::<T, true>(PhantomData),
-        Reducer::ArgMin => &Positions::<T, false>(PhantomData),
-        _ => unreachable!("the front end widens integers for {reducer:?}"),
+        _ => &Positions::<T, false>(PhantomData),
     }
 }
 
@@ -145,9 +146,9 @@ fn combine_each<T: Lane, C: Combine>(totals: &mut [T], values: &[T]) {
 }
 
 /// A fold whose totals are values.
-struct Values<T, C, const MEAN: bool>(PhantomData<(T, C)>);
+struct Values<T, C>(PhantomData<(T, C)>);
 
-impl<T: Lane, C: Combine, const MEAN: bool> Fold for Values<T, C, MEAN> {
+impl<T: Lane, C: Combine> Fold for Values<T, C> {
     fn width(&self) -> usize {
         size_of::<T>()
     }
@@ -177,12 +178,7 @@ impl<T: Lane, C: Combine, const MEAN: bool> Fold for Values<T, C, MEAN> {
         combine_each::<T, C>(cast_slice_mut(totals), cast_slice(later));
     }
 
-    fn finish(&self, isa: Isa, totals: &mut [u8], count: usize, output: GridMut) {
-        if MEAN {
-            for total in cast_slice_mut::<_, T>(totals) {
-                *total = T::from_scalar(Scalar::Float(total.to_scalar().to_f64() / count as f64));
-            }
-        }
+    fn finish(&self, isa: Isa, totals: &mut [u8], output: GridMut) {
         convert(
             isa,
             GridMut::over(totals, lane(output.view().dtype()), output.size()).view(),
@@ -264,7 +260,7 @@ impl<T: Lane, const GREATEST: bool> Fold for Positions<T, GREATEST> {
         }
     }
 
-    fn finish(&self, _: Isa, totals: &mut [u8], _: usize, mut output: GridMut) {
+    fn finish(&self, _: Isa, totals: &mut [u8], mut output: GridMut) {
         for (position, total) in output.line::<u64>(0).zip(cast_slice::<_, [u64; 2]>(totals)) {
             *position = !total[1];
         }

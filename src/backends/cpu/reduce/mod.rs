@@ -8,19 +8,21 @@ mod fold;
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use fold::Fold;
 
 use super::{
     Cpu,
     eval::{Compiled, Machine},
     memory::{
-        Grid, GridMut, MergedAxes, MergedAxis, Scratch, arrange_all, arrange_mut, in_memory_order,
-        innermost, lane, merge,
+        Grid, GridMut, MergedAxes, MergedAxis, Purpose, Scratch, arrange_all, arrange_mut,
+        in_memory_order, innermost, lane, merge,
     },
+    simd::{Real, with_real},
     threads::{Block, Tiling},
 };
 use crate::{
-    base::{DType, Result},
+    base::{DType, Reducer, Result},
     kernels::{Input, Reduce},
 };
 
@@ -80,6 +82,11 @@ pub fn reduce(
     let pieces = plan.pieces();
     let segments = (PARTS / tiling.count()).min(pieces / SERIAL_PIECES).max(1);
     let block_bytes = tiling.block_size()[1] * plan.fold.width();
+    // Each halving of the pieces takes one more set of totals, and so does a mean that overflows.
+    let sums_bytes = block_bytes * (pieces.max(1).ilog2() as usize + 3);
+    plan.compiled.reserve()?;
+    Purpose::Operand.reserve::<u64>(tiling.block_size()[1] * piece_len.min(depth))?;
+    Purpose::Sums.reserve::<u8>(sums_bytes)?;
     let partial_bytes = if segments > 1 { tiling.count() * segments * block_bytes } else { 0 };
     let mut partials = cpu.buffer::<u8>(partial_bytes)?;
     if segments > 1 {
@@ -89,16 +96,23 @@ pub fn reduce(
             |index, partial| {
                 let (block, segment) = (tiling.block(index / segments), index % segments);
                 let range = pieces * segment / segments..pieces * (segment + 1) / segments;
-                plan.worker().fold(block, range, &mut partial[..block.size[1] * plan.fold.width()]);
+                let totals = &mut partial[..block.size[1] * plan.fold.width()];
+                plan.worker().fold(
+                    block,
+                    range,
+                    totals,
+                    Scratch::new(Purpose::Sums).get(sums_bytes),
+                );
             },
         );
     }
 
     let partials = partials.as_slice::<u8>(partial_bytes);
     cpu.for_each_block(&mut output, &tiling, if segments > 1 { 0 } else { cost }, &|blocks| {
-        let (mut worker, mut scratch) = (plan.worker(), Scratch::new());
+        let (mut worker, mut scratch) = (plan.worker(), Scratch::new(Purpose::Sums));
         for (block, output) in blocks {
-            let totals = scratch.get(block.size[1] * plan.fold.width());
+            let (totals, spare) =
+                scratch.get(sums_bytes).split_at_mut(block.size[1] * plan.fold.width());
             if segments > 1 {
                 plan.fold.reset(totals);
                 for partial in
@@ -107,9 +121,12 @@ pub fn reduce(
                     plan.fold.merge(totals, &partial[..totals.len()]);
                 }
             } else {
-                worker.fold(block, 0..pieces, totals);
+                worker.fold(block, 0..pieces, totals, spare);
             }
-            plan.fold.finish(cpu.isa, totals, count, output);
+            if reducer == Reducer::Mean {
+                with_real!(plan.dtype, T => worker.divide::<T>(block, totals, spare));
+            }
+            plan.fold.finish(cpu.isa, totals, output);
         }
     });
     Ok(())
@@ -137,7 +154,12 @@ impl Plan<'_> {
     }
 
     fn worker(&self) -> Worker<'_> {
-        Worker { plan: self, machine: Machine::new(self.compiled), values: Scratch::new() }
+        Worker {
+            plan: self,
+            machine: Machine::new(self.compiled),
+            values: Scratch::new(Purpose::Operand),
+            scale: None,
+        }
     }
 }
 
@@ -145,20 +167,40 @@ struct Worker<'a> {
     plan: &'a Plan<'a>,
     machine: Machine<'a>,
     values: Scratch,
+    /// A factor for each value.
+    scale: Option<f64>,
 }
 
 impl Worker<'_> {
-    fn fold(&mut self, block: Block, pieces: Range<usize>, totals: &mut [u8]) {
+    fn fold(&mut self, block: Block, pieces: Range<usize>, totals: &mut [u8], spare: &mut [u8]) {
         if pieces.len() <= SERIAL_PIECES {
             self.plan.fold.reset(totals);
             return pieces.for_each(|piece| self.fold_piece(block, piece, totals));
         }
         let middle = pieces.start + pieces.len() / 2;
-        self.fold(block, pieces.start..middle, totals);
-        let mut scratch = Scratch::new();
-        let later = scratch.get(totals.len());
-        self.fold(block, middle..pieces.end, later);
+        self.fold(block, pieces.start..middle, totals, spare);
+        let (later, spare) = spare.split_at_mut(totals.len());
+        self.fold(block, middle..pieces.end, later, spare);
         self.plan.fold.merge(totals, later);
+    }
+
+    /// Turns sums into means. Where one is not finite it may have overflowed, so the values are
+    /// added again in a larger unit.
+    fn divide<T: Real>(&mut self, block: Block, totals: &mut [u8], spare: &mut [u8]) {
+        const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
+        let (count, (scaled, spare)) =
+            ((self.plan.planes * self.plan.depth) as f64, spare.split_at_mut(totals.len()));
+        let totals = cast_slice_mut::<_, T>(totals);
+        if totals.iter().any(|total| !total.to_f64().is_finite()) {
+            self.scale = Some(1.0 / UNIT);
+            self.fold(block, 0..self.plan.pieces(), scaled, spare);
+            self.scale = None;
+        }
+        for (total, scaled) in totals.iter_mut().zip(cast_slice_mut::<_, T>(scaled)) {
+            let sum = total.to_f64();
+            *total =
+                T::of(if sum.is_finite() { sum / count } else { scaled.to_f64() / count * UNIT });
+        }
     }
 
     fn fold_piece(&mut self, block: Block, piece: usize, totals: &mut [u8]) {
@@ -171,18 +213,25 @@ impl Worker<'_> {
             let grid = Grid::plane(input, plane).part([block.corner[1], first], [outputs, len]);
             if plan.along_rows { grid } else { grid.t() }
         };
-        let as_it_is = plan.inputs.first().filter(|_| plan.compiled.is_copy).map(part);
-        let values =
-            match as_it_is.filter(|grid| grid.dtype() == plan.dtype && grid.has_dense_rows()) {
-                Some(grid) => grid,
-                None => {
-                    let size = if plan.along_rows { [outputs, len] } else { [len, outputs] };
-                    let mut values =
-                        GridMut::over(self.values.get::<u64>(outputs * len), plan.dtype, size);
-                    self.machine.run(plan.inputs.iter().map(part), None, values.reborrow());
-                    values.into_view()
+        let as_it_is =
+            plan.inputs.first().filter(|_| plan.compiled.is_copy && self.scale.is_none()).map(part);
+        let values = match as_it_is
+            .filter(|grid| grid.dtype() == plan.dtype && grid.has_dense_rows())
+        {
+            Some(grid) => grid,
+            None => {
+                let size = if plan.along_rows { [outputs, len] } else { [len, outputs] };
+                let mut values =
+                    GridMut::over(self.values.get::<u64>(outputs * len), plan.dtype, size);
+                self.machine.run(plan.inputs.iter().map(part), None, &mut [values.reborrow()]);
+                if let Some(scale) = self.scale {
+                    with_real!(plan.dtype, T => for row in 0..size[0] {
+                        values.row::<T>(row).iter_mut().for_each(|value| *value *= T::of(scale));
+                    });
                 }
-            };
+                values.into_view()
+            }
+        };
         if plan.along_rows {
             plan.fold.rows(plan.cpu.isa, values, first, totals);
         } else {

@@ -8,6 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::staging::SHORTEST_ALONE;
 use crate::backends::cpu::{
+    math,
     memory::{Grid, GridMut, pieces},
     simd::{Real, Vector, Wide},
 };
@@ -93,6 +94,41 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
                     .store_slice(&mut self.y[at..at + lanes]);
             }
         }
+    }
+
+    /// Writes `exp(x - max)`, and returns the maximum and the sum of what it wrote.
+    #[inline(always)]
+    pub fn exponentials(&mut self) -> (Wide<S, T>, Wide<S, T>) {
+        // The maximum may pass over a NaN, but the sum will not.
+        let max = self.max();
+        self.map(
+            #[inline(always)]
+            |x| math::exp(x - max),
+        );
+        (
+            max,
+            self.sum_of(
+                self.y,
+                #[inline(always)]
+                |y| y,
+            ),
+        )
+    }
+
+    /// After [`Line::exponentials`], their `total` without the 1 of the maximum. Beside that 1, small
+    /// terms have lost their digits, so they are added again.
+    #[inline(always)]
+    pub fn sum_beside_the_greatest(&self, total: Wide<S, T>) -> Wide<S, T> {
+        let (one, is_small) = (total.all(1.0), total.simd_lt(total.all(2.0)));
+        if !is_small.any_true() {
+            return total - one;
+        }
+        let others = self.sum_of(
+            self.y,
+            #[inline(always)]
+            |y| y.simd_lt(one).select(y, y.all(0.0)),
+        );
+        is_small.select(others, total - one)
     }
 
     /// The greatest `x` of each row. NaN may or may not show.

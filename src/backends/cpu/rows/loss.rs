@@ -2,7 +2,10 @@ use std::sync::Mutex;
 
 use fearless_simd::prelude::*;
 
-use super::{Line, Rows, exponentials, for_each_line};
+use super::{
+    line::{Line, for_each_line},
+    staging::Rows,
+};
 use crate::{
     backends::cpu::{
         Cpu,
@@ -49,8 +52,9 @@ fn cross_entropy<T: Real>(
         let classes = &classes[rows.tiling.first_row(block)..][..block.size[0]];
         let mut sum = 0.0;
         vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
-            let (max, total) = exponentials(&mut line);
-            let log_total = math::log(total);
+            let (max, total) = line.exponentials();
+            let rest = line.sum_beside_the_greatest(total);
+            let log_total = math::log1p(rest);
             // Minus the log-probability is the gap below the maximum plus `log_total`.
             let gaps = if off == 0.0 { max } else { line.sum_of(line.x, #[inline(always)] |x| max - x) };
             let (scale, shift) = (total.recip() * T::of(1.0 / counted), total.all(off / counted));
@@ -61,7 +65,11 @@ fn cross_entropy<T: Real>(
                     (0..len).for_each(|k| line.y[line.position(lane, k)] = T::default());
                     continue;
                 };
-                line.y[at] -= T::of((on - off) / counted);
+                line.y[at] = match line.x[at] == max[lane] {
+                    // This probability may be too near 1 to subtract from.
+                    true => T::of((1.0 - on - rest[lane].to_f64() / total[lane].to_f64()) / counted),
+                    false => line.y[at] - T::of((on - off) / counted),
+                };
                 let gap = |at: usize| max[lane].to_f64() - line.x[at].to_f64();
                 let other_gaps = || match on != 0.0 && gap(at).is_finite() {
                     true => gaps[lane].to_f64() - gap(at),
@@ -69,7 +77,7 @@ fn cross_entropy<T: Real>(
                 };
                 let own = if on == 0.0 { 0.0 } else { on * gap(at) };
                 let others = if off == 0.0 { 0.0 } else { off * other_gaps() };
-                sum += log_total[lane].to_f64() + own + others;
+                sum += (log_total[lane].to_f64() + own + others) / counted;
             }
         }));
         block_losses.lock().expect("nothing panics under this lock")[block.index] = sum;
@@ -78,8 +86,7 @@ fn cross_entropy<T: Real>(
         Some(mut grad) => rows.map::<T>(Some(logits), &mut grad, &kernel)?,
         None => rows.visit::<T>(logits, &kernel)?,
     }
-    Ok(block_losses.into_inner().expect("nothing panics under this lock").iter().sum::<f64>()
-        / counted)
+    Ok(block_losses.into_inner().expect("nothing panics under this lock").iter().sum())
 }
 
 fn softmax_grad<T: Real>(

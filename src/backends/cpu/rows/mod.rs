@@ -2,29 +2,28 @@
 
 mod line;
 mod loss;
+mod norm;
 mod staging;
 
 use fearless_simd::prelude::*;
-use line::{Line, for_each_line};
+use line::for_each_line;
 pub use loss::loss;
+pub use norm::{normalize, rms_norm};
 use staging::Rows;
 
 use super::{
     Cpu, math,
-    simd::{Real, Vector, Wide, vectorize, with_real},
+    simd::{vectorize, with_real},
 };
-use crate::{
-    base::Result,
-    kernels::{Normalize, Softmax},
-};
+use crate::{base::Result, kernels::Softmax};
 
 pub fn softmax(cpu: &Cpu, Softmax { axis, log, source, mut output }: Softmax) -> Result<()> {
     let rows = Rows::new(cpu, axis, source.input(), Some(&output));
     with_real!(output.dtype(), T => rows.map::<T>(source.input(), &mut output, &|_, x, y| {
         vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
-            let (max, total) = exponentials(&mut line);
+            let (max, total) = line.exponentials();
             if log {
-                let log_total = math::log(total);
+                let log_total = math::log1p(line.sum_beside_the_greatest(total));
                 line.map(#[inline(always)] |x| x - max - log_total);
             } else {
                 let scale = total.recip();
@@ -32,37 +31,4 @@ pub fn softmax(cpu: &Cpu, Softmax { axis, log, source, mut output }: Softmax) ->
             }
         }));
     }))
-}
-
-pub fn normalize(cpu: &Cpu, Normalize { eps, source, mut output }: Normalize) -> Result<()> {
-    let axis = output.shape().len() - 1;
-    let len = output.shape()[axis] as f64;
-    let rows = Rows::new(cpu, axis, source.input(), Some(&output));
-    with_real!(output.dtype(), T => rows.map::<T>(source.input(), &mut output, &|_, x, y| {
-        vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
-            let mean = line.sum_of(line.x, #[inline(always)] |x| x) / T::of(len);
-            let variance = line.sum_of(line.x, #[inline(always)] |x| (x - mean) * (x - mean)) / T::of(len);
-            let scale = (variance + variance.all(eps)).sqrt().recip();
-            line.map(#[inline(always)] |x| (x - mean) * scale);
-        }));
-    }))
-}
-
-/// Writes `exp(x - max)`, and returns the maximum and the sum of what it wrote.
-#[inline(always)]
-fn exponentials<S: Simd, T: Real>(line: &mut Line<S, T>) -> (Wide<S, T>, Wide<S, T>) {
-    // The maximum may pass over a NaN, but the sum will not.
-    let max = line.max();
-    line.map(
-        #[inline(always)]
-        |x| math::exp(x - max),
-    );
-    (
-        max,
-        line.sum_of(
-            line.y,
-            #[inline(always)]
-            |y| y,
-        ),
-    )
 }

@@ -103,3 +103,26 @@ macro_rules! vectorize {
 }
 
 pub(crate) use vectorize;
+
+/// As [`vectorize!`], for loops that memory bounds or that seldom run. The compiler vectorises them
+/// for AVX2 and for the baseline only, since each level costs build time.
+macro_rules! vectorize_plainly {
+    ($isa:expr, $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        match $isa.level.as_avx2() {
+            Some(token) => fearless_simd::Simd::vectorize(
+                token,
+                #[inline(always)]
+                || $body,
+            ),
+            None => $body,
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            let _ = $isa;
+            $body
+        }
+    }};
+}
+
+pub(crate) use vectorize_plainly;

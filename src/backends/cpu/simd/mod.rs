@@ -6,6 +6,6 @@ mod real;
 
 pub use constants::Constants;
 pub use isa::Isa;
-pub(super) use isa::vectorize;
+pub(super) use isa::{vectorize, vectorize_plainly};
 pub(super) use real::with_real;
 pub use real::{Native, Real, Vector, Wide, lanes};

@@ -7,13 +7,16 @@
 use std::{ops::Range, sync::Mutex};
 
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use crate::{
     backends::cpu::{
         Cpu,
-        memory::{GridMut, arrange_mut, in_logical_order},
+        memory::{GridMut, Reserved, arrange_mut, in_logical_order},
     },
+    base::lock,
     kernels::Output,
+    memory::List,
 };
 
 /// Below this, handing work to another core costs more than it saves.
@@ -85,9 +88,9 @@ impl Tiling {
     }
 }
 
-/// One task's share of an output.
+/// One task's share of some outputs. It iterates over the first.
 pub struct Blocks<'a> {
-    output: &'a Output<'a>,
+    outputs: &'a [Output<'a>],
     tiling: &'a Tiling,
     indices: Range<usize>,
 }
@@ -98,9 +101,25 @@ impl<'a> Iterator for Blocks<'a> {
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let block = self.tiling.block(self.indices.next()?);
-        // SAFETY: `for_each_block` holds the only borrow of the output and gives each index to one
-        // task; blocks do not overlap, and an output reaches each element once.
-        Some((block, unsafe { GridMut::claim(self.output, block.plane, block.corner, block.size) }))
+        Some((block, self.claim(0, block)))
+    }
+}
+
+impl<'a> Blocks<'a> {
+    /// Each block with its part of every output.
+    pub fn of_all(mut self) -> impl Iterator<Item = (Block, List<GridMut<'a>>)> {
+        std::iter::from_fn(move || {
+            let block = self.tiling.block(self.indices.next()?);
+            Some((block, (0..self.outputs.len()).map(|output| self.claim(output, block)).collect()))
+        })
+    }
+
+    /// For the block that was just taken from `indices`.
+    #[inline]
+    fn claim(&self, output: usize, block: Block) -> GridMut<'a> {
+        // SAFETY: `for_each_block_of_all` holds the only borrow of the outputs and gives each index
+        // to one task; blocks do not overlap, and an output reaches each element once.
+        unsafe { GridMut::claim(&self.outputs[output], block.plane, block.corner, block.size) }
     }
 }
 
@@ -119,7 +138,15 @@ impl Cpu {
         }
         let tasks = count.min(threads * TASKS_PER_THREAD);
         let border = |task: usize| count / tasks * task + (count % tasks).min(task);
-        self.workers.run(threads, tasks as u32, &|task| work(border(task)..border(task + 1)));
+        let run = |task: usize| work(border(task)..border(task + 1));
+        // A helper that cannot get the caller's scratch leaves its tasks to the caller.
+        let (reserved, declined) =
+            (Reserved::by_this_thread(), Mutex::new(SmallVec::<[usize; 16]>::new()));
+        self.workers.run(threads, tasks as u32, &|task| match reserved.mirror() {
+            Ok(()) => run(task),
+            Err(_) => lock(&declined).push(task),
+        });
+        lock(&declined).drain(..).for_each(run);
     }
 
     /// Shares the blocks of an arranged output out.
@@ -130,11 +157,24 @@ impl Cpu {
         cost: usize,
         work: &(dyn Fn(Blocks) + Sync),
     ) {
-        let (leading, matrix) = output.shape().split_at(output.shape().len() - 2);
-        assert!(tiling.planes == leading.iter().product::<usize>() && tiling.matrix == matrix);
-        let output = &*output;
+        self.for_each_block_of_all(std::slice::from_mut(output), tiling, cost, work);
+    }
+
+    /// As [`Cpu::for_each_block`], for outputs of one shape.
+    pub fn for_each_block_of_all(
+        &self,
+        outputs: &mut [Output],
+        tiling: &Tiling,
+        cost: usize,
+        work: &(dyn Fn(Blocks) + Sync),
+    ) {
+        for output in &*outputs {
+            let (leading, matrix) = output.shape().split_at(output.shape().len() - 2);
+            assert!(tiling.planes == leading.iter().product::<usize>() && tiling.matrix == matrix);
+        }
+        let outputs = &*outputs;
         self.for_each_range(tiling.count(), cost, &|indices| {
-            work(Blocks { output, tiling, indices })
+            work(Blocks { outputs, tiling, indices })
         });
     }
 
@@ -146,12 +186,14 @@ impl Cpu {
             (Tiling::by_length(output.shape(), 1 << 12), output.len().saturating_mul(4));
         self.for_each_block(&mut output, &tiling, cost, &|blocks| {
             for (block, mut grid) in blocks {
-                for row in 0..block.size[0] {
-                    let first = tiling.first_element(block) + row * block.size[1];
-                    grid.line(row)
-                        .zip(first..)
-                        .for_each(|(element, index)| *element = value(index));
-                }
+                grid.as_bits(|mut grid| {
+                    for row in 0..block.size[0] {
+                        let first = tiling.first_element(block) + row * block.size[1];
+                        grid.line(row)
+                            .zip(first..)
+                            .for_each(|(element, index)| *element = value(index));
+                    }
+                });
             }
         });
     }

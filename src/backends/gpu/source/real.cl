@@ -12,6 +12,10 @@ INLINE real R(normal)(real x) {
 INLINE real R(maximum)(real x, real y) { return x > y || x != x ? x : y; }
 INLINE real R(minimum)(real x, real y) { return x < y || x != x ? x : y; }
 
+// `x` as the factor of something that is 0 at that end, where infinity would make NaN of it.
+INLINE real R(finite_below)(real x) { return R(maximum)(x, C(-1e30)); }
+INLINE real R(finite)(real x) { return R(minimum)(R(finite_below)(x), C(1e30)); }
+
 INLINE real R(arithmetic)(int op, real x, real y, real z, real w) {
     switch (op) {
     case OP_Neg: return -x;
@@ -36,15 +40,16 @@ INLINE real R(arithmetic)(int op, real x, real y, real z, real w) {
     case OP_Sigmoid: return R(sigmoid)(x);
     case OP_Relu: return x < 0 ? C(0.0) : x;
     case OP_Softplus: return (x < 0 ? C(0.0) : x) + log1p(exp(-fabs(x)));
-    case OP_Gelu: return x * R(normal)(x);
-    case OP_GeluTanh: return x * R(sigmoid)(C(1.5957691216057308) * (x + C(0.044715) * x * x * x));
-    case OP_Silu: return x * R(sigmoid)(x);
+    case OP_Gelu: return R(finite_below)(x) * R(normal)(x);
+    case OP_GeluTanh:
+        return R(finite_below)(x) * R(sigmoid)(C(1.5957691216057308) * (x + C(0.044715) * x * x * x));
+    case OP_Silu: return R(finite_below)(x) * R(sigmoid)(x);
     case OP_TanhGrad: return 1 - x * x;
     case OP_StanhGrad: return C(1.143936472386349) - C(0.38852196744959089) * (x * x);
     case OP_SigmoidGrad: return x * (1 - x);
     case OP_ReluGrad: return x > 0 ? C(1.0) : C(0.0);
-    case OP_GeluGrad: return R(normal)(x) + C(0.3989422804014327) * x * exp(C(-0.5) * x * x);
-    case OP_SiluGrad: return R(sigmoid)(x) * (1 + x * R(sigmoid)(-x));
+    case OP_GeluGrad: return R(normal)(x) + C(0.3989422804014327) * R(finite)(x) * exp(C(-0.5) * x * x);
+    case OP_SiluGrad: return R(sigmoid)(x) * (1 + R(finite)(x) * R(sigmoid)(-x));
     case OP_Add: return x + y;
     case OP_Sub: return x - y;
     case OP_Mul: return x * y;

@@ -1,9 +1,10 @@
 // Softmax, layer normalisation and the losses. Each team takes one row: an item of set 0, along set 2.
 
+#define HAS_LOGARITHM (TASK == LogSoftmax || TASK == CrossEntropy)
 #define HAS_PROBABILITIES (TASK == Softmax || TASK == CrossEntropy)
 
 enum { SOURCE, OUTPUT, LABELS, LOSSES, COUNTED };
-enum { GREATEST, GAPS, EXPONENTIALS, SUM, SQUARES, RESULTS };
+enum { GREATEST, TIES, GAPS, EXPONENTIALS, LARGEST, SUM, RESIDUES, SQUARES, RESULTS };
 
 typedef struct {
     u64 item, quads, label;
@@ -12,6 +13,10 @@ typedef struct {
     // Each result is made from `x - centre`, then scaled or shifted.
     real centre, scale, shift;
     real gaps;
+    // The sum of the exponentials without the 1 of a maximum, beside which small ones would be lost.
+    real rest;
+    // A norm takes `x` times this power of two, so that no square overflows or vanishes.
+    real unit;
 } Row;
 
 INLINE real target(const Call* call, const Row* row, u64 k) {
@@ -21,23 +26,31 @@ INLINE real target(const Call* call, const Row* row, u64 k) {
 // Where the task has probabilities, `x` is the element's exponential by now.
 INLINE real result(const Call* call, const Row* row, real x, u64 k) {
     if (TASK == LogSoftmax) return x - row->centre - row->shift;
-    if (TASK == Normalize) return (x - row->centre) * row->scale;
+    if (TASK == Normalize) return (x * row->unit - row->centre - row->shift) * row->scale;
     real probability = x * row->scale;
     if (TASK == Softmax) return probability;
-    return row->label == NONE ? C(0.0) : (probability - target(call, row, k)) * row->shift;
+    real difference = probability - target(call, row, k);
+    // This probability may be too near 1 to subtract from.
+    if (TASK == CrossEntropy && x == 1 && k == row->label) {
+        difference = (1 - target(call, row, k)) - row->rest * row->scale;
+    }
+    return row->label == NONE ? C(0.0) : difference * row->shift;
 }
 
 INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* value, u64 k) {
-    real x = R(real)(*value), gap = row->centre - x;
+    real x = R(real)(*value), gap = row->centre - (TASK == Normalize ? x * row->unit : x);
     switch (stage) {
     case GREATEST: return fmax(total, x);
+    case TIES: return gap == 0 ? total + 1 : total;
     case GAPS: return target(call, row, k) == 0 ? total : total + target(call, row, k) * gap;
     case EXPONENTIALS:
         x = exp(-gap);
         if (HAS_PROBABILITIES) *value = R(value)(x);
-        return total + x;
-    case SUM: return total + x;
-    case SQUARES: return total + gap * gap;
+        return HAS_LOGARITHM && gap == 0 ? total : total + x;
+    case LARGEST: return fmax(total, fabs(x));
+    case SUM:
+    case RESIDUES: return total - gap;
+    case SQUARES: return total + (gap + row->shift) * (gap + row->shift);
     case RESULTS: *value = R(value)(result(call, row, x, k));
     }
     return total;
@@ -52,7 +65,7 @@ INLINE real visit_quad(const Call* call, const Row* row, int stage, real total, 
 }
 
 INLINE real join(int stage, real a, real b) {
-    return stage == GREATEST ? fmax(a, b) : a + b;
+    return stage == GREATEST || stage == LARGEST ? fmax(a, b) : a + b;
 }
 
 // One stage over this thread's elements.
@@ -78,7 +91,8 @@ INLINE real sweep(const Call* call, Row* row, int stage) {
 }
 
 INLINE bool has_stage(int stage) {
-    if (stage == SUM || stage == SQUARES) return TASK == Normalize;
+    if (stage >= LARGEST) return TASK == Normalize;
+    if (stage == TIES) return HAS_LOGARITHM;
     return stage == GAPS ? TASK == CrossEntropy : TASK != Normalize && TASK != SoftmaxGrad;
 }
 
@@ -86,10 +100,25 @@ INLINE bool has_stage(int stage) {
 INLINE void conclude(const Call* call, Row* row, int stage, real total) {
     switch (stage) {
     case GREATEST: row->centre = total; break;
+    case TIES: row->rest = total - 1; break;
     case GAPS: row->gaps = total; break;
-    case EXPONENTIALS: row->scale = 1 / total, row->shift = log(total); break;
+    case EXPONENTIALS:
+        row->rest += total;
+        row->scale = 1 / (HAS_LOGARITHM ? 1 + row->rest : total), row->shift = log1p(row->rest);
+        break;
+    case LARGEST: {
+        int exponent = ilogb(fmax(total, sqrt(R(real)(EPS)))), limit = sizeof(real) > 4 ? 1000 : 120;
+        row->unit = ldexp(C(1.0), exponent > limit ? -limit : exponent < -limit ? limit : -exponent);
+        break;
+    }
     case SUM: row->centre = total / (real)COLUMNS; break;
-    default: row->scale = 1 / sqrt(total / (real)COLUMNS + R(real)(EPS));
+    // What the first mean lost to rounding.
+    case RESIDUES: row->shift = total / (real)COLUMNS; break;
+    default: {
+        real deviation = hypot(sqrt(total / (real)COLUMNS), sqrt(R(real)(EPS)) * row->unit);
+        // A constant row gives zeros, even where scaling has left nothing of `eps`.
+        row->scale = R(real)(EPS) > 0 && total == 0 && deviation < C(1e-30) ? C(0.0) : 1 / deviation;
+    }
     }
 }
 
@@ -98,8 +127,8 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     row.item = GROUP * TEAMS + TEAM;
     row.quads = row.item < ITEMS ? QUADS : 0;
     row.label = NONE;
-    row.centre = row.gaps = 0;
-    row.scale = row.shift = 1;
+    row.centre = row.gaps = row.rest = 0;
+    row.scale = row.shift = row.unit = 1;
     UNROLL for (int turn = 0; turn < (int)HELD; turn++) {
         u64 index = MEMBER + turn * SPAN;
         if (index < row.quads) load_quad(call, SOURCE, quad_at(call, row.item, index), row.held[turn]);

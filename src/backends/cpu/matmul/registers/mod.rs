@@ -229,7 +229,8 @@ unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
     last_len: usize,
 ) {
     let lanes = U::LANES;
-    let (alpha, beta) = (unit.splat(tiles.alpha), unit.splat(tiles.beta));
+    let (alpha, beta, one) =
+        (unit.splat(tiles.alpha), unit.splat(tiles.beta), unit.splat(T::of(1.0)));
     for row in 0..R {
         for vector in 0..N {
             let sum = unit.mul(sums[row][vector], alpha);
@@ -238,7 +239,9 @@ unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
             let len = if vector + 1 < N { lanes } else { last_len };
             // SAFETY: these columns are within the row, which has no other user.
             let c = unsafe { slice::from_raw_parts_mut(start, len) };
-            let sum = if reads_c { unit.mul_add(beta, unit.load(c), sum) } else { sum };
+            // Both terms round before they are added, as those of an expression do.
+            let sum =
+                if reads_c { unit.mul_add(one, unit.mul(beta, unit.load(c)), sum) } else { sum };
             unit.store(sum, c);
         }
     }

@@ -1,7 +1,7 @@
 //! The training step and the main kernels, on the default context: for telling whether a change
 //! helped. `benches/peers` compares with other libraries.
 
-#[path = "../examples/train/model.rs"]
+#[path = "../../examples/train/model.rs"]
 mod model;
 
 use blobmath::*;

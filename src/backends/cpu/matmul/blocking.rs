@@ -1,0 +1,62 @@
+//! The sizes that a product is cut into.
+
+use super::tile;
+use crate::backends::cpu::{
+    memory::second_level_bytes,
+    simd::{Isa, Real},
+};
+
+/// About so many terms of a sum are added in registers. A tile's rows of `a` then fit the first-level cache.
+pub const DEPTH: usize = 256;
+
+/// A product with few rows takes as long as loading `b` does.
+pub fn cost<T>(rows: usize, columns: usize, terms: usize) -> usize {
+    (columns * rows.max(4)).saturating_mul(terms + 8) / (64 / size_of::<T>())
+}
+
+/// Spreads the terms evenly, so that no slab is a sliver that pays a whole pass over `c`.
+pub fn slab_depth(k: usize) -> usize {
+    k.div_ceil(k.div_ceil(DEPTH + DEPTH / 8)).next_multiple_of(8)
+}
+
+pub fn block_width<T>(is_gemv: bool) -> usize {
+    // A packed slab fills half the second-level cache.
+    let row_bytes = (second_level_bytes() / 2 / DEPTH / 256).clamp(2, 16) * 256;
+    let bytes = if is_gemv { 8192 } else { row_bytes };
+    bytes / size_of::<T>()
+}
+
+/// The largest blocks that fit the caches and come out even among the threads. A block is
+/// less tall if its thread `keeps_sums` for it in scratch.
+pub fn block_size<T: Real>(
+    isa: Isa,
+    [m, n]: [usize; 2],
+    planes: usize,
+    threads: usize,
+    is_gemv: bool,
+    keeps_sums: bool,
+) -> [usize; 2] {
+    // A little too wide costs less than another pass over `a`.
+    let (max_width, panel) = (block_width::<T>(is_gemv) * 9 / 8, tile::panel_width::<T>(isa));
+    let max_height = if keeps_sums { 1020 } else { usize::MAX };
+    let size = |[down, across]: [usize; 2]| {
+        [m.div_ceil(down).next_multiple_of(tile::ROWS), n.div_ceil(across).next_multiple_of(panel)]
+    };
+    let mut counts = [m.div_ceil(max_height), n.div_ceil(max_width)];
+    loop {
+        let [height, width] = size(counts);
+        let blocks = planes * m.div_ceil(height) * n.div_ceil(width);
+        let can_split = [height > tile::ROWS, width > tile::widest_panel::<T>()];
+        // Spare blocks let a thread that runs faster take more, and cost little while they are tall.
+        let wants_spares = threads > 1 && height >= 320 && height * width >= 1 << 16;
+        if wants_spares && blocks < 8 * threads {
+            counts[0] += 1;
+            continue;
+        }
+        if blocks.is_multiple_of(threads) || blocks >= 8 * threads || can_split == [false; 2] {
+            return [height, width];
+        }
+        // Cutting the longer side leaves the threads the smaller factor to share.
+        counts[usize::from(can_split[1] && (!can_split[0] || width > height))] += 1;
+    }
+}

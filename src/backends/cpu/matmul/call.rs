@@ -1,0 +1,160 @@
+//! One call: which way round it is computed, and how its blocks are shared out and finished.
+
+use std::ops::Range;
+
+use super::{
+    blocking::{DEPTH, block_size, cost, slab_depth},
+    factor::Factor,
+    gemv,
+    pack::Prepacked,
+    product::{Finish, Product},
+    runs,
+    split::Partials,
+    tile,
+};
+use crate::{
+    backends::cpu::{
+        Cpu,
+        eval::{Compiled, Machine},
+        memory::{Grid, GridMut, Purpose, Scratch, convert},
+        simd::Real,
+        threads::{Block, Tiling},
+    },
+    base::Result,
+    kernels::{Input, Output, Program},
+};
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub cpu: &'a Cpu,
+    pub alpha: f64,
+    pub beta: f64,
+    pub a: &'a Input<'a>,
+    pub b: &'a Input<'a>,
+    pub shares_b: bool,
+    pub epilogue: Option<Program<'a>>,
+    /// The epilogue's inputs, in the output's arrangement.
+    pub extras: &'a [Input<'a>],
+}
+
+/// How a call is computed.
+struct Strategy<'a, T> {
+    call: &'a Call<'a>,
+    terms: usize,
+    /// Whether it is `cᵀ = bᵀ aᵀ`.
+    flips: bool,
+    is_gemv: bool,
+    /// Whether the sums are made in the output, rather than in scratch.
+    in_place: bool,
+    prepacked: Option<Prepacked<'a, T>>,
+    partials: Option<Partials>,
+}
+
+impl Call<'_> {
+    pub fn run<T: Real>(&self, output: &mut Output) -> Result<()> {
+        let (cpu, [m, n]) = (self.cpu, Grid::plane(output, 0).size());
+        let epilogue = self.epilogue.map(|program| Compiled::new(cpu.isa, &program));
+        epilogue.iter().try_for_each(Compiled::reserve)?;
+        let mut strategy = Strategy::<T>::choose(self, output, epilogue.as_ref());
+        let Strategy { terms, is_gemv, in_place, .. } = strategy;
+        let (size, planes) = (strategy.orient([m, n]), output.len() / (m * n));
+        let cost = cost::<T>(size[0], output.len() / size[0], terms);
+        if planes == 1 && self.b.packed().is_none() && terms >= 2 * DEPTH {
+            let whole = Block { index: 0, plane: 0, corner: [0, 0], size: [m, n] };
+            strategy.partials = Partials::of(cpu, &strategy.product(whole), cost)?;
+        }
+
+        let (threads, keeps_sums) = (cpu.threads_for(cost), !in_place || runs::levels(terms) > 0);
+        let block = match strategy.partials {
+            Some(_) => [size[0].div_ceil(threads), size[1]],
+            None => block_size::<T>(cpu.isa, size, planes, threads, is_gemv, keeps_sums),
+        };
+        let tiling = Tiling::new(output.shape(), strategy.orient(block));
+        let block = strategy.orient(tiling.block_size());
+        Purpose::Sums.reserve::<T>(if in_place { 0 } else { block[0] * block[1] })?;
+        if strategy.partials.is_none() {
+            runs::reserve::<T>(is_gemv, block, terms)?;
+        }
+        cpu.for_each_block(output, &tiling, cost, &|blocks| {
+            let mut machine = epilogue.as_ref().map(Machine::new);
+            blocks.for_each(|(block, output)| strategy.run_block(block, output, machine.as_mut()));
+        });
+        Ok(())
+    }
+}
+
+impl<'a, T: Real> Strategy<'a, T> {
+    fn choose(call: &'a Call<'a>, output: &Output, epilogue: Option<&Compiled>) -> Self {
+        let [a, b, c] = [call.a, call.b, output].map(|operand| Grid::plane(operand, 0));
+        let ([m, n], terms) = (c.size(), if call.alpha == 0.0 { 0 } else { b.size()[0] });
+        // Kept weights always take the tiled way, where a row's bits do not depend on the batch.
+        let is_kept = call.b.packed().is_some();
+        let prepacked =
+            if call.shares_b && terms > 0 { Prepacked::of(call.cpu, call.b) } else { None };
+
+        // Vectors run along the output's rows, unless its columns suit them better.
+        let is_narrow = n <= 2 * tile::ROWS && m >= 4 * n && a.strides()[0] == 1;
+        let has_dense_columns = !c.has_dense_rows() && c.t().has_dense_rows();
+        let flips = !is_kept && m > 1 && (n == 1 || is_narrow || has_dense_columns);
+        let (wide_factor, c) = if flips { (a.t(), c.t()) } else { (b, c) };
+        let is_gemv = !is_kept && c.size()[0] == 1 && gemv::suits::<T>(wide_factor);
+        let in_place = c.has_rows_of::<T>() && !epilogue.is_some_and(Compiled::reads_destination);
+        Strategy { call, terms, flips, is_gemv, in_place, prepacked, partials: None }
+    }
+
+    fn orient(&self, [down, across]: [usize; 2]) -> [usize; 2] {
+        if self.flips { [across, down] } else { [down, across] }
+    }
+
+    fn product(&self, Block { plane, corner, size, .. }: Block) -> Product<'a, T> {
+        let (Call { cpu, alpha, beta, a, b, shares_b, .. }, k) = (*self.call, self.terms);
+        let columns = corner[1]..corner[1] + size[1];
+        let a = Grid::plane(a, plane).part([corner[0], 0], [size[0], k]);
+        let b =
+            Grid::plane(b, if shares_b { 0 } else { plane }).rows(0..k).columns(columns.clone());
+        let (a, b) = match self.prepacked {
+            Some(packed) => (a, Factor::Packed(packed).part(0..k, columns)),
+            None if self.flips => (b.t(), Factor::Strided(a.t())),
+            None => (a, Factor::Strided(b)),
+        };
+        let (alpha, beta, depth) = (T::of(alpha), T::of(beta), slab_depth(k.max(1)));
+        Product { isa: cpu.isa, is_gemv: self.is_gemv, alpha, beta, a, b, depth }
+    }
+
+    fn run_block(&self, block: Block, output: GridMut, mut machine: Option<&mut Machine>) {
+        let (product, mut output) =
+            (self.product(block), if self.flips { output.t() } else { output });
+        let multiply = |c: GridMut, finish: Finish| match &self.partials {
+            Some(partials) => partials.join::<T>(product.isa, self.orient(block.corner), c, finish),
+            None => runs::multiply(&product, c, finish),
+        };
+        let extras = |rows: Range<usize>| {
+            let part = move |input| Grid::plane(input, block.plane).part(block.corner, block.size);
+            self.call
+                .extras
+                .iter()
+                .map(part)
+                .map(move |grid| if self.flips { grid.t() } else { grid }.rows(rows.clone()))
+        };
+        if self.in_place {
+            return multiply(output, &mut |rows, c| {
+                if let Some(machine) = &mut machine {
+                    machine.run(extras(rows), None, &mut [c]);
+                }
+            });
+        }
+
+        let mut scratch = Scratch::new(Purpose::Sums);
+        let mut sums =
+            GridMut::dense(scratch.get::<T>(block.size[0] * block.size[1]), output.size());
+        if self.call.beta != 0.0 {
+            convert(product.isa, output.view(), sums.reborrow());
+        }
+        multiply(sums, &mut |rows, sums| match &mut machine {
+            Some(machine) => {
+                machine.run(extras(rows.clone()), Some(sums.view()), &mut [output.rows(rows)])
+            }
+            None => convert(product.isa, sums.view(), output.rows(rows)),
+        });
+    }
+}

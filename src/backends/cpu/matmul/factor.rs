@@ -1,0 +1,88 @@
+//! The kinds of right-hand factor. They differ only in how a slab of them becomes panels, so image
+//! patches or quantised blocks are one more variant.
+
+use std::ops::Range;
+
+use super::{
+    pack::{Prepacked, pack},
+    tile::{self, Panels},
+};
+use crate::backends::cpu::{
+    memory::{Grid, GridMut, Prefetcher, Scratch},
+    simd::{Isa, Real},
+};
+
+/// A row for each term.
+#[derive(Clone, Copy)]
+pub enum Factor<'a, T> {
+    /// Of any float dtype.
+    Strided(Grid<'a>),
+    Packed(Prepacked<'a, T>),
+}
+
+impl<'a, T: Real> Factor<'a, T> {
+    pub fn size(self) -> [usize; 2] {
+        match self {
+            Factor::Strided(grid) => grid.size(),
+            Factor::Packed(packed) => packed.size(),
+        }
+    }
+
+    /// The part must start at a slab and at a panel.
+    pub fn part(self, terms: Range<usize>, columns: Range<usize>) -> Self {
+        match self {
+            Factor::Strided(grid) => Factor::Strided(grid.rows(terms).columns(columns)),
+            Factor::Packed(packed) => Factor::Packed(packed.part(terms, columns)),
+        }
+    }
+
+    /// One slab, made ready for the tiles. It stays where it is if it `reads_in_place` and can.
+    pub fn slab(
+        self,
+        isa: Isa,
+        terms: Range<usize>,
+        reads_in_place: bool,
+        scratch: &'a mut Scratch,
+    ) -> Slab<'a, T> {
+        match self {
+            Factor::Strided(grid) => Slab::of(isa, grid.rows(terms), reads_in_place, scratch),
+            Factor::Packed(packed) => Slab([None, Some(packed.panels(terms))]),
+        }
+    }
+}
+
+/// Columns of `b`: first any that are read in place, then any that are packed.
+pub struct Slab<'a, T>([Option<Panels<'a, T>>; 2]);
+
+impl<'a, T: Real> Slab<'a, T> {
+    pub fn of(isa: Isa, slab: Grid<'a>, reads_in_place: bool, scratch: &'a mut Scratch) -> Self {
+        let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
+        let unpacked = match reads_in_place {
+            true if tile::has_whole_vectors::<T>(isa, slab) => n,
+            true => n - n % width,
+            false => 0,
+        };
+        let packed = (unpacked < n).then(|| {
+            let panels = scratch.get::<T>(depth * (n - unpacked).next_multiple_of(width));
+            pack(isa, slab.columns(unpacked..n), panels);
+            Panels::packed(panels, [depth, n - unpacked], width)
+        });
+        Slab([(unpacked > 0).then(|| Panels::in_place(isa, slab.columns(0..unpacked))), packed])
+    }
+
+    pub fn multiply(
+        &self,
+        isa: Isa,
+        scale: [T; 2],
+        a: Grid,
+        mut c: GridMut,
+        mut prefetcher: Prefetcher,
+    ) {
+        let mut first = 0;
+        for panels in self.0.iter().flatten() {
+            let columns = first..first + panels.columns();
+            first = columns.end;
+            tile::multiply(isa, scale, a, panels, c.columns(columns), &mut prefetcher);
+        }
+    }
+}

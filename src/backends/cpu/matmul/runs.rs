@@ -1,0 +1,70 @@
+//! Multiplies one block. A long sum is made of runs, then of runs of those, so that it does not drift.
+
+use super::{
+    blocking::DEPTH,
+    factor::Factor,
+    gemv,
+    product::{Finish, Product},
+    tiled,
+};
+use crate::{
+    backends::cpu::{
+        memory::{GridMut, Purpose, Scratch, clear, pieces},
+        simd::Real,
+    },
+    base::Result,
+};
+
+/// So many slabs, or runs, are added one after another.
+const RUN: usize = 64;
+
+/// The sets of sums that a block with so many terms keeps beside its own, at most.
+pub fn levels(terms: usize) -> usize {
+    terms
+        .saturating_sub(1)
+        .checked_div(RUN * DEPTH / 2)
+        .and_then(|runs| runs.checked_ilog(RUN))
+        .map_or(0, |it| it as usize + 1)
+}
+
+/// Reserves the scratch for blocks of at most this size.
+pub fn reserve<T: Real>(is_gemv: bool, size: [usize; 2], terms: usize) -> Result<()> {
+    Purpose::PartialSums.reserve::<T>(levels(terms) * size[0] * size[1])?;
+    if is_gemv { gemv::reserve::<T>(size[1], terms) } else { tiled::reserve::<T>(size, terms) }
+}
+
+/// With more terms than a run has, `beta` must be 0.
+pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
+    let ([m, n], k) = (c.size(), product.terms());
+    match product.b {
+        _ if k == 0 && product.beta == T::of(0.0) => clear(c.reborrow()),
+        _ if k == 0 => {
+            (0..m).for_each(|row| c.row::<T>(row).iter_mut().for_each(|c| *c *= product.beta))
+        }
+        _ if k > RUN * product.depth => {
+            let mut scratch = Scratch::new(Purpose::PartialSums);
+            add_runs(product, c.reborrow(), scratch.get(levels(k) * m * n));
+        }
+        Factor::Strided(b) if product.is_gemv => gemv::multiply(product, b, c.reborrow()),
+        _ => return tiled::multiply(product, c, finish),
+    }
+    finish(0..m, c);
+}
+
+fn add_runs<T: Real>(product: &Product<T>, mut c: GridMut, spare: &mut [T]) {
+    let (size @ [m, n], k, mut run) = (c.size(), product.terms(), RUN * product.depth);
+    if k <= run {
+        return multiply(product, c, &mut |_, _| {});
+    }
+    while run < k.div_ceil(RUN) {
+        run *= RUN;
+    }
+    let (sums, spare) = spare.split_at_mut(m * n);
+    add_runs(&product.part(0..run, 0..n), c.reborrow(), spare);
+    for terms in pieces(k, run).skip(1) {
+        add_runs(&product.part(terms, 0..n), GridMut::dense(sums, size), spare);
+        for (row, sums) in sums.chunks(n).enumerate() {
+            c.row::<T>(row).iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
+        }
+    }
+}

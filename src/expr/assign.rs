@@ -1,0 +1,168 @@
+//! The functions that evaluate expressions into destinations, or several at once.
+
+use super::{
+    Expr, Many,
+    graph::{Argument, Arguments, Builder},
+    plan,
+};
+use crate::{
+    base::{Result, ensure},
+    blob::{AsViewMut, Blob, ViewMut},
+    context::{Session, with_session},
+    memory::List,
+};
+
+/// `dst = value`
+///
+/// The value broadcasts to the destination. Failing that, the two shapes must be equal without
+/// their extents of 1, so a reduction to `(n,1)` assigns to `(n,)`.
+///
+/// ```
+/// # use blobmath::*;
+/// let (x, w) = (Blob::full([4, 3], 1.0f32)?, Blob::full([3, 2], 2.0f32)?);
+/// let mut h = Blob::zeros([4, 2], DType::F32)?;
+/// assign(&mut h, (dot(&x, &w) + &[1.0f32, -7.0]).relu())?; // one kernel
+/// assert_eq!(h.as_slice::<f32>()?[..2], [7.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`Expr::eval`], and `Shape` or `DType` if the value does not suit the destination, which
+/// is then unchanged.
+#[track_caller]
+pub fn assign<'e>(dst: &mut (impl AsViewMut + ?Sized), value: impl Into<Expr<'e>>) -> Result<()> {
+    assign_as("assign", dst.as_view_mut(), &value.into(), Arguments::NONE)
+}
+
+/// `dst = f(dst)`, which is `+=`, `-=`, `*=` and `/=` too.
+///
+/// The closure's argument is the destination as it was before the call, even where it is
+/// transposed, reduced or multiplied. It can be evaluated only as part of the closure's result.
+///
+/// ```
+/// # use blobmath::*;
+/// let (mut w, gradient) = ([1.0, 2.0], [10.0, 20.0]);
+/// update(&mut w, |w| w - gradient.as_view() * 0.1)?;
+/// assert_eq!(w, [0.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`assign`].
+#[track_caller]
+pub fn update<'e>(
+    dst: &mut (impl AsViewMut + ?Sized),
+    f: impl FnOnce(Expr<'e>) -> Expr<'e>,
+) -> Result<()> {
+    let (dst, arguments) = (dst.as_view_mut(), Arguments::new(&[]));
+    let value = f(Expr::destination(arguments, &dst));
+    assign_as("update", dst, &value, arguments)
+}
+
+/// Computes an array or a `Vec` of expressions into as many new blobs, with one plan.
+///
+/// What they share is computed once, and values over the same elements share one pass.
+///
+/// ```
+/// # use blobmath::*;
+/// let (x, w) = (Blob::full([4, 3], 1f32)?, Blob::full([3, 2], 2f32)?);
+/// let h = dot(&x, &w).relu();
+/// let [total, h] = eval_all([h.clone().reduce_all(Reducer::Sum), h])?; // one product
+/// assert!(h.shape() == [4, 2] && total.item()? == 48.0);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`Expr::eval`].
+pub fn eval_all<'e, M: Many<Item = Expr<'e>>>(values: M) -> Result<M::Of<Blob>> {
+    let blobs = run_all("eval_all", values.into_iter().collect(), Arguments::NONE, None)?;
+    Ok(M::collect(blobs.into_iter()))
+}
+
+/// [`update`] for an array or a `Vec` of destinations, with one plan.
+///
+/// The closure gets each destination as it was before the call, and gives each its new value. What
+/// those share is computed once, and values over the same elements share one pass. To mix blobs and
+/// views, give views of all.
+///
+/// ```
+/// # use blobmath::*;
+/// let (mut w, mut velocity, gradient) = ([1.0, 2.0], [4.0, 4.0], [2.0, 6.0]);
+/// update_all([&mut w, &mut velocity], |[w, velocity]| {
+///     let velocity = velocity * 0.5 + &gradient;
+///     [w - velocity.clone() * 0.25, velocity]
+/// })?; // one loop
+/// assert_eq!((w, velocity), ([0.0, 0.0], [4.0, 8.0]));
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`assign`], and `Argument` if a `Vec` of values has another length. No destination has
+/// then changed.
+#[track_caller]
+pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>(
+    dsts: M,
+    f: impl FnOnce(M::Of<Expr<'e>>) -> M::Of<Expr<'e>>,
+) -> Result<()> {
+    let mut dsts: List<ViewMut> = dsts.into_iter().map(D::as_view_mut).collect();
+    let (arguments, builder) = (Arguments::new(&[]), Builder::here());
+    let old = |(index, dst): (usize, &ViewMut)| {
+        Expr(arguments.node(builder, Argument::Destination(index), &dst.view()))
+    };
+    let values = f(M::collect(dsts.iter().enumerate().map(old)));
+    run_all("update_all", values.into_iter().collect(), arguments, Some(&mut dsts)).map(drop)
+}
+
+fn run_all(
+    name: &'static str,
+    values: List<Expr>,
+    arguments: Arguments,
+    dsts: Option<&mut [ViewMut]>,
+) -> Result<List<Blob>> {
+    with_session(name, |session| {
+        let (given, wanted) = (values.len(), dsts.as_ref().map_or(values.len(), |dsts| dsts.len()));
+        ensure!(
+            given == wanted,
+            Argument,
+            "the closure gives {given} values for {wanted} destinations"
+        );
+        let roots: List<_> = values.iter().map(|value| &value.0).collect();
+        plan::run(session, &roots, arguments, dsts.unwrap_or_default())
+    })
+}
+
+pub(crate) fn assign_as(
+    name: &'static str,
+    dst: ViewMut,
+    value: &Expr,
+    arguments: Arguments,
+) -> Result<()> {
+    with_session(name, |session| assign_to(session, dst, value, arguments))
+}
+
+pub(crate) fn assign_to(
+    session: &Session,
+    dst: ViewMut,
+    value: &Expr,
+    arguments: Arguments,
+) -> Result<()> {
+    plan::run(session, &[&value.0], arguments, &mut [dst]).map(drop)
+}
+
+impl Expr<'static> {
+    /// The argument of a closure that stands for one of `arguments`' views.
+    #[track_caller]
+    pub(crate) fn argument(arguments: Arguments, index: usize) -> Self {
+        Expr(arguments.node(Builder::here(), Argument::View(index), &arguments.views[index]))
+    }
+
+    /// The argument that stands for a call's only destination.
+    #[track_caller]
+    pub(crate) fn destination(arguments: Arguments, dst: &ViewMut) -> Self {
+        Expr(arguments.node(Builder::here(), Argument::Destination(0), &dst.view()))
+    }
+}

@@ -1,0 +1,48 @@
+//! The arguments of a user's closure.
+
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use super::{
+    builder::Builder,
+    kind::{Argument, Kind},
+    node::Link,
+    typing::Typing,
+};
+use crate::blob::View;
+
+/// What the arguments of one call's closure stand for.
+#[derive(Clone, Copy)]
+pub struct Arguments<'a> {
+    /// Unique in the process, or 0 for a call without a closure.
+    pub id: u64,
+    pub views: &'a [View<'a>],
+}
+
+impl<'a> Arguments<'a> {
+    pub const NONE: Arguments<'static> = Arguments { id: 0, views: &[] };
+
+    pub fn new(views: &'a [View<'a>]) -> Arguments<'a> {
+        // Threads take ids in batches, so that they seldom meet at the shared counter.
+        const BATCH: u64 = 1 << 16;
+        static NEXT_BATCH: AtomicU64 = AtomicU64::new(BATCH);
+        thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
+        let mut id = NEXT.get();
+        if id.is_multiple_of(BATCH) {
+            id = NEXT_BATCH.fetch_add(BATCH, Ordering::Relaxed);
+        }
+        NEXT.set(id + 1);
+        Arguments { id, views }
+    }
+
+    /// The node for `argument`, which has the shape and the dtype of `like`.
+    pub fn node(self, builder: Builder, argument: Argument, like: &View) -> Link<'static> {
+        let (kind, typing) = (Kind::Argument(self.id, argument), Typing::Fixed(like.dtype()));
+        match like.shape().require_rank() {
+            Ok(()) => builder.leaf(kind, like.shape(), typing, None),
+            Err(error) => builder.invalid(error),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Makes nodes, for one line of the user's.
+
+use std::panic::Location;
+
+use super::{
+    kind::{Kind, Operation},
+    node::{Link, MAX_NODES, Node, too_many_nodes},
+    typing::Typing::{self, Fixed, Loose},
+};
+use crate::{
+    base::{DType, Error, Result, Scalar, Shape},
+    blob::View,
+};
+
+#[derive(Clone, Copy)]
+pub struct Builder(&'static Location<'static>);
+
+impl Builder {
+    #[track_caller]
+    #[inline]
+    pub fn here() -> Builder {
+        Builder(Location::caller())
+    }
+
+    /// The step called `name`. An error of `rule`, or of an argument, becomes its value.
+    #[inline(always)]
+    pub fn step<'a, const N: usize>(
+        self,
+        name: &'static str,
+        args: [Link<'a>; N],
+        rule: impl FnOnce(Builder, [Link<'a>; N]) -> Result<Link<'a>>,
+    ) -> Link<'a> {
+        match args.iter().find(|arg| matches!(arg.kind, Kind::Invalid(..))) {
+            Some(invalid) => invalid.clone(),
+            None => rule(self, args).unwrap_or_else(|error| self.invalid(error.during(name))),
+        }
+    }
+
+    #[cold]
+    pub fn invalid(self, error: Error) -> Link<'static> {
+        let kind = Kind::Invalid(error.kind(), error.at(self.0).to_string().into());
+        self.leaf(kind, &[].into(), Loose(DType::Bool), None)
+    }
+
+    pub fn view(self, view: View<'_>) -> Link<'_> {
+        match view.shape().require_rank() {
+            Ok(()) => Link::new(|| Node {
+                shape: view.shape().clone(),
+                operands: Fixed(view.dtype()),
+                result: Fixed(view.dtype()),
+                kind: Kind::View(view),
+                args: [None, None, None],
+                constant: None,
+                depth: 1,
+                location: self.0,
+            }),
+            Err(error) => self.invalid(error),
+        }
+    }
+
+    pub fn scalar(self, value: Scalar) -> Link<'static> {
+        let dtype = match value {
+            Scalar::Bool(_) => DType::Bool,
+            Scalar::Float(_) => DType::F64,
+            Scalar::Int(_) | Scalar::UInt(_) => DType::I64,
+        };
+        self.leaf(Kind::Scalar, &[].into(), Loose(dtype), Some(value))
+    }
+
+    #[inline(always)]
+    pub(super) fn leaf(
+        self,
+        kind: Kind<'static>,
+        shape: &Shape,
+        typing: Typing,
+        constant: Option<Scalar>,
+    ) -> Link<'static> {
+        Link::new(|| Node {
+            kind,
+            args: [None, None, None],
+            shape: shape.clone(),
+            operands: typing,
+            result: typing,
+            constant,
+            depth: 1,
+            location: self.0,
+        })
+    }
+
+    /// A node whose shape has been worked out. This checks its dtypes.
+    pub(super) fn apply<'a>(
+        self,
+        operation: Operation,
+        args: [Option<Link<'a>>; 3],
+        shape: Shape,
+    ) -> Result<Link<'a>> {
+        let (mut typings, mut arity, mut depth) = ([Loose(DType::Bool); 3], 0, 0);
+        for arg in args.iter().flatten() {
+            (typings[arity], depth) = (arg.result, arg.depth.max(depth));
+            arity += 1;
+        }
+        // A loop that only adds steps then holds no more memory than the limit allows.
+        if depth as usize >= MAX_NODES {
+            return Err(too_many_nodes());
+        }
+        let [operands, result] = operation.infer(&typings[..arity])?;
+        let constant = match (operation, result) {
+            (Operation::Map(op), Loose(dtype)) => {
+                op.fold(dtype, args.iter().flatten().map(|arg| arg.constant))
+            }
+            _ => None,
+        };
+        let (kind, location) = (Kind::Apply(operation), self.0);
+        Ok(Link::new(|| Node {
+            kind,
+            args,
+            shape,
+            operands,
+            result,
+            constant,
+            depth: depth + 1,
+            location,
+        }))
+    }
+}

@@ -1,0 +1,16 @@
+//! An expression as it was written: shared, immutable nodes that know their shapes and dtypes.
+
+mod arguments;
+mod builder;
+mod kind;
+mod node;
+mod rules;
+mod scalars;
+mod typing;
+
+pub use arguments::Arguments;
+pub use builder::Builder;
+pub use kind::{Argument, Kind, Operation};
+pub use node::{Link, MAX_NODES, Node, too_many_nodes};
+pub use rules::Axes;
+pub use typing::Typing;

@@ -1,0 +1,137 @@
+//! Nodes, and the counted pointers by which expressions share them.
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    mem::{self, ManuallyDrop},
+    ops::Deref,
+    panic::Location,
+    process,
+    ptr::NonNull,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use allocator_api2::boxed::Box;
+
+use super::{kind::Kind, typing::Typing};
+use crate::{
+    base::{Error, Scalar, Shape, error},
+    blob::View,
+    memory::Recycler,
+};
+
+pub const MAX_NODES: usize = 1 << 21;
+
+#[cold]
+pub fn too_many_nodes() -> Error {
+    error!(Argument, "the expression has more than {MAX_NODES} nodes, which is the limit")
+}
+
+pub struct Node<'a> {
+    pub kind: Kind<'a>,
+    /// A fused operation has its decomposition after its operands.
+    pub args: [Option<Link<'a>>; 3],
+    pub shape: Shape,
+    /// What its operands have in common.
+    pub operands: Typing,
+    pub result: Typing,
+    /// The value of a scalar, or of arithmetic on scalars alone, in its own dtype.
+    pub constant: Option<Scalar>,
+    /// The nodes on the longest way down to a leaf.
+    pub depth: u32,
+    /// The user's line that made it.
+    pub location: &'static Location<'static>,
+}
+
+/// As `Arc<Node>`, but in recycled memory, and dropped without recursion.
+///
+/// The lifetime stands outside the type that has `Drop`, so that an expression's borrows end at its
+/// last use rather than at the end of its scope.
+#[derive(Clone)]
+pub struct Link<'a>(Owner, PhantomData<View<'a>>);
+
+struct Owner(NonNull<Counted>);
+
+struct Counted {
+    owners: AtomicUsize,
+    /// Strings together the nodes that wait to be dropped.
+    next: Option<NonNull<Counted>>,
+    node: Node<'static>,
+}
+
+// SAFETY: a node is only read while it is shared, its count is atomic, and views are `Send` and `Sync`.
+unsafe impl Send for Owner {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Owner {}
+
+impl<'a> Link<'a> {
+    #[inline(always)]
+    pub fn new(node: impl FnOnce() -> Node<'a>) -> Link<'a> {
+        // Made after its memory, the node is written there and not copied.
+        let mut memory = Box::<Counted, _>::new_uninit_in(Recycler);
+        // SAFETY: a node is only ever shown with its link's own lifetime. Dropping it later than
+        // that follows none of its references.
+        let node = unsafe { mem::transmute::<Node<'a>, Node<'static>>(node()) };
+        memory.write(Counted { owners: AtomicUsize::new(1), next: None, node });
+        Link(Owner(NonNull::from(Box::leak(memory)).cast()), PhantomData)
+    }
+
+    /// False only if nothing else leads to this node, so that a walk meets it just once.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.0.counted().owners.load(Ordering::Relaxed) > 1
+    }
+}
+
+impl<'a> Deref for Link<'a> {
+    type Target = Node<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Node<'a> {
+        &self.0.counted().node
+    }
+}
+
+impl Owner {
+    #[inline]
+    fn counted(&self) -> &Counted {
+        // SAFETY: it lives as long as it has an owner.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Gives up its share, after which it must not be used. Returns whether that was the last.
+    #[inline]
+    fn release(&self) -> bool {
+        let owners = &self.counted().owners;
+        // Nobody can clone a sole owner meanwhile, so most nodes need no atomic write.
+        owners.load(Ordering::Acquire) == 1 || owners.fetch_sub(1, Ordering::AcqRel) == 1
+    }
+}
+
+impl Clone for Owner {
+    #[inline]
+    fn clone(&self) -> Owner {
+        if self.counted().owners.fetch_add(1, Ordering::Relaxed) > isize::MAX as usize {
+            process::abort();
+        }
+        Owner(self.0)
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let mut unowned = self.release().then_some(self.0);
+        while let Some(pointer) = unowned {
+            // SAFETY: `Link::new` made this box, and its last owner is gone.
+            let mut counted = unsafe { Box::from_raw_in(pointer.as_ptr(), Recycler) };
+            unowned = counted.next;
+            for link in counted.node.args.iter_mut().filter_map(Option::take) {
+                let owner = ManuallyDrop::new(link.0);
+                if owner.release() {
+                    // SAFETY: nothing else reaches that node any more.
+                    unsafe { (*owner.0.as_ptr()).next = unowned.replace(owner.0) };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! What each operation asks of its arguments' shapes, and the shape that it gives.
+
+use super::{builder::Builder, kind::Operation, node::Link, typing::Typing};
+use crate::{
+    base::{AxisSet, Loss, Reducer, Result, Shape, ensure, error},
+    kernels::Op,
+};
+
+#[derive(Clone, Copy)]
+pub enum Axes<'a> {
+    Listed(&'a [isize]),
+    Except(isize),
+    All,
+}
+
+impl Builder {
+    #[inline]
+    pub fn map<'a, const N: usize>(self, op: Op, args: [Link<'a>; N]) -> Result<Link<'a>> {
+        let mut shape = args[0].shape.clone();
+        for other in args[1..].iter().map(|arg| &arg.shape) {
+            let mut pairs = shape.iter().rev().zip(other.iter().rev());
+            if other.len() > shape.len() || pairs.any(|(own, other)| own != other && *other != 1) {
+                shape = Shape::broadcast(&shape, other).ok_or_else(|| mismatch(&args))?;
+                shape.count()?;
+            }
+        }
+        self.node(Operation::Map(op), args, shape)
+    }
+
+    pub fn pow<'a>(self, [x, y]: [Link<'a>; 2]) -> Result<Link<'a>> {
+        match (x.result, y.constant) {
+            (Typing::Fixed(dtype), Some(power)) if dtype.is_float() && power.to_f64() == 2.0 => {
+                self.map(Op::Square, [x])
+            }
+            _ => self.map(Op::Pow, [x, y]),
+        }
+    }
+
+    pub fn transpose(self, x: Link<'_>) -> Result<Link<'_>> {
+        if x.shape.len() < 2 {
+            return Ok(x);
+        }
+        let matrix = x.shape.as_matrix().into();
+        self.swap(self.reshape(x, matrix)?, 0, 1)
+    }
+
+    pub fn swap(self, x: Link<'_>, a: isize, b: isize) -> Result<Link<'_>> {
+        let (a, b, mut shape) = (x.shape.axis(a)?, x.shape.axis(b)?, x.shape.clone());
+        shape.0.swap(a, b);
+        if a == b { Ok(x) } else { self.node(Operation::Swap(a as u8, b as u8), [x], shape) }
+    }
+
+    pub fn reshape(self, x: Link<'_>, shape: Shape) -> Result<Link<'_>> {
+        if x.shape == shape {
+            return Ok(x);
+        }
+        let (had, has) = (x.shape.count()?, shape.count()?);
+        ensure!(had == has, Shape, "{} has {had} elements, but {shape} has {has}", x.shape);
+        self.node(Operation::Reshape, [x], shape)
+    }
+
+    pub fn reduce<'a>(self, mut x: Link<'a>, reducer: Reducer, axes: Axes) -> Result<Link<'a>> {
+        let shape = x.shape.clone();
+        let (mut set, result): (AxisSet, Shape) = match axes {
+            Axes::All => (AxisSet::of(0..shape.len()), [].into()),
+            Axes::Except(kept) => {
+                let kept = shape.axis(kept)?;
+                (AxisSet::of((0..shape.len()).filter(|&axis| axis != kept)), [shape[kept]].into())
+            }
+            Axes::Listed(listed) => {
+                listed.iter().try_for_each(|&axis| shape.axis(axis).map(drop))?;
+                let set = AxisSet::of(listed.iter().filter_map(|&axis| shape.axis(axis).ok()));
+                ensure!(
+                    set.iter().count() == listed.len(),
+                    Shape,
+                    "the axes are {listed:?}, which names one of {shape} twice"
+                );
+                match *listed {
+                    _ if !reducer.gives_position() => (set, set.collapse(&shape)),
+                    [axis] => (set, shape.without_axis(shape.axis(axis)?)),
+                    _ => {
+                        return Err(error!(
+                            Argument,
+                            "the axes are {listed:?}, but {reducer:?} takes exactly one"
+                        ));
+                    }
+                }
+            }
+        };
+        let count: usize = set.iter().map(|axis| shape[axis]).product();
+        ensure!(
+            count > 0 || !reducer.needs_an_element(),
+            Shape,
+            "{shape} is empty along an axis that {reducer:?} reduces"
+        );
+
+        if reducer.gives_position() && set.iter().count() != 1 {
+            // The kept axis, if any, moves to the front, and the others become one.
+            let kept = (0..shape.len()).find(|&axis| !set.contains(axis));
+            for axis in (0..kept.unwrap_or(0) as isize).rev() {
+                x = self.swap(x, axis, axis + 1)?;
+            }
+            (x, set) = (self.reshape(x, [result.count()?, count].into())?, AxisSet::of([1]));
+        }
+        self.node(Operation::Reduce(reducer, set), [x], result)
+    }
+
+    pub fn dot<'a>(self, [mut a, mut b]: [Link<'a>; 2]) -> Result<Link<'a>> {
+        let (left, right) = (&a.shape, &b.shape);
+        let (Some(&k), Some(&rows)) = (left.last(), right.get(right.len().saturating_sub(2)))
+        else {
+            return Err(error!(
+                Shape,
+                "a is {left} and b is {right}, but each must have rank 1 or more"
+            ));
+        };
+        ensure!(
+            k == rows,
+            Shape,
+            "a is {left} and b is {right}, but a's columns must equal b's rows"
+        );
+        let (is_row, is_column) = (left.len() == 1, right.len() == 1);
+        if is_row {
+            a = self.reshape(a, [1, k].into())?;
+        }
+        if is_column {
+            b = self.reshape(b, [k, 1].into())?;
+        }
+        let mut shape = Shape::product(&a.shape, &b.shape)?;
+        if is_row {
+            shape.0.remove(shape.len() - 2);
+        }
+        if is_column {
+            shape.0.pop();
+        }
+        self.node(Operation::Dot, [a, b], shape)
+    }
+
+    pub fn softmax(self, x: Link<'_>, axis: isize, log: bool) -> Result<Link<'_>> {
+        let (axis, shape) = (x.shape.axis(axis)? as u8, x.shape.clone());
+        self.node(Operation::Softmax { axis, log }, [x], shape)
+    }
+
+    pub fn softmax_grad<'a>(
+        self,
+        options: Loss,
+        [probs, labels]: [Link<'a>; 2],
+    ) -> Result<Link<'a>> {
+        let shape = probs.shape.clone();
+        let label_shape = options.label_shape(("probs", &shape), &labels.shape)?;
+        self.node(
+            Operation::SoftmaxGrad(options),
+            [probs, self.reshape(labels, label_shape)?],
+            shape,
+        )
+    }
+
+    pub fn layer_norm(self, x: Link<'_>, eps: f64) -> Result<Link<'_>> {
+        let shape = check_norm(&x, eps)?;
+        self.node(Operation::LayerNorm(eps), [x], shape)
+    }
+
+    /// `decompose` makes the same value of other operations.
+    pub fn rms_norm<'a>(
+        self,
+        x: Link<'a>,
+        eps: f64,
+        decompose: impl FnOnce(Link<'a>) -> Link<'a>,
+    ) -> Result<Link<'a>> {
+        let (operation, shape) = (Operation::RmsNorm(eps), check_norm(&x, eps)?);
+        operation.infer(&[x.result])?;
+        Ok(self.step("rms_norm", [x.clone(), decompose(x)], |it, args| {
+            it.node(operation, args, shape)
+        }))
+    }
+
+    #[inline(always)]
+    fn node<'a, const N: usize>(
+        self,
+        operation: Operation,
+        args: [Link<'a>; N],
+        shape: Shape,
+    ) -> Result<Link<'a>> {
+        let mut args = args.into_iter();
+        self.apply(operation, [args.next(), args.next(), args.next()], shape)
+    }
+}
+
+fn check_norm(x: &Link, eps: f64) -> Result<Shape> {
+    x.shape.axis(-1)?;
+    ensure!(eps >= 0.0, Argument, "eps is {eps}, but must be 0 or more");
+    Ok(x.shape.clone())
+}
+
+#[cold]
+fn mismatch(args: &[Link]) -> crate::base::Error {
+    let shapes: Vec<String> = args.iter().map(|arg| arg.shape.to_string()).collect();
+    error!(Shape, "the operands are {}, but must broadcast together", shapes.join(" and "))
+}

@@ -1,0 +1,133 @@
+//! A plan: kernel calls, whose operands and scalars each replay supplies.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{
+    base::{DType, Dims, Reducer, Relayout, Shape},
+    expr::graph::Operation,
+    kernels::{Arg, Op, Step},
+    memory::Access,
+};
+
+pub struct Plan {
+    pub instructions: Vec<Instruction>,
+    pub layouts: Vec<Relayout>,
+    pub parameters: Vec<Parameter>,
+    pub slots: usize,
+    /// The slot that becomes each new blob, and that blob's shape.
+    pub results: Vec<(u32, Shape)>,
+}
+
+pub enum Instruction {
+    Allocate {
+        slot: u32,
+        dtype: DType,
+        len: usize,
+    },
+    Free(u32),
+    Call(Box<Call>),
+    /// Element-wise calls as one `Fused::EvalAll`.
+    EvalAll(Vec<Call>),
+}
+
+pub struct Call {
+    pub work: Work,
+    pub steps: Vec<Step>,
+    /// Some of the plan's parameters.
+    pub scalars: Range<usize>,
+    pub inputs: SmallVec<[Operand; 3]>,
+    /// The factors of a product, or what a row-wise kernel reads. It has no source where that is
+    /// its output.
+    pub operands: SmallVec<[Operand; 2]>,
+    pub outputs: SmallVec<[(Operand, Access); 1]>,
+    /// The step that gives each output.
+    pub results: SmallVec<[u16; 4]>,
+}
+
+pub enum Work {
+    Eval,
+    Reduce(Reducer, Shape, Dims<usize>),
+    /// With `alpha` and `beta`, if the program is no more than those.
+    Product(Option<[Factor; 2]>),
+    /// With the node that it comes from.
+    Rows(Operation, u32),
+}
+
+#[derive(Clone, Copy)]
+pub enum Factor {
+    Constant(f64),
+    /// One of the call's scalars.
+    Scalar(u16),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Operand {
+    pub place: Place,
+    /// One of the plan's layouts.
+    pub layout: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// That of this node.
+    View(u32),
+    Destination(u32),
+    /// Scratch. Until it has a slot, it goes by the number of its value.
+    Slot(u32),
+}
+
+/// The constant of a node, as an operand of `dtype`.
+#[derive(Clone, Copy)]
+pub struct Parameter {
+    pub node: u32,
+    pub dtype: DType,
+    pub is_negated: bool,
+    pub is_zero: bool,
+}
+
+impl Plan {
+    /// The memory that it holds, roughly.
+    pub fn bytes(&self) -> usize {
+        let of_call = |call: &Call| {
+            size_of::<Call>() + size_of_val(&call.steps[..]) + size_of_val(&call.inputs[..])
+        };
+        let calls = self.instructions.iter().map(|instruction| match instruction {
+            Instruction::Call(call) => of_call(call),
+            Instruction::EvalAll(calls) => calls.iter().map(of_call).sum(),
+            _ => 0,
+        });
+        let lists = size_of_val(&self.instructions[..]) + size_of_val(&self.layouts[..]);
+        lists
+            + size_of_val(&self.parameters[..])
+            + size_of_val(&self.results[..])
+            + calls.sum::<usize>()
+    }
+}
+
+/// `[alpha, beta]`, if `step` is `alpha * product + beta * destination`.
+pub fn as_scaling(step: &Step, is_zero: impl Fn(u16) -> bool) -> Option<[Factor; 2]> {
+    let scaled = |a, b| match (a, b) {
+        // A product would skip what it multiplies by 0, and lose its NaNs.
+        (Arg::Scalar(index), other) | (other, Arg::Scalar(index)) if !is_zero(index) => {
+            Some((other, Factor::Scalar(index)))
+        }
+        _ => None,
+    };
+    let (one, unread) = (Factor::Constant(1.0), (Arg::Destination, Factor::Constant(0.0)));
+    let terms = match (step.op(), step.args()) {
+        (Op::Copy, &[x]) => [(x, one), unread],
+        (Op::Mul, &[x, y]) => [scaled(x, y)?, unread],
+        (Op::Add, &[x, y]) => [(x, one), (y, one)],
+        (Op::Sub, &[x, y]) => [(x, one), (y, Factor::Constant(-1.0))],
+        (Op::MulAdd, &[x, y, z]) => [scaled(x, y)?, (z, one)],
+        (Op::MulAddMul, &[x, y, z, w]) => [scaled(x, y)?, scaled(z, w)?],
+        _ => return None,
+    };
+    match terms {
+        [(Arg::Product, alpha), (Arg::Destination, beta)]
+        | [(Arg::Destination, beta), (Arg::Product, alpha)] => Some([alpha, beta]),
+        _ => None,
+    }
+}

@@ -1,0 +1,383 @@
+//! Gives each value to one kernel, from the results down.
+//!
+//! An element-wise value that one kernel reads, in one way, is computed inside it. Any other is
+//! stored: as one more output of a pass over the same elements where that is possible, and else by
+//! a kernel of its own. Kernels are made in the reverse of the order that they run in.
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::{
+    calls::{Place, as_scaling},
+    estimate::{Estimate, estimate},
+    values::{Role, ValueId, Values},
+};
+use crate::{
+    base::{Relayout, Shape},
+    context::Session,
+    expr::graph::Operation,
+    kernels::{Arg, FusedOp, Op, Pass, Step},
+};
+
+/// The cycles that one more launch is worth, on the host and on a device with its own memory.
+const LAUNCH_COSTS: [usize; 2] = [1 << 10, 1 << 20];
+/// A range promises to take no memory, and gives that up only for so many launches' worth of work.
+const RANGE_LAUNCHES: usize = 64;
+/// The transposes and reshapes between a kernel and a value inside it.
+const MAX_PATH: u8 = 8;
+/// The results of other kernels that one pass keeps alive.
+const MAX_HELD: usize = 4;
+/// The operands up to which unrelated results share a pass.
+const MAX_STREAMS: usize = 12;
+
+pub type KernelId = u32;
+
+#[derive(Clone)]
+pub struct Kernel {
+    /// The reduction, product or row-wise value that decides the table's entry. `None` is `eval`.
+    pub head: Option<ValueId>,
+    /// A value of the shape that its program runs over.
+    pub over: ValueId,
+    pub outputs: SmallVec<[ValueId; 2]>,
+    /// Whether it writes destinations, and so runs after all others.
+    pub is_last: bool,
+    /// Upper bounds.
+    pub steps: usize,
+    pub inputs: usize,
+    /// The inputs that are as long as its own shape.
+    pub large_inputs: usize,
+    pub cost: u32,
+    held: usize,
+    streams: usize,
+    /// Whether it is to stay an epilogue, with a single output.
+    expects_product: bool,
+}
+
+/// Where a program reads a value: in which kernel, and under which transpose or reshape.
+#[derive(Clone, Copy, PartialEq)]
+struct Site {
+    kernel: KernelId,
+    path: Option<ValueId>,
+    depth: u8,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Reads {
+    /// The last that was met.
+    site: Option<Site>,
+    needs_memory: bool,
+    /// The reader that runs first, and whether it reads each element just where it computes its own.
+    earliest: Option<(KernelId, bool)>,
+}
+
+pub struct Fused {
+    pub kernels: Vec<Kernel>,
+    /// For each value, the kernel that has it as an output.
+    pub stored_by: Vec<Option<KernelId>>,
+    /// Whether all its readers read it element by element.
+    pub is_read_plainly: Vec<bool>,
+    /// For each transpose or reshape inside a kernel, the next on the way up.
+    pub outer: Vec<Option<ValueId>>,
+}
+
+struct Fusing<'a> {
+    values: &'a Values,
+    estimates: Vec<Estimate>,
+    reads: Vec<Reads>,
+    fused: Fused,
+    /// The pass that was made or joined last, for each component and for each shape.
+    by_component: Vec<Option<KernelId>>,
+    by_shape: FxHashMap<&'a Shape, KernelId>,
+    has_passes: bool,
+    launch_cost: usize,
+}
+
+pub fn fuse(session: &Session, values: &Values) -> Fused {
+    let len = values.len();
+    let mut fusing = Fusing {
+        values,
+        estimates: estimate(values),
+        reads: vec![Reads::default(); len],
+        fused: Fused {
+            kernels: Vec::new(),
+            stored_by: vec![None; len],
+            is_read_plainly: vec![true; len],
+            outer: vec![None; len],
+        },
+        by_component: vec![None; len],
+        by_shape: FxHashMap::default(),
+        has_passes: session.offers.has(FusedOp::EvalAll),
+        launch_cost: LAUNCH_COSTS[usize::from(session.transfers.device.is_some())],
+    };
+    (0..len as ValueId).rev().for_each(|id| fusing.place(id));
+    fusing.fused
+}
+
+impl Fused {
+    /// A layout in the shape of a value under `path`, as it lies at the top. `None` if no strides can.
+    pub fn follow(
+        &self,
+        values: &Values,
+        mut layout: Relayout,
+        mut path: Option<ValueId>,
+    ) -> Option<Relayout> {
+        while let Some(id) = path {
+            layout = values[id].relay(layout.broadcast(&values[values[id].args[0]].shape))?;
+            path = self.outer[id as usize];
+        }
+        Some(layout)
+    }
+}
+
+impl Kernel {
+    /// Whether its program may grow by so many steps, inputs and outputs.
+    pub fn has_room(&self, values: &Values, [steps, inputs, outputs]: [usize; 3]) -> bool {
+        let outputs = self.outputs.len() + outputs;
+        // Each of several outputs may need a step that copies it.
+        let copies = if outputs > 1 { outputs } else { 0 };
+        self.steps + steps + copies <= values.limits.steps
+            && self.inputs + inputs + outputs - 1 <= values.limits.inputs
+            && outputs <= Pass::MAX_OUTPUTS
+    }
+}
+
+impl Fusing<'_> {
+    fn place(&mut self, id: ValueId) {
+        let (value, reads) = (&self.values[id], self.reads[id as usize]);
+        let is_output = value.is_result || matches!(value.role, Role::Store(_));
+        let site = reads.site.filter(|_| {
+            !reads.needs_memory && !is_output && !self.estimates[id as usize].is_cut_off
+        });
+        match (value.role, reads.earliest) {
+            (Role::Leaf(_) | Role::Scalar(_), _) => {}
+            (_, None) if !is_output => {}
+            (_, Some((earliest, _))) if value.is_view() => {
+                match site
+                    .filter(|site| site.depth < MAX_PATH && self.values[value.base].op().is_some())
+                {
+                    Some(site) => {
+                        self.fused.outer[id as usize] = site.path;
+                        self.read(
+                            value.args[0],
+                            Site { path: Some(id), depth: site.depth + 1, ..site },
+                        );
+                    }
+                    None => self.read_from_memory(value.args[0], earliest),
+                }
+            }
+            (Role::Apply(operation), _) if value.op().is_none() => {
+                self.place_head(id, operation, site)
+            }
+            _ => match site.filter(|&site| self.can_inline(id, site)) {
+                Some(site) => self.compute_at(id, site, true),
+                None => self.store(id, is_output),
+            },
+        }
+    }
+
+    /// A value that has a kernel of its own. That is its reader's, if the two can be one.
+    fn place_head(&mut self, id: ValueId, operation: Operation, site: Option<Site>) {
+        let values = self.values;
+        let reader =
+            site.filter(|site| site.path.is_none()).map(|site| site.kernel).filter(|&reader| {
+                let kernel = &self.fused.kernels[reader as usize];
+                let [output] = kernel.outputs[..] else { return false };
+                let is_stored_as_it_is =
+                    matches!(values[output].role, Role::Store(_)) && values[output].args[0] == id;
+                let takes_the_rest = || {
+                    matches!(operation, Operation::Dot)
+                        && (values.limits.epilogues || self.is_scaling(output, id))
+                };
+                kernel.head.is_none()
+                    && !(kernel.is_last && values.commits_together)
+                    && values[output].shape == values[id].shape
+                    && (is_stored_as_it_is || takes_the_rest())
+            });
+        let index = reader.unwrap_or_else(|| self.new_kernel(id));
+        let kernel = &mut self.fused.kernels[index as usize];
+        kernel.head = Some(id);
+        if let Operation::Reduce(..) = operation {
+            (kernel.over, kernel.inputs, kernel.held) = (values[id].args[0], 1, 0);
+            return self.read(values[id].args[0], Site { kernel: index, path: None, depth: 0 });
+        }
+        values[id].args.iter().for_each(|&arg| self.read_from_memory(arg, index));
+    }
+
+    /// Whether `output` is `alpha * product + beta * destination`, which any table takes in one call.
+    fn is_scaling(&self, output: ValueId, product: ValueId) -> bool {
+        let values = self.values;
+        let top =
+            if let Role::Store(_) = values[output].role { values[output].args[0] } else { output };
+        let is_overwritten = |id: ValueId| {
+            matches!((values[id].role, values[output].role), (Role::Leaf(Place::Destination(a)), Role::Store(Some(b))) if a == b)
+                && values[id].layout == values[output].layout
+        };
+        let arg = |(position, &id): (usize, &ValueId)| match values[id].is_scalar() {
+            true => Some(Arg::Scalar(position as u16)),
+            false if id == product => Some(Arg::Product),
+            false => is_overwritten(id).then_some(Arg::Destination),
+        };
+        let args: Option<SmallVec<[Arg; 4]>> =
+            values[top].args.iter().enumerate().map(arg).collect();
+        let is_zero = |position: u16| matches!(values[values[top].args[usize::from(position)]].role, Role::Scalar(it) if it.is_zero);
+        let step =
+            values[top].op().zip(args).map(|(op, args)| Step::new(op, values[top].dtype, &args));
+        step.is_some_and(|step| as_scaling(&step, is_zero).is_some())
+    }
+
+    fn can_inline(&self, id: ValueId, site: Site) -> bool {
+        let follows = |&arg: &ValueId| {
+            self.values[arg].is_scalar()
+                || self.fused.follow(self.values, self.values.layout(arg), site.path).is_some()
+        };
+        !self.is_worth_hoisting(id, site.kernel)
+            && self.fits(id, site, true, 0)
+            && (site.path.is_none() || self.values[id].args.iter().all(follows))
+    }
+
+    /// Whether a value that a kernel would repeat is better computed once.
+    fn is_worth_hoisting(&self, id: ValueId, kernel: KernelId) -> bool {
+        let (estimate, len) = (self.estimates[id as usize], self.values[id].len());
+        let repeats =
+            self.values[self.fused.kernels[kernel as usize].over].len().saturating_sub(len);
+        let launches = match estimate {
+            Estimate { product: Some(_), .. } => 0,
+            Estimate { streams: 0, .. } => RANGE_LAUNCHES,
+            _ => 1,
+        };
+        // Storing it and reading it back takes about two cycles for eight elements.
+        repeats.saturating_mul(estimate.cost as usize) / 8 > launches * self.launch_cost + len / 4
+    }
+
+    /// The steps, inputs, large inputs and held results that computing `id` at `site` adds.
+    fn needs(&self, id: ValueId, site: Site) -> [usize; 4] {
+        let (values, value) = (self.values, &self.values[id]);
+        let is_new = |&(position, &arg): &(usize, &ValueId)| {
+            !values[arg].is_scalar()
+                && self.reads[arg as usize].site != Some(site)
+                && !value.args[..position].contains(&arg)
+        };
+        let new = || {
+            value.args.iter().enumerate().filter(is_new).map(|(_, &arg)| &values[values[arg].base])
+        };
+        let len = values[self.fused.kernels[site.kernel as usize].over].len();
+        let large = || new().filter(|arg| arg.len() == len);
+        let held = large().filter(|arg| matches!(arg.role, Role::Apply(_)) && arg.op().is_none());
+        [usize::from(value.op() != Some(Op::Copy)), new().count(), large().count(), held.count()]
+    }
+
+    /// Where `id` `is_an_input` of that kernel so far, it ceases to be one.
+    fn fits(&self, id: ValueId, site: Site, is_an_input: bool, outputs: usize) -> bool {
+        let (kernel, [steps, inputs, _, held]) =
+            (&self.fused.kernels[site.kernel as usize], self.needs(id, site));
+        let inputs = inputs.saturating_sub(is_an_input.into());
+        kernel.has_room(self.values, [steps, inputs, outputs])
+            && (held == 0 || kernel.held + held <= MAX_HELD)
+    }
+
+    fn compute_at(&mut self, id: ValueId, site: Site, is_an_input: bool) {
+        let (value, [steps, inputs, large, held]) = (&self.values[id], self.needs(id, site));
+        let kernel = &mut self.fused.kernels[site.kernel as usize];
+        kernel.steps += steps;
+        kernel.inputs = kernel.inputs + inputs - usize::from(is_an_input);
+        let was_large = is_an_input && value.len() == self.values[kernel.over].len();
+        kernel.large_inputs = (kernel.large_inputs + large).saturating_sub(was_large.into());
+        kernel.cost += value.op().map_or(0, Op::cost);
+        kernel.held += held;
+        self.values[id].args.iter().for_each(|&arg| self.read(arg, site));
+    }
+
+    /// Makes an element-wise value an output of some pass.
+    fn store(&mut self, id: ValueId, is_output: bool) {
+        let (value, estimate) = (&self.values[id], self.estimates[id as usize]);
+        let (earliest, is_last) =
+            (self.reads[id as usize].earliest, matches!(value.role, Role::Store(Some(_))));
+        let expects_product =
+            estimate.product.is_some() && !(is_last && self.values.commits_together);
+        let (streams, most_streams) =
+            (estimate.streams as usize + 1, MAX_STREAMS.min(self.values.limits.inputs + 1));
+
+        let site = |kernel| Site { kernel, path: None, depth: 0 };
+        let is_reader = |index| earliest == Some((index, true));
+        let can_join = |&index: &KernelId| {
+            let kernel = &self.fused.kernels[index as usize];
+            (is_reader(index) || earliest.is_none_or(|(reader, _)| reader < index))
+                && kernel.head.is_none()
+                && !kernel.expects_product
+                && kernel.is_last == is_last
+                && self.values[kernel.over].shape == value.shape
+                && self.fits(id, site(index), is_reader(index), 1)
+        };
+        let is_light = |&index: &KernelId| {
+            is_output && self.fused.kernels[index as usize].streams + streams <= most_streams
+        };
+        let candidates = [
+            earliest.map(|(reader, _)| reader),
+            self.by_component[estimate.component as usize],
+            self.by_shape.get(&value.shape).copied().filter(is_light),
+        ];
+        let joined = candidates
+            .into_iter()
+            .flatten()
+            .filter(|_| self.has_passes && !expects_product)
+            .find(can_join);
+
+        let index = joined.unwrap_or_else(|| self.new_kernel(id));
+        let kernel = &mut self.fused.kernels[index as usize];
+        kernel.outputs.extend(joined.map(|_| id));
+        (kernel.is_last, kernel.expects_product) = (is_last, expects_product);
+        kernel.streams = kernel.streams.saturating_add(streams);
+        self.fused.stored_by[id as usize] = Some(index);
+        if !expects_product {
+            self.by_component[estimate.component as usize] = Some(index);
+            self.by_shape.insert(&value.shape, index);
+        }
+        self.compute_at(id, site(index), is_reader(index));
+    }
+
+    fn new_kernel(&mut self, output: ValueId) -> KernelId {
+        let index = self.fused.kernels.len() as KernelId;
+        self.fused.kernels.push(Kernel {
+            head: None,
+            over: output,
+            outputs: smallvec![output],
+            is_last: false,
+            steps: 0,
+            inputs: 0,
+            large_inputs: 0,
+            cost: 0,
+            held: 0,
+            streams: 0,
+            expects_product: false,
+        });
+        self.fused.stored_by[output as usize] = Some(index);
+        index
+    }
+
+    /// Notes that a program reads `id`.
+    fn read(&mut self, id: ValueId, site: Site) {
+        let over = self.fused.kernels[site.kernel as usize].over;
+        self.note_reader(
+            id,
+            site.kernel,
+            site.path.is_none() && self.values[id].shape == self.values[over].shape,
+        );
+        let reads = &mut self.reads[id as usize];
+        reads.needs_memory |= reads.site.replace(site).is_some_and(|other| other != site);
+    }
+
+    fn read_from_memory(&mut self, id: ValueId, kernel: KernelId) {
+        self.note_reader(id, kernel, false);
+        self.reads[id as usize].needs_memory = true;
+    }
+
+    fn note_reader(&mut self, id: ValueId, kernel: KernelId, is_plain: bool) {
+        self.fused.is_read_plainly[id as usize] &= is_plain;
+        let earliest = &mut self.reads[id as usize].earliest;
+        *earliest = Some(match *earliest {
+            Some((same, so_far)) if same == kernel => (kernel, so_far && is_plain),
+            Some(earlier @ (other, _)) if other > kernel => earlier,
+            _ => (kernel, is_plain),
+        });
+    }
+}

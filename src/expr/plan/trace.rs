@@ -1,0 +1,253 @@
+//! One walk over the graph: its nodes in an order to compute them in, and the key of its plan.
+//!
+//! The key holds all that a plan depends on: operations, their arguments, and the dtypes, shapes and
+//! strides of operands. Addresses and scalars are left out, but for whether a scalar is 0.
+
+use std::hash::{Hash, Hasher};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    base::{DType, Error, Layout, Result, error},
+    blob::{View, ViewMut},
+    context::Session,
+    expr::graph::{Argument, Arguments, Kind, Link, MAX_NODES, Node, Operation, too_many_nodes},
+    kernels::Offers,
+    memory::List,
+};
+
+/// A position in [`Trace::entries`].
+pub type NodeId = u32;
+
+/// The shared nodes that a walk has met, by their addresses.
+pub type Visited = FxHashMap<usize, NodeId>;
+
+pub struct Trace<'t> {
+    /// Arguments come first.
+    pub entries: List<Entry<'t>>,
+    pub roots: List<NodeId>,
+    pub key: List<u64>,
+    arguments: Arguments<'t>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry<'t> {
+    pub node: &'t Node<'t>,
+    args: [NodeId; 3],
+    arity: u8,
+}
+
+/// A node whose arguments are being walked.
+struct Frame<'t> {
+    entry: Entry<'t>,
+    is_shared: bool,
+    /// The argument that is under way, and how many are left with it.
+    position: u8,
+    left: u8,
+}
+
+/// The first word of a leaf, apart from those of operations, which have the top bit set.
+enum Tag {
+    View,
+    Counter,
+    Destination,
+    Scalar,
+}
+
+impl<'t> Trace<'t> {
+    pub fn new(
+        session: &Session,
+        visited: &mut Visited,
+        roots: &[&'t Link<'t>],
+        arguments: Arguments<'t>,
+        destinations: &[ViewMut],
+    ) -> Result<Trace<'t>> {
+        let (entries, key) = (List::with_capacity(32), List::with_capacity(128));
+        let mut trace = Trace { entries, roots: List::with_capacity(roots.len()), key, arguments };
+        trace.key.extend([roots.len() as u64, destinations.len() as u64]);
+        for destination in destinations {
+            trace.push_operand(Tag::Destination, destination.dtype(), destination.layout());
+        }
+        // Clearing takes as long as the table is large.
+        let earlier = visited.len();
+        visited.clear();
+        visited.shrink_to(4 * earlier.max(1024));
+
+        let mut stack = List::with_capacity(16);
+        for root in roots {
+            let id = trace.walk(root, session.offers, visited, &mut stack)?;
+            trace.roots.push(id);
+        }
+        trace.key.extend(trace.roots.iter().map(|&root| u64::from(root)));
+        Ok(trace)
+    }
+
+    fn walk(
+        &mut self,
+        mut link: &'t Link<'t>,
+        offers: Offers,
+        visited: &mut Visited,
+        stack: &mut List<Frame<'t>>,
+    ) -> Result<NodeId> {
+        let address = |node: &Node| std::ptr::from_ref(node).addr();
+        loop {
+            let mut is_shared = link.is_shared();
+            let mut arity = link.args.iter().flatten().count();
+            while let Kind::Apply(operation) = link.kind
+                && let Some(op) = operation.fused()
+            {
+                arity -= 1;
+                if offers.has(op) {
+                    break;
+                }
+                link = argument(link, arity);
+                (is_shared, arity) =
+                    (is_shared || link.is_shared(), link.args.iter().flatten().count());
+            }
+            let entry = Entry { node: link, args: [0; 3], arity: arity as u8 };
+            let mut id = match is_shared.then(|| visited.get(&address(link))).flatten() {
+                Some(&id) => id,
+                None if arity > 0 => {
+                    // With the deepest argument first, fewer results wait for their siblings.
+                    let depth = |position: usize| argument(link, position).depth;
+                    let first = (1..arity)
+                        .fold(0, |best, it| if depth(it) > depth(best) { it } else { best });
+                    stack.push(Frame {
+                        entry,
+                        is_shared,
+                        position: first as u8,
+                        left: entry.arity,
+                    });
+                    link = argument(link, first);
+                    continue;
+                }
+                None => self.push(entry, is_shared.then_some(&mut *visited))?,
+            };
+            link = loop {
+                let Some(frame) = stack.last_mut() else { return Ok(id) };
+                frame.entry.args[usize::from(frame.position)] = id;
+                frame.left -= 1;
+                if frame.left > 0 {
+                    frame.position =
+                        if frame.position + 1 < frame.entry.arity { frame.position + 1 } else { 0 };
+                    break argument(frame.entry.node, frame.position.into());
+                }
+                id = self.push(frame.entry, frame.is_shared.then_some(&mut *visited))?;
+                stack.pop();
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: Entry<'t>, visited: Option<&mut Visited>) -> Result<NodeId> {
+        let (node, id) = (entry.node, self.entries.len() as NodeId);
+        if self.entries.len() == MAX_NODES {
+            return Err(too_many_nodes());
+        }
+        match &node.kind {
+            Kind::Apply(operation) => {
+                const { assert!(3 * MAX_NODES.ilog2() < u64::BITS) };
+                let args = entry
+                    .args
+                    .iter()
+                    .fold(1, |word, &arg| word << MAX_NODES.ilog2() | u64::from(arg));
+                self.key.push(args);
+                let mut words = Words(&mut self.key);
+                operation.hash(&mut words);
+                match operation {
+                    Operation::Map(_) => node.constant.is_some().hash(&mut words),
+                    Operation::Swap(..) => {}
+                    _ => node.shape.hash(&mut words),
+                }
+            }
+            Kind::Scalar => {
+                let (dtype, is_zero) = (node.result.dtype() as u64, u64::from(is_zero(node)));
+                self.key.push(Tag::Scalar as u64 | dtype << 8 | is_zero << 16);
+            }
+            Kind::Argument(id, _) if *id != self.arguments.id => {
+                let rule = "a closure's argument can be evaluated only in that closure's result";
+                return Err(error!(Argument, "{rule}").at(node.location));
+            }
+            &Kind::Argument(_, Argument::Destination(index)) => {
+                self.key.push(Tag::Destination as u64 | (index as u64) << 8)
+            }
+            Kind::View(_) | Kind::Argument(..) => {
+                let view = self.view_of(node);
+                let tag = if view.is_counter() { Tag::Counter } else { Tag::View };
+                self.push_operand(tag, node.result.dtype(), view.layout());
+            }
+            Kind::Invalid(kind, message) => return Err(Error::new(*kind, message)),
+        }
+        self.entries.push(entry);
+        visited.map(|visited| visited.insert(std::ptr::from_ref(node).addr(), id));
+        Ok(id)
+    }
+
+    #[inline]
+    fn push_operand(&mut self, tag: Tag, dtype: DType, layout: &Layout) {
+        self.key.push(tag as u64 | (dtype as u64) << 8 | (layout.shape().len() as u64) << 16);
+        for (&extent, &stride) in layout.shape().iter().zip(layout.strides()) {
+            self.key.push(extent as u64);
+            self.key.push(stride as u64);
+        }
+    }
+
+    #[inline]
+    pub fn node(&self, id: NodeId) -> &'t Node<'t> {
+        self.entries[id as usize].node
+    }
+
+    /// The node must be a view, or an argument that stands for one.
+    #[inline]
+    pub fn view_of(&self, node: &'t Node<'t>) -> &'t View<'t> {
+        match &node.kind {
+            Kind::View(view) => view,
+            Kind::Argument(_, Argument::View(index)) => &self.arguments.views[*index],
+            _ => unreachable!("the node is no view"),
+        }
+    }
+}
+
+impl Entry<'_> {
+    pub fn args(&self) -> &[NodeId] {
+        &self.args[..self.arity.into()]
+    }
+}
+
+/// Whether a scalar is 0 in any float dtype that a product computes in.
+#[inline]
+pub fn is_zero(node: &Node) -> bool {
+    node.constant.is_some_and(|value| value.to_f64() as f32 == 0.0)
+}
+
+#[inline]
+fn argument<'t>(node: &'t Node<'t>, position: usize) -> &'t Link<'t> {
+    node.args[position].as_ref().expect("the position is below the arity")
+}
+
+/// Keeps what is hashed as it is, a word for each number.
+struct Words<'a>(&'a mut List<u64>);
+
+macro_rules! one_word {
+    ($($write:ident: $type:ty),*) => {$(
+        #[inline]
+        fn $write(&mut self, number: $type) {
+            self.0.push(number as u64);
+        }
+    )*};
+}
+
+impl Hasher for Words<'_> {
+    one_word!(write_u8: u8, write_u32: u32, write_u64: u64, write_usize: usize);
+
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        let (words, rest) = bytes.as_chunks();
+        words.iter().for_each(|&word| self.0.push(u64::from_ne_bytes(word)));
+        rest.iter().for_each(|&byte| self.0.push(byte.into()));
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("the words themselves are the key")
+    }
+}

@@ -1,0 +1,115 @@
+//! The graph as the planner sees it: values with settled dtypes, whose arguments come first.
+
+use std::ops::Index;
+
+use smallvec::SmallVec;
+
+use super::calls::{Parameter, Place};
+use crate::{
+    base::{DType, Layout, Relayout, Shape},
+    expr::graph::Operation,
+    kernels::{Fusion, Op},
+};
+
+pub type ValueId = u32;
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// The user's memory.
+    Leaf(Place),
+    Scalar(Parameter),
+    Apply(Operation),
+    /// Its argument, written to this destination or else to a result.
+    Store(Option<u32>),
+}
+
+pub struct Value {
+    pub role: Role,
+    pub args: SmallVec<[ValueId; 4]>,
+    pub shape: Shape,
+    pub dtype: DType,
+    /// Whether its dtype holds it as it is. A 16-bit float may have more bits until it is stored.
+    pub is_exact: bool,
+    /// Whether it is the counter of a range, which has no memory.
+    pub is_counter: bool,
+    /// Whether its memory is given to the caller.
+    pub is_result: bool,
+    /// Under transposes and reshapes, the value whose elements these are. Otherwise itself.
+    pub base: ValueId,
+    /// How it lies in the memory of its base, unless that is row-major.
+    pub layout: Option<Box<Relayout>>,
+    /// The node that it comes from.
+    pub node: u32,
+}
+
+pub struct Values {
+    pub all: Vec<Value>,
+    /// The value whose memory becomes each new blob, and that blob's shape.
+    pub results: Vec<(ValueId, Shape)>,
+    /// What one call may carry.
+    pub limits: Fusion,
+    /// Whether several destinations are written, which must then be by one call.
+    pub commits_together: bool,
+}
+
+impl Values {
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// How a value lies in the memory of its base, if that is in memory.
+    pub fn layout(&self, id: ValueId) -> Relayout {
+        self[id].layout.as_deref().cloned().unwrap_or_else(|| row_major(&self[id].shape))
+    }
+}
+
+/// Scratch is a vector, so that it can serve any shape of its length.
+pub fn row_major(shape: &Shape) -> Relayout {
+    let vector = Relayout::identity(&Layout::vector(shape.iter().product()));
+    vector.reshaped(shape).expect("dense strides express any shape")
+}
+
+impl Index<ValueId> for Values {
+    type Output = Value;
+
+    #[inline]
+    fn index(&self, id: ValueId) -> &Value {
+        &self.all[id as usize]
+    }
+}
+
+impl Value {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The dtype that keeps this value between two kernels without rounding it.
+    pub fn stored_dtype(&self) -> DType {
+        if self.is_exact { self.dtype } else { self.dtype.compute() }
+    }
+
+    /// What a program does for it, if a program can compute it.
+    pub fn op(&self) -> Option<Op> {
+        match self.role {
+            Role::Apply(Operation::Map(op)) => Some(op),
+            Role::Store(_) => Some(Op::Copy),
+            _ => None,
+        }
+    }
+
+    pub fn is_scalar(&self) -> bool {
+        matches!(self.role, Role::Scalar(_))
+    }
+
+    pub fn is_view(&self) -> bool {
+        matches!(self.role, Role::Apply(operation) if operation.is_view())
+    }
+
+    /// Applies this transpose or reshape to a layout in its argument's shape, if strides can.
+    pub fn relay(&self, layout: Relayout) -> Option<Relayout> {
+        match self.role {
+            Role::Apply(Operation::Swap(a, b)) => Some(layout.swapped(a.into(), b.into())),
+            _ => layout.reshaped(&self.shape),
+        }
+    }
+}
