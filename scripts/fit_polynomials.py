@@ -54,11 +54,21 @@ def sin_turns(z: Real) -> Real:
     return 2 * mp.pi * mp.sincpi(2 * mp.sqrt(z))
 
 
+def sin_tail(z: Real) -> Real:
+    """(sin(r) - r) / r^3, with z = r^2"""
+    return -mp.hyp1f2(1, 2, 2.5, -z / 4) / 6
+
+
+def cos_tail(z: Real) -> Real:
+    """(cos(r) - 1 + r^2 / 2) / r^4, with z = r^2"""
+    return mp.hyp1f2(1, 2.5, 3, -z / 4) / 24
+
+
 def main() -> None:
     half_ln2 = mp.log(2) / 2 * 1.001
     for bits, last_erfc, terms in (
-        (32, mp.mpf(10.5), (5, 3, 7, 10, 5)),
-        (64, mp.mpf(27.5), (11, 7, 12, 26, 9)),
+        (32, mp.mpf(10.5), (5, 3, 7, 10, 5, 4, 3)),
+        (64, mp.mpf(27.5), (11, 7, 12, 26, 9, 7, 6)),
     ):
         print(f"f{bits}:")
         fit("EXPM1_TAIL", expm1_tail, -half_ln2, half_ln2, terms[0], bits)
@@ -66,6 +76,8 @@ def main() -> None:
         fit("ERF_TAIL", erf_tail, 0, 1, terms[2], bits)
         fit("SCALED_ERFC", scaled_erfc, -1, (last_erfc - 2) / (last_erfc + 2), terms[3], bits)
         fit("SIN_TURNS", sin_turns, 0, mp.mpf(1) / 16, terms[4], bits)
+        fit("SIN_TAIL", sin_tail, 0, (mp.pi / 4 * 1.001) ** 2, terms[5], bits)
+        fit("COS_TAIL", cos_tail, 0, (mp.pi / 4 * 1.001) ** 2, terms[6], bits)
         if bits == 32:
             fit("LOG2_NORMAL", log2_normal, 0, 6, 10, bits)
             fit("EXP2_TAIL", exp2_tail, -0.5, 0.5, 6, bits)

@@ -8,9 +8,9 @@ mod layout;
 mod layout_ref;
 mod lock;
 mod options;
+mod positions;
 mod relayout;
 mod scalar;
-pub(crate) use relayout::Relayout;
 mod shape;
 
 pub use dtype::DType;
@@ -22,6 +22,8 @@ pub(crate) use layout::Layout;
 pub(crate) use layout_ref::LayoutRef;
 pub(crate) use lock::lock;
 pub use options::{Bounds, Loss, Order, Reducer};
+pub(crate) use positions::{sort_positions, sort_positions_by_key};
+pub(crate) use relayout::Relayout;
 pub use scalar::Scalar;
 #[cfg(feature = "ndarray")]
 pub(crate) use shape::MAX_RANK;

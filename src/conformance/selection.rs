@@ -6,7 +6,7 @@ use super::{
     operand::Values,
 };
 use crate::{
-    base::{Bounds, DType, Order, Shape},
+    base::{Bounds, DType, Order, Shape, sort_positions_by_key},
     ops::*,
 };
 
@@ -75,8 +75,9 @@ fn indexing(harness: &mut Harness, table: Shape) {
         [&sums],
         |[index, src], [dst]| add_take_grad(bounds, index, src, dst),
     );
-    let mut sorted: Vec<u32> = (0..n).map(|_| harness.dice.below(table[0]) as u32).collect();
-    sorted.sort_unstable();
+    let mut sorted: Vec<usize> = (0..n).map(|_| harness.dice.below(table[0])).collect();
+    sort_positions_by_key(&mut sorted, |row| row);
+    let sorted: Vec<u32> = sorted.into_iter().map(|row| row as u32).collect();
     harness.case(
         "add_take_grad_sorted",
         Match::Exact,

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    base::{Result, lock},
+    base::{Result, lock, sort_positions_by_key},
     kernels::{
         Arg, ClassLoss, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Pass,
         Random, Reduce, Scatter, Softmax, Sort,
@@ -73,15 +73,18 @@ impl Profiler {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut rows: Vec<_> = self.0.iter().collect();
-        rows.sort_by_key(|(_, row)| Reverse(row.time));
+        let rows: Vec<_> = self.0.iter().collect();
+        let mut order = Vec::from_iter(0..rows.len());
+        sort_positions_by_key(&mut order, |index| Reverse(rows[index].1.time));
         if !rows.is_empty() {
             write!(
                 f,
                 "\n\noperation           kernel         calls      total       each      rate"
             )?;
         }
-        for ([operation, entry], &Row { calls, time, work }) in rows {
+        for ([operation, entry], &Row { calls, time, work }) in
+            order.into_iter().map(|index| rows[index])
+        {
             let (amount, unit) =
                 if work.flops > 0.0 { (work.flops, "GFLOP/s") } else { (work.bytes, "GB/s") };
             let (each, rate) = (time.div_f64(calls as f64), amount / time.as_secs_f64() / 1e9);

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{driver::own, memory::Buffer};
 use crate::{
-    base::{DType, Dims, Result, ensure},
+    base::{DType, Dims, Result, ensure, sort_positions_by_key},
     kernels::Input,
 };
 
@@ -112,7 +112,7 @@ impl Axes {
         axes: impl Iterator<Item = usize>,
     ) -> Axes {
         let mut axes: Dims<usize> = axes.collect();
-        axes.sort_by_key(|&axis| !operands[leader].strides[axis].unsigned_abs());
+        sort_positions_by_key(&mut axes, |axis| !operands[leader].strides[axis].unsigned_abs());
         Axes::of(operands, shape, axes)
     }
 

@@ -40,9 +40,8 @@ static DEVICES: LazyLock<Result<Vec<Device>, ClError>> = LazyLock::new(|| {
     let ids = get_platforms()?
         .into_iter()
         .flat_map(|it| it.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
-    let mut devices: Vec<Device> = ids.map(Device::new).collect();
-    devices.sort_by_key(|device| !is_gpu(device));
-    Ok(devices)
+    let (gpus, others): (Vec<_>, Vec<_>) = ids.map(Device::new).partition(is_gpu);
+    Ok([gpus, others].concat())
 });
 
 pub fn open(setup: &Setup) -> Result<Gpu> {

@@ -77,7 +77,7 @@ pub fn assemble(properties: &DeviceProperties, launch: &Launch, signature: Signa
     source.0 += text!("values");
     // The launch's own type comes last, and so stays defined.
     let mut reals = [(DType::F32, "float", "x##f"), (DType::F64, "double", "x")];
-    reals.sort_by_key(|real| real.0 == launch.real);
+    reals.rotate_left(usize::from(launch.real == DType::F32));
     for (dtype, name, constant) in
         reals.into_iter().filter(|real| properties.has_f64 || real.0 == DType::F32)
     {

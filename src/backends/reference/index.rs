@@ -1,6 +1,6 @@
 use super::collect;
 use crate::{
-    base::{Bounds, Result, error},
+    base::{Bounds, Result, error, sort_positions_by_key},
     kernels::{Gather, Input, Op, Scatter},
 };
 
@@ -19,15 +19,15 @@ pub fn scatter(call: Scatter<'_>) -> Result<()> {
     let [count, width] = output.shape().as_matrix();
     let targets = rows(&index, bounds, count)?;
     let sources = source_index.map(|index| rows(&index, bounds, source.shape()[0])).transpose()?;
-    let mut moves = collect(targets.len(), |i| Ok((targets[i], i)))?;
-    moves.sort_unstable();
+    let mut moves = collect(targets.len(), Ok)?;
+    sort_positions_by_key(&mut moves, |i| targets[i]);
 
     let (op, dtype) = (if accumulate { Op::Add } else { Op::Copy }, output.dtype().compute());
-    for to_one_row in moves.chunk_by(|a, b| a.0 == b.0) {
+    for to_one_row in moves.chunk_by(|&i, &j| targets[i] == targets[j]) {
         for column in 0..width {
-            let position = to_one_row[0].0 * width + column;
+            let position = targets[to_one_row[0]] * width + column;
             let mut value = output.get(position)?;
-            for &(_, i) in to_one_row {
+            for &i in to_one_row {
                 let new =
                     source.get(sources.as_ref().map_or(i, |rows| rows[i]) * width + column)?;
                 value = op.apply(dtype, [new, value, new, value]);

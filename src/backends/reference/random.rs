@@ -2,7 +2,7 @@ use std::f64::consts::TAU;
 
 use super::collect;
 use crate::{
-    base::{DType, Result, Scalar},
+    base::{DType, Result, Scalar, sort_positions_by_key},
     kernels::{Distribution, Random},
 };
 
@@ -18,8 +18,9 @@ pub fn random(Random { distribution, seed, position, mut output }: Random<'_>) -
 
     let mut shuffled = Vec::new();
     if distribution == Distribution::Permutation {
-        shuffled = collect(output.len(), |i| Ok((wide_draw(i), i)))?;
-        shuffled.sort_unstable();
+        let draws = collect(output.len(), |i| Ok(wide_draw(i)))?;
+        shuffled = collect(output.len(), Ok)?;
+        sort_positions_by_key(&mut shuffled, |i| draws[i]);
     }
     for i in 0..output.len() {
         let value = match distribution {
@@ -32,7 +33,7 @@ pub fn random(Random { distribution, seed, position, mut output }: Random<'_>) -
                 Scalar::Float(mean + std * radius * [cos, sin][i % 2])
             }
             Distribution::Bernoulli { threshold } => Scalar::Bool(u64::from(word(i)) < threshold),
-            Distribution::Permutation => Scalar::UInt(shuffled[i].1 as u64),
+            Distribution::Permutation => Scalar::UInt(shuffled[i] as u64),
         };
         output.set(i, value)?;
     }

@@ -2,7 +2,7 @@ use std::cmp::Ordering;
 
 use super::{collect, scalars};
 use crate::{
-    base::{Order, Result, Scalar},
+    base::{Order, Result, Scalar, sort_positions},
     kernels::{Sort, compare, is_nan},
 };
 
@@ -12,9 +12,9 @@ pub fn sort(call: Sort<'_>) -> Result<()> {
             let (old_keys, old_values) = (scalars(&keys)?, scalars(&values)?);
             let mut sorted = collect(keys.len(), Ok)?;
             if values_break_ties {
-                sorted.sort_by(|&i, &j| rank(order, old_values[i], old_values[j]));
+                sort_positions(&mut sorted, &|i, j| rank(order, old_values[i], old_values[j]));
             }
-            sorted.sort_by(|&i, &j| rank(order, old_keys[i], old_keys[j]));
+            sort_positions(&mut sorted, &|i, j| rank(order, old_keys[i], old_keys[j]));
             for (to, from) in sorted.into_iter().enumerate() {
                 keys.set(to, old_keys[from])?;
                 values.set(to, old_values[from])?;
@@ -25,7 +25,7 @@ pub fn sort(call: Sort<'_>) -> Result<()> {
             let (n, k) = (input.shape()[last], values.shape()[last]);
             for (number, row) in scalars(&input)?.chunks(n).enumerate() {
                 let mut sorted = collect(n, Ok)?;
-                sorted.sort_by(|&i, &j| rank(Order::Descending, row[i], row[j]));
+                sort_positions(&mut sorted, &|i, j| rank(Order::Descending, row[i], row[j]));
                 for (to, &from) in (number * k..).zip(&sorted[..k]) {
                     values.set(to, row[from])?;
                     indices.set(to, Scalar::UInt(from as u64))?;

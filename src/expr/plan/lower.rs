@@ -8,7 +8,7 @@ use super::{
     values::{Role, Value, ValueId, Values, row_major},
 };
 use crate::{
-    base::{DType, Relayout, Result, Shape, ensure},
+    base::{DType, Relayout, Result, Shape, ensure, sort_positions_by_key},
     blob::ViewMut,
     context::Session,
     expr::graph::{Argument, Kind, Operation, Typing},
@@ -67,7 +67,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
     };
     // A result is stored as soon as it can be, which frees what it is made of. Destinations come last.
     let mut roots = Vec::from_iter(0..trace.roots.len());
-    roots.sort_by_key(|&index| trace.roots[index]);
+    sort_positions_by_key(&mut roots, |index| trace.roots[index]);
     let mut roots = roots.into_iter().peekable();
 
     for (id, entry) in (0..).zip(trace.entries.iter()) {

@@ -4,13 +4,13 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::{
-    lane_ops::lanes,
+    lane_ops::{lanes, map_lanes},
     stream::{Kernel, PACKET},
 };
 use crate::{
     backends::cpu::{
         memory::{narrow_f16, round_to_bf16, widen_f16},
-        simd::vectorize,
+        simd::vectorize_plainly,
     },
     base::{DType, Element},
 };
@@ -19,8 +19,8 @@ pub fn kernel(lane: DType, target: DType) -> Kernel {
     match (lane, target) {
         (DType::F32, DType::BF16) => lanes!(f32, |x| round_to_bf16(x)),
         (DType::F32, DType::F16) => |isa, stream| {
-            stream.map_packets(|packet| {
-                let (mut values, mut rounded) = (packet.arg::<f32>(0), [f16::ZERO; PACKET]);
+            stream.map_packets(|[mut values]| {
+                let mut rounded = [f16::ZERO; PACKET];
                 narrow_f16(isa, &values, &mut rounded);
                 widen_f16(isa, &rounded, &mut values);
                 values
@@ -56,7 +56,7 @@ fn from<A: Element + Pod>(target: DType) -> Kernel {
 /// Compiled for the baseline only: there are 78 of these, and memory bounds the common ones.
 fn through<A: Element + Pod, Target: Element, Lane: Element + Pod>() -> Kernel {
     |_, stream| {
-        stream.map_lanes(|[x]: [A; 1]| {
+        map_lanes!(stream, A, |x| {
             Lane::from_scalar(Target::from_scalar(x.to_scalar()).to_scalar())
         })
     }

@@ -4,18 +4,12 @@
 use std::mem::MaybeUninit;
 
 use super::{
-    compile::{
-        Constant, {self},
-    },
+    compile::{self, Constant},
     float_ops, lane_ops,
     stream::{Cursor, Kernel, PACKET, Stream},
 };
 use crate::{
-    backends::cpu::{
-        math::{Pow, Trig},
-        memory::lane,
-        simd::Isa,
-    },
+    backends::cpu::{math::Pow, memory::lane, simd::Isa},
     kernels::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
 };
 
@@ -47,7 +41,7 @@ pub fn run(isa: Isa, program: &Program, output: &mut Output) -> bool {
 
 impl ShortWay for Isa {}
 
-impl<T: Pow + Trig> ShortWayFor<T> for Isa {
+impl<T: Pow> ShortWayFor<T> for Isa {
     fn run(&self, ShortStep { op, args, scalars, inputs, output }: &mut ShortStep<T>) {
         let cursor = |start: *const T, advances| {
             Cursor::new(start.cast_mut().cast(), size_of::<T>(), 0, advances)

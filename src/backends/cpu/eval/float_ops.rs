@@ -2,23 +2,20 @@
 
 use fearless_simd::prelude::*;
 
-use super::stream::{Kernel, PACKET, Stream, array};
+use super::stream::Kernel;
 use crate::{
     backends::cpu::{
-        math::{
-            Pow, Trig, {self},
-        },
-        simd::{Native, Real, Vector, Wide, vectorize},
+        math::{self, Pow},
+        simd::{Vector, vectorize},
     },
     kernels::Op,
 };
 
-pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
+pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
     macro_rules! vectors {
-        (|$($arg:ident),*| $result:expr) => { vectors!(Wide, |$($arg),*| $result) };
-        ($Vector:ident, |$($arg:ident),*| $result:expr) => {
-            |isa, stream| vectorize!(isa, simd => {
-                map_vectors::<_, T, $Vector<_, T>, _>(simd, stream, #[inline(always)] |[$($arg),*]| $result)
+        (|$($arg:ident),*| $result:expr) => {
+            |isa, stream| vectorize!(isa, simd, Long => {
+                stream.map_vectors(simd, #[inline(always)] |[$($arg),*]: [Long<_, T>; _]| $result)
             })
         };
     }
@@ -34,8 +31,8 @@ pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
         Op::Expm1 => vectors!(|x| math::expm1(x)),
         Op::Log => vectors!(|x| math::log(x)),
         Op::Log1p => vectors!(|x| math::log1p(x)),
-        Op::Sin => |_, stream| stream.map_packets(|packet| T::sin(packet.arg(0))),
-        Op::Cos => |_, stream| stream.map_packets(|packet| T::cos(packet.arg(0))),
+        Op::Sin => vectors!(|x| math::sin(x)),
+        Op::Cos => vectors!(|x| math::cos(x)),
         Op::Erf => vectors!(|x| math::erf(x)),
         Op::Floor => vectors!(|x| x.floor()),
         Op::Ceil => vectors!(|x| x.ceil()),
@@ -58,7 +55,11 @@ pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
         Op::Sub => vectors!(|x, y| x - y),
         Op::Mul => vectors!(|x, y| x * y),
         Op::Div => vectors!(|x, y| x / y),
-        Op::Pow => vectors!(Native, |x, y| T::pow(x.token(), x, y)),
+        Op::Pow => |isa, stream| {
+            vectorize!(isa, simd => {
+                stream.map_vectors(simd, #[inline(always)] |[x, y]| T::pow(simd, x, y))
+            })
+        },
         Op::Maximum => vectors!(|x, y| math::maximum(x, y)),
         Op::Minimum => vectors!(|x, y| math::minimum(x, y)),
         Op::Clamp => vectors!(|x, low, high| math::minimum(math::maximum(x, low), high)),
@@ -66,29 +67,4 @@ pub fn kernel<T: Pow + Trig>(op: Op) -> Option<Kernel> {
         Op::MulAddMul => vectors!(|x, y, z, w| x * y + z * w),
         _ => return None,
     })
-}
-
-#[inline(always)]
-fn map_vectors<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const N: usize>(
-    simd: S,
-    stream: &Stream,
-    compute: impl Fn([V; N]) -> V,
-) {
-    let lanes = V::LEN;
-    stream.map_packets(
-        #[inline(always)]
-        |packet| {
-            let args = packet.args::<T, N>();
-            let mut results = [T::default(); PACKET];
-            for vector in 0..PACKET / lanes {
-                let at = vector * lanes;
-                let vectors = array(
-                    #[inline(always)]
-                    |arg| SimdBase::from_slice(simd, &args[arg][at..at + lanes]),
-                );
-                compute(vectors).store_slice(&mut results[at..at + lanes]);
-            }
-            results
-        },
-    );
 }

@@ -4,33 +4,40 @@ use std::ops::Sub;
 
 use bytemuck::Pod;
 
-use super::stream::{Kernel, array};
-use crate::{backends::cpu::simd::vectorize, kernels::Op};
+use super::stream::{Kernel, Stream};
+use crate::{
+    backends::cpu::simd::{Isa, vectorize, vectorize_plainly},
+    kernels::Op,
+};
 
-/// A kernel that sets each lane from the arguments' lanes, which are of type `$T`.
-macro_rules! lanes {
-    ($T:ty, |$($arg:ident),*| $result:expr) => {
-        |isa, stream| vectorize!(isa, _ => stream.map_lanes::<$T, _, _>(#[inline(always)] |[$($arg),*]| $result))
+/// Sets each lane of a stream's result from the arguments' lanes, which are of type `$T`.
+macro_rules! map_lanes {
+    ($stream:expr, $T:ty, |$($arg:ident),*| $result:expr) => {
+        $stream.map_packets::<$T, _, _>(#[inline(always)] |[$($arg),*]| {
+            super::stream::array(#[inline(always)] |lane| {
+                $(let $arg = $arg[lane];)*
+                $result
+            })
+        })
     };
 }
 
-pub(super) use lanes;
+/// A kernel that does that.
+macro_rules! lanes {
+    ($T:ty, $($function:tt)*) => {
+        |isa, stream| vectorize_plainly!(isa, map_lanes!(stream, $T, $($function)*))
+    };
+}
+
+pub(super) use {lanes, map_lanes};
 
 /// The kernels that only move lanes of the width of `W`.
 pub fn moving<W: Pod>(op: Op) -> Option<Kernel> {
     Some(match op {
         Op::Copy => {
-            |isa, stream| vectorize!(isa, _ => stream.map_packets(#[inline(always)] |packet| packet.arg::<W>(0)))
+            |isa, stream| vectorize!(isa, _ => stream.map_packets::<W, W, 1>(#[inline(always)] |[x]| x))
         }
-        Op::Select => |isa, stream| {
-            vectorize!(isa, _ => stream.map_packets(#[inline(always)] |packet| {
-                let (holds, x, y) = (packet.arg::<u8>(0), packet.arg::<W>(1), packet.arg::<W>(2));
-                array(#[inline(always)] |lane| {
-                    let (x, y) = (x[lane], y[lane]);
-                    if holds[lane] != 0 { x } else { y }
-                })
-            }))
-        },
+        Op::Select => |isa, stream| vectorize!(isa, _ => stream.select::<W>()),
         _ => return None,
     })
 }
@@ -43,12 +50,16 @@ pub fn testing<T: Pod + PartialOrd + Sub<Output = T>>(op: Op) -> Option<Kernel> 
         Op::Ne => lanes!(T, |x, y| u8::from(x != y)),
         Op::Lt => lanes!(T, |x, y| u8::from(x < y)),
         Op::Le => lanes!(T, |x, y| u8::from(x <= y)),
-        Op::Gt => lanes!(T, |x, y| u8::from(x > y)),
-        Op::Ge => lanes!(T, |x, y| u8::from(x >= y)),
+        Op::Gt => |isa, stream| swapped::<T>(Op::Lt, isa, stream),
+        Op::Ge => |isa, stream| swapped::<T>(Op::Le, isa, stream),
         Op::IsNan => lanes!(T, |x| u8::from(x != x)),
         Op::IsFinite => lanes!(T, |x| u8::from(x - x == T::zeroed())),
         _ => return None,
     })
+}
+
+fn swapped<T: Pod + PartialOrd + Sub<Output = T>>(op: Op, isa: Isa, stream: &Stream) {
+    testing::<T>(op).expect("a comparison")(isa, &stream.swapped());
 }
 
 /// The kernels that pick among integers or bools.
@@ -71,27 +82,38 @@ pub fn logic(op: Op) -> Option<Kernel> {
 }
 
 macro_rules! arithmetic {
-    ($($name:ident: $T:ty),*) => {$(
+    ($name:ident: $T:ty, $($op:pat => $kernel:expr),*) => {
         pub fn $name(op: Op) -> Option<Kernel> {
             Some(match op {
-                Op::Neg => lanes!($T, |x| x.wrapping_neg()),
-                Op::Abs => lanes!($T, |x| x.abs_diff(0)),
                 Op::Sign => lanes!($T, |x| x.cmp(&0) as $T),
-                Op::Square => lanes!($T, |x| x.wrapping_mul(x)),
                 Op::Floor | Op::Ceil | Op::Round => moving::<$T>(Op::Copy)?,
                 Op::Relu => lanes!($T, |x| Ord::max(x, 0)),
                 Op::ReluGrad => lanes!($T, |x| <$T>::from(x > 0)),
-                Op::Add => lanes!($T, |x, y| x.wrapping_add(y)),
-                Op::Sub => lanes!($T, |x, y| x.wrapping_sub(y)),
-                Op::Mul => lanes!($T, |x, y| x.wrapping_mul(y)),
                 // No level has a vector instruction for this.
-                Op::Div => |_, stream| stream.map_lanes(|[x, y]: [$T; 2]| if y == 0 { 0 } else { x.wrapping_div(y) }),
-                Op::MulAdd => lanes!($T, |x, y, z| x.wrapping_mul(y).wrapping_add(z)),
-                Op::MulAddMul => lanes!($T, |x, y, z, w| x.wrapping_mul(y).wrapping_add(z.wrapping_mul(w))),
+                Op::Div => |_, stream| map_lanes!(stream, $T, |x, y| if y == 0 { 0 } else { x.wrapping_div(y) }),
+                $($op => $kernel,)*
                 _ => return None,
             })
         }
-    )*};
+    };
+    (signed $name:ident: $T:ty) => {
+        arithmetic!($name: $T,
+            Op::Neg => lanes!($T, |x| x.wrapping_neg()),
+            Op::Abs => lanes!($T, |x| x.wrapping_abs()),
+            Op::Square => lanes!($T, |x| x.wrapping_mul(x)),
+            Op::Add => lanes!($T, |x, y| x.wrapping_add(y)),
+            Op::Sub => lanes!($T, |x, y| x.wrapping_sub(y)),
+            Op::Mul => lanes!($T, |x, y| x.wrapping_mul(y)),
+            Op::MulAdd => lanes!($T, |x, y, z| x.wrapping_mul(y).wrapping_add(z)),
+            Op::MulAddMul => lanes!($T, |x, y, z, w| x.wrapping_mul(y).wrapping_add(z.wrapping_mul(w)))
+        );
+    };
 }
 
-arithmetic!(arithmetic_i32: i32, arithmetic_i64: i64, arithmetic_u64: u64);
+arithmetic!(signed arithmetic_i32: i32);
+arithmetic!(signed arithmetic_i64: i64);
+// What wraps has the same bits with and without a sign.
+arithmetic!(arithmetic_u64: u64,
+    Op::Abs => moving::<u64>(Op::Copy)?,
+    op @ (Op::Neg | Op::Square | Op::Add | Op::Sub | Op::Mul | Op::MulAdd | Op::MulAddMul) => arithmetic_i64(op)?
+);

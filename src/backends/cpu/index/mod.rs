@@ -11,7 +11,7 @@ use super::{
         CACHE_LINE, Grid, GridMut, MergedAxes, MergedAxis, Purpose, Scratch, arrange, arrange_mut,
         convert, innermost, merge, prefetch, with_width,
     },
-    simd::{Isa, vectorize},
+    simd::{Isa, vectorize_plainly},
     sort::{Entries, Entry},
     threads::{Block, Tiling},
 };
@@ -127,15 +127,21 @@ fn add_rows<T: Pod>(
     if source.has_dense_rows() && output.view().has_dense_rows() {
         // The processor cannot guess which row comes next.
         let mut later = moves.clone().skip(2);
-        vectorize!(isa, _ => for (to, from) in moves {
-            if let Some((next, _)) = later.next() {
-                let row = output.view().row::<T>(next);
-                row.iter().step_by(CACHE_LINE / size_of::<T>()).take(16).for_each(|line| prefetch(line));
+        vectorize_plainly!(
+            isa,
+            for (to, from) in moves {
+                if let Some((next, _)) = later.next() {
+                    let row = output.view().row::<T>(next);
+                    row.iter()
+                        .step_by(CACHE_LINE / size_of::<T>())
+                        .take(16)
+                        .for_each(|line| prefetch(line));
+                }
+                for (sum, &term) in output.row::<T>(to).iter_mut().zip(source.row::<T>(from)) {
+                    *sum = add(*sum, term);
+                }
             }
-            for (sum, &term) in output.row::<T>(to).iter_mut().zip(source.row::<T>(from)) {
-                *sum = add(*sum, term);
-            }
-        });
+        );
     } else {
         for (to, from) in moves {
             output

@@ -1,6 +1,7 @@
-use bytemuck::cast;
+use std::f64::consts::FRAC_2_PI;
 
 use super::*;
+use crate::backends::cpu::simd::Real;
 
 /// `sin(2πt)` for `|t| <= 1/4`.
 #[inline(always)]
@@ -16,29 +17,46 @@ pub fn point_on_circle<S: Simd, V: Vector<S>>(turns: V) -> (V, V) {
     (sin_near_zero(t.all(0.25) - t.abs()), sin_near_zero(from_axis.copysign(t)))
 }
 
-/// Sine and cosine from `wide`, whose argument reduction holds only so far, and not next to a zero.
-pub trait Trig: Sized {
-    fn sin(values: [Self; 16]) -> [Self; 16];
-    fn cos(values: [Self; 16]) -> [Self; 16];
+#[inline(always)]
+pub fn sin<S: Simd, V: Vector<S>>(x: V) -> V {
+    shifted_sine(x, 0.0, f64::sin)
 }
 
-macro_rules! trig {
-    ($type:ty, $vectors:ty, $limit:literal: $($function:ident)*) => {
-        impl Trig for $type {$(
-            #[inline(always)]
-            fn $function(values: [Self; 16]) -> [Self; 16] {
-                let mut results: [Self; 16] = cast(cast::<_, $vectors>(values).map(|x| x.$function()));
-                let holds = |result: &Self, x: Self| (x.abs() < $limit) & (result.abs() >= x.abs() * 1e-6);
-                if !results.iter().zip(values).fold(true, |all, (result, x)| all & holds(result, x)) {
-                    for (result, x) in results.iter_mut().zip(values) {
-                        *result = if holds(result, x) { *result } else { x.$function() };
-                    }
-                }
-                results
-            }
-        )*}
-    };
+#[inline(always)]
+pub fn cos<S: Simd, V: Vector<S>>(x: V) -> V {
+    shifted_sine(x, 1.0, f64::cos)
 }
 
-trig!(f32, [wide::f32x4; 4], 4096.0: sin cos);
-trig!(f64, [wide::f64x2; 8], 1e6: sin cos);
+/// The sine of `x` plus so many quarter turns. The scalar function takes the lanes where the
+/// reduction of `x` loses digits: far out, and next to a zero.
+#[inline(always)]
+fn shifted_sine<S: Simd, V: Vector<S>>(x: V, shift: f64, scalar: fn(f64) -> f64) -> V {
+    let (quarters, mut r) = (round_product(x, FRAC_2_PI), x);
+    for part in V::Element::HALF_PI {
+        r = quarters.mul_add(x.all(-part), r);
+    }
+    let z = r * r;
+    let sine = (r * z).mul_add(polynomial(z, V::Element::SIN_TAIL), r).copysign(r);
+    let cosine = z.mul_add(z.mul_add(polynomial(z, V::Element::COS_TAIL), x.all(-0.5)), x.all(1.0));
+
+    // From -2 to 2.
+    let quadrant = quarters + x.all(shift);
+    let quadrant = round_product(quadrant, 0.25).mul_add(x.all(-4.0), quadrant);
+    let upper = quadrant.abs().simd_eq(x.all(1.0)).select(cosine, sine);
+    let result = (quadrant - x.all(0.5)).abs().simd_gt(x.all(1.0)).select(-upper, upper);
+
+    let limit = x.all((1u64 << V::Element::FRACTION_BITS.div_ceil(2)) as f64);
+    let holds = x.abs().simd_lt(limit) & result.abs().simd_ge(x.abs() * x.all(1e-6));
+    if holds.all_true() {
+        return result;
+    }
+    let mut lanes = x;
+    map_scalars(lanes.as_mut_slice(), scalar);
+    holds.select(result, lanes)
+}
+
+#[cold]
+#[inline(never)]
+fn map_scalars<T: Real>(values: &mut [T], function: fn(f64) -> f64) {
+    values.iter_mut().for_each(|value| *value = T::of(function(value.to_f64())));
+}

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use super::{
     blocking::slab_depth,
-    tile::{
-        Panels, {self},
-    },
+    tile::{self, Panels},
 };
 use crate::{
     backends::cpu::{

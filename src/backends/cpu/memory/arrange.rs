@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{Dims, Shape},
+    base::{Dims, Shape, sort_positions_by_key},
     kernels::{Input, Output},
     memory::List,
 };
@@ -38,7 +38,7 @@ pub type Inputs<'a> = List<Input<'a>>;
 /// `axes` in the order in which `leader` lies in memory.
 pub fn in_memory_order(axes: impl IntoIterator<Item = usize>, leader: &Input) -> Dims<usize> {
     let mut axes: Dims<usize> = axes.into_iter().collect();
-    axes.sort_by_key(|&axis| Reverse(leader.strides()[axis].unsigned_abs()));
+    sort_positions_by_key(&mut axes, |axis| Reverse(leader.strides()[axis].unsigned_abs()));
     axes
 }
 

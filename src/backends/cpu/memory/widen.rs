@@ -6,9 +6,7 @@ use half::{f16, slice::HalfFloatSliceExt};
 use super::grid::{Grid, GridMut};
 use crate::{
     backends::cpu::simd::{Isa, vectorize},
-    base::DType::{
-        *, {self},
-    },
+    base::DType::{self, *},
 };
 
 /// The dtype that holds a value of `dtype` during a computation.

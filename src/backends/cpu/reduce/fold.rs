@@ -1,16 +1,17 @@
-//! The inner loops of reductions, written lane by lane for the compiler to vectorise.
+//! The inner loops of reductions.
 
-use std::{hint::black_box, marker::PhantomData};
+use std::marker::PhantomData;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::combine::{Add, Combine, Extreme, Lane, Mul};
 use crate::{
     backends::cpu::{
-        memory::{Grid, GridMut, convert, lane},
-        simd::{Isa, vectorize},
+        memory::{Grid, GridMut, convert, lane, pieces},
+        simd::{Isa, vectorize_plainly},
         sort::rank,
     },
-    base::{DType, Element, Reducer, Scalar},
+    base::{DType, Reducer},
 };
 
 /// One reducer on one lane type. `totals` are the bytes of one running total for each output.
@@ -58,90 +59,13 @@ fn extreme<T: Lane>(reducer: Reducer) -> &'static dyn Fold {
     }
 }
 
-trait Lane: Element + Pod + PartialOrd {
-    const RANGE: [Self; 2];
-    fn plus(self, other: Self) -> Self;
-    fn times(self, other: Self) -> Self;
-    #[inline(always)]
-    fn is_nan(self) -> bool {
-        self.partial_cmp(&self).is_none()
-    }
-}
-
-macro_rules! lanes {
-    ($($type:ty),*: $least:ident $most:ident $plus:ident $times:ident) => {$(
-        impl Lane for $type {
-            const RANGE: [Self; 2] = [Self::$least, Self::$most];
-            #[inline(always)]
-            fn plus(self, other: Self) -> Self { self.$plus(other) }
-            #[inline(always)]
-            fn times(self, other: Self) -> Self { self.$times(other) }
-        }
-    )*};
-}
-
-use std::ops::{Add as _, Mul as _};
-lanes!(f32, f64: NEG_INFINITY INFINITY add mul);
-lanes!(u8, i32, i64, u64: MIN MAX wrapping_add wrapping_mul);
-
-trait Combine: Sync + 'static {
-    fn identity<T: Lane>() -> T;
-    fn combine<T: Lane>(a: T, b: T) -> T;
-}
-
-struct Add;
-struct Mul;
-struct Extreme<const GREATEST: bool>;
-
-macro_rules! combine {
-    ($([$($generics:tt)*] $type:ty: $identity:expr, |$a:ident, $b:ident| $combined:expr;)*) => {$(
-        impl<$($generics)*> Combine for $type {
-            #[inline(always)]
-            fn identity<T: Lane>() -> T { $identity }
-            #[inline(always)]
-            fn combine<T: Lane>($a: T, $b: T) -> T { $combined }
-        }
-    )*};
-}
-
-combine! {
-    [] Add: T::zeroed(), |a, b| a.plus(b);
-    [] Mul: T::from_scalar(Scalar::Int(1)), |a, b| a.times(b);
-    [const GREATEST: bool] Extreme<GREATEST>: T::RANGE[usize::from(!GREATEST)],
-        |a, b| if (if GREATEST { b > a } else { b < a }) | b.is_nan() { b } else { a };
-}
-
-/// Independent totals, enough to hide the latency of an addition at any level.
-const CHAINS: usize = 32;
-
-#[inline(always)]
-fn fold_row<T: Lane, C: Combine>(row: &[T]) -> T {
-    let (chunks, rest) = row.as_chunks::<CHAINS>();
-    let [first, others @ ..] = chunks else {
-        let mut total = C::identity();
-        for &value in rest {
-            total = C::combine(total, value);
-        }
-        return total;
-    };
-    let mut chains = *first;
-    for chunk in others {
-        combine_each::<T, C>(&mut chains, chunk);
-    }
-    // Or else the compiler fits the width of that loop's vectors to the narrow steps below.
-    let chains = black_box(&mut chains);
-    combine_each::<T, C>(chains, rest);
-    for half in [16, 8, 4, 2, 1] {
-        let (low, high) = chains.split_at_mut(half);
-        combine_each::<T, C>(low, high);
-    }
-    chains[0]
-}
+/// Rows narrower than this fill vectors badly.
+const NARROW: usize = 32;
 
 #[inline(always)]
 fn combine_each<T: Lane, C: Combine>(totals: &mut [T], values: &[T]) {
     for (total, &value) in totals.iter_mut().zip(values) {
-        *total = C::combine(*total, value);
+        *total = C::two(*total, value);
     }
 }
 
@@ -158,17 +82,17 @@ impl<T: Lane, C: Combine> Fold for Values<T, C> {
     }
 
     fn rows(&self, isa: Isa, values: Grid, _: usize, totals: &mut [u8]) {
-        fold_rows::<T, C>(isa, values, cast_slice_mut(totals));
+        T::fold_rows::<C>(isa, values, cast_slice_mut(totals));
     }
 
     fn columns(&self, isa: Isa, values: Grid, _: usize, totals: &mut [u8]) {
         const STRUNG: usize = 16;
         let (totals, [rows, columns]) = (cast_slice_mut::<_, T>(totals), values.size());
-        let Some(flat) = values.flattened().filter(|_| columns < CHAINS && rows >= STRUNG) else {
+        let Some(flat) = values.flattened().filter(|_| columns < NARROW && rows >= STRUNG) else {
             return fold_columns::<T, C>(isa, values, totals);
         };
         // Narrow rows would leave vectors half empty, so several are strung into one.
-        let wide = &mut [C::identity::<T>(); STRUNG * CHAINS][..STRUNG * columns];
+        let wide = &mut [C::identity::<T>(); STRUNG * NARROW][..STRUNG * columns];
         fold_columns::<T, C>(isa, Grid::dense::<T>(flat.row(0), [rows / STRUNG, wide.len()]), wide);
         fold_columns::<T, C>(isa, Grid::dense(wide, [STRUNG, columns]), totals);
         fold_columns::<T, C>(isa, values.rows(rows - rows % STRUNG..rows), totals);
@@ -187,20 +111,15 @@ impl<T: Lane, C: Combine> Fold for Values<T, C> {
     }
 }
 
-fn fold_rows<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
-    vectorize!(isa, _ => for (total, row) in totals.iter_mut().zip(values.each_row()) {
-        *total = C::combine(*total, fold_row::<T, C>(row));
-    });
-}
-
+#[inline(never)]
 fn fold_columns<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
     let rows = values.size()[0];
-    vectorize!(isa, _ => {
-        for row in (0..rows - rows % 4).step_by(4) {
+    vectorize_plainly!(isa, {
+        for row in (0..rows / 4).map(|four| 4 * four) {
             let upper = values.row::<T>(row).iter().zip(values.row::<T>(row + 1));
             let lower = values.row::<T>(row + 2).iter().zip(values.row::<T>(row + 3));
             for (total, ((&a, &b), (&c, &d))) in totals.iter_mut().zip(upper.zip(lower)) {
-                *total = C::combine(*total, C::combine(C::combine(a, b), C::combine(c, d)));
+                *total = C::two(*total, C::two(C::two(a, b), C::two(c, d)));
             }
         }
         for row in rows - rows % 4..rows {
@@ -231,15 +150,15 @@ impl<T: Lane, const GREATEST: bool> Fold for Positions<T, GREATEST> {
     }
 
     fn rows(&self, isa: Isa, values: Grid, first: usize, totals: &mut [u8]) {
-        vectorize!(isa, _ => for (row, total) in cast_slice_mut::<_, [u64; 2]>(totals).iter_mut().enumerate() {
-            let row = values.row::<T>(row);
-            let best = fold_row::<T, Extreme<GREATEST>>(row);
-            let is_best = |&value: &T| (value == best) | value.is_nan();
-            let lacks_best = |chunk: &&[T; CHAINS]| !chunk.iter().fold(false, |any, value| any | is_best(value));
-            let skipped = CHAINS * row.as_chunks().0.iter().take_while(lacks_best).count();
-            let position = skipped + row[skipped..].iter().position(is_best).unwrap_or(0);
-            *total = Self::candidate(best, first + position).max(*total);
-        });
+        let totals = cast_slice_mut::<_, [u64; 2]>(totals);
+        for rows in pieces(totals.len(), 64) {
+            let bests = &mut [Extreme::<GREATEST>::identity::<T>(); 64][..rows.len()];
+            T::fold_rows::<Extreme<GREATEST>>(isa, values.rows(rows.clone()), bests);
+            for (row, &mut best) in rows.zip(bests) {
+                let position = first + position_of(isa, values.row(row), best);
+                totals[row] = Self::candidate(best, position).max(totals[row]);
+            }
+        }
     }
 
     fn columns(&self, _: Isa, values: Grid, first: usize, totals: &mut [u8]) {
@@ -265,4 +184,16 @@ impl<T: Lane, const GREATEST: bool> Fold for Positions<T, GREATEST> {
             *position = !total[1];
         }
     }
+}
+
+/// Of the first value that is NaN or equals `best`.
+#[inline(never)]
+fn position_of<T: Lane>(isa: Isa, row: &[T], best: T) -> usize {
+    let is_best = |&value: &T| (value == best) | value.is_nan();
+    let lacks_best = |run: &[T]| {
+        vectorize_plainly!(isa, !run.iter().fold(false, |any, value| any | is_best(value)))
+    };
+    const RUN: usize = 128;
+    let skipped = RUN * row.chunks_exact(RUN).take_while(|run| lacks_best(run)).count();
+    skipped + row[skipped..].iter().position(is_best).unwrap_or(0)
 }

@@ -4,6 +4,7 @@
 //! outputs to share among threads, runs of pieces become segments of their own. All these borders
 //! follow from the shape and the strides alone.
 
+mod combine;
 mod fold;
 
 use std::ops::Range;

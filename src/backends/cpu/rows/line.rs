@@ -2,7 +2,7 @@
 //!
 //! Statistics are vectors in both cases, so one kernel serves the two.
 
-use std::ops::Range;
+use std::{marker::PhantomData, ops::Range};
 
 use fearless_simd::prelude::*;
 
@@ -10,14 +10,12 @@ use super::staging::SHORTEST_ALONE;
 use crate::backends::cpu::{
     math,
     memory::{Grid, GridMut, pieces},
-    simd::{Real, Vector, Wide},
+    simd::{Real, Vector, fold_vectors},
 };
 
-/// So many vectors are summed before their sum joins the total.
-const BLOCK: usize = 256;
-
-pub struct Line<'a, S: Simd, T> {
+pub struct Line<'a, S, T, V> {
     simd: S,
+    vector: PhantomData<V>,
     pub x: &'a [T],
     pub y: &'a mut [T],
     /// The rows of the block that this line holds, the first in lane 0.
@@ -29,28 +27,28 @@ pub struct Line<'a, S: Simd, T> {
 }
 
 #[inline(always)]
-pub fn for_each_line<S: Simd, T: Real>(
+pub fn for_each_line<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
     simd: S,
     x: Grid,
     y: GridMut,
-    mut visit: impl FnMut(Line<S, T>),
+    mut visit: impl FnMut(Line<S, T, V>),
 ) {
-    let ([rows, len], lanes) = (x.size(), Wide::<S, T>::LEN);
+    let ([rows, len], lanes) = (x.size(), V::LEN);
     let is_one_row = len >= SHORTEST_ALONE;
     let (x, mut y) = if is_one_row { (x, y) } else { (x.t(), y.t()) };
     for rows_here in pieces(rows, if is_one_row { 1 } else { lanes }) {
         let (first, mut side_by_side) = (rows_here.start, None);
         let (x, y, step, vectors) = if is_one_row {
-            (x.row(first), y.row(first), lanes, len / lanes)
+            (x.row(first), y.row(first), lanes, len.div_ceil(lanes))
         } else {
             let (x, y) = x.flattened().zip(y.flattened()).expect("short rows are staged");
             (&x.row(0)[first..], &mut side_by_side.insert(y).row(0)[first..], rows, len)
         };
-        visit(Line { simd, x, y, rows: rows_here, is_one_row, step, vectors });
+        visit(Line { simd, vector: PhantomData, x, y, rows: rows_here, is_one_row, step, vectors });
     }
 }
 
-impl<S: Simd, T: Real> Line<'_, S, T> {
+impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     /// Where element `k` of the row in `lane` lies in `x` and `y`.
     #[inline(always)]
     pub fn position(&self, lane: usize, k: usize) -> usize {
@@ -59,29 +57,20 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
 
     /// `y = f(x)`
     #[inline(always)]
-    pub fn map(&mut self, f: impl Fn(Wide<S, T>) -> Wide<S, T>) {
-        let (lanes, end) = (self.lanes(), self.end());
-        if self.is_one_row {
-            for (x, y) in self.x.chunks_exact(lanes).zip(self.y.chunks_exact_mut(lanes)) {
-                f(SimdBase::from_slice(self.simd, x)).store_slice(y);
-            }
-            if end < self.x.len() {
-                // The last vector overlaps the one before, which is harmless as `x` stays as it is.
-                let last = self.x.len() - lanes;
-                f(self.load(self.x, last)).store_slice(&mut self.y[last..]);
-            }
-        } else {
-            for at in (0..self.vectors).map(|vector| vector * self.step) {
-                f(SimdBase::from_slice(self.simd, &self.x[at..at + lanes]))
-                    .store_slice(&mut self.y[at..at + lanes]);
-            }
+    pub fn map(&mut self, f: impl Fn(V) -> V) {
+        // The last vector of a row overlaps the one before, which is harmless as `x` stays as it is.
+        let (x, last) = (self.x, self.x.len() - V::LEN);
+        let y = &mut self.y[..x.len()];
+        for vector in 0..self.vectors {
+            let at = (vector * self.step).min(last);
+            f(V::from_slice(self.simd, &x[at..][..V::LEN])).store_slice(&mut y[at..][..V::LEN]);
         }
     }
 
     /// `y = f(y)`
     #[inline(always)]
-    pub fn update(&mut self, f: impl Fn(Wide<S, T>) -> Wide<S, T>) {
-        let (lanes, last) = (self.lanes(), self.y.len() - self.lanes());
+    pub fn update(&mut self, f: impl Fn(V) -> V) {
+        let (lanes, last) = (V::LEN, self.y.len() - V::LEN);
         if self.is_one_row {
             let last_vector = f(self.load(self.y, last));
             for y in self.y.chunks_exact_mut(lanes) {
@@ -98,7 +87,7 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
 
     /// Writes `exp(x - max)`, and returns the maximum and the sum of what it wrote.
     #[inline(always)]
-    pub fn exponentials(&mut self) -> (Wide<S, T>, Wide<S, T>) {
+    pub fn exponentials(&mut self) -> (V, V) {
         // The maximum may pass over a NaN, but the sum will not.
         let max = self.max();
         self.map(
@@ -118,7 +107,7 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
     /// After [`Line::exponentials`], their `total` without the 1 of the maximum. Beside that 1, small
     /// terms have lost their digits, so they are added again.
     #[inline(always)]
-    pub fn sum_beside_the_greatest(&self, total: Wide<S, T>) -> Wide<S, T> {
+    pub fn sum_beside_the_greatest(&self, total: V) -> V {
         let (one, is_small) = (total.all(1.0), total.simd_lt(total.all(2.0)));
         if !is_small.any_true() {
             return total - one;
@@ -133,7 +122,7 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
 
     /// The greatest `x` of each row. NaN may or may not show.
     #[inline(always)]
-    pub fn max(&self) -> Wide<S, T> {
+    pub fn max(&self) -> V {
         let max = self.fold(
             self.x,
             f64::NEG_INFINITY,
@@ -147,7 +136,7 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
 
     /// The sum of `term` over each row of `values`, which is `x` or `y`.
     #[inline(always)]
-    pub fn sum_of(&self, values: &[T], term: impl Fn(Wide<S, T>) -> Wide<S, T>) -> Wide<S, T> {
+    pub fn sum_of(&self, values: &[T], term: impl Fn(V) -> V) -> V {
         let sum = self.fold(
             values,
             0.0,
@@ -163,57 +152,22 @@ impl<S: Simd, T: Real> Line<'_, S, T> {
         &self,
         values: &[T],
         identity: f64,
-        term: impl Fn(Wide<S, T>) -> Wide<S, T>,
-        join: impl Fn(Wide<S, T>, Wide<S, T>) -> Wide<S, T>,
-    ) -> Wide<S, T> {
-        let (lanes, identity) = (self.lanes(), Wide::<S, T>::splat(self.simd, T::of(identity)));
+        term: impl Fn(V) -> V,
+        join: impl Fn(V, V) -> V,
+    ) -> V {
+        let identity = V::splat(self.simd, T::of(identity));
+        if self.is_one_row {
+            return fold_vectors(values, identity, term, join);
+        }
         let mut total = identity;
-        if !self.is_one_row {
-            for vector in 0..self.vectors {
-                total = join(total, term(self.load(values, vector * self.step)));
-            }
-            return total;
-        }
-        for block in values.chunks(BLOCK * lanes) {
-            let (mut chains, mut fours) = ([identity; 4], block.chunks_exact(4 * lanes));
-            for four in &mut fours {
-                for (index, chain) in chains.iter_mut().enumerate() {
-                    *chain = join(*chain, term(self.load(four, index * lanes)));
-                }
-            }
-            for one in fours.remainder().chunks_exact(lanes) {
-                chains[0] = join(chains[0], term(self.load(one, 0)));
-            }
-            total = join(total, join(join(chains[0], chains[1]), join(chains[2], chains[3])));
-        }
-        if self.end() < values.len() {
-            // The last vector overlaps the one before, so only its last lanes are new.
-            let lane_numbers = Wide::<S, T>::from_fn(
-                self.simd,
-                #[inline(always)]
-                |lane| T::of(lane as f64),
-            );
-            let is_new =
-                lane_numbers.simd_ge(identity.all((self.end() + lanes - values.len()) as f64));
-            total =
-                join(total, is_new.select(term(self.load(values, values.len() - lanes)), identity));
+        for vector in 0..self.vectors {
+            total = join(total, term(self.load(values, vector * self.step)));
         }
         total
     }
 
     #[inline(always)]
-    fn load(&self, values: &[T], at: usize) -> Wide<S, T> {
-        SimdBase::from_slice(self.simd, &values[at..at + self.lanes()])
-    }
-
-    /// Where the whole vectors of one long row end.
-    #[inline(always)]
-    fn end(&self) -> usize {
-        self.vectors * self.lanes()
-    }
-
-    #[inline(always)]
-    fn lanes(&self) -> usize {
-        Wide::<S, T>::LEN
+    fn load(&self, values: &[T], at: usize) -> V {
+        SimdBase::from_slice(self.simd, &values[at..at + V::LEN])
     }
 }

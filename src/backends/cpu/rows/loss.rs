@@ -51,7 +51,7 @@ fn cross_entropy<T: Real>(
     let kernel = |block: Block, x: Grid, y: GridMut| {
         let classes = &classes[rows.tiling.first_row(block)..][..block.size[0]];
         let mut sum = 0.0;
-        vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
+        vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let (max, total) = line.exponentials();
             let rest = line.sum_beside_the_greatest(total);
             let log_total = math::log1p(rest);
@@ -100,7 +100,7 @@ fn softmax_grad<T: Real>(
     let rows = Rows::new(cpu, 1, probs, Some(grad));
     rows.map::<T>(probs, grad, &|block, x, y| {
         let classes = &classes[rows.tiling.first_row(block)..][..block.size[0]];
-        vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
+        vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             line.map(#[inline(always)] |x| x - T::of(off));
             for (lane, class) in labelled(&line, classes) {
                 match class.map(|class| line.position(lane, class)) {
@@ -114,10 +114,10 @@ fn softmax_grad<T: Real>(
 
 /// The lanes of `line` that hold a row of the block, each with its class unless it is ignored.
 #[inline(always)]
-fn labelled<'a, S: Simd, T>(
-    line: &Line<S, T>,
+fn labelled<'a, S, T, V>(
+    line: &Line<S, T, V>,
     classes: &'a [usize],
-) -> impl Iterator<Item = (usize, Option<usize>)> + use<'a, S, T> {
+) -> impl Iterator<Item = (usize, Option<usize>)> + use<'a, S, T, V> {
     let classes = classes.iter().take(line.rows.end).skip(line.rows.start);
     classes.map(|&class| (class != NO_ROW).then_some(class)).enumerate()
 }

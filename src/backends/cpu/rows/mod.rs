@@ -13,14 +13,21 @@ use staging::Rows;
 
 use super::{
     Cpu, math,
-    simd::{vectorize, with_real},
+    simd::{Real, vectorize, with_real},
 };
 use crate::{base::Result, kernels::Softmax};
 
-pub fn softmax(cpu: &Cpu, Softmax { axis, log, source, mut output }: Softmax) -> Result<()> {
+pub fn softmax(cpu: &Cpu, call: Softmax) -> Result<()> {
+    with_real!(call.output.dtype(), T => softmax_of::<T>(cpu, call))
+}
+
+fn softmax_of<T: Real>(
+    cpu: &Cpu,
+    Softmax { axis, log, source, mut output }: Softmax,
+) -> Result<()> {
     let rows = Rows::new(cpu, axis, source.input(), Some(&output));
-    with_real!(output.dtype(), T => rows.map::<T>(source.input(), &mut output, &|_, x, y| {
-        vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
+    rows.map::<T>(source.input(), &mut output, &|_, x, y| {
+        vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let (max, total) = line.exponentials();
             if log {
                 let log_total = math::log1p(line.sum_beside_the_greatest(total));
@@ -30,5 +37,5 @@ pub fn softmax(cpu: &Cpu, Softmax { axis, log, source, mut output }: Softmax) ->
                 line.update(#[inline(always)] |y| y * scale);
             }
         }));
-    }))
+    })
 }

@@ -32,10 +32,10 @@ fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Source, mut output: Output) -> Re
     let len = output.shape()[axis];
     let rows = Rows::new(cpu, axis, source.input(), Some(&output));
     rows.map::<T>(source.input(), &mut output, &|_, x, y| {
-        vectorize!(cpu.isa, simd => for_each_line::<_, T>(simd, x, y, #[inline(always)] |mut line| {
+        vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let mean = match norm.centres {
                 true => line.sum_of(line.x, #[inline(always)] |x| x) / T::of(len as f64),
-                false => SimdBase::splat(simd, T::default()),
+                false => Long::<_, T>::splat(simd, T::default()),
             };
             let variance = line.sum_of(line.x, #[inline(always)] |x| (x - mean) * (x - mean)) / T::of(len as f64);
             let spread = variance + variance.all(norm.eps);

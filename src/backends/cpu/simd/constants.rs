@@ -8,6 +8,8 @@ pub trait Constants {
     const MIN_NORMAL: f64;
     /// `ln 2`, split so that the first part times any exponent is exact.
     const LN_2: [f64; 2];
+    /// `π / 2`, split so that the first two parts times a number of half the bits are exact.
+    const HALF_PI: [f64; 3];
     /// `exp` has a normal result within plus or minus this.
     const EXP_NORMAL: f64;
     /// `exp` is 0 below the first and infinite above the second.
@@ -24,6 +26,10 @@ pub trait Constants {
     const SCALED_ERFC: &[f64];
     /// `sin(2πt) / t` in `t²`, for `|t| <= 1/4`
     const SIN_TURNS: &[f64];
+    /// `(sin(r) - r) / r³` in `r²`, for `|r| <= π / 4`
+    const SIN_TAIL: &[f64];
+    /// `(cos(r) - 1 + r² / 2) / r⁴`, likewise
+    const COS_TAIL: &[f64];
 }
 
 impl Constants for f32 {
@@ -31,6 +37,7 @@ impl Constants for f32 {
     const EXPONENT_BIAS: f64 = 127.0;
     const MIN_NORMAL: f64 = f32::MIN_POSITIVE as f64;
     const LN_2: [f64; 2] = [45426.0 / 65536.0, std::f64::consts::LN_2 - 45426.0 / 65536.0];
+    const HALF_PI: [f64; 3] = [3216.0 / 2048.0, 4058.0 / 8388608.0, 7.549789954891882e-08];
     const EXP_NORMAL: f64 = 87.0;
     const EXP_RANGE: [f64; 2] = [-104.5, 89.0];
     const ERFC_LIMIT: f64 = 10.5;
@@ -58,6 +65,8 @@ impl Constants for f32 {
         1.0215827,
     ];
     const SIN_TURNS: &[f64] = &[39.7598271, -76.5811726, 81.6024764, -41.3416806, 6.28318528];
+    const SIN_TAIL: &[f64] = &[2.72493141e-06, -0.00019840082, 0.00833333187, -0.166666667];
+    const COS_TAIL: &[f64] = &[2.45474372e-05, -0.00138883007, 0.0416666646];
 }
 
 impl Constants for f64 {
@@ -65,6 +74,8 @@ impl Constants for f64 {
     const EXPONENT_BIAS: f64 = 1023.0;
     const MIN_NORMAL: f64 = f64::MIN_POSITIVE;
     const LN_2: [f64; 2] = [2977044471.0 / 4294967296.0, 1.9082149292705877e-10];
+    const HALF_PI: [f64; 3] =
+        [105414357.0 / 67108864.0, 4467992.0 / 4503599627370496.0, 6.123233995736766e-17];
     const EXP_NORMAL: f64 = 708.0;
     const EXP_RANGE: [f64; 2] = [-746.0, 710.0];
     const ERFC_LIMIT: f64 = 27.5;
@@ -142,5 +153,22 @@ impl Constants for f64 {
         81.60524927607362,
         -41.341702240399755,
         std::f64::consts::TAU,
+    ];
+    const SIN_TAIL: &[f64] = &[
+        -7.586576588171073e-13,
+        1.6058529572267877e-10,
+        -2.5052106219521895e-08,
+        2.755731921930192e-06,
+        -0.00019841269841265017,
+        0.008333333333333331,
+        -0.16666666666666666,
+    ];
+    const COS_TAIL: &[f64] = &[
+        -1.1382456778061306e-11,
+        2.0876143827993133e-09,
+        -2.7557317260008837e-07,
+        2.480158729874307e-05,
+        -0.0013888888888887382,
+        0.041666666666666664,
     ];
 }

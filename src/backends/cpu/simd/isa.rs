@@ -76,19 +76,22 @@ fn has_avx512f() -> bool {
 }
 
 /// Compiles the body once for each level, and runs the one for `$isa` with its token in `$simd`.
+/// `$Long<_, T>` names the vector for long functions, which is [`Wide`](super::Wide) except on SSE2:
+/// four copies of each would cost that rare level more build time than the other two together.
 ///
 /// Whatever the body calls must be `#[inline(always)]` to get that level's instructions.
 #[cfg(target_arch = "x86_64")]
 macro_rules! vectorize {
     // `fearless_simd::dispatch!` would compile SSE4.2 as well, which gains nothing here.
-    ($isa:expr, $simd:pat => $body:expr) => {
+    ($isa:expr, $simd:pat $(, $Long:ident)? => $body:expr) => {
         match $isa.level {
-            fearless_simd::Level::Avx512(token) => vectorize!(@on token, $simd => $body),
-            fearless_simd::Level::Avx2(token) => vectorize!(@on token, $simd => $body),
-            level => vectorize!(@on level.as_sse2().expect("x86-64 has SSE2"), $simd => $body),
+            fearless_simd::Level::Avx512(token) => vectorize!(@on token, $simd $(, $Long = Wide)? => $body),
+            fearless_simd::Level::Avx2(token) => vectorize!(@on token, $simd $(, $Long = Wide)? => $body),
+            level => vectorize!(@on level.as_sse2().expect("x86-64 has SSE2"), $simd $(, $Long = Native)? => $body),
         }
     };
-    (@on $token:expr, $simd:pat => $body:expr) => {{
+    (@on $token:expr, $simd:pat $(, $Long:ident = $Vector:ident)? => $body:expr) => {{
+        $(use $crate::backends::cpu::simd::$Vector as $Long;)?
         let token = $token;
         fearless_simd::Simd::vectorize(token, #[inline(always)] || {
             let $simd = token;
@@ -99,7 +102,10 @@ macro_rules! vectorize {
 
 #[cfg(not(target_arch = "x86_64"))]
 macro_rules! vectorize {
-    ($isa:expr, $simd:pat => $body:expr) => { fearless_simd::dispatch!($isa.level, $simd => $body) };
+    ($isa:expr, $simd:pat $(, $Long:ident)? => $body:expr) => {{
+        $(use $crate::backends::cpu::simd::Wide as $Long;)?
+        fearless_simd::dispatch!($isa.level, $simd => $body)
+    }};
 }
 
 pub(crate) use vectorize;

@@ -10,19 +10,20 @@ mod unit;
 
 use std::slice;
 
+use fearless_simd::prelude::*;
 use terms::Terms;
 use unit::{Portable, Unit};
 
 use crate::backends::cpu::{
     memory::{CACHE_LINE, Prefetcher, prefetch},
-    simd::{Isa, Native, Real, lanes, vectorize},
+    simd::{Isa, Native, Real, vectorize},
 };
 
 pub const ROWS: usize = 6;
 
 /// The vectors in a row of a tile: 2 where there are 16 registers, 4 where there are 32.
 #[inline(always)]
-pub fn vectors_for(f32_lanes: usize) -> usize {
+pub const fn vectors_for(f32_lanes: usize) -> usize {
     if f32_lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
 }
 
@@ -77,14 +78,28 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
         // SAFETY: the processor then has AVX-512F, and the caller vouches for the tiles.
         return unsafe { avx512::run::<T, R, N, PACKS>(tiles, prefetcher) };
     }
-    vectorize!(isa, simd => {
-        // Known for each level, so no code is made for the tiles that never come here.
-        let f32_lanes = lanes::<_, f32>(simd);
-        assert!(N <= vectors_for(f32_lanes) && (f32_lanes < 16 || cfg!(target_arch = "x86")));
-        let unit = Portable::<_, Native<_, T>>::new(simd);
+    // SAFETY: the caller vouches for the tiles.
+    vectorize!(isa, simd => unsafe { run_portably::<_, T, R, N, PACKS>(simd, tiles, prefetcher) });
+}
+
+/// # Safety
+///
+/// As for [`run`].
+#[inline(always)]
+unsafe fn run_portably<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
+    simd: S,
+    tiles: &Tiles<T>,
+    prefetcher: &mut Prefetcher,
+) {
+    // A constant, so no code is made for the tiles that never come here.
+    if const { N <= vectors_for(S::f32s::LEN) && (S::f32s::LEN < 16 || cfg!(target_arch = "x86")) }
+    {
+        let unit = Portable::<S, Native<S, T>>::new(simd);
         // SAFETY: the caller vouches for the tiles.
         unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, prefetcher) }
-    });
+    } else {
+        unreachable!("this level has no such tile")
+    }
 }
 
 /// # Safety

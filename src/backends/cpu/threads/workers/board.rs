@@ -6,9 +6,7 @@
 use std::{
     any::Any,
     mem::ManuallyDrop,
-    panic::{
-        AssertUnwindSafe, {self},
-    },
+    panic::{self, AssertUnwindSafe},
     sync::Mutex,
 };
 

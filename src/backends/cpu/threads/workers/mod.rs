@@ -10,11 +10,7 @@ use std::{
     hint, process,
     sync::{
         Arc, OnceLock,
-        atomic::{
-            AtomicUsize,
-            Ordering::Relaxed,
-            {self},
-        },
+        atomic::{self, AtomicUsize, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
@@ -115,9 +111,7 @@ fn pool() -> Option<&'static ThreadPool> {
 #[cfg(test)]
 mod tests {
     use std::{
-        panic::{
-            AssertUnwindSafe, {self},
-        },
+        panic::{self, AssertUnwindSafe},
         sync::atomic::Ordering::SeqCst,
     };
 

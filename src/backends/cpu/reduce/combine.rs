@@ -1,0 +1,119 @@
+//! How two values of each lane type become one, and a whole row of them.
+
+use std::ops::{Add as _, Mul as _};
+
+use bytemuck::Pod;
+use fearless_simd::prelude::*;
+
+use crate::{
+    backends::cpu::{
+        math,
+        memory::Grid,
+        simd::{Isa, Native, Real, Vector, fold_vectors, vectorize, vectorize_plainly},
+    },
+    base::{Element, Scalar},
+};
+
+pub trait Lane: Element + Pod + PartialOrd {
+    const RANGE: [Self; 2];
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    /// Folds each row into its total.
+    fn fold_rows<C: Combine>(isa: Isa, values: Grid, totals: &mut [Self]);
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+}
+
+macro_rules! lanes {
+    ($($type:ty),*: $least:ident $most:ident $plus:ident $times:ident $fold_rows:ident) => {$(
+        impl Lane for $type {
+            const RANGE: [Self; 2] = [Self::$least, Self::$most];
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self { self.$plus(other) }
+            #[inline(always)]
+            fn times(self, other: Self) -> Self { self.$times(other) }
+            fn fold_rows<C: Combine>(isa: Isa, values: Grid, totals: &mut [Self]) {
+                $fold_rows::<Self, C>(isa, values, totals);
+            }
+        }
+    )*};
+}
+
+lanes!(f32, f64: NEG_INFINITY INFINITY add mul fold_float_rows);
+lanes!(u8, i32, i64, u64: MIN MAX wrapping_add wrapping_mul fold_integer_rows);
+
+/// The order does not matter here, so the compiler vectorises a plain loop.
+#[inline(never)]
+fn fold_integer_rows<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
+    vectorize_plainly!(isa, {
+        for (total, row) in totals.iter_mut().zip(values.each_row()) {
+            *total = fold_in_order::<T, C>(*total, row);
+        }
+    });
+}
+
+#[inline(never)]
+fn fold_float_rows<T: Lane + Real, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
+    let (rows, identity) = (totals.iter_mut().zip(values.each_row()), C::identity::<T>());
+    // The widest vector has 64 bytes.
+    if values.size()[1] * size_of::<T>() < 64 {
+        return rows.for_each(|(total, row)| {
+            *total = C::two(*total, fold_in_order::<T, C>(identity, row))
+        });
+    }
+    vectorize!(isa, simd => for (total, row) in rows {
+        let identity = Native::<_, T>::splat(simd, identity);
+        let lanes = fold_vectors(row, identity, std::convert::identity, C::vectors);
+        *total = C::two(*total, C::across(lanes));
+    });
+}
+
+#[inline(always)]
+fn fold_in_order<T: Lane, C: Combine>(mut total: T, values: &[T]) -> T {
+    for &value in values {
+        total = C::two(total, value);
+    }
+    total
+}
+
+pub trait Combine: Sync + 'static {
+    fn identity<T: Lane>() -> T;
+    fn two<T: Lane>(a: T, b: T) -> T;
+    fn vectors<S: Simd, V: Vector<S>>(a: V, b: V) -> V;
+    /// All lanes of one vector.
+    fn across<S: Simd, V: Vector<S>>(lanes: V) -> V::Element;
+}
+
+pub struct Add;
+pub struct Mul;
+pub struct Extreme<const GREATEST: bool>;
+
+macro_rules! combine {
+    ($([$($generics:tt)*] $type:ty: $identity:expr, |$a:ident, $b:ident| $two:expr, $vectors:expr, |$lanes:ident| $across:expr;)*) => {$(
+        impl<$($generics)*> Combine for $type {
+            #[inline(always)]
+            fn identity<T: Lane>() -> T { $identity }
+            #[inline(always)]
+            fn two<T: Lane>($a: T, $b: T) -> T { $two }
+            #[inline(always)]
+            fn vectors<S: Simd, V: Vector<S>>($a: V, $b: V) -> V { $vectors }
+            #[inline(always)]
+            fn across<S: Simd, V: Vector<S>>($lanes: V) -> V::Element { $across }
+        }
+    )*};
+}
+
+combine! {
+    [] Add: T::zeroed(), |a, b| a.plus(b), a + b, |lanes| lanes.reduce_sum();
+    [] Mul: T::from_scalar(Scalar::Int(1)), |a, b| a.times(b), a * b, |lanes| lanes.reduce_product();
+    [const GREATEST: bool] Extreme<GREATEST>: T::RANGE[usize::from(!GREATEST)],
+        |a, b| if (if GREATEST { b > a } else { b < a }) | b.is_nan() { b } else { a },
+        if GREATEST { math::maximum(b, a) } else { math::minimum(b, a) },
+        |lanes| match lanes.is_nan().any_true() {
+            true => Real::of(f64::NAN),
+            false => if GREATEST { lanes.reduce_max() } else { lanes.reduce_min() },
+        };
+}
