@@ -56,6 +56,7 @@ impl Layout {
         Layout::strided(shape.into(), strides, offset)
     }
 
+    #[inline]
     fn strided(shape: Shape, strides: Dims<isize>, offset: usize) -> Layout {
         let (mut len, mut dense) = (1, true);
         for (&extent, &stride) in shape.iter().zip(&strides).rev() {
@@ -93,6 +94,7 @@ impl Layout {
     }
 
     /// One past the highest position, or 0 without elements.
+    #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn end(&self) -> usize {
         let axes = self.shape.iter().zip(&self.strides).filter(|&(_, &stride)| stride > 0);
         let reach = axes.map(|(extent, &stride)| (extent - 1) * stride as usize);
@@ -168,6 +170,29 @@ impl Layout {
         let shape = Shape::of(axes.iter().map(|&axis| self.shape[axis]));
         let strides = axes.iter().map(|&axis| self.strides[axis]).collect();
         Ok(Layout::strided(shape, strides, self.offset))
+    }
+
+    /// One axis for each group of axes, which must be stepped through as one, outermost first. Each
+    /// axis must be in one group, or in none if its extent is 1.
+    #[inline]
+    pub fn grouped<'g>(&self, groups: impl ExactSizeIterator<Item = &'g [u8]>) -> Option<Layout> {
+        let (mut shape, mut strides) =
+            (Dims::from_elem(1, groups.len()), Dims::from_elem(0, groups.len()));
+        let (old_shape, old_strides, mut taken) = (&self.shape[..], self.strides(), 0u64);
+        for ((group, extent), stride) in groups.zip(&mut shape[..]).zip(&mut strides[..]) {
+            for &axis in group {
+                let (inner, inner_stride) =
+                    (old_shape[usize::from(axis)], old_strides[usize::from(axis)]);
+                let follows = *extent == 1 || *stride == inner_stride.wrapping_mul(inner as isize);
+                if taken >> axis & 1 == 1 || !follows {
+                    return None;
+                }
+                (*extent, *stride, taken) = (*extent * inner, inner_stride, taken | 1 << axis);
+            }
+        }
+        let is_whole =
+            (0..old_shape.len()).all(|axis| taken >> axis & 1 == 1 || old_shape[axis] == 1);
+        is_whole.then(|| Layout::strided(Shape(shape), strides, self.offset))
     }
 
     pub fn reshape(&self, shape: Shape) -> Result<Layout> {

@@ -239,14 +239,16 @@ impl fmt::Debug for Shape {
 }
 
 impl<const N: usize> PartialEq<[usize; N]> for Shape {
+    #[inline]
     fn eq(&self, other: &[usize; N]) -> bool {
-        self[..] == other[..]
+        self.len() == N && (0..N).all(|axis| self[axis] == other[axis])
     }
 }
 
 impl<const N: usize> PartialEq<[usize; N]> for &Shape {
+    #[inline]
     fn eq(&self, other: &[usize; N]) -> bool {
-        self[..] == other[..]
+        **self == *other
     }
 }
 

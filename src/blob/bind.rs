@@ -36,7 +36,13 @@ impl<'a> View<'a> {
     pub(crate) fn into_input(self, session: &Session) -> Result<Input<'a>> {
         match &session.transfers.device {
             None => self.into_host(&session.transfers),
-            Some(memory) => self.on_device(&**memory, &session.transfers),
+            Some(memory) => {
+                // With copies of its own to point to, the call leaves the host's way in registers.
+                let View { origin, dtype, layout } = self;
+                let input =
+                    View { origin, dtype, layout }.on_device(&**memory, &session.transfers)?;
+                Ok(input)
+            }
         }
     }
 

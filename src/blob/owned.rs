@@ -102,6 +102,12 @@ impl Blob {
         Ok(Blob::holding(Storage::new(dtype, layout.len())?, dtype, layout))
     }
 
+    #[inline(always)]
+    pub(crate) fn unwritten_vector(len: usize, dtype: DType) -> Result<Blob> {
+        Ok(Blob::holding(Storage::new(dtype, len)?, dtype, Layout::vector(len)))
+    }
+
+    #[inline]
     pub(super) fn holding(storage: Storage, dtype: DType, layout: Layout) -> Blob {
         Blob { storage, dtype, layout, untransposed: None }
     }
@@ -342,10 +348,11 @@ impl Blob {
         ViewMut { layout, ..ViewMut::stored(&mut self.storage, self.dtype, &self.layout) }
     }
 
-    /// Gives a blob without the flag another shape of the same count.
-    pub(crate) fn set_shape(&mut self, shape: &Shape) -> Result<()> {
-        self.layout = Layout::over(shape.clone(), self.storage.len())?;
-        Ok(())
+    /// Gives a blob without the flag another dense layout of the same count.
+    #[inline]
+    pub(crate) fn set_layout(&mut self, layout: &Layout) {
+        assert!(layout.is_dense() && layout.offset() == 0 && layout.len() == self.storage.len());
+        self.layout.clone_from(layout);
     }
 
     #[inline]

@@ -79,7 +79,7 @@ pub fn update<'e>(
 /// As for [`Expr::eval`].
 pub fn eval_all<'e, M: Many<Item = Expr<'e>>>(values: M) -> Result<M::Of<Blob>> {
     let blobs = run_all("eval_all", values.into_iter().collect(), Arguments::NONE, None)?;
-    Ok(M::collect(blobs.into_iter()))
+    Ok(M::collect(blobs.into_iter().map(plan::Buffer::into_inner)))
 }
 
 /// [`update`] for an array or a `Vec` of destinations, with one plan.
@@ -122,7 +122,7 @@ fn run_all(
     values: List<Expr>,
     arguments: Arguments,
     dsts: Option<&mut [ViewMut]>,
-) -> Result<List<Blob>> {
+) -> Result<List<plan::Buffer>> {
     with_session(name, |session| {
         let (given, wanted) = (values.len(), dsts.as_ref().map_or(values.len(), |dsts| dsts.len()));
         ensure!(

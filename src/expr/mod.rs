@@ -99,7 +99,7 @@ impl Expr<'_> {
     pub(crate) fn eval_as(&self, name: &'static str) -> Result<Blob> {
         let mut blobs =
             with_session(name, |session| plan::run(session, &[&self.0], Arguments::NONE, &mut []))?;
-        Ok(blobs.pop().expect("there is one for each root"))
+        Ok(plan::Buffer::into_inner(blobs.pop().expect("there is one for each root")))
     }
 }
 

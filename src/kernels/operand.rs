@@ -198,14 +198,14 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// The same elements in another arrangement: axes permuted by `order`, then reshaped.
-    pub(crate) fn arranged(&self, order: &[usize], shape: &Shape) -> Option<Input<'_>> {
-        let layout = if order.is_sorted() {
-            self.layout.try_reshape(shape)?
-        } else {
-            self.layout.permute(order).ok()?.try_reshape(shape)?
-        };
-        Some(Input { place: self.place.clone(), layout: LayoutRef::from(layout), ..*self })
+    /// The same elements with one axis for each group of axes, if the strides allow it.
+    #[inline]
+    pub(crate) fn grouped<'g>(
+        &self,
+        groups: impl ExactSizeIterator<Item = &'g [u8]>,
+    ) -> Option<Input<'_>> {
+        let layout = LayoutRef::from(self.layout.grouped(groups)?);
+        Some(Input { place: self.place.clone(), layout, ..*self })
     }
 
     #[inline]
@@ -301,9 +301,13 @@ impl<'a> Output<'a> {
             .map(|start| unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len()) })
     }
 
-    /// As [`Input::arranged`].
-    pub(crate) fn arranged_mut(&mut self, order: &[usize], shape: &Shape) -> Option<Output<'_>> {
-        self.0.arranged(order, shape).map(|input| Output(input, PhantomData))
+    /// As [`Input::grouped`].
+    #[inline]
+    pub(crate) fn grouped_mut<'g>(
+        &mut self,
+        groups: impl ExactSizeIterator<Item = &'g [u8]>,
+    ) -> Option<Output<'_>> {
+        self.0.grouped(groups).map(|input| Output(input, PhantomData))
     }
 }
 

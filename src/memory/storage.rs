@@ -49,6 +49,7 @@ impl Access {
 
 impl Storage {
     /// Storage with no contents yet, and no memory until it is written.
+    #[inline]
     pub fn new(dtype: DType, len: usize) -> Result<Storage> {
         Ok(Storage {
             dtype,
@@ -147,7 +148,16 @@ impl Storage {
     pub fn for_host_write(&mut self, access: Access, transfers: &Transfers) -> Result<NonNull<u8>> {
         match access {
             Access::Update => self.on_host(transfers),
-            Access::Overwrite => self.host_buffer(transfers).map(HostBuffer::start),
+            Access::Overwrite => match self.host.get() {
+                Some(buffer) => Ok(buffer.start()),
+                None => {
+                    // With `&mut self`, that takes none of the cell's atomic operations.
+                    let buffer = self.new_host_buffer(transfers)?;
+                    let start = buffer.start();
+                    self.host = buffer.into();
+                    Ok(start)
+                }
+            },
         }
     }
 
@@ -241,14 +251,18 @@ impl Storage {
         Ok(start)
     }
 
-    #[inline]
     fn host_buffer(&self, transfers: &Transfers) -> Result<&HostBuffer> {
         if let Some(buffer) = self.host.get() {
             return Ok(buffer);
         }
-        // A recycled byte need not be a valid `bool`.
-        let buffer = HostBuffer::allocate(&transfers.cache, self.bytes, self.dtype == DType::Bool)?;
+        let buffer = self.new_host_buffer(transfers)?;
         Ok(self.host.get_or_init(|| buffer))
+    }
+
+    #[inline]
+    fn new_host_buffer(&self, transfers: &Transfers) -> Result<HostBuffer> {
+        // A recycled byte need not be a valid `bool`.
+        HostBuffer::allocate(&transfers.cache, self.bytes, self.dtype == DType::Bool)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use crate::{
     base::{DType, Result, Scalar, Shape, ensure},
     blob::{AsView, AsViewMut, View, ViewMut},
     context::{Session, with_session},
-    kernels::Matmul,
+    kernels::{Input, Matmul},
     memory::Access,
 };
 
@@ -133,14 +133,15 @@ pub fn outer_product(
     b: impl AsView,
     c: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
-    let column_and_row = |a: &View, b: &View| Ok([[a.len(), 1].into(), [1, b.len()].into()]);
+    let column_and_row = |a: &View, b: &View| Ok(Some([a.len(), 1, b.len()]));
     product("outer_product", column_and_row, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
 
 /// The shapes, as stacks of matrices, in which a function sees its factors.
-type Reading = fn(&View, &View) -> Result<[Shape; 2]>;
+/// Gives `[m, k, n]`, or `None` for stacks of matrices as they are.
+type Reading = fn(&View, &View) -> Result<Option<[usize; 3]>>;
 
-fn matrices(a: &View, b: &View) -> Result<[Shape; 2]> {
+fn matrices(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     let ([m, k], [rows, n]) = (matrix("a", a)?, matrix("b", b)?);
     ensure!(
         k == rows,
@@ -149,10 +150,10 @@ fn matrices(a: &View, b: &View) -> Result<[Shape; 2]> {
         a.shape(),
         b.shape()
     );
-    Ok([[m, k].into(), [k, n].into()])
+    Ok(Some([m, k, n]))
 }
 
-fn matrix_and_vector(a: &View, b: &View) -> Result<[Shape; 2]> {
+fn matrix_and_vector(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     let [m, k] = matrix("a", a)?;
     ensure!(
         k == b.len(),
@@ -161,11 +162,11 @@ fn matrix_and_vector(a: &View, b: &View) -> Result<[Shape; 2]> {
         a.shape(),
         b.shape()
     );
-    Ok([[m, k].into(), [k, 1].into()])
+    Ok(Some([m, k, 1]))
 }
 
-fn stacks(a: &View, b: &View) -> Result<[Shape; 2]> {
-    Ok([a.shape().clone(), b.shape().clone()])
+fn stacks(_: &View, _: &View) -> Result<Option<[usize; 3]>> {
+    Ok(None)
 }
 
 fn matrix(name: &str, operand: &View) -> Result<[usize; 2]> {
@@ -192,8 +193,17 @@ fn product(
     mut c: ViewMut,
 ) -> Result<()> {
     with_session(name, |session| {
-        let [a_shape, b_shape] = reading(&a, &b)?;
-        let shape = Shape::product(&a_shape, &b_shape)?;
+        let (a_shape, b_shape, shape);
+        if let Some([m, k, n]) = reading(&a, &b)? {
+            if a.shape() == [m, k] && b.shape() == [k, n] && c.shape() == [m, n] {
+                return launch(session, check_dtypes(scalars, &a, &b, &c)?, [&a, &b], &mut c);
+            }
+            (a_shape, b_shape, shape) = ([m, k].into(), [k, n].into(), Shape::from([m, n]));
+            shape.count()?;
+        } else {
+            (a_shape, b_shape) = (a.shape().clone(), b.shape().clone());
+            shape = Shape::product(&a_shape, &b_shape)?;
+        }
         Shape::require_agreement(("the product", &shape), ("c", c.shape()))?;
         let scalars = check_dtypes(scalars, &a, &b, &c)?;
         let (mut a_copy, mut b_copy) = (None, None);
@@ -213,19 +223,22 @@ fn launch(
     output: &mut ViewMut,
 ) -> Result<()> {
     let batch = &output.shape()[..output.shape().len() - 2];
-    let (a, b) =
-        (with_batch(a, batch)?.into_input(session)?, with_batch(b, batch)?.into_input(session)?);
+    let a = input_with_batch(session, a, batch)?;
+    let b = input_with_batch(session, b, batch)?;
     output.write(session, Access::reading(beta != 0.0), |output| {
         session.launch().matmul(Matmul { alpha, beta, a, b, epilogue: None, output })
     })
 }
 
 #[inline(always)]
-fn with_batch<'a>(factor: &'a View, batch: &[usize]) -> Result<View<'a>> {
+fn input_with_batch<'a>(session: &Session, factor: &'a View, batch: &[usize]) -> Result<Input<'a>> {
     let (own, matrix) = factor.shape().split_at(factor.shape().len() - 2);
     if own.iter().eq(batch) {
-        Ok(factor.reborrow())
+        factor.input(session)
     } else {
-        factor.reborrow().broadcast(Shape::of(batch.iter().chain(matrix).copied()))
+        factor
+            .reborrow()
+            .broadcast(Shape::of(batch.iter().chain(matrix).copied()))?
+            .into_input(session)
     }
 }

@@ -87,7 +87,7 @@ impl Operation {
 
 /// Two operations write the same words only if they are the same, so these can key a plan.
 impl Hash for Operation {
-    #[inline]
+    #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
         std::mem::discriminant(self).hash(state);
         match *self {

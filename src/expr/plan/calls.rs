@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{DType, Dims, Reducer, Relayout, Shape},
+    base::{DType, Dims, Layout, Reducer, Relayout, Shape},
     expr::graph::Operation,
     kernels::{Arg, Op, Step},
     memory::Access,
@@ -16,8 +16,8 @@ pub struct Plan {
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
     pub slots: usize,
-    /// The slot that becomes each new blob, and that blob's shape.
-    pub results: Vec<(u32, Shape)>,
+    /// The slot that becomes each new blob, and that blob's layout.
+    pub results: Vec<(u32, Layout)>,
 }
 
 pub enum Instruction {

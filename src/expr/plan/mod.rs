@@ -17,15 +17,11 @@ mod trace;
 mod values;
 
 use calls::Plan;
+pub use replay::Buffer;
 use trace::Trace;
 
 use super::graph::{Arguments, Link};
-use crate::{
-    base::Result,
-    blob::{Blob, ViewMut},
-    context::Session,
-    memory::List,
-};
+use crate::{base::Result, blob::ViewMut, context::Session, memory::List};
 
 /// Computes each root into its destination or, where there are none, into a new blob.
 pub fn run(
@@ -33,14 +29,14 @@ pub fn run(
     roots: &[&Link],
     arguments: Arguments,
     destinations: &mut [ViewMut],
-) -> Result<List<Blob>> {
+) -> Result<List<Buffer>> {
     cache::with(session, |cache| {
         let trace = Trace::new(session, &mut cache.visited, roots, arguments, destinations)?;
         let make = |destinations: &[ViewMut]| -> Result<Plan> {
             let values = lower::lower(session, &trace, destinations)?;
             let fused = fuse::fuse(session, &values);
             session.plans_made.update(|plans| plans + 1);
-            Ok(slots::place(emit::emit(&values, fused), &values))
+            slots::place(emit::emit(&values, fused), &values)
         };
         match cache.plans.get(&trace.key) {
             Some(plan) => replay::replay(session, plan, &trace, destinations),

@@ -22,8 +22,8 @@ use crate::{
     memory::{Access, List, Recycler},
 };
 
-/// Boxed, so that a call can cheaply take its output from among its inputs.
-type Buffer = Box<Blob, Recycler>;
+/// Boxed, since it moves often: each call takes its output from among its inputs.
+pub type Buffer = Box<Blob, Recycler>;
 
 struct Replay<'a, 'd> {
     session: &'a Session,
@@ -40,7 +40,7 @@ pub fn replay(
     plan: &Plan,
     trace: &Trace,
     destinations: &mut [ViewMut],
-) -> Result<List<Blob>> {
+) -> Result<List<Buffer>> {
     let mut scalars = List::with_capacity(plan.parameters.len());
     for &Parameter { node, dtype, is_negated, .. } in &plan.parameters {
         let node = trace.node(node);
@@ -54,7 +54,7 @@ pub fn replay(
         match instruction {
             &Instruction::Allocate { slot, dtype, len } => {
                 replay.slots[slot as usize] =
-                    Some(Box::new_in(Blob::unwritten([len].into(), dtype)?, Recycler));
+                    Some(Box::new_in(Blob::unwritten_vector(len, dtype)?, Recycler));
             }
             Instruction::Free(slot) => replay.slots[*slot as usize] = None,
             Instruction::Call(call) => replay.call(call)?,
@@ -63,9 +63,9 @@ pub fn replay(
     }
 
     let mut results = List::with_capacity(plan.results.len());
-    for (slot, shape) in &plan.results {
-        let mut blob = Box::into_inner(replay.take(*slot));
-        blob.set_shape(shape)?;
+    for (slot, layout) in &plan.results {
+        let mut blob = replay.take(*slot);
+        blob.set_layout(layout);
         results.push(blob);
     }
     if !replay.destinations.is_empty() && !results.is_empty() {
@@ -239,7 +239,7 @@ impl Replay<'_, '_> {
 }
 
 /// For a table that cannot write several destinations in one call. On the host, this cannot fail halfway.
-fn copy_out(session: &Session, results: &[Blob], destinations: &mut [ViewMut]) -> Result<()> {
+fn copy_out(session: &Session, results: &[Buffer], destinations: &mut [ViewMut]) -> Result<()> {
     let mut inputs = List::new();
     for result in results.iter().filter(|result| !result.is_empty()) {
         inputs.push(result.view().into_input(session)?);

@@ -8,8 +8,12 @@ use super::{
     emit::{Emitted, Scheduled},
     values::{ValueId, Values},
 };
+use crate::base::{Layout, Result, Shape};
 
-pub fn place(Emitted { calls, layouts, parameters, snapshots }: Emitted, values: &Values) -> Plan {
+pub fn place(
+    Emitted { calls, layouts, parameters, snapshots }: Emitted,
+    values: &Values,
+) -> Result<Plan> {
     let size = |id: ValueId| match values.all.get(id as usize) {
         Some(value) => (value.stored_dtype(), value.len()),
         None => snapshots[id as usize - values.len()],
@@ -62,6 +66,8 @@ pub fn place(Emitted { calls, layouts, parameters, snapshots }: Emitted, values:
     }
     instructions.extend((!commit.is_empty()).then_some(Instruction::EvalAll(commit)));
 
-    let results = values.results.iter().map(|(id, shape)| (slot_of[*id as usize], shape.clone()));
-    Plan { instructions, layouts, parameters, slots: slots as usize, results: results.collect() }
+    let result =
+        |(id, shape): &(ValueId, Shape)| Ok((slot_of[*id as usize], Layout::dense(shape.clone())?));
+    let results = values.results.iter().map(result).collect::<Result<_>>()?;
+    Ok(Plan { instructions, layouts, parameters, slots: slots as usize, results })
 }

@@ -6,6 +6,7 @@
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::{
     base::{DType, Error, Layout, Result, error},
@@ -33,17 +34,20 @@ pub struct Trace<'t> {
 #[derive(Clone, Copy)]
 pub struct Entry<'t> {
     pub node: &'t Node<'t>,
-    args: [NodeId; 3],
-    arity: u8,
+    /// The id of each argument in [`ID_BITS`], the first in the lowest.
+    args: u64,
+    arity: usize,
 }
+
+const ID_BITS: usize = MAX_NODES.ilog2() as usize;
 
 /// A node whose arguments are being walked.
 struct Frame<'t> {
     entry: Entry<'t>,
     is_shared: bool,
     /// The argument that is under way, and how many are left with it.
-    position: u8,
-    left: u8,
+    position: usize,
+    left: usize,
 }
 
 /// The first word of a leaf, apart from those of operations, which have the top bit set.
@@ -104,7 +108,7 @@ impl<'t> Trace<'t> {
                 (is_shared, arity) =
                     (is_shared || link.is_shared(), link.args.iter().flatten().count());
             }
-            let entry = Entry { node: link, args: [0; 3], arity: arity as u8 };
+            let entry = Entry { node: link, args: 0, arity };
             let mut id = match is_shared.then(|| visited.get(&address(link))).flatten() {
                 Some(&id) => id,
                 None if arity > 0 => {
@@ -112,12 +116,7 @@ impl<'t> Trace<'t> {
                     let depth = |position: usize| argument(link, position).depth;
                     let first = (1..arity)
                         .fold(0, |best, it| if depth(it) > depth(best) { it } else { best });
-                    stack.push(Frame {
-                        entry,
-                        is_shared,
-                        position: first as u8,
-                        left: entry.arity,
-                    });
+                    stack.push(Frame { entry, is_shared, position: first, left: entry.arity });
                     link = argument(link, first);
                     continue;
                 }
@@ -125,12 +124,12 @@ impl<'t> Trace<'t> {
             };
             link = loop {
                 let Some(frame) = stack.last_mut() else { return Ok(id) };
-                frame.entry.args[usize::from(frame.position)] = id;
+                frame.entry.args |= u64::from(id) << (frame.position * ID_BITS);
                 frame.left -= 1;
                 if frame.left > 0 {
                     frame.position =
                         if frame.position + 1 < frame.entry.arity { frame.position + 1 } else { 0 };
-                    break argument(frame.entry.node, frame.position.into());
+                    break argument(frame.entry.node, frame.position);
                 }
                 id = self.push(frame.entry, frame.is_shared.then_some(&mut *visited))?;
                 stack.pop();
@@ -146,19 +145,18 @@ impl<'t> Trace<'t> {
         }
         match &node.kind {
             Kind::Apply(operation) => {
-                const { assert!(3 * MAX_NODES.ilog2() < u64::BITS) };
-                let args = entry
-                    .args
-                    .iter()
-                    .fold(1, |word, &arg| word << MAX_NODES.ilog2() | u64::from(arg));
-                self.key.push(args);
-                let mut words = Words(&mut self.key);
+                const { assert!(3 * ID_BITS < 64) };
+                self.key.push(1 << 63 | entry.args);
+                let first = self.key.len();
+                self.key.push(0);
+                let mut words = Words { bytes: 1, others: &mut self.key };
                 operation.hash(&mut words);
-                match operation {
-                    Operation::Map(_) => node.constant.is_some().hash(&mut words),
-                    Operation::Swap(..) => {}
-                    _ => node.shape.hash(&mut words),
+                node.constant.is_some().hash(&mut words);
+                if !matches!(operation, Operation::Map(_) | Operation::Swap(..)) {
+                    words.write_u8(node.shape.len() as u8);
+                    node.shape.iter().for_each(|&extent| words.write_usize(extent));
                 }
+                self.key[first] = words.bytes;
             }
             Kind::Scalar => {
                 let (dtype, is_zero) = (node.result.dtype() as u64, u64::from(is_zero(node)));
@@ -209,8 +207,9 @@ impl<'t> Trace<'t> {
 }
 
 impl Entry<'_> {
-    pub fn args(&self) -> &[NodeId] {
-        &self.args[..self.arity.into()]
+    pub fn args(&self) -> SmallVec<[NodeId; 3]> {
+        let id = |position| (self.args >> (position * ID_BITS)) as NodeId % MAX_NODES as NodeId;
+        (0..self.arity).map(id).collect()
     }
 }
 
@@ -225,26 +224,39 @@ fn argument<'t>(node: &'t Node<'t>, position: usize) -> &'t Link<'t> {
     node.args[position].as_ref().expect("the position is below the arity")
 }
 
-/// Keeps what is hashed as it is, a word for each number.
-struct Words<'a>(&'a mut List<u64>);
+/// Keeps what is hashed as it is: up to seven bytes in one word, and a word for each other number.
+struct Words<'a> {
+    bytes: u64,
+    others: &'a mut List<u64>,
+}
 
 macro_rules! one_word {
     ($($write:ident: $type:ty),*) => {$(
-        #[inline]
+        #[inline(always)]
         fn $write(&mut self, number: $type) {
-            self.0.push(number as u64);
+            self.others.push(number as u64);
         }
     )*};
 }
 
 impl Hasher for Words<'_> {
-    one_word!(write_u8: u8, write_u32: u32, write_u64: u64, write_usize: usize);
+    one_word!(write_u32: u32, write_u64: u64, write_i64: i64, write_usize: usize);
 
-    #[inline]
+    #[inline(always)]
+    fn write_u8(&mut self, byte: u8) {
+        debug_assert!(self.bytes >> 56 == 0);
+        self.bytes = self.bytes << 8 | u64::from(byte);
+    }
+
+    /// Only the discriminants of enums come here.
+    #[inline(always)]
+    fn write_isize(&mut self, discriminant: isize) {
+        debug_assert!(u8::try_from(discriminant).is_ok());
+        self.write_u8(discriminant as u8);
+    }
+
     fn write(&mut self, bytes: &[u8]) {
-        let (words, rest) = bytes.as_chunks();
-        words.iter().for_each(|&word| self.0.push(u64::from_ne_bytes(word)));
-        rest.iter().for_each(|&byte| self.0.push(byte.into()));
+        bytes.iter().for_each(|&byte| self.others.push(byte.into()));
     }
 
     fn finish(&self) -> u64 {

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     backends::cpu::{
         memory::{narrow_f16, round_to_bf16, widen_f16},
-        simd::vectorize_plainly,
+        simd::vectorize,
     },
     base::{DType, Element},
 };

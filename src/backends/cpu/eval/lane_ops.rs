@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::stream::{Kernel, Stream};
 use crate::{
-    backends::cpu::simd::{Isa, vectorize, vectorize_plainly},
+    backends::cpu::simd::{Isa, vectorize},
     kernels::Op,
 };
 
@@ -25,7 +25,7 @@ macro_rules! map_lanes {
 /// A kernel that does that.
 macro_rules! lanes {
     ($T:ty, $($function:tt)*) => {
-        |isa, stream| vectorize_plainly!(isa, map_lanes!(stream, $T, $($function)*))
+        |isa, stream| vectorize!(isa, _ => map_lanes!(stream, $T, $($function)*))
     };
 }
 

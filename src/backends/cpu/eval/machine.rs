@@ -80,7 +80,14 @@ impl<'a> Machine<'a> {
             .for_each(|feed| feeds.push(feed as (usize, Grid)));
         assert!(feeds.len() == self.compiled.inputs.len());
         feeds.extend(product.map(|product| (PRODUCT, product)));
-        self.run_feeds(&feeds, outputs);
+        // Short rows would each pay for the start of every loop.
+        let grids = || feeds.iter().map(|feed| feed.1).chain(outputs.iter().map(GridMut::view));
+        if outputs[0].size()[0] == 1 || !grids().all(|grid| grid.flattened().is_some()) {
+            return self.run_feeds(&feeds, outputs);
+        }
+        feeds.iter_mut().for_each(|feed| feed.1 = feed.1.flattened().expect("all are dense"));
+        let mut outputs: List<_> = outputs.iter_mut().filter_map(GridMut::flattened).collect();
+        self.run_feeds(&feeds, &mut outputs);
     }
 
     fn run_feeds(&mut self, feeds: &Feeds, outputs: &mut [GridMut]) {

@@ -24,7 +24,7 @@ use crate::{
 const BLOCK: usize = 4096;
 
 pub fn gather(cpu: &Cpu, Gather { bounds, index, source, mut output }: Gather) -> Result<()> {
-    let rows = Resolved::new(cpu, &index, |value| bounds.resolve(value, source.shape()[0]))?;
+    let rows = Resolved::rows(cpu, &index, bounds, source.shape()[0])?;
     let groups = by_rows(&source, &output);
     let (source, mut output) = (arrange(&source, &groups), arrange_mut(&mut output, &groups));
     let (tiling, cost) =
@@ -41,9 +41,8 @@ pub fn gather(cpu: &Cpu, Gather { bounds, index, source, mut output }: Gather) -
 pub fn scatter(cpu: &Cpu, call: Scatter) -> Result<()> {
     let Scatter { accumulate, bounds, index, source_index, source, mut output } = call;
     let count = output.shape()[0];
-    let targets = Resolved::new(cpu, &index, |value| bounds.resolve(value, count))?;
-    let resolve_sources =
-        |index| Resolved::new(cpu, &index, |value| bounds.resolve(value, source.shape()[0]));
+    let targets = Resolved::rows(cpu, &index, bounds, count)?;
+    let resolve_sources = |index| Resolved::rows(cpu, &index, bounds, source.shape()[0]);
     let (targets, sources) = (&*targets, source_index.map(resolve_sources).transpose()?);
     let sources = sources.as_deref();
     let moves = (0..targets.len()).map(|i| (targets[i], sources.map_or(i, |rows| rows[i])));

@@ -2,8 +2,8 @@ use std::ops::Deref;
 
 use crate::{
     backends::cpu::Cpu,
-    base::{Result, Scalar},
-    kernels::Input,
+    base::{Bounds, Result, Scalar},
+    kernels::{Input, Targets},
     memory::HostBuffer,
 };
 
@@ -14,7 +14,16 @@ pub const NO_ROW: usize = usize::MAX;
 pub struct Resolved(HostBuffer, usize);
 
 impl Resolved {
-    pub fn new(
+    /// Among `count` rows.
+    pub fn rows(cpu: &Cpu, index: &Input, bounds: Bounds, count: usize) -> Result<Resolved> {
+        Resolved::new(cpu, index, |value| bounds.resolve(value, count))
+    }
+
+    pub fn classes(cpu: &Cpu, targets: &Targets) -> Result<Resolved> {
+        Resolved::new(cpu, targets.labels(), |label| targets.class_of(label))
+    }
+
+    fn new(
         cpu: &Cpu,
         index: &Input,
         resolve: impl Fn(Scalar) -> Option<usize>,

@@ -20,8 +20,11 @@ use crate::{
     base::Result,
 };
 
-/// The rows of `a` that are staged, and of `c` that are finished, at once.
+/// The rows of `a` that are staged at once.
 const BAND: usize = 8 * tile::ROWS;
+
+/// The elements of `c` that make up for the start of an epilogue.
+const LEAST_FINISHED: usize = 1 << 13;
 
 /// The bytes in a column of `a` up to which its rows count as few.
 const FEW_ROWS_BYTES: usize = 288 * 4;
@@ -53,6 +56,7 @@ fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, 
     let height = if is_staged && a.has_rows_of::<T>() { 2 * tile::ROWS } else { BAND };
     let (mut a_scratch, mut b_scratch) =
         (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    let mut finished = 0;
     for terms in pieces(k, depth) {
         let (scale, a) = ([alpha, product.beta_at(terms.start)], a.columns(terms.clone()));
         let slab = b.slab(isa, terms.clone(), reads_in_place, &mut b_scratch);
@@ -64,8 +68,9 @@ fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, 
                 false => Prefetcher::none(),
             };
             slab.multiply(isa, scale, band, c.rows(rows.clone()), prefetcher);
-            if terms.end == k {
-                finish(rows.clone(), c.rows(rows));
+            if terms.end == k && (rows.end == m || (rows.end - finished) * n >= LEAST_FINISHED) {
+                finish(finished..rows.end, c.rows(finished..rows.end));
+                finished = rows.end;
             }
         }
     }

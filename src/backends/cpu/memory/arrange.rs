@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{Dims, Shape, sort_positions_by_key},
+    base::{Dims, sort_positions_by_key},
     kernels::{Input, Output},
     memory::List,
 };
@@ -15,8 +15,9 @@ use crate::{
 pub struct MergedAxis(SmallVec<[u8; 16]>);
 
 impl MergedAxis {
+    #[inline]
     pub fn single(axis: usize) -> MergedAxis {
-        MergedAxis(SmallVec::from_slice(&[axis as u8]))
+        MergedAxis(SmallVec::from_buf_and_len([axis as u8; 16], 1))
     }
 
     pub fn extent(&self, shape: &[usize]) -> usize {
@@ -81,8 +82,9 @@ pub fn innermost(groups: &mut MergedAxes) -> MergedAxis {
 
 /// `input` with one axis for each group.
 pub fn arrange<'a>(input: &'a Input, groups: &[MergedAxis]) -> Input<'a> {
-    let (order, shape) = regroup(input.shape(), groups);
-    input.arranged(&order, &shape).expect("the groups were merged for this operand")
+    input
+        .grouped(groups.iter().map(|group| &group.0[..]))
+        .expect("the groups were merged for this operand")
 }
 
 pub fn arrange_all<'a>(inputs: &'a [Input], groups: &[MergedAxis]) -> Inputs<'a> {
@@ -90,17 +92,7 @@ pub fn arrange_all<'a>(inputs: &'a [Input], groups: &[MergedAxis]) -> Inputs<'a>
 }
 
 pub fn arrange_mut<'a>(output: &'a mut Output, groups: &[MergedAxis]) -> Output<'a> {
-    let (order, shape) = regroup(output.shape(), groups);
-    output.arranged_mut(&order, &shape).expect("the groups were merged for this operand")
-}
-
-fn regroup(shape: &[usize], groups: &[MergedAxis]) -> (Dims<usize>, Shape) {
-    let mut order: Dims<usize> =
-        groups.iter().flat_map(|group| &group.0).map(|&axis| axis.into()).collect();
-    for axis in 0..shape.len() {
-        if !order.contains(&axis) {
-            order.insert(axis.min(order.len()), axis);
-        }
-    }
-    (order, Shape::of(groups.iter().map(|group| group.extent(shape))))
+    output
+        .grouped_mut(groups.iter().map(|group| &group.0[..]))
+        .expect("the groups were merged for this operand")
 }

@@ -8,7 +8,7 @@ use super::combine::{Add, Combine, Extreme, Lane, Mul};
 use crate::{
     backends::cpu::{
         memory::{Grid, GridMut, convert, lane, pieces},
-        simd::{Isa, vectorize_plainly},
+        simd::{Isa, vectorize},
         sort::rank,
     },
     base::{DType, Reducer},
@@ -114,7 +114,7 @@ impl<T: Lane, C: Combine> Fold for Values<T, C> {
 #[inline(never)]
 fn fold_columns<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
     let rows = values.size()[0];
-    vectorize_plainly!(isa, {
+    vectorize!(isa, _ => {
         for row in (0..rows / 4).map(|four| 4 * four) {
             let upper = values.row::<T>(row).iter().zip(values.row::<T>(row + 1));
             let lower = values.row::<T>(row + 2).iter().zip(values.row::<T>(row + 3));
@@ -190,10 +190,13 @@ impl<T: Lane, const GREATEST: bool> Fold for Positions<T, GREATEST> {
 #[inline(never)]
 fn position_of<T: Lane>(isa: Isa, row: &[T], best: T) -> usize {
     let is_best = |&value: &T| (value == best) | value.is_nan();
-    let lacks_best = |run: &[T]| {
-        vectorize_plainly!(isa, !run.iter().fold(false, |any, value| any | is_best(value)))
-    };
-    const RUN: usize = 128;
-    let skipped = RUN * row.chunks_exact(RUN).take_while(|run| lacks_best(run)).count();
+    const RUN: usize = 32;
+    let mut skipped = 0;
+    vectorize!(isa, _ => for run in row.as_chunks::<RUN>().0 {
+        if run.iter().fold(0u8, |any, value| any | u8::from(is_best(value))) != 0 {
+            break;
+        }
+        skipped += RUN;
+    });
     skipped + row[skipped..].iter().position(is_best).unwrap_or(0)
 }

@@ -180,6 +180,13 @@ impl Cpu {
 
     /// Sets each element of `output`, as its bits, from its row-major index.
     pub fn fill_by_index<W: Pod>(&self, output: &mut Output, value: impl Fn(usize) -> W + Sync) {
+        self.for_each_line(output, &|first, mut line| {
+            line.line(0).zip(first..).for_each(|(element, index)| *element = value(index));
+        });
+    }
+
+    /// Shares out the bits of `output` as runs along its last axis, each with its first row-major index.
+    fn for_each_line(&self, output: &mut Output, work: &(dyn Fn(usize, GridMut) + Sync)) {
         let groups = in_logical_order(output);
         let mut output = arrange_mut(output, &groups);
         let (tiling, cost) =
@@ -188,10 +195,10 @@ impl Cpu {
             for (block, mut grid) in blocks {
                 grid.as_bits(|mut grid| {
                     for row in 0..block.size[0] {
-                        let first = tiling.first_element(block) + row * block.size[1];
-                        grid.line(row)
-                            .zip(first..)
-                            .for_each(|(element, index)| *element = value(index));
+                        work(
+                            tiling.first_element(block) + row * block.size[1],
+                            grid.rows(row..row + 1),
+                        );
                     }
                 });
             }

@@ -1,0 +1,133 @@
+//! Where a call finds what it reads, and which of that its outputs may overwrite.
+
+use super::{Draft, Emitter, Scheduled};
+use crate::{
+    base::{DType, Relayout},
+    expr::{
+        graph::Operation,
+        plan::{
+            calls::{Operand, Place, Work},
+            values::{Role, ValueId, row_major},
+        },
+    },
+    kernels::{Arg, Op, Step},
+    memory::Access,
+};
+
+impl Emitter<'_> {
+    /// The output that `id` is, element for element, if it is a destination that this call writes.
+    pub(super) fn overwritten(
+        &self,
+        draft: &Draft,
+        id: ValueId,
+        layout: &Relayout,
+    ) -> Option<usize> {
+        let values = self.values;
+        let Role::Leaf(place) = values[values[id].base].role else { return None };
+        // A reduction cannot read its own output.
+        let is_reduction = draft
+            .kernel
+            .head
+            .is_some_and(|head| matches!(values[head].role, Role::Apply(Operation::Reduce(..))));
+        let coincides = |output: &Operand| {
+            self.emitted.layouts[output.layout as usize].result().coincides_with(layout.result())
+        };
+        draft
+            .scheduled
+            .call
+            .outputs
+            .iter()
+            .position(|(output, _)| output.place == place && coincides(output))
+            .filter(|_| !is_reduction)
+    }
+
+    /// A value in memory, which is not an output.
+    pub(super) fn operand(&mut self, draft: &mut Draft, id: ValueId, layout: Relayout) -> Operand {
+        let base = self.values[id].base;
+        let place = match self.values[base].role {
+            Role::Leaf(Place::Destination(index)) if draft.kernel.is_last => {
+                return self.snapshot(index, self.values[base].dtype, layout);
+            }
+            Role::Leaf(place) => place,
+            _ => {
+                if !std::mem::replace(&mut self.is_needed[base as usize], true) {
+                    draft.scheduled.dying.push(base);
+                }
+                Place::Slot(base)
+            }
+        };
+        Operand { place, layout: self.intern(layout) }
+    }
+
+    /// A copy of a destination that is read elsewhere than where it is written.
+    fn snapshot(&mut self, destination: u32, dtype: DType, layout: Relayout) -> Operand {
+        let (shape, distinct) = (layout.result().shape().clone(), layout.without_repeats());
+        let (dense, from) = (row_major(distinct.result().shape()), self.intern(distinct));
+        let next = (self.values.len() + self.emitted.snapshots.len()) as ValueId;
+        let id = *self.snapshot_ids.entry((destination, from)).or_insert(next);
+        if id == next {
+            self.emitted.snapshots.push((dtype, dense.result().len()));
+            let mut copy = self.blank(false);
+            copy.call.steps.push(Step::new(Op::Copy, dtype, &[Arg::Input(0)]));
+            copy.call.inputs.push(Operand { place: Place::Destination(destination), layout: from });
+            let output = Operand { place: Place::Slot(id), layout: self.intern(dense.clone()) };
+            copy.call.outputs.push((output, Access::Overwrite));
+            self.snapshot_calls.push(copy);
+        }
+        Operand { place: Place::Slot(id), layout: self.intern(dense.broadcast(&shape)) }
+    }
+
+    /// Has outputs overwrite scratch that dies here, where the call reads that element by element.
+    pub(super) fn reuse_dying(&self, Scheduled { call, dying, in_place, .. }: &mut Scheduled) {
+        let (values, layouts) = (self.values, &self.emitted.layouts);
+        for output in 0..call.outputs.len() {
+            let Operand { place: Place::Slot(id), layout } = call.outputs[output].0 else {
+                continue;
+            };
+            let suits = |&old: &ValueId| {
+                let mut reads = call
+                    .inputs
+                    .iter()
+                    .chain(&call.operands)
+                    .filter(|it| it.place == Place::Slot(old));
+                let coincides = |it: &Operand| {
+                    layouts[it.layout as usize]
+                        .result()
+                        .coincides_with(layouts[layout as usize].result())
+                };
+                (values[old].stored_dtype(), values[old].len())
+                    == (values[id].stored_dtype(), values[id].len())
+                    && reads.next().is_some_and(coincides)
+                    && reads.next().is_none()
+            };
+            let Some(position) = dying.iter().position(suits) else { continue };
+            let place = Place::Slot(dying[position]);
+            match (&call.work, call.inputs.iter().position(|input| input.place == place)) {
+                (Work::Rows(..), _) if call.operands[0].place == place => {
+                    _ = call.operands.remove(0)
+                }
+                (Work::Eval | Work::Product(_), Some(input)) => {
+                    let steps = Vec::from_iter(call.steps.iter().map(|step| {
+                        step.with_args(|arg| match arg {
+                            Arg::Input(at) if usize::from(at) == input => {
+                                Arg::Output(output as u16)
+                            }
+                            Arg::Input(at) if usize::from(at) > input => Arg::Input(at - 1),
+                            _ => arg,
+                        })
+                    }));
+                    // A product that an epilogue reads beside its output would need scratch of its own.
+                    if matches!(call.work, Work::Product(_)) && self.scaling(&steps, call).is_none()
+                    {
+                        continue;
+                    }
+                    call.steps = steps;
+                    call.inputs.remove(input);
+                }
+                _ => continue,
+            }
+            call.outputs[output].1 = Access::Update;
+            in_place.push((id, dying.remove(position)));
+        }
+    }
+}

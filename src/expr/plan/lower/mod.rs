@@ -1,0 +1,124 @@
+//! From a trace to values: settles the dtypes of scalars, and fits each root to where it goes.
+
+mod nodes;
+mod roots;
+
+use smallvec::SmallVec;
+
+use super::{
+    trace::{Entry, NodeId, Trace},
+    values::{ValueId, Values},
+};
+use crate::{
+    base::{DType, Result, sort_positions_by_key},
+    blob::ViewMut,
+    context::Session,
+    expr::graph::{Kind, Operation, Typing},
+    kernels::{FusedOp, Op},
+};
+
+/// A program with more inputs would gain nothing, and each takes scratch on the CPU.
+const MAX_INPUTS: usize = 256;
+
+struct Lowering<'a, 't> {
+    trace: &'a Trace<'t>,
+    values: Values,
+    /// How many nodes and roots take each node.
+    uses: Vec<u32>,
+    /// The node that is being lowered.
+    node: NodeId,
+}
+
+pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Result<Values> {
+    let root_dtype = |index: usize| {
+        let typing = trace.node(trace.roots[index]).result;
+        destinations.get(index).map_or(typing.dtype(), |it| typing.when_asked(it.dtype()))
+    };
+    // A bit for each dtype that a node is needed in. A cloned scalar may serve several.
+    let (mut needed, mut uses) = (vec![0u16; trace.entries.len()], vec![0; trace.entries.len()]);
+    for (index, &root) in trace.roots.iter().enumerate() {
+        needed[root as usize] |= 1 << root_dtype(index) as u16;
+        uses[root as usize] += 1;
+    }
+    for (id, entry) in trace.entries.iter().enumerate().rev() {
+        entry.args().iter().for_each(|&arg| uses[arg as usize] += 1);
+        for dtype in dtypes(needed[id]).filter(|&dtype| !is_parameter(entry, dtype)) {
+            for (position, &arg) in entry.args().iter().enumerate() {
+                needed[arg as usize] |= 1 << dtype_of_arg(trace, entry, dtype, position) as u16;
+            }
+        }
+    }
+
+    // A table that cannot write several destinations in one call writes results, which are copied.
+    let writes_results =
+        destinations.is_empty() || destinations.len() > 1 && !session.offers.has(FusedOp::EvalAll);
+    let values = Values {
+        all: Vec::with_capacity(trace.entries.len() + trace.roots.len()),
+        results: vec![(0, [].into()); if writes_results { trace.roots.len() } else { 0 }],
+        limits: session
+            .fusion
+            .programs(session.fusion.steps, session.fusion.inputs.min(MAX_INPUTS)),
+        commits_together: destinations.len() > 1 && !writes_results,
+    };
+    let mut lowering = Lowering { trace, values, uses, node: 0 };
+    // Each node's values in the order of their dtypes, and where those of a node start.
+    let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
+    let position = |starts: &[usize], id: NodeId, dtype: DType| {
+        starts[id as usize]
+            + (needed[id as usize] & ((1 << dtype as u16) - 1)).count_ones() as usize
+    };
+    // A result is stored as soon as it can be, which frees what it is made of. Destinations come last.
+    let mut roots = Vec::from_iter(0..trace.roots.len());
+    sort_positions_by_key(&mut roots, |index| trace.roots[index]);
+    let mut roots = roots.into_iter().peekable();
+
+    for (id, entry) in (0..).zip(trace.entries.iter()) {
+        lowering.node = id;
+        starts.push(made.len());
+        for dtype in dtypes(needed[id as usize]) {
+            let arg = |(at, &arg): (usize, &NodeId)| {
+                made[position(&starts, arg, dtype_of_arg(trace, entry, dtype, at))]
+            };
+            let taken = if is_parameter(entry, dtype) { SmallVec::new() } else { entry.args() };
+            let args: SmallVec<[ValueId; 4]> = taken.iter().enumerate().map(arg).collect();
+            let value = lowering.value(entry, dtype, &args, destinations);
+            made.push(value.map_err(|error| error.at(entry.node.location))?);
+        }
+        let is_last = id as usize + 1 == trace.entries.len();
+        while let Some(index) =
+            roots.next_if(|&index| is_last || writes_results && trace.roots[index] == id)
+        {
+            let root = trace.roots[index];
+            let value = made[position(&starts, root, root_dtype(index))];
+            let stored = lowering.store(index, value, destinations.get(index), writes_results);
+            stored.map_err(|error| {
+                match trace.roots.len() {
+                    1 => error,
+                    _ => error.during(format_args!("value {index}")),
+                }
+                .at(trace.node(root).location)
+            })?;
+        }
+    }
+    Ok(lowering.values)
+}
+
+fn dtypes(bits: u16) -> impl Iterator<Item = DType> {
+    DType::ALL.into_iter().filter(move |&dtype| bits >> dtype as u16 & 1 == 1)
+}
+
+/// Arithmetic on scalars alone counts as one scalar beside integers, which then must hold it.
+fn is_parameter(entry: &Entry, dtype: DType) -> bool {
+    matches!(entry.node.kind, Kind::Scalar) || entry.node.constant.is_some() && !dtype.is_float()
+}
+
+/// The dtype of the argument at `position`, where `entry` is a `dtype`.
+fn dtype_of_arg(trace: &Trace, entry: &Entry, dtype: DType, position: usize) -> DType {
+    let own = trace.node(entry.args()[position]).result;
+    own.when_asked(match (&entry.node.kind, position, entry.node.result) {
+        (Kind::Apply(Operation::Map(Op::Select)), 0, _) => DType::Bool,
+        (Kind::Apply(Operation::SoftmaxGrad(_)), 1, _) => own.dtype(),
+        (_, _, Typing::Loose(_)) => dtype,
+        (_, _, Typing::Fixed(_)) => entry.node.operands.dtype(),
+    })
+}

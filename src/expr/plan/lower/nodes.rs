@@ -1,0 +1,191 @@
+//! The values that stand for one node in one dtype.
+
+use smallvec::SmallVec;
+
+use super::{Lowering, is_parameter};
+use crate::{
+    base::{DType, Relayout, Result, Shape, ensure},
+    blob::ViewMut,
+    expr::{
+        graph::{Argument, Kind, Operation, Typing},
+        plan::{
+            calls::{Parameter, Place},
+            trace::{Entry, is_zero},
+            values::{Role, Value, ValueId},
+        },
+    },
+    kernels::Op,
+};
+
+impl Lowering<'_, '_> {
+    pub(super) fn value(
+        &mut self,
+        entry: &Entry,
+        dtype: DType,
+        args: &[ValueId],
+        destinations: &[ViewMut],
+    ) -> Result<ValueId> {
+        let (node, shape) = (self.trace.node(self.node), &entry.node.shape);
+        let (place, layout) = match node.kind {
+            _ if is_parameter(entry, dtype) => {
+                let parameter =
+                    Parameter { node: self.node, dtype, is_negated: false, is_zero: is_zero(node) };
+                return Ok(self.push(Role::Scalar(parameter), &[], shape, dtype));
+            }
+            Kind::Apply(operation) => {
+                let value = self
+                    .apply(operation, entry, dtype, args)
+                    .map_err(|error| error.during(operation.name()))?;
+                // A sum of bare scalars is wider than the integer dtype that they took.
+                return Ok(if self.values[value].dtype == dtype {
+                    value
+                } else {
+                    self.cast(value, dtype)
+                });
+            }
+            Kind::Argument(_, Argument::Destination(index)) => {
+                (Place::Destination(index as u32), destinations[index].layout())
+            }
+            _ => (Place::View(self.node), self.trace.view_of(node).layout()),
+        };
+        let leaf = self.push(Role::Leaf(place), &[], shape, dtype);
+        let value = &mut self.values.all[leaf as usize];
+        value.layout = Some(Box::new(Relayout::identity(layout)));
+        value.is_counter = matches!(&node.kind, Kind::View(view) if view.is_counter());
+        Ok(leaf)
+    }
+
+    fn apply(
+        &mut self,
+        operation: Operation,
+        entry: &Entry,
+        dtype: DType,
+        args: &[ValueId],
+    ) -> Result<ValueId> {
+        let (role, shape, x) = (Role::Apply(operation), &entry.node.shape, args[0]);
+        if let Typing::Loose(own) = entry.node.operands {
+            operation.check(self.values[args[usize::from(args.len() == 3)]].dtype)?;
+            ensure!(
+                !matches!(operation, Operation::Map(Op::Div))
+                    || !own.is_float()
+                    || dtype.is_float(),
+                Argument,
+                "the scalars are floats, whose quotients {dtype} cannot hold exactly: use `cast`"
+            );
+        }
+        Ok(match operation {
+            Operation::Map(Op::Cast(target)) => self.cast(x, target),
+            Operation::Map(op @ (Op::Add | Op::Sub)) => self.sum(op, [x, args[1]], shape),
+            Operation::Swap(..) | Operation::Reshape => self.view(operation, x, shape),
+            Operation::Reduce(reducer, _) => {
+                let (own, wide) =
+                    (self.values[x].dtype, reducer.result_dtype(self.values[x].dtype));
+                let x =
+                    if reducer.gives_position() || own == wide { x } else { self.cast(x, wide) };
+                self.push(role, &[x], shape, wide)
+            }
+            Operation::Dot => {
+                // 16-bit factors are rounded on the way in.
+                let factors = [x, args[1]].map(|factor| self.cast(factor, dtype));
+                self.push(role, &factors, shape, dtype)
+            }
+            _ => self.push(role, args, shape, dtype),
+        })
+    }
+
+    pub(super) fn push(
+        &mut self,
+        role: Role,
+        args: &[ValueId],
+        shape: &Shape,
+        dtype: DType,
+    ) -> ValueId {
+        let is_exact =
+            match role {
+                Role::Leaf(_) | Role::Store(_) | Role::Apply(Operation::Map(Op::Cast(_))) => true,
+                Role::Apply(
+                    Operation::Swap(..) | Operation::Reshape | Operation::Map(Op::Copy),
+                ) if self.values[args[0]].is_exact => true,
+                _ => dtype.compute() == dtype,
+            };
+        let (id, args, shape) =
+            (self.values.len() as ValueId, SmallVec::from_slice(args), shape.clone());
+        let node = self.node;
+        self.values.all.push(Value {
+            role,
+            args,
+            shape,
+            dtype,
+            is_exact,
+            is_counter: false,
+            is_result: false,
+            base: id,
+            layout: None,
+            node,
+        });
+        id
+    }
+
+    fn map(&mut self, op: Op, x: ValueId, dtype: DType) -> ValueId {
+        let shape = self.values[x].shape.clone();
+        self.push(Role::Apply(Operation::Map(op)), &[x], &shape, dtype)
+    }
+
+    fn cast(&mut self, x: ValueId, dtype: DType) -> ValueId {
+        match self.values[x] {
+            Value { dtype: own, is_exact: true, .. } if own == dtype => x,
+            Value { dtype: own, .. } if own.compute() == dtype => self.map(Op::Copy, x, dtype),
+            _ => self.map(Op::Cast(dtype), x, dtype),
+        }
+    }
+
+    /// A transpose or reshape. It is of a copy where there are no strides, or none that express it.
+    pub(super) fn view(&mut self, operation: Operation, x: ValueId, shape: &Shape) -> ValueId {
+        let (layout, dtype) = (self.values.layout(x), self.values[x].dtype);
+        let fits =
+            matches!(operation, Operation::Swap(..)) || layout.clone().reshaped(shape).is_some();
+        let x = if fits && !self.values[x].is_scalar() { x } else { self.map(Op::Copy, x, dtype) };
+        let id = self.push(Role::Apply(operation), &[x], shape, dtype);
+        let (layout, base) = (self.values[id].relay(self.values.layout(x)), self.values[x].base);
+        let view = &mut self.values.all[id as usize];
+        (view.base, view.layout) = (base, Some(Box::new(layout.expect("its argument fits"))));
+        id
+    }
+
+    /// Takes in the products under a sum, so that a table of single steps gets AXPY as one.
+    fn sum(&mut self, op: Op, [x, y]: [ValueId; 2], shape: &Shape) -> ValueId {
+        let dtype = self.values[x].dtype;
+        let (op, args): (_, &[_]) = match (self.factors(x), self.signed_factors(y, op == Op::Sub)) {
+            (Some([a, b]), Some([c, d])) => (Op::MulAddMul, &[a, b, c, d]),
+            (None, Some([c, d])) => (Op::MulAdd, &[c, d, x]),
+            (Some([a, b]), None) if op == Op::Add => (Op::MulAdd, &[a, b, y]),
+            _ => (op, &[x, y]),
+        };
+        self.push(Role::Apply(Operation::Map(op)), args, shape, dtype)
+    }
+
+    /// Those of a product that nothing else takes.
+    fn factors(&self, id: ValueId) -> Option<[ValueId; 2]> {
+        let value = &self.values[id];
+        let is_own = value.op() == Some(Op::Mul) && self.uses[value.node as usize] == 1;
+        value.args[..].try_into().ok().filter(|_| is_own)
+    }
+
+    /// The factors of a product, or of its negative where a scalar factor can take the sign.
+    fn signed_factors(&mut self, id: ValueId, is_negated: bool) -> Option<[ValueId; 2]> {
+        let [a, b] = self.factors(id)?;
+        if !is_negated {
+            return Some([a, b]);
+        }
+        let (other, parameter) = match (self.values[a].role, self.values[b].role) {
+            (_, Role::Scalar(parameter)) => (a, parameter),
+            (Role::Scalar(parameter), _) => (b, parameter),
+            _ => return None,
+        };
+        let negative = Role::Scalar(Parameter { is_negated, ..parameter });
+        parameter
+            .dtype
+            .is_float()
+            .then(|| [other, self.push(negative, &[], &[].into(), parameter.dtype)])
+    }
+}
