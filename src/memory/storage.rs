@@ -19,7 +19,9 @@ use crate::base::{DType, Element, Result, lock};
 pub(crate) struct Storage {
     dtype: DType,
     bytes: usize,
-    host: OnceLock<HostBuffer>,
+    host: Option<HostBuffer>,
+    /// The host's buffer where a reader had to make it. Writers spare themselves this cell's atomics.
+    late_host: OnceLock<Box<HostBuffer>>,
     host_is_current: AtomicBool,
     replicas: Mutex<Vec<Replica>>,
     /// Present if the owner asked for them.
@@ -54,7 +56,8 @@ impl Storage {
         Ok(Storage {
             dtype,
             bytes: dtype.size_of(len)?,
-            host: OnceLock::new(),
+            host: None,
+            late_host: OnceLock::new(),
             host_is_current: AtomicBool::new(false),
             replicas: Mutex::default(),
             packed: None,
@@ -88,12 +91,12 @@ impl Storage {
     }
 
     fn holding(self, buffer: HostBuffer) -> Storage {
-        Storage { host: buffer.into(), host_is_current: true.into(), ..self }
+        Storage { host: Some(buffer), host_is_current: true.into(), ..self }
     }
 
     /// Takes out the vector that this storage was made from, if that is current.
     pub fn take_vec<T: Element>(&mut self) -> Option<Vec<T>> {
-        if !(*self.host_is_current.get_mut() && self.host.get()?.is_vec::<T>()) {
+        if !(*self.host_is_current.get_mut() && self.host.as_ref()?.is_vec::<T>()) {
             return None;
         }
         *self.host_is_current.get_mut() = false;
@@ -110,10 +113,7 @@ impl Storage {
     /// The host's copy if it is current. Takes no lock.
     #[inline]
     pub fn current_host(&self) -> Option<NonNull<u8>> {
-        self.host
-            .get()
-            .filter(|_| self.host_is_current.load(Ordering::Acquire))
-            .map(HostBuffer::start)
+        self.host().filter(|_| self.host_is_current.load(Ordering::Acquire)).map(HostBuffer::start)
     }
 
     /// Makes the host's copy current.
@@ -148,15 +148,9 @@ impl Storage {
     pub fn for_host_write(&mut self, access: Access, transfers: &Transfers) -> Result<NonNull<u8>> {
         match access {
             Access::Update => self.on_host(transfers),
-            Access::Overwrite => match self.host.get() {
+            Access::Overwrite => match self.host() {
                 Some(buffer) => Ok(buffer.start()),
-                None => {
-                    // With `&mut self`, that takes none of the cell's atomic operations.
-                    let buffer = self.new_host_buffer(transfers)?;
-                    let start = buffer.start();
-                    self.host = buffer.into();
-                    Ok(start)
-                }
+                None => Ok(self.host.insert(self.new_host_buffer(transfers)?).start()),
             },
         }
     }
@@ -217,8 +211,8 @@ impl Storage {
             return Ok(());
         }
         self.evict(transfers)?;
-        let (kept, host) =
-            (bytes.min(self.bytes), self.host.get_mut().expect("`evict` filled the host's copy"));
+        let host = self.host.as_mut().or(self.late_host.get_mut().map(Box::as_mut));
+        let (kept, host) = (bytes.min(self.bytes), host.expect("`evict` filled the host's copy"));
         if bytes <= host.capacity() {
             host.as_mut_slice::<u8>(bytes)[kept..].fill(0);
         } else {
@@ -251,12 +245,17 @@ impl Storage {
         Ok(start)
     }
 
+    #[inline]
+    fn host(&self) -> Option<&HostBuffer> {
+        self.host.as_ref().or_else(|| self.late_host.get().map(Box::as_ref))
+    }
+
     fn host_buffer(&self, transfers: &Transfers) -> Result<&HostBuffer> {
-        if let Some(buffer) = self.host.get() {
+        if let Some(buffer) = self.host() {
             return Ok(buffer);
         }
-        let buffer = self.new_host_buffer(transfers)?;
-        Ok(self.host.get_or_init(|| buffer))
+        let buffer = Box::new(self.new_host_buffer(transfers)?);
+        Ok(self.late_host.get_or_init(|| buffer))
     }
 
     #[inline]

@@ -53,8 +53,10 @@ pub fn replay(
     for instruction in &plan.instructions {
         match instruction {
             &Instruction::Allocate { slot, dtype, len } => {
+                // Made after its memory, the blob is written there and not copied.
+                let memory = Box::new_uninit_in(Recycler);
                 replay.slots[slot as usize] =
-                    Some(Box::new_in(Blob::unwritten_vector(len, dtype)?, Recycler));
+                    Some(Box::write(memory, Blob::unwritten_vector(len, dtype)?));
             }
             Instruction::Free(slot) => replay.slots[*slot as usize] = None,
             Instruction::Call(call) => replay.call(call)?,
