@@ -77,6 +77,18 @@ def training_step(x: Array, labels: Array, *initial: Array) -> Peers:
     return {"PyTorch": step}
 
 
+def adam(initial: Array, gradient: Array) -> Peers:
+    weights = tensors(initial)[0].requires_grad_()
+    weights.grad = tensors(gradient)[0]
+    optimizer = torch.optim.Adam([weights], lr=1e-3, fused=True)
+
+    def step() -> torch.Tensor:
+        optimizer.step()
+        return weights.detach()
+
+    return {"PyTorch": step}
+
+
 def product(a: Array, b: Array) -> Peers:
     c = a @ b
     x, y, z = tensors(a, b, c)
@@ -143,6 +155,7 @@ CASES: dict[str, Callable[..., Peers]] = {
         f.__name__: f
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
+    "adam": adam,
     "adam_mean": fused("old * b1 + a * c1"),
     "adam_mean_square": fused("old * b2 + a * a * c2"),
     "adam_weights": fused("old - a / (sqrt(b) + eps) * c2"),

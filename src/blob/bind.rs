@@ -162,13 +162,8 @@ impl<'a> ViewMut<'a> {
             writes.push(view.begin_write(&session.transfers, *access)?);
         }
         // SAFETY: each was begun for its view, and mutable views have no element in common.
-        kernel(
-            views
-                .iter()
-                .zip(writes.iter())
-                .map(|(it, write)| unsafe { it.0.output(write) })
-                .collect(),
-        )?;
+        let outputs = views.iter().zip(&*writes).map(|(it, write)| unsafe { it.0.output(write) });
+        kernel(outputs.collect())?;
         views
             .iter_mut()
             .zip(writes)

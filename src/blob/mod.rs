@@ -14,6 +14,8 @@ mod ndarray;
 mod owned;
 mod print;
 mod read;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use as_view::{AsView, AsViewMut};

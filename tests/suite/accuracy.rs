@@ -75,6 +75,24 @@ fn sampled_errors_are_within_the_bound() {
 }
 
 #[test]
+fn sine_and_cosine_of_f64_hold_far_out_and_next_to_their_zeros() {
+    let near_zeros = (0..3000).map(|n| f64::from(n * n * 7) * std::f64::consts::FRAC_PI_2);
+    let spread = (-4000..4000).map(|n| 1.01f64.powi(n));
+    let offset = near_zeros.flat_map(|x| [x, x + 1e-3, x * (1.0 + 2e-6)]);
+    let inputs: Vec<f64> = offset.chain(spread).flat_map(|x| [x, -x]).collect();
+    on(&Device::cpu(), 1, || {
+        for (name, function, exact) in
+            FUNCTIONS.into_iter().filter(|it| ["sin", "cos"].contains(&it.0))
+        {
+            for (&x, y) in inputs.iter().zip(values(function((&inputs).into()).eval()?)) {
+                assert!(y.to_bits().abs_diff(exact(x).to_bits()) <= 2, "{name}({x:e}) is {y:e}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn gelu_keeps_its_relative_accuracy_in_the_lower_tail() {
     let gelu: Function = ("gelu", |x| x.gelu(), |x| x * libm::erfc(-x / 2f64.sqrt()) / 2.0);
     on(&Device::cpu(), 1, || {

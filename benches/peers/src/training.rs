@@ -1,5 +1,7 @@
 //! The rows of the training step and of Adam's update.
 
+use std::mem::swap;
+
 use anyhow::Result;
 use blobmath::{Blob, Context, DType::*, Device, Expr, update};
 use candle_core::{Tensor, Var};
@@ -9,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::{
     limits::in_parallel,
-    model::Mlp,
+    model::{Mlp, Parameter},
     noise,
     products::widen,
     row::{Bench, timer},
@@ -29,6 +31,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
         adam(bench, "mean_square", len, |v, [g, _]| v * 0.999 + g.square() * 0.001, square)?;
         let weights = |w: f32, [m, v]: [f32; 2]| w - m / (v.sqrt() + 1e-8) * 0.001;
         adam(bench, "weights", len, |w, [m, v]| w - m / (v.sqrt() + 1e-8) * 0.001, weights)?;
+        whole_adam(bench, len)?;
     }
     crowded(bench)?;
     inside_rayon(bench)
@@ -119,6 +122,29 @@ fn adam(
         .yardstick("a hand loop", Some(result), in_parallel(shares, hand_loop))
         .target("a hand loop", 1.0 / 1.5)
         .target("numexpr", 2.0)
+        .run()
+}
+
+/// All three updates in one pass. Each contender's result is the weights after its first step.
+fn whole_adam(bench: &Bench, len: usize) -> Result<()> {
+    let Some(row) = bench.row(format!("Adam in one pass, {len}")) else { return Ok(()) };
+    let (weights, gradient, zeros) =
+        (noise([len], F32)?, noise([len], F32)?, Blob::zeros([len], F32)?);
+    let mut parameter = Parameter {
+        value: zeros.clone(),
+        gradient: gradient.clone(),
+        mean: zeros.clone(),
+        mean_square: zeros,
+    };
+    let mut steps = 0;
+    let step = |value: &mut Blob| {
+        steps += 1;
+        swap(value, &mut parameter.value);
+        parameter.adam(steps).map(|()| swap(value, &mut parameter.value))
+    };
+    row.ours(weights.clone(), step)
+        .python("adam", &[&weights, &gradient])?
+        .target("PyTorch", 1.0)
         .run()
 }
 

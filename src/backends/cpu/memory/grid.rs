@@ -394,3 +394,22 @@ macro_rules! with_width {
 }
 
 pub(crate) use with_width;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "DType::Bool")]
+    fn bools_cannot_be_written_as_bytes() {
+        GridMut::over(&mut [0u8; 2], DType::Bool, [1, 2]).row::<u8>(0)[0] = 2;
+    }
+
+    #[test]
+    fn bools_that_are_written_as_bits_end_as_0_or_1() {
+        let mut bytes = [1u8; 3];
+        GridMut::over(&mut bytes, DType::Bool, [1, 3])
+            .as_bits(|mut grid| grid.row::<u8>(0).copy_from_slice(&[0, 1, 200]));
+        assert_eq!(bytes, [0, 1, 1]);
+    }
+}

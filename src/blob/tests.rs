@@ -1,0 +1,60 @@
+//! The safe interfaces refuse what no public call asks of them.
+
+use super::Blob;
+use crate::{
+    base::{DType, ErrorKind, Layout, Relayout, Result},
+    context::with_session,
+    kernels::{Checked, Kernels, Normalize, Softmax, Source},
+    memory::Access,
+};
+
+fn zeros(shape: [usize; 2]) -> Blob {
+    Blob::zeros(shape, DType::F32).unwrap()
+}
+
+#[test]
+#[should_panic(expected = "another layout")]
+fn a_relayout_fits_only_the_layout_that_it_was_made_for() {
+    let transpose = Relayout::identity(zeros([8, 8]).layout()).swapped(0, 1);
+    zeros([2, 2]).view().through(&transpose);
+}
+
+#[test]
+#[should_panic(expected = "cannot be broadcast")]
+fn an_output_cannot_be_broadcast() {
+    let mut row = zeros([1, 2]);
+    let repeated = Relayout::identity(row.layout()).broadcast(&[3, 2].into());
+    row.view_mut().through(&repeated);
+}
+
+#[test]
+fn axes_are_grouped_only_as_they_lie_and_once_each() {
+    let layout = Layout::dense([2, 3, 1, 4].into()).unwrap();
+    let grouped = |groups: &[&[u8]]| layout.grouped(groups.iter().copied());
+    let matrix = grouped(&[&[3], &[], &[0, 1]]).unwrap();
+    assert_eq!((&matrix.shape()[..], matrix.strides()), (&[4, 1, 6][..], &[1, 0, 4][..]));
+    let wrong: [&[&[u8]]; 4] =
+        [&[&[1, 0], &[3]], &[&[0, 3], &[1]], &[&[0], &[1], &[3], &[3]], &[&[0], &[1]]];
+    assert!(wrong.into_iter().all(|groups| grouped(groups).is_none()));
+}
+
+#[test]
+fn a_row_wise_call_must_have_its_sources_shape() {
+    struct Empty;
+    impl Kernels for Empty {}
+
+    let (table, x) = (Checked::new(Box::new(Empty)), zeros([2, 3]));
+    for (shape, expected) in [([2, 3], ErrorKind::Unsupported), ([3, 2], ErrorKind::Argument)] {
+        for is_softmax in [true, false] {
+            let outcome: Result<()> = with_session("test", |session| {
+                let source = Source::Input(x.view().into_input(session)?);
+                zeros(shape).view_mut().write(session, Access::Overwrite, |output| match is_softmax
+                {
+                    true => table.softmax(Softmax { axis: 1, log: false, source, output }),
+                    false => table.normalize(Normalize { eps: 0.0, source, output }),
+                })
+            });
+            assert_eq!(outcome.unwrap_err().kind(), expected);
+        }
+    }
+}
