@@ -46,10 +46,10 @@ fn a_row_wise_call_must_have_its_sources_shape() {
     let (table, x) = (Checked::new(Box::new(Empty)), zeros([2, 3]));
     for (shape, expected) in [([2, 3], ErrorKind::Unsupported), ([3, 2], ErrorKind::Argument)] {
         for is_softmax in [true, false] {
+            let mut y = zeros(shape);
             let outcome: Result<()> = with_session("test", |session| {
                 let source = Source::Input(x.view().into_input(session)?);
-                zeros(shape).view_mut().write(session, Access::Overwrite, |output| match is_softmax
-                {
+                y.view_mut().write(session, Access::Overwrite, |output| match is_softmax {
                     true => table.softmax(Softmax { axis: 1, log: false, source, output }),
                     false => table.normalize(Normalize { eps: 0.0, source, output }),
                 })
