@@ -26,6 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 SHAPES = ["", "0", "5", "3x4", "2x0x3", "2x3x1x4"]
+METADATA = {"format": "pt", "note": "größer"}
 
 
 def expected(name: str) -> Array:
@@ -78,7 +79,7 @@ def write_numpy(folder: Path) -> None:
 def write_safetensors(folder: Path) -> None:
     tensors = arrays("tensor")
     safetensors.numpy.save_file(tensors, folder / "plain.safetensors")
-    whole = safetensors.numpy.save(tensors, {"format": "pt", "note": "größer"})
+    whole = safetensors.numpy.save(tensors, METADATA)
     (folder / "metadata.safetensors").write_bytes(whole)
     end = 8 + int.from_bytes(whole[:8], "little")
     header = json.dumps(json.loads(whole[8:end])).encode()
@@ -98,12 +99,44 @@ def write_refused(folder: Path) -> None:
     safetensors.numpy.save_file({"z": np.zeros(2, np.complex64)}, folder / "C64.safetensors")
 
 
+def write_mixed(folder: Path) -> None:
+    """Files of which only some members can be loaded as they are."""
+    folder.mkdir()
+    np.savez_compressed(folder / "mixed", words=np.array([["a", "bc"]]), good=expected("f32_5_"))
+    with zipfile.ZipFile(folder / "mixed.npz", "a") as archive:
+        archive.writestr("README.txt", "The words are names.")
+        archive.writestr("short", "1")
+
+    kinds = {
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    }
+    every_byte = np.arange(256, dtype=np.uint8)
+    header = json.dumps(
+        {
+            tag: {"dtype": tag, "shape": [256], "data_offsets": [256 * index, 256 * index + 256]}
+            for index, tag in enumerate(kinds)
+        }
+    ).encode()
+    data = every_byte.tobytes() * len(kinds)
+    (folder / "fp8.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    widened: dict[str, Any] = {
+        tag: every_byte.view(kind).astype(np.float32) for tag, kind in kinds.items()
+    }
+    np.savez(folder / "fp8", **widened)
+
+
 def read(folder: Path) -> None:
     found = [(path.stem, np.load(path)) for path in folder.glob("*.npy")]
     for path in folder.glob("*.npz"):
         found += np.load(path).items()
     for path in folder.glob("*.safetensors"):
         found += safetensors.numpy.load_file(path).items()
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.metadata() == METADATA
     for name, loaded in found:
         array = loaded.view(DTYPES["bf16"]) if loaded.dtype == "V2" else loaded
         np.testing.assert_array_equal(array, expected(name), name, strict=True)
@@ -117,6 +150,7 @@ def main(task: str, path: str) -> None:
         write_numpy(Path(path))
         write_safetensors(Path(path))
         write_refused(Path(path) / "refused")
+        write_mixed(Path(path) / "mixed")
 
 
 if __name__ == "__main__":

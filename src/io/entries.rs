@@ -8,11 +8,14 @@ use crate::{
 };
 
 /// Their names and views, in the order given.
-pub fn of(blobs: &[(impl AsRef<str>, impl AsView)]) -> Result<Vec<(&str, View<'_>)>> {
-    let entries = Vec::from_iter(blobs.iter().map(|(name, blob)| (name.as_ref(), blob.as_view())));
+pub fn views(blobs: &[(impl AsRef<str>, impl AsView)]) -> Vec<(&str, View<'_>)> {
+    blobs.iter().map(|(name, blob)| (name.as_ref(), blob.as_view())).collect()
+}
+
+pub fn require_distinct<T>(entries: &[(&str, T)]) -> Result<()> {
     let mut names = BTreeSet::new();
-    for &(name, _) in &entries {
+    for &(name, _) in entries {
         ensure!(names.insert(name), Argument, "the name {name:?} is given twice");
     }
-    Ok(entries)
+    Ok(())
 }

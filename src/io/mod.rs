@@ -12,6 +12,8 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
+//! An [`Archive`] lists the arrays of a file, and loads single ones.
+//!
 //! A load gives row-major blobs on the host, whatever order the file has, and needs little more
 //! memory than they do. A save writes any view in its logical order. It replaces the file in one
 //! step, so a failure or a kill leaves the old one whole.
@@ -26,20 +28,26 @@
 //! | `Format` | one that is cut short, inconsistent or of another format, such as a Git LFS pointer |
 //! | `Unsupported` | pickled objects, structured arrays, and dtypes that a blob cannot have |
 //! | `Shape` | a rank above 32, or a size that overflows |
-//! | `Argument` | a name that is given twice, or that the format cannot hold |
+//! | `Argument` | a name that is absent, given twice, or that the format cannot hold |
 //! | `OutOfMemory` | data beyond the system's memory or the context's limit |
 
+mod archive;
+mod container;
 mod elements;
 mod entries;
+mod fp8;
 mod npy;
 mod npy_header;
 mod npz;
+mod quiet;
 mod reading;
 mod safetensors;
+mod shards;
 mod writing;
 
 pub use self::{
+    archive::Archive,
     npy::{load_npy, save_npy},
     npz::{load_npz, save_npz},
-    safetensors::{load_safetensors, save_safetensors},
+    safetensors::{load_safetensors, save_safetensors, save_safetensors_with_metadata},
 };

@@ -6,7 +6,8 @@ use std::{
 };
 
 use super::{
-    elements, npy_header,
+    elements,
+    npy_header::{self, Header},
     reading::{Format, Reader},
     writing::{save, unwritable},
 };
@@ -38,7 +39,13 @@ const MAX_HEADER: u64 = 1 << 20;
 ///
 /// See [the module](super#errors).
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Blob> {
-    Format::Npy.load(path.as_ref(), |file, len| read(Reader::new(file, len)))
+    load(path.as_ref())
+}
+
+fn load(path: &Path) -> Result<Blob> {
+    let loaded =
+        Format::open(&[Format::Npy], path).and_then(|(_, file, len)| read(Reader::new(file, len)));
+    loaded.map_err(|error| error.during(format_args!("load_npy: {}", path.display())))
 }
 
 /// Saves one array for `numpy.load` or [`load_npy`]. A `bf16` one arrives in NumPy as `V2`, which
@@ -61,8 +68,16 @@ pub fn save_npy(path: impl AsRef<Path>, blob: impl AsView) -> Result<()> {
 }
 
 pub(super) fn read(mut reader: Reader<impl Read>) -> Result<Blob> {
-    let [magic @ .., major, minor] = reader.array::<8>()?;
-    ensure!(magic == *MAGIC, Format, "it does not start as an npy file does");
+    let stored = read_header(&mut reader)?.stored?;
+    reader.require_left(stored.bytes())?;
+    let blob = stored.read(&mut reader)?;
+    reader.finish().map(|()| blob)
+}
+
+pub(super) fn read_header(reader: &mut Reader<impl Read>) -> Result<Header> {
+    let magic = reader.header(reader.left().min(MAGIC.len() as u64), u64::MAX)?;
+    ensure!(!magic.is_empty() && MAGIC.starts_with(&magic), Format, "it is not an npy file");
+    let [major, minor] = reader.array()?;
     let len = match (major, minor) {
         (1, 0) => u16::from_le_bytes(reader.array()?).into(),
         (2 | 3, 0) => u32::from_le_bytes(reader.array()?).into(),
@@ -73,10 +88,7 @@ pub(super) fn read(mut reader: Reader<impl Read>) -> Result<Blob> {
             ));
         }
     };
-    let stored = npy_header::parse(&String::from_utf8_lossy(&reader.header(len, MAX_HEADER)?))?;
-    reader.require_left(stored.bytes())?;
-    let blob = stored.read(&mut reader)?;
-    reader.finish().map(|()| blob)
+    npy_header::parse(&String::from_utf8_lossy(&reader.header(len, MAX_HEADER)?))
 }
 
 pub(super) fn write(view: &View, to: &mut impl Write) -> Result<()> {

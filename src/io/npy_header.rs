@@ -22,7 +22,13 @@ pub fn print(dtype: DType, shape: &Shape) -> String {
     format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': {shape}, }}")
 }
 
-pub fn parse(header: &str) -> Result<Stored> {
+pub struct Header {
+    pub shape: Shape,
+    /// An error for a dtype that a blob cannot have.
+    pub stored: Result<Stored>,
+}
+
+pub fn parse(header: &str) -> Result<Header> {
     let (mut text, mut descr, mut is_column_major, mut shape) = (Text(header), None, None, None);
     text.list(["{", "}"], |text| {
         let key = text.string()?;
@@ -40,13 +46,16 @@ pub fn parse(header: &str) -> Result<Stored> {
         return Err(text.lacks("its end"));
     }
     let missing = |key| error!(Format, "its header has no {key:?}");
-    let (dtype, is_big_endian) = descr.ok_or_else(|| missing("descr"))?;
-    Ok(Stored {
+    let descr = descr.ok_or_else(|| missing("descr"))?;
+    let is_column_major = is_column_major.ok_or_else(|| missing("fortran_order"))?;
+    let shape: Shape = shape.ok_or_else(|| missing("shape"))?;
+    let stored = dtype_of(descr).map(|(dtype, is_big_endian)| Stored {
         dtype,
         is_big_endian,
-        is_column_major: is_column_major.ok_or_else(|| missing("fortran_order"))?,
-        shape: shape.ok_or_else(|| missing("shape"))?,
-    })
+        is_column_major,
+        shape: shape.clone(),
+    });
+    Ok(Header { shape, stored })
 }
 
 /// What is left of a header.
@@ -112,31 +121,31 @@ impl<'a> Text<'a> {
         Ok(shape)
     }
 
-    /// The dtype, and whether it is big-endian.
-    fn descr(&mut self) -> Result<(DType, bool)> {
+    fn descr(&mut self) -> Result<&'a str> {
         ensure!(
             !self.skip("[") && !self.skip("("),
             Unsupported,
             "it holds a structured array: save each field as an array of its own"
         );
-        let descr = self.string()?;
-        let is_big_endian =
-            descr.starts_with('>') || !descr.starts_with('<') && cfg!(target_endian = "big");
-        let name = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
-        let named = DType::ALL.into_iter().find(|&dtype| code(dtype) == name);
-        if let Some(dtype) = named.or((name == "?").then_some(Bool)) {
-            return Ok((dtype, is_big_endian));
-        }
-        let held = match name.chars().next() {
-            Some('O') => "pickled Python objects",
-            Some('c') => "complex numbers",
-            Some('S' | 'U') => "strings",
-            Some('M' | 'm') => "dates or durations",
-            _ => "elements",
-        };
-        Err(error!(
-            Unsupported,
-            "it holds {held} of the dtype {descr:.40?}, which a blob cannot have"
-        ))
+        self.string()
     }
+}
+
+/// The dtype, and whether it is big-endian.
+fn dtype_of(descr: &str) -> Result<(DType, bool)> {
+    let is_big_endian =
+        descr.starts_with('>') || !descr.starts_with('<') && cfg!(target_endian = "big");
+    let name = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
+    let named = DType::ALL.into_iter().find(|&dtype| code(dtype) == name);
+    if let Some(dtype) = named.or((name == "?").then_some(Bool)) {
+        return Ok((dtype, is_big_endian));
+    }
+    let held = match name.chars().next() {
+        Some('O') => "pickled Python objects",
+        Some('c') => "complex numbers",
+        Some('S' | 'U') => "strings",
+        Some('M' | 'm') => "dates or durations",
+        _ => "elements",
+    };
+    Err(error!(Unsupported, "it holds {held} of the dtype {descr:.40?}, which a blob cannot have"))
 }

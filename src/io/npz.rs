@@ -1,24 +1,26 @@
 //! A zip archive of npy files.
 
 use std::{
+    cell::OnceCell,
     collections::BTreeMap,
-    io::{BufReader, Read, Seek},
+    fs::File,
+    io::{BufReader, Read},
     path::Path,
 };
 
-use zip::{
-    CompressionMethod, ZipArchive, ZipWriter, read::ZipFile, result::ZipError,
-    write::SimpleFileOptions,
-};
+use zip::{CompressionMethod, ZipArchive, ZipWriter, result::ZipError, write::SimpleFileOptions};
 
 use super::{
+    Archive,
+    container::Container,
     elements, entries, npy,
+    quiet::Quiet,
     reading::{Format, Reader, unreadable},
     writing::{save, unwritable},
 };
 use crate::{
-    base::{Error, Result, ensure, error},
-    blob::{AsView, Blob},
+    base::{DType, Error, Result, Shape, ensure, error},
+    blob::{AsView, Blob, View},
 };
 
 const EXTENSION: &str = ".npy";
@@ -29,6 +31,7 @@ const MAX_INFLATION: u64 = 1032;
 const LARGE: usize = u32::MAX as usize - (1 << 16);
 
 /// Loads what `numpy.savez` and `numpy.savez_compressed` write, and compares each checksum.
+/// [`Archive`] loads single arrays.
 ///
 /// ```
 /// # use blobmath::*;
@@ -43,46 +46,79 @@ const LARGE: usize = u32::MAX as usize - (1 << 16);
 ///
 /// See [the module](super#errors).
 pub fn load_npz(path: impl AsRef<Path>) -> Result<BTreeMap<String, Blob>> {
-    Format::Npz.load(path.as_ref(), |file, len| {
-        let mut archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
+    Archive::open_as("load_npz", &[Format::Npz], path.as_ref())?.load_all()
+}
+
+pub(super) struct Npz(ZipArchive<BufReader<File>>);
+
+impl Npz {
+    /// With the name and the position of each array.
+    pub fn open(file: File, len: u64) -> Result<(Npz, Vec<(String, usize)>)> {
+        let archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
         ensure!(!archive.has_duplicate_names(), Format, "two of its members have the same name");
-        let (mut blobs, mut unclaimed) = (BTreeMap::new(), len);
-        for index in 0..archive.len() {
-            let member = archive.by_index(index).map_err(refusal)?;
-            let name = member.name().map_err(refusal)?.into_owned();
+        // The second counts the archive's bytes that no member has taken yet.
+        let (mut names, mut unclaimed) = (Vec::new(), len);
+        for position in 0..archive.len() {
+            let member = archive.by_index_data(position).map_err(refusal)?;
+            let name = member.name().map_err(refusal)?;
             // Finder adds the second kind to any archive that it makes.
             if member.size() == 0 && member.is_dir() || name.starts_with("__MACOSX/") {
                 continue;
             }
-            let blob = read(member, &name, &mut unclaimed).map_err(|error| error.during(&name))?;
-            let name = name.strip_suffix(EXTENSION).unwrap_or(&name);
             ensure!(
-                blobs.insert(name.into(), blob).is_none(),
-                Format,
-                "two of its arrays are called {name:?}"
+                !name.ends_with("/data.pkl"),
+                Unsupported,
+                "{name}: it is a Python pickle, as `torch.save` writes: convert the file to safetensors"
             );
+            let (len, packed) = (member.size(), member.compressed_size());
+            let inflation =
+                if member.compression() == CompressionMethod::Stored { 1 } else { MAX_INFLATION };
+            ensure!(
+                packed <= unclaimed && len <= packed.saturating_mul(inflation),
+                Format,
+                "{name}: it claims {len} bytes, which is more than the archive can hold"
+            );
+            unclaimed -= packed;
+            names.push((name.strip_suffix(EXTENSION).unwrap_or(&name).into(), position));
         }
-        Ok(blobs)
-    })
+        Ok((Npz(archive), names))
+    }
+
+    fn read<R>(
+        &mut self,
+        position: usize,
+        read: impl FnOnce(Reader<&mut dyn Read>) -> Result<R>,
+    ) -> Result<R> {
+        let name = self
+            .0
+            .by_index_data(position)
+            .and_then(|it| Ok(it.name()?.into_owned()))
+            .map_err(refusal)?;
+        let outcome = self.0.by_index(position).map_err(refusal).and_then(|mut member| {
+            ensure!(
+                !name.ends_with(".pkl"),
+                Unsupported,
+                "it is a Python pickle, which only Python can load"
+            );
+            let len = member.size();
+            read(Reader::new(&mut member, len))
+        });
+        outcome.map_err(|error| error.during(name))
+    }
 }
 
-/// `unclaimed` counts the archive's bytes that no earlier member has taken.
-fn read(member: ZipFile<impl Read + Seek>, name: &str, unclaimed: &mut u64) -> Result<Blob> {
-    ensure!(
-        !name.ends_with(".pkl"),
-        Unsupported,
-        "it is a Python pickle, as `torch.save` writes: convert the file to safetensors"
-    );
-    let (len, packed) = (member.size(), member.compressed_size());
-    let inflation =
-        if member.compression() == CompressionMethod::Stored { 1 } else { MAX_INFLATION };
-    ensure!(
-        packed <= *unclaimed && len <= packed.saturating_mul(inflation),
-        Format,
-        "it claims {len} bytes, which is more than the archive can hold"
-    );
-    *unclaimed -= packed;
-    npy::read(Reader::new(member, len))
+impl Container for Npz {
+    fn shape(&mut self, position: usize) -> Result<Shape> {
+        self.read(position, |mut member| Ok(npy::read_header(&mut member)?.shape))
+    }
+
+    fn dtype(&mut self, position: usize, _: Option<DType>) -> Result<DType> {
+        self.read(position, |mut member| Ok(npy::read_header(&mut member)?.stored?.dtype))
+    }
+
+    fn load(&mut self, position: usize, _: Option<DType>) -> Result<Blob> {
+        self.read(position, |member| npy::read(member))
+    }
 }
 
 fn refusal(error: ZipError) -> Error {
@@ -117,21 +153,31 @@ pub fn save_npz(
     blobs: impl IntoIterator<Item = (impl AsRef<str>, impl AsView)>,
 ) -> Result<()> {
     let blobs = Vec::from_iter(blobs);
-    save("save_npz", path.as_ref(), |file| {
-        let (entries, mut archive) = (entries::of(&blobs)?, ZipWriter::new(file));
-        for (name, view) in entries {
-            ensure!(
-                name.len() <= MAX_NAME && !name.contains('\0') && !name.starts_with("__MACOSX/"),
-                Argument,
-                "{name:.80?} cannot name a member of an archive"
-            );
-            let options = SimpleFileOptions::DEFAULT
-                .compression_method(CompressionMethod::Stored)
-                .large_file(elements::bytes_of(&view)? >= LARGE);
-            let started = archive.start_file(format!("{name}{EXTENSION}"), options);
-            started.map_err(|error| unwritable(error.into()))?;
-            npy::write(&view, &mut archive)?;
-        }
-        archive.finish().map(drop).map_err(|error| unwritable(error.into()))
+    write(path.as_ref(), &entries::views(&blobs))
+}
+
+fn write(path: &Path, entries: &[(&str, View)]) -> Result<()> {
+    save("save_npz", path, |file| {
+        entries::require_distinct(entries)?;
+        let failure = OnceCell::new();
+        let mut archive = ZipWriter::new(Quiet::new(file, &failure));
+        let written =
+            entries.iter().take_while(|_| failure.get().is_none()).try_for_each(|(name, view)| {
+                ensure!(
+                    name.len() <= MAX_NAME
+                        && !name.contains('\0')
+                        && !name.starts_with("__MACOSX/"),
+                    Argument,
+                    "{name:.80?} cannot name a member of an archive"
+                );
+                let options = SimpleFileOptions::DEFAULT
+                    .compression_method(CompressionMethod::Stored)
+                    .large_file(elements::bytes_of(view)? >= LARGE);
+                let started = archive.start_file(format!("{name}{EXTENSION}"), options);
+                started.map_err(|error| unwritable(error.into()))?;
+                npy::write(view, &mut archive)
+            });
+        let finished = archive.finish().map(drop).map_err(|error| unwritable(error.into()));
+        failure.into_inner().map_or(written.and(finished), |error| Err(unwritable(error)))
     })
 }

@@ -14,7 +14,11 @@ pub enum Format {
     Npy,
     Npz,
     Safetensors,
+    /// JSON, as the index of a model's shards is.
+    Index,
 }
+
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 impl Format {
     fn of(start: &[u8]) -> Option<Format> {
@@ -22,7 +26,10 @@ impl Format {
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some(Format::Npy),
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Format::Safetensors),
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Format::Npz),
-            _ => None,
+            _ => {
+                let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+                (text.starts_with(b"{") && !text.contains(&0)).then_some(Format::Index)
+            }
         }
     }
 
@@ -30,33 +37,32 @@ impl Format {
         match self {
             Format::Npy => "npy",
             Format::Npz => "npz",
-            Format::Safetensors => "safetensors",
+            Format::Safetensors | Format::Index => "safetensors",
         }
     }
 
-    /// Has `read` take the file, at its start, and its length. Errors name the file.
-    pub fn load<R>(self, path: &Path, read: impl FnOnce(File, u64) -> Result<R>) -> Result<R> {
-        let loaded = self.open(path).and_then(|(file, len)| read(file, len));
-        loaded
-            .map_err(|error| error.during(format_args!("load_{}: {}", self.name(), path.display())))
-    }
-
-    fn open(self, path: &Path) -> Result<(File, u64)> {
+    /// A file in one of these formats: which it is, the file at its start, and its length. One that
+    /// starts as no format does is taken for the first.
+    pub fn open(formats: &[Format], path: &Path) -> Result<(Format, File, u64)> {
         // A pipe would not tell its length, and opening one may wait for ever.
         ensure!(fs::metadata(path).map_err(unreadable)?.is_file(), Io, "it is not a regular file");
         let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
         (&file).take(64).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(unreadable)?;
-        self.refuse_others(&start)?;
+        let format = Format::among(formats, &start)?;
         let len = file.metadata().map_err(unreadable)?.len();
-        Ok((file, len))
+        Ok((format, file, len))
     }
 
     /// Explains the files that people often have in place of the one they meant.
-    fn refuse_others(self, start: &[u8]) -> Result<()> {
+    fn among(formats: &[Format], start: &[u8]) -> Result<Format> {
         let text = String::from_utf8_lossy(start).to_ascii_lowercase();
         let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         Err(match Format::of(start) {
-            Some(format) if format == self => return Ok(()),
+            Some(format) if formats.contains(&format) => return Ok(format),
+            Some(Format::Index) => error!(
+                Format,
+                "it is JSON: for the index of a model's shards, use `load_safetensors`"
+            ),
             Some(Format::Npz) => error!(
                 Format,
                 "it is a zip archive, as npz files and PyTorch's pickles are: for npz, use `load_npz`"
@@ -69,10 +75,13 @@ impl Format {
             None if text.starts_with("<!doctype html") || text.starts_with("<html") => {
                 error!(Format, "it is a web page: download the file itself")
             }
+            None if matches!(start, [0xff, 0xfe, b'{', 0, ..] | [0xfe, 0xff, 0, b'{', ..]) => {
+                error!(Format, "it is JSON in UTF-16: save it as UTF-8")
+            }
             None if matches!(start, [0x80, 2..=5, next, ..] if *next != 0) => {
                 error!(Unsupported, "it is a Python pickle, which only Python can load")
             }
-            None => return Ok(()),
+            None => return Ok(formats[0]),
         })
     }
 }
@@ -96,6 +105,10 @@ pub struct Reader<R> {
 impl<R: Read> Reader<R> {
     pub fn new(source: R, len: u64) -> Self {
         Reader { source, left: len }
+    }
+
+    pub fn left(&self) -> u64 {
+        self.left
     }
 
     pub fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {

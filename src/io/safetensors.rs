@@ -1,27 +1,38 @@
 //! Hugging Face's format: the length of a JSON header, the header, then all tensors without gaps.
 
-use std::{cmp::Reverse, collections::BTreeMap, io::Write, path::Path};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    fs::File,
+    io::{Seek, SeekFrom, Write},
+    path::Path,
+};
 
 use safetensors::{
     Dtype,
-    tensor::{Metadata, TensorInfo},
+    tensor::{self, TensorInfo},
 };
 
 use super::{
+    Archive,
+    container::Container,
     elements::{self, Stored},
-    entries,
-    reading::{Format, Reader},
+    entries, fp8,
+    reading::{Format, Reader, unreadable},
     writing::{save, unwritable},
 };
 use crate::{
-    base::{DType, Result, ensure, error},
+    base::{DType, Result, Shape, ensure, error, sort_positions_by_key},
     blob::{AsView, Blob, View},
 };
 
 /// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
+pub(super) const MAX_HEADER: u64 = 100_000_000;
 
-/// Loads all tensors. The file's own metadata is skipped.
+pub(super) type Metadata = BTreeMap<String, String>;
+
+/// Loads all tensors of a file, or of the shards that a `model.safetensors.index.json` lists.
+/// [`Archive`] loads single tensors, 8-bit floats and the metadata.
 ///
 /// ```
 /// # use blobmath::*;
@@ -38,33 +49,73 @@ const MAX_HEADER: u64 = 100_000_000;
 ///
 /// See [the module](super#errors).
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Blob>> {
-    Format::Safetensors.load(path.as_ref(), |file, len| {
-        let mut reader = Reader::new(file, len);
+    let formats = &[Format::Safetensors, Format::Index];
+    Archive::open_as("load_safetensors", formats, path.as_ref())?.load_all()
+}
+
+pub(super) struct Safetensors {
+    file: File,
+    data_start: u64,
+    /// In the order of their data.
+    tensors: Vec<(String, TensorInfo)>,
+}
+
+impl Safetensors {
+    pub fn open(file: File, len: u64) -> Result<(Safetensors, Metadata)> {
+        let mut reader = Reader::new(&file, len);
         let header_len = u64::from_le_bytes(reader.array()?);
         ensure!(header_len >> 32 == 0, Format, "it does not start as a safetensors file does");
-        let header: Metadata = serde_json::from_slice(&reader.header(header_len, MAX_HEADER)?)
-            .map_err(|error| error!(Format, "its header is not valid: {error}"))?;
+        let header: tensor::Metadata =
+            serde_json::from_slice(&reader.header(header_len, MAX_HEADER)?)
+                .map_err(|error| error!(Format, "its header is not valid: {error}"))?;
         reader.require_left(header.data_len() as u128)?;
 
         let describe = |name: String| {
-            let stored = stored(header.info(&name).expect("the header lists its own names"));
-            Ok((stored.map_err(|error| error.during(&name))?, name))
+            let info = header.info(&name).expect("the header lists its own names").clone();
+            (name, info)
         };
-        let tensors = header.offset_keys().into_iter().map(describe).collect::<Result<Vec<_>>>()?;
-        let read = |(stored, name): (Stored, String)| {
-            let blob = stored.read(&mut reader).map_err(|error| error.during(&name))?;
-            Ok((name, blob))
-        };
-        tensors.into_iter().map(read).collect()
-    })
+        let tensors = header.offset_keys().into_iter().map(describe).collect();
+        let mut metadata = Metadata::new();
+        metadata.extend(header.metadata().clone().into_iter().flatten());
+        Ok((Safetensors { data_start: len - reader.left(), file, tensors }, metadata))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.iter().map(|(name, _)| &name[..])
+    }
 }
 
-fn stored(info: &TensorInfo) -> Result<Stored> {
-    let dtype = DType::ALL.into_iter().find(|&dtype| tag(dtype) == info.dtype);
-    let dtype = dtype.ok_or_else(|| {
-        error!(Unsupported, "its dtype is {}, which a blob cannot have", info.dtype)
-    })?;
-    Ok(Stored { dtype, shape: info.shape[..].into(), is_big_endian: false, is_column_major: false })
+impl Container for Safetensors {
+    fn shape(&mut self, position: usize) -> Result<Shape> {
+        Ok(self.tensors[position].1.shape[..].into())
+    }
+
+    fn dtype(&mut self, position: usize, fp8: Option<DType>) -> Result<DType> {
+        let (name, TensorInfo { dtype: own, .. }) = &self.tensors[position];
+        let is_fp8 = fp8::meaning(*own).is_some();
+        let dtype =
+            DType::ALL.into_iter().find(|&dtype| tag(dtype) == *own).or(fp8.filter(|_| is_fp8));
+        let hint = if is_fp8 { ": use `Archive::widen_fp8`" } else { "" };
+        dtype.ok_or_else(|| {
+            error!(Unsupported, "{name}: its dtype is {own}, which a blob cannot have{hint}")
+        })
+    }
+
+    fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob> {
+        let (shape, dtype) = (self.shape(position)?, self.dtype(position, fp8)?);
+        let (name, TensorInfo { dtype: own, data_offsets: (start, end), .. }) =
+            &self.tensors[position];
+        let found =
+            self.file.seek(SeekFrom::Start(self.data_start + *start as u64)).map_err(unreadable);
+        let reader = &mut Reader::new(&self.file, (end - start) as u64);
+        let loaded = found.and_then(|_| match fp8::meaning(*own) {
+            Some(meaning) => fp8::read(reader, meaning, shape, dtype),
+            None => {
+                Stored { dtype, shape, is_big_endian: false, is_column_major: false }.read(reader)
+            }
+        });
+        loaded.map_err(|error| error.during(name))
+    }
 }
 
 /// Saves tensors under their names. Equal tensors give equal files.
@@ -85,29 +136,68 @@ pub fn save_safetensors(
     path: impl AsRef<Path>,
     blobs: impl IntoIterator<Item = (impl AsRef<str>, impl AsView)>,
 ) -> Result<()> {
-    let blobs = Vec::from_iter(blobs);
-    save("save_safetensors", path.as_ref(), |file| {
-        let mut entries = entries::of(&blobs)?;
+    write(path.as_ref(), &entries::views(&Vec::from_iter(blobs)), &[])
+}
+
+/// As [`save_safetensors`], with texts that [`Archive::metadata`] gives back.
+///
+/// ```
+/// # use blobmath::*;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// io::save_safetensors_with_metadata(&path, [("bias", [0.5f32; 4])], [("format", "pt")])?;
+/// assert_eq!(io::Archive::open(&path)?.metadata()["format"], "pt");
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// See [the module](super#errors).
+pub fn save_safetensors_with_metadata(
+    path: impl AsRef<Path>,
+    blobs: impl IntoIterator<Item = (impl AsRef<str>, impl AsView)>,
+    metadata: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+) -> Result<()> {
+    let metadata = Vec::from_iter(metadata);
+    let texts = Vec::from_iter(metadata.iter().map(|(key, value)| (key.as_ref(), value.as_ref())));
+    write(path.as_ref(), &entries::views(&Vec::from_iter(blobs)), &texts)
+}
+
+fn write(path: &Path, entries: &[(&str, View)], metadata: &[(&str, &str)]) -> Result<()> {
+    save("save_safetensors", path, |file| {
+        entries::require_distinct(entries).and(entries::require_distinct(metadata))?;
         // The widest go first, so that each is aligned for readers that map the file.
-        entries.sort_by_key(|&(name, ref view)| (Reverse(view.dtype().size()), name));
-        let header = header(&entries)?;
+        let mut order = Vec::from_iter(0..entries.len());
+        sort_positions_by_key(&mut order, |index| {
+            (Reverse(entries[index].1.dtype().size()), entries[index].0)
+        });
+        let entries = Vec::from_iter(order.into_iter().map(|index| &entries[index]));
+        let header = header(&entries, metadata)?;
         let start = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
         file.write_all(&start).map_err(unwritable)?;
         entries.iter().try_for_each(|(_, view)| elements::write(view, file))
     })
 }
 
-fn header(entries: &[(&str, View)]) -> Result<Vec<u8>> {
+fn header(entries: &[&(&str, View)], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
     let (mut tensors, mut end) = (Vec::new(), 0usize);
-    for &(name, ref view) in entries {
+    for &&(name, ref view) in entries {
         ensure!(name != "__metadata__", Argument, "the format keeps the name {name:?} for itself");
         let start = end;
         end = start.saturating_add(elements::bytes_of(view)?);
         let (dtype, shape) = (tag(view.dtype()), view.shape().to_vec());
         tensors.push((name.into(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
     }
-    let header = Metadata::new(None, tensors).map_err(|error| error!(Shape, "{error}"))?;
+    let header = tensor::Metadata::new(None, tensors).map_err(|error| error!(Shape, "{error}"))?;
     let mut text = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
+    if !metadata.is_empty() {
+        // The crate would write these in the order of a hash map, which differs from run to run.
+        let mut sorted = BTreeMap::new();
+        sorted.extend(metadata.iter().copied());
+        let sorted = serde_json::to_string(&sorted).map_err(|error| unwritable(error.into()))?;
+        let comma = if entries.is_empty() { "" } else { "," };
+        text.splice(1..1, format!("\"__metadata__\":{sorted}{comma}").into_bytes());
+    }
     text.resize(text.len().next_multiple_of(size_of::<u64>()), b' ');
     let len = text.len() as u64;
     ensure!(

@@ -48,7 +48,7 @@ fn npy(header: &str, data: &[u8]) -> Vec<u8> {
         .concat()
 }
 
-fn safetensors(header: &str, data: &[u8]) -> Vec<u8> {
+pub fn safetensors(header: &str, data: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
 }
 
@@ -260,6 +260,31 @@ mod in_another_process {
             assert_values(load(path)?, [1, 2]);
             Ok(())
         })
+    }
+
+    #[test]
+    #[ignore = "the other tests here run it"]
+    fn save_past_a_size_limit() -> Result<()> {
+        for_each_format(|path| {
+            save(path, [1, 2])?;
+            for len in [3000, 9000, 1 << 20] {
+                assert_error(save(path, vec![1u8; len]), Io, &["data.", "cannot be written"]);
+            }
+            assert_values(load(path)?, [1, 2]);
+            assert_eq!(names_in(path.parent().unwrap()), [path]);
+            fs::remove_file(path).unwrap();
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_full_disk_is_an_error_and_prints_nothing() {
+        let limited = r#"trap '' XFSZ; ulimit -f 2; exec "$0" --ignored save_past_a_size_limit"#;
+        let mut command = Command::new("sh");
+        let output =
+            command.args(["-c", limited]).arg(env::current_exe().unwrap()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The behaviour of the public API. Unless a test is about one table, it runs on every device present.
 
 mod accuracy;
+mod archives;
 mod arrays;
 mod blobs;
 mod collective;

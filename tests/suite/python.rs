@@ -78,6 +78,35 @@ fn we_read_what_python_writes() {
             &[file, cause],
         );
     }
+    let noted = io::Archive::open(folder.path().join("metadata.safetensors")).unwrap();
+    assert_eq!(noted.metadata()["note"], "größer");
+    read_mixed(&folder.path().join("mixed")).unwrap();
+}
+
+fn read_mixed(folder: &Path) -> Result<()> {
+    let archive = io::Archive::open(folder.join("mixed.npz"))?;
+    assert!(archive.names().eq(["README.txt", "good", "short", "words"]));
+    assert_eq!(bits(archive.load("good")?), bits(expected("f32_5_")));
+    assert_eq!(archive.shape("words")?, [1, 2]);
+    assert_error(archive.load("words"), ErrorKind::Unsupported, &["words.npy: it holds strings"]);
+    for name in ["README.txt", "short"] {
+        assert_error(archive.load(name), ErrorKind::Format, &[name, "it is not an npy file"]);
+    }
+
+    for dtype in [DType::F32, DType::BF16] {
+        let archive = io::Archive::open(folder.join("fp8.safetensors"))?.widen_fp8(dtype)?;
+        let exact = io::load_npz(folder.join("fp8.npz"))?;
+        assert_eq!(exact.len(), 5);
+        for (tag, exact) in exact {
+            let is_same =
+                |(a, b): (f64, f64)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+            assert!(
+                values(archive.load(&tag)?).into_iter().zip(values(exact)).all(is_same),
+                "{tag}"
+            );
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -95,7 +124,11 @@ fn python_reads_what_we_write() -> Result<()> {
         io::save_npy(folder.path().join(name.replace('/', "") + ".npy"), blob)?;
     }
     io::save_npz(folder.path().join("all.npz"), &blobs)?;
-    io::save_safetensors(folder.path().join("all.safetensors"), &blobs)?;
+    io::save_safetensors_with_metadata(
+        folder.path().join("all.safetensors"),
+        &blobs,
+        [("format", "pt"), ("note", "größer")],
+    )?;
     // More members than an archive without zip64 can count.
     let one = expected("u8_1_");
     io::save_npz(

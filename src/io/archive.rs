@@ -1,0 +1,204 @@
+//! An open file of named arrays, whatever its format.
+
+use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Mutex};
+
+use super::{container::Container, npz::Npz, reading::Format, safetensors::Safetensors, shards};
+use crate::{
+    base::{DType, Result, Shape, ensure, error, lock, sort_positions_by_key},
+    blob::Blob,
+};
+
+/// The doc test of one method, which has an `archive` of a matrix `w`.
+macro_rules! example {
+    ($code:literal) => {
+        concat!(
+            "```\n# use blobmath::*;\n",
+            "# let folder = tempfile::tempdir().unwrap();\n",
+            "# let path = folder.path().join(\"model.safetensors\");\n",
+            "# let w = Blob::full([2, 3], 0.5f32)?;\n",
+            "# io::save_safetensors_with_metadata(&path, [(\"w\", w)], [(\"format\", \"pt\")])?;\n",
+            "let archive = io::Archive::open(&path)?;\n",
+            $code,
+            "\n# Ok::<(), Error>(())\n```"
+        )
+    };
+}
+
+/// An npz or safetensors file, or the shards that an index file lists. It reads only the arrays
+/// that you ask for, so one that cannot be loaded does not stand in the way of the others.
+///
+#[doc = example!("for name in archive.names() {
+    println!(\"{name}: {} {}\", archive.dtype(name)?, archive.shape(name)?);
+}
+let w = archive.load(\"w\")?;")]
+///
+/// # Errors
+///
+/// See [the module](super#errors).
+pub struct Archive {
+    /// The operation and the path, which start each error.
+    origin: String,
+    parts: Vec<Part>,
+    /// For each name, its part and its position there.
+    members: BTreeMap<String, [usize; 2]>,
+    metadata: BTreeMap<String, String>,
+    fp8: Option<DType>,
+}
+
+struct Part {
+    /// Its file's name, if it is one of several.
+    shard: Option<String>,
+    container: Mutex<Box<dyn Container>>,
+}
+
+impl Archive {
+    /// Reads the list of arrays. The format is told by the file's first bytes, and its files stay open.
+    ///
+    #[doc = example!("assert_eq!(archive.names().len(), 1);")]
+    pub fn open(path: impl AsRef<Path>) -> Result<Archive> {
+        Archive::open_as(
+            "Archive",
+            &[Format::Safetensors, Format::Index, Format::Npz],
+            path.as_ref(),
+        )
+    }
+
+    /// A file that starts as no format does is taken for the first.
+    pub(super) fn open_as(operation: &str, formats: &[Format], path: &Path) -> Result<Archive> {
+        let mut archive = Archive {
+            origin: format!("{operation}: {}", path.display()),
+            parts: Vec::new(),
+            members: BTreeMap::new(),
+            metadata: BTreeMap::new(),
+            fp8: None,
+        };
+        let outcome = Format::open(formats, path).and_then(|(format, file, len)| match format {
+            Format::Npz => {
+                Npz::open(file, len).and_then(|(npz, names)| archive.add(None, npz, names))
+            }
+            Format::Index => archive.add_shards(path, file, len),
+            _ => {
+                let (tensors, metadata) = Safetensors::open(file, len)?;
+                let names = tensors.names().map(String::from).zip(0..).collect();
+                archive.metadata = metadata;
+                archive.add(None, tensors, names)
+            }
+        });
+        outcome.map_err(|error| error.during(&archive.origin)).map(|()| archive)
+    }
+
+    fn add_shards(&mut self, path: &Path, file: File, len: u64) -> Result<()> {
+        let index = shards::Index::read(file, len)?;
+        self.metadata = index.metadata;
+        for (shard, names) in index.shards {
+            let opened = shards::open(path, &shard, names);
+            let (tensors, names, metadata) = opened.map_err(|error| error.during(&shard))?;
+            for (key, value) in metadata {
+                self.metadata.entry(key).or_insert(value);
+            }
+            self.add(Some(shard), tensors, names)?;
+        }
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        shard: Option<String>,
+        container: impl Container + 'static,
+        names: Vec<(String, usize)>,
+    ) -> Result<()> {
+        for (name, position) in names {
+            ensure!(
+                !self.members.contains_key(&name),
+                Format,
+                "two of its arrays are called {name:?}"
+            );
+            self.members.insert(name, [self.parts.len(), position]);
+        }
+        self.parts.push(Part { shard, container: Mutex::new(Box::new(container)) });
+        Ok(())
+    }
+
+    /// Has 8-bit floats load as `F32` or `BF16`, either of which holds them exactly. No scale that
+    /// the model keeps beside them is applied.
+    ///
+    #[doc = example!("let weights = archive.widen_fp8(DType::BF16)?.load_all()?;")]
+    pub fn widen_fp8(self, dtype: DType) -> Result<Archive> {
+        ensure!(
+            matches!(dtype, DType::F32 | DType::BF16),
+            DType,
+            "widen_fp8: the dtype is {dtype}, but must be f32 or bf16"
+        );
+        Ok(Archive { fp8: Some(dtype), ..self })
+    }
+
+    /// In sorted order, those that cannot be loaded too.
+    ///
+    #[doc = example!("assert!(archive.names().eq([\"w\"]));")]
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.members.keys().map(String::as_str)
+    }
+
+    /// What a safetensors file or an index says of itself. An npz file has none.
+    ///
+    #[doc = example!("assert_eq!(archive.metadata()[\"format\"], \"pt\");")]
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// The shape of an array, even one whose dtype a blob cannot have. It reads none of the elements.
+    ///
+    #[doc = example!("assert_eq!(archive.shape(\"w\")?, [2, 3]);")]
+    pub fn shape(&self, name: &str) -> Result<Shape> {
+        self.with(name, |container, position| container.shape(position))
+    }
+
+    /// The dtype that an array loads as. It reads none of the elements.
+    ///
+    #[doc = example!("assert_eq!(archive.dtype(\"w\")?, DType::F32);")]
+    pub fn dtype(&self, name: &str) -> Result<DType> {
+        self.with(name, |container, position| container.dtype(position, self.fp8))
+    }
+
+    /// Reads one array.
+    ///
+    #[doc = example!("assert_eq!(archive.load(\"w\")?.as_slice::<f32>()?, [0.5; 6]);")]
+    pub fn load(&self, name: &str) -> Result<Blob> {
+        self.with(name, |container, position| container.load(position, self.fp8))
+    }
+
+    /// Reads all arrays, unless one has a dtype that cannot be loaded.
+    ///
+    #[doc = example!("assert_eq!(archive.load_all()?[\"w\"].shape(), [2, 3]);")]
+    pub fn load_all(&self) -> Result<BTreeMap<String, Blob>> {
+        let members = Vec::from_iter(&self.members);
+        // As they lie, since a disk reads that fastest.
+        let mut order = Vec::from_iter(0..members.len());
+        sort_positions_by_key(&mut order, |index| members[index].1);
+        let mut names = order.iter().map(|&index| members[index].0);
+        names.clone().try_for_each(|name| self.dtype(name).map(drop))?;
+        names.try_fold(BTreeMap::new(), |mut blobs, name| {
+            blobs.insert(name.clone(), self.load(name)?);
+            Ok(blobs)
+        })
+    }
+
+    fn with<R>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&mut dyn Container, usize) -> Result<R>,
+    ) -> Result<R> {
+        let absent = || error!(Argument, "{}: it has no array called {name:?}", self.origin);
+        let &[part, position] = self.members.get(name).ok_or_else(absent)?;
+        let Part { shard, container } = &self.parts[part];
+        work(&mut **lock(container), position).map_err(|error| {
+            shard.iter().chain([&self.origin]).fold(error, |error, place| error.during(place))
+        })
+    }
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {} arrays", self.origin, self.members.len())
+    }
+}
