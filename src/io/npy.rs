@@ -43,8 +43,8 @@ pub fn load_npy(path: impl AsRef<Path>) -> Result<Blob> {
 }
 
 fn load(path: &Path) -> Result<Blob> {
-    let loaded =
-        Format::open(&[Format::Npy], path).and_then(|(_, file, len)| read(Reader::new(file, len)));
+    let loaded = Format::open(&[Format::Npy], path)
+        .and_then(|(_, mut file, len)| read(Reader::new(&mut file, len)));
     loaded.map_err(|error| error.during(format_args!("load_npy: {}", path.display())))
 }
 
@@ -67,7 +67,7 @@ pub fn save_npy(path: impl AsRef<Path>, blob: impl AsView) -> Result<()> {
     save("save_npy", path.as_ref(), |file| write(&blob.as_view(), file))
 }
 
-pub(super) fn read(mut reader: Reader<impl Read>) -> Result<Blob> {
+pub(super) fn read(mut reader: Reader<&mut dyn Read>) -> Result<Blob> {
     let stored = read_header(&mut reader)?.stored?;
     reader.require_left(stored.bytes())?;
     let blob = stored.read(&mut reader)?;

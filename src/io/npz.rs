@@ -117,7 +117,7 @@ impl Container for Npz {
     }
 
     fn load(&mut self, position: usize, _: Option<DType>) -> Result<Blob> {
-        self.read(position, |member| npy::read(member))
+        self.read(position, npy::read)
     }
 }
 
