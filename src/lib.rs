@@ -59,10 +59,16 @@ mod memory;
 #[forbid(unsafe_code)]
 mod ops;
 
-pub use base::{Bounds, DType, Element, Error, ErrorKind, Loss, Order, Reducer, Result, Shape};
+pub use base::{
+    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Reducer, Result, Shape,
+    keepdims,
+};
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
-pub use expr::{Expr, Many, assign, dot, eval_all, range, update, update_all};
+pub use expr::{
+    Expr, Many, Pad, Side, Unique, assign, concat, dot, einsum, eval_all, eye, linspace, meshgrid,
+    range, stack, update, update_all,
+};
 pub use half::{self, bf16, f16};
 pub use ops::*;
 

@@ -16,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
+from library import NUMPY, PYTORCH, copy, generator
 
 Array = npt.NDArray[Any]
 Peers = dict[str, Callable[[], Any]]
@@ -144,17 +145,21 @@ def sort(keys: Array) -> Peers:
     return {"PyTorch": lambda: torch.sort(unsorted, stable=True, out=(out[0], out[1]))[1]}
 
 
-def copy(x: Array, y: Array) -> Array:
-    np.copyto(y, x)
-    return y
+def from_the_library(name: str) -> Callable[..., Peers]:
+    def case(*arrays: Array) -> Peers:
+        own = tensors(*arrays)
+        peers: Peers = {"PyTorch": lambda: PYTORCH[name](*own)}
+        return peers | ({"NumPy": lambda: NUMPY[name](*arrays)} if name in NUMPY else {})
+
+    return case
 
 
-generator = np.random.default_rng(0)
 CASES: dict[str, Callable[..., Peers]] = {
     **{
         f.__name__: f
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
+    **{f"library: {name}": from_the_library(name) for name in PYTORCH},
     "adam": adam,
     "adam_mean": fused("old * b1 + a * c1"),
     "adam_mean_square": fused("old * b2 + a * a * c2"),

@@ -30,6 +30,20 @@ const EXACT: &[(&str, Accuracy, Method)] = methods! {
         x.reshape(&o.shape[..]), x.reduce(ArgMax, &o.axes[..1]), x.reduce_except(ArgMin, o.axes[0]),
         x.clone() - x.abs().reduce(Max, &o.axes[..1]), range(o.alpha, o.beta * 9.0, o.beta, o.count),
         range(o.alpha as i32, o.count as i32, o.beta as i32, 2),
+        x ^ y, x << y, x >> y, x.trunc(), x.remainder(y), x.floor_divide(y), x.is_inf(),
+        x.nextafter(y), x.flip(o.axes), x.roll(o.axes[0], o.axes[1]), x.step(o.axes[0], o.axes[1]),
+        x.slice(o.axes[0], o.count..), x.index(o.axes[0], o.count), x.diagonal(o.axes[0]),
+        x.tril(o.axes[0]), x.triu(o.axes[1]), x.squeeze(o.axes[0]), x.unsqueeze(o.axes[0]),
+        x.flatten(o.axes[0]), x.move_axis(o.axes[0], o.axes[1]), x.broadcast(&o.shape[..]),
+        x.tile(&o.shape[..]), x.repeat(o.axes[0], o.count), concat(o.axes[0], [x, y]),
+        stack(o.axes[0], [x, y]), x.pad(o.axes[0], [o.count, 1], Pad::Reflect),
+        x.pad(.., [1, o.count], Pad::Constant(o.alpha)), x.take(o.axes[0], y),
+        x.take_along_axis(o.axes[0], y.gt(0).cast(U8)), x.scatter(o.axes[0], y.clone().gt(0).cast(U8), y),
+        x.scatter_max(o.axes[0], y.clone().gt(0).cast(U8), y).abs(), x.one_hot(o.count, o.dtype),
+        x.sort(o.axes[0], o.order), x.argsort(o.axes[0], o.order), x.top_k(o.axes[0], o.count)[0].clone(),
+        x.cummax(o.axes[0]).abs(), x.cast(I32).cumsum(o.axes[0]), x.diff(o.axes[0]), x.isin(y),
+        x.flatten(0).searchsorted(y, Side::Right), x.any(o.axes[0]), x.full_like(o.alpha),
+        eye([o.count, 3], o.dtype), linspace(o.alpha, o.beta, o.count),
     ]
 };
 
@@ -38,14 +52,15 @@ const LAST: &[(&str, Accuracy, Method)] = methods! {
     Pointwise: |x, y, o| [
         x.exp(), x.expm1(), x.log(), x.log1p(), x.sin(), x.cos(), x.erf(), x.tanh(), x.stanh(),
         x.sigmoid(), x.softplus(), x.gelu(), x.gelu_tanh(), x.silu(), x.rsqrt(), x.stanh_grad(),
-        x.gelu_grad(), x.silu_grad(), x.pow(y),
+        x.gelu_grad(), x.silu_grad(), x.pow(y), x.log2(), x.asin(), x.sinh(), x.acosh(), x.hypot(y),
     ]
     Rowwise: |x, y, o| [x.softmax(o.axes[0]), x.log_softmax(o.axes[0]), x.softmax_grad(o.loss, y)]
     Summed: |x, y, o| [
         x.reduce(o.reducer, &o.axes[..1]), x.reduce(o.reducer, &o.axes), x.reduce_all(o.reducer),
         x.reduce_except(o.reducer, o.axes[0]), dot(x, y), dot(x, y.t()), dot(x.t(), y),
         (dot(x.clone(), y.t()) + x.abs().reduce(Max, &[-1])).relu(), x.layer_norm(o.alpha + 0.25),
-        x.rms_norm(o.alpha + 0.25),
+        x.rms_norm(o.alpha + 0.25), x.cumsum(o.axes[0]), x.norm(o.axes[0], 2),
+        einsum("...ij,...kj->...ki", [x, y]),
     ]
 };
 

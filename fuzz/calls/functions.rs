@@ -118,6 +118,7 @@ pub const OTHERS: &[Function] = functions! { |a, b, c, d, o, call|
     Exact "- - S -" sample_uniform(-o.alpha, o.beta, c);
     Summed "- - S -" sample_gaussian(o.alpha, o.beta, c);
     Exact "- - S -" sample_bernoulli(o.alpha, c);
+    Exact "- - S:i64 -" sample_integers(o.alpha as i128, o.beta as i128, c);
     Exact "- - S:index -" sample_permutation(c);
 
     Rowwise "S - S -" softmax(o.axes[0], a, c);

@@ -85,6 +85,15 @@ impl DType {
         matches!(self, U8 | U16 | U32 | U64)
     }
 
+    /// The dtype itself for a float, and else the 64-bit integer that holds all its values.
+    pub(crate) fn widest(self) -> DType {
+        match self {
+            _ if self.is_float() => self,
+            _ if self.is_unsigned() => U64,
+            _ => I64,
+        }
+    }
+
     /// Turns bytes from outside into valid elements: a `bool` may only be 0 or 1.
     pub(crate) fn make_valid(self, bytes: &mut [u8]) {
         if self == Bool {

@@ -18,6 +18,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    /// Whether the text names the user's line already.
+    is_located: bool,
 }
 
 /// The class of an [`Error`], for programs to match on.
@@ -54,7 +56,7 @@ impl Error {
     /// ```
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
-        Error(Box::new(Details { kind, message: message.to_string() }))
+        Error(Box::new(Details { kind, message: message.to_string(), is_located: false }))
     }
 
     /// The class of this error.
@@ -67,11 +69,30 @@ impl Error {
         self.0.kind
     }
 
-    /// Adds the user's line that is at fault to the text.
+    /// Adds the user's line that is at fault to the text, unless that names one.
     #[cold]
     pub(crate) fn at(mut self, location: &Location) -> Error {
-        self.0.message = format!("{} (at {location})", self.0.message);
+        if !self.0.is_located {
+            self.0.message = format!("{} (at {location})", self.0.message);
+        }
+        self.located()
+    }
+
+    /// Marks a text that names that line.
+    pub(crate) fn located(mut self) -> Error {
+        self.0.is_located = true;
         self
+    }
+
+    /// With the name and the line of the user's call, unless it is an earlier step's error.
+    #[cold]
+    pub(crate) fn of_call(self, operation: &str, location: &Location) -> Error {
+        match self.0.is_located {
+            true => self,
+            // An evaluation inside that call has named it already.
+            false if self.0.message.starts_with(&format!("{operation}: ")) => self.at(location),
+            false => self.during(operation).at(location),
+        }
     }
 
     /// Puts the name of the operation in front of the text.

@@ -1,4 +1,4 @@
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
 use super::{Dims, Result, Shape, ensure, error, shape::dims_from};
 
@@ -160,13 +160,7 @@ impl Layout {
     }
 
     pub fn permute(&self, axes: &[usize]) -> Result<Layout> {
-        let rank = self.shape.len();
-        ensure!(
-            axes.len() == rank && (0..rank).all(|axis| axes.contains(&axis)),
-            Shape,
-            "the axes are {axes:?}, but must name each axis of {} once",
-            self.shape
-        );
+        self.shape.require_permutation(axes)?;
         let shape = Shape::of(axes.iter().map(|&axis| self.shape[axis]));
         let strides = axes.iter().map(|&axis| self.strides[axis]).collect();
         Ok(Layout::strided(shape, strides, self.offset))
@@ -196,6 +190,7 @@ impl Layout {
     }
 
     pub fn reshape(&self, shape: Shape) -> Result<Layout> {
+        let shape = shape.inferred_from(&self.shape)?;
         let (old, count) = (&self.shape, shape.count()?);
         ensure!(
             count == self.len,
@@ -248,23 +243,34 @@ impl Layout {
 
     pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<Layout> {
         let axis = self.shape.axis(axis)?;
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.shape[axis],
-        };
-        ensure!(
-            start <= end && end <= self.shape[axis],
-            Index,
-            "{start}..{end} is not a range within axis {axis} of {}",
-            self.shape
-        );
-        Ok(self.narrowed(axis, start..end))
+        Ok(self.narrowed(axis, self.shape.range(axis, range)?))
+    }
+
+    /// So many elements of an axis, `step` apart. Panics unless they are distinct and within it.
+    pub fn picked(&self, axis: usize, start: usize, step: isize, len: usize) -> Layout {
+        if len == 0 {
+            return self.narrowed(axis, 0..0);
+        }
+        let (extent, last) = (self.shape[axis], start as i128 + (len - 1) as i128 * step as i128);
+        assert!(step != 0 && start < extent && (0..extent as i128).contains(&last));
+        let Layout { mut shape, mut strides, offset, .. } = self.narrowed(axis, start..start + 1);
+        shape.0[axis] = len;
+        if len > 1 {
+            strides[axis] = strides[axis].wrapping_mul(step);
+        }
+        Layout::strided(shape, strides, offset)
+    }
+
+    /// The last two axes become one, along which both grow.
+    pub fn diagonal(&self) -> Layout {
+        let (rows, columns) = (self.shape.len() - 2, self.shape.len() - 1);
+        let (mut shape, mut strides) = (self.shape.without_axis(columns), dims_from(&self.strides));
+        shape.0[rows] = shape[rows].min(self.shape[columns]);
+        let across = strides.remove(columns);
+        if shape[rows] > 1 {
+            strides[rows] = strides[rows].wrapping_add(across);
+        }
+        Layout::strided(shape, strides, self.offset)
     }
 
     fn narrowed(&self, axis: usize, range: Range<usize>) -> Layout {
@@ -276,25 +282,13 @@ impl Layout {
 
     pub fn step(&self, axis: isize, step: isize) -> Result<Layout> {
         let axis = self.shape.axis(axis)?;
-        ensure!(step != 0, Argument, "the step is 0, but must be positive or negative");
-        let extent = self.shape[axis];
-        let first = if step < 0 { extent.saturating_sub(1) } else { 0 };
-        let Layout { mut shape, mut strides, offset, .. } = self.narrowed(axis, first..extent);
-        shape.0[axis] = extent.div_ceil(step.unsigned_abs());
-        if shape[axis] > 1 {
-            strides[axis] *= step;
-        }
-        Ok(Layout::strided(shape, strides, offset))
+        let (start, len) = self.shape.stepping(axis, step)?;
+        Ok(self.picked(axis, start, step, len))
     }
 
     pub fn index(&self, axis: isize, index: usize) -> Result<Layout> {
         let axis = self.shape.axis(axis)?;
-        ensure!(
-            index < self.shape[axis],
-            Index,
-            "{index} is outside axis {axis} of {}",
-            self.shape
-        );
+        self.shape.require_index(axis, index)?;
         let Layout { shape, mut strides, offset, .. } = self.narrowed(axis, index..index + 1);
         strides.remove(axis);
         Ok(Layout::strided(shape.without_axis(axis), strides, offset))
@@ -313,9 +307,7 @@ impl Layout {
         if *shape == self.shape {
             return Ok(self.clone());
         }
-        shape.count()?;
-        let fits = Shape::broadcast(&self.shape, shape).is_some_and(|joint| joint == *shape);
-        ensure!(fits, Shape, "{} does not broadcast to {shape}", self.shape);
+        self.shape.require_broadcast_to(shape)?;
         let mut strides = Dims::from_elem(0, shape.len());
         let old = self.shape.iter().zip(&self.strides).rev();
         for (stride, (&old_extent, &old_stride)) in strides.iter_mut().rev().zip(old) {

@@ -1,5 +1,6 @@
 //! The vocabulary that every other layer shares.
 
+mod axes;
 pub(crate) mod cores;
 mod dtype;
 mod element;
@@ -11,8 +12,11 @@ mod options;
 mod positions;
 mod relayout;
 mod scalar;
+mod selection;
 mod shape;
 
+pub(crate) use axes::AxisSet;
+pub use axes::{Axes, keepdims};
 pub use dtype::DType;
 pub use element::Element;
 pub(crate) use element::{Convert, with_element};
@@ -25,7 +29,8 @@ pub use options::{Bounds, Loss, Order, Reducer};
 pub(crate) use positions::{sort_positions, sort_positions_by_key};
 pub(crate) use relayout::Relayout;
 pub use scalar::Scalar;
+pub use selection::INFER;
 #[cfg(feature = "ndarray")]
 pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
-pub(crate) use shape::{AxisSet, Dims, rank_too_high};
+pub(crate) use shape::{Dims, rank_too_high};

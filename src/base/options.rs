@@ -32,8 +32,7 @@ impl Reducer {
     pub(crate) fn result_dtype(self, input: DType) -> DType {
         match self {
             Reducer::ArgMax | Reducer::ArgMin => DType::I64,
-            Reducer::Sum | Reducer::Prod if input.is_unsigned() => DType::U64,
-            Reducer::Sum | Reducer::Prod if !input.is_float() => DType::I64,
+            Reducer::Sum | Reducer::Prod => input.widest(),
             _ => input,
         }
     }

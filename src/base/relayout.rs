@@ -19,7 +19,7 @@ impl Relayout {
         Relayout { to: from.clone(), from, is_identity: true, repeats: false }
     }
 
-    /// The result, for an operand at offset 0.
+    /// The result, for an operand at offset 0. Its offset wraps where it lies before that.
     #[inline]
     pub fn result(&self) -> &Layout {
         &self.to
@@ -48,6 +48,17 @@ impl Relayout {
         Relayout { repeats: true, ..self.leading_to(to) }
     }
 
+    /// As [`Layout::picked`].
+    pub fn picked(self, axis: usize, start: usize, step: isize, len: usize) -> Relayout {
+        let to = self.to.picked(axis, start, step, len);
+        self.leading_to(to)
+    }
+
+    pub fn diagonal(self) -> Relayout {
+        let to = self.to.diagonal();
+        self.leading_to(to)
+    }
+
     pub fn without_repeats(self) -> Relayout {
         let to = self.to.without_repeats();
         self.leading_to(to)
@@ -66,7 +77,7 @@ impl Relayout {
         assert!(layout.is_parallel_to(&self.from), "a plan met an operand of another layout");
         match layout.offset() {
             0 => (&self.to).into(),
-            offset => self.to.at_offset(offset).into(),
+            offset => self.to.at_offset(offset.wrapping_add(self.to.offset())).into(),
         }
     }
 

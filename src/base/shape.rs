@@ -68,13 +68,6 @@ impl Shape {
         if self.len() > MAX_RANK { Err(rank_too_high(self.len())) } else { Ok(()) }
     }
 
-    /// Resolves an axis that may count from the end.
-    pub(crate) fn axis(&self, axis: isize) -> Result<usize> {
-        let rank = self.len() as isize;
-        ensure!((-rank..rank).contains(&axis), Shape, "{self} has no axis {axis}");
-        Ok(axis.rem_euclid(rank) as usize)
-    }
-
     /// The first axis by all the rest. The rank must be 1 or more.
     pub(crate) fn as_matrix(&self) -> [usize; 2] {
         [self[0], self[1..].iter().product()]
@@ -168,30 +161,6 @@ fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
         }
     }
     reached.unbounded_shr(fine.len() as u32) & 1 == 1
-}
-
-/// Some axes of a shape. It holds none beyond the limit: a foreign array that has such axes is
-/// refused when it is bound.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct AxisSet(u32);
-
-impl AxisSet {
-    pub fn of(axes: impl IntoIterator<Item = usize>) -> AxisSet {
-        AxisSet(axes.into_iter().fold(0, |set, axis| set | 1u32.unbounded_shl(axis as u32)))
-    }
-
-    pub fn contains(self, axis: usize) -> bool {
-        self.0.unbounded_shr(axis as u32) & 1 == 1
-    }
-
-    pub fn iter(self) -> impl Iterator<Item = usize> {
-        (0..(u32::BITS - self.0.leading_zeros()) as usize).filter(move |&axis| self.contains(axis))
-    }
-
-    /// `shape` with extent 1 on these axes.
-    pub fn collapse(self, shape: &[usize]) -> Shape {
-        Shape::of((0..shape.len()).map(|axis| if self.contains(axis) { 1 } else { shape[axis] }))
-    }
 }
 
 impl Clone for Shape {

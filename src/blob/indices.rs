@@ -33,7 +33,11 @@ impl View<'_> {
         }
         let (mut position, options) = (0, Loss { ignored, ..Loss::default() });
         let distinct = self.without_repeats();
-        distinct.reborrow().into_host(&session.transfers)?.try_for_each(|value| {
+        let values = distinct.reborrow().into_host(&session.transfers)?;
+        if values.is_plainly_below(n) {
+            return Ok(());
+        }
+        values.try_for_each(|value| {
             if bounds.resolve(value, n).is_none() && !options.ignores(value) {
                 let position = first_repeat(position, distinct.shape(), self.shape());
                 return Err(match value.to_f64().fract() {

@@ -14,6 +14,7 @@ mod ndarray;
 mod owned;
 mod print;
 mod read;
+mod shorthands;
 #[cfg(test)]
 mod tests;
 mod view;

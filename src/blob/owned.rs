@@ -1,5 +1,3 @@
-use std::ops::RangeBounds;
-
 use super::{View, ViewMut, launch};
 use crate::{
     base::{DType, Element, Layout, Relayout, Result, Scalar, Shape},
@@ -41,6 +39,7 @@ impl Blob {
     /// # Errors
     ///
     /// `Shape` above rank 32 or if the size overflows, and `OutOfMemory`.
+    #[track_caller]
     pub fn zeros(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
         let shape = shape.into();
         with_session("zeros", |session| {
@@ -56,6 +55,26 @@ impl Blob {
         })
     }
 
+    /// A blob to be overwritten. It takes its memory when it is first used, and is cleared only if
+    /// something reads it, or writes a part of it, before that. So it reads as zeros.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut y = Blob::empty([2], DType::F64)?;
+    /// sqrt([4.0, 9.0], &mut y)?;
+    /// assert_eq!(y.as_slice::<f64>()?, [2.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Shape` above rank 32 or if the size overflows.
+    pub fn empty(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
+        let blank =
+            |layout: Layout| Ok(Blob::holding(Storage::blank(dtype, layout.len())?, dtype, layout));
+        Layout::dense(shape.into()).and_then(blank).map_err(|error| error.during("empty"))
+    }
+
     /// A blob with `value` in every element.
     ///
     /// ```
@@ -67,6 +86,7 @@ impl Blob {
     /// # Errors
     ///
     /// As for [`Blob::zeros`].
+    #[track_caller]
     pub fn full<T: Element>(shape: impl Into<Shape>, value: T) -> Result<Blob> {
         let shape = shape.into();
         with_session("full", |session| Blob::filled(session, shape, T::DTYPE, value.to_scalar()))
@@ -281,58 +301,6 @@ impl Blob {
     #[inline]
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut::stored(&mut self.storage, self.dtype, &self.layout)
-    }
-
-    /// Short for [`view().t()`](View::t), which cannot fail on a blob.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// assert_eq!(Blob::zeros([2, 3, 4], DType::F32)?.t().shape(), [12, 2]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn t(&self) -> View<'_> {
-        self.view().t().expect("a blob is dense, or has rank 2")
-    }
-
-    /// Short for [`view().reshape(shape)`](View::reshape).
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
-    /// assert_eq!(m.reshape([3, 2])?.index(0, 1)?.to_vec::<i32>()?, [3, 4]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn reshape(&self, shape: impl Into<Shape>) -> Result<View<'_>> {
-        self.view().reshape(shape)
-    }
-
-    /// Short for [`view().slice(axis, range)`](View::slice).
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
-    /// assert_eq!(m.slice(0, 1..)?.as_slice::<i32>()?, [4, 5, 6]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<View<'_>> {
-        self.view().slice(axis, range)
-    }
-
-    /// Short for [`view_mut().slice(axis, range)`](ViewMut::slice).
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let mut m = Blob::from_vec([2, 3], vec![1, 2, 3, 4, 5, 6])?;
-    /// scale(10, &mut m.slice_mut(1, 2..)?)?;
-    /// assert_eq!(m.as_slice::<i32>()?, [1, 2, 30, 4, 5, 60]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn slice_mut(
-        &mut self,
-        axis: isize,
-        range: impl RangeBounds<usize>,
-    ) -> Result<ViewMut<'_>> {
-        self.view_mut().slice(axis, range)
     }
 
     /// As `view().through(relayout)`.

@@ -85,6 +85,7 @@ macro_rules! readers {
             /// # Errors
             ///
             /// `DType` unless they are `T`s, and `OutOfMemory`.
+            #[track_caller]
             pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
                 self.as_view().into_vec()
             }
@@ -117,6 +118,7 @@ macro_rules! readers {
             /// # Errors
             ///
             /// `OutOfMemory`.
+            #[track_caller]
             pub fn to_blob(&self) -> Result<Blob> {
                 with_session("to_blob", |session| self.as_view().copied(session))
             }
@@ -154,6 +156,7 @@ impl<'a> View<'a> {
         Ok(self.into_readable(name)?.into_slice().expect("the dtype and the layout were checked"))
     }
 
+    #[track_caller]
     fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         self.require_element::<T>().map_err(|error| error.during("to_vec"))?;
         let len = self.len();

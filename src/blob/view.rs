@@ -149,8 +149,12 @@ impl<'a> View<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn through<'b>(&'b self, relayout: &'b Relayout) -> View<'b> {
-        View { layout: relayout.apply(&self.layout), ..*self }
+    pub(crate) fn through(self, relayout: &'a Relayout) -> View<'a> {
+        let layout = match &self.layout {
+            LayoutRef::Borrowed(layout) => relayout.apply(layout),
+            owned => Layout::clone(&relayout.apply(owned)).into(),
+        };
+        View { layout, ..self }
     }
 }
 
@@ -275,7 +279,8 @@ macro_rules! layout_methods {
                 self.derive("permute", |layout| layout.permute(axes))
             }
 
-            /// The same elements in the same row-major order, under another shape.
+            /// The same elements in the same row-major order, under another shape. One extent may be
+            /// [`INFER`](crate::INFER).
             ///
             /// ```
             /// # use blobmath::*;

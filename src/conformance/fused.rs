@@ -1,4 +1,4 @@
-//! The cases of `fused`. `reference` offers none, so each is held to its own decomposition.
+//! The cases of `fused`. `reference` offers none of these, so each is held to its own decomposition.
 
 use super::{
     BORDERS,
@@ -6,7 +6,7 @@ use super::{
     operand::Values,
 };
 use crate::{
-    base::{DType, Shape},
+    base::{DType, Order, Shape},
     expr::{Expr, assign, update, update_all},
 };
 
@@ -15,11 +15,13 @@ pub fn check(harness: &mut Harness) {
         let shape = harness.dice.shape(0..=5, &BORDERS);
         several_outputs(harness, shape);
         let shape = harness.dice.shape(1..=4, &BORDERS);
-        rms_norm(harness, shape);
+        rms_norm(harness, shape.clone());
+        along_an_axis(harness, shape);
     }
     for shape in [[3000, 10], [130, 259], [2, 9001], [0, 4]] {
         several_outputs(harness, shape.into());
         rms_norm(harness, shape.into());
+        along_an_axis(harness, shape.into());
     }
 }
 
@@ -48,5 +50,34 @@ fn rms_norm(harness: &mut Harness, shape: Shape) {
     });
     harness.case("rms_norm", Match::Close, [&x], [&y], |[x], [y]| {
         assign(y, Expr::from(x).rms_norm(eps))
+    });
+}
+
+fn along_an_axis(harness: &mut Harness, shape: Shape) {
+    let (dtype, axis) = (harness.dice.pick(&DType::ALL), harness.dice.below(shape.len()));
+    let (extent, named) = (shape[axis], axis as isize);
+    let [small, special] =
+        [Values::SMALL, Values::Special].map(|it| harness.input(&shape, dtype, it));
+    let [y, sums] = [dtype, dtype.widest()].map(|it| harness.output(&shape, it, Values::SMALL));
+    match harness.dice.below(4) {
+        0 => harness
+            .case("cumsum", Match::Exact, [&small], [&sums], |[x], [y]| assign(y, x.cumsum(named))),
+        1 => harness.case("cumprod in place", Match::Exact, [], [&sums], |[], [y]| {
+            update(y, |x| x.sign().cumprod(named))
+        }),
+        2 => harness
+            .case("cummax", Match::Exact, [&special], [&y], |[x], [y]| assign(y, x.cummax(named))),
+        _ => harness.case("cummin in place", Match::Exact, [], [&y], |[], [y]| {
+            update(y, |x| x.cummin(named))
+        }),
+    }
+    let order = harness.dice.pick(&[Order::Ascending, Order::Descending]);
+    let x = harness.dice.pick(&[&small, &special]);
+    harness.case("sort", Match::Exact, [x], [&y], |[x], [y]| assign(y, x.sort(named, order)));
+
+    let along = Shape::of((0..shape.len()).map(|other| if other == axis { extent } else { 1 }));
+    let index = harness.input(along, DType::I64, Values::Moderate);
+    harness.case("scatter_max", Match::Exact, [&special, &index], [&y], |[x, index], [y]| {
+        update(y, |y| y.scatter_max(named, index.remainder(extent), x))
     });
 }

@@ -14,7 +14,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-use super::{Device, Session, Stats, with_session};
+use super::{Device, Session, Stats, caller::enter_label, with_session};
 use crate::base::Result;
 
 /// The device that operations run on.
@@ -108,4 +108,36 @@ pub fn synchronize() -> Result<()> {
 /// ```
 pub fn stats() -> Result<Stats> {
     with_session("stats", |session| Ok(session.stats()))
+}
+
+/// Starts the counts, the peak and the profile anew, as after a warm-up.
+///
+/// ```
+/// # use blobmath::*;
+/// scale(2, &mut [1.0])?;
+/// current::reset_stats()?;
+/// assert_eq!(current::stats()?.kernel_calls, 0);
+/// # Ok::<(), Error>(())
+/// ```
+pub fn reset_stats() -> Result<()> {
+    with_session("reset_stats", |session| {
+        session.reset_stats();
+        Ok(())
+    })
+}
+
+/// Has the profile show `label`, in place of source lines, for the functions that `work` calls and
+/// the expressions that it builds. The innermost label counts. This cannot fail.
+///
+/// ```
+/// # use blobmath::*;
+/// Context::builder(Device::cpu()).profile(true).build()?.pin()?;
+/// let x = Blob::full([4, 4], 1f32)?;
+/// current::label("attention", || x.matmul(&x).softmax(-1)).eval()?;
+/// assert!(current::stats()?.to_string().contains("attention"));
+/// # Ok::<(), Error>(())
+/// ```
+pub fn label<R>(label: &'static str, work: impl FnOnce() -> R) -> R {
+    let _scope = enter_label(label);
+    work()
 }

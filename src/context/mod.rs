@@ -1,6 +1,7 @@
 //! Devices, and the context that ties one to a thread.
 
 mod builder;
+mod caller;
 pub mod current;
 mod device;
 mod profile;
@@ -8,10 +9,12 @@ mod registry;
 mod session;
 mod slot;
 mod stats;
+mod watched;
 
 use std::fmt;
 
 pub use builder::ContextBuilder;
+pub(crate) use caller::Caller;
 pub use device::Device;
 pub use registry::{open, register};
 pub(crate) use session::Session;

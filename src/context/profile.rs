@@ -1,37 +1,47 @@
-//! The time that each operation takes, and the work that it does in that time.
+//! The time that each kernel takes, and the work that it does in that time.
 
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
-    fmt, mem,
+    fmt,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use crate::{
-    base::{Result, lock, sort_positions_by_key},
-    kernels::{
-        Arg, ClassLoss, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Pass,
-        Random, Reduce, Scatter, Softmax, Sort,
-    },
-};
+use super::Caller;
+use crate::base::{lock, sort_positions_by_key};
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Work {
-    flops: f64,
-    bytes: f64,
+/// From here on, calls with new shapes share a row, so that a long run takes no more memory.
+const MAX_ROWS: usize = 1024;
+/// The rows that are printed. The rest are summed up.
+const SHOWN_ROWS: usize = 40;
+
+/// What one call of a kernel does.
+pub struct Work {
+    pub kernel: &'static str,
+    pub shapes: String,
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    operation: &'static str,
+    kernel: &'static str,
+    shapes: String,
+    source: String,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Row {
     calls: u64,
     time: Duration,
-    work: Work,
+    flops: f64,
+    bytes: f64,
 }
 
-/// A row for each operation, and within that for the entry of the table that did most of its work.
 #[derive(Clone, Debug, Default)]
-pub struct Profile(BTreeMap<[&'static str; 2], Row>);
+pub struct Profile(BTreeMap<Key, Row>);
 
 #[derive(Clone, Default)]
 pub struct Profiler(Arc<Mutex<State>>);
@@ -39,31 +49,37 @@ pub struct Profiler(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     profile: Profile,
-    /// The kernels of the operation that is under way.
-    pending: Vec<(&'static str, Work)>,
+    /// The operation that is under way, and whom its kernels are put down to.
+    operation: &'static str,
+    caller: Option<Caller>,
 }
 
 impl Profiler {
-    /// `table`, with the work of each call counted here.
-    pub fn watch(&self, table: Box<dyn Kernels>) -> Box<dyn Kernels> {
-        Box::new(Watched { table, profiler: self.clone() })
+    pub fn begin(&self, operation: &'static str, caller: Caller) {
+        let mut state = lock(&self.0);
+        (state.operation, state.caller) = (operation, Some(caller));
     }
 
-    /// Ends an operation. It has no time if it failed, and no row if it ran no kernel.
-    pub fn record(&self, operation: &'static str, time: Option<Duration>) {
-        let State { profile, pending } = &mut *lock(&self.0);
-        let kernels = mem::take(pending);
-        let weight = |(_, work): &&(_, Work)| (work.flops as u64, work.bytes as u64);
-        let (Some(time), Some((entry, _))) = (time, kernels.iter().max_by_key(weight)) else {
-            return;
-        };
-        let row = profile.0.entry([operation, entry]).or_default();
+    pub fn attribute(&self, caller: Caller) {
+        lock(&self.0).caller = Some(caller);
+    }
+
+    pub fn record(&self, Work { kernel, shapes, flops, bytes }: Work, time: Duration) {
+        let State { profile: Profile(rows), operation, caller } = &mut *lock(&self.0);
+        let source = caller.as_ref().map(Caller::to_string).unwrap_or_default();
+        let mut key = Key { operation, kernel, shapes, source };
+        if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
+            key.shapes = "others".into();
+        }
+        let row = rows.entry(key).or_default();
         row.calls += 1;
         row.time += time;
-        for (_, work) in kernels {
-            row.work.flops += work.flops;
-            row.work.bytes += work.bytes;
-        }
+        row.flops += flops;
+        row.bytes += bytes;
+    }
+
+    pub fn reset(&self) {
+        lock(&self.0).profile = Profile::default();
     }
 
     pub fn profile(&self) -> Profile {
@@ -76,94 +92,24 @@ impl fmt::Display for Profile {
         let rows: Vec<_> = self.0.iter().collect();
         let mut order = Vec::from_iter(0..rows.len());
         sort_positions_by_key(&mut order, |index| Reverse(rows[index].1.time));
-        if !rows.is_empty() {
-            write!(
-                f,
-                "\n\noperation           kernel         calls      total       each      rate"
-            )?;
-        }
-        for ([operation, entry], &Row { calls, time, work }) in
-            order.into_iter().map(|index| rows[index])
-        {
-            let (amount, unit) =
-                if work.flops > 0.0 { (work.flops, "GFLOP/s") } else { (work.bytes, "GB/s") };
+        let (shown, rest) = order.split_at(order.len().min(SHOWN_ROWS));
+        let Some(width) = shown.iter().map(|&index| rows[index].0.shapes.len().max(6)).max() else {
+            return Ok(());
+        };
+        let heading = "operation           kernel         calls      total       each      rate";
+        write!(f, "\n\n{heading}          {:<width$}  where", "shapes")?;
+        for &index in shown {
+            let (Key { operation, kernel, shapes, source }, &Row { calls, time, flops, bytes }) =
+                rows[index];
+            let (amount, unit) = if flops > 0.0 { (flops, "GFLOP/s") } else { (bytes, "GB/s") };
             let (each, rate) = (time.div_f64(calls as f64), amount / time.as_secs_f64() / 1e9);
-            write!(
-                f,
-                "\n{operation:<20}{entry:<10}{calls:>10}{time:>11.1?}{each:>11.1?}{rate:>10.1} {unit}"
-            )?;
+            write!(f, "\n{operation:<20}{kernel:<11}{calls:>9}{time:>11.1?}{each:>11.1?}")?;
+            write!(f, "{rate:>10.1} {unit:<9}{shapes:<width$}  {source}")?;
+        }
+        if !rest.is_empty() {
+            let time: Duration = rest.iter().map(|&index| rows[index].1.time).sum();
+            write!(f, "\n{:<40}{time:>11.1?}", format!("{} more rows", rest.len()))?;
         }
         Ok(())
     }
-}
-
-struct Watched {
-    table: Box<dyn Kernels>,
-    profiler: Profiler,
-}
-
-macro_rules! counted {
-    ($($entry:ident($call:ident: $Call:ident) => $work:expr;)*) => {$(
-        fn $entry(&self, $call: $Call<'_>) -> Result<()> {
-            lock(&self.profiler.0).pending.push((stringify!($entry), $work));
-            self.table.$entry($call)
-        }
-    )*};
-}
-
-impl Kernels for Watched {
-    fn base(&self) -> Option<&dyn Kernels> {
-        Some(&*self.table)
-    }
-
-    fn offers(&self, op: FusedOp) -> bool {
-        self.table.offers(op)
-    }
-
-    counted! {
-        eval(call: Eval) => {
-            let old = call.program.uses(Arg::Destination).then_some(&*call.output);
-            moving(call.program.inputs.iter().chain(old).chain([&*call.output]))
-        };
-        reduce(call: Reduce) => moving(call.program.inputs.iter().chain([&*call.output]));
-        matmul(call: Matmul) => Work {
-            flops: 2.0 * call.output.len() as f64 * call.a.shape()[call.a.shape().len() - 1] as f64,
-            ..moving([&call.a, &call.b, &call.output])
-        };
-        softmax(call: Softmax) => moving([call.source.input().unwrap_or(&call.output), &call.output]);
-        normalize(call: Normalize) => moving([call.source.input().unwrap_or(&call.output), &call.output]);
-        loss(call: ClassLoss) => match &call {
-            ClassLoss::CrossEntropy { logits, grad, .. } => moving([logits].into_iter().chain(grad.as_deref())),
-            ClassLoss::SoftmaxGrad { probs, grad, .. } => moving([probs.input().unwrap_or(grad), grad]),
-        };
-        random(call: Random) => moving([&*call.output]);
-        // Of the table, only the rows that are selected count.
-        gather(call: Gather) => moving([&call.index, &call.output, &call.output]);
-        scatter(call: Scatter) => {
-            moving([&call.index, &call.source, &call.source].into_iter().chain(call.accumulate.then_some(&call.source)))
-        };
-        fused(call: Fused) => match &call {
-            Fused::EvalAll { passes } => moving(passes.iter().flat_map(operands_of)),
-            Fused::RmsNorm { source, output, .. } => moving([source.input().unwrap_or(output), output]),
-        };
-        sort(call: Sort) => match &call {
-            Sort::ByKey { keys, values, .. } => moving([&**keys, keys, values, values]),
-            Sort::TopK { input, values, indices } => moving([input, values, indices]),
-        };
-    }
-}
-
-/// One pass over each operand. What a broadcast repeats counts once.
-fn moving<'a>(operands: impl IntoIterator<Item = &'a Input<'a>>) -> Work {
-    let in_memory = operands.into_iter().filter(|operand| !operand.is_counter());
-    let bytes =
-        in_memory.map(|it| it.layout().without_repeats().len() as f64 * it.dtype().size() as f64);
-    Work { flops: 0.0, bytes: bytes.sum() }
-}
-
-/// An output that is read too comes twice.
-fn operands_of<'a>(pass: &'a Pass) -> impl Iterator<Item = &'a Input<'a>> {
-    let is_read = |(index, _): &(u16, _)| pass.program.uses(Arg::Output(*index));
-    let old = (0..).zip(pass.outputs.iter()).filter(is_read).map(|(_, output)| output);
-    pass.program.inputs.iter().chain(pass.outputs.iter().chain(old).map(|output| &**output))
 }

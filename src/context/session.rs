@@ -1,11 +1,11 @@
 use std::{
     any::Any,
     cell::{Cell, RefCell},
+    panic::Location,
     sync::Arc,
-    time::Instant,
 };
 
-use super::{Device, Stats, profile::Profiler};
+use super::{Caller, Device, Stats, profile::Profiler, watched::Watched};
 use crate::{
     base::Result,
     kernels::{Fusion, Kernels, Offers, ShortWay},
@@ -51,7 +51,7 @@ impl Session {
             cores,
             short_way: table.short_way().filter(|_| !profile),
             table: match &profiler {
-                Some(profiler) => profiler.watch(table),
+                Some(profiler) => Box::new(Watched { table, profiler: profiler.clone() }),
                 None => table,
             },
             kernel_calls: Cell::new(0),
@@ -85,21 +85,34 @@ impl Session {
         self.table.synchronize()
     }
 
-    /// Runs an operation, and times it when profiling.
     #[inline(always)]
     pub(super) fn perform<R>(
         &self,
         name: &'static str,
+        location: &'static Location<'static>,
         operation: impl FnOnce(&Session) -> Result<R>,
     ) -> Result<R> {
-        let start = self.profiler.as_ref().map(|profiler| (profiler, Instant::now()));
-        let result = operation(self);
-        if let Some((profiler, start)) = start {
-            let waited = if result.is_ok() { self.synchronize() } else { Ok(()) };
-            profiler.record(name, result.is_ok().then(|| start.elapsed()));
-            waited?;
+        if let Some(profiler) = &self.profiler {
+            profiler.begin(Caller::operation(name), Caller::at(location));
         }
-        result
+        operation(self)
+    }
+
+    /// Has the profile put the next kernels down to another line than the operation's own.
+    #[inline]
+    pub fn attribute(&self, caller: impl FnOnce() -> Caller) {
+        if let Some(profiler) = &self.profiler {
+            profiler.attribute(caller());
+        }
+    }
+
+    pub(super) fn reset_stats(&self) {
+        let Transfers { cache, uploaded, downloaded, .. } = &self.transfers;
+        for count in [&self.kernel_calls, &self.plans_made, uploaded, downloaded] {
+            count.set(0);
+        }
+        cache.reset_usage();
+        self.profiler.iter().for_each(Profiler::reset);
     }
 
     pub(super) fn stats(&self) -> Stats {
@@ -109,6 +122,7 @@ impl Session {
             plans: self.plans_made.get(),
             allocations: usage.allocations,
             bytes_live: usage.live as u64,
+            bytes_peak: usage.peak as u64,
             bytes_cached: usage.cached as u64,
             bytes_uploaded: self.transfers.uploaded.get(),
             bytes_downloaded: self.transfers.downloaded.get(),

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     mem,
+    panic::Location,
 };
 
 use super::{ContextBuilder, Session};
@@ -21,16 +22,18 @@ thread_local! {
 
 /// Runs the operation called `name` on the calling thread's context, and puts that name in its errors.
 #[inline(always)]
+#[track_caller]
 pub(crate) fn with_session<R>(
     name: &'static str,
     operation: impl FnOnce(&Session) -> Result<R>,
 ) -> Result<R> {
+    let location = Location::caller();
     let outcome = with_slot(|_, held| {
         match held {
             Some(session) => session,
             None => open_default(held)?,
         }
-        .perform(name, operation)
+        .perform(name, location, operation)
     });
     outcome.map_err(|error| error.during(name))
 }

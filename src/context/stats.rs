@@ -2,8 +2,8 @@ use std::fmt;
 
 use super::profile::Profile;
 
-/// Counts since the context was built. It prints as a table, with the calls, time and rate of each
-/// operation when [profiling](crate::ContextBuilder::profile).
+/// Counts since the context was built or [reset](crate::current::reset_stats). It prints as a table,
+/// with the calls, time, rate, shapes and source line of each kernel when [profiling](crate::ContextBuilder::profile).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
@@ -15,6 +15,8 @@ pub struct Stats {
     pub allocations: u64,
     /// The bytes of this context's buffers that are in use.
     pub bytes_live: u64,
+    /// The most that have been in use at once.
+    pub bytes_peak: u64,
     /// The bytes of those that wait for their next use.
     pub bytes_cached: u64,
     /// The bytes copied from the host to a device.
@@ -31,6 +33,7 @@ impl fmt::Display for Stats {
             ("plans", self.plans),
             ("allocations", self.allocations),
             ("bytes live", self.bytes_live),
+            ("bytes at the peak", self.bytes_peak),
             ("bytes cached", self.bytes_cached),
             ("bytes uploaded", self.bytes_uploaded),
             ("bytes downloaded", self.bytes_downloaded),

@@ -2,6 +2,7 @@
 
 use super::{
     Expr, Many,
+    decompose::decompose,
     graph::{Argument, Arguments, Builder},
     plan,
 };
@@ -131,10 +132,11 @@ fn run_all(
             "the closure gives {given} values for {wanted} destinations"
         );
         let roots: List<_> = values.iter().map(|value| &value.0).collect();
-        plan::run(session, &roots, arguments, dsts.unwrap_or_default())
+        plan::run(session, decompose, &roots, arguments, dsts.unwrap_or_default())
     })
 }
 
+#[track_caller]
 pub(crate) fn assign_as(
     name: &'static str,
     dst: ViewMut,
@@ -150,7 +152,7 @@ pub(crate) fn assign_to(
     value: &Expr,
     arguments: Arguments,
 ) -> Result<()> {
-    plan::run(session, &[&value.0], arguments, &mut [dst]).map(drop)
+    plan::run(session, decompose, &[&value.0], arguments, &mut [dst]).map(drop)
 }
 
 impl Expr<'static> {

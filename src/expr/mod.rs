@@ -4,7 +4,10 @@
 //! finds or makes a `plan`, and launches that plan's kernels.
 
 mod assign;
-mod fused;
+mod compose;
+mod creation;
+mod decompose;
+mod einsum;
 mod graph;
 mod many;
 mod methods;
@@ -16,15 +19,19 @@ use std::fmt;
 
 pub use assign::{assign, eval_all, update, update_all};
 pub(crate) use assign::{assign_as, assign_to};
+pub use creation::{eye, linspace, meshgrid};
+use decompose::decompose;
+pub use einsum::einsum;
 pub(crate) use graph::Arguments;
 use graph::{Builder, Kind, Link};
 pub use many::Many;
+pub use methods::{Pad, Side, Unique, concat, stack};
 pub use range::range;
 
 use crate::{
-    base::{Error, Result, Shape},
+    base::{DType, Result, Shape},
     blob::Blob,
-    context::with_session,
+    context::{Session, with_session},
 };
 
 /// A computation that has yet to run. Operators and methods build one from blobs, views and scalars.
@@ -34,10 +41,13 @@ use crate::{
 /// share a dtype, which scalars adopt. A clone is the same node: it costs next to nothing, and its
 /// work is shared. One evaluation takes at most 2,097,152 nodes, counting operands and scalars.
 ///
+/// [`Blob`] and [`View`](crate::View) have the same methods. An expression borrows a blob that is given
+/// by reference, and owns one that is given by value.
+///
 /// ```
 /// # use blobmath::*;
 /// let x = Blob::from_vec([2, 2], vec![1.0f32, 3.0, 2.0, 6.0])?;
-/// let centred = &x - x.expr().reduce(Reducer::Mean, &[1]);
+/// let centred = &x - x.mean(keepdims(1));
 /// assert_eq!((2.0 * centred).relu().eval()?.to_vec::<f32>()?, [0.0, 2.0, 0.0, 4.0]);
 /// # Ok::<(), Error>(())
 /// ```
@@ -59,10 +69,22 @@ impl Expr<'_> {
     ///
     /// Those of [`Expr::eval`] that the shapes and dtypes alone decide.
     pub fn shape(&self) -> Result<Shape> {
-        match &self.0.kind {
-            Kind::Invalid(kind, message) => Err(Error::new(*kind, message).during("shape")),
-            _ => Ok(self.0.shape.clone()),
-        }
+        self.extents().map_err(|error| error.during("shape"))
+    }
+
+    /// The dtype that [`Expr::eval`] would give.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Blob::zeros([3], DType::U8)?.sum(..).dtype()?, DType::U64);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Expr::shape`].
+    pub fn dtype(&self) -> Result<DType> {
+        self.extents().map(|_| self.own_dtype()).map_err(|error| error.during("dtype"))
     }
 
     /// Computes the value into a new blob. Scalars alone give `f64`, `i64` or `bool`.
@@ -97,8 +119,12 @@ impl Expr<'_> {
     }
 
     pub(crate) fn eval_as(&self, name: &'static str) -> Result<Blob> {
-        let mut blobs =
-            with_session(name, |session| plan::run(session, &[&self.0], Arguments::NONE, &mut []))?;
+        with_session(name, |session| self.eval_in(session))
+    }
+
+    #[inline]
+    pub(crate) fn eval_in(&self, session: &Session) -> Result<Blob> {
+        let mut blobs = plan::run(session, decompose, &[&self.0], Arguments::NONE, &mut [])?;
         Ok(plan::Buffer::into_inner(blobs.pop().expect("there is one for each root")))
     }
 }
@@ -107,6 +133,7 @@ impl fmt::Debug for Expr<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let name = match &self.0.kind {
             Kind::View(_) => "view",
+            Kind::Owned(_) => "blob",
             Kind::Scalar => "scalar",
             Kind::Argument(..) => "argument",
             Kind::Invalid(_, message) => return write!(f, "Expr({message})"),

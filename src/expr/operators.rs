@@ -2,9 +2,12 @@
 
 use std::ops;
 
-use super::{Expr, graph::Builder};
+use super::{
+    Expr,
+    graph::{Builder, Typing},
+};
 use crate::{
-    base::Scalar,
+    base::{DType, Scalar},
     blob::{AsView, Blob, View},
     kernels::Op,
 };
@@ -51,6 +54,20 @@ impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
     }
 }
 
+/// The expression owns the blob, so a function can return it.
+impl From<Blob> for Expr<'_> {
+    #[track_caller]
+    fn from(blob: Blob) -> Self {
+        Expr(Builder::here().owned(blob))
+    }
+}
+
+impl<'a> From<&Expr<'a>> for Expr<'a> {
+    fn from(shared: &Expr<'a>) -> Self {
+        shared.clone()
+    }
+}
+
 #[cfg(feature = "ndarray")]
 impl<'a, T: crate::base::Element, D: ndarray::Dimension> From<ndarray::ArrayView<'a, T, D>>
     for Expr<'a>
@@ -79,59 +96,104 @@ macro_rules! from_scalars {
     )*};
 }
 
-from_scalars!(f64: Float, f32: Float, i64: Int, i32: Int, usize: UInt, bool: Bool);
+from_scalars!(f64: Float, f32: Float, bool: Bool);
+from_scalars!(i64: Int, i32: Int, i16: Int, i8: Int);
+from_scalars!(usize: UInt, u64: UInt, u32: UInt, u16: UInt, u8: UInt);
+
+/// Calls another macro for each kind of array.
+macro_rules! for_arrays {
+    ($inner:ident!($($args:tt)*)) => {
+        $inner!($($args)* Expr<'a>);
+        $inner!($($args)* &Expr<'a>);
+        $inner!($($args)* &'a Blob);
+        $inner!($($args)* View<'a>);
+        $inner!($($args)* &'a View<'_>);
+    };
+}
 
 macro_rules! binary {
-    ($Op:ident $method:ident as $op:ident for $($type:ty),*) => {$(
+    ($Op:ident $method:ident $how:ident: $type:ty) => {
         impl<'a, R: Into<Expr<'a>>> ops::$Op<R> for $type {
             type Output = Expr<'a>;
 
             #[track_caller]
             fn $method(self, other: R) -> Expr<'a> {
-                Expr::from(self).combine(Op::$op, other.into())
-            }
-        }
-    )*};
-}
-
-// A scalar on the left is f64 or i64 only, or `(2.0 * &x).relu()` would not infer.
-macro_rules! arithmetic {
-    ($($Op:ident $method:ident),*) => {$(
-        arithmetic!(@ $Op $method: Expr<'a>, &'a Blob, View<'a>, &'a View<'_>);
-    )*};
-    (@ $Op:ident $method:ident: $($type:ty),*) => {$(
-        binary!($Op $method as $Op for $type);
-        arithmetic!(@ $Op $method: f64 => $type);
-        arithmetic!(@ $Op $method: i64 => $type);
-    )*};
-    (@ $Op:ident $method:ident: $scalar:ty => $type:ty) => {
-        impl<'a> ops::$Op<$type> for $scalar {
-            type Output = Expr<'a>;
-
-            #[track_caller]
-            fn $method(self, other: $type) -> Expr<'a> {
-                Expr::from(self).combine(Op::$Op, other.into())
+                Expr::from(self).$how(Op::$Op, other.into())
             }
         }
     };
 }
 
-arithmetic!(Add add, Sub sub, Mul mul, Div div);
-binary!(BitAnd bitand as And for Expr<'a>);
-binary!(BitOr bitor as Or for Expr<'a>);
+macro_rules! scalar_on_the_left {
+    ($Op:ident $method:ident $how:ident $scalar:ident: $type:ty) => {
+        impl<'a> ops::$Op<$type> for $scalar {
+            type Output = Expr<'a>;
+
+            #[track_caller]
+            #[inline]
+            fn $method(self, other: $type) -> Expr<'a> {
+                Expr::from(self).$how(Op::$Op, other.into())
+            }
+        }
+    };
+}
+
+// A scalar on the left has one float type and one integer type. With `f32` as well, the compiler
+// would refuse `(2.0 * &x).relu()`.
+macro_rules! operators {
+    ($how:ident $scalars:tt: $($Op:ident $method:ident),*) => {$(
+        for_arrays!(binary!($Op $method $how:));
+        operators!(@ $Op $method $how $scalars);
+    )*};
+    (@ $Op:ident $method:ident $how:ident [$($scalar:ident),*]) => {$(
+        for_arrays!(scalar_on_the_left!($Op $method $how $scalar:));
+    )*};
+}
+
+operators!(combine [f64, i64]: Add add, Sub sub, Mul mul, Div div);
+operators!(bitwise [i64]: BitAnd bitand, BitOr bitor, BitXor bitxor, Shl shl, Shr shr);
 
 macro_rules! unary {
-    ($Op:ident $method:ident for $($type:ty),*) => {$(
+    ($Op:ident $method:ident |$x:ident| $result:expr, $type:ty) => {
         impl<'a> ops::$Op for $type {
             type Output = Expr<'a>;
 
             #[track_caller]
+            #[inline]
             fn $method(self) -> Expr<'a> {
-                Expr::from(self).unary(Op::$Op)
+                let $x = Expr::from(self);
+                $result
             }
         }
-    )*};
+    };
 }
 
-unary!(Neg neg for Expr<'a>, View<'a>, &'a Blob);
-unary!(Not not for Expr<'a>);
+for_arrays!(unary!(Neg neg |x| x.unary(Op::Neg),));
+for_arrays!(unary!(Not not |x| x.inverted(),));
+
+impl Expr<'_> {
+    /// On bools, the first three are logical. Integers that are all scalars are `i64`.
+    #[track_caller]
+    fn bitwise(self, op: Op, other: Self) -> Self {
+        match (self.0.result.unify(other.0.result), op) {
+            (Ok(typing), Op::BitAnd) if typing.dtype() == DType::Bool => {
+                self.combine(Op::And, other)
+            }
+            (Ok(typing), Op::BitOr) if typing.dtype() == DType::Bool => self.combine(Op::Or, other),
+            (Ok(typing), Op::BitXor) if typing.dtype() == DType::Bool => {
+                self.combine(Op::Ne, other)
+            }
+            (Ok(Typing::Loose(dtype)), _) => self.cast(dtype).combine(op, other),
+            _ => self.combine(op, other),
+        }
+    }
+
+    #[track_caller]
+    fn inverted(self) -> Self {
+        let dtype = self.own_dtype();
+        match dtype.is_integer() {
+            true => Expr::scalar(Scalar::Int(-1).cast(dtype)).combine(Op::Sub, self),
+            false => self.unary(Op::Not),
+        }
+    }
+}

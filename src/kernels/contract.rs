@@ -206,16 +206,38 @@ impl Checked {
         match call {
             Fused::EvalAll { passes } => passes.iter().try_for_each(|pass| self.check_pass(pass)),
             Fused::RmsNorm { source, output, .. } => self.check_rows(source, output, 0),
+            Fused::Scan { reducer, source, output } => {
+                require!(
+                    output.dtype() == output.dtype().widest(),
+                    matches!(reducer, Reducer::Sum | Reducer::Prod | Reducer::Max | Reducer::Min),
+                );
+                self.check_lines(source.input().unwrap_or(output), output, 0)
+            }
+            Fused::Sort { input, output, .. } => {
+                require!(input.dtype() == output.dtype());
+                self.check_lines(input, output, 0)
+            }
+            Fused::ScatterMax { index, source, output, .. } => {
+                require!(
+                    source.dtype() == output.dtype(),
+                    output.dtype() == output.dtype().widest().compute(),
+                );
+                self.check_moves(index, None, source, output)
+            }
         }
     }
 
-    /// For a kernel that needs this axis.
     fn check_rows(&self, source: &Source, output: &Output, axis: usize) -> Result<()> {
-        let source = source.input().unwrap_or(output);
+        require!(output.dtype().is_float());
+        self.check_lines(source.input().unwrap_or(output), output, axis)
+    }
+
+    /// For a kernel that needs this axis.
+    fn check_lines(&self, source: &Input, output: &Output, axis: usize) -> Result<()> {
         require!(
             self.reaches(output) && self.holds(source),
             axis < output.shape().len() && source.shape() == output.shape(),
-            output.dtype().is_float() && source.dtype().compute() == output.dtype().compute(),
+            source.dtype().compute() == output.dtype().compute(),
         );
         Ok(())
     }
@@ -277,19 +299,31 @@ impl Checked {
 
     fn check_scatter(&self, call: &Scatter) -> Result<()> {
         let Scatter { accumulate, index, source_index, source, output, .. } = call;
+        let adds_wider = *accumulate && source.dtype().compute() == output.dtype();
+        require!(
+            source.dtype() == output.dtype() || adds_wider,
+            !accumulate || output.dtype() != DType::Bool,
+        );
+        self.check_moves(index, source_index.as_ref(), source, output)
+    }
+
+    fn check_moves(
+        &self,
+        index: &Input,
+        source_index: Option<&Input>,
+        source: &Input,
+        output: &Output,
+    ) -> Result<()> {
         require!(
             !output.shape().is_empty() && !source.shape().is_empty(),
-            source_index.iter().chain([index, source]).all(|it| self.holds(it)),
+            source_index.into_iter().chain([index, source]).all(|it| self.holds(it)),
         );
-        let moves = source_index.as_ref().map_or(&source.shape()[..1], |it| it.shape());
-        let adds_wider = *accumulate && source.dtype().compute() == output.dtype();
+        let moves = source_index.map_or(&source.shape()[..1], |it| it.shape());
         require!(
             self.reaches(output),
             index.shape().len() == 1 && index.shape()[..] == *moves,
-            source_index.iter().chain([index]).all(|it| it.dtype() != DType::Bool),
+            source_index.into_iter().chain([index]).all(|it| it.dtype() != DType::Bool),
             source.shape()[1..] == output.shape()[1..] && source.shape()[0] > 0,
-            source.dtype() == output.dtype() || adds_wider,
-            !accumulate || output.dtype() != DType::Bool,
         );
         Ok(())
     }

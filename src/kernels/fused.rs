@@ -5,10 +5,14 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-use super::{Output, Program, Source, example::example};
-use crate::memory::List;
+use super::{Input, Op, Output, Program, Source, example::example};
+use crate::{
+    base::{Bounds, Order, Reducer},
+    memory::List,
+};
 
-/// What [`Kernels::offers`](super::Kernels::offers) is asked about: one for each variant of [`Fused`].
+/// What [`Kernels::offers`](super::Kernels::offers) is asked about: each variant of [`Fused`], and each
+/// optional opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FusedOp {
@@ -16,6 +20,14 @@ pub enum FusedOp {
     EvalAll,
     /// [`Fused::RmsNorm`]
     RmsNorm,
+    /// [`Fused::Scan`]
+    Scan,
+    /// [`Fused::Sort`]
+    Sort,
+    /// [`Fused::ScatterMax`]
+    ScatterMax,
+    /// An optional opcode, as a step of any program.
+    Op(Op),
 }
 
 /// The call of a fused operation. A table gets only those that it offers.
@@ -37,6 +49,38 @@ pub enum Fused<'a> {
         /// The values `x`.
         source: Source<'a>,
         /// Of any float dtype.
+        output: Output<'a>,
+    },
+    /// Each element is the fold of those up to it along the last axis. Sums do not drift.
+    #[non_exhaustive]
+    Scan {
+        /// `Sum`, `Prod`, `Max` or `Min`.
+        reducer: Reducer,
+        /// The values.
+        source: Source<'a>,
+        /// A float, `I64` or `U64`.
+        output: Output<'a>,
+    },
+    /// Sorts along the last axis, as [`Sort`](super::Sort) orders.
+    #[non_exhaustive]
+    Sort {
+        /// The direction.
+        order: Order,
+        /// Of any dtype.
+        input: Input<'a>,
+        /// Of the input's shape and dtype.
+        output: Output<'a>,
+    },
+    /// Row `index[i]` of the output becomes its maximum with row `i` of the source. NaN propagates.
+    #[non_exhaustive]
+    ScatterMax {
+        /// Resolves every index.
+        bounds: Bounds,
+        /// `(n,)`: integers or whole floats.
+        index: Input<'a>,
+        /// `(n, row..)`: `F32`, `F64`, `I64` or `U64`.
+        source: Input<'a>,
+        /// `(rows, row..)`, of the source's dtype.
         output: Output<'a>,
     },
 }
@@ -68,7 +112,12 @@ impl<'a> Pass<'a> {
 }
 
 impl FusedOp {
-    pub(crate) const ALL: [FusedOp; 2] = [FusedOp::EvalAll, FusedOp::RmsNorm];
+    const CALLS: [FusedOp; 5] =
+        [FusedOp::EvalAll, FusedOp::RmsNorm, FusedOp::Scan, FusedOp::Sort, FusedOp::ScatterMax];
+
+    fn all() -> impl Iterator<Item = FusedOp> {
+        FusedOp::CALLS.into_iter().chain(Op::OPTIONAL.map(FusedOp::Op))
+    }
 }
 
 impl Fused<'_> {
@@ -76,6 +125,9 @@ impl Fused<'_> {
         match self {
             Fused::EvalAll { .. } => FusedOp::EvalAll,
             Fused::RmsNorm { .. } => FusedOp::RmsNorm,
+            Fused::Scan { .. } => FusedOp::Scan,
+            Fused::Sort { .. } => FusedOp::Sort,
+            Fused::ScatterMax { .. } => FusedOp::ScatterMax,
         }
     }
 }
@@ -86,12 +138,12 @@ pub(crate) struct Offers(u32);
 
 impl Offers {
     pub fn new(offers: impl Fn(FusedOp) -> bool) -> Offers {
-        Offers(FusedOp::ALL.into_iter().filter(|&op| offers(op)).map(|op| 1 << op as u32).sum())
+        Offers((0..).zip(FusedOp::all()).map(|(bit, op)| u32::from(offers(op)) << bit).sum())
     }
 
     #[inline]
     pub fn has(self, op: FusedOp) -> bool {
-        self.0 >> op as u32 & 1 == 1
+        FusedOp::all().position(|it| it == op).is_some_and(|bit| self.0 >> bit & 1 == 1)
     }
 }
 

@@ -72,6 +72,7 @@ impl Op {
 }
 
 fn integer(op: Op, [x, y, z, w]: [i128; 4]) -> i128 {
+    let count = if y < 0 { 64 } else { y.min(64) };
     match op {
         Op::Neg => -x,
         Op::Abs => x.abs(),
@@ -86,6 +87,11 @@ fn integer(op: Op, [x, y, z, w]: [i128; 4]) -> i128 {
         Op::Div => x.checked_div(y).unwrap_or(0),
         Op::MulAdd => x.wrapping_mul(y).wrapping_add(z),
         Op::MulAddMul => x.wrapping_mul(y).wrapping_add(z.wrapping_mul(w)),
+        Op::BitAnd => x & y,
+        Op::BitOr => x | y,
+        Op::BitXor => x ^ y,
+        Op::Shl => x << count,
+        Op::Shr => x >> count,
         _ => unreachable!("{op:?} does not take integers"),
     }
 }
@@ -137,6 +143,10 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Pow => x.powf(y),
         Op::MulAdd => round(x * y) + z,
         Op::MulAddMul => round(x * y) + round(z * w),
+        Op::Log2 => x.log2(),
+        Op::Log10 => x.log10(),
+        Op::Copysign => x.copysign(y),
+        Op::Fmod => x % y,
         _ => unreachable!("{op:?} does not take floats"),
     }
 }

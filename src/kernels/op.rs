@@ -6,6 +6,7 @@ enum Domain {
     Any,
     Numbers,
     Floats,
+    Integers,
     Bools,
 }
 
@@ -14,7 +15,8 @@ macro_rules! opcodes {
         /// An element-wise function of the arguments `x`, `y`, `z` and `w`, in that order.
         ///
         /// Each arithmetic operation within one rounds by itself: none is a fused multiply-add.
-        /// Integers wrap at their own width.
+        /// Integers wrap at their own width. A table gets an *optional* one only if it
+        /// [offers](super::FusedOp::Op) it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Op {
@@ -147,11 +149,35 @@ opcodes! {
     MulAdd: "multiply-add", 3, Numbers;
     /// `x * y + z * w`
     MulAddMul: "multiply-add", 4, Numbers;
+    /// `log₂ x`, exact for the powers of 2. Optional.
+    Log2: "log2", 1, Floats;
+    /// `log₁₀ x`. Optional.
+    Log10: "log10", 1, Floats;
+    /// `|x|` with the sign bit of `y`. Optional.
+    Copysign: "copysign", 2, Floats;
+    /// The exact `x - y trunc(x / y)`, as C's `fmod`. Optional.
+    Fmod: "fmod", 2, Floats;
+    /// `x & y`. Optional.
+    BitAnd: "and", 2, Integers;
+    /// `x | y`. Optional.
+    BitOr: "or", 2, Integers;
+    /// `x ^ y`. Optional.
+    BitXor: "xor", 2, Integers;
+    /// `x << y`. A count that is negative, or not below the width, shifts all bits out. Optional.
+    Shl: "shl", 2, Integers;
+    /// `x >> y`, which keeps the sign. Counts are as for `Shl`. Optional.
+    Shr: "shr", 2, Integers;
 }
 
 impl Op {
     /// `[a, b]` of `stanh(x) = a tanh(b x)`.
     pub(crate) const STANH: [f64; 2] = [1.715_904_7, 0.666_666_67];
+
+    /// Those that came after the first release, whose tables do not know them.
+    pub(crate) const OPTIONAL: [Op; 9] = {
+        use Op::*;
+        [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr]
+    };
 
     /// The number of arguments.
     ///
@@ -192,6 +218,7 @@ impl Op {
             Op::Copy => 0,
             Op::Pow | Op::Sin | Op::Cos => 40,
             Op::Sqrt | Op::Div | Op::Recip => 5,
+            Op::Copysign => 1,
             _ if self.needs_floats() => 12,
             _ => 1,
         }
@@ -214,6 +241,7 @@ impl Op {
             Domain::Any => return Ok(()),
             Domain::Numbers => (dtype != DType::Bool, "a number"),
             Domain::Floats => (dtype.is_float(), "a float"),
+            Domain::Integers => (dtype.is_integer(), "an integer"),
             Domain::Bools => (dtype == DType::Bool, "bool"),
         };
         ensure!(fits, DType, "the operand is {dtype}, but must be {wanted}: use `cast`");

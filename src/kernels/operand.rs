@@ -184,6 +184,20 @@ impl<'a> Input<'a> {
         (0..self.len()).try_for_each(|index| visit(self.get(index)?))
     }
 
+    /// Whether these are indices of a common dtype, dense on the host, and all in `0..n`.
+    pub(crate) fn is_plainly_below(&self, n: usize) -> bool {
+        // Where no value and no distance to the last is negative, neither is the union of their bits.
+        let last = n as i64 - 1;
+        if let Some(indices) = self.as_slice::<i64>() {
+            return indices.iter().fold(0, |bits, &at| bits | at | last.wrapping_sub(at)) >= 0;
+        }
+        let last = last.min(i32::MAX.into()) as i32;
+        let indices = self.as_slice().or_else(|| self.as_slice::<u32>().map(bytemuck::cast_slice));
+        indices.is_some_and(|all| {
+            all.iter().fold(0, |bits, &at| bits | at | last.wrapping_sub(at)) >= 0
+        })
+    }
+
     #[inline]
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout

@@ -68,7 +68,8 @@ pub trait Kernels: Send {
         self.base().map_or(Fusion::NONE, Kernels::fusion)
     }
 
-    /// Whether [`Kernels::fused`] takes this operation. If not, it comes as calls of the other entries.
+    /// Whether it takes this operation. If not, that comes as calls of the ten entries, with the opcodes
+    /// that are not optional.
     ///
     /// The default is no, whatever the base says, so that a wrapper sees all work in the entries
     /// that it knows. Asked once.

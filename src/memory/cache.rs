@@ -59,7 +59,16 @@ struct State {
 pub(crate) struct Usage {
     pub allocations: u64,
     pub live: usize,
+    /// The most that has been live at once.
+    pub peak: usize,
     pub cached: usize,
+}
+
+impl Usage {
+    fn grow(&mut self, bytes: usize) {
+        self.live += bytes;
+        self.peak = self.peak.max(self.live);
+    }
 }
 
 impl Cache {
@@ -75,6 +84,12 @@ impl Cache {
 
     pub fn usage(&self) -> Usage {
         lock(&self.state).usage
+    }
+
+    /// Counts allocations and the peak from now.
+    pub fn reset_usage(&self) {
+        let usage = &mut lock(&self.state).usage;
+        (usage.allocations, usage.peak) = (0, usage.live);
     }
 
     /// Raises the cap, for a device with much memory.
@@ -103,7 +118,7 @@ impl Cache {
         let fits =
             |block: &Block| (bytes..=class).contains(&block.capacity) && block.memory() == memory;
         if let Some(block) = state.free.iter().rposition(fits).and_then(|at| state.remove(at)) {
-            state.usage.live += block.capacity;
+            state.usage.grow(block.capacity);
             return Ok((block, false));
         }
 
@@ -122,7 +137,7 @@ impl Cache {
                 .map_err(|error| error.during(format_args!("{bytes} bytes are needed")))
         })?;
         state.usage.allocations += 1;
-        state.usage.live += capacity;
+        state.usage.grow(capacity);
         Ok((Block { capacity, contents }, true))
     }
 

@@ -26,6 +26,8 @@ pub(crate) struct Storage {
     replicas: Mutex<Vec<Replica>>,
     /// Present if the owner asked for them.
     packed: Option<Box<PackedCopies>>,
+    /// Whether it reads as zeros until it is first written. If not, it reads as any valid elements.
+    starts_as_zeros: bool,
 }
 
 struct Replica {
@@ -61,7 +63,13 @@ impl Storage {
             host_is_current: AtomicBool::new(false),
             replicas: Mutex::default(),
             packed: None,
+            starts_as_zeros: false,
         })
+    }
+
+    /// Zeros that take no memory and no time until they are read.
+    pub fn blank(dtype: DType, len: usize) -> Result<Storage> {
+        Ok(Storage { starts_as_zeros: true, ..Storage::new(dtype, len)? })
     }
 
     pub fn zeros(dtype: DType, len: usize, transfers: &Transfers) -> Result<Storage> {
@@ -147,8 +155,8 @@ impl Storage {
     #[inline]
     pub fn for_host_write(&mut self, access: Access, transfers: &Transfers) -> Result<NonNull<u8>> {
         match access {
-            Access::Update => self.on_host(transfers),
-            Access::Overwrite => match self.host() {
+            Access::Update if self.has_values() => self.on_host(transfers),
+            _ => match self.host() {
                 Some(buffer) => Ok(buffer.start()),
                 None => Ok(self.host.insert(self.new_host_buffer(transfers)?).start()),
             },
@@ -162,7 +170,7 @@ impl Storage {
         memory: &dyn Memory,
         transfers: &Transfers,
     ) -> Result<Arc<dyn DeviceBuffer>> {
-        if access == Access::Update {
+        if access == Access::Update && self.has_values() {
             return self.on_device(memory, transfers);
         }
         let mut replicas = lock(&self.replicas);
@@ -235,11 +243,13 @@ impl Storage {
             return Ok(start);
         }
         let start = self.host_buffer(transfers)?.start();
-        if let Some(source) = replicas.iter().find(|replica| replica.is_current) {
-            // SAFETY: a stale copy has no readers: `&mut self` made it stale, and `current_host`
-            // has given it to nobody since. The lock keeps other fillers out.
-            let bytes = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.bytes) };
-            transfers.download(&*source.buffer, self.dtype, bytes)?;
+        // SAFETY: a stale copy has no readers: `&mut self` made it stale, and `current_host` has
+        // given it to nobody since. The lock keeps other fillers out.
+        let bytes = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.bytes) };
+        match replicas.iter().find(|replica| replica.is_current) {
+            Some(source) => transfers.download(&*source.buffer, self.dtype, bytes)?,
+            None if self.starts_as_zeros => bytes.fill(0),
+            None => {}
         }
         self.host_is_current.store(true, Ordering::Release);
         Ok(start)
@@ -262,6 +272,14 @@ impl Storage {
     fn new_host_buffer(&self, transfers: &Transfers) -> Result<HostBuffer> {
         // A recycled byte need not be a valid `bool`.
         HostBuffer::allocate(&transfers.cache, self.bytes, self.dtype == DType::Bool)
+    }
+
+    /// False for scratch before its first write, of which nothing need be kept.
+    #[inline]
+    fn has_values(&mut self) -> bool {
+        *self.host_is_current.get_mut()
+            || self.starts_as_zeros
+            || self.replicas_mut().iter().any(|replica| replica.is_current)
     }
 
     #[inline]

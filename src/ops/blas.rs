@@ -22,6 +22,7 @@ use crate::{
 /// assert_eq!(c.as_slice::<f32>()?, [105.0, 111.0, 111.0, 125.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn gemm(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -49,6 +50,7 @@ pub fn gemm(
 /// assert_eq!(c, [7.0, 15.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn gemv(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -76,6 +78,7 @@ pub fn gemv(
 /// assert_eq!(c.as_slice::<f32>()?, [6.0; 40]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn batch_gemm(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -102,6 +105,7 @@ pub fn batch_gemm(
 /// assert_eq!(c, [3.0, 7.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mv_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     product("mv_dot", matrix_and_vector, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
@@ -115,6 +119,7 @@ pub fn mv_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized))
 /// assert_eq!(c, [7.0, 10.0, 15.0, 22.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mm_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     product("mm_dot", matrices, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
@@ -128,6 +133,7 @@ pub fn mm_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized))
 /// assert_eq!(c, [10.0, 20.0, 20.0, 40.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn outer_product(
     a: impl AsView,
     b: impl AsView,
@@ -184,6 +190,7 @@ fn check_dtypes(scalars: [f64; 2], a: &View, b: &View, c: &ViewMut) -> Result<[f
     Ok(scalars.map(|scalar| Scalar::Float(scalar).cast(a.dtype().compute()).to_f64()))
 }
 
+#[track_caller]
 fn product(
     name: &'static str,
     reading: Reading,

@@ -77,6 +77,7 @@ impl Division {
 /// assert_eq!(m.as_slice::<f64>()?, [11.0, 21.0, 11.0, 21.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mv_add_row(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -101,6 +102,7 @@ pub fn mv_add_row(
 /// assert_eq!(m.as_slice::<f64>()?, [11.0, 11.0, 21.0, 21.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn mv_add_col(
     alpha: impl Into<f64>,
     beta: impl Into<f64>,
@@ -125,6 +127,7 @@ pub fn mv_add_col(
 /// assert_eq!(m, [1, 2, 1, 2]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn repmat_row(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     spread("repmat_row", Side::Row, Formula(Op::Copy, &[A], &[]), v.as_view(), m.as_view_mut())
 }
@@ -138,6 +141,7 @@ pub fn repmat_row(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<(
 /// assert_eq!(m, [1, 1, 2, 2]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn repmat_col(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     spread("repmat_col", Side::Column, Formula(Op::Copy, &[A], &[]), v.as_view(), m.as_view_mut())
 }
@@ -178,6 +182,7 @@ fn scaled_sum(scalars: &[f64; 2]) -> Formula<'_> {
     }
 }
 
+#[track_caller]
 fn spread(name: &'static str, side: Side, formula: Formula, v: View, m: ViewMut) -> Result<()> {
     with_session(name, |session| {
         let division = Division::new(side, v.shape(), m.shape())?;

@@ -27,6 +27,7 @@ pub struct Formula<'a>(pub Op, pub &'a [Arg], pub &'a [f64]);
 
 impl Formula<'_> {
     /// The whole of the function called `name`.
+    #[track_caller]
     pub fn apply(&self, name: &'static str, inputs: &[View], output: &mut ViewMut) -> Result<()> {
         with_session(name, |session| {
             let short = self

@@ -19,6 +19,7 @@ use crate::{
 /// assert_eq!(out, [5, 6, 1, 2]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn take(
     bounds: Bounds,
     index: impl AsView,
@@ -40,6 +41,7 @@ pub fn take(
 /// assert_eq!(dst, [10.0, 0.0, 101.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn add_take_grad(
     bounds: Bounds,
     index: impl AsView,
@@ -58,6 +60,7 @@ pub fn add_take_grad(
 /// assert_eq!(dst, [10.0, 0.0, 101.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn add_take_grad_sorted(
     sorted: impl AsView,
     index: impl AsView,
@@ -82,6 +85,7 @@ pub fn add_take_grad_sorted(
 /// assert_eq!(dst, [10, 0, 100]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn index_fill(
     index: impl AsView,
     src: impl AsView,
@@ -90,6 +94,7 @@ pub fn index_fill(
     scatter("index_fill", Mode::Replace, index.as_view(), src.as_view(), dst.as_view_mut())
 }
 
+#[track_caller]
 fn gather(bounds: Bounds, index: View, src: View, mut out: ViewMut) -> Result<()> {
     with_session("take", |session| {
         let shape = selected_rows(&index, ("src", src.shape()), ("out", out.shape()))?;
@@ -116,6 +121,7 @@ enum Mode<'a> {
     AddFrom(View<'a>),
 }
 
+#[track_caller]
 fn scatter(
     name: &'static str,
     mode: Mode,

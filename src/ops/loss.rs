@@ -21,6 +21,7 @@ use crate::{
 /// assert_eq!(grad, [0.25, -0.25]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn softmax_grad(
     options: Loss,
     probs: impl AsView,
@@ -58,6 +59,7 @@ pub fn softmax_grad(
 /// assert_eq!(grad, [-0.5, 0.5]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn cross_entropy(
     options: Loss,
     logits: impl AsView,
@@ -81,10 +83,12 @@ pub fn cross_entropy(
 /// assert_eq!(cross_entropy_loss(Loss::default(), logits, [0])?.item()?, 0.0);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn cross_entropy_loss(options: Loss, logits: impl AsView, labels: impl AsView) -> Result<Blob> {
     mean_loss("cross_entropy_loss", options, logits.as_view(), labels.as_view(), None)
 }
 
+#[track_caller]
 fn mean_loss(
     name: &'static str,
     options: Loss,

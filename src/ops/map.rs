@@ -17,6 +17,7 @@ use crate::{
 /// assert_eq!(b, [3.0, 6.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn scale(alpha: impl Into<f64>, b: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     Formula(Op::Mul, &[ALPHA, OLD], &[alpha.into()]).apply("scale", &[], &mut b.as_view_mut())
 }
@@ -30,6 +31,7 @@ pub fn scale(alpha: impl Into<f64>, b: &mut (impl AsViewMut + ?Sized)) -> Result
 /// assert_eq!(b, [21.0, 42.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn axpy(
     alpha: impl Into<f64>,
     a: impl AsView,
@@ -51,6 +53,7 @@ pub fn axpy(
 /// assert_eq!(b, [0.0, 0.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn zero(b: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     Formula(Op::Copy, &[ALPHA], &[0.0]).apply("zero", &[], &mut b.as_view_mut())
 }
@@ -67,6 +70,7 @@ macro_rules! functions {
         #[doc = concat!("assert!(all_close(1e-6, 0.0, ", stringify!($output), ", ", $result, ")?);")]
         /// # Ok::<(), Error>(())
         /// ```
+        #[track_caller]
         pub fn $name($($alpha: impl Into<f64>,)? $($input: impl AsView,)* $output: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
             Formula(Op::$op, &$args, &[$($alpha.into())?]).apply(stringify!($name), &[$($input.as_view()),*], &mut $output.as_view_mut())
         }

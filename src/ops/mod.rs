@@ -5,6 +5,7 @@
 
 mod blas;
 mod broadcast;
+mod choose;
 mod elementwise;
 mod index;
 mod loss;
@@ -17,11 +18,12 @@ mod swap_axis;
 
 pub use blas::*;
 pub use broadcast::{expand2d, mv_add_col, mv_add_row, repmat_col, repmat_row};
+pub use choose::*;
 pub use index::*;
 pub use loss::*;
 pub use map::*;
 pub use reduce::*;
-pub use sample::*;
+pub use sample::{sample_bernoulli, sample_gaussian, sample_permutation, sample_uniform};
 pub use softmax::{softmax, softmax_rows};
 pub use sort::*;
 pub use swap_axis::{SwapAxis, WriteMode};

@@ -14,6 +14,7 @@ use crate::{
 /// assert_eq!(vv_dot([1.0, 2.0], [3.0, 4.0])?, 11.0);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn vv_dot(a: impl AsView, b: impl AsView) -> Result<f64> {
     let (a, b) = (a.as_view(), b.as_view());
     number("vv_dot", &|| {
@@ -39,6 +40,7 @@ pub fn vv_dot(a: impl AsView, b: impl AsView) -> Result<f64> {
 /// assert_eq!(asum([1.0, -3.0])?, 2.0);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn asum(a: impl AsView) -> Result<f64> {
     let a = a.as_view();
     number("asum", &|| {
@@ -57,6 +59,7 @@ pub fn asum(a: impl AsView) -> Result<f64> {
 /// assert!(!all_close(1e-3, 0.0, [1.5], [1.0])?);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result<bool> {
     let (a, b) = (a.as_view(), b.as_view());
     let misses = number("all_close", &|| {
@@ -82,6 +85,7 @@ pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result
     Ok(misses? == 0.0)
 }
 
+#[track_caller]
 fn number<'a>(name: &'static str, build: &dyn Fn() -> Result<Expr<'a>>) -> Result<f64> {
     build().map_err(|error| error.during(name))?.eval_as(name)?.item()
 }

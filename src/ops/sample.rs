@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use crate::{
     base::{DType, Result, Scalar, ensure},
     blob::{AsViewMut, ViewMut},
-    context::with_session,
+    context::{Session, with_session},
     kernels::{Distribution, Random},
     memory::Access,
 };
@@ -23,6 +23,7 @@ use crate::{
 /// assert!(a.iter().all(|x| (-1.0..1.0).contains(x)));
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn sample_uniform(
     low: impl Into<f64>,
     high: impl Into<f64>,
@@ -41,6 +42,7 @@ pub fn sample_uniform(
 /// assert!((asum(&a)? - 5.0).abs() < 0.01);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn sample_gaussian(
     mean: impl Into<f64>,
     std: impl Into<f64>,
@@ -72,6 +74,7 @@ pub fn sample_gaussian(
 /// assert_eq!(keep, [true; 8]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn sample_bernoulli(p: impl Into<f64>, a: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     let p = p.into();
     sample("sample_bernoulli", a.as_view_mut(), &|_, _| {
@@ -90,6 +93,7 @@ pub fn sample_bernoulli(p: impl Into<f64>, a: &mut (impl AsViewMut + ?Sized)) ->
 /// assert_eq!(order, [0, 1, 2, 3]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn sample_permutation(a: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     sample("sample_permutation", a.as_view_mut(), &|dtype, len| {
         let fits =
@@ -100,6 +104,7 @@ pub fn sample_permutation(a: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
 }
 
 /// `check` sees the output's dtype and length.
+#[track_caller]
 fn sample(
     name: &'static str,
     mut a: ViewMut,
@@ -107,16 +112,25 @@ fn sample(
 ) -> Result<()> {
     with_session(name, |session| {
         let distribution = check(a.dtype(), a.len())?;
-        let [seed, position] = session.generator.get();
-        a.write(session, Access::Overwrite, |output| {
-            session.launch().random(Random { distribution, seed, position, output })
-        })?;
-        session.generator.set([seed, position.wrapping_add(1)]);
+        draw(session, distribution, &mut a)?;
+        advance(session);
         Ok(())
     })
 }
 
-fn uniform(bounds: [f64; 2], dtype: DType) -> Result<Distribution> {
+/// Leaves the generator where it is, since the rest of the call may yet fail.
+pub(super) fn draw(session: &Session, distribution: Distribution, a: &mut ViewMut) -> Result<()> {
+    let [seed, position] = session.generator.get();
+    a.write(session, Access::Overwrite, |output| {
+        session.launch().random(Random { distribution, seed, position, output })
+    })
+}
+
+pub(super) fn advance(session: &Session) {
+    session.generator.update(|[seed, position]| [seed, position.wrapping_add(1)]);
+}
+
+pub(super) fn uniform(bounds: [f64; 2], dtype: DType) -> Result<Distribution> {
     dtype.require_float("a")?;
     let [low, high] = bounds.map(|bound| rounded(bound, dtype));
     ensure!(

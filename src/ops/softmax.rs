@@ -18,6 +18,7 @@ use crate::{
 /// assert_eq!(b, [0.5, 0.5, 0.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn softmax(axis: isize, a: impl AsView, b: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     softmax_of("softmax", a.as_view(), b.as_view_mut(), &|shape| {
         Ok((shape.clone(), shape.axis(axis)?))
@@ -33,6 +34,7 @@ pub fn softmax(axis: isize, a: impl AsView, b: &mut (impl AsViewMut + ?Sized)) -
 /// assert_eq!(b, [0.5; 4]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn softmax_rows(
     nb_rows: usize,
     a: impl AsView,
@@ -50,6 +52,7 @@ pub fn softmax_rows(
 }
 
 /// `rows` gives the shape in which to see `a`, and the axis.
+#[track_caller]
 fn softmax_of(
     name: &'static str,
     a: View,

@@ -19,6 +19,7 @@ use crate::{
 /// assert_eq!(values, [1, 0, 2]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn sort_by_key(
     order: Order,
     keys: &mut (impl AsViewMut + ?Sized),
@@ -36,6 +37,7 @@ pub fn sort_by_key(
 /// assert_eq!((values, segments), ([1.0, 3.0, 2.0, 4.0], [0, 0, 1, 1]));
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn segmented_sort(
     values: &mut (impl AsViewMut + ?Sized),
     segments: &mut (impl AsViewMut + ?Sized),
@@ -59,6 +61,7 @@ pub fn segmented_sort(
 /// assert_eq!((values, indices), ([9, 9], [1, 3]));
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn top_k(
     k: usize,
     a: impl AsView,
@@ -68,6 +71,7 @@ pub fn top_k(
     greatest(k, a.as_view(), values.as_view_mut(), indices.as_view_mut())
 }
 
+#[track_caller]
 fn sort(
     name: &'static str,
     order: Order,
@@ -88,6 +92,7 @@ fn sort(
     })
 }
 
+#[track_caller]
 fn greatest(k: usize, a: View, values: ViewMut, indices: ViewMut) -> Result<()> {
     with_session("top_k", |session| {
         let (mut shape, last) = (a.shape().clone(), a.shape().axis(-1)?);

@@ -78,6 +78,7 @@ impl SwapAxis {
     /// assert_eq!(y, [1, 3, 2, 4]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn forward(
         &self,
         mode: WriteMode,
@@ -101,6 +102,7 @@ impl SwapAxis {
     /// assert_eq!(dx, [11, 13, 12, 14]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[track_caller]
     pub fn backward(
         &self,
         mode: WriteMode,
@@ -123,6 +125,7 @@ impl SwapAxis {
         Ok((shape.axis(self.dim1)?, shape.axis(self.dim2)?))
     }
 
+    #[track_caller]
     fn exchange(
         &self,
         name: &'static str,

@@ -38,12 +38,13 @@ fn public_items(json: &str) -> Result<BTreeSet<String>, Box<dyn Error>> {
     Ok(api.items().map(ToString::to_string).filter(is_promise).collect())
 }
 
-/// The methods of a trait share that trait's example.
+/// The methods of a trait share that trait's example, and those of blobs and views that of `Expr`'s.
 fn functions_without_example(docs: &Value) -> Vec<String> {
     let items = docs["index"].as_object().into_iter().flat_map(|index| index.values());
     let lacks_one = |item: &&Value| {
         let text = item["docs"].as_str().unwrap_or_default();
-        let runs = text.lines().filter(|line| line.trim() == "```").count() >= 2;
+        let runs = text.lines().filter(|line| line.trim() == "```").count() >= 2
+|| text.starts_with("See [`Expr::");
         item["visibility"] == "public" && item["inner"]["function"].is_object() && !runs
     };
     let describe = |item: &Value| {

@@ -10,7 +10,7 @@ type Function = (&'static str, fn(Expr) -> Expr, fn(f64) -> f64);
 
 const BOUND: f64 = 4.0;
 
-const FUNCTIONS: [Function; 10] = [
+const FUNCTIONS: [Function; 21] = [
     ("exp", |x| x.exp(), f64::exp),
     ("log", |x| x.log(), f64::ln),
     ("tanh", |x| x.tanh(), f64::tanh),
@@ -21,6 +21,17 @@ const FUNCTIONS: [Function; 10] = [
     ("softplus", |x| x.softplus(), |x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
     ("sin", |x| x.sin(), f64::sin),
     ("cos", |x| x.cos(), f64::cos),
+    ("tan", |x| x.tan(), f64::tan),
+    ("asin", |x| x.asin(), f64::asin),
+    ("acos", |x| x.acos(), f64::acos),
+    ("atan", |x| x.atan(), f64::atan),
+    ("sinh", |x| x.sinh(), f64::sinh),
+    ("cosh", |x| x.cosh(), f64::cosh),
+    ("log2", |x| x.log2(), f64::log2),
+    ("log10", |x| x.log10(), f64::log10),
+    ("asinh", |x| x.asinh(), libm::asinh),
+    ("acosh", |x| x.acosh(), |x| if x < 1.0 { NAN } else { libm::acosh(x) }),
+    ("atanh", |x| x.atanh(), libm::atanh),
 ];
 
 /// In units of the last place of the exact value.

@@ -37,6 +37,23 @@ pub fn skip(reason: &str) {
     let _ = writeln!(io::stderr(), "{} skipped: {reason}", test.name().unwrap_or_default());
 }
 
+#[cfg(feature = "io")]
+/// What a script in `tests` printed, or `None` after a skip.
+pub fn python(script: &str, task: &str, folder: &std::path::Path) -> Option<String> {
+    let imports = std::process::Command::new("python3")
+        .args(["-c", "import ml_dtypes, safetensors.numpy"])
+        .output();
+    if !imports.is_ok_and(|output| output.status.success()) {
+        skip("python3 lacks numpy, ml_dtypes or safetensors");
+        return None;
+    }
+    let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(script);
+    let output =
+        std::process::Command::new("python3").arg(script).arg(task).arg(folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(String::from_utf8(output.stdout).unwrap())
+}
+
 pub fn on_gpus(body: impl FnMut(&Device)) {
     if GPUS.is_empty() {
         skip("there is no CUDA or OpenCL device");

@@ -119,20 +119,38 @@ fn the_cache_empties_itself_before_memory_runs_out() -> Result<()> {
 }
 
 #[test]
-fn a_profile_lists_each_operation() -> Result<()> {
+fn a_profile_lists_each_kernel_with_its_shapes_and_its_line_or_label() -> Result<()> {
     let x = m(F32);
     Context::builder(blobmath::Device::cpu()).profile(true).build()?.run(|| {
+        drop(filled([1000], F64, 0));
+        current::reset_stats()?;
+        let first = line!();
         (0..3).try_for_each(|_| scale(2, &mut [1.0]))?;
-        dot(&x, x.t()).softmax(1).eval()?;
+        let product = dot(&x, x.t());
+        current::label("head", || product.softmax(1)).eval()?;
+        x.var(1, 0).eval()?;
         assert!(scale(0.5, &mut [1]).is_err());
-        let table = current::stats()?.to_string();
-        let row = |operation| {
-            let line = table.lines().find(|line| line.starts_with(operation)).unwrap();
+
+        let stats = current::stats()?;
+        let (table, at) = (stats.to_string(), |line| format!("{}:{}", file!(), first + line));
+        let rows = table.lines().skip_while(|line| !line.starts_with("operation")).skip(1);
+        let without_times = |line: &str| {
             let words: Vec<&str> = line.split_whitespace().collect();
-            [words[1], words[2], words[6]]
+            [&words[..3], &words[6..]].concat().join(" ")
         };
-        assert_eq!(row("scale"), ["eval", "3", "GB/s"], "{table}");
-        assert_eq!(row("eval"), ["matmul", "1", "GFLOP/s"], "{table}");
+        let rows = Vec::from_iter(rows.map(without_times));
+        for row in [
+            format!("scale eval 3 GB/s f64 (1,) {}", at(1)),
+            format!("eval matmul 1 GFLOP/s f32 (2,3) (3,2) {}", at(2)),
+            "eval softmax 1 GB/s f32 (2,2) head".into(),
+            format!("eval reduce 2 GB/s f32 (2,3) to (2,1) {}", at(4)),
+        ] {
+            assert!(rows.contains(&row), "{row} is not in\n{table}");
+        }
+        assert!(
+            rows.len() == 5 && (stats.bytes_live + 1..8000).contains(&stats.bytes_peak),
+            "{table}"
+        );
         Ok(())
     })
 }

@@ -68,14 +68,14 @@ fn scalars_alone_take_the_dtype_of_their_use() {
 fn some_functions_need_floats_and_bools_have_no_arithmetic() {
     on_every_device(|| {
         let (x, flags) = (m(I32), m(Bool));
-        let floats_only = [Expr::sqrt, Expr::exp, Expr::sin, Expr::gelu, |x| Expr::pow(x, 2)];
+        let floats_only = [Expr::sqrt, Expr::exp, Expr::sin, Expr::gelu, Expr::atan];
         for function in floats_only {
             assert_error(function(x.expr()).eval(), DType, &["i32", "float"]);
         }
         assert_error(x.expr().softmax(0).eval(), DType, &["softmax"]);
         assert_error((&flags + &flags).eval(), DType, &["add", "bool"]);
         assert_error((-&flags).eval(), DType, &["neg", "bool"]);
-        assert_error((x.expr() & &x).eval(), DType, &["and", "bool"]);
+        assert_error((m(F32).expr() & 1).eval(), DType, &["and", "integer"]);
         assert_error(x.expr().select(1, 2).eval(), DType, &["condition"]);
         assert_expr(!x.expr().gt(4) & x.expr().ne(2) | x.expr().eq(6), [1, 0, 1, 1, 0, 1]);
         Ok(())
@@ -117,7 +117,7 @@ fn sixteen_bit_floats_round_once_and_to_even() {
         assert_expr(&x + 1 + 1, [258]);
         assert_expr((&x + 1).cast(BF16) + 1, [256]);
         assert_expr((&x + 1).reduce_all(Reducer::Sum) + 1, [258]);
-        assert_expr(dot(&x + 1, &filled([1, 1], BF16, 1)) - 256, [0]);
+        assert_expr(dot(&x + 1, filled([1, 1], BF16, 1)) - 256, [0]);
         Ok(())
     });
 }

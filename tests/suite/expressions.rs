@@ -24,7 +24,7 @@ fn an_error_names_the_step_and_its_operands() {
     let x = m(F32);
     assert_error((&x * 2 + x.t()).exp().eval(), Shape, &["eval: add:", "(2,3) and (3,2)"]);
     assert_error(dot(&x, &x).relu().shape(), Shape, &["dot: a is (2,3) and b is (2,3)"]);
-    assert_error(x.expr().maximum(&m(U8)).item(), DType, &["maximum:", "f32 and u8"]);
+    assert_error(x.expr().maximum(m(U8)).item(), DType, &["maximum:", "f32 and u8"]);
     assert_error(x.expr().reshape([4]).eval(), Shape, &["reshape:", "(2,3)", "(4,)"]);
     assert_error(x.expr().layer_norm(-1.0).eval(), Argument, &["layer_norm:", "eps"]);
     assert_error(dot(&x, 2.0).eval(), Shape, &["dot:", "rank 1"]);

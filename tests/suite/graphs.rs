@@ -18,7 +18,7 @@ use crate::{common::*, properties::for_all};
 /// Takes two earlier values and a scalar. Each value is a square of that side, or one row or column of it.
 type Operation = for<'a> fn(&Steps<'a>, Expr<'a>, Expr<'a>, i32) -> Expr<'a>;
 
-const OPERATIONS: [Operation; 22] = [
+const OPERATIONS: [Operation; 34] = [
     |s, x, y, _| s.bounded(x + y),
     |s, x, y, _| s.bounded(x - y),
     |s, x, y, _| s.bounded(x * y),
@@ -42,6 +42,23 @@ const OPERATIONS: [Operation; 22] = [
     |s, x, y, _| s.bounded(s.product(x.clone(), y) + x),
     |s, x, y, k| s.bounded(x.clone() + s.step(s.product(x.t(), y) * k)),
     |s, x, y, _| s.bounded(s.product(x.clone(), y.clone()) - s.product(y, x)),
+    |s, x, _, k| s.step(x.flip((k & 1) as isize)),
+    |s, x, _, k| s.step(x.roll((k & 1) as isize, k as isize)),
+    |s, x, y, _| s.step(s.step(s.square(x).diagonal(0)).maximum(y)),
+    |s, x, _, _| s.step(s.square(x).slice(1, s.side - 1..)),
+    |s, x, y, k| {
+        let cut = (k + 1) as usize % s.side;
+        s.step(concat(1, [s.square(x).slice(1, cut..), s.square(y).slice(1, ..cut)]))
+    },
+    |s, x, y, _| s.step(s.step(stack(0, [s.square(x), s.square(y)])).max(0)),
+    |s, x, _, _| {
+        s.step(s.step(s.square(x).pad(.., [1, 0], Pad::Wrap)).slice(0, 1..).slice(1, ..s.side))
+    },
+    |s, x, _, k| s.bounded(s.step(x.cumsum((k & 1) as isize)).cast(s.dtype)),
+    |s, x, _, k| s.step(x.sort((k & 1) as isize, Order::Ascending)),
+    |s, x, y, k| s.step(s.square(x).take_along_axis((k & 1) as isize, s.indices(y))),
+    |s, x, y, _| s.step(s.square(x).scatter(0, s.indices(y.clone()).slice(1, ..1), y)),
+    |s, x, y, _| s.bounded(s.square(x).scatter_add(1, s.indices(y.clone()), y)),
     // The greatest of a line get a share of at least 1 / side, and the others nothing.
     |s, x, _, k| {
         let shares = s.step(s.step(x.cast(F32) * 1000).softmax((k & 1) as isize));
@@ -74,6 +91,10 @@ impl<'a> Steps<'a> {
         }
         let zeros = range(0, self.side.pow(2) as i32, 1, 1).reshape([self.side; 2]).lt(0);
         self.step(value + zeros.cast(self.dtype))
+    }
+
+    fn indices(&self, value: Expr<'a>) -> Expr<'a> {
+        self.step(self.square(value).cast(I32).remainder(self.side))
     }
 
     /// Rounded, so that no later step depends on whether a 16-bit value was stored.

@@ -1,7 +1,7 @@
 //! Files to and from NumPy and the safetensors package. `tests/interop.py` is the other side.
 #![cfg(feature = "io")]
 
-use std::{collections::BTreeMap, fs, path::Path, process::Command};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use blobmath::*;
 
@@ -9,20 +9,6 @@ use crate::common::*;
 
 const SHAPES: [&str; 6] = ["", "0", "5", "3x4", "2x0x3", "2x3x1x4"];
 const ARRAYS: usize = 13 * SHAPES.len();
-
-/// What the script printed, or `None` after a skip.
-fn python(task: &str, folder: &Path) -> Option<String> {
-    let imports =
-        Command::new("python3").args(["-c", "import ml_dtypes, safetensors.numpy"]).output();
-    if !imports.is_ok_and(|output| output.status.success()) {
-        skip("python3 lacks numpy, ml_dtypes or safetensors");
-        return None;
-    }
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop.py");
-    let output = Command::new("python3").args([script, task]).arg(folder).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Some(String::from_utf8(output.stdout).unwrap())
-}
 
 fn expected(name: &str) -> Blob {
     let [dtype, extents, _] = name.splitn(3, '_').collect::<Vec<_>>()[..] else { panic!("{name}") };
@@ -50,7 +36,7 @@ fn load(path: &Path) -> Result<BTreeMap<String, Blob>> {
 #[test]
 fn we_read_what_python_writes() {
     let folder = tempfile::tempdir().unwrap();
-    let Some(_) = python("write", folder.path()) else { return };
+    let Some(_) = python("interop.py", "write", folder.path()) else { return };
     let mut count = 0;
     for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         for (name, got) in load(&path).unwrap() {
@@ -136,7 +122,7 @@ fn python_reads_what_we_write() -> Result<()> {
         (0..66_000).map(|index| (format!("u8_1_{index}"), &one)),
     )?;
 
-    if let Some(count) = python("read", folder.path()) {
+    if let Some(count) = python("interop.py", "read", folder.path()) {
         assert_eq!(count.trim(), (3 * (ARRAYS + 1) + 66_000).to_string());
     }
     Ok(())

@@ -117,3 +117,58 @@ fn bad_parameters_leave_the_output_and_the_generator() {
         Ok(())
     });
 }
+
+#[test]
+fn integers_are_uniform_over_any_range() {
+    on_every_device(|| {
+        let ranges = [
+            (I8, -128, 128),
+            (U8, 3, 9),
+            (I64, -3, 3),
+            (U32, 0, 1 << 32),
+            (U64, 0, 3 << 62),
+            (I64, -1 << 63, 1 << 63),
+        ];
+        for (dtype, low, high) in ranges {
+            let mut drawn = Blob::empty([6000], dtype)?;
+            let [seed, position] = current::rng_state()?;
+            sample_integers(low, high, &mut drawn)?;
+            assert_eq!(current::rng_state()?, [seed, position + 1]);
+            let in_the_lower_half = drawn.lt(((low + high) / 2) as f64).sum(..).item()?;
+            let odd = (&drawn & 1).sum(..).item()?;
+            assert_close([in_the_lower_half, odd], [3000, 3000], 160.0);
+            let ends = [drawn.min(..).item()?, drawn.max(..).item()?];
+            assert!(ends[0] >= low as f64 && ends[1] <= (high - 1) as f64);
+            assert_close(ends, [low as f64, (high - 1) as f64], (high - low) as f64 / 300.0);
+        }
+        for (low, high) in [(3, 3), (-1, 5), (0, 257), (i128::MIN, i128::MAX)] {
+            let call = |to: &mut Blob| sample_integers(low, high, to);
+            assert_refused(&mut m(U8), call, ErrorKind::Argument, &["sample_integers: the range"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn classes_are_drawn_by_their_softmax() {
+    on_every_device(|| {
+        for dtype in FLOATS {
+            let logits = blob([4], dtype, [3.0, -INF, 4.0, 2.0]);
+            let mut classes = Blob::empty([10_000], U8)?;
+            sample_categorical(logits.broadcast([10_000, 4])?, &mut classes)?;
+            let shares = classes.one_hot(4, F64).mean(0).eval()?;
+            assert_close(&shares, [0.2447, 0.0, 0.6652, 0.09], 0.018);
+            assert_eq!(values(shares)[1], 0.0);
+        }
+        for row in [[0.0, NAN], [INF, 0.0], [-INF; 2]] {
+            let call = |to: &mut Blob| sample_categorical(row, to);
+            assert_refused(
+                &mut filled([], I64, 7),
+                call,
+                ErrorKind::Argument,
+                &["a row of logits"],
+            );
+        }
+        Ok(())
+    });
+}

@@ -67,7 +67,7 @@ fn on_a_matrix(
         "transpose" => noise([columns, rows], F32),
         _ => noise(shape, F32),
     }?;
-    let row = if matches!(name, "uniform" | "gaussian") { row.random() } else { row };
+    let row = if matches!(name, "uniform" | "gaussian") { row.random(0.02) } else { row };
     row.ours(y.clone(), |y| work(&x, &v, y))
         .python(name, &[&x, &v, &y])?
         .copy_limit(4 * (x.len() + y.len()))

@@ -7,6 +7,7 @@
 #[path = "../../../examples/serve/src/bert/mod.rs"]
 mod bert;
 mod elementwise;
+mod library;
 mod limits;
 mod minilm;
 #[path = "../../../examples/train/model.rs"]
@@ -29,6 +30,7 @@ fn main() -> Result<()> {
     training::rows(&bench)?;
     products::rows(&bench)?;
     elementwise::rows(&bench)?;
+    library::rows(&bench)?;
     minilm::rows(&bench)
 }
 

@@ -52,7 +52,8 @@ pub struct Row<'a> {
     contenders: Vec<Contender<'a>>,
     /// How many times as fast as a contender, or as `best`, we mean to be.
     targets: Vec<(&'static str, f64)>,
-    is_random: bool,
+    /// For samples, how far their moments may differ.
+    sampling_error: Option<f64>,
 }
 
 impl Bench {
@@ -75,7 +76,7 @@ impl Bench {
             name,
             contenders: vec![],
             targets: vec![],
-            is_random: false,
+            sampling_error: None,
         })
     }
 }
@@ -161,8 +162,8 @@ impl<'a> Row<'a> {
     }
 
     /// Results need only agree in their first two moments.
-    pub fn random(self) -> Self {
-        Row { is_random: true, ..self }
+    pub fn random(self, tolerance: f64) -> Self {
+        Row { sampling_error: Some(tolerance), ..self }
     }
 
     fn add<S: 'a>(
@@ -217,8 +218,8 @@ impl<'a> Row<'a> {
     }
 
     fn check_results(&self) -> Result<()> {
-        let summary = if self.is_random { moments } else { <[f64]>::to_vec };
-        let tolerance = if self.is_random { 0.02 } else { 1e-4 };
+        let summary = if self.sampling_error.is_some() { moments } else { <[f64]>::to_vec };
+        let tolerance = self.sampling_error.unwrap_or(1e-4);
         let mut results =
             self.contenders.iter().filter_map(|it| Some((&it.name, summary(it.result.as_ref()?))));
         let (_, ours) = results.next().expect("ours comes first");

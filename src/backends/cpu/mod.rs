@@ -12,6 +12,7 @@ mod memory;
 mod random;
 mod reduce;
 mod rows;
+mod scan;
 mod simd;
 mod sort;
 mod threads;
@@ -90,6 +91,11 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
     match call {
         Fused::EvalAll { mut passes } => eval::eval_all(cpu, &mut passes),
         Fused::RmsNorm { eps, source, output } => rows::rms_norm(cpu, eps, source, output),
+        Fused::Scan { reducer, source, output } => scan::scan(cpu, reducer, source, output),
+        Fused::Sort { order, input, output } => sort::sort_lines(cpu, order, &input, output),
+        Fused::ScatterMax { bounds, index, source, output } => {
+            index::scatter_max(cpu, bounds, &index, &source, output)
+        }
     }
 }
 

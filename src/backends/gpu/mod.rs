@@ -95,7 +95,7 @@ impl Kernels for Gpu {
     }
 
     fn offers(&self, op: FusedOp) -> bool {
-        op == FusedOp::EvalAll
+        matches!(op, FusedOp::EvalAll | FusedOp::Op(_))
     }
 
     fn synchronize(&self) -> Result<()> {

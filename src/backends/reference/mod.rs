@@ -12,8 +12,8 @@ mod sort;
 use crate::{
     base::{Result, Scalar, error},
     kernels::{
-        ClassLoss, Eval, Fusion, Gather, Input, Kernels, Matmul, Normalize, Random, Reduce,
-        Scatter, Softmax, Sort,
+        ClassLoss, Eval, FusedOp, Fusion, Gather, Input, Kernels, Matmul, Normalize, Random,
+        Reduce, Scatter, Softmax, Sort,
     },
 };
 
@@ -26,6 +26,10 @@ impl Kernels for Reference {
 
     fn fusion(&self) -> Fusion {
         Fusion::ALL
+    }
+
+    fn offers(&self, op: FusedOp) -> bool {
+        matches!(op, FusedOp::Op(_))
     }
 
     fn eval(&self, Eval { program, mut output }: Eval<'_>) -> Result<()> {

@@ -1,7 +1,5 @@
 //! Makes nodes, for one line of the user's.
 
-use std::panic::Location;
-
 use super::{
     kind::{Kind, Operation},
     node::{Link, MAX_NODES, Node, too_many_nodes},
@@ -9,17 +7,18 @@ use super::{
 };
 use crate::{
     base::{DType, Error, Result, Scalar, Shape},
-    blob::View,
+    blob::{Blob, View},
+    context::Caller,
 };
 
 #[derive(Clone, Copy)]
-pub struct Builder(&'static Location<'static>);
+pub struct Builder(pub Caller);
 
 impl Builder {
     #[track_caller]
     #[inline]
     pub fn here() -> Builder {
-        Builder(Location::caller())
+        Builder(Caller::here())
     }
 
     /// The step called `name`. An error of `rule`, or of an argument, becomes its value.
@@ -32,13 +31,19 @@ impl Builder {
     ) -> Link<'a> {
         match args.iter().find(|arg| matches!(arg.kind, Kind::Invalid(..))) {
             Some(invalid) => invalid.clone(),
-            None => rule(self, args).unwrap_or_else(|error| self.invalid(error.during(name))),
+            None => rule(self, args).unwrap_or_else(|error| self.refuse(name, error)),
         }
+    }
+
+    /// The value of the step `name`, which failed. An argument's own error stays as it is.
+    #[cold]
+    pub fn refuse(self, name: &'static str, error: Error) -> Link<'static> {
+        self.invalid(error.of_call(Caller::operation(name), self.0.location))
     }
 
     #[cold]
     pub fn invalid(self, error: Error) -> Link<'static> {
-        let kind = Kind::Invalid(error.kind(), error.at(self.0).to_string().into());
+        let kind = Kind::Invalid(error.kind(), error.at(self.0.location).to_string().into());
         self.leaf(kind, &[].into(), Loose(DType::Bool), None)
     }
 
@@ -52,10 +57,15 @@ impl Builder {
                 args: [None, None, None],
                 constant: None,
                 depth: 1,
-                location: self.0,
+                caller: self.0,
             }),
             Err(error) => self.invalid(error),
         }
+    }
+
+    pub fn owned(self, blob: Blob) -> Link<'static> {
+        let (shape, typing) = (blob.shape().clone(), Fixed(blob.dtype()));
+        self.leaf(Kind::Owned(Box::new(blob)), &shape, typing, None)
     }
 
     pub fn scalar(self, value: Scalar) -> Link<'static> {
@@ -83,7 +93,7 @@ impl Builder {
             result: typing,
             constant,
             depth: 1,
-            location: self.0,
+            caller: self.0,
         })
     }
 
@@ -110,7 +120,7 @@ impl Builder {
             }
             _ => None,
         };
-        let (kind, location) = (Kind::Apply(operation), self.0);
+        let (kind, caller) = (Kind::Apply(operation), self.0);
         Ok(Link::new(|| Node {
             kind,
             args,
@@ -119,7 +129,7 @@ impl Builder {
             result,
             constant,
             depth: depth + 1,
-            location,
+            caller,
         }))
     }
 }

@@ -2,14 +2,16 @@
 
 use std::hash::{Hash, Hasher};
 
+use super::function::Function;
 use crate::{
-    base::{AxisSet, ErrorKind, Loss, Reducer},
-    blob::View,
-    kernels::{FusedOp, Op},
+    base::{AxisSet, Bounds, ErrorKind, Loss, Order, Reducer},
+    blob::{Blob, View},
+    kernels::{FusedOp, Offers, Op},
 };
 
 pub enum Kind<'a> {
     View(View<'a>),
+    Owned(Box<Blob>),
     /// Its value is the node's `constant`.
     Scalar,
     /// A closure's argument, after the id of its call. It holds no pointer, so it may escape.
@@ -29,8 +31,21 @@ pub enum Argument {
 #[derive(Clone, Copy)]
 pub enum Operation {
     Map(Op),
+    /// No table has it, so it is always decomposed.
+    Function(Function),
     Swap(u8, u8),
     Reshape,
+    Broadcast,
+    /// As many elements as its shape has on that axis.
+    Slice {
+        axis: u8,
+        start: usize,
+        step: isize,
+    },
+    /// Of the last two axes.
+    Diagonal,
+    /// Of two parts, along this axis.
+    Concat(u8),
     /// Its shape may lack the extents of 1 that the axes leave.
     Reduce(Reducer, AxisSet),
     /// Of two stacks of matrices. Its shape may lack the extents of 1 that stood for a vector.
@@ -42,14 +57,37 @@ pub enum Operation {
     SoftmaxGrad(Loss),
     LayerNorm(f64),
     RmsNorm(f64),
+    Scan(Reducer, u8),
+    Sort(Order, u8),
+    /// The positions of the greatest along this axis, as many as its shape has there.
+    TopK(u8),
+    /// Of a source and a vector of indices along this axis.
+    Gather(Bounds, u8),
+    /// Of a target, a source, and a vector of indices along this axis.
+    Scatter(Combine, Bounds, u8),
+    /// An `i64` 0 of rank 0, or an error unless all its argument's elements are indices below this.
+    CheckIndices(usize),
+}
+
+/// What a scatter does with an element and the value that it gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Combine {
+    Replace,
+    Add,
+    Max,
 }
 
 impl Operation {
     pub fn name(self) -> &'static str {
         match self {
             Operation::Map(op) => op.name(),
+            Operation::Function(function) => function.name(),
             Operation::Swap(..) => "swap_axes",
             Operation::Reshape => "reshape",
+            Operation::Broadcast => "broadcast",
+            Operation::Slice { .. } => "slice",
+            Operation::Diagonal => "diagonal",
+            Operation::Concat(_) => "concat",
             Operation::Reduce(..) => "reduce",
             Operation::Dot => "dot",
             Operation::Softmax { log: false, .. } => "softmax",
@@ -57,31 +95,54 @@ impl Operation {
             Operation::SoftmaxGrad(_) => "softmax_grad",
             Operation::LayerNorm(_) => "layer_norm",
             Operation::RmsNorm(_) => "rms_norm",
+            Operation::Scan(..) => "scan",
+            Operation::Sort(..) => "sort",
+            Operation::TopK(_) => "top_k",
+            Operation::Gather(..) => "take",
+            Operation::Scatter(..) => "scatter",
+            Operation::CheckIndices(_) => "check_indices",
         }
     }
 
-    /// What a table must offer to get this as one call. Such a node carries its decomposition.
-    #[inline]
-    pub fn fused(self) -> Option<FusedOp> {
-        match self {
-            Operation::RmsNorm(_) => Some(FusedOp::RmsNorm),
-            _ => None,
-        }
+    /// Whether a table with these offers needs its decomposition instead.
+    #[inline(always)]
+    pub fn is_decomposed(self, offers: Offers) -> bool {
+        !offers.has(match self {
+            Operation::Function(_) => return true,
+            Operation::Map(op) if Op::OPTIONAL.contains(&op) => FusedOp::Op(op),
+            Operation::RmsNorm(_) => FusedOp::RmsNorm,
+            Operation::Scan(..) => FusedOp::Scan,
+            Operation::Sort(..) => FusedOp::Sort,
+            Operation::Scatter(Combine::Max, ..) => FusedOp::ScatterMax,
+            _ => return false,
+        })
     }
 
     #[inline]
     pub fn needs_floats(self) -> bool {
+        use Operation::*;
         match self {
-            Operation::Map(op) => op.needs_floats(),
-            Operation::Reduce(reducer, _) => reducer == Reducer::Mean,
-            _ => !self.is_view(),
+            Map(op) => op.needs_floats(),
+            Function(function) => function.needs_floats(),
+            Reduce(reducer, _) => reducer == Reducer::Mean,
+            _ => matches!(self, Dot | Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_)),
         }
     }
 
-    /// Whether it only changes strides.
+    /// Whether it only changes strides and the offset.
     #[inline]
     pub fn is_view(self) -> bool {
-        matches!(self, Operation::Swap(..) | Operation::Reshape)
+        use Operation::*;
+        matches!(self, Swap(..) | Reshape | Broadcast | Slice { .. } | Diagonal)
+    }
+
+    /// Whether its kernel can overwrite its first argument.
+    pub fn can_run_in_place(self) -> bool {
+        use Operation::*;
+        matches!(
+            self,
+            Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_) | Scan(..) | Scatter(..)
+        )
     }
 }
 
@@ -93,7 +154,17 @@ impl Hash for Operation {
         match *self {
             Operation::Map(op) => op.hash(state),
             Operation::Swap(a, b) => (a, b).hash(state),
-            Operation::Reshape | Operation::Dot => {}
+            Operation::Function(function) => function.hash(state),
+            Operation::Reshape | Operation::Broadcast | Operation::Diagonal | Operation::Dot => {}
+            Operation::Slice { axis, start, step } => (axis, start, step as i64).hash(state),
+            Operation::Concat(axis) | Operation::TopK(axis) => axis.hash(state),
+            Operation::Scan(reducer, axis) => (reducer as u8, axis).hash(state),
+            Operation::Sort(order, axis) => (order as u8, axis).hash(state),
+            Operation::Gather(bounds, axis) => (bounds as u8, axis).hash(state),
+            Operation::Scatter(combine, bounds, axis) => {
+                (combine as u8, bounds as u8, axis).hash(state)
+            }
+            Operation::CheckIndices(n) => n.hash(state),
             Operation::Reduce(reducer, axes) => (reducer as u8, axes).hash(state),
             Operation::Softmax { axis, log } => (axis, log).hash(state),
             Operation::SoftmaxGrad(Loss { ignored, smoothing, bounds }) => {

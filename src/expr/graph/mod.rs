@@ -2,6 +2,7 @@
 
 mod arguments;
 mod builder;
+mod function;
 mod kind;
 mod node;
 mod rules;
@@ -10,7 +11,7 @@ mod typing;
 
 pub use arguments::Arguments;
 pub use builder::Builder;
-pub use kind::{Argument, Kind, Operation};
-pub use node::{Link, MAX_NODES, Node, too_many_nodes};
-pub use rules::Axes;
+pub use function::Function;
+pub use kind::{Argument, Combine, Kind, Operation};
+pub use node::{Keeper, Link, MAX_NODES, Node, too_many_nodes};
 pub use typing::Typing;

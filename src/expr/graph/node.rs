@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::RefCell,
     marker::PhantomData,
     mem::{self, ManuallyDrop},
     ops::Deref,
-    panic::Location,
     process,
     ptr::NonNull,
     sync::atomic::{AtomicUsize, Ordering},
@@ -17,7 +17,8 @@ use super::{kind::Kind, typing::Typing};
 use crate::{
     base::{Error, Scalar, Shape, error},
     blob::View,
-    memory::Recycler,
+    context::Caller,
+    memory::{List, Recycler},
 };
 
 pub const MAX_NODES: usize = 1 << 21;
@@ -29,7 +30,6 @@ pub fn too_many_nodes() -> Error {
 
 pub struct Node<'a> {
     pub kind: Kind<'a>,
-    /// A fused operation has its decomposition after its operands.
     pub args: [Option<Link<'a>>; 3],
     pub shape: Shape,
     /// What its operands have in common.
@@ -40,7 +40,7 @@ pub struct Node<'a> {
     /// The nodes on the longest way down to a leaf.
     pub depth: u32,
     /// The user's line that made it.
-    pub location: &'static Location<'static>,
+    pub caller: Caller,
 }
 
 /// As `Arc<Node>`, but in recycled memory, and dropped without recursion.
@@ -80,6 +80,31 @@ impl<'a> Link<'a> {
     #[inline]
     pub fn is_shared(&self) -> bool {
         self.0.counted().owners.load(Ordering::Relaxed) > 1
+    }
+}
+
+impl<'a> Node<'a> {
+    /// Panics past its arity.
+    #[inline]
+    pub fn arg(&self, position: usize) -> &Link<'a> {
+        self.args[position].as_ref().expect("the position is below the arity")
+    }
+}
+
+/// Keeps the nodes alive that are made during a walk.
+pub struct Keeper(RefCell<List<Owner>>);
+
+impl Keeper {
+    #[inline]
+    pub fn new() -> Keeper {
+        Keeper(RefCell::new(List::new()))
+    }
+
+    pub fn keep<'k>(&'k self, link: Link<'k>) -> &'k Node<'k> {
+        let node = std::ptr::from_ref::<Node>(&*link);
+        self.0.borrow_mut().push(link.0);
+        // SAFETY: a node does not move, and this owner stays until `self` is dropped.
+        unsafe { &*node }
     }
 }
 

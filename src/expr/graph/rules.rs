@@ -1,21 +1,23 @@
 //! What each operation asks of its arguments' shapes, and the shape that it gives.
 
-use super::{builder::Builder, kind::Operation, node::Link, typing::Typing};
+use super::{builder::Builder, function::Function, kind::Operation, node::Link, typing::Typing};
 use crate::{
     base::{AxisSet, Loss, Reducer, Result, Shape, ensure, error},
     kernels::Op,
 };
 
-#[derive(Clone, Copy)]
-pub enum Axes<'a> {
-    Listed(&'a [isize]),
-    Except(isize),
-    All,
-}
-
 impl Builder {
     #[inline]
     pub fn map<'a, const N: usize>(self, op: Op, args: [Link<'a>; N]) -> Result<Link<'a>> {
+        self.element_wise(Operation::Map(op), args)
+    }
+
+    #[inline(always)]
+    pub fn element_wise<'a, const N: usize>(
+        self,
+        operation: Operation,
+        args: [Link<'a>; N],
+    ) -> Result<Link<'a>> {
         let mut shape = args[0].shape.clone();
         for other in args[1..].iter().map(|arg| &arg.shape) {
             let mut pairs = shape.iter().rev().zip(other.iter().rev());
@@ -24,7 +26,7 @@ impl Builder {
                 shape.count()?;
             }
         }
-        self.node(Operation::Map(op), args, shape)
+        self.node(operation, args, shape)
     }
 
     pub fn pow<'a>(self, [x, y]: [Link<'a>; 2]) -> Result<Link<'a>> {
@@ -32,8 +34,19 @@ impl Builder {
             (Typing::Fixed(dtype), Some(power)) if dtype.is_float() && power.to_f64() == 2.0 => {
                 self.map(Op::Square, [x])
             }
+            _ if matches!(x.result.unify(y.result)?, Typing::Fixed(it) if it.is_integer()) => {
+                self.function(Function::IntegerPow, [x, y])
+            }
             _ => self.map(Op::Pow, [x, y]),
         }
+    }
+
+    pub fn function<'a, const N: usize>(
+        self,
+        function: Function,
+        args: [Link<'a>; N],
+    ) -> Result<Link<'a>> {
+        self.element_wise(Operation::Function(function), args)
     }
 
     pub fn transpose(self, x: Link<'_>) -> Result<Link<'_>> {
@@ -51,6 +64,7 @@ impl Builder {
     }
 
     pub fn reshape(self, x: Link<'_>, shape: Shape) -> Result<Link<'_>> {
+        let shape = shape.inferred_from(&x.shape)?;
         if x.shape == shape {
             return Ok(x);
         }
@@ -59,35 +73,15 @@ impl Builder {
         self.node(Operation::Reshape, [x], shape)
     }
 
-    pub fn reduce<'a>(self, mut x: Link<'a>, reducer: Reducer, axes: Axes) -> Result<Link<'a>> {
-        let shape = x.shape.clone();
-        let (mut set, result): (AxisSet, Shape) = match axes {
-            Axes::All => (AxisSet::of(0..shape.len()), [].into()),
-            Axes::Except(kept) => {
-                let kept = shape.axis(kept)?;
-                (AxisSet::of((0..shape.len()).filter(|&axis| axis != kept)), [shape[kept]].into())
-            }
-            Axes::Listed(listed) => {
-                listed.iter().try_for_each(|&axis| shape.axis(axis).map(drop))?;
-                let set = AxisSet::of(listed.iter().filter_map(|&axis| shape.axis(axis).ok()));
-                ensure!(
-                    set.iter().count() == listed.len(),
-                    Shape,
-                    "the axes are {listed:?}, which names one of {shape} twice"
-                );
-                match *listed {
-                    _ if !reducer.gives_position() => (set, set.collapse(&shape)),
-                    [axis] => (set, shape.without_axis(shape.axis(axis)?)),
-                    _ => {
-                        return Err(error!(
-                            Argument,
-                            "the axes are {listed:?}, but {reducer:?} takes exactly one"
-                        ));
-                    }
-                }
-            }
-        };
-        let count: usize = set.iter().map(|axis| shape[axis]).product();
+    /// `result` is the shape without the axes, or with extent 1 on them. An arg form of several axes
+    /// counts through them in row-major order, and may leave only one other.
+    pub fn reduce<'a>(
+        self,
+        mut x: Link<'a>,
+        reducer: Reducer,
+        (mut set, result): (AxisSet, Shape),
+    ) -> Result<Link<'a>> {
+        let (shape, count) = (x.shape.clone(), set.count_in(&x.shape));
         ensure!(
             count > 0 || !reducer.needs_an_element(),
             Shape,
@@ -160,22 +154,14 @@ impl Builder {
         self.node(Operation::LayerNorm(eps), [x], shape)
     }
 
-    /// `decompose` makes the same value of other operations.
-    pub fn rms_norm<'a>(
-        self,
-        x: Link<'a>,
-        eps: f64,
-        decompose: impl FnOnce(Link<'a>) -> Link<'a>,
-    ) -> Result<Link<'a>> {
-        let (operation, shape) = (Operation::RmsNorm(eps), check_norm(&x, eps)?);
-        operation.infer(&[x.result])?;
-        Ok(self.step("rms_norm", [x.clone(), decompose(x)], |it, args| {
-            it.node(operation, args, shape)
-        }))
+    pub fn rms_norm(self, x: Link<'_>, eps: f64) -> Result<Link<'_>> {
+        let shape = check_norm(&x, eps)?;
+        self.node(Operation::RmsNorm(eps), [x], shape)
     }
 
+    /// A node whose shape has been worked out.
     #[inline(always)]
-    fn node<'a, const N: usize>(
+    pub fn node<'a, const N: usize>(
         self,
         operation: Operation,
         args: [Link<'a>; N],

@@ -1,6 +1,6 @@
 //! Dtypes. Scalars, and what is made of scalars alone, take theirs from their users.
 
-use super::kind::Operation;
+use super::kind::{Combine, Operation};
 use crate::{
     base::{DType, Result, ensure},
     kernels::Op,
@@ -27,7 +27,7 @@ impl Typing {
     }
 
     #[inline]
-    fn unify(self, other: Typing) -> Result<Typing> {
+    pub fn unify(self, other: Typing) -> Result<Typing> {
         Ok(match (self, other) {
             (Fixed(a), Fixed(b)) => {
                 ensure!(
@@ -55,7 +55,8 @@ impl Operation {
                 ensure!(dtype == DType::Bool, DType, "the condition is {dtype}, but must be bool");
                 branches
             }
-            (Operation::SoftmaxGrad(_), _) => &args[..1],
+            (Operation::SoftmaxGrad(_) | Operation::Gather(..), _) => &args[..1],
+            (Operation::Scatter(..), _) => &args[..2],
             _ => args,
         };
         let operands = match alike[1..].iter().copied().try_fold(alike[0], Typing::unify)? {
@@ -71,6 +72,7 @@ impl Operation {
                 Loose(reducer.result_dtype(dtype))
             }
             (Operation::Reduce(reducer, _), _) => Fixed(reducer.result_dtype(operands.dtype())),
+            (Operation::TopK(_) | Operation::CheckIndices(_), _) => Fixed(DType::I64),
             _ => operands,
         };
         Ok([operands, result])
@@ -82,6 +84,7 @@ impl Operation {
         match self {
             Operation::Map(op) => op.check(dtype),
             _ if self.needs_floats() => dtype.require_float("the operand"),
+            Operation::Function(_) | Operation::Scatter(Combine::Add, ..) => Op::Add.check(dtype),
             _ => Ok(()),
         }
     }

@@ -34,12 +34,14 @@ pub enum Instruction {
 
 pub struct Call {
     pub work: Work,
+    /// The node that errors and the profile name.
+    pub node: u32,
     pub steps: Vec<Step>,
     /// Some of the plan's parameters.
     pub scalars: Range<usize>,
     pub inputs: SmallVec<[Operand; 3]>,
-    /// The factors of a product, or what a row-wise kernel reads. It has no source where that is
-    /// its output.
+    /// The factors of a product, or the arguments of a plain operation. The first is left out where
+    /// that is its output.
     pub operands: SmallVec<[Operand; 2]>,
     pub outputs: SmallVec<[(Operand, Access); 1]>,
     /// The step that gives each output.
@@ -51,8 +53,8 @@ pub enum Work {
     Reduce(Reducer, Shape, Dims<usize>),
     /// With `alpha` and `beta`, if the program is no more than those.
     Product(Option<[Factor; 2]>),
-    /// With the node that it comes from.
-    Rows(Operation, u32),
+    /// An operation that has no program.
+    Plain(Operation),
 }
 
 #[derive(Clone, Copy)]

@@ -5,6 +5,9 @@ use std::cmp::Reverse;
 use super::values::{Role, ValueId, Values};
 use crate::expr::graph::Operation;
 
+/// The cycles in which eight positions are written out.
+const COUNTER_COST: u32 = 8;
+
 /// Of the element-wise tree under a value, in which shared parts count for each use.
 #[derive(Clone, Copy, Default)]
 pub struct Estimate {
@@ -45,7 +48,7 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
         match (value.role, value.op()) {
             _ if uses[id as usize] == 0 => {}
             (Role::Scalar(_), _) => own.streams = 0,
-            (Role::Leaf(_), _) => own.streams = u32::from(!value.is_counter),
+            (Role::Leaf(_), _) if value.is_counter => (own.cost, own.streams) = (COUNTER_COST, 0),
             (Role::Apply(Operation::Dot), _) if values.limits.epilogues => {
                 let terms = values[value.args[0]].shape.last().copied().unwrap_or(0);
                 own.product = Some(Product { others: 0, terms, latest: Reverse(id) });

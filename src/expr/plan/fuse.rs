@@ -22,8 +22,8 @@ use crate::{
 /// The cycles that one more launch is worth, on the host and on a device with its own memory.
 const LAUNCH_COSTS: [usize; 2] = [1 << 10, 1 << 20];
 /// A range promises to take no memory, and gives that up only for so many launches' worth of work.
-const RANGE_LAUNCHES: usize = 64;
-/// The transposes and reshapes between a kernel and a value inside it.
+const RANGE_LAUNCHES: usize = 192;
+/// The views between a kernel and a value inside it.
 const MAX_PATH: u8 = 8;
 /// The results of other kernels that one pass keeps alive.
 const MAX_HELD: usize = 4;
@@ -34,7 +34,7 @@ pub type KernelId = u32;
 
 #[derive(Clone)]
 pub struct Kernel {
-    /// The reduction, product or row-wise value that decides the table's entry. `None` is `eval`.
+    /// The value that is not element-wise, and decides the table's entry. `None` is `eval`.
     pub head: Option<ValueId>,
     /// A value of the shape that its program runs over.
     pub over: ValueId,
@@ -49,11 +49,11 @@ pub struct Kernel {
     pub cost: u32,
     held: usize,
     streams: usize,
-    /// Whether it is to stay an epilogue, with a single output.
-    expects_product: bool,
+    /// Whether it keeps a single output, as an epilogue or a part of a concat must.
+    stays_single: bool,
 }
 
-/// Where a program reads a value: in which kernel, and under which transpose or reshape.
+/// Where a program reads a value: in which kernel, and under which view.
 #[derive(Clone, Copy, PartialEq)]
 struct Site {
     kernel: KernelId,
@@ -76,7 +76,7 @@ pub struct Fused {
     pub stored_by: Vec<Option<KernelId>>,
     /// Whether all its readers read it element by element.
     pub is_read_plainly: Vec<bool>,
-    /// For each transpose or reshape inside a kernel, the next on the way up.
+    /// For each view inside a kernel, the next on the way up.
     pub outer: Vec<Option<ValueId>>,
 }
 
@@ -182,8 +182,9 @@ impl Fusing<'_> {
             site.filter(|site| site.path.is_none()).map(|site| site.kernel).filter(|&reader| {
                 let kernel = &self.fused.kernels[reader as usize];
                 let [output] = kernel.outputs[..] else { return false };
-                let is_stored_as_it_is =
-                    matches!(values[output].role, Role::Store(_)) && values[output].args[0] == id;
+                let is_stored_as_it_is = matches!(values[output].role, Role::Store(_))
+                    && values[output].args[0] == id
+                    && self.can_write(id, operation, output);
                 let takes_the_rest = || {
                     matches!(operation, Operation::Dot)
                         && (values.limits.epilogues || self.is_scaling(output, id))
@@ -203,19 +204,39 @@ impl Fusing<'_> {
         values[id].args.iter().for_each(|&arg| self.read_from_memory(arg, index));
     }
 
+    /// Whether the kernel of `head` can write where `store` does.
+    fn can_write(&self, head: ValueId, operation: Operation, store: ValueId) -> bool {
+        let values = self.values;
+        let keeps_dtype = values[head].stored_dtype() == values[store].stored_dtype();
+        match (operation, values[store].role) {
+            (Operation::Concat(_), _) => false,
+            // It would copy its target first, and might fail after that.
+            (Operation::Scatter(..), Role::Store(Some(_))) => {
+                keeps_dtype && self.is_overwritten(values[head].args[0], store)
+            }
+            (Operation::Scatter(..) | Operation::Gather(..) | Operation::Sort(..), _) => {
+                keeps_dtype
+            }
+            _ => true,
+        }
+    }
+
+    /// Whether `id` is the destination that `output` writes, element for element.
+    fn is_overwritten(&self, id: ValueId, output: ValueId) -> bool {
+        let (value, output) = (&self.values[id], &self.values[output]);
+        matches!((self.values[value.base].role, output.role), (Role::Leaf(Place::Destination(a)), Role::Store(Some(b))) if a == b)
+            && value.layout == output.layout
+    }
+
     /// Whether `output` is `alpha * product + beta * destination`, which any table takes in one call.
     fn is_scaling(&self, output: ValueId, product: ValueId) -> bool {
         let values = self.values;
         let top =
             if let Role::Store(_) = values[output].role { values[output].args[0] } else { output };
-        let is_overwritten = |id: ValueId| {
-            matches!((values[id].role, values[output].role), (Role::Leaf(Place::Destination(a)), Role::Store(Some(b))) if a == b)
-                && values[id].layout == values[output].layout
-        };
         let arg = |(position, &id): (usize, &ValueId)| match values[id].is_scalar() {
             true => Some(Arg::Scalar(position as u16)),
             false if id == product => Some(Arg::Product),
-            false => is_overwritten(id).then_some(Arg::Destination),
+            false => self.is_overwritten(id, output).then_some(Arg::Destination),
         };
         let args: Option<SmallVec<[Arg; 4]>> =
             values[top].args.iter().enumerate().map(arg).collect();
@@ -292,8 +313,8 @@ impl Fusing<'_> {
         let (value, estimate) = (&self.values[id], self.estimates[id as usize]);
         let (earliest, is_last) =
             (self.reads[id as usize].earliest, matches!(value.role, Role::Store(Some(_))));
-        let expects_product =
-            estimate.product.is_some() && !(is_last && self.values.commits_together);
+        let stays_single = value.base != id
+            || estimate.product.is_some() && !(is_last && self.values.commits_together);
         let (streams, most_streams) =
             (estimate.streams as usize + 1, MAX_STREAMS.min(self.values.limits.inputs + 1));
 
@@ -303,7 +324,7 @@ impl Fusing<'_> {
             let kernel = &self.fused.kernels[index as usize];
             (is_reader(index) || earliest.is_none_or(|(reader, _)| reader < index))
                 && kernel.head.is_none()
-                && !kernel.expects_product
+                && !kernel.stays_single
                 && kernel.is_last == is_last
                 && self.values[kernel.over].shape == value.shape
                 && self.fits(id, site(index), is_reader(index), 1)
@@ -319,16 +340,16 @@ impl Fusing<'_> {
         let joined = candidates
             .into_iter()
             .flatten()
-            .filter(|_| self.has_passes && !expects_product)
+            .filter(|_| self.has_passes && !stays_single)
             .find(can_join);
 
         let index = joined.unwrap_or_else(|| self.new_kernel(id));
         let kernel = &mut self.fused.kernels[index as usize];
         kernel.outputs.extend(joined.map(|_| id));
-        (kernel.is_last, kernel.expects_product) = (is_last, expects_product);
+        (kernel.is_last, kernel.stays_single) = (is_last, stays_single);
         kernel.streams = kernel.streams.saturating_add(streams);
         self.fused.stored_by[id as usize] = Some(index);
-        if !expects_product {
+        if !stays_single {
             self.by_component[estimate.component as usize] = Some(index);
             self.by_shape.insert(&value.shape, index);
         }
@@ -348,7 +369,7 @@ impl Fusing<'_> {
             cost: 0,
             held: 0,
             streams: 0,
-            expects_product: false,
+            stays_single: false,
         });
         self.fused.stored_by[output as usize] = Some(index);
         index

@@ -18,20 +18,23 @@ mod values;
 
 use calls::Plan;
 pub use replay::Buffer;
-use trace::Trace;
+use trace::{Decompose, Trace, Walk};
 
-use super::graph::{Arguments, Link};
+use super::graph::{Arguments, Keeper, Link};
 use crate::{base::Result, blob::ViewMut, context::Session, memory::List};
 
 /// Computes each root into its destination or, where there are none, into a new blob.
 pub fn run(
     session: &Session,
+    decompose: Decompose,
     roots: &[&Link],
     arguments: Arguments,
     destinations: &mut [ViewMut],
 ) -> Result<List<Buffer>> {
     cache::with(session, |cache| {
-        let trace = Trace::new(session, &mut cache.visited, roots, arguments, destinations)?;
+        let (offers, decompositions) = (session.offers, &Keeper::new());
+        let walk = Walk { offers, decompose, decompositions, visited: &mut cache.visited };
+        let trace = Trace::new(walk, roots, arguments, destinations)?;
         let make = |destinations: &[ViewMut]| -> Result<Plan> {
             let values = lower::lower(session, &trace, destinations)?;
             let fused = fuse::fuse(session, &values);

@@ -27,6 +27,10 @@ pub fn place(
         let mut fresh = Vec::new();
         for (output, _) in &call.outputs {
             let Place::Slot(id) = output.place else { continue };
+            // An earlier part of this concat has been written.
+            if slot_of[id as usize] != u32::MAX {
+                continue;
+            }
             let overwritten = in_place.iter().find(|pair| pair.0 == id).map(|pair| pair.1);
             let inherited = || {
                 dead.iter().position(|&old| size(old) == size(id)).map(|at| dead.swap_remove(at))

@@ -11,8 +11,9 @@ use smallvec::SmallVec;
 use crate::{
     base::{DType, Error, Layout, Result, error},
     blob::{View, ViewMut},
-    context::Session,
-    expr::graph::{Argument, Arguments, Kind, Link, MAX_NODES, Node, Operation, too_many_nodes},
+    expr::graph::{
+        Argument, Arguments, Keeper, Kind, Link, MAX_NODES, Node, Operation, too_many_nodes,
+    },
     kernels::Offers,
     memory::List,
 };
@@ -22,6 +23,17 @@ pub type NodeId = u32;
 
 /// The shared nodes that a walk has met, by their addresses.
 pub type Visited = FxHashMap<usize, NodeId>;
+
+/// The same value as a node's, made of other operations on its arguments.
+pub type Decompose = for<'a> fn(&Node<'a>) -> Link<'a>;
+
+/// What a walk needs beside the graph.
+pub struct Walk<'w, 't> {
+    pub offers: Offers,
+    pub decompose: Decompose,
+    pub decompositions: &'t Keeper,
+    pub visited: &'w mut Visited,
+}
 
 pub struct Trace<'t> {
     /// Arguments come first.
@@ -45,7 +57,8 @@ const ID_BITS: usize = MAX_NODES.ilog2() as usize;
 struct Frame<'t> {
     entry: Entry<'t>,
     is_shared: bool,
-    /// The argument that is under way, and how many are left with it.
+    /// The argument that is under way, and how many are left with it. With none, the node has been
+    /// decomposed, and gets the id of its decomposition.
     position: usize,
     left: usize,
 }
@@ -60,8 +73,7 @@ enum Tag {
 
 impl<'t> Trace<'t> {
     pub fn new(
-        session: &Session,
-        visited: &mut Visited,
+        mut walk: Walk<'_, 't>,
         roots: &[&'t Link<'t>],
         arguments: Arguments<'t>,
         destinations: &[ViewMut],
@@ -73,13 +85,13 @@ impl<'t> Trace<'t> {
             trace.push_operand(Tag::Destination, destination.dtype(), destination.layout());
         }
         // Clearing takes as long as the table is large.
-        let earlier = visited.len();
-        visited.clear();
-        visited.shrink_to(4 * earlier.max(1024));
+        let earlier = walk.visited.len();
+        walk.visited.clear();
+        walk.visited.shrink_to(4 * earlier.max(1024));
 
         let mut stack = List::with_capacity(16);
         for root in roots {
-            let id = trace.walk(root, session.offers, visited, &mut stack)?;
+            let id = trace.walk(root, &mut walk, &mut stack)?;
             trace.roots.push(id);
         }
         trace.key.extend(trace.roots.iter().map(|&root| u64::from(root)));
@@ -88,50 +100,56 @@ impl<'t> Trace<'t> {
 
     fn walk(
         &mut self,
-        mut link: &'t Link<'t>,
-        offers: Offers,
-        visited: &mut Visited,
+        root: &'t Link<'t>,
+        walk: &mut Walk<'_, 't>,
         stack: &mut List<Frame<'t>>,
     ) -> Result<NodeId> {
         let address = |node: &Node| std::ptr::from_ref(node).addr();
+        let follow = |link: &'t Link<'t>| (&**link, link.is_shared());
+        let (mut node, mut is_shared) = follow(root);
         loop {
-            let mut is_shared = link.is_shared();
-            let mut arity = link.args.iter().flatten().count();
-            while let Kind::Apply(operation) = link.kind
-                && let Some(op) = operation.fused()
-            {
-                arity -= 1;
-                if offers.has(op) {
-                    break;
-                }
-                link = argument(link, arity);
-                (is_shared, arity) =
-                    (is_shared || link.is_shared(), link.args.iter().flatten().count());
-            }
-            let entry = Entry { node: link, args: 0, arity };
-            let mut id = match is_shared.then(|| visited.get(&address(link))).flatten() {
+            let arity = node.args.iter().flatten().count();
+            let entry = Entry { node, args: 0, arity };
+            let mut id = match is_shared.then(|| walk.visited.get(&address(node))).flatten() {
                 Some(&id) => id,
+                None if matches!(node.kind, Kind::Apply(it) if it.is_decomposed(walk.offers)) => {
+                    stack.extend(is_shared.then_some(Frame {
+                        entry,
+                        is_shared,
+                        position: 0,
+                        left: 0,
+                    }));
+                    let decomposition = (walk.decompose)(node);
+                    is_shared = decomposition.is_shared();
+                    node = walk.decompositions.keep(decomposition);
+                    continue;
+                }
                 None if arity > 0 => {
                     // With the deepest argument first, fewer results wait for their siblings.
-                    let depth = |position: usize| argument(link, position).depth;
+                    let depth = |position: usize| node.arg(position).depth;
                     let first = (1..arity)
                         .fold(0, |best, it| if depth(it) > depth(best) { it } else { best });
                     stack.push(Frame { entry, is_shared, position: first, left: entry.arity });
-                    link = argument(link, first);
+                    (node, is_shared) = follow(node.arg(first));
                     continue;
                 }
-                None => self.push(entry, is_shared.then_some(&mut *visited))?,
+                None => self.push(entry, is_shared.then_some(&mut *walk.visited))?,
             };
-            link = loop {
+            (node, is_shared) = loop {
                 let Some(frame) = stack.last_mut() else { return Ok(id) };
+                if frame.left == 0 {
+                    walk.visited.insert(address(frame.entry.node), id);
+                    stack.pop();
+                    continue;
+                }
                 frame.entry.args |= u64::from(id) << (frame.position * ID_BITS);
                 frame.left -= 1;
                 if frame.left > 0 {
                     frame.position =
                         if frame.position + 1 < frame.entry.arity { frame.position + 1 } else { 0 };
-                    break argument(frame.entry.node, frame.position);
+                    break follow(frame.entry.node.arg(frame.position));
                 }
-                id = self.push(frame.entry, frame.is_shared.then_some(&mut *visited))?;
+                id = self.push(frame.entry, frame.is_shared.then_some(&mut *walk.visited))?;
                 stack.pop();
             };
         }
@@ -164,17 +182,17 @@ impl<'t> Trace<'t> {
             }
             Kind::Argument(id, _) if *id != self.arguments.id => {
                 let rule = "a closure's argument can be evaluated only in that closure's result";
-                return Err(error!(Argument, "{rule}").at(node.location));
+                return Err(error!(Argument, "{rule}").at(node.caller.location));
             }
             &Kind::Argument(_, Argument::Destination(index)) => {
                 self.key.push(Tag::Destination as u64 | (index as u64) << 8)
             }
-            Kind::View(_) | Kind::Argument(..) => {
+            Kind::View(_) | Kind::Owned(_) | Kind::Argument(..) => {
                 let view = self.view_of(node);
                 let tag = if view.is_counter() { Tag::Counter } else { Tag::View };
                 self.push_operand(tag, node.result.dtype(), view.layout());
             }
-            Kind::Invalid(kind, message) => return Err(Error::new(*kind, message)),
+            Kind::Invalid(kind, message) => return Err(Error::new(*kind, message).located()),
         }
         self.entries.push(entry);
         visited.map(|visited| visited.insert(std::ptr::from_ref(node).addr(), id));
@@ -195,12 +213,13 @@ impl<'t> Trace<'t> {
         self.entries[id as usize].node
     }
 
-    /// The node must be a view, or an argument that stands for one.
-    #[inline]
-    pub fn view_of(&self, node: &'t Node<'t>) -> &'t View<'t> {
+    /// The node must be a view, a blob, or an argument that stands for a view.
+    #[inline(always)]
+    pub fn view_of(&self, node: &'t Node<'t>) -> View<'t> {
         match &node.kind {
-            Kind::View(view) => view,
-            Kind::Argument(_, Argument::View(index)) => &self.arguments.views[*index],
+            Kind::View(view) => view.reborrow(),
+            Kind::Owned(blob) => blob.view(),
+            Kind::Argument(_, Argument::View(index)) => self.arguments.views[*index].reborrow(),
             _ => unreachable!("the node is no view"),
         }
     }
@@ -217,11 +236,6 @@ impl Entry<'_> {
 #[inline]
 pub fn is_zero(node: &Node) -> bool {
     node.constant.is_some_and(|value| value.to_f64() as f32 == 0.0)
-}
-
-#[inline]
-fn argument<'t>(node: &'t Node<'t>, position: usize) -> &'t Link<'t> {
-    node.args[position].as_ref().expect("the position is below the arity")
 }
 
 /// Keeps what is hashed as it is: up to seven bytes in one word, and a word for each other number.

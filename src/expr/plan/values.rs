@@ -19,7 +19,7 @@ pub enum Role {
     Leaf(Place),
     Scalar(Parameter),
     Apply(Operation),
-    /// Its argument, written to this destination or else to a result.
+    /// Its argument, written to this destination, or else to a result or a part of a concat.
     Store(Option<u32>),
 }
 
@@ -34,7 +34,7 @@ pub struct Value {
     pub is_counter: bool,
     /// Whether its memory is given to the caller.
     pub is_result: bool,
-    /// Under transposes and reshapes, the value whose elements these are. Otherwise itself.
+    /// The value whose elements these are: that under a view, or the concat of a part. Otherwise itself.
     pub base: ValueId,
     /// How it lies in the memory of its base, unless that is row-major.
     pub layout: Option<Box<Relayout>>,
@@ -105,11 +105,16 @@ impl Value {
         matches!(self.role, Role::Apply(operation) if operation.is_view())
     }
 
-    /// Applies this transpose or reshape to a layout in its argument's shape, if strides can.
+    /// Applies this view to a layout in its argument's shape, if strides can.
     pub fn relay(&self, layout: Relayout) -> Option<Relayout> {
-        match self.role {
-            Role::Apply(Operation::Swap(a, b)) => Some(layout.swapped(a.into(), b.into())),
-            _ => layout.reshaped(&self.shape),
-        }
+        Some(match self.role {
+            Role::Apply(Operation::Swap(a, b)) => layout.swapped(a.into(), b.into()),
+            Role::Apply(Operation::Broadcast) => layout.broadcast(&self.shape),
+            Role::Apply(Operation::Slice { axis, start, step }) => {
+                layout.picked(axis.into(), start, step, self.shape[usize::from(axis)])
+            }
+            Role::Apply(Operation::Diagonal) => layout.diagonal(),
+            _ => layout.reshaped(&self.shape)?,
+        })
     }
 }

@@ -283,7 +283,10 @@ fn has_links(step: &Step) -> bool {
 fn must_wrap(step: &Step) -> bool {
     use Op::*;
     lane(step.dtype()) != step.dtype()
-        && matches!(step.op(), Neg | Abs | Square | Add | Sub | Mul | Div | MulAdd | MulAddMul)
+        && matches!(
+            step.op(),
+            Neg | Abs | Square | Add | Sub | Mul | Div | MulAdd | MulAddMul | Shl
+        )
 }
 
 #[inline]

@@ -6,7 +6,7 @@ use super::stream::Kernel;
 use crate::{
     backends::cpu::{
         math::{self, Pow},
-        simd::{Vector, vectorize},
+        simd::{Vector, vectorize, vectorize_plainly},
     },
     kernels::Op,
 };
@@ -31,6 +31,18 @@ pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
         Op::Expm1 => vectors!(|x| math::expm1(x)),
         Op::Log => vectors!(|x| math::log(x)),
         Op::Log1p => vectors!(|x| math::log1p(x)),
+        Op::Log2 => vectors!(|x| math::log2(x)),
+        Op::Log10 => vectors!(|x| math::log10(x)),
+        Op::Copysign => vectors!(|x, y| x.copysign(y)),
+        Op::Fmod => |isa, stream| {
+            vectorize_plainly!(
+                isa,
+                stream.map_packets::<T, T, 2>(
+                    #[inline(always)]
+                    |[x, y]| math::fmod(x, y)
+                )
+            )
+        },
         Op::Sin => vectors!(|x| math::sin(x)),
         Op::Cos => vectors!(|x| math::cos(x)),
         Op::Erf => vectors!(|x| math::erf(x)),

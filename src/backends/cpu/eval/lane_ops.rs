@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::stream::{Kernel, Stream};
 use crate::{
-    backends::cpu::simd::{Isa, vectorize},
+    backends::cpu::simd::{Isa, vectorize, vectorize_plainly},
     kernels::Op,
 };
 
@@ -26,6 +26,13 @@ macro_rules! map_lanes {
 macro_rules! lanes {
     ($T:ty, $($function:tt)*) => {
         |isa, stream| vectorize!(isa, _ => map_lanes!(stream, $T, $($function)*))
+    };
+}
+
+/// The same, for a loop that gains nothing from AVX-512.
+macro_rules! plain_lanes {
+    ($T:ty, $($function:tt)*) => {
+        |isa, stream| vectorize_plainly!(isa, map_lanes!(stream, $T, $($function)*))
     };
 }
 
@@ -91,6 +98,10 @@ macro_rules! arithmetic {
                 Op::ReluGrad => lanes!($T, |x| <$T>::from(x > 0)),
                 // No level has a vector instruction for this.
                 Op::Div => |_, stream| map_lanes!(stream, $T, |x, y| if y == 0 { 0 } else { x.wrapping_div(y) }),
+                Op::Shr => plain_lanes!($T, |x, y| match y as u64 {
+                    count if count < <$T>::BITS.into() => x >> count,
+                    _ => x >> (<$T>::BITS - 1) >> 1,
+                }),
                 $($op => $kernel,)*
                 _ => return None,
             })
@@ -104,6 +115,10 @@ macro_rules! arithmetic {
             Op::Add => lanes!($T, |x, y| x.wrapping_add(y)),
             Op::Sub => lanes!($T, |x, y| x.wrapping_sub(y)),
             Op::Mul => lanes!($T, |x, y| x.wrapping_mul(y)),
+            Op::BitAnd => plain_lanes!($T, |x, y| x & y),
+            Op::BitOr => plain_lanes!($T, |x, y| x | y),
+            Op::BitXor => plain_lanes!($T, |x, y| x ^ y),
+            Op::Shl => plain_lanes!($T, |x, y| if (0..<$T>::BITS as $T).contains(&y) { x << y } else { 0 }),
             Op::MulAdd => lanes!($T, |x, y, z| x.wrapping_mul(y).wrapping_add(z)),
             Op::MulAddMul => lanes!($T, |x, y, z, w| x.wrapping_mul(y).wrapping_add(z.wrapping_mul(w)))
         );
@@ -115,5 +130,6 @@ arithmetic!(signed arithmetic_i64: i64);
 // What wraps has the same bits with and without a sign.
 arithmetic!(arithmetic_u64: u64,
     Op::Abs => moving::<u64>(Op::Copy)?,
-    op @ (Op::Neg | Op::Square | Op::Add | Op::Sub | Op::Mul | Op::MulAdd | Op::MulAddMul) => arithmetic_i64(op)?
+    op @ (Op::Neg | Op::Square | Op::Add | Op::Sub | Op::Mul | Op::MulAdd | Op::MulAddMul) => arithmetic_i64(op)?,
+    op @ (Op::BitAnd | Op::BitOr | Op::BitXor | Op::Shl) => arithmetic_i64(op)?
 );

@@ -1,17 +1,39 @@
-use std::f64::consts::FRAC_1_SQRT_2;
+use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E, LOG10_E};
 
 use super::*;
 
+#[derive(Clone, Copy)]
+enum Base {
+    E,
+    Two,
+    Ten,
+}
+
 #[inline(always)]
 pub fn log<S: Simd, V: Vector<S>>(x: V) -> V {
+    log_to(Base::E, x)
+}
+
+#[inline(always)]
+pub fn log2<S: Simd, V: Vector<S>>(x: V) -> V {
+    log_to(Base::Two, x)
+}
+
+#[inline(always)]
+pub fn log10<S: Simd, V: Vector<S>>(x: V) -> V {
+    log_to(Base::Ten, x)
+}
+
+#[inline(always)]
+fn log_to<S: Simd, V: Vector<S>>(base: Base, x: V) -> V {
     let (zero, infinity) = (x.all(0.0), x.all(f64::INFINITY));
     let is_normal_or_more = x.simd_ge(x.all(V::Element::MIN_NORMAL));
     if (is_normal_or_more & x.simd_lt(infinity)).all_true() {
-        return log_of_scaled(x, zero);
+        return log_of_scaled(base, x, zero);
     }
     let lifted = is_normal_or_more.select(x, x * x.all(first_without_fraction::<V::Element>()));
     let lift = is_normal_or_more.select(zero, x.all(V::Element::FRACTION_BITS.into()));
-    let finite = x.simd_lt(infinity).select(log_of_scaled(lifted, lift), x);
+    let finite = x.simd_lt(infinity).select(log_of_scaled(base, lifted, lift), x);
     x.simd_eq(zero).select(-infinity, x.simd_lt(zero).select(x.all(f64::NAN), finite))
 }
 
@@ -24,9 +46,9 @@ pub fn log1p<S: Simd, V: Vector<S>>(x: V) -> V {
     x.simd_eq(x.all(0.0)).select(x, result)
 }
 
-/// `ln(x / 2ˡⁱᶠᵗ)` for a positive, normal `x`.
+/// The logarithm of `x / 2ˡⁱᶠᵗ`, for a positive, normal `x`.
 #[inline(always)]
-fn log_of_scaled<S: Simd, V: Vector<S>>(x: V, lift: V) -> V {
+fn log_of_scaled<S: Simd, V: Vector<S>>(base: Base, x: V, lift: V) -> V {
     // x = 2ⁿ (1 + f), with 1 + f between √½ and √2.
     let border = x.all(FRAC_1_SQRT_2).to_bits();
     let shifted = x.to_bits() + (x.all(1.0).to_bits() - border);
@@ -39,6 +61,17 @@ fn log_of_scaled<S: Simd, V: Vector<S>>(x: V, lift: V) -> V {
     let s = f / (f + x.all(2.0));
     let square = s * s;
     let correction = square.mul_sub(polynomial(square, V::Element::LOG_TAIL), f);
-    let [high, low] = V::Element::LN_2;
-    n.mul_add(x.all(high), f + s.mul_add(correction, n * x.all(low)))
+    match base {
+        Base::E => {
+            let [high, low] = V::Element::LN_2;
+            n.mul_add(x.all(high), f + s.mul_add(correction, n * x.all(low)))
+        }
+        Base::Two => s.mul_add(correction, f).mul_add(x.all(LOG2_E), n),
+        Base::Ten => {
+            // The first part of `log₁₀ 2` has so few bits that its product with `n` is exact.
+            let [high, low] = [1233.0 / 4096.0, 4.605038981195214e-6];
+            let small = s.mul_add(correction, f).mul_add(x.all(LOG10_E), n * x.all(low));
+            n.mul_add(x.all(high), small)
+        }
+    }
 }

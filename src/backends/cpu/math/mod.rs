@@ -3,6 +3,7 @@
 mod activation;
 mod erf;
 mod exp;
+mod fmod;
 mod gelu;
 mod log;
 mod pow;
@@ -12,6 +13,7 @@ pub use activation::*;
 pub use erf::*;
 pub use exp::*;
 use fearless_simd::prelude::*;
+pub use fmod::fmod;
 pub use gelu::gelu;
 pub use log::*;
 pub use pow::Pow;

@@ -75,6 +75,16 @@ pub fn in_logical_order(operand: &Input) -> MergedAxes {
     groups
 }
 
+/// The last axis as the columns of each plane. The others are merged for all these operands, in the
+/// order in which the first lies in memory.
+pub fn as_lines(operands: &[&Input]) -> MergedAxes {
+    let (shape, last) = (operands[0].shape(), operands[0].shape().len() - 1);
+    let mut groups = merge(in_memory_order(0..last, operands[0]), shape, operands.iter().copied());
+    let rows = innermost(&mut groups);
+    groups.extend([rows, MergedAxis::single(last)]);
+    groups
+}
+
 /// Takes out the innermost group, or makes an empty one.
 pub fn innermost(groups: &mut MergedAxes) -> MergedAxis {
     groups.pop().unwrap_or_default()

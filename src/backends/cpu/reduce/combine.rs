@@ -80,6 +80,8 @@ fn fold_in_order<T: Lane, C: Combine>(mut total: T, values: &[T]) -> T {
 }
 
 pub trait Combine: Sync + 'static {
+    /// Whether a scan may join neighbours first.
+    const REGROUPS: bool;
     fn identity<T: Lane>() -> T;
     fn two<T: Lane>(a: T, b: T) -> T;
     fn vectors<S: Simd, V: Vector<S>>(a: V, b: V) -> V;
@@ -92,8 +94,9 @@ pub struct Mul;
 pub struct Extreme<const GREATEST: bool>;
 
 macro_rules! combine {
-    ($([$($generics:tt)*] $type:ty: $identity:expr, |$a:ident, $b:ident| $two:expr, $vectors:expr, |$lanes:ident| $across:expr;)*) => {$(
+    ($([$($generics:tt)*] $type:ty: $regroups:literal, $identity:expr, |$a:ident, $b:ident| $two:expr, $vectors:expr, |$lanes:ident| $across:expr;)*) => {$(
         impl<$($generics)*> Combine for $type {
+            const REGROUPS: bool = $regroups;
             #[inline(always)]
             fn identity<T: Lane>() -> T { $identity }
             #[inline(always)]
@@ -107,9 +110,9 @@ macro_rules! combine {
 }
 
 combine! {
-    [] Add: T::zeroed(), |a, b| a.plus(b), a + b, |lanes| lanes.reduce_sum();
-    [] Mul: T::from_scalar(Scalar::Int(1)), |a, b| a.times(b), a * b, |lanes| lanes.reduce_product();
-    [const GREATEST: bool] Extreme<GREATEST>: T::RANGE[usize::from(!GREATEST)],
+    [] Add: true, T::zeroed(), |a, b| a.plus(b), a + b, |lanes| lanes.reduce_sum();
+    [] Mul: false, T::from_scalar(Scalar::Int(1)), |a, b| a.times(b), a * b, |lanes| lanes.reduce_product();
+    [const GREATEST: bool] Extreme<GREATEST>: true, T::RANGE[usize::from(!GREATEST)],
         |a, b| if (if GREATEST { b > a } else { b < a }) | b.is_nan() { b } else { a },
         if GREATEST { math::maximum(b, a) } else { math::minimum(b, a) },
         |lanes| match lanes.is_nan().any_true() {

@@ -10,6 +10,7 @@ mod fold;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+pub use combine::{Add, Combine, Extreme, Lane, Mul};
 use fold::Fold;
 
 use super::{

@@ -2,116 +2,156 @@
 
 use std::mem;
 
-use crate::{
-    backends::cpu::Cpu,
-    base::{DType, Element, Result, Scalar},
-    memory::HostBuffer,
-};
+use bytemuck::Pod;
+
+use crate::{backends::cpu::Cpu, base::Result, memory::HostBuffer};
 
 /// A key, and what moves with it.
 pub type Entry = [u64; 2];
 
-const DIGIT_BITS: u32 = 11;
+const MAX_DIGIT_BITS: u32 = 11;
 
-/// Fewer entries are sorted by comparison, which needs no allocation up to here.
-const FEW: usize = 200;
+/// Fewer entries are merged, which needs no counts.
+const FEW: usize = 64;
 
-/// An integer that orders as `value` does. NaN is the greatest, and -0 equals 0.
-#[inline(always)]
-pub fn rank<T: Element>(value: T) -> u64 {
-    match value.to_scalar() {
-        Scalar::Bool(x) => x.into(),
-        Scalar::UInt(x) => x,
-        Scalar::Int(x) => x as u64 ^ 1 << 63,
-        Scalar::Float(x) if T::DTYPE == DType::F64 => {
-            let bits = if x.is_nan() { i64::MAX } else { (x + 0.0).to_bits() as i64 };
-            (bits ^ (bits >> 63 | i64::MIN)) as u64
-        }
-        // In 32 bits, so that the radix sort has half the digits to go through.
-        Scalar::Float(x) => {
-            let bits = if x.is_nan() { i32::MAX } else { (x as f32 + 0.0).to_bits() as i32 };
-            ((bits ^ (bits >> 31 | i32::MIN)) as u32).into()
-        }
+pub trait Keyed: Pod + Send + Sync {
+    fn key(self) -> u64;
+}
+
+impl Keyed for Entry {
+    #[inline(always)]
+    fn key(self) -> u64 {
+        self[0]
+    }
+}
+
+impl Keyed for u32 {
+    #[inline(always)]
+    fn key(self) -> u64 {
+        self.into()
+    }
+}
+
+impl Keyed for u64 {
+    #[inline(always)]
+    fn key(self) -> u64 {
+        self
     }
 }
 
 /// Entries, and as much room again to sort them in.
 pub struct Entries {
-    current: HostBuffer,
-    spare: HostBuffer,
+    buffer: HostBuffer,
     len: usize,
 }
 
 impl Entries {
     pub fn new(cpu: &Cpu, len: usize) -> Result<Entries> {
-        Ok(Entries { current: cpu.buffer::<Entry>(len)?, spare: cpu.buffer::<Entry>(len)?, len })
+        Ok(Entries { buffer: cpu.buffer::<[Entry; 2]>(len)?, len })
     }
 
     pub fn as_mut_slice(&mut self) -> &mut [Entry] {
-        self.current.as_mut_slice(self.len)
+        self.buffer.as_mut_slice(self.len)
     }
 
     pub fn sort(&mut self, cpu: &Cpu) -> &[Entry] {
-        let (len, cost) = (self.len, self.len.saturating_mul(8));
-        let threads = cpu.threads_for(cost);
-        let mut run = len.div_ceil(threads).max(1);
-        let (entries, spare) = (self.current.as_mut_slice(len), self.spare.as_mut_slice(len));
-        let runs = entries.chunks_mut(run).zip(spare.chunks_mut(run));
-        cpu.for_each_item(runs, cost, |_, (entries, spare)| sort_run(entries, spare));
-
-        let piece = run;
-        while run < len {
-            let (from, to) = (self.current.as_slice::<Entry>(len), self.spare.as_mut_slice(len));
-            cpu.for_each_item(to.chunks_mut(piece), cost, |index, to| {
-                let pair = from.chunks(2 * run).nth(index * piece / (2 * run)).unwrap_or_default();
-                let (early, late) = pair.split_at(run.min(pair.len()));
-                merge_from(early, late, index * piece % (2 * run), to);
-            });
-            mem::swap(&mut self.current, &mut self.spare);
-            run *= 2;
-        }
-        self.current.as_slice(len)
+        let (entries, spare) = self.buffer.as_mut_slice(2 * self.len).split_at_mut(self.len);
+        sort(Some(cpu), entries, spare, 0);
+        entries
     }
 }
 
-fn sort_run<'a>(mut entries: &'a mut [Entry], mut spare: &'a mut [Entry]) {
-    if entries.len() <= FEW {
-        return entries.sort_by_key(|entry| entry[0]);
+/// With a `cpu`, it uses threads. So many low bits of the keys ascend already, and need no pass.
+pub fn sort<E: Keyed>(cpu: Option<&Cpu>, entries: &mut [E], spare: &mut [E], sorted_bits: u32) {
+    let (len, cost) = (entries.len(), entries.len().saturating_mul(8));
+    let Some(cpu) = cpu.filter(|cpu| cpu.threads_for(cost) > 1) else {
+        return sort_run(entries, spare, sorted_bits, false);
+    };
+    let piece = len.div_ceil(cpu.threads_for(cost));
+    // Each round of merging changes sides, and the last must end in `entries`.
+    let starts_in_spare = len.div_ceil(piece).next_power_of_two().ilog2() % 2 == 1;
+    let runs = entries.chunks_mut(piece).zip(spare.chunks_mut(piece));
+    cpu.for_each_item(runs, cost, |_, (run, spare)| {
+        sort_run(run, spare, sorted_bits, starts_in_spare)
+    });
+
+    let (mut from, mut to) = if starts_in_spare { (spare, entries) } else { (entries, spare) };
+    let mut run = piece;
+    while run < len {
+        cpu.for_each_item(to.chunks_mut(piece), cost, |index, to| {
+            let pair = from.chunks(2 * run).nth(index * piece / (2 * run)).unwrap_or_default();
+            let (early, late) = pair.split_at(run.min(pair.len()));
+            merge_from(early, late, index * piece % (2 * run), to);
+        });
+        mem::swap(&mut from, &mut to);
+        run *= 2;
     }
-    let (least, most) = entries
-        .iter()
-        .fold((u64::MAX, 0), |(least, most), &[key, _]| (key.min(least), key.max(most)));
-    let passes = (u64::BITS - (most - least).leading_zeros()).div_ceil(DIGIT_BITS);
-    for pass in 0..passes {
-        let digit = |entry: &Entry| {
-            ((entry[0] - least) >> (pass * DIGIT_BITS)) as usize % (1 << DIGIT_BITS)
-        };
-        let mut next = [0usize; 1 << DIGIT_BITS];
-        entries.iter().for_each(|entry| next[digit(entry)] += 1);
-        next.iter_mut().fold(0, |start, count| start + mem::replace(count, start));
-        for entry in &*entries {
-            let position = &mut next[digit(entry)];
-            spare[*position] = *entry;
-            *position += 1;
+}
+
+fn sort_run<'a, E: Keyed>(
+    mut from: &'a mut [E],
+    mut to: &'a mut [E],
+    sorted_bits: u32,
+    ends_in_spare: bool,
+) {
+    let (len, key) = (from.len(), |entry: &E| entry.key() >> sorted_bits);
+    let mut is_in_spare = false;
+    if len <= FEW {
+        for run in (0..).map(|doublings| 1 << doublings).take_while(|&run| run < len) {
+            for (pair, to) in from.chunks(2 * run).zip(to.chunks_mut(2 * run)) {
+                let (early, late) = pair.split_at(run.min(pair.len()));
+                merge_from(early, late, 0, to);
+            }
+            mem::swap(&mut from, &mut to);
+            is_in_spare ^= true;
         }
-        mem::swap(&mut entries, &mut spare);
+    } else {
+        let (least, most) = from
+            .iter()
+            .map(key)
+            .fold((u64::MAX, 0), |(least, most), key| (key.min(least), key.max(most)));
+        let bits = u64::BITS - (most - least).leading_zeros();
+        let passes = bits.div_ceil(len.ilog2().min(MAX_DIGIT_BITS));
+        let (width, mut counts) = (bits.div_ceil(passes.max(1)), [0; 1 << MAX_DIGIT_BITS]);
+        for pass in 0..passes {
+            let next = &mut counts[..1 << width];
+            let digit =
+                |entry: &E| ((key(entry) - least) >> (pass * width)) as usize & ((1 << width) - 1);
+            next.fill(0);
+            from.iter().for_each(|entry| next[digit(entry)] += 1);
+            next.iter_mut().fold(0, |start, count| start + mem::replace(count, start));
+            for entry in &*from {
+                let position: &mut usize = &mut next[digit(entry)];
+                to[*position] = *entry;
+                *position += 1;
+            }
+            mem::swap(&mut from, &mut to);
+            is_in_spare ^= true;
+        }
     }
-    if passes % 2 == 1 {
-        spare.copy_from_slice(entries);
+    if is_in_spare != ends_in_spare {
+        to.copy_from_slice(from);
     }
 }
 
 /// Fills `to` with the merge of two sorted runs, from its entry number `skipped` on.
-fn merge_from(early: &[Entry], late: &[Entry], skipped: usize, to: &mut [Entry]) {
+fn merge_from<E: Keyed>(early: &[E], late: &[E], skipped: usize, to: &mut [E]) {
     let (mut low, mut high) = (skipped.saturating_sub(late.len()), skipped.min(early.len()));
     while low < high {
         let taken = low.midpoint(high);
-        if early[taken][0] <= late[skipped - taken - 1][0] { low = taken + 1 } else { high = taken }
+        if early[taken].key() <= late[skipped - taken - 1].key() {
+            low = taken + 1
+        } else {
+            high = taken
+        }
     }
-    let (mut i, mut j) = (low, skipped - low);
-    for to in to {
-        let takes_early = j == late.len() || i < early.len() && early[i][0] <= late[j][0];
-        *to = if takes_early { early[i] } else { late[j] };
+    let (mut i, mut j, mut to) = (low, skipped - low, to.iter_mut());
+    while let (Some(&a), Some(&b)) = (early.get(i), late.get(j))
+        && let Some(to) = to.next()
+    {
+        let takes_early = a.key() <= b.key();
+        *to = std::hint::select_unpredictable(takes_early, a, b);
         (i, j) = (i + usize::from(takes_early), j + usize::from(!takes_early));
     }
+    to.zip(early[i..].iter().chain(&late[j..])).for_each(|(to, &from)| *to = from);
 }

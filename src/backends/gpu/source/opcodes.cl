@@ -32,6 +32,11 @@ INLINE u64 apply_whole(int op, bool has_sign, u64 x, u64 y, u64 z, u64 w) {
     case OP_Clamp: return (greater ^ flip) < (z ^ flip) ? greater : z;
     case OP_MulAdd: return x * y + z;
     case OP_MulAddMul: return x * y + z * w;
+    case OP_BitAnd: return x & y;
+    case OP_BitOr: return x | y;
+    case OP_BitXor: return x ^ y;
+    case OP_Shl: return y < 64 ? x << y : 0;
+    case OP_Shr: return is_negative ? ~(y < 64 ? ~x >> y : 0) : y < 64 ? x >> y : 0;
     default: return x;
     }
 }

@@ -60,6 +60,10 @@ INLINE real R(arithmetic)(int op, real x, real y, real z, real w) {
     case OP_Clamp: return R(minimum)(R(maximum)(x, y), z);
     case OP_MulAdd: return x * y + z;
     case OP_MulAddMul: return x * y + z * w;
+    case OP_Log2: return log2(x);
+    case OP_Log10: return log10(x);
+    case OP_Copysign: return copysign(x, y);
+    case OP_Fmod: return fmod(x, y);
     default: return x;
     }
 }

@@ -99,6 +99,7 @@ impl Emitter<'_> {
         });
         let over = &values[kernel.over].shape;
         let (shape, output_shape) = match head {
+            Some((_, Operation::Concat(_))) => return,
             Some((dot, Operation::Dot)) => {
                 let shape = Shape::product(&values[dot.args[0]].shape, &values[dot.args[1]].shape);
                 let shape = shape.expect("the shapes were checked");
@@ -107,13 +108,13 @@ impl Emitter<'_> {
             Some((_, Operation::Reduce(_, axes))) => (over.clone(), axes.collapse(over)),
             _ => (over.clone(), over.clone()),
         };
-        let mut draft =
-            Draft { kernel: kernel.clone(), shape, scheduled: self.blank(kernel.is_last) };
+        let scheduled = self.blank(kernel.is_last, kernel.head.unwrap_or(kernel.outputs[0]));
+        let mut draft = Draft { kernel: kernel.clone(), shape, scheduled };
         for &id in &kernel.outputs {
             let place = if let Role::Store(Some(index)) = values[id].role {
                 Place::Destination(index)
             } else {
-                Place::Slot(id)
+                Place::Slot(values[id].base)
             };
             let layout =
                 values.layout(id).reshaped(&output_shape).expect("only extents of 1 differ");
@@ -144,14 +145,17 @@ impl Emitter<'_> {
             Some((value, operation)) => {
                 for (position, &arg) in value.args.iter().enumerate() {
                     let layout = values.layout(arg);
-                    if position == 0 && self.overwritten(&draft, arg, &layout).is_some() {
+                    if position == 0
+                        && operation.can_run_in_place()
+                        && self.overwritten(&draft, arg, &layout).is_some()
+                    {
                         draft.scheduled.call.outputs[0].1 = Access::Update;
                     } else {
                         let operand = self.operand(&mut draft, arg, layout);
                         draft.scheduled.call.operands.push(operand);
                     }
                 }
-                Work::Rows(operation, value.node)
+                Work::Plain(operation)
             }
             None => {
                 self.program(&mut draft);
@@ -164,10 +168,11 @@ impl Emitter<'_> {
         self.finish(scheduled);
     }
 
-    fn blank(&self, is_last: bool) -> Scheduled {
+    fn blank(&self, is_last: bool, value: ValueId) -> Scheduled {
         let first = self.emitted.parameters.len();
         let call = Call {
             work: Work::Eval,
+            node: self.values[value].node,
             steps: Vec::new(),
             scalars: first..first,
             inputs: SmallVec::new(),

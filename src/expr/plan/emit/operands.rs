@@ -2,7 +2,7 @@
 
 use super::{Draft, Emitter, Scheduled};
 use crate::{
-    base::{DType, Relayout},
+    base::Relayout,
     expr::{
         graph::Operation,
         plan::{
@@ -46,7 +46,7 @@ impl Emitter<'_> {
         let base = self.values[id].base;
         let place = match self.values[base].role {
             Role::Leaf(Place::Destination(index)) if draft.kernel.is_last => {
-                return self.snapshot(index, self.values[base].dtype, layout);
+                return self.snapshot(index, base, layout);
             }
             Role::Leaf(place) => place,
             _ => {
@@ -60,14 +60,15 @@ impl Emitter<'_> {
     }
 
     /// A copy of a destination that is read elsewhere than where it is written.
-    fn snapshot(&mut self, destination: u32, dtype: DType, layout: Relayout) -> Operand {
+    fn snapshot(&mut self, destination: u32, leaf: ValueId, layout: Relayout) -> Operand {
+        let dtype = self.values[leaf].dtype;
         let (shape, distinct) = (layout.result().shape().clone(), layout.without_repeats());
         let (dense, from) = (row_major(distinct.result().shape()), self.intern(distinct));
         let next = (self.values.len() + self.emitted.snapshots.len()) as ValueId;
         let id = *self.snapshot_ids.entry((destination, from)).or_insert(next);
         if id == next {
             self.emitted.snapshots.push((dtype, dense.result().len()));
-            let mut copy = self.blank(false);
+            let mut copy = self.blank(false, leaf);
             copy.call.steps.push(Step::new(Op::Copy, dtype, &[Arg::Input(0)]));
             copy.call.inputs.push(Operand { place: Place::Destination(destination), layout: from });
             let output = Operand { place: Place::Slot(id), layout: self.intern(dense.clone()) };
@@ -84,6 +85,9 @@ impl Emitter<'_> {
             let Operand { place: Place::Slot(id), layout } = call.outputs[output].0 else {
                 continue;
             };
+            if let Role::Apply(Operation::Concat(_)) = values[id].role {
+                continue;
+            }
             let suits = |&old: &ValueId| {
                 let mut reads = call
                     .inputs
@@ -103,7 +107,11 @@ impl Emitter<'_> {
             let Some(position) = dying.iter().position(suits) else { continue };
             let place = Place::Slot(dying[position]);
             match (&call.work, call.inputs.iter().position(|input| input.place == place)) {
-                (Work::Rows(..), _) if call.operands[0].place == place => {
+                (Work::Plain(operation), _)
+                    if operation.can_run_in_place()
+                        && call.outputs[0].1 == Access::Overwrite
+                        && call.operands[0].place == place =>
+                {
                     _ = call.operands.remove(0)
                 }
                 (Work::Eval | Work::Product(_), Some(input)) => {

@@ -1,5 +1,6 @@
 //! From a trace to values: settles the dtypes of scalars, and fits each root to where it goes.
 
+mod joins;
 mod nodes;
 mod roots;
 
@@ -25,6 +26,8 @@ struct Lowering<'a, 't> {
     values: Values,
     /// How many nodes and roots take each node.
     uses: Vec<u32>,
+    /// Whether a concat takes each node.
+    is_joined: Vec<bool>,
     /// The node that is being lowered.
     node: NodeId,
 }
@@ -40,8 +43,12 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         needed[root as usize] |= 1 << root_dtype(index) as u16;
         uses[root as usize] += 1;
     }
+    let mut is_joined = vec![false; trace.entries.len()];
     for (id, entry) in trace.entries.iter().enumerate().rev() {
-        entry.args().iter().for_each(|&arg| uses[arg as usize] += 1);
+        for arg in entry.args() {
+            uses[arg as usize] += 1;
+            is_joined[arg as usize] |= matches!(entry.node.kind, Kind::Apply(Operation::Concat(_)));
+        }
         for dtype in dtypes(needed[id]).filter(|&dtype| !is_parameter(entry, dtype)) {
             for (position, &arg) in entry.args().iter().enumerate() {
                 needed[arg as usize] |= 1 << dtype_of_arg(trace, entry, dtype, position) as u16;
@@ -60,7 +67,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
             .programs(session.fusion.steps, session.fusion.inputs.min(MAX_INPUTS)),
         commits_together: destinations.len() > 1 && !writes_results,
     };
-    let mut lowering = Lowering { trace, values, uses, node: 0 };
+    let mut lowering = Lowering { trace, values, uses, is_joined, node: 0 };
     // Each node's values in the order of their dtypes, and where those of a node start.
     let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
     let position = |starts: &[usize], id: NodeId, dtype: DType| {
@@ -82,7 +89,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
             let taken = if is_parameter(entry, dtype) { SmallVec::new() } else { entry.args() };
             let args: SmallVec<[ValueId; 4]> = taken.iter().enumerate().map(arg).collect();
             let value = lowering.value(entry, dtype, &args, destinations);
-            made.push(value.map_err(|error| error.at(entry.node.location))?);
+            made.push(value.map_err(|error| error.at(entry.node.caller.location))?);
         }
         let is_last = id as usize + 1 == trace.entries.len();
         while let Some(index) =
@@ -96,7 +103,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
                     1 => error,
                     _ => error.during(format_args!("value {index}")),
                 }
-                .at(trace.node(root).location)
+                .at(trace.node(root).caller.location)
             })?;
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     base::{DType, Relayout, Result, Shape, ensure},
     blob::ViewMut,
     expr::{
-        graph::{Argument, Kind, Operation, Typing},
+        graph::{Argument, Combine, Kind, Operation, Typing},
         plan::{
             calls::{Parameter, Place},
             trace::{Entry, is_zero},
@@ -44,13 +44,13 @@ impl Lowering<'_, '_> {
                 });
             }
             Kind::Argument(_, Argument::Destination(index)) => {
-                (Place::Destination(index as u32), destinations[index].layout())
+                (Place::Destination(index as u32), Relayout::identity(destinations[index].layout()))
             }
-            _ => (Place::View(self.node), self.trace.view_of(node).layout()),
+            _ => (Place::View(self.node), Relayout::identity(self.trace.view_of(node).layout())),
         };
         let leaf = self.push(Role::Leaf(place), &[], shape, dtype);
         let value = &mut self.values.all[leaf as usize];
-        value.layout = Some(Box::new(Relayout::identity(layout)));
+        value.layout = Some(Box::new(layout));
         value.is_counter = matches!(&node.kind, Kind::View(view) if view.is_counter());
         Ok(leaf)
     }
@@ -76,7 +76,9 @@ impl Lowering<'_, '_> {
         Ok(match operation {
             Operation::Map(Op::Cast(target)) => self.cast(x, target),
             Operation::Map(op @ (Op::Add | Op::Sub)) => self.sum(op, [x, args[1]], shape),
-            Operation::Swap(..) | Operation::Reshape => self.view(operation, x, shape),
+            Operation::Map(_) => self.push(role, args, shape, dtype),
+            _ if operation.is_view() => self.view(operation, x, shape),
+            Operation::Concat(_) => self.concat(role, args, shape, dtype),
             Operation::Reduce(reducer, _) => {
                 let (own, wide) =
                     (self.values[x].dtype, reducer.result_dtype(self.values[x].dtype));
@@ -89,8 +91,46 @@ impl Lowering<'_, '_> {
                 let factors = [x, args[1]].map(|factor| self.cast(factor, dtype));
                 self.push(role, &factors, shape, dtype)
             }
-            _ => self.push(role, args, shape, dtype),
+            _ => {
+                let mut args: SmallVec<[_; 3]> = args.iter().map(|&x| self.in_memory(x)).collect();
+                if matches!(operation, Operation::Scatter(..)) && !self.is_exact(role, &args, dtype)
+                {
+                    args[1] = self.widened(args[1]);
+                }
+                self.push(role, &args, shape, dtype)
+            }
         })
+    }
+
+    /// Only a program can read a scalar or a counter.
+    fn in_memory(&mut self, x: ValueId) -> ValueId {
+        let base = &self.values[self.values[x].base];
+        if base.is_scalar() || base.is_counter { self.map(Op::Copy, x, base.dtype) } else { x }
+    }
+
+    /// The same value, stored in the dtype that it computes in.
+    fn widened(&mut self, x: ValueId) -> ValueId {
+        let dtype = self.values[x].dtype;
+        if self.values[x].stored_dtype() == dtype.compute() {
+            return x;
+        }
+        let copy = self.map(Op::Copy, x, dtype);
+        self.values.all[copy as usize].is_exact = false;
+        copy
+    }
+
+    /// What only moves elements leaves them as exact as they are.
+    fn is_exact(&self, role: Role, args: &[ValueId], dtype: DType) -> bool {
+        use Operation::*;
+        let moved = match role {
+            _ if dtype.compute() == dtype => return true,
+            Role::Leaf(_) | Role::Store(_) | Role::Apply(Map(Op::Cast(_))) => return true,
+            Role::Apply(Concat(_) | Scatter(Combine::Replace, ..)) => &args[..2],
+            Role::Apply(Map(Op::Copy) | Gather(..) | Sort(..)) => &args[..1],
+            Role::Apply(operation) if operation.is_view() => args,
+            _ => return false,
+        };
+        moved.iter().all(|&arg| self.values[arg].is_exact)
     }
 
     pub(super) fn push(
@@ -100,14 +140,7 @@ impl Lowering<'_, '_> {
         shape: &Shape,
         dtype: DType,
     ) -> ValueId {
-        let is_exact =
-            match role {
-                Role::Leaf(_) | Role::Store(_) | Role::Apply(Operation::Map(Op::Cast(_))) => true,
-                Role::Apply(
-                    Operation::Swap(..) | Operation::Reshape | Operation::Map(Op::Copy),
-                ) if self.values[args[0]].is_exact => true,
-                _ => dtype.compute() == dtype,
-            };
+        let is_exact = self.is_exact(role, args, dtype);
         let (id, args, shape) =
             (self.values.len() as ValueId, SmallVec::from_slice(args), shape.clone());
         let node = self.node;
@@ -139,11 +172,11 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// A transpose or reshape. It is of a copy where there are no strides, or none that express it.
+    /// A change of strides. It is of a copy where there are no strides, or none that express it.
     pub(super) fn view(&mut self, operation: Operation, x: ValueId, shape: &Shape) -> ValueId {
         let (layout, dtype) = (self.values.layout(x), self.values[x].dtype);
         let fits =
-            matches!(operation, Operation::Swap(..)) || layout.clone().reshaped(shape).is_some();
+            !matches!(operation, Operation::Reshape) || layout.clone().reshaped(shape).is_some();
         let x = if fits && !self.values[x].is_scalar() { x } else { self.map(Op::Copy, x, dtype) };
         let id = self.push(Role::Apply(operation), &[x], shape, dtype);
         let (layout, base) = (self.values[id].relay(self.values.layout(x)), self.values[x].base);

@@ -24,39 +24,63 @@ impl Lowering<'_, '_> {
             None => (self.values[root].shape.clone(), self.values[root].dtype),
         };
         root = self.fit(root, &shape, dtype)?;
-        let value = &self.values[root];
-        let is_computed = matches!(value.role, Role::Apply(_)) && !value.is_view();
-        if !(is_result
-            && is_computed
-            && !value.is_result
-            && value.shape == shape
-            && value.stored_dtype() == dtype)
-        {
-            let mut layout = match destination.filter(|_| !is_result) {
-                Some(destination) => Relayout::identity(destination.layout()),
-                None => row_major(&shape),
-            };
-            // The output takes the transposes and reshapes, so that the kernel under them writes there.
-            while !self.values.commits_together
-                && let view @ Value { role: Role::Apply(operation), args, .. } = &self.values[root]
-                && view.shape == *layout.result().shape()
-                && let Some(undone) = match *operation {
-                    Operation::Swap(..) => view.relay(layout.clone()),
-                    Operation::Reshape => layout.clone().reshaped(&self.values[args[0]].shape),
-                    _ => None,
-                }
-            {
-                (root, layout) = (args[0], undone);
+        match self.as_result(root, &shape, dtype).filter(|_| is_result) {
+            Some(computed) => root = computed,
+            None => {
+                let (layout, index) = match destination.filter(|_| !is_result) {
+                    Some(it) => (Relayout::identity(it.layout()), Some(index as u32)),
+                    None => (row_major(&shape), None),
+                };
+                root = self.store_through_views(root, layout, index, dtype);
             }
-            let role = Role::Store((!is_result).then_some(index as u32));
-            root = self.push(role, &[root], layout.result().shape(), dtype);
-            self.values.all[root as usize].layout = Some(Box::new(layout));
         }
         if is_result {
             self.values.all[root as usize].is_result = true;
             self.values.results[index] = (root, shape);
         }
         Ok(())
+    }
+
+    /// The value whose own memory can become the result, if there is one.
+    fn as_result(&self, root: ValueId, shape: &Shape, dtype: DType) -> Option<ValueId> {
+        let mut id = root;
+        while let Role::Apply(Operation::Reshape) = self.values[id].role {
+            id = self.values[id].args[0];
+        }
+        let value = &self.values[id];
+        let is_computed = matches!(value.role, Role::Apply(_)) && !value.is_view();
+        let fits = self.values[root].shape == *shape && value.stored_dtype() == dtype;
+        (is_computed && fits && !value.is_result).then_some(id)
+    }
+
+    /// The output takes the transposes, flips and reshapes, so that the kernel under them writes there.
+    pub(super) fn store_through_views(
+        &mut self,
+        mut id: ValueId,
+        mut layout: Relayout,
+        destination: Option<u32>,
+        dtype: DType,
+    ) -> ValueId {
+        while !(destination.is_some() && self.values.commits_together)
+            && let view @ Value { role: Role::Apply(operation), args, .. } = &self.values[id]
+            && view.shape == *layout.result().shape()
+            && let inner = &self.values[args[0]].shape
+            && let Some(undone) = match *operation {
+                Operation::Swap(..) => view.relay(layout.clone()),
+                Operation::Slice { step: -1, .. } if *inner == view.shape => {
+                    view.relay(layout.clone())
+                }
+                Operation::Reshape => layout.clone().reshaped(inner),
+                _ => None,
+            }
+        {
+            (id, layout) = (args[0], undone);
+        }
+        let store = self.push(Role::Store(destination), &[id], layout.result().shape(), dtype);
+        let node = self.values[id].node;
+        let value = &mut self.values.all[store as usize];
+        (value.layout, value.node) = (Some(Box::new(layout)), node);
+        store
     }
 
     /// Checks a root against its destination, and reshapes it if that is what makes it fit.

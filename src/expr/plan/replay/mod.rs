@@ -2,6 +2,8 @@
 //!
 //! Only the last call writes destinations, so an error leaves them all as they were.
 
+mod plain;
+
 use std::mem;
 
 use allocator_api2::boxed::Box;
@@ -14,11 +16,7 @@ use crate::{
     base::{Result, Scalar},
     blob::{Blob, View, ViewMut},
     context::Session,
-    expr::graph::Operation,
-    kernels::{
-        Arg, ClassLoss, Eval, Fused, Input, Matmul, Normalize, Op, Pass, Passes, Program, Reduce,
-        Softmax, Source, Step,
-    },
+    kernels::{Arg, Eval, Fused, Input, Matmul, Op, Pass, Passes, Program, Reduce, Step},
     memory::{Access, List, Recycler},
 };
 
@@ -45,7 +43,7 @@ pub fn replay(
     for &Parameter { node, dtype, is_negated, .. } in &plan.parameters {
         let node = trace.node(node);
         let value = node.constant.expect("the key tells which nodes are constants");
-        let value = value.beside(dtype).map_err(|error| error.at(node.location))?;
+        let value = value.beside(dtype).map_err(|error| error.at(node.caller.location))?;
         scalars.push(if is_negated { Scalar::Float(-value.to_f64()) } else { value });
     }
     let slots = (0..plan.slots).map(|_| None).collect();
@@ -101,6 +99,7 @@ impl Replay<'_, '_> {
 
     fn launch(&self, call: &Call, output: &mut ViewMut) -> Result<()> {
         let (session, access) = (self.session, call.outputs[0].1);
+        session.attribute(|| self.trace.node(call.node).caller);
         let mut inputs = List::with_capacity(call.inputs.len());
         self.bind(&call.inputs, &mut inputs)?;
         let program = self.program(call, &inputs);
@@ -125,46 +124,13 @@ impl Replay<'_, '_> {
                     session.launch().matmul(Matmul { alpha, beta, a, b, epilogue, output })
                 })
             }
-            &Work::Rows(operation, node) => self.launch_rows(operation, node, call, output),
+            &Work::Plain(operation) => self.launch_plain(operation, call, output),
         }
-    }
-
-    fn launch_rows(
-        &self,
-        operation: Operation,
-        node: u32,
-        call: &Call,
-        output: &mut ViewMut,
-    ) -> Result<()> {
-        let (session, access) = (self.session, call.outputs[0].1);
-        let source = match access {
-            Access::Update => Source::Output,
-            Access::Overwrite => Source::Input(self.input(call.operands[0])?),
-        };
-        if let Operation::SoftmaxGrad(options) = operation {
-            let labels = self.view(call.operands[call.operands.len() - 1]);
-            let targets = labels.targets(session, options, output.shape()[1]);
-            let targets = targets.map_err(|error| error.at(self.trace.node(node).location))?;
-            return output.write(session, access, |grad| {
-                session.launch().loss(ClassLoss::SoftmaxGrad { probs: source, targets, grad })
-            });
-        }
-        output.write(session, access, |output| match operation {
-            Operation::Softmax { axis, log } => {
-                session.launch().softmax(Softmax { axis: axis.into(), log, source, output })
-            }
-            Operation::LayerNorm(eps) => {
-                session.launch().normalize(Normalize { eps, source, output })
-            }
-            Operation::RmsNorm(eps) => {
-                session.launch().fused(Fused::RmsNorm { eps, source, output })
-            }
-            _ => unreachable!("no other operation is row-wise"),
-        })
     }
 
     /// The outputs are all slots, or all destinations.
     fn eval_all(&mut self, calls: &[Call]) -> Result<()> {
+        self.session.attribute(|| self.trace.node(calls[0].node).caller);
         let (outputs, layouts) = (calls.iter().flat_map(|call| &call.outputs), &self.plan.layouts);
         let slots = outputs.clone().filter_map(|(output, _)| match output.place {
             Place::Slot(slot) => Some(slot),

@@ -1,0 +1,130 @@
+//! Running sums, products and extremes. Totals have 64 bits, so sums of `f32` do not drift.
+
+use bytemuck::cast_slice_mut;
+
+use super::{
+    Cpu,
+    memory::{Grid, GridMut, arrange, arrange_mut, as_lines, convert, lane, pieces},
+    reduce::{Add, Combine, Extreme, Lane, Mul},
+    simd::{Isa, vectorize_plainly},
+    threads::Tiling,
+};
+use crate::{
+    base::{DType, Reducer, Result},
+    kernels::{Output, Source},
+};
+
+/// The elements that pass through scratch at once.
+const TILE: usize = 2048;
+/// The most lines that are scanned side by side.
+const LINES: usize = 256;
+
+/// Some steps of some lines, in their lane type.
+struct Tile<'a> {
+    values: &'a mut [u64],
+    /// Rows, then columns.
+    size: [usize; 2],
+    /// Whether each column is a line, rather than each row.
+    is_across: bool,
+    /// One for each line. They are not read in a line's first tile.
+    totals: &'a mut [u64],
+    is_first: bool,
+}
+
+pub fn scan(cpu: &Cpu, reducer: Reducer, source: Source, mut output: Output) -> Result<()> {
+    let groups = as_lines(&[&output, source.input().unwrap_or(&output)]);
+    let input = source.input().map(|input| arrange(input, &groups));
+    let mut output = arrange_mut(&mut output, &groups);
+    let (dtype, last) = (lane(output.dtype()), groups.len() - 1);
+    let (lines, len) = (output.shape()[last - 1], output.shape()[last]);
+    let [between, along] = [last - 1, last].map(|axis| output.strides()[axis].unsigned_abs());
+    let is_across = between < along && lines >= 8;
+
+    let side_by_side = if is_across { LINES } else { (TILE / len).clamp(1, LINES) };
+    let (tiling, cost) = (Tiling::new(output.shape(), [side_by_side, len]), 2 * output.len());
+    let kernel = kernel(reducer, dtype);
+    cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
+        let (values, totals) = (&mut [0; TILE], &mut [0; LINES]);
+        for (block, mut output) in blocks {
+            let input = input
+                .as_ref()
+                .map(|it| Grid::plane(it, block.plane).part(block.corner, block.size));
+            for steps in pieces(len, TILE / block.size[0]) {
+                let from = input.unwrap_or(output.view()).columns(steps.clone());
+                let from = if is_across { from.t() } else { from };
+                let size = from.size();
+                convert(cpu.isa, from, GridMut::over(values, dtype, size));
+                kernel(
+                    cpu.isa,
+                    Tile { values, size, is_across, totals, is_first: steps.start == 0 },
+                );
+                let to = output.columns(steps);
+                convert(
+                    cpu.isa,
+                    GridMut::over(values, dtype, size).view(),
+                    if is_across { to.t() } else { to },
+                );
+            }
+        }
+    });
+    Ok(())
+}
+
+fn kernel(reducer: Reducer, dtype: DType) -> fn(Isa, Tile) {
+    fn of<T: Lane, Total: Lane>(reducer: Reducer) -> fn(Isa, Tile) {
+        match reducer {
+            Reducer::Sum => run::<T, Total, Add>,
+            Reducer::Prod => run::<T, Total, Mul>,
+            Reducer::Max => run::<T, Total, Extreme<true>>,
+            _ => run::<T, Total, Extreme<false>>,
+        }
+    }
+    match dtype {
+        DType::F32 => of::<f32, f64>(reducer),
+        DType::F64 => of::<f64, f64>(reducer),
+        DType::I64 => of::<i64, i64>(reducer),
+        _ => of::<u64, u64>(reducer),
+    }
+}
+
+fn run<T: Lane, Total: Lane, C: Combine>(isa: Isa, tile: Tile) {
+    let Tile { values, size: [rows, columns], is_across, totals, is_first } = tile;
+    let widen = |value: T| Total::from_scalar(value.to_scalar());
+    let narrow = |total: Total| T::from_scalar(total.to_scalar());
+    let totals = &mut cast_slice_mut::<_, Total>(totals)[..if is_across { columns } else { rows }];
+    if is_first {
+        totals.fill(C::identity());
+    }
+    let rows = cast_slice_mut::<_, T>(values)[..rows * columns].chunks_exact_mut(columns);
+    if is_across {
+        return vectorize_plainly!(
+            isa,
+            for row in rows {
+                for (value, total) in row.iter_mut().zip(&mut *totals) {
+                    *total = C::two(*total, widen(*value));
+                    *value = narrow(*total);
+                }
+            }
+        );
+    }
+    for (row, kept) in rows.zip(totals) {
+        let (mut total, (pairs, rest)) = (*kept, row.as_chunks_mut::<2>());
+        // Each total waits for the one before, so a pair is joined first. Only a product might then
+        // overflow where it would not have.
+        for [a, b] in pairs {
+            let (first, second) = (widen(*a), widen(*b));
+            let middle = C::two(total, first);
+            total = if C::REGROUPS {
+                C::two(total, C::two(first, second))
+            } else {
+                C::two(middle, second)
+            };
+            (*a, *b) = (narrow(middle), narrow(total));
+        }
+        for value in rest {
+            total = C::two(total, widen(*value));
+            *value = narrow(total);
+        }
+        *kept = total;
+    }
+}

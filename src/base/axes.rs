@@ -1,0 +1,124 @@
+//! Ways to name axes.
+
+use std::ops::RangeFull;
+
+use super::{Dims, Result, Shape, ensure, shape::dims_from};
+
+/// One axis, a list of them, or `..` for all. A negative one counts from the end.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::zeros([2, 3, 4], DType::F32)?;
+/// assert_eq!(x.sum(-1).shape()?, [2, 3]);
+/// assert_eq!(x.sum([0, 2]).shape()?, [3]);
+/// assert_eq!(x.sum(..).shape()?, []);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Axes {
+    /// `None` is all.
+    listed: Option<Dims<isize>>,
+    keeps: bool,
+}
+
+/// The same axes, which a reduction keeps with extent 1, so that its result broadcasts against its input.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::from_vec([2, 2], vec![1.0, 3.0, 2.0, 6.0])?;
+/// assert_eq!((&x - x.mean(keepdims(1))).eval()?.to_vec::<f64>()?, [-1.0, 1.0, -2.0, 2.0]);
+/// # Ok::<(), Error>(())
+/// ```
+pub fn keepdims(axes: impl Into<Axes>) -> Axes {
+    Axes { keeps: true, ..axes.into() }
+}
+
+impl Axes {
+    pub(crate) fn is_all(&self) -> bool {
+        self.listed.is_none()
+    }
+
+    pub(crate) fn of(&self, shape: &Shape) -> Result<AxisSet> {
+        let Some(listed) = &self.listed else { return Ok(AxisSet::of(0..shape.len())) };
+        let mut set = AxisSet::default();
+        for &axis in listed {
+            let axis = shape.axis(axis)?;
+            ensure!(
+                !set.contains(axis),
+                Shape,
+                "the axes are {listed:?}, which names one of {shape} twice"
+            );
+            set.0 |= AxisSet::of([axis]).0;
+        }
+        Ok(set)
+    }
+
+    /// These axes of `shape`, and what a reduction along them leaves of it.
+    pub(crate) fn reducing(&self, shape: &Shape) -> Result<(AxisSet, Shape)> {
+        let set = self.of(shape)?;
+        Ok((set, if self.keeps { set.collapse(shape) } else { set.remove_from(shape) }))
+    }
+}
+
+impl From<RangeFull> for Axes {
+    fn from(_: RangeFull) -> Axes {
+        Axes { listed: None, keeps: false }
+    }
+}
+
+impl From<&[isize]> for Axes {
+    fn from(axes: &[isize]) -> Axes {
+        Axes { listed: Some(dims_from(axes)), keeps: false }
+    }
+}
+
+impl From<isize> for Axes {
+    fn from(axis: isize) -> Axes {
+        [axis].into()
+    }
+}
+
+impl<const N: usize> From<[isize; N]> for Axes {
+    fn from(axes: [isize; N]) -> Axes {
+        axes[..].into()
+    }
+}
+
+impl From<Vec<isize>> for Axes {
+    fn from(axes: Vec<isize>) -> Axes {
+        axes[..].into()
+    }
+}
+
+/// Some axes of a shape. It holds none beyond the limit: a foreign array that has such axes is
+/// refused when it is bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct AxisSet(u32);
+
+impl AxisSet {
+    pub fn of(axes: impl IntoIterator<Item = usize>) -> AxisSet {
+        AxisSet(axes.into_iter().fold(0, |set, axis| set | 1u32.unbounded_shl(axis as u32)))
+    }
+
+    pub fn contains(self, axis: usize) -> bool {
+        self.0.unbounded_shr(axis as u32) & 1 == 1
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..(u32::BITS - self.0.leading_zeros()) as usize).filter(move |&axis| self.contains(axis))
+    }
+
+    /// `shape` with extent 1 on these axes.
+    pub fn collapse(self, shape: &[usize]) -> Shape {
+        Shape::of((0..shape.len()).map(|axis| if self.contains(axis) { 1 } else { shape[axis] }))
+    }
+
+    pub fn remove_from(self, shape: &[usize]) -> Shape {
+        Shape::of((0..shape.len()).filter(|&axis| !self.contains(axis)).map(|axis| shape[axis]))
+    }
+
+    /// The elements that these axes of `shape` span.
+    pub fn count_in(self, shape: &[usize]) -> usize {
+        self.iter().map(|axis| shape[axis]).product()
+    }
+}

@@ -1,0 +1,65 @@
+//! The place in the user's program that errors and the profile speak of.
+
+use std::{cell::Cell, fmt, panic::Location};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Caller {
+    pub location: &'static Location<'static>,
+    pub label: Option<&'static str>,
+}
+
+#[derive(Clone, Copy)]
+struct Scope {
+    label: Option<&'static str>,
+    /// The user's own call, while the operations that it is composed of are built.
+    outer: Option<(&'static str, &'static Location<'static>)>,
+}
+
+thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { label: None, outer: None }) });
+
+/// Brings the earlier scope back when it is dropped.
+pub struct Entered(Scope);
+
+impl Caller {
+    #[track_caller]
+    #[inline]
+    pub fn here() -> Caller {
+        Caller::at(Location::caller())
+    }
+
+    #[inline]
+    pub fn at(own: &'static Location<'static>) -> Caller {
+        let Scope { label, outer } = SCOPE.get();
+        Caller { location: outer.map_or(own, |(_, location)| location), label }
+    }
+
+    /// Has what follows count as this caller's call of `name`, unless it is part of another call.
+    pub fn enter(self, name: &'static str) -> Entered {
+        let outer = SCOPE.get().outer.or(Some((name, self.location)));
+        Entered(SCOPE.replace(Scope { label: self.label, outer }))
+    }
+
+    /// The name of the user's call, of which the operation `own` may be a part.
+    pub fn operation(own: &'static str) -> &'static str {
+        SCOPE.get().outer.map_or(own, |(name, _)| name)
+    }
+}
+
+pub fn enter_label(label: &'static str) -> Entered {
+    Entered(SCOPE.replace(Scope { label: Some(label), ..SCOPE.get() }))
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        SCOPE.set(self.0);
+    }
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.label {
+            Some(label) => f.write_str(label),
+            None => write!(f, "{}:{}", self.location.file(), self.location.line()),
+        }
+    }
+}

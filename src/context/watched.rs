@@ -1,0 +1,120 @@
+//! The table of a context that profiles: it times each call, and says what work that was.
+
+use std::time::Instant;
+
+use super::profile::{Profiler, Work};
+use crate::{
+    base::Result,
+    kernels::{
+        Arg, ClassLoss, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Output,
+        Pass, Random, Reduce, Scatter, Softmax, Sort, Source,
+    },
+};
+
+pub struct Watched {
+    pub table: Box<dyn Kernels>,
+    pub profiler: Profiler,
+}
+
+macro_rules! timed {
+    ($($entry:ident($call:ident: $Call:ident) => $work:expr;)*) => {$(
+        fn $entry(&self, $call: $Call<'_>) -> Result<()> {
+            let (work, start) = ($work, Instant::now());
+            self.table.$entry($call)?;
+            self.table.synchronize()?;
+            self.profiler.record(work, start.elapsed());
+            Ok(())
+        }
+    )*};
+}
+
+impl Kernels for Watched {
+    fn base(&self) -> Option<&dyn Kernels> {
+        Some(&*self.table)
+    }
+
+    fn offers(&self, op: FusedOp) -> bool {
+        self.table.offers(op)
+    }
+
+    timed! {
+        eval(call: Eval) => {
+            let old = call.program.uses(Arg::Destination).then_some(&*call.output);
+            moving("eval", &[&call.output], call.program.inputs.iter().chain(old).chain([&*call.output]))
+        };
+        reduce(call: Reduce) => Work {
+            shapes: format!("{} {} to {}", call.program.dtype(), call.shape, call.output.shape()),
+            ..moving("reduce", &[], call.program.inputs.iter().chain([&*call.output]))
+        };
+        matmul(call: Matmul) => Work {
+            flops: 2.0 * call.output.len() as f64 * call.a.shape()[call.a.shape().len() - 1] as f64,
+            ..moving("matmul", &[&call.a, &call.b], [&call.a, &call.b, &call.output])
+        };
+        softmax(call: Softmax) => along_rows("softmax", &call.source, &call.output);
+        normalize(call: Normalize) => along_rows("normalize", &call.source, &call.output);
+        loss(call: ClassLoss) => match &call {
+            ClassLoss::CrossEntropy { logits, grad, .. } => {
+                moving("loss", &[logits], [logits].into_iter().chain(grad.as_deref()))
+            }
+            ClassLoss::SoftmaxGrad { probs, grad, .. } => along_rows("loss", probs, grad),
+        };
+        random(call: Random) => moving("random", &[&call.output], [&*call.output]);
+        // Of the table, only the rows that are selected count.
+        gather(call: Gather) => {
+            moving("gather", &[&call.source, &call.index], [&call.index, &call.output, &call.output])
+        };
+        scatter(call: Scatter) => {
+            let operands = [&call.index, &call.source, &call.source].into_iter();
+            moving("scatter", &[&call.output, &call.index], operands.chain(call.accumulate.then_some(&call.source)))
+        };
+        sort(call: Sort) => match &call {
+            Sort::ByKey { keys, values, .. } => moving("sort", &[keys], [&**keys, keys, values, values]),
+            Sort::TopK { input, values, indices } => moving("sort", &[input, values], [input, values, indices]),
+        };
+        fused(call: Fused) => fused(&call);
+    }
+}
+
+fn fused(call: &Fused) -> Work {
+    match call {
+        Fused::EvalAll { passes } => {
+            let largest = passes.iter().map(|pass| &*pass.outputs[0]).max_by_key(|it| it.len());
+            moving("eval_all", largest.as_slice(), passes.iter().flat_map(operands_of))
+        }
+        Fused::RmsNorm { source, output, .. } => along_rows("rms_norm", source, output),
+        Fused::Scan { source, output, .. } => along_rows("scan", source, output),
+        Fused::Sort { input, output, .. } => moving("sort", &[input], [input, output]),
+        Fused::ScatterMax { index, source, output, .. } => {
+            moving("scatter", &[output, index], [index, source, source, source])
+        }
+    }
+}
+
+fn along_rows(kernel: &'static str, source: &Source, output: &Output) -> Work {
+    moving(kernel, &[output], [source.input().unwrap_or(output), output])
+}
+
+/// The first operand's dtype, and each one's shape.
+fn describe(operands: &[&Input]) -> String {
+    let dtype = operands.first().map(|first| first.dtype().to_string()).unwrap_or_default();
+    operands.iter().fold(dtype, |text, operand| format!("{text} {}", operand.shape()))
+}
+
+/// One pass over each operand. What a broadcast repeats counts once.
+fn moving<'a>(
+    kernel: &'static str,
+    shown: &[&Input],
+    operands: impl IntoIterator<Item = &'a Input<'a>>,
+) -> Work {
+    let in_memory = operands.into_iter().filter(|operand| !operand.is_counter());
+    let bytes =
+        in_memory.map(|it| it.layout().without_repeats().len() as f64 * it.dtype().size() as f64);
+    Work { kernel, shapes: describe(shown), flops: 0.0, bytes: bytes.sum() }
+}
+
+/// An output that is read too comes twice.
+fn operands_of<'a>(pass: &'a Pass) -> impl Iterator<Item = &'a Input<'a>> {
+    let is_read = |(index, _): &(u16, _)| pass.program.uses(Arg::Output(*index));
+    let old = (0..).zip(pass.outputs.iter()).filter(is_read).map(|(_, output)| output);
+    pass.program.inputs.iter().chain(pass.outputs.iter().chain(old).map(|output| &**output))
+}

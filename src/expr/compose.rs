@@ -1,0 +1,105 @@
+//! What operations need that are written in terms of others.
+
+use super::{
+    Expr,
+    graph::{Builder, Kind, Link, Operation, Typing},
+};
+use crate::{
+    base::{DType, Error, Result, Shape},
+    blob::View,
+    context::Caller,
+};
+
+/// The step called `name`. To errors and to the profile, all that `rule` builds is this one step.
+#[track_caller]
+#[inline]
+pub fn compose<'a, const N: usize>(
+    name: &'static str,
+    args: [Expr<'a>; N],
+    rule: impl FnOnce([Expr<'a>; N]) -> Result<Expr<'a>>,
+) -> Expr<'a> {
+    let builder = Builder::here();
+    let _scope = builder.0.enter(name);
+    if let Some(invalid) = args.iter().find(|arg| matches!(arg.0.kind, Kind::Invalid(..))) {
+        return invalid.clone();
+    }
+    rule(args).unwrap_or_else(|error| Expr(builder.refuse(name, error)))
+}
+
+/// As [`compose`], for an operation that has several results or is evaluated at once.
+#[track_caller]
+pub fn compose_any<T>(name: &'static str, rule: impl FnOnce() -> Result<T>) -> Result<T> {
+    let caller = Caller::here();
+    let _scope = caller.enter(name);
+    rule().map_err(|error| error.of_call(Caller::operation(name), caller.location))
+}
+
+/// `0..len` as `i64`s, which take no memory.
+pub fn positions(len: usize) -> Result<Expr<'static>> {
+    Ok(View::counter(len)?.expr())
+}
+
+/// The quickest dtype that holds the positions in `0..len`, and their sums and differences.
+pub fn position_dtype(len: usize) -> DType {
+    if len < 1 << 30 { DType::I32 } else { DType::I64 }
+}
+
+impl<'a> Expr<'a> {
+    /// The step called `name`, which has this as its only operand.
+    #[track_caller]
+    #[inline]
+    pub(super) fn then(
+        self,
+        name: &'static str,
+        rule: impl FnOnce(Builder, Link<'a>) -> Result<Link<'a>>,
+    ) -> Self {
+        Expr(Builder::here().step(name, [self.0], |it, [x]| rule(it, x)))
+    }
+
+    /// A node whose shape has been worked out.
+    pub(super) fn node<const N: usize>(
+        operation: Operation,
+        args: [Self; N],
+        shape: Shape,
+    ) -> Self {
+        Expr(Builder::here().step(operation.name(), args.map(|arg| arg.0), |it, args| {
+            shape.count()?;
+            it.node(operation, args, shape)
+        }))
+    }
+
+    /// An expression that is this error.
+    pub(super) fn failed(error: Error) -> Self {
+        Expr(Builder::here().invalid(error))
+    }
+
+    /// The shape, or the error of the step at fault.
+    pub(super) fn extents(&self) -> Result<Shape> {
+        match &self.0.kind {
+            Kind::Invalid(kind, message) => Err(Error::new(*kind, message).located()),
+            _ => Ok(self.0.shape.clone()),
+        }
+    }
+
+    /// That of the value on its own. It means nothing for an error.
+    pub(super) fn own_dtype(&self) -> DType {
+        self.0.result.dtype()
+    }
+
+    /// With its own dtype, where it is made of scalars that would take their user's.
+    pub(super) fn fixed(self) -> Self {
+        match self.0.result {
+            Typing::Loose(dtype) => self.cast(dtype),
+            Typing::Fixed(_) => self,
+        }
+    }
+
+    /// As an element of `dtype` holds it. Unlike a cast, this refuses another dtype, and a scalar
+    /// that an integer cannot hold.
+    pub(super) fn held_as(self, dtype: DType) -> Self {
+        match self.0.result == Typing::Fixed(dtype) {
+            true => self.cast(dtype),
+            false => Expr::from(true).select(self, Expr::from(0).cast(dtype)).cast(dtype),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Arrays that follow from a few numbers, and take no memory until they are stored.
+
+use super::{
+    Expr, Many,
+    compose::{compose, compose_any, position_dtype, positions},
+    methods::listed,
+};
+use crate::{
+    base::{DType, Element, Result, Shape, ensure},
+    memory::List,
+};
+
+/// A matrix of `[rows, columns]` with ones on its main diagonal.
+///
+/// ```
+/// # use blobmath::*;
+/// assert_eq!(eye([2, 3], DType::I32).eval()?.to_vec::<i32>()?, [1, 0, 0, 0, 1, 0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn eye(size: [usize; 2], dtype: DType) -> Expr<'static> {
+    compose("eye", [], |[]| {
+        let [diagonal, columns] = diagonal_and_columns(size, 0)?;
+        Ok(columns.eq(diagonal).cast(dtype))
+    })
+}
+
+/// A vector of `count` evenly spaced floats, of which the first is `start` and the last `stop`. They
+/// are computed in `f64`.
+///
+/// ```
+/// # use blobmath::*;
+/// assert_eq!(linspace(0f32, 1.0, 3).eval()?.to_vec::<f32>()?, [0.0, 0.5, 1.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn linspace<T: Element>(start: T, stop: T, count: usize) -> Expr<'static> {
+    let ends = [start, stop].map(|end| end.to_scalar().to_f64());
+    compose("linspace", [], |[]| spaced(ends, count, T::DTYPE))
+}
+
+fn spaced([start, stop]: [f64; 2], count: usize, dtype: DType) -> Result<Expr<'static>> {
+    dtype.require_float("start")?;
+    ensure!(
+        (stop - start).is_finite(),
+        Argument,
+        "start and stop are {start:?} and {stop:?}, but must be a finite distance apart"
+    );
+    let (index, last) = (positions(count)?.cast(DType::F64), count.saturating_sub(1).max(1) as f64);
+    Ok(index.clone().eq(last).select(stop, index * ((stop - start) / last) + start).cast(dtype))
+}
+
+/// Spreads an array or a `Vec` of vectors over one grid, as NumPy does: the first runs along axis 1, the
+/// second along axis 0, and each further one along its own. So `[x, y]` gives rows by columns.
+///
+/// ```
+/// # use blobmath::*;
+/// let [x, y] = meshgrid([&[1, 2, 3], &[10, 20]]);
+/// assert_eq!((x + y).eval()?.to_vec::<i32>()?, [11, 12, 13, 21, 22, 23]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn meshgrid<'e, M: Many<Item: Into<Expr<'e>>>>(vectors: M) -> M::Of<Expr<'e>> {
+    let vectors = listed(vectors);
+    match compose_any("meshgrid", || grid(&vectors)) {
+        Ok(grids) => M::collect(grids.into_iter()),
+        Err(error) => M::collect(std::iter::repeat_n(Expr::failed(error), vectors.len())),
+    }
+}
+
+fn grid<'e>(vectors: &[Expr<'e>]) -> Result<List<Expr<'e>>> {
+    let axis_of = |index: usize| if vectors.len() > 1 && index < 2 { 1 - index } else { index };
+    let ones = Shape::of(vectors.iter().map(|_| 1));
+    ones.require_rank()?;
+    let mut shape = ones.clone();
+    for (index, vector) in vectors.iter().enumerate() {
+        let own = vector.extents()?;
+        ensure!(own.len() == 1, Shape, "array {index} is {own}, but must be a vector");
+        shape.0[axis_of(index)] = own[0];
+    }
+    let spread = |(index, vector): (usize, &Expr<'e>)| {
+        let axis = axis_of(index);
+        vector.clone().reshape(ones.with_extent(axis, shape[axis])).broadcast(&shape)
+    };
+    Ok(vectors.iter().enumerate().map(spread).collect())
+}
+
+/// The column in which each row meets a diagonal, and the number of each column.
+fn diagonal_and_columns([rows, columns]: [usize; 2], offset: isize) -> Result<[Expr<'static>; 2]> {
+    Shape::from([rows, columns]).count()?;
+    let (dtype, offset) =
+        (position_dtype(rows.max(columns)), offset.clamp(-(rows as isize), columns as isize));
+    Ok([positions(rows)?.cast(dtype).unsqueeze(1) + offset as i64, positions(columns)?.cast(dtype)])
+}
+
+/// Arrays in the shape and the dtype of another, and triangles.
+impl<'a> Expr<'a> {
+    /// Zeros. This array's elements are not computed.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[5u8, 6]).zeros_like().eval()?.to_vec::<u8>()?, [0, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn zeros_like(self) -> Self {
+        compose("zeros_like", [self], |[x]| Ok(x.full_like(0)))
+    }
+
+    /// Ones. This array's elements are not computed.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[5u8, 6]).ones_like().eval()?.to_vec::<u8>()?, [1, 1]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn ones_like(self) -> Self {
+        compose("ones_like", [self], |[x]| Ok(x.full_like(1)))
+    }
+
+    /// `value`, broadcast. This array's elements are not computed.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[5u8, 6]).full_like(9).eval()?.to_vec::<u8>()?, [9, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn full_like(self, value: impl Into<Expr<'a>>) -> Self {
+        compose("full_like", [self, value.into()], |[x, value]| {
+            Ok(value.held_as(x.own_dtype()).broadcast(&x.0.shape))
+        })
+    }
+
+    /// Of the last two axes, keeps what is on or below a diagonal, and zeroes the rest. A positive
+    /// offset is above the main one.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.tril(0).eval()?.to_vec::<i32>()?, [1, 0, 0, 4, 5, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn tril(self, offset: isize) -> Self {
+        compose("tril", [self], |[x]| {
+            let [diagonal, columns] = diagonal_and_columns(x.matrix_size()?, offset)?;
+            Ok(columns.le(diagonal).select(x, false))
+        })
+    }
+
+    /// As [`Expr::tril`], but keeps what is on or above the diagonal.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.triu(1).eval()?.to_vec::<i32>()?, [0, 2, 3, 0, 0, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn triu(self, offset: isize) -> Self {
+        compose("triu", [self], |[x]| {
+            let [diagonal, columns] = diagonal_and_columns(x.matrix_size()?, offset)?;
+            Ok(columns.ge(diagonal).select(x, false))
+        })
+    }
+
+    fn matrix_size(&self) -> Result<[usize; 2]> {
+        let (shape, rows) = (&self.0.shape, self.0.shape.axis(-2)?);
+        Ok([shape[rows], shape[rows + 1]])
+    }
+}

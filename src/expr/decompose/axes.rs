@@ -1,0 +1,59 @@
+//! The fused operations along an axis.
+
+use crate::{
+    base::{Bounds, DType, Order, Reducer, Result, keepdims},
+    expr::{Expr, concat, graph::Combine, methods::scatter_along, stack},
+};
+
+pub fn rms_norm(x: Expr, eps: f64) -> Expr {
+    if x.0.shape.last() == Some(&0) {
+        return x * 1.0;
+    }
+    // In this unit no square overflows or vanishes.
+    let unit = x.clone().abs().max(keepdims(-1)).maximum(eps.sqrt());
+    let x = x / &unit;
+    &x / (x.clone().square().mean(keepdims(-1)) + (eps.sqrt() / unit).square()).sqrt()
+}
+
+pub fn scan(x: Expr, reducer: Reducer, axis: usize) -> Result<Expr> {
+    let shape = x.extents()?;
+    let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
+    Ok(scan_in_pairs(x.reshape([outer, shape[axis], inner]), reducer)?.reshape(shape))
+}
+
+/// Along the middle one of three axes. The work is linear, and sums are pairwise.
+fn scan_in_pairs<'a>(x: Expr<'a>, reducer: Reducer) -> Result<Expr<'a>> {
+    let [outer, len, inner] = x.extents()?.dims()?;
+    if len < 2 {
+        return Ok(x);
+    }
+    let fold = |a: Expr<'a>, b: Expr<'a>| match reducer {
+        Reducer::Sum => a + b,
+        Reducer::Prod => a * b,
+        Reducer::Max => a.maximum(b),
+        _ => a.minimum(b),
+    };
+    let every_other = |start, count| x.clone().picked(1, start, 2, count);
+    let (pairs, between) = (len / 2, (len - 1) / 2);
+    let at_odd = scan_in_pairs(fold(every_other(0, pairs)?, every_other(1, pairs)?), reducer)?;
+    let [followed, last] = at_odd.split(1, [between, pairs - between]);
+    let at_even = fold(followed.clone(), every_other(2, between)?);
+    let interleaved = stack(2, [followed, at_even]).reshape([outer, 2 * between, inner]);
+    Ok(concat(1, [x.slice(1, ..1), interleaved, last]))
+}
+
+pub fn sort(x: Expr, order: Order, axis: u8) -> Result<Expr> {
+    let positions = x.clone().argsort(axis.into(), order);
+    x.gather_along(axis.into(), Bounds::Clip, positions)
+}
+
+/// In ascending order, the last value for each place is its greatest.
+pub fn scatter_max(axis: u8, [target, source, index]: [Expr; 3]) -> Result<Expr> {
+    // An error names an index by its position before the sort.
+    let checked = index.clone().check_below(target.0.shape[usize::from(axis)]);
+    let index = index.cast(DType::I64) + checked;
+    let order = source.clone().argsort(axis.into(), Order::Ascending);
+    let sorted = source.gather_along(axis.into(), Bounds::Clip, order.clone())?;
+    let args = [target.clone(), index.take(0, order), sorted];
+    Ok(scatter_along(Combine::Replace, axis.into(), args)?.maximum(target))
+}

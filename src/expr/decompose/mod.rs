@@ -1,0 +1,38 @@
+//! What each fused operation, optional opcode and composed function means, in terms of others.
+//!
+//! A walk takes these where the table lacks the operation, so they are built only then. The
+//! conformance suite holds the tables that have one to the same results.
+
+mod axes;
+mod functions;
+mod opcodes;
+
+use super::{
+    Expr,
+    graph::{Kind, Link, Node, Operation},
+};
+
+pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
+    let Kind::Apply(operation) = node.kind else { unreachable!("a leaf is never decomposed") };
+    let _scope = node.caller.enter(operation.name());
+    // The last stands in for those that it lacks.
+    let last = node.args.iter().flatten().count() - 1;
+    let [x, y, z] = [0, 1, 2].map(|position: usize| Expr(node.arg(position.min(last)).clone()));
+    let value = match operation {
+        Operation::Map(op) => Ok(opcodes::of(op, node.result, x, y)),
+        Operation::Function(function) => Ok(functions::of(function, node.result, x, y)),
+        Operation::RmsNorm(eps) => Ok(axes::rms_norm(x, eps)),
+        Operation::Scan(reducer, axis) => axes::scan(x, reducer, axis.into()),
+        Operation::Sort(order, axis) => axes::sort(x, order, axis),
+        Operation::Scatter(_, _, axis) => axes::scatter_max(axis, [x, y, z]),
+        _ => unreachable!("every table has {}", operation.name()),
+    };
+    let Expr(link) = value.unwrap_or_else(Expr::failed);
+    debug_assert!(
+        matches!(link.kind, Kind::Invalid(..))
+            || link.shape == node.shape && link.result == node.result,
+        "{} changes its shape or its dtype",
+        operation.name()
+    );
+    link
+}

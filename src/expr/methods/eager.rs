@@ -1,0 +1,198 @@
+//! Operations whose size depends on the data, and which are therefore evaluated at once.
+
+use crate::{
+    base::{Bounds, DType, Dims, Layout, Order, Result, Shape, ensure, error},
+    blob::Blob,
+    context::Caller,
+    expr::{
+        Expr, Side,
+        assign::eval_all,
+        compose::{compose_any, positions},
+        concat,
+    },
+};
+
+/// What [`Expr::unique_all`] gives. All but the values are `i64`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Unique {
+    /// The distinct elements, ascending.
+    pub values: Blob,
+    /// The row-major position at which each first appears.
+    pub indices: Blob,
+    /// In the array's shape, the position of each element among the values.
+    pub inverse: Blob,
+    /// How often each appears.
+    pub counts: Blob,
+}
+
+/// These are evaluated at once, and fail as [`Expr::eval`] does. On a GPU they wait for it, and the host
+/// reads a mask or a count.
+impl<'a> Expr<'a> {
+    /// The indices of the elements that are not 0, in row-major order, as `(count, rank)` `i64`s.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.gt(4).nonzero()?.to_vec::<i64>()?, [1, 1, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn nonzero(self) -> Result<Blob> {
+        compose_any("nonzero", || {
+            let shape = self.extents()?;
+            indices_of(self.truth().eval_as("nonzero")?.as_slice()?, &shape)
+        })
+    }
+
+    /// The elements or slices where the bools of `mask` hold, as NumPy's `x[mask]`. The mask has the
+    /// shape of the leading axes, which become one.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.clone().masked_select(m.gt(4))?.to_vec::<i32>()?, [5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn masked_select(self, mask: impl Into<Expr<'a>>) -> Result<Blob> {
+        let mask = mask.into();
+        compose_any("masked_select", || self.compress(mask))
+    }
+
+    /// Repeats each slice along an axis as often as its entry in the vector `counts` says.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[7, 8, 9]).repeat_each(0, &[2, 0, 1])?.to_vec::<i32>()?, [7, 7, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn repeat_each(self, axis: isize, counts: impl Into<Expr<'a>>) -> Result<Blob> {
+        let counts = counts.into();
+        compose_any("repeat_each", || self.repeated(axis, counts))
+    }
+
+    /// The distinct elements, as an ascending vector. All NaNs count as one, and so do -0 and 0.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[3, 1, 3]).unique()?.to_vec::<i32>()?, [1, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn unique(self) -> Result<Blob> {
+        compose_any("unique", || {
+            let sorted = self.flatten(0).sort(0, Order::Ascending).eval_as("unique")?;
+            sorted.expr().compress(starts_of_runs(sorted.expr())?)
+        })
+    }
+
+    /// As [`Expr::unique`], with where and how often each appears.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let Unique { inverse, counts, .. } = Expr::from(&[3, 1, 3]).unique_all()?;
+    /// assert_eq!((inverse.to_vec::<i64>()?, counts.to_vec::<i64>()?), (vec![1, 0, 1], vec![1, 2]));
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn unique_all(self) -> Result<Unique> {
+        compose_any("unique_all", || {
+            let (shape, flat) = (self.extents()?, self.flatten(0));
+            let order = flat.clone().argsort(0, Order::Ascending);
+            let sorted = flat.gather(0, Bounds::Clip, order.clone())?;
+            let [is_first, sorted, order] =
+                eval_all([starts_of_runs(sorted.clone())?, sorted, order])?;
+            let firsts = flat_indices_of(is_first.as_slice()?)?;
+            let len = Expr::from(order.len()).cast(DType::I64).reshape([1]);
+            let [values, indices, inverse, counts] = eval_all([
+                sorted.take(0, &firsts),
+                order.take(0, &firsts),
+                order.scatter(0, &order, is_first.cumsum(0) - 1).reshape(shape),
+                concat(0, [firsts.expr(), len]).diff(0),
+            ])?;
+            Ok(Unique { values, indices, inverse, counts })
+        })
+    }
+
+    fn compress(self, mask: Self) -> Result<Blob> {
+        let (shape, leading, dtype) = (self.extents()?, mask.extents()?, mask.own_dtype());
+        ensure!(dtype == DType::Bool, DType, "the mask is {dtype}, but must be bool");
+        ensure!(
+            shape.starts_with(&leading),
+            Shape,
+            "the array is {shape} and the mask is {leading}, but the mask must span leading axes"
+        );
+        let name = Caller::operation("masked_select");
+        let kept = flat_indices_of(mask.eval_as(name)?.as_slice()?)?;
+        let rows = Shape::from(&shape[leading.len()..]).with_axis(0, leading.count()?);
+        self.reshape(rows).gather(0, Bounds::Clip, kept.into())?.eval_as(name)
+    }
+
+    fn repeated(self, axis: isize, counts: Self) -> Result<Blob> {
+        let (shape, given, dtype) = (self.extents()?, counts.extents()?, counts.own_dtype());
+        let axis = shape.axis(axis)?;
+        ensure!(dtype.is_integer(), DType, "the counts are {dtype}, but must be integers");
+        ensure!(
+            given == [shape[axis]],
+            Shape,
+            "the counts are {given}, but axis {axis} of {shape} needs one for each slice"
+        );
+        let counts = counts.cast(DType::I64).eval_as("repeat_each")?;
+        let add = |total: i64, &count: &i64| total.checked_add(count).filter(|_| count >= 0);
+        let total = counts.as_slice::<i64>()?.iter().try_fold(0, add);
+        let total =
+            total.ok_or_else(|| error!(Argument, "a count is negative, or their sum overflows"))?;
+        let sources = counts.cumsum(0).searchsorted(positions(total as usize)?, Side::Right);
+        self.gather(axis, Bounds::Clip, sources)?.eval_as("repeat_each")
+    }
+}
+
+/// Whether each element of a sorted vector differs from the one before.
+fn starts_of_runs(sorted: Expr) -> Result<Expr> {
+    let Some(last) = sorted.extents()?[0].checked_sub(1) else { return Ok(sorted.truth()) };
+    let earlier = sorted.clone().slice(0, ..last);
+    let differs = sorted.slice(0, 1..).ne(&earlier) & !earlier.is_nan();
+    Ok(concat(0, [Expr::from(true).reshape([1]), differs]))
+}
+
+/// A vector of the positions that hold.
+fn flat_indices_of(mask: &[bool]) -> Result<Blob> {
+    let mut indices = indices_of(mask, &[mask.len()].into())?;
+    indices.set_layout(&Layout::vector(indices.len()));
+    Ok(indices)
+}
+
+fn indices_of(mask: &[bool], shape: &Shape) -> Result<Blob> {
+    let (count, rank) = (count_true(mask), shape.len());
+    let mut blob = Blob::unwritten([count, rank].into(), DType::I64)?;
+    let Some((&width, outer)) = shape.split_last().filter(|_| count > 0) else { return Ok(blob) };
+    let (mut rest, mut index) = (blob.as_mut_slice::<i64>()?, Dims::from_elem(0, outer.len()));
+    for row in mask.chunks(width) {
+        let own = rest.split_off_mut(..count_true(row) * rank).expect("all were counted");
+        for (axis, &at) in index.iter().enumerate() {
+            own.iter_mut().skip(axis).step_by(rank).for_each(|to| *to = at as i64);
+        }
+        // Each column is written, and overwritten unless it holds: a branch would be mispredicted.
+        let mut next = rank - 1;
+        for (column, &holds) in (0..).zip(row) {
+            let Some(to) = own.get_mut(next) else { break };
+            *to = column;
+            next += rank * usize::from(holds);
+        }
+        for (at, &extent) in index.iter_mut().zip(outer).rev() {
+            *at = if *at + 1 < extent { *at + 1 } else { 0 };
+            if *at > 0 {
+                break;
+            }
+        }
+    }
+    Ok(blob)
+}
+
+/// In bytes, which vectors add sixteen or more of at a time.
+fn count_true(mask: &[bool]) -> usize {
+    let in_a_byte = |part: &[bool]| part.iter().map(|&holds| u8::from(holds)).sum::<u8>();
+    mask.chunks(192).map(|part| usize::from(in_a_byte(part))).sum()
+}

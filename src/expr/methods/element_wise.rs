@@ -1,0 +1,336 @@
+//! Element-wise functions.
+
+use crate::{
+    base::DType,
+    expr::{
+        Expr,
+        compose::compose,
+        graph::{Builder, Function, Typing},
+    },
+    kernels::Op,
+};
+
+/// The doc test of one method.
+macro_rules! example {
+    ($x:expr, $name:ident($($other:expr)?) => $result:expr) => {
+        concat!(
+            "```\n# use blobmath::*;\n",
+            "let y = Expr::from(", stringify!($x), ").", stringify!($name($($other)?)), ".item()?;\n",
+            "assert!((y - ", stringify!($result), ").abs() < 1e-4);\n",
+            "# Ok::<(), Error>(())\n```"
+        )
+    };
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $name:ident: $op:path, $x:expr => $result:expr;)*) => {$(
+        $(#[$doc])*
+        ///
+        #[doc = example!($x, $name() => $result)]
+        #[track_caller]
+        pub fn $name(self) -> Self {
+            $op.of(self)
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $name:ident: $op:path, $x:expr, $other:expr => $result:expr;)*) => {$(
+        $(#[$doc])*
+        ///
+        #[doc = example!($x, $name($other) => $result)]
+        #[track_caller]
+        pub fn $name(self, other: impl Into<Expr<'a>>) -> Self {
+            $op.of_both(self, other.into())
+        }
+    )*};
+}
+
+/// Element-wise functions. Roots, `recip` and the transcendental ones need floats.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::from_vec([3], vec![-2.0f32, 0.5, 9.0])?;
+/// let leaky = x.expr().gt(0).select(&x, &x * 0.25).clamp(-1, 6);
+/// assert_eq!(leaky.eval()?.to_vec::<f32>()?, [-0.5, 0.5, 6.0]);
+/// # Ok::<(), Error>(())
+/// ```
+impl<'a> Expr<'a> {
+    unary! {
+        /// `|x|`
+        abs: Op::Abs, -2.0 => 2.0;
+        /// -1, 0 or 1, and NaN for NaN.
+        sign: Op::Sign, -2.0 => -1.0;
+        /// `x²`
+        square: Op::Square, 3.0 => 9.0;
+        /// `√x`
+        sqrt: Op::Sqrt, 9.0 => 3.0;
+        /// `1 / √x`
+        rsqrt: Op::Rsqrt, 4.0 => 0.5;
+        /// `1 / x`
+        recip: Op::Recip, 4.0 => 0.25;
+        /// `eˣ`
+        exp: Op::Exp, 1.0 => 2.7183;
+        /// `eˣ - 1`, accurate near 0.
+        expm1: Op::Expm1, 1.0 => 1.7183;
+        /// The natural logarithm.
+        log: Op::Log, 10.0 => 2.3026;
+        /// `log(1 + x)`, accurate near 0.
+        log1p: Op::Log1p, 2.0 => 1.0986;
+        /// The logarithm to base 2, exact for its powers.
+        log2: Op::Log2, 8.0 => 3.0;
+        /// The logarithm to base 10.
+        log10: Op::Log10, 100.0 => 2.0;
+        /// The sine.
+        sin: Op::Sin, 1.0 => 0.8415;
+        /// The cosine.
+        cos: Op::Cos, 1.0 => 0.5403;
+        /// The tangent.
+        tan: Function::Tan, 1.0 => 1.5574;
+        /// The inverse sine.
+        asin: Function::Asin, 0.5 => 0.5236;
+        /// The inverse cosine.
+        acos: Function::Acos, 0.5 => 1.0472;
+        /// The inverse tangent.
+        atan: Function::Atan, 1.0 => 0.7854;
+        /// The hyperbolic sine.
+        sinh: Function::Sinh, 1.0 => 1.1752;
+        /// The hyperbolic cosine.
+        cosh: Function::Cosh, 1.0 => 1.5431;
+        /// The inverse hyperbolic sine.
+        asinh: Function::Asinh, 1.0 => 0.8814;
+        /// The inverse hyperbolic cosine.
+        acosh: Function::Acosh, 2.0 => 1.3170;
+        /// The inverse hyperbolic tangent.
+        atanh: Function::Atanh, 0.5 => 0.5493;
+        /// The error function.
+        erf: Op::Erf, 1.0 => 0.8427;
+        /// Rounds down.
+        floor: Op::Floor, -1.5 => -2.0;
+        /// Rounds up.
+        ceil: Op::Ceil, -1.5 => -1.0;
+        /// Rounds towards zero.
+        trunc: Function::Trunc, -1.5 => -1.0;
+        /// Rounds to the nearest whole number, ties to even.
+        round: Op::Round, 2.5 => 2.0;
+        /// Whether `x` is NaN, as a bool.
+        is_nan: Op::IsNan, f64::NAN => 1.0;
+        /// Whether `x` is neither NaN nor infinite, as a bool.
+        is_finite: Op::IsFinite, f64::INFINITY => 0.0;
+        /// The hyperbolic tangent.
+        tanh: Op::Tanh, 1.0 => 0.7616;
+        /// `1.7159047 tanh(0.66666667 x)`
+        stanh: Op::Stanh, 1.0 => 1.0;
+        /// `1 / (1 + e⁻ˣ)`
+        sigmoid: Op::Sigmoid, 0.0 => 0.5;
+        /// `maximum(x, 0)`
+        relu: Op::Relu, -2.0 => 0.0;
+        /// `log(1 + eˣ)`, without overflow.
+        softplus: Op::Softplus, 1000.0 => 1000.0;
+        /// The exact GELU, with `erf`.
+        gelu: Op::Gelu, 1.0 => 0.8413;
+        /// GELU's approximation with `tanh`.
+        gelu_tanh: Op::GeluTanh, 1.0 => 0.8412;
+        /// `x sigmoid(x)`
+        silu: Op::Silu, 1.0 => 0.7311;
+        /// The slope of `tanh`, from its **output** `y`: `1 - y²`.
+        tanh_grad: Op::TanhGrad, 0.5 => 0.75;
+        /// The slope of `stanh`, from its **output**.
+        stanh_grad: Op::StanhGrad, 0.0 => 1.1439;
+        /// The slope of `sigmoid`, from its **output** `y`: `y (1 - y)`.
+        sigmoid_grad: Op::SigmoidGrad, 0.5 => 0.25;
+        /// The slope of `relu`, from its **input**: `x > 0`, in the dtype of `x`.
+        relu_grad: Op::ReluGrad, 3.0 => 1.0;
+        /// The slope of `gelu`, from its **input**.
+        gelu_grad: Op::GeluGrad, 0.0 => 0.5;
+        /// The slope of `silu`, from its **input**.
+        silu_grad: Op::SiluGrad, 0.0 => 0.5;
+    }
+
+    binary! {
+        /// `x` to the power of `other`. For integers, a negative power is rounded towards zero.
+        pow: Op::Pow, 2.0, 3.0 => 8.0;
+        /// The angle of the point `(other, x)`, from -π to π.
+        atan2: Function::Atan2, 1.0, -1.0 => 2.3562;
+        /// `√(x² + other²)`, without overflow.
+        hypot: Function::Hypot, 3.0, 4.0 => 5.0;
+        /// `log(exp(x) + exp(other))`, without overflow.
+        logaddexp: Function::LogAddExp, 1000.0, 1000.0 => 1000.6931;
+        /// The quotient, rounded down, as Python's `//`. For integers it is 0 where `other` is 0.
+        floor_divide: Function::FloorDivide, -7, 2 => -4.0;
+        /// What `floor_divide` leaves, which has the sign of `other`, as Python's `%`. For integers it
+        /// is 0 where `other` is 0.
+        remainder: Function::Remainder, -7, 2 => 1.0;
+        /// The remainder of floats that has the sign of `x`, as Rust's `%`.
+        fmod: Op::Fmod, -7.0, 2.0 => -1.0;
+        /// `|x|` with the sign of `other`.
+        copysign: Op::Copysign, 2.0, -0.0 => -2.0;
+        /// The greater, or NaN if either is.
+        maximum: Op::Maximum, 2.0, 3.0 => 3.0;
+        /// The lesser, or NaN if either is.
+        minimum: Op::Minimum, 2.0, 3.0 => 2.0;
+        /// `x == other`, as a bool.
+        eq: Op::Eq, 2.0, 2.0 => 1.0;
+        /// `x != other`, as a bool.
+        ne: Op::Ne, 2.0, 2.0 => 0.0;
+        /// `x < other`, as a bool.
+        lt: Op::Lt, 2.0, 3.0 => 1.0;
+        /// `x <= other`, as a bool.
+        le: Op::Le, 2.0, 2.0 => 1.0;
+        /// `x > other`, as a bool.
+        gt: Op::Gt, 2.0, 3.0 => 0.0;
+        /// `x >= other`, as a bool.
+        ge: Op::Ge, 2.0, 2.0 => 1.0;
+    }
+
+    /// Whether `x` is infinite, as a bool.
+    ///
+    #[doc = example!(f64::NEG_INFINITY, is_inf() => 1.0)]
+    #[track_caller]
+    pub fn is_inf(self) -> Self {
+        compose("is_inf", [self], |[x]| Ok(!(x.clone().is_finite() | x.is_nan())))
+    }
+
+    /// Whether the sign bit of a float is set, as a bool.
+    ///
+    #[doc = example!(-0.0, signbit() => 1.0)]
+    #[track_caller]
+    pub fn signbit(self) -> Self {
+        compose("signbit", [self], |[x]| Ok(Expr::from(1).copysign(x).lt(0)))
+    }
+
+    /// The next float of this dtype, in the direction of `other`.
+    ///
+    #[doc = example!(1e16, nextafter(0) => 9_999_999_999_999_998.0)]
+    #[track_caller]
+    pub fn nextafter(self, other: impl Into<Expr<'a>>) -> Self {
+        compose("nextafter", [self, other.into()], |[x, y]| {
+            let dtype = match x.0.result.unify(y.0.result)? {
+                Typing::Fixed(dtype) => dtype,
+                Typing::Loose(_) => DType::F64,
+            };
+            Ok(Function::NextAfter.of_both(x.held_as(dtype), y.held_as(dtype)))
+        })
+    }
+
+    /// `value` where the bools of `mask` hold, and elsewhere `self`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).masked_fill(&[true, false], 9).eval()?.to_vec::<i32>()?, [9, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn masked_fill(self, mask: impl Into<Expr<'a>>, value: impl Into<Expr<'a>>) -> Self {
+        let args = [self, mask.into(), value.into()];
+        compose("masked_fill", args, |[x, mask, value]| Ok(mask.select(value, x)))
+    }
+
+    /// `self.maximum(low).minimum(high)`
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Expr::from(&[-2, 3, 9]);
+    /// assert_eq!(x.clamp(0, 6).eval()?.to_vec::<i32>()?, [0, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn clamp(self, low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Self {
+        self.with_op(Op::Clamp, [low.into(), high.into()])
+    }
+
+    /// Picks by `self`, which is a bool expression.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Expr::from(&[-2, 3, 9]);
+    /// assert_eq!(x.clone().lt(0).select(1, x).eval()?.to_vec::<i32>()?, [1, 3, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn select(self, if_true: impl Into<Expr<'a>>, if_false: impl Into<Expr<'a>>) -> Self {
+        self.with_op(Op::Select, [if_true.into(), if_false.into()])
+    }
+
+    /// Converts as Rust's `as` does. To a bool, it tells whether the value is not 0.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let bytes = Expr::from(&[-1.0, 2.9, 300.0]).cast(DType::U8);
+    /// assert_eq!(bytes.eval()?.to_vec::<u8>()?, [0, 2, 255]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn cast(self, dtype: DType) -> Self {
+        self.unary(Op::Cast(dtype))
+    }
+
+    /// Applies an opcode of up to three arguments, of which this is the first.
+    #[track_caller]
+    pub(crate) fn with_op(self, op: Op, [y, z]: [Self; 2]) -> Self {
+        match op.arity() {
+            1 => self.unary(op),
+            2 => self.combine(op, y),
+            _ => Expr(Builder::here().step(
+                op.name(),
+                [self.0, y.0, z.0],
+                |it, [x, mut y, mut z]| {
+                    if op == Op::Clamp {
+                        (y, z) = (it.bound(Op::Maximum, &x, y), it.bound(Op::Minimum, &x, z));
+                    }
+                    it.map(op, [x, y, z])
+                },
+            )),
+        }
+    }
+
+    #[track_caller]
+    pub(in crate::expr) fn unary(self, op: Op) -> Self {
+        self.then(op.name(), |it, x| it.map(op, [x]))
+    }
+
+    #[track_caller]
+    pub(in crate::expr) fn combine(self, op: Op, other: Self) -> Self {
+        Expr(Builder::here().step(op.name(), [self.0, other.0], |it, [x, y]| match op {
+            Op::Pow => it.pow([x, y]),
+            Op::Maximum | Op::Minimum => {
+                let y = it.bound(op, &x, y);
+                it.map(op, [it.bound(op, &y, x), y])
+            }
+            _ if op.is_test() => it.compare(op, [x, y]),
+            _ => it.map(op, [x, y]),
+        }))
+    }
+}
+
+/// Opcodes and composed functions, which the lists above hold alike.
+trait ElementWise {
+    fn of(self, x: Expr) -> Expr;
+    fn of_both<'a>(self, x: Expr<'a>, y: Expr<'a>) -> Expr<'a>;
+}
+
+impl ElementWise for Op {
+    #[track_caller]
+    #[inline]
+    fn of(self, x: Expr) -> Expr {
+        x.unary(self)
+    }
+
+    #[track_caller]
+    #[inline]
+    fn of_both<'a>(self, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
+        x.combine(self, y)
+    }
+}
+
+impl ElementWise for Function {
+    #[track_caller]
+    fn of(self, x: Expr) -> Expr {
+        x.then(self.name(), |it, x| it.function(self, [x]))
+    }
+
+    #[track_caller]
+    fn of_both<'a>(self, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
+        Expr(Builder::here().step(self.name(), [x.0, y.0], |it, args| it.function(self, args)))
+    }
+}

@@ -1,0 +1,105 @@
+//! Gives blobs and views the methods of an expression. Those that make views are their own.
+
+use crate::{
+    base::{Axes, DType, Loss, Order, Reducer, Result, Shape},
+    blob::{Blob, View},
+    expr::{Expr, Many, Pad, Side, Unique},
+};
+
+macro_rules! forward {
+    ($($($name:ident),+: $args:tt -> $Output:ty;)*) => {
+        /// The methods of [`Expr`], on this blob.
+        impl<'a> Blob {
+            $($(forward!(@ $name (&'a self) self $args -> $Output);)+)*
+
+            /// See [`Expr::split`].
+            #[track_caller]
+            pub fn split<M: Many<Item = usize>>(&'a self, axis: isize, extents: M) -> M::Of<Expr<'a>> {
+                self.to_expr().split(axis, extents)
+            }
+        }
+
+        /// The methods of [`Expr`], on this view.
+        impl<'a> View<'a> {
+            $($(forward!(@ $name (&self) self $args -> $Output);)+)*
+
+            /// See [`Expr::split`].
+            #[track_caller]
+            pub fn split<M: Many<Item = usize>>(&self, axis: isize, extents: M) -> M::Of<Expr<'a>> {
+                self.to_expr().split(axis, extents)
+            }
+        }
+    };
+    (@ $name:ident ($($receiver:tt)*) $this:ident ($($arg:ident: $type:ty),*) -> $Output:ty) => {
+        #[doc = concat!("See [`Expr::", stringify!($name), "`].")]
+        #[track_caller]
+        #[inline]
+        pub fn $name($($receiver)*, $($arg: $type),*) -> $Output {
+            $this.to_expr().$name($($arg),*)
+        }
+    };
+}
+
+impl Blob {
+    #[track_caller]
+    fn to_expr(&self) -> Expr<'_> {
+        self.expr()
+    }
+}
+
+impl<'a> View<'a> {
+    #[track_caller]
+    fn to_expr(&self) -> Expr<'a> {
+        self.clone().expr()
+    }
+}
+
+forward! {
+    abs, sign, square, sqrt, rsqrt, recip, exp, expm1, log, log1p, log2, log10, sin,
+    cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, erf, floor, ceil,
+    trunc, round, is_nan, is_finite, is_inf, signbit, tanh, stanh, sigmoid, relu,
+    softplus, gelu, gelu_tanh, silu, tanh_grad, stanh_grad, sigmoid_grad, relu_grad,
+    gelu_grad, silu_grad, zeros_like, ones_like: () -> Expr<'a>;
+    pow, atan2, hypot, logaddexp, floor_divide, remainder, fmod, copysign, nextafter,
+    maximum, minimum, eq, ne, lt, le, gt, ge, matmul: (other: impl Into<Expr<'a>>) -> Expr<'a>;
+    clamp: (low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Expr<'a>;
+    select: (if_true: impl Into<Expr<'a>>, if_false: impl Into<Expr<'a>>) -> Expr<'a>;
+    masked_fill: (mask: impl Into<Expr<'a>>, value: impl Into<Expr<'a>>) -> Expr<'a>;
+    full_like: (value: impl Into<Expr<'a>>) -> Expr<'a>;
+    cast: (dtype: DType) -> Expr<'a>;
+
+    sum, mean, prod, max, min, argmax, argmin, logsumexp, count_nonzero, any, all, squeeze, flip:
+        (axes: impl Into<Axes>) -> Expr<'a>;
+    var, std: (axes: impl Into<Axes>, correction: impl Into<f64>) -> Expr<'a>;
+    norm: (axes: impl Into<Axes>, p: impl Into<f64>) -> Expr<'a>;
+    reduce: (reducer: Reducer, axes: &[isize]) -> Expr<'a>;
+    reduce_except: (reducer: Reducer, axis: isize) -> Expr<'a>;
+    reduce_all: (reducer: Reducer) -> Expr<'a>;
+
+    softmax, log_softmax, unsqueeze, cumsum, cumprod, cummax, cummin, diff: (axis: isize) -> Expr<'a>;
+    softmax_grad: (options: Loss, labels: impl Into<Expr<'a>>) -> Expr<'a>;
+    layer_norm, rms_norm: (eps: f64) -> Expr<'a>;
+    sort, argsort: (axis: isize, order: Order) -> Expr<'a>;
+    top_k: (axis: isize, k: usize) -> [Expr<'a>; 2];
+
+    move_axis: (from: isize, to: isize) -> Expr<'a>;
+    flatten: (first: isize) -> Expr<'a>;
+    diagonal, tril, triu: (offset: isize) -> Expr<'a>;
+    unstack: (axis: isize) -> Result<Vec<Expr<'a>>>;
+    tile: (times: impl Into<Shape>) -> Expr<'a>;
+    repeat: (axis: isize, times: usize) -> Expr<'a>;
+    roll: (axis: isize, shift: isize) -> Expr<'a>;
+    pad: (axes: impl Into<Axes>, widths: [usize; 2], with: Pad) -> Expr<'a>;
+
+    take, take_along_axis: (axis: isize, index: impl Into<Expr<'a>>) -> Expr<'a>;
+    scatter, scatter_add, scatter_max:
+        (axis: isize, index: impl Into<Expr<'a>>, values: impl Into<Expr<'a>>) -> Expr<'a>;
+    one_hot: (classes: usize, dtype: DType) -> Expr<'a>;
+    searchsorted: (values: impl Into<Expr<'a>>, side: Side) -> Expr<'a>;
+    isin: (candidates: impl Into<Expr<'a>>) -> Expr<'a>;
+
+    nonzero, unique: () -> Result<Blob>;
+    unique_all: () -> Result<Unique>;
+    masked_select: (mask: impl Into<Expr<'a>>) -> Result<Blob>;
+    repeat_each: (axis: isize, counts: impl Into<Expr<'a>>) -> Result<Blob>;
+}

@@ -1,0 +1,229 @@
+//! Reading and writing by indices that are arrays.
+
+use crate::{
+    base::{Bounds, DType, Result, Shape, ensure, error},
+    expr::{
+        Expr,
+        compose::{compose, position_dtype, positions},
+        graph::{Combine, Operation},
+    },
+};
+
+/// Indexing by arrays. Indices are integers or whole floats. One outside its axis is an `Index` error
+/// when the expression is evaluated, a negative one too: `remainder` wraps them, and `clamp` clips them.
+impl<'a> Expr<'a> {
+    /// The slices that `index` selects along an axis, which its shape replaces.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.take(1, &[2, 0]).eval()?.to_vec::<i32>()?, [3, 1, 6, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn take(self, axis: isize, index: impl Into<Expr<'a>>) -> Self {
+        compose("take", [self, index.into()], |[x, index]| {
+            let axis = x.0.shape.axis(axis)?;
+            x.gather(axis, Bounds::Check, index)
+        })
+    }
+
+    /// For each element of `index`, the one that it selects along an axis. The two have one rank, and
+    /// broadcast along the other axes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.take_along_axis(1, Expr::from(&[2, 0]).unsqueeze(1)).eval()?.to_vec::<i32>()?, [3, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn take_along_axis(self, axis: isize, index: impl Into<Expr<'a>>) -> Self {
+        compose("take_along_axis", [self, index.into()], |[x, index]| {
+            let axis = x.0.shape.axis(axis)?;
+            x.gather_along(axis, Bounds::Check, index)
+        })
+    }
+
+    /// This array, with `values` in the places that [`Expr::take_along_axis`] would read. Of several
+    /// for one place, the last wins.
+    ///
+    /// The index has this array's rank, and broadcasts to it along the other axes, so one of `(n,1)`
+    /// writes whole rows. The values broadcast to that. Inside [`update`](crate::update), a scatter to
+    /// the destination costs only the elements that it writes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.scatter(1, Expr::from(&[2, 0]).unsqueeze(1), 0).eval()?.to_vec::<i32>()?, [1, 2, 0, 0, 5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn scatter(
+        self,
+        axis: isize,
+        index: impl Into<Expr<'a>>,
+        values: impl Into<Expr<'a>>,
+    ) -> Self {
+        let args = [self, index.into(), values.into()];
+        compose("scatter", args, |args| scatter_along(Combine::Replace, axis, args))
+    }
+
+    /// As [`Expr::scatter`], but the values are added, in their order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[10, 20]).scatter_add(0, &[1, 1], &[3, 4]).eval()?.to_vec::<i32>()?, [10, 27]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn scatter_add(
+        self,
+        axis: isize,
+        index: impl Into<Expr<'a>>,
+        values: impl Into<Expr<'a>>,
+    ) -> Self {
+        let args = [self, index.into(), values.into()];
+        compose("scatter_add", args, |args| scatter_along(Combine::Add, axis, args))
+    }
+
+    /// As [`Expr::scatter`], but each place gets the greatest of its own element and its values.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[10, 20]).scatter_max(0, &[0, 0, 1], &[15, 12, 3]).eval()?.to_vec::<i32>()?, [15, 20]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn scatter_max(
+        self,
+        axis: isize,
+        index: impl Into<Expr<'a>>,
+        values: impl Into<Expr<'a>>,
+    ) -> Self {
+        compose("scatter_max", [self, index.into(), values.into()], |[x, index, values]| {
+            let dtype = x.0.result.unify(values.0.result)?.dtype();
+            if dtype.is_float() {
+                return scatter_along(Combine::Max, axis, [x, index, values]);
+            }
+            let [x, values] = [x, values].map(|it| it.held_as(dtype).cast(dtype.widest()));
+            Ok(scatter_along(Combine::Max, axis, [x, index, values])?.cast(dtype))
+        })
+    }
+
+    /// A new last axis of so many classes, with 1 at each of these labels and 0 elsewhere.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[2, 0]).one_hot(3, DType::U8).eval()?.to_vec::<u8>()?, [0, 0, 1, 1, 0, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn one_hot(self, classes: usize, dtype: DType) -> Self {
+        compose("one_hot", [self], |[labels]| {
+            let (labels, narrow) = (labels.into_indices()?, position_dtype(classes));
+            let all = (positions(classes)? + labels.clone().check_below(classes)).cast(narrow);
+            Ok(labels.cast(narrow).unsqueeze(-1).eq(all).cast(dtype))
+        })
+    }
+
+    pub(super) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
+        let (shape, picks) = (self.extents()?, index.extents()?);
+        let (operation, index) =
+            (Operation::Gather(bounds, axis as u8), index.into_indices()?.flatten(0));
+        let taken = Expr::node(operation, [self, index], shape.with_extent(axis, picks.count()?));
+        Ok(taken.reshape(Shape::of(
+            [&shape[..axis], &picks, &shape[axis + 1..]].into_iter().flatten().copied(),
+        )))
+    }
+
+    /// Unless `bounds` is `Check`, the indices are known to be right.
+    pub(in crate::expr) fn gather_along(
+        self,
+        axis: usize,
+        bounds: Bounds,
+        index: Self,
+    ) -> Result<Self> {
+        let (shape, picks) = (self.extents()?, index.extents()?);
+        selection(&shape, axis, &picks)?;
+        if is_along(&picks, axis) {
+            return self.gather(axis, bounds, index.flatten(0));
+        }
+        self.flatten(0).gather(0, Bounds::Clip, flat_positions(&shape, axis, bounds, index)?)
+    }
+
+    fn into_indices(self) -> Result<Self> {
+        self.extents()?;
+        ensure!(
+            self.own_dtype() != DType::Bool,
+            DType,
+            "the indices are bool, but must be integers: use `cast`"
+        );
+        Ok(self.fixed())
+    }
+
+    /// 0, once these indices have been found to be in `0..count`.
+    pub(in crate::expr) fn check_below(self, count: usize) -> Self {
+        Expr::node(Operation::CheckIndices(count), [self], [].into())
+    }
+}
+
+pub(in crate::expr) fn scatter_along(
+    combine: Combine,
+    axis: isize,
+    [x, index, values]: [Expr; 3],
+) -> Result<Expr> {
+    let (shape, picks) = (x.extents()?, index.extents()?);
+    let axis = shape.axis(axis)?;
+    let selected = selection(&shape, axis, &picks)?;
+    ensure!(
+        selected == shape.with_extent(axis, picks[axis]),
+        Shape,
+        "the index is {picks}, but must broadcast to {shape} along all axes but {axis}"
+    );
+    let values = values.broadcast(&selected);
+    if is_along(&picks, axis) {
+        let operation = Operation::Scatter(combine, Bounds::Check, axis as u8);
+        return Ok(Expr::node(operation, [x, values, index.into_indices()?.flatten(0)], shape));
+    }
+    let places = flat_positions(&shape, axis, Bounds::Check, index)?.broadcast(&selected);
+    let args = [x, values, places].map(|it| it.flatten(0));
+    Ok(Expr::node(Operation::Scatter(combine, Bounds::Clip, 0), args, [shape.count()?].into())
+        .reshape(shape))
+}
+
+/// The shape of what an index selects along an axis.
+fn selection(shape: &Shape, axis: usize, index: &Shape) -> Result<Shape> {
+    let others = (index.len() == shape.len())
+        .then(|| Shape::broadcast(&shape.with_extent(axis, 1), index))
+        .flatten();
+    others.ok_or_else(|| {
+        error!(Shape, "the array is {shape} and the index is {index}, but they must have one rank, and broadcast along all axes but {axis}")
+    })
+}
+
+/// Whether an index has no other axis than this one to speak of, and so selects whole slices.
+fn is_along(index: &Shape, axis: usize) -> bool {
+    index.without_axis(axis).iter().all(|&extent| extent == 1)
+}
+
+/// The row-major position in `shape` of each element that `index` selects along an axis.
+fn flat_positions<'a>(
+    shape: &Shape,
+    axis: usize,
+    bounds: Bounds,
+    index: Expr<'a>,
+) -> Result<Expr<'a>> {
+    let index = index.into_indices()?;
+    let mut starts = match shape.count()? {
+        0 => Expr::from(0).fixed().broadcast(shape.with_extent(axis, 1)),
+        count => positions(count)?.reshape(shape).picked(axis, 0, 1, 1)?,
+    };
+    if bounds == Bounds::Check {
+        starts = starts + index.clone().check_below(shape[axis]);
+    }
+    Ok(match shape[axis + 1..].iter().product::<usize>() {
+        1 => index.cast(DType::I64) + starts,
+        stride => index.cast(DType::I64) * stride + starts,
+    })
+}

@@ -1,0 +1,292 @@
+//! Joining, splitting, repeating and padding.
+
+use crate::{
+    base::{Axes, Bounds, Dims, INFER, Result, Shape, ensure, error},
+    expr::{
+        Expr, Many,
+        compose::{compose, compose_any, positions},
+        graph::{MAX_NODES, Operation, too_many_nodes},
+    },
+    memory::List,
+};
+
+/// For each axis that is padded in one go, the parts of the result triple.
+const PADDED_AT_ONCE: usize = 3;
+
+/// What [`Expr::pad`] puts around `1 2 3`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Pad {
+    /// `c c 1 2 3 c c`
+    Constant(f64),
+    /// `1 1 1 2 3 3 3`
+    Edge,
+    /// `3 2 1 2 3 2 1`
+    Reflect,
+    /// `2 3 1 2 3 1 2`
+    Wrap,
+}
+
+/// Joins one or more arrays along an axis, in which alone their shapes may differ.
+///
+/// Each part is computed straight into its place. To mix blobs and expressions, give `blob.expr()`.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::from_vec([2], vec![1, 2])?;
+/// assert_eq!(concat(0, [x.expr(), &x * 10]).eval()?.to_vec::<i32>()?, [1, 2, 10, 20]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn concat<'e>(axis: isize, parts: impl IntoIterator<Item: Into<Expr<'e>>>) -> Expr<'e> {
+    let parts = listed(parts);
+    compose("concat", [], |[]| join(axis, parts))
+}
+
+/// Joins one or more arrays of one shape along a new axis, which is that axis of the result.
+///
+/// ```
+/// # use blobmath::*;
+/// assert_eq!(stack(1, [&[1, 2], &[3, 4]]).eval()?.to_vec::<i32>()?, [1, 3, 2, 4]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn stack<'e>(axis: isize, parts: impl IntoIterator<Item: Into<Expr<'e>>>) -> Expr<'e> {
+    let parts = listed(parts);
+    compose("stack", [], |[]| {
+        require_alike(&parts, None)?;
+        join(axis, parts.into_iter().map(|part| part.unsqueeze(axis)).collect())
+    })
+}
+
+#[track_caller]
+pub(in crate::expr) fn listed<'e>(
+    items: impl IntoIterator<Item: Into<Expr<'e>>>,
+) -> List<Expr<'e>> {
+    let mut list = List::new();
+    // In a closure, each would lose the user's line.
+    for item in items {
+        list.push(item.into());
+    }
+    list
+}
+
+/// Checks that there are parts, and that their shapes differ along this axis at most.
+fn require_alike(parts: &[Expr], axis: Option<usize>) -> Result<()> {
+    let first = parts.first().ok_or_else(|| error!(Argument, "there must be a part"))?.extents()?;
+    for (index, part) in parts.iter().enumerate() {
+        let shape = part.extents()?;
+        let agrees = |at: usize| Some(at) == axis || shape[at] == first[at];
+        ensure!(
+            shape.len() == first.len() && (0..first.len()).all(agrees),
+            Shape,
+            "part 0 is {first} and part {index} is {shape}, but they {}",
+            axis.map_or("must have one shape".into(), |axis| format!(
+                "may differ only along axis {axis}"
+            ))
+        );
+    }
+    Ok(())
+}
+
+fn join(axis: isize, parts: List<Expr>) -> Result<Expr> {
+    let axis = parts.first().map_or(Ok(0), |first| first.extents()?.axis(axis))?;
+    require_alike(&parts, Some(axis))?;
+    let mut parts = parts.into_iter();
+    let first = parts.next().expect("there is a part");
+    parts.try_fold(first, |so_far, part| {
+        let shape = so_far.extents()?;
+        let shape = shape.with_extent(axis, shape[axis] + part.0.shape[axis]);
+        Ok(Expr::node(Operation::Concat(axis as u8), [so_far, part], shape))
+    })
+}
+
+/// Splitting, repeating and padding.
+impl<'a> Expr<'a> {
+    /// Cuts an axis into parts of these extents, which must add up to it. One may be [`INFER`].
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// let [first, rest] = m.split(1, [1, INFER]);
+    /// assert_eq!(rest.eval()?.to_vec::<i32>()?, [2, 3, 5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn split<M: Many<Item = usize>>(self, axis: isize, extents: M) -> M::Of<Self> {
+        let extents: List<usize> = extents.into_iter().collect();
+        match compose_any("split", || self.parts(axis, &extents)) {
+            Ok(parts) => M::collect(parts.into_iter()),
+            Err(error) => M::collect(std::iter::repeat_n(Expr::failed(error), extents.len())),
+        }
+    }
+
+    /// Each position along an axis, which is dropped.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.unstack(0)?.remove(1).eval()?.to_vec::<i32>()?, [4, 5, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Expr::shape`], and `Argument` for more parts than one evaluation takes nodes.
+    #[track_caller]
+    pub fn unstack(self, axis: isize) -> Result<Vec<Self>> {
+        compose_any("unstack", || {
+            let shape = self.extents()?;
+            let count = shape[shape.axis(axis)?];
+            if count > MAX_NODES {
+                return Err(too_many_nodes());
+            }
+            Ok((0..count).map(|index| self.clone().index(axis, index)).collect())
+        })
+    }
+
+    /// Repeats the whole so many times along each axis. The shorter of the two lists starts with 1s.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).tile([2]).eval()?.to_vec::<i32>()?, [1, 2, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn tile(self, times: impl Into<Shape>) -> Self {
+        let times = times.into();
+        compose("tile", [self], |[x]| tile(x, &times))
+    }
+
+    /// Repeats each element so many times along an axis.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).repeat(0, 2).eval()?.to_vec::<i32>()?, [1, 1, 2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn repeat(self, axis: isize, times: usize) -> Self {
+        compose("repeat", [self], |[x]| {
+            let shape = x.extents()?;
+            let axis = shape.axis(axis)?;
+            let repeated =
+                x.unsqueeze(axis as isize + 1).broadcast(shape.with_axis(axis + 1, times));
+            Ok(repeated.reshape(shape.with_extent(axis, shape[axis].saturating_mul(times))))
+        })
+    }
+
+    /// Moves each element on along an axis. Those that pass the end come back at the start.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2, 3]).roll(0, 1).eval()?.to_vec::<i32>()?, [3, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn roll(self, axis: isize, shift: isize) -> Self {
+        compose("roll", [self], |[x]| {
+            let extent = x.0.shape[x.0.shape.axis(axis)?];
+            let [early, late] = match shift.checked_rem_euclid(extent as isize) {
+                None | Some(0) => return Ok(x),
+                Some(moved) => x.split(axis, [INFER, moved as usize]),
+            };
+            Ok(concat(axis, [late, early]))
+        })
+    }
+
+    /// Adds `[before, after]` elements along each of these axes. Only a constant can pad an empty one.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2, 3]).pad(0, [2, 1], Pad::Reflect).eval()?.to_vec::<i32>()?, [3, 2, 1, 2, 3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn pad(self, axes: impl Into<Axes>, widths: [usize; 2], with: Pad) -> Self {
+        let axes = axes.into();
+        compose("pad", [self], |[x]| {
+            let axes: Dims<usize> = axes.of(&x.0.shape)?.iter().collect();
+            axes.chunks(PADDED_AT_ONCE).try_fold(x, |x, axes| pad(x, axes, widths, with))
+        })
+    }
+
+    fn parts(&self, axis: isize, extents: &[usize]) -> Result<List<Self>> {
+        let shape = self.extents()?;
+        let axis = shape.axis(axis)?;
+        let given = || extents.iter().filter(|&&extent| extent != INFER);
+        let rest = given().try_fold(shape[axis], |rest, &extent| rest.checked_sub(extent));
+        let rest = match (rest, extents.len() - given().count()) {
+            (Some(0), 0) => 0,
+            (Some(rest), 1) => rest,
+            (_, 0 | 1) => {
+                let listed = Vec::from_iter(given());
+                return Err(error!(
+                    Shape,
+                    "the extents {listed:?} do not add up to axis {axis} of {shape}"
+                ));
+            }
+            _ => return Err(error!(Shape, "only one extent can be INFER")),
+        };
+        let (mut parts, mut start) = (List::with_capacity(extents.len()), 0);
+        for &extent in extents {
+            let len = if extent == INFER { rest } else { extent };
+            parts.push(self.clone().picked(axis, start, 1, len)?);
+            start += len;
+        }
+        Ok(parts)
+    }
+}
+
+fn tile<'a>(x: Expr<'a>, times: &Shape) -> Result<Expr<'a>> {
+    let (shape, [mut spread, mut repeated, mut result]) =
+        (x.extents()?, [(); 3].map(|()| Dims::new()));
+    let from_end =
+        |list: &[usize], back: usize| list.len().checked_sub(back + 1).map_or(1, |at| list[at]);
+    for back in (0..shape.len().max(times.len())).rev() {
+        let (extent, times) = (from_end(&shape, back), from_end(times, back));
+        for (own, wanted) in [(1, times), (extent, extent)].into_iter().filter(|pair| pair.1 != 1) {
+            spread.push(own);
+            repeated.push(wanted);
+        }
+        result.push(extent.saturating_mul(times));
+    }
+    Ok(x.reshape(Shape(spread)).broadcast(Shape(repeated)).reshape(Shape(result)))
+}
+
+/// The borders of the first axis are padded along the others by themselves, so that `x` is written once.
+fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result<Expr<'a>> {
+    let Some((&axis, others)) = axes.split_first() else { return Ok(x) };
+    let (shape, middle) = (x.extents()?, pad(x.clone(), others, widths, with)?);
+    let padded = middle.extents()?;
+    padded
+        .with_extent(axis, widths.into_iter().fold(shape[axis], usize::saturating_add))
+        .count()?;
+    let border = |start: i64, width: usize| match with {
+        Pad::Constant(value) => {
+            Ok(Expr::from(value).held_as(x.own_dtype()).broadcast(padded.with_extent(axis, width)))
+        }
+        _ => pad(beyond(x.clone(), axis, positions(width)? + start, with)?, others, widths, with),
+    };
+    let [before, after] = widths;
+    let mut parts = List::with_capacity(3);
+    parts.extend((before > 0).then(|| border(-(before as i64), before)).transpose()?);
+    parts.push(middle);
+    parts.extend((after > 0).then(|| border(shape[axis] as i64, after)).transpose()?);
+    join(axis as isize, parts)
+}
+
+/// The elements that stand at these positions outside an axis.
+fn beyond<'a>(x: Expr<'a>, axis: usize, at: Expr<'a>, with: Pad) -> Result<Expr<'a>> {
+    let shape = x.extents()?;
+    ensure!(shape[axis] > 0, Shape, "axis {axis} of {shape} is empty, so {with:?} cannot pad it");
+    let last = shape[axis] as i64 - 1;
+    match with {
+        Pad::Wrap => x.gather(axis, Bounds::Wrap, at),
+        Pad::Reflect => {
+            let period = last.saturating_mul(2);
+            x.gather(axis, Bounds::Clip, ((at + last).remainder(period) - last).abs())
+        }
+        _ => x.gather(axis, Bounds::Clip, at),
+    }
+}

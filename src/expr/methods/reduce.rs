@@ -1,0 +1,122 @@
+//! Reductions that the table has an entry for.
+
+use crate::{
+    base::{Axes, AxisSet, Reducer, ensure, keepdims},
+    expr::Expr,
+};
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident: $reducer:ident => $result:literal;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// ```
+        /// # use blobmath::*;
+        /// let m = View::from_slice([2, 3], &[1.0, 5.0, 3.0, 4.0, 2.0, 6.0])?;
+        #[doc = concat!("let y = m.", stringify!($name), "(1);")]
+        #[doc = concat!("assert_eq!(y.cast(DType::I32).eval()?.to_vec::<i32>()?, ", $result, ");")]
+        /// # Ok::<(), Error>(())
+        /// ```
+        #[track_caller]
+        pub fn $name(self, axes: impl Into<Axes>) -> Self {
+            self.fold(stringify!($name), Reducer::$reducer, axes.into())
+        }
+    )*};
+}
+
+/// Reductions. Those with short names drop their [`Axes`], unless these are in [`keepdims`].
+///
+/// ```
+/// # use blobmath::*;
+/// let scores = View::from_slice([2, 3], &[0.1, 0.7, 0.2, 0.5, 0.3, 0.2])?;
+/// assert_eq!(scores.argmax(1).eq(&[1i64, 2]).sum(..).item()?, 1.0);
+/// # Ok::<(), Error>(())
+/// ```
+impl Expr<'_> {
+    reductions! {
+        /// The sum. Integers and bools give `i64`, or `u64` if unsigned.
+        sum: Sum => "[9, 12]";
+        /// The mean of floats.
+        mean: Mean => "[3, 4]";
+        /// The product, in the dtype of a sum.
+        prod: Prod => "[15, 48]";
+        /// The greatest element, or NaN if any is. There must be one.
+        max: Max => "[5, 6]";
+        /// The least element, or NaN if any is. There must be one.
+        min: Min => "[1, 2]";
+        /// The `i64` position of the first NaN, or else of the first greatest element, along one axis
+        /// or in row-major order through all.
+        argmax: ArgMax => "[1, 2]";
+        /// As [`Expr::argmax`], for the least.
+        argmin: ArgMin => "[0, 1]";
+    }
+
+    /// Reduced axes stay, with extent 1, so that the result broadcasts against its input.
+    /// `ArgMax` and `ArgMin` take one axis and drop it, so that the result compares with labels.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// let greatest = m.reduce(Reducer::Max, &[1]).eval()?;
+    /// assert!(greatest.shape() == [2, 1] && greatest.to_vec::<i32>()? == [3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn reduce(self, reducer: Reducer, axes: &[isize]) -> Self {
+        self.then("reduce", |it, x| {
+            let listed = if reducer.gives_position() { axes.into() } else { keepdims(axes) };
+            let reduced = listed.reducing(&x.shape)?;
+            ensure!(
+                axes.len() == 1 || !reducer.gives_position(),
+                Argument,
+                "the axes are {axes:?}, but {reducer:?} takes exactly one"
+            );
+            it.reduce(x, reducer, reduced)
+        })
+    }
+
+    /// Reduces every axis but one, to a vector: a bias gradient, or a statistic for each channel.
+    /// The arg forms count through the other axes in row-major order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let m = range(1, 7, 1, 1).reshape([2, 3]);
+    /// assert_eq!(m.reduce_except(Reducer::Sum, 1).eval()?.to_vec::<i64>()?, [5, 7, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn reduce_except(self, reducer: Reducer, axis: isize) -> Self {
+        self.then("reduce_except", |it, x| {
+            let kept = x.shape.axis(axis)?;
+            let others = AxisSet::of((0..x.shape.len()).filter(|&axis| axis != kept));
+            let result = [x.shape[kept]].into();
+            it.reduce(x, reducer, (others, result))
+        })
+    }
+
+    /// Reduces to rank 0. The arg forms count in row-major order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 2.0, 6.0]).reduce_all(Reducer::Mean).item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn reduce_all(self, reducer: Reducer) -> Self {
+        self.fold("reduce_all", reducer, (..).into())
+    }
+
+    #[track_caller]
+    fn fold(self, name: &'static str, reducer: Reducer, axes: Axes) -> Self {
+        self.then(name, |it, x| {
+            let (set, result) = axes.reducing(&x.shape)?;
+            let count = set.iter().count();
+            ensure!(
+                !reducer.gives_position() || count == 1 || count == x.shape.len(),
+                Argument,
+                "it got {count} axes of {}, but takes one or all",
+                x.shape
+            );
+            it.reduce(x, reducer, (set, result))
+        })
+    }
+}

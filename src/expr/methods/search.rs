@@ -1,0 +1,77 @@
+//! Finding values among sorted ones.
+
+use crate::{
+    base::{Bounds, DType, Order, Result, ensure},
+    expr::{Expr, compose::compose},
+};
+
+/// Where [`Expr::searchsorted`] puts a value among those that equal it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Before them.
+    Left,
+    /// After them.
+    Right,
+}
+
+/// Searching.
+impl<'a> Expr<'a> {
+    /// For each of `values`, the `i64` position at which it would go into this ascending vector. NaN
+    /// is the greatest.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 3, 3, 7]).searchsorted(&[3, 9], Side::Left).eval()?.to_vec::<i64>()?, [1, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn searchsorted(self, values: impl Into<Expr<'a>>, side: Side) -> Self {
+        compose("searchsorted", [self, values.into()], |[sorted, values]| {
+            bisect(sorted, values, side)
+        })
+    }
+
+    /// Whether each element equals one of `candidates`, which may have any shape.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2, 3]).isin(&[3, 1]).eval()?.to_vec::<bool>()?, [true, false, true]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn isin(self, candidates: impl Into<Expr<'a>>) -> Self {
+        compose("isin", [self, candidates.into()], |[x, candidates]| {
+            x.0.result.unify(candidates.0.result)?;
+            match candidates.0.shape.count()? {
+                0 => return Ok(Expr::from(false).fixed().broadcast(&x.0.shape)),
+                1 => return Ok(x.eq(candidates.reshape([]))),
+                _ => {}
+            }
+            let sorted = candidates.flatten(0).sort(0, Order::Ascending);
+            let places = bisect(sorted.clone(), x.clone(), Side::Left)?;
+            Ok(sorted.gather(0, Bounds::Clip, places)?.eq(x))
+        })
+    }
+}
+
+/// All values take each step together, so their reads of memory overlap.
+fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
+    let shape = sorted.extents()?;
+    ensure!(shape.len() == 1, Shape, "the sorted array is {shape}, but must be a vector");
+    let has_nan = sorted.0.result.unify(values.0.result)?.dtype().is_float();
+    let goes_before = |element: Expr<'a>| match side {
+        Side::Left if has_nan => !(element.clone().ge(&values) | element.is_nan()),
+        Side::Left => element.lt(&values),
+        Side::Right if has_nan => element.le(&values) | values.clone().is_nan(),
+        Side::Right => element.le(&values),
+    };
+    // The answer is one of the `left` positions from `first` on.
+    let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[0] + 1);
+    while left > 1 {
+        let half = left / 2;
+        let probes = sorted.clone().slice(0, half - 1..).gather(0, Bounds::Clip, first.clone())?;
+        first = first + goes_before(probes).select(half, 0);
+        left -= half;
+    }
+    Ok(first.broadcast(&values.0.shape))
+}

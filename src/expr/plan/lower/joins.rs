@@ -1,0 +1,56 @@
+//! A concat is a buffer, of which each part is stored by the kernel that computes it.
+
+use smallvec::SmallVec;
+
+use super::Lowering;
+use crate::{
+    base::{DType, Shape},
+    expr::{
+        graph::Operation,
+        plan::values::{Role, Value, ValueId, row_major},
+    },
+};
+
+impl Lowering<'_, '_> {
+    pub(super) fn concat(
+        &mut self,
+        role: Role,
+        pair: &[ValueId],
+        shape: &Shape,
+        dtype: DType,
+    ) -> ValueId {
+        let top = self.push(role, pair, shape, dtype);
+        if self.is_inside_another(top) {
+            return top;
+        }
+        let (mut parts, mut pending) = (SmallVec::new(), vec![(top, row_major(shape))]);
+        while let Some((id, window)) = pending.pop() {
+            match &self.values[id] {
+                Value { role: Role::Apply(Operation::Concat(axis)), args, .. }
+                    if id == top || self.is_inside_another(id) =>
+                {
+                    let axis = usize::from(*axis);
+                    let [first, second] = [0, 1].map(|at| self.values[args[at]].shape[axis]);
+                    pending.push((args[1], window.clone().picked(axis, first, 1, second)));
+                    pending.push((args[0], window.picked(axis, 0, 1, first)));
+                }
+                _ => parts.push(self.store_through_views(id, window, None, dtype)),
+            }
+        }
+
+        let whole = self.push(role, pair, shape, dtype);
+        let is_exact = self.values[whole].is_exact;
+        for &part in &parts {
+            let part = &mut self.values.all[part as usize];
+            (part.base, part.is_exact) = (whole, is_exact);
+        }
+        self.values.all[whole as usize].args = parts;
+        whole
+    }
+
+    /// Whether only another concat takes this one, which then needs no buffer of its own.
+    fn is_inside_another(&self, concat: ValueId) -> bool {
+        let node = self.values[concat].node as usize;
+        self.is_joined[node] && self.uses[node] == 1
+    }
+}

@@ -1,0 +1,129 @@
+//! Random choices among whole numbers, which are expressions of uniform samples.
+
+use super::sample::{advance, draw, uniform};
+use crate::{
+    base::{DType, Result, Scalar, Shape, ensure, keepdims},
+    blob::{AsView, AsViewMut, Blob, View, ViewMut},
+    context::{Caller, Session, with_session},
+    expr::{Arguments, Expr, assign_to},
+};
+
+/// A wider range takes three draws for each element.
+const ONE_DRAW: i128 = 1 << 32;
+
+/// Fills integers uniformly from `low` up to, but not including, `high`.
+///
+/// The dtype must hold every such value. No value's probability is off by more than a millionth of it.
+///
+/// ```
+/// # use blobmath::*;
+/// let mut dice = [0u8; 100];
+/// sample_integers(1, 7, &mut dice)?;
+/// assert!(dice.iter().all(|eyes| (1..=6).contains(eyes)));
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn sample_integers(low: i128, high: i128, a: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
+    integers(low, high, a.as_view_mut())
+}
+
+/// For each row of logits along the last axis, draws a class with the probabilities of their softmax.
+///
+/// `classes` has the shape of the other axes, and an integer dtype. A class whose logit is `-inf` is never
+/// drawn. A row of nothing else, or with NaN or `inf`, is an `Argument` error, so the call waits for a GPU.
+///
+/// ```
+/// # use blobmath::*;
+/// let mut token = [0i64];
+/// sample_categorical([0.0, f32::NEG_INFINITY, 100.0], &mut token)?;
+/// assert_eq!(token, [2]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn sample_categorical(
+    logits: impl AsView,
+    classes: &mut (impl AsViewMut + ?Sized),
+) -> Result<()> {
+    categorical(logits.as_view(), classes.as_view_mut())
+}
+
+#[track_caller]
+fn integers(low: i128, high: i128, a: ViewMut) -> Result<()> {
+    let _scope = Caller::here().enter("sample_integers");
+    with_session("sample_integers", |session| {
+        let dtype = a.dtype();
+        ensure!(dtype.is_integer(), DType, "a is {dtype}, but must be an integer dtype");
+        let holds = |value: i128| Scalar::Int(value as i64).cast(dtype).to_whole() == Some(value);
+        ensure!(
+            low < high && holds(low) && holds(high - 1),
+            Argument,
+            "the range is {low}..{high}, but must have values, all of which {dtype} holds"
+        );
+        let span = high - low;
+        let value = if span <= ONE_DRAW {
+            // Its own dtype is quicker, where that holds the offsets too.
+            let wide = if holds(span) { dtype } else { DType::I64 };
+            noise(session, a.shape().clone(), span as f64, DType::F64)?.cast(wide) + low as i64
+        } else {
+            let digits = noise(session, [3, a.len()].into(), ONE_DRAW as f64, DType::F64)?;
+            scaled_fraction(digits.cast(DType::U64), span).reshape(a.shape()) + low as u64
+        };
+        assign_to(session, a, &value.cast(dtype), Arguments::NONE)?;
+        advance(session);
+        Ok(())
+    })
+}
+
+/// `span` times the fraction that has these three digits in base 2³², rounded down.
+fn scaled_fraction(digits: Expr, span: i128) -> Expr {
+    let [high, low] = [span >> 32, span % ONE_DRAW].map(|half| half as u64);
+    (0..3).fold(Expr::from(0).cast(DType::U64), |carry, place| {
+        let digit = digits.clone().index(0, place);
+        &digit * high + (&carry >> 32) + ((digit * low + (carry & u32::MAX)) >> 32)
+    })
+}
+
+#[track_caller]
+fn categorical(logits: View, classes: ViewMut) -> Result<()> {
+    let _scope = Caller::here().enter("sample_categorical");
+    with_session("sample_categorical", |session| {
+        let (shape, dtype) = (logits.shape(), classes.dtype());
+        let (last, float) = (shape.axis(-1)?, logits.dtype().compute());
+        logits.dtype().require_float("logits")?;
+        Shape::require_agreement(
+            ("the result", &shape.without_axis(last)),
+            ("classes", classes.shape()),
+        )?;
+        ensure!(shape[last] > 0, Shape, "logits is {shape}, but must have a class");
+        let fits = dtype.is_integer() && Scalar::UInt(shape[last] as u64 - 1).beside(dtype).is_ok();
+        ensure!(
+            fits,
+            DType,
+            "classes is {dtype}, but must be an integer dtype that holds 0..{}",
+            shape[last]
+        );
+
+        let greatest = logits.cast(float).max(keepdims(-1)).eval_in(session)?;
+        let is_valid = greatest.is_finite().all(..).eval_in(session)?;
+        ensure!(
+            is_valid.view().into_host(&session.transfers)?.get(0)? == Scalar::Bool(true),
+            Argument,
+            "a row of logits holds NaN or inf, or only -inf"
+        );
+        // Of exponential waits at rates that are the probabilities, the shortest is the class's.
+        let least = if float == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() } / 4.0;
+        let waits = -(-noise(session, shape.clone(), 1.0, float)?.maximum(least)).log1p();
+        let drawn = ((logits.cast(float) - &greatest).exp() / waits).argmax(-1);
+        let drawn = drawn.cast(dtype).reshape(classes.shape());
+        assign_to(session, classes, &drawn, Arguments::NONE)?;
+        advance(session);
+        Ok(())
+    })
+}
+
+/// Uniform from 0 up to `high`.
+fn noise(session: &Session, shape: Shape, high: f64, dtype: DType) -> Result<Expr<'static>> {
+    let mut blob = Blob::unwritten(shape, dtype)?;
+    draw(session, uniform([0.0, high], dtype)?, &mut blob.view_mut())?;
+    Ok(blob.into())
+}
