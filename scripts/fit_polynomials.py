@@ -1,4 +1,4 @@
-"""Prints the coefficients in src/backends/cpu and src/expr/decompose. Needs mpmath."""
+"""Prints the coefficients in src/backends/cpu and src/kernels/series.rs. Needs mpmath."""
 
 from collections.abc import Callable
 from typing import Any
@@ -74,11 +74,16 @@ def asin_tail(z: Real) -> Real:
     return mp.hyp3f2(1, 1.5, 1.5, 2, 2.5, z) / 6
 
 
+def asinh_tail(z: Real) -> Real:
+    """(asinh(t) - t) / t^3, with z = t^2"""
+    return -asin_tail(-z)
+
+
 def main() -> None:
     half_ln2 = mp.log(2) / 2 * 1.001
     for bits, last_erfc, terms in (
-        (32, mp.mpf(10.5), (5, 3, 7, 10, 5, 4, 3, 9, 5)),
-        (64, mp.mpf(27.5), (11, 7, 12, 26, 9, 7, 6, 20, 12)),
+        (32, mp.mpf(10.5), (5, 3, 7, 10, 5, 4, 3, 9, 5, 8)),
+        (64, mp.mpf(27.5), (11, 7, 12, 26, 9, 7, 6, 20, 12, 19)),
     ):
         print(f"f{bits}:")
         fit("EXPM1_TAIL", expm1_tail, -half_ln2, half_ln2, terms[0], bits)
@@ -90,6 +95,7 @@ def main() -> None:
         fit("COS_TAIL", cos_tail, 0, (mp.pi / 4 * 1.001) ** 2, terms[6], bits)
         fit("ATAN_TAIL", atan_tail, 0, 1, terms[7], bits)
         fit("ASIN_TAIL", asin_tail, 0, 0.25, terms[8], bits)
+        fit("ASINH_TAIL", asinh_tail, 0, 1, terms[9], bits)
         if bits == 32:
             fit("LOG2_NORMAL", log2_normal, 0, 6, 10, bits)
             fit("EXP2_TAIL", exp2_tail, -0.5, 0.5, 6, bits)

@@ -106,6 +106,7 @@ pub mod kernels {
     mod op;
     mod operand;
     mod program;
+    pub(crate) mod series;
     mod short;
     mod table;
 

@@ -115,8 +115,13 @@ impl FusedOp {
     const CALLS: [FusedOp; 5] =
         [FusedOp::EvalAll, FusedOp::RmsNorm, FusedOp::Scan, FusedOp::Sort, FusedOp::ScatterMax];
 
-    fn all() -> impl Iterator<Item = FusedOp> {
-        FusedOp::CALLS.into_iter().chain(Op::OPTIONAL.map(FusedOp::Op))
+    /// Its bit in [`Offers`], unless every table has it.
+    #[inline]
+    fn number(self) -> Option<usize> {
+        match self {
+            FusedOp::Op(op) => op.optional_number().map(|number| FusedOp::CALLS.len() + number),
+            _ => FusedOp::CALLS.iter().position(|&call| call == self),
+        }
     }
 }
 
@@ -134,16 +139,17 @@ impl Fused<'_> {
 
 /// The fused operations of one table.
 #[derive(Clone, Copy)]
-pub(crate) struct Offers(u32);
+pub(crate) struct Offers(u64);
 
 impl Offers {
     pub fn new(offers: impl Fn(FusedOp) -> bool) -> Offers {
-        Offers((0..).zip(FusedOp::all()).map(|(bit, op)| u32::from(offers(op)) << bit).sum())
+        let all = FusedOp::CALLS.into_iter().chain(Op::OPTIONAL.iter().copied().map(FusedOp::Op));
+        Offers((0..).zip(all).map(|(bit, op)| u64::from(offers(op)) << bit).sum())
     }
 
     #[inline]
     pub fn has(self, op: FusedOp) -> bool {
-        FusedOp::all().position(|it| it == op).is_some_and(|bit| self.0 >> bit & 1 == 1)
+        op.number().is_some_and(|bit| self.0 >> bit & 1 == 1)
     }
 }
 

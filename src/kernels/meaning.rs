@@ -147,6 +147,17 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Log10 => x.log10(),
         Op::Copysign => x.copysign(y),
         Op::Fmod => x % y,
+        Op::Tan => x.tan(),
+        Op::Asin => x.asin(),
+        Op::Acos => x.acos(),
+        Op::Atan => x.atan(),
+        Op::Atan2 => x.atan2(y),
+        Op::Sinh => x.sinh(),
+        Op::Cosh => x.cosh(),
+        Op::Asinh => libm::asinh(x),
+        Op::Acosh => libm::acosh(x),
+        Op::Atanh => libm::atanh(x),
+        Op::Hypot => x.hypot(y),
         _ => unreachable!("{op:?} does not take floats"),
     }
 }

@@ -11,6 +11,26 @@ enum Domain {
 }
 
 macro_rules! opcodes {
+    (required { $($required:tt)* } optional { $($(#[$doc:meta])* $op:ident: $name:literal, $arity:literal, $domain:ident;)* }) => {
+        opcodes!($($required)* $($(#[$doc])* #[doc = "Optional."] $op: $name, $arity, $domain;)*);
+
+        impl Op {
+            /// Those that came after the first release, whose tables do not know them.
+            pub(crate) const OPTIONAL: &[Op] = &[$(Op::$op),*];
+
+            /// Its position among those.
+            #[inline]
+            pub(crate) fn optional_number(self) -> Option<usize> {
+                enum Number {
+                    $($op,)*
+                }
+                match self {
+                    $(Op::$op => Some(Number::$op as usize),)*
+                    _ => None,
+                }
+            }
+        }
+    };
     ($($(#[$doc:meta])* $op:ident: $name:literal, $arity:literal, $domain:ident;)*) => {
         /// An element-wise function of the arguments `x`, `y`, `z` and `w`, in that order.
         ///
@@ -41,143 +61,163 @@ macro_rules! opcodes {
 }
 
 opcodes! {
-    /// `x`
-    Copy: "copy", 1, Any;
-    /// `-x`
-    Neg: "neg", 1, Numbers;
-    /// `|x|`
-    Abs: "abs", 1, Numbers;
-    /// -1, 0 or 1, and NaN for NaN.
-    Sign: "sign", 1, Numbers;
-    /// `x * x`
-    Square: "square", 1, Numbers;
-    /// `√x`
-    Sqrt: "sqrt", 1, Floats;
-    /// `1 / √x`
-    Rsqrt: "rsqrt", 1, Floats;
-    /// `1 / x`
-    Recip: "recip", 1, Floats;
-    /// `eˣ`
-    Exp: "exp", 1, Floats;
-    /// `eˣ - 1`
-    Expm1: "expm1", 1, Floats;
-    /// `ln x`
-    Log: "log", 1, Floats;
-    /// `ln(1 + x)`
-    Log1p: "log1p", 1, Floats;
-    /// `sin x`
-    Sin: "sin", 1, Floats;
-    /// `cos x`
-    Cos: "cos", 1, Floats;
-    /// The error function.
-    Erf: "erf", 1, Floats;
-    /// Rounds down.
-    Floor: "floor", 1, Numbers;
-    /// Rounds up.
-    Ceil: "ceil", 1, Numbers;
-    /// Rounds to nearest, ties to even.
-    Round: "round", 1, Numbers;
-    /// Whether `x` is NaN.
-    IsNan: "is_nan", 1, Any;
-    /// Whether `x` is neither NaN nor infinite.
-    IsFinite: "is_finite", 1, Any;
-    /// `tanh x`
-    Tanh: "tanh", 1, Floats;
-    /// `1.7159047 tanh(0.66666667 x)`
-    Stanh: "stanh", 1, Floats;
-    /// `1 / (1 + e⁻ˣ)`
-    Sigmoid: "sigmoid", 1, Floats;
-    /// 0 where `x < 0`, else `x`.
-    Relu: "relu", 1, Numbers;
-    /// `ln(1 + eˣ)`, without overflow.
-    Softplus: "softplus", 1, Floats;
-    /// `x Φ(x)`, with the normal distribution `Φ`.
-    Gelu: "gelu", 1, Floats;
-    /// `x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`
-    GeluTanh: "gelu_tanh", 1, Floats;
-    /// `x sigmoid(x)`
-    Silu: "silu", 1, Floats;
-    /// `1 - x²`
-    TanhGrad: "tanh_grad", 1, Floats;
-    /// The slope of `Stanh` where its output is `x`.
-    StanhGrad: "stanh_grad", 1, Floats;
-    /// `x (1 - x)`
-    SigmoidGrad: "sigmoid_grad", 1, Floats;
-    /// 1 where `x > 0`, else 0.
-    ReluGrad: "relu_grad", 1, Numbers;
-    /// The slope of `Gelu` at `x`.
-    GeluGrad: "gelu_grad", 1, Floats;
-    /// The slope of `Silu` at `x`.
-    SiluGrad: "silu_grad", 1, Floats;
-    /// `!x`
-    Not: "not", 1, Bools;
-    /// `x + y`
-    Add: "add", 2, Numbers;
-    /// `x - y`
-    Sub: "sub", 2, Numbers;
-    /// `x * y`
-    Mul: "mul", 2, Numbers;
-    /// `x / y`. Integers round towards zero, and give 0 where `y` is 0.
-    Div: "div", 2, Numbers;
-    /// `xʸ`, with the special cases of C's `pow`.
-    Pow: "pow", 2, Floats;
-    /// The greater, or NaN if either is.
-    Maximum: "maximum", 2, Any;
-    /// The lesser, or NaN if either is.
-    Minimum: "minimum", 2, Any;
-    /// `x == y`
-    Eq: "eq", 2, Any;
-    /// `x != y`
-    Ne: "ne", 2, Any;
-    /// `x < y`
-    Lt: "lt", 2, Any;
-    /// `x <= y`
-    Le: "le", 2, Any;
-    /// `x > y`
-    Gt: "gt", 2, Any;
-    /// `x >= y`
-    Ge: "ge", 2, Any;
-    /// `x & y`
-    And: "and", 2, Bools;
-    /// `x | y`
-    Or: "or", 2, Bools;
-    /// `minimum(maximum(x, y), z)`
-    Clamp: "clamp", 3, Any;
-    /// `y` where the bool `x` holds, else `z`.
-    Select: "select", 3, Any;
-    /// `x * y + z`
-    MulAdd: "multiply-add", 3, Numbers;
-    /// `x * y + z * w`
-    MulAddMul: "multiply-add", 4, Numbers;
-    /// `log₂ x`, exact for the powers of 2. Optional.
-    Log2: "log2", 1, Floats;
-    /// `log₁₀ x`. Optional.
-    Log10: "log10", 1, Floats;
-    /// `|x|` with the sign bit of `y`. Optional.
-    Copysign: "copysign", 2, Floats;
-    /// The exact `x - y trunc(x / y)`, as C's `fmod`. Optional.
-    Fmod: "fmod", 2, Floats;
-    /// `x & y`. Optional.
-    BitAnd: "and", 2, Integers;
-    /// `x | y`. Optional.
-    BitOr: "or", 2, Integers;
-    /// `x ^ y`. Optional.
-    BitXor: "xor", 2, Integers;
-    /// `x << y`. A count that is negative, or not below the width, shifts all bits out. Optional.
-    Shl: "shl", 2, Integers;
-    /// `x >> y`, which keeps the sign. Counts are as for `Shl`. Optional.
-    Shr: "shr", 2, Integers;
+    required {
+        /// `x`
+        Copy: "copy", 1, Any;
+        /// `-x`
+        Neg: "neg", 1, Numbers;
+        /// `|x|`
+        Abs: "abs", 1, Numbers;
+        /// -1, 0 or 1, and NaN for NaN.
+        Sign: "sign", 1, Numbers;
+        /// `x * x`
+        Square: "square", 1, Numbers;
+        /// `√x`
+        Sqrt: "sqrt", 1, Floats;
+        /// `1 / √x`
+        Rsqrt: "rsqrt", 1, Floats;
+        /// `1 / x`
+        Recip: "recip", 1, Floats;
+        /// `eˣ`
+        Exp: "exp", 1, Floats;
+        /// `eˣ - 1`
+        Expm1: "expm1", 1, Floats;
+        /// `ln x`
+        Log: "log", 1, Floats;
+        /// `ln(1 + x)`
+        Log1p: "log1p", 1, Floats;
+        /// `sin x`
+        Sin: "sin", 1, Floats;
+        /// `cos x`
+        Cos: "cos", 1, Floats;
+        /// The error function.
+        Erf: "erf", 1, Floats;
+        /// Rounds down.
+        Floor: "floor", 1, Numbers;
+        /// Rounds up.
+        Ceil: "ceil", 1, Numbers;
+        /// Rounds to nearest, ties to even.
+        Round: "round", 1, Numbers;
+        /// Whether `x` is NaN.
+        IsNan: "is_nan", 1, Any;
+        /// Whether `x` is neither NaN nor infinite.
+        IsFinite: "is_finite", 1, Any;
+        /// `tanh x`
+        Tanh: "tanh", 1, Floats;
+        /// `1.7159047 tanh(0.66666667 x)`
+        Stanh: "stanh", 1, Floats;
+        /// `1 / (1 + e⁻ˣ)`
+        Sigmoid: "sigmoid", 1, Floats;
+        /// 0 where `x < 0`, else `x`.
+        Relu: "relu", 1, Numbers;
+        /// `ln(1 + eˣ)`, without overflow.
+        Softplus: "softplus", 1, Floats;
+        /// `x Φ(x)`, with the normal distribution `Φ`.
+        Gelu: "gelu", 1, Floats;
+        /// `x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`
+        GeluTanh: "gelu_tanh", 1, Floats;
+        /// `x sigmoid(x)`
+        Silu: "silu", 1, Floats;
+        /// `1 - x²`
+        TanhGrad: "tanh_grad", 1, Floats;
+        /// The slope of `Stanh` where its output is `x`.
+        StanhGrad: "stanh_grad", 1, Floats;
+        /// `x (1 - x)`
+        SigmoidGrad: "sigmoid_grad", 1, Floats;
+        /// 1 where `x > 0`, else 0.
+        ReluGrad: "relu_grad", 1, Numbers;
+        /// The slope of `Gelu` at `x`.
+        GeluGrad: "gelu_grad", 1, Floats;
+        /// The slope of `Silu` at `x`.
+        SiluGrad: "silu_grad", 1, Floats;
+        /// `!x`
+        Not: "not", 1, Bools;
+        /// `x + y`
+        Add: "add", 2, Numbers;
+        /// `x - y`
+        Sub: "sub", 2, Numbers;
+        /// `x * y`
+        Mul: "mul", 2, Numbers;
+        /// `x / y`. Integers round towards zero, and give 0 where `y` is 0.
+        Div: "div", 2, Numbers;
+        /// `xʸ`, with the special cases of C's `pow`.
+        Pow: "pow", 2, Floats;
+        /// The greater, or NaN if either is.
+        Maximum: "maximum", 2, Any;
+        /// The lesser, or NaN if either is.
+        Minimum: "minimum", 2, Any;
+        /// `x == y`
+        Eq: "eq", 2, Any;
+        /// `x != y`
+        Ne: "ne", 2, Any;
+        /// `x < y`
+        Lt: "lt", 2, Any;
+        /// `x <= y`
+        Le: "le", 2, Any;
+        /// `x > y`
+        Gt: "gt", 2, Any;
+        /// `x >= y`
+        Ge: "ge", 2, Any;
+        /// `x & y`
+        And: "and", 2, Bools;
+        /// `x | y`
+        Or: "or", 2, Bools;
+        /// `minimum(maximum(x, y), z)`
+        Clamp: "clamp", 3, Any;
+        /// `y` where the bool `x` holds, else `z`.
+        Select: "select", 3, Any;
+        /// `x * y + z`
+        MulAdd: "multiply-add", 3, Numbers;
+        /// `x * y + z * w`
+        MulAddMul: "multiply-add", 4, Numbers;
+    }
+    optional {
+        /// `log₂ x`, exact for the powers of 2.
+        Log2: "log2", 1, Floats;
+        /// `log₁₀ x`.
+        Log10: "log10", 1, Floats;
+        /// `|x|` with the sign bit of `y`.
+        Copysign: "copysign", 2, Floats;
+        /// The exact `x - y trunc(x / y)`, as C's `fmod`.
+        Fmod: "fmod", 2, Floats;
+        /// `x & y`.
+        BitAnd: "and", 2, Integers;
+        /// `x | y`.
+        BitOr: "or", 2, Integers;
+        /// `x ^ y`.
+        BitXor: "xor", 2, Integers;
+        /// `x << y`. A count that is negative, or not below the width, shifts all bits out.
+        Shl: "shl", 2, Integers;
+        /// `x >> y`, which keeps the sign. Counts are as for `Shl`.
+        Shr: "shr", 2, Integers;
+        /// `tan x`
+        Tan: "tan", 1, Floats;
+        /// The inverse sine.
+        Asin: "asin", 1, Floats;
+        /// The inverse cosine.
+        Acos: "acos", 1, Floats;
+        /// The inverse tangent.
+        Atan: "atan", 1, Floats;
+        /// The angle of the point `(y, x)`, as C's `atan2(x, y)`.
+        Atan2: "atan2", 2, Floats;
+        /// `sinh x`
+        Sinh: "sinh", 1, Floats;
+        /// `cosh x`
+        Cosh: "cosh", 1, Floats;
+        /// The inverse of `Sinh`.
+        Asinh: "asinh", 1, Floats;
+        /// The inverse of `Cosh`.
+        Acosh: "acosh", 1, Floats;
+        /// The inverse of `Tanh`.
+        Atanh: "atanh", 1, Floats;
+        /// `√(x² + y²)`, without overflow.
+        Hypot: "hypot", 2, Floats;
+    }
 }
 
 impl Op {
     /// `[a, b]` of `stanh(x) = a tanh(b x)`.
     pub(crate) const STANH: [f64; 2] = [1.715_904_7, 0.666_666_67];
-
-    /// Those that came after the first release, whose tables do not know them.
-    pub(crate) const OPTIONAL: [Op; 9] = {
-        use Op::*;
-        [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr]
-    };
 
     /// The number of arguments.
     ///
@@ -216,7 +256,7 @@ impl Op {
     pub(crate) fn cost(self) -> u32 {
         match self {
             Op::Copy => 0,
-            Op::Pow | Op::Sin | Op::Cos => 40,
+            Op::Pow | Op::Sin | Op::Cos | Op::Tan => 40,
             Op::Sqrt | Op::Div | Op::Recip => 5,
             Op::Copysign => 1,
             _ if self.needs_floats() => 12,

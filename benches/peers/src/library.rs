@@ -77,7 +77,8 @@ pub fn rows(bench: &Bench) -> Result<()> {
             "sample_categorical" => row.random(0.3),
             _ => row,
         };
-        row.ours(result.clone(), |result| work(&x, &y, &i).map(|new| *result = new))
+        // As in Python, each result is dropped before the next is made.
+        row.ours(result.clone(), |_| work(&x, &y, &i).map(drop))
             .python(&format!("library: {name}"), &[&x, &y, &i, &result])?
             .target("best", 1.0)
             .run()?;

@@ -38,9 +38,10 @@ pub fn scan(cpu: &Cpu, reducer: Reducer, source: Source, mut output: Output) -> 
     let (dtype, last) = (lane(output.dtype()), groups.len() - 1);
     let (lines, len) = (output.shape()[last - 1], output.shape()[last]);
     let [between, along] = [last - 1, last].map(|axis| output.strides()[axis].unsigned_abs());
-    let is_across = between < along && lines >= 8;
-
-    let side_by_side = if is_across { LINES } else { (TILE / len).clamp(1, LINES) };
+    // Each total waits for the one before, which takes longer than to turn the lines by their sides.
+    let is_across = lines >= 8;
+    let side_by_side =
+        if between < along { LINES } else { (TILE / len).clamp(1, LINES).next_multiple_of(16) };
     let (tiling, cost) = (Tiling::new(output.shape(), [side_by_side, len]), 2 * output.len());
     let kernel = kernel(reducer, dtype);
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {

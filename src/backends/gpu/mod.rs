@@ -38,7 +38,7 @@ use crate::{
     base::{Result, ensure, error, lock},
     kernels::{
         ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Kernels, Matmul, Memory, MemoryId,
-        Normalize, Random, Reduce, Scatter, Setup, Softmax, Sort,
+        Normalize, Op, Random, Reduce, Scatter, Setup, Softmax, Sort,
     },
 };
 
@@ -95,7 +95,10 @@ impl Kernels for Gpu {
     }
 
     fn offers(&self, op: FusedOp) -> bool {
-        matches!(op, FusedOp::EvalAll | FusedOp::Op(_))
+        use Op::*;
+        // The other opcodes would slow the compilation of every general module.
+        let opcodes = [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr];
+        op == FusedOp::EvalAll || opcodes.map(FusedOp::Op).contains(&op)
     }
 
     fn synchronize(&self) -> Result<()> {

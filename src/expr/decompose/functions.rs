@@ -1,6 +1,4 @@
-//! The element-wise functions that have no opcode. `docs/accuracy.md` has their errors.
-
-use std::f64::consts::{E, FRAC_PI_2, LN_2, PI};
+//! The element-wise functions that have no opcode.
 
 use half::{bf16, f16};
 
@@ -12,113 +10,9 @@ use crate::{
     },
 };
 
-/// The coefficients for `f32` and for `f64`, highest power first, from `scripts/fit_polynomials.py`.
-type Polynomial = [&'static [f64]; 2];
-
-/// `(atan(a) - a) / a³` in `a²`, for `|a| <= 1`
-const ATAN_TAIL: Polynomial = [
-    &[
-        -0.00238699732,
-        0.0135077714,
-        -0.035871539,
-        0.0625016944,
-        -0.0865688043,
-        0.110337641,
-        -0.142785687,
-        0.199997393,
-        -0.333333317,
-    ],
-    &[
-        1.806195461861215e-05,
-        -0.00019996189377901382,
-        0.0010496035084968515,
-        -0.0034958859739163094,
-        0.008368931178450162,
-        -0.015535152475414177,
-        0.023696731580048622,
-        -0.031277189066996385,
-        0.03749486812535247,
-        -0.04260356632601652,
-        0.04737749579527779,
-        -0.052579733342841106,
-        0.05881506877793656,
-        -0.06666564699289104,
-        0.07692298971033217,
-        -0.09090908590891934,
-        0.11111111093490827,
-        -0.14285714285384132,
-        0.1999999999999753,
-        -0.3333333333333333,
-    ],
-];
-
-/// `(asin(t) - t) / t³` in `t²`, for `|t| <= 1/2`
-const ASIN_TAIL: Polynomial = [
-    &[0.0380850236, 0.0265545422, 0.0450013801, 0.0749885507, 0.166666724],
-    &[
-        0.028169218060881414,
-        -0.010749050339697808,
-        0.01603551434914882,
-        0.0078029494773533175,
-        0.011875494382636922,
-        0.013929652902326633,
-        0.017355259955786323,
-        0.02237204763174451,
-        0.03038194736709848,
-        0.044642857103423646,
-        0.07500000000020764,
-        0.1666666666666665,
-    ],
-];
-
-/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
-const LARGE: f64 = 1e17;
-
 pub fn of<'a>(function: Function, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     let dtype = typing.dtype();
     match function {
-        Function::Tan => x.clone().sin() / x.cos(),
-        Function::Asin => {
-            let (is_small, angle) = reduced_asin(&x, dtype);
-            is_small.select(&angle, FRAC_PI_2 - &angle * 2).copysign(x)
-        }
-        Function::Acos => {
-            let (is_small, angle) = reduced_asin(&x, dtype);
-            let angle = angle.copysign(&x);
-            is_small.select(FRAC_PI_2 - &angle, &angle * 2 + x.lt(0).select(PI, 0))
-        }
-        Function::Atan => {
-            let size = x.clone().abs();
-            let angle = odd_series(size.clone().recip().minimum(&size), ATAN_TAIL, dtype);
-            size.gt(1).select(FRAC_PI_2 - &angle, angle).copysign(x)
-        }
-        Function::Atan2 => atan2(x, y, dtype),
-        Function::Sinh => {
-            let (exponent, factor) = halved_exponential(&x);
-            let grown = exponent.expm1();
-            let bounded = grown.clone().minimum(LARGE);
-            ((grown + &bounded / (&bounded + 1)) * factor).copysign(x)
-        }
-        Function::Cosh => {
-            let (exponent, factor) = halved_exponential(&x);
-            let power = exponent.exp();
-            (power.clone().recip() + power) * factor
-        }
-        Function::Asinh => {
-            let (size, square) = (x.clone().abs(), x.clone().square());
-            let excess = &square / ((&square + 1).sqrt() + 1);
-            log_of_doubled(size, excess).copysign(x)
-        }
-        Function::Acosh => {
-            let above = &x - 1;
-            let excess = (&above * (x + 1).abs()).sqrt();
-            log_of_doubled(above, excess)
-        }
-        Function::Atanh => {
-            let size = x.clone().abs();
-            ((&size * 2 / (1.0 - &size)).log1p() * 0.5).copysign(x)
-        }
-        Function::Hypot => hypot(x, y, dtype),
         Function::LogAddExp => {
             // Two equal infinities have no difference.
             let gap = x.clone().eq(&y).select(0, -(&x - &y).abs());
@@ -134,57 +28,6 @@ pub fn of<'a>(function: Function, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> E
         }
         Function::IntegerPow => integer_pow(x.held_as(dtype), y, dtype),
     }
-}
-
-/// `a + a³ tail(a²)`
-fn odd_series(a: Expr, tail: Polynomial, dtype: DType) -> Expr {
-    let (square, tail) = (a.clone().square(), tail[usize::from(dtype == DType::F64)]);
-    let sum = tail[1..].iter().fold(Expr::from(tail[0]), |sum, &next| sum * &square + next);
-    sum * square * &a + a
-}
-
-/// Whether `|x|` is at most 1/2, and its inverse sine if so, or else half its inverse cosine.
-fn reduced_asin<'a>(x: &Expr<'a>, dtype: DType) -> (Expr<'a>, Expr<'a>) {
-    let size = x.clone().abs();
-    let sine = (&size * -0.5 + 0.5).sqrt().minimum(&size);
-    (size.le(0.5), odd_series(sine, ASIN_TAIL, dtype))
-}
-
-fn atan2<'a>(y: Expr<'a>, x: Expr<'a>, dtype: DType) -> Expr<'a> {
-    let (height, width) = (y.clone().abs(), x.clone().abs());
-    let (low, high) = (height.clone().minimum(&width), height.clone().maximum(&width));
-    // Two zeros or two infinities have no quotient.
-    let slope = (&high - &low).gt(0).select(low / &high, high.sign());
-    let angle = odd_series(slope, ATAN_TAIL, dtype);
-    let angle = (height - width).gt(0).select(FRAC_PI_2 - &angle, angle);
-    x.signbit().select(PI - &angle, angle).copysign(y)
-}
-
-/// `a` and `b` such that `b exp(a)` is half of `exp(|x|)`, and overflows only where that does.
-fn halved_exponential<'a>(x: &Expr<'a>) -> (Expr<'a>, Expr<'a>) {
-    let size = x.clone().abs();
-    let is_large = size.clone().gt(64);
-    (is_large.clone().select(&size - 1, size), is_large.select(E / 2.0, 0.5))
-}
-
-/// `log(1 + x + excess)`, where `excess` nears `x` as that grows, and may have overflowed.
-fn log_of_doubled<'a>(x: Expr<'a>, excess: Expr<'a>) -> Expr<'a> {
-    let is_large = x.clone().gt(LARGE);
-    is_large.clone().select(&x, &x + excess).log1p() + is_large.select(LN_2, 0)
-}
-
-fn hypot<'a>(x: Expr<'a>, y: Expr<'a>, dtype: DType) -> Expr<'a> {
-    // Scaling by a power of 2 is exact, and keeps the squares within the normal range.
-    let [limit, factor] =
-        if dtype == DType::F64 { [500, 600] } else { [60, 90] }.map(|it| 2f64.powi(it));
-    let (x, y) = (x.abs(), y.abs());
-    let greater = x.clone().maximum(&y);
-    let scale = greater
-        .clone()
-        .gt(limit)
-        .select(factor.recip(), greater.lt(limit.recip()).select(factor, 1));
-    let length = ((&x * &scale).square() + (&y * &scale).square()).sqrt() / scale;
-    (x.eq(f64::INFINITY) | y.eq(f64::INFINITY)).select(f64::INFINITY, length)
 }
 
 /// Adding a little over half a last place rounds to the neighbour, as Rump, Zimmermann, Boldo and

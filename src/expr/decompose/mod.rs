@@ -6,6 +6,7 @@
 mod axes;
 mod functions;
 mod opcodes;
+mod trigonometry;
 
 use super::{
     Expr,

@@ -1,5 +1,6 @@
 //! The optional opcodes, for tables that do not know them. These are right, but not quick.
 
+use super::trigonometry;
 use crate::{
     base::{DType, Scalar},
     expr::{Expr, graph::Typing},
@@ -14,7 +15,7 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
         Op::Copysign => copysign(x, y),
         Op::Fmod => fmod(x, y, dtype),
         Op::Shl | Op::Shr => shift(op, x.held_as(dtype), y.held_as(dtype)),
-        _ => {
+        Op::BitAnd | Op::BitOr | Op::BitXor => {
             let [x, y] = [x, y].map(|it| it.held_as(dtype).cast(DType::U64));
             let both = and(x.clone(), y.clone(), 8 * dtype.size());
             match op {
@@ -24,6 +25,7 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
             }
             .cast(dtype)
         }
+        _ => trigonometry::of(op, dtype, x, y),
     }
 }
 

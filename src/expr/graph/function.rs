@@ -25,17 +25,6 @@ macro_rules! functions {
 }
 
 functions! {
-    Tan: "tan", true;
-    Asin: "asin", true;
-    Acos: "acos", true;
-    Atan: "atan", true;
-    Atan2: "atan2", true;
-    Sinh: "sinh", true;
-    Cosh: "cosh", true;
-    Asinh: "asinh", true;
-    Acosh: "acosh", true;
-    Atanh: "atanh", true;
-    Hypot: "hypot", true;
     LogAddExp: "logaddexp", true;
     NextAfter: "nextafter", true;
     Trunc: "trunc", false;

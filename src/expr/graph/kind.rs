@@ -109,7 +109,7 @@ impl Operation {
     pub fn is_decomposed(self, offers: Offers) -> bool {
         !offers.has(match self {
             Operation::Function(_) => return true,
-            Operation::Map(op) if Op::OPTIONAL.contains(&op) => FusedOp::Op(op),
+            Operation::Map(op) if op.optional_number().is_some() => FusedOp::Op(op),
             Operation::RmsNorm(_) => FusedOp::RmsNorm,
             Operation::Scan(..) => FusedOp::Scan,
             Operation::Sort(..) => FusedOp::Sort,

@@ -86,23 +86,23 @@ impl<'a> Expr<'a> {
         /// The cosine.
         cos: Op::Cos, 1.0 => 0.5403;
         /// The tangent.
-        tan: Function::Tan, 1.0 => 1.5574;
+        tan: Op::Tan, 1.0 => 1.5574;
         /// The inverse sine.
-        asin: Function::Asin, 0.5 => 0.5236;
+        asin: Op::Asin, 0.5 => 0.5236;
         /// The inverse cosine.
-        acos: Function::Acos, 0.5 => 1.0472;
+        acos: Op::Acos, 0.5 => 1.0472;
         /// The inverse tangent.
-        atan: Function::Atan, 1.0 => 0.7854;
+        atan: Op::Atan, 1.0 => 0.7854;
         /// The hyperbolic sine.
-        sinh: Function::Sinh, 1.0 => 1.1752;
+        sinh: Op::Sinh, 1.0 => 1.1752;
         /// The hyperbolic cosine.
-        cosh: Function::Cosh, 1.0 => 1.5431;
+        cosh: Op::Cosh, 1.0 => 1.5431;
         /// The inverse hyperbolic sine.
-        asinh: Function::Asinh, 1.0 => 0.8814;
+        asinh: Op::Asinh, 1.0 => 0.8814;
         /// The inverse hyperbolic cosine.
-        acosh: Function::Acosh, 2.0 => 1.3170;
+        acosh: Op::Acosh, 2.0 => 1.3170;
         /// The inverse hyperbolic tangent.
-        atanh: Function::Atanh, 0.5 => 0.5493;
+        atanh: Op::Atanh, 0.5 => 0.5493;
         /// The error function.
         erf: Op::Erf, 1.0 => 0.8427;
         /// Rounds down.
@@ -151,9 +151,9 @@ impl<'a> Expr<'a> {
         /// `x` to the power of `other`. For integers, a negative power is rounded towards zero.
         pow: Op::Pow, 2.0, 3.0 => 8.0;
         /// The angle of the point `(other, x)`, from -π to π.
-        atan2: Function::Atan2, 1.0, -1.0 => 2.3562;
+        atan2: Op::Atan2, 1.0, -1.0 => 2.3562;
         /// `√(x² + other²)`, without overflow.
-        hypot: Function::Hypot, 3.0, 4.0 => 5.0;
+        hypot: Op::Hypot, 3.0, 4.0 => 5.0;
         /// `log(exp(x) + exp(other))`, without overflow.
         logaddexp: Function::LogAddExp, 1000.0, 1000.0 => 1000.6931;
         /// The quotient, rounded down, as Python's `//`. For integers it is 0 where `other` is 0.

@@ -266,7 +266,7 @@ fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result
         Pad::Constant(value) => {
             Ok(Expr::from(value).held_as(x.own_dtype()).broadcast(padded.with_extent(axis, width)))
         }
-        _ => pad(beyond(x.clone(), axis, positions(width)? + start, with)?, others, widths, with),
+        _ => pad(beyond(x.clone(), axis, start, width, with)?, others, widths, with),
     };
     let [before, after] = widths;
     let mut parts = List::with_capacity(3);
@@ -276,17 +276,25 @@ fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result
     join(axis as isize, parts)
 }
 
-/// The elements that stand at these positions outside an axis.
-fn beyond<'a>(x: Expr<'a>, axis: usize, at: Expr<'a>, with: Pad) -> Result<Expr<'a>> {
+/// So many elements that stand from `start` on, before or after an axis.
+fn beyond(x: Expr, axis: usize, start: i64, width: usize, with: Pad) -> Result<Expr> {
     let shape = x.extents()?;
     ensure!(shape[axis] > 0, Shape, "axis {axis} of {shape} is empty, so {with:?} cannot pad it");
-    let last = shape[axis] as i64 - 1;
+    let (extent, side) = (shape[axis], usize::from(start > 0));
     match with {
-        Pad::Wrap => x.gather(axis, Bounds::Wrap, at),
-        Pad::Reflect => {
-            let period = last.saturating_mul(2);
-            x.gather(axis, Bounds::Clip, ((at + last).remainder(period) - last).abs())
+        Pad::Edge => {
+            let edge = x.picked(axis, [0, extent - 1][side], 1, 1)?;
+            return Ok(edge.broadcast(shape.with_extent(axis, width)));
         }
-        _ => x.gather(axis, Bounds::Clip, at),
+        Pad::Wrap if width <= extent => return x.picked(axis, [extent - width, 0][side], 1, width),
+        Pad::Reflect if width < extent => {
+            return x.picked(axis, [width, extent - 2][side], -1, width);
+        }
+        _ => {}
     }
+    let (at, last) = (positions(width)? + start, extent as i64 - 1);
+    if with == Pad::Wrap {
+        return x.gather(axis, Bounds::Wrap, at);
+    }
+    x.gather(axis, Bounds::Clip, ((at + last).remainder(last.saturating_mul(2)) - last).abs())
 }

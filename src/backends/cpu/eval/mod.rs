@@ -31,6 +31,8 @@ use crate::{
 /// Elements in a block, which is the least that a thread takes.
 const BLOCK: usize = 1 << 14;
 
+const LONG_ROW: usize = 512;
+
 #[inline]
 pub fn eval(cpu: &Cpu, Eval { program, mut output }: Eval) -> Result<()> {
     if output.len() > BLOCK || !direct::run(cpu.isa, &program, &mut output) {
@@ -95,7 +97,9 @@ fn choose_axes(inputs: &[Input], outputs: &[Output]) -> (MergedAxes, bool) {
         (0..groups.len()).filter(nearer).min_by_key(|&index| groups[index].stride(input))
     };
     let crossing = operands.clone().find_map(runs_along);
-    let rows = match crossing {
+    // Long rows are read as well in any order, and more of them make larger blocks.
+    let longest = (0..groups.len()).max_by_key(|&index| groups[index].extent(output.shape()));
+    let rows = match crossing.or(longest.filter(|_| columns.extent(output.shape()) >= LONG_ROW)) {
         Some(index) => groups.remove(index),
         None => innermost(&mut groups),
     };

@@ -26,14 +26,20 @@ pub fn expm1<S: Simd, V: Vector<S>>(x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<S: Simd, V: Vector<S>>(x: V) -> V {
-    let (n, rest) = split(at_most(x.abs() + x.abs(), SATURATED));
-    let scale = two_to_the(n);
+    let (rest, scale) = exp_in_parts(at_most(x.abs() + x.abs(), SATURATED));
     let grown = rest.mul_add(scale, scale - x.all(1.0));
     (grown / (grown + x.all(2.0))).copysign(x)
 }
 
 /// From here on `e⁻ˣ` vanishes beside 1, even in `f64`.
 const SATURATED: f64 = 40.0;
+
+/// `rest` and `scale` such that `eˣ = scale (1 + rest)`, where that is normal.
+#[inline(always)]
+pub(super) fn exp_in_parts<S: Simd, V: Vector<S>>(x: V) -> (V, V) {
+    let (n, rest) = split(x);
+    (rest, two_to_the(n))
+}
 
 /// `n` and `rest` such that `eˣ = 2ⁿ (1 + rest)`.
 #[inline(always)]

@@ -5,6 +5,8 @@ mod erf;
 mod exp;
 mod fmod;
 mod gelu;
+mod hyperbolic;
+mod inverse_trig;
 mod log;
 mod pow;
 mod trig;
@@ -15,11 +17,14 @@ pub use exp::*;
 use fearless_simd::prelude::*;
 pub use fmod::fmod;
 pub use gelu::gelu;
+pub use hyperbolic::*;
+pub use inverse_trig::*;
 pub use log::*;
 pub use pow::Pow;
 pub use trig::*;
 
 use super::simd::{Constants, Vector};
+use crate::kernels::series::Polynomial;
 
 /// The greater, or NaN if either is.
 #[inline(always)]
@@ -65,6 +70,13 @@ fn polynomial<S: Simd, V: Vector<S>>(x: V, coefficients: &[f64]) -> V {
         sum = sum.mul_add(x, x.all(coefficient));
     }
     sum
+}
+
+/// `a + a³ tail(a²)`
+#[inline(always)]
+fn odd_series<S: Simd, V: Vector<S>>(a: V, tail: Polynomial) -> V {
+    let square = a * a;
+    (a * square).mul_add(polynomial(square, tail[usize::from(size_of::<V::Element>() == 8)]), a)
 }
 
 /// The least power of two from which on all floats are whole.

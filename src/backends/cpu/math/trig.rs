@@ -27,10 +27,29 @@ pub fn cos<S: Simd, V: Vector<S>>(x: V) -> V {
     shifted_sine(x, 1.0, f64::cos)
 }
 
-/// The sine of `x` plus so many quarter turns. The scalar function takes the lanes where the
-/// reduction of `x` loses digits: far out, and next to a zero.
+#[inline(always)]
+pub fn tan<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (quarters, sine, cosine) = reduced(x);
+    let is_even = (quarters * x.all(0.5)).simd_eq(round_product(quarters, 0.5));
+    let result = is_even.select(sine, -cosine) / is_even.select(cosine, sine);
+    where_reduced_well(x, sine, result, f64::tan)
+}
+
+/// The sine of `x` plus so many quarter turns.
 #[inline(always)]
 fn shifted_sine<S: Simd, V: Vector<S>>(x: V, shift: f64, scalar: fn(f64) -> f64) -> V {
+    let (quarters, sine, cosine) = reduced(x);
+    // From -2 to 2.
+    let quadrant = quarters + x.all(shift);
+    let quadrant = round_product(quadrant, 0.25).mul_add(x.all(-4.0), quadrant);
+    let upper = quadrant.abs().simd_eq(x.all(1.0)).select(cosine, sine);
+    let result = (quadrant - x.all(0.5)).abs().simd_gt(x.all(1.0)).select(-upper, upper);
+    where_reduced_well(x, result, result, scalar)
+}
+
+/// The nearest number of quarter turns, and the sine and the cosine of what those leave.
+#[inline(always)]
+fn reduced<S: Simd, V: Vector<S>>(x: V) -> (V, V, V) {
     let (quarters, mut r) = (round_product(x, FRAC_2_PI), x);
     for part in V::Element::HALF_PI {
         r = quarters.mul_add(x.all(-part), r);
@@ -38,15 +57,20 @@ fn shifted_sine<S: Simd, V: Vector<S>>(x: V, shift: f64, scalar: fn(f64) -> f64)
     let z = r * r;
     let sine = (r * z).mul_add(polynomial(z, V::Element::SIN_TAIL), r).copysign(r);
     let cosine = z.mul_add(z.mul_add(polynomial(z, V::Element::COS_TAIL), x.all(-0.5)), x.all(1.0));
+    (quarters, sine, cosine)
+}
 
-    // From -2 to 2.
-    let quadrant = quarters + x.all(shift);
-    let quadrant = round_product(quadrant, 0.25).mul_add(x.all(-4.0), quadrant);
-    let upper = quadrant.abs().simd_eq(x.all(1.0)).select(cosine, sine);
-    let result = (quadrant - x.all(0.5)).abs().simd_gt(x.all(1.0)).select(-upper, upper);
-
+/// The scalar function takes the lanes where the reduction of `x` loses digits: far out, and where
+/// a `factor` of the result is next to a zero.
+#[inline(always)]
+fn where_reduced_well<S: Simd, V: Vector<S>>(
+    x: V,
+    factor: V,
+    result: V,
+    scalar: fn(f64) -> f64,
+) -> V {
     let limit = x.all((1u64 << V::Element::FRACTION_BITS.div_ceil(2)) as f64);
-    let holds = x.abs().simd_lt(limit) & result.abs().simd_ge(x.abs() * x.all(1e-6));
+    let holds = x.abs().simd_lt(limit) & factor.abs().simd_ge(x.abs() * x.all(1e-6));
     if holds.all_true() {
         return result;
     }

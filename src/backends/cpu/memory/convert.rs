@@ -11,7 +11,7 @@ use super::{
     widen::convert_row,
 };
 use crate::{
-    backends::cpu::simd::Isa,
+    backends::cpu::simd::{Isa, vectorize_plainly},
     base::{DType, Result},
 };
 
@@ -35,7 +35,7 @@ pub fn convert(isa: Isa, from: Grid, mut to: GridMut) {
         return to.as_bits(|to| convert(isa, from.as_bits(), to));
     }
     if let Some(first) = from.counter_start() {
-        return count(first, from.strides(), to);
+        return count(isa, first, from.strides(), to);
     }
     if rows == 0 || columns == 0 {
         return;
@@ -83,13 +83,25 @@ fn convert_through_scratch(isa: Isa, from: Grid, mut to: GridMut) {
     }
 }
 
-fn copy<W: Transposable>(isa: Isa, from: Grid, mut to: GridMut) {
+fn copy<W: Transposable>(isa: Isa, mut from: Grid, mut to: GridMut) {
+    if to.view().strides()[1] < 0 {
+        (from, to) = (from.mirrored(), to.mirrored());
+    }
     let [rows, columns] = to.size();
     let dense_target = to.view().has_dense_rows();
     if dense_target && from.has_dense_rows() && columns >= SHORT_ROW {
         (0..rows).for_each(|row| to.row::<W>(row).copy_from_slice(from.row(row)));
     } else if dense_target && from.strides()[1] == 0 && columns >= SHORT_ROW {
         (0..rows).for_each(|row| to.row::<W>(row).fill(from.get(row, 0)));
+    } else if dense_target && from.strides()[1] == -1 && columns >= SHORT_ROW {
+        vectorize_plainly!(
+            isa,
+            for (row, from) in from.mirrored().each_row::<W>().enumerate() {
+                for (to, &from) in to.row(row).iter_mut().zip(from.iter().rev()) {
+                    *to = from;
+                }
+            }
+        );
     } else if dense_target && from.t().has_dense_rows() && rows.min(columns) >= W::SIDE {
         let [tall, wide] = transpose::whole_squares::<W>(isa, from.t(), to.reborrow());
         copy_one_by_one::<W>(from.columns(wide..columns), to.columns(wide..columns));
@@ -110,12 +122,20 @@ fn copy_one_by_one<W: Pod>(mut from: Grid, mut to: GridMut) {
     }
 }
 
-fn count(first: i64, [down, across]: [isize; 2], mut to: GridMut) {
+fn count(isa: Isa, first: i64, [down, across]: [isize; 2], mut to: GridMut) {
     for row in 0..to.size()[0] {
-        let first = first + row as i64 * down as i64;
-        (0..)
-            .zip(to.line::<i64>(row))
-            .for_each(|(column, to)| *to = first + column * across as i64);
+        let mut next = first + row as i64 * down as i64;
+        let mut set = |to: &mut i64| (*to, next) = (next, next.wrapping_add(across as i64));
+        if to.view().has_dense_rows() {
+            vectorize_plainly!(
+                isa,
+                for to in to.row(row) {
+                    set(to)
+                }
+            );
+        } else {
+            to.line(row).for_each(set);
+        }
     }
 }
 

@@ -152,6 +152,13 @@ impl<'a> Grid<'a> {
         }
     }
 
+    /// With its columns in the reverse order.
+    #[inline]
+    pub fn mirrored(self) -> Grid<'a> {
+        let last = self.columns(self.size[1].saturating_sub(1)..self.size[1]);
+        Grid { start: last.start, strides: [self.strides[0], -self.strides[1]], ..self }
+    }
+
     /// The part of this size whose first element is at `corner`.
     #[inline]
     pub fn part(self, corner: [usize; 2], size: [usize; 2]) -> Grid<'a> {
@@ -308,6 +315,11 @@ impl<'a> GridMut<'a> {
     #[inline]
     pub fn t(self) -> GridMut<'a> {
         GridMut(self.0.t(), PhantomData)
+    }
+
+    #[inline]
+    pub fn mirrored(self) -> GridMut<'a> {
+        GridMut(self.0.mirrored(), PhantomData)
     }
 
     #[inline]

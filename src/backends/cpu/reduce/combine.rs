@@ -58,16 +58,30 @@ fn fold_integer_rows<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [
 #[inline(never)]
 fn fold_float_rows<T: Lane + Real, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
     let (rows, identity) = (totals.iter_mut().zip(values.each_row()), C::identity::<T>());
-    // The widest vector has 64 bytes.
-    if values.size()[1] * size_of::<T>() < 64 {
+    if !fills_a_vector(values) {
         return rows.for_each(|(total, row)| {
             *total = C::two(*total, fold_in_order::<T, C>(identity, row))
         });
     }
     vectorize!(isa, simd => for (total, row) in rows {
         let identity = Native::<_, T>::splat(simd, identity);
-        let lanes = fold_vectors(row, identity, std::convert::identity, C::vectors);
+        let lanes = fold_vectors([row; 2], identity, #[inline(always)] |x, _| x, C::vectors);
         *total = C::two(*total, C::across(lanes));
+    });
+}
+
+/// Whether a row does, at any level.
+pub fn fills_a_vector(values: Grid) -> bool {
+    values.size()[1] * values.dtype().size() >= 64
+}
+
+/// Adds the sum of each row of `x * y` to its total, with the bits that the stored products would give.
+#[inline(never)]
+pub fn add_products<T: Real + Lane>(isa: Isa, [x, y]: [Grid; 2], totals: &mut [T]) {
+    vectorize!(isa, simd => for ((total, x), y) in totals.iter_mut().zip(x.each_row()).zip(y.each_row()) {
+        let zero = Native::<_, T>::splat(simd, T::default());
+        let lanes = fold_vectors([x, y], zero, Mul::vectors, Add::vectors);
+        *total = total.plus(Add::across(lanes));
     });
 }
 

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 pub use combine::{Add, Combine, Extreme, Lane, Mul};
+use combine::{add_products, fills_a_vector};
 use fold::Fold;
 
 use super::{
@@ -25,7 +26,7 @@ use super::{
 };
 use crate::{
     base::{DType, Reducer, Result},
-    kernels::{Input, Reduce},
+    kernels::{Arg, Input, Op, Program, Reduce},
 };
 
 /// The elements of a piece, for all outputs of a block.
@@ -73,6 +74,7 @@ pub fn reduce(
         compiled: &Compiled::new(cpu.isa, &program),
         inputs: &arrange_all(program.inputs, &all),
         dtype: lane(program.dtype()),
+        factors: factors(reducer, &program).filter(|_| along_rows),
         along_rows,
         planes,
         depth,
@@ -134,6 +136,17 @@ pub fn reduce(
     Ok(())
 }
 
+/// The two inputs, if this is a sum of their products.
+fn factors(reducer: Reducer, program: &Program) -> Option<[usize; 2]> {
+    let ([step], Reducer::Sum | Reducer::Mean) = (program.steps, reducer) else { return None };
+    match (step.op(), step.args()) {
+        _ if !step.dtype().is_float() => None,
+        (Op::Square, &[Arg::Input(x)]) => Some([x.into(); 2]),
+        (Op::Mul, &[Arg::Input(x), Arg::Input(y)]) => Some([x.into(), y.into()]),
+        _ => None,
+    }
+}
+
 struct Plan<'a> {
     cpu: &'a Cpu,
     fold: &'static dyn Fold,
@@ -141,6 +154,7 @@ struct Plan<'a> {
     /// Arranged as (kept.., reduced.., innermost kept, innermost reduced).
     inputs: &'a [Input<'a>],
     dtype: DType,
+    factors: Option<[usize; 2]>,
     /// Whether the innermost reduced axis is the one that runs along memory.
     along_rows: bool,
     /// The product of the outer reduced axes.
@@ -215,11 +229,17 @@ impl Worker<'_> {
             let grid = Grid::plane(input, plane).part([block.corner[1], first], [outputs, len]);
             if plan.along_rows { grid } else { grid.t() }
         };
-        let as_it_is =
-            plan.inputs.first().filter(|_| plan.compiled.is_copy && self.scale.is_none()).map(part);
-        let values = match as_it_is
-            .filter(|grid| grid.dtype() == plan.dtype && grid.has_dense_rows())
+        let is_ready = |grid: &Grid| {
+            grid.dtype() == plan.dtype && grid.has_dense_rows() && self.scale.is_none()
+        };
+        if let Some(pair) = plan.factors.map(|pair| pair.map(|input| part(&plan.inputs[input])))
+            && pair.iter().all(is_ready)
+            && fills_a_vector(pair[0])
         {
+            return with_real!(plan.dtype, T => add_products::<T>(plan.cpu.isa, pair, cast_slice_mut(totals)));
+        }
+        let as_it_is = plan.inputs.first().filter(|_| plan.compiled.is_copy).map(part);
+        let values = match as_it_is.filter(is_ready) {
             Some(grid) => grid,
             None => {
                 let size = if plan.along_rows { [outputs, len] } else { [len, outputs] };

@@ -157,7 +157,13 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     ) -> V {
         let identity = V::splat(self.simd, T::of(identity));
         if self.is_one_row {
-            return fold_vectors(values, identity, term, join);
+            return fold_vectors(
+                [values; 2],
+                identity,
+                #[inline(always)]
+                |x, _| term(x),
+                join,
+            );
         }
         let mut total = identity;
         for vector in 0..self.vectors {

@@ -5,13 +5,15 @@ use bytemuck::{Pod, cast_slice_mut};
 use super::{
     best::Best,
     keys::{for_ranks, narrowing_flip},
+    network::{self, LINES},
     radix::{self, Entry, Keyed},
 };
 use crate::{
     backends::cpu::{
         Cpu,
         memory::{
-            Grid, GridMut, ThreadScratch, arrange, arrange_mut, as_lines, convert, with_width,
+            Grid, GridMut, ThreadScratch, arrange, arrange_mut, as_lines, convert, pieces,
+            with_width,
         },
         simd::{Isa, vectorize_plainly},
         threads::Tiling,
@@ -24,7 +26,7 @@ use crate::{
 /// Where more than one in so many is wanted, sorting all is quicker than picking those.
 const FEW_OF_MANY: usize = 16;
 
-/// One line, with the scratch to sort it in.
+/// One line, or a few that may be sorted side by side, with the scratch to sort them in.
 struct Line<'a> {
     isa: Isa,
     /// Present if its threads have no other line to take.
@@ -38,7 +40,7 @@ pub fn top_k(cpu: &Cpu, input: &Input, values: Output, indices: Output) -> Resul
     let (n, k) = (input.shape()[last], values.shape()[last]);
     let picks = k <= n / FEW_OF_MANY;
     let words = if picks { 2 * n.min(2 * k + 32) } else { words_to_order(input.dtype(), n) };
-    for_each_line(cpu, input, &mut [values, indices], words, &|line, outputs| {
+    for_each_line(cpu, input, &mut [values, indices], words, None, &|line, outputs| {
         let input = line.input;
         let positions = if picks { line.greatest(k) } else { line.ordered(Order::Descending) };
         pick(input, positions, &mut outputs[0]);
@@ -47,43 +49,56 @@ pub fn top_k(cpu: &Cpu, input: &Input, values: Output, indices: Output) -> Resul
 }
 
 pub fn sort_lines(cpu: &Cpu, order: Order, input: &Input, output: Output) -> Result<()> {
-    let words = words_to_order(input.dtype(), input.shape()[input.shape().len() - 1]);
-    for_each_line(cpu, input, &mut [output], words, &|mut line, outputs| {
-        let is_done = match line.input.dtype().size() {
-            4 => line.sort_bits::<u32>(order, &mut outputs[0]),
-            8 => line.sort_bits::<u64>(order, &mut outputs[0]),
-            _ => false,
-        };
-        if !is_done {
+    let (dtype, n) = (input.dtype(), input.shape()[input.shape().len() - 1]);
+    let sort_bits = |line: &mut Line, output: &mut GridMut| match dtype.size() {
+        4 => line.sort_bits::<u32>(order, output),
+        8 => line.sort_bits::<u64>(order, output),
+        _ => false,
+    };
+    let together = network::suits([input.len() / n, n]).then_some(&sort_bits as Together);
+    let words = together.map_or(words_to_order(dtype, n), |_| LINES * n);
+    for_each_line(cpu, input, &mut [output], words, together, &|mut line, outputs| {
+        if !sort_bits(&mut line, &mut outputs[0]) {
             pick(line.input, line.ordered(order), &mut outputs[0]);
         }
     })
 }
+
+/// Tries several lines at once, and returns whether it has done them.
+type Together<'a> = &'a (dyn Fn(&mut Line, &mut GridMut) -> bool + Sync);
 
 fn for_each_line(
     cpu: &Cpu,
     input: &Input,
     outputs: &mut [Output],
     words: usize,
+    together: Option<Together>,
     work: &(dyn Fn(Line, &mut [GridMut]) + Sync),
 ) -> Result<()> {
     let groups = as_lines(&[input, &outputs[0], &outputs[outputs.len() - 1]]);
     let input = arrange(input, &groups);
     let mut outputs: List<_> =
         outputs.iter_mut().map(|output| arrange_mut(output, &groups)).collect();
-    let n = input.shape()[groups.len() - 1];
-    let tiling = Tiling::new(outputs[0].shape(), [4096 / n, n]);
+    let (n, band) = (input.shape()[groups.len() - 1], together.map_or(1, |_| LINES));
+    let tiling = Tiling::new(outputs[0].shape(), [4096usize.div_ceil(n).next_multiple_of(band), n]);
     let scratch = ThreadScratch::reserve::<u64>(cpu, words, tiling.count())?;
     cpu.for_each_block_of_all(&mut outputs, &tiling, input.len().saturating_mul(4), &|blocks| {
         let (isa, cpu) = (cpu.isa, Some(cpu).filter(|_| tiling.count() == 1));
         scratch.with(|scratch| {
             for (block, mut outputs) in blocks.of_all() {
-                for row in 0..block.size[0] {
-                    let input =
-                        Grid::plane(&input, block.plane).part([block.corner[0] + row, 0], [1, n]);
-                    let mut outputs: List<_> =
-                        outputs.iter_mut().map(|it| it.rows(row..row + 1)).collect();
-                    work(Line { isa, cpu, input, scratch }, &mut outputs);
+                let lines = Grid::plane(&input, block.plane).part(block.corner, [block.size[0], n]);
+                for rows in pieces(block.size[0], band) {
+                    let mut all = Line { isa, cpu, input: lines.rows(rows.clone()), scratch };
+                    if let Some(together) = together.filter(|_| network::suits(all.input.size()))
+                        && together(&mut all, &mut outputs[0].rows(rows.clone()))
+                    {
+                        continue;
+                    }
+                    for row in rows.map(|row| row..row + 1) {
+                        let mut outputs: List<_> =
+                            outputs.iter_mut().map(|it| it.rows(row.clone())).collect();
+                        work(Line { isa, cpu, input: lines.rows(row), scratch }, &mut outputs);
+                    }
                 }
             }
         });
@@ -152,9 +167,13 @@ impl<'a> Line<'a> {
 
     /// Sorts the elements themselves, unless two that rank alike may differ, as zeros and NaNs do.
     fn sort_bits<W: Word>(&mut self, order: Order, output: &mut GridMut) -> bool {
-        let (isa, dtype, len) = (self.isa, self.input.dtype(), self.input.size()[1]);
-        let (keys, spare) = cast_slice_mut::<_, W>(self.scratch)[..2 * len].split_at_mut(len);
-        convert(isa, self.input, GridMut::over(keys, dtype, [1, len]));
+        let (isa, dtype, [lines, len]) = (self.isa, self.input.dtype(), self.input.size());
+        let size = [len, if lines == 1 { 1 } else { LINES }];
+        let (keys, spare) = cast_slice_mut::<_, W>(self.scratch).split_at_mut(size[0] * size[1]);
+        if lines < size[1] {
+            keys.fill(W::of(0));
+        }
+        convert(isa, self.input, GridMut::over(keys, dtype, size).t().rows(0..lines));
         if dtype.is_float() && W::has_look_alikes(isa, keys) {
             return false;
         }
@@ -166,9 +185,12 @@ impl<'a> Line<'a> {
             if_so(!dtype.is_unsigned(), top).key() ^ if_so(order == Order::Descending, !0).key(),
         );
         W::flip(isa, keys, [W::of(0), magnitude, flip]);
-        radix::sort(self.cpu, keys, spare, 0);
+        match lines {
+            1 => radix::sort(self.cpu, keys, &mut spare[..len], 0),
+            _ => network::sort(isa, keys.as_chunks_mut().0),
+        }
         W::flip(isa, keys, [flip, magnitude, W::of(0)]);
-        convert(isa, GridMut::over(keys, dtype, [1, len]).view(), output.reborrow());
+        convert(isa, GridMut::over(keys, dtype, size).view().t().rows(0..lines), output.reborrow());
         true
     }
 }
@@ -180,7 +202,7 @@ fn without_keys(words: &mut [u64], len: usize) -> &[u64] {
 }
 
 /// The bits of an element.
-trait Word: Keyed + Pod {
+trait Word: Keyed + Pod + Ord {
     fn of(bits: u64) -> Self;
     /// Whether any of these floats is NaN or -0.
     fn has_look_alikes(isa: Isa, floats: &[Self]) -> bool;

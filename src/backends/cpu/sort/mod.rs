@@ -3,6 +3,7 @@
 mod best;
 mod keys;
 mod lines;
+mod network;
 mod radix;
 
 use keys::for_ranks;

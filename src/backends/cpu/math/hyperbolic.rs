@@ -1,0 +1,53 @@
+use std::f64::consts::{E, LN_2};
+
+use super::*;
+use crate::kernels::series::ASINH_TAIL;
+
+/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
+const LARGE: f64 = 1e17;
+
+#[inline(always)]
+pub fn sinh<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (rest, scale) = exp_in_parts(x.abs());
+    let grown = rest.mul_add(scale, scale - x.all(1.0));
+    unless_far_out(x, (grown + grown / (grown + x.all(1.0))) * x.all(0.5)).copysign(x)
+}
+
+#[inline(always)]
+pub fn cosh<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (rest, scale) = exp_in_parts(x.abs());
+    let power = rest.mul_add(scale, scale);
+    unless_far_out(x, power.mul_add(x.all(0.5), x.all(0.5) / power))
+}
+
+/// Half of `exp(|x|)` where that exponential nears its overflow, and elsewhere `near`.
+#[inline(always)]
+fn unless_far_out<S: Simd, V: Vector<S>>(x: V, near: V) -> V {
+    let is_far = x.abs().simd_gt(x.all(V::Element::EXP_NORMAL));
+    if !is_far.any_true() {
+        return near;
+    }
+    is_far.select(exp(x.abs() - x.all(1.0)) * x.all(E / 2.0), near)
+}
+
+#[inline(always)]
+pub fn asinh<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (size, one) = (x.abs(), x.all(1.0));
+    let is_large = size.simd_gt(x.all(LARGE));
+    let logarithm = log(is_large.select(size, size + size.mul_add(size, one).sqrt()));
+    let far = is_large.select(logarithm + x.all(LN_2), logarithm);
+    size.simd_le(one).select(odd_series(size, ASINH_TAIL), far).copysign(x)
+}
+
+#[inline(always)]
+pub fn acosh<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (above, is_large) = (x - x.all(1.0), x.simd_gt(x.all(LARGE)));
+    let logarithm = log1p(is_large.select(x, above + (above * (x.abs() + x.all(1.0))).sqrt()));
+    is_large.select(logarithm + x.all(LN_2), logarithm)
+}
+
+#[inline(always)]
+pub fn atanh<S: Simd, V: Vector<S>>(x: V) -> V {
+    let size = x.abs();
+    (log1p((size + size) / (x.all(1.0) - size)) * x.all(0.5)).copysign(x)
+}
