@@ -57,7 +57,11 @@ mod expr;
 pub mod io;
 mod memory;
 #[forbid(unsafe_code)]
+pub mod nn;
+#[forbid(unsafe_code)]
 mod ops;
+#[forbid(unsafe_code)]
+pub mod optim;
 
 pub use base::{
     Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Reducer, Result, Shape,
@@ -66,8 +70,8 @@ pub use base::{
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
 pub use expr::{
-    Expr, Many, Pad, Side, Unique, assign, concat, dot, einsum, eval_all, eye, linspace, meshgrid,
-    range, stack, update, update_all,
+    Expr, Labels, Many, Pad, Side, Unique, assign, check_grad, concat, dot, einsum, eval_all, eye,
+    linspace, meshgrid, range, stack, update, update_all,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;

@@ -132,6 +132,16 @@ impl<'a> View<'a> {
         matches!(self.origin, Origin::Counter)
     }
 
+    /// What it views, and the position there that its layout counts from. Borrowed slices all lie in
+    /// space 0, at their addresses.
+    pub(crate) fn space(&self) -> Option<(usize, usize)> {
+        match self.origin {
+            Origin::Stored(storage) => Some((std::ptr::from_ref(storage).addr(), 0)),
+            Origin::Lent(start, _) => Some((0, start.addr().get() / self.dtype.size())),
+            Origin::Counter | Origin::TooDeep(_) => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn reborrow(&self) -> View<'_> {
         View { layout: self.layout.reborrow(), ..*self }

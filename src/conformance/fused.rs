@@ -16,11 +16,13 @@ pub fn check(harness: &mut Harness) {
         several_outputs(harness, shape);
         let shape = harness.dice.shape(1..=4, &BORDERS);
         rms_norm(harness, shape.clone());
+        backward(harness, shape.clone());
         along_an_axis(harness, shape);
     }
     for shape in [[3000, 10], [130, 259], [2, 9001], [0, 4]] {
         several_outputs(harness, shape.into());
         rms_norm(harness, shape.into());
+        backward(harness, shape.into());
         along_an_axis(harness, shape.into());
     }
 }
@@ -50,6 +52,29 @@ fn rms_norm(harness: &mut Harness, shape: Shape) {
     });
     harness.case("rms_norm", Match::Close, [&x], [&y], |[x], [y]| {
         assign(y, Expr::from(x).rms_norm(eps))
+    });
+}
+
+fn backward(harness: &mut Harness, shape: Shape) {
+    let (dtype, kind) = (harness.dice.float_dtype(), harness.dice.below(4));
+    let axis = harness.dice.below(shape.len()) as isize;
+    let [x, dy] = [(); 2].map(|()| harness.input(&shape, dtype, Values::Moderate));
+    let dx = harness.output(&shape, dtype, Values::Moderate);
+    fn pulled_back<'a>(kind: usize, axis: isize, x: Expr<'a>, dy: Expr<'a>) -> Expr<'a> {
+        let y = match kind {
+            0 => x.clone().softmax(axis),
+            1 => x.clone().log_softmax(axis),
+            2 => x.clone().layer_norm(0.5),
+            _ => x.clone().rms_norm(0.5),
+        };
+        // This hands `dy` to the kernel as it lies in memory.
+        y.clone().sum(..).with_grad([y], |_| [dy]).grad(x)
+    }
+    harness.case("backward in place", Match::Close, [&x], [&dx], |[x], [dx]| {
+        update(dx, |dy| pulled_back(kind, axis, x.into(), dy))
+    });
+    harness.case("backward", Match::Close, [&x, &dy], [&dx], |[x, dy], [dx]| {
+        assign(dx, pulled_back(kind, axis, x.into(), dy.into()))
     });
 }
 

@@ -39,6 +39,11 @@ impl Caller {
         Entered(SCOPE.replace(Scope { label: self.label, outer }))
     }
 
+    /// As [`Caller::enter`], even within another operation.
+    pub fn enter_anew(self, name: &'static str) -> Entered {
+        Entered(SCOPE.replace(Scope { label: self.label, outer: Some((name, self.location)) }))
+    }
+
     /// The name of the user's call, of which the operation `own` may be a part.
     pub fn operation(own: &'static str) -> &'static str {
         SCOPE.get().outer.map_or(own, |(name, _)| name)

@@ -82,6 +82,12 @@ fn fused(call: &Fused) -> Work {
             moving("eval_all", largest.as_slice(), passes.iter().flat_map(operands_of))
         }
         Fused::RmsNorm { source, output, .. } => along_rows("rms_norm", source, output),
+        Fused::SoftmaxBackward { values, output, .. } => {
+            moving("softmax_backward", &[output], [values, output, output])
+        }
+        Fused::NormBackward { values, output, .. } => {
+            moving("norm_backward", &[output], [values, output, output])
+        }
         Fused::Scan { source, output, .. } => along_rows("scan", source, output),
         Fused::Sort { input, output, .. } => moving("sort", &[input], [input, output]),
         Fused::ScatterMax { index, source, output, .. } => {

@@ -3,8 +3,9 @@
 use super::{
     Expr, Many,
     decompose::decompose,
-    graph::{Argument, Arguments, Builder},
-    plan,
+    grad,
+    graph::{Argument, Arguments, Builder, Link},
+    plan::{self, Roots},
 };
 use crate::{
     base::{Result, ensure},
@@ -132,7 +133,7 @@ fn run_all(
             "the closure gives {given} values for {wanted} destinations"
         );
         let roots: List<_> = values.iter().map(|value| &value.0).collect();
-        plan::run(session, decompose, &roots, arguments, dsts.unwrap_or_default())
+        run(session, &roots, arguments, dsts.unwrap_or_default())
     })
 }
 
@@ -152,7 +153,26 @@ pub(crate) fn assign_to(
     value: &Expr,
     arguments: Arguments,
 ) -> Result<()> {
-    plan::run(session, decompose, &[&value.0], arguments, &mut [dst]).map(drop)
+    run(session, &[&value.0], arguments, &mut [dst]).map(drop)
+}
+
+/// Evaluates each root into its destination or, with no destinations, into a new blob.
+#[inline]
+pub(super) fn run(
+    session: &Session,
+    values: &[&Link],
+    arguments: Arguments,
+    destinations: &mut [ViewMut],
+) -> Result<List<plan::Buffer>> {
+    let expanded;
+    let results: List<_>;
+    let mut roots = Roots { results: values, order: &[] };
+    if values.iter().any(|root| root.has_grad) {
+        expanded = grad::expand(values)?;
+        results = expanded.roots.iter().collect();
+        roots = Roots { results: &results, order: &expanded.order };
+    }
+    plan::run(session, decompose, roots, arguments, destinations)
 }
 
 impl Expr<'static> {

@@ -1,13 +1,14 @@
 //! Lazy expressions.
 //!
 //! Building one makes the nodes of a `graph`, and checks their shapes and dtypes. Evaluating it
-//! finds or makes a `plan`, and launches that plan's kernels.
+//! works out its gradients (`grad`), finds or makes a `plan`, and launches that plan's kernels.
 
 mod assign;
 mod compose;
 mod creation;
 mod decompose;
 mod einsum;
+mod grad;
 mod graph;
 mod many;
 mod methods;
@@ -17,15 +18,18 @@ mod range;
 
 use std::fmt;
 
+use assign::run;
 pub use assign::{assign, eval_all, update, update_all};
 pub(crate) use assign::{assign_as, assign_to};
+pub(crate) use compose::{compose, compose_any};
 pub use creation::{eye, linspace, meshgrid};
-use decompose::decompose;
 pub use einsum::einsum;
+pub use grad::check_grad;
+pub(crate) use grad::first_fault;
 pub(crate) use graph::Arguments;
 use graph::{Builder, Kind, Link};
 pub use many::Many;
-pub use methods::{Pad, Side, Unique, concat, stack};
+pub use methods::{Labels, Pad, Side, Unique, concat, stack};
 pub use range::range;
 
 use crate::{
@@ -124,7 +128,7 @@ impl Expr<'_> {
 
     #[inline]
     pub(crate) fn eval_in(&self, session: &Session) -> Result<Blob> {
-        let mut blobs = plan::run(session, decompose, &[&self.0], Arguments::NONE, &mut [])?;
+        let mut blobs = run(session, &[&self.0], Arguments::NONE, &mut [])?;
         Ok(plan::Buffer::into_inner(blobs.pop().expect("there is one for each root")))
     }
 }

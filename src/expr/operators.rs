@@ -7,7 +7,7 @@ use super::{
     graph::{Builder, Typing},
 };
 use crate::{
-    base::{DType, Scalar},
+    base::{DType, Error, Scalar},
     blob::{AsView, Blob, View},
     kernels::Op,
 };
@@ -195,5 +195,13 @@ impl Expr<'_> {
             true => Expr::scalar(Scalar::Int(-1).cast(dtype)).combine(Op::Sub, self),
             false => self.unary(Op::Not),
         }
+    }
+}
+
+/// Evaluating it gives this error. So a function that builds an expression need not return a `Result`.
+impl From<Error> for Expr<'_> {
+    #[track_caller]
+    fn from(error: Error) -> Self {
+        Expr::failed(error)
     }
 }

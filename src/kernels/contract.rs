@@ -206,6 +206,12 @@ impl Checked {
         match call {
             Fused::EvalAll { passes } => passes.iter().try_for_each(|pass| self.check_pass(pass)),
             Fused::RmsNorm { source, output, .. } => self.check_rows(source, output, 0),
+            Fused::SoftmaxBackward { axis, values, source, output, .. } => {
+                self.check_lines(values, output, *axis).and(self.check_rows(source, output, *axis))
+            }
+            Fused::NormBackward { values, source, output, .. } => {
+                self.check_lines(values, output, 0).and(self.check_rows(source, output, 0))
+            }
             Fused::Scan { reducer, source, output } => {
                 require!(
                     output.dtype() == output.dtype().widest(),

@@ -26,6 +26,10 @@ pub enum FusedOp {
     Sort,
     /// [`Fused::ScatterMax`]
     ScatterMax,
+    /// [`Fused::SoftmaxBackward`]
+    SoftmaxBackward,
+    /// [`Fused::NormBackward`]
+    NormBackward,
     /// An optional opcode, as a step of any program.
     Op(Op),
 }
@@ -83,6 +87,35 @@ pub enum Fused<'a> {
         /// `(rows, row..)`, of the source's dtype.
         output: Output<'a>,
     },
+    /// `y * (dy - sum(dy * y))` along an axis, or for the logarithm `dy - exp(y) * sum(dy)`.
+    #[non_exhaustive]
+    SoftmaxBackward {
+        /// Below the rank.
+        axis: usize,
+        /// Whether `y` is the logarithm of the softmax.
+        log: bool,
+        /// The softmax's result `y`.
+        values: Input<'a>,
+        /// Its gradient `dy`.
+        source: Source<'a>,
+        /// Of any float dtype.
+        output: Output<'a>,
+    },
+    /// `(dy - mean(dy) - y * mean(dy * y)) / deviation` along the last axis, where `y` is the norm's
+    /// result, and `deviation` the root that it divides by.
+    #[non_exhaustive]
+    NormBackward {
+        /// Not negative.
+        eps: f64,
+        /// True for a layer norm. An RMS norm subtracts no mean, from `x` or from `dy`.
+        centres: bool,
+        /// The norm's argument `x`.
+        values: Input<'a>,
+        /// The gradient `dy` of its result.
+        source: Source<'a>,
+        /// Of any float dtype.
+        output: Output<'a>,
+    },
 }
 
 /// A slice of passes.
@@ -112,8 +145,15 @@ impl<'a> Pass<'a> {
 }
 
 impl FusedOp {
-    const CALLS: [FusedOp; 5] =
-        [FusedOp::EvalAll, FusedOp::RmsNorm, FusedOp::Scan, FusedOp::Sort, FusedOp::ScatterMax];
+    const CALLS: [FusedOp; 7] = [
+        FusedOp::EvalAll,
+        FusedOp::RmsNorm,
+        FusedOp::Scan,
+        FusedOp::Sort,
+        FusedOp::ScatterMax,
+        FusedOp::SoftmaxBackward,
+        FusedOp::NormBackward,
+    ];
 
     /// Its bit in [`Offers`], unless every table has it.
     #[inline]
@@ -133,6 +173,8 @@ impl Fused<'_> {
             Fused::Scan { .. } => FusedOp::Scan,
             Fused::Sort { .. } => FusedOp::Sort,
             Fused::ScatterMax { .. } => FusedOp::ScatterMax,
+            Fused::SoftmaxBackward { .. } => FusedOp::SoftmaxBackward,
+            Fused::NormBackward { .. } => FusedOp::NormBackward,
         }
     }
 }

@@ -155,6 +155,8 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Sinh => x.sinh(),
         Op::Cosh => x.cosh(),
         Op::Asinh => libm::asinh(x),
+        // Far below 0, `libm` gives a number.
+        Op::Acosh if x < 1.0 => f64::NAN,
         Op::Acosh => libm::acosh(x),
         Op::Atanh => libm::atanh(x),
         Op::Hypot => x.hypot(y),

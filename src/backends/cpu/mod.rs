@@ -91,6 +91,12 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
     match call {
         Fused::EvalAll { mut passes } => eval::eval_all(cpu, &mut passes),
         Fused::RmsNorm { eps, source, output } => rows::rms_norm(cpu, eps, source, output),
+        Fused::SoftmaxBackward { axis, log, values, source, output } => {
+            rows::softmax_backward(cpu, (axis, log), &values, source, output)
+        }
+        Fused::NormBackward { eps, centres, values, source, output } => {
+            rows::norm_backward(cpu, rows::Norm { eps, centres }, &values, source, output)
+        }
         Fused::Scan { reducer, source, output } => scan::scan(cpu, reducer, source, output),
         Fused::Sort { order, input, output } => sort::sort_lines(cpu, order, &input, output),
         Fused::ScatterMax { bounds, index, source, output } => {

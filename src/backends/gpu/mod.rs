@@ -35,7 +35,7 @@ use memory::Queue;
 use modules::Modules;
 
 use crate::{
-    base::{Result, ensure, error, lock},
+    base::{Result, ensure, lock},
     kernels::{
         ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Kernels, Matmul, Memory, MemoryId,
         Normalize, Op, Random, Reduce, Scatter, Setup, Softmax, Sort,
@@ -98,7 +98,9 @@ impl Kernels for Gpu {
         use Op::*;
         // The other opcodes would slow the compilation of every general module.
         let opcodes = [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr];
-        op == FusedOp::EvalAll || opcodes.map(FusedOp::Op).contains(&op)
+        let calls =
+            [FusedOp::EvalAll, FusedOp::RmsNorm, FusedOp::SoftmaxBackward, FusedOp::NormBackward];
+        calls.contains(&op) || opcodes.map(FusedOp::Op).contains(&op)
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -149,7 +151,7 @@ impl Kernels for Gpu {
     fn fused(&self, call: Fused<'_>) -> Result<()> {
         match call {
             Fused::EvalAll { passes } => eval::eval_all(self, &passes),
-            _ => Err(error!(Unsupported, "this device does not offer {:?}", call.op())),
+            _ => rows::fused(self, &call),
         }
     }
 }

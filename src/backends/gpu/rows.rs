@@ -1,4 +1,4 @@
-//! Softmax, layer normalisation and the losses.
+//! Softmax, the norms, their gradients, and the losses.
 
 use super::{
     Gpu,
@@ -12,8 +12,8 @@ use super::{
     teams::{SHARE, Teams},
 };
 use crate::{
-    base::{Bounds, DType, Reducer, Result, Scalar},
-    kernels::{Arg, ClassLoss, Input, Normalize, Op, Output, Softmax, Step, Targets},
+    base::{Bounds, DType, Reducer, Result, Scalar, error},
+    kernels::{Arg, ClassLoss, Fused, Input, Normalize, Op, Output, Softmax, Step, Targets},
 };
 
 struct Rows<'a> {
@@ -22,6 +22,9 @@ struct Rows<'a> {
     source: &'a Input<'a>,
     output: Option<&'a Output<'a>>,
     eps: f64,
+    centres: bool,
+    /// The gradient that a backward task starts from.
+    upstream: Option<&'a Input<'a>>,
     targets: Option<&'a Targets<'a>>,
 }
 
@@ -34,6 +37,8 @@ impl<'a> Rows<'a> {
             source: source.unwrap_or(output),
             output: Some(output),
             eps: 0.0,
+            centres: true,
+            upstream: None,
             targets: None,
         }
     }
@@ -48,6 +53,7 @@ impl<'a> Rows<'a> {
             labels.strides.insert(1, 0);
             operands.push(labels);
         }
+        operands.extend(self.upstream.map(Operand::of).transpose()?);
         operands.extend(scratch.iter().cloned());
 
         let items = Axes::following(
@@ -71,6 +77,7 @@ impl<'a> Rows<'a> {
             .constant("HELD", turns.min(SHARE).next_power_of_two() as u64)
             .constant("IS_LONG", turns > SHARE)
             .constant("HAS_OUTPUT", self.output.is_some())
+            .constant("CENTRES", self.centres)
             .constant("BOUNDS", self.targets.map_or(Bounds::Check, Targets::bounds) as u64)
             .constant("IGNORES", ignored.is_some())
             .value("IGNORED", ignored.map_or(0, |(label, dtype)| code::value(label, dtype)))
@@ -89,6 +96,33 @@ pub fn softmax(gpu: &Gpu, Softmax { axis, log, source, output }: Softmax) -> Res
 pub fn normalize(gpu: &Gpu, Normalize { eps, source, output }: Normalize) -> Result<()> {
     Rows { eps, ..Rows::new(Task::Normalize, output.shape().len() - 1, source.input(), &output) }
         .run(gpu, &[])
+}
+
+pub fn fused(gpu: &Gpu, call: &Fused) -> Result<()> {
+    let last = |output: &Output| output.shape().len() - 1;
+    let rows = match *call {
+        Fused::RmsNorm { eps, ref source, ref output } => Rows {
+            eps,
+            centres: false,
+            ..Rows::new(Task::Normalize, last(output), source.input(), output)
+        },
+        Fused::SoftmaxBackward { axis, log, ref values, ref source, ref output } => {
+            let task = if log { Task::LogSoftmaxBackward } else { Task::SoftmaxBackward };
+            let upstream = source.input().or(Some(output));
+            Rows { upstream, ..Rows::new(task, axis, Some(values), output) }
+        }
+        Fused::NormBackward { eps, centres, ref values, ref source, ref output } => {
+            let upstream = source.input().or(Some(output));
+            Rows {
+                eps,
+                centres,
+                upstream,
+                ..Rows::new(Task::NormBackward, last(output), Some(values), output)
+            }
+        }
+        _ => return Err(error!(Unsupported, "this device does not offer {:?}", call.op())),
+    };
+    rows.run(gpu, &[])
 }
 
 pub fn loss(gpu: &Gpu, call: ClassLoss) -> Result<()> {
@@ -140,6 +174,8 @@ fn cross_entropy(
         source: logits,
         output: grad,
         eps: 0.0,
+        centres: true,
+        upstream: None,
         targets: Some(targets),
     };
     rows.run(gpu, &[Operand::dense(&losses, real, &[]), counted])?;

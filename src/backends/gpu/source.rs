@@ -19,13 +19,24 @@ pub enum Task {
     Softmax,
     LogSoftmax,
     Normalize,
+    SoftmaxBackward,
+    LogSoftmaxBackward,
+    NormBackward,
     SoftmaxGrad,
     CrossEntropy,
 }
 
 impl Task {
-    pub const ALL: [Task; 5] =
-        [Task::Softmax, Task::LogSoftmax, Task::Normalize, Task::SoftmaxGrad, Task::CrossEntropy];
+    pub const ALL: [Task; 8] = [
+        Task::Softmax,
+        Task::LogSoftmax,
+        Task::Normalize,
+        Task::SoftmaxBackward,
+        Task::LogSoftmaxBackward,
+        Task::NormBackward,
+        Task::SoftmaxGrad,
+        Task::CrossEntropy,
+    ];
 }
 
 /// What `source/random.cl` draws.

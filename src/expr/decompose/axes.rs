@@ -9,10 +9,29 @@ pub fn rms_norm(x: Expr, eps: f64) -> Expr {
     if x.0.shape.last() == Some(&0) {
         return x * 1.0;
     }
+    let [normal, _] = normalised(x, eps);
+    normal
+}
+
+/// The rows over their root mean square, then that root.
+fn normalised(x: Expr, eps: f64) -> [Expr; 2] {
     // In this unit no square overflows or vanishes.
-    let unit = x.clone().abs().max(keepdims(-1)).maximum(eps.sqrt());
+    let unit = x.clone().abs().max(keepdims(-1)).maximum(eps.sqrt()).detach();
     let x = x / &unit;
-    &x / (x.clone().square().mean(keepdims(-1)) + (eps.sqrt() / unit).square()).sqrt()
+    let root = (x.clone().square().mean(keepdims(-1)) + (eps.sqrt() / &unit).square()).sqrt();
+    [x / &root, root * unit]
+}
+
+pub fn norm_backward<'a>(dy: Expr<'a>, x: Expr<'a>, eps: f64, centres: bool) -> Expr<'a> {
+    let mean = |rows: Expr<'a>| rows.mean(keepdims(-1));
+    let centred = |rows: Expr<'a>| if centres { &rows - mean(rows.clone()) } else { rows };
+    let [normal, root] = normalised(centred(x), eps);
+    (centred(dy.clone()) - &normal * mean(dy * &normal)) / root
+}
+
+pub fn softmax_backward<'a>(dy: Expr<'a>, y: Expr<'a>, axis: u8, log: bool) -> Expr<'a> {
+    let total = |rows: Expr<'a>| rows.sum(keepdims(isize::from(axis)));
+    if log { &dy - y.exp() * total(dy.clone()) } else { &y * (&dy - total(&dy * &y)) }
 }
 
 pub fn scan(x: Expr, reducer: Reducer, axis: usize) -> Result<Expr> {

@@ -10,7 +10,7 @@ mod trigonometry;
 
 use super::{
     Expr,
-    graph::{Kind, Link, Node, Operation},
+    graph::{Kind, Link, Mark, Node, Operation},
 };
 
 pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
@@ -26,6 +26,10 @@ pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
         Operation::Scan(reducer, axis) => axes::scan(x, reducer, axis.into()),
         Operation::Sort(order, axis) => axes::sort(x, order, axis),
         Operation::Scatter(_, _, axis) => axes::scatter_max(axis, [x, y, z]),
+        Operation::SoftmaxBackward { axis, log } => Ok(axes::softmax_backward(x, y, axis, log)),
+        Operation::NormBackward { eps, centres } => Ok(axes::norm_backward(x, y, eps, centres)),
+        Operation::Mark(Mark::OwnRule) => Ok(Expr(node.upstream().arg(0).clone())),
+        Operation::Mark(_) => Ok(x),
         _ => unreachable!("every table has {}", operation.name()),
     };
     let Expr(link) = value.unwrap_or_else(Expr::failed);

@@ -9,6 +9,7 @@ use crate::{
     base::{DType, Error, Result, Scalar, Shape},
     blob::{Blob, View},
     context::Caller,
+    memory::Recycler,
 };
 
 #[derive(Clone, Copy)]
@@ -57,6 +58,7 @@ impl Builder {
                 args: [None, None, None],
                 constant: None,
                 depth: 1,
+                has_grad: false,
                 caller: self.0,
             }),
             Err(error) => self.invalid(error),
@@ -65,7 +67,12 @@ impl Builder {
 
     pub fn owned(self, blob: Blob) -> Link<'static> {
         let (shape, typing) = (blob.shape().clone(), Fixed(blob.dtype()));
-        self.leaf(Kind::Owned(Box::new(blob)), &shape, typing, None)
+        self.leaf(
+            Kind::Owned(allocator_api2::boxed::Box::new_in(blob, Recycler)),
+            &shape,
+            typing,
+            None,
+        )
     }
 
     pub fn scalar(self, value: Scalar) -> Link<'static> {
@@ -93,8 +100,21 @@ impl Builder {
             result: typing,
             constant,
             depth: 1,
+            has_grad: false,
             caller: self.0,
         })
+    }
+
+    /// The same step on other arguments, of the same shapes and dtypes.
+    pub fn repeat<'a>(node: &Node, args: [Option<Link<'a>>; 3]) -> Link<'a> {
+        let Kind::Apply(operation) = node.kind else { unreachable!("a leaf has no arguments") };
+        let builder = Builder(node.caller);
+        match args.iter().flatten().find(|arg| matches!(arg.kind, Kind::Invalid(..))) {
+            Some(invalid) => invalid.clone(),
+            None => builder
+                .apply(operation, args, node.shape.clone())
+                .unwrap_or_else(|error| builder.refuse(operation.name(), error)),
+        }
     }
 
     /// A node whose shape has been worked out. This checks its dtypes.
@@ -105,7 +125,9 @@ impl Builder {
         shape: Shape,
     ) -> Result<Link<'a>> {
         let (mut typings, mut arity, mut depth) = ([Loose(DType::Bool); 3], 0, 0);
+        let mut has_grad = matches!(operation, Operation::Grad);
         for arg in args.iter().flatten() {
+            has_grad |= arg.has_grad;
             (typings[arity], depth) = (arg.result, arg.depth.max(depth));
             arity += 1;
         }
@@ -129,6 +151,7 @@ impl Builder {
             result,
             constant,
             depth: depth + 1,
+            has_grad,
             caller,
         }))
     }

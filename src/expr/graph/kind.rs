@@ -2,22 +2,25 @@
 
 use std::hash::{Hash, Hasher};
 
+use allocator_api2::boxed::Box;
+
 use super::function::Function;
 use crate::{
     base::{AxisSet, Bounds, ErrorKind, Loss, Order, Reducer},
     blob::{Blob, View},
     kernels::{FusedOp, Offers, Op},
+    memory::Recycler,
 };
 
 pub enum Kind<'a> {
     View(View<'a>),
-    Owned(Box<Blob>),
+    Owned(Box<Blob, Recycler>),
     /// Its value is the node's `constant`.
     Scalar,
     /// A closure's argument, after the id of its call. It holds no pointer, so it may escape.
     Argument(u64, Argument),
     /// A step that broke a rule, or a value made from one. Evaluating it gives this error.
-    Invalid(ErrorKind, Box<str>),
+    Invalid(ErrorKind, std::boxed::Box<str>),
     Apply(Operation),
 }
 
@@ -67,6 +70,38 @@ pub enum Operation {
     Scatter(Combine, Bounds, u8),
     /// An `i64` 0 of rank 0, or an error unless all its argument's elements are indices below this.
     CheckIndices(usize),
+    /// The gradient of a softmax's argument, from that of its result and the result itself.
+    SoftmaxBackward {
+        axis: u8,
+        log: bool,
+    },
+    /// The gradient of a norm's argument, from that of its result and the argument itself.
+    NormBackward {
+        eps: f64,
+        centres: bool,
+    },
+    /// Of logits with the classes on axis 1, and labels. Its value is the gradient of the mean loss.
+    CrossEntropy(Loss),
+    /// The second result of its argument's kernel.
+    SecondResult,
+    /// Of a loss, with respect to the second argument. It is replaced before a plan is looked for.
+    Grad,
+    Mark(Mark),
+}
+
+/// These compute nothing: each stands for a value, and says how gradients pass through it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Mark {
+    Detach,
+    /// Its first argument under an identity of its own. A second is the loss whose gradient it is.
+    Alias,
+    /// Its first argument, whose steps from the second on are computed again for the gradient.
+    Recompute,
+    /// Has no value. In a user's rule, it stands for the gradient of its argument.
+    Upstream,
+    /// Of the `OwnRule` before it or the `Upstream`, an input, and that input's gradient. Its value
+    /// is the `Upstream`'s argument.
+    OwnRule,
 }
 
 /// What a scatter does with an element and the value that it gets.
@@ -101,6 +136,13 @@ impl Operation {
             Operation::Gather(..) => "take",
             Operation::Scatter(..) => "scatter",
             Operation::CheckIndices(_) => "check_indices",
+            Operation::SoftmaxBackward { .. } => "softmax_backward",
+            Operation::NormBackward { .. } => "norm_backward",
+            Operation::CrossEntropy(_) | Operation::SecondResult => "cross_entropy",
+            Operation::Grad | Operation::Mark(Mark::Alias) => "grad",
+            Operation::Mark(Mark::Detach) => "detach",
+            Operation::Mark(Mark::Recompute) => "recompute",
+            Operation::Mark(Mark::Upstream | Mark::OwnRule) => "with_grad",
         }
     }
 
@@ -109,6 +151,9 @@ impl Operation {
     pub fn is_decomposed(self, offers: Offers) -> bool {
         !offers.has(match self {
             Operation::Function(_) => return true,
+            Operation::Mark(mark) => return mark != Mark::Upstream,
+            Operation::SoftmaxBackward { .. } => FusedOp::SoftmaxBackward,
+            Operation::NormBackward { .. } => FusedOp::NormBackward,
             Operation::Map(op) if op.optional_number().is_some() => FusedOp::Op(op),
             Operation::RmsNorm(_) => FusedOp::RmsNorm,
             Operation::Scan(..) => FusedOp::Scan,
@@ -125,7 +170,8 @@ impl Operation {
             Map(op) => op.needs_floats(),
             Function(function) => function.needs_floats(),
             Reduce(reducer, _) => reducer == Reducer::Mean,
-            _ => matches!(self, Dot | Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_)),
+            Dot | Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_) => true,
+            _ => matches!(self, SoftmaxBackward { .. } | NormBackward { .. } | CrossEntropy(_)),
         }
     }
 
@@ -142,7 +188,7 @@ impl Operation {
         matches!(
             self,
             Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_) | Scan(..) | Scatter(..)
-        )
+        ) || matches!(self, SoftmaxBackward { .. } | NormBackward { .. })
     }
 }
 
@@ -166,8 +212,14 @@ impl Hash for Operation {
             }
             Operation::CheckIndices(n) => n.hash(state),
             Operation::Reduce(reducer, axes) => (reducer as u8, axes).hash(state),
-            Operation::Softmax { axis, log } => (axis, log).hash(state),
-            Operation::SoftmaxGrad(Loss { ignored, smoothing, bounds }) => {
+            Operation::SecondResult | Operation::Grad => {}
+            Operation::Mark(mark) => mark.hash(state),
+            Operation::Softmax { axis, log } | Operation::SoftmaxBackward { axis, log } => {
+                (axis, log).hash(state)
+            }
+            Operation::NormBackward { eps, centres } => (eps.to_bits(), centres).hash(state),
+            Operation::SoftmaxGrad(Loss { ignored, smoothing, bounds })
+            | Operation::CrossEntropy(Loss { ignored, smoothing, bounds }) => {
                 (ignored, smoothing.to_bits(), bounds as u8).hash(state)
             }
             Operation::LayerNorm(eps) | Operation::RmsNorm(eps) => eps.to_bits().hash(state),

@@ -12,6 +12,6 @@ mod typing;
 pub use arguments::Arguments;
 pub use builder::Builder;
 pub use function::Function;
-pub use kind::{Argument, Combine, Kind, Operation};
+pub use kind::{Argument, Combine, Kind, Mark, Operation};
 pub use node::{Keeper, Link, MAX_NODES, Node, too_many_nodes};
 pub use typing::Typing;

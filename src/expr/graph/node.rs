@@ -13,7 +13,10 @@ use std::{
 
 use allocator_api2::boxed::Box;
 
-use super::{kind::Kind, typing::Typing};
+use super::{
+    kind::{Kind, Mark, Operation},
+    typing::Typing,
+};
 use crate::{
     base::{Error, Scalar, Shape, error},
     blob::View,
@@ -39,6 +42,8 @@ pub struct Node<'a> {
     pub constant: Option<Scalar>,
     /// The nodes on the longest way down to a leaf.
     pub depth: u32,
+    /// Whether it is a gradient that has yet to be worked out, or is made from one.
+    pub has_grad: bool,
     /// The user's line that made it.
     pub caller: Caller,
 }
@@ -84,6 +89,27 @@ impl<'a> Link<'a> {
 }
 
 impl<'a> Node<'a> {
+    /// Tells it from every other node that is alive.
+    #[inline]
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// `None` for a leaf.
+    #[inline]
+    pub fn operation(&self) -> Option<Operation> {
+        if let Kind::Apply(operation) = self.kind { Some(operation) } else { None }
+    }
+
+    /// The `Upstream` that an `OwnRule` was written for.
+    pub fn upstream(&self) -> &Link<'a> {
+        let mut link = self.arg(0);
+        while let Kind::Apply(Operation::Mark(Mark::OwnRule)) = link.kind {
+            link = link.arg(0);
+        }
+        link
+    }
+
     /// Panics past its arity.
     #[inline]
     pub fn arg(&self, position: usize) -> &Link<'a> {

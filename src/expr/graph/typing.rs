@@ -55,7 +55,9 @@ impl Operation {
                 ensure!(dtype == DType::Bool, DType, "the condition is {dtype}, but must be bool");
                 branches
             }
-            (Operation::SoftmaxGrad(_) | Operation::Gather(..), _) => &args[..1],
+            (Operation::SoftmaxGrad(_) | Operation::CrossEntropy(_), _) => &args[..1],
+            (Operation::Gather(..) | Operation::Mark(_), _) => &args[..1],
+            (Operation::Grad, _) => &args[1..],
             (Operation::Scatter(..), _) => &args[..2],
             _ => args,
         };

@@ -3,7 +3,7 @@
 use crate::{
     base::{Axes, DType, Loss, Order, Reducer, Result, Shape},
     blob::{Blob, View},
-    expr::{Expr, Many, Pad, Side, Unique},
+    expr::{Expr, Labels, Many, Pad, Side, Unique},
 };
 
 macro_rules! forward {
@@ -59,7 +59,7 @@ forward! {
     cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, erf, floor, ceil,
     trunc, round, is_nan, is_finite, is_inf, signbit, tanh, stanh, sigmoid, relu,
     softplus, gelu, gelu_tanh, silu, tanh_grad, stanh_grad, sigmoid_grad, relu_grad,
-    gelu_grad, silu_grad, zeros_like, ones_like: () -> Expr<'a>;
+    gelu_grad, silu_grad, zeros_like, ones_like, detach: () -> Expr<'a>;
     pow, atan2, hypot, logaddexp, floor_divide, remainder, fmod, copysign, nextafter,
     maximum, minimum, eq, ne, lt, le, gt, ge, matmul: (other: impl Into<Expr<'a>>) -> Expr<'a>;
     clamp: (low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Expr<'a>;
@@ -79,6 +79,10 @@ forward! {
     softmax, log_softmax, unsqueeze, cumsum, cumprod, cummax, cummin, diff: (axis: isize) -> Expr<'a>;
     softmax_grad: (options: Loss, labels: impl Into<Expr<'a>>) -> Expr<'a>;
     layer_norm, rms_norm: (eps: f64) -> Expr<'a>;
+    cross_entropy: (axis: isize, labels: impl Into<Labels<'a>>) -> Expr<'a>;
+    binary_cross_entropy, squared_error: (targets: impl Into<Expr<'a>>) -> Expr<'a>;
+    huber_error: (targets: impl Into<Expr<'a>>, delta: f64) -> Expr<'a>;
+    recompute: (part: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Expr<'a>;
     sort, argsort: (axis: isize, order: Order) -> Expr<'a>;
     top_k: (axis: isize, k: usize) -> [Expr<'a>; 2];
 

@@ -31,7 +31,7 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn std(self, axes: impl Into<Axes>, correction: impl Into<f64>) -> Self {
         let (axes, correction) = (axes.into(), correction.into());
-        compose("std", [self], |[x]| Ok(variance(x, axes, correction)?.sqrt()))
+        compose("std", [self], |[x]| Ok(flat_at_zero(variance(x, axes, correction)?).sqrt()))
     }
 
     /// `log(sum(exp(x)))`, without overflow. It is `-inf` for no elements.
@@ -49,7 +49,7 @@ impl<'a> Expr<'a> {
             if set.count_in(&x.0.shape) == 0 {
                 return Ok(x.exp().sum(axes).log());
             }
-            let greatest = x.clone().max(keepdims(axes.clone()));
+            let greatest = x.clone().detach().max(keepdims(axes.clone()));
             let shift = greatest.clone().is_finite().select(greatest, 0);
             Ok((x - &shift).exp().sum(axes).log() + shift.reshape(result))
         })
@@ -114,6 +114,11 @@ impl<'a> Expr<'a> {
     }
 }
 
+/// The same values. A root is infinitely steep at 0, and this passes 0 back from there.
+fn flat_at_zero(x: Expr) -> Expr {
+    x.clone().eq(0).select(0, x)
+}
+
 fn variance(x: Expr, axes: Axes, correction: f64) -> Result<Expr> {
     ensure!(correction.is_finite(), Argument, "the correction is {correction}, but must be finite");
     let count = axes.of(&x.0.shape)?.count_in(&x.0.shape) as f64;
@@ -129,11 +134,11 @@ fn norm(x: Expr, axes: Axes, p: f64) -> Result<Expr> {
     Ok(match p {
         0.0 => x.count_nonzero(axes).cast(dtype),
         1.0 => x.abs().sum(axes),
-        2.0 => x.square().sum(axes).sqrt(),
+        2.0 => flat_at_zero(x.square().sum(axes)).sqrt(),
         f64::INFINITY if is_empty => x.sum(axes),
         f64::INFINITY => x.abs().max(axes),
         f64::NEG_INFINITY => x.abs().min(axes),
-        _ => x.abs().pow(p).sum(axes).pow(p.recip()),
+        _ => flat_at_zero(flat_at_zero(x.abs()).pow(p).sum(axes)).pow(p.recip()),
     })
 }
 

@@ -18,16 +18,17 @@ mod values;
 
 use calls::Plan;
 pub use replay::Buffer;
+pub use trace::Roots;
 use trace::{Decompose, Trace, Walk};
 
-use super::graph::{Arguments, Keeper, Link};
+use super::graph::{Arguments, Keeper};
 use crate::{base::Result, blob::ViewMut, context::Session, memory::List};
 
 /// Computes each root into its destination or, where there are none, into a new blob.
 pub fn run(
     session: &Session,
     decompose: Decompose,
-    roots: &[&Link],
+    roots: Roots,
     arguments: Arguments,
     destinations: &mut [ViewMut],
 ) -> Result<List<Buffer>> {

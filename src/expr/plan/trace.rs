@@ -27,6 +27,13 @@ pub type Visited = FxHashMap<usize, NodeId>;
 /// The same value as a node's, made of other operations on its arguments.
 pub type Decompose = for<'a> fn(&Node<'a>) -> Link<'a>;
 
+#[derive(Clone, Copy)]
+pub struct Roots<'r, 't> {
+    pub results: &'r [&'t Link<'t>],
+    /// Those of these that the results need are computed first, in this order.
+    pub order: &'t [Link<'t>],
+}
+
 /// What a walk needs beside the graph.
 pub struct Walk<'w, 't> {
     pub offers: Offers,
@@ -74,7 +81,7 @@ enum Tag {
 impl<'t> Trace<'t> {
     pub fn new(
         mut walk: Walk<'_, 't>,
-        roots: &[&'t Link<'t>],
+        Roots { results: roots, order }: Roots<'_, 't>,
         arguments: Arguments<'t>,
         destinations: &[ViewMut],
     ) -> Result<Trace<'t>> {
@@ -90,6 +97,9 @@ impl<'t> Trace<'t> {
         walk.visited.shrink_to(4 * earlier.max(1024));
 
         let mut stack = List::with_capacity(16);
+        for early in order {
+            trace.walk(early, &mut walk, &mut stack)?;
+        }
         for root in roots {
             let id = trace.walk(root, &mut walk, &mut stack)?;
             trace.roots.push(id);
@@ -104,13 +114,12 @@ impl<'t> Trace<'t> {
         walk: &mut Walk<'_, 't>,
         stack: &mut List<Frame<'t>>,
     ) -> Result<NodeId> {
-        let address = |node: &Node| std::ptr::from_ref(node).addr();
         let follow = |link: &'t Link<'t>| (&**link, link.is_shared());
         let (mut node, mut is_shared) = follow(root);
         loop {
             let arity = node.args.iter().flatten().count();
             let entry = Entry { node, args: 0, arity };
-            let mut id = match is_shared.then(|| walk.visited.get(&address(node))).flatten() {
+            let mut id = match is_shared.then(|| walk.visited.get(&node.address())).flatten() {
                 Some(&id) => id,
                 None if matches!(node.kind, Kind::Apply(it) if it.is_decomposed(walk.offers)) => {
                     stack.extend(is_shared.then_some(Frame {
@@ -138,7 +147,7 @@ impl<'t> Trace<'t> {
             (node, is_shared) = loop {
                 let Some(frame) = stack.last_mut() else { return Ok(id) };
                 if frame.left == 0 {
-                    walk.visited.insert(address(frame.entry.node), id);
+                    walk.visited.insert(frame.entry.node.address(), id);
                     stack.pop();
                     continue;
                 }
@@ -195,7 +204,7 @@ impl<'t> Trace<'t> {
             Kind::Invalid(kind, message) => return Err(Error::new(*kind, message).located()),
         }
         self.entries.push(entry);
-        visited.map(|visited| visited.insert(std::ptr::from_ref(node).addr(), id));
+        visited.map(|visited| visited.insert(node.address(), id));
         Ok(id)
     }
 

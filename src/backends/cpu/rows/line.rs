@@ -55,6 +55,11 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
         if self.is_one_row { k } else { k * self.step + lane }
     }
 
+    #[inline(always)]
+    pub fn all(&self, value: f64) -> V {
+        V::splat(self.simd, T::of(value))
+    }
+
     /// `y = f(x)`
     #[inline(always)]
     pub fn map(&mut self, f: impl Fn(V) -> V) {
@@ -70,17 +75,26 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     /// `y = f(y)`
     #[inline(always)]
     pub fn update(&mut self, f: impl Fn(V) -> V) {
-        let (lanes, last) = (V::LEN, self.y.len() - V::LEN);
+        self.combine(
+            #[inline(always)]
+            |_, y| f(y),
+        );
+    }
+
+    /// `y = f(x, y)`
+    #[inline(always)]
+    pub fn combine(&mut self, f: impl Fn(V, V) -> V) {
+        let (simd, lanes, last) = (self.simd, V::LEN, self.y.len() - V::LEN);
+        let x = &self.x[..self.y.len()];
         if self.is_one_row {
-            let last_vector = f(self.load(self.y, last));
-            for y in self.y.chunks_exact_mut(lanes) {
-                f(SimdBase::from_slice(self.simd, y)).store_slice(y);
+            let last_vector = f(self.load(x, last), self.load(self.y, last));
+            for (x, y) in x.chunks_exact(lanes).zip(self.y.chunks_exact_mut(lanes)) {
+                f(V::from_slice(simd, x), V::from_slice(simd, y)).store_slice(y);
             }
             last_vector.store_slice(&mut self.y[last..]);
         } else {
             for at in (0..self.vectors).map(|vector| vector * self.step) {
-                f(SimdBase::from_slice(self.simd, &self.y[at..at + lanes]))
-                    .store_slice(&mut self.y[at..at + lanes]);
+                f(self.load(x, at), self.load(self.y, at)).store_slice(&mut self.y[at..at + lanes]);
             }
         }
     }
@@ -124,10 +138,10 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     #[inline(always)]
     pub fn max(&self) -> V {
         let max = self.fold(
-            self.x,
+            [self.x; 2],
             f64::NEG_INFINITY,
             #[inline(always)]
-            |x| x,
+            |x, _| x,
             #[inline(always)]
             |a, b| a.max(b),
         );
@@ -137,6 +151,21 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     /// The sum of `term` over each row of `values`, which is `x` or `y`.
     #[inline(always)]
     pub fn sum_of(&self, values: &[T], term: impl Fn(V) -> V) -> V {
+        self.sum(
+            [values; 2],
+            #[inline(always)]
+            |x, _| term(x),
+        )
+    }
+
+    /// The sum of `term(x, y)` over each row.
+    #[inline(always)]
+    pub fn sum_of_pairs(&self, term: impl Fn(V, V) -> V) -> V {
+        self.sum([self.x, self.y], term)
+    }
+
+    #[inline(always)]
+    fn sum(&self, values: [&[T]; 2], term: impl Fn(V, V) -> V) -> V {
         let sum = self.fold(
             values,
             0.0,
@@ -150,24 +179,18 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     #[inline(always)]
     fn fold(
         &self,
-        values: &[T],
+        [x, y]: [&[T]; 2],
         identity: f64,
-        term: impl Fn(V) -> V,
+        term: impl Fn(V, V) -> V,
         join: impl Fn(V, V) -> V,
     ) -> V {
-        let identity = V::splat(self.simd, T::of(identity));
+        let identity = self.all(identity);
         if self.is_one_row {
-            return fold_vectors(
-                [values; 2],
-                identity,
-                #[inline(always)]
-                |x, _| term(x),
-                join,
-            );
+            return fold_vectors([x, y], identity, term, join);
         }
         let mut total = identity;
-        for vector in 0..self.vectors {
-            total = join(total, term(self.load(values, vector * self.step)));
+        for at in (0..self.vectors).map(|vector| vector * self.step) {
+            total = join(total, term(self.load(x, at), self.load(y, at)));
         }
         total
     }

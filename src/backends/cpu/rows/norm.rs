@@ -2,14 +2,17 @@
 
 use fearless_simd::prelude::*;
 
-use super::{line::for_each_line, staging::Rows};
+use super::{
+    line::{Line, for_each_line},
+    staging::Rows,
+};
 use crate::{
     backends::cpu::{
         Cpu,
         simd::{Real, Vector, vectorize, with_real},
     },
     base::Result,
-    kernels::{Normalize, Output, Source},
+    kernels::{Input, Normalize, Output, Source},
 };
 
 pub fn normalize(cpu: &Cpu, Normalize { eps, source, output }: Normalize) -> Result<()> {
@@ -21,10 +24,10 @@ pub fn rms_norm(cpu: &Cpu, eps: f64, source: Source, output: Output) -> Result<(
 }
 
 #[derive(Clone, Copy)]
-struct Norm {
-    eps: f64,
+pub struct Norm {
+    pub eps: f64,
     /// Whether the mean is subtracted.
-    centres: bool,
+    pub centres: bool,
 }
 
 fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Source, mut output: Output) -> Result<()> {
@@ -33,34 +36,99 @@ fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Source, mut output: Output) -> Re
     let rows = Rows::new(cpu, axis, source.input(), Some(&output));
     rows.map::<T>(source.input(), &mut output, &|_, x, y| {
         vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
-            let mean = match norm.centres {
-                true => line.sum_of(line.x, #[inline(always)] |x| x) / T::of(len as f64),
-                false => Long::<_, T>::splat(simd, T::default()),
-            };
-            let variance = line.sum_of(line.x, #[inline(always)] |x| (x - mean) * (x - mean)) / T::of(len as f64);
-            let spread = variance + variance.all(norm.eps);
-            let scale = spread.sqrt().recip();
+            let (mean, scale, is_accurate) = norm.statistics(&line, len);
             line.map(#[inline(always)] |x| (x - mean) * scale);
-
-            // Otherwise the mean's rounding shows, or squares have overflowed or vanished.
-            let is_accurate = (mean * mean).simd_le(variance * T::of(16.0))
-                & spread.simd_ge(spread.all(T::MIN_NORMAL * 1e12))
-                & spread.is_finite();
-            if !is_accurate.all_true() {
-                let is_accurate = is_accurate.select(mean.all(1.0), mean.all(0.0));
-                for lane in (0..line.rows.len()).filter(|&lane| is_accurate[lane] == T::default()) {
-                    let (first, step) = (line.position(lane, 0), line.position(0, 1));
-                    norm.carefully(&line.x[first..], &mut line.y[first..], step, len);
-                }
-            }
+            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.carefully(x, y, step, len, false));
         }));
     })
 }
 
+pub fn norm_backward(cpu: &Cpu, norm: Norm, x: &Input, dy: Source, output: Output) -> Result<()> {
+    with_real!(output.dtype(), T => run_backward::<T>(cpu, norm, x, dy, output))
+}
+
+fn run_backward<T: Real>(
+    cpu: &Cpu,
+    norm: Norm,
+    x: &Input,
+    dy: Source,
+    mut output: Output,
+) -> Result<()> {
+    let axis = output.shape().len() - 1;
+    let len = output.shape()[axis];
+    Rows::backward::<T>(cpu, axis, x, dy, &mut output, &|_, x, y| {
+        vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
+            let (mean, scale, is_accurate) = norm.statistics(&line, len);
+            let shift = norm.mean(&line, line.y, len);
+            let along = line.sum_of_pairs(#[inline(always)] |x, dy| (x - mean) * scale * dy) / T::of(len as f64);
+            line.combine(#[inline(always)] |x, dy| is_accurate.select((dy - shift - (x - mean) * scale * along) * scale, dy));
+            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.carefully(x, y, step, len, true));
+        }));
+    })
+}
+
+/// `redo` gets each such row's `x` and `y` from its first element on, and the distance to the next.
+#[inline(always)]
+fn redo_where_inaccurate<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
+    line: &mut Line<S, T, V>,
+    is_accurate: V::Mask,
+    redo: impl Fn(&[T], &mut [T], usize),
+) {
+    if !is_accurate.all_true() {
+        let is_accurate = is_accurate.select(line.all(1.0), line.all(0.0));
+        for lane in (0..line.rows.len()).filter(|&lane| is_accurate[lane] == T::default()) {
+            let (first, step) = (line.position(lane, 0), line.position(0, 1));
+            redo(&line.x[first..], &mut line.y[first..], step);
+        }
+    }
+}
+
 impl Norm {
+    #[inline(always)]
+    fn mean<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
+        self,
+        line: &Line<S, T, V>,
+        values: &[T],
+        len: usize,
+    ) -> V {
+        match self.centres {
+            true => {
+                line.sum_of(
+                    values,
+                    #[inline(always)]
+                    |x| x,
+                ) / T::of(len as f64)
+            }
+            false => line.all(0.0),
+        }
+    }
+
+    /// Each row's mean and scale, and whether they can be trusted.
+    #[inline(always)]
+    fn statistics<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
+        self,
+        line: &Line<S, T, V>,
+        len: usize,
+    ) -> (V, V, V::Mask) {
+        let mean = self.mean(line, line.x, len);
+        let squares = line.sum_of(
+            line.x,
+            #[inline(always)]
+            |x| (x - mean) * (x - mean),
+        );
+        let variance = squares / T::of(len as f64);
+        let spread = variance + variance.all(self.eps);
+        // Otherwise the mean's rounding shows, or squares have overflowed or vanished.
+        let is_accurate = (mean * mean).simd_le(variance * T::of(16.0))
+            & spread.simd_ge(spread.all(T::MIN_NORMAL * 1e12))
+            & spread.is_finite();
+        (mean, spread.sqrt().recip(), is_accurate)
+    }
+
     /// One row of `len` values that lie `step` apart, in `f64`, whatever their size and their mean.
+    /// Going backward, `y` comes with the gradient.
     #[inline(never)]
-    fn carefully<T: Real>(self, x: &[T], y: &mut [T], step: usize, len: usize) {
+    fn carefully<T: Real>(self, x: &[T], y: &mut [T], step: usize, len: usize, is_backward: bool) {
         let x = &x[..(len - 1) * step + 1];
         let largest =
             x.iter().step_by(step).fold(self.eps.sqrt(), |most, x| most.max(x.to_f64().abs()));
@@ -80,8 +148,20 @@ impl Norm {
                 deviation
             };
         let scale = if largest.is_finite() || self.eps.is_infinite() { scale } else { f64::NAN };
-        for (y, x) in y.iter_mut().step_by(step).zip(x.iter().step_by(step)) {
-            *y = T::of(centred(x.to_f64()) * scale);
+        let normal = x.iter().step_by(step).map(|x| centred(x.to_f64()) * scale);
+        if !is_backward {
+            return y
+                .iter_mut()
+                .step_by(step)
+                .zip(normal)
+                .for_each(|(y, normal)| *y = T::of(normal));
+        }
+        let shift = if self.centres { sum(&y[..x.len()], step, |dy| dy) / count } else { 0.0 };
+        let products = y.iter().step_by(step).zip(normal.clone()).map(|(dy, y)| dy.to_f64() * y);
+        let along = products.sum::<f64>() / count;
+        let deviation = (variance.sqrt() / unit).hypot(self.eps.sqrt());
+        for (dy, normal) in y.iter_mut().step_by(step).zip(normal) {
+            *dy = T::of((dy.to_f64() - shift - normal * along) / deviation);
         }
     }
 }

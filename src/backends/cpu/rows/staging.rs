@@ -11,7 +11,7 @@ use crate::{
         threads::{Block, Tiling},
     },
     base::{Result, Shape},
-    kernels::{Input, Output},
+    kernels::{Input, Output, Source},
 };
 
 /// Shorter rows stand side by side, one in each lane. Only the length decides, so a row's bits do
@@ -40,6 +40,14 @@ impl<'a> Rows<'a> {
         output: Option<&Output>,
     ) -> Rows<'a> {
         let operands = source.into_iter().chain(output.map(|output| &**output));
+        Rows::over(cpu, axis, operands)
+    }
+
+    fn over<'o>(
+        cpu: &'a Cpu,
+        axis: usize,
+        operands: impl Iterator<Item = &'o Input<'o>> + Clone,
+    ) -> Rows<'a> {
         let shape = operands.clone().next().expect("a kernel has an operand").shape();
         let mut groups =
             merge((0..shape.len()).filter(|&other| other != axis), shape, operands.clone());
@@ -65,7 +73,32 @@ impl<'a> Rows<'a> {
         output: &mut Output,
         kernel: Kernel,
     ) -> Result<()> {
+        self.run::<T>(source, None, output, kernel)
+    }
+
+    /// The kernel's first grid holds the `values`, and its second starts out as `dy`.
+    pub fn backward<T: Real>(
+        cpu: &Cpu,
+        axis: usize,
+        values: &Input,
+        dy: Source,
+        output: &mut Output,
+        kernel: Kernel,
+    ) -> Result<()> {
+        let rows = Rows::over(cpu, axis, [values, output].into_iter().chain(dy.input()));
+        rows.run::<T>(Some(values), Some(dy.input()), output, kernel)
+    }
+
+    /// With a `start`, the kernel's second grid holds that, or else the output as it was.
+    fn run<T: Real>(
+        &self,
+        source: Option<&Input>,
+        start: Option<Option<&Input>>,
+        output: &mut Output,
+        kernel: Kernel,
+    ) -> Result<()> {
         let source = source.map(|source| arrange(source, &self.groups));
+        let start = start.map(|start| start.map(|start| arrange(start, &self.groups)));
         let mut output = arrange_mut(output, &self.groups);
         let suits = |operand: &Input| suits::<T>(Grid::plane(operand, 0));
         let scratch = self.scratch::<T>(source.as_ref().is_some_and(suits) && suits(&output))?;
@@ -73,7 +106,9 @@ impl<'a> Rows<'a> {
             scratch.with(|scratch: &mut [T]| {
                 for (block, output) in blocks {
                     let source = source.as_ref().map(|source| part(source, block));
-                    self.run_block(block, source, Some(output), scratch, kernel);
+                    let start =
+                        start.as_ref().map(|start| start.as_ref().map(|it| part(it, block)));
+                    self.run_block(block, source, start, Some(output), scratch, kernel);
                 }
             });
         });
@@ -86,7 +121,7 @@ impl<'a> Rows<'a> {
         self.cpu.for_each_range(self.tiling.count(), self.cost, &|indices| {
             scratch.with(|scratch: &mut [T]| {
                 for block in indices.map(|index| self.tiling.block(index)) {
-                    self.run_block(block, Some(part(&source, block)), None, scratch, kernel);
+                    self.run_block(block, Some(part(&source, block)), None, None, scratch, kernel);
                 }
             });
         });
@@ -106,6 +141,7 @@ impl<'a> Rows<'a> {
         &self,
         block: Block,
         source: Option<Grid>,
+        start: Option<Option<Grid>>,
         output: Option<GridMut>,
         scratch: &mut [T],
         kernel: Kernel,
@@ -122,9 +158,18 @@ impl<'a> Rows<'a> {
             staged.into_view()
         });
         match output {
-            Some(output) if suits::<T>(output.view()) => kernel(block, x, output),
+            Some(mut output) if suits::<T>(output.view()) => {
+                start.flatten().into_iter().for_each(|it| convert(isa, it, output.reborrow()));
+                kernel(block, x, output)
+            }
             output => {
+                if start.is_some() && padded(block.size) != block.size {
+                    after.fill(T::default());
+                }
                 let mut y = stage(after, block.size);
+                if let (Some(start), Some(output)) = (start, &output) {
+                    convert(isa, start.unwrap_or(output.view()), y.rows(rows.clone()));
+                }
                 kernel(block, x, y.reborrow());
                 output
                     .into_iter()

@@ -140,7 +140,7 @@ impl<'a> Line<'a> {
         let (dtype, len) = (self.input.dtype(), self.input.size()[1]);
         let flip = if order == Order::Descending { u64::MAX } else { 0 };
         if is_packed(dtype, len) {
-            let (entries, spare) = self.scratch.split_at_mut(len);
+            let (entries, spare) = self.scratch[..2 * len].split_at_mut(len);
             let flip = flip ^ u64::from(narrowing_flip(dtype));
             for_ranks(self.isa, self.input, &mut |first, ranks| {
                 for ((entry, rank), position) in
@@ -153,7 +153,8 @@ impl<'a> Line<'a> {
             entries.iter_mut().for_each(|entry| *entry &= u64::from(u32::MAX));
             return entries;
         }
-        let (entries, spare) = cast_slice_mut::<_, Entry>(self.scratch).split_at_mut(len);
+        let (entries, spare) =
+            cast_slice_mut::<_, Entry>(&mut self.scratch[..4 * len]).split_at_mut(len);
         for_ranks(self.isa, self.input, &mut |first, ranks| {
             for ((entry, rank), position) in
                 entries[first..].iter_mut().zip(ranks).zip(first as u64..)

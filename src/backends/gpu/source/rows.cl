@@ -1,10 +1,13 @@
-// Softmax, layer normalisation and the losses. Each team takes one row: an item of set 0, along set 2.
+// Softmax, the norms, their gradients, and the losses.
+// Each team takes one row: an item of set 0, along set 2.
 
 #define HAS_LOGARITHM (TASK == LogSoftmax || TASK == CrossEntropy)
 #define HAS_PROBABILITIES (TASK == Softmax || TASK == CrossEntropy)
+#define IS_NORM (TASK == Normalize || TASK == NormBackward)
+#define IS_BACKWARD (TASK == SoftmaxBackward || TASK == LogSoftmaxBackward || TASK == NormBackward)
 
-enum { SOURCE, OUTPUT, LABELS, LOSSES, COUNTED };
-enum { GREATEST, TIES, GAPS, EXPONENTIALS, LARGEST, SUM, RESIDUES, SQUARES, RESULTS };
+enum { SOURCE, OUTPUT, LABELS, LOSSES, COUNTED, UPSTREAM = LABELS };
+enum { GREATEST, TIES, GAPS, EXPONENTIALS, LARGEST, SUM, RESIDUES, SQUARES, SLOPES, PRODUCTS, RESULTS };
 
 typedef struct {
     u64 item, quads, label;
@@ -17,16 +20,28 @@ typedef struct {
     real rest;
     // A norm takes `x` times this power of two, so that no square overflows or vanishes.
     real unit;
+    // Going backward: the sum of the upstream gradient, and of its products with the forward results.
+    real slopes, products;
+    real deviation;
 } Row;
+
+INLINE real normalized(const Row* row, real x) {
+    return (x * row->unit - row->centre - row->shift) * row->scale;
+}
 
 INLINE real target(const Call* call, const Row* row, u64 k) {
     return R(real)(k == row->label ? AT_LABEL : ELSEWHERE);
 }
 
 // Where the task has probabilities, `x` is the element's exponential by now.
-INLINE real result(const Call* call, const Row* row, real x, u64 k) {
+INLINE real result(const Call* call, const Row* row, real x, real dy, u64 k) {
+    if (TASK == SoftmaxBackward) return x * (dy - row->products);
+    if (TASK == LogSoftmaxBackward) return dy - exp(x) * row->slopes;
+    if (TASK == NormBackward) {
+        return (dy - (row->slopes + normalized(row, x) * row->products) / (real)COLUMNS) / row->deviation;
+    }
     if (TASK == LogSoftmax) return x - row->centre - row->shift;
-    if (TASK == Normalize) return (x * row->unit - row->centre - row->shift) * row->scale;
+    if (TASK == Normalize) return normalized(row, x);
     real probability = x * row->scale;
     if (TASK == Softmax) return probability;
     real difference = probability - target(call, row, k);
@@ -37,8 +52,8 @@ INLINE real result(const Call* call, const Row* row, real x, u64 k) {
     return row->label == NONE ? C(0.0) : difference * row->shift;
 }
 
-INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* value, u64 k) {
-    real x = R(real)(*value), gap = row->centre - (TASK == Normalize ? x * row->unit : x);
+INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* value, real dy, u64 k) {
+    real x = R(real)(*value), gap = row->centre - (IS_NORM ? x * row->unit : x);
     switch (stage) {
     case GREATEST: return fmax(total, x);
     case TIES: return gap == 0 ? total + 1 : total;
@@ -51,14 +66,21 @@ INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* 
     case SUM:
     case RESIDUES: return total - gap;
     case SQUARES: return total + (gap + row->shift) * (gap + row->shift);
-    case RESULTS: *value = R(value)(result(call, row, x, k));
+    case SLOPES: return total + dy;
+    case PRODUCTS: return total + dy * (IS_NORM ? normalized(row, x) : x);
+    case RESULTS: *value = R(value)(result(call, row, x, dy, k));
     }
     return total;
 }
 
 INLINE real visit_quad(const Call* call, const Row* row, int stage, real total, Quad quad, u64* values) {
+    u64 upstream[4] = {0, 0, 0, 0};
+#if IS_BACKWARD
+    if (stage >= SLOPES) load_quad(call, UPSTREAM, quad, upstream);
+#endif
     EACH_LANE {
-        if (lane < quad.count) total = visit(call, row, stage, total, values + lane, quad.column + lane);
+        real dy = R(real)(upstream[lane]);
+        if (lane < quad.count) total = visit(call, row, stage, total, values + lane, dy, quad.column + lane);
     }
     if (stage == RESULTS) store_quad(call, OUTPUT, quad, values);
     return total;
@@ -90,10 +112,13 @@ INLINE real sweep(const Call* call, Row* row, int stage) {
     return total;
 }
 
-INLINE bool has_stage(int stage) {
-    if (stage >= LARGEST) return TASK == Normalize;
+INLINE bool has_stage(const Call* call, int stage) {
+    if (stage == SLOPES) return TASK == LogSoftmaxBackward || (TASK == NormBackward && CENTRES);
+    if (stage == PRODUCTS) return TASK == SoftmaxBackward || TASK == NormBackward;
+    if (stage == SUM || stage == RESIDUES) return IS_NORM && CENTRES;
+    if (stage >= LARGEST) return IS_NORM;
     if (stage == TIES) return HAS_LOGARITHM;
-    return stage == GAPS ? TASK == CrossEntropy : TASK != Normalize && TASK != SoftmaxGrad;
+    return stage == GAPS ? TASK == CrossEntropy : HAS_LOGARITHM || HAS_PROBABILITIES;
 }
 
 // Keeps what later stages need of a stage's total over the whole row.
@@ -114,7 +139,10 @@ INLINE void conclude(const Call* call, Row* row, int stage, real total) {
     case SUM: row->centre = total / (real)COLUMNS; break;
     // What the first mean lost to rounding.
     case RESIDUES: row->shift = total / (real)COLUMNS; break;
+    case SLOPES: row->slopes = total; break;
+    case PRODUCTS: row->products = total; break;
     default: {
+        row->deviation = hypot(sqrt(total / (real)COLUMNS) / row->unit, sqrt(R(real)(EPS)));
         real deviation = hypot(sqrt(total / (real)COLUMNS), sqrt(R(real)(EPS)) * row->unit);
         // A constant row gives zeros, even where scaling has left nothing of `eps`.
         row->scale = R(real)(EPS) > 0 && total == 0 && deviation < C(1e-30) ? C(0.0) : 1 / deviation;
@@ -127,8 +155,9 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     row.item = GROUP * TEAMS + TEAM;
     row.quads = row.item < ITEMS ? QUADS : 0;
     row.label = NONE;
-    row.centre = row.gaps = row.rest = 0;
-    row.scale = row.shift = row.unit = 1;
+    row.centre = row.gaps = row.rest = row.slopes = row.products = 0;
+    row.scale = row.unit = row.deviation = 1;
+    row.shift = IS_NORM ? 0 : 1;
     UNROLL for (int turn = 0; turn < (int)HELD; turn++) {
         u64 index = MEMBER + turn * SPAN;
         if (index < row.quads) load_quad(call, SOURCE, quad_at(call, row.item, index), row.held[turn]);
@@ -140,7 +169,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     }
 
     UNROLL for (int stage = 0; stage < RESULTS; stage++) {
-        if (!has_stage(stage)) continue;
+        if (!has_stage(call, stage)) continue;
         real total = sweep(call, &row, stage);
         UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
             u64 other = from_partner(call, shared, gap, R(value)(total), sizeof(real) > 4);

@@ -124,7 +124,7 @@ fn dtype_of_arg(trace: &Trace, entry: &Entry, dtype: DType, position: usize) -> 
     let own = trace.node(entry.args()[position]).result;
     own.when_asked(match (&entry.node.kind, position, entry.node.result) {
         (Kind::Apply(Operation::Map(Op::Select)), 0, _) => DType::Bool,
-        (Kind::Apply(Operation::SoftmaxGrad(_)), 1, _) => own.dtype(),
+        (Kind::Apply(Operation::SoftmaxGrad(_) | Operation::CrossEntropy(_)), 1, _) => own.dtype(),
         (_, _, Typing::Loose(_)) => dtype,
         (_, _, Typing::Fixed(_)) => entry.node.operands.dtype(),
     })

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Lowering, is_parameter};
 use crate::{
-    base::{DType, Relayout, Result, Shape, ensure},
+    base::{DType, Relayout, Result, Shape, ensure, error},
     blob::ViewMut,
     expr::{
         graph::{Argument, Combine, Kind, Operation, Typing},
@@ -77,6 +77,10 @@ impl Lowering<'_, '_> {
             Operation::Map(Op::Cast(target)) => self.cast(x, target),
             Operation::Map(op @ (Op::Add | Op::Sub)) => self.sum(op, [x, args[1]], shape),
             Operation::Map(_) => self.push(role, args, shape, dtype),
+            Operation::Mark(_) => {
+                let rule = "the closure's argument can be evaluated only as part of a gradient";
+                return Err(error!(Argument, "{rule}"));
+            }
             _ if operation.is_view() => self.view(operation, x, shape),
             Operation::Concat(_) => self.concat(role, args, shape, dtype),
             Operation::Reduce(reducer, _) => {
@@ -85,6 +89,21 @@ impl Lowering<'_, '_> {
                 let x =
                     if reducer.gives_position() || own == wide { x } else { self.cast(x, wide) };
                 self.push(role, &[x], shape, wide)
+            }
+            Operation::CrossEntropy(_) => {
+                // One vector holds both results: the gradient, and then the loss.
+                let args = [x, args[1]].map(|arg| self.in_memory(arg));
+                let len = shape.count()?;
+                let both = self.push(role, &args, &[len + 1].into(), dtype);
+                self.part_of(both, 0, shape)
+            }
+            Operation::SecondResult => {
+                let both = &self.values[self.values[x].base];
+                let (role, args, last) = (both.role, both.args.clone(), both.len() - 1);
+                match self.uses[entry.args()[0] as usize] {
+                    1 => self.push(role, &args, shape, dtype),
+                    _ => self.part_of(self.values[x].base, last, shape),
+                }
             }
             Operation::Dot => {
                 // 16-bit factors are rounded on the way in.
@@ -100,6 +119,12 @@ impl Lowering<'_, '_> {
                 self.push(role, &args, shape, dtype)
             }
         })
+    }
+
+    fn part_of(&mut self, vector: ValueId, start: usize, shape: &Shape) -> ValueId {
+        let len = shape.iter().product::<usize>();
+        let part = self.view(Operation::Slice { axis: 0, start, step: 1 }, vector, &[len].into());
+        self.view(Operation::Reshape, part, shape)
     }
 
     /// Only a program can read a scalar or a counter.

@@ -2,7 +2,7 @@
 
 use super::Replay;
 use crate::{
-    base::{Bounds, Result, Scalar},
+    base::{Bounds, Loss, Result, Scalar},
     blob::{Blob, View, ViewMut, launch},
     expr::{
         graph::{Combine, Operation},
@@ -77,6 +77,26 @@ impl Replay<'_, '_> {
                     session.launch().loss(ClassLoss::SoftmaxGrad { probs, targets, grad })
                 })
             }
+            Operation::CrossEntropy(options) => self.cross_entropy(call, options, output),
+            Operation::SoftmaxBackward { .. } | Operation::NormBackward { .. } => {
+                let (source, values) =
+                    (source()?, self.input(call.operands[call.operands.len() - 1])?);
+                output.write(session, access, |output| {
+                    session.launch().fused(match operation {
+                        Operation::SoftmaxBackward { axis, log } => Fused::SoftmaxBackward {
+                            axis: axis.into(),
+                            log,
+                            values,
+                            source,
+                            output,
+                        },
+                        Operation::NormBackward { eps, centres } => {
+                            Fused::NormBackward { eps, centres, values, source, output }
+                        }
+                        _ => unreachable!("it is one of the two"),
+                    })
+                })
+            }
             _ => self.along_rows(operation, source()?, access, output),
         }
     }
@@ -100,6 +120,27 @@ impl Replay<'_, '_> {
                 _ => unreachable!("no other operation is row-wise"),
             }
         })
+    }
+
+    /// The output is the loss alone, or a vector of the gradient and then the loss.
+    fn cross_entropy(&self, call: &Call, options: Loss, mut output: ViewMut) -> Result<()> {
+        let (session, logits) = (self.session, self.input(call.operands[0])?);
+        let (labels, shape) = (self.view(call.operands[1]), logits.shape().clone());
+        let targets = self.located(call, labels.targets(session, options, shape[1]))?;
+        if output.shape().is_empty() {
+            return output.write(session, Access::Overwrite, |loss| {
+                session.launch().loss(ClassLoss::CrossEntropy { logits, targets, loss, grad: None })
+            });
+        }
+        let (mut mean, len) = (Blob::unwritten([].into(), logits.dtype())?, logits.len());
+        let mut grad = output.reborrow().slice(0, ..len)?.reshape(shape)?;
+        mean.view_mut().write(session, Access::Overwrite, |loss| {
+            grad.write(session, Access::Overwrite, |grad| {
+                let grad = Some(grad);
+                session.launch().loss(ClassLoss::CrossEntropy { logits, targets, loss, grad })
+            })
+        })?;
+        launch::copy(session, &mean.view(), &mut output.index(0, len)?)
     }
 
     fn scatter(

@@ -1,0 +1,233 @@
+//! The table: what each operation gives to the gradient of each of its arguments.
+//!
+//! Where a function has a kink or a tie, the value is PyTorch's. Only float arguments of float
+//! results are ever asked about, and never empty ones.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
+
+use super::{slopes, sum::Part};
+use crate::{
+    base::{Reducer, Result},
+    expr::{
+        Expr,
+        graph::{Combine, Function, Link, Mark, Operation},
+    },
+    kernels::Op,
+};
+
+pub enum Rule<'a> {
+    /// The part is there if a point was.
+    Gives(Option<Part<'a>>),
+    /// It has the gradient of the operations that it is written in.
+    Decomposed,
+    /// The loss uses the argument, but the gradient is 0, for this reason.
+    Flat(#[cfg_attr(not(test), expect(dead_code))] &'static str),
+    /// There is no gradient, for this reason.
+    Stops(&'static str),
+}
+
+/// One step `y = f(a, b, c)`, and the gradient of its result.
+#[derive(Clone)]
+pub struct Point<'a> {
+    pub dy: Expr<'a>,
+    pub y: Expr<'a>,
+    /// The argument whose gradient is wanted.
+    pub x: Expr<'a>,
+    /// The other of two, or else the first.
+    pub other: Expr<'a>,
+}
+
+impl<'a> Point<'a> {
+    pub fn new(node: &Link<'a>, position: usize, dy: &Expr<'a>) -> Self {
+        let other = node.args[usize::from(position == 0)].as_ref().unwrap_or(node.arg(0));
+        let [y, x, other] = [node, node.arg(position), other].map(|link| Expr(link.clone()));
+        Point { dy: dy.clone(), y, x, other }
+    }
+
+    pub fn arg(&self, position: usize) -> Expr<'a> {
+        Expr(self.y.0.arg(position).clone())
+    }
+}
+
+const STEPS: &str = "it is constant between its steps";
+const NO_FLOAT: &str = "its result is no float";
+const INDICES: &str = "indices and labels are whole numbers";
+
+/// Without a point, this only says what kind of rule there is.
+pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
+    use Operation::*;
+    match (operation, position) {
+        (Map(op), _) => of_opcode(op, position, at),
+        (Function(function), _) => of_function(function, position, at),
+
+        (Swap(a, b), _) => whole(at, |p| p.dy.swap_axes(a.into(), b.into())),
+        (Reshape, _) => whole(at, |p| p.dy.reshape(&p.x.0.shape)),
+        (Broadcast, _) => each(at, |p| p.dy),
+        (Slice { axis, start, step }, _) => part(at, |p| slopes::slice(p, axis, start, step)),
+        (Diagonal, _) => part(at, slopes::diagonal),
+        (Concat(axis), _) => part(at, |p| {
+            let [len, other] = [p.x, p.other].map(|it| it.0.shape[usize::from(axis)]);
+            p.dy.picked(axis.into(), position * other, 1, len).map(Part::Whole)
+        }),
+
+        (Reduce(reducer, axes), _) => match reducer {
+            Reducer::Sum => whole(at, |p| slopes::spread(p.dy, &p.x, axes)),
+            Reducer::Mean => {
+                whole(at, |p| slopes::spread(p.dy / axes.count_in(&p.x.0.shape), &p.x, axes))
+            }
+            Reducer::Prod => whole(at, |p| slopes::product(p, axes)),
+            Reducer::Max | Reducer::Min => whole(at, |p| slopes::extreme(p, axes)),
+            Reducer::ArgMax | Reducer::ArgMin => Rule::Stops(NO_FLOAT),
+        },
+        (Scan(Reducer::Sum, axis), _) => {
+            let axis = isize::from(axis);
+            whole(at, |p| p.dy.flip(axis).cumsum(axis).flip(axis))
+        }
+        (Scan(Reducer::Max | Reducer::Min, axis), _) => {
+            part(at, |p| slopes::running_extreme(p, axis.into()))
+        }
+        (Scan(..) | Sort(..), _) => Rule::Decomposed,
+        (TopK(_) | CheckIndices(_), _) => Rule::Stops(NO_FLOAT),
+        (Dot, _) => part(at, |p| slopes::factor(p, position)),
+
+        (Gather(bounds, axis), 0) => part(at, |p| Ok(slopes::rows(p, bounds, axis))),
+        (Scatter(Combine::Add, ..), 0) => whole(at, |p| p.dy),
+        (Scatter(combine, bounds, axis), 0 | 1) => {
+            part(at, |p| slopes::scattered(p, position, (combine, bounds, axis)))
+        }
+        (SoftmaxGrad(options), 0) => whole(at, |p| slopes::counted_rows(p.dy, p.other, options)),
+        (CrossEntropy(options), 0) => whole(at, |p| slopes::curvature(p, options)),
+        (Gather(..) | Scatter(..) | SoftmaxGrad(_) | CrossEntropy(_), _) => Rule::Stops(INDICES),
+
+        (Softmax { axis, log }, _) => {
+            whole(at, |p| slopes::backward(SoftmaxBackward { axis, log }, p.dy, p.y))
+        }
+        (LayerNorm(eps) | RmsNorm(eps), _) => {
+            let centres = matches!(operation, LayerNorm(_));
+            whole(at, |p| slopes::backward(NormBackward { eps, centres }, p.dy, p.x))
+        }
+        (SoftmaxBackward { .. } | NormBackward { .. }, _) => Rule::Decomposed,
+        (SecondResult, _) => Rule::Stops("it is always given a rule of its own"),
+
+        (Grad, _) => Rule::Stops("it is worked out before its own gradient is"),
+        (Mark(mark), _) => of_mark(mark, position, at),
+    }
+}
+
+fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
+    match (mark, position) {
+        (Mark::Detach, _) => Rule::Stops("that is what it is for"),
+        (Mark::Alias | Mark::OwnRule, 0) => whole(at, |p| p.dy),
+        (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
+        (Mark::Recompute, _) => Rule::Decomposed,
+        (Mark::OwnRule, 1) => part(at, slopes::own_rule),
+        (Mark::OwnRule | Mark::Upstream, _) => Rule::Stops("the array is not among its inputs"),
+    }
+}
+
+fn of_function<'a>(function: Function, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
+    match (function, position) {
+        (Function::LogAddExp, _) => each(at, |p| p.dy * (p.x - p.other).sigmoid()),
+        (Function::NextAfter | Function::Remainder, 0) => each(at, |p| p.dy),
+        (Function::Remainder, _) => each(at, |p| -p.dy * p.other.floor_divide(p.x)),
+        (Function::NextAfter | Function::Trunc | Function::FloorDivide, _) => Rule::Flat(STEPS),
+        (Function::IntegerPow, _) => Rule::Stops(NO_FLOAT),
+    }
+}
+
+fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
+    use Op::*;
+    let slope: fn(Point<'a>) -> Expr<'a> = match (op, position) {
+        (Copy | Add, _) | (Sub | Fmod, 0) | (MulAdd, 2) => |p| p.dy,
+        (Neg | Sub, _) => |p| -p.dy,
+        (Cast(_), _) => |p| p.dy.cast(p.x.own_dtype()),
+        (Mul | MulAdd, _) => |p| p.dy * p.other,
+        (Div, 0) => |p| p.dy / p.other,
+        (Div, _) => |p| -p.dy * (p.y / p.x),
+        (Fmod, _) => |p| -p.dy * ((p.other - p.y) / p.x).round(),
+        (Abs, _) => |p| p.dy * p.x.sign(),
+        (Copysign, 0) => |p| p.dy * (p.x.sign() * p.y.sign()),
+
+        (Square, _) => |p| p.dy * (p.x * 2),
+        (Sqrt, _) => |p| p.dy / (p.y * 2),
+        (Rsqrt, _) => |p| p.dy * (&p.y * -0.5 * p.y.square()),
+        (Recip, _) => |p| -p.dy * p.y.square(),
+        (Pow, 0) => |p| p.other.clone().eq(0).select(0, p.dy * (&p.other * p.x.pow(&p.other - 1))),
+        (Pow, _) => |p| p.dy * (p.other.clone().eq(0) & p.x.ge(0)).select(0, p.y * p.other.log()),
+        (Hypot, _) => |p| p.dy * (p.x / p.y),
+
+        (Exp, _) => |p| p.dy * p.y,
+        (Expm1, _) => |p| p.dy * p.x.exp(),
+        (Log, _) => |p| p.dy / p.x,
+        (Log1p, _) => |p| p.dy / (p.x + 1),
+        (Log2, _) => |p| p.dy / (p.x * LN_2),
+        (Log10, _) => |p| p.dy / (p.x * LN_10),
+        (Erf, _) => |p| p.dy * ((-p.x.square()).exp() * FRAC_2_SQRT_PI),
+
+        (Sin, _) => |p| p.dy * p.x.cos(),
+        (Cos, _) => |p| -p.dy * p.x.sin(),
+        (Tan, _) => |p| p.dy * (p.y.square() + 1),
+        (Asin, _) => |p| p.dy * ((1 - &p.x) * (1 + p.x)).rsqrt(),
+        (Acos, _) => |p| -p.dy * ((1 - &p.x) * (1 + p.x)).rsqrt(),
+        (Atan, _) => |p| p.dy / (p.x.square() + 1),
+        (Atan2, 0) => |p| p.dy * slopes::over_squared_length(p.other, p.x),
+        (Atan2, _) => |p| -p.dy * slopes::over_squared_length(p.other, p.x),
+        (Sinh, _) => |p| p.dy * p.x.cosh(),
+        (Cosh, _) => |p| p.dy * p.x.sinh(),
+        (Asinh, _) => |p| p.dy / p.x.hypot(1),
+        (Acosh, _) => |p| p.dy * ((&p.x - 1).rsqrt() * (p.x + 1).rsqrt()),
+        (Atanh, _) => |p| p.dy / ((1 - &p.x) * (1 + p.x)),
+
+        (Tanh, _) => |p| p.dy * p.y.tanh_grad(),
+        (Stanh, _) => |p| p.dy * p.y.stanh_grad(),
+        (Sigmoid, _) => |p| p.dy * p.y.sigmoid_grad(),
+        (Relu, _) => |p| p.y.le(0).select(0, p.dy),
+        (Softplus, _) => |p| p.dy * p.x.sigmoid(),
+        (Gelu, _) => |p| p.dy * p.x.gelu_grad(),
+        (GeluTanh, _) => |p| p.dy * slopes::gelu_tanh(p.x),
+        (Silu, _) => |p| p.dy * p.x.silu_grad(),
+        (TanhGrad, _) => |p| p.dy * (p.x * -2),
+        (StanhGrad, _) => |p| p.dy * (p.x * (-2.0 * Op::STANH[1] / Op::STANH[0])),
+        (SigmoidGrad, _) => |p| p.dy * (1 - p.x * 2),
+        (GeluGrad, _) => |p| {
+            let square = p.x.square();
+            p.dy * ((&square * -0.5).exp() * (2 - square) / (2.0 * PI).sqrt())
+        },
+        (SiluGrad, _) => |p| {
+            let gate = p.x.clone().sigmoid();
+            p.dy * (gate.clone().sigmoid_grad() * (2 + p.x * (1 - gate * 2)))
+        },
+
+        (Maximum, _) => |p| p.x.clone().lt(&p.other).select(0, slopes::halved_at_ties(p)),
+        (Minimum, _) => |p| p.x.clone().gt(&p.other).select(0, slopes::halved_at_ties(p)),
+        (Clamp, 0) => |p| (p.x.clone().ge(p.arg(1)) & p.x.clone().le(p.arg(2))).select(p.dy, 0),
+        (Clamp, 1) => |p| (p.arg(0).lt(&p.x) & p.arg(2).gt(&p.x)).select(p.dy, 0),
+        (Clamp, _) => |p| (p.arg(0).gt(&p.x) | p.arg(1).gt(&p.x)).select(p.dy, 0),
+        (Select, 1) => |p| p.other.select(p.dy, 0),
+        (Select, 2) => |p| p.other.select(0, p.dy),
+
+        (Sign | Floor | Ceil | Round | ReluGrad | Copysign, _) => return Rule::Flat(STEPS),
+        (Select, _) => return Rule::Stops("the condition is no float"),
+        (IsNan | IsFinite | Eq | Ne | Lt | Le | Gt | Ge | Not | And | Or, _)
+        | (BitAnd | BitOr | BitXor | Shl | Shr, _) => return Rule::Stops(NO_FLOAT),
+        (MulAddMul, _) => return Rule::Stops("only the planner makes it"),
+    };
+    each(at, slope)
+}
+
+fn part<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Result<Part<'a>>) -> Rule<'a> {
+    Rule::Gives(at.map(|point| rule(point).unwrap_or_else(|error| Part::Whole(error.into()))))
+}
+
+/// A rule whose result has the argument's shape.
+fn whole<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Expr<'a>) -> Rule<'a> {
+    Rule::Gives(at.map(|point| Part::Whole(rule(point))))
+}
+
+/// A rule for each element of the result, which adds up where the argument was broadcast.
+fn each<'a>(at: Option<Point<'a>>, rule: fn(Point<'a>) -> Expr<'a>) -> Rule<'a> {
+    whole(at, |point| {
+        let shape = point.x.0.shape.clone();
+        slopes::summed_to(rule(point), &shape)
+    })
+}

@@ -1,0 +1,126 @@
+//! Adds up what the users of one value give to its gradient.
+//!
+//! Slices and rows are kept apart until the end, so that many small uses of a large value cost
+//! their own sizes, and one pass over the whole.
+
+use crate::{
+    base::{Bounds, DType, Shape},
+    expr::{
+        Expr, concat,
+        graph::{Combine, Node, Operation},
+    },
+    memory::List,
+};
+
+pub enum Part<'a> {
+    Whole(Expr<'a>),
+    Window(Window<'a>),
+    Rows(Rows<'a>),
+}
+
+/// The gradient of consecutive positions along an axis.
+pub struct Window<'a> {
+    pub axis: usize,
+    pub start: usize,
+    pub values: Expr<'a>,
+}
+
+/// The gradient of the positions along an axis that a vector lists.
+pub struct Rows<'a> {
+    pub axis: u8,
+    pub bounds: Bounds,
+    pub index: Expr<'a>,
+    pub values: Expr<'a>,
+}
+
+pub struct Sum<'a> {
+    whole: Option<Expr<'a>>,
+    windows: List<Window<'a>>,
+    rows: List<Rows<'a>>,
+}
+
+pub fn filled<'a>(value: i32, dtype: DType, shape: &Shape) -> Expr<'a> {
+    Expr::from(value).cast(dtype).broadcast(shape)
+}
+
+impl<'a> Sum<'a> {
+    pub fn new() -> Self {
+        Sum { whole: None, windows: List::new(), rows: List::new() }
+    }
+
+    /// Returns what it now keeps of the part.
+    pub fn add(&mut self, part: Part<'a>) -> &Expr<'a> {
+        match part {
+            Part::Whole(values) => {
+                let so_far = self.whole.take();
+                self.whole.insert(so_far.into_iter().fold(values, |new, old| old + new))
+            }
+            Part::Window(window) if window.values.extents().is_err() => {
+                self.add(Part::Whole(window.values))
+            }
+            Part::Window(window) => &pushed(&mut self.windows, window).values,
+            Part::Rows(rows) => &pushed(&mut self.rows, rows).values,
+        }
+    }
+
+    /// The gradient of `node`, unless nothing came.
+    pub fn total(mut self, node: &Node) -> Option<Expr<'a>> {
+        let (shape, dtype) = (&node.shape, node.result.dtype());
+        for layer in layers(std::mem::replace(&mut self.windows, List::new())) {
+            self.add(Part::Whole(padded(layer, shape, dtype)));
+        }
+        self.rows.into_iter().fold(self.whole, |so_far, Rows { axis, bounds, index, values }| {
+            let args = [so_far.unwrap_or_else(|| filled(0, dtype, shape)), values, index];
+            Some(Expr::node(Operation::Scatter(Combine::Add, bounds, axis), args, shape.clone()))
+        })
+    }
+}
+
+fn pushed<T>(list: &mut List<T>, item: T) -> &T {
+    list.push(item);
+    &list[list.len() - 1]
+}
+
+impl Window<'_> {
+    fn end(&self) -> usize {
+        self.start + self.values.0.shape[self.axis]
+    }
+}
+
+/// Groups of windows that lie along one axis, in order, and do not overlap.
+fn layers(windows: List<Window>) -> List<List<Window>> {
+    // The position keeps the order of additions the same in every run.
+    let mut windows: List<_> = windows.into_iter().enumerate().collect();
+    windows.sort_unstable_by_key(|(position, it)| (it.axis, it.start, it.end(), *position));
+    let mut distinct: List<Window> = List::new();
+    for (_, window) in windows {
+        let place = |it: &Window| (it.axis, it.start, it.end());
+        match distinct.last_mut().filter(|last| place(last) == place(&window)) {
+            Some(last) => last.values = &last.values + window.values,
+            None => distinct.push(window),
+        }
+    }
+    let mut layers: List<List<Window>> = List::new();
+    for window in distinct {
+        let follows = |last: &Window| last.axis == window.axis && last.end() <= window.start;
+        match layers.iter_mut().find(|layer| layer.last().is_some_and(follows)) {
+            Some(layer) => layer.push(window),
+            None => layers.push([window].into_iter().collect()),
+        }
+    }
+    layers
+}
+
+/// The windows in their places, with zeros between them.
+fn padded<'a>(layer: List<Window<'a>>, shape: &Shape, dtype: DType) -> Expr<'a> {
+    let (axis, zero) = (layer[0].axis, Expr::from(0).cast(dtype));
+    let gap = |len: usize| (len > 0).then(|| zero.clone().broadcast(shape.with_extent(axis, len)));
+    let (mut parts, mut end) = (List::new(), 0);
+    for window in layer {
+        parts.extend(gap(window.start - end));
+        end = window.end();
+        parts.push(window.values);
+    }
+    parts.extend(gap(shape[axis] - end));
+    concat(axis as isize, parts)
+}

@@ -1,0 +1,146 @@
+//! Asking for gradients, and steering them.
+
+use crate::{
+    base::{Result, ensure},
+    expr::{
+        Expr, Many,
+        compose::compose,
+        graph::{Builder, Mark, Operation, Typing},
+    },
+    memory::List,
+};
+
+/// Gradients. At kinks and ties they have PyTorch's values.
+impl<'a> Expr<'a> {
+    /// The gradient of this loss, which has one element, in the shape of `array`.
+    ///
+    /// `array` is a blob or a view, which the loss may use through any views, or else a step of the
+    /// loss itself. Gradients that are evaluated together share one backward pass. If none can
+    /// reach `array`, evaluating it is an error.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (w, b) = (Blob::from_vec([2], vec![1.0, 2.0])?, Blob::full([], 3.0)?);
+    /// let loss = (w.square() * &b).sum(..);
+    /// let [dw, db] = eval_all([loss.grad(&w), loss.grad(&b)])?;
+    /// assert_eq!((dw.to_vec::<f64>()?, db.item()?), (vec![6.0, 12.0], 5.0));
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn grad(&self, array: impl Into<Expr<'a>>) -> Self {
+        Expr(Builder::here().step("grad", [self.0.clone(), array.into().0], |it, [loss, x]| {
+            let (shape, dtype) = (x.shape.clone(), x.result.dtype());
+            ensure!(
+                loss.shape.count()? == 1,
+                Shape,
+                "the loss is {}, but must have one element: use `sum` or `mean`",
+                loss.shape
+            );
+            loss.result.dtype().require_float("the loss")?;
+            ensure!(
+                matches!(x.result, Typing::Fixed(_)),
+                Argument,
+                "a bare number has no gradient: put it in a blob"
+            );
+            dtype.require_float("the array")?;
+            it.node(Operation::Grad, [loss, x], shape)
+        }))
+    }
+
+    /// The same values, through which no gradient passes.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::full([], 3.0)?;
+    /// assert_eq!((&x * x.detach()).grad(&x).item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn detach(self) -> Self {
+        if self.has_gradients() { self.marked(Mark::Detach, None) } else { self }
+    }
+
+    /// The same values, with a gradient rule of your own. `rule` gets the gradient of these values,
+    /// and gives that of each input, in its shape and dtype. No gradient passes any other way.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::full([], 2.4)?;
+    /// let rounded = x.round().with_grad([&x], |dy| [dy]);
+    /// assert_eq!(rounded.square().grad(&x).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn with_grad<M: Many<Item: Into<Expr<'a>>>>(
+        self,
+        inputs: M,
+        rule: impl FnOnce(Self) -> M::Of<Self>,
+    ) -> Self {
+        let (upstream, inputs) = (self.fixed().marked(Mark::Upstream, None), super::listed(inputs));
+        let gradients: List<_> = rule(upstream.clone()).into_iter().collect();
+        compose("with_grad", [upstream], |[upstream]| {
+            let (given, wanted, shape) = (gradients.len(), inputs.len(), upstream.extents()?);
+            ensure!(
+                given == wanted,
+                Argument,
+                "the rule gives {given} gradients for {wanted} inputs"
+            );
+            let mut value =
+                if wanted == 0 { Expr(upstream.0.arg(0).clone()).detach() } else { upstream };
+            for (index, (input, gradient)) in inputs.into_iter().zip(gradients).enumerate() {
+                let args = [value, input.clone(), checked(index, &input, gradient)?];
+                value = Expr::node(Operation::Mark(Mark::OwnRule), args, shape.clone());
+            }
+            Ok(value)
+        })
+    }
+
+    /// `part(self)`, whose inner values are computed again for the gradient instead of being kept.
+    /// That saves their memory for the price of a second forward pass, and changes no rule.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, w) = (Blob::full([1, 1], 1.0)?, Blob::full([1, 1], 3.0)?);
+    /// let y = x.recompute(|x| x.matmul(&w).relu().matmul(&w));
+    /// assert_eq!(y.grad(&w).item()?, 6.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn recompute(self, part: impl FnOnce(Self) -> Self) -> Self {
+        let entry = self.marked(Mark::Alias, None);
+        part(entry.clone()).marked(Mark::Recompute, Some(entry))
+    }
+
+    fn has_gradients(&self) -> bool {
+        matches!(self.0.result, Typing::Fixed(dtype) if dtype.is_float())
+    }
+
+    #[track_caller]
+    fn marked(self, mark: Mark, second: Option<Self>) -> Self {
+        let (operation, shape, builder) =
+            (Operation::Mark(mark), self.0.shape.clone(), Builder::here());
+        Expr(match second {
+            None => builder.step("grad", [self.0], |it, args| it.node(operation, args, shape)),
+            Some(second) => {
+                builder.step("grad", [self.0, second.0], |it, args| it.node(operation, args, shape))
+            }
+        })
+    }
+}
+
+fn checked<'a>(index: usize, input: &Expr, gradient: Expr<'a>) -> Result<Expr<'a>> {
+    let (shape, own, dtype) = (input.extents()?, gradient.extents()?, input.own_dtype());
+    ensure!(dtype.is_float(), DType, "input {index} is {dtype}, but must be a float");
+    ensure!(own == shape, Shape, "input {index} is {shape}, but the rule's gradient is {own}");
+    match gradient.0.result {
+        Typing::Loose(_) => Ok(gradient.held_as(dtype)),
+        Typing::Fixed(own) => {
+            ensure!(
+                own == dtype,
+                DType,
+                "input {index} is {dtype}, but the rule's gradient is {own}"
+            );
+            Ok(gradient)
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The layers.
+
+use super::{Name, Parameters};
+use crate::{
+    base::{DType, Result, Shape, ensure},
+    blob::Blob,
+    expr::{Expr, compose},
+    ops::{sample_bernoulli, sample_gaussian, sample_uniform},
+    parameters,
+};
+
+/// `x weightᵀ + bias` along the last axis.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (layer, x) = (Linear::new(4, 3)?, Blob::zeros([2, 5, 4], DType::F32)?);
+/// assert_eq!(layer.forward(&x).shape()?.dims()?, [2, 5, 3]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Linear {
+    /// `(outputs, inputs)`
+    pub weight: Blob,
+    /// `(outputs,)`
+    pub bias: Option<Blob>,
+}
+parameters!(Linear { weight, bias });
+
+impl Linear {
+    /// Weight and bias are uniform within `±1 / sqrt(inputs)`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(Linear::new(100, 8)?.weight.abs().max(..).item()? <= 0.1001);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(inputs: usize, outputs: usize) -> Result<Linear> {
+        let weight = uniform([outputs, inputs], inputs)?;
+        Ok(Linear { weight, bias: Some(uniform([outputs], inputs)?) })
+    }
+
+    /// As [`Linear::new`], with the weight alone.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(Linear::without_bias(4, 3)?.bias.is_none());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn without_bias(inputs: usize, outputs: usize) -> Result<Linear> {
+        Ok(Linear { weight: uniform([outputs, inputs], inputs)?, bias: None })
+    }
+
+    /// From `(.., inputs)` to `(.., outputs)`. What follows element by element runs in the same kernel.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(Linear::new(2, 3)?.forward(&[1.0f32, 2.0]).relu().eval()?.len(), 3);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Linear::forward", [x.into()], |[x]| {
+            let [_, inputs] = self.weight.shape().dims()?;
+            require_width(&x, inputs)?;
+            Ok(self.bias.iter().fold(x.matmul(self.weight.expr().t()), |y, bias| y + bias))
+        })
+    }
+}
+
+fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
+    let mut values = Blob::zeros(shape, DType::F32)?;
+    if inputs > 0 {
+        let bound = (inputs as f64).sqrt().recip();
+        sample_uniform(-bound, bound, &mut values)?;
+    }
+    Ok(values)
+}
+
+fn require_width(x: &Expr, width: usize) -> Result<()> {
+    let shape = x.shape()?;
+    ensure!(
+        shape.last() == Some(&width),
+        Shape,
+        "x is {shape}, but its last extent must be {width}"
+    );
+    Ok(())
+}
+
+/// A table with a row for each id.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (table, ids) = (Embedding::new(100, 8)?, Blob::zeros([2, 5], DType::U32)?);
+/// assert_eq!(table.forward(&ids).shape()?.dims()?, [2, 5, 8]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// `(ids, width)`
+    pub weight: Blob,
+}
+parameters!(Embedding { weight });
+
+impl Embedding {
+    /// The rows are standard normal.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!((Embedding::new(1000, 16)?.weight.std(.., 0).item()? - 1.0).abs() < 0.05);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(ids: usize, width: usize) -> Result<Embedding> {
+        let mut weight = Blob::zeros([ids, width], DType::F32)?;
+        sample_gaussian(0, 1, &mut weight).map(|()| Embedding { weight })
+    }
+
+    /// The row of each id, along a new last axis. An id outside the table is an error.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(Embedding::new(3, 2)?.forward(&[3]).eval().is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, ids: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Embedding::forward", [ids.into()], |[ids]| Ok(self.weight.take(0, ids)))
+    }
+}
+
+/// [`Expr::layer_norm`], then a scale and a shift for each column.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let mut norm = LayerNorm::new(2)?;
+/// norm.eps = 0.0;
+/// assert_eq!(norm.forward(&[1.0f32, 5.0]).eval()?.to_vec::<f32>()?, [-1.0, 1.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// `(width,)`
+    pub weight: Blob,
+    /// `(width,)`
+    pub bias: Option<Blob>,
+    /// Is added to the variance.
+    pub eps: f64,
+}
+parameters!(LayerNorm { weight, bias, .. });
+
+impl LayerNorm {
+    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(LayerNorm::new(4)?.weight.sum(..).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(width: usize) -> Result<LayerNorm> {
+        let (weight, bias) = (Blob::full([width], 1.0f32)?, Blob::zeros([width], DType::F32)?);
+        Ok(LayerNorm { weight, bias: Some(bias), eps: 1e-5 })
+    }
+
+    /// Along the last axis.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(LayerNorm::new(2)?.forward(&[3.0f32, 3.0]).eval()?.to_vec::<f32>()?, [0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("LayerNorm::forward", [x.into()], |[x]| {
+            require_width(&x, self.weight.len())?;
+            Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
+        })
+    }
+}
+
+/// While it trains, zeroes elements at random and scales the others so that the mean stays.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let y = Dropout::new(0.5)?.forward(&[1.0; 64]).eval()?.to_vec::<f64>()?;
+/// assert!(y.contains(&0.0) && y.iter().all(|y| [0.0, 2.0].contains(y)));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    share: f64,
+    is_training: bool,
+}
+
+impl Dropout {
+    /// Drops this share of the elements, from 0 to 1.
+    ///
+    /// ```
+    /// # use blobmath::nn::*;
+    /// assert!(Dropout::new(1.5).is_err());
+    /// ```
+    pub fn new(share: f64) -> Result<Dropout> {
+        let is_valid = (0.0..=1.0).contains(&share);
+        ensure!(is_valid, Argument, "Dropout::new: the share is {share}, but must be from 0 to 1");
+        Ok(Dropout { share, is_training: true })
+    }
+
+    /// Draws the mask now. Each evaluation, gradient and recomputation of the result has that mask.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let x = Blob::full([64], 1.0)?;
+    /// let y = Dropout::new(0.5)?.forward(&x);
+    /// assert_eq!(y.clone().sum(..).grad(&x).eq(y).all(..).item()?, 1.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Dropout::forward", [x.into()], |[x]| {
+            x.dtype()?.require_float("x")?;
+            if !self.is_training || self.share == 0.0 {
+                return Ok(x);
+            }
+            let (kept, mut mask) = (1.0 - self.share, Blob::unwritten(x.shape()?, DType::Bool)?);
+            sample_bernoulli(kept, &mut mask)?;
+            Ok(Expr::from(mask).select(x * if kept > 0.0 { kept.recip() } else { 0.0 }, 0))
+        })
+    }
+}
+
+impl Parameters for Dropout {
+    fn visit<'s>(&'s self, _: &Name, _: &mut dyn FnMut(&Name, &'s Blob)) {}
+
+    fn visit_mut<'s>(&'s mut self, _: &Name, _: &mut dyn FnMut(&Name, &'s mut Blob)) {}
+
+    fn set_training(&mut self, is_training: bool) {
+        self.is_training = is_training;
+    }
+}

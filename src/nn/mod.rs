@@ -1,0 +1,38 @@
+//! Layers, and the trait that lists a model's parameters.
+//!
+//! A model is a struct of layers and blobs, and its forward pass a function from expression to
+//! expression. Layouts, names and initial values are PyTorch's.
+//!
+//! ```
+//! use blobmath::{nn::*, optim::Optimizer, *};
+//!
+//! struct Mlp {
+//!     hidden: Linear,
+//!     out: Linear,
+//! }
+//! parameters!(Mlp { hidden, out });
+//!
+//! impl Mlp {
+//!     fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
+//!         self.out.forward(self.hidden.forward(x).relu())
+//!     }
+//! }
+//!
+//! let x = Blob::from_vec([4, 2], vec![0.0f32, 0.0, 0.0, 1.0, 1.0, 0.0, 1.0, 1.0])?;
+//! let mut model = Mlp { hidden: Linear::new(2, 32)?, out: Linear::new(32, 2)? };
+//! let mut adam = Optimizer::adam(&model, 0.01)?;
+//! for _ in 0..200 {
+//!     adam.step(&mut model, |model| model.forward(x.expr()).cross_entropy(1, &[0, 1, 1, 0]))?;
+//! }
+//! assert_eq!(model.forward(x.expr()).argmax(1).eval()?.to_vec::<i64>()?, [0, 1, 1, 0]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod layers;
+mod loading;
+mod name;
+mod parameters;
+
+pub use layers::{Dropout, Embedding, LayerNorm, Linear};
+pub use name::Name;
+pub use parameters::Parameters;

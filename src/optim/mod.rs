@@ -1,0 +1,332 @@
+//! Optimisers, with PyTorch's update rules and defaults.
+//!
+//! ```
+//! use blobmath::{nn::*, optim::Optimizer, *};
+//!
+//! let mut model = Linear::new(2, 1)?;
+//! let mut adamw = Optimizer::adamw(&model, 0.05)?
+//!     .weight_decay_for(|name, _| name.ends_with("bias"), 0.0)?
+//!     .warm_up(10)
+//!     .cosine(300, 0.0)?
+//!     .clip_norm(1.0)?;
+//! for _ in 0..300 {
+//!     adamw.step(&mut model, |model| model.forward(&[1.0f32, 2.0]).squared_error(5))?;
+//! }
+//! assert!((model.forward(&[1.0f32, 2.0]).item()? - 5.0).abs() < 0.01);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod method;
+mod schedule;
+mod settings;
+mod slot;
+
+use method::Method;
+use schedule::Schedule;
+use slot::Slot;
+
+use crate::{
+    base::{DType, Result, ensure},
+    blob::Blob,
+    expr::{Expr, Many, compose_any, eval_all, first_fault, update_all},
+    memory::List,
+    nn::{Name, Parameters},
+};
+
+/// Moves the parameters of one model against their gradients.
+///
+/// Its [`Parameters`] are its state: `steps`, and for each of the model's, such names as
+/// `out.bias.exp_avg`. One that is set up alike and loads them goes on with the same bits. A 16-bit
+/// parameter has `f32` state, and an `f32` copy (`master`) in which small steps add up.
+///
+/// ```
+/// # use blobmath::{optim::*, *};
+/// let mut w = Blob::full([], 1.0)?;
+/// let loss = Optimizer::sgd(&w, 0.25)?.step(&mut w, |w| w.square())?;
+/// assert_eq!((loss.item()?, w.item()?), (1.0, 0.5));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Optimizer {
+    method: Method,
+    schedule: Schedule,
+    weight_decay: f64,
+    max_norm: Option<f64>,
+    slots: Vec<Slot>,
+    steps: Blob,
+    /// What `steps` holds, unless it may have been loaded since. Asking a GPU would wait for it.
+    known_steps: Option<u64>,
+}
+
+impl Optimizer {
+    /// Stochastic gradient descent.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// Optimizer::sgd(&w, 0.5)?.step(&mut w, |w| w.expr() * 3)?;
+    /// assert_eq!(w.item()?, -0.5);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn sgd(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        compose_any("sgd", || Optimizer::new(model, rate, Method::SGD, 0.0))
+    }
+
+    /// Adam, whose weight decay is added to the gradient, and is 0 at first.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// Optimizer::adam(&w, 0.1)?.step(&mut w, |w| w.expr() * 3)?;
+    /// assert!((w.item()? - 0.9).abs() < 1e-8);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adam(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        compose_any("adam", || Optimizer::new(model, rate, Method::adam(false), 0.0))
+    }
+
+    /// Adam, whose weight decay shrinks the parameters themselves, and is 0.01 at first.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// Optimizer::adamw(&w, 0.1)?.step(&mut w, |w| w.expr() * 3)?;
+    /// assert!((w.item()? - 0.899).abs() < 1e-8);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adamw(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        compose_any("adamw", || Optimizer::new(model, rate, Method::adam(true), 0.01))
+    }
+
+    fn new(
+        model: &(impl Parameters + ?Sized),
+        rate: f64,
+        method: Method,
+        weight_decay: f64,
+    ) -> Result<Optimizer> {
+        let slots = model.named().into_iter().map(|(name, blob)| Slot::new(name, blob, method));
+        let (slots, steps) = (slots.collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
+        ensure!(!slots.is_empty(), Argument, "the model has no parameter");
+        let (schedule, known_steps) = (Schedule::constant(rate)?, Some(0));
+        Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, known_steps })
+    }
+
+    /// [`Optimizer::backward`] on the loss that the closure gives for the model, then
+    /// [`Optimizer::update`]. Returns the loss as it was before. On a GPU it waits for nothing.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// let (mut model, x) = (Linear::new(2, 1)?, [1.0f32, 2.0]);
+    /// let mut sgd = Optimizer::sgd(&model, 0.01)?;
+    /// let first = sgd.step(&mut model, |model| model.forward(&x).squared_error(5))?;
+    /// let second = sgd.step(&mut model, |model| model.forward(&x).squared_error(5))?;
+    /// assert!(second.item()? < first.item()?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn step<'x, M: Parameters + ?Sized>(
+        &mut self,
+        model: &'x mut M,
+        // With the second reference, the expression may also borrow what the closure has captured.
+        loss: impl for<'m> FnOnce(&'m &'x mut M) -> Expr<'m>,
+    ) -> Result<Blob> {
+        let loss = self.backward(&*model, loss(&model))?;
+        self.update(model).map(|()| loss)
+    }
+
+    /// Adds the gradients of `loss` to those that wait for the next update, and returns its value.
+    /// So several micro-batches, each with its share of the loss, make one step.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut sgd = Optimizer::sgd(&w, 1.0)?;
+    /// for x in [2.0, 4.0] {
+    ///     sgd.backward(&w, &w * x / 2)?;
+    /// }
+    /// sgd.update(&mut w)?;
+    /// assert_eq!(w.item()?, -2.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn backward(&mut self, model: &(impl Parameters + ?Sized), loss: Expr) -> Result<Blob> {
+        self.backward_all(model, [loss]).map(|[loss]| loss)
+    }
+
+    /// [`Optimizer::backward`] on the first of these values. The others, such as logits or the
+    /// terms of the loss, come from the same forward pass.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let y = &w * 3;
+    /// let [loss, y] = Optimizer::sgd(&w, 0.1)?.backward_all(&w, [y.clone().square(), y])?;
+    /// assert_eq!((loss.item()?, y.item()?), (9.0, 3.0));
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn backward_all<'e, V: Many<Item = Expr<'e>>>(
+        &mut self,
+        model: &(impl Parameters + ?Sized),
+        values: V,
+    ) -> Result<V::Of<Blob>> {
+        let mut parameters = List::with_capacity(self.slots.len());
+        model.visit(&Name::default(), &mut |_, blob| parameters.push(blob));
+        let values = values.into_iter().collect();
+        compose_any("backward", || self.accumulate(&parameters, values))
+            .map(|values| V::collect(values.into_iter()))
+    }
+
+    fn accumulate(&mut self, parameters: &[&Blob], values: List<Expr>) -> Result<List<Blob>> {
+        self.check(parameters.iter().copied())?;
+        ensure!(!values.is_empty(), Argument, "there must be a loss");
+        let (loss, count) = (&values[0], values.len());
+        let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| !slot.is_frozen);
+        let gradients = trained().map(|(slot, &blob)| slot.with_waiting(loss.grad(blob)));
+        let mut results = eval_all(values.iter().cloned().chain(gradients).collect::<List<_>>())
+            .map_err(|error| {
+                let gradients = Vec::from_iter(trained().map(|(_, &blob)| loss.grad(blob)));
+                let is_loss = loss.shape().is_ok_and(|shape| shape.iter().all(|&it| it == 1));
+                match first_fault(&gradients).filter(|_| is_loss).and_then(|at| trained().nth(at)) {
+                    Some((slot, _)) => error.during(format_args!("{slot}, which is not frozen")),
+                    None => error,
+                }
+            })?;
+        let trained = self.slots.iter_mut().filter(|slot| !slot.is_frozen);
+        trained.zip(results.drain(count..)).for_each(|(slot, sum)| slot.gradient = Some(sum));
+        Ok(results)
+    }
+
+    /// The gradients that wait for the next update, after the names of their parameters.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// let model = Linear::new(1, 1)?;
+    /// let mut sgd = Optimizer::sgd(&model, 0.1)?;
+    /// sgd.backward(&model, model.forward(&[3.0f32]))?;
+    /// let (name, gradient) = sgd.gradients().next().unwrap();
+    /// assert_eq!((name, gradient.item()?), ("weight", 3.0));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn gradients(&self) -> impl Iterator<Item = (&str, &Blob)> {
+        self.slots.iter().filter_map(|slot| Some((slot.name.as_str(), slot.gradient.as_ref()?)))
+    }
+
+    /// The same gradients, to change: `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())`
+    /// adds up those of all ranks.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut sgd = Optimizer::sgd(&w, 1.0)?;
+    /// sgd.backward(&w, &w * 8)?;
+    /// sgd.gradients_mut().try_for_each(|gradient| scale(0.5, gradient))?;
+    /// sgd.update(&mut w)?;
+    /// assert_eq!(w.item()?, -3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn gradients_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
+        self.slots.iter_mut().filter_map(|slot| slot.gradient.as_mut())
+    }
+
+    /// Applies the gradients that wait, in one pass over each parameter, and forgets them. An error
+    /// changes nothing.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut sgd = Optimizer::sgd(&w, 1.0)?;
+    /// sgd.backward(&w, &w * 3)?;
+    /// sgd.update(&mut w)?;
+    /// assert!(w.item()? == -2.0 && sgd.update(&mut w).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn update(&mut self, model: &mut (impl Parameters + ?Sized)) -> Result<()> {
+        let mut parameters = List::with_capacity(self.slots.len());
+        model.visit_mut(&Name::default(), &mut |_, blob| parameters.push(blob));
+        compose_any("update", || self.apply(parameters))
+    }
+
+    fn apply(&mut self, parameters: List<&mut Blob>) -> Result<()> {
+        self.check(parameters.iter().map(|blob| &**blob))?;
+        ensure!(self.gradients().next().is_some(), Argument, "no gradient waits: call `backward`");
+        let done = self.steps()?;
+        let (steps, rate) = (done.saturating_add(1), self.schedule.rate_after(done));
+        let (mut written, mut jobs) = (List::with_capacity(4 * parameters.len()), List::new());
+        for (slot, parameter) in self.slots.iter_mut().zip(parameters) {
+            jobs.extend(slot.job(parameter, rate, self.weight_decay, &mut written)?);
+        }
+        written.push(&mut self.steps);
+        let factor = self.max_norm.map(|most| slot::clipping(&jobs, most));
+        let method = self.method.at_step(steps);
+        update_all(written, |old| {
+            let (mut new, mut old) = (List::with_capacity(old.len()), old.into_iter());
+            jobs.iter().for_each(|job| job.run(&method, factor.as_ref(), &mut old, &mut new));
+            new.push(Expr::from(steps.min(i64::MAX as u64)));
+            new
+        })?;
+        drop((jobs, factor));
+        self.slots.iter_mut().for_each(|slot| slot.gradient = None);
+        self.known_steps = Some(steps);
+        Ok(())
+    }
+
+    /// How many updates it has made.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut adam = Optimizer::adam(&w, 0.1)?;
+    /// adam.step(&mut w, |w| w.square())?;
+    /// assert_eq!(adam.steps()?, 1);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn steps(&self) -> Result<u64> {
+        self.known_steps.map_or_else(|| Ok(self.steps.item()? as u64), Ok)
+    }
+
+    /// The rate of the next update, on its schedule.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// assert_eq!(Optimizer::sgd(&w, 2.0)?.warm_up(4).rate()?, 0.5);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn rate(&self) -> Result<f64> {
+        Ok(self.schedule.rate_after(self.steps()?))
+    }
+
+    fn check<'b>(&self, parameters: impl ExactSizeIterator<Item = &'b Blob>) -> Result<()> {
+        let (given, known) = (parameters.len(), self.slots.len());
+        ensure!(
+            given == known,
+            Argument,
+            "the model has {given} parameters, but the optimiser was made for {known}"
+        );
+        self.slots.iter().zip(parameters).try_for_each(|(slot, blob)| slot.check(blob))
+    }
+}
+
+impl Parameters for Optimizer {
+    fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
+        see(&name.then(&"steps"), &self.steps);
+        for Slot { name: own, state, .. } in &self.slots {
+            let outer = if own.is_empty() { *name } else { name.then(own) };
+            state.iter().for_each(|(part, blob)| see(&outer.then(part), blob));
+        }
+    }
+
+    fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
+        self.known_steps = None;
+        see(&name.then(&"steps"), &mut self.steps);
+        for Slot { name: own, state, .. } in &mut self.slots {
+            let outer = if own.is_empty() { *name } else { name.then(own) };
+            state.iter_mut().for_each(|(part, blob)| see(&outer.then(part), blob));
+        }
+    }
+}
