@@ -68,16 +68,28 @@ fn training_step(team: &Team, batch: usize) -> Result<[f64; 2]> {
     let examples = |count| {
         let mut x = Blob::zeros([count, 784], F32)?;
         sample_uniform(0, 1, &mut x)?;
-        Ok::<_, Error>((x, Blob::zeros([count], U8)?, Mlp::new([784, 256, 128, 10], F32)?))
+        let model = Mlp::new([784, 256, 128, 10])?;
+        Ok::<_, Error>((
+            x,
+            Blob::zeros([count], U8)?,
+            optim::Optimizer::adam(&model, model::RATE)?,
+            model,
+        ))
     };
-    let ((x, labels, mut alone), (own_x, own_labels, mut shared)) =
+    let ((x, labels, mut adam, mut alone), (own_x, own_labels, mut own_adam, mut shared)) =
         (examples(batch)?, examples(batch / team.size())?);
     let mut contenders: [&mut dyn FnMut() -> Result<()>; 2] = [
-        &mut || if team.rank() == 0 { alone.step(&x, &labels).map(drop) } else { Ok(()) },
         &mut || {
-            shared.backward(&own_x, &own_labels)?;
-            team.all_reduce_many(Reducer::Mean, shared.parameters().map(|it| &mut it.gradient))?;
-            shared.descend()
+            if team.rank() == 0 {
+                adam.step(&mut alone, |it| it.loss(&x, &labels)).map(drop)
+            } else {
+                Ok(())
+            }
+        },
+        &mut || {
+            own_adam.backward(&shared, shared.loss(&own_x, &own_labels))?;
+            team.all_reduce_many(Reducer::Mean, own_adam.gradients_mut())?;
+            own_adam.update(&mut shared)
         },
     ];
     medians(&mut contenders, 4)

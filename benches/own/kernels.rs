@@ -17,8 +17,11 @@ fn noise(shape: impl Into<Shape>) -> Result<Blob> {
 
 fn step(criterion: &mut Criterion) -> Result<()> {
     let (x, labels) = (noise([128, 784])?, (&noise([128])? * 10).cast(DType::U8).eval()?);
-    let mut model = model::Mlp::new([784, 256, 128, 10], DType::F32)?;
-    criterion.bench_function("training step", |b| b.iter(|| model.step(&x, &labels).unwrap()));
+    let mut model = model::Mlp::new([784, 256, 128, 10])?;
+    let mut adam = optim::Optimizer::adam(&model, model::RATE)?;
+    criterion.bench_function("training step", |b| {
+        b.iter(|| adam.step(&mut model, |model| model.loss(&x, &labels)).unwrap())
+    });
     Ok(())
 }
 

@@ -62,20 +62,73 @@ def minilm(ids: Array) -> Peers:
 
 def training_step(x: Array, labels: Array, *initial: Array) -> Peers:
     images, classes = tensors(x, labels)
-    weights = [tensor.requires_grad_() for tensor in tensors(*initial)]
-    optimizer = torch.optim.Adam(weights, lr=1e-3, fused=True)
 
-    def step() -> torch.Tensor:
+    def loss_of(weights: list[torch.Tensor]) -> torch.Tensor:
         hidden = torch.addmm(weights[1], images, weights[0]).relu_()
         hidden = torch.addmm(weights[3], hidden, weights[2]).relu_()
-        loss = F.cross_entropy(torch.addmm(weights[5], hidden, weights[4]), classes)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
+        return F.cross_entropy(torch.addmm(weights[5], hidden, weights[4]), classes)
 
-    step()
-    return {"PyTorch": step}
+    def stepper(forward: Callable[[list[torch.Tensor]], torch.Tensor]) -> Callable[[], Any]:
+        weights = [tensor.requires_grad_() for tensor in tensors(*initial)]
+        optimizer = torch.optim.Adam(weights, lr=1e-3, fused=True)
+
+        def step() -> torch.Tensor:
+            loss = forward(weights)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    peers = {
+        "PyTorch": stepper(loss_of),
+        "torch.compile": stepper(torch.compile(loss_of, fullgraph=True)),
+        "JAX": jax_training_step(x, labels, initial),
+    }
+    for step in peers.values():
+        step()
+    return peers
+
+
+def jax_training_step(x: Array, labels: Array, initial: tuple[Array, ...]) -> Callable[[], Any]:
+    """The whole step as one compiled call, which updates its state in place."""
+    import jax
+    import jax.numpy as jnp
+
+    def loss_of(weights: Any, images: Any, classes: Any) -> Any:
+        hidden = jax.nn.relu(images @ weights[0] + weights[1])
+        hidden = jax.nn.relu(hidden @ weights[2] + weights[3])
+        logs = jax.nn.log_softmax(hidden @ weights[4] + weights[5])
+        return -jnp.take_along_axis(logs, classes[:, None], axis=1).mean()
+
+    def advance(state: Any, images: Any, classes: Any) -> Any:
+        weights, means, squares, count = state
+        loss, gradients = jax.value_and_grad(loss_of)(weights, images, classes)
+        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
+        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
+        root = jnp.sqrt(1 - 0.999 ** (count + 1))
+        rate = 1e-3 * root / (1 - 0.9 ** (count + 1))
+        weights = jax.tree.map(
+            lambda w, m, v: w - rate * m / (jnp.sqrt(v) + 1e-8 * root), weights, means, squares
+        )
+        return (weights, means, squares, count + 1), loss
+
+    # XLA has a thread for each core that it may use when it starts, and they inherit those cores.
+    bound = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(os.getppid()))[: torch.get_num_threads()])
+    batch = jnp.array(x), jnp.array(labels.astype(np.int32))
+    zeros = [[jnp.zeros_like(array) for array in initial] for _ in range(2)]
+    state = ([jnp.array(array) for array in initial], *zeros, jnp.float32(0))
+    compiled = jax.jit(advance, donate_argnums=0).lower(state, *batch).compile()
+    os.sched_setaffinity(0, bound)
+
+    def step() -> Any:
+        nonlocal state
+        state, loss = compiled(state, *batch)
+        return loss.block_until_ready()
+
+    return step
 
 
 def adam(initial: Array, gradient: Array) -> Peers:

@@ -1,94 +1,138 @@
 //! All that a run needs to go on with the same bits, as a safetensors file.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, io::Write, path::Path};
 
-use blobmath::{AsView, Blob, DType, current, io};
+use blobmath::{AsView, Blob, DType, Shape, current, io, nn::Parameters, optim::Optimizer};
 
-use crate::{Fallible, model::Mlp, ranks::Ranks};
+use crate::{
+    Fallible,
+    model::{Mlp, RATE},
+    ranks::Ranks,
+};
 
 const VERSION: u64 = 1;
 
-pub fn save(path: &Path, epoch: usize, model: &mut Mlp) -> blobmath::Result<()> {
-    let [seed, position] = current::rng_state()?;
-    let counts = [
-        ("version", [VERSION]),
-        ("epoch", [epoch as u64]),
-        ("steps", [model.steps as u64]),
-        ("seed", [seed]),
-        ("position", [position]),
-    ];
-    let counts = counts.iter().map(|(name, count)| (name.to_string(), count.as_view()));
-    io::save_safetensors(
-        path,
-        counts.chain(state(model).map(|(name, blob)| (name, Blob::view(blob)))),
-    )
+pub struct State {
+    pub model: Mlp,
+    pub adam: Optimizer,
+    /// How many are done.
+    pub epoch: usize,
+    /// The fingerprint of the training data.
+    data: u64,
 }
 
-/// Returns the epochs that are done. A new file is written at once, so that a bad path costs no epoch.
-pub fn resume_or_start(path: &Path, seed: Option<u64>, model: &mut Mlp) -> Fallible<usize> {
-    if !path.exists() {
-        return Ok(save(path, 0, model).map(|()| 0)?);
+impl State {
+    pub fn new(widths: [usize; 4], data: u64) -> blobmath::Result<State> {
+        let model = Mlp::new(widths)?;
+        Ok(State { adam: Optimizer::adam(&model, RATE)?, model, epoch: 0, data })
     }
-    restore(io::load_safetensors(path)?, seed, model)
-        .map_err(|why| format!("cannot resume from {}: {why}", path.display()).into())
+
+    pub fn save(&mut self, path: &Path) -> blobmath::Result<()> {
+        let [seed, position] = current::rng_state()?;
+        let counts = [
+            ("version", [VERSION]),
+            ("epoch", [self.epoch as u64]),
+            ("steps", [self.adam.steps()?]),
+            ("seed", [seed]),
+            ("position", [position]),
+            ("data", [self.data]),
+        ];
+        let mut entries =
+            Vec::from_iter(counts.iter().map(|(name, it)| (name.to_string(), it.as_view())));
+        for (name, blob) in self.model.named().into_iter().chain(self.adam.named()) {
+            entries.extend(stored_name(&name).map(|name| (name, stored_way_round(blob))));
+        }
+        io::save_safetensors(path, entries)
+    }
+
+    /// A new file is written at once, so that a bad path costs no epoch.
+    pub fn resume_or_start(
+        &mut self,
+        path: &Path,
+        seed: Option<u64>,
+        report: &mut impl Write,
+    ) -> Fallible<()> {
+        if !path.exists() {
+            return Ok(self.save(path)?);
+        }
+        let saved = io::load_safetensors(path)?;
+        let note = if saved.contains_key("data") {
+            ""
+        } else {
+            ", though the file does not name its data"
+        };
+        self.restore(saved, seed)
+            .map_err(|why| format!("cannot resume from {}: {why}", path.display()))?;
+        if self.epoch > 0 {
+            writeln!(report, "resuming after epoch {}{note}", self.epoch)?;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: BTreeMap<String, Blob>, seed: Option<u64>) -> Fallible<()> {
+        let entry = |name: &str, dtype: DType, shape: &Shape| match saved.get(name) {
+            None => Err(format!("it has no {name:?}, so it is not a checkpoint")),
+            Some(blob) if blob.dtype() == dtype && blob.shape() == shape => Ok(blob),
+            Some(blob) => Err(format!(
+                "{name} is {} {}, but this run needs {dtype} {shape}",
+                blob.dtype(),
+                blob.shape()
+            )),
+        };
+        let count =
+            |name| -> Fallible<u64> { Ok(entry(name, DType::U64, &[1].into())?.to_vec()?[0]) };
+        let version = count("version")?;
+        if version != VERSION {
+            return Err(
+                format!("its version is {version}, but this program reads {VERSION}").into()
+            );
+        }
+        let (epoch, steps, generator) =
+            (count("epoch")?, count("steps")?, [count("seed")?, count("position")?]);
+        if seed.is_some_and(|seed| seed != generator[0]) {
+            let own = generator[0];
+            return Err(
+                format!("it has the seed {own}: leave --seed out, or name a new file").into()
+            );
+        }
+        for (name, blob) in self.model.named_mut().into_iter().chain(self.adam.named_mut()) {
+            *blob = match stored_name(&name) {
+                None => Blob::full([], i64::try_from(steps)?)?,
+                Some(name) => {
+                    let stored = entry(&name, blob.dtype(), stored_way_round(blob).shape())?;
+                    stored_way_round(stored).expr().eval()?
+                }
+            };
+        }
+        if saved.contains_key("data") && count("data")? != self.data {
+            return Err(
+                "it was trained on other images or labels: give that --data, or name a new file"
+                    .into(),
+            );
+        }
+        self.epoch = epoch.try_into()?;
+        Ok(current::set_rng_state(generator)?)
+    }
+
+    /// Gives all ranks the state of the first, which alone has the file.
+    pub fn share(&mut self, ranks: &Ranks) -> blobmath::Result<()> {
+        let [seed, position] = current::rng_state()?;
+        let mut counts = [self.epoch as u64, seed, position];
+        ranks.follow_the_first(&mut counts)?;
+        for (_, blob) in self.model.named_mut().into_iter().chain(self.adam.named_mut()) {
+            ranks.follow_the_first(blob)?;
+        }
+        self.epoch = counts[0] as usize;
+        current::set_rng_state([counts[1], counts[2]])
+    }
 }
 
-fn restore(
-    mut saved: BTreeMap<String, Blob>,
-    seed: Option<u64>,
-    model: &mut Mlp,
-) -> Fallible<usize> {
-    let mut take = |name: &str, dtype: DType, shape: &[usize]| match saved.remove(name) {
-        None => Err(format!("it has no {name:?}, so it is not a checkpoint")),
-        Some(blob) if blob.dtype() == dtype && blob.shape()[..] == *shape => Ok(blob),
-        Some(blob) => Err(format!(
-            "{name} is {} {}, but this run needs {dtype} {}",
-            blob.dtype(),
-            blob.shape(),
-            blobmath::Shape::from(shape)
-        )),
-    };
-    let mut count = |name| -> Fallible<u64> { Ok(take(name, DType::U64, &[1])?.as_slice()?[0]) };
-    let version = count("version")?;
-    if version != VERSION {
-        return Err(format!("its version is {version}, but this program reads {VERSION}").into());
-    }
-    let (epoch, steps, generator) =
-        (count("epoch")?, count("steps")?, [count("seed")?, count("position")?]);
-    if seed.is_some_and(|seed| seed != generator[0]) {
-        return Err(format!(
-            "it has the seed {}: leave --seed out, or name a new file",
-            generator[0]
-        )
-        .into());
-    }
-    for (name, blob) in state(model) {
-        *blob = take(&name, blob.dtype(), blob.shape())?;
-    }
-    model.steps = steps.try_into()?;
-    current::set_rng_state(generator)?;
-    Ok(epoch.try_into()?)
+/// The file's own words for Adam's means. It keeps the steps among its counts.
+fn stored_name(name: &str) -> Option<String> {
+    (name != "steps").then(|| name.replace("exp_avg_sq", "mean_square").replace("exp_avg", "mean"))
 }
 
-/// Gives all ranks the state of the first, which alone has the file. Returns its `epoch`.
-pub fn share(ranks: &Ranks, epoch: usize, model: &mut Mlp) -> blobmath::Result<usize> {
-    let [seed, position] = current::rng_state()?;
-    let mut counts = [epoch as u64, model.steps as u64, seed, position];
-    ranks.follow_the_first(&mut counts)?;
-    state(model).try_for_each(|(_, blob)| ranks.follow_the_first(blob))?;
-    let [epoch, steps, seed, position] = counts;
-    model.steps = steps as i32;
-    current::set_rng_state([seed, position]).map(|()| epoch as usize)
-}
-
-/// Each parameter and its two means. A gradient is not among them, as each step makes it anew.
-fn state(model: &mut Mlp) -> impl Iterator<Item = (String, &mut Blob)> {
-    model.parameters().enumerate().flat_map(|(index, parameter)| {
-        let name = format!("layer{}.{}", index / 2 + 1, ["weight", "bias"][index % 2]);
-        [
-            (name.clone(), &mut parameter.value),
-            (format!("{name}.mean"), &mut parameter.mean),
-            (format!("{name}.mean_square"), &mut parameter.mean_square),
-        ]
-    })
+/// The file has weights as `(inputs, outputs)`.
+fn stored_way_round(blob: &Blob) -> blobmath::View<'_> {
+    if blob.shape().len() == 2 { blob.t() } else { blob.view() }
 }

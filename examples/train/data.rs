@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use blobmath::{Blob, Bounds, DType, Reducer, Shape, View, take};
+use blobmath::{Blob, Bounds, DType, Shape, View, take};
 
 use crate::{Fallible, idx};
 
@@ -37,6 +37,8 @@ pub struct Dataset {
     pub train: Split,
     pub test: Split,
     pub classes: usize,
+    /// Tells these training images and labels from others.
+    pub fingerprint: u64,
 }
 
 impl Dataset {
@@ -81,18 +83,23 @@ impl Dataset {
     fn from_bytes(train: Split, test: Split) -> Fallible<Dataset> {
         let (brightest, classes) =
             (greatest(&train.images)?.max(1.0), greatest(&train.labels)? as usize + 1);
+        let checksum = |bytes: &Blob| {
+            let mut crc = flate2::Crc::new();
+            bytes.to_vec().map(|bytes| crc.update(&bytes)).map(|()| u64::from(crc.sum()))
+        };
+        let fingerprint = checksum(&train.images)? << 32 | checksum(&train.labels)?;
         let scaled = |Split { images, labels }: Split| {
             let rows = [labels.len(), images.len() / labels.len()];
             (images.expr().reshape(rows).cast(DType::F32) / brightest)
                 .eval()
                 .map(|images| Split { images, labels })
         };
-        Ok(Dataset { train: scaled(train)?, test: scaled(test)?, classes })
+        Ok(Dataset { train: scaled(train)?, test: scaled(test)?, classes, fingerprint })
     }
 }
 
 fn greatest(values: &Blob) -> blobmath::Result<f64> {
-    values.expr().reduce_all(Reducer::Max).item()
+    values.max(..).item()
 }
 
 struct IdxFile {

@@ -9,6 +9,8 @@ mod ranks;
 mod tests;
 
 use std::{
+    env,
+    ffi::OsString,
     io::{self, Write},
     num::NonZeroUsize,
     path::PathBuf,
@@ -16,8 +18,9 @@ use std::{
     time::Instant,
 };
 
-use blobmath::{Blob, Context, DType, Device, Reducer, current, sample_permutation, update};
-use clap::Parser;
+use blobmath::{Blob, Context, DType, Device, current, sample_permutation, update};
+use checkpoint::State;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Mlp;
@@ -55,8 +58,21 @@ struct Options {
     profile: bool,
 }
 
+impl Options {
+    /// A variable that is set but empty counts as unset, as it does for the library.
+    fn read(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> Options {
+        let command =
+            Options::command().mut_args(|option| match option.get_env().and_then(env::var_os) {
+                Some(value) if value.is_empty() => option.env(None),
+                _ => option,
+            });
+        Options::from_arg_matches(&command.get_matches_from(arguments))
+            .unwrap_or_else(|error| error.exit())
+    }
+}
+
 fn main() -> ExitCode {
-    let options = Options::parse();
+    let options = Options::read(env::args_os());
     let run = || {
         let ranks = Ranks::of_the_job()?;
         let mut report: Box<dyn Write> =
@@ -78,12 +94,16 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
         .seed(options.seed.unwrap_or(0))
         .profile(options.profile);
     context.build()?.pin()?;
-    writeln!(report, "device {}: {}", current::device()?, current::describe()?)?;
+    let device = current::device()?;
+    writeln!(report, "device {device}: {}", current::describe()?)?;
+    if ["cuda:", "opencl:"].iter().any(|kind| device.to_string().starts_with(kind)) {
+        writeln!(report, "compiling its kernels, which can take a minute the first time")?;
+    }
     if ranks.size() > 1 {
         writeln!(report, "{} ranks share each batch", ranks.size())?;
     }
 
-    let Dataset { train, test, classes } =
+    let Dataset { train, test, classes, fingerprint } =
         options.data.as_deref().map_or_else(Dataset::digits, Dataset::from_folder)?;
     let [_, pixels] = train.images.shape().dims()?;
     writeln!(
@@ -93,16 +113,12 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
         test.len()
     )?;
 
-    let mut model = Mlp::new([pixels, HIDDEN[0], HIDDEN[1], classes], DType::F32)?;
+    let mut state = State::new([pixels, HIDDEN[0], HIDDEN[1], classes], fingerprint)?;
     let checkpoint = options.checkpoint.as_deref().filter(|_| ranks.rank() == 0);
-    let done = checkpoint
-        .map_or(Ok(0), |path| checkpoint::resume_or_start(path, options.seed, &mut model))?;
-    let done = checkpoint::share(ranks, done, &mut model)?;
-    if done > 0 {
-        writeln!(report, "resuming after epoch {done}")?;
-    }
+    checkpoint.map_or(Ok(()), |path| state.resume_or_start(path, options.seed, report))?;
+    state.share(ranks)?;
     let style = ProgressStyle::with_template("epoch {prefix:>3}  {bar:40} {pos}/{len}")?;
-    for epoch in (done..options.epochs).map(|earlier| earlier + 1) {
+    for epoch in (state.epoch..options.epochs).map(|earlier| earlier + 1) {
         // The bar draws itself only on a terminal.
         let bar = if ranks.rank() == 0 {
             ProgressBar::new(train.len() as u64)
@@ -111,24 +127,24 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
         };
         let bar = bar.with_style(style.clone()).with_prefix(epoch.to_string());
         let start = Instant::now();
-        let loss = run_epoch(&mut model, &train, ranks, &bar)?;
+        let loss = run_epoch(&mut state, &train, ranks, &bar)?;
         let rate = train.len() as f64 / start.elapsed().as_secs_f64();
         bar.finish_and_clear();
         if let Some(path) = checkpoint {
-            checkpoint::save(path, epoch, &mut model)?;
+            state.save(path)?;
         }
         writeln!(report, "epoch {epoch:>3}  loss {loss:.6}  {rate:>7.0} samples/s")?;
     }
     if options.profile {
         writeln!(report, "\n{}\n", current::stats()?)?;
     }
-    writeln!(report, "test accuracy {:.1}%", 100.0 * accuracy(&model, &test)?)?;
-    Ok(model)
+    writeln!(report, "test accuracy {:.1}%", 100.0 * accuracy(&state.model, &test)?)?;
+    Ok(state.model)
 }
 
 /// One pass in a new random order. Returns the mean loss.
 fn run_epoch(
-    model: &mut Mlp,
+    State { model, adam, epoch, .. }: &mut State,
     data: &Split,
     ranks: &Ranks,
     bar: &ProgressBar,
@@ -140,18 +156,18 @@ fn run_epoch(
     for start in (0..data.len()).step_by(BATCH) {
         let batch = start..data.len().min(start + BATCH);
         let own = data.select(&order.slice(0, ranks.share(&batch))?)?;
-        let mut loss = model.backward(&own.images, &own.labels)?;
-        let gradients = model.parameters().map(|parameter| &mut parameter.gradient);
-        ranks.average(own.len() as f64 / batch.len() as f64, gradients.chain([&mut loss]))?;
-        model.descend()?;
+        let mut loss = adam.backward(model, model.loss(&own.images, &own.labels))?;
+        let weight = own.len() as f64 / batch.len() as f64;
+        ranks.average(weight, adam.gradients_mut().chain([&mut loss]))?;
+        adam.update(model)?;
         update(&mut total, |total| total + &loss * batch.len())?;
         bar.inc(batch.len() as u64);
     }
+    *epoch += 1;
     Ok(total.item()? / data.len() as f64)
 }
 
 fn accuracy(model: &Mlp, data: &Split) -> blobmath::Result<f64> {
-    let [.., logits] = model.forward(&data.images)?;
-    let hits = logits.expr().reduce(Reducer::ArgMax, &[1]).eq(data.labels.expr().cast(DType::I64));
-    Ok(hits.reduce_all(Reducer::Sum).item()? / data.len() as f64)
+    let hits = model.forward(&data.images).argmax(1).eq(data.labels.cast(DType::I64));
+    Ok(hits.sum(..).item()? / data.len() as f64)
 }

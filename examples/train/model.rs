@@ -1,131 +1,32 @@
-//! A multilayer perceptron, its backward pass and Adam.
+//! A multilayer perceptron and its loss. The library works out the gradients.
 
-use blobmath::{
-    Blob, Bounds, DType, Expr, Loss, Reducer, Result, assign, cross_entropy, dot, sample_uniform,
-    update_all,
-};
+use blobmath::{Blob, Bounds, Expr, Labels, Result, nn::Linear, parameters};
 
-const LEARNING_RATE: f64 = 1e-3;
-const BETA_1: f64 = 0.9;
-const BETA_2: f64 = 0.999;
-const EPSILON: f64 = 1e-8;
-
-/// Some trainable values, their gradient, and Adam's running means of it and of its square.
-pub struct Parameter {
-    pub value: Blob,
-    pub gradient: Blob,
-    pub mean: Blob,
-    pub mean_square: Blob,
-}
-
-impl Parameter {
-    fn uniform(shape: &[usize], dtype: DType, bound: f64) -> Result<Parameter> {
-        let zeros = || Blob::zeros(shape, dtype);
-        let mut value = zeros()?;
-        sample_uniform(-bound, bound, &mut value)?;
-        Ok(Parameter { value, gradient: zeros()?, mean: zeros()?, mean_square: zeros()? })
-    }
-
-    /// One pass over memory, with no temporary.
-    pub fn adam(&mut self, step: i32) -> Result<()> {
-        // Both means start at zero. The corrections for that fold into two scalars.
-        let correction = (1.0 - BETA_2.powi(step)).sqrt();
-        let rate = LEARNING_RATE * correction / (1.0 - BETA_1.powi(step));
-
-        let Parameter { value, gradient, mean, mean_square } = self;
-        update_all([value, mean, mean_square], |[w, m, v]| {
-            let g = gradient.expr();
-            let m = m * BETA_1 + g.clone() * (1.0 - BETA_1);
-            let v = v * BETA_2 + g.square() * (1.0 - BETA_2);
-            [w - m.clone() / (v.clone().sqrt() + EPSILON * correction) * rate, m, v]
-        })
-    }
-}
-
-/// `y = x w + b`, for a batch of rows `x`.
-struct Linear {
-    w: Parameter,
-    b: Parameter,
-}
-
-impl Linear {
-    fn new(inputs: usize, outputs: usize, dtype: DType) -> Result<Linear> {
-        let bound = (inputs as f64).sqrt().recip();
-        Ok(Linear {
-            w: Parameter::uniform(&[inputs, outputs], dtype, bound)?,
-            b: Parameter::uniform(&[outputs], dtype, bound)?,
-        })
-    }
-
-    /// Nothing is computed yet, so whatever the caller adds runs inside the product's kernel.
-    fn forward<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
-        dot(x, &self.w.value) + &self.b.value
-    }
-
-    /// Stores the gradients of `w` and `b`. That of `x` costs nothing unless it is evaluated.
-    fn backward<'a>(&'a mut self, x: &Blob, dy: &'a Blob) -> Result<Expr<'a>> {
-        assign(&mut self.w.gradient, dot(x.t(), dy))?;
-        assign(&mut self.b.gradient, dy.expr().reduce_except(Reducer::Sum, 1))?;
-        Ok(dot(dy, self.w.value.t()))
-    }
-}
+pub const RATE: f64 = 1e-3;
 
 pub struct Mlp {
-    layers: [Linear; 3],
-    pub steps: i32,
+    layer1: Linear,
+    layer2: Linear,
+    layer3: Linear,
 }
+parameters!(Mlp { layer1, layer2, layer3 });
 
 impl Mlp {
-    pub fn new([inputs, first, second, classes]: [usize; 4], dtype: DType) -> Result<Mlp> {
-        let layer = |inputs, outputs| Linear::new(inputs, outputs, dtype);
+    pub fn new([inputs, first, second, classes]: [usize; 4]) -> Result<Mlp> {
         Ok(Mlp {
-            layers: [layer(inputs, first)?, layer(first, second)?, layer(second, classes)?],
-            steps: 0,
+            layer1: Linear::new(inputs, first)?,
+            layer2: Linear::new(first, second)?,
+            layer3: Linear::new(second, classes)?,
         })
     }
 
-    /// Both hidden layers, then the logits. Their memory comes from the context's cache.
-    pub fn forward(&self, x: &Blob) -> Result<[Blob; 3]> {
-        let [first, second, last] = &self.layers;
-        let h1 = first.forward(x).relu().eval()?;
-        let h2 = second.forward(&h1).relu().eval()?;
-        let logits = last.forward(&h2).eval()?;
-        Ok([h1, h2, logits])
+    pub fn forward<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
+        let hidden = self.layer1.forward(x).relu();
+        self.layer3.forward(self.layer2.forward(hidden).relu())
     }
 
-    /// Stores the gradient of each parameter, and returns the batch's mean loss.
-    pub fn backward(&mut self, x: &Blob, labels: &Blob) -> Result<Blob> {
-        let [h1, h2, logits] = self.forward(x)?;
-        let mut d_logits = Blob::zeros(logits.shape(), logits.dtype())?;
+    pub fn loss<'a>(&'a self, x: &'a Blob, labels: &'a Blob) -> Expr<'a> {
         // The labels are valid, and a check would have a GPU wait for its answer.
-        let loss =
-            cross_entropy(Loss::default().bounds(Bounds::Clip), &logits, labels, &mut d_logits)?;
-
-        let [first, second, last] = &mut self.layers;
-        let d_h2 = (last.backward(&h2, &d_logits)? * h2.expr().relu_grad()).eval()?;
-        let d_h1 = (second.backward(&h1, &d_h2)? * h1.expr().relu_grad()).eval()?;
-        let _d_x = first.backward(x, &d_h1)?;
-        Ok(loss)
-    }
-
-    /// Moves each parameter against its stored gradient.
-    pub fn descend(&mut self) -> Result<()> {
-        self.steps = self.steps.saturating_add(1);
-        let step = self.steps;
-        self.parameters().try_for_each(|parameter| parameter.adam(step))
-    }
-
-    /// Learns from one batch, and returns its mean loss.
-    #[allow(
-        dead_code,
-        reason = "between the halves, `main.rs` averages the gradients of all ranks"
-    )]
-    pub fn step(&mut self, x: &Blob, labels: &Blob) -> Result<Blob> {
-        let loss = self.backward(x, labels)?;
-        self.descend().map(|()| loss)
-    }
-
-    pub fn parameters(&mut self) -> impl Iterator<Item = &mut Parameter> {
-        self.layers.iter_mut().flat_map(|Linear { w, b }| [w, b])
+        self.forward(x).cross_entropy(1, Labels::new(labels).bounds(Bounds::Clip))
     }
 }

@@ -38,7 +38,7 @@ pub trait Parameters {
     /// # use blobmath::{nn::*, *};
     /// let (mut layer, mut blobs) = (Linear::new(2, 3)?, Vec::new());
     /// layer.visit_mut(&Name::default(), &mut |_, blob| blobs.push(blob));
-    /// blobs.into_iter().try_for_each(|blob| fill(0, blob))?;
+    /// blobs.into_iter().try_for_each(|blob| assign(blob, 0))?;
     /// assert_eq!(layer.weight.sum(..).item()?, 0.0);
     /// # Ok::<(), Error>(())
     /// ```
@@ -76,7 +76,7 @@ pub trait Parameters {
     /// # use blobmath::{nn::*, *};
     /// let mut layer = Linear::new(2, 3)?;
     /// for (name, blob) in layer.named_mut() {
-    ///     if name.ends_with("weight") { sample_gaussian(0, 0.02, blob)? } else { fill(0, blob)? }
+    ///     if name.ends_with("weight") { sample_gaussian(0, 0.02, blob)? } else { assign(blob, 0)? }
     /// }
     /// assert_eq!(layer.forward(&[0.0f32; 2]).sum(..).item()?, 0.0);
     /// # Ok::<(), Error>(())

@@ -318,3 +318,16 @@ mod in_another_process {
         })
     }
 }
+
+#[test]
+fn a_save_removes_what_a_killed_one_left_but_not_what_is_being_written() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let names = [".blobmath-killed.partial", ".blobmath-active.partial", "mine.partial"];
+    let paths = names.map(|name| folder.path().join(name));
+    paths.iter().for_each(|path| std::fs::write(path, "half").unwrap());
+    let active = std::fs::File::open(&paths[1]).unwrap();
+    active.lock().unwrap();
+    io::save_npy(folder.path().join("new.npy"), [1.0])?;
+    assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
+    Ok(())
+}

@@ -221,7 +221,20 @@ fn blobs_and_views_have_every_method_that_adds_to_an_expression() {
     };
     // The operators are listed under the types of their operands.
     let others = [
-        "eval", "add", "sub", "mul", "div", "neg", "not", "bitand", "bitor", "bitxor", "shl", "shr",
+        "eval",
+        "grad",
+        "with_grad",
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "not",
+        "bitand",
+        "bitor",
+        "bitxor",
+        "shl",
+        "shr",
     ];
     let wanted = &methods("Expr<") - &others.into();
     assert!(wanted.len() > 130);

@@ -6,6 +6,8 @@
 #[expect(unused_imports, reason = "the server uses more of it")]
 #[path = "../../../examples/serve/src/bert/mod.rs"]
 mod bert;
+#[path = "../../../examples/by_hand/model.rs"]
+mod by_hand;
 mod elementwise;
 mod library;
 mod limits;

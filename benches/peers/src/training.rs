@@ -3,15 +3,16 @@
 use std::mem::swap;
 
 use anyhow::Result;
-use blobmath::{Blob, Context, DType::*, Device, Expr, update};
+use blobmath::{Blob, Context, DType::*, Device, Expr, nn::Parameters, optim, update};
 use candle_core::{Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, loss::cross_entropy};
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
 use crate::{
+    by_hand::{self, Parameter},
     limits::in_parallel,
-    model::{Mlp, Parameter},
+    model::{Mlp, RATE},
     noise,
     products::widen,
     row::{Bench, timer},
@@ -45,16 +46,50 @@ fn batch(scale: f64) -> Result<[Blob; 2]> {
 /// Each contender's result is the loss of its second step.
 fn step(bench: &Bench, name: &str, scale: f64) -> Result<()> {
     let Some(row) = bench.row(name) else { return Ok(()) };
-    let ([x, labels], mut model) = (batch(scale)?, Mlp::new(LAYERS, F32)?);
-    let weights: Vec<Blob> = model.parameters().map(|parameter| parameter.value.clone()).collect();
+    let ([x, labels], mut ours) = (batch(scale)?, Trainer::new()?);
+    // The peers and the step by hand have their weights as (inputs, outputs).
+    let weights = ours.model.named().into_iter().map(|(_, blob)| blob.expr().t().eval());
+    let weights = weights.collect::<Result<Vec<Blob>, _>>()?;
     let mut candle = CandleMlp::new(&x, &labels, &weights)?;
-    model.step(&x, &labels)?;
+    let mut by_hand = by_hand::Mlp::new(LAYERS, F32)?;
+    by_hand.parameters().zip(&weights).for_each(|(it, blob)| it.value = blob.clone());
+    ours.step(&x, &labels)?;
+    by_hand.step(&x, &labels)?;
     candle.step()?;
-    row.ours(Blob::zeros([], F32)?, |loss| model.step(&x, &labels).map(|new| *loss = new))
+    let second_loss = by_hand.step(&x, &labels)?.item()?;
+    let by_hand = timer(by_hand, |model| drop(model.step(&x, &labels).unwrap()));
+    row.ours(Blob::zeros([], F32)?, |loss| ours.step(&x, &labels).map(|new| *loss = new))
         .python("training_step", &[&x, &labels].into_iter().chain(&weights).collect::<Vec<_>>())?
         .peer("candle", 0.0, |loss| *loss = candle.step().unwrap(), |&loss| vec![loss.into()])
+        .yardstick("by hand", Some(vec![second_loss]), by_hand)
+        .fma_limit(4 * multiply_adds())
+        .target("by hand", 1.0)
         .target("PyTorch", if bench.threads == 1 { 1.8 } else { 2.5 })
+        .target("torch.compile", 1.5)
+        .target("JAX", 1.5)
         .run_for(31)
+}
+
+/// Each layer has three products, but the first needs no gradient for the images.
+fn multiply_adds() -> usize {
+    let sizes = LAYERS.windows(2).map(|pair| BATCH * pair[0] * pair[1]);
+    3 * sizes.sum::<usize>() - BATCH * LAYERS[0] * LAYERS[1]
+}
+
+struct Trainer {
+    model: Mlp,
+    adam: optim::Optimizer,
+}
+
+impl Trainer {
+    fn new() -> blobmath::Result<Trainer> {
+        let model = Mlp::new(LAYERS)?;
+        Ok(Trainer { adam: optim::Optimizer::adam(&model, RATE)?, model })
+    }
+
+    fn step(&mut self, x: &Blob, labels: &Blob) -> blobmath::Result<Blob> {
+        self.adam.step(&mut self.model, |model| model.loss(x, labels))
+    }
 }
 
 struct CandleMlp {
@@ -179,11 +214,11 @@ fn inside_rayon(bench: &Bench) -> Result<()> {
         .run()
 }
 
-fn trainers(count: usize, budget: usize) -> Result<Vec<(Context, Mlp)>> {
+fn trainers(count: usize, budget: usize) -> Result<Vec<(Context, Trainer)>> {
     let context = || Context::builder(Device::cpu()).threads(budget).build();
-    (0..count).map(|_| Ok((context()?, Mlp::new(LAYERS, F32)?))).collect()
+    (0..count).map(|_| Ok((context()?, Trainer::new()?))).collect()
 }
 
-fn train((context, model): &mut (Context, Mlp), x: &Blob, labels: &Blob, steps: usize) {
+fn train((context, model): &mut (Context, Trainer), x: &Blob, labels: &Blob, steps: usize) {
     context.run(|| (0..steps).for_each(|_| drop(model.step(x, labels).unwrap())));
 }

@@ -1,12 +1,21 @@
 use std::{fs, path::Path};
 
-use blobmath::{Loss, Result, cross_entropy_loss, sample_gaussian};
+use blobmath::{Result, assign, nn::Parameters};
 use flate2::{Compression, write::GzEncoder};
 
 use super::*;
 
+#[path = "../../by_hand/model.rs"]
+mod by_hand;
+
 #[cfg(feature = "mpi")]
 mod together;
+
+const WIDTHS: [usize; 4] = [64, 256, 128, 10];
+
+fn step(state: &mut State, x: &Blob, labels: &Blob) -> Result<Blob> {
+    state.adam.step(&mut state.model, |model| model.loss(x, labels))
+}
 
 fn pin(threads: usize) -> Result<()> {
     Context::builder(Device::cpu()).threads(threads).seed(3).build()?.pin()
@@ -62,12 +71,12 @@ fn losses_and_weights_have_the_same_bits_at_any_thread_count() -> Fallible<()> {
     let bits_with = |threads| -> Fallible<Vec<u64>> {
         pin(threads)?;
         let data = Dataset::digits()?.train;
-        let mut model = Mlp::new([64, 256, 128, 10], DType::F32)?;
+        let mut state = State::new(WIDTHS, 0)?;
         let mut values = (0..3)
-            .map(|_| run_epoch(&mut model, &data, &Ranks::alone(), &ProgressBar::hidden()))
+            .map(|_| run_epoch(&mut state, &data, &Ranks::alone(), &ProgressBar::hidden()))
             .collect::<Result<Vec<_>>>()?;
-        for parameter in model.parameters() {
-            values.extend(parameter.value.as_slice::<f32>()?.iter().map(|&x| f64::from(x)));
+        for (_, parameter) in state.model.named() {
+            values.extend(parameter.as_slice::<f32>()?.iter().map(|&x| f64::from(x)));
         }
         Ok(values.into_iter().map(f64::to_bits).collect())
     };
@@ -79,9 +88,9 @@ fn losses_and_weights_have_the_same_bits_at_any_thread_count() -> Fallible<()> {
 #[test]
 fn a_warm_epoch_allocates_no_buffer() -> Fallible<()> {
     pin(2)?;
-    let (data, mut model) = (Dataset::digits()?.train, Mlp::new([64, 256, 128, 10], DType::F32)?);
+    let (data, mut state) = (Dataset::digits()?.train, State::new(WIDTHS, 0)?);
     let mut allocations_after_epoch = || {
-        run_epoch(&mut model, &data, &Ranks::alone(), &ProgressBar::hidden())?;
+        run_epoch(&mut state, &data, &Ranks::alone(), &ProgressBar::hidden())?;
         current::stats().map(|stats| stats.allocations)
     };
     assert_eq!(allocations_after_epoch()?, allocations_after_epoch()?);
@@ -93,10 +102,12 @@ fn on_opencl_the_digits_are_learnt_and_a_step_moves_only_its_batch() -> Fallible
     if !has_opencl() {
         return Ok(());
     }
-    assert!(accuracy_in(&report(&["--device", "opencl:0"])?)? >= 95.0);
-    let mut model = Mlp::new([64, 256, 128, 10], DType::F32)?;
+    let report = report(&["--device", "opencl:0"])?;
+    assert!(accuracy_in(&report)? >= 95.0 && report.contains("compiling its kernels"), "{report}");
+    let mut state = State::new(WIDTHS, 0)?;
     let mut after_a_step = || {
-        model.step(
+        step(
+            &mut state,
             &Blob::from_vec([8, 64], vec![0.5f32; 512])?,
             &Blob::from_vec([8], vec![1u8; 8])?,
         )?;
@@ -112,54 +123,24 @@ fn on_opencl_the_digits_are_learnt_and_a_step_moves_only_its_batch() -> Fallible
 }
 
 #[test]
-fn gradients_match_finite_differences() -> Result<()> {
-    const STEP: f64 = 1e-6;
-    pin(1)?;
-    let (mut model, mut x) =
-        (Mlp::new([5, 7, 6, 3], DType::F64)?, Blob::zeros([4, 5], DType::F64)?);
-    sample_gaussian(0, 2, &mut x)?;
-    let labels = Blob::from_vec([4], vec![2u8, 0, 1, 2])?;
-    model.backward(&x, &labels)?;
-
-    let gradients = model
-        .parameters()
-        .map(|parameter| parameter.gradient.to_vec())
-        .collect::<Result<Vec<Vec<f64>>>>()?;
-    for (which, gradient) in gradients.iter().enumerate() {
-        assert!(gradient.iter().any(|slope| slope.abs() > 1e-3));
-        for (index, slope) in gradient.iter().enumerate() {
-            let mut loss_after_adding = |change: f64| {
-                model.parameters().nth(which).unwrap().value.as_mut_slice::<f64>()?[index] +=
-                    change;
-                cross_entropy_loss(Loss::default(), &model.forward(&x)?[2], &labels)?.item()
-            };
-            let measured =
-                (loss_after_adding(STEP)? - loss_after_adding(-2.0 * STEP)?) / (2.0 * STEP);
-            loss_after_adding(STEP)?;
-            assert!(
-                (measured - slope).abs() < 1e-8,
-                "parameter {which}[{index}]: {slope}, measured {measured}"
-            );
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn twenty_steps_follow_pytorch() -> Fallible<()> {
+fn twenty_steps_follow_pytorch_and_so_do_those_written_by_hand() -> Fallible<()> {
     pin(2)?;
-    let (data, mut model) = (Dataset::digits()?.train, Mlp::new([64, 256, 128, 10], DType::F32)?);
-    for parameter in model.parameters() {
+    let (data, mut state) = (Dataset::digits()?.train, State::new(WIDTHS, 0)?);
+    let mut by_hand = by_hand::Mlp::new(WIDTHS, DType::F32)?;
+    for (parameter, (_, blob)) in by_hand.parameters().zip(state.model.named_mut()) {
         for (index, weight) in (0u32..).zip(parameter.value.as_mut_slice::<f32>()?) {
             *weight = (0.1 * f64::from(index * index).sin()) as f32;
         }
+        assign(blob, parameter.value.expr().t())?;
     }
     let losses = include_str!("fixtures/losses.txt").lines().skip(1);
     assert_eq!(losses.clone().count(), 20);
     for (start, expected) in (0..).step_by(64).zip(losses) {
         let rows = |all: &Blob| all.slice(0, start..start + 64)?.to_blob();
-        let loss = model.step(&rows(&data.images)?, &rows(&data.labels)?)?.item()?;
-        assert!((loss - expected.parse::<f64>()?).abs() < 1e-4, "{loss}, not {expected}");
+        let (x, labels) = (rows(&data.images)?, rows(&data.labels)?);
+        for loss in [step(&mut state, &x, &labels)?.item()?, by_hand.step(&x, &labels)?.item()?] {
+            assert!((loss - expected.parse::<f64>()?).abs() < 1e-4, "{loss}, not {expected}");
+        }
     }
     Ok(())
 }
@@ -190,10 +171,53 @@ fn a_checkpoint_of_version_1_resumes() -> Fallible<()> {
     let stored = include_bytes!("fixtures/version-1.safetensors");
     fs::write(&file, stored)?;
     pin(1)?;
-    let mut model = Mlp::new([2, 3, 3, 2], DType::F32)?;
-    assert_eq!(checkpoint::resume_or_start(file.path(), None, &mut model)?, 4);
-    assert_eq!((model.steps, current::rng_state()?), (48, [7, 1000]));
-    assert_eq!(model.parameters().last().unwrap().mean_square.as_slice::<f32>()?, [17.0, 17.5]);
+    let (mut state, mut report) = (State::new([2, 3, 3, 2], 0)?, Vec::new());
+    state.resume_or_start(file.path(), None, &mut report)?;
+    assert!(String::from_utf8(report)?.contains("does not name its data"));
+    assert_eq!((state.epoch, state.adam.steps()?, current::rng_state()?), (4, 48, [7, 1000]));
+    assert_eq!(state.adam.named().last().unwrap().1.as_slice::<f32>()?, [17.0, 17.5]);
+
+    let before = blobmath::io::load_safetensors(file.path())?;
+    assert!(state.model.named()[0].1.t().eq(&before["layer1.weight"]).all(..).item()? == 1.0);
+    state.save(file.path())?;
+    let after = blobmath::io::load_safetensors(file.path())?;
+    for (name, blob) in &before {
+        assert!(after[name].shape() == blob.shape() && after[name].eq(blob).all(..).item()? == 1.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_refuses_other_data_of_the_same_size() -> Fallible<()> {
+    let folder = tempfile::tempdir()?;
+    let (data, path) = (folder.path().to_str().unwrap(), folder.path().join("run"));
+    let run = || report(&["--epochs", "1", "--data", data, "--checkpoint", path.to_str().unwrap()]);
+    write_folder(folder.path())?;
+    run()?;
+    let saved = fs::read(&path)?;
+    for (name, content) in [
+        ("train-labels-idx1-ubyte", idx_file(&[3], &[0, 1, 2])),
+        ("train-images-idx3-ubyte.gz", idx_file(&[3, 1, 2], &[0, 50, 100, 150, 200, 26])),
+    ] {
+        fs::write(folder.path().join(name), content)?;
+        assert!(run().unwrap_err().to_string().contains("other images or labels"));
+        write_folder(folder.path())?;
+    }
+    assert!(fs::read(&path)? == saved && run()?.contains("resuming after epoch 1\n"));
+    Ok(())
+}
+
+#[test]
+fn an_empty_variable_counts_as_unset() -> Fallible<()> {
+    // The options of this process are the test harness's, so a copy of it gets the variables.
+    if env::var_os("BLOBMATH_THREADS").is_some_and(|value| value.is_empty()) {
+        let options = Options::read(["train"]);
+        assert_eq!((options.device, options.threads), (Device::cpu(), None));
+        return Ok(());
+    }
+    let mut copy = std::process::Command::new(env::current_exe()?);
+    copy.arg("an_empty_variable").envs([("BLOBMATH_THREADS", ""), ("BLOBMATH_DEVICE", "")]);
+    assert!(String::from_utf8(copy.output()?.stdout)?.contains("1 passed"));
     Ok(())
 }
 
@@ -246,7 +270,7 @@ fn write_folder(folder: &Path) -> io::Result<()> {
 fn a_folder_of_idx_files_is_read() -> Fallible<()> {
     let folder = tempfile::tempdir()?;
     write_folder(folder.path())?;
-    let Dataset { train, test, classes } = Dataset::from_folder(folder.path())?;
+    let Dataset { train, test, classes, .. } = Dataset::from_folder(folder.path())?;
     assert_eq!(train.images.as_slice::<f32>()?, [0.0, 0.25, 0.5, 0.75, 1.0, 0.125]);
     assert_eq!(
         (train.labels.as_slice::<u8>()?, test.images.as_slice::<f32>()?, classes),

@@ -18,13 +18,13 @@ fn as_one_rank() -> Fallible<()> {
     println!("\nrank {} is process {}", ranks.rank(), process::id());
     let options =
         Options::try_parse_from(["train"].into_iter().chain(env::var("ARGUMENTS")?.lines()))?;
-    let mut model = match ranks.rank() {
+    let model = match ranks.rank() {
         0 => train(&options, &ranks, &mut io::stdout())?,
         _ => train(&options, &ranks, &mut io::sink())?,
     };
     println!("rank {} was on {}", ranks.rank(), current::device()?);
-    for parameter in model.parameters() {
-        let own = parameter.value.to_vec::<f32>()?;
+    for (_, parameter) in model.named() {
+        let own = parameter.to_vec::<f32>()?;
         let mut all = vec![0f32; own.len() * team.size()];
         team.all_gather(&own, &mut all)?;
         assert!(all.iter().zip(own.iter().cycle()).all(|(x, y)| x.to_bits() == y.to_bits()));

@@ -1,0 +1,19 @@
+//! Training without `grad`, `nn` or `optim`: blobs, free functions and expressions alone.
+
+mod model;
+
+use blobmath::{Blob, DType, Result, sample_gaussian};
+
+fn main() -> Result<()> {
+    let mut model = model::Mlp::new([4, 32, 32, 4], DType::F32)?;
+    let mut points = Blob::zeros([128, 4], DType::F32)?;
+    for step in 1..=1000 {
+        // The task is to find a point's greatest coordinate.
+        sample_gaussian(0, 1, &mut points)?;
+        let loss = model.step(&points, &points.argmax(1).eval()?)?;
+        if step % 200 == 0 {
+            println!("step {step:>4}  loss {:.4}", loss.item()?);
+        }
+    }
+    Ok(())
+}
