@@ -94,7 +94,6 @@ impl Layout {
     }
 
     /// One past the highest position, or 0 without elements.
-    #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn end(&self) -> usize {
         let axes = self.shape.iter().zip(&self.strides).filter(|&(_, &stride)| stride > 0);
         let reach = axes.map(|(extent, &stride)| (extent - 1) * stride as usize);

@@ -185,7 +185,8 @@ fn gradients_nest_to_any_order() -> Result<()> {
 
 /// The calls of each kernel, and the most memory in use, during `work`.
 fn profile(work: impl FnOnce() -> Result<()>) -> Stats {
-    let mut context = Context::builder(Device::cpu()).threads(1).profile(true).build().unwrap();
+    let mut context =
+        Context::builder(Device::cpu()).threads(1).seed(0).profile(true).build().unwrap();
     context.run(|| work().and_then(|()| current::stats())).unwrap()
 }
 
@@ -250,6 +251,30 @@ fn many_slices_of_one_array_cost_one_pass_over_it() {
         Ok(())
     });
     assert!(stats.bytes_peak < 8 << 20, "{stats}");
+}
+
+#[test]
+fn descent_on_a_table_visits_only_its_rows_and_has_the_bits_of_a_whole_pass() {
+    let ids = [7, 4000, 7, 0, 7, 4095];
+    fn stepped<'a>(table: Expr<'a>, ids: &'a [i32]) -> Expr<'a> {
+        &table - table.clone().take(0, ids).cumsum(0).sin().sum(..).grad(&table) * 0.1
+    }
+    on_every_device(|| {
+        let mut table = noise([4096, 16], F32);
+        let whole = stepped(table.expr(), &ids).eval()?;
+        assert_refused(
+            &mut table,
+            |table| update(table, |it| stepped(it, &[4096])),
+            ErrorKind::Index,
+            &["4096"],
+        );
+        update(&mut table, |table| stepped(table, &ids))?;
+        assert_eq!(bits(table), bits(whole));
+        Ok(())
+    });
+    let stats =
+        profile(|| update(&mut Blob::zeros([4096, 256], F32)?, |table| stepped(table, &ids)));
+    assert!(stats.bytes_peak < 5 << 20, "{stats}");
 }
 
 #[test]

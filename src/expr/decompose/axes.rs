@@ -25,7 +25,8 @@ fn normalised(x: Expr, eps: f64) -> [Expr; 2] {
 pub fn norm_backward<'a>(dy: Expr<'a>, x: Expr<'a>, eps: f64, centres: bool) -> Expr<'a> {
     let mean = |rows: Expr<'a>| rows.mean(keepdims(-1));
     let centred = |rows: Expr<'a>| if centres { &rows - mean(rows.clone()) } else { rows };
-    let [normal, root] = normalised(centred(x), eps);
+    // The second mean is what the first lost to rounding.
+    let [normal, root] = normalised(centred(centred(x)), eps);
     (centred(dy.clone()) - &normal * mean(dy * &normal)) / root
 }
 

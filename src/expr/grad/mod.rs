@@ -9,8 +9,11 @@ mod check;
 mod leaves;
 mod rules;
 mod slopes;
+mod sparse;
 mod sum;
 mod tape;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 pub use check::check_grad;
@@ -72,7 +75,11 @@ pub fn expand<'a>(roots: &[&Link<'a>]) -> Result<Expanded<'a>> {
             }
         }
     }
-    Ok(Expanded { roots: roots.iter().map(|root| current(&made, root)).collect(), order })
+    let mut roots: List<_> = roots.iter().map(|root| current(&made, root)).collect();
+    if let [root] = &mut roots[..] {
+        *root = sparse::on_rows_alone(root).unwrap_or_else(|| root.clone());
+    }
+    Ok(Expanded { roots, order })
 }
 
 /// The position of the first of these gradients that cannot be worked out.

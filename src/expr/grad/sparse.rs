@@ -1,0 +1,65 @@
+//! A step of plain descent on a table visits only the rows that have a gradient.
+
+use crate::{
+    base::{Bounds, DType, Order, Result},
+    expr::{
+        Expr, Side,
+        graph::{Argument, Combine, Kind, Link, Mark, Operation},
+    },
+    kernels::Op,
+};
+
+/// With a larger share of the rows, a pass over all of them is quicker than a sort.
+const MAX_SHARE: usize = 8;
+
+/// If `root` is `table ± gradient * number` for the destination `table`, and the gradient comes from
+/// a few of its rows, the same value as a scatter into the table.
+pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
+    let Operation::Map(Op::Add | Op::Sub) = root.operation()? else { return None };
+    let (table, step) = (root.arg(0), root.arg(1));
+    let Kind::Argument(_, Argument::Destination(_)) = table.kind else { return None };
+    let is_number = |link: &Link| link.constant.is_some_and(|it| (it.to_f64() as f32).is_finite());
+    let (gradient, factor) = match step.operation()? {
+        Operation::Map(Op::Mul) if is_number(step.arg(1)) => (step.arg(0), Some(step.arg(1))),
+        Operation::Map(Op::Mul) if is_number(step.arg(0)) => (step.arg(1), Some(step.arg(0))),
+        _ => (step, None),
+    };
+    let Operation::Mark(Mark::Alias) = gradient.operation()? else { return None };
+    let scatter = gradient.arg(0);
+    let Operation::Scatter(Combine::Add, Bounds::Check, axis) = scatter.operation()? else {
+        return None;
+    };
+    let suits = is_zeros(scatter.arg(0))
+        && matches!(table.result.dtype(), DType::F32 | DType::F64)
+        && (&table.shape, &root.shape) == (&scatter.shape, &scatter.shape)
+        && scatter.arg(2).shape[0] <= table.shape[usize::from(axis)] / MAX_SHARE;
+    let _scope = root.caller.enter("grad");
+    suits.then(|| rewritten(root, scatter, factor, axis).unwrap_or_else(Expr::from).0)
+}
+
+fn is_zeros(link: &Link) -> bool {
+    matches!(link.operation(), Some(Operation::Broadcast))
+        && matches!(link.arg(0).operation(), Some(Operation::Map(Op::Cast(_))))
+        && link.arg(0).arg(0).constant.is_some_and(|it| it.to_f64() == 0.0)
+}
+
+/// Each row's gradient is added up before the step, in the same order, so that the bits are the same.
+fn rewritten<'a>(
+    root: &Link<'a>,
+    scatter: &Link<'a>,
+    factor: Option<&Link<'a>>,
+    axis: u8,
+) -> Result<Expr<'a>> {
+    let [table, values, index] =
+        [root.arg(0), scatter.arg(1), scatter.arg(2)].map(|it| Expr(it.clone()));
+    let (along, part) = (isize::from(axis), values.extents()?);
+    let places = index.clone().sort(0, Order::Ascending).searchsorted(&index, Side::Left);
+    let args = [values.clone().zeros_like(), values, places.clone()];
+    let sums = Expr::node(Operation::Scatter(Combine::Add, Bounds::Clip, axis), args, part.clone());
+    let sums = Expr::node(Operation::Gather(Bounds::Clip, axis), [sums, places], part.clone());
+    let step = factor.into_iter().fold(sums, |sums, factor| sums * Expr(factor.clone()));
+    let operation = root.operation().expect("it is a sum or a difference");
+    let rows = Expr::node(operation, [table.clone().take(along, &index), step], part);
+    let replace = Operation::Scatter(Combine::Replace, Bounds::Check, axis);
+    Ok(Expr::node(replace, [table, rows, index], root.shape.clone()))
+}
