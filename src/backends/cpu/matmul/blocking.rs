@@ -9,6 +9,9 @@ use crate::backends::cpu::{
 /// About so many terms of a sum are added in registers. A tile's rows of `a` then fit the first-level cache.
 pub const DEPTH: usize = 256;
 
+/// So many rows make up for packing `b` once more.
+const LEAST_OWN_ROWS: usize = 96;
+
 /// A product with few rows takes as long as loading `b` does.
 pub fn cost<T>(rows: usize, columns: usize, terms: usize) -> usize {
     (columns * rows.max(4)).saturating_mul(terms + 8) / (64 / size_of::<T>())
@@ -30,19 +33,22 @@ pub fn block_width<T>(is_gemv: bool) -> usize {
 /// less tall if its thread `keeps_sums` for it in scratch.
 pub fn block_size<T: Real>(
     isa: Isa,
-    [m, n]: [usize; 2],
+    [m, n, k]: [usize; 3],
     planes: usize,
     threads: usize,
     is_gemv: bool,
     keeps_sums: bool,
 ) -> [usize; 2] {
-    // A little too wide costs less than another pass over `a`.
+    // A little too wide costs less than another pass over `a`. A shallow slab has room for more.
     let (max_width, panel) = (block_width::<T>(is_gemv) * 9 / 8, tile::panel_width::<T>(isa));
+    let max_width = max_width * (DEPTH / k.max(1)).clamp(1, 4);
     let max_height = if keeps_sums { 1020 } else { usize::MAX };
     let size = |[down, across]: [usize; 2]| {
         [m.div_ceil(down).next_multiple_of(tile::ROWS), n.div_ceil(across).next_multiple_of(panel)]
     };
-    let mut counts = [m.div_ceil(max_height), n.div_ceil(max_width)];
+    // A thread that has written whole rows finds them in its cache in the next element-wise pass.
+    let bands = if planes == 1 && m >= threads * LEAST_OWN_ROWS { threads } else { 1 };
+    let mut counts = [m.div_ceil(max_height).max(bands), n.div_ceil(max_width)];
     loop {
         let [height, width] = size(counts);
         let blocks = planes * m.div_ceil(height) * n.div_ceil(width);
