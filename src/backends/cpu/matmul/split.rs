@@ -5,6 +5,7 @@
 
 use super::{
     blocking::{DEPTH, block_width, slab_depth},
+    factor::Factor,
     product::{Finish, Product},
     runs, tile,
 };
@@ -36,7 +37,10 @@ impl Partials {
         let ([m, k], [_, n]) = (whole.a.size(), whole.b.size());
         let by_work = (m.max(4) * n).saturating_mul(k) / LEAST_WORK;
         let most = (k / m.max(n).max(DEPTH)).min(by_work).min(MAX_BYTES / size_of::<T>() / (m * n));
-        if most < 2 {
+        // Weights that lie column after column are better cut between those, as their update will be.
+        let has_own_columns =
+            matches!(whole.b, Factor::Strided(b) if b.strides()[0] == 1 && n >= m.max(DEPTH));
+        if most < 2 || has_own_columns {
             return Ok(None);
         }
         let parts = MAX_PARTS.min(1 << most.ilog2());

@@ -137,7 +137,7 @@ impl Cpu {
             return work(0..count);
         }
         let tasks = count.min(threads * TASKS_PER_THREAD);
-        let border = |task: usize| count / tasks * task + (count % tasks).min(task);
+        let border = |task: usize| count / tasks * task + count % tasks * task / tasks;
         let run = |task: usize| work(border(task)..border(task + 1));
         // A helper that cannot get the caller's scratch leaves its tasks to the caller.
         let (reserved, declined) =
