@@ -56,7 +56,8 @@ impl<'n> Region<'n> {
 
     /// Whether they may share an element. An empty view is taken to meet all others of its storage.
     pub fn meets(&self, other: &Region) -> bool {
-        if self.space != other.space || self.layout.len() == 0 || other.layout.len() == 0 {
+        let is_empty = self.layout.len() == 0 || other.layout.len() == 0;
+        if self.space != other.space || self.start == other.start || is_empty {
             return self.space == other.space;
         }
         // Two bands of columns keep apart within each period of the rows.

@@ -116,7 +116,12 @@ impl Compiled {
         // For each slot, the last value that reads it.
         let mut last_readers = List::repeat(None, compiled.slots + 6 * steps.len());
         for (index, step) in steps.iter().enumerate() {
-            let mut args = [0; 4];
+            if states[index].is_absorbed {
+                continue;
+            }
+            let choice = test_of(steps, step).filter(|&test| states[test].is_absorbed);
+            let choice = choice.map(|test| choice_by(&steps[test], step));
+            let (step, mut args) = (choice.as_ref().map_or(step, |(step, _)| step), [0; 4]);
             for (position, &arg) in step.args().iter().enumerate() {
                 args[position] = match arg {
                     Arg::Product => PRODUCT as u16,
@@ -141,7 +146,10 @@ impl Compiled {
             // of several outputs are one loop.
             let pays = step.op() == Op::MulAddMul || results.len() > 1;
             let result = step.result_dtype();
-            if continues || goes_on || pays && has_links(step) {
+            if let Some((_, kernel)) = choice {
+                let slot = compiled.new_value(result);
+                compiled.code.push(Work::Kernel(kernel, args, slot));
+            } else if continues || goes_on || pays && has_links(step) {
                 compiled.extend_chain(
                     step,
                     args,
@@ -254,6 +262,8 @@ struct StepState {
     uses: u16,
     /// Whether it forms a chain with the next step, which alone uses it.
     is_chained: bool,
+    /// Whether it is a comparison that the `select` which alone uses it makes for itself.
+    is_absorbed: bool,
     /// Unless it is chained, the value that it sets.
     value: usize,
 }
@@ -271,7 +281,36 @@ fn step_states(steps: &[Step], results: &[u16]) -> List<StepState> {
             && has_links(&steps[index])
             && has_links(next);
     }
+    for test in steps.iter().filter_map(|step| test_of(steps, step)) {
+        states[test].is_absorbed = states[test].uses == 1;
+    }
     states
+}
+
+/// If `step` selects between floats by the order of two of their dtype, the step that compares those.
+#[inline]
+fn test_of(steps: &[Step], step: &Step) -> Option<usize> {
+    let (Op::Select, DType::F32 | DType::F64, Arg::Step(test)) =
+        (step.op(), step.dtype(), step.args()[0])
+    else {
+        return None;
+    };
+    let (test, op) = (usize::from(test), steps[usize::from(test)].op());
+    (matches!(op, Op::Lt | Op::Le | Op::Gt | Op::Ge) && steps[test].dtype() == step.dtype())
+        .then_some(test)
+}
+
+/// The two as one kernel, which needs no bools, and a step that has its four arguments.
+fn choice_by(test: &Step, select: &Step) -> (Step, Kernel) {
+    let (swaps, or_equal) =
+        (matches!(test.op(), Op::Gt | Op::Ge), matches!(test.op(), Op::Le | Op::Ge));
+    let [low, high] = [swaps, !swaps].map(|position| test.args()[usize::from(position)]);
+    let args = [low, high, select.args()[1], select.args()[2]];
+    let kernel = match select.dtype() {
+        DType::F32 => float_ops::choice::<f32>(or_equal),
+        _ => float_ops::choice::<f64>(or_equal),
+    };
+    (Step::new(Op::MulAddMul, select.dtype(), &args), kernel)
 }
 
 fn has_links(step: &Step) -> bool {

@@ -11,14 +11,23 @@ use crate::{
     kernels::Op,
 };
 
-pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
-    macro_rules! vectors {
+macro_rules! vectors {
         (|$($arg:ident),*| $result:expr) => {
             |isa, stream| vectorize!(isa, simd, Long => {
                 stream.map_vectors(simd, #[inline(always)] |[$($arg),*]: [Long<_, T>; _]| $result)
             })
         };
     }
+
+/// `x < y` or `x <= y`, and a `select` between two more by that.
+pub fn choice<T: Pow>(or_equal: bool) -> Kernel {
+    match or_equal {
+        true => vectors!(|x, y, if_so, if_not| x.simd_le(y).select(if_so, if_not)),
+        false => vectors!(|x, y, if_so, if_not| x.simd_lt(y).select(if_so, if_not)),
+    }
+}
+
+pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
     Some(match op {
         Op::Neg => vectors!(|x| -x),
         Op::Abs => vectors!(|x| x.abs()),

@@ -67,7 +67,14 @@ impl Call<'_> {
         let (threads, keeps_sums) = (cpu.threads_for(cost), !in_place || runs::levels(terms) > 0);
         let block = match strategy.partials {
             Some(_) => [size[0].div_ceil(threads), size[1]],
-            None => block_size::<T>(cpu.isa, [size[0], size[1], terms], planes, threads, is_gemv, keeps_sums),
+            None => block_size::<T>(
+                cpu.isa,
+                [size[0], size[1], terms],
+                planes,
+                threads,
+                is_gemv,
+                keeps_sums,
+            ),
         };
         let tiling = Tiling::new(output.shape(), strategy.orient(block));
         let block = strategy.orient(tiling.block_size());
