@@ -17,6 +17,8 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
+//! [`Expr::grad`] gives gradients, [`nn`] has layers, and [`optim`] optimisers.
+//!
 //! # Rules that hold everywhere
 //!
 //! - Functions take scalars, then inputs, then the output. Any [`AsView`] is an input: blobs, views,

@@ -49,10 +49,12 @@ pub fn run(small: bool) -> Result<()> {
         }
     }
 
-    let (mut model, mut batch) = (Mlp::new([784, 256, 128, 10], F32)?, noise([128, 784], F32)?);
+    let (mut model, mut batch) = (Mlp::new([784, 256, 128, 10])?, noise([128, 784], F32)?);
+    let mut adam = blobmath::optim::Optimizer::adam(&model, crate::model::RATE)?;
     let labels = (&noise([128], F32)? * 10).cast(U8).eval()?;
     let mut step = || {
-        batch.as_mut_slice::<f32>().map(drop).and_then(|()| model.step(&batch, &labels).map(drop))
+        batch.as_mut_slice::<f32>()?;
+        adam.step(&mut model, |model| model.loss(&batch, &labels)).map(drop)
     };
     let (time, before) = (median(&mut step)?, current::stats()?);
     let after = step().and_then(|()| current::stats())?;

@@ -19,6 +19,10 @@ macro_rules! methods {
     };
 }
 
+fn slope<'a>(x: Expr<'a>, f: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Expr<'a> {
+    f(x.clone()).sum(..).grad(x)
+}
+
 const EXACT: &[(&str, Accuracy, Method)] = methods! {
     Exact: |x, y, o| [
         x + y, x - y, y - x, x * y, x / y, y / x, x * o.alpha + y, x * o.alpha - y * o.beta, -x,
@@ -44,6 +48,11 @@ const EXACT: &[(&str, Accuracy, Method)] = methods! {
         x.cummax(o.axes[0]).abs(), x.cast(I32).cumsum(o.axes[0]), x.diff(o.axes[0]), x.isin(y),
         x.flatten(0).searchsorted(y, Side::Right), x.any(o.axes[0]), x.full_like(o.alpha),
         eye([o.count, 3], o.dtype), linspace(o.alpha, o.beta, o.count),
+        slope(x, |x| x.step(o.axes[0], o.axes[1])), slope(x, |x| x.take(o.axes[0], y)),
+        slope(x, |x| x.pad(o.axes[0], [o.count, 1], Pad::Reflect).diagonal(o.axes[1])),
+        slope(x, |x| concat(o.axes[0], [x, y]).cummax(o.axes[1])), slope(x, |x| x.max(o.axes)),
+        slope(x, |x| x.top_k(o.axes[0], o.count)[0].clone()), slope(x, |x| x.relu().maximum(y)),
+        slope(y, |y| x.scatter(o.axes[0], y.clone().gt(0).cast(U8), y)),
     ]
 };
 

@@ -66,7 +66,7 @@ fn each_method_follows_its_rule() {
 fn adam_adds_eps_after_its_corrections_and_does_not_divide_zero_by_zero() {
     for_floats(|dtype| {
         let mut w = filled([], dtype, 1);
-        Optimizer::adam(&w, 0.1)?.step(&mut w, |w| w.expr() * 0)?;
+        Optimizer::adam(&w, 0.1)?.step(&mut w, |w| w.expr() * 0.0)?;
         assert_values(&w, [1]);
         if dtype.size() >= 4 {
             Optimizer::adam(&w, 0.1)?.step(&mut w, |w| w.expr() * 1e-8)?;

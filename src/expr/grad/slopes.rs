@@ -99,7 +99,7 @@ pub fn slice(Point { dy, .. }: Point, axis: u8, start: usize, step: isize) -> Re
             .reshape(shape.with_extent(axis, len * stride))
             .picked(axis, 0, 1, span)?;
     }
-    Ok(Part::Window(Window { axis, start, values }))
+    Ok(Part::Window(Window { axis, start, end: start + span, values }))
 }
 
 pub fn diagonal(Point { dy, x, .. }: Point) -> Result<Part> {

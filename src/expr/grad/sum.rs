@@ -22,6 +22,7 @@ pub enum Part<'a> {
 pub struct Window<'a> {
     pub axis: usize,
     pub start: usize,
+    pub end: usize,
     pub values: Expr<'a>,
 }
 
@@ -55,9 +56,6 @@ impl<'a> Sum<'a> {
                 let so_far = self.whole.take();
                 self.whole.insert(so_far.into_iter().fold(values, |new, old| old + new))
             }
-            Part::Window(window) if window.values.extents().is_err() => {
-                self.add(Part::Whole(window.values))
-            }
             Part::Window(window) => &pushed(&mut self.windows, window).values,
             Part::Rows(rows) => &pushed(&mut self.rows, rows).values,
         }
@@ -81,20 +79,14 @@ fn pushed<T>(list: &mut List<T>, item: T) -> &T {
     &list[list.len() - 1]
 }
 
-impl Window<'_> {
-    fn end(&self) -> usize {
-        self.start + self.values.0.shape[self.axis]
-    }
-}
-
 /// Groups of windows that lie along one axis, in order, and do not overlap.
 fn layers(windows: List<Window>) -> List<List<Window>> {
     // The position keeps the order of additions the same in every run.
     let mut windows: List<_> = windows.into_iter().enumerate().collect();
-    windows.sort_unstable_by_key(|(position, it)| (it.axis, it.start, it.end(), *position));
+    windows.sort_unstable_by_key(|(position, it)| (it.axis, it.start, it.end, *position));
     let mut distinct: List<Window> = List::new();
     for (_, window) in windows {
-        let place = |it: &Window| (it.axis, it.start, it.end());
+        let place = |it: &Window| (it.axis, it.start, it.end);
         match distinct.last_mut().filter(|last| place(last) == place(&window)) {
             Some(last) => last.values = &last.values + window.values,
             None => distinct.push(window),
@@ -102,7 +94,7 @@ fn layers(windows: List<Window>) -> List<List<Window>> {
     }
     let mut layers: List<List<Window>> = List::new();
     for window in distinct {
-        let follows = |last: &Window| last.axis == window.axis && last.end() <= window.start;
+        let follows = |last: &Window| last.axis == window.axis && last.end <= window.start;
         match layers.iter_mut().find(|layer| layer.last().is_some_and(follows)) {
             Some(layer) => layer.push(window),
             None => layers.push([window].into_iter().collect()),
@@ -118,7 +110,7 @@ fn padded<'a>(layer: List<Window<'a>>, shape: &Shape, dtype: DType) -> Expr<'a> 
     let (mut parts, mut end) = (List::new(), 0);
     for window in layer {
         parts.extend(gap(window.start - end));
-        end = window.end();
+        end = window.end;
         parts.push(window.values);
     }
     parts.extend(gap(shape[axis] - end));

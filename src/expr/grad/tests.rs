@@ -10,7 +10,7 @@ use crate::{
 
 #[test]
 fn each_opcode_has_a_right_rule_or_a_true_reason() -> Result<()> {
-    for op in Op::ALL.into_iter().filter(|op| op.arity() <= 3) {
+    for op in Op::ALL.iter().copied().filter(|op| op.arity() <= 3) {
         let first = if op == Op::Acosh { 1.6 } else { 0.6 };
         let inputs = [Blob::full([], first)?, Blob::full([], 0.35)?, Blob::full([], 0.8)?];
         for position in 0..op.arity() {

@@ -31,7 +31,7 @@ macro_rules! reductions {
 /// assert_eq!(scores.argmax(1).eq(&[1i64, 2]).sum(..).item()?, 1.0);
 /// # Ok::<(), Error>(())
 /// ```
-impl Expr<'_> {
+impl<'a> Expr<'a> {
     reductions! {
         /// The sum. Integers and bools give `i64`, or `u64` if unsigned.
         sum: Sum => "[9, 12]";

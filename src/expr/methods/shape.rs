@@ -21,7 +21,7 @@ use crate::{
 /// assert_eq!(by_heads.shape()?, [2, 4, 10, 8]);
 /// # Ok::<(), Error>(())
 /// ```
-impl Expr<'_> {
+impl<'a> Expr<'a> {
     /// As [`View::t`](crate::View::t).
     ///
     /// ```
