@@ -44,7 +44,7 @@ fn functions_without_example(docs: &Value) -> Vec<String> {
     let lacks_one = |item: &&Value| {
         let text = item["docs"].as_str().unwrap_or_default();
         let runs = text.lines().filter(|line| line.trim() == "```").count() >= 2
-|| text.starts_with("See [`Expr::");
+            || text.starts_with("See [`Expr::");
         item["visibility"] == "public" && item["inner"]["function"].is_object() && !runs
     };
     let describe = |item: &Value| {
