@@ -35,7 +35,11 @@ fn zeros_kinks_and_ties_have_pytorchs_gradients() {
         let (x, zero) = (vector(&[0.0, 2.0, 2.0]), vector(&[0.0; 3]));
         assert_expr(x.max(..).grad(&x), [0.0, 0.5, 0.5]);
         assert_expr(x.maximum(2).sum(..).grad(&x), [0.0, 0.5, 0.5]);
-        assert_expr(x.clamp(0, 2).sum(..).grad(&x), [1, 1, 1]);
+        assert_expr(x.clamp(0, 3).sum(..).grad(&x), [0, 1, 1]);
+        let high = vector(&[0.0, 2.0, 1.0]);
+        let clamped = x.clamp(&zero, &high).sum(..);
+        assert_expr(clamped.grad(&x), [1.0, 0.5, 0.0]);
+        assert_expr(clamped.grad(&high), [0.0, 0.5, 1.0]);
         assert_expr((x.relu() + x.abs()).sum(..).grad(&x), [0, 2, 2]);
         assert_expr(x.cummax(0).sum(..).grad(&x), [1, 1, 1]);
         assert_expr((zero.norm(.., 2) + zero.std(.., 1) + zero.norm(.., 3)).grad(&zero), [0; 3]);

@@ -10,8 +10,9 @@ use crate::{
 pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     let dtype = typing.dtype();
     match op {
-        Op::Log2 => logarithm(x, 2.0),
-        Op::Log10 => logarithm(x, 10.0),
+        Op::Log2 => logarithm(x, 2.0, 0.0),
+        // A subnormal may be the nearest float to a power of ten, and yet far from it.
+        Op::Log10 => logarithm(x, 10.0, if dtype == DType::F64 { 1e-308 } else { 1e-38 }),
         Op::Copysign => copysign(x, y),
         Op::Fmod => fmod(x, y, dtype),
         Op::Shl | Op::Shr => shift(op, x.held_as(dtype), y.held_as(dtype)),
@@ -29,10 +30,11 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     }
 }
 
-fn logarithm(x: Expr, base: f64) -> Expr {
+/// It is whole at each power of the base above `least`.
+fn logarithm(x: Expr, base: f64, least: f64) -> Expr {
     let rough = x.clone().log() / base.ln();
     let whole = rough.clone().round();
-    Expr::from(base).pow(&whole).eq(x).select(whole, rough)
+    (Expr::from(base).pow(&whole).eq(&x) & x.gt(least)).select(whole, rough)
 }
 
 /// No other opcode can see the sign of NaN, so that counts as positive.

@@ -200,9 +200,7 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
 
         (Maximum, _) => |p| p.x.clone().lt(&p.other).select(0, slopes::halved_at_ties(p)),
         (Minimum, _) => |p| p.x.clone().gt(&p.other).select(0, slopes::halved_at_ties(p)),
-        (Clamp, 0) => |p| (p.x.clone().ge(p.arg(1)) & p.x.clone().le(p.arg(2))).select(p.dy, 0),
-        (Clamp, 1) => |p| (p.arg(0).lt(&p.x) & p.arg(2).gt(&p.x)).select(p.dy, 0),
-        (Clamp, _) => |p| (p.arg(0).gt(&p.x) | p.arg(1).gt(&p.x)).select(p.dy, 0),
+        (Clamp, _) => return whole(at, |p| slopes::clamped(p, position)),
         (Select, 1) => |p| p.other.select(p.dy, 0),
         (Select, 2) => |p| p.other.select(0, p.dy),
 

@@ -237,6 +237,22 @@ pub fn own_rule(point: Point) -> Result<Part> {
     Ok(Part::Whole(Expr(made)))
 }
 
+/// For the value at position 0, the lower bound at 1, or the upper at 2.
+pub fn clamped(point: Point, position: usize) -> Expr {
+    let [x, low, high] = [0, 1, 2].map(|position| point.arg(position));
+    let (is_open, is_closed) = (low.clone().lt(&high), low.clone().eq(&high));
+    // A bound that is an array shares a tie. At a bare number, the gradient is 0.
+    let [at_low, at_high] = [&low, &high]
+        .map(|bound| bound.0.constant.map_or_else(|| x.clone().eq(bound), |_| false.into()));
+    let (wins, ties) = match position {
+        0 => (x.clone().gt(low) & x.lt(high) | is_closed & &at_low, at_low | at_high),
+        1 => (x.lt(low) & (is_closed | &is_open), at_low),
+        _ => (x.gt(&high) | low.gt(high), at_high),
+    };
+    let Point { dy, x: wanted, .. } = point;
+    summed_to(wins.select(&dy, (ties & is_open).select(&dy * 0.5, 0)), &wanted.0.shape)
+}
+
 pub fn halved_at_ties(Point { dy, x, other, .. }: Point) -> Expr {
     x.eq(other).select(&dy * 0.5, dy)
 }
