@@ -50,7 +50,7 @@ fn accuracy_in(report: &str) -> Fallible<f64> {
 #[test]
 fn the_profile_comes_before_the_last_line() -> Fallible<()> {
     let report = report(&["--profile", "--epochs", "1"])?;
-    assert!(report.contains("GFLOP/s") && report.contains("cross_entropy"), "{report}");
+    assert!(report.contains("GFLOP/s") && report.contains("model.rs"), "{report}");
     accuracy_in(&report).map(drop)
 }
 
