@@ -55,7 +55,7 @@ fn spaced([start, stop]: [f64; 2], count: usize, dtype: DType) -> Result<Expr<'s
 ///
 /// ```
 /// # use blobmath::*;
-/// let [x, y] = meshgrid([&vec![1, 2, 3], &vec![10, 20]]);
+/// let [x, y] = meshgrid([&[1, 2, 3][..], &[10, 20]]);
 /// assert_eq!((x + y).eval()?.to_vec::<i32>()?, [11, 12, 13, 21, 22, 23]);
 /// # Ok::<(), Error>(())
 /// ```
