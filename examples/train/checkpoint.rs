@@ -31,7 +31,7 @@ impl State {
         Ok(State { adam: Optimizer::adam(&model, RATE)?, model, epoch: 0, data })
     }
 
-    pub fn save(&mut self, path: &Path) -> blobmath::Result<()> {
+    pub fn save(&self, path: &Path) -> blobmath::Result<()> {
         let [seed, position] = current::rng_state()?;
         let counts = [
             ("version", [VERSION]),

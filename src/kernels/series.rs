@@ -1,4 +1,4 @@
-//! Polynomials that the CPU's kernels share with the decompositions of their opcodes.
+//! Numbers that the CPU's kernels share with the decompositions of their opcodes.
 
 /// The coefficients for `f32` and for `f64`, highest power first, from `scripts/fit_polynomials.py`.
 pub type Polynomial = [&'static [f64]; 2];
@@ -93,3 +93,6 @@ pub const ASINH_TAIL: Polynomial = [
         -0.16666666666666663,
     ],
 ];
+
+/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
+pub const LARGE: f64 = 1e17;

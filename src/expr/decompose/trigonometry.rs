@@ -7,12 +7,9 @@ use crate::{
     expr::Expr,
     kernels::{
         Op,
-        series::{ASIN_TAIL, ATAN_TAIL, Polynomial},
+        series::{ASIN_TAIL, ATAN_TAIL, LARGE, Polynomial},
     },
 };
-
-/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
-const LARGE: f64 = 1e17;
 
 pub fn of<'a>(op: Op, dtype: DType, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     match op {

@@ -50,7 +50,7 @@ impl<'a> Point<'a> {
 }
 
 const STEPS: &str = "it is constant between its steps";
-const NO_FLOAT: &str = "its result is no float";
+pub const NO_FLOAT: &str = "its result is no float";
 const INDICES: &str = "indices and labels are whole numbers";
 
 /// Without a point, this only says what kind of rule there is.

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use super::{
     rules::Point,
-    sum::{Part, Rows, Window, filled},
+    sum::{Part, Rows, Window, filled, is_number},
     walk::substitute,
 };
 use crate::{
@@ -218,16 +218,12 @@ pub fn curvature(Point { dy, x, other: labels, .. }: Point, options: Loss) -> Ex
 
 /// The user's expression for this input, with the gradient in place of the closure's argument.
 pub fn own_rule(point: Point) -> Result<Part> {
-    let is_one = |link: &Link| {
-        matches!(link.operation(), Some(Operation::Map(Op::Cast(_))))
-            && link.arg(0).constant.is_some_and(|it| it.to_f64() == 1.0)
-    };
     let Point { dy, y, .. } = &point;
     // A loss's own gradient is 1, and a product with that would cost a pass.
     let made = substitute(y.0.arg(2), [y.0.upstream(), &dy.0], |step, args| match &args {
         [Some(factor), Some(one), None]
             if matches!(step.operation(), Some(Operation::Map(Op::Mul)))
-                && is_one(one)
+                && is_number(one, 1)
                 && factor.result == step.result =>
         {
             factor.clone()

@@ -1,5 +1,6 @@
 //! A step of plain descent on a table visits only the rows that have a gradient.
 
+use super::sum::is_number;
 use crate::{
     base::{Bounds, DType, Order, Result},
     expr::{
@@ -18,10 +19,10 @@ pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
     let Operation::Map(Op::Add | Op::Sub) = root.operation()? else { return None };
     let (table, step) = (root.arg(0), root.arg(1));
     let Kind::Argument(_, Argument::Destination(_)) = table.kind else { return None };
-    let is_number = |link: &Link| link.constant.is_some_and(|it| (it.to_f64() as f32).is_finite());
+    let is_finite = |link: &Link| link.constant.is_some_and(|it| (it.to_f64() as f32).is_finite());
     let (gradient, factor) = match step.operation()? {
-        Operation::Map(Op::Mul) if is_number(step.arg(1)) => (step.arg(0), Some(step.arg(1))),
-        Operation::Map(Op::Mul) if is_number(step.arg(0)) => (step.arg(1), Some(step.arg(0))),
+        Operation::Map(Op::Mul) if is_finite(step.arg(1)) => (step.arg(0), Some(step.arg(1))),
+        Operation::Map(Op::Mul) if is_finite(step.arg(0)) => (step.arg(1), Some(step.arg(0))),
         _ => (step, None),
     };
     let Operation::Mark(Mark::Alias) = gradient.operation()? else { return None };
@@ -38,9 +39,7 @@ pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
 }
 
 fn is_zeros(link: &Link) -> bool {
-    matches!(link.operation(), Some(Operation::Broadcast))
-        && matches!(link.arg(0).operation(), Some(Operation::Map(Op::Cast(_))))
-        && link.arg(0).arg(0).constant.is_some_and(|it| it.to_f64() == 0.0)
+    matches!(link.operation(), Some(Operation::Broadcast)) && is_number(link.arg(0), 0)
 }
 
 /// Each row's gradient is added up before the step, in the same order, so that the bits are the same.

@@ -9,6 +9,7 @@ use crate::{
         Expr, concat,
         graph::{Combine, Node, Operation},
     },
+    kernels::Op,
     memory::List,
 };
 
@@ -42,6 +43,12 @@ pub struct Sum<'a> {
 
 pub fn filled<'a>(value: i32, dtype: DType, shape: &Shape) -> Expr<'a> {
     Expr::from(value).cast(dtype).broadcast(shape)
+}
+
+/// Whether it is `value` as [`filled`] makes it, before any broadcast.
+pub fn is_number(node: &Node, value: i32) -> bool {
+    matches!(node.operation(), Some(Operation::Map(Op::Cast(_))))
+        && node.arg(0).constant.is_some_and(|it| it.to_f64() == f64::from(value))
 }
 
 impl<'a> Sum<'a> {

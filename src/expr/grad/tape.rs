@@ -2,7 +2,7 @@
 
 use super::{
     leaves::{self, Leaves, Region},
-    rules::{Point, Rule, rule},
+    rules::{NO_FLOAT, Point, Rule, rule},
     sum::{Part, Sum, filled},
     walk::{Order, Step, substitute},
 };
@@ -11,7 +11,7 @@ use crate::{
     expr::{
         Expr,
         decompose::decompose,
-        graph::{Builder, Kind, Link, Mark, Operation, Typing},
+        graph::{Builder, Kind, Link, Mark, Operation},
     },
     memory::List,
 };
@@ -85,10 +85,6 @@ pub fn pull_back<'a>(
     Ok(found)
 }
 
-fn carries_gradients(link: &Link) -> bool {
-    matches!(link.result, Typing::Fixed(dtype) if dtype.is_float())
-}
-
 /// The arguments that the loss uses through `node`, or the one node that stands in for it.
 fn followed<'a>(node: &Link<'a>, is_target: &impl Fn(&Link) -> bool) -> [Option<Link<'a>>; 3] {
     let Some(operation) = node.operation() else { return [None, None, None] };
@@ -100,7 +96,7 @@ fn followed<'a>(node: &Link<'a>, is_target: &impl Fn(&Link) -> bool) -> [Option<
         return [Some(stand_in), None, None];
     }
     [0, 1, 2].map(|position| {
-        let arg = node.args[position].as_ref().filter(|arg| carries_gradients(arg))?;
+        let arg = node.args[position].as_ref().filter(|arg| arg.result.carries_gradients())?;
         (!matches!(rule(operation, position, None), Rule::Stops(_))).then(|| arg.clone())
     })
 }
@@ -145,7 +141,7 @@ pub fn why_unused(loss: &Expr, target: &Expr) -> Error {
         let through = |position: usize| {
             let reason = match rule(link.operation()?, position, None) {
                 Rule::Stops(reason) => Some(reason),
-                _ => (!carries_gradients(link)).then_some("its result is no float"),
+                _ => (!link.result.carries_gradients()).then_some(NO_FLOAT),
             };
             Some(stops[args[position]?]?.or(reason.map(|reason| (link, reason))))
         };

@@ -22,6 +22,11 @@ impl Typing {
         dtype
     }
 
+    /// Only an array of floats has a gradient.
+    pub fn carries_gradients(self) -> bool {
+        matches!(self, Fixed(dtype) if dtype.is_float())
+    }
+
     pub fn when_asked(self, dtype: DType) -> DType {
         if let Fixed(own) = self { own } else { dtype }
     }

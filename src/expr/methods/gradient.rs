@@ -57,7 +57,7 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn detach(self) -> Self {
-        if self.has_gradients() { self.marked(Mark::Detach, None) } else { self }
+        if self.0.result.carries_gradients() { self.marked(Mark::Detach, None) } else { self }
     }
 
     /// The same values, with a gradient rule of your own. `rule` gets the gradient of these values,
@@ -109,10 +109,6 @@ impl<'a> Expr<'a> {
     pub fn recompute(self, part: impl FnOnce(Self) -> Self) -> Self {
         let entry = self.marked(Mark::Alias, None);
         part(entry.clone()).marked(Mark::Recompute, Some(entry))
-    }
-
-    fn has_gradients(&self) -> bool {
-        matches!(self.0.result, Typing::Fixed(dtype) if dtype.is_float())
     }
 
     #[track_caller]

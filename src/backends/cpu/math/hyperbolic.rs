@@ -1,10 +1,7 @@
 use std::f64::consts::{E, LN_2};
 
 use super::*;
-use crate::kernels::series::ASINH_TAIL;
-
-/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
-const LARGE: f64 = 1e17;
+use crate::kernels::series::{ASINH_TAIL, LARGE};
 
 #[inline(always)]
 pub fn sinh<S: Simd, V: Vector<S>>(x: V) -> V {
