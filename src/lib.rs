@@ -66,13 +66,13 @@ mod ops;
 pub mod optim;
 
 pub use base::{
-    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Reducer, Result, Shape,
+    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer, Result, Shape,
     keepdims,
 };
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
 pub use expr::{
-    Expr, Labels, Many, Pad, Side, Unique, assign, check_grad, concat, dot, einsum, eval_all, eye,
+    Attend, Expr, Labels, Many, Pad, PerAxis, Pool, Resize, Side, Slide, Unique, assign, check_grad, concat, dot, einsum, eval_all, eye,
     linspace, meshgrid, range, stack, update, update_all,
 };
 pub use half::{self, bf16, f16};
@@ -119,7 +119,7 @@ pub mod kernels {
     pub use calls::*;
     pub(crate) use contract::Checked;
     pub(crate) use fused::Offers;
-    pub use fused::{Fused, FusedOp, Pass, Passes};
+    pub use fused::{Attended, Fused, FusedOp, Pass, Passes};
     pub(crate) use meaning::{compare, is_nan};
     pub use op::Op;
     pub(crate) use operand::Place;
@@ -129,7 +129,7 @@ pub mod kernels {
     pub use table::{Fusion, Kernels, Setup};
 
     pub use crate::{
-        base::Scalar,
+        base::{Convolution, Scalar, Scoring, Window},
         conformance::conformance,
         context::{open, register},
         memory::{DeviceBuffer, Memory, MemoryId},

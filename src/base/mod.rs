@@ -14,6 +14,7 @@ mod relayout;
 mod scalar;
 mod selection;
 mod shape;
+mod window;
 
 pub(crate) use axes::AxisSet;
 pub use axes::{Axes, keepdims};
@@ -34,3 +35,5 @@ pub use selection::INFER;
 pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
 pub(crate) use shape::{Dims, rank_too_high};
+pub(crate) use window::Track;
+pub use window::{Convolution, Pairs, Scoring, Window};

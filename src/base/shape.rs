@@ -68,6 +68,11 @@ impl Shape {
         if self.len() > MAX_RANK { Err(rank_too_high(self.len())) } else { Ok(()) }
     }
 
+    /// That of a signal of rank 3 gains a height of 1.
+    pub(crate) fn as_image(&self) -> Shape {
+        if let [n, channels, len] = self[..] { [n, channels, 1, len].into() } else { self.clone() }
+    }
+
     /// The first axis by all the rest. The rank must be 1 or more.
     pub(crate) fn as_matrix(&self) -> [usize; 2] {
         [self[0], self[1..].iter().product()]

@@ -6,7 +6,7 @@ use super::profile::{Profiler, Work};
 use crate::{
     base::Result,
     kernels::{
-        Arg, ClassLoss, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Output,
+        Arg, Attended, ClassLoss, Convolution, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Output,
         Pass, Random, Reduce, Scatter, Softmax, Sort, Source,
     },
 };
@@ -93,7 +93,35 @@ fn fused(call: &Fused) -> Work {
         Fused::ScatterMax { index, source, output, .. } => {
             moving("scatter", &[output, index], [index, source, source, source])
         }
+        Fused::Convolve { form, factors: [a, b], output, .. } => {
+            let [_, w, y] = form.roles([a, b, output]);
+            let name = match form {
+                Convolution::Forward => "conv",
+                Convolution::Transposed => "conv_transpose",
+                Convolution::Weights => "conv_weights",
+            };
+            let flops = 2.0 * y.len() as f64 * (w.len() / w.shape()[0]) as f64;
+            Work { flops, ..moving(name, &[a, b], [a, b, output]) }
+        }
+        Fused::MaxPool { input, output, .. } => moving("max_pool", &[input], [input, output]),
+        Fused::MaxPoolBackward { input, upstream, output, .. } => {
+            moving("max_pool_backward", &[input], [input, upstream, output])
+        }
+        Fused::Attention { of, output } => attending("attention", of, output, [1, 1]),
+        Fused::AttentionBackward { of, output, .. } => {
+            attending("attention_backward", of, output, [3, 2])
+        }
+        Fused::Rotary { input, output, .. } => moving("rotary", &[input], [input, output]),
     }
+}
+
+/// With so many products over the width of the keys, and over that of the values.
+fn attending(kernel: &'static str, of: &Attended, output: &Output, products: [usize; 2]) -> Work {
+    let Attended { scoring, queries, keys, values, .. } = of;
+    let (q, v) = (queries.shape(), values.shape());
+    let seen = (0..q[2]).map(|query| scoring.seen(query, [q[2], v[2]]) as f64).sum::<f64>();
+    let flops = 2.0 * seen * (q[0] * q[1] * (products[0] * q[3] + products[1] * v[3])) as f64;
+    Work { flops, ..moving(kernel, &[queries, keys], [queries, keys, values, output]) }
 }
 
 fn along_rows(kernel: &'static str, source: &Source, output: &Output) -> Work {

@@ -25,11 +25,12 @@ pub(crate) use compose::{compose, compose_any};
 pub use creation::{eye, linspace, meshgrid};
 pub use einsum::einsum;
 pub use grad::check_grad;
-pub(crate) use grad::first_fault;
+pub(crate) use grad::{Tracked, first_fault};
 pub(crate) use graph::Arguments;
 use graph::{Builder, Kind, Link};
 pub use many::Many;
-pub use methods::{Labels, Pad, Side, Unique, concat, stack};
+pub use methods::{Attend, Labels, Pad, PerAxis, Pool, Resize, Side, Slide, Unique, concat, stack};
+pub(crate) use methods::{per_channel, standardised};
 pub use range::range;
 
 use crate::{

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, ClassLoss, Distribution, Eval, Fused, FusedOp, Fusion, Gather, Input, Kernels, Matmul,
+    Arg, Attended, ClassLoss, Convolution, Distribution, Eval, Fused, FusedOp, Fusion, Gather, Input, Kernels, Matmul,
     Normalize, Offers, Output, Pass, Program, Random, Reduce, Scatter, ShortWay, Softmax, Sort,
     Source, Step, Targets,
 };
@@ -155,7 +155,7 @@ impl Checked {
     }
 
     fn check_matmul(&self, Matmul { beta, a, b, epilogue, output, .. }: &Matmul) -> Result<()> {
-        let (shape, mut value) = (output.shape(), a.dtype().compute());
+        let shape = output.shape();
         require!(
             shape.len() >= 2 && a.shape().len() == shape.len(),
             a.dtype().is_float() && a.dtype() == b.dtype(),
@@ -165,14 +165,21 @@ impl Checked {
             (&shape[..shape.len() - 2], shape[shape.len() - 2], shape[shape.len() - 1]);
         let k = a.shape()[a.shape().len() - 1];
         require!(
-            self.reaches(output),
+            epilogue.is_none() || *beta == 0.0,
             a.shape().split_last_chunk() == Some((batch, &[m, k])),
             b.shape().split_last_chunk() == Some((batch, &[k, n])),
         );
+        self.check_epilogue(a, epilogue, output)
+    }
+
+    /// For a kernel that computes on elements like those of `source`.
+    fn check_epilogue(&self, source: &Input, epilogue: &Option<Program>, output: &Output) -> Result<()> {
+        require!(self.holds(source) && source.dtype().is_float() && self.reaches(output));
+        let mut value = source.dtype().compute();
         if let Some(epilogue) = epilogue {
-            require!(self.fusion.epilogues && *beta == 0.0);
+            require!(self.fusion.epilogues);
             let product = value;
-            value = self.check_program(epilogue, shape, &|arg| match arg {
+            value = self.check_program(epilogue, output.shape(), &|arg| match arg {
                 Arg::Destination => Some(output.dtype()),
                 Arg::Product => Some(product),
                 _ => None,
@@ -230,7 +237,67 @@ impl Checked {
                 );
                 self.check_moves(index, None, source, output)
             }
+            Fused::Convolve { form, window, groups, factors: [a, b], epilogue, output } => {
+                let [x, w, y] = form.roles([a, b, output]).map(|it| &it.shape()[..]);
+                require!(
+                    self.holds(b) && a.dtype() == b.dtype() && !a.is_empty() && !b.is_empty(),
+                    [x, w, y].map(<[_]>::len) == [4; 3] && x[0] == y[0] && w[0] == y[1],
+                    w[1] * groups == x[1] && w[0].is_multiple_of(*groups),
+                    w[2..] == window.size.map(|taps| taps as usize),
+                    epilogue.is_none() || *form != Convolution::Weights,
+                );
+                self.check_epilogue(a, epilogue, output)
+            }
+            Fused::MaxPool { input, epilogue, output, .. } => {
+                require!(is_pooled(input, output));
+                self.check_epilogue(input, epilogue, output)
+            }
+            Fused::MaxPoolBackward { input, upstream, output, .. } => {
+                require!(is_pooled(input, upstream) && input.shape() == output.shape());
+                self.check_epilogue(input, &None, output).and(self.check_epilogue(upstream, &None, output))
+            }
+            Fused::Attention { of, output } => {
+                self.check_attention(of, output, of.forward_lens().iter().sum())
+            }
+            Fused::AttentionBackward { of, forward, upstream, output } => {
+                require!(
+                    self.holds(forward) && forward.layout().is_dense(),
+                    forward.dtype() == output.dtype(),
+                    forward.len() == of.forward_lens().iter().sum::<usize>(),
+                    self.holds(upstream) && upstream.dtype() == of.queries.dtype(),
+                    *upstream.shape() == of.queries.shape().with_extent(3, of.values.shape()[3]),
+                );
+                self.check_attention(of, output, of.queries.len() + of.keys.len() + of.values.len())
+            }
+            Fused::Rotary { input, turns, output, .. } => {
+                self.check_lines(input, output, 0)?;
+                let (last, real) = (input.shape().len() - 1, input.dtype().compute());
+                let half = input.shape().with_extent(last, input.shape()[last] / 2);
+                require!(
+                    real.is_float() && 2 * half[last] == input.shape()[last],
+                    turns.iter().all(|it| self.holds(it) && it.dtype() == real && *it.shape() == half),
+                );
+                Ok(())
+            }
         }
+    }
+
+    fn check_attention(&self, of: &Attended, output: &Output, len: usize) -> Result<()> {
+        let all = [&of.queries, &of.keys, &of.values];
+        let ([q, k, v], dtype) = (all.map(Input::shape), of.queries.dtype());
+        let fits = |mask: &Input| {
+            let is_known = [DType::Bool, dtype.compute()].contains(&mask.dtype().compute());
+            self.holds(mask) && is_known && *mask.shape() == q.with_extent(3, k[2])
+        };
+        require!(
+            all.iter().all(|it| self.holds(it) && it.dtype() == dtype && !it.is_empty()),
+            [q, k, v].map(|shape| shape.len()) == [4; 3] && k[..3] == v[..3],
+            q[0] == k[0] && q[1].is_multiple_of(k[1]) && q[3] == k[3],
+            dtype.is_float() && of.mask.iter().all(fits),
+            self.reaches(output) && output.layout().is_dense(),
+            output.dtype() == dtype.compute() && *output.shape() == [len],
+        );
+        Ok(())
     }
 
     fn check_rows(&self, source: &Source, output: &Output, axis: usize) -> Result<()> {
@@ -352,4 +419,9 @@ impl Checked {
         }
         Ok(())
     }
+}
+
+fn is_pooled(image: &Input, result: &Input) -> bool {
+    let [image, result] = [image, result].map(Input::shape);
+    [image.len(), result.len()] == [4; 2] && image[..2] == result[..2] && !image.contains(&0)
 }

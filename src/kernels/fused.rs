@@ -7,7 +7,7 @@ use std::{
 
 use super::{Input, Op, Output, Program, Source, example::example};
 use crate::{
-    base::{Bounds, Order, Reducer},
+    base::{Bounds, Convolution, Order, Pairs, Reducer, Scoring, Window},
     memory::List,
 };
 
@@ -32,6 +32,14 @@ pub enum FusedOp {
     NormBackward,
     /// An optional opcode, as a step of any program.
     Op(Op),
+    /// [`Fused::Convolve`]
+    Convolve,
+    /// [`Fused::MaxPool`] and [`Fused::MaxPoolBackward`]
+    MaxPool,
+    /// [`Fused::Attention`] and [`Fused::AttentionBackward`]
+    Attention,
+    /// [`Fused::Rotary`]
+    Rotary,
 }
 
 /// The call of a fused operation. A table gets only those that it offers.
@@ -116,6 +124,104 @@ pub enum Fused<'a> {
         /// Of any float dtype.
         output: Output<'a>,
     },
+    /// One of the three sums of a convolution. All operands have rank 4, and none is empty.
+    #[non_exhaustive]
+    Convolve {
+        /// What the factors and the output are.
+        form: Convolution,
+        /// Of the size of the weights' last two axes.
+        window: Window,
+        /// Divides the channels and the outputs.
+        groups: usize,
+        /// Of one float dtype.
+        factors: [Input<'a>; 2],
+        /// As that of a [`Matmul`](super::Matmul). The weights have none.
+        epilogue: Option<Program<'a>>,
+        /// Without an epilogue, of a dtype that computes as the factors do.
+        output: Output<'a>,
+    },
+    /// The greatest element under each position of a window, or -∞ if there is none. NaN propagates.
+    #[non_exhaustive]
+    MaxPool {
+        /// Slides over each channel.
+        window: Window,
+        /// `(n, channels, height, width)`: floats.
+        input: Input<'a>,
+        /// As that of a [`Matmul`](super::Matmul), with the greatest for the product.
+        epilogue: Option<Program<'a>>,
+        /// `(n, channels, positions, positions)`
+        output: Output<'a>,
+    },
+    /// Each position's gradient goes to the first of its greatest elements, or to its first NaN.
+    #[non_exhaustive]
+    MaxPoolBackward {
+        /// That of the pooling.
+        window: Window,
+        /// Its input.
+        input: Input<'a>,
+        /// The gradient of its output.
+        upstream: Input<'a>,
+        /// Of the input's shape.
+        output: Output<'a>,
+    },
+    /// `softmax(scale * q kᵀ + mask) v` for each head. A query that sees no key gives zeros.
+    #[non_exhaustive]
+    Attention {
+        /// The operands.
+        of: Attended<'a>,
+        /// A dense vector in their compute dtype: the result as `(n, queries, heads, value width)`,
+        /// then two numbers for each of `(n, heads, queries)`, which only the backward call reads.
+        output: Output<'a>,
+    },
+    /// The gradients of attention.
+    #[non_exhaustive]
+    AttentionBackward {
+        /// The operands of the forward call.
+        of: Attended<'a>,
+        /// Its output.
+        forward: Input<'a>,
+        /// `(n, heads, queries, value width)`: the gradient of its result, of the operands' dtype.
+        upstream: Input<'a>,
+        /// A dense vector in the compute dtype: the gradients of the queries, the keys and the
+        /// values, each with its heads after its positions.
+        output: Output<'a>,
+    },
+    /// Each pair `(a, b)` along the last axis becomes `(a cos - b sin, b cos + a sin)`.
+    #[non_exhaustive]
+    Rotary {
+        /// Which elements are a pair.
+        pairs: Pairs,
+        /// Floats, with an even last extent.
+        input: Input<'a>,
+        /// The cosines and the sines, with half that extent, in the compute dtype.
+        turns: [Input<'a>; 2],
+        /// Of the input's shape.
+        output: Output<'a>,
+    },
+}
+
+/// The operands of attention, none of which is empty.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Attended<'a> {
+    /// The scale, and which keys a query sees.
+    pub scoring: Scoring,
+    /// `(n, heads, queries, width)`: floats.
+    pub queries: Input<'a>,
+    /// `(n, key heads, keys, width)`, of their dtype. Consecutive heads share each key head.
+    pub keys: Input<'a>,
+    /// `(n, key heads, keys, value width)`, of their dtype.
+    pub values: Input<'a>,
+    /// `(n, heads, queries, keys)`: bools that are true where a key is seen, or floats to add.
+    pub mask: Option<Input<'a>>,
+}
+
+impl Attended<'_> {
+    /// The lengths of the result, and of what follows it in the forward call's output.
+    pub(crate) fn forward_lens(&self) -> [usize; 2] {
+        let rows: usize = self.queries.shape()[..3].iter().product();
+        [rows * self.values.shape()[3], 2 * rows]
+    }
 }
 
 /// A slice of passes.
@@ -145,7 +251,7 @@ impl<'a> Pass<'a> {
 }
 
 impl FusedOp {
-    const CALLS: [FusedOp; 7] = [
+    const CALLS: [FusedOp; 11] = [
         FusedOp::EvalAll,
         FusedOp::RmsNorm,
         FusedOp::Scan,
@@ -153,6 +259,10 @@ impl FusedOp {
         FusedOp::ScatterMax,
         FusedOp::SoftmaxBackward,
         FusedOp::NormBackward,
+        FusedOp::Convolve,
+        FusedOp::MaxPool,
+        FusedOp::Attention,
+        FusedOp::Rotary,
     ];
 
     /// Its bit in [`Offers`], unless every table has it.
@@ -175,6 +285,10 @@ impl Fused<'_> {
             Fused::ScatterMax { .. } => FusedOp::ScatterMax,
             Fused::SoftmaxBackward { .. } => FusedOp::SoftmaxBackward,
             Fused::NormBackward { .. } => FusedOp::NormBackward,
+            Fused::Convolve { .. } => FusedOp::Convolve,
+            Fused::MaxPool { .. } | Fused::MaxPoolBackward { .. } => FusedOp::MaxPool,
+            Fused::Attention { .. } | Fused::AttentionBackward { .. } => FusedOp::Attention,
+            Fused::Rotary { .. } => FusedOp::Rotary,
         }
     }
 }

@@ -222,6 +222,13 @@ impl<'a> Input<'a> {
         Some(Input { place: self.place.clone(), layout, ..*self })
     }
 
+    /// So many elements along `axis`, `step` apart, which must lie within it.
+    pub(crate) fn picked(&self, axis: usize, start: usize, step: usize, len: usize) -> Input<'_> {
+        assert!(len > 0 && start + (len - 1) * step < self.shape()[axis]);
+        let layout = self.layout.picked(axis, start, step as isize, len).into();
+        Input { place: self.place.clone(), layout, ..*self }
+    }
+
     #[inline]
     fn dense_start<T: Element>(&self) -> Option<NonNull<T>> {
         let start =
@@ -322,6 +329,21 @@ impl<'a> Output<'a> {
         groups: impl ExactSizeIterator<Item = &'g [u8]>,
     ) -> Option<Output<'_>> {
         self.0.grouped(groups).map(|input| Output(input, PhantomData))
+    }
+}
+
+impl<'a> Output<'a> {
+    /// Row-major over all of `values`, which a kernel has made for itself.
+    pub(crate) fn over<T: Element>(values: &'a mut [T], shape: &[usize]) -> Result<Output<'a>> {
+        let layout = Layout::over(shape.into(), values.len())?.into();
+        // SAFETY: the layout reaches each of these elements once, and they are borrowed for `'a`.
+        Ok(unsafe { Output::new(Place::Host(NonNull::from(values).cast()), T::DTYPE, layout) })
+    }
+
+    /// As [`Input::picked`], with a `step` of at least 1.
+    pub(crate) fn picked_mut(&mut self, axis: usize, start: usize, step: usize, len: usize) -> Output<'_> {
+        assert!(step > 0);
+        Output(self.0.picked(axis, start, step, len), PhantomData)
     }
 }
 

@@ -15,6 +15,9 @@ pub(crate) struct PackedKey {
     pub size: [usize; 2],
     pub strides: [isize; 2],
     pub panel_width: usize,
+    /// For the weights of a convolution: the extents and the strides of the taps, then the groups and
+    /// a number for the method.
+    pub window: [[isize; 2]; 3],
 }
 
 impl PackedCopies {

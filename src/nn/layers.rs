@@ -1,4 +1,4 @@
-//! The layers.
+//! The layers that every kind of model has.
 
 use super::{Name, Parameters};
 use crate::{
@@ -68,7 +68,7 @@ impl Linear {
     }
 }
 
-fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
+pub(super) fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
     let mut values = Blob::zeros(shape, DType::F32)?;
     if inputs > 0 {
         let bound = (inputs as f64).sqrt().recip();
@@ -77,7 +77,7 @@ fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
     Ok(values)
 }
 
-fn require_width(x: &Expr, width: usize) -> Result<()> {
+pub(super) fn require_width(x: &Expr, width: usize) -> Result<()> {
     let shape = x.shape()?;
     ensure!(
         shape.last() == Some(&width),
@@ -126,56 +126,6 @@ impl Embedding {
     #[track_caller]
     pub fn forward<'a>(&'a self, ids: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("Embedding::forward", [ids.into()], |[ids]| Ok(self.weight.take(0, ids)))
-    }
-}
-
-/// [`Expr::layer_norm`], then a scale and a shift for each column.
-///
-/// ```
-/// # use blobmath::{nn::*, *};
-/// let mut norm = LayerNorm::new(2)?;
-/// norm.eps = 0.0;
-/// assert_eq!(norm.forward(&[1.0f32, 5.0]).eval()?.to_vec::<f32>()?, [-1.0, 1.0]);
-/// # Ok::<(), Error>(())
-/// ```
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct LayerNorm {
-    /// `(width,)`
-    pub weight: Blob,
-    /// `(width,)`
-    pub bias: Option<Blob>,
-    /// Is added to the variance.
-    pub eps: f64,
-}
-parameters!(LayerNorm { weight, bias, .. });
-
-impl LayerNorm {
-    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, *};
-    /// assert_eq!(LayerNorm::new(4)?.weight.sum(..).item()?, 4.0);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn new(width: usize) -> Result<LayerNorm> {
-        let (weight, bias) = (Blob::full([width], 1.0f32)?, Blob::zeros([width], DType::F32)?);
-        Ok(LayerNorm { weight, bias: Some(bias), eps: 1e-5 })
-    }
-
-    /// Along the last axis.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, *};
-    /// assert_eq!(LayerNorm::new(2)?.forward(&[3.0f32, 3.0]).eval()?.to_vec::<f32>()?, [0.0, 0.0]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("LayerNorm::forward", [x.into()], |[x]| {
-            require_width(&x, self.weight.len())?;
-            Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
-        })
     }
 }
 

@@ -28,11 +28,17 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod attention;
+mod conv;
 mod layers;
 mod loading;
 mod name;
+mod norms;
 mod parameters;
 
-pub use layers::{Dropout, Embedding, LayerNorm, Linear};
+pub use attention::{MultiheadAttention, Rotary};
+pub use conv::Conv;
+pub use layers::{Dropout, Embedding, Linear};
+pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use name::Name;
 pub use parameters::Parameters;

@@ -9,7 +9,11 @@ use std::fmt;
 /// assert_eq!(Name::default().then(&"blocks").then(&0).to_string(), "blocks.0");
 /// ```
 #[derive(Clone, Copy, Default)]
-pub struct Name<'a>(Option<(&'a Name<'a>, &'a dyn fmt::Display)>);
+pub struct Name<'a> {
+    way: Option<(&'a Name<'a>, &'a dyn fmt::Display)>,
+    /// Whether it names a running statistic, which an optimiser measures instead of learning it.
+    pub(crate) is_statistic: bool,
+}
 
 impl Name<'_> {
     /// The name of a field or an element of this part.
@@ -19,15 +23,15 @@ impl Name<'_> {
     /// assert_eq!(Name::default().then(&"bias").to_string(), "bias");
     /// ```
     pub fn then<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
-        Name(Some((self, part)))
+        Name { way: Some((self, part)), is_statistic: false }
     }
 }
 
 impl fmt::Display for Name<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.0 {
+        match self.way {
             None => Ok(()),
-            Some((Name(None), part)) => write!(f, "{part}"),
+            Some((Name { way: None, .. }, part)) => write!(f, "{part}"),
             Some((outer, part)) => write!(f, "{outer}.{part}"),
         }
     }

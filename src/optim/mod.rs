@@ -28,7 +28,7 @@ use slot::Slot;
 use crate::{
     base::{DType, Result, ensure},
     blob::Blob,
-    expr::{Expr, Many, compose_any, eval_all, first_fault, update_all},
+    expr::{Expr, Many, Tracked, compose_any, eval_all, first_fault, update_all},
     memory::List,
     nn::{Name, Parameters},
 };
@@ -107,8 +107,9 @@ impl Optimizer {
         method: Method,
         weight_decay: f64,
     ) -> Result<Optimizer> {
-        let slots = model.named().into_iter().map(|(name, blob)| Slot::new(name, blob, method));
-        let (slots, steps) = (slots.collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
+        let mut slots = Vec::new();
+        model.visit(&Name::default(), &mut |name, blob| slots.push(Slot::new(name, blob, method)));
+        let (slots, steps) = (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
         ensure!(!slots.is_empty(), Argument, "the model has no parameter");
         let (schedule, known_steps) = (Schedule::constant(rate)?, Some(0));
         Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, known_steps })
@@ -184,9 +185,10 @@ impl Optimizer {
         self.check(parameters.iter().copied())?;
         ensure!(!values.is_empty(), Argument, "there must be a loss");
         let (loss, count) = (&values[0], values.len());
-        let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| !slot.is_frozen);
+        let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| slot.is_learnt());
         let gradients = trained().map(|(slot, &blob)| slot.with_waiting(loss.grad(blob)));
-        let mut results = eval_all(values.iter().cloned().chain(gradients).collect::<List<_>>())
+        let (measured, statistics) = self.statistics(loss, parameters)?;
+        let mut results = eval_all(values.iter().cloned().chain(statistics).chain(gradients).collect::<List<_>>())
             .map_err(|error| {
                 let gradients = Vec::from_iter(trained().map(|(_, &blob)| loss.grad(blob)));
                 let is_loss = loss.shape().is_ok_and(|shape| shape.iter().all(|&it| it == 1));
@@ -195,9 +197,26 @@ impl Optimizer {
                     None => error,
                 }
             })?;
-        let trained = self.slots.iter_mut().filter(|slot| !slot.is_frozen);
-        trained.zip(results.drain(count..)).for_each(|(slot, sum)| slot.gradient = Some(sum));
+        let mut new = results.drain(count..);
+        measured.into_iter().for_each(|index| self.slots[index].next = new.next());
+        let trained = self.slots.iter_mut().filter(|slot| slot.is_learnt());
+        trained.zip(new).for_each(|(slot, sum)| slot.gradient = Some(sum));
         Ok(results)
+    }
+
+    /// The slots of the running statistics that this loss moves, and their next values.
+    fn statistics<'a>(&'a self, loss: &Expr<'a>, parameters: &[&'a Blob]) -> Result<(List<usize>, List<Expr<'a>>)> {
+        let (mut indices, mut values) = (List::new(), List::new());
+        let live = || self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic && !slot.is_frozen);
+        if live().next().is_some() {
+            let tracked = Tracked::in_loss(loss)?;
+            for (index, slot) in live() {
+                let next = tracked.next(parameters[index], slot.next.as_ref().unwrap_or(parameters[index]));
+                indices.extend(next.is_some().then_some(index));
+                values.extend(next);
+            }
+        }
+        Ok((indices, values))
     }
 
     /// The gradients that wait for the next update, after the names of their parameters.
@@ -257,20 +276,28 @@ impl Optimizer {
         let done = self.steps()?;
         let (steps, rate) = (done.saturating_add(1), self.schedule.rate_after(done));
         let (mut written, mut jobs) = (List::with_capacity(4 * parameters.len()), List::new());
+        let mut measured = List::new();
         for (slot, parameter) in self.slots.iter_mut().zip(parameters) {
-            jobs.extend(slot.job(parameter, rate, self.weight_decay, &mut written)?);
+            if slot.is_statistic {
+                measured.extend(slot.next.as_ref().map(|next| (parameter, next)));
+            } else {
+                jobs.extend(slot.job(parameter, rate, self.weight_decay, &mut written)?);
+            }
         }
+        let statistics: List<_> = measured.iter().map(|&(_, next)| next.expr()).collect();
+        written.extend(measured.into_iter().map(|(statistic, _)| statistic));
         written.push(&mut self.steps);
         let factor = self.max_norm.map(|most| slot::clipping(&jobs, most));
         let method = self.method.at_step(steps);
         update_all(written, |old| {
             let (mut new, mut old) = (List::with_capacity(old.len()), old.into_iter());
             jobs.iter().for_each(|job| job.run(&method, factor.as_ref(), &mut old, &mut new));
+            new.extend(statistics);
             new.push(Expr::from(steps.min(i64::MAX as u64)));
             new
         })?;
         drop((jobs, factor));
-        self.slots.iter_mut().for_each(|slot| slot.gradient = None);
+        self.slots.iter_mut().for_each(|slot| (slot.gradient, slot.next) = (None, None));
         self.known_steps = Some(steps);
         Ok(())
     }

@@ -169,7 +169,7 @@ impl Optimizer {
     #[track_caller]
     pub fn freeze(self, group: impl Fn(&str, &Shape) -> bool) -> Result<Self> {
         let freeze = |slot: &mut Slot| {
-            (slot.is_frozen, slot.state, slot.gradient) = (true, Vec::new(), None)
+            (slot.is_frozen, slot.state, slot.gradient, slot.next) = (true, Vec::new(), None, None)
         };
         compose_any("freeze", || self.for_group(&group, &freeze))
     }

@@ -8,6 +8,7 @@ use crate::{
     blob::Blob,
     expr::Expr,
     memory::List,
+    nn::Name,
 };
 
 const MASTER: &str = "master";
@@ -20,6 +21,9 @@ pub struct Slot {
     pub rate_factor: f64,
     pub weight_decay: Option<f64>,
     pub is_frozen: bool,
+    /// Whether it is a running statistic. That has a `next` value instead of a gradient.
+    pub is_statistic: bool,
+    pub next: Option<Blob>,
     /// The method's, and then the `f32` copy of a 16-bit parameter.
     pub state: Vec<(&'static str, Blob)>,
     pub gradient: Option<Blob>,
@@ -35,9 +39,11 @@ pub struct Job<'a> {
 }
 
 impl Slot {
-    pub fn new(name: String, parameter: &Blob, method: Method) -> Result<Slot> {
+    pub fn new(name: &Name, parameter: &Blob, method: Method) -> Result<Slot> {
         let mut slot = Slot {
-            name,
+            name: name.to_string(),
+            is_statistic: name.is_statistic,
+            next: None,
             shape: parameter.shape().clone(),
             dtype: parameter.dtype(),
             rate_factor: 1.0,
@@ -50,10 +56,14 @@ impl Slot {
         Ok(slot)
     }
 
+    pub fn is_learnt(&self) -> bool {
+        !self.is_frozen && !self.is_statistic
+    }
+
     pub fn state_for(&self, method: Method) -> Result<Vec<(&'static str, Blob)>> {
         let wide = self.dtype.compute();
         let names = method.state().iter().copied().chain((wide != self.dtype).then_some(MASTER));
-        let names = names.filter(|_| self.dtype.is_float() && !self.is_frozen);
+        let names = names.filter(|_| self.dtype.is_float() && self.is_learnt());
         names.map(|name| Ok((name, Blob::zeros(&self.shape, wide)?))).collect()
     }
 

@@ -4,13 +4,16 @@
 //! (`memory`), cuts the output into blocks that threads share (`threads`), and brings whatever is
 //! strided or narrow into dense scratch.
 
+mod attention;
 mod eval;
+mod images;
 mod index;
 mod math;
 mod matmul;
 mod memory;
 mod random;
 mod reduce;
+mod rotary;
 mod rows;
 mod scan;
 mod simd;
@@ -102,6 +105,20 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
         Fused::ScatterMax { bounds, index, source, output } => {
             index::scatter_max(cpu, bounds, &index, &source, output)
         }
+        Fused::Convolve { form, window, groups, factors, epilogue, mut output } => {
+            images::convolve(cpu, (form, window, groups), &factors, epilogue, &mut output)
+        }
+        Fused::MaxPool { window, input, epilogue, mut output } => {
+            images::max_pool(cpu, window, &input, epilogue, &mut output)
+        }
+        Fused::MaxPoolBackward { window, input, upstream, mut output } => {
+            images::max_pool_backward(cpu, window, [&input, &upstream], &mut output)
+        }
+        Fused::Attention { of, output } => attention::forward(cpu, &of, output),
+        Fused::AttentionBackward { of, forward, upstream, output } => {
+            attention::backward(cpu, &of, [&forward, &upstream], output)
+        }
+        Fused::Rotary { pairs, input, turns, output } => rotary::rotate(cpu, pairs, &input, &turns, output),
     }
 }
 

@@ -25,7 +25,10 @@ kernels! {
     PASS: "program" "quads" "pass";
     TRANSPOSE: "program" "transpose";
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
-    MATMUL: "program" "matmul";
+    MATMUL: "program" "squares" "matmul";
+    CONVOLVE: "program" "squares" "windows" "convolve";
+    POOL: "program" "windows" "pool";
+    ATTENTION: "teams" "squares" "attention";
     ROWS: "quads" "teams" "rows";
     RANDOM: "random";
     GATHER: "gather";

@@ -36,7 +36,7 @@ pub struct Launch<'a> {
     /// What the kernel's `real` stands for.
     pub real: DType,
     /// Each launch of a kernel has the same ones in the same order. They are its first words.
-    pub settings: SmallVec<[(&'static str, Binding, u64); 32]>,
+    pub settings: SmallVec<[(&'static str, Binding, u64); 40]>,
     pub code: Option<&'a Code>,
     operands: &'a [Operand<'a>],
     /// A bit for each operand that is written.

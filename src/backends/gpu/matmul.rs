@@ -17,8 +17,8 @@ use crate::{
     kernels::{Arg, Matmul, Op, Step},
 };
 
-/// The side of the squares of `source/matmul.cl`.
-const SIDE: usize = 64;
+/// The side of the squares of `source/squares.cl`.
+pub const SIDE: usize = 64;
 
 struct Product<'a> {
     gpu: &'a Gpu,

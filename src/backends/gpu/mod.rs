@@ -3,6 +3,7 @@
 //! The kernels in `source/` are written in the common part of CUDA C and OpenCL C. A file here for
 //! each family turns a descriptor into a `Launch`, and `modules` finds or compiles its kernel.
 
+mod attention;
 mod axes;
 mod catalogue;
 mod code;
@@ -23,6 +24,7 @@ mod rows;
 mod sort;
 mod source;
 mod teams;
+mod windows;
 
 use std::{
     collections::HashMap,
@@ -98,8 +100,15 @@ impl Kernels for Gpu {
         use Op::*;
         // The other opcodes would slow the compilation of every general module.
         let opcodes = [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr];
-        let calls =
-            [FusedOp::EvalAll, FusedOp::RmsNorm, FusedOp::SoftmaxBackward, FusedOp::NormBackward];
+        let calls = [
+            FusedOp::EvalAll,
+            FusedOp::RmsNorm,
+            FusedOp::SoftmaxBackward,
+            FusedOp::NormBackward,
+            FusedOp::Convolve,
+            FusedOp::MaxPool,
+            FusedOp::Attention,
+        ];
         calls.contains(&op) || opcodes.map(FusedOp::Op).contains(&op)
     }
 
@@ -151,6 +160,19 @@ impl Kernels for Gpu {
     fn fused(&self, call: Fused<'_>) -> Result<()> {
         match call {
             Fused::EvalAll { passes } => eval::eval_all(self, &passes),
+            Fused::Convolve { form, window, groups, factors, epilogue, output } => {
+                windows::convolve(self, (form, window, groups), &factors, epilogue, &output)
+            }
+            Fused::MaxPool { window, input, epilogue, output } => {
+                windows::max_pool(self, window, &input, None, epilogue, &output)
+            }
+            Fused::MaxPoolBackward { window, input, upstream, output } => {
+                windows::max_pool(self, window, &input, Some(&upstream), None, &output)
+            }
+            Fused::Attention { of, output } => attention::forward(self, &of, &output),
+            Fused::AttentionBackward { of, forward, upstream, output } => {
+                attention::backward(self, &of, [&forward, &upstream], &output)
+            }
             _ => rows::fused(self, &call),
         }
     }

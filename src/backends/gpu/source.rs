@@ -9,7 +9,7 @@ use super::{
     launch::{Binding, COUNTER, Launch, MAX_BUFFERS, MAX_WORDS},
 };
 use crate::{
-    base::{Bounds, DType, Reducer},
+    base::{Bounds, Convolution, DType, Reducer},
     kernels::Op,
 };
 
@@ -37,6 +37,14 @@ impl Task {
         Task::SoftmaxGrad,
         Task::CrossEntropy,
     ];
+}
+
+/// What `source/attention.cl` computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Results,
+    OfQueries,
+    OfKeys,
 }
 
 /// What `source/random.cl` draws.
@@ -127,6 +135,8 @@ impl Source {
         self.define_variants("", &[Bounds::Check, Bounds::Clip, Bounds::Wrap]);
         self.define_variants("", &Task::ALL);
         self.define_variants("", &Kind::ALL);
+        self.define_variants("", &[Stage::Results, Stage::OfQueries, Stage::OfKeys]);
+        self.define_variants("", &[Convolution::Forward, Convolution::Transposed, Convolution::Weights]);
         let sizes: u64 =
             DType::ALL.iter().map(|&dtype| (dtype.size() as u64) << (4 * dtype as u8)).sum();
         self.define("SIZES", format_args!("((u64){sizes:#x})"));

@@ -3,10 +3,12 @@
 //! A walk takes these where the table lacks the operation, so they are built only then. The
 //! conformance suite holds the tables that have one to the same results.
 
+pub(super) mod attention;
 mod axes;
 mod functions;
 mod opcodes;
 mod trigonometry;
+mod windows;
 
 use super::{
     Expr,
@@ -28,6 +30,16 @@ pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
         Operation::Scatter(_, _, axis) => axes::scatter_max(axis, [x, y, z]),
         Operation::SoftmaxBackward { axis, log } => Ok(axes::softmax_backward(x, y, axis, log)),
         Operation::NormBackward { eps, centres } => Ok(axes::norm_backward(x, y, eps, centres)),
+        Operation::Convolve(form, window, groups) => {
+            windows::convolve(form, window, groups as usize, [x, y], &node.shape)
+        }
+        Operation::MaxPool(window) => windows::max_pool(window, x, &node.shape),
+        Operation::MaxPoolBackward(window) => windows::max_pool_backward(window, x, y),
+        Operation::Attention(scoring) => Ok(attention::Parts::of(node, scoring).forward()),
+        Operation::AttentionBackward(scoring) => {
+            Ok(attention::Parts::of(node, scoring).backward(Expr(y.0.arg(1).clone())))
+        }
+        Operation::Rotary(pairs) => attention::rotary(pairs, [x, y, z]),
         Operation::Mark(Mark::OwnRule) => Ok(Expr(node.upstream().arg(0).clone())),
         Operation::Mark(_) => Ok(x),
         _ => unreachable!("every table has {}", operation.name()),

@@ -48,7 +48,7 @@ impl<'n> Region<'n> {
         counted.map(|(extent, stride)| (extent - 1) * stride).sum::<usize>() + 1
     }
 
-    fn is_same(&self, other: &Region) -> bool {
+    pub fn is_same(&self, other: &Region) -> bool {
         let (shape, [a, b]) = (self.layout.shape(), [self, other].map(|it| it.layout.strides()));
         (self.space, self.start, shape) == (other.space, other.start, other.layout.shape())
             && (0..shape.len()).all(|axis| shape[axis] <= 1 || a[axis] == b[axis])

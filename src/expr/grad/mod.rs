@@ -6,6 +6,7 @@
 //! of one storage.
 
 mod check;
+mod layers;
 mod leaves;
 mod rules;
 mod slopes;
@@ -14,9 +15,11 @@ mod sum;
 mod tape;
 #[cfg(test)]
 mod tests;
+mod tracked;
 mod walk;
 
 pub use check::check_grad;
+pub use tracked::Tracked;
 use walk::Order;
 
 use super::{

@@ -5,7 +5,7 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
-use super::{slopes, sum::Part};
+use super::{layers, slopes, sum::Part};
 use crate::{
     base::{Reducer, Result},
     expr::{
@@ -109,6 +109,19 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
         (SoftmaxBackward { .. } | NormBackward { .. }, _) => Rule::Decomposed,
         (SecondResult, _) => Rule::Stops("it is always given a rule of its own"),
 
+        (Convolve(form, window, groups), _) => {
+            whole(at, |p| layers::convolved(p, position, (form, window, groups)))
+        }
+        (MaxPool(window), _) => whole(at, |p| {
+            let shape = p.x.0.shape.clone();
+            Expr::node(MaxPoolBackward(window), [p.dy, p.x], shape)
+        }),
+        (Bundle, _) => part(at, |p| layers::unbundled(p, position)),
+        (Attention(scoring), 0) => whole(at, |p| layers::attended(p, scoring)),
+        (Attention(scoring), _) => whole(at, |p| layers::mask(p, scoring)),
+        (Rotary(pairs), _) => part(at, |p| layers::turned(p, position, pairs)),
+        (MaxPoolBackward(_) | AttentionBackward(_), _) => Rule::Decomposed,
+
         (Grad, _) => Rule::Stops("it is worked out before its own gradient is"),
         (Mark(mark), _) => of_mark(mark, position, at),
     }
@@ -117,7 +130,8 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
 fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     match (mark, position) {
         (Mark::Detach, _) => Rule::Stops("that is what it is for"),
-        (Mark::Alias | Mark::OwnRule, 0) => whole(at, |p| p.dy),
+        (Mark::Alias | Mark::OwnRule | Mark::Tracks(_), 0) => whole(at, |p| p.dy),
+        (Mark::Tracks(_), _) => Rule::Stops("they are measured, not learnt"),
         (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
         (Mark::Recompute, _) => Rule::Decomposed,
         (Mark::OwnRule, 1) => part(at, slopes::own_rule),

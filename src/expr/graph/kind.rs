@@ -6,7 +6,7 @@ use allocator_api2::boxed::Box;
 
 use super::function::Function;
 use crate::{
-    base::{AxisSet, Bounds, ErrorKind, Loss, Order, Reducer},
+    base::{AxisSet, Bounds, Convolution, ErrorKind, Loss, Order, Pairs, Reducer, Scoring, Window},
     blob::{Blob, View},
     kernels::{FusedOp, Offers, Op},
     memory::Recycler,
@@ -84,6 +84,21 @@ pub enum Operation {
     CrossEntropy(Loss),
     /// The second result of its argument's kernel.
     SecondResult,
+    /// In so many groups. At rank 3, its arguments and its result lack a height of 1.
+    Convolve(Convolution, Window, u32),
+    /// Of rank 3 or 4, as a convolution.
+    MaxPool(Window),
+    /// The gradient of a pooling's argument, from that of its result and the argument itself.
+    MaxPoolBackward(Window),
+    /// Its arguments as one, for an operation that has more than three. To gradients it is a vector
+    /// of them all, each with its axes 1 and 2 swapped. It is never computed.
+    Bundle,
+    /// Of a bundle of queries, keys and values of rank 4, and perhaps a mask.
+    Attention(Scoring),
+    /// The gradient of that bundle, from it, a bundle of the result and its gradient, and the mask.
+    AttentionBackward(Scoring),
+    /// Of rows, cosines and sines.
+    Rotary(Pairs),
     /// Of a loss, with respect to the second argument. It is replaced before a plan is looked for.
     Grad,
     Mark(Mark),
@@ -102,6 +117,9 @@ pub enum Mark {
     /// Of the `OwnRule` before it or the `Upstream`, an input, and that input's gradient. Its value
     /// is the `Upstream`'s argument.
     OwnRule,
+    /// Its first argument. A step of training multiplies the second, a blob, by the `f64` with
+    /// these bits, and adds the third.
+    Tracks(u64),
 }
 
 /// What a scatter does with an element and the value that it gets.
@@ -139,6 +157,14 @@ impl Operation {
             Operation::SoftmaxBackward { .. } => "softmax_backward",
             Operation::NormBackward { .. } => "norm_backward",
             Operation::CrossEntropy(_) | Operation::SecondResult => "cross_entropy",
+            Operation::Convolve(Convolution::Transposed, ..) => "conv_transpose",
+            Operation::Convolve(..) => "conv",
+            Operation::MaxPool(_) => "max_pool",
+            Operation::MaxPoolBackward(_) => "max_pool_backward",
+            Operation::Bundle | Operation::Attention(_) => "attention",
+            Operation::AttentionBackward(_) => "attention_backward",
+            Operation::Rotary(_) => "rotary",
+            Operation::Mark(Mark::Tracks(_)) => "running statistics",
             Operation::Grad | Operation::Mark(Mark::Alias) => "grad",
             Operation::Mark(Mark::Detach) => "detach",
             Operation::Mark(Mark::Recompute) => "recompute",
@@ -159,6 +185,10 @@ impl Operation {
             Operation::Scan(..) => FusedOp::Scan,
             Operation::Sort(..) => FusedOp::Sort,
             Operation::Scatter(Combine::Max, ..) => FusedOp::ScatterMax,
+            Operation::Convolve(..) => FusedOp::Convolve,
+            Operation::MaxPool(_) | Operation::MaxPoolBackward(_) => FusedOp::MaxPool,
+            Operation::Attention(_) | Operation::AttentionBackward(_) => FusedOp::Attention,
+            Operation::Rotary(_) => FusedOp::Rotary,
             _ => return false,
         })
     }
@@ -171,6 +201,7 @@ impl Operation {
             Function(function) => function.needs_floats(),
             Reduce(reducer, _) => reducer == Reducer::Mean,
             Dot | Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_) => true,
+            Convolve(..) | MaxPool(_) | Attention(_) | Rotary(_) => true,
             _ => matches!(self, SoftmaxBackward { .. } | NormBackward { .. } | CrossEntropy(_)),
         }
     }
@@ -180,6 +211,19 @@ impl Operation {
     pub fn is_view(self) -> bool {
         use Operation::*;
         matches!(self, Swap(..) | Reshape | Broadcast | Slice { .. } | Diagonal)
+    }
+
+    /// Whether its kernel can go on with element-wise work on its result.
+    pub fn takes_epilogue(self) -> bool {
+        matches!(self, Operation::Dot) || self.gives_images() && !matches!(self, Operation::MaxPoolBackward(_))
+    }
+
+    /// Whether its kernel is quickest where the channels of its result are neighbours in memory.
+    pub fn gives_images(self) -> bool {
+        match self {
+            Operation::Convolve(form, ..) => form != Convolution::Weights,
+            _ => matches!(self, Operation::MaxPool(_) | Operation::MaxPoolBackward(_)),
+        }
     }
 
     /// Whether its kernel can overwrite its first argument.
@@ -212,7 +256,16 @@ impl Hash for Operation {
             }
             Operation::CheckIndices(n) => n.hash(state),
             Operation::Reduce(reducer, axes) => (reducer as u8, axes).hash(state),
-            Operation::SecondResult | Operation::Grad => {}
+            Operation::SecondResult | Operation::Grad | Operation::Bundle => {}
+            Operation::Convolve(form, window, groups) => {
+                (form as u8, groups).hash(state);
+                hash_window(window, state);
+            }
+            Operation::MaxPool(window) | Operation::MaxPoolBackward(window) => hash_window(window, state),
+            Operation::Attention(scoring) | Operation::AttentionBackward(scoring) => {
+                (scoring.scale.to_bits(), scoring.is_causal).hash(state)
+            }
+            Operation::Rotary(pairs) => (pairs as u8).hash(state),
             Operation::Mark(mark) => mark.hash(state),
             Operation::Softmax { axis, log } | Operation::SoftmaxBackward { axis, log } => {
                 (axis, log).hash(state)
@@ -224,5 +277,11 @@ impl Hash for Operation {
             }
             Operation::LayerNorm(eps) | Operation::RmsNorm(eps) => eps.to_bits().hash(state),
         }
+    }
+}
+
+fn hash_window(Window { size, stride, dilation, padding }: Window, state: &mut impl Hasher) {
+    for [height, width] in [size, stride, dilation, padding] {
+        state.write_u64(u64::from(height) << 32 | u64::from(width));
     }
 }

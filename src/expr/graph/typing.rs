@@ -62,6 +62,8 @@ impl Operation {
             }
             (Operation::SoftmaxGrad(_) | Operation::CrossEntropy(_), _) => &args[..1],
             (Operation::Gather(..) | Operation::Mark(_), _) => &args[..1],
+            (Operation::Attention(_) | Operation::AttentionBackward(_), _) => &args[..1],
+            (Operation::Rotary(_), _) => &args[..1],
             (Operation::Grad, _) => &args[1..],
             (Operation::Scatter(..), _) => &args[..2],
             _ => args,

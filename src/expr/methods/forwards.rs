@@ -1,9 +1,9 @@
 //! Gives blobs and views the methods of an expression. Those that make views are their own.
 
 use crate::{
-    base::{Axes, DType, Loss, Order, Reducer, Result, Shape},
+    base::{Axes, DType, Loss, Order, Pairs, Reducer, Result, Shape},
     blob::{Blob, View},
-    expr::{Expr, Labels, Many, Pad, Side, Unique},
+    expr::{Attend, Expr, Labels, Many, Pad, Pool, Resize, Side, Slide, Unique},
 };
 
 macro_rules! forward {
@@ -85,6 +85,15 @@ forward! {
     recompute: (part: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Expr<'a>;
     sort, argsort: (axis: isize, order: Order) -> Expr<'a>;
     top_k: (axis: isize, k: usize) -> [Expr<'a>; 2];
+
+    conv, conv_transpose: (weights: impl Into<Expr<'a>>, slide: Slide) -> Expr<'a>;
+    max_pool, avg_pool: (pool: impl Into<Pool>) -> Expr<'a>;
+    adaptive_max_pool, adaptive_avg_pool: (size: impl Into<Shape>) -> Expr<'a>;
+    interpolate: (size: impl Into<Shape>, how: Resize) -> Expr<'a>;
+    batch_norm: (eps: f64) -> Expr<'a>;
+    group_norm: (groups: usize, eps: f64) -> Expr<'a>;
+    attention: (keys: impl Into<Expr<'a>>, values: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a>;
+    rotary: (pairs: Pairs, angles: impl Into<Expr<'a>>) -> Expr<'a>;
 
     move_axis: (from: isize, to: isize) -> Expr<'a>;
     flatten: (first: isize) -> Expr<'a>;

@@ -127,7 +127,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    pub(super) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
+    pub(in crate::expr) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
         let (shape, picks) = (self.extents()?, index.extents()?);
         let (operation, index) =
             (Operation::Gather(bounds, axis as u8), index.into_indices()?.flatten(0));

@@ -1,5 +1,8 @@
 //! The methods that add to an expression, a file for each family.
 
+mod attention;
+mod channels;
+mod convolution;
 mod eager;
 mod element_wise;
 mod forwards;
@@ -8,15 +11,22 @@ mod index;
 mod join;
 mod losses;
 mod order;
+mod pooling;
 mod reduce;
+mod resize;
 mod rows;
 mod search;
 mod shape;
+mod sliding;
 mod statistics;
 
+pub use attention::Attend;
+pub(crate) use channels::{per_channel, standardised};
 pub use eager::Unique;
 pub(super) use index::scatter_along;
 pub(super) use join::listed;
 pub use join::{Pad, concat, stack};
 pub use losses::Labels;
 pub use search::Side;
+pub use resize::Resize;
+pub use sliding::{PerAxis, Pool, Slide};

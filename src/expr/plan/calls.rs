@@ -53,6 +53,8 @@ pub enum Work {
     Reduce(Reducer, Shape, Dims<usize>),
     /// With `alpha` and `beta`, if the program is no more than those.
     Product(Option<[Factor; 2]>),
+    /// A convolution or a pooling. Its program is its epilogue, unless that only copies.
+    Window(Operation),
     /// An operation that has no program.
     Plain(Operation),
 }

@@ -186,8 +186,8 @@ impl Fusing<'_> {
                     && values[output].args[0] == id
                     && self.can_write(id, operation, output);
                 let takes_the_rest = || {
-                    matches!(operation, Operation::Dot)
-                        && (values.limits.epilogues || self.is_scaling(output, id))
+                    operation.takes_epilogue() && values.limits.epilogues
+                        || matches!(operation, Operation::Dot) && self.is_scaling(output, id)
                 };
                 kernel.head.is_none()
                     && !(kernel.is_last && values.commits_together)

@@ -178,7 +178,8 @@ impl<'t> Trace<'t> {
                 self.key.push(0);
                 let mut words = Words { bytes: 1, others: &mut self.key };
                 operation.hash(&mut words);
-                node.constant.is_some().hash(&mut words);
+                // An argument that is absent would otherwise look like the first node.
+                words.write_u8((entry.arity as u8) << 1 | u8::from(node.constant.is_some()));
                 if !matches!(operation, Operation::Map(_) | Operation::Swap(..)) {
                     words.write_u8(node.shape.len() as u8);
                     node.shape.iter().for_each(|&extent| words.write_usize(extent));

@@ -16,6 +16,13 @@ pub fn exp<S: Simd, V: Vector<S>>(x: V) -> V {
     (rest + x.all(1.0)) * two_to_the(half) * two_to_the(n - half)
 }
 
+/// `eˣ` for an `x` of at most about 0, or else 0 where a product with it might be subnormal.
+#[inline(always)]
+pub fn exp_or_zero<S: Simd, V: Vector<S>>(x: V) -> V {
+    let (rest, scale) = exp_in_parts(x);
+    x.simd_lt(x.all(-0.75 * V::Element::EXP_NORMAL)).select(x.all(0.0), rest.mul_add(scale, scale))
+}
+
 #[inline(always)]
 pub fn expm1<S: Simd, V: Vector<S>>(x: V) -> V {
     let (n, rest) = split(at_most(at_least(x, -SATURATED), V::Element::EXP_RANGE[1]));

@@ -13,11 +13,13 @@ mod product;
 mod registers;
 mod runs;
 mod split;
-mod tile;
+pub mod tile;
 mod tiled;
 
-use blocking::{DEPTH, cost};
+use blocking::DEPTH;
+pub use blocking::{block_width, cost, slab_depth};
 use call::Call;
+pub use pack::pack;
 
 use super::{
     Cpu,

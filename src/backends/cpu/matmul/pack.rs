@@ -84,6 +84,7 @@ impl<'a, T: Real> Prepacked<'a, T> {
             size: [k, n],
             strides: matrix.strides(),
             panel_width: width,
+            window: Default::default(),
         };
         let buffer = copies.get_or_pack(key, || {
             let (mut buffer, depth) = (cpu.buffer::<T>(len).ok()?, slab_depth(k));

@@ -48,6 +48,13 @@ impl<'a, T: Real> Panels<'a, T> {
         self.size[1]
     }
 
+    /// The first so many terms of the first so many columns.
+    #[inline]
+    pub fn first(&self, size: [usize; 2]) -> Self {
+        assert!(size[0] <= self.size[0] && size[1] <= self.size[1]);
+        Panels { size, ..*self }
+    }
+
     /// Its rows must be whole vectors.
     pub fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
         assert!(has_whole_vectors::<T>(isa, slab));

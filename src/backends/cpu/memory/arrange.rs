@@ -97,6 +97,15 @@ pub fn arrange<'a>(input: &'a Input, groups: &[MergedAxis]) -> Input<'a> {
         .expect("the groups were merged for this operand")
 }
 
+/// `input` with its axes in this order.
+pub fn permuted<'a>(input: &'a Input, order: [usize; 4]) -> Input<'a> {
+    arrange(input, &order.map(MergedAxis::single))
+}
+
+pub fn permuted_mut<'a>(output: &'a mut Output, order: [usize; 4]) -> Output<'a> {
+    arrange_mut(output, &order.map(MergedAxis::single))
+}
+
 pub fn arrange_all<'a>(inputs: &'a [Input], groups: &[MergedAxis]) -> Inputs<'a> {
     inputs.iter().map(|input| arrange(input, groups)).collect()
 }

@@ -337,6 +337,18 @@ impl<'a> GridMut<'a> {
         GridMut(self.0.columns(columns), PhantomData)
     }
 
+    /// Parts of at most so many rows, which may go to different threads.
+    #[inline]
+    pub fn bands(self, height: usize) -> impl Iterator<Item = GridMut<'a>> {
+        super::pieces(self.0.size[0], height).map(move |rows| GridMut(self.0.rows(rows), PhantomData))
+    }
+
+    /// As [`GridMut::bands`], of at most so many columns.
+    #[inline]
+    pub fn strips(self, width: usize) -> impl Iterator<Item = GridMut<'a>> {
+        self.t().bands(width).map(GridMut::t)
+    }
+
     /// Has `write` set these elements, with bools as `u8`s of which any but 0 means true.
     #[inline(always)]
     pub fn as_bits(&mut self, write: impl FnOnce(GridMut)) {

@@ -34,3 +34,12 @@ INLINE void load_slots(const Call* call, u64* slots, u64 outer, u64 row, u64 col
         slots[operand] = load(call, operand, at + place(call, 2, operand, column));
     }
 }
+
+// Runs an epilogue at such an index, and stores its value so far beyond the output's element.
+INLINE void finish(const Call* call, u64 outer, u64 row, u64 column, i64 beyond, real product) {
+    u64 slots[SLOTS];
+    load_slots(call, slots, outer, row, column);
+    slots[PRODUCT] = R(value)(product);
+    i64 at = place(call, 0, 0, outer) + place(call, 1, 0, row) + place(call, 2, 0, column);
+    store(call, 0, at + beyond, run_program(call, slots));
+}

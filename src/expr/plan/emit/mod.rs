@@ -106,6 +106,7 @@ impl Emitter<'_> {
                 (shape.clone(), shape)
             }
             Some((_, Operation::Reduce(_, axes))) => (over.clone(), axes.collapse(over)),
+            Some((_, operation)) if has_window(operation) => (over.as_image(), over.as_image()),
             _ => (over.clone(), over.clone()),
         };
         let scheduled = self.blank(kernel.is_last, kernel.head.unwrap_or(kernel.outputs[0]));
@@ -141,6 +142,15 @@ impl Emitter<'_> {
                     draft.scheduled.call.operands.push(operand);
                 }
                 Work::Product(None)
+            }
+            Some((value, operation)) if has_window(operation) => {
+                self.program(&mut draft);
+                for &arg in &value.args {
+                    let layout = values.layout(arg).reshaped(&values[arg].shape.as_image());
+                    let operand = self.operand(&mut draft, arg, layout.expect("it gains an extent of 1"));
+                    draft.scheduled.call.operands.push(operand);
+                }
+                Work::Window(operation)
             }
             Some((value, operation)) => {
                 for (position, &arg) in value.args.iter().enumerate() {
@@ -212,4 +222,8 @@ impl Emitter<'_> {
 /// The step as the entries with a single output take it.
 fn with_destination(step: &Step) -> Step {
     step.with_args(|arg| if let Arg::Output(_) = arg { Arg::Destination } else { arg })
+}
+
+fn has_window(operation: Operation) -> bool {
+    operation.gives_images() || matches!(operation, Operation::Convolve(..))
 }

@@ -7,7 +7,7 @@ use crate::{
     base::{DType, Shape},
     expr::{
         graph::Operation,
-        plan::values::{Role, Value, ValueId, row_major},
+        plan::values::{Role, Value, ValueId},
     },
 };
 
@@ -23,7 +23,7 @@ impl Lowering<'_, '_> {
         if self.is_inside_another(top) {
             return top;
         }
-        let (mut parts, mut pending) = (SmallVec::new(), vec![(top, row_major(shape))]);
+        let (mut parts, mut pending) = (SmallVec::new(), vec![(top, self.values.layout(top))]);
         while let Some((id, window)) = pending.pop() {
             match &self.values[id] {
                 Value { role: Role::Apply(Operation::Concat(axis)), args, .. }

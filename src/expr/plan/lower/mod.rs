@@ -1,5 +1,7 @@
 //! From a trace to values: settles the dtypes of scalars, and fits each root to where it goes.
 
+mod attention;
+mod images;
 mod joins;
 mod nodes;
 mod roots;
@@ -28,6 +30,8 @@ struct Lowering<'a, 't> {
     uses: Vec<u32>,
     /// Whether a concat takes each node.
     is_joined: Vec<bool>,
+    /// Whether a convolution or a pooling is among the nodes.
+    has_images: bool,
     /// The node that is being lowered.
     node: NodeId,
 }
@@ -67,7 +71,9 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
             .programs(session.fusion.steps, session.fusion.inputs.min(MAX_INPUTS)),
         commits_together: destinations.len() > 1 && !writes_results,
     };
-    let mut lowering = Lowering { trace, values, uses, is_joined, node: 0 };
+    let has_images =
+        trace.entries.iter().any(|it| it.node.operation().is_some_and(Operation::gives_images));
+    let mut lowering = Lowering { trace, values, uses, is_joined, has_images, node: 0 };
     // Each node's values in the order of their dtypes, and where those of a node start.
     let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
     let position = |starts: &[usize], id: NodeId, dtype: DType| {

@@ -105,10 +105,13 @@ impl Lowering<'_, '_> {
                     _ => self.part_of(self.values[x].base, last, shape),
                 }
             }
-            Operation::Dot => {
-                // 16-bit factors are rounded on the way in.
-                let factors = [x, args[1]].map(|factor| self.cast(factor, dtype));
+            Operation::Dot | Operation::Convolve(..) => {
+                let factors = [x, args[1]].map(|factor| self.factor(factor, dtype));
                 self.push(role, &factors, shape, dtype)
+            }
+            Operation::Bundle => self.push(role, args, shape, dtype),
+            Operation::Attention(_) | Operation::AttentionBackward(_) => {
+                self.attention(operation, args, shape, dtype)?
             }
             _ => {
                 let mut args: SmallVec<[_; 3]> = args.iter().map(|&x| self.in_memory(x)).collect();
@@ -121,14 +124,20 @@ impl Lowering<'_, '_> {
         })
     }
 
-    fn part_of(&mut self, vector: ValueId, start: usize, shape: &Shape) -> ValueId {
+    /// 16-bit factors are rounded on the way in.
+    pub(super) fn factor(&mut self, x: ValueId, dtype: DType) -> ValueId {
+        let rounded = self.cast(x, dtype);
+        self.in_memory(rounded)
+    }
+
+    pub(super) fn part_of(&mut self, vector: ValueId, start: usize, shape: &Shape) -> ValueId {
         let len = shape.iter().product::<usize>();
         let part = self.view(Operation::Slice { axis: 0, start, step: 1 }, vector, &[len].into());
         self.view(Operation::Reshape, part, shape)
     }
 
     /// Only a program can read a scalar or a counter.
-    fn in_memory(&mut self, x: ValueId) -> ValueId {
+    pub(super) fn in_memory(&mut self, x: ValueId) -> ValueId {
         let base = &self.values[self.values[x].base];
         if base.is_scalar() || base.is_counter { self.map(Op::Copy, x, base.dtype) } else { x }
     }
@@ -166,6 +175,7 @@ impl Lowering<'_, '_> {
         dtype: DType,
     ) -> ValueId {
         let is_exact = self.is_exact(role, args, dtype);
+        let layout = self.choose_layout(role, args, shape);
         let (id, args, shape) =
             (self.values.len() as ValueId, SmallVec::from_slice(args), shape.clone());
         let node = self.node;
@@ -178,7 +188,7 @@ impl Lowering<'_, '_> {
             is_counter: false,
             is_result: false,
             base: id,
-            layout: None,
+            layout,
             node,
         });
         id
@@ -202,7 +212,11 @@ impl Lowering<'_, '_> {
         let (layout, dtype) = (self.values.layout(x), self.values[x].dtype);
         let fits =
             !matches!(operation, Operation::Reshape) || layout.clone().reshaped(shape).is_some();
-        let x = if fits && !self.values[x].is_scalar() { x } else { self.map(Op::Copy, x, dtype) };
+        let mut x = x;
+        if !fits || self.values[x].is_scalar() {
+            x = self.map(Op::Copy, x, dtype);
+            self.values.all[x as usize].layout = None;
+        }
         let id = self.push(Role::Apply(operation), &[x], shape, dtype);
         let (layout, base) = (self.values[id].relay(self.values.layout(x)), self.values[x].base);
         let view = &mut self.values.all[id as usize];

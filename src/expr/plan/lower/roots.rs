@@ -48,7 +48,7 @@ impl Lowering<'_, '_> {
             id = self.values[id].args[0];
         }
         let value = &self.values[id];
-        let is_computed = matches!(value.role, Role::Apply(_)) && !value.is_view();
+        let is_computed = matches!(value.role, Role::Apply(_)) && value.layout.is_none();
         let fits = self.values[root].shape == *shape && value.stored_dtype() == dtype;
         (is_computed && fits && !value.is_result).then_some(id)
     }

@@ -2,6 +2,7 @@
 //!
 //! Only the last call writes destinations, so an error leaves them all as they were.
 
+mod layers;
 mod plain;
 
 use std::mem;
@@ -124,6 +125,7 @@ impl Replay<'_, '_> {
                     session.launch().matmul(Matmul { alpha, beta, a, b, epilogue, output })
                 })
             }
+            &Work::Window(operation) => self.launch_window(operation, call, program, output),
             &Work::Plain(operation) => self.launch_plain(operation, call, output),
         }
     }

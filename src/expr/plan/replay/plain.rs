@@ -62,6 +62,10 @@ impl Replay<'_, '_> {
                 }
                 self.scatter(combine, bounds, index, operand(call.operands.len() - 2)?, output)
             }
+            Operation::Attention(scoring) | Operation::AttentionBackward(scoring) => {
+                self.attention(scoring, call, output)
+            }
+            Operation::Rotary(pairs) => self.rotary(pairs, call, output),
             Operation::TopK(_) => self.top_k(operand(0)?, output),
             Operation::Sort(order, _) => {
                 let input = operand(0)?.into_input(session)?;

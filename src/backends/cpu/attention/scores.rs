@@ -1,0 +1,140 @@
+//! The scores of a band of queries, and the arithmetic on their rows.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use super::LANES;
+use crate::{
+    backends::cpu::{
+        math::exp_or_zero,
+        memory::{Grid, GridMut, convert},
+        simd::{Isa, Real, Vector, vectorize, vectorize_plainly},
+    },
+    base::DType,
+    kernels::Attended,
+};
+
+/// Some queries of one head, and the keys of one block as far as any of them sees.
+pub struct Band {
+    pub head: usize,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+impl Band {
+    pub fn new(call: &Attended, head: usize, queries: Range<usize>, block: &Range<usize>) -> Option<Band> {
+        let end = seen(call, queries.end - 1).next_multiple_of(LANES).min(block.end);
+        (block.start < end).then_some(Band { head, queries, keys: block.start..end })
+    }
+
+    /// The keys, padded to whole vectors.
+    pub fn pitch(&self) -> usize {
+        self.keys.len().next_multiple_of(LANES)
+    }
+
+    pub fn grid<'a, T: Real>(&self, scores: &'a mut [T]) -> GridMut<'a> {
+        let all = GridMut::dense(scores, [self.queries.len(), self.pitch()]);
+        all.strips(self.keys.len()).next().expect("a band has keys")
+    }
+
+    /// Applies the mask, and makes -∞ of the keys that are not seen and of the padding.
+    pub fn hide<T: Real>(&self, isa: Isa, call: &Attended, scores: &mut [T], room: &mut [T]) {
+        let (size @ [height, width], hidden) = ([self.queries.len(), self.keys.len()], T::of(f64::NEG_INFINITY));
+        let scores = &mut scores[..height * self.pitch()];
+        if let Some(mask) = &call.mask {
+            let mut mask = Grid::plane(mask, self.head).part([self.queries.start, self.keys.start], size).as_bits();
+            let dtype = if mask.dtype() == DType::U8 { DType::U8 } else { T::DTYPE };
+            if mask.dtype() != dtype || !mask.has_dense_rows() {
+                let mut copy = GridMut::over(room, dtype, size);
+                convert(isa, mask, copy.reborrow());
+                mask = copy.into_view();
+            }
+            vectorize_plainly!(isa, for (row, scores) in scores.chunks_exact_mut(self.pitch()).enumerate() {
+                match dtype {
+                    DType::U8 => scores.iter_mut().zip(mask.row::<u8>(row)).for_each(|(score, &is_seen)| {
+                        *score = if is_seen == 0 { hidden } else { *score }
+                    }),
+                    _ => scores.iter_mut().zip(mask.row::<T>(row)).for_each(|(score, &bias)| *score += bias),
+                }
+            });
+        }
+        for (query, scores) in self.queries.clone().zip(scores.chunks_exact_mut(self.pitch())) {
+            scores[seen(call, query).saturating_sub(self.keys.start).min(width)..].fill(hidden);
+        }
+    }
+}
+
+fn seen(call: &Attended, query: usize) -> usize {
+    call.scoring.seen(query, [call.queries.shape()[2], call.keys.shape()[2]])
+}
+
+/// The scores of too few queries to be worth packing the keys.
+pub fn by_dots<T: Real>(isa: Isa, scale: T, [queries, keys]: [Grid; 2], mut scores: GridMut) {
+    #[inline(always)]
+    fn dot<S: Simd, V: Vector<S>>(simd: S, query: &[V::Element], key: &[V::Element]) -> V::Element {
+        let mut sum = V::splat(simd, Real::of(0.0));
+        for (query, key) in query.chunks(V::LEN).zip(key.chunks(V::LEN)) {
+            sum = V::from_start(simd, query).mul_add(V::from_start(simd, key), sum);
+        }
+        sum.reduce_sum()
+    }
+    vectorize!(isa, simd, Long => for (row, query) in queries.each_row::<T>().enumerate() {
+        for (score, key) in scores.row::<T>(row).iter_mut().zip(keys.each_row::<T>()) {
+            *score = dot::<_, Long<_, T>>(simd, query, key) * scale;
+        }
+    })
+}
+
+/// Turns rows of scores into exponentials. Each row has its greatest score and the sum of its
+/// exponentials so far in `running`, and the `sums` that these have weighted, which are scaled to match.
+pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]], sums: &mut [T]) {
+    #[inline(always)]
+    fn of_rows<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(simd: S, scores: &mut [T], running: &mut [[T; 2]], sums: &mut [T]) {
+        let (pitch, width, nothing) = (scores.len() / running.len(), sums.len() / running.len(), T::of(f64::NEG_INFINITY));
+        // In two passes, so that one row's long chain of instructions does not wait for another's.
+        for ((row, [greatest, total]), sums) in scores.chunks_exact(pitch).zip(&mut *running).zip(sums.chunks_exact_mut(width)) {
+            let mut lanes = V::splat(simd, *greatest);
+            for scores in row.chunks_exact(V::LEN) {
+                let scores = V::from_slice(simd, scores);
+                lanes = scores.simd_gt(lanes).select(scores, lanes);
+            }
+            let new = lanes.reduce_max();
+            if new > *greatest && *greatest > nothing {
+                let factor = exp_or_zero(V::splat(simd, *greatest - new))[0];
+                sums.iter_mut().chain([total]).for_each(|sum| *sum *= factor);
+            }
+            *greatest = new;
+        }
+        for (row, [greatest, total]) in scores.chunks_exact_mut(pitch).zip(running) {
+            let centre = V::splat(simd, if *greatest > nothing { *greatest } else { T::default() });
+            let mut lanes = centre.all(0.0);
+            for scores in row.chunks_exact_mut(V::LEN) {
+                let exponentials = exp_or_zero(V::from_slice(simd, scores) - centre);
+                exponentials.store_slice(scores);
+                lanes += exponentials;
+            }
+            *total += lanes.reduce_sum();
+        }
+    }
+    vectorize!(isa, simd, Long => of_rows::<_, T, Long<_, T>>(simd, scores, running, sums))
+}
+
+/// Turns scores into weights, and the gradient of those into that of the scores. Each row has what the
+/// forward pass left for it in `kept`, and the dot product of its result and its gradient in `dots`.
+pub fn to_slopes<T: Real>(isa: Isa, [scores, slopes]: [&mut [T]; 2], kept: &[[T; 2]], dots: &[T]) {
+    #[inline(always)]
+    fn of_row<S: Simd, V: Vector<S>>(simd: S, scores: &mut [V::Element], slopes: &mut [V::Element], [centre, factor, dot]: [V::Element; 3]) {
+        let (centre, factor, dot) = (V::splat(simd, centre), V::splat(simd, factor), V::splat(simd, dot));
+        for (scores, slopes) in scores.chunks_exact_mut(V::LEN).zip(slopes.chunks_exact_mut(V::LEN)) {
+            let weights = exp_or_zero(V::from_slice(simd, scores) - centre) * factor;
+            weights.store_slice(scores);
+            (weights * (V::from_slice(simd, slopes) - dot)).store_slice(slopes);
+        }
+    }
+    let pitch = scores.len() / kept.len();
+    let rows = scores.chunks_exact_mut(pitch).zip(slopes.chunks_exact_mut(pitch));
+    vectorize!(isa, simd, Long => for ((scores, slopes), (&[centre, factor], &dot)) in rows.zip(kept.iter().zip(dots)) {
+        of_row::<_, Long<_, T>>(simd, scores, slopes, [centre, factor, dot]);
+    })
+}

@@ -1,0 +1,69 @@
+//! Operands as plain slices.
+
+use crate::{
+    backends::cpu::{
+        Cpu, eval,
+        memory::{permuted, permuted_mut},
+        simd::Real,
+    },
+    base::Result,
+    kernels::{Arg, Eval, Input, Op, Output, Program, Step},
+    memory::HostBuffer,
+};
+
+pub const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+/// The order that undoes it.
+const CHANNELS_SECOND: [usize; 4] = [0, 3, 1, 2];
+
+pub enum Dense<'a, T> {
+    InPlace(&'a [T]),
+    Copied(HostBuffer, usize),
+}
+
+impl<'a, T: Real> Dense<'a, T> {
+    /// Row-major, with the axes in this order.
+    pub fn of(cpu: &Cpu, input: &'a Input, order: [usize; 4]) -> Result<Self> {
+        if let Some(values) = permuted(input, order).into_slice() {
+            return Ok(Dense::InPlace(values));
+        }
+        let (input, len) = (permuted(input, order), input.len());
+        let mut buffer = cpu.buffer::<T>(len)?;
+        copy(cpu, &input, Output::over(buffer.as_mut_slice::<T>(len), input.shape())?)?;
+        Ok(Dense::Copied(buffer, len))
+    }
+
+    pub fn values(&self) -> &[T] {
+        match self {
+            Dense::InPlace(values) => values,
+            Dense::Copied(buffer, len) => buffer.as_slice(*len),
+        }
+    }
+}
+
+pub fn copy(cpu: &Cpu, from: &Input, output: Output) -> Result<()> {
+    let steps = &[Step::new(Op::Copy, from.dtype(), &[Arg::Input(0)])];
+    let program = Program { steps, scalars: &[], inputs: std::slice::from_ref(from) };
+    eval::eval(cpu, Eval { program, output })
+}
+
+/// Has `write` set all of `output`, as a row-major slice.
+pub fn write_dense<T: Real>(cpu: &Cpu, output: &mut Output, write: &dyn Fn(&mut [T])) -> Result<()> {
+    if let Some(values) = output.as_mut_slice() {
+        write(values);
+        return Ok(());
+    }
+    let mut buffer = cpu.buffer::<T>(output.len())?;
+    let values = buffer.as_mut_slice(output.len());
+    write(values);
+    let values = Output::over(values, output.shape())?;
+    copy(cpu, &values, output.reborrow())
+}
+
+/// Has `work` see `values`, whose channels are last, as an image of this shape.
+pub fn as_image<T: Real>(
+    values: &mut [T],
+    [n, channels, height, width]: [usize; 4],
+    work: impl FnOnce(&mut Output) -> Result<()>,
+) -> Result<()> {
+    work(&mut permuted_mut(&mut Output::over(values, &[n, height, width, channels])?, CHANNELS_SECOND))
+}

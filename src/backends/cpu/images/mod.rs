@@ -1,0 +1,154 @@
+//! Convolutions and poolings.
+//!
+//! The kernels read dense images with the channels last, which is how the planner leaves them. Any
+//! other is copied first (`dense`). A method gives the sums for some pixels and channels, and `sweep`
+//! shares those blocks out and finishes them. A transposed convolution is a plain one for each of its
+//! `phases`. The method and the order of each sum follow from the shapes of one image alone.
+
+mod dense;
+mod patches;
+mod per_channel;
+mod phases;
+mod sweep;
+mod weight_sums;
+mod weights;
+mod winograd;
+
+use dense::{CHANNELS_LAST, Dense, write_dense};
+use sweep::{Method, sweep};
+use weights::Taps;
+
+use super::{
+    Cpu,
+    memory::permuted_mut,
+    simd::{Real, with_real},
+};
+use crate::{
+    base::{Convolution, Result, Track, Window},
+    kernels::{Input, Output, Program},
+};
+
+/// A dense image with its channels last, and a window that slides over it.
+#[derive(Clone, Copy)]
+struct Sliding<'a, T> {
+    image: &'a [T],
+    channels: usize,
+    outputs: usize,
+    groups: usize,
+    tracks: [Track; 2],
+}
+
+impl<T> Sliding<'_, T> {
+    /// The elements of one row of an image.
+    fn row_len(&self) -> usize {
+        self.tracks[1].extent * self.channels
+    }
+
+    fn images(&self) -> usize {
+        self.image.len() / (self.tracks[0].extent * self.row_len())
+    }
+
+    /// The positions on one image.
+    fn pixels(&self) -> usize {
+        self.tracks[0].positions * self.tracks[1].positions
+    }
+
+    fn taps(&self) -> usize {
+        self.tracks[0].taps * self.tracks[1].taps
+    }
+
+    /// The terms of one sum.
+    fn terms(&self) -> usize {
+        self.taps() * (self.channels / self.groups)
+    }
+
+    fn is_depthwise(&self) -> bool {
+        self.groups == self.channels && self.groups == self.outputs && self.groups > 1
+    }
+
+    /// Consecutive pixels of the whole batch, as runs within one row: its image, its number, and the columns.
+    #[inline(always)]
+    fn runs(&self, mut pixels: std::ops::Range<usize>) -> impl Iterator<Item = (usize, usize, std::ops::Range<usize>)> {
+        let [height, width] = self.tracks.map(|track| track.positions);
+        std::iter::from_fn(move || {
+            let (row, column) = (pixels.start / width, pixels.start % width);
+            let len = pixels.len().min(width - column);
+            pixels.start += len;
+            (len > 0).then(|| (row / height, row % height, column..column + len))
+        })
+    }
+
+    /// Where the row under a tap starts, unless that lies outside.
+    #[inline(always)]
+    fn row_start(&self, image: usize, row: usize, tap: usize) -> Option<usize> {
+        let rows = self.tracks[0];
+        let under = usize::try_from(rows.under(row, tap)).ok().filter(|&it| it < rows.extent)?;
+        Some((image * rows.extent + under) * self.row_len())
+    }
+}
+
+pub fn convolve(
+    cpu: &Cpu,
+    spec: (Convolution, Window, usize),
+    factors: &[Input; 2],
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, spec, factors, epilogue, output))
+}
+
+fn convolve_as<T: Real>(
+    cpu: &Cpu,
+    (form, window, groups): (Convolution, Window, usize),
+    [a, b]: &[Input; 2],
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    let [x, _, y] = form.roles([a, b, output]).map(Input::shape);
+    let (tracks, image) = (window.tracks(x, y), Dense::<T>::of(cpu, a, CHANNELS_LAST)?);
+    let outputs = if form == Convolution::Transposed { x[1] } else { y[1] };
+    let sliding = Sliding { image: image.values(), channels: a.shape()[1], outputs, groups, tracks };
+    match form {
+        Convolution::Forward => {
+            let taps = Taps { weights: b, is_transposed: false, first: [0; 2], steps: [1; 2] };
+            sweep(cpu, &sliding, &Method::choose(cpu, &sliding, taps, true)?, epilogue, output)
+        }
+        Convolution::Transposed => phases::transposed(cpu, sliding, b, epilogue, output),
+        Convolution::Weights => {
+            weight_sums::run(cpu, &sliding, Dense::of(cpu, b, CHANNELS_LAST)?.values(), output)
+        }
+    }
+}
+
+pub fn max_pool(
+    cpu: &Cpu,
+    window: Window,
+    input: &Input,
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    let tracks = window.tracks(input.shape(), output.shape());
+    with_real!(input.dtype(), T => {
+        let image = Dense::<T>::of(cpu, input, CHANNELS_LAST)?;
+        sweep(cpu, &each_channel(image.values(), input, tracks), &Method::Greatest, epilogue, output)
+    })
+}
+
+pub fn max_pool_backward(cpu: &Cpu, window: Window, [x, dy]: [&Input; 2], output: &mut Output) -> Result<()> {
+    let tracks = window.tracks(x.shape(), dy.shape());
+    with_real!(x.dtype(), T => {
+        let (image, dy) = (Dense::<T>::of(cpu, x, CHANNELS_LAST)?, Dense::<T>::of(cpu, dy, CHANNELS_LAST)?);
+        let sliding = each_channel(image.values(), x, tracks);
+        write_dense(cpu, &mut permuted_mut(output, CHANNELS_LAST), &|dx: &mut [T]| {
+            let cost = dy.values().len().saturating_mul(sliding.taps());
+            cpu.for_each_item(dx.chunks_mut(dx.len() / sliding.images()), cost, |image, dx| {
+                per_channel::route(cpu.isa, &sliding, image, dy.values(), dx)
+            })
+        })
+    })
+}
+
+fn each_channel<'a, T>(image: &'a [T], like: &Input, tracks: [Track; 2]) -> Sliding<'a, T> {
+    let channels = like.shape()[1];
+    Sliding { image, channels, outputs: channels, groups: channels, tracks }
+}

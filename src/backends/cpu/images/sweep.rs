@@ -1,0 +1,170 @@
+//! Cuts a result into blocks of pixels and channels. The sums of each go through scratch, and from
+//! there through the epilogue to wherever the output lies.
+
+use std::ops::Range;
+
+use super::{
+    Sliding,
+    dense::{Dense, as_image},
+    patches, per_channel,
+    weights::{Packed, Taps},
+    winograd,
+};
+use crate::{
+    backends::cpu::{
+        Cpu,
+        eval::{self, Compiled, Machine},
+        matmul::{block_width, cost, tile},
+        memory::{
+            Grid, GridMut, MergedAxis, Purpose, Scratch, arrange_all, arrange_mut, convert, innermost, merge,
+        },
+        simd::Real,
+        threads::Tiling,
+    },
+    base::Result,
+    kernels::{Arg, Eval, Input, Op, Output, Program, Step},
+    memory::List,
+};
+
+/// So many sums make up for the start of an epilogue.
+const BLOCK: usize = 1 << 12;
+/// So many pixels make up for fetching the weights once more.
+const LEAST_PIXELS: usize = 96;
+
+pub enum Method<'a, T> {
+    Patches(Packed<'a, T>),
+    Winograd(Packed<'a, T>),
+    /// With a row of weights for each tap.
+    Depthwise(Dense<'a, T>),
+    Greatest,
+}
+
+impl<'a, T: Real> Method<'a, T> {
+    /// A blob that is asked to keeps the packed weights, if they `are_all` that it has.
+    pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, are_all: bool) -> Result<Self> {
+        Ok(match sliding {
+            _ if sliding.is_depthwise() => Method::Depthwise(taps.rows(cpu, sliding)?),
+            _ if winograd::suits(sliding) => Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?),
+            _ => Method::Patches(Packed::new(cpu, sliding, taps, false, are_all)?),
+        })
+    }
+
+    fn cost(&self, sliding: &Sliding<T>) -> usize {
+        let pixels = sliding.images() * sliding.pixels();
+        match self {
+            Method::Patches(_) | Method::Winograd(_) => cost::<T>(pixels, sliding.outputs, sliding.terms()),
+            _ => (pixels * sliding.outputs).saturating_mul(sliding.taps() + 2) / 8,
+        }
+    }
+
+    /// The pixels and the channels of a block. Its pixels follow each other within runs of `len`.
+    fn block(&self, sliding: &Sliding<T>, len: usize, threads: usize) -> [usize; 2] {
+        let (outputs, runs) = (sliding.outputs, sliding.images() * sliding.pixels() / len);
+        let multiplies = matches!(self, Method::Patches(_) | Method::Winograd(_));
+        let can_narrow = multiplies && sliding.groups == 1;
+        let width = |strips: usize| match can_narrow {
+            true => outputs.div_ceil(strips).next_multiple_of(tile::widest_panel::<T>()).min(outputs),
+            false => outputs / if multiplies { sliding.groups } else { 1 },
+        };
+        let mut strips = outputs.div_ceil(block_width::<T>(false));
+        let (most, unit) = match self {
+            Method::Winograd(_) => winograd::block(sliding),
+            Method::Patches(_) => ((BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
+            _ => ((BLOCK / outputs).max(8), 4),
+        };
+        let height = |bands: usize| len.div_ceil(bands).next_multiple_of(unit);
+        let mut bands = len.div_ceil(most);
+        loop {
+            let size @ [height, width] = [height(bands), width(strips)];
+            let blocks = runs * len.div_ceil(height) * outputs.div_ceil(width);
+            let can_cut = [height > unit, can_narrow && width > tile::widest_panel::<T>()];
+            if blocks.is_multiple_of(threads) || blocks >= 6 * threads || can_cut == [false; 2] {
+                return size;
+            }
+            // Threads that cut the channels each fetch only their own weights.
+            match can_cut[1] && (!can_cut[0] || outputs > len) {
+                true => strips += 1,
+                false => bands += 1,
+            }
+        }
+    }
+
+    fn reserve(&self, sliding: &Sliding<T>, block: [usize; 2]) -> Result<()> {
+        Purpose::Sums.reserve::<T>(block[0] * block[1])?;
+        match self {
+            Method::Patches(_) => patches::reserve::<T>(),
+            Method::Winograd(_) => winograd::reserve(sliding, block[1]),
+            _ => Ok(()),
+        }
+    }
+
+    fn sum(&self, cpu: &Cpu, sliding: &Sliding<T>, [pixels, outputs]: [Range<usize>; 2], sums: &mut [T]) {
+        match self {
+            Method::Patches(weights) => patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums),
+            Method::Winograd(weights) => winograd::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums),
+            Method::Depthwise(weights) => per_channel::weigh(cpu.isa, sliding, weights.values(), pixels, sums),
+            Method::Greatest => per_channel::greatest(cpu.isa, sliding, pixels, sums),
+        }
+    }
+}
+
+pub fn sweep<T: Real>(
+    cpu: &Cpu,
+    sliding: &Sliding<T>,
+    method: &Method<T>,
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    let (extras, shape) = (epilogue.map_or(&[][..], |program| program.inputs), output.shape().dims()?);
+    let merged = |axes: &[usize]| merge(axes.iter().copied(), &shape, extras.iter().chain([&**output]));
+    let (mut of_batch, mut of_image) = (merged(&[0, 2, 3]), merged(&[2, 3]));
+    if of_image.len() > 1 {
+        let mut buffer = cpu.buffer::<T>(output.len())?;
+        return as_image(buffer.as_mut_slice::<T>(output.len()), shape, |sums| {
+            sweep(cpu, sliding, method, None, sums)?;
+            finish(cpu, sums, epilogue, output.reborrow())
+        });
+    }
+    let cuts_images = matches!(method, Method::Winograd(_)) && winograd::block(sliding).0 < sliding.pixels();
+    let (planes, rows) = match of_batch.len() > 1 || cuts_images {
+        true => (MergedAxis::single(0), innermost(&mut of_image)),
+        false => (MergedAxis::default(), innermost(&mut of_batch)),
+    };
+    let (len, cost) = (rows.extent(&shape), method.cost(sliding));
+    let groups = [planes, rows, MergedAxis::single(1)];
+    let (extras, mut output) = (arrange_all(extras, &groups), arrange_mut(output, &groups));
+    let tiling = Tiling::new(output.shape(), method.block(sliding, len, cpu.threads_for(cost)));
+
+    let epilogue = epilogue.map(|program| Compiled::new(cpu.isa, &program));
+    epilogue.iter().try_for_each(Compiled::reserve)?;
+    method.reserve(sliding, tiling.block_size())?;
+    cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
+        let (mut machine, mut scratch) = (epilogue.as_ref().map(Machine::new), Scratch::new(Purpose::Sums));
+        for (block, mut output) in blocks {
+            let (first, size @ [height, width]) = (tiling.first_row(block), block.size);
+            let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
+            if let Some(mut flat) = output.flattened().filter(|it| machine.is_none() && it.view().dtype() == T::DTYPE) {
+                method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
+                continue;
+            }
+            let sums = scratch.get::<T>(height * width);
+            method.sum(cpu, sliding, ranges, sums);
+            let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
+            match &mut machine {
+                Some(machine) => machine.run(extras.iter().map(part), Some(Grid::dense(sums, size)), &mut [output]),
+                None => convert(cpu.isa, Grid::dense(sums, size), output),
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Runs an epilogue on sums that are all in memory.
+pub fn finish(cpu: &Cpu, sums: &Input, epilogue: Option<Program>, output: Output) -> Result<()> {
+    let copy = &[Step::new(Op::Copy, sums.dtype(), &[Arg::Product])];
+    let Program { steps, scalars, inputs } = epilogue.unwrap_or(Program { steps: copy, scalars: &[], inputs: &[] });
+    let last = Arg::Input(inputs.len() as u16);
+    let steps: List<_> = steps.iter().map(|it| it.with_args(|arg| if arg == Arg::Product { last } else { arg })).collect();
+    let inputs: List<_> = inputs.iter().chain([sums]).map(|it| it.picked(0, 0, 1, it.shape()[0])).collect();
+    eval::eval(cpu, Eval { program: Program { steps: &steps, scalars, inputs: &inputs }, output })
+}

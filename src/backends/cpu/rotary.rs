@@ -1,0 +1,69 @@
+//! Rotary embeddings.
+
+use super::{
+    Cpu,
+    memory::{Grid, GridMut, Purpose, Scratch, arrange, arrange_all, arrange_mut, as_lines, convert},
+    simd::{Real, vectorize_plainly, with_real},
+    threads::Tiling,
+};
+use crate::{
+    base::{Pairs, Result},
+    kernels::{Input, Output},
+};
+
+/// The elements of a block, unless one row has more.
+const BLOCK: usize = 1 << 11;
+
+pub fn rotate(cpu: &Cpu, pairs: Pairs, input: &Input, turns: &[Input; 2], mut output: Output) -> Result<()> {
+    let groups = as_lines(&[&output, input, &turns[0], &turns[1]]);
+    let (input, turns) = (arrange(input, &groups), arrange_all(turns, &groups));
+    with_real!(input.dtype(), T => run::<T>(cpu, pairs, [&input, &turns[0], &turns[1]], arrange_mut(&mut output, &groups)))
+}
+
+fn run<T: Real>(cpu: &Cpu, pairs: Pairs, inputs: [&Input; 3], mut output: Output) -> Result<()> {
+    let (width, cost) = (output.shape()[output.shape().len() - 1], output.len() / 2);
+    let tiling = Tiling::new(output.shape(), [BLOCK / width, width]);
+    let len = tiling.block_size()[0] * width;
+    Purpose::Operand.reserve::<T>(4 * len)?;
+    cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
+        let mut scratch = Scratch::new(Purpose::Operand);
+        for (block, mut output) in blocks {
+            let mut rooms = scratch.get::<T>(4 * len).chunks_mut(len);
+            let mut room = |size| GridMut::dense(rooms.next().expect("each operand has one"), size);
+            let staged = inputs.map(|input| {
+                let grid = Grid::plane(input, block.plane).rows(block.corner[0]..block.corner[0] + block.size[0]);
+                if grid.has_rows_of::<T>() {
+                    return grid;
+                }
+                let mut room = room(grid.size());
+                convert(cpu.isa, grid, room.reborrow());
+                room.into_view()
+            });
+            let mut spare = (!output.view().has_rows_of::<T>()).then(|| room(block.size));
+            let mut target = spare.as_mut().map_or(output.reborrow(), GridMut::reborrow);
+            vectorize_plainly!(cpu.isa, for row in 0..block.size[0] {
+                turn::<T>(pairs, staged[0].row(row), staged[1].row(row), staged[2].row(row), target.row(row));
+            });
+            if let Some(spare) = spare {
+                convert(cpu.isa, spare.view(), output);
+            }
+        }
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn turn<T: Real>(pairs: Pairs, x: &[T], cos: &[T], sin: &[T], y: &mut [T]) {
+    let turns = cos.iter().zip(sin);
+    let turned = |a: T, b: T, (&cos, &sin): (&T, &T)| [a * cos - b * sin, b * cos + a * sin];
+    if pairs == Pairs::Neighbours {
+        for ((y, &[a, b]), turn) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(turns) {
+            *y = turned(a, b, turn);
+        }
+        return;
+    }
+    let ((first, second), (to_first, to_second)) = (x.split_at(cos.len()), y.split_at_mut(cos.len()));
+    for (((to_a, to_b), (&a, &b)), turn) in to_first.iter_mut().zip(to_second).zip(first.iter().zip(second)).zip(turns) {
+        [*to_a, *to_b] = turned(a, b, turn);
+    }
+}

@@ -1,0 +1,85 @@
+// Each form of a convolution is a product for each group. A spot is a tap and one of the group's channels.
+//
+//   form         rows        columns    terms
+//   Forward      positions   outputs    spots of the image
+//   Transposed   elements    channels   spots of the result
+//   Weights      spots       outputs    positions, in `PARTS` that each have an output of their own
+
+#define SPOT_CHANNELS (FORM == Transposed ? GROUP_OUTPUTS : GROUP_CHANNELS)
+#define COLUMNS (FORM == Transposed ? GROUP_CHANNELS : GROUP_OUTPUTS)
+
+INLINE real left_factor(const Call* call, u64 group, u64 row, u64 term) {
+    u64 index = FORM == Weights ? term : row, spot = FORM == Weights ? row : term;
+    u64 tap = divide(call, spot, SPOT_CHANNELS);
+    Pixel pixel = FORM == Transposed ? pixel_at(call, index, HEIGHT, WIDTH)
+                                     : pixel_at(call, index, POSITIONS_DOWN, POSITIONS_ACROSS);
+    bool exists = FORM == Transposed ? to_position(call, &pixel, tap) : to_element(call, &pixel, tap);
+    return exists ? element(call, FIRST, pixel, (group - tap) * SPOT_CHANNELS + spot) : C(0.0);
+}
+
+INLINE real right_factor(const Call* call, u64 group, u64 column, u64 term) {
+    if (FORM == Weights) {
+        Pixel position = pixel_at(call, term, POSITIONS_DOWN, POSITIONS_ACROSS);
+        return element(call, SECOND, position, group * GROUP_OUTPUTS + column);
+    }
+    u64 tap = divide(call, term, SPOT_CHANNELS), within = term - tap * SPOT_CHANNELS;
+    u64 down = divide(call, tap, TAPS_ACROSS), output = FORM == Forward ? column : within;
+    Pixel weight = {group * GROUP_OUTPUTS + output, (i64)down, (i64)(tap - down * TAPS_ACROSS)};
+    return element(call, SECOND, weight, FORM == Forward ? within : column);
+}
+
+INLINE void deliver(const Call* call, u64 part, u64 group, u64 row, u64 column, real sum) {
+    u64 pixels = FORM == Transposed ? HEIGHT * WIDTH : POSITIONS_DOWN * POSITIONS_ACROSS;
+    u64 period = FORM == Weights ? GROUP_CHANNELS : pixels, channel = group * COLUMNS + column;
+    u64 outer = divide(call, row, period), inner = row - outer * period;
+    if (FORM == Weights) finish(call, channel, inner, outer, part * ROWS * GROUPS * COLUMNS, sum);
+    else finish(call, outer, channel, inner, 0, sum);
+}
+
+#if IS_NARROW
+// With few columns, squares would be nearly empty. So a thread makes one sum.
+INLINE void body(const Call* call, LOCAL u64* shared) {
+    u64 line = divide(call, WORKER, GROUPS * COLUMNS), channel = WORKER - line * GROUPS * COLUMNS;
+    u64 group = divide(call, channel, COLUMNS), column = channel - group * COLUMNS;
+    u64 part = divide(call, line, ROWS), row = line - part * ROWS;
+    if (part >= PARTS) return;
+    u64 end = (part + 1) * PART_TERMS < TERMS ? (part + 1) * PART_TERMS : TERMS;
+    real total = 0;
+    for (u64 first = part * PART_TERMS; first < end; first += BLOCK) {
+        real sum = 0;
+        UNROLL_SOME for (u64 term = first; term < end && term < first + BLOCK; term++) {
+            sum = fma(left_factor(call, group, row, term), right_factor(call, group, column, term), sum);
+        }
+        total += sum;
+    }
+    deliver(call, part, group, row, column, total);
+}
+#else
+INLINE void body(const Call* call, LOCAL u64* shared) {
+    LOCAL real *a = (LOCAL real*)shared, *b = a + DEPTH * PITCH;
+    u64 across = (COLUMNS + SIDE - 1) / SIDE, down = (ROWS + SIDE - 1) / SIDE;
+    u64 strip = divide(call, GROUP, across), plane = divide(call, strip, down);
+    u64 top = (strip - plane * down) * SIDE, left = (GROUP - strip * across) * SIDE;
+    u64 part = divide(call, plane, GROUPS), group = plane - part * GROUPS;
+    u64 end = (part + 1) * PART_TERMS < TERMS ? (part + 1) * PART_TERMS : TERMS;
+
+    real totals[16], sums[16];
+    EACH_SUM totals[sum] = sums[sum] = 0;
+    for (u64 first = part * PART_TERMS; first < end; first += DEPTH) {
+        FILL_SLAB(a, FORM != Weights, top + line < ROWS && first + term < end
+                  ? left_factor(call, group, top + line, first + term) : C(0.0))
+        FILL_SLAB(b, FORM == Forward, left + line < COLUMNS && first + term < end
+                  ? right_factor(call, group, left + line, first + term) : C(0.0))
+        BARRIER();
+        if (top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS) add_slabs(a, b, sums);
+        if ((first + DEPTH) % BLOCK == 0) {
+            EACH_SUM { totals[sum] += sums[sum]; sums[sum] = 0; }
+        }
+        BARRIER();
+    }
+    EACH_SUM {
+        u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
+        if (row < ROWS && column < COLUMNS) deliver(call, part, group, row, column, totals[sum] + sums[sum]);
+    }
+}
+#endif

@@ -1,0 +1,133 @@
+//! Convolutions and poolings.
+
+use super::{
+    Gpu,
+    axes::{Axes, Axis, Operand, Operands},
+    catalogue::{CONVOLVE, Kernel, POOL},
+    code::{Code, PRODUCT},
+    launch::Launch,
+    matmul::SIDE,
+    reduce::Fold,
+};
+use crate::{
+    base::{Convolution, DType, Reducer, Result, Track, Window},
+    kernels::{Arg, Input, Op, Output, Program, Step},
+};
+
+/// Up to so many columns, each sum has a thread of its own.
+const NARROW: usize = 4;
+/// The weights' terms are cut until there are about so many sums, if the parts keep so many terms.
+const ENOUGH_SUMS: usize = 1 << 21;
+const LEAST_TERMS: usize = 128;
+
+/// What `source/windows.cl` reads.
+struct Sliding<'a> {
+    form: Convolution,
+    tracks: [Track; 2],
+    real: DType,
+    code: Code,
+    operands: Operands<'a>,
+    sets: [Axes; 4],
+}
+
+impl<'a> Sliding<'a> {
+    fn new(
+        form: Convolution,
+        tracks: [Track; 2],
+        inputs: [&'a Input; 2],
+        epilogue: Option<Program<'a>>,
+        (output, shape): (Operand<'a>, &[usize]),
+    ) -> Result<Self> {
+        let (real, mut code) = (inputs[0].dtype().compute(), Code::default());
+        let copy = Program { steps: &[Step::new(Op::Copy, real, &[Arg::Product])], scalars: &[], inputs: &[] };
+        code.append(&epilogue.unwrap_or(copy), PRODUCT)?;
+        let others = epilogue.iter().flat_map(|program| program.inputs).chain(inputs).map(Operand::of);
+        let operands = [Ok(output)].into_iter().chain(others).collect::<Result<Operands>>()?;
+        let axis = |axis: usize| Axis::of(&operands, axis, shape[axis]);
+        // The last set only makes the launch count as large where any index that it divides is.
+        let padded = tracks.iter().map(|it| it.extent + it.padding as usize);
+        let largest = inputs.iter().map(|it| it.len()).chain(padded).max().unwrap_or(1);
+        let more = Axis::of(&operands, 4, largest.div_ceil(shape.iter().product()));
+        let sets = [axis(0).into(), axis(1).into(), Axes([axis(2), axis(3)].into_iter().collect()), more.into()];
+        Ok(Sliding { form, tracks, real, code, operands, sets })
+    }
+
+    fn launch(&self, kernel: &'static Kernel, groups: usize, rows: usize) -> Launch<'_> {
+        let ([down, across], mut launch) = (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
+        launch.real(self.real).program(&self.code, 1 << PRODUCT).variant("FORM", self.form as u64);
+        // What belongs to a layer is compiled in, and what belongs to its input is not.
+        for (name, value) in [
+            ("GROUPS", groups),
+            ("TAPS", down.taps * across.taps),
+            ("TAPS_ACROSS", across.taps),
+            ("STRIDE_DOWN", down.stride),
+            ("STRIDE_ACROSS", across.stride),
+            ("DILATION_DOWN", down.dilation),
+            ("DILATION_ACROSS", across.dilation),
+            ("PADDING_ABOVE", down.padding as usize),
+            ("PADDING_LEFT", across.padding as usize),
+        ] {
+            launch.constant(name, value as u64);
+        }
+        launch.count("HEIGHT", down.extent).count("WIDTH", across.extent).count("ROWS", rows);
+        launch.count("POSITIONS_DOWN", down.positions).count("POSITIONS_ACROSS", across.positions);
+        launch
+    }
+}
+
+pub fn convolve(
+    gpu: &Gpu,
+    (form, window, groups): (Convolution, Window, usize),
+    [a, b]: &[Input; 2],
+    epilogue: Option<Program>,
+    output: &Output,
+) -> Result<()> {
+    let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
+    let (channels, outputs, taps, real) = (w[1], w[0] / groups, w[2] * w[3], a.dtype().compute());
+    let (elements, positions) = (x[0] * x[2] * x[3], y[0] * y[2] * y[3]);
+    let [rows, columns, terms] = match form {
+        Convolution::Forward => [positions, outputs, taps * channels],
+        Convolution::Transposed => [elements, channels, taps * outputs],
+        Convolution::Weights => [taps * channels, outputs, positions],
+    };
+    let most_parts = if form == Convolution::Weights { ENOUGH_SUMS / output.len() } else { 1 };
+    let part_terms = terms.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_TERMS);
+    let (parts, is_narrow) = (terms.div_ceil(part_terms), columns <= NARROW);
+
+    let scratch = (parts > 1).then(|| gpu.scratch(parts * output.len(), real)).transpose()?;
+    let target = match &scratch {
+        Some(scratch) => Operand::dense(scratch, real, output.shape()),
+        None => Operand::of(output)?,
+    };
+    let sliding = Sliding::new(form, window.tracks(x, y), [a, b], epilogue, (target.clone(), output.shape()))?;
+    let mut launch = sliding.launch(&CONVOLVE, groups, rows);
+    launch.variant("IS_NARROW", is_narrow.into());
+    launch.constant("GROUP_CHANNELS", channels as u64).constant("GROUP_OUTPUTS", outputs as u64);
+    launch.count("TERMS", terms).count("PARTS", parts).count("PART_TERMS", part_terms);
+    match is_narrow {
+        true => launch.run_threads(gpu, parts * output.len())?,
+        false => launch.run(gpu, parts * groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE))?,
+    }
+    if parts == 1 {
+        return Ok(());
+    }
+    let (mut partials, shape) = (target, [w[0], w[1], w[2], w[3], parts]);
+    partials.strides.push(output.len() as isize);
+    Fold::new(Reducer::Sum, real).run(gpu, &Code::copy(real), &[Operand::of(output)?, partials], &shape, &[4])
+}
+
+/// With an `upstream` gradient, it is the backward pass.
+pub fn max_pool(
+    gpu: &Gpu,
+    window: Window,
+    input: &Input,
+    upstream: Option<&Input>,
+    epilogue: Option<Program>,
+    output: &Output,
+) -> Result<()> {
+    let form = if upstream.is_some() { Convolution::Transposed } else { Convolution::Forward };
+    let (tracks, channels) = (window.tracks(input.shape(), upstream.unwrap_or(output).shape()), input.shape()[1]);
+    let (inputs, target) = ([input, upstream.unwrap_or(input)], (Operand::of(output)?, &output.shape()[..]));
+    let sliding = Sliding::new(form, tracks, inputs, epilogue, target)?;
+    sliding.launch(&POOL, channels, output.len() / channels).run_threads(gpu, output.len())
+}

@@ -1,0 +1,57 @@
+//! The rules of convolutions, attention and rotations.
+
+use super::{rules::Point, slopes::summed_to, sum::Part};
+use crate::{
+    base::{Convolution, Pairs, Result, Scoring, Window},
+    expr::{
+        Expr,
+        decompose::attention::{Parts, paired},
+        graph::Operation,
+    },
+};
+
+/// Each of the three forms has the other two for its gradients.
+pub fn convolved(p: Point, position: usize, (form, window, groups): (Convolution, Window, u32)) -> Expr {
+    use Convolution::*;
+    let (form, factors) = match (form, position) {
+        (Forward, 0) => (Transposed, [p.dy, p.other]),
+        (Forward, _) => (Weights, [p.other, p.dy]),
+        (Transposed, 0) => (Forward, [p.dy, p.other]),
+        (Transposed, _) => (Weights, [p.dy, p.other]),
+        (Weights, 0) => (Transposed, [p.other, p.dy]),
+        (Weights, _) => (Forward, [p.other, p.dy]),
+    };
+    Expr::node(Operation::Convolve(form, window, groups), factors, p.x.0.shape.clone())
+}
+
+pub fn unbundled(p: Point, position: usize) -> Result<Part> {
+    let start: usize = (0..position).map(|at| p.y.0.arg(at).shape.iter().product::<usize>()).sum();
+    let [n, heads, rows, width] = p.x.0.shape.dims()?;
+    let own = p.dy.slice(0, start..start + p.x.0.shape.count()?);
+    Ok(Part::Whole(own.reshape([n, rows, heads, width]).swap_axes(1, 2)))
+}
+
+pub fn attended(Point { dy, y, x, .. }: Point, scoring: Scoring) -> Expr {
+    let (operation, shape) = (Operation::AttentionBackward(scoring), x.0.shape.clone());
+    let mask = y.0.args[1].clone();
+    let results = Expr::bundle([y, dy]);
+    match mask {
+        Some(mask) => Expr::node(operation, [x, results, Expr(mask)], shape),
+        None => Expr::node(operation, [x, results], shape),
+    }
+}
+
+/// This one takes memory for all the scores.
+pub fn mask(Point { dy, y, x, .. }: Point, scoring: Scoring) -> Expr {
+    summed_to(Parts::of(&y.0, scoring).of_scores(dy), &x.0.shape).cast(x.own_dtype())
+}
+
+pub fn turned(p: Point, position: usize, pairs: Pairs) -> Result<Part> {
+    if position == 0 {
+        let args = [p.dy.clone(), p.arg(1), -p.arg(2)];
+        return Ok(Part::Whole(Expr::node(Operation::Rotary(pairs), args, p.x.0.shape.clone())));
+    }
+    let ((dy, axis), (x, _)) = (paired(p.dy, pairs)?, paired(p.other, pairs)?);
+    let [[da, db], [a, b]] = [dy, x].map(|it| [it.clone().index(axis, 0), it.index(axis, 1)]);
+    Ok(Part::Whole(if position == 1 { da * a + db * b } else { db * a - da * b }))
+}

@@ -1,0 +1,198 @@
+//! Attention, and rotary embeddings.
+
+use crate::{
+    base::{DType, Pairs, Result, Scoring, Shape, ensure},
+    expr::{
+        Expr, compose,
+        decompose::attention::by_heads,
+        graph::{Operation, Typing},
+    },
+};
+
+/// Which keys the queries of [`Expr::attention`] see. By default they see all.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::zeros([2, 4, 10, 16], DType::F32)?;
+/// assert_eq!(x.attention(&x, &x, Attend::new().causal()).shape()?, [2, 4, 10, 16]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Attend<'a> {
+    is_causal: bool,
+    scale: Option<f64>,
+    mask: Option<Expr<'a>>,
+}
+
+impl<'a> Attend<'a> {
+    /// All keys, with the scale `1 / sqrt(width)`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (k, v) = (Blob::zeros([2, 1], DType::F64)?, Blob::from_vec([2, 1], vec![2.0, 4.0])?);
+    /// assert_eq!(k.attention(&k, &v, Attend::new()).eval()?.to_vec::<f64>()?, [3.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new() -> Self {
+        Attend::default()
+    }
+
+    /// The last query sees all keys, and each before it one fewer. So new queries on a cache of keys
+    /// need no mask. PyTorch's `is_causal` lines up the first query and key instead.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (k, v) = (Blob::zeros([2, 1], DType::F64)?, Blob::from_vec([2, 1], vec![2.0, 4.0])?);
+    /// assert_eq!(k.attention(&k, &v, Attend::new().causal()).eval()?.to_vec::<f64>()?, [2.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn causal(self) -> Self {
+        Attend { is_causal: true, ..self }
+    }
+
+    /// Bools that are true where a key is seen, or floats of the queries' dtype to add to the scores.
+    /// It broadcasts to `(.., heads, queries, keys)`, and applies on top of `causal`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (k, v) = (Blob::zeros([2, 1], DType::F64)?, Blob::from_vec([2, 1], vec![2.0, 4.0])?);
+    /// let last = k.attention(&k, &v, Attend::new().mask(&[false, true]));
+    /// assert_eq!(last.eval()?.to_vec::<f64>()?, [4.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn mask(self, mask: impl Into<Expr<'a>>) -> Self {
+        Attend { mask: Some(mask.into()), ..self }
+    }
+
+    /// The factor of the scores, in place of `1 / sqrt(width)`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([2, 1], vec![2.0, 4.0])?;
+    /// assert_eq!(x.attention(&x, &x, Attend::new().scale(0.0)).eval()?.to_vec::<f64>()?, [3.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn scale(self, scale: f64) -> Self {
+        Attend { scale: Some(scale), ..self }
+    }
+}
+
+impl<'a> Expr<'a> {
+    /// `softmax(q kᵀ / sqrt(width)) v`, with `self` as the queries: PyTorch's `scaled_dot_product_attention`.
+    ///
+    /// All three are floats of `(.., heads, positions, width)`, in any layout; a matrix is one head.
+    /// Keys and values may have fewer heads, each of which then serves consecutive ones of the queries.
+    /// A query that sees no key gives zeros. The scores are never all in memory, also for the gradient.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (q, cache) = (Blob::zeros([8, 1, 16], DType::F32)?, Blob::zeros([2, 2, 512, 16], DType::F32)?);
+    /// let [k, v] = [0, 1].map(|part| cache.expr().index(0, part).slice(1, ..40));
+    /// assert_eq!(q.attention(k, v, Attend::new()).eval()?.shape(), [8, 1, 16]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn attention(self, keys: impl Into<Expr<'a>>, values: impl Into<Expr<'a>>, how: Attend<'a>) -> Self {
+        compose("attention", [self, keys.into(), values.into()], |parts| attend(parts, how))
+    }
+
+    /// Turns the pairs of each row by `angles`, which broadcast to `(.., width / 2)`. These may be any
+    /// floats; their sines are taken before they are narrowed. [`Rotary`](crate::nn::Rotary) makes the usual ones.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let turned = Expr::from(&[3.0, 4.0]).rotary(Pairs::Halves, std::f64::consts::FRAC_PI_2);
+    /// assert_eq!(turned.round().eval()?.to_vec::<f64>()?, [-4.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn rotary(self, pairs: Pairs, angles: impl Into<Expr<'a>>) -> Self {
+        compose("rotary", [self, angles.into()], |[x, angles]| {
+            let (shape, given, real) = (x.extents()?, angles.extents()?, x.own_dtype().compute());
+            real.require_float("x")?;
+            ensure!(shape.last().is_some_and(|it| it % 2 == 0), Shape, "x is {shape}, but its last extent must be even");
+            let half = shape.with_extent(shape.len() - 1, shape[shape.len() - 1] / 2);
+            ensure!(
+                Shape::broadcast(&given, &half).is_some_and(|joint| joint == half),
+                Shape,
+                "the angles are {given}, but must broadcast to {half}"
+            );
+            let wide = if angles.0.result == Typing::Fixed(DType::F64) { DType::F64 } else { real };
+            let angles = angles.cast(wide);
+            let [cos, sin] = [angles.clone().cos(), angles.sin()].map(|it| it.cast(real).broadcast(&half));
+            Ok(Expr::node(Operation::Rotary(pairs), [x.fixed(), cos, sin], shape))
+        })
+    }
+
+    pub(in crate::expr) fn bundle<const N: usize>(parts: [Self; N]) -> Self {
+        let lens = parts.iter().map(|part| part.0.shape.iter().product::<usize>());
+        let len = lens.fold(0, usize::saturating_add);
+        Expr::node(Operation::Bundle, parts, [len].into())
+    }
+}
+
+fn attend<'a>(parts: [Expr<'a>; 3], Attend { is_causal, scale, mask }: Attend<'a>) -> Result<Expr<'a>> {
+    let given = parts.each_ref().map(|part| part.0.shape.clone());
+    let dtype = parts[0].0.result.unify(parts[1].0.result)?.unify(parts[2].0.result)?.dtype();
+    dtype.require_float("the queries")?;
+    let [(batch, [heads, queries, width]), (key_batch, k), (value_batch, v)] = given.each_ref().map(split);
+    let serves = |other: &[usize]| Shape::broadcast(other, batch).is_some_and(|joint| joint[..] == *batch);
+    let rules = [
+        (given.iter().all(|shape| shape.len() >= 2), "each must be (.., heads, positions, width)"),
+        (width > 0 && k[2] == width, "queries and keys must have one width, of at least 1"),
+        (k[..2] == v[..2], "keys and values must have the same heads and positions"),
+        (k[0] > 0 && heads.is_multiple_of(k[0]), "the heads of the keys must divide those of the queries"),
+        (serves(key_batch) && serves(value_batch), "the first axes must broadcast to those of the queries"),
+    ];
+    for (holds, rule) in rules {
+        ensure!(holds, Shape, "the queries are {}, the keys {} and the values {}, but {rule}", given[0], given[1], given[2]);
+    }
+    let scale = scale.unwrap_or_else(|| (width as f64).sqrt().recip());
+    ensure!(scale.is_finite(), Argument, "the scale is {scale}, but must be finite");
+
+    let (last, n) = (given[0].len() - 1, batch.iter().product());
+    let stacked = |part: Expr<'a>| {
+        let (shape, (_, own @ [heads, rows, columns])) = (part.0.shape.clone(), split(&part.0.shape));
+        let whole = Shape::of(batch.iter().copied().chain(own));
+        let part = if shape == whole { part } else { part.broadcast(whole) };
+        if batch.len() == 1 { part } else { part.reshape([n, heads, rows, columns]) }
+    };
+    let mask = mask.map(|mask| checked_mask(mask, &given[0].with_extent(last, k[1]), dtype)).transpose()?;
+    let is_empty = given.iter().any(|shape| shape.contains(&0));
+    let [q, k, values] = parts.map(|part| match part.0.result {
+        Typing::Fixed(_) => stacked(part),
+        Typing::Loose(_) => stacked(part.cast(dtype)),
+    });
+    let (operation, shape) = (Operation::Attention(Scoring { scale, is_causal }), [n, heads, queries, v[2]].into());
+    let result = match mask {
+        _ if is_empty => by_heads(by_heads(q, k.t()), values),
+        Some(mask) => Expr::node(operation, [Expr::bundle([q, k, values]), stacked(mask)], shape),
+        None => Expr::node(operation, [Expr::bundle([q, k, values])], shape),
+    };
+    Ok(if batch.len() == 1 { result } else { result.reshape(given[0].with_extent(last, v[2])) })
+}
+
+/// The batch's extents, and the last three, of which those that are missing are 1.
+fn split(shape: &Shape) -> (&[usize], [usize; 3]) {
+    let from_the_end = |count: usize| shape.len().checked_sub(count).map_or(1, |axis| shape[axis]);
+    (&shape[..shape.len().saturating_sub(3)], [3, 2, 1].map(from_the_end))
+}
+
+fn checked_mask<'a>(mask: Expr<'a>, scores: &Shape, dtype: DType) -> Result<Expr<'a>> {
+    let (shape, own) = (mask.extents()?, mask.own_dtype());
+    ensure!(
+        Shape::broadcast(&shape, scores).is_some_and(|joint| joint == *scores),
+        Shape,
+        "the mask is {shape}, but must broadcast to the scores' {scores}"
+    );
+    match mask.0.result {
+        _ if own == DType::Bool => Ok(mask.fixed()),
+        Typing::Loose(_) => Ok(mask.cast(dtype)),
+        Typing::Fixed(_) => {
+            ensure!(own == dtype, DType, "the mask is {own}, but must be bool or {dtype}: use `cast`");
+            Ok(mask)
+        }
+    }
+}

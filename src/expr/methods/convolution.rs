@@ -1,0 +1,74 @@
+//! Convolutions.
+
+use super::Slide;
+use crate::{
+    base::{Convolution, Result, Shape, ensure},
+    expr::{Expr, compose, graph::Operation},
+};
+
+/// Convolutions of floats, along one axis or two as the weights have it. Element-wise work on the
+/// result, such as a bias and an activation, runs in the same kernel.
+impl<'a> Expr<'a> {
+    /// PyTorch's `conv1d` and `conv2d`: from `(n, channels, ..)` to `(n, outputs, ..)`, with weights
+    /// of `(outputs, channels / groups, ..)`. The padding is zeros.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 4], vec![1.0, 2.0, 4.0, 8.0])?;
+    /// let w = Blob::from_vec([1, 1, 2], vec![-1.0, 1.0])?;
+    /// assert_eq!(x.conv(&w, Slide::new()).eval()?.to_vec::<f64>()?, [1.0, 2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn conv(self, weights: impl Into<Expr<'a>>, slide: Slide) -> Self {
+        compose("conv", [self, weights.into()], |[x, w]| {
+            let (image, weights) = (x.extents()?, weights_shape(&w)?);
+            let (window, positions) = slide.over(&image, &weights[2..])?;
+            let groups = slide.groups_of(&[("channels", image[1]), ("outputs", weights[0])])?;
+            let each = image[1] / groups as usize;
+            ensure!(
+                weights[1] == each,
+                Shape,
+                "x is {image} and the weights are {weights}, but their second extent must be the {each} channels of a group"
+            );
+            let operation = Operation::Convolve(Convolution::Forward, window, groups);
+            Ok(Expr::node(operation, [x, w], positions.with_extent(1, weights[0])))
+        })
+    }
+
+    /// PyTorch's `conv_transpose1d` and `conv_transpose2d`, which is the gradient of [`Expr::conv`] with
+    /// the same weights. So these are `(channels, outputs / groups, ..)`, and a stride enlarges.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, w) = (Blob::from_vec([1, 1, 2], vec![1.0, 2.0])?, Blob::from_vec([1, 1, 2], vec![1.0, 10.0])?);
+    /// let y = x.conv_transpose(&w, Slide::new().stride(2)).eval()?;
+    /// assert_eq!(y.to_vec::<f64>()?, [1.0, 10.0, 2.0, 20.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn conv_transpose(self, weights: impl Into<Expr<'a>>, slide: Slide) -> Self {
+        compose("conv_transpose", [self, weights.into()], |[x, w]| {
+            let (positions, weights) = (x.extents()?, weights_shape(&w)?);
+            let (window, image) = slide.under(&positions, &weights[2..])?;
+            let groups = slide.groups_of(&[("channels", positions[1])])?;
+            ensure!(
+                weights[0] == positions[1],
+                Shape,
+                "x is {positions} and the weights are {weights}, but their first extent must be the channels of x"
+            );
+            let operation = Operation::Convolve(Convolution::Transposed, window, groups);
+            Ok(Expr::node(operation, [x, w], image.with_extent(1, weights[1] * groups as usize)))
+        })
+    }
+}
+
+fn weights_shape(weights: &Expr) -> Result<Shape> {
+    let shape = weights.extents()?;
+    ensure!(
+        (3..=4).contains(&shape.len()) && !shape.contains(&0),
+        Shape,
+        "the weights are {shape}, but must have rank 3 or 4, and elements"
+    );
+    Ok(shape)
+}

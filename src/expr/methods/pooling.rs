@@ -1,0 +1,165 @@
+//! Poolings. Only the maximum has a kernel: an average is a depthwise convolution.
+
+use super::{
+    Pool,
+    sliding::{Padded, require_image},
+};
+use crate::{
+    base::{Bounds, Convolution, DType, Result, Shape, Track, ensure, error, keepdims},
+    expr::{Expr, compose, compose::positions, graph::Operation},
+    kernels::Op,
+};
+
+/// Poolings of `(n, channels, length)` or `(n, channels, height, width)`, which need floats.
+impl<'a> Expr<'a> {
+    /// The greatest element of each window. NaN propagates, and the first of the greatest gets the gradient.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 2, 4], vec![1.0, 2.0, 3.0, 4.0, 8.0, 7.0, 6.0, 5.0])?;
+    /// assert_eq!(x.max_pool([2, 2]).eval()?.to_vec::<f64>()?, [8.0, 6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn max_pool(self, pool: impl Into<Pool>) -> Self {
+        compose("max_pool", [self], |[x]| {
+            let (Padded { window, .. }, shape) = pool.into().over(&x.extents()?)?;
+            // The two commute, gradients included, and this way round the ReLU has less to do. A node
+            // that the caller still holds must stay, since its gradient may be asked for.
+            let is_relu = matches!(x.0.operation(), Some(Operation::Map(Op::Relu)));
+            if is_relu && !x.0.is_shared() && window.dilation == [1, 1] {
+                return Ok(Expr::node(Operation::MaxPool(window), [Expr(x.0.arg(0).clone())], shape).relu());
+            }
+            Ok(Expr::node(Operation::MaxPool(window), [x], shape))
+        })
+    }
+
+    /// The mean of each window. The padding counts as zeros, and what lies past it does not count.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 4], vec![1.0, 2.0, 3.0, 5.0])?;
+    /// assert_eq!(x.avg_pool([2]).eval()?.to_vec::<f64>()?, [1.5, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn avg_pool(self, pool: impl Into<Pool>) -> Self {
+        compose("avg_pool", [self], |[x]| {
+            let (pool, image, dtype) = (pool.into(), x.extents()?, x.own_dtype());
+            let (Padded { window, after }, shape) = pool.over(&image)?;
+            dtype.require_float("x")?;
+            let groups = u32::try_from(image[1]).map_err(|_| error!(Shape, "x is {image}: too many channels"))?;
+            let taps = window.size[4 - image.len()..].iter().map(|&taps| taps as usize);
+            let ones = Expr::from(1).cast(dtype).broadcast(Shape::of([image[1], 1].into_iter().chain(taps)));
+            let tracks = window.tracks(&image.as_image(), &shape.as_image());
+            let [rows, columns] = [0, 1].map(|axis| match pool.skips_padding {
+                true => counted(tracks[axis]),
+                false => {
+                    let extent = tracks[axis].extent + (window.padding[axis] + after[axis]) as usize;
+                    counted(Track { extent, padding: 0, ..tracks[axis] })
+                }
+            });
+            let sums = Expr::node(Operation::Convolve(Convolution::Forward, window, groups), [x, ones], shape);
+            let counts = (rows?.unsqueeze(1) * columns?).maximum(1).cast(dtype.compute());
+            Ok(sums.in_compute_dtype(|sums| sums / counts))
+        })
+    }
+
+    /// The greatest element of each of so many windows along each axis. Window `i` of `m` on `n`
+    /// elements reaches from `floor(i n / m)` to `ceil((i + 1) n / m)`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 3], vec![1.0, 2.0, 0.0])?;
+    /// assert_eq!(x.adaptive_max_pool([2]).eval()?.to_vec::<f64>()?, [2.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adaptive_max_pool(self, size: impl Into<Shape>) -> Self {
+        compose("adaptive_max_pool", [self], |[mut x]| {
+            let (size, mut window) = (size.into(), Shape::of([]));
+            require_size(&x.extents()?, &size)?;
+            for (axis, &count) in (2..).zip(size.iter()) {
+                let (shape, bins) = (x.extents()?, Bins::new(x.extents()?[axis], count)?);
+                if bins.longest * count != shape[axis] {
+                    x = x.gather(axis, Bounds::Clip, bins.places.flatten(0))?;
+                }
+                window = Shape::of(window.iter().copied().chain([bins.longest]));
+            }
+            Ok(x.max_pool(Pool::new(window)))
+        })
+    }
+
+    /// The mean of each of the windows of [`Expr::adaptive_max_pool`].
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 3], vec![1.0, 2.0, 0.0])?;
+    /// assert_eq!(x.adaptive_avg_pool([2]).eval()?.to_vec::<f64>()?, [1.5, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adaptive_avg_pool(self, size: impl Into<Shape>) -> Self {
+        compose("adaptive_avg_pool", [self], |[x]| {
+            let (size, image, dtype) = (size.into(), x.extents()?, x.own_dtype());
+            require_size(&image, &size)?;
+            dtype.require_float("x")?;
+            let axes = || image[2..].iter().zip(size.iter());
+            if size.iter().all(|&count| count == 1) {
+                return Ok(x.mean(keepdims(&[2, 3][..size.len()])));
+            }
+            if axes().all(|(extent, count)| extent % count == 0) {
+                return Ok(x.avg_pool(Pool::new(Shape::of(axes().map(|(extent, count)| extent / count)))));
+            }
+            let mut means = x.cast(dtype.compute()).move_axis(1, -1);
+            for (axis, (&extent, &count)) in (1..).zip(axes()) {
+                let Bins { places, is_own, .. } = Bins::new(extent, count)?;
+                let is_own = (axis + 1..image.len()).fold(is_own, |it, _| it.unsqueeze(-1));
+                let sums = is_own.clone().select(means.gather(axis, Bounds::Clip, places)?, 0);
+                means = sums.sum(axis as isize + 1) / is_own.cast(dtype.compute()).sum(1);
+            }
+            Ok(means.move_axis(-1, 1).cast(dtype))
+        })
+    }
+
+    /// For work on 16-bit floats with numbers that only `f32` holds.
+    pub(super) fn in_compute_dtype(self, work: impl FnOnce(Self) -> Self) -> Self {
+        let dtype = self.own_dtype();
+        if dtype == dtype.compute() { work(self) } else { work(self.cast(dtype.compute())).cast(dtype) }
+    }
+}
+
+/// How many taps lie inside at each position, or at all of them.
+fn counted(track: Track) -> Result<Expr<'static>> {
+    if [0, track.positions - 1].iter().all(|&end| track.taps_inside(end).len() == track.taps) {
+        return Ok(Expr::from(track.taps).cast(DType::I64).unsqueeze(0));
+    }
+    let starts = positions(track.positions)? * track.stride - track.padding as i64;
+    let under = starts.unsqueeze(1) + positions(track.taps)? * track.dilation;
+    Ok((under.clone().ge(0) & under.lt(track.extent)).cast(DType::I64).sum(1))
+}
+
+pub(super) fn require_size(image: &Shape, size: &Shape) -> Result<()> {
+    require_image(image, size)?;
+    let fits = |(&extent, &count): (&usize, &usize)| count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << 60);
+    ensure!(image[2..].iter().zip(size.iter()).all(fits), Argument, "the size is {size}, which is empty or too large");
+    Ok(())
+}
+
+/// The adaptive windows along one axis, each made as long as the longest by repeating its last element.
+struct Bins {
+    longest: usize,
+    /// `(windows, longest)`
+    places: Expr<'static>,
+    is_own: Expr<'static>,
+}
+
+impl Bins {
+    fn new(extent: usize, count: usize) -> Result<Bins> {
+        let longest = if extent.is_multiple_of(count) { extent / count } else { extent.div_ceil(count) + 1 };
+        let scaled = positions(count)?.unsqueeze(1) * extent;
+        let last = (&scaled + (extent - 1)).floor_divide(count);
+        let places = scaled.floor_divide(count) + positions(longest)?;
+        Ok(Bins { longest, is_own: places.clone().le(&last), places: places.minimum(last) })
+    }
+}

@@ -1,0 +1,317 @@
+//! The options of convolutions and poolings, and the windows that they stand for.
+
+use crate::base::{Result, Shape, Window, ensure, error};
+
+/// One number for all the axes of an image, or an array with one for each.
+///
+/// ```
+/// # use blobmath::*;
+/// assert_ne!(Slide::new().stride(2), Slide::new().stride([2, 1]));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PerAxis {
+    values: [usize; 2],
+    /// How many were listed, or 0 for one that serves all.
+    listed: usize,
+}
+
+impl From<usize> for PerAxis {
+    fn from(value: usize) -> Self {
+        PerAxis { values: [value; 2], listed: 0 }
+    }
+}
+
+impl From<[usize; 1]> for PerAxis {
+    fn from([value]: [usize; 1]) -> Self {
+        PerAxis { values: [value; 2], listed: 1 }
+    }
+}
+
+impl From<[usize; 2]> for PerAxis {
+    fn from(values: [usize; 2]) -> Self {
+        PerAxis { values, listed: 2 }
+    }
+}
+
+impl PerAxis {
+    /// For the height and the width. The height of a signal, which has one axis, takes the `least`.
+    fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
+        let listed = self.listed;
+        ensure!([0, axes].contains(&listed), Argument, "the {what} is for {listed} axes, but the window has {axes}");
+        let narrow = |value: usize| {
+            let fitting = i32::try_from(value).ok().map(i32::cast_unsigned).filter(|&it| it >= least);
+            fitting.ok_or_else(|| error!(Argument, "the {what} is {value}, but must be from {least} to {}", i32::MAX))
+        };
+        Ok([if axes == 1 { least } else { narrow(self.values[0])? }, narrow(self.values[1])?])
+    }
+}
+
+/// What the two kinds of options share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Steps {
+    stride: Option<PerAxis>,
+    dilation: Option<PerAxis>,
+    padding: Option<PerAxis>,
+    padding_after: Option<PerAxis>,
+}
+
+/// How the window of [`Expr::conv`](crate::Expr::conv) slides. The defaults are PyTorch's.
+///
+/// ```
+/// # use blobmath::*;
+/// let (x, w) = (Blob::zeros([1, 3, 8, 8], DType::F32)?, Blob::zeros([5, 3, 3, 3], DType::F32)?);
+/// assert_eq!(x.conv(&w, Slide::new().stride(2).padding(1)).shape()?, [1, 5, 4, 4]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Slide {
+    steps: Steps,
+    groups: Option<usize>,
+    output_padding: Option<PerAxis>,
+}
+
+/// The window of [`Expr::max_pool`](crate::Expr::max_pool) or [`Expr::avg_pool`](crate::Expr::avg_pool).
+/// Its size alone converts to one.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Blob::zeros([1, 3, 8, 8], DType::F32)?;
+/// assert_eq!(x.max_pool(Pool::new([3, 3]).stride(2).padding(1)).shape()?, x.max_pool([2, 2]).shape()?);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Pool {
+    size: Shape,
+    steps: Steps,
+    rounds_up: bool,
+    pub(super) skips_padding: bool,
+}
+
+macro_rules! steps {
+    ($($Options:ident: $call:literal, $stride:literal, $lens:tt;)*) => {$(
+        steps!(@ $Options, $call, $stride, $lens);
+    )*};
+    (@ $Options:ident, $call:literal, $stride:literal, [$($len:literal),*]) => {
+        steps!(@@ $Options, $call,
+            [stride, dilation, padding, padding_after],
+            [
+                concat!("The distance between positions. The default is ", $stride, "."),
+                "The distance between taps. The default is 1.",
+                "So many elements are added before and after each axis. The default is 0.",
+                "So many are added after each axis, where that differs from the `padding` before it."
+            ],
+            [$($len),*]
+        );
+    };
+    (@@ $Options:ident, $call:literal, [$($name:ident),*], [$($doc:expr),*], [$($len:literal),*]) => {
+        impl $Options {$(
+            #[doc = $doc]
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// let x = Blob::zeros([1, 1, 12], DType::F32)?;
+            #[doc = concat!("assert_eq!(x.", $call, ".", stringify!($name), "(2)).shape()?, [1, 1, ", $len, "]);")]
+            /// # Ok::<(), Error>(())
+            /// ```
+            pub fn $name(mut self, $name: impl Into<PerAxis>) -> Self {
+                self.steps.$name = Some($name.into());
+                self
+            }
+        )*}
+    };
+}
+
+steps! {
+    Slide: "conv(x.slice(2, ..4)?, Slide::new()", "1", [5, 6, 13, 11];
+    Pool: "max_pool(Pool::new([4])", "the window's size", [5, 2, 4, 3];
+}
+
+impl Slide {
+    /// A step at a time, with no padding, over all channels.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Slide::new(), Slide::default());
+    /// ```
+    pub fn new() -> Slide {
+        Slide::default()
+    }
+
+    /// The channels and the outputs fall into so many groups, each of which sees only its own. With
+    /// one for each channel, the convolution is depthwise.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, w) = (Blob::zeros([1, 6, 8], DType::F32)?, Blob::zeros([6, 1, 3], DType::F32)?);
+    /// assert_eq!(x.conv(&w, Slide::new().groups(6)).shape()?, [1, 6, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn groups(self, groups: usize) -> Slide {
+        Slide { groups: Some(groups), ..self }
+    }
+
+    /// Makes the result of a transposed convolution so much longer: less than the stride or the dilation.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::zeros([1, 1, 2], DType::F32)?;
+    /// assert_eq!(x.conv_transpose(&x, Slide::new().stride(2).output_padding(1)).shape()?, [1, 1, 5]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn output_padding(self, more: impl Into<PerAxis>) -> Slide {
+        Slide { output_padding: Some(more.into()), ..self }
+    }
+
+    /// The number of groups, which must divide each of these counts.
+    pub(crate) fn groups_of(&self, counts: &[(&str, usize)]) -> Result<u32> {
+        let groups = self.groups.unwrap_or(1);
+        let [_, narrow] = PerAxis::from(groups).checked("number of groups", 1, 1)?;
+        for (what, count) in counts {
+            ensure!(count.is_multiple_of(groups), Shape, "{groups} groups do not divide {count} {what}");
+        }
+        Ok(narrow)
+    }
+
+    /// The window of this size, and the shape of its positions on `image`.
+    pub(super) fn over(&self, image: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
+        ensure!(self.output_padding.is_none(), Argument, "`output_padding` is for `conv_transpose`");
+        let padded = self.steps.window(image, size, false)?;
+        Ok((padded.window, padded.positions(image, false)?))
+    }
+
+    /// The window of this size, and the shape of an image on which it has these `positions`.
+    pub(super) fn under(&self, positions: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
+        let padded @ Padded { window, after } = self.steps.window(positions, size, false)?;
+        let more = self.output_padding.unwrap_or(0.into()).checked("output padding", size.len(), 0)?;
+        resized(positions, |axis, positions| {
+            let (stride, dilation, more) = (window.stride[axis], window.dilation[axis], more[axis]);
+            ensure!(
+                more < stride.max(dilation),
+                Argument,
+                "the output padding is {more}, but must be below the stride of {stride} or the dilation of {dilation}"
+            );
+            let whole = (positions - 1) * u128::from(stride) + padded.span(axis) + u128::from(more);
+            let cut = u128::from(window.padding[axis] + after[axis]);
+            ensure!(cut < whole, Shape, "the padding takes {cut} elements from a result of {whole}");
+            Ok(whole - cut)
+        })
+        .map(|image| (window, image))
+    }
+}
+
+impl Pool {
+    /// A window of this size on one axis or on two, which moves by its own size.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Pool::new([2, 2]), [2, 2].into());
+    /// ```
+    pub fn new(size: impl Into<Shape>) -> Pool {
+        Pool { size: size.into(), steps: Steps::default(), rounds_up: false, skips_padding: false }
+    }
+
+    /// A last window may reach past the end, if it starts in the image. This is PyTorch's `ceil_mode`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 3], vec![1.0, 2.0, 6.0])?;
+    /// assert_eq!(x.avg_pool(Pool::new([2]).ceil()).eval()?.to_vec::<f64>()?, [1.5, 6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn ceil(self) -> Pool {
+        Pool { rounds_up: true, ..self }
+    }
+
+    /// An average leaves the padding out, rather than counting it as zeros.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, pool) = (Blob::full([1, 1, 2], 4.0)?, Pool::new([2]).padding(1));
+    /// assert_eq!(x.avg_pool(pool.skip_padding()).eval()?.to_vec::<f64>()?, [4.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn skip_padding(self) -> Pool {
+        Pool { skips_padding: true, ..self }
+    }
+
+    /// The window, and the shape of its positions on `image`.
+    pub(super) fn over(&self, image: &Shape) -> Result<(Padded, Shape)> {
+        let padded = self.steps.window(image, &self.size, true)?;
+        for axis in 0..2 {
+            let (most, span) = (padded.window.padding[axis].max(padded.after[axis]), padded.span(axis));
+            ensure!(u128::from(most) < span, Argument, "the padding is {most}, but must be below the window's {span}");
+        }
+        Ok((padded, padded.positions(image, self.rounds_up)?))
+    }
+}
+
+impl<const N: usize> From<[usize; N]> for Pool {
+    fn from(size: [usize; N]) -> Pool {
+        Pool::new(size)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Padded {
+    pub window: Window,
+    pub after: [u32; 2],
+}
+
+impl Steps {
+    fn window(&self, image: &Shape, size: &[usize], strides_by_size: bool) -> Result<Padded> {
+        let (axes, one) = (require_image(image, size)?, PerAxis::from(1));
+        let size = PerAxis::from([size[0], size[axes - 1]]);
+        let (size, padding) = (PerAxis { listed: axes, ..size }, self.padding.unwrap_or(0.into()));
+        let window = Window {
+            size: size.checked("window's size", axes, 1)?,
+            stride: self.stride.unwrap_or(if strides_by_size { size } else { one }).checked("stride", axes, 1)?,
+            dilation: self.dilation.unwrap_or(one).checked("dilation", axes, 1)?,
+            padding: padding.checked("padding", axes, 0)?,
+        };
+        Ok(Padded { window, after: self.padding_after.unwrap_or(padding).checked("padding", axes, 0)? })
+    }
+}
+
+impl Padded {
+    /// From the first tap to the last.
+    fn span(&self, axis: usize) -> u128 {
+        u128::from(self.window.size[axis] - 1) * u128::from(self.window.dilation[axis]) + 1
+    }
+
+    fn positions(&self, image: &Shape, rounds_up: bool) -> Result<Shape> {
+        resized(image, |axis, extent| {
+            let [stride, before, after] =
+                [self.window.stride, self.window.padding, self.after].map(|it| u128::from(it[axis]));
+            let (whole, span) = (before + extent + after, self.span(axis));
+            let reach = whole + if rounds_up { stride - 1 } else { 0 };
+            ensure!(span <= reach, Shape, "the window spans {span}, but x is {image}, or {whole} there with its padding");
+            let last = (reach - span) / stride;
+            Ok(last + u128::from(!rounds_up || last * stride < before + extent))
+        })
+    }
+}
+
+/// The number of axes of `size`, for which `image` must be a batch with channels.
+pub(super) fn require_image(image: &Shape, size: &[usize]) -> Result<usize> {
+    let names = match size.len() {
+        1 => "(n, channels, length)",
+        2 => "(n, channels, height, width)",
+        axes => return Err(error!(Shape, "the size is for {axes} axes, but must be for 1 or 2")),
+    };
+    ensure!(
+        image.len() == size.len() + 2 && !image[1..].contains(&0),
+        Shape,
+        "x is {image}, but must be {names}, of which only n may be 0"
+    );
+    Ok(size.len())
+}
+
+/// With another height and width.
+fn resized(shape: &Shape, extent: impl Fn(usize, u128) -> Result<u128>) -> Result<Shape> {
+    (2..shape.len()).try_fold(shape.clone(), |new, axis| {
+        let extent = extent(axis + 2 - shape.len(), shape[axis] as u128)?;
+        Ok(new.with_extent(axis, usize::try_from(extent).unwrap_or(usize::MAX)))
+    })
+}

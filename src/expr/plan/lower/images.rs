@@ -1,0 +1,43 @@
+//! Where images lie with their channels last.
+//!
+//! Convolutions and poolings write them so, and what is made of such an image element by element, or
+//! by joining, stays so. A result or a reshape brings it back to row-major order.
+
+use super::Lowering;
+use crate::{
+    base::{Relayout, Shape},
+    expr::{
+        graph::Operation,
+        plan::values::{Role, ValueId, row_major},
+    },
+};
+
+impl Lowering<'_, '_> {
+    /// The layout of a new value, unless that is row-major.
+    pub(super) fn choose_layout(&self, role: Role, args: &[ValueId], shape: &Shape) -> Option<Box<Relayout>> {
+        let Role::Apply(operation) = role else { return None };
+        if !self.has_images || !(3..=4).contains(&shape.len()) || !has_two_orders(shape) {
+            return None;
+        }
+        let is_so = |&arg: &ValueId| {
+            let value = &self.values[arg];
+            value.layout.as_ref().is_some_and(|layout| layout.result().strides()[1] == 1)
+                && has_two_orders(&value.shape)
+        };
+        let goes_last = match operation {
+            Operation::Map(_) => args.iter().filter(|&&arg| self.values[arg].shape == *shape).any(is_so),
+            Operation::Concat(_) => args.iter().any(is_so),
+            _ => operation.gives_images(),
+        };
+        goes_last.then(|| {
+            let stored = Shape::of([shape[0]].into_iter().chain(shape[2..].iter().copied()).chain([shape[1]]));
+            let axes = (1..shape.len() - 1).rev();
+            Box::new(axes.fold(row_major(&stored), |layout, axis| layout.swapped(axis, axis + 1)))
+        })
+    }
+}
+
+/// Whether it matters where the channels go.
+fn has_two_orders(shape: &Shape) -> bool {
+    shape[1] > 1 && shape[2..].iter().product::<usize>() > 1
+}

@@ -1,0 +1,152 @@
+//! The layers of a transformer.
+
+use super::{Linear, Name, Parameters, layers::require_width};
+use crate::{
+    base::{DType, Pairs, Result, Shape, ensure},
+    blob::Blob,
+    expr::{Attend, Expr, compose, range},
+    ops::sample_uniform,
+    parameters,
+};
+
+/// Projects `(.., positions, width)` to the heads of [`Expr::attention`], and their results back.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (layer, x) = (MultiheadAttention::new(32, 4)?, Blob::zeros([2, 10, 32], DType::F32)?);
+/// assert_eq!(layer.forward(&x, Attend::new().causal()).shape()?, [2, 10, 32]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct MultiheadAttention {
+    /// `(3 * width, width)`: for the queries, the keys, then the values.
+    pub in_proj_weight: Blob,
+    /// `(3 * width,)`
+    pub in_proj_bias: Option<Blob>,
+    /// From the heads side by side to the result.
+    pub out_proj: Linear,
+    heads: usize,
+}
+parameters!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, .. });
+
+impl MultiheadAttention {
+    /// The first weights are uniform within `±sqrt(1.5 / width)`, and the biases are zeros.
+    ///
+    /// ```
+    /// # use blobmath::nn::*;
+    /// assert!(MultiheadAttention::new(32, 5).is_err());
+    /// ```
+    pub fn new(width: usize, heads: usize) -> Result<MultiheadAttention> {
+        let divides = width > 0 && heads > 0 && width.is_multiple_of(heads);
+        ensure!(divides, Shape, "MultiheadAttention::new: {heads} heads do not divide a width of {width}");
+        let (rows, bound) = (width.saturating_mul(3), (1.5 / width as f64).sqrt());
+        let mut in_proj_weight = Blob::zeros([rows, width], DType::F32)?;
+        sample_uniform(-bound, bound, &mut in_proj_weight)?;
+        let (mut out_proj, in_proj_bias) = (Linear::without_bias(width, width)?, Some(Blob::zeros([rows], DType::F32)?));
+        out_proj.bias = Some(Blob::zeros([width], DType::F32)?);
+        Ok(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads })
+    }
+
+    /// The positions of `x` attend to each other. A mask is true where a key is seen, which is the
+    /// opposite of that of PyTorch's layer.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (layer, x) = (MultiheadAttention::new(4, 2)?, Blob::full([3, 4], 1f32)?);
+    /// assert_eq!(layer.forward(&x, Attend::new().mask(false)).abs().max(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a> {
+        compose("MultiheadAttention::forward", [x.into()], |[x]| Ok(self.attend(self.project(x, 0)?, how)))
+    }
+
+    /// The positions of `x` attend to those of `memory`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (x, memory) = (Blob::zeros([3, 4], DType::F32)?, Blob::zeros([7, 4], DType::F32)?);
+    /// assert_eq!(MultiheadAttention::new(4, 2)?.cross(&x, &memory, Attend::new()).shape()?, [3, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn cross<'a>(&'a self, x: impl Into<Expr<'a>>, memory: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a> {
+        compose("MultiheadAttention::cross", [x.into(), memory.into()], |[x, memory]| {
+            let ([queries], [keys, values]) = (self.project(x, 0)?, self.project(memory, 1)?);
+            Ok(self.attend([queries, keys, values], how))
+        })
+    }
+
+    /// `N` of the three projections from the `first` on, in one product.
+    fn project<'a, const N: usize>(&'a self, x: Expr<'a>, first: usize) -> Result<[Expr<'a>; N]> {
+        let ([_, width], shape) = (self.in_proj_weight.shape().dims()?, x.shape()?);
+        require_width(&x, width)?;
+        ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (.., positions, width)");
+        let rows = |all: &'a Blob| if N == 3 { all.expr() } else { all.expr().slice(0, first * width..(first + N) * width) };
+        let all = self.in_proj_bias.iter().fold(x.matmul(rows(&self.in_proj_weight).t()), |y, bias| y + rows(bias));
+        let outer = shape[..shape.len() - 1].iter().copied();
+        let all = all.reshape(Shape::of(outer.chain([N * self.heads, width / self.heads])));
+        Ok(all.split(-2, [self.heads; N]).map(|part| part.swap_axes(-2, -3)))
+    }
+
+    fn attend<'a>(&'a self, [queries, keys, values]: [Expr<'a>; 3], how: Attend<'a>) -> Expr<'a> {
+        self.out_proj.forward(queries.attention(keys, values, how).swap_axes(-2, -3).flatten(-2))
+    }
+}
+
+/// [`Expr::rotary`] by the usual angles: pair `i` turns by `base^(-2 i / width)` for each position.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (rotary, x) = (Rotary::new(2, 10_000.0, Pairs::Halves)?, Blob::from_vec([1, 2], vec![1.0, 0.0])?);
+/// assert_eq!(rotary.forward(&x, 0).eval()?.to_vec::<f64>()?, [1.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Rotary {
+    /// `(width / 2,)`: each pair's angle for one position. It is no parameter, and may be set to stretch a context.
+    pub frequencies: Blob,
+    pairs: Pairs,
+}
+
+impl Rotary {
+    /// For heads of this even width. The frequencies are `f32`s, as published models have them.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(Rotary::new(4, 16.0, Pairs::Neighbours)?.frequencies.to_vec::<f32>()?, [1.0, 0.25]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(width: usize, base: f64, pairs: Pairs) -> Result<Rotary> {
+        ensure!(width.is_multiple_of(2), Shape, "Rotary::new: the width is {width}, but must be even");
+        ensure!(base > 0.0 && base.is_finite(), Argument, "Rotary::new: the base is {base}, but must be finite and above 0");
+        let exponents = range(0, (width / 2) as u64, 1, 1).cast(DType::F32) * 2 / width.max(1);
+        Ok(Rotary { frequencies: Expr::from(base).pow(exponents).recip().eval()?, pairs })
+    }
+
+    /// Of `(.., positions, width)`, whose positions count from `first`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (rotary, x) = (Rotary::new(2, 10_000.0, Pairs::Halves)?, Blob::from_vec([1, 2], vec![1.0, 0.0])?);
+    /// assert!((rotary.forward(&x, 3).eval()?.to_vec::<f64>()?[1] - 3f64.sin()).abs() < 1e-15);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>, first: usize) -> Expr<'a> {
+        compose("Rotary::forward", [x.into()], |[x]| {
+            let (shape, real) = (x.shape()?, x.dtype()?.compute());
+            require_width(&x, 2 * self.frequencies.len())?;
+            ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (.., positions, width)");
+            // As a scalar, `first` is no part of the plan, so each step of decoding finds the same one.
+            let positions = (range(0, shape[shape.len() - 2] as u64, 1, 1) + first).cast(real);
+            Ok(x.rotary(self.pairs, positions.unsqueeze(1) * self.frequencies.cast(real)))
+        })
+    }
+}
+
+impl Parameters for Rotary {
+    fn visit<'s>(&'s self, _: &Name, _: &mut dyn FnMut(&Name, &'s Blob)) {}
+
+    fn visit_mut<'s>(&'s mut self, _: &Name, _: &mut dyn FnMut(&Name, &'s mut Blob)) {}
+}

@@ -1,0 +1,97 @@
+//! The layer of a convolution.
+
+use super::layers::uniform;
+use crate::{
+    base::{Result, Shape, ensure},
+    blob::Blob,
+    expr::{Expr, Slide, compose, compose_any, per_channel},
+    parameters,
+};
+
+/// [`Expr::conv`] or [`Expr::conv_transpose`], then a bias for each output.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (layer, x) = (Conv::new(3, 8, [3, 3], Slide::new().padding(1))?, Blob::zeros([2, 3, 5, 5], DType::F32)?);
+/// assert_eq!(layer.forward(&x).relu().shape()?, [2, 8, 5, 5]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Conv {
+    /// `(outputs, channels / groups, ..)`, or if it is transposed `(channels, outputs / groups, ..)`.
+    pub weight: Blob,
+    /// `(outputs,)`
+    pub bias: Option<Blob>,
+    slide: Slide,
+    is_transposed: bool,
+}
+parameters!(Conv { weight, bias, .. });
+
+impl Conv {
+    /// With a window of this size, on one axis or on two. Weight and bias are uniform within
+    /// `±1 / sqrt(n)`, where `n` counts the weights after their first axis.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(Conv::new(4, 6, [5], Slide::new().groups(2))?.weight.shape(), [6, 2, 5]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn new(channels: usize, outputs: usize, size: impl Into<Shape>, slide: Slide) -> Result<Conv> {
+        compose_any("Conv::new", || Conv::of([channels, outputs], size.into(), slide, false))
+    }
+
+    /// As [`Conv::new`], for the transposed convolution.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let up = Conv::transposed(4, 2, [2, 2], Slide::new().stride(2))?;
+    /// assert_eq!(up.forward(Blob::zeros([1, 4, 3, 3], DType::F32)?).shape()?, [1, 2, 6, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn transposed(channels: usize, outputs: usize, size: impl Into<Shape>, slide: Slide) -> Result<Conv> {
+        compose_any("Conv::transposed", || Conv::of([channels, outputs], size.into(), slide, true))
+    }
+
+    fn of([channels, outputs]: [usize; 2], size: Shape, slide: Slide, is_transposed: bool) -> Result<Conv> {
+        let groups = slide.groups_of(&[("channels", channels), ("outputs", outputs)])? as usize;
+        ensure!((1..=2).contains(&size.len()), Shape, "the size is {size}, but must be for 1 or 2 axes");
+        let [first, second] = if is_transposed { [channels, outputs] } else { [outputs, channels] };
+        let shape = Shape::of([first, second / groups].into_iter().chain(size.iter().copied()));
+        let terms = shape.count()? / first.max(1);
+        Ok(Conv { weight: uniform(shape, terms)?, bias: Some(uniform([outputs], terms)?), slide, is_transposed })
+    }
+
+    /// Drops the bias, which a norm after it would undo.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(Conv::new(1, 1, [3], Slide::new())?.without_bias().bias.is_none());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub fn without_bias(self) -> Conv {
+        Conv { bias: None, ..self }
+    }
+
+    /// From `(n, channels, ..)` to `(n, outputs, ..)`. What follows element by element runs in the same kernel.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let x = Blob::zeros([1, 2, 9], DType::F32)?;
+    /// assert_eq!(Conv::new(2, 3, [4], Slide::new())?.forward(&x).eval()?.shape(), [1, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Conv::forward", [x.into()], |[x]| {
+            let y = match self.is_transposed {
+                true => x.conv_transpose(&self.weight, self.slide),
+                false => x.conv(&self.weight, self.slide),
+            };
+            let Some(bias) = &self.bias else { return Ok(y) };
+            Ok(&y + per_channel(bias.expr(), &y.shape()?)?)
+        })
+    }
+}

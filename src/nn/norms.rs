@@ -1,0 +1,278 @@
+//! The norms, each with a scale that is learnt.
+
+use super::{Name, Parameters, layers::require_width};
+use crate::{
+    base::{DType, Result, ensure},
+    blob::Blob,
+    expr::{Expr, compose, per_channel, standardised},
+    parameters,
+};
+
+/// [`Expr::layer_norm`], then a scale and a shift for each column.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let mut norm = LayerNorm::new(2)?;
+/// norm.eps = 0.0;
+/// assert_eq!(norm.forward(&[1.0f32, 5.0]).eval()?.to_vec::<f32>()?, [-1.0, 1.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// `(width,)`
+    pub weight: Blob,
+    /// `(width,)`
+    pub bias: Option<Blob>,
+    /// Is added to the variance.
+    pub eps: f64,
+}
+parameters!(LayerNorm { weight, bias, .. });
+
+impl LayerNorm {
+    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(LayerNorm::new(4)?.weight.sum(..).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(width: usize) -> Result<LayerNorm> {
+        let (weight, bias) = (Blob::full([width], 1.0f32)?, Blob::zeros([width], DType::F32)?);
+        Ok(LayerNorm { weight, bias: Some(bias), eps: 1e-5 })
+    }
+
+    /// Along the last axis.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(LayerNorm::new(2)?.forward(&[3.0f32, 3.0]).eval()?.to_vec::<f32>()?, [0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("LayerNorm::forward", [x.into()], |[x]| {
+            require_width(&x, self.weight.len())?;
+            Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
+        })
+    }
+}
+
+/// [`Expr::rms_norm`], then a scale for each column.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let mut norm = RmsNorm::new(2)?;
+/// norm.eps = 7.0;
+/// assert_eq!(norm.forward(&[3.0f32, -3.0]).eval()?.to_vec::<f32>()?, [0.75, -0.75]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RmsNorm {
+    /// `(width,)`
+    pub weight: Blob,
+    /// Is added to the mean square.
+    pub eps: f64,
+}
+parameters!(RmsNorm { weight, .. });
+
+impl RmsNorm {
+    /// A weight of ones, and `f32::EPSILON` for `eps`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(RmsNorm::new(4)?.weight.sum(..).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(width: usize) -> Result<RmsNorm> {
+        Ok(RmsNorm { weight: Blob::full([width], 1.0f32)?, eps: f32::EPSILON.into() })
+    }
+
+    /// Along the last axis.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(RmsNorm::new(2)?.forward(&[0.0f32, 0.0]).eval()?.to_vec::<f32>()?, [0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("RmsNorm::forward", [x.into()], |[x]| {
+            require_width(&x, self.weight.len())?;
+            Ok(x.rms_norm(self.eps) * &self.weight)
+        })
+    }
+}
+
+/// [`Expr::group_norm`], then a scale and a shift for each channel.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (norm, x) = (GroupNorm::new(2, 6)?, Blob::zeros([4, 6, 5, 5], DType::F32)?);
+/// assert_eq!(norm.forward(&x).shape()?, [4, 6, 5, 5]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GroupNorm {
+    /// `(channels,)`
+    pub weight: Blob,
+    /// `(channels,)`
+    pub bias: Blob,
+    /// Divides the channels.
+    pub groups: usize,
+    /// Is added to the variance.
+    pub eps: f64,
+}
+parameters!(GroupNorm { weight, bias, .. });
+
+impl GroupNorm {
+    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
+    ///
+    /// ```
+    /// # use blobmath::nn::*;
+    /// assert!(GroupNorm::new(4, 6).is_err());
+    /// ```
+    pub fn new(groups: usize, channels: usize) -> Result<GroupNorm> {
+        let divides = groups > 0 && channels.is_multiple_of(groups);
+        ensure!(divides, Shape, "GroupNorm::new: {groups} groups do not divide {channels} channels");
+        let (weight, bias) = (Blob::full([channels], 1.0f32)?, Blob::zeros([channels], DType::F32)?);
+        Ok(GroupNorm { weight, bias, groups, eps: 1e-5 })
+    }
+
+    /// Of `(n, channels, ..)`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(GroupNorm::new(1, 2)?.forward(Blob::full([1, 2], 3f32)?).sum(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("GroupNorm::forward", [x.into()], |[x]| {
+            scaled(x.group_norm(self.groups, self.eps), [self.weight.expr(), self.bias.expr()])
+        })
+    }
+}
+
+fn scaled<'a>(x: Expr<'a>, [weight, bias]: [Expr<'a>; 2]) -> Result<Expr<'a>> {
+    let shape = x.shape()?;
+    Ok(x * per_channel(weight, &shape)? + per_channel(bias, &shape)?)
+}
+
+/// While it trains, [`Expr::batch_norm`], then a scale and a shift for each channel. Otherwise it takes
+/// the running statistics instead of the batch's, and is a part of the kernel of a convolution before it.
+///
+/// It is an [`Optimizer`](crate::optim::Optimizer) that stores the running statistics, with each update.
+/// A forward pass alone changes nothing.
+///
+/// ```
+/// # use blobmath::{nn::*, optim::Optimizer, *};
+/// let (mut norm, x) = (BatchNorm::new(1)?, Blob::from_vec([2, 1], vec![9.0f32, 11.0])?);
+/// Optimizer::sgd(&norm, 0.1)?.step(&mut norm, |norm| norm.forward(&x).sum(..))?;
+/// assert_eq!(norm.running_mean.item()?, 1.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct BatchNorm {
+    /// `(channels,)`
+    pub weight: Blob,
+    /// `(channels,)`
+    pub bias: Blob,
+    /// `(channels,)`
+    pub running_mean: Blob,
+    /// `(channels,)`: of the unbiased variances.
+    pub running_var: Blob,
+    /// An `i64` of rank 0.
+    pub num_batches_tracked: Blob,
+    /// Is added to the variance.
+    pub eps: f64,
+    /// The share of each batch in the running statistics.
+    pub momentum: f64,
+    is_training: bool,
+}
+
+impl BatchNorm {
+    /// The identity for standard values, with an `eps` of 10⁻⁵ and a `momentum` of 0.1. It trains.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(BatchNorm::new(4)?.running_var.sum(..).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(channels: usize) -> Result<BatchNorm> {
+        let all = |value: f32| Blob::full([channels], value);
+        Ok(BatchNorm {
+            weight: all(1.0)?,
+            bias: all(0.0)?,
+            running_mean: all(0.0)?,
+            running_var: all(1.0)?,
+            num_batches_tracked: Blob::zeros([], DType::I64)?,
+            eps: 1e-5,
+            momentum: 0.1,
+            is_training: true,
+        })
+    }
+
+    /// Of `(n, channels, ..)`. Training needs more than one value for each channel.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (mut norm, x) = (BatchNorm::new(1)?, Blob::full([1, 1], 3f32)?);
+    /// assert!(norm.forward(&x).eval().is_err());
+    /// norm.set_training(false);
+    /// assert!((norm.forward(&x).item()? - 3.0).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("BatchNorm::forward", [x.into()], |[x]| {
+            if !self.is_training {
+                let scale = &self.weight * (self.running_var.detach() + self.eps).rsqrt();
+                let shift = &self.bias - self.running_mean.detach() * &scale;
+                return scaled(x, [scale, shift]);
+            }
+            let (shape, share) = (x.shape()?, self.momentum);
+            let [y, mean, variance] = standardised(x, None, self.eps)?;
+            let count = shape.without_axis(1).iter().product::<usize>() as f64;
+            ensure!(count > 1.0, Shape, "x is {shape}, but training needs more than one value for each channel: see `set_training`");
+            Ok(scaled(y, [self.weight.expr(), self.bias.expr()])?
+                .tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
+                .tracking(&self.running_var, 1.0 - share, variance.flatten(0) * (share * count / (count - 1.0)))
+                .tracking(&self.num_batches_tracked, 1.0, 1.into()))
+        })
+    }
+}
+
+macro_rules! visit_batch_norm {
+    ($norm:ident, $name:ident, $see:ident) => {{
+        let BatchNorm { weight, bias, running_mean, running_var, num_batches_tracked, .. } = $norm;
+        let all = [
+            ("weight", weight, false),
+            ("bias", bias, false),
+            ("running_mean", running_mean, true),
+            ("running_var", running_var, true),
+            ("num_batches_tracked", num_batches_tracked, true),
+        ];
+        for (part, blob, is_statistic) in all {
+            let mut name = $name.then(&part);
+            name.is_statistic = is_statistic;
+            $see(&name, blob);
+        }
+    }};
+}
+
+impl Parameters for BatchNorm {
+    fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
+        visit_batch_norm!(self, name, see)
+    }
+
+    fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
+        visit_batch_norm!(self, name, see)
+    }
+
+    fn set_training(&mut self, is_training: bool) {
+        self.is_training = is_training;
+    }
+}
