@@ -66,14 +66,15 @@ mod ops;
 pub mod optim;
 
 pub use base::{
-    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer, Result, Shape,
-    keepdims,
+    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer, Result,
+    Shape, keepdims,
 };
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
 pub use expr::{
-    Attend, Expr, Labels, Many, Pad, PerAxis, Pool, Resize, Side, Slide, Unique, assign, check_grad, concat, dot, einsum, eval_all, eye,
-    linspace, meshgrid, range, stack, update, update_all,
+    Attend, Expr, Labels, Many, Pad, PerAxis, Pool, Resize, Side, Slide, Unique, assign,
+    check_grad, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range, stack, update,
+    update_all,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;

@@ -4,49 +4,34 @@ A case takes NumPy operands, and returns a call for each peer. Each call returns
 """
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import huggingface_hub
+import models
 import numexpr
 import numpy as np
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
+from common import Array, Peers, jax_steps, onnx_session, tensors
 from library import NUMPY, PYTORCH, copy, generator
 
-Array = npt.NDArray[Any]
-Peers = dict[str, Callable[[], Any]]
 aten = torch.ops.aten
 
 
-def tensors(*arrays: Array) -> list[torch.Tensor]:
-    """Copies in PyTorch's own aligned memory, with the same strides."""
-    return [torch.from_numpy(array).clone() for array in arrays]
-
-
-def model_folder() -> str:
-    name, files = "sentence-transformers/all-MiniLM-L6-v2", ["*.json", "model.safetensors"]
+def model_folder(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> str:
+    files = ["*.json", "model.safetensors"]
     return str(huggingface_hub.snapshot_download(name, allow_patterns=files))
 
 
 def minilm(ids: Array) -> Peers:
-    import onnxruntime
     import transformers
 
     model, ids = transformers.BertModel.from_pretrained(model_folder()).eval(), ids.astype(np.int64)
     model.pooler = None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    # OpenMP has bound this thread to one core, which the session's threads would inherit.
-    own_core = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
-    session = onnxruntime.InferenceSession(path, options)
-    os.sched_setaffinity(0, own_core)
+    session = onnx_session(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
     def by_pytorch() -> torch.Tensor:
@@ -92,43 +77,14 @@ def training_step(x: Array, labels: Array, *initial: Array) -> Peers:
 
 
 def jax_training_step(x: Array, labels: Array, initial: tuple[Array, ...]) -> Callable[[], Any]:
-    """The whole step as one compiled call, which updates its state in place."""
     import jax
-    import jax.numpy as jnp
 
     def loss_of(weights: Any, images: Any, classes: Any) -> Any:
         hidden = jax.nn.relu(images @ weights[0] + weights[1])
         hidden = jax.nn.relu(hidden @ weights[2] + weights[3])
-        logs = jax.nn.log_softmax(hidden @ weights[4] + weights[5])
-        return -jnp.take_along_axis(logs, classes[:, None], axis=1).mean()
+        return models.jax_cross_entropy(hidden @ weights[4] + weights[5], classes)
 
-    def advance(state: Any, images: Any, classes: Any) -> Any:
-        weights, means, squares, count = state
-        loss, gradients = jax.value_and_grad(loss_of)(weights, images, classes)
-        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
-        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
-        root = jnp.sqrt(1 - 0.999 ** (count + 1))
-        rate = 1e-3 * root / (1 - 0.9 ** (count + 1))
-        weights = jax.tree.map(
-            lambda w, m, v: w - rate * m / (jnp.sqrt(v) + 1e-8 * root), weights, means, squares
-        )
-        return (weights, means, squares, count + 1), loss
-
-    # XLA has a thread for each core that it may use when it starts, and they inherit those cores.
-    bound = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(os.getppid()))[: torch.get_num_threads()])
-    batch = jnp.array(x), jnp.array(labels.astype(np.int32))
-    zeros = [[jnp.zeros_like(array) for array in initial] for _ in range(2)]
-    state = ([jnp.array(array) for array in initial], *zeros, jnp.float32(0))
-    compiled = jax.jit(advance, donate_argnums=0).lower(state, *batch).compile()
-    os.sched_setaffinity(0, bound)
-
-    def step() -> Any:
-        nonlocal state
-        state, loss = compiled(state, *batch)
-        return loss.block_until_ready()
-
-    return step
+    return jax_steps(loss_of, list(initial), [x, labels])
 
 
 def adam(initial: Array, gradient: Array) -> Peers:
@@ -213,6 +169,8 @@ CASES: dict[str, Callable[..., Peers]] = {
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
     **{f"library: {name}": from_the_library(name) for name in PYTORCH},
+    **models.CASES,
+    "rms_norm": on_a_matrix(lambda x, _, y: F.rms_norm(x, x.shape[1:], eps=1e-5)),
     "adam": adam,
     "adam_mean": fused("old * b1 + a * c1"),
     "adam_mean_square": fused("old * b2 + a * a * c2"),
@@ -261,7 +219,7 @@ def main() -> None:
                 np.asarray(call()).astype(np.float64).tofile(name)
             print(json.dumps(list(peers)), flush=True)
         elif "download" in request:
-            print(json.dumps(model_folder()), flush=True)
+            print(json.dumps(model_folder(request["download"])), flush=True)
         else:
             call, start = peers[request["peer"]], time.perf_counter()
             for _ in range(request["times"]):

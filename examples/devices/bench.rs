@@ -2,9 +2,13 @@
 
 use std::{iter, time::Instant};
 
-use blobmath::{DType::*, *};
+use blobmath::{DType::*, nn::Parameters, optim::Optimizer, *};
 
-use crate::model::Mlp;
+use crate::{
+    cnn::Cnn,
+    gpt::{CONTEXT, Gpt},
+    model::{Mlp, RATE},
+};
 
 /// Sets its second argument from its first.
 type Work = fn(&Blob, &mut Blob) -> Result<()>;
@@ -49,19 +53,20 @@ pub fn run(small: bool) -> Result<()> {
         }
     }
 
-    let (mut model, mut batch) = (Mlp::new([784, 256, 128, 10])?, noise([128, 784], F32)?);
-    let mut adam = blobmath::optim::Optimizer::adam(&model, crate::model::RATE)?;
-    let labels = (&noise([128], F32)? * 10).cast(U8).eval()?;
-    let mut step = || {
-        batch.as_mut_slice::<f32>()?;
-        adam.step(&mut model, |model| model.loss(&batch, &labels)).map(drop)
-    };
-    let (time, before) = (median(&mut step)?, current::stats()?);
-    let after = step().and_then(|()| current::stats())?;
-    let moved = after.bytes_uploaded + after.bytes_downloaded
-        - before.bytes_uploaded
-        - before.bytes_downloaded;
-    report("training step", time, format!("{moved} bytes moved, with a new batch each time"));
+    let ids = |shape: &[usize], end: f64| (&noise(shape, F32)? * (end - 0.01)).cast(I32).eval();
+    let (mlp, batch) = (Mlp::new([784, 256, 128, 10])?, [noise([128, 784], F32)?, ids(&[128], 10.0)?]);
+    step("MLP step", Optimizer::adam(&mlp, RATE)?, mlp, batch, Mlp::loss)?;
+    let (cnn, batch) = (Cnn::new(28, 10)?, [noise([64, 1, 28, 28], F32)?, ids(&[64], 10.0)?]);
+    step("CNN step", Optimizer::adam(&cnn, RATE)?, cnn, batch, |model, x, labels| {
+        model.forward(x.expr()).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
+    })?;
+    let (gpt, batch) = (Gpt::new(65)?, [ids(&[12, CONTEXT], 65.0)?, ids(&[12, CONTEXT], 65.0)?]);
+    step("GPT step", Optimizer::adamw(&gpt, RATE)?.clip_norm(1.0)?, gpt, batch, |model, x, labels| {
+        model.forward(x).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
+    })?;
+    let x = noise([4, 8, side / 2, 64], F32)?;
+    let time = median(|| x.attention(&x, &x, Attend::new().causal()).eval().map(drop))?;
+    report("causal attention", time, x.shape().to_string());
 
     let (x, mut y) = (noise([16], F32)?, noise([16], F32)?);
     let launches = || {
@@ -71,6 +76,28 @@ pub fn run(small: bool) -> Result<()> {
         Ok(start.elapsed().as_secs_f64() / 500.0)
     };
     report("a launch", median_of(launches)?, "of the host's time".into());
+    Ok(())
+}
+
+/// Each step has a new batch, which the host has written.
+fn step<M: Parameters>(
+    name: &str,
+    mut optimizer: Optimizer,
+    mut model: M,
+    [mut x, labels]: [Blob; 2],
+    loss: for<'a> fn(&'a M, &'a Blob, &'a Blob) -> Expr<'a>,
+) -> Result<()> {
+    let mut step = || {
+        if x.dtype() == F32 { x.as_mut_slice::<f32>().map(drop) } else { x.as_mut_slice::<i32>().map(drop) }?;
+        optimizer.step(&mut model, |model| loss(model, &x, &labels)).map(drop)
+    };
+    // By then each call has a kernel of its own.
+    (0..if current::device()?.to_string().starts_with("cuda") { 260 } else { 0 }).try_for_each(|_| step())?;
+    let (time, before) = (median(&mut step)?, current::stats()?);
+    let after = step().and_then(|()| current::stats())?;
+    let moved = |stats: &Stats| stats.bytes_uploaded + stats.bytes_downloaded;
+    let (calls, bytes) = (after.kernel_calls - before.kernel_calls, moved(&after) - moved(&before));
+    report(name, time, format!("{calls} calls, {bytes} bytes moved"));
     Ok(())
 }
 

@@ -37,6 +37,9 @@ pub struct Dataset {
     pub train: Split,
     pub test: Split,
     pub classes: usize,
+    /// The shape that each row had as an image.
+    #[allow(dead_code, reason = "only `cnn` needs it")]
+    pub image: Shape,
     /// Tells these training images and labels from others.
     pub fingerprint: u64,
 }
@@ -94,7 +97,8 @@ impl Dataset {
                 .eval()
                 .map(|images| Split { images, labels })
         };
-        Ok(Dataset { train: scaled(train)?, test: scaled(test)?, classes, fingerprint })
+        let image = train.images.shape()[1..].into();
+        Ok(Dataset { train: scaled(train)?, test: scaled(test)?, classes, image, fingerprint })
     }
 }
 

@@ -103,7 +103,7 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
         writeln!(report, "{} ranks share each batch", ranks.size())?;
     }
 
-    let Dataset { train, test, classes, fingerprint } =
+    let Dataset { train, test, classes, fingerprint, .. } =
         options.data.as_deref().map_or_else(Dataset::digits, Dataset::from_folder)?;
     let [_, pixels] = train.images.shape().dims()?;
     writeln!(

@@ -52,6 +52,8 @@ const EXACT: &[(&str, Accuracy, Method)] = methods! {
         slope(x, |x| x.pad(o.axes[0], [o.count, 1], Pad::Reflect).diagonal(o.axes[1])),
         slope(x, |x| concat(o.axes[0], [x, y]).cummax(o.axes[1])), slope(x, |x| x.max(o.axes)),
         slope(x, |x| x.top_k(o.axes[0], o.count)[0].clone()), slope(x, |x| x.relu().maximum(y)),
+        image(x).max_pool(pool(o)).abs(), slope(x, |x| image(x).max_pool(pool(o))),
+        image(x).adaptive_max_pool([o.count, 2]).abs(), image(x).interpolate([2, o.count], Resize::Nearest),
         slope(y, |y| x.scatter(o.axes[0], y.clone().gt(0).cast(U8), y)),
     ]
 };
@@ -69,9 +71,30 @@ const LAST: &[(&str, Accuracy, Method)] = methods! {
         x.reduce_except(o.reducer, o.axes[0]), dot(x, y), dot(x, y.t()), dot(x.t(), y),
         (dot(x.clone(), y.t()) + x.abs().reduce(Max, &[-1])).relu(), x.layer_norm(o.alpha + 0.25),
         x.rms_norm(o.alpha + 0.25), x.cumsum(o.axes[0]), x.norm(o.axes[0], 2),
-        einsum("...ij,...kj->...ki", [x, y]),
+        einsum("...ij,...kj->...ki", [x, y]), image(x).avg_pool(pool(o)),
+        image(x).conv(image(y), slide(o)), image(x).conv_transpose(image(y).swap_axes(0, 1), slide(o)),
+        slope(y, |y| image(x).conv(image(y), slide(o))), image(x).adaptive_avg_pool([2, o.count]),
     ]
 };
+
+/// With leading extents of 1, up to rank 4.
+fn image(x: Expr) -> Expr {
+    (x.shape().map_or(4, |shape| shape.len())..4).fold(x, |x, _| x.unsqueeze(0))
+}
+
+fn slide(o: &Options) -> Slide {
+    Slide::new()
+        .stride([1, o.count])
+        .dilation(1 + o.count % 2)
+        .padding(o.axes[0].unsigned_abs() % 5)
+}
+
+fn pool(o: &Options) -> Pool {
+    Pool::new([1, o.count])
+        .stride(1 + o.count % 3)
+        .padding_after([0, o.axes[0].unsigned_abs()])
+        .ceil()
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Leaf {

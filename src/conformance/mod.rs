@@ -29,8 +29,14 @@ use crate::{base::Result, context::Device};
 /// `Device` if it cannot be opened, or if any case fails or differs. The text lists the first few.
 pub fn conformance(device: &Device) -> Result<usize> {
     let mut harness = Harness::new(device).map_err(|error| error.during("conformance"))?;
-    for family in [elementwise::check, products::check, rows::check, selection::check, fused::check, layers::check]
-    {
+    for family in [
+        elementwise::check,
+        products::check,
+        rows::check,
+        selection::check,
+        fused::check,
+        layers::check,
+    ] {
         family(&mut harness);
     }
     harness.verdict()

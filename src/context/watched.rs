@@ -6,8 +6,8 @@ use super::profile::{Profiler, Work};
 use crate::{
     base::Result,
     kernels::{
-        Arg, Attended, ClassLoss, Convolution, Eval, Fused, FusedOp, Gather, Input, Kernels, Matmul, Normalize, Output,
-        Pass, Random, Reduce, Scatter, Softmax, Sort, Source,
+        Arg, Attended, ClassLoss, Convolution, Eval, Fused, FusedOp, Gather, Input, Kernels,
+        Matmul, Normalize, Output, Pass, Random, Reduce, Scatter, Softmax, Sort, Source,
     },
 };
 

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, Attended, ClassLoss, Convolution, Distribution, Eval, Fused, FusedOp, Fusion, Gather, Input, Kernels, Matmul,
-    Normalize, Offers, Output, Pass, Program, Random, Reduce, Scatter, ShortWay, Softmax, Sort,
-    Source, Step, Targets,
+    Arg, Attended, ClassLoss, Convolution, Distribution, Eval, Fused, FusedOp, Fusion, Gather,
+    Input, Kernels, Matmul, Normalize, Offers, Output, Pass, Program, Random, Reduce, Scatter,
+    ShortWay, Softmax, Sort, Source, Step, Targets,
 };
 use crate::{
     base::{DType, Reducer, Result, Shape, ensure, error},
@@ -173,7 +173,12 @@ impl Checked {
     }
 
     /// For a kernel that computes on elements like those of `source`.
-    fn check_epilogue(&self, source: &Input, epilogue: &Option<Program>, output: &Output) -> Result<()> {
+    fn check_epilogue(
+        &self,
+        source: &Input,
+        epilogue: &Option<Program>,
+        output: &Output,
+    ) -> Result<()> {
         require!(self.holds(source) && source.dtype().is_float() && self.reaches(output));
         let mut value = source.dtype().compute();
         if let Some(epilogue) = epilogue {
@@ -254,7 +259,8 @@ impl Checked {
             }
             Fused::MaxPoolBackward { input, upstream, output, .. } => {
                 require!(is_pooled(input, upstream) && input.shape() == output.shape());
-                self.check_epilogue(input, &None, output).and(self.check_epilogue(upstream, &None, output))
+                self.check_epilogue(input, &None, output)
+                    .and(self.check_epilogue(upstream, &None, output))
             }
             Fused::Attention { of, output } => {
                 self.check_attention(of, output, of.forward_lens().iter().sum())
@@ -275,7 +281,9 @@ impl Checked {
                 let half = input.shape().with_extent(last, input.shape()[last] / 2);
                 require!(
                     real.is_float() && 2 * half[last] == input.shape()[last],
-                    turns.iter().all(|it| self.holds(it) && it.dtype() == real && *it.shape() == half),
+                    turns
+                        .iter()
+                        .all(|it| self.holds(it) && it.dtype() == real && *it.shape() == half),
                 );
                 Ok(())
             }

@@ -341,7 +341,13 @@ impl<'a> Output<'a> {
     }
 
     /// As [`Input::picked`], with a `step` of at least 1.
-    pub(crate) fn picked_mut(&mut self, axis: usize, start: usize, step: usize, len: usize) -> Output<'_> {
+    pub(crate) fn picked_mut(
+        &mut self,
+        axis: usize,
+        start: usize,
+        step: usize,
+        len: usize,
+    ) -> Output<'_> {
         assert!(step > 0);
         Output(self.0.picked(axis, start, step, len), PhantomData)
     }

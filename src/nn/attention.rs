@@ -38,11 +38,16 @@ impl MultiheadAttention {
     /// ```
     pub fn new(width: usize, heads: usize) -> Result<MultiheadAttention> {
         let divides = width > 0 && heads > 0 && width.is_multiple_of(heads);
-        ensure!(divides, Shape, "MultiheadAttention::new: {heads} heads do not divide a width of {width}");
+        ensure!(
+            divides,
+            Shape,
+            "MultiheadAttention::new: {heads} heads do not divide a width of {width}"
+        );
         let (rows, bound) = (width.saturating_mul(3), (1.5 / width as f64).sqrt());
         let mut in_proj_weight = Blob::zeros([rows, width], DType::F32)?;
         sample_uniform(-bound, bound, &mut in_proj_weight)?;
-        let (mut out_proj, in_proj_bias) = (Linear::without_bias(width, width)?, Some(Blob::zeros([rows], DType::F32)?));
+        let (mut out_proj, in_proj_bias) =
+            (Linear::without_bias(width, width)?, Some(Blob::zeros([rows], DType::F32)?));
         out_proj.bias = Some(Blob::zeros([width], DType::F32)?);
         Ok(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads })
     }
@@ -58,7 +63,9 @@ impl MultiheadAttention {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a> {
-        compose("MultiheadAttention::forward", [x.into()], |[x]| Ok(self.attend(self.project(x, 0)?, how)))
+        compose("MultiheadAttention::forward", [x.into()], |[x]| {
+            Ok(self.attend(self.project(x, 0)?, how))
+        })
     }
 
     /// The positions of `x` attend to those of `memory`.
@@ -70,7 +77,12 @@ impl MultiheadAttention {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn cross<'a>(&'a self, x: impl Into<Expr<'a>>, memory: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a> {
+    pub fn cross<'a>(
+        &'a self,
+        x: impl Into<Expr<'a>>,
+        memory: impl Into<Expr<'a>>,
+        how: Attend<'a>,
+    ) -> Expr<'a> {
         compose("MultiheadAttention::cross", [x.into(), memory.into()], |[x, memory]| {
             let ([queries], [keys, values]) = (self.project(x, 0)?, self.project(memory, 1)?);
             Ok(self.attend([queries, keys, values], how))
@@ -82,8 +94,17 @@ impl MultiheadAttention {
         let ([_, width], shape) = (self.in_proj_weight.shape().dims()?, x.shape()?);
         require_width(&x, width)?;
         ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (.., positions, width)");
-        let rows = |all: &'a Blob| if N == 3 { all.expr() } else { all.expr().slice(0, first * width..(first + N) * width) };
-        let all = self.in_proj_bias.iter().fold(x.matmul(rows(&self.in_proj_weight).t()), |y, bias| y + rows(bias));
+        let rows = |all: &'a Blob| {
+            if N == 3 {
+                all.expr()
+            } else {
+                all.expr().slice(0, first * width..(first + N) * width)
+            }
+        };
+        let all = self
+            .in_proj_bias
+            .iter()
+            .fold(x.matmul(rows(&self.in_proj_weight).t()), |y, bias| y + rows(bias));
         let outer = shape[..shape.len() - 1].iter().copied();
         let all = all.reshape(Shape::of(outer.chain([N * self.heads, width / self.heads])));
         Ok(all.split(-2, [self.heads; N]).map(|part| part.swap_axes(-2, -3)))
@@ -118,8 +139,16 @@ impl Rotary {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn new(width: usize, base: f64, pairs: Pairs) -> Result<Rotary> {
-        ensure!(width.is_multiple_of(2), Shape, "Rotary::new: the width is {width}, but must be even");
-        ensure!(base > 0.0 && base.is_finite(), Argument, "Rotary::new: the base is {base}, but must be finite and above 0");
+        ensure!(
+            width.is_multiple_of(2),
+            Shape,
+            "Rotary::new: the width is {width}, but must be even"
+        );
+        ensure!(
+            base > 0.0 && base.is_finite(),
+            Argument,
+            "Rotary::new: the base is {base}, but must be finite and above 0"
+        );
         let exponents = range(0, (width / 2) as u64, 1, 1).cast(DType::F32) * 2 / width.max(1);
         Ok(Rotary { frequencies: Expr::from(base).pow(exponents).recip().eval()?, pairs })
     }

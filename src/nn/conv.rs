@@ -37,7 +37,12 @@ impl Conv {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn new(channels: usize, outputs: usize, size: impl Into<Shape>, slide: Slide) -> Result<Conv> {
+    pub fn new(
+        channels: usize,
+        outputs: usize,
+        size: impl Into<Shape>,
+        slide: Slide,
+    ) -> Result<Conv> {
         compose_any("Conv::new", || Conv::of([channels, outputs], size.into(), slide, false))
     }
 
@@ -50,17 +55,36 @@ impl Conv {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn transposed(channels: usize, outputs: usize, size: impl Into<Shape>, slide: Slide) -> Result<Conv> {
+    pub fn transposed(
+        channels: usize,
+        outputs: usize,
+        size: impl Into<Shape>,
+        slide: Slide,
+    ) -> Result<Conv> {
         compose_any("Conv::transposed", || Conv::of([channels, outputs], size.into(), slide, true))
     }
 
-    fn of([channels, outputs]: [usize; 2], size: Shape, slide: Slide, is_transposed: bool) -> Result<Conv> {
+    fn of(
+        [channels, outputs]: [usize; 2],
+        size: Shape,
+        slide: Slide,
+        is_transposed: bool,
+    ) -> Result<Conv> {
         let groups = slide.groups_of(&[("channels", channels), ("outputs", outputs)])? as usize;
-        ensure!((1..=2).contains(&size.len()), Shape, "the size is {size}, but must be for 1 or 2 axes");
+        ensure!(
+            (1..=2).contains(&size.len()),
+            Shape,
+            "the size is {size}, but must be for 1 or 2 axes"
+        );
         let [first, second] = if is_transposed { [channels, outputs] } else { [outputs, channels] };
         let shape = Shape::of([first, second / groups].into_iter().chain(size.iter().copied()));
         let terms = shape.count()? / first.max(1);
-        Ok(Conv { weight: uniform(shape, terms)?, bias: Some(uniform([outputs], terms)?), slide, is_transposed })
+        Ok(Conv {
+            weight: uniform(shape, terms)?,
+            bias: Some(uniform([outputs], terms)?),
+            slide,
+            is_transposed,
+        })
     }
 
     /// Drops the bias, which a norm after it would undo.

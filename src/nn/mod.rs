@@ -39,6 +39,6 @@ mod parameters;
 pub use attention::{MultiheadAttention, Rotary};
 pub use conv::Conv;
 pub use layers::{Dropout, Embedding, Linear};
-pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use name::Name;
+pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use parameters::Parameters;

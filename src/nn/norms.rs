@@ -136,8 +136,13 @@ impl GroupNorm {
     /// ```
     pub fn new(groups: usize, channels: usize) -> Result<GroupNorm> {
         let divides = groups > 0 && channels.is_multiple_of(groups);
-        ensure!(divides, Shape, "GroupNorm::new: {groups} groups do not divide {channels} channels");
-        let (weight, bias) = (Blob::full([channels], 1.0f32)?, Blob::zeros([channels], DType::F32)?);
+        ensure!(
+            divides,
+            Shape,
+            "GroupNorm::new: {groups} groups do not divide {channels} channels"
+        );
+        let (weight, bias) =
+            (Blob::full([channels], 1.0f32)?, Blob::zeros([channels], DType::F32)?);
         Ok(GroupNorm { weight, bias, groups, eps: 1e-5 })
     }
 
@@ -236,10 +241,18 @@ impl BatchNorm {
             let (shape, share) = (x.shape()?, self.momentum);
             let [y, mean, variance] = standardised(x, None, self.eps)?;
             let count = shape.without_axis(1).iter().product::<usize>() as f64;
-            ensure!(count > 1.0, Shape, "x is {shape}, but training needs more than one value for each channel: see `set_training`");
+            ensure!(
+                count > 1.0,
+                Shape,
+                "x is {shape}, but training needs more than one value for each channel: see `set_training`"
+            );
             Ok(scaled(y, [self.weight.expr(), self.bias.expr()])?
                 .tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
-                .tracking(&self.running_var, 1.0 - share, variance.flatten(0) * (share * count / (count - 1.0)))
+                .tracking(
+                    &self.running_var,
+                    1.0 - share,
+                    variance.flatten(0) * (share * count / (count - 1.0)),
+                )
                 .tracking(&self.num_batches_tracked, 1.0, 1.into()))
         })
     }

@@ -109,7 +109,8 @@ impl Optimizer {
     ) -> Result<Optimizer> {
         let mut slots = Vec::new();
         model.visit(&Name::default(), &mut |name, blob| slots.push(Slot::new(name, blob, method)));
-        let (slots, steps) = (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
+        let (slots, steps) =
+            (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
         ensure!(!slots.is_empty(), Argument, "the model has no parameter");
         let (schedule, known_steps) = (Schedule::constant(rate)?, Some(0));
         Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, known_steps })
@@ -188,15 +189,17 @@ impl Optimizer {
         let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| slot.is_learnt());
         let gradients = trained().map(|(slot, &blob)| slot.with_waiting(loss.grad(blob)));
         let (measured, statistics) = self.statistics(loss, parameters)?;
-        let mut results = eval_all(values.iter().cloned().chain(statistics).chain(gradients).collect::<List<_>>())
-            .map_err(|error| {
-                let gradients = Vec::from_iter(trained().map(|(_, &blob)| loss.grad(blob)));
-                let is_loss = loss.shape().is_ok_and(|shape| shape.iter().all(|&it| it == 1));
-                match first_fault(&gradients).filter(|_| is_loss).and_then(|at| trained().nth(at)) {
-                    Some((slot, _)) => error.during(format_args!("{slot}, which is not frozen")),
-                    None => error,
-                }
-            })?;
+        let mut results = eval_all(
+            values.iter().cloned().chain(statistics).chain(gradients).collect::<List<_>>(),
+        )
+        .map_err(|error| {
+            let gradients = Vec::from_iter(trained().map(|(_, &blob)| loss.grad(blob)));
+            let is_loss = loss.shape().is_ok_and(|shape| shape.iter().all(|&it| it == 1));
+            match first_fault(&gradients).filter(|_| is_loss).and_then(|at| trained().nth(at)) {
+                Some((slot, _)) => error.during(format_args!("{slot}, which is not frozen")),
+                None => error,
+            }
+        })?;
         let mut new = results.drain(count..);
         measured.into_iter().for_each(|index| self.slots[index].next = new.next());
         let trained = self.slots.iter_mut().filter(|slot| slot.is_learnt());
@@ -205,13 +208,20 @@ impl Optimizer {
     }
 
     /// The slots of the running statistics that this loss moves, and their next values.
-    fn statistics<'a>(&'a self, loss: &Expr<'a>, parameters: &[&'a Blob]) -> Result<(List<usize>, List<Expr<'a>>)> {
+    fn statistics<'a>(
+        &'a self,
+        loss: &Expr<'a>,
+        parameters: &[&'a Blob],
+    ) -> Result<(List<usize>, List<Expr<'a>>)> {
         let (mut indices, mut values) = (List::new(), List::new());
-        let live = || self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic && !slot.is_frozen);
+        let live = || {
+            self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic && !slot.is_frozen)
+        };
         if live().next().is_some() {
             let tracked = Tracked::in_loss(loss)?;
             for (index, slot) in live() {
-                let next = tracked.next(parameters[index], slot.next.as_ref().unwrap_or(parameters[index]));
+                let next = tracked
+                    .next(parameters[index], slot.next.as_ref().unwrap_or(parameters[index]));
                 indices.extend(next.is_some().then_some(index));
                 values.extend(next);
             }

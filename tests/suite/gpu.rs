@@ -36,7 +36,13 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
         x.expr().softmax(0).softmax_grad(options, &labels),
         x.expr().layer_norm(0.1),
     ];
-    let values = expressions.into_iter().map(Expr::eval).collect::<Result<Vec<_>>>()?;
+    let mut values = expressions.into_iter().map(Expr::eval).collect::<Result<Vec<_>>>()?;
+    let (image, weights) = (noise([2, 5, 4, 3], dtype), noise([6, 5, 2, 2], dtype));
+    let features = image.conv(&weights, Slide::new().padding(1)).max_pool([2, 2]).avg_pool([1, 2]);
+    let rows = x.expr().slice(0, ..5) / 4;
+    let both = features.sum(..) / 16
+        + rows.clone().attention(&rows, &rows, Attend::new().causal()).mean(..);
+    values.extend(eval_all([both.grad(&image), both.grad(&weights), both.grad(&x), both])?);
     Ok(values
         .into_iter()
         .chain([loss, grad, table, gaussian, keys, order, best, positions])

@@ -88,6 +88,30 @@ const STRUCTURED: &[(&str, Case)] = cases![
         Labels::new(&[0, 3, 1]).label_smoothing(0.2).weights(&[1.0, 2.0, 3.0, 4.0])
     ),
     |x, y| x.cross_entropy(-1, y),
+    |x, y| x
+        .reshape([1, 2, 2, 3])
+        .conv(y.reshape([3, 2, 1, 2]), Slide::new().padding([0, 1]).stride([1, 2])),
+    |x, y| x
+        .reshape([1, 2, 6])
+        .conv(y.reshape([4, 1, 3]), Slide::new().groups(2).dilation(2).padding(1)),
+    |x, y| x
+        .reshape([1, 2, 3, 2])
+        .conv_transpose(y.reshape([2, 1, 2, 3]), Slide::new().stride(2).padding(1)),
+    |x, y| x.reshape([1, 2, 6]).max_pool(Pool::new([3]).stride(2).ceil())
+        * y.reshape([1, 2, 6]).avg_pool([2]),
+    |x, y| x.reshape([1, 1, 3, 4]).adaptive_max_pool([2, 3])
+        * y.reshape([1, 1, 3, 4]).adaptive_avg_pool([2, 3]),
+    |x, y| x.reshape([1, 2, 2, 3]).interpolate([3, 5], Resize::Bilinear)
+        * y.reshape([1, 2, 3, 2]).interpolate([3, 5], Resize::Nearest),
+    |x, y| x.batch_norm(1e-3) * y.reshape([1, 4, 3]).group_norm(2, 1e-3).reshape([3, 4]),
+    |x, y| x.clone().attention(&y, x * y.clone(), Attend::new().causal()),
+    |x, y| x.reshape([2, 3, 2]).attention(
+        y.clone().slice(1, ..2),
+        y.clone(),
+        Attend::new().mask(y.slice(1, 1..))
+    ),
+    |x, y| x.clone().rotary(Pairs::Halves, y.clone().slice(1, ..2))
+        * x.rotary(Pairs::Neighbours, y.index(0, 1).slice(0, 2..)),
     |x, y| (x * 8 - 4).binary_cross_entropy(y),
     |x, y| x.clone().squared_error(&y) + x.huber_error(y, 0.203),
 ];

@@ -8,14 +8,22 @@
 mod bert;
 #[path = "../../../examples/by_hand/model.rs"]
 mod by_hand;
+#[path = "../../../examples/cnn/model.rs"]
+mod cnn;
 mod elementwise;
+#[path = "../../../examples/gpt/model.rs"]
+mod gpt;
+mod layers;
 mod library;
 mod limits;
 mod minilm;
 #[path = "../../../examples/train/model.rs"]
 mod model;
+mod models;
 mod products;
 mod python;
+#[path = "../../../examples/classify/src/model.rs"]
+mod resnet;
 mod row;
 mod training;
 
@@ -33,6 +41,8 @@ fn main() -> Result<()> {
     products::rows(&bench)?;
     elementwise::rows(&bench)?;
     library::rows(&bench)?;
+    models::rows(&bench)?;
+    layers::rows(&bench)?;
     minilm::rows(&bench)
 }
 

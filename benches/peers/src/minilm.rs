@@ -14,6 +14,7 @@ use crate::{
     values,
 };
 
+const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
 /// Each loader's result is this tensor.
 const COMPARED: &str = "encoder.layer.5.output.dense.weight";
 
@@ -26,7 +27,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
 /// From token ids to normalised means, in the server's own batches.
 fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Result<()> {
     let Some(row) = bench.row(format!("MiniLM {texts}x{tokens}")) else { return Ok(()) };
-    let bert = Bert::load(&bench.model_folder()?)?;
+    let bert = Bert::load(&bench.model_folder(MODEL)?)?;
     let ids = (noise([texts, tokens], F32)?.expr().abs() * 30_000).cast(U32).eval()?;
     let batch: Vec<Vec<u32>> = ids.as_slice()?.chunks(tokens).map(Vec::from).collect();
     let embed = |all: &mut Blob| {
@@ -38,13 +39,13 @@ fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Res
     row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, embed)
         .python("minilm", &[&ids])?
         .target("PyTorch", beside_pytorch)
-        .target("ONNX Runtime", 1.0)
+        .target("ONNX Runtime", 1.15)
         .run_for(if texts == 1 { 31 } else { 7 })
 }
 
 fn load(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("load MiniLM's weights") else { return Ok(()) };
-    let path = &bench.model_folder()?.join("model.safetensors");
+    let path = &bench.model_folder(MODEL)?.join("model.safetensors");
     // A program loads once, so no sample may find its buffers in a context's cache.
     let ours =
         || Context::new(Device::cpu()).and_then(|mut it| it.run(|| io::load_safetensors(path)));

@@ -60,8 +60,8 @@ impl Python {
         Ok(Duration::from_secs_f64(seconds.context("a time is a number")?))
     }
 
-    pub fn model_folder(&mut self) -> Result<PathBuf> {
-        Ok(serde_json::from_value(self.ask(json!({"download": true}))?)?)
+    pub fn model_folder(&mut self, name: &str) -> Result<PathBuf> {
+        Ok(serde_json::from_value(self.ask(json!({"download": name}))?)?)
     }
 
     fn ask(&mut self, request: Value) -> Result<Value> {

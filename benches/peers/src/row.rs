@@ -61,9 +61,20 @@ impl Bench {
         Ok(Bench { threads, python: Python::start(python)?.into(), filters })
     }
 
-    /// Where all-MiniLM-L6-v2 is, once it has been downloaded.
-    pub fn model_folder(&self) -> Result<PathBuf> {
-        self.python.borrow_mut().model_folder()
+    /// Where a model of the hub is, once it has been downloaded.
+    pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
+        self.python.borrow_mut().model_folder(name)
+    }
+
+    /// Checks without timing that no value is further than `most` from that of a Python case.
+    pub fn compare(&self, case: &str, operands: &[&Blob], ours: &[f64], most: f64) -> Result<()> {
+        for (peer, theirs) in self.python.borrow_mut().prepare(case, operands)? {
+            let gaps = ours.iter().zip(&theirs).map(|(x, y)| (x - y).abs());
+            let [gap, largest] = [gaps.max_by(f64::total_cmp), ours.iter().map(|x| x.abs()).reduce(f64::max)].map(Option::unwrap_or_default);
+            eprintln!("{} {case}: within {gap:.1e} of {peer}, where the largest is {largest:.2e}", self.threads);
+            ensure!(ours.len() == theirs.len() && gap <= most, "{case}: {peer} computes something else");
+        }
+        Ok(())
     }
 
     /// `None` if the filters leave this row out.

@@ -118,7 +118,9 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
         Fused::AttentionBackward { of, forward, upstream, output } => {
             attention::backward(cpu, &of, [&forward, &upstream], output)
         }
-        Fused::Rotary { pairs, input, turns, output } => rotary::rotate(cpu, pairs, &input, &turns, output),
+        Fused::Rotary { pairs, input, turns, output } => {
+            rotary::rotate(cpu, pairs, &input, &turns, output)
+        }
     }
 }
 

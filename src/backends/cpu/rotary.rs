@@ -2,7 +2,9 @@
 
 use super::{
     Cpu,
-    memory::{Grid, GridMut, Purpose, Scratch, arrange, arrange_all, arrange_mut, as_lines, convert},
+    memory::{
+        Grid, GridMut, Purpose, Scratch, arrange, arrange_all, arrange_mut, as_lines, convert,
+    },
     simd::{Real, vectorize_plainly, with_real},
     threads::Tiling,
 };
@@ -14,7 +16,13 @@ use crate::{
 /// The elements of a block, unless one row has more.
 const BLOCK: usize = 1 << 11;
 
-pub fn rotate(cpu: &Cpu, pairs: Pairs, input: &Input, turns: &[Input; 2], mut output: Output) -> Result<()> {
+pub fn rotate(
+    cpu: &Cpu,
+    pairs: Pairs,
+    input: &Input,
+    turns: &[Input; 2],
+    mut output: Output,
+) -> Result<()> {
     let groups = as_lines(&[&output, input, &turns[0], &turns[1]]);
     let (input, turns) = (arrange(input, &groups), arrange_all(turns, &groups));
     with_real!(input.dtype(), T => run::<T>(cpu, pairs, [&input, &turns[0], &turns[1]], arrange_mut(&mut output, &groups)))
@@ -31,7 +39,8 @@ fn run<T: Real>(cpu: &Cpu, pairs: Pairs, inputs: [&Input; 3], mut output: Output
             let mut rooms = scratch.get::<T>(4 * len).chunks_mut(len);
             let mut room = |size| GridMut::dense(rooms.next().expect("each operand has one"), size);
             let staged = inputs.map(|input| {
-                let grid = Grid::plane(input, block.plane).rows(block.corner[0]..block.corner[0] + block.size[0]);
+                let grid = Grid::plane(input, block.plane)
+                    .rows(block.corner[0]..block.corner[0] + block.size[0]);
                 if grid.has_rows_of::<T>() {
                     return grid;
                 }
@@ -41,9 +50,18 @@ fn run<T: Real>(cpu: &Cpu, pairs: Pairs, inputs: [&Input; 3], mut output: Output
             });
             let mut spare = (!output.view().has_rows_of::<T>()).then(|| room(block.size));
             let mut target = spare.as_mut().map_or(output.reborrow(), GridMut::reborrow);
-            vectorize_plainly!(cpu.isa, for row in 0..block.size[0] {
-                turn::<T>(pairs, staged[0].row(row), staged[1].row(row), staged[2].row(row), target.row(row));
-            });
+            vectorize_plainly!(
+                cpu.isa,
+                for row in 0..block.size[0] {
+                    turn::<T>(
+                        pairs,
+                        staged[0].row(row),
+                        staged[1].row(row),
+                        staged[2].row(row),
+                        target.row(row),
+                    );
+                }
+            );
             if let Some(spare) = spare {
                 convert(cpu.isa, spare.view(), output);
             }
@@ -62,8 +80,11 @@ fn turn<T: Real>(pairs: Pairs, x: &[T], cos: &[T], sin: &[T], y: &mut [T]) {
         }
         return;
     }
-    let ((first, second), (to_first, to_second)) = (x.split_at(cos.len()), y.split_at_mut(cos.len()));
-    for (((to_a, to_b), (&a, &b)), turn) in to_first.iter_mut().zip(to_second).zip(first.iter().zip(second)).zip(turns) {
+    let ((first, second), (to_first, to_second)) =
+        (x.split_at(cos.len()), y.split_at_mut(cos.len()));
+    for (((to_a, to_b), (&a, &b)), turn) in
+        to_first.iter_mut().zip(to_second).zip(first.iter().zip(second)).zip(turns)
+    {
         [*to_a, *to_b] = turned(a, b, turn);
     }
 }

@@ -136,7 +136,10 @@ impl Source {
         self.define_variants("", &Task::ALL);
         self.define_variants("", &Kind::ALL);
         self.define_variants("", &[Stage::Results, Stage::OfQueries, Stage::OfKeys]);
-        self.define_variants("", &[Convolution::Forward, Convolution::Transposed, Convolution::Weights]);
+        self.define_variants(
+            "",
+            &[Convolution::Forward, Convolution::Transposed, Convolution::Weights],
+        );
         let sizes: u64 =
             DType::ALL.iter().map(|&dtype| (dtype.size() as u64) << (4 * dtype as u8)).sum();
         self.define("SIZES", format_args!("((u64){sizes:#x})"));

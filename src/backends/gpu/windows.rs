@@ -39,21 +39,32 @@ impl<'a> Sliding<'a> {
         (output, shape): (Operand<'a>, &[usize]),
     ) -> Result<Self> {
         let (real, mut code) = (inputs[0].dtype().compute(), Code::default());
-        let copy = Program { steps: &[Step::new(Op::Copy, real, &[Arg::Product])], scalars: &[], inputs: &[] };
+        let copy = Program {
+            steps: &[Step::new(Op::Copy, real, &[Arg::Product])],
+            scalars: &[],
+            inputs: &[],
+        };
         code.append(&epilogue.unwrap_or(copy), PRODUCT)?;
-        let others = epilogue.iter().flat_map(|program| program.inputs).chain(inputs).map(Operand::of);
+        let others =
+            epilogue.iter().flat_map(|program| program.inputs).chain(inputs).map(Operand::of);
         let operands = [Ok(output)].into_iter().chain(others).collect::<Result<Operands>>()?;
         let axis = |axis: usize| Axis::of(&operands, axis, shape[axis]);
         // The last set only makes the launch count as large where any index that it divides is.
         let padded = tracks.iter().map(|it| it.extent + it.padding as usize);
         let largest = inputs.iter().map(|it| it.len()).chain(padded).max().unwrap_or(1);
         let more = Axis::of(&operands, 4, largest.div_ceil(shape.iter().product()));
-        let sets = [axis(0).into(), axis(1).into(), Axes([axis(2), axis(3)].into_iter().collect()), more.into()];
+        let sets = [
+            axis(0).into(),
+            axis(1).into(),
+            Axes([axis(2), axis(3)].into_iter().collect()),
+            more.into(),
+        ];
         Ok(Sliding { form, tracks, real, code, operands, sets })
     }
 
     fn launch(&self, kernel: &'static Kernel, groups: usize, rows: usize) -> Launch<'_> {
-        let ([down, across], mut launch) = (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
+        let ([down, across], mut launch) =
+            (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
         launch.real(self.real).program(&self.code, 1 << PRODUCT).variant("FORM", self.form as u64);
         // What belongs to a layer is compiled in, and what belongs to its input is not.
         for (name, value) in [
@@ -99,7 +110,13 @@ pub fn convolve(
         Some(scratch) => Operand::dense(scratch, real, output.shape()),
         None => Operand::of(output)?,
     };
-    let sliding = Sliding::new(form, window.tracks(x, y), [a, b], epilogue, (target.clone(), output.shape()))?;
+    let sliding = Sliding::new(
+        form,
+        window.tracks(x, y),
+        [a, b],
+        epilogue,
+        (target.clone(), output.shape()),
+    )?;
     let mut launch = sliding.launch(&CONVOLVE, groups, rows);
     launch.variant("IS_NARROW", is_narrow.into());
     launch.constant("GROUP_CHANNELS", channels as u64).constant("GROUP_OUTPUTS", outputs as u64);
@@ -113,7 +130,13 @@ pub fn convolve(
     }
     let (mut partials, shape) = (target, [w[0], w[1], w[2], w[3], parts]);
     partials.strides.push(output.len() as isize);
-    Fold::new(Reducer::Sum, real).run(gpu, &Code::copy(real), &[Operand::of(output)?, partials], &shape, &[4])
+    Fold::new(Reducer::Sum, real).run(
+        gpu,
+        &Code::copy(real),
+        &[Operand::of(output)?, partials],
+        &shape,
+        &[4],
+    )
 }
 
 /// With an `upstream` gradient, it is the backward pass.
@@ -126,8 +149,10 @@ pub fn max_pool(
     output: &Output,
 ) -> Result<()> {
     let form = if upstream.is_some() { Convolution::Transposed } else { Convolution::Forward };
-    let (tracks, channels) = (window.tracks(input.shape(), upstream.unwrap_or(output).shape()), input.shape()[1]);
-    let (inputs, target) = ([input, upstream.unwrap_or(input)], (Operand::of(output)?, &output.shape()[..]));
+    let (tracks, channels) =
+        (window.tracks(input.shape(), upstream.unwrap_or(output).shape()), input.shape()[1]);
+    let (inputs, target) =
+        ([input, upstream.unwrap_or(input)], (Operand::of(output)?, &output.shape()[..]));
     let sliding = Sliding::new(form, tracks, inputs, epilogue, target)?;
     sliding.launch(&POOL, channels, output.len() / channels).run_threads(gpu, output.len())
 }

@@ -41,7 +41,7 @@ impl<'a> Parts<'a> {
         let slopes = self.of_scores_with(weights.clone(), dy.clone()) * self.scoring.scale;
         let over_queries = |scores: Expr<'a>, rows: Expr<'a>| {
             let [scores, rows] = [scores, rows].map(|it| stacked(it, self.keys.0.shape[1]));
-            scores.t().matmul(rows)
+            scores.swap_axes(-1, -2).matmul(rows)
         };
         let parts = [
             by_heads(slopes.clone(), self.keys.clone()),
@@ -57,13 +57,15 @@ impl<'a> Parts<'a> {
     }
 
     fn of_scores_with(&self, weights: Expr<'a>, dy: Expr<'a>) -> Expr<'a> {
-        super::axes::softmax_backward(by_heads(dy, self.values.clone().t()), weights, 3, false)
+        super::axes::softmax_backward(by_heads(dy, self.values.clone().swap_axes(-1, -2)), weights, 3, false)
     }
 
     fn weights(&self) -> Expr<'a> {
-        let mut scores = by_heads(self.queries.clone(), self.keys.clone().t()) * self.scoring.scale;
+        let mut scores = by_heads(self.queries.clone(), self.keys.clone().swap_axes(-1, -2)) * self.scoring.scale;
         match self.mask.clone() {
-            Some(mask) if mask.own_dtype() == DType::Bool => scores = mask.select(scores, f64::NEG_INFINITY),
+            Some(mask) if mask.own_dtype() == DType::Bool => {
+                scores = mask.select(scores, f64::NEG_INFINITY)
+            }
             Some(mask) => scores = scores + mask.cast(self.dtype.compute()),
             None => {}
         }
@@ -80,7 +82,9 @@ impl<'a> Parts<'a> {
 
 /// The product of each head of `rows` with the head of `shared` that it belongs to.
 pub fn by_heads<'a>(rows: Expr<'a>, shared: Expr<'a>) -> Expr<'a> {
-    let (Ok(shape), Ok(other)) = (rows.extents(), shared.extents()) else { return rows.matmul(shared) };
+    let (Ok(shape), Ok(other)) = (rows.extents(), shared.extents()) else {
+        return rows.matmul(shared);
+    };
     stacked(rows, other[1]).matmul(shared).reshape(shape.with_extent(3, other[3]))
 }
 

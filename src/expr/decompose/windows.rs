@@ -23,11 +23,13 @@ impl Patches {
         let [rows, columns] = window.tracks(&image.as_image(), &result.as_image());
         let under = |track: Track, [taps, places]: [[usize; 4]; 2]| -> Result<_> {
             let element = positions(track.taps)?.reshape(taps) * track.dilation
-                + (positions(track.positions)?.reshape(places) * track.stride - track.padding as i64);
+                + (positions(track.positions)?.reshape(places) * track.stride
+                    - track.padding as i64);
             Ok((element.clone().ge(0) & element.clone().lt(track.extent), element))
         };
         let (has_row, row) = under(rows, [[rows.taps, 1, 1, 1], [1, 1, rows.positions, 1]])?;
-        let (has_column, column) = under(columns, [[1, columns.taps, 1, 1], [1, 1, 1, columns.positions]])?;
+        let (has_column, column) =
+            under(columns, [[1, columns.taps, 1, 1], [1, 1, 1, columns.positions]])?;
         let len = rows.extent * columns.extent;
         let places = (has_row & has_column).select(row * columns.extent + column, len);
         let places = places.reshape([rows.taps * columns.taps, rows.positions * columns.positions]);
@@ -47,7 +49,8 @@ impl Patches {
         let shape = Shape::from([n, channels, len + 1]);
         let zeros = Expr::from(0).cast(patches.own_dtype()).broadcast(&shape);
         let args = [zeros, patches.reshape([n, channels, count]), self.places.clone().flatten(0)];
-        Ok(Expr::node(Operation::Scatter(Combine::Add, Bounds::Clip, 2), args, shape).slice(2, ..len))
+        Ok(Expr::node(Operation::Scatter(Combine::Add, Bounds::Clip, 2), args, shape)
+            .slice(2, ..len))
     }
 }
 
@@ -59,15 +62,17 @@ pub fn convolve<'a>(
     shape: &Shape,
 ) -> Result<Expr<'a>> {
     let [x, w, y] = form.roles([&a.0.shape, &b.0.shape, shape]).map(Shape::clone);
-    let (patches, outputs, terms) = (Patches::new(window, &x, &y)?, w[0] / groups, w.count()? / w[0]);
+    let (patches, outputs, terms) =
+        (Patches::new(window, &x, &y)?, w[0] / groups, w.count()? / w[0]);
     let (n, places) = (x[0], y[2..].iter().product());
-    let unfolded = |x| Ok::<_, crate::Error>(patches.of(x, 0.0)?.reshape([n, groups, terms, places]));
+    let unfolded =
+        |x| Ok::<_, crate::Error>(patches.of(x, 0.0)?.reshape([n, groups, terms, places]));
     let weights = |w: Expr<'a>| w.reshape([groups, outputs, terms]);
     let results = |y: Expr<'a>| y.reshape([n, groups, outputs, places]);
     let sums = match form {
         Convolution::Forward => weights(b).matmul(unfolded(a)?),
-        Convolution::Transposed => patches.folded(weights(b).t().matmul(results(a)))?,
-        Convolution::Weights => results(b).matmul(unfolded(a)?.t()).sum(0),
+        Convolution::Transposed => patches.folded(weights(b).swap_axes(-1, -2).matmul(results(a)))?,
+        Convolution::Weights => results(b).matmul(unfolded(a)?.swap_axes(-1, -2)).sum(0),
     };
     Ok(sums.reshape(shape))
 }

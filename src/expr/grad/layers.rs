@@ -11,7 +11,11 @@ use crate::{
 };
 
 /// Each of the three forms has the other two for its gradients.
-pub fn convolved(p: Point, position: usize, (form, window, groups): (Convolution, Window, u32)) -> Expr {
+pub fn convolved(
+    p: Point,
+    position: usize,
+    (form, window, groups): (Convolution, Window, u32),
+) -> Expr {
     use Convolution::*;
     let (form, factors) = match (form, position) {
         (Forward, 0) => (Transposed, [p.dy, p.other]),

@@ -215,7 +215,8 @@ impl Operation {
 
     /// Whether its kernel can go on with element-wise work on its result.
     pub fn takes_epilogue(self) -> bool {
-        matches!(self, Operation::Dot) || self.gives_images() && !matches!(self, Operation::MaxPoolBackward(_))
+        matches!(self, Operation::Dot)
+            || self.gives_images() && !matches!(self, Operation::MaxPoolBackward(_))
     }
 
     /// Whether its kernel is quickest where the channels of its result are neighbours in memory.
@@ -261,7 +262,9 @@ impl Hash for Operation {
                 (form as u8, groups).hash(state);
                 hash_window(window, state);
             }
-            Operation::MaxPool(window) | Operation::MaxPoolBackward(window) => hash_window(window, state),
+            Operation::MaxPool(window) | Operation::MaxPoolBackward(window) => {
+                hash_window(window, state)
+            }
             Operation::Attention(scoring) | Operation::AttentionBackward(scoring) => {
                 (scoring.scale.to_bits(), scoring.is_causal).hash(state)
             }

@@ -94,7 +94,12 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn attention(self, keys: impl Into<Expr<'a>>, values: impl Into<Expr<'a>>, how: Attend<'a>) -> Self {
+    pub fn attention(
+        self,
+        keys: impl Into<Expr<'a>>,
+        values: impl Into<Expr<'a>>,
+        how: Attend<'a>,
+    ) -> Self {
         compose("attention", [self, keys.into(), values.into()], |parts| attend(parts, how))
     }
 
@@ -112,7 +117,11 @@ impl<'a> Expr<'a> {
         compose("rotary", [self, angles.into()], |[x, angles]| {
             let (shape, given, real) = (x.extents()?, angles.extents()?, x.own_dtype().compute());
             real.require_float("x")?;
-            ensure!(shape.last().is_some_and(|it| it % 2 == 0), Shape, "x is {shape}, but its last extent must be even");
+            ensure!(
+                shape.last().is_some_and(|it| it % 2 == 0),
+                Shape,
+                "x is {shape}, but its last extent must be even"
+            );
             let half = shape.with_extent(shape.len() - 1, shape[shape.len() - 1] / 2);
             ensure!(
                 Shape::broadcast(&given, &half).is_some_and(|joint| joint == half),
@@ -121,7 +130,8 @@ impl<'a> Expr<'a> {
             );
             let wide = if angles.0.result == Typing::Fixed(DType::F64) { DType::F64 } else { real };
             let angles = angles.cast(wide);
-            let [cos, sin] = [angles.clone().cos(), angles.sin()].map(|it| it.cast(real).broadcast(&half));
+            let [cos, sin] =
+                [angles.clone().cos(), angles.sin()].map(|it| it.cast(real).broadcast(&half));
             Ok(Expr::node(Operation::Rotary(pairs), [x.fixed(), cos, sin], shape))
         })
     }
@@ -133,41 +143,63 @@ impl<'a> Expr<'a> {
     }
 }
 
-fn attend<'a>(parts: [Expr<'a>; 3], Attend { is_causal, scale, mask }: Attend<'a>) -> Result<Expr<'a>> {
+fn attend<'a>(
+    parts: [Expr<'a>; 3],
+    Attend { is_causal, scale, mask }: Attend<'a>,
+) -> Result<Expr<'a>> {
     let given = parts.each_ref().map(|part| part.0.shape.clone());
     let dtype = parts[0].0.result.unify(parts[1].0.result)?.unify(parts[2].0.result)?.dtype();
     dtype.require_float("the queries")?;
-    let [(batch, [heads, queries, width]), (key_batch, k), (value_batch, v)] = given.each_ref().map(split);
-    let serves = |other: &[usize]| Shape::broadcast(other, batch).is_some_and(|joint| joint[..] == *batch);
+    let [(batch, [heads, queries, width]), (key_batch, k), (value_batch, v)] =
+        given.each_ref().map(split);
+    let serves =
+        |other: &[usize]| Shape::broadcast(other, batch).is_some_and(|joint| joint[..] == *batch);
     let rules = [
         (given.iter().all(|shape| shape.len() >= 2), "each must be (.., heads, positions, width)"),
         (width > 0 && k[2] == width, "queries and keys must have one width, of at least 1"),
         (k[..2] == v[..2], "keys and values must have the same heads and positions"),
-        (k[0] > 0 && heads.is_multiple_of(k[0]), "the heads of the keys must divide those of the queries"),
-        (serves(key_batch) && serves(value_batch), "the first axes must broadcast to those of the queries"),
+        (
+            k[0] > 0 && heads.is_multiple_of(k[0]),
+            "the heads of the keys must divide those of the queries",
+        ),
+        (
+            serves(key_batch) && serves(value_batch),
+            "the first axes must broadcast to those of the queries",
+        ),
     ];
     for (holds, rule) in rules {
-        ensure!(holds, Shape, "the queries are {}, the keys {} and the values {}, but {rule}", given[0], given[1], given[2]);
+        ensure!(
+            holds,
+            Shape,
+            "the queries are {}, the keys {} and the values {}, but {rule}",
+            given[0],
+            given[1],
+            given[2]
+        );
     }
     let scale = scale.unwrap_or_else(|| (width as f64).sqrt().recip());
     ensure!(scale.is_finite(), Argument, "the scale is {scale}, but must be finite");
 
     let (last, n) = (given[0].len() - 1, batch.iter().product());
     let stacked = |part: Expr<'a>| {
-        let (shape, (_, own @ [heads, rows, columns])) = (part.0.shape.clone(), split(&part.0.shape));
+        let (shape, (_, own @ [heads, rows, columns])) =
+            (part.0.shape.clone(), split(&part.0.shape));
         let whole = Shape::of(batch.iter().copied().chain(own));
         let part = if shape == whole { part } else { part.broadcast(whole) };
         if batch.len() == 1 { part } else { part.reshape([n, heads, rows, columns]) }
     };
-    let mask = mask.map(|mask| checked_mask(mask, &given[0].with_extent(last, k[1]), dtype)).transpose()?;
+    let mask = mask
+        .map(|mask| checked_mask(mask, &given[0].with_extent(last, k[1]), dtype))
+        .transpose()?;
     let is_empty = given.iter().any(|shape| shape.contains(&0));
     let [q, k, values] = parts.map(|part| match part.0.result {
         Typing::Fixed(_) => stacked(part),
         Typing::Loose(_) => stacked(part.cast(dtype)),
     });
-    let (operation, shape) = (Operation::Attention(Scoring { scale, is_causal }), [n, heads, queries, v[2]].into());
+    let (operation, shape) =
+        (Operation::Attention(Scoring { scale, is_causal }), [n, heads, queries, v[2]].into());
     let result = match mask {
-        _ if is_empty => by_heads(by_heads(q, k.t()), values),
+        _ if is_empty => by_heads(by_heads(q, k.swap_axes(-1, -2)), values),
         Some(mask) => Expr::node(operation, [Expr::bundle([q, k, values]), stacked(mask)], shape),
         None => Expr::node(operation, [Expr::bundle([q, k, values])], shape),
     };
@@ -191,7 +223,11 @@ fn checked_mask<'a>(mask: Expr<'a>, scores: &Shape, dtype: DType) -> Result<Expr
         _ if own == DType::Bool => Ok(mask.fixed()),
         Typing::Loose(_) => Ok(mask.cast(dtype)),
         Typing::Fixed(_) => {
-            ensure!(own == dtype, DType, "the mask is {own}, but must be bool or {dtype}: use `cast`");
+            ensure!(
+                own == dtype,
+                DType,
+                "the mask is {own}, but must be bool or {dtype}: use `cast`"
+            );
             Ok(mask)
         }
     }

@@ -37,16 +37,29 @@ impl<'a> Expr<'a> {
 }
 
 /// The norm in so many groups or else over the batch, then its mean and its variance in the compute dtype.
-pub(crate) fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Expr<'a>; 3]> {
+pub(crate) fn standardised<'a>(
+    x: Expr<'a>,
+    groups: Option<usize>,
+    eps: f64,
+) -> Result<[Expr<'a>; 3]> {
     let (shape, dtype) = (x.extents()?, x.own_dtype());
     dtype.require_float("x")?;
     ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (n, channels, ..)");
-    ensure!(eps >= 0.0 && eps.is_finite(), Argument, "eps is {eps}, but must be finite and not negative");
+    ensure!(
+        eps >= 0.0 && eps.is_finite(),
+        Argument,
+        "eps is {eps}, but must be finite and not negative"
+    );
     let (n, channels) = (shape[0], shape[1]);
     if let Some(groups) = groups {
-        ensure!(groups > 0 && channels.is_multiple_of(groups), Shape, "{groups} groups do not divide {channels} channels");
+        ensure!(
+            groups > 0 && channels.is_multiple_of(groups),
+            Shape,
+            "{groups} groups do not divide {channels} channels"
+        );
     }
-    let axes: crate::base::Dims<isize> = (0..shape.len() as isize).filter(|&it| it > 1 || it == 0 && groups.is_none()).collect();
+    let axes: crate::base::Dims<isize> =
+        (0..shape.len() as isize).filter(|&it| it > 1 || it == 0 && groups.is_none()).collect();
     let mean = |values: Expr<'a>| {
         let of_channels = if axes.is_empty() { values } else { values.mean(keepdims(&axes[..])) };
         let (Some(groups), Ok(kept)) = (groups, of_channels.extents()) else { return of_channels };
@@ -70,6 +83,10 @@ pub(crate) fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> 
 /// A vector with an element for each channel of `x`, shaped to broadcast over it.
 pub(crate) fn per_channel<'a>(vector: Expr<'a>, x: &Shape) -> Result<Expr<'a>> {
     let channels = vector.extents()?.count()?;
-    ensure!(x.get(1) == Some(&channels), Shape, "x is {x}, but its second extent must be {channels}");
+    ensure!(
+        x.get(1) == Some(&channels),
+        Shape,
+        "x is {x}, but its second extent must be {channels}"
+    );
     Ok(vector.reshape(Shape::of((1..x.len()).map(|axis| if axis == 1 { channels } else { 1 }))))
 }

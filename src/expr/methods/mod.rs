@@ -27,6 +27,6 @@ pub(super) use index::scatter_along;
 pub(super) use join::listed;
 pub use join::{Pad, concat, stack};
 pub use losses::Labels;
-pub use search::Side;
 pub use resize::Resize;
+pub use search::Side;
 pub use sliding::{PerAxis, Pool, Slide};

@@ -28,7 +28,12 @@ impl<'a> Expr<'a> {
             // that the caller still holds must stay, since its gradient may be asked for.
             let is_relu = matches!(x.0.operation(), Some(Operation::Map(Op::Relu)));
             if is_relu && !x.0.is_shared() && window.dilation == [1, 1] {
-                return Ok(Expr::node(Operation::MaxPool(window), [Expr(x.0.arg(0).clone())], shape).relu());
+                return Ok(Expr::node(
+                    Operation::MaxPool(window),
+                    [Expr(x.0.arg(0).clone())],
+                    shape,
+                )
+                .relu());
             }
             Ok(Expr::node(Operation::MaxPool(window), [x], shape))
         })
@@ -48,18 +53,26 @@ impl<'a> Expr<'a> {
             let (pool, image, dtype) = (pool.into(), x.extents()?, x.own_dtype());
             let (Padded { window, after }, shape) = pool.over(&image)?;
             dtype.require_float("x")?;
-            let groups = u32::try_from(image[1]).map_err(|_| error!(Shape, "x is {image}: too many channels"))?;
+            let groups = u32::try_from(image[1])
+                .map_err(|_| error!(Shape, "x is {image}: too many channels"))?;
             let taps = window.size[4 - image.len()..].iter().map(|&taps| taps as usize);
-            let ones = Expr::from(1).cast(dtype).broadcast(Shape::of([image[1], 1].into_iter().chain(taps)));
+            let ones = Expr::from(1)
+                .cast(dtype)
+                .broadcast(Shape::of([image[1], 1].into_iter().chain(taps)));
             let tracks = window.tracks(&image.as_image(), &shape.as_image());
             let [rows, columns] = [0, 1].map(|axis| match pool.skips_padding {
                 true => counted(tracks[axis]),
                 false => {
-                    let extent = tracks[axis].extent + (window.padding[axis] + after[axis]) as usize;
+                    let extent =
+                        tracks[axis].extent + (window.padding[axis] + after[axis]) as usize;
                     counted(Track { extent, padding: 0, ..tracks[axis] })
                 }
             });
-            let sums = Expr::node(Operation::Convolve(Convolution::Forward, window, groups), [x, ones], shape);
+            let sums = Expr::node(
+                Operation::Convolve(Convolution::Forward, window, groups),
+                [x, ones],
+                shape,
+            );
             let counts = (rows?.unsqueeze(1) * columns?).maximum(1).cast(dtype.compute());
             Ok(sums.in_compute_dtype(|sums| sums / counts))
         })
@@ -109,7 +122,9 @@ impl<'a> Expr<'a> {
                 return Ok(x.mean(keepdims(&[2, 3][..size.len()])));
             }
             if axes().all(|(extent, count)| extent % count == 0) {
-                return Ok(x.avg_pool(Pool::new(Shape::of(axes().map(|(extent, count)| extent / count)))));
+                return Ok(
+                    x.avg_pool(Pool::new(Shape::of(axes().map(|(extent, count)| extent / count))))
+                );
             }
             let mut means = x.cast(dtype.compute()).move_axis(1, -1);
             for (axis, (&extent, &count)) in (1..).zip(axes()) {
@@ -125,7 +140,11 @@ impl<'a> Expr<'a> {
     /// For work on 16-bit floats with numbers that only `f32` holds.
     pub(super) fn in_compute_dtype(self, work: impl FnOnce(Self) -> Self) -> Self {
         let dtype = self.own_dtype();
-        if dtype == dtype.compute() { work(self) } else { work(self.cast(dtype.compute())).cast(dtype) }
+        if dtype == dtype.compute() {
+            work(self)
+        } else {
+            work(self.cast(dtype.compute())).cast(dtype)
+        }
     }
 }
 
@@ -141,8 +160,14 @@ fn counted(track: Track) -> Result<Expr<'static>> {
 
 pub(super) fn require_size(image: &Shape, size: &Shape) -> Result<()> {
     require_image(image, size)?;
-    let fits = |(&extent, &count): (&usize, &usize)| count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << 60);
-    ensure!(image[2..].iter().zip(size.iter()).all(fits), Argument, "the size is {size}, which is empty or too large");
+    let fits = |(&extent, &count): (&usize, &usize)| {
+        count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << 60)
+    };
+    ensure!(
+        image[2..].iter().zip(size.iter()).all(fits),
+        Argument,
+        "the size is {size}, which is empty or too large"
+    );
     Ok(())
 }
 
@@ -156,7 +181,8 @@ struct Bins {
 
 impl Bins {
     fn new(extent: usize, count: usize) -> Result<Bins> {
-        let longest = if extent.is_multiple_of(count) { extent / count } else { extent.div_ceil(count) + 1 };
+        let longest =
+            if extent.is_multiple_of(count) { extent / count } else { extent.div_ceil(count) + 1 };
         let scaled = positions(count)?.unsqueeze(1) * extent;
         let last = (&scaled + (extent - 1)).floor_divide(count);
         let places = scaled.floor_divide(count) + positions(longest)?;

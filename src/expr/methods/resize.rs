@@ -36,7 +36,8 @@ impl Expr<'_> {
             // With the channels last, what is taken is runs of memory.
             let mut x = x.fixed().move_axis(1, -1);
             for axis in (1..=size.len()).rev().filter(|&axis| image[axis + 1] != size[axis - 1]) {
-                let (from, to, places) = (image[axis + 1], size[axis - 1], positions(size[axis - 1])?);
+                let (from, to, places) =
+                    (image[axis + 1], size[axis - 1], positions(size[axis - 1])?);
                 // Each place is a fraction of whole numbers, so that it is exact at any size.
                 let (over, under) = match how {
                     Resize::Nearest => {
@@ -50,7 +51,8 @@ impl Expr<'_> {
                 let before = over.clone().floor_divide(under);
                 let share = over.remainder(under).cast(dtype.compute()) / under;
                 let share = (axis + 1..image.len()).fold(share, |it, _| it.unsqueeze(-1));
-                let take = |places| x.clone().cast(dtype.compute()).gather(axis, Bounds::Clip, places);
+                let take =
+                    |places| x.clone().cast(dtype.compute()).gather(axis, Bounds::Clip, places);
                 x = take(before.clone())? * (1 - &share) + take(before + 1)? * share;
             }
             Ok(x.cast(dtype).move_axis(-1, 1))

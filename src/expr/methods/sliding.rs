@@ -37,10 +37,17 @@ impl PerAxis {
     /// For the height and the width. The height of a signal, which has one axis, takes the `least`.
     fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
         let listed = self.listed;
-        ensure!([0, axes].contains(&listed), Argument, "the {what} is for {listed} axes, but the window has {axes}");
+        ensure!(
+            [0, axes].contains(&listed),
+            Argument,
+            "the {what} is for {listed} axes, but the window has {axes}"
+        );
         let narrow = |value: usize| {
-            let fitting = i32::try_from(value).ok().map(i32::cast_unsigned).filter(|&it| it >= least);
-            fitting.ok_or_else(|| error!(Argument, "the {what} is {value}, but must be from {least} to {}", i32::MAX))
+            let fitting =
+                i32::try_from(value).ok().map(i32::cast_unsigned).filter(|&it| it >= least);
+            fitting.ok_or_else(|| {
+                error!(Argument, "the {what} is {value}, but must be from {least} to {}", i32::MAX)
+            })
         };
         Ok([if axes == 1 { least } else { narrow(self.values[0])? }, narrow(self.values[1])?])
     }
@@ -169,14 +176,22 @@ impl Slide {
         let groups = self.groups.unwrap_or(1);
         let [_, narrow] = PerAxis::from(groups).checked("number of groups", 1, 1)?;
         for (what, count) in counts {
-            ensure!(count.is_multiple_of(groups), Shape, "{groups} groups do not divide {count} {what}");
+            ensure!(
+                count.is_multiple_of(groups),
+                Shape,
+                "{groups} groups do not divide {count} {what}"
+            );
         }
         Ok(narrow)
     }
 
     /// The window of this size, and the shape of its positions on `image`.
     pub(super) fn over(&self, image: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
-        ensure!(self.output_padding.is_none(), Argument, "`output_padding` is for `conv_transpose`");
+        ensure!(
+            self.output_padding.is_none(),
+            Argument,
+            "`output_padding` is for `conv_transpose`"
+        );
         let padded = self.steps.window(image, size, false)?;
         Ok((padded.window, padded.positions(image, false)?))
     }
@@ -184,7 +199,8 @@ impl Slide {
     /// The window of this size, and the shape of an image on which it has these `positions`.
     pub(super) fn under(&self, positions: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
         let padded @ Padded { window, after } = self.steps.window(positions, size, false)?;
-        let more = self.output_padding.unwrap_or(0.into()).checked("output padding", size.len(), 0)?;
+        let more =
+            self.output_padding.unwrap_or(0.into()).checked("output padding", size.len(), 0)?;
         resized(positions, |axis, positions| {
             let (stride, dilation, more) = (window.stride[axis], window.dilation[axis], more[axis]);
             ensure!(
@@ -240,8 +256,13 @@ impl Pool {
     pub(super) fn over(&self, image: &Shape) -> Result<(Padded, Shape)> {
         let padded = self.steps.window(image, &self.size, true)?;
         for axis in 0..2 {
-            let (most, span) = (padded.window.padding[axis].max(padded.after[axis]), padded.span(axis));
-            ensure!(u128::from(most) < span, Argument, "the padding is {most}, but must be below the window's {span}");
+            let (most, span) =
+                (padded.window.padding[axis].max(padded.after[axis]), padded.span(axis));
+            ensure!(
+                u128::from(most) < span,
+                Argument,
+                "the padding is {most}, but must be below the window's {span}"
+            );
         }
         Ok((padded, padded.positions(image, self.rounds_up)?))
     }
@@ -266,11 +287,17 @@ impl Steps {
         let (size, padding) = (PerAxis { listed: axes, ..size }, self.padding.unwrap_or(0.into()));
         let window = Window {
             size: size.checked("window's size", axes, 1)?,
-            stride: self.stride.unwrap_or(if strides_by_size { size } else { one }).checked("stride", axes, 1)?,
+            stride: self
+                .stride
+                .unwrap_or(if strides_by_size { size } else { one })
+                .checked("stride", axes, 1)?,
             dilation: self.dilation.unwrap_or(one).checked("dilation", axes, 1)?,
             padding: padding.checked("padding", axes, 0)?,
         };
-        Ok(Padded { window, after: self.padding_after.unwrap_or(padding).checked("padding", axes, 0)? })
+        Ok(Padded {
+            window,
+            after: self.padding_after.unwrap_or(padding).checked("padding", axes, 0)?,
+        })
     }
 }
 
@@ -282,11 +309,15 @@ impl Padded {
 
     fn positions(&self, image: &Shape, rounds_up: bool) -> Result<Shape> {
         resized(image, |axis, extent| {
-            let [stride, before, after] =
-                [self.window.stride, self.window.padding, self.after].map(|it| u128::from(it[axis]));
+            let [stride, before, after] = [self.window.stride, self.window.padding, self.after]
+                .map(|it| u128::from(it[axis]));
             let (whole, span) = (before + extent + after, self.span(axis));
             let reach = whole + if rounds_up { stride - 1 } else { 0 };
-            ensure!(span <= reach, Shape, "the window spans {span}, but x is {image}, or {whole} there with its padding");
+            ensure!(
+                span <= reach,
+                Shape,
+                "the window spans {span}, but x is {image}, or {whole} there with its padding"
+            );
             let last = (reach - span) / stride;
             Ok(last + u128::from(!rounds_up || last * stride < before + extent))
         })

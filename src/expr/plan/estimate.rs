@@ -49,10 +49,15 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
             _ if uses[id as usize] == 0 => {}
             (Role::Scalar(_), _) => own.streams = 0,
             (Role::Leaf(_), _) if value.is_counter => (own.cost, own.streams) = (COUNTER_COST, 0),
-            (Role::Apply(operation), _) if operation.takes_epilogue() && values.limits.epilogues => {
+            (Role::Apply(operation), _)
+                if operation.takes_epilogue() && values.limits.epilogues =>
+            {
                 let terms = match operation {
                     Operation::Dot => values[value.args[0]].shape.last().copied().unwrap_or(0),
-                    _ => value.args.get(1).map_or(0, |&weights| values[weights].len() / value.shape[1]),
+                    _ => value
+                        .args
+                        .get(1)
+                        .map_or(0, |&weights| values[weights].len() / value.shape[1]),
                 };
                 own.product = Some(Product { others: 0, terms, latest: Reverse(id) });
             }

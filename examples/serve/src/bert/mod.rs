@@ -7,7 +7,7 @@ mod loading;
 
 use std::ops::Range;
 
-use blobmath::{Blob, Bounds, DType::F32, Expr, Reducer, Result, assign, dot, take};
+use blobmath::{Attend, Blob, Bounds, DType::F32, Expr, Reducer, Result, assign, dot, take};
 pub use loading::read_json;
 use serde::Deserialize;
 
@@ -111,11 +111,8 @@ fn attend(projected: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob
         let text = projected.slice(0, span.clone())?.reshape([span.len(), 3, heads, depth])?;
         let part = |which| text.clone().index(1, which)?.swap_axes(0, 1);
         let (query, key, value) = (part(0)?, part(1)?, part(2)?);
-        let weights =
-            (dot(query, key.swap_axes(1, 2)?) * (depth as f64).sqrt().recip()).softmax(-1);
-
         let output = attended.slice_mut(0, span.clone())?.reshape([span.len(), heads, depth])?;
-        assign(&mut output.swap_axes(0, 1)?, dot(weights, value))?;
+        assign(&mut output.swap_axes(0, 1)?, query.attention(key, value, Attend::new()))?;
     }
     Ok(attended)
 }

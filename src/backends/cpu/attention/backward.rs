@@ -32,16 +32,26 @@ struct Task<'a, T> {
     gradients: [GridMut<'a>; 3],
 }
 
-pub fn run<T: Real>(cpu: &Cpu, call: &Attended, forward: &[T], upstream: &Input, output: &mut [T]) -> Result<()> {
+pub fn run<T: Real>(
+    cpu: &Cpu,
+    call: &Attended,
+    forward: &[T],
+    upstream: &Input,
+    output: &mut [T],
+) -> Result<()> {
     let (sizes, mut rest) = (Sizes::of(call), output);
     let [queries, keys, values] = [&call.queries, &call.keys, &call.values].map(|operand| {
-        let (shape, own) = (operand.shape(), rest.split_off_mut(..operand.len()).expect("it has room for all"));
+        let (shape, own) =
+            (operand.shape(), rest.split_off_mut(..operand.len()).expect("it has room for all"));
         let width = shape[1] * shape[3];
-        GridMut::dense(own, [shape[0] * shape[2], width]).bands(shape[2]).flat_map(move |it| it.strips(width / sizes.key_heads))
+        GridMut::dense(own, [shape[0] * shape[2], width])
+            .bands(shape[2])
+            .flat_map(move |it| it.strips(width / sizes.key_heads))
     });
-    let tasks = queries.zip(keys).zip(values).enumerate().map(|(key_head, ((queries, keys), values))| {
-        Task { call, forward, upstream, key_head, gradients: [queries, keys, values] }
-    });
+    let tasks =
+        queries.zip(keys).zip(values).enumerate().map(|(key_head, ((queries, keys), values))| {
+            Task { call, forward, upstream, key_head, gradients: [queries, keys, values] }
+        });
     let (tasks, lens) = (tasks.collect::<List<_>>(), lens::<T>(sizes));
     let scratch = ThreadScratch::reserve::<T>(cpu, total(lens), tasks.len())?;
     cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call).saturating_mul(2), |_, task| {
@@ -52,19 +62,50 @@ pub fn run<T: Real>(cpu: &Cpu, call: &Attended, forward: &[T], upstream: &Input,
 
 /// In the order in which [`Task::run`] names them.
 fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 12] {
-    let [keys, padded] = [sizes.keys.min(KEYS), width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
+    let [keys, padded] =
+        [sizes.keys.min(KEYS), width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
     let band = sizes.queries.min(BAND);
     let [narrow, wide, scores] = [width * keys, value_width * keys, band * keys];
     let turned = band * width.max(value_width);
-    [sizes.sharing() * sizes.queries, narrow, wide, keys * padded, narrow, wide, band * width, band * value_width, turned, scores, scores, scores]
+    [
+        sizes.sharing() * sizes.queries,
+        narrow,
+        wide,
+        keys * padded,
+        narrow,
+        wide,
+        band * width,
+        band * value_width,
+        turned,
+        scores,
+        scores,
+        scores,
+    ]
 }
 
 impl<T: Real> Task<'_, T> {
     fn run(self, isa: Isa, rooms: [&mut [T]; 12]) {
-        let [dots, keys_t, values_t, keys_room, dk, dv, q_room, dy_room, turned, scores, slopes, mask] = rooms;
-        let (call, sizes @ Sizes { width, value_width, queries, .. }) = (self.call, Sizes::of(self.call));
+        let [
+            dots,
+            keys_t,
+            values_t,
+            keys_room,
+            dk,
+            dv,
+            q_room,
+            dy_room,
+            turned,
+            scores,
+            slopes,
+            mask,
+        ] = rooms;
+        let (call, sizes @ Sizes { width, value_width, queries, .. }) =
+            (self.call, Sizes::of(self.call));
         let heads = self.key_head * sizes.sharing()..(self.key_head + 1) * sizes.sharing();
-        heads.clone().zip(dots.chunks_mut(queries)).for_each(|(head, dots)| self.dot_results(isa, head, &mut dots[..queries], dy_room));
+        heads
+            .clone()
+            .zip(dots.chunks_mut(queries))
+            .for_each(|(head, dots)| self.dot_results(isa, head, &mut dots[..queries], dy_room));
         let kept = self.forward[call.forward_lens()[0]..].as_chunks::<2>().0;
         let [mut all_dq, mut all_dk, mut all_dv] = self.gradients;
         clear(all_dq.reborrow());
@@ -72,36 +113,85 @@ impl<T: Real> Task<'_, T> {
         let (zero, one, scale) = (T::default(), T::of(1.0), T::of(call.scoring.scale));
         let (panel, none) = (tile::panel_width::<T>(isa), &mut Prefetcher::none());
         // Lower bands follow the diagonal more closely.
-        let height = if call.scoring.is_causal { (queries / 4).next_multiple_of(48).clamp(48, BAND) } else { BAND };
+        let height = if call.scoring.is_causal {
+            (queries / 4).next_multiple_of(48).clamp(48, BAND)
+        } else {
+            BAND
+        };
         for block in pieces(sizes.keys, KEYS) {
-            let [keys, values] = [&call.keys, &call.values].map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
-            let [keys_t, values_t, keys] = [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(|(grid, room)| {
-                pack(isa, grid, room);
-                tile::Panels::packed(room, grid.size(), panel)
-            });
+            let [keys, values] = [&call.keys, &call.values]
+                .map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
+            let [keys_t, values_t, keys] =
+                [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(
+                    |(grid, room)| {
+                        pack(isa, grid, room);
+                        tile::Panels::packed(room, grid.size(), panel)
+                    },
+                );
             let pitch = block.len().next_multiple_of(LANES);
             let [mut dk, mut dv] = [(&mut *dk, width), (dv, value_width)].map(|(room, rows)| {
                 room[..rows * pitch].fill(zero);
                 GridMut::dense(room, [rows, pitch])
             });
             for (index, head) in heads.clone().enumerate() {
-                for band in pieces(queries, height).filter_map(|rows| Band::new(call, head, rows, &block)) {
-                    let (rows, count, size) = (band.queries.clone(), band.keys.len(), [band.queries.len(), band.pitch()]);
-                    let q = staged(isa, Grid::plane(&call.queries, head).rows(rows.clone()), q_room);
-                    let dy = staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), dy_room);
-                    let [scores, slopes] = [&mut *scores, slopes].map(|room| &mut room[..size[0] * size[1]]);
-                    tile::multiply(isa, [scale, zero], q, &keys_t.first([width, count]), band.grid(scores), none);
+                for band in
+                    pieces(queries, height).filter_map(|rows| Band::new(call, head, rows, &block))
+                {
+                    let (rows, count, size) =
+                        (band.queries.clone(), band.keys.len(), [band.queries.len(), band.pitch()]);
+                    let q =
+                        staged(isa, Grid::plane(&call.queries, head).rows(rows.clone()), q_room);
+                    let dy =
+                        staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), dy_room);
+                    let [scores, slopes] =
+                        [&mut *scores, slopes].map(|room| &mut room[..size[0] * size[1]]);
+                    tile::multiply(
+                        isa,
+                        [scale, zero],
+                        q,
+                        &keys_t.first([width, count]),
+                        band.grid(scores),
+                        none,
+                    );
                     band.hide(isa, call, scores, mask);
-                    tile::multiply(isa, [one, zero], dy, &values_t.first([value_width, count]), band.grid(slopes), none);
-                    to_slopes(isa, [scores, slopes], &kept[head * queries..][rows.clone()], &dots[index * queries..][rows.clone()]);
+                    tile::multiply(
+                        isa,
+                        [one, zero],
+                        dy,
+                        &values_t.first([value_width, count]),
+                        band.grid(slopes),
+                        none,
+                    );
+                    to_slopes(
+                        isa,
+                        [scores, slopes],
+                        &kept[head * queries..][rows.clone()],
+                        &dots[index * queries..][rows.clone()],
+                    );
 
                     let dq = all_dq.part([rows.start, index * width], [rows.len(), width]);
-                    tile::multiply(isa, [scale, one], band.grid(slopes).into_view(), &keys.first([count, width]), dq, none);
-                    for (factor, left, right, sums) in [(one, dy, &*scores, &mut dv), (scale, q, &*slopes, &mut dk)] {
+                    tile::multiply(
+                        isa,
+                        [scale, one],
+                        band.grid(slopes).into_view(),
+                        &keys.first([count, width]),
+                        dq,
+                        none,
+                    );
+                    for (factor, left, right, sums) in
+                        [(one, dy, &*scores, &mut dv), (scale, q, &*slopes, &mut dk)]
+                    {
                         let mut turned = GridMut::dense(turned, left.t().size());
                         convert(isa, left.t(), turned.reborrow());
                         let right = tile::Panels::in_place(isa, Grid::dense(right, size));
-                        tile::multiply(isa, [factor, one], turned.view(), &right, sums.columns(0..size[1]), none);
+                        tile::multiply(
+                            isa,
+                            [factor, one],
+                            turned.view(),
+                            &right,
+                            sums.columns(0..size[1]),
+                            none,
+                        );
                     }
                 }
             }
@@ -112,17 +202,28 @@ impl<T: Real> Task<'_, T> {
 
     /// The dot product of each of a head's results with its gradient.
     fn dot_results(&self, isa: Isa, head: usize, dots: &mut [T], room: &mut [T]) {
-        let (Sizes { heads, queries, value_width, .. }, len) = (Sizes::of(self.call), self.call.forward_lens()[0]);
+        let (Sizes { heads, queries, value_width, .. }, len) =
+            (Sizes::of(self.call), self.call.forward_lens()[0]);
         let results = Grid::dense(self.forward, [len / (heads * value_width), heads * value_width]);
-        let results = results.part([head / heads * queries, head % heads * value_width], [queries, value_width]);
+        let results = results
+            .part([head / heads * queries, head % heads * value_width], [queries, value_width]);
         for rows in pieces(queries, BAND) {
             let dy = staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), room);
             let pairs = results.rows(rows.clone()).each_row::<T>().zip(dy.each_row::<T>());
-            vectorize_plainly!(isa, for (dot, (y, dy)) in dots[rows].iter_mut().zip(pairs) {
-                let (((y, y_rest), (dy, dy_rest)), mut lanes) = ((y.as_chunks::<8>(), dy.as_chunks::<8>()), [T::default(); 8]);
-                y.iter().zip(dy).for_each(|(y, dy)| (0..8).for_each(|lane| lanes[lane] += y[lane] * dy[lane]));
-                *dot = lanes.into_iter().chain(y_rest.iter().zip(dy_rest).map(|(&y, &dy)| y * dy)).fold(T::default(), |a, b| a + b);
-            })
+            vectorize_plainly!(
+                isa,
+                for (dot, (y, dy)) in dots[rows].iter_mut().zip(pairs) {
+                    let (((y, y_rest), (dy, dy_rest)), mut lanes) =
+                        ((y.as_chunks::<8>(), dy.as_chunks::<8>()), [T::default(); 8]);
+                    y.iter().zip(dy).for_each(|(y, dy)| {
+                        (0..8).for_each(|lane| lanes[lane] += y[lane] * dy[lane])
+                    });
+                    *dot = lanes
+                        .into_iter()
+                        .chain(y_rest.iter().zip(dy_rest).map(|(&y, &dy)| y * dy))
+                        .fold(T::default(), |a, b| a + b);
+                }
+            )
         }
     }
 }

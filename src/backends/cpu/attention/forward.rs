@@ -37,11 +37,19 @@ pub fn run<T: Real>(cpu: &Cpu, call: &Attended, output: &mut [T]) -> Result<()> 
     let (results, kept) = output.split_at_mut(call.forward_lens()[0]);
     let height = queries.div_ceil(queries.div_ceil(QUERIES)).next_multiple_of(BAND);
     let size = [results.len() / (heads * value_width), heads * value_width];
-    let of_heads = GridMut::dense(results, size).bands(queries).flat_map(|it| it.strips(value_width));
-    let tasks = of_heads.zip(kept.as_chunks_mut().0.chunks_mut(queries)).enumerate().flat_map(|(head, (results, kept))| {
-        let parts = results.bands(height).zip(kept.chunks_mut(height)).enumerate();
-        parts.map(move |(index, (results, kept))| Task { head, first: index * height, results, kept })
-    });
+    let of_heads =
+        GridMut::dense(results, size).bands(queries).flat_map(|it| it.strips(value_width));
+    let tasks = of_heads.zip(kept.as_chunks_mut().0.chunks_mut(queries)).enumerate().flat_map(
+        |(head, (results, kept))| {
+            let parts = results.bands(height).zip(kept.chunks_mut(height)).enumerate();
+            parts.map(move |(index, (results, kept))| Task {
+                head,
+                first: index * height,
+                results,
+                kept,
+            })
+        },
+    );
     let (tasks, lens) = (tasks.collect::<List<_>>(), lens::<T>(sizes, height.min(queries)));
     let scratch = ThreadScratch::reserve::<T>(cpu, total(lens), tasks.len())?;
     cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call), |_, task| {
@@ -52,57 +60,100 @@ pub fn run<T: Real>(cpu: &Cpu, call: &Attended, output: &mut [T]) -> Result<()> 
 
 /// Room for the queries, the keys, the values, the scores, the mask and the sums.
 fn lens<T>(Sizes { width, value_width, keys, .. }: Sizes, height: usize) -> [usize; 6] {
-    let [keys, padded] = [keys.min(KEYS), value_width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
+    let [keys, padded] =
+        [keys.min(KEYS), value_width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
     [height * width, keys * width, keys * padded, BAND * keys, BAND * keys, height * value_width]
 }
 
 impl<T: Real> Task<'_, T> {
-    fn run(mut self, isa: Isa, call: &Attended, [queries, key_room, value_room, scores, mask, sums]: [&mut [T]; 6]) {
+    fn run(
+        mut self,
+        isa: Isa,
+        call: &Attended,
+        [queries, key_room, value_room, scores, mask, sums]: [&mut [T]; 6],
+    ) {
         let (sizes @ Sizes { width, value_width, .. }, height) = (Sizes::of(call), self.kept.len());
         let own = self.first..self.first + height;
         let queries = staged(isa, Grid::plane(&call.queries, self.head).rows(own.clone()), queries);
-        let [keys, values] = [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
-        let (scale, panel, are_few) = (T::of(call.scoring.scale), tile::panel_width::<T>(isa), sizes.queries <= FEW);
+        let [keys, values] =
+            [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
+        let (scale, panel, are_few) =
+            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), sizes.queries <= FEW);
         let (sums, none) = (&mut sums[..height * value_width], &mut Prefetcher::none());
         sums.fill(T::default());
         self.kept.fill([f64::NEG_INFINITY, 0.0].map(T::of));
 
         for block in pieces(sizes.keys, KEYS) {
-            let Some(Band { keys: block, .. }) = Band::new(call, self.head, own.clone(), &block) else { break };
+            let Some(Band { keys: block, .. }) = Band::new(call, self.head, own.clone(), &block)
+            else {
+                break;
+            };
             let [keys, values] = [keys, values].map(|it| it.rows(block.clone()));
             let packed_keys = (!are_few || !keys.has_rows_of::<T>()).then(|| {
                 pack(isa, keys.t(), key_room);
                 tile::Panels::packed(key_room, [width, block.len()], panel)
             });
-            let values = if are_few && values.has_rows_of::<T>() && tile::has_whole_vectors::<T>(isa, values) {
+            let values = if are_few
+                && values.has_rows_of::<T>()
+                && tile::has_whole_vectors::<T>(isa, values)
+            {
                 tile::Panels::in_place(isa, values)
             } else {
                 pack(isa, values, value_room);
                 tile::Panels::packed(value_room, values.size(), panel)
             };
             for rows in pieces(height, BAND) {
-                let Some(band) = Band::new(call, self.head, own.start + rows.start..own.start + rows.end, &block) else { continue };
+                let Some(band) = Band::new(
+                    call,
+                    self.head,
+                    own.start + rows.start..own.start + rows.end,
+                    &block,
+                ) else {
+                    continue;
+                };
                 let (queries, count) = (queries.rows(rows.clone()), band.keys.len());
                 let scores = &mut scores[..rows.len() * band.pitch()];
                 match &packed_keys {
-                    Some(keys) => tile::multiply(isa, [scale, T::default()], queries, &keys.first([width, count]), band.grid(scores), none),
+                    Some(keys) => tile::multiply(
+                        isa,
+                        [scale, T::default()],
+                        queries,
+                        &keys.first([width, count]),
+                        band.grid(scores),
+                        none,
+                    ),
                     None => by_dots(isa, scale, [queries, keys], band.grid(scores)),
                 }
                 band.hide(isa, call, scores, mask);
                 let sums = &mut sums[rows.start * value_width..rows.end * value_width];
                 exponentiate(isa, scores, &mut self.kept[rows.clone()], sums);
-                let (weights, sums) = (band.grid(scores).into_view(), GridMut::dense(sums, [rows.len(), value_width]));
-                tile::multiply(isa, [T::of(1.0); 2], weights, &values.first([count, value_width]), sums, none);
+                let (weights, sums) = (
+                    band.grid(scores).into_view(),
+                    GridMut::dense(sums, [rows.len(), value_width]),
+                );
+                tile::multiply(
+                    isa,
+                    [T::of(1.0); 2],
+                    weights,
+                    &values.first([count, value_width]),
+                    sums,
+                    none,
+                );
             }
         }
 
         // What is kept is the centre of the exponentials, and the factor that makes them weights.
-        vectorize_plainly!(isa, for (row, (kept, sums)) in self.kept.iter_mut().zip(sums.chunks(value_width)).enumerate() {
-            let sees_none = kept[1] == T::default();
-            *kept = if sees_none { [T::default(); 2] } else { [kept[0], T::of(1.0) / kept[1]] };
-            for (result, &sum) in self.results.row::<T>(row).iter_mut().zip(sums) {
-                *result = if sees_none { T::default() } else { sum * kept[1] };
+        vectorize_plainly!(
+            isa,
+            for (row, (kept, sums)) in
+                self.kept.iter_mut().zip(sums.chunks(value_width)).enumerate()
+            {
+                let sees_none = kept[1] == T::default();
+                *kept = if sees_none { [T::default(); 2] } else { [kept[0], T::of(1.0) / kept[1]] };
+                for (result, &sum) in self.results.row::<T>(row).iter_mut().zip(sums) {
+                    *result = if sees_none { T::default() } else { sum * kept[1] };
+                }
             }
-        })
+        )
     }
 }

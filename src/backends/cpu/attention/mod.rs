@@ -33,7 +33,14 @@ struct Sizes {
 impl Sizes {
     fn of(call: &Attended) -> Sizes {
         let [q, v] = [&call.queries, &call.values].map(Input::shape);
-        Sizes { heads: q[1], key_heads: v[1], queries: q[2], keys: v[2], width: q[3], value_width: v[3] }
+        Sizes {
+            heads: q[1],
+            key_heads: v[1],
+            queries: q[2],
+            keys: v[2],
+            width: q[3],
+            value_width: v[3],
+        }
     }
 
     /// The heads that share a key head.
@@ -43,7 +50,11 @@ impl Sizes {
 
     fn cost<T>(&self, call: &Attended) -> usize {
         let rows = call.queries.len() / self.width;
-        super::matmul::cost::<T>(self.queries, rows / self.queries * self.keys, self.width + self.value_width)
+        super::matmul::cost::<T>(
+            self.queries,
+            rows / self.queries * self.keys,
+            self.width + self.value_width,
+        )
     }
 }
 
@@ -51,7 +62,12 @@ pub fn forward(cpu: &Cpu, call: &Attended, output: Output) -> Result<()> {
     with_real!(output.dtype(), T => forward::run::<T>(cpu, call, output.into_mut_slice().expect("it is dense")))
 }
 
-pub fn backward(cpu: &Cpu, call: &Attended, [forward, upstream]: [&Input; 2], output: Output) -> Result<()> {
+pub fn backward(
+    cpu: &Cpu,
+    call: &Attended,
+    [forward, upstream]: [&Input; 2],
+    output: Output,
+) -> Result<()> {
     with_real!(output.dtype(), T => {
         let vectors = forward.as_slice::<T>().zip(output.into_mut_slice());
         let (forward, output) = vectors.expect("both are dense");

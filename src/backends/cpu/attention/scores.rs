@@ -23,7 +23,12 @@ pub struct Band {
 }
 
 impl Band {
-    pub fn new(call: &Attended, head: usize, queries: Range<usize>, block: &Range<usize>) -> Option<Band> {
+    pub fn new(
+        call: &Attended,
+        head: usize,
+        queries: Range<usize>,
+        block: &Range<usize>,
+    ) -> Option<Band> {
         let end = seen(call, queries.end - 1).next_multiple_of(LANES).min(block.end);
         (block.start < end).then_some(Band { head, queries, keys: block.start..end })
     }
@@ -40,24 +45,33 @@ impl Band {
 
     /// Applies the mask, and makes -∞ of the keys that are not seen and of the padding.
     pub fn hide<T: Real>(&self, isa: Isa, call: &Attended, scores: &mut [T], room: &mut [T]) {
-        let (size @ [height, width], hidden) = ([self.queries.len(), self.keys.len()], T::of(f64::NEG_INFINITY));
+        let (size @ [height, width], hidden) =
+            ([self.queries.len(), self.keys.len()], T::of(f64::NEG_INFINITY));
         let scores = &mut scores[..height * self.pitch()];
         if let Some(mask) = &call.mask {
-            let mut mask = Grid::plane(mask, self.head).part([self.queries.start, self.keys.start], size).as_bits();
+            let mut mask = Grid::plane(mask, self.head)
+                .part([self.queries.start, self.keys.start], size)
+                .as_bits();
             let dtype = if mask.dtype() == DType::U8 { DType::U8 } else { T::DTYPE };
             if mask.dtype() != dtype || !mask.has_dense_rows() {
                 let mut copy = GridMut::over(room, dtype, size);
                 convert(isa, mask, copy.reborrow());
                 mask = copy.into_view();
             }
-            vectorize_plainly!(isa, for (row, scores) in scores.chunks_exact_mut(self.pitch()).enumerate() {
-                match dtype {
-                    DType::U8 => scores.iter_mut().zip(mask.row::<u8>(row)).for_each(|(score, &is_seen)| {
-                        *score = if is_seen == 0 { hidden } else { *score }
-                    }),
-                    _ => scores.iter_mut().zip(mask.row::<T>(row)).for_each(|(score, &bias)| *score += bias),
+            vectorize_plainly!(
+                isa,
+                for (row, scores) in scores.chunks_exact_mut(self.pitch()).enumerate() {
+                    match dtype {
+                        DType::U8 => scores.iter_mut().zip(mask.row::<u8>(row)).for_each(
+                            |(score, &is_seen)| *score = if is_seen == 0 { hidden } else { *score },
+                        ),
+                        _ => scores
+                            .iter_mut()
+                            .zip(mask.row::<T>(row))
+                            .for_each(|(score, &bias)| *score += bias),
+                    }
                 }
-            });
+            );
         }
         for (query, scores) in self.queries.clone().zip(scores.chunks_exact_mut(self.pitch())) {
             scores[seen(call, query).saturating_sub(self.keys.start).min(width)..].fill(hidden);
@@ -90,10 +104,18 @@ pub fn by_dots<T: Real>(isa: Isa, scale: T, [queries, keys]: [Grid; 2], mut scor
 /// exponentials so far in `running`, and the `sums` that these have weighted, which are scaled to match.
 pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]], sums: &mut [T]) {
     #[inline(always)]
-    fn of_rows<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(simd: S, scores: &mut [T], running: &mut [[T; 2]], sums: &mut [T]) {
-        let (pitch, width, nothing) = (scores.len() / running.len(), sums.len() / running.len(), T::of(f64::NEG_INFINITY));
+    fn of_rows<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
+        simd: S,
+        scores: &mut [T],
+        running: &mut [[T; 2]],
+        sums: &mut [T],
+    ) {
+        let (pitch, width, nothing) =
+            (scores.len() / running.len(), sums.len() / running.len(), T::of(f64::NEG_INFINITY));
         // In two passes, so that one row's long chain of instructions does not wait for another's.
-        for ((row, [greatest, total]), sums) in scores.chunks_exact(pitch).zip(&mut *running).zip(sums.chunks_exact_mut(width)) {
+        for ((row, [greatest, total]), sums) in
+            scores.chunks_exact(pitch).zip(&mut *running).zip(sums.chunks_exact_mut(width))
+        {
             let mut lanes = V::splat(simd, *greatest);
             for scores in row.chunks_exact(V::LEN) {
                 let scores = V::from_slice(simd, scores);
@@ -124,9 +146,16 @@ pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]],
 /// forward pass left for it in `kept`, and the dot product of its result and its gradient in `dots`.
 pub fn to_slopes<T: Real>(isa: Isa, [scores, slopes]: [&mut [T]; 2], kept: &[[T; 2]], dots: &[T]) {
     #[inline(always)]
-    fn of_row<S: Simd, V: Vector<S>>(simd: S, scores: &mut [V::Element], slopes: &mut [V::Element], [centre, factor, dot]: [V::Element; 3]) {
-        let (centre, factor, dot) = (V::splat(simd, centre), V::splat(simd, factor), V::splat(simd, dot));
-        for (scores, slopes) in scores.chunks_exact_mut(V::LEN).zip(slopes.chunks_exact_mut(V::LEN)) {
+    fn of_row<S: Simd, V: Vector<S>>(
+        simd: S,
+        scores: &mut [V::Element],
+        slopes: &mut [V::Element],
+        [centre, factor, dot]: [V::Element; 3],
+    ) {
+        let (centre, factor, dot) =
+            (V::splat(simd, centre), V::splat(simd, factor), V::splat(simd, dot));
+        for (scores, slopes) in scores.chunks_exact_mut(V::LEN).zip(slopes.chunks_exact_mut(V::LEN))
+        {
             let weights = exp_or_zero(V::from_slice(simd, scores) - centre) * factor;
             weights.store_slice(scores);
             (weights * (V::from_slice(simd, slopes) - dot)).store_slice(slopes);

@@ -47,7 +47,11 @@ pub fn copy(cpu: &Cpu, from: &Input, output: Output) -> Result<()> {
 }
 
 /// Has `write` set all of `output`, as a row-major slice.
-pub fn write_dense<T: Real>(cpu: &Cpu, output: &mut Output, write: &dyn Fn(&mut [T])) -> Result<()> {
+pub fn write_dense<T: Real>(
+    cpu: &Cpu,
+    output: &mut Output,
+    write: &dyn Fn(&mut [T]),
+) -> Result<()> {
     if let Some(values) = output.as_mut_slice() {
         write(values);
         return Ok(());
@@ -65,5 +69,8 @@ pub fn as_image<T: Real>(
     [n, channels, height, width]: [usize; 4],
     work: impl FnOnce(&mut Output) -> Result<()>,
 ) -> Result<()> {
-    work(&mut permuted_mut(&mut Output::over(values, &[n, height, width, channels])?, CHANNELS_SECOND))
+    work(&mut permuted_mut(
+        &mut Output::over(values, &[n, height, width, channels])?,
+        CHANNELS_SECOND,
+    ))
 }

@@ -68,7 +68,10 @@ impl<T> Sliding<'_, T> {
 
     /// Consecutive pixels of the whole batch, as runs within one row: its image, its number, and the columns.
     #[inline(always)]
-    fn runs(&self, mut pixels: std::ops::Range<usize>) -> impl Iterator<Item = (usize, usize, std::ops::Range<usize>)> {
+    fn runs(
+        &self,
+        mut pixels: std::ops::Range<usize>,
+    ) -> impl Iterator<Item = (usize, usize, std::ops::Range<usize>)> {
         let [height, width] = self.tracks.map(|track| track.positions);
         std::iter::from_fn(move || {
             let (row, column) = (pixels.start / width, pixels.start % width);
@@ -107,7 +110,8 @@ fn convolve_as<T: Real>(
     let [x, _, y] = form.roles([a, b, output]).map(Input::shape);
     let (tracks, image) = (window.tracks(x, y), Dense::<T>::of(cpu, a, CHANNELS_LAST)?);
     let outputs = if form == Convolution::Transposed { x[1] } else { y[1] };
-    let sliding = Sliding { image: image.values(), channels: a.shape()[1], outputs, groups, tracks };
+    let sliding =
+        Sliding { image: image.values(), channels: a.shape()[1], outputs, groups, tracks };
     match form {
         Convolution::Forward => {
             let taps = Taps { weights: b, is_transposed: false, first: [0; 2], steps: [1; 2] };
@@ -134,7 +138,12 @@ pub fn max_pool(
     })
 }
 
-pub fn max_pool_backward(cpu: &Cpu, window: Window, [x, dy]: [&Input; 2], output: &mut Output) -> Result<()> {
+pub fn max_pool_backward(
+    cpu: &Cpu,
+    window: Window,
+    [x, dy]: [&Input; 2],
+    output: &mut Output,
+) -> Result<()> {
     let tracks = window.tracks(x.shape(), dy.shape());
     with_real!(x.dtype(), T => {
         let (image, dy) = (Dense::<T>::of(cpu, x, CHANNELS_LAST)?, Dense::<T>::of(cpu, dy, CHANNELS_LAST)?);

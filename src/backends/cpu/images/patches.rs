@@ -39,14 +39,27 @@ pub fn multiply<T: Real>(
         let (scale, none) = ([1.0, f64::from(terms.start > 0)].map(T::of), &mut Prefetcher::none());
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
-            tile::multiply(isa, scale, all.part(corner, [pixels.len(), terms.len()]), &panels, sums.reborrow(), none);
+            tile::multiply(
+                isa,
+                scale,
+                all.part(corner, [pixels.len(), terms.len()]),
+                &panels,
+                sums.reborrow(),
+                none,
+            );
             continue;
         }
         let pitch = (terms.len() + SLACK).next_multiple_of(16);
         let height = (BAND_BYTES / size_of::<T>() / pitch / tile::ROWS).max(2) * tile::ROWS;
         for rows in pieces(pixels.len(), height) {
             let band = scratch.get::<T>(rows.len() * pitch);
-            gather(isa, sliding, group, [pixels.start + rows.start..pixels.start + rows.end, terms.clone()], band);
+            gather(
+                isa,
+                sliding,
+                group,
+                [pixels.start + rows.start..pixels.start + rows.end, terms.clone()],
+                band,
+            );
             let band = Grid::dense(band, [rows.len(), pitch]).columns(0..terms.len());
             tile::multiply(isa, scale, band, &panels, sums.rows(rows), none);
         }
@@ -55,40 +68,56 @@ pub fn multiply<T: Real>(
 
 /// The image itself, where each patch is one of its pixels.
 fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
-    let is_plain = sliding.tracks.iter().all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
-    is_plain.then(|| Grid::dense(sliding.image, [sliding.image.len() / sliding.channels, sliding.channels]))
+    let is_plain = sliding
+        .tracks
+        .iter()
+        .all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
+    is_plain.then(|| {
+        Grid::dense(sliding.image, [sliding.image.len() / sliding.channels, sliding.channels])
+    })
 }
 
 /// Fills `band` with a row for each pixel. The terms go tap by tap, and within each through the group's channels.
-pub fn gather<T: Real>(isa: Isa, sliding: &Sliding<T>, group: usize, [pixels, terms]: [Range<usize>; 2], band: &mut [T]) {
-    let (columns, channels, pitch) = (sliding.tracks[1], sliding.channels, band.len() / pixels.len());
+pub fn gather<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    group: usize,
+    [pixels, terms]: [Range<usize>; 2],
+    band: &mut [T],
+) {
+    let (columns, channels, pitch) =
+        (sliding.tracks[1], sliding.channels, band.len() / pixels.len());
     // The taps whose channels follow each other in memory make one run.
     let joined = if columns.dilation == 1 && sliding.groups == 1 { columns.taps } else { 1 };
     let (each, row_len) = (channels / sliding.groups, sliding.row_len() as isize);
     let (run_len, step, mut rest) = (joined * each, (columns.stride * channels) as isize, band);
-    vectorize_plainly!(isa, for (image, row, places) in sliding.runs(pixels) {
-        let patches = rest.split_off_mut(..places.len() * pitch).expect("there is a row for each pixel");
-        for run in terms.start / run_len..terms.end.div_ceil(run_len) {
-            let (tap, first) = (run * joined, terms.start.max(run * run_len));
-            let (at, len) = (first - terms.start, terms.end.min((run + 1) * run_len) - first);
-            let patches = patches.chunks_exact_mut(pitch).map(|patch| &mut patch[at..]);
-            let Some(row_start) = sliding.row_start(image, row, tap / columns.taps) else {
-                patches.for_each(|patch| patch[..len].fill(T::default()));
-                continue;
-            };
-            let line = &sliding.image[row_start..];
-            let mut from = columns.under(places.start, tap % columns.taps) * channels as isize
-                + (group * each + first - run * run_len) as isize;
-            for patch in patches {
-                if from >= 0 && from + len as isize <= row_len {
-                    copy_run(&line[from as usize..], patch, len);
-                } else {
-                    copy_clipped(&line[..row_len as usize], from, &mut patch[..len]);
+    vectorize_plainly!(
+        isa,
+        for (image, row, places) in sliding.runs(pixels) {
+            let patches =
+                rest.split_off_mut(..places.len() * pitch).expect("there is a row for each pixel");
+            for run in terms.start / run_len..terms.end.div_ceil(run_len) {
+                let (tap, first) = (run * joined, terms.start.max(run * run_len));
+                let (at, len) = (first - terms.start, terms.end.min((run + 1) * run_len) - first);
+                let patches = patches.chunks_exact_mut(pitch).map(|patch| &mut patch[at..]);
+                let Some(row_start) = sliding.row_start(image, row, tap / columns.taps) else {
+                    patches.for_each(|patch| patch[..len].fill(T::default()));
+                    continue;
+                };
+                let line = &sliding.image[row_start..];
+                let mut from = columns.under(places.start, tap % columns.taps) * channels as isize
+                    + (group * each + first - run * run_len) as isize;
+                for patch in patches {
+                    if from >= 0 && from + len as isize <= row_len {
+                        copy_run(&line[from as usize..], patch, len);
+                    } else {
+                        copy_clipped(&line[..row_len as usize], from, &mut patch[..len]);
+                    }
+                    from += step;
                 }
-                from += step;
             }
         }
-    })
+    )
 }
 
 /// May overwrite the slack after `len`.
@@ -107,6 +136,7 @@ fn copy_clipped<T: Real>(row: &[T], from: isize, to: &mut [T]) {
     let [start, end] = [from, from + to.len() as isize].map(|at| at.clamp(0, row.len() as isize));
     to.fill(T::default());
     if start < end {
-        to[(start - from) as usize..(end - from) as usize].copy_from_slice(&row[start as usize..end as usize]);
+        to[(start - from) as usize..(end - from) as usize]
+            .copy_from_slice(&row[start as usize..end as usize]);
     }
 }

@@ -32,9 +32,18 @@ impl Inside {
         let (rows, columns) = (down.taps_inside(row), across.taps_inside(column));
         // Where no tap lies inside, nothing is read.
         let top = (image * down.extent).wrapping_add_signed(down.under(row, rows.start));
-        let pixel = top.wrapping_mul(across.extent).wrapping_add_signed(across.under(column, columns.start));
-        let steps = [down.dilation.wrapping_mul(sliding.row_len()), across.dilation * sliding.channels];
-        Inside { rows, columns, start: pixel.wrapping_mul(sliding.channels), steps, taps_across: across.taps }
+        let pixel = top
+            .wrapping_mul(across.extent)
+            .wrapping_add_signed(across.under(column, columns.start));
+        let steps =
+            [down.dilation.wrapping_mul(sliding.row_len()), across.dilation * sliding.channels];
+        Inside {
+            rows,
+            columns,
+            start: pixel.wrapping_mul(sliding.channels),
+            steps,
+            taps_across: across.taps,
+        }
     }
 
     /// Visits each tap's number, and where it lies.
@@ -53,7 +62,13 @@ impl Inside {
 }
 
 /// The depthwise convolution of some pixels.
-pub fn weigh<T: Real>(isa: Isa, sliding: &Sliding<T>, weights: &[T], pixels: Range<usize>, sums: &mut [T]) {
+pub fn weigh<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    weights: &[T],
+    pixels: Range<usize>,
+    sums: &mut [T],
+) {
     vectorize!(isa, simd, Long => fold::<_, T, Long<_, T>, true>(simd, sliding, weights, pixels, sums))
 }
 
@@ -73,11 +88,16 @@ fn fold<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: bool>(
     for (image, row, mut columns) in sliding.runs(pixels) {
         while !columns.is_empty() {
             let inside = Inside::at(sliding, [image, row, columns.start]);
-            let has_company = columns.len() >= PIXELS && across.taps_inside(columns.start + PIXELS - 1) == inside.columns;
+            let has_company = columns.len() >= PIXELS
+                && across.taps_inside(columns.start + PIXELS - 1) == inside.columns;
             let count = if has_company { PIXELS } else { 1 };
-            let own = sums.split_off_mut(..count * sliding.channels).expect("there is a row for each pixel");
+            let own = sums
+                .split_off_mut(..count * sliding.channels)
+                .expect("there is a row for each pixel");
             match has_company {
-                true => fold_pixels::<S, T, V, WEIGHS, PIXELS>(simd, sliding, weights, &inside, own),
+                true => {
+                    fold_pixels::<S, T, V, WEIGHS, PIXELS>(simd, sliding, weights, &inside, own)
+                }
                 false => fold_pixels::<S, T, V, WEIGHS, 1>(simd, sliding, weights, &inside, own),
             }
             columns.start += count;
@@ -86,7 +106,13 @@ fn fold<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: bool>(
 }
 
 #[inline(always)]
-fn fold_pixels<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: bool, const N: usize>(
+fn fold_pixels<
+    S: Simd,
+    T: Real,
+    V: SimdFloat<S, Element = T>,
+    const WEIGHS: bool,
+    const N: usize,
+>(
     simd: S,
     sliding: &Sliding<T>,
     weights: &[T],
@@ -99,7 +125,11 @@ fn fold_pixels<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: boo
         inside.for_each(
             #[inline(always)]
             |tap, at| {
-                let weight = if WEIGHS { V::from_start(simd, &weights[tap * channels + first..]) } else { totals[0] };
+                let weight = if WEIGHS {
+                    V::from_start(simd, &weights[tap * channels + first..])
+                } else {
+                    totals[0]
+                };
                 let values = &sliding.image[at + first..];
                 for (pixel, total) in totals.iter_mut().enumerate() {
                     let x = V::from_start(simd, &values[pixel * step..]);
@@ -116,20 +146,35 @@ fn fold_pixels<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: boo
 /// Sets one image of a max pooling's gradient, from that of all its results.
 pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx: &mut [T]) {
     #[inline(always)]
-    fn of_pixel<S: Simd, V: Vector<S>>(simd: S, x: &[V::Element], inside: &Inside, dy: &[V::Element], dx: &mut [V::Element], skipped: usize) {
+    fn of_pixel<S: Simd, V: Vector<S>>(
+        simd: S,
+        x: &[V::Element],
+        inside: &Inside,
+        dy: &[V::Element],
+        dx: &mut [V::Element],
+        skipped: usize,
+    ) {
         for first in (0..dy.len()).step_by(V::LEN) {
             let mut left = V::from_start(simd, &dy[first..]);
             let (zero, mut greatest) = (left.all(0.0), left.all(f64::NEG_INFINITY));
-            inside.for_each(#[inline(always)] |_, at| greatest = maximum(greatest, V::from_start(simd, &x[at + first..])));
-            inside.for_each(#[inline(always)] |_, at| {
-                let (x, dx) = (V::from_start(simd, &x[at + first..]), &mut dx[at + first - skipped..]);
-                let wins = x.simd_eq(greatest) | x.is_nan();
-                (V::from_start(simd, dx) + wins.select(left, zero)).store_at_start(dx);
-                left = wins.select(zero, left);
-            });
+            inside.for_each(
+                #[inline(always)]
+                |_, at| greatest = maximum(greatest, V::from_start(simd, &x[at + first..])),
+            );
+            inside.for_each(
+                #[inline(always)]
+                |_, at| {
+                    let (x, dx) =
+                        (V::from_start(simd, &x[at + first..]), &mut dx[at + first - skipped..]);
+                    let wins = x.simd_eq(greatest) | x.is_nan();
+                    (V::from_start(simd, dx) + wins.select(left, zero)).store_at_start(dx);
+                    left = wins.select(zero, left);
+                },
+            );
         }
     }
-    let (pixels, skipped) = (image * sliding.pixels()..(image + 1) * sliding.pixels(), image * dx.len());
+    let (pixels, skipped) =
+        (image * sliding.pixels()..(image + 1) * sliding.pixels(), image * dx.len());
     let mut dy = dy[pixels.start * sliding.channels..].chunks_exact(sliding.channels);
     dx.fill(T::default());
     vectorize!(isa, simd, Long => for (_, row, columns) in sliding.runs(pixels) {
@@ -140,14 +185,26 @@ pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx
 }
 
 /// Adds what some pixels give to the weights of a depthwise convolution.
-pub fn add_weight_sums<T: Real>(isa: Isa, sliding: &Sliding<T>, pixels: Range<usize>, dy: &[T], sums: &mut [T]) {
+pub fn add_weight_sums<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    pixels: Range<usize>,
+    dy: &[T],
+    sums: &mut [T],
+) {
     #[inline(always)]
-    fn of_run<S: Simd, V: Vector<S>>(simd: S, [x, dy]: [&[V::Element]; 2], step: usize, sums: &mut [V::Element]) {
+    fn of_run<S: Simd, V: Vector<S>>(
+        simd: S,
+        [x, dy]: [&[V::Element]; 2],
+        step: usize,
+        sums: &mut [V::Element],
+    ) {
         let channels = sums.len();
         for first in (0..channels).step_by(V::LEN) {
             let mut total = V::splat(simd, Real::of(0.0));
             for (pixel, at) in (first..dy.len()).step_by(channels).enumerate() {
-                total = V::from_start(simd, &x[pixel * step + first..]).mul_add(V::from_start(simd, &dy[at..]), total);
+                total = V::from_start(simd, &x[pixel * step + first..])
+                    .mul_add(V::from_start(simd, &dy[at..]), total);
             }
             (V::from_start(simd, &sums[first..]) + total).store_at_start(&mut sums[first..]);
         }

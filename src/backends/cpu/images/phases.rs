@@ -29,7 +29,8 @@ impl Phase {
         let Track { stride, dilation, .. } = of;
         let period = stride / greatest_common_divisor(stride, dilation);
         let distance = |tap: usize| start as isize + of.padding - (tap * dilation) as isize;
-        let last = (0..of.taps).rev().take(period).find(|&tap| distance(tap) % stride as isize == 0);
+        let last =
+            (0..of.taps).rev().take(period).find(|&tap| distance(tap) % stride as isize == 0);
         let track = Track {
             extent: of.positions,
             positions: (of.extent - start).div_ceil(stride),
@@ -51,13 +52,20 @@ pub fn transposed<T: Real>(
     output: &mut Output,
 ) -> Result<()> {
     let [down, across] = whole.tracks;
-    let along = |track: Track| (0..track.stride.min(track.extent)).map(move |start| Phase::new(track, start));
+    let along = |track: Track| {
+        (0..track.stride.min(track.extent)).map(move |start| Phase::new(track, start))
+    };
     let phases = || along(down).flat_map(|rows| along(across).map(move |columns| [rows, columns]));
     let is_single = [down.stride, across.stride] == [1, 1];
     let run = |phase: [Phase; 2], epilogue, output: &mut Output| {
         let sliding = Sliding { tracks: phase.map(|it| it.track), ..whole };
         let (first, steps) = (phase.map(|it| it.first_tap), phase.map(|it| it.tap_step));
-        let method = Method::choose(cpu, &sliding, Taps { weights, is_transposed: true, first, steps }, is_single)?;
+        let method = Method::choose(
+            cpu,
+            &sliding,
+            Taps { weights, is_transposed: true, first, steps },
+            is_single,
+        )?;
         sweep(cpu, &sliding, &method, epilogue, output)
     };
     if is_single {
@@ -66,11 +74,14 @@ pub fn transposed<T: Real>(
 
     // All are computed before any is written, so that a failure leaves the output as it was.
     let ([n, channels, ..], len) = (output.shape().dims::<4>()?, output.len());
-    let shape = |[rows, columns]: [Phase; 2]| [n, channels, rows.track.positions, columns.track.positions];
+    let shape =
+        |[rows, columns]: [Phase; 2]| [n, channels, rows.track.positions, columns.track.positions];
     let mut buffer = cpu.buffer::<T>(len)?;
     let (mut rest, mut parts) = (buffer.as_mut_slice::<T>(len), List::new());
     for phase in phases() {
-        let sums = rest.split_off_mut(..shape(phase).iter().product()).expect("the phases make up the output");
+        let sums = rest
+            .split_off_mut(..shape(phase).iter().product())
+            .expect("the phases make up the output");
         match phase.iter().any(|it| it.track.taps == 0) {
             true => sums.fill(T::default()),
             false => as_image(sums, shape(phase), |sums| run(phase, None, sums))?,
@@ -80,8 +91,10 @@ pub fn transposed<T: Real>(
     for (phase @ [rows, columns], sums) in parts {
         let [_, _, height, width] = shape(phase);
         let extras = epilogue.iter().flat_map(|program| program.inputs);
-        let extras: List<_> = extras.map(|it| it.picked(2, rows.start, down.stride, height)).collect();
-        let extras: List<_> = extras.iter().map(|it| it.picked(3, columns.start, across.stride, width)).collect();
+        let extras: List<_> =
+            extras.map(|it| it.picked(2, rows.start, down.stride, height)).collect();
+        let extras: List<_> =
+            extras.iter().map(|it| it.picked(3, columns.start, across.stride, width)).collect();
         let mut output = output.picked_mut(2, rows.start, down.stride, height);
         let output = output.picked_mut(3, columns.start, across.stride, width);
         let epilogue = epilogue.map(|program| Program { inputs: &extras, ..program });

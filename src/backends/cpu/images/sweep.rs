@@ -16,7 +16,8 @@ use crate::{
         eval::{self, Compiled, Machine},
         matmul::{block_width, cost, tile},
         memory::{
-            Grid, GridMut, MergedAxis, Purpose, Scratch, arrange_all, arrange_mut, convert, innermost, merge,
+            Grid, GridMut, MergedAxis, Purpose, Scratch, arrange_all, arrange_mut, convert,
+            innermost, merge,
         },
         simd::Real,
         threads::Tiling,
@@ -44,7 +45,9 @@ impl<'a, T: Real> Method<'a, T> {
     pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, are_all: bool) -> Result<Self> {
         Ok(match sliding {
             _ if sliding.is_depthwise() => Method::Depthwise(taps.rows(cpu, sliding)?),
-            _ if winograd::suits(sliding) => Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?),
+            _ if winograd::suits(sliding) => {
+                Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?)
+            }
             _ => Method::Patches(Packed::new(cpu, sliding, taps, false, are_all)?),
         })
     }
@@ -52,7 +55,9 @@ impl<'a, T: Real> Method<'a, T> {
     fn cost(&self, sliding: &Sliding<T>) -> usize {
         let pixels = sliding.images() * sliding.pixels();
         match self {
-            Method::Patches(_) | Method::Winograd(_) => cost::<T>(pixels, sliding.outputs, sliding.terms()),
+            Method::Patches(_) | Method::Winograd(_) => {
+                cost::<T>(pixels, sliding.outputs, sliding.terms())
+            }
             _ => (pixels * sliding.outputs).saturating_mul(sliding.taps() + 2) / 8,
         }
     }
@@ -63,7 +68,9 @@ impl<'a, T: Real> Method<'a, T> {
         let multiplies = matches!(self, Method::Patches(_) | Method::Winograd(_));
         let can_narrow = multiplies && sliding.groups == 1;
         let width = |strips: usize| match can_narrow {
-            true => outputs.div_ceil(strips).next_multiple_of(tile::widest_panel::<T>()).min(outputs),
+            true => {
+                outputs.div_ceil(strips).next_multiple_of(tile::widest_panel::<T>()).min(outputs)
+            }
             false => outputs / if multiplies { sliding.groups } else { 1 },
         };
         let mut strips = outputs.div_ceil(block_width::<T>(false));
@@ -98,11 +105,23 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    fn sum(&self, cpu: &Cpu, sliding: &Sliding<T>, [pixels, outputs]: [Range<usize>; 2], sums: &mut [T]) {
+    fn sum(
+        &self,
+        cpu: &Cpu,
+        sliding: &Sliding<T>,
+        [pixels, outputs]: [Range<usize>; 2],
+        sums: &mut [T],
+    ) {
         match self {
-            Method::Patches(weights) => patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums),
-            Method::Winograd(weights) => winograd::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums),
-            Method::Depthwise(weights) => per_channel::weigh(cpu.isa, sliding, weights.values(), pixels, sums),
+            Method::Patches(weights) => {
+                patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums)
+            }
+            Method::Winograd(weights) => {
+                winograd::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums)
+            }
+            Method::Depthwise(weights) => {
+                per_channel::weigh(cpu.isa, sliding, weights.values(), pixels, sums)
+            }
             Method::Greatest => per_channel::greatest(cpu.isa, sliding, pixels, sums),
         }
     }
@@ -115,8 +134,10 @@ pub fn sweep<T: Real>(
     epilogue: Option<Program>,
     output: &mut Output,
 ) -> Result<()> {
-    let (extras, shape) = (epilogue.map_or(&[][..], |program| program.inputs), output.shape().dims()?);
-    let merged = |axes: &[usize]| merge(axes.iter().copied(), &shape, extras.iter().chain([&**output]));
+    let (extras, shape) =
+        (epilogue.map_or(&[][..], |program| program.inputs), output.shape().dims()?);
+    let merged =
+        |axes: &[usize]| merge(axes.iter().copied(), &shape, extras.iter().chain([&**output]));
     let (mut of_batch, mut of_image) = (merged(&[0, 2, 3]), merged(&[2, 3]));
     if of_image.len() > 1 {
         let mut buffer = cpu.buffer::<T>(output.len())?;
@@ -125,7 +146,8 @@ pub fn sweep<T: Real>(
             finish(cpu, sums, epilogue, output.reborrow())
         });
     }
-    let cuts_images = matches!(method, Method::Winograd(_)) && winograd::block(sliding).0 < sliding.pixels();
+    let cuts_images =
+        matches!(method, Method::Winograd(_)) && winograd::block(sliding).0 < sliding.pixels();
     let (planes, rows) = match of_batch.len() > 1 || cuts_images {
         true => (MergedAxis::single(0), innermost(&mut of_image)),
         false => (MergedAxis::default(), innermost(&mut of_batch)),
@@ -139,11 +161,14 @@ pub fn sweep<T: Real>(
     epilogue.iter().try_for_each(Compiled::reserve)?;
     method.reserve(sliding, tiling.block_size())?;
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
-        let (mut machine, mut scratch) = (epilogue.as_ref().map(Machine::new), Scratch::new(Purpose::Sums));
+        let (mut machine, mut scratch) =
+            (epilogue.as_ref().map(Machine::new), Scratch::new(Purpose::Sums));
         for (block, mut output) in blocks {
             let (first, size @ [height, width]) = (tiling.first_row(block), block.size);
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
-            if let Some(mut flat) = output.flattened().filter(|it| machine.is_none() && it.view().dtype() == T::DTYPE) {
+            if let Some(mut flat) =
+                output.flattened().filter(|it| machine.is_none() && it.view().dtype() == T::DTYPE)
+            {
                 method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
                 continue;
             }
@@ -151,7 +176,11 @@ pub fn sweep<T: Real>(
             method.sum(cpu, sliding, ranges, sums);
             let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
             match &mut machine {
-                Some(machine) => machine.run(extras.iter().map(part), Some(Grid::dense(sums, size)), &mut [output]),
+                Some(machine) => machine.run(
+                    extras.iter().map(part),
+                    Some(Grid::dense(sums, size)),
+                    &mut [output],
+                ),
                 None => convert(cpu.isa, Grid::dense(sums, size), output),
             }
         }
@@ -162,9 +191,14 @@ pub fn sweep<T: Real>(
 /// Runs an epilogue on sums that are all in memory.
 pub fn finish(cpu: &Cpu, sums: &Input, epilogue: Option<Program>, output: Output) -> Result<()> {
     let copy = &[Step::new(Op::Copy, sums.dtype(), &[Arg::Product])];
-    let Program { steps, scalars, inputs } = epilogue.unwrap_or(Program { steps: copy, scalars: &[], inputs: &[] });
+    let Program { steps, scalars, inputs } =
+        epilogue.unwrap_or(Program { steps: copy, scalars: &[], inputs: &[] });
     let last = Arg::Input(inputs.len() as u16);
-    let steps: List<_> = steps.iter().map(|it| it.with_args(|arg| if arg == Arg::Product { last } else { arg })).collect();
-    let inputs: List<_> = inputs.iter().chain([sums]).map(|it| it.picked(0, 0, 1, it.shape()[0])).collect();
+    let steps: List<_> = steps
+        .iter()
+        .map(|it| it.with_args(|arg| if arg == Arg::Product { last } else { arg }))
+        .collect();
+    let inputs: List<_> =
+        inputs.iter().chain([sums]).map(|it| it.picked(0, 0, 1, it.shape()[0])).collect();
     eval::eval(cpu, Eval { program: Program { steps: &steps, scalars, inputs: &inputs }, output })
 }

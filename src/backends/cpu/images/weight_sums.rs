@@ -36,7 +36,8 @@ const LANES: usize = 16;
 
 pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Output) -> Result<()> {
     let (isa, [outputs, each, height, width]) = (cpu.isa, output.shape().dims()?);
-    let (pixels, channels, terms) = (sliding.images() * sliding.pixels(), sliding.channels, sliding.terms());
+    let (pixels, channels, terms) =
+        (sliding.images() * sliding.pixels(), sliding.channels, sliding.terms());
     let parts = Parts { cpu, pixels, cost: cost::<T>(pixels, outputs, terms) };
     let by_taps = |values: &mut [T], output: &mut Output| {
         let values = Output::over(values, &[height, width, each, outputs])?;
@@ -56,14 +57,20 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
         Purpose::SecondOperand.reserve::<T>(SQUARES * winograd::pitch(outputs))?;
         Purpose::Sums.reserve::<T>(band * SQUARES)?;
         let squares = sliding.images() * winograd::squares(sliding).iter().product::<usize>();
-        let points = parts.sum(squares, [1, channels], POINTS * outputs, &|some, channels, sums| {
-            of_points(isa, sliding, dy, [some, channels], sums)
-        })?;
+        let points =
+            parts.sum(squares, [1, channels], POINTS * outputs, &|some, channels, sums| {
+                of_points(isa, sliding, dy, [some, channels], sums)
+            })?;
         let mut taps = cpu.buffer::<T>(output.len())?;
-        let (points, taps) = (points.as_slice::<T>(POINTS * channels * outputs), taps.as_mut_slice::<T>(output.len()));
+        let (points, taps) = (
+            points.as_slice::<T>(POINTS * channels * outputs),
+            taps.as_mut_slice::<T>(output.len()),
+        );
         cpu.for_each_item(taps.chunks_mut(channels * outputs), output.len(), |tap, sums| {
             sums.fill(T::default());
-            for (points, sums) in points.chunks(POINTS * band * outputs).zip(sums.chunks_mut(band * outputs)) {
+            for (points, sums) in
+                points.chunks(POINTS * band * outputs).zip(sums.chunks_mut(band * outputs))
+            {
                 for (point, values) in points.chunks(sums.len()).enumerate() {
                     let share = winograd::share(point, tap);
                     if share != 0.0 {
@@ -99,7 +106,13 @@ type Task<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>, &mut [T]) + Sync);
 
 impl Parts<'_> {
     /// Sums over `count` items, for so many groups of so many rows of `row_len`.
-    fn sum<T: Real>(&self, count: usize, [groups, rows]: [usize; 2], row_len: usize, task: Task<T>) -> Result<HostBuffer> {
+    fn sum<T: Real>(
+        &self,
+        count: usize,
+        [groups, rows]: [usize; 2],
+        row_len: usize,
+        task: Task<T>,
+    ) -> Result<HostBuffer> {
         let len = groups * rows * row_len;
         let most = (self.pixels / LEAST_PIXELS).min(MAX_BYTES / size_of::<T>() / len);
         let parts = 1 << most.clamp(1, MAX_PARTS).ilog2();
@@ -109,7 +122,9 @@ impl Parts<'_> {
             let (part, first) = (index / groups, index % groups * rows);
             let items = count * part / parts..count * (part + 1) / parts;
             let bands = pieces(rows, BAND).zip(sums.chunks_mut(BAND * row_len));
-            bands.map(move |(band, sums)| (items.clone(), first + band.start..first + band.end, sums))
+            bands.map(move |(band, sums)| {
+                (items.clone(), first + band.start..first + band.end, sums)
+            })
         });
         let tasks = tasks.collect::<List<_>>().into_iter();
         self.cpu.for_each_item(tasks, self.cost, |_, (items, rows, sums)| task(items, rows, sums));
@@ -120,19 +135,30 @@ impl Parts<'_> {
 }
 
 fn add_scaled<T: Real>(isa: Isa, factor: T, values: &[T], sums: &mut [T]) {
-    vectorize_plainly!(isa, sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += value * factor))
+    vectorize_plainly!(
+        isa,
+        sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += value * factor)
+    )
 }
 
 /// A row for each output, with its terms padded to whole vectors.
-fn of_patches<T: Real>(isa: Isa, sliding: &Sliding<T>, dy: &[T], [pixels, outputs]: [Range<usize>; 2], sums: &mut [T]) {
+fn of_patches<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    dy: &[T],
+    [pixels, outputs]: [Range<usize>; 2],
+    sums: &mut [T],
+) {
     let (group, height) = (outputs.start / (sliding.outputs / sliding.groups), outputs.len());
     let dy = Grid::dense(dy, [dy.len() / sliding.outputs, sliding.outputs]).columns(outputs);
     let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);
-    let (mut left, mut right) = (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    let (mut left, mut right) =
+        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
     for some in pieces(pixels.len(), DEPTH) {
         let scale = [1.0, f64::from(some.start > 0)].map(T::of);
         let some = pixels.start + some.start..pixels.start + some.end;
-        let mut a = GridMut::dense(left.get::<T>(height * (DEPTH + LANES)), [height, DEPTH + LANES]);
+        let mut a =
+            GridMut::dense(left.get::<T>(height * (DEPTH + LANES)), [height, DEPTH + LANES]);
         convert(isa, dy.rows(some.clone()).t(), a.columns(0..some.len()));
         for terms in pieces(sliding.terms(), WIDTH) {
             // The lanes past the last term hold anything, and their sums are dropped.
@@ -140,30 +166,59 @@ fn of_patches<T: Real>(isa: Isa, sliding: &Sliding<T>, dy: &[T], [pixels, output
             let pitch = (whole + SLACK) | LANES;
             let band = right.get::<T>(some.len() * pitch);
             patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
-            let b = tile::Panels::in_place(isa, Grid::dense(band, [some.len(), pitch]).columns(0..whole));
+            let b = tile::Panels::in_place(
+                isa,
+                Grid::dense(band, [some.len(), pitch]).columns(0..whole),
+            );
             let c = sums.columns(terms.start..terms.start + whole);
-            tile::multiply(isa, scale, a.view().columns(0..some.len()), &b, c, &mut Prefetcher::none());
+            tile::multiply(
+                isa,
+                scale,
+                a.view().columns(0..some.len()),
+                &b,
+                c,
+                &mut Prefetcher::none(),
+            );
         }
     }
 }
 
 /// For each point, a row of outputs for each channel.
-fn of_points<T: Real>(isa: Isa, sliding: &Sliding<T>, dy: &[T], [squares, channels]: [Range<usize>; 2], sums: &mut [T]) {
+fn of_points<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    dy: &[T],
+    [squares, channels]: [Range<usize>; 2],
+    sums: &mut [T],
+) {
     let (height, width) = (channels.len(), sliding.outputs);
-    let [mut inputs, mut results, mut turned] = [Purpose::Operand, Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
+    let [mut inputs, mut results, mut turned] =
+        [Purpose::Operand, Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
     for some in pieces(squares.len(), SQUARES) {
         let (scale, count) = ([1.0, f64::from(some.start > 0)].map(T::of), some.len());
         let some = squares.start + some.start..squares.start + some.end;
         let [input_pitch, result_pitch] = [height, width].map(winograd::pitch);
-        let (inputs, results) = (inputs.get::<T>(count * input_pitch), results.get::<T>(count * result_pitch));
+        let (inputs, results) =
+            (inputs.get::<T>(count * input_pitch), results.get::<T>(count * result_pitch));
         winograd::mix_pixels(isa, sliding, channels.clone(), some.clone(), inputs);
         winograd::mix_results(isa, sliding, some, dy, results);
-        let (inputs, results) = (Grid::dense(inputs, [count, input_pitch]), Grid::dense(results, [count, result_pitch]));
+        let (inputs, results) = (
+            Grid::dense(inputs, [count, input_pitch]),
+            Grid::dense(results, [count, result_pitch]),
+        );
         let mut a = GridMut::dense(turned.get::<T>(height * count), [height, count]);
         for (point, sums) in sums.chunks_mut(height * width).enumerate() {
             convert(isa, inputs.columns(point * height..(point + 1) * height).t(), a.reborrow());
-            let b = tile::Panels::in_place(isa, results.columns(point * width..(point + 1) * width));
-            tile::multiply(isa, scale, a.view(), &b, GridMut::dense(sums, [height, width]), &mut Prefetcher::none());
+            let b =
+                tile::Panels::in_place(isa, results.columns(point * width..(point + 1) * width));
+            tile::multiply(
+                isa,
+                scale,
+                a.view(),
+                &b,
+                GridMut::dense(sums, [height, width]),
+                &mut Prefetcher::none(),
+            );
         }
     }
 }

@@ -29,7 +29,9 @@ impl<'a> Taps<'a> {
     /// The row-major number among the weights' taps of one of the window's.
     fn number<T>(&self, sliding: &Sliding<T>, tap: usize) -> usize {
         let width = sliding.tracks[1].taps;
-        let along = |axis: usize, tap: usize| self.first[axis].wrapping_add_signed(self.steps[axis] * tap as isize);
+        let along = |axis: usize, tap: usize| {
+            self.first[axis].wrapping_add_signed(self.steps[axis] * tap as isize)
+        };
         along(0, tap / width) * self.weights.shape()[3] + along(1, tap % width)
     }
 
@@ -57,7 +59,13 @@ pub struct Packed<'a, T> {
 }
 
 impl<'a, T: Real> Packed<'a, T> {
-    pub fn new(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, is_winograd: bool, may_keep: bool) -> Result<Self> {
+    pub fn new(
+        cpu: &Cpu,
+        sliding: &Sliding<T>,
+        taps: Taps<'a>,
+        is_winograd: bool,
+        may_keep: bool,
+    ) -> Result<Self> {
         let (weights, width) = (taps.weights, tile::panel_width::<T>(cpu.isa));
         let (matrices, terms) = match is_winograd {
             true => (winograd::POINTS, sliding.channels),
@@ -75,49 +83,94 @@ impl<'a, T: Real> Packed<'a, T> {
             size: [shape[0], shape[1]],
             strides: [strides[0], strides[1]],
             panel_width: width,
-            window: [[shape[2] as isize, shape[3] as isize], [strides[2], strides[3]], [sliding.groups as isize, method]],
+            window: [
+                [shape[2] as isize, shape[3] as isize],
+                [strides[2], strides[3]],
+                [sliding.groups as isize, method],
+            ],
         };
-        let values = match weights.packed().filter(|_| may_keep).and_then(|it| it.get_or_pack(key, || make().ok())) {
+        let values = match weights
+            .packed()
+            .filter(|_| may_keep)
+            .and_then(|it| it.get_or_pack(key, || make().ok()))
+        {
             Some(kept) => Dense::InPlace(kept.as_slice(len)),
             None => Dense::Copied(make()?, len),
         };
         Ok(Packed { values, ..blank })
     }
 
-    fn fill(&self, cpu: &Cpu, sliding: &Sliding<T>, taps: Taps, is_winograd: bool, len: usize) -> Result<HostBuffer> {
+    fn fill(
+        &self,
+        cpu: &Cpu,
+        sliding: &Sliding<T>,
+        taps: Taps,
+        is_winograd: bool,
+        len: usize,
+    ) -> Result<HostBuffer> {
         // Either order takes plain transposes, and leaves the outputs of a term next to each other.
         let order = if taps.is_transposed { [0, 2, 3, 1] } else { [1, 2, 3, 0] };
-        let (source, all_taps) = (Dense::<T>::of(cpu, taps.weights, order)?, taps.weights.shape()[2..].iter().product::<usize>());
-        let [channels, outputs] = [sliding.channels, sliding.outputs].map(|count| count / sliding.groups);
+        let (source, all_taps) = (
+            Dense::<T>::of(cpu, taps.weights, order)?,
+            taps.weights.shape()[2..].iter().product::<usize>(),
+        );
+        let [channels, outputs] =
+            [sliding.channels, sliding.outputs].map(|count| count / sliding.groups);
         let numbers: List<_> = (0..sliding.taps()).map(|tap| taps.number(sliding, tap)).collect();
         let (source, &Packed { padded_columns, width, .. }) = (source.values(), self);
         let row = |group: usize, tap: usize, channel: usize| match taps.is_transposed {
-            true => &source[((group * channels + channel) * all_taps + numbers[tap]) * outputs..][..outputs],
-            false => &source[(channel * all_taps + numbers[tap]) * sliding.outputs + group * outputs..][..outputs],
+            true => {
+                &source[((group * channels + channel) * all_taps + numbers[tap]) * outputs..]
+                    [..outputs]
+            }
+            false => {
+                &source[(channel * all_taps + numbers[tap]) * sliding.outputs + group * outputs..]
+                    [..outputs]
+            }
         };
 
         let mut buffer = cpu.buffer::<T>(len)?;
         Purpose::Sums.reserve::<T>(padded_columns)?;
-        let matrices = buffer.as_mut_slice::<T>(len).chunks_mut(self.terms * padded_columns).enumerate();
+        let matrices =
+            buffer.as_mut_slice::<T>(len).chunks_mut(self.terms * padded_columns).enumerate();
         let slabs = matrices.flat_map(|(matrix, values)| {
             let slabs = values.chunks_mut(slab_depth(self.terms) * padded_columns);
             self.slabs().zip(slabs).map(move |(terms, slab)| (matrix, terms, slab))
         });
-        cpu.for_each_item(slabs.collect::<List<_>>().into_iter(), len, |_, (matrix, terms, slab)| {
-            let mut scratch = Scratch::new(Purpose::Sums);
-            let (padded, depth) = (scratch.get::<T>(padded_columns), terms.len());
-            padded.fill(T::default());
-            vectorize_plainly!(cpu.isa, for (index, term) in terms.enumerate() {
-                match is_winograd {
-                    true => winograd::mix_taps(matrix, |tap| row(0, tap, term), &mut padded[..outputs]),
-                    false => padded[..outputs].copy_from_slice(row(matrix, term / channels, term % channels)),
-                }
-                for (panel, from) in padded.chunks_exact(width).enumerate() {
-                    let to = &mut slab[(panel * depth + index) * width..][..width];
-                    to.as_chunks_mut::<4>().0.iter_mut().zip(from.as_chunks().0).for_each(|(to, from)| *to = *from);
-                }
-            })
-        });
+        cpu.for_each_item(
+            slabs.collect::<List<_>>().into_iter(),
+            len,
+            |_, (matrix, terms, slab)| {
+                let mut scratch = Scratch::new(Purpose::Sums);
+                let (padded, depth) = (scratch.get::<T>(padded_columns), terms.len());
+                padded.fill(T::default());
+                vectorize_plainly!(
+                    cpu.isa,
+                    for (index, term) in terms.enumerate() {
+                        match is_winograd {
+                            true => winograd::mix_taps(
+                                matrix,
+                                |tap| row(0, tap, term),
+                                &mut padded[..outputs],
+                            ),
+                            false => padded[..outputs].copy_from_slice(row(
+                                matrix,
+                                term / channels,
+                                term % channels,
+                            )),
+                        }
+                        for (panel, from) in padded.chunks_exact(width).enumerate() {
+                            let to = &mut slab[(panel * depth + index) * width..][..width];
+                            to.as_chunks_mut::<4>()
+                                .0
+                                .iter_mut()
+                                .zip(from.as_chunks().0)
+                                .for_each(|(to, from)| *to = *from);
+                        }
+                    }
+                )
+            },
+        );
         Ok(buffer)
     }
 
@@ -126,13 +179,23 @@ impl<'a, T: Real> Packed<'a, T> {
     }
 
     /// Of one of the slabs. The columns must start at a panel.
-    pub fn panels(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> tile::Panels<'_, T> {
-        tile::Panels::packed(self.from(matrix, terms, columns), [terms.len(), columns.len()], self.width)
+    pub fn panels(
+        &self,
+        matrix: usize,
+        terms: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> tile::Panels<'_, T> {
+        tile::Panels::packed(
+            self.from(matrix, terms, columns),
+            [terms.len(), columns.len()],
+            self.width,
+        )
     }
 
     /// The memory of those panels, and all that follows.
     pub fn from(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> &[T] {
-        let start = (matrix * self.terms + terms.start) * self.padded_columns + columns.start * terms.len();
+        let start =
+            (matrix * self.terms + terms.start) * self.padded_columns + columns.start * terms.len();
         &self.values.values()[start..]
     }
 }

@@ -27,7 +27,10 @@ const LANES: usize = 16;
 const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
-    sliding.tracks.iter().all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 1)
+    sliding
+        .tracks
+        .iter()
+        .all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 1)
         && sliding.groups == 1
         && [sliding.channels, sliding.outputs].iter().all(|count| count.is_multiple_of(LANES))
 }
@@ -70,18 +73,22 @@ pub fn multiply<T: Real>(
         (pixel / sliding.pixels() * down + rows) * across
     };
     let (first, end) = (squares_before(pixels.start), squares_before(pixels.end));
-    let (mut inputs, mut products) = (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    let (mut inputs, mut products) =
+        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
     let count = (end - first).div_ceil((end - first).div_ceil(SQUARES * 5 / 4));
     for some in pieces(end - first, count).map(|some| first + some.start..first + some.end) {
         let [input_size, product_size] = [channels, width].map(|it| [some.len(), pitch(it)]);
         let inputs = inputs.get::<T>(some.len() * pitch(channels));
         let products = products.get::<T>(some.len() * pitch(width));
         mix_pixels(isa, sliding, 0..channels, some.clone(), inputs);
-        let (inputs, mut c) = (Grid::dense(inputs, input_size), GridMut::dense(products, product_size));
+        let (inputs, mut c) =
+            (Grid::dense(inputs, input_size), GridMut::dense(products, product_size));
         for point in 0..POINTS {
             for terms in weights.slabs() {
-                let a = inputs.columns(point * channels + terms.start..point * channels + terms.end);
-                let (b, scale) = (weights.panels(point, &terms, &outputs), [1.0, f64::from(terms.start > 0)]);
+                let a =
+                    inputs.columns(point * channels + terms.start..point * channels + terms.end);
+                let (b, scale) =
+                    (weights.panels(point, &terms, &outputs), [1.0, f64::from(terms.start > 0)]);
                 let c = c.columns(point * width..(point + 1) * width);
                 tile::multiply(isa, scale.map(T::of), a, &b, c, &mut Prefetcher::none());
             }
@@ -124,8 +131,14 @@ fn corners<T>(sliding: &Sliding<T>, some: Range<usize>) -> impl Iterator<Item = 
 #[inline(always)]
 fn positions<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> [Option<usize>; 4] {
     let [height, width] = sliding.tracks.map(|track| track.positions);
-    let (first, has_below, has_right) = ((image * height + row) * width + column, row + 1 < height, column + 1 < width);
-    [Some(first), has_right.then_some(first + 1), has_below.then_some(first + width), (has_below && has_right).then_some(first + width + 1)]
+    let (first, has_below, has_right) =
+        ((image * height + row) * width + column, row + 1 < height, column + 1 < width);
+    [
+        Some(first),
+        has_right.then_some(first + 1),
+        has_below.then_some(first + width),
+        (has_below && has_right).then_some(first + width + 1),
+    ]
 }
 
 #[inline(always)]
@@ -150,15 +163,29 @@ fn of_results<S: Simd, V: Vector<S>>([a, b]: [V; 2]) -> [V; 4] {
 }
 
 /// The points of some channels of the pixels under some squares.
-pub fn mix_pixels<T: Real>(isa: Isa, sliding: &Sliding<T>, channels: Range<usize>, some: Range<usize>, points: &mut [T]) {
+pub fn mix_pixels<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    channels: Range<usize>,
+    some: Range<usize>,
+    points: &mut [T],
+) {
     vectorize!(isa, simd => mix_pixels_with::<_, T>(simd, sliding, channels, some, points))
 }
 
 #[inline(always)]
-fn mix_pixels_with<S: Simd, T: Real>(simd: S, sliding: &Sliding<T>, channels: Range<usize>, some: Range<usize>, points: &mut [T]) {
+fn mix_pixels_with<S: Simd, T: Real>(
+    simd: S,
+    sliding: &Sliding<T>,
+    channels: Range<usize>,
+    some: Range<usize>,
+    points: &mut [T],
+) {
     let (columns, len, all) = (sliding.tracks[1], channels.len(), sliding.channels);
     let zero = Native::<S, T>::splat(simd, T::default());
-    for ([image, row, column], points) in corners(sliding, some).zip(points.chunks_exact_mut(pitch(len))) {
+    for ([image, row, column], points) in
+        corners(sliding, some).zip(points.chunks_exact_mut(pitch(len)))
+    {
         let starts: [_; 4] = std::array::from_fn(|tap| sliding.row_start(image, row, tap));
         let left = columns.under(column, 0);
         let is_inside = left >= 0 && left as usize + 4 <= columns.extent;
@@ -173,16 +200,26 @@ fn mix_pixels_with<S: Simd, T: Real>(simd: S, sliding: &Sliding<T>, channels: Ra
                         rows[$row] = of_pixels(rows[$row]);
                     }
                     for column in 0..4 {
-                        let mixed = of_pixels([rows[0][column], rows[1][column], rows[2][column], rows[3][column]]);
+                        let mixed = of_pixels([
+                            rows[0][column],
+                            rows[1][column],
+                            rows[2][column],
+                            rows[3][column],
+                        ]);
                         for row in 0..4 {
-                            mixed[row].store_slice(&mut points[(4 * row + column) * len + $at..][..Native::<S, T>::LEN]);
+                            mixed[row].store_slice(
+                                &mut points[(4 * row + column) * len + $at..]
+                                    [..Native::<S, T>::LEN],
+                            );
                         }
                     }
                 }
             };
         }
         if let ([Some(a), Some(b), Some(c), Some(d)], true) = (starts, is_inside) {
-            let line = |start: usize| &sliding.image[start + left as usize * all + channels.start..][..3 * all + len];
+            let line = |start: usize| {
+                &sliding.image[start + left as usize * all + channels.start..][..3 * all + len]
+            };
             let lines = [line(a), line(b), line(c), line(d)];
             mix!(|row, column, at| load(simd, lines[row], column * all + at));
         } else {
@@ -197,13 +234,30 @@ fn mix_pixels_with<S: Simd, T: Real>(simd: S, sliding: &Sliding<T>, channels: Ra
 }
 
 /// `sums` has rows of `width` channels, from pixel `first` on.
-fn unmix_products<T: Real>(isa: Isa, sliding: &Sliding<T>, some: Range<usize>, points: &[T], [first, width]: [usize; 2], sums: &mut [T]) {
+fn unmix_products<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    some: Range<usize>,
+    points: &[T],
+    [first, width]: [usize; 2],
+    sums: &mut [T],
+) {
     #[inline(always)]
-    fn unmix<S: Simd, V: Vector<S>>(simd: S, points: &[V::Element], width: usize, at: usize) -> [V; 4] {
+    fn unmix<S: Simd, V: Vector<S>>(
+        simd: S,
+        points: &[V::Element],
+        width: usize,
+        at: usize,
+    ) -> [V; 4] {
         let mut rows = [[V::splat(simd, Real::of(0.0)); 2]; 4];
         for (index, row) in rows.iter_mut().enumerate() {
             let start = 4 * index * width + at;
-            *row = of_products([load(simd, points, start), load(simd, points, start + width), load(simd, points, start + 2 * width), load(simd, points, start + 3 * width)]);
+            *row = of_products([
+                load(simd, points, start),
+                load(simd, points, start + width),
+                load(simd, points, start + 2 * width),
+                load(simd, points, start + 3 * width),
+            ]);
         }
         let left = of_products([rows[0][0], rows[1][0], rows[2][0], rows[3][0]]);
         let right = of_products([rows[0][1], rows[1][1], rows[2][1], rows[3][1]]);
@@ -223,9 +277,21 @@ fn unmix_products<T: Real>(isa: Isa, sliding: &Sliding<T>, some: Range<usize>, p
 }
 
 /// The gradient of the products of some squares, from that of all results.
-pub fn mix_results<T: Real>(isa: Isa, sliding: &Sliding<T>, some: Range<usize>, results: &[T], points: &mut [T]) {
+pub fn mix_results<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    some: Range<usize>,
+    results: &[T],
+    points: &mut [T],
+) {
     #[inline(always)]
-    fn mix<S: Simd, V: Vector<S>>(simd: S, results: &[V::Element], pixels: [Option<usize>; 4], width: usize, points: &mut [V::Element]) {
+    fn mix<S: Simd, V: Vector<S>>(
+        simd: S,
+        results: &[V::Element],
+        pixels: [Option<usize>; 4],
+        width: usize,
+        points: &mut [V::Element],
+    ) {
         for at in (0..width).step_by(V::LEN) {
             let mut square = [V::splat(simd, Real::of(0.0)); 4];
             for index in 0..4 {
@@ -233,9 +299,12 @@ pub fn mix_results<T: Real>(isa: Isa, sliding: &Sliding<T>, some: Range<usize>, 
                     square[index] = load(simd, results, pixel * width + at);
                 }
             }
-            let (upper, lower) = (of_results([square[0], square[1]]), of_results([square[2], square[3]]));
+            let (upper, lower) =
+                (of_results([square[0], square[1]]), of_results([square[2], square[3]]));
             for column in 0..4 {
-                for (row, point) in of_results([upper[column], lower[column]]).into_iter().enumerate() {
+                for (row, point) in
+                    of_results([upper[column], lower[column]]).into_iter().enumerate()
+                {
                     point.store_slice(&mut points[(4 * row + column) * width + at..][..V::LEN]);
                 }
             }

@@ -340,7 +340,8 @@ impl<'a> GridMut<'a> {
     /// Parts of at most so many rows, which may go to different threads.
     #[inline]
     pub fn bands(self, height: usize) -> impl Iterator<Item = GridMut<'a>> {
-        super::pieces(self.0.size[0], height).map(move |rows| GridMut(self.0.rows(rows), PhantomData))
+        super::pieces(self.0.size[0], height)
+            .map(move |rows| GridMut(self.0.rows(rows), PhantomData))
     }
 
     /// As [`GridMut::bands`], of at most so many columns.

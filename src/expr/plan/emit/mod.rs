@@ -147,7 +147,8 @@ impl Emitter<'_> {
                 self.program(&mut draft);
                 for &arg in &value.args {
                     let layout = values.layout(arg).reshaped(&values[arg].shape.as_image());
-                    let operand = self.operand(&mut draft, arg, layout.expect("it gains an extent of 1"));
+                    let operand =
+                        self.operand(&mut draft, arg, layout.expect("it gains an extent of 1"));
                     draft.scheduled.call.operands.push(operand);
                 }
                 Work::Window(operation)

@@ -14,7 +14,12 @@ use crate::{
 
 impl Lowering<'_, '_> {
     /// The layout of a new value, unless that is row-major.
-    pub(super) fn choose_layout(&self, role: Role, args: &[ValueId], shape: &Shape) -> Option<Box<Relayout>> {
+    pub(super) fn choose_layout(
+        &self,
+        role: Role,
+        args: &[ValueId],
+        shape: &Shape,
+    ) -> Option<Box<Relayout>> {
         let Role::Apply(operation) = role else { return None };
         if !self.has_images || !(3..=4).contains(&shape.len()) || !has_two_orders(shape) {
             return None;
@@ -25,12 +30,16 @@ impl Lowering<'_, '_> {
                 && has_two_orders(&value.shape)
         };
         let goes_last = match operation {
-            Operation::Map(_) => args.iter().filter(|&&arg| self.values[arg].shape == *shape).any(is_so),
+            Operation::Map(_) => {
+                args.iter().filter(|&&arg| self.values[arg].shape == *shape).any(is_so)
+            }
             Operation::Concat(_) => args.iter().any(is_so),
             _ => operation.gives_images(),
         };
         goes_last.then(|| {
-            let stored = Shape::of([shape[0]].into_iter().chain(shape[2..].iter().copied()).chain([shape[1]]));
+            let stored = Shape::of(
+                [shape[0]].into_iter().chain(shape[2..].iter().copied()).chain([shape[1]]),
+            );
             let axes = (1..shape.len() - 1).rev();
             Box::new(axes.fold(row_major(&stored), |layout, axis| layout.swapped(axis, axis + 1)))
         })

@@ -17,7 +17,8 @@ impl Replay<'_, '_> {
         program: Program,
         output: &mut ViewMut,
     ) -> Result<()> {
-        let only_copies = matches!(program.steps, [it] if it.op() == Op::Copy && it.args() == [Arg::Product]);
+        let only_copies =
+            matches!(program.steps, [it] if it.op() == Op::Copy && it.args() == [Arg::Product]);
         let epilogue = (!only_copies).then_some(program);
         let (first, second) = (self.input(call.operands[0])?, || self.input(call.operands[1]));
         let second = (call.operands.len() > 1).then(second).transpose()?;
@@ -30,25 +31,38 @@ impl Replay<'_, '_> {
                 (Operation::MaxPoolBackward(window), Some(input)) => {
                     Fused::MaxPoolBackward { window, input, upstream: first, output }
                 }
-                (Operation::MaxPool(window), _) => Fused::MaxPool { window, input: first, epilogue, output },
+                (Operation::MaxPool(window), _) => {
+                    Fused::MaxPool { window, input: first, epilogue, output }
+                }
                 _ => unreachable!("no other operation has a window"),
             })
         })
     }
 
-    pub(super) fn attention(&self, scoring: Scoring, call: &Call, mut output: ViewMut) -> Result<()> {
+    pub(super) fn attention(
+        &self,
+        scoring: Scoring,
+        call: &Call,
+        mut output: ViewMut,
+    ) -> Result<()> {
         let (operands, input) = (&call.operands, |at: usize| self.input(call.operands[at]));
         let (queries, keys, values) = (input(0)?, input(1)?, input(2)?);
         let scores = queries.shape().with_extent(3, keys.shape()[2]);
         let mask = match operands.len() {
-            4 | 6 => Some(self.view(operands[operands.len() - 1]).broadcast(scores)?.into_input(self.session)?),
+            4 | 6 => Some(
+                self.view(operands[operands.len() - 1])
+                    .broadcast(scores)?
+                    .into_input(self.session)?,
+            ),
             _ => None,
         };
         let of = Attended { scoring, queries, keys, values, mask };
         let backward = if operands.len() > 4 { Some((input(3)?, input(4)?)) } else { None };
         output.write(self.session, Access::Overwrite, |output| {
             self.session.launch().fused(match backward {
-                Some((forward, upstream)) => Fused::AttentionBackward { of, forward, upstream, output },
+                Some((forward, upstream)) => {
+                    Fused::AttentionBackward { of, forward, upstream, output }
+                }
                 None => Fused::Attention { of, output },
             })
         })

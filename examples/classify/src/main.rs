@@ -1,0 +1,60 @@
+//! Names what images show. `model.rs` is the part to read first.
+
+#[path = "../../serve/src/hub.rs"]
+mod hub;
+mod model;
+mod picture;
+
+use std::{fs, path::PathBuf, time::Instant};
+
+use anyhow::{Context as _, Result};
+use blobmath::{Context, Device, eval_all, nn::Parameters};
+use clap::Parser;
+use model::ResNet;
+use serde_json::Value;
+
+/// Prints the five likeliest of ImageNet's classes for each image, by a pretrained ResNet-18.
+#[derive(Parser)]
+#[command(name = "classify")]
+struct Options {
+    /// JPEG, PNG or WebP files
+    #[arg(required = true)]
+    images: Vec<PathBuf>,
+    /// A model on Hugging Face's hub, or a folder, whose model.safetensors has torchvision's names
+    #[arg(long, default_value = "timm/resnet18.a1_in1k")]
+    model: String,
+    /// A model or a folder whose config.json names the classes in its id2label
+    #[arg(long, default_value = "microsoft/resnet-18")]
+    labels: String,
+    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    Context::new(options.device)?.pin()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let fetch = |name: &str, file: &str| runtime.block_on(hub::folder(name, &[file])).map(|it| it.join(file));
+
+    eprintln!("loading {}, which is downloaded the first time", options.model);
+    let mut model = ResNet::new()?;
+    model.load(fetch(&options.model, "model.safetensors")?)?;
+    model.set_training(false);
+    model.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));
+    let path = fetch(&options.labels, "config.json")?;
+    let read = || anyhow::Ok(serde_json::from_str::<Value>(fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?);
+    let config = read().with_context(|| format!("{} cannot be read", path.display()))?;
+
+    for path in &options.images {
+        let (image, start) = (picture::read(path)?, Instant::now());
+        let [shares, classes] = eval_all(model.forward(image.expr()).softmax(1).top_k(1, 5))?;
+        let (shares, classes) = (shares.to_vec::<f32>()?, classes.to_vec::<i64>()?);
+        println!("{} ({:.0?})", path.display(), start.elapsed());
+        for (share, class) in shares.into_iter().zip(classes) {
+            let name = config["id2label"][class.to_string()].as_str().unwrap_or_default();
+            println!("{:>6.1}%  {class:>3}  {}", 100.0 * share, name.replace(char::is_control, " "));
+        }
+    }
+    Ok(())
+}

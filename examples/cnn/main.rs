@@ -1,0 +1,111 @@
+//! Trains a convolutional network to tell images apart. `model.rs` is the part to read first.
+
+#[expect(dead_code, reason = "only `train` has checkpoints")]
+#[path = "../train/data.rs"]
+mod data;
+#[path = "../train/idx.rs"]
+mod idx;
+mod model;
+
+use std::{path::PathBuf, process::ExitCode, time::Instant};
+
+use blobmath::{optim::Optimizer, *};
+use clap::Parser;
+use data::{Dataset, Split};
+use indicatif::{ProgressBar, ProgressStyle};
+use model::Cnn;
+
+const BATCH: usize = 64;
+
+type Fallible<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Trains a convolutional network, by default on the UCI optical digits (Alpaydin and Kaynak, CC BY 4.0).
+#[derive(Parser)]
+#[command(name = "cnn")]
+struct Options {
+    /// A folder of MNIST-style idx files, such as Fashion-MNIST's, to train on instead
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// Passes over the training images
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    epochs: u16,
+    /// Decides the first weights and the order of the batches
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Show the calls, time and rate of each operation
+    #[arg(long)]
+    profile: bool,
+}
+
+fn main() -> ExitCode {
+    train(Options::parse()).map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn train(options: Options) -> Fallible<()> {
+    Context::builder(options.device).seed(options.seed).profile(options.profile).build()?.pin()?;
+    println!("device {}: {}", current::device()?, current::describe()?);
+    let Dataset { train, test, classes, image, .. } =
+        options.data.as_deref().map_or_else(Dataset::digits, Dataset::from_folder)?;
+    let side = match image[..] {
+        [height, width] if height == width && width >= 4 => width,
+        _ => {
+            return Err(
+                format!("the images are {image}, but must be squares of 4 pixels or more").into()
+            );
+        }
+    };
+    println!(
+        "{} training and {} test images of {side}x{side}, {classes} classes",
+        train.len(),
+        test.len()
+    );
+
+    let (mut model, batches) = (Cnn::new(side, classes)?, train.len().div_ceil(BATCH) as u64);
+    let mut adam =
+        Optimizer::adam(&model, 3e-3)?.cosine(batches * u64::from(options.epochs), 0.0)?;
+    let (mut order, style) =
+        (Blob::zeros([train.len()], DType::U32)?, "epoch {prefix:>3}  {bar:40} {pos}/{len}");
+    for epoch in 1..=options.epochs {
+        let bar = ProgressBar::new(batches).with_style(ProgressStyle::with_template(style)?);
+        let (mut total, start) = (Blob::zeros([], DType::F32)?, Instant::now());
+        bar.set_prefix(epoch.to_string());
+        sample_permutation(&mut order)?;
+        for first in bar.wrap_iter((0..train.len()).step_by(BATCH)) {
+            let Split { images, labels } =
+                train.select(&order.slice(0, first..train.len().min(first + BATCH))?)?;
+            let loss = adam.step(&mut model, |model| {
+                // The labels are valid, and a check would have a GPU wait for its answer.
+                let labels = Labels::new(&labels).bounds(Bounds::Clip);
+                model
+                    .forward(images.expr().reshape([INFER, 1, side, side]))
+                    .cross_entropy(1, labels)
+            })?;
+            update(&mut total, |total| total + &loss * labels.len())?;
+        }
+        let (loss, rate) = (
+            total.item()? / train.len() as f64,
+            train.len() as f64 / start.elapsed().as_secs_f64(),
+        );
+        bar.finish_and_clear();
+        println!("epoch {epoch:>3}  loss {loss:.6}  {rate:>7.0} samples/s");
+    }
+    if options.profile {
+        println!("\n{}\n", current::stats()?);
+    }
+
+    let mut hits = 0.0;
+    for some in (0..test.len()).step_by(BATCH).map(|first| first..test.len().min(first + BATCH)) {
+        let guesses = model
+            .forward(test.images.expr().slice(0, some.clone()).reshape([INFER, 1, side, side]));
+        hits +=
+            guesses.argmax(1).eq(test.labels.slice(0, some)?.cast(DType::I64)).sum(..).item()?;
+    }
+    println!("test accuracy {:.1}%", 100.0 * hits / test.len() as f64);
+    Ok(())
+}

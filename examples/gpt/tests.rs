@@ -1,0 +1,54 @@
+use std::{fs, path::Path, thread};
+
+use super::*;
+
+const VERSE: &str = "a blob is a blob, and naïve is the rest\n";
+
+/// On a thread of its own, which the run pins.
+fn report(file: &Path, checkpoint: &Path, steps: u64) -> std::result::Result<String, String> {
+    let mut options = Options::parse_from(["gpt", "file", "--sample", "30"]);
+    (options.file, options.checkpoint, options.steps) =
+        (file.into(), Some(checkpoint.into()), steps);
+    let work = move || {
+        let mut report = Vec::new();
+        run(&options, &mut report)
+            .map(|()| String::from_utf8(report).unwrap())
+            .map_err(|it| it.to_string())
+    };
+    thread::spawn(work).join().unwrap()
+}
+
+#[test]
+fn it_learns_and_resumes_to_the_bit() {
+    let folder = tempfile::tempdir().unwrap();
+    let [file, whole, parted] = ["text", "whole", "parted"].map(|name| folder.path().join(name));
+    fs::write(&file, VERSE.repeat(20)).unwrap();
+    let at_once = report(&file, &whole, 60).unwrap();
+    report(&file, &parted, 25).unwrap();
+    let resumed = report(&file, &parted, 60).unwrap();
+    assert!(resumed.contains("resuming after step 25"), "{resumed}");
+    assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
+    assert!(at_once.contains("blob is a"), "{at_once}");
+
+    fs::write(&file, VERSE.replace('a', "A").repeat(20)).unwrap();
+    assert!(
+        report(&file, &whole, 61)
+            .unwrap_err()
+            .contains("no checkpoint for a text with these letters")
+    );
+    assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
+}
+
+#[test]
+fn a_text_is_the_same_however_it_was_saved() {
+    let clean = VERSE.repeat(3);
+    let summary =
+        |text: &str| Text::new(text).map(|it| (it.len(), it.letters)).map_err(|it| it.to_string());
+    for saved in
+        [format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace('\n', "\r")]
+    {
+        assert_eq!(summary(&saved), summary(&clean));
+    }
+    assert!(summary(&clean.replace("", "\0")).unwrap_err().contains("UTF-16"));
+    assert!(summary(VERSE).unwrap_err().contains("has 40 letters"));
+}
