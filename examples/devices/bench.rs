@@ -54,16 +54,23 @@ pub fn run(small: bool) -> Result<()> {
     }
 
     let ids = |shape: &[usize], end: f64| (&noise(shape, F32)? * (end - 0.01)).cast(I32).eval();
-    let (mlp, batch) = (Mlp::new([784, 256, 128, 10])?, [noise([128, 784], F32)?, ids(&[128], 10.0)?]);
+    let (mlp, batch) =
+        (Mlp::new([784, 256, 128, 10])?, [noise([128, 784], F32)?, ids(&[128], 10.0)?]);
     step("MLP step", Optimizer::adam(&mlp, RATE)?, mlp, batch, Mlp::loss)?;
     let (cnn, batch) = (Cnn::new(28, 10)?, [noise([64, 1, 28, 28], F32)?, ids(&[64], 10.0)?]);
     step("CNN step", Optimizer::adam(&cnn, RATE)?, cnn, batch, |model, x, labels| {
         model.forward(x.expr()).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
     })?;
     let (gpt, batch) = (Gpt::new(65)?, [ids(&[12, CONTEXT], 65.0)?, ids(&[12, CONTEXT], 65.0)?]);
-    step("GPT step", Optimizer::adamw(&gpt, RATE)?.clip_norm(1.0)?, gpt, batch, |model, x, labels| {
-        model.forward(x).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
-    })?;
+    step(
+        "GPT step",
+        Optimizer::adamw(&gpt, RATE)?.clip_norm(1.0)?,
+        gpt,
+        batch,
+        |model, x, labels| {
+            model.forward(x).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
+        },
+    )?;
     let x = noise([4, 8, side / 2, 64], F32)?;
     let time = median(|| x.attention(&x, &x, Attend::new().causal()).eval().map(drop))?;
     report("causal attention", time, x.shape().to_string());
@@ -88,11 +95,16 @@ fn step<M: Parameters>(
     loss: for<'a> fn(&'a M, &'a Blob, &'a Blob) -> Expr<'a>,
 ) -> Result<()> {
     let mut step = || {
-        if x.dtype() == F32 { x.as_mut_slice::<f32>().map(drop) } else { x.as_mut_slice::<i32>().map(drop) }?;
+        if x.dtype() == F32 {
+            x.as_mut_slice::<f32>().map(drop)
+        } else {
+            x.as_mut_slice::<i32>().map(drop)
+        }?;
         optimizer.step(&mut model, |model| loss(model, &x, &labels)).map(drop)
     };
     // By then each call has a kernel of its own.
-    (0..if current::device()?.to_string().starts_with("cuda") { 260 } else { 0 }).try_for_each(|_| step())?;
+    (0..if current::device()?.to_string().starts_with("cuda") { 260 } else { 0 })
+        .try_for_each(|_| step())?;
     let (time, before) = (median(&mut step)?, current::stats()?);
     let after = step().and_then(|()| current::stats())?;
     let moved = |stats: &Stats| stats.bytes_uploaded + stats.bytes_downloaded;

@@ -23,16 +23,16 @@ fn it_learns_and_resumes_to_the_bit() {
     let folder = tempfile::tempdir().unwrap();
     let [file, whole, parted] = ["text", "whole", "parted"].map(|name| folder.path().join(name));
     fs::write(&file, VERSE.repeat(20)).unwrap();
-    let at_once = report(&file, &whole, 60).unwrap();
+    let at_once = report(&file, &whole, 110).unwrap();
     report(&file, &parted, 25).unwrap();
-    let resumed = report(&file, &parted, 60).unwrap();
+    let resumed = report(&file, &parted, 110).unwrap();
     assert!(resumed.contains("resuming after step 25"), "{resumed}");
     assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
     assert!(at_once.contains("blob is a"), "{at_once}");
 
     fs::write(&file, VERSE.replace('a', "A").repeat(20)).unwrap();
     assert!(
-        report(&file, &whole, 61)
+        report(&file, &whole, 111)
             .unwrap_err()
             .contains("no checkpoint for a text with these letters")
     );

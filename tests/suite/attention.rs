@@ -50,7 +50,8 @@ fn it_is_the_softmax_of_the_scores_at_any_rank_and_from_a_cache() {
     for_floats(|dtype| {
         let (q, cache) = (noise([2, 3, 4, 5, 8], dtype), noise([3, 40, 2, 2, 8], dtype));
         let [k, v] = [0, 1].map(|part| cache.expr().slice(1, ..11).index(2, part).swap_axes(1, 2));
-        let weights = (q.matmul(k.clone().repeat(1, 2).swap_axes(-1, -2)) / 8f64.sqrt()).softmax(-1);
+        let weights =
+            (q.matmul(k.clone().repeat(1, 2).swap_axes(-1, -2)) / 8f64.sqrt()).softmax(-1);
         let expected = weights.matmul(v.clone().repeat(1, 2)).eval()?;
         assert_close(q.attention(&k, &v, Attend::new()).eval()?, values(expected), 1e-6);
         assert_expr(
@@ -127,7 +128,9 @@ fn rotations_pair_halves_or_neighbours_and_scores_see_only_distances() {
         assert_close(x.rotary(Pairs::Halves, &angles).eval()?, [-3, 2, 1, 4], 1e-6);
         assert_close(x.rotary(Pairs::Neighbours, &angles).eval()?, [-2, 1, 3, 4], 1e-6);
         let (rotary, x) = (Rotary::new(8, 100.0, Pairs::Halves)?, noise([2, 5, 8], dtype));
-        let scores = |first| rotary.forward(&x, first).matmul(rotary.forward(&x, first).swap_axes(-1, -2)).eval();
+        let scores = |first| {
+            rotary.forward(&x, first).matmul(rotary.forward(&x, first).swap_axes(-1, -2)).eval()
+        };
         assert_close(scores(3)?, values(scores(7)?), 1e-5);
         Ok(())
     });

@@ -57,11 +57,17 @@ impl<'a> Parts<'a> {
     }
 
     fn of_scores_with(&self, weights: Expr<'a>, dy: Expr<'a>) -> Expr<'a> {
-        super::axes::softmax_backward(by_heads(dy, self.values.clone().swap_axes(-1, -2)), weights, 3, false)
+        super::axes::softmax_backward(
+            by_heads(dy, self.values.clone().swap_axes(-1, -2)),
+            weights,
+            3,
+            false,
+        )
     }
 
     fn weights(&self) -> Expr<'a> {
-        let mut scores = by_heads(self.queries.clone(), self.keys.clone().swap_axes(-1, -2)) * self.scoring.scale;
+        let mut scores = by_heads(self.queries.clone(), self.keys.clone().swap_axes(-1, -2))
+            * self.scoring.scale;
         match self.mask.clone() {
             Some(mask) if mask.own_dtype() == DType::Bool => {
                 scores = mask.select(scores, f64::NEG_INFINITY)

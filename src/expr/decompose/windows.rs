@@ -71,7 +71,9 @@ pub fn convolve<'a>(
     let results = |y: Expr<'a>| y.reshape([n, groups, outputs, places]);
     let sums = match form {
         Convolution::Forward => weights(b).matmul(unfolded(a)?),
-        Convolution::Transposed => patches.folded(weights(b).swap_axes(-1, -2).matmul(results(a)))?,
+        Convolution::Transposed => {
+            patches.folded(weights(b).swap_axes(-1, -2).matmul(results(a)))?
+        }
         Convolution::Weights => results(b).matmul(unfolded(a)?.swap_axes(-1, -2)).sum(0),
     };
     Ok(sums.reshape(shape))

@@ -114,7 +114,7 @@ impl<T: Real> Task<'_, T> {
         let (panel, none) = (tile::panel_width::<T>(isa), &mut Prefetcher::none());
         // Lower bands follow the diagonal more closely.
         let height = if call.scoring.is_causal {
-            (queries / 4).next_multiple_of(48).clamp(48, BAND)
+            (queries / 4).next_multiple_of(24).clamp(24, BAND)
         } else {
             BAND
         };

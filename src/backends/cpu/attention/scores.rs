@@ -88,10 +88,12 @@ pub fn by_dots<T: Real>(isa: Isa, scale: T, [queries, keys]: [Grid; 2], mut scor
     #[inline(always)]
     fn dot<S: Simd, V: Vector<S>>(simd: S, query: &[V::Element], key: &[V::Element]) -> V::Element {
         let mut sum = V::splat(simd, Real::of(0.0));
-        for (query, key) in query.chunks(V::LEN).zip(key.chunks(V::LEN)) {
-            sum = V::from_start(simd, query).mul_add(V::from_start(simd, key), sum);
+        let (queries, keys) = (query.chunks_exact(V::LEN), key.chunks_exact(V::LEN));
+        let rest = queries.remainder().iter().zip(keys.remainder());
+        for (query, key) in queries.zip(keys) {
+            sum = V::from_slice(simd, query).mul_add(V::from_slice(simd, key), sum);
         }
-        sum.reduce_sum()
+        rest.fold(sum.reduce_sum(), |sum, (&query, &key)| sum + query * key)
     }
     vectorize!(isa, simd, Long => for (row, query) in queries.each_row::<T>().enumerate() {
         for (score, key) in scores.row::<T>(row).iter_mut().zip(keys.each_row::<T>()) {

@@ -10,6 +10,7 @@ use super::stream::{Cursor, PACKET, array};
 use crate::{
     backends::cpu::{
         math,
+        memory::pieces,
         simd::{Isa, Native, Real, lanes, vectorize},
     },
     base::DType,
@@ -97,6 +98,7 @@ impl Link {
 
 /// The vectors that go through the links together. They leave four of the fewest registers.
 const VECTORS: usize = 12;
+const BAND: usize = 6;
 
 /// Runs some chains in one loop, so that the arithmetic of one overlaps the loads of the next.
 ///
@@ -133,33 +135,40 @@ unsafe fn run_on<T: Real>(
             .for_each(|(to, slot)| *to = cursors[usize::from(slot)]);
         bound.push(Bound { link, operands });
     }
-    let bound = &mut bound[..];
-    vectorize!(isa, simd => for _ in 0..rows {
+    let bound = &bound[..];
+    vectorize!(isa, simd => for band in pieces(rows, BAND) {
         let (lanes, len) = (lanes::<_, T>(simd), packets * PACKET);
-        let mut at = 0;
-        // SAFETY: each run of vectors lies within the row.
-        unsafe {
-            while at + VECTORS * lanes <= len {
-                follow::<_, T, VECTORS>(simd, bound, at);
-                at += VECTORS * lanes;
-            }
-            while at + 4 * lanes <= len {
-                follow::<_, T, 4>(simd, bound, at);
-                at += 4 * lanes;
-            }
-            // Narrower vectors come in fours anyway.
-            while 4 * lanes > PACKET && at < len {
-                follow::<_, T, 1>(simd, bound, at);
-                at += lanes;
-            }
+        let long = len - len % (VECTORS * lanes);
+        let middling = len - (len - long) % (4 * lanes);
+        // Runs over these lanes of the band, in steps of so many rows by so many vectors.
+        macro_rules! cover {
+            ($columns:expr, $rows:literal, $vectors:expr) => {
+                for row in band.clone().step_by($rows) {
+                    let (mut at, end) = ($columns.start, $columns.end);
+                    while at < end {
+                        // SAFETY: these rows lie within the band, and the vectors within them.
+                        unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, bound, row, at) };
+                        at += $vectors * lanes;
+                    }
+                }
+            };
         }
-        for cursor in bound.iter_mut().flat_map(|bound| &mut bound.operands) {
-            cursor.start = cursor.start.wrapping_offset(cursor.row_step);
+        cover!(0..long, 1, VECTORS);
+        // The short ends of several rows go together.
+        match band.len() {
+            BAND => cover!(long..middling, 3, 4),
+            _ => cover!(long..middling, 1, 4),
+        }
+        // Narrower vectors come in fours anyway.
+        match band.len() {
+            _ if 4 * lanes <= PACKET => {}
+            BAND => cover!(middling..len, 6, 1),
+            _ => cover!(middling..len, 1, 1),
         }
     });
 }
 
-/// A link, and the row of each of its operands.
+/// A link, and its operands.
 struct Bound {
     link: Link,
     operands: [Cursor; 3],
@@ -167,27 +176,40 @@ struct Bound {
 
 /// # Safety
 ///
-/// As for [`run`], with `N` vectors of `T` from lane `at` of this row on.
+/// As for [`run`], with `N` vectors of `T` in rows of `WIDTH`, from lane `at` of `row` on.
 #[inline(always)]
-unsafe fn follow<S: Simd, T: Real, const N: usize>(simd: S, links: &[Bound], at: usize) {
+unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
+    simd: S,
+    links: &[Bound],
+    row: usize,
+    at: usize,
+) {
     // Vectors are read and written as they are, since slices would bring a test for null each.
     const { assert!(size_of::<Native<S, T>>() == Native::<S, T>::LEN * size_of::<T>()) };
     let mut values = [Native::<S, T>::splat(simd, T::default()); N];
+
+    let row_of = |cursor: Cursor, vector: usize| {
+        let first = cursor.start.wrapping_offset(row as isize * cursor.row_step);
+        first.wrapping_offset((vector / WIDTH) as isize * cursor.row_step).cast::<T>()
+    };
+    let place_of = |cursor, vector| {
+        row_of(cursor, vector).wrapping_add(at).cast::<Native<S, T>>().wrapping_add(vector % WIDTH)
+    };
 
     // Sets each `x`. There is one loop for operands that repeat a value, and one for the others.
     macro_rules! each {
         ($x:ident $(, $operand:ident)* => $value:expr) => { each!(@bind [$($operand)*] [] $x => $value) };
         (@bind [$next:ident $($later:ident)*] [$($bound:tt)*] $x:ident => $value:expr) => {{
-            let first = $next.start.cast::<T>();
-            if $next.packet_step == 0 {
-                // SAFETY: the caller vouches for the first lane of the row.
-                let repeated = SimdBase::splat(simd, unsafe { *first });
-                each!(@bind [$($later)*] [$($bound)* $next = |_| repeated;] $x => $value)
+            let cursor = *$next;
+            if cursor.packet_step == 0 {
+                each!(@bind [$($later)*] [$($bound)* $next = |vector| {
+                    // SAFETY: the caller vouches for the first lane of each row.
+                    SimdBase::splat(simd, unsafe { *row_of(cursor, vector) })
+                };] $x => $value)
             } else {
-                let first = first.wrapping_add(at).cast::<Native<S, T>>();
                 each!(@bind [$($later)*] [$($bound)* $next = |vector| {
                     // SAFETY: the caller vouches for these vectors.
-                    unsafe { first.add(vector).read_unaligned() }
+                    unsafe { place_of(cursor, vector).read_unaligned() }
                 };] $x => $value)
             }
         }};
@@ -203,10 +225,13 @@ unsafe fn follow<S: Simd, T: Real, const N: usize>(simd: S, links: &[Bound], at:
     for Bound { link, operands: [y, z, s] } in links {
         match link {
             Load(_) => each!(_x, y => y),
-            // SAFETY: the caller vouches for these vectors, which have no other user.
-            Store(_) => unsafe {
-                y.start.cast::<T>().add(at).cast::<[Native<S, T>; N]>().write_unaligned(values)
-            },
+            Store(_) => {
+                let cursor = *y;
+                for (vector, value) in values.into_iter().enumerate() {
+                    // SAFETY: the caller vouches for these vectors, which have no other user.
+                    unsafe { place_of(cursor, vector).write_unaligned(value) }
+                }
+            }
             Add(_) => each!(x, y => x + y),
             Sub(_) => each!(x, y => x - y),
             SubFrom(_) => each!(x, y => y - x),

@@ -14,6 +14,8 @@ mod weight_sums;
 mod weights;
 mod winograd;
 
+use std::ops::Range;
+
 use dense::{CHANNELS_LAST, Dense, write_dense};
 use sweep::{Method, sweep};
 use weights::Taps;
@@ -70,14 +72,17 @@ impl<T> Sliding<'_, T> {
     #[inline(always)]
     fn runs(
         &self,
-        mut pixels: std::ops::Range<usize>,
-    ) -> impl Iterator<Item = (usize, usize, std::ops::Range<usize>)> {
+        pixels: Range<usize>,
+    ) -> impl Iterator<Item = (usize, usize, Range<usize>)> + Clone + use<T> {
         let [height, width] = self.tracks.map(|track| track.positions);
+        let (line, mut left) = (pixels.start / width, pixels.len());
+        let [mut image, mut row, mut column] = [line / height, line % height, pixels.start % width];
         std::iter::from_fn(move || {
-            let (row, column) = (pixels.start / width, pixels.start % width);
-            let len = pixels.len().min(width - column);
-            pixels.start += len;
-            (len > 0).then(|| (row / height, row % height, column..column + len))
+            let len = left.min(width - column);
+            let run = (len > 0).then_some((image, row, column..column + len));
+            [image, row] = if row + 1 < height { [image, row + 1] } else { [image + 1, 0] };
+            (left, column) = (left - len, 0);
+            run
         })
     }
 

@@ -7,7 +7,7 @@ use super::{Sliding, weights::Packed};
 use crate::{
     backends::cpu::{
         matmul::tile,
-        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, pieces},
+        memory::{Grid, GridMut, Purpose, Scratch, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
     base::Result,
@@ -36,7 +36,8 @@ pub fn multiply<T: Real>(
     let mut sums = GridMut::dense(sums, [pixels.len(), outputs.len()]);
     for terms in weights.slabs() {
         let panels = weights.panels(group, &terms, &(first..first + outputs.len()));
-        let (scale, none) = ([1.0, f64::from(terms.start > 0)].map(T::of), &mut Prefetcher::none());
+        let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
+        let ahead = &mut weights.after(group, &terms, &(first..first + outputs.len()));
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
             tile::multiply(
@@ -45,7 +46,7 @@ pub fn multiply<T: Real>(
                 all.part(corner, [pixels.len(), terms.len()]),
                 &panels,
                 sums.reborrow(),
-                none,
+                ahead,
             );
             continue;
         }
@@ -61,7 +62,7 @@ pub fn multiply<T: Real>(
                 band,
             );
             let band = Grid::dense(band, [rows.len(), pitch]).columns(0..terms.len());
-            tile::multiply(isa, scale, band, &panels, sums.rows(rows), none);
+            tile::multiply(isa, scale, band, &panels, sums.rows(rows), ahead);
         }
     }
 }
@@ -90,34 +91,47 @@ pub fn gather<T: Real>(
     // The taps whose channels follow each other in memory make one run.
     let joined = if columns.dilation == 1 && sliding.groups == 1 { columns.taps } else { 1 };
     let (each, row_len) = (channels / sliding.groups, sliding.row_len() as isize);
-    let (run_len, step, mut rest) = (joined * each, (columns.stride * channels) as isize, band);
-    vectorize_plainly!(
-        isa,
-        for (image, row, places) in sliding.runs(pixels) {
+    let (run_len, step, runs) =
+        (joined * each, (columns.stride * channels) as isize, sliding.runs(pixels));
+    for run in terms.start / run_len..terms.end.div_ceil(run_len) {
+        let ([down, across], first) = (
+            [run * joined / columns.taps, run * joined % columns.taps],
+            terms.start.max(run * run_len),
+        );
+        let (at, len) = (first - terms.start, terms.end.min((run + 1) * run_len) - first);
+        let (within, mut rest) = ((group * each + first - run * run_len) as isize, &mut *band);
+        for (image, row, places) in runs.clone() {
             let patches =
                 rest.split_off_mut(..places.len() * pitch).expect("there is a row for each pixel");
-            for run in terms.start / run_len..terms.end.div_ceil(run_len) {
-                let (tap, first) = (run * joined, terms.start.max(run * run_len));
-                let (at, len) = (first - terms.start, terms.end.min((run + 1) * run_len) - first);
-                let patches = patches.chunks_exact_mut(pitch).map(|patch| &mut patch[at..]);
-                let Some(row_start) = sliding.row_start(image, row, tap / columns.taps) else {
-                    patches.for_each(|patch| patch[..len].fill(T::default()));
-                    continue;
-                };
-                let line = &sliding.image[row_start..];
-                let mut from = columns.under(places.start, tap % columns.taps) * channels as isize
-                    + (group * each + first - run * run_len) as isize;
-                for patch in patches {
-                    if from >= 0 && from + len as isize <= row_len {
-                        copy_run(&line[from as usize..], patch, len);
-                    } else {
-                        copy_clipped(&line[..row_len as usize], from, &mut patch[..len]);
-                    }
-                    from += step;
-                }
-            }
+            // A row outside the image is all padding.
+            let (line, row_len) = sliding
+                .row_start(image, row, down)
+                .map_or((&[][..], 0), |start| (&sliding.image[start..], row_len));
+            let from = columns.under(places.start, across) * channels as isize + within;
+            vectorize_plainly!(
+                isa,
+                copy_runs(line, [from, step, row_len], patches, [at, len, pitch])
+            );
         }
-    )
+    }
+}
+
+/// Copies runs of `len` that lie `step` apart in a row, which `line` starts with, to each patch.
+#[inline(always)]
+fn copy_runs<T: Real>(
+    line: &[T],
+    [mut from, step, row_len]: [isize; 3],
+    patches: &mut [T],
+    [mut at, len, pitch]: [usize; 3],
+) {
+    while at < patches.len() {
+        if from >= 0 && from + len as isize <= row_len {
+            copy_run(&line[from as usize..], &mut patches[at..], len);
+        } else {
+            copy_clipped(&line[..row_len as usize], from, &mut patches[at..at + len]);
+        }
+        (from, at) = (from + step, at + pitch);
+    }
 }
 
 /// May overwrite the slack after `len`.
@@ -134,6 +148,11 @@ fn copy_run<T: Real>(from: &[T], to: &mut [T], len: usize) {
 #[inline(never)]
 fn copy_clipped<T: Real>(row: &[T], from: isize, to: &mut [T]) {
     let [start, end] = [from, from + to.len() as isize].map(|at| at.clamp(0, row.len() as isize));
+    if to.len() <= 8 {
+        return (from..)
+            .zip(to)
+            .for_each(|(at, to)| *to = row.get(at as usize).copied().unwrap_or_default());
+    }
     to.fill(T::default());
     if start < end {
         to[(start - from) as usize..(end - from) as usize]

@@ -1,6 +1,6 @@
 //! Windows over each channel by itself, with vectors across the channels.
 //!
-//! A last vector reads on into the next pixel, and those lanes are never stored.
+//! A last vector overlaps the one before it. Fewer channels than a vector has go one by one.
 
 use std::ops::Range;
 
@@ -9,54 +9,86 @@ use fearless_simd::prelude::*;
 use super::Sliding;
 use crate::backends::cpu::{
     math::maximum,
-    simd::{Isa, Real, Vector, vectorize},
+    simd::{Isa, Real, Vector, load, vectorize},
 };
+use crate::base::Track;
 
 /// So many neighbours share each load of the weights, and keep the arithmetic busy.
 const PIXELS: usize = 4;
+/// Those of the widest vector.
+const VECTOR_BYTES: usize = 64;
 
 /// The taps that lie inside at one position.
+#[derive(Clone, Copy)]
 struct Inside {
-    rows: Range<usize>,
-    columns: Range<usize>,
-    /// Where the first of them lies in the batch, then the distances to the next down and across.
-    start: usize,
-    steps: [usize; 2],
-    taps_across: usize,
+    /// How many there are, down and across.
+    counts: [usize; 2],
+    /// Where the first lies in the batch, and its weights.
+    starts: [usize; 2],
+    /// The distances to the next down and across, and from one row of weights to the next.
+    steps: [usize; 3],
 }
 
 impl Inside {
     #[inline(always)]
     fn at<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> Inside {
-        let [down, across] = sliding.tracks;
+        let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let (rows, columns) = (down.taps_inside(row), across.taps_inside(column));
         // Where no tap lies inside, nothing is read.
         let top = (image * down.extent).wrapping_add_signed(down.under(row, rows.start));
         let pixel = top
             .wrapping_mul(across.extent)
             .wrapping_add_signed(across.under(column, columns.start));
-        let steps =
-            [down.dilation.wrapping_mul(sliding.row_len()), across.dilation * sliding.channels];
         Inside {
-            rows,
-            columns,
-            start: pixel.wrapping_mul(sliding.channels),
-            steps,
-            taps_across: across.taps,
+            counts: [rows.len(), columns.len()],
+            starts: [
+                pixel.wrapping_mul(channels),
+                (rows.start * across.taps + columns.start) * channels,
+            ],
+            steps: [
+                down.dilation.wrapping_mul(sliding.row_len()),
+                across.dilation * channels,
+                across.taps * channels,
+            ],
         }
     }
 
-    /// Visits each tap's number, and where it lies.
+    /// Visits where one channel lies under each tap, and where its weight does.
     #[inline(always)]
-    fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
-        let mut start = self.start;
-        for row in self.rows.clone() {
-            let mut at = start;
-            for column in self.columns.clone() {
-                visit(row * self.taps_across + column, at);
-                at += self.steps[1];
+    fn for_each(&self, channel: usize, channels: usize, mut visit: impl FnMut(usize, usize)) {
+        let (mut start, mut weights) =
+            (self.starts[0].wrapping_add(channel), self.starts[1] + channel);
+        for _ in 0..self.counts[0] {
+            let (mut at, mut weight) = (start, weights);
+            for _ in 0..self.counts[1] {
+                visit(at, weight);
+                (at, weight) = (at + self.steps[1], weight + channels);
             }
-            start = start.wrapping_add(self.steps[0]);
+            (start, weights) = (start.wrapping_add(self.steps[0]), weights + self.steps[2]);
+        }
+    }
+}
+
+/// Visits some pixels as stretches that have the same taps inside, each with its length.
+#[inline(always)]
+fn for_each_stretch<T>(
+    sliding: &Sliding<T>,
+    pixels: Range<usize>,
+    mut visit: impl FnMut(Inside, usize),
+) {
+    let across = sliding.tracks[1];
+    let whole = (across.extent as isize - across.under(0, across.taps - 1)).max(0) as usize;
+    let whole = whole.div_ceil(across.stride);
+    for (image, row, mut columns) in sliding.runs(pixels) {
+        while !columns.is_empty() {
+            let inside = Inside::at(sliding, [image, row, columns.start]);
+            let len = if inside.counts[1] == across.taps {
+                columns.end.min(whole) - columns.start
+            } else {
+                1
+            };
+            visit(inside, len);
+            columns.start += len;
         }
     }
 }
@@ -69,117 +101,259 @@ pub fn weigh<T: Real>(
     pixels: Range<usize>,
     sums: &mut [T],
 ) {
-    vectorize!(isa, simd, Long => fold::<_, T, Long<_, T>, true>(simd, sliding, weights, pixels, sums))
+    fold::<T, true>(isa, sliding, weights, pixels, sums)
 }
 
 pub fn greatest<T: Real>(isa: Isa, sliding: &Sliding<T>, pixels: Range<usize>, sums: &mut [T]) {
-    vectorize!(isa, simd, Long => fold::<_, T, Long<_, T>, false>(simd, sliding, &[], pixels, sums))
+    fold::<T, false>(isa, sliding, &[], pixels, sums)
 }
 
-#[inline(always)]
-fn fold<S: Simd, T: Real, V: SimdFloat<S, Element = T>, const WEIGHS: bool>(
-    simd: S,
+fn fold<T: Real, const WEIGHS: bool>(
+    isa: Isa,
     sliding: &Sliding<T>,
     weights: &[T],
     pixels: Range<usize>,
     mut sums: &mut [T],
 ) {
-    let across = sliding.tracks[1];
-    for (image, row, mut columns) in sliding.runs(pixels) {
-        while !columns.is_empty() {
-            let inside = Inside::at(sliding, [image, row, columns.start]);
-            let has_company = columns.len() >= PIXELS
-                && across.taps_inside(columns.start + PIXELS - 1) == inside.columns;
-            let count = if has_company { PIXELS } else { 1 };
-            let own = sums
-                .split_off_mut(..count * sliding.channels)
-                .expect("there is a row for each pixel");
-            match has_company {
-                true => {
-                    fold_pixels::<S, T, V, WEIGHS, PIXELS>(simd, sliding, weights, &inside, own)
-                }
-                false => fold_pixels::<S, T, V, WEIGHS, 1>(simd, sliding, weights, &inside, own),
+    let (image, channels, step) =
+        (sliding.image, sliding.channels, sliding.tracks[1].stride * sliding.channels);
+    for_each_stretch(sliding, pixels, |inside, len| {
+        let sums = sums.split_off_mut(..len * channels).expect("there is a row for each pixel");
+        let stretch = Stretch { image, weights, channels, step, inside };
+        match len {
+            _ if size_of::<T>() * channels < VECTOR_BYTES => stretch.one_by_one::<WEIGHS>(sums),
+            PIXELS.. => {
+                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, WEIGHS, PIXELS>(simd, sums))
             }
-            columns.start += count;
+            _ => {
+                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, WEIGHS, 1>(simd, sums))
+            }
         }
-    }
+    })
 }
 
-#[inline(always)]
-fn fold_pixels<
-    S: Simd,
-    T: Real,
-    V: SimdFloat<S, Element = T>,
-    const WEIGHS: bool,
-    const N: usize,
->(
-    simd: S,
-    sliding: &Sliding<T>,
-    weights: &[T],
-    inside: &Inside,
-    sums: &mut [T],
-) {
-    let (channels, step) = (sliding.channels, sliding.tracks[1].stride * sliding.channels);
-    for first in (0..channels).step_by(V::LEN) {
-        let mut totals = [V::splat(simd, T::of(if WEIGHS { 0.0 } else { f64::NEG_INFINITY })); N];
-        inside.for_each(
-            #[inline(always)]
-            |tap, at| {
-                let weight = if WEIGHS {
-                    V::from_start(simd, &weights[tap * channels + first..])
-                } else {
-                    totals[0]
-                };
-                let values = &sliding.image[at + first..];
-                for (pixel, total) in totals.iter_mut().enumerate() {
-                    let x = V::from_start(simd, &values[pixel * step..]);
-                    *total = if WEIGHS { x.mul_add(weight, *total) } else { maximum(*total, x) };
-                }
-            },
-        );
-        for (pixel, total) in totals.into_iter().enumerate() {
-            total.store_at_start(&mut sums[pixel * channels + first..(pixel + 1) * channels]);
-        }
-    }
+#[derive(Clone, Copy)]
+struct Stretch<'a, T> {
+    image: &'a [T],
+    weights: &'a [T],
+    channels: usize,
+    /// From one position to the next.
+    step: usize,
+    inside: Inside,
 }
 
-/// Sets one image of a max pooling's gradient, from that of all its results.
-pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx: &mut [T]) {
+impl<T: Real> Stretch<'_, T> {
     #[inline(always)]
-    fn of_pixel<S: Simd, V: Vector<S>>(
+    fn fold<S: Simd, V: SimdFloat<S, Element = T>, const WEIGHS: bool, const N: usize>(
+        self,
         simd: S,
-        x: &[V::Element],
-        inside: &Inside,
-        dy: &[V::Element],
-        dx: &mut [V::Element],
-        skipped: usize,
+        sums: &mut [T],
     ) {
-        for first in (0..dy.len()).step_by(V::LEN) {
-            let mut left = V::from_start(simd, &dy[first..]);
-            let (zero, mut greatest) = (left.all(0.0), left.all(f64::NEG_INFINITY));
-            inside.for_each(
+        let Stretch { image, weights, channels, step, inside } = self;
+        let len = sums.len() / channels;
+        for pixel in (0..len).step_by(N).map(|pixel| pixel.min(len - N)) {
+            for first in (0..channels).step_by(V::LEN).map(|first| first.min(channels - V::LEN)) {
+                let mut totals =
+                    [V::splat(simd, T::of(if WEIGHS { 0.0 } else { f64::NEG_INFINITY })); N];
+                inside.for_each(
+                    first,
+                    channels,
+                    #[inline(always)]
+                    |at, weight| {
+                        let weight = if WEIGHS { load(simd, weights, weight) } else { totals[0] };
+                        for index in 0..N {
+                            let x: V = load(simd, image, at + (pixel + index) * step);
+                            totals[index] = if WEIGHS {
+                                x.mul_add(weight, totals[index])
+                            } else {
+                                maximum(totals[index], x)
+                            };
+                        }
+                    },
+                );
+                for index in 0..N {
+                    totals[index]
+                        .store_slice(&mut sums[(pixel + index) * channels + first..][..V::LEN]);
+                }
+            }
+        }
+    }
+
+    fn one_by_one<const WEIGHS: bool>(self, sums: &mut [T]) {
+        sums.fill(T::of(if WEIGHS { 0.0 } else { f64::NEG_INFINITY }));
+        for channel in 0..self.channels {
+            self.inside.for_each(channel, self.channels, |at, weight| {
+                let weight = if WEIGHS { self.weights[weight] } else { T::default() };
+                for (total, &x) in sums[channel..]
+                    .iter_mut()
+                    .step_by(self.channels)
+                    .zip(self.image[at..].iter().step_by(self.step))
+                {
+                    *total = if WEIGHS {
+                        *total + x * weight
+                    } else if beats(x, *total) {
+                        x
+                    } else {
+                        *total
+                    };
+                }
+            });
+        }
+    }
+
+    /// Adds each position's gradient to its winner, or if it `is_alone` on its elements sets them all.
+    /// `dx` starts so many elements into the batch.
+    #[inline(always)]
+    fn route<S: Simd, V: SimdFloat<S, Element = T>>(
+        self,
+        simd: S,
+        dy: &[T],
+        dx: &mut [T],
+        skipped: usize,
+        is_alone: bool,
+    ) {
+        let Stretch { image, channels, step, inside, .. } = self;
+        let (lanes, zero) = (
+            V::from_fn(
+                simd,
                 #[inline(always)]
-                |_, at| greatest = maximum(greatest, V::from_start(simd, &x[at + first..])),
+                |lane| T::of(lane as f64),
+            ),
+            V::splat(simd, T::default()),
+        );
+        let is_new = lanes.simd_ge(zero.all((channels.wrapping_neg() % V::LEN) as f64));
+        for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
+            for next in (0..channels).step_by(V::LEN) {
+                let first = next.min(channels - V::LEN);
+                let (mut left, mut greatest): (V, V) =
+                    (load(simd, dy, first), zero.all(f64::NEG_INFINITY));
+                if first < next && !is_alone {
+                    left = is_new.select(left, zero);
+                }
+                let first = first + pixel * step;
+                inside.for_each(
+                    first,
+                    0,
+                    #[inline(always)]
+                    |at, _| greatest = maximum(greatest, load(simd, image, at)),
+                );
+                inside.for_each(
+                    first,
+                    0,
+                    #[inline(always)]
+                    |at, _| {
+                        let (x, dx): (V, _) =
+                            (load(simd, image, at), &mut dx[at - skipped..][..V::LEN]);
+                        let wins = x.simd_eq(greatest) | x.is_nan();
+                        let so_far = if is_alone { zero } else { V::from_slice(simd, dx) };
+                        (so_far + wins.select(left, zero)).store_slice(dx);
+                        left = wins.select(zero, left);
+                    },
+                );
+            }
+        }
+    }
+
+    fn route_one_by_one(self, dy: &[T], dx: &mut [T], skipped: usize) {
+        for (index, &dy) in dy.iter().enumerate() {
+            let (first, mut winner) =
+                (index / self.channels * self.step + index % self.channels, None);
+            self.inside.for_each(first, 0, |at, _| {
+                winner = winner
+                    .filter(|&best: &usize| !beats(self.image[at], self.image[best]))
+                    .or(Some(at))
+            });
+            winner.into_iter().for_each(|at| dx[at - skipped] += dy);
+        }
+    }
+
+    /// Adds what these positions give to the weights.
+    #[inline(always)]
+    fn add_to_weights<S: Simd, V: SimdFloat<S, Element = T>>(
+        self,
+        simd: S,
+        dy: &[T],
+        sums: &mut [T],
+    ) {
+        let Stretch { image, channels, step, inside, .. } = self;
+        for first in (0..channels - channels % V::LEN).step_by(V::LEN) {
+            inside.for_each(
+                first,
+                channels,
+                #[inline(always)]
+                |at, weight| {
+                    let mut total = V::splat(simd, T::default());
+                    for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
+                        total = load::<S, V>(simd, image, at + pixel * step)
+                            .mul_add(load::<S, V>(simd, dy, first), total);
+                    }
+                    (load::<S, V>(simd, sums, weight) + total)
+                        .store_slice(&mut sums[weight..][..V::LEN]);
+                },
             );
+        }
+        for channel in channels - channels % V::LEN..channels {
             inside.for_each(
+                channel,
+                channels,
                 #[inline(always)]
-                |_, at| {
-                    let (x, dx) =
-                        (V::from_start(simd, &x[at + first..]), &mut dx[at + first - skipped..]);
-                    let wins = x.simd_eq(greatest) | x.is_nan();
-                    (V::from_start(simd, dx) + wins.select(left, zero)).store_at_start(dx);
-                    left = wins.select(zero, left);
+                |at, weight| {
+                    let pairs = dy[channel..]
+                        .iter()
+                        .step_by(channels)
+                        .zip(image[at..].iter().step_by(step));
+                    sums[weight] += pairs.fold(T::default(), |total, (&dy, &x)| total + x * dy);
                 },
             );
         }
     }
+}
+
+/// Whether a later element takes the place of the greatest so far.
+#[inline(always)]
+fn beats<T: Real>(later: T, best: T) -> bool {
+    later > best || later.to_f64().is_nan() && !best.to_f64().is_nan()
+}
+
+/// Visits the stretches of some pixels, each with its part of the gradient of all results.
+#[inline(always)]
+fn with_upstream<T>(
+    sliding: &Sliding<T>,
+    pixels: Range<usize>,
+    dy: &[T],
+    mut visit: impl FnMut(Stretch<T>, &[T]),
+) {
+    let (image, channels, mut rest) =
+        (sliding.image, sliding.channels, &dy[pixels.start * sliding.channels..]);
+    for_each_stretch(sliding, pixels, |inside, len| {
+        let stretch = Stretch {
+            image,
+            weights: &[],
+            channels,
+            step: sliding.tracks[1].stride * channels,
+            inside,
+        };
+        visit(stretch, rest.split_off(..len * channels).expect("there is a row for each pixel"))
+    })
+}
+
+/// Sets one image of a max pooling's gradient, from that of all its results.
+pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx: &mut [T]) {
     let (pixels, skipped) =
         (image * sliding.pixels()..(image + 1) * sliding.pixels(), image * dx.len());
-    let mut dy = dy[pixels.start * sliding.channels..].chunks_exact(sliding.channels);
-    dx.fill(T::default());
-    vectorize!(isa, simd, Long => for (_, row, columns) in sliding.runs(pixels) {
-        for (column, dy) in columns.zip(&mut dy) {
-            of_pixel::<_, Long<_, T>>(simd, sliding.image, &Inside::at(sliding, [image, row, column]), dy, dx, skipped);
+    let is_narrow = size_of::<T>() * sliding.channels < VECTOR_BYTES;
+    let tiles = |it: &Track| {
+        (it.stride, it.dilation, it.padding) == (it.taps, 1, 0)
+            && it.positions * it.taps >= it.extent
+    };
+    let is_tiled = sliding.tracks.iter().all(tiles);
+    if is_narrow || !is_tiled {
+        dx.fill(T::default());
+    }
+    with_upstream(sliding, pixels, dy, |stretch, dy| match is_narrow {
+        true => stretch.route_one_by_one(dy, dx, skipped),
+        false => {
+            vectorize!(isa, simd, Long => stretch.route::<_, Long<_, T>>(simd, dy, dx, skipped, is_tiled))
         }
     })
 }
@@ -192,34 +366,10 @@ pub fn add_weight_sums<T: Real>(
     dy: &[T],
     sums: &mut [T],
 ) {
-    #[inline(always)]
-    fn of_run<S: Simd, V: Vector<S>>(
-        simd: S,
-        [x, dy]: [&[V::Element]; 2],
-        step: usize,
-        sums: &mut [V::Element],
-    ) {
-        let channels = sums.len();
-        for first in (0..channels).step_by(V::LEN) {
-            let mut total = V::splat(simd, Real::of(0.0));
-            for (pixel, at) in (first..dy.len()).step_by(channels).enumerate() {
-                total = V::from_start(simd, &x[pixel * step + first..])
-                    .mul_add(V::from_start(simd, &dy[at..]), total);
-            }
-            (V::from_start(simd, &sums[first..]) + total).store_at_start(&mut sums[first..]);
-        }
-    }
-    let (across, channels, mut pixel) = (sliding.tracks[1], sliding.channels, pixels.start);
-    vectorize!(isa, simd, Long => for (image, row, columns) in sliding.runs(pixels) {
-        for (tap, sums) in sums.chunks_exact_mut(channels).enumerate() {
-            let is_inside = |&column: &usize| (0..across.extent as isize).contains(&across.under(column, tap % across.taps));
-            let ends = columns.clone().find(is_inside).zip(columns.clone().rfind(is_inside));
-            if let Some((start, (first, last))) = sliding.row_start(image, row, tap / across.taps).zip(ends) {
-                let x = &sliding.image[start + across.under(first, tap % across.taps) as usize * channels..];
-                let dy = &dy[(pixel + first - columns.start) * channels..][..(last + 1 - first) * channels];
-                of_run::<_, Long<_, T>>(simd, [x, dy], across.stride * channels, sums);
-            }
-        }
-        pixel += columns.len();
-    })
+    with_upstream(
+        sliding,
+        pixels,
+        dy,
+        |stretch, dy| vectorize!(isa, simd, Long => stretch.add_to_weights::<_, Long<_, T>>(simd, dy, sums)),
+    )
 }

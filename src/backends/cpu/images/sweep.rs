@@ -1,5 +1,5 @@
-//! Cuts a result into blocks of pixels and channels. The sums of each go through scratch, and from
-//! there through the epilogue to wherever the output lies.
+//! Cuts a result into blocks of pixels and channels. The sums of each are made in the output if it
+//! lies as they do, or else in scratch, and the epilogue runs while they are in the cache.
 
 use std::ops::Range;
 
@@ -76,7 +76,7 @@ impl<'a, T: Real> Method<'a, T> {
         let mut strips = outputs.div_ceil(block_width::<T>(false));
         let (most, unit) = match self {
             Method::Winograd(_) => winograd::block(sliding),
-            Method::Patches(_) => ((BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
+            Method::Patches(_) => ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
             _ => ((BLOCK / outputs).max(8), 4),
         };
         let height = |bands: usize| len.div_ceil(bands).next_multiple_of(unit);
@@ -100,7 +100,9 @@ impl<'a, T: Real> Method<'a, T> {
         Purpose::Sums.reserve::<T>(block[0] * block[1])?;
         match self {
             Method::Patches(_) => patches::reserve::<T>(),
-            Method::Winograd(_) => winograd::reserve(sliding, block[1]),
+            Method::Winograd(_) => {
+                winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, block[1]])
+            }
             _ => Ok(()),
         }
     }
@@ -159,6 +161,7 @@ pub fn sweep<T: Real>(
 
     let epilogue = epilogue.map(|program| Compiled::new(cpu.isa, &program));
     epilogue.iter().try_for_each(Compiled::reserve)?;
+    let may_overwrite = !epilogue.as_ref().is_some_and(Compiled::reads_destination);
     method.reserve(sliding, tiling.block_size())?;
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
         let (mut machine, mut scratch) =
@@ -166,15 +169,19 @@ pub fn sweep<T: Real>(
         for (block, mut output) in blocks {
             let (first, size @ [height, width]) = (tiling.first_row(block), block.size);
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
+            let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
+            // Fetching the output's memory then overlaps the arithmetic.
             if let Some(mut flat) =
-                output.flattened().filter(|it| machine.is_none() && it.view().dtype() == T::DTYPE)
+                output.flattened().filter(|it| may_overwrite && it.view().dtype() == T::DTYPE)
             {
                 method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
+                if let Some(machine) = &mut machine {
+                    machine.run(extras.iter().map(part), None, &mut [output]);
+                }
                 continue;
             }
             let sums = scratch.get::<T>(height * width);
             method.sum(cpu, sliding, ranges, sums);
-            let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
             match &mut machine {
                 Some(machine) => machine.run(
                     extras.iter().map(part),

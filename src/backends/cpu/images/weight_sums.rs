@@ -10,13 +10,13 @@ use super::{
     dense::copy,
     patches::{self, SLACK},
     per_channel,
-    winograd::{self, POINTS, SQUARES},
+    winograd::{self, POINTS},
 };
 use crate::{
     backends::cpu::{
         Cpu,
         matmul::{cost, tile},
-        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, permuted, pieces},
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, clear, convert, permuted, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
     base::Result,
@@ -32,6 +32,8 @@ const LEAST_PIXELS: usize = 1024;
 const BAND: usize = 128;
 const DEPTH: usize = 192;
 const WIDTH: usize = 96;
+/// The squares of one product of Winograd's.
+const SQUARES: usize = 48;
 const LANES: usize = 16;
 
 pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Output) -> Result<()> {
@@ -53,8 +55,7 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
     }
     if winograd::suits(sliding) {
         let band = BAND.min(channels);
-        Purpose::Operand.reserve::<T>(SQUARES * winograd::pitch(band))?;
-        Purpose::SecondOperand.reserve::<T>(SQUARES * winograd::pitch(outputs))?;
+        winograd::reserve::<T>(SQUARES, [band, outputs])?;
         Purpose::Sums.reserve::<T>(band * SQUARES)?;
         let squares = sliding.images() * winograd::squares(sliding).iter().product::<usize>();
         let points =
@@ -84,6 +85,7 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
 
     let padded = terms.next_multiple_of(LANES);
     Purpose::Operand.reserve::<T>(BAND * (DEPTH + LANES))?;
+    Purpose::Sums.reserve::<T>(WIDTH * BAND)?;
     Purpose::SecondOperand.reserve::<T>(DEPTH * (WIDTH + SLACK + LANES))?;
     let rows = [sliding.groups, outputs / sliding.groups];
     let mut sums = parts.sum(pixels, rows, padded, &|pixels, outputs, sums| {
@@ -154,6 +156,35 @@ fn of_patches<T: Real>(
     let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);
     let (mut left, mut right) =
         (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    // The left factor must be transposed, so that is the smaller of the two.
+    if sliding.terms() < height.min(WIDTH) && tile::has_whole_vectors::<T>(isa, dy) {
+        let (terms, mut scratch) = (sliding.terms(), Scratch::new(Purpose::Sums));
+        let mut turned = GridMut::dense(scratch.get::<T>(terms * height), [terms, height]);
+        for some in pieces(pixels.len(), DEPTH) {
+            let (scale, whole) =
+                ([1.0, f64::from(some.start > 0)].map(T::of), terms.next_multiple_of(8));
+            let (some, pitch) = (pixels.start + some.start..pixels.start + some.end, whole + SLACK);
+            let band = right.get::<T>(some.len() * pitch);
+            patches::gather(isa, sliding, group, [some.clone(), 0..terms], band);
+            let mut a = GridMut::dense(left.get::<T>(whole * some.len()), [whole, some.len()]);
+            convert(
+                isa,
+                Grid::dense(band, [some.len(), pitch]).columns(0..whole).t(),
+                a.reborrow(),
+            );
+            let b = tile::Panels::in_place(isa, dy.rows(some));
+            tile::multiply(
+                isa,
+                scale,
+                a.view().rows(0..terms),
+                &b,
+                turned.reborrow(),
+                &mut Prefetcher::none(),
+            );
+        }
+        clear(sums.reborrow());
+        return convert(isa, turned.view().t(), sums.columns(0..terms));
+    }
     for some in pieces(pixels.len(), DEPTH) {
         let scale = [1.0, f64::from(some.start > 0)].map(T::of);
         let some = pixels.start + some.start..pixels.start + some.end;

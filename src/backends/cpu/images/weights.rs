@@ -7,7 +7,7 @@ use crate::{
     backends::cpu::{
         Cpu,
         matmul::{slab_depth, tile},
-        memory::{Purpose, Scratch, pieces},
+        memory::{Prefetcher, Purpose, Scratch, pieces},
         simd::{Real, vectorize_plainly},
     },
     base::Result,
@@ -192,8 +192,20 @@ impl<'a, T: Real> Packed<'a, T> {
         )
     }
 
+    /// Fetches the same columns of the next slab.
+    pub fn after(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> Prefetcher {
+        let (matrix, start) =
+            if terms.end < self.terms { (matrix, terms.end) } else { (matrix + 1, 0) };
+        let next = start..self.terms.min(start + slab_depth(self.terms));
+        if matrix * self.terms * self.padded_columns == self.values.values().len() {
+            return Prefetcher::none();
+        }
+        let values = &self.from(matrix, &next, columns)[..next.len() * columns.len()];
+        Prefetcher::along(values, terms.len())
+    }
+
     /// The memory of those panels, and all that follows.
-    pub fn from(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> &[T] {
+    fn from(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> &[T] {
         let start =
             (matrix * self.terms + terms.start) * self.padded_columns + columns.start * terms.len();
         &self.values.values()[start..]

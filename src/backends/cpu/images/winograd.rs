@@ -11,15 +11,15 @@ use super::{Sliding, weights::Packed};
 use crate::{
     backends::cpu::{
         matmul::tile,
-        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, pieces},
-        simd::{Isa, Native, Real, Vector, vectorize},
+        memory::{Grid, GridMut, Purpose, Scratch, pieces, second_level_bytes},
+        simd::{Isa, Native, Real, Vector, load, vectorize},
     },
     base::Result,
 };
 
 pub const POINTS: usize = 16;
-/// The squares whose points are kept at once.
-pub const SQUARES: usize = 48;
+/// The squares of a block, about.
+const BLOCK: usize = 100;
 /// A multiple of the lanes of every level.
 const LANES: usize = 16;
 
@@ -40,14 +40,21 @@ pub fn squares<T>(sliding: &Sliding<T>) -> [usize; 2] {
     sliding.tracks.map(|track| track.positions.div_ceil(2))
 }
 
+/// The squares whose points are kept at once. Where the weights stay in the second-level cache,
+/// those must too. Otherwise each fetch of the weights should serve many.
+pub fn at_once<T>(sliding: &Sliding<T>) -> usize {
+    let weights = POINTS * sliding.channels * sliding.outputs * size_of::<T>();
+    if weights <= second_level_bytes() / 2 { 4 * tile::ROWS } else { 10 * tile::ROWS }
+}
+
 /// The most pixels of a block, and what they are a multiple of: whole images, or else pairs of rows.
 pub fn block<T>(sliding: &Sliding<T>) -> (usize, usize) {
-    let [down, across] = squares(sliding);
-    if down * across <= SQUARES * 5 / 4 {
-        return ((SQUARES / (down * across)).max(1) * sliding.pixels(), sliding.pixels());
+    let ([down, across], most) = (squares(sliding), BLOCK);
+    if down * across <= most {
+        return (most / (down * across) * sliding.pixels(), sliding.pixels());
     }
     let unit = 2 * sliding.tracks[1].positions;
-    ((SQUARES / across).max(1) * unit, unit)
+    ((most / across).max(1) * unit, unit)
 }
 
 /// The distance between the points of neighbouring squares, which keeps them in different cache sets.
@@ -55,9 +62,11 @@ pub fn pitch(channels: usize) -> usize {
     POINTS * channels + LANES
 }
 
-pub fn reserve<T>(sliding: &Sliding<T>, outputs: usize) -> Result<()> {
-    Purpose::Operand.reserve::<T>(SQUARES * 5 / 4 * pitch(sliding.channels))?;
-    Purpose::SecondOperand.reserve::<T>(SQUARES * 5 / 4 * pitch(outputs))
+/// For so many squares of so many channels and outputs.
+pub fn reserve<T>(squares: usize, [channels, outputs]: [usize; 2]) -> Result<()> {
+    Purpose::PartialSums.reserve::<T>(channels)?;
+    Purpose::Operand.reserve::<T>(squares * pitch(channels))?;
+    Purpose::SecondOperand.reserve::<T>(squares * pitch(outputs))
 }
 
 pub fn multiply<T: Real>(
@@ -75,7 +84,9 @@ pub fn multiply<T: Real>(
     let (first, end) = (squares_before(pixels.start), squares_before(pixels.end));
     let (mut inputs, mut products) =
         (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
-    let count = (end - first).div_ceil((end - first).div_ceil(SQUARES * 5 / 4));
+    let count = (end - first)
+        .div_ceil((end - first).div_ceil(at_once(sliding)))
+        .next_multiple_of(tile::ROWS);
     for some in pieces(end - first, count).map(|some| first + some.start..first + some.end) {
         let [input_size, product_size] = [channels, width].map(|it| [some.len(), pitch(it)]);
         let inputs = inputs.get::<T>(some.len() * pitch(channels));
@@ -90,7 +101,8 @@ pub fn multiply<T: Real>(
                 let (b, scale) =
                     (weights.panels(point, &terms, &outputs), [1.0, f64::from(terms.start > 0)]);
                 let c = c.columns(point * width..(point + 1) * width);
-                tile::multiply(isa, scale.map(T::of), a, &b, c, &mut Prefetcher::none());
+                let mut ahead = weights.after(point, &terms, &outputs);
+                tile::multiply(isa, scale.map(T::of), a, &b, c, &mut ahead);
             }
         }
         unmix_products(isa, sliding, some, products, [pixels.start, width], sums);
@@ -127,23 +139,22 @@ fn corners<T>(sliding: &Sliding<T>, some: Range<usize>) -> impl Iterator<Item = 
     })
 }
 
-/// Which pixel of the batch each position of a square is. Those past an odd extent are none.
+/// Which pixel each position of a square is, after so many are `skipped`. Those past an odd extent are none.
 #[inline(always)]
-fn positions<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> [Option<usize>; 4] {
-    let [height, width] = sliding.tracks.map(|track| track.positions);
+fn positions<T>(
+    sliding: &Sliding<T>,
+    [image, row, column]: [usize; 3],
+    skipped: usize,
+) -> [Option<usize>; 4] {
+    let [height, width] = [sliding.tracks[0].positions, sliding.tracks[1].positions];
     let (first, has_below, has_right) =
-        ((image * height + row) * width + column, row + 1 < height, column + 1 < width);
+        ((image * height + row) * width + column - skipped, row + 1 < height, column + 1 < width);
     [
         Some(first),
         has_right.then_some(first + 1),
         has_below.then_some(first + width),
         (has_below && has_right).then_some(first + width + 1),
     ]
-}
-
-#[inline(always)]
-fn load<S: Simd, V: Vector<S>>(simd: S, values: &[V::Element], at: usize) -> V {
-    V::from_slice(simd, &values[at..at + V::LEN])
 }
 
 #[inline(always)]
@@ -162,6 +173,9 @@ fn of_results<S: Simd, V: Vector<S>>([a, b]: [V; 2]) -> [V; 4] {
     [a, a + b, a - b, -b]
 }
 
+/// Channels go in packets, so that one check of bounds serves several vectors.
+type Packet<T> = [T; LANES];
+
 /// The points of some channels of the pixels under some squares.
 pub fn mix_pixels<T: Real>(
     isa: Isa,
@@ -170,67 +184,56 @@ pub fn mix_pixels<T: Real>(
     some: Range<usize>,
     points: &mut [T],
 ) {
-    vectorize!(isa, simd => mix_pixels_with::<_, T>(simd, sliding, channels, some, points))
-}
-
-#[inline(always)]
-fn mix_pixels_with<S: Simd, T: Real>(
-    simd: S,
-    sliding: &Sliding<T>,
-    channels: Range<usize>,
-    some: Range<usize>,
-    points: &mut [T],
-) {
-    let (columns, len, all) = (sliding.tracks[1], channels.len(), sliding.channels);
-    let zero = Native::<S, T>::splat(simd, T::default());
-    for ([image, row, column], points) in
-        corners(sliding, some).zip(points.chunks_exact_mut(pitch(len)))
-    {
-        let starts: [_; 4] = std::array::from_fn(|tap| sliding.row_start(image, row, tap));
-        let left = columns.under(column, 0);
-        let is_inside = left >= 0 && left as usize + 4 <= columns.extent;
-        macro_rules! mix {
-            (|$row:ident, $column:ident, $at:ident| $pixel:expr) => {
-                for $at in (0..len).step_by(Native::<S, T>::LEN) {
-                    let mut rows = [[zero; 4]; 4];
-                    for $row in 0..4 {
-                        for $column in 0..4 {
-                            rows[$row][$column] = $pixel;
-                        }
-                        rows[$row] = of_pixels(rows[$row]);
-                    }
-                    for column in 0..4 {
-                        let mixed = of_pixels([
-                            rows[0][column],
-                            rows[1][column],
-                            rows[2][column],
-                            rows[3][column],
-                        ]);
-                        for row in 0..4 {
-                            mixed[row].store_slice(
-                                &mut points[(4 * row + column) * len + $at..]
-                                    [..Native::<S, T>::LEN],
-                            );
-                        }
-                    }
+    #[inline(always)]
+    fn mix<S: Simd, V: Vector<S>>(
+        simd: S,
+        pixels: &[&[Packet<V::Element>]; 16],
+        points: &mut [Packet<V::Element>],
+    ) {
+        let len = points.len() / POINTS;
+        for packet in 0..len {
+            for at in (0..LANES).step_by(V::LEN) {
+                macro_rules! row {
+                    ($($pixel:literal)*) => { of_pixels::<S, V>([$(load(simd, &pixels[$pixel][packet], at)),*]) };
                 }
-            };
-        }
-        if let ([Some(a), Some(b), Some(c), Some(d)], true) = (starts, is_inside) {
-            let line = |start: usize| {
-                &sliding.image[start + left as usize * all + channels.start..][..3 * all + len]
-            };
-            let lines = [line(a), line(b), line(c), line(d)];
-            mix!(|row, column, at| load(simd, lines[row], column * all + at));
-        } else {
-            mix!(|row, column, at| match (starts[row], (left + column as isize) as usize) {
-                (Some(start), column) if column < columns.extent => {
-                    load(simd, sliding.image, start + column * all + channels.start + at)
+                macro_rules! store {
+                    ($first:literal, $left:ident $sign:tt $right:ident) => {
+                        for column in 0..4 {
+                            let point = &mut points[($first + column) * len + packet];
+                            ($left[column] $sign $right[column]).store_slice(&mut point[at..][..V::LEN]);
+                        }
+                    };
                 }
-                _ => zero,
-            });
+                // This is `of_pixels` down the columns, in an order that keeps within 16 registers.
+                let (b, c) = (row!(4 5 6 7), row!(8 9 10 11));
+                store!(4, b + c);
+                store!(8, c - b);
+                let a = row!(0 1 2 3);
+                store!(0, a - c);
+                let d = row!(12 13 14 15);
+                store!(12, b - d);
+            }
         }
     }
+    let mut scratch = Scratch::new(Purpose::PartialSums);
+    let padding = scratch.get::<Packet<T>>(channels.len() / LANES);
+    padding.as_flattened_mut().fill(T::default());
+    let (columns, len, padding) = (sliding.tracks[1], padding.len(), &*padding);
+    let (image, each) = (sliding.image[channels.start..].as_chunks().0, sliding.channels / LANES);
+    let squares = corners(sliding, some).zip(points.chunks_exact_mut(pitch(channels.len())));
+    vectorize!(isa, simd => for ([number, row, column], points) in squares {
+        let (mut pixels, left) = ([padding; 16], columns.under(column, 0));
+        for down in 0..4 {
+            let Some(start) = sliding.row_start(number, row, down) else { continue };
+            for across in 0..4 {
+                let under = (left + across as isize) as usize;
+                if under < columns.extent {
+                    pixels[4 * down + across] = &image[start / LANES + under * each..][..len];
+                }
+            }
+        }
+        mix::<_, Native<_, T>>(simd, &pixels, &mut points.as_chunks_mut().0[..POINTS * len]);
+    })
 }
 
 /// `sums` has rows of `width` channels, from pixel `first` on.
@@ -245,34 +248,33 @@ fn unmix_products<T: Real>(
     #[inline(always)]
     fn unmix<S: Simd, V: Vector<S>>(
         simd: S,
-        points: &[V::Element],
-        width: usize,
-        at: usize,
-    ) -> [V; 4] {
-        let mut rows = [[V::splat(simd, Real::of(0.0)); 2]; 4];
-        for (index, row) in rows.iter_mut().enumerate() {
-            let start = 4 * index * width + at;
-            *row = of_products([
-                load(simd, points, start),
-                load(simd, points, start + width),
-                load(simd, points, start + 2 * width),
-                load(simd, points, start + 3 * width),
-            ]);
-        }
-        let left = of_products([rows[0][0], rows[1][0], rows[2][0], rows[3][0]]);
-        let right = of_products([rows[0][1], rows[1][1], rows[2][1], rows[3][1]]);
-        [left[0], right[0], left[1], right[1]]
-    }
-    vectorize!(isa, simd => for (corner, points) in corners(sliding, some).zip(points.chunks_exact(pitch(width))) {
-        let (pixels, lanes) = (positions(sliding, corner), crate::backends::cpu::simd::lanes::<_, T>(simd));
-        for at in (0..width).step_by(lanes) {
-            let square = unmix::<_, Native<_, T>>(simd, points, width, at);
-            for index in 0..4 {
-                if let Some(pixel) = pixels[index] {
-                    square[index].store_slice(&mut sums[(pixel - first) * width + at..][..lanes]);
+        points: &[Packet<V::Element>],
+        pixels: [Option<usize>; 4],
+        sums: &mut [Packet<V::Element>],
+    ) {
+        let len = points.len() / POINTS;
+        for packet in 0..len {
+            for at in (0..LANES).step_by(V::LEN) {
+                macro_rules! row {
+                    ($($point:literal)*) => { of_products::<S, V>([$(load(simd, &points[$point * len + packet], at)),*]) };
+                }
+                let [a, b, c, d] =
+                    [row!(0 1 2 3), row!(4 5 6 7), row!(8 9 10 11), row!(12 13 14 15)];
+                let sides =
+                    [of_products([a[0], b[0], c[0], d[0]]), of_products([a[1], b[1], c[1], d[1]])];
+                for index in 0..4 {
+                    if let Some(pixel) = pixels[index] {
+                        sides[index % 2][index / 2]
+                            .store_slice(&mut sums[pixel * len + packet][at..][..V::LEN]);
+                    }
                 }
             }
         }
+    }
+    let (squares, sums) =
+        (corners(sliding, some).zip(points.chunks_exact(pitch(width))), sums.as_chunks_mut().0);
+    vectorize!(isa, simd => for (corner, points) in squares {
+        unmix::<_, Native<_, T>>(simd, points[..POINTS * width].as_chunks().0, positions(sliding, corner, first), sums);
     })
 }
 
@@ -287,31 +289,34 @@ pub fn mix_results<T: Real>(
     #[inline(always)]
     fn mix<S: Simd, V: Vector<S>>(
         simd: S,
-        results: &[V::Element],
+        results: &[Packet<V::Element>],
         pixels: [Option<usize>; 4],
-        width: usize,
-        points: &mut [V::Element],
+        points: &mut [Packet<V::Element>],
     ) {
-        for at in (0..width).step_by(V::LEN) {
-            let mut square = [V::splat(simd, Real::of(0.0)); 4];
-            for index in 0..4 {
-                if let Some(pixel) = pixels[index] {
-                    square[index] = load(simd, results, pixel * width + at);
+        let len = points.len() / POINTS;
+        for packet in 0..len {
+            for at in (0..LANES).step_by(V::LEN) {
+                let mut square = [V::splat(simd, Real::of(0.0)); 4];
+                for index in 0..4 {
+                    if let Some(pixel) = pixels[index] {
+                        square[index] = load(simd, &results[pixel * len + packet], at);
+                    }
                 }
-            }
-            let (upper, lower) =
-                (of_results([square[0], square[1]]), of_results([square[2], square[3]]));
-            for column in 0..4 {
-                for (row, point) in
-                    of_results([upper[column], lower[column]]).into_iter().enumerate()
-                {
-                    point.store_slice(&mut points[(4 * row + column) * width + at..][..V::LEN]);
+                let (upper, lower) =
+                    (of_results([square[0], square[1]]), of_results([square[2], square[3]]));
+                for column in 0..4 {
+                    let mixed = of_results([upper[column], lower[column]]);
+                    for row in 0..4 {
+                        mixed[row].store_slice(
+                            &mut points[(4 * row + column) * len + packet][at..][..V::LEN],
+                        );
+                    }
                 }
             }
         }
     }
-    let width = sliding.outputs;
+    let (width, results) = (sliding.outputs, results.as_chunks().0);
     vectorize!(isa, simd => for (corner, points) in corners(sliding, some).zip(points.chunks_exact_mut(pitch(width))) {
-        mix::<_, Native<_, T>>(simd, results, positions(sliding, corner), width, points);
+        mix::<_, Native<_, T>>(simd, results, positions(sliding, corner, 0), points[..POINTS * width].as_chunks_mut().0);
     })
 }

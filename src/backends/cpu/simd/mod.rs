@@ -10,4 +10,4 @@ pub use fold::fold_vectors;
 pub use isa::Isa;
 pub(super) use isa::{vectorize, vectorize_plainly};
 pub(super) use real::with_real;
-pub use real::{Native, Real, Vector, Wide, lanes};
+pub use real::{Native, Real, Vector, Wide, lanes, load};

@@ -73,24 +73,6 @@ pub trait Vector<S: Simd>: SimdFloat<S, Element: Real> {
         )
     }
 
-    /// The first of `values`, and zeros if they are too few.
-    #[inline(always)]
-    fn from_start(simd: S, values: &[Self::Element]) -> Self {
-        match values.get(..Self::LEN) {
-            Some(whole) => Self::from_slice(simd, whole),
-            None => Self::from_slice(simd, &padded(values)[..Self::LEN]),
-        }
-    }
-
-    /// Stores to the start of `values`, as far as they reach.
-    #[inline(always)]
-    fn store_at_start(self, values: &mut [Self::Element]) {
-        match values.get_mut(..Self::LEN) {
-            Some(whole) => self.store_slice(whole),
-            None => values.copy_from_slice(&self.as_slice()[..values.len()]),
-        }
-    }
-
     /// Stores as many lanes as `values` has room for.
     #[inline(always)]
     fn store_partial(self, values: &mut [Self::Element]) {
@@ -105,8 +87,7 @@ pub trait Vector<S: Simd>: SimdFloat<S, Element: Real> {
 
 impl<S: Simd, V: SimdFloat<S, Element: Real>> Vector<S> for V {}
 
-#[cold]
-#[inline(never)]
-fn padded<T: Real>(values: &[T]) -> [T; 16] {
-    std::array::from_fn(|lane| values.get(lane).copied().unwrap_or_default())
+#[inline(always)]
+pub fn load<S: Simd, V: Vector<S>>(simd: S, values: &[V::Element], at: usize) -> V {
+    V::from_slice(simd, &values[at..at + V::LEN])
 }
