@@ -157,6 +157,7 @@ mod manual {
         extending: "../docs/extending.md",
         #[cfg(all(feature = "io", feature = "ndarray"))]
         interop: "../docs/interop.md",
+        layers: "../docs/layers.md",
         servers: "../docs/servers.md",
         #[cfg(feature = "io")]
         training: "../docs/training.md",

@@ -57,7 +57,10 @@ def jax_steps(
         root = jnp.sqrt(1 - 0.999 ** (count + 1))
         rate, kept = 1e-3 * root / (1 - 0.9 ** (count + 1)), 1 - 1e-3 * decay
         weights = jax.tree.map(
-            lambda w, m, v: w * kept - rate * m / (jnp.sqrt(v) + 1e-8 * root), weights, means, squares
+            lambda w, m, v: w * kept - rate * m / (jnp.sqrt(v) + 1e-8 * root),
+            weights,
+            means,
+            squares,
         )
         return (weights, means, squares, count + 1), loss
 

@@ -23,7 +23,10 @@ def report(name: str, work: Callable[[], object]) -> None:
 
     seconds(1)
     calls = min(max(int(0.03 / seconds(1)), 1), 300)
-    print(f"{name:<30}{statistics.median(seconds(calls) for _ in range(11)) * 1e6:>10.1f} µs", flush=True)
+    print(
+        f"{name:<30}{statistics.median(seconds(calls) for _ in range(11)) * 1e6:>10.1f} µs",
+        flush=True,
+    )
 
 
 def streaming(x: torch.Tensor, y: torch.Tensor) -> dict[str, Callable[[], object]]:
@@ -50,7 +53,11 @@ def training_steps() -> dict[str, tuple[Callable[[], torch.nn.Module], torch.Ten
     text = torch.randint(65, (12, 64))
     return {
         "MLP": (mlp, torch.rand(128, 784).cpu(), torch.randint(10, (128,))),
-        "CNN": (partial(twins.Cnn, 28, 10), torch.rand(64, 1, 28, 28).cpu(), torch.randint(10, (64,))),
+        "CNN": (
+            partial(twins.Cnn, 28, 10),
+            torch.rand(64, 1, 28, 28).cpu(),
+            torch.randint(10, (64,)),
+        ),
         "GPT": (partial(twins.Gpt, 65), text.cpu(), text),
     }
 

@@ -70,7 +70,11 @@ def cnn_step(x: Array, labels: Array, *initial: Array) -> Peers:
             names = ("NHWC", "HWIO", "NHWC")
             x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=names)
             n, height, width, channels = x.shape
-            x = jax.nn.relu(x + bias).reshape(n, height // 2, 2, width // 2, 2, channels).max((2, 4))
+            x = (
+                jax.nn.relu(x + bias)
+                .reshape(n, height // 2, 2, width // 2, 2, channels)
+                .max((2, 4))
+            )
         x = jax.nn.relu(x.transpose(0, 3, 1, 2).reshape(n, -1) @ weights[4] + weights[5])
         return jax_cross_entropy(x @ weights[6] + weights[7], labels)
 
@@ -144,7 +148,9 @@ def conv_stack(x: Array, strides: Array, *initial: Array) -> Peers:
     layers, channels = nn.Sequential(), x.shape[1]
     for stride, weight in zip(strides.tolist(), initial[::2], strict=True):
         outputs, each, size, _ = weight.shape
-        layers.append(nn.Conv2d(channels, outputs, size, stride, size // 2, groups=channels // each))
+        layers.append(
+            nn.Conv2d(channels, outputs, size, stride, size // 2, groups=channels // each)
+        )
         layers.append(nn.ReLU(inplace=True))
         channels = outputs
     return inference(loaded(layers.append(nn.AdaptiveAvgPool2d(1)), initial), x)
@@ -177,13 +183,18 @@ def batch_norm(x: Array, dy: Array) -> Peers:
     image.requires_grad_()
 
     def gradient() -> Tensor:
-        return torch.autograd.grad(F.batch_norm(image, None, None, training=True), image, upstream)[0]
+        return torch.autograd.grad(F.batch_norm(image, None, None, training=True), image, upstream)[
+            0
+        ]
 
     return {"PyTorch": gradient}
 
 
 CASES: dict[str, Callable[..., Peers]] = {
-    **{f.__name__: f for f in (cnn_step, gpt_step, resnet, conv_stack, attention, rotary, batch_norm)},
+    **{
+        f.__name__: f
+        for f in (cnn_step, gpt_step, resnet, conv_stack, attention, rotary, batch_norm)
+    },
     "cnn_gradients": gradients(lambda: twins.Cnn(28, 10)),
     "gpt_gradients": gradients(lambda: twins.Gpt(65)),
 }

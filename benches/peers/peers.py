@@ -31,7 +31,9 @@ def minilm(ids: Array) -> Peers:
 
     model, ids = transformers.BertModel.from_pretrained(model_folder()).eval(), ids.astype(np.int64)
     model.pooler = None
-    session = onnx_session(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    session = onnx_session(
+        huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    )
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
     def by_pytorch() -> torch.Tensor:

@@ -13,6 +13,10 @@ Record = dict[str, Any]
 
 CHARTED = {
     "training step": "training step",
+    "CNN step": "CNN step",
+    "GPT step": "GPT step",
+    "ResNet-18": "ResNet-18",
+    "causal attention 1x8x2048x64, and gradients": "attention and gradients",
     "GEMM 1024x1024x1024 NN f32": "GEMM 1024³",
     "GEMM 64x64x64 NN f32": "GEMM 64³",
     "GEMV 1024x1x1024 NN f32": "GEMV",
@@ -88,7 +92,7 @@ def print_random_products(records: list[Record]) -> None:
 
 def draw(rows: dict[str, dict[int, Record]], path: str) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "blobmath"})
-    figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 6.5), layout="constrained")
     for threads, label, shift in (1, "1 thread", -0.2), (2, "2 threads", 0.2):
         records = [rows[name][threads] for name in CHARTED]
         ratios = [ratio(record, "best") for record in records]

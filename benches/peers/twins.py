@@ -1,6 +1,5 @@
 """The models of the examples `cnn`, `gpt` and `classify` in PyTorch, with their parameters in the same order."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// A window that slides over the last two axes of an image. Each pair is for the height, then the width.
+/// A window that slides over the last two axes of an image. Each pair is for the height, then the
+/// width, and each number is below 2³¹.
 ///
 /// At position `p`, tap `t` lies on element `p * stride + t * dilation - padding`. Where the image has
 /// no such element, the tap counts for nothing.
@@ -74,6 +75,13 @@ impl Convolution {
 }
 
 impl Window {
+    pub(crate) fn is_valid(&self) -> bool {
+        let steps = [self.size, self.stride, self.dilation];
+        let fits = |&number: &u32| i32::try_from(number).is_ok();
+        !steps.as_flattened().contains(&0)
+            && steps.as_flattened().iter().chain(&self.padding).all(fits)
+    }
+
     /// For an image and a result of these shapes, of rank 4.
     pub(crate) fn tracks(&self, image: &[usize], result: &[usize]) -> [Track; 2] {
         [0, 1].map(|axis| Track {

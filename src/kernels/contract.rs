@@ -248,17 +248,20 @@ impl Checked {
                     self.holds(b) && a.dtype() == b.dtype() && !a.is_empty() && !b.is_empty(),
                     [x, w, y].map(<[_]>::len) == [4; 3] && x[0] == y[0] && w[0] == y[1],
                     w[1] * groups == x[1] && w[0].is_multiple_of(*groups),
-                    w[2..] == window.size.map(|taps| taps as usize),
+                    window.is_valid() && w[2..] == window.size.map(|taps| taps as usize),
                     epilogue.is_none() || *form != Convolution::Weights,
                 );
                 self.check_epilogue(a, epilogue, output)
             }
-            Fused::MaxPool { input, epilogue, output, .. } => {
-                require!(is_pooled(input, output));
+            Fused::MaxPool { window, input, epilogue, output } => {
+                require!(window.is_valid() && is_pooled(input, output));
                 self.check_epilogue(input, epilogue, output)
             }
-            Fused::MaxPoolBackward { input, upstream, output, .. } => {
-                require!(is_pooled(input, upstream) && input.shape() == output.shape());
+            Fused::MaxPoolBackward { window, input, upstream, output } => {
+                require!(
+                    window.is_valid() && is_pooled(input, upstream),
+                    input.shape() == output.shape()
+                );
                 self.check_epilogue(input, &None, output)
                     .and(self.check_epilogue(upstream, &None, output))
             }

@@ -27,6 +27,7 @@ mod graphs;
 mod heap;
 mod images;
 mod indexing;
+mod layer_fixtures;
 mod library;
 mod losses;
 mod maps;

@@ -19,7 +19,10 @@ pub fn rows(bench: &Bench) -> Result<()> {
     }
     if let Some(row) = bench.row("RMS norm") {
         let x = noise([256, 1024], F32)?;
-        row.ours(x.clone(), |y| assign(y, x.rms_norm(1e-5))).python("rms_norm", &[&x; 3])?.copy_limit(8 * x.len()).run()?;
+        row.ours(x.clone(), |y| assign(y, x.rms_norm(1e-5)))
+            .python("rms_norm", &[&x; 3])?
+            .copy_limit(8 * x.len())
+            .run()?;
     }
     if let Some(row) = bench.row("batch norm and gradient 32x64x28x28") {
         let (x, dy) = (noise([32, 64, 28, 28], F32)?, noise([32, 64, 28, 28], F32)?);
@@ -32,10 +35,14 @@ pub fn rows(bench: &Bench) -> Result<()> {
 
 fn attention(bench: &Bench, shape: [usize; 4]) -> Result<()> {
     let name = format!("causal attention {}", shape.map(|extent| extent.to_string()).join("x"));
-    let [q, k, v, dy] = &[noise(shape, F32)?, noise(shape, F32)?, noise(shape, F32)?, noise(shape, F32)?];
+    let [q, k, v, dy] =
+        &[noise(shape, F32)?, noise(shape, F32)?, noise(shape, F32)?, noise(shape, F32)?];
     let forward = || q.attention(k, v, Attend::new().causal());
     if let Some(row) = bench.row(&name) {
-        row.ours(q.clone(), |y| assign(y, forward())).python("attention", &[q, k, v])?.target("PyTorch", 1.2).run_for(7)?;
+        row.ours(q.clone(), |y| assign(y, forward()))
+            .python("attention", &[q, k, v])?
+            .target("PyTorch", 1.2)
+            .run_for(7)?;
     }
     let Some(row) = bench.row(format!("{name}, and gradients")) else { return Ok(()) };
     let both = |dk: &mut Blob| {

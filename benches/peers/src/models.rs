@@ -13,7 +13,9 @@ use crate::{
 };
 
 pub fn rows(bench: &Bench) -> Result<()> {
-    let whole = |shape: &[usize], end: f64| anyhow::Ok((noise(shape, F32)?.abs() * (end - 0.01)).cast(I64).eval()?);
+    let whole = |shape: &[usize], end: f64| {
+        anyhow::Ok((noise(shape, F32)?.abs() * (end - 0.01)).cast(I64).eval()?)
+    };
     let images = [noise([64, 1, 28, 28], F32)?.abs().eval()?, whole(&[64], 10.0)?];
     let adam = |model: &Cnn| Optimizer::adam(model, 1e-3);
     step(bench, ("CNN", 2.0), Cnn::new(28, 10)?, adam, images, |model, x| model.forward(x.expr()))?;
@@ -23,13 +25,33 @@ pub fn rows(bench: &Bench) -> Result<()> {
     resnet(bench)?;
 
     // Each layer is `[outputs, size, stride]`, and depthwise where it has no outputs of its own.
-    let first = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1), (512, 1), (512, 1), (512, 1), (512, 1), (1024, 2), (1024, 1)];
+    let first = [
+        (64, 1),
+        (128, 2),
+        (128, 1),
+        (256, 2),
+        (256, 1),
+        (512, 2),
+        (512, 1),
+        (512, 1),
+        (512, 1),
+        (512, 1),
+        (512, 1),
+        (1024, 2),
+        (1024, 1),
+    ];
     let layers = first.into_iter().flat_map(|(outputs, stride)| [[0, 3, stride], [outputs, 1, 1]]);
     conv_stack(bench, "MobileNet", layers.collect())?;
     let (mut layers, mut channels) = (vec![[0, 3, 1], [16, 1, 1]], 16);
-    for (outputs, times, stride) in [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)] {
+    for (outputs, times, stride) in
+        [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    {
         for time in 0..times {
-            layers.extend([[6 * channels, 1, 1], [0, 3, if time == 0 { stride } else { 1 }], [outputs, 1, 1]]);
+            layers.extend([
+                [6 * channels, 1, 1],
+                [0, 3, if time == 0 { stride } else { 1 }],
+                [outputs, 1, 1],
+            ]);
             channels = outputs;
         }
     }
@@ -47,16 +69,22 @@ fn step<M: Parameters>(
 ) -> Result<()> {
     let Some(row) = bench.row(format!("{name} step")) else { return Ok(()) };
     let initial = Vec::from_iter(model.named().into_iter().map(|(_, blob)| blob.clone()));
-    let (operands, name) = (Vec::from_iter([&x, &labels].into_iter().chain(&initial)), name.to_lowercase());
+    let (operands, name) =
+        (Vec::from_iter([&x, &labels].into_iter().chain(&initial)), name.to_lowercase());
     let mut optimizer = optimizer(&model)?;
     optimizer.backward(&model, forward(&model, &x).cross_entropy(-1, &labels))?;
     let gradients = Vec::from_iter(optimizer.gradients().flat_map(|(_, blob)| values(blob)));
     bench.compare(&format!("{name}_gradients"), &operands, &gradients, 1e-5)?;
     optimizer.update(&mut model)?;
     let step = |loss: &mut Blob| {
-        optimizer.step(&mut model, |model| forward(model, &x).cross_entropy(-1, &labels)).map(|new| *loss = new)
+        optimizer
+            .step(&mut model, |model| forward(model, &x).cross_entropy(-1, &labels))
+            .map(|new| *loss = new)
     };
-    row.ours(Blob::zeros([], F32)?, step).python(&format!("{name}_step"), &operands)?.target("best", target).run_for(15)
+    row.ours(Blob::zeros([], F32)?, step)
+        .python(&format!("{name}_step"), &operands)?
+        .target("best", target)
+        .run_for(15)
 }
 
 fn resnet(bench: &Bench) -> Result<()> {
@@ -88,9 +116,13 @@ fn conv_stack(bench: &Bench, name: &str, shapes: Vec<[usize; 3]>) -> Result<()> 
         channels = outputs;
     }
     let (x, strides) = (noise([1, 3, 224, 224], F32)?, Blob::from_vec([strides.len()], strides)?);
-    let operands = Vec::from_iter([&x, &strides].into_iter().chain(layers.named().into_iter().map(|it| it.1)));
+    let operands =
+        Vec::from_iter([&x, &strides].into_iter().chain(layers.named().into_iter().map(|it| it.1)));
     let forward = |means: &mut Blob| {
         assign(means, layers.iter().fold(x.expr(), |x, layer| layer.forward(x).relu()).mean([2, 3]))
     };
-    row.ours(Blob::zeros([1, channels], F32)?, forward).python("conv_stack", &operands)?.target("ONNX Runtime", 1.1).run_for(15)
+    row.ours(Blob::zeros([1, channels], F32)?, forward)
+        .python("conv_stack", &operands)?
+        .target("ONNX Runtime", 1.1)
+        .run_for(15)
 }

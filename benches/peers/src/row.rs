@@ -70,9 +70,17 @@ impl Bench {
     pub fn compare(&self, case: &str, operands: &[&Blob], ours: &[f64], most: f64) -> Result<()> {
         for (peer, theirs) in self.python.borrow_mut().prepare(case, operands)? {
             let gaps = ours.iter().zip(&theirs).map(|(x, y)| (x - y).abs());
-            let [gap, largest] = [gaps.max_by(f64::total_cmp), ours.iter().map(|x| x.abs()).reduce(f64::max)].map(Option::unwrap_or_default);
-            eprintln!("{} {case}: within {gap:.1e} of {peer}, where the largest is {largest:.2e}", self.threads);
-            ensure!(ours.len() == theirs.len() && gap <= most, "{case}: {peer} computes something else");
+            let [gap, largest] =
+                [gaps.max_by(f64::total_cmp), ours.iter().map(|x| x.abs()).reduce(f64::max)]
+                    .map(Option::unwrap_or_default);
+            eprintln!(
+                "{} {case}: within {gap:.1e} of {peer}, where the largest is {largest:.2e}",
+                self.threads
+            );
+            ensure!(
+                ours.len() == theirs.len() && gap <= most,
+                "{case}: {peer} computes something else"
+            );
         }
         Ok(())
     }

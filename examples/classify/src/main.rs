@@ -35,7 +35,9 @@ fn main() -> Result<()> {
     let options = Options::parse();
     Context::new(options.device)?.pin()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let fetch = |name: &str, file: &str| runtime.block_on(hub::folder(name, &[file])).map(|it| it.join(file));
+    let fetch = |name: &str, file: &str| {
+        runtime.block_on(hub::folder(name, &[file])).map(|it| it.join(file))
+    };
 
     eprintln!("loading {}, which is downloaded the first time", options.model);
     let mut model = ResNet::new()?;
@@ -43,7 +45,11 @@ fn main() -> Result<()> {
     model.set_training(false);
     model.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));
     let path = fetch(&options.labels, "config.json")?;
-    let read = || anyhow::Ok(serde_json::from_str::<Value>(fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?);
+    let read = || {
+        anyhow::Ok(serde_json::from_str::<Value>(
+            fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
+        )?)
+    };
     let config = read().with_context(|| format!("{} cannot be read", path.display()))?;
 
     for path in &options.images {
@@ -53,7 +59,11 @@ fn main() -> Result<()> {
         println!("{} ({:.0?})", path.display(), start.elapsed());
         for (share, class) in shares.into_iter().zip(classes) {
             let name = config["id2label"][class.to_string()].as_str().unwrap_or_default();
-            println!("{:>6.1}%  {class:>3}  {}", 100.0 * share, name.replace(char::is_control, " "));
+            println!(
+                "{:>6.1}%  {class:>3}  {}",
+                100.0 * share,
+                name.replace(char::is_control, " ")
+            );
         }
     }
     Ok(())

@@ -15,11 +15,14 @@ const DEVIATIONS: [f32; 3] = [0.229, 0.224, 0.225];
 
 /// `(1, 3, 224, 224)`: the middle of the picture, the right way up and on white.
 pub fn read(path: &Path) -> Result<Blob> {
-    let image = decode(path).with_context(|| format!("{} cannot be read as JPEG, PNG or WebP", path.display()))?;
+    let image = decode(path)
+        .with_context(|| format!("{} cannot be read as JPEG, PNG or WebP", path.display()))?;
     let side = (f64::from(image.width().min(image.height())) * CROP).ceil() as u32;
-    let middle = image.crop_imm((image.width() - side) / 2, (image.height() - side) / 2, side, side);
+    let middle =
+        image.crop_imm((image.width() - side) / 2, (image.height() - side) / 2, side, side);
     let bytes = middle.resize_exact(SIDE, SIDE, FilterType::CatmullRom).into_rgba8().into_raw();
-    let pixels = Expr::from(Blob::from_vec([1, SIDE as usize, SIDE as usize, 4], bytes)?).cast(F32) / 255;
+    let pixels =
+        Expr::from(Blob::from_vec([1, SIDE as usize, SIDE as usize, 4], bytes)?).cast(F32) / 255;
     let [colour, opacity] = pixels.split(-1, [3, 1]);
     Ok(((colour * &opacity + (1 - opacity) - &MEANS) / &DEVIATIONS).move_axis(-1, 1).eval()?)
 }
