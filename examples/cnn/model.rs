@@ -1,10 +1,6 @@
 //! A convolutional network for square grey images.
 
-use blobmath::{
-    Expr, Result, Slide,
-    nn::{Conv, Linear},
-    parameters,
-};
+use blobmath::{nn::*, *};
 
 pub struct Cnn {
     conv1: Conv,
@@ -16,12 +12,10 @@ parameters!(Cnn { conv1, conv2, hidden, out });
 
 impl Cnn {
     pub fn new(side: usize, classes: usize) -> Result<Cnn> {
-        Ok(Cnn {
-            conv1: Conv::new(1, 32, [3, 3], Slide::new().padding(1))?,
-            conv2: Conv::new(32, 64, [3, 3], Slide::new().padding(1))?,
-            hidden: Linear::new(64 * (side / 4).pow(2), 128)?,
-            out: Linear::new(128, classes)?,
-        })
+        let conv1 = Conv::new(1, 32, [3, 3], Slide::new().padding(1))?;
+        let conv2 = Conv::new(32, 64, [3, 3], Slide::new().padding(1))?;
+        let hidden = Linear::new(64 * (side / 4).pow(2), 128)?;
+        Ok(Cnn { conv1, conv2, hidden, out: Linear::new(128, classes)? })
     }
 
     pub fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {

@@ -23,8 +23,8 @@ impl Block {
     fn new(channels: usize, outputs: usize) -> Result<Block> {
         let (stride, norm) = (outputs / channels, || BatchNorm::new(outputs));
         let (conv1, conv2) = (conv(channels, outputs, 3, stride)?, conv(outputs, outputs, 3, 1)?);
-        let downsample =
-            Some(Shortcut(conv(channels, outputs, 1, 2)?, norm()?)).filter(|_| stride > 1);
+        let shortcut = Shortcut(conv(channels, outputs, 1, 2)?, norm()?);
+        let downsample = (stride > 1).then_some(shortcut);
         Ok(Block { conv1, bn1: norm()?, conv2, bn2: norm()?, downsample })
     }
 
@@ -51,15 +51,8 @@ impl ResNet {
         let layer = |from, to| Ok::<_, Error>([Block::new(from, to)?, Block::new(to, to)?]);
         let (conv1, bn1, fc) = (conv(3, 64, 7, 2)?, BatchNorm::new(64)?, Linear::new(512, 1000)?);
         let (layer1, layer2) = (layer(64, 64)?, layer(64, 128)?);
-        Ok(ResNet {
-            conv1,
-            bn1,
-            layer1,
-            layer2,
-            layer3: layer(128, 256)?,
-            layer4: layer(256, 512)?,
-            fc,
-        })
+        let (layer3, layer4) = (layer(128, 256)?, layer(256, 512)?);
+        Ok(ResNet { conv1, bn1, layer1, layer2, layer3, layer4, fc })
     }
 
     pub fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {

@@ -37,7 +37,8 @@ pub fn multiply<T: Real>(
     for terms in weights.slabs() {
         let panels = weights.panels(group, &terms, &(first..first + outputs.len()));
         let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
-        let ahead = &mut weights.after(group, &terms, &(first..first + outputs.len()));
+        let ahead =
+            &mut weights.after(pixels.len(), group, &terms, &(first..first + outputs.len()));
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
             tile::multiply(

@@ -192,8 +192,14 @@ impl<'a, T: Real> Packed<'a, T> {
         )
     }
 
-    /// Fetches the same columns of the next slab.
-    pub fn after(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> Prefetcher {
+    /// Fetches the same columns of the next slab, while so many rows meet this one.
+    pub fn after(
+        &self,
+        rows: usize,
+        matrix: usize,
+        terms: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> Prefetcher {
         let (matrix, start) =
             if terms.end < self.terms { (matrix, terms.end) } else { (matrix + 1, 0) };
         let next = start..self.terms.min(start + slab_depth(self.terms));
@@ -201,7 +207,7 @@ impl<'a, T: Real> Packed<'a, T> {
             return Prefetcher::none();
         }
         let values = &self.from(matrix, &next, columns)[..next.len() * columns.len()];
-        Prefetcher::along(values, terms.len())
+        Prefetcher::along(values, rows, terms.len())
     }
 
     /// The memory of those panels, and all that follows.

@@ -26,11 +26,12 @@ const LANES: usize = 16;
 /// How much of each tap goes into each point, along one axis.
 const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 
+/// On a tiny image, mixing the weights would take longer than the products that it saves.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
     sliding
         .tracks
         .iter()
-        .all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 1)
+        .all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 4)
         && sliding.groups == 1
         && [sliding.channels, sliding.outputs].iter().all(|count| count.is_multiple_of(LANES))
 }
@@ -101,7 +102,7 @@ pub fn multiply<T: Real>(
                 let (b, scale) =
                     (weights.panels(point, &terms, &outputs), [1.0, f64::from(terms.start > 0)]);
                 let c = c.columns(point * width..(point + 1) * width);
-                let mut ahead = weights.after(point, &terms, &outputs);
+                let mut ahead = weights.after(some.len(), point, &terms, &outputs);
                 tile::multiply(isa, scale.map(T::of), a, &b, c, &mut ahead);
             }
         }

@@ -113,6 +113,17 @@ impl<'a, T: Real> Prepacked<'a, T> {
         Prepacked { corner, size: [terms.len(), columns.len()], ..self }
     }
 
+    /// The memory of these columns in the slab after this one, or after the last that of the next
+    /// columns in the first.
+    pub fn after(self, slab: Range<usize>, depth: usize) -> &'a [T] {
+        let [k, n] = self.size;
+        let (first, column) =
+            if slab.end < k { (slab.end, self.corner[1]) } else { (0, self.corner[1] + n) };
+        let (terms, columns) = (depth.min(k - first), n.min(self.padded_columns - column));
+        let start = (self.corner[0] + first) * self.padded_columns + column * terms;
+        &self.slabs[start..][..terms * columns]
+    }
+
     pub fn panels(self, slab: Range<usize>) -> Panels<'a, T> {
         let start =
             (self.corner[0] + slab.start) * self.padded_columns + self.corner[1] * slab.len();

@@ -65,7 +65,13 @@ fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, 
             // Rows that are read in place are fetched a strip ahead by the tiles themselves.
             let prefetcher = match is_staged {
                 true => Prefetcher::of(a.rows(rows.end..m.min(rows.end + height)).t()),
-                false => Prefetcher::none(),
+                // With few rows, kept weights come from memory no faster than they are used.
+                false => match b {
+                    Factor::Packed(b) if m <= BAND => {
+                        Prefetcher::along(b.after(terms.clone(), depth), m, terms.len())
+                    }
+                    _ => Prefetcher::none(),
+                },
             };
             slab.multiply(isa, scale, band, c.rows(rows.clone()), prefetcher);
             if terms.end == k && (rows.end == m || (rows.end - finished) * n >= LEAST_FINISHED) {

@@ -62,12 +62,14 @@ impl Prefetcher {
         Prefetcher { start, step: 4 * down, offsets, walks: 0..walks }
     }
 
-    /// All of `values` in their order, for tiles of so many terms.
-    pub fn along<T>(values: &[T], terms: usize) -> Prefetcher {
-        let (step, walk) = (CACHE_LINE as isize / 2, (terms / 4).max(1) * CACHE_LINE / 2);
+    /// All of `values` in their order, while so many rows meet as many others in panels of so many terms.
+    pub fn along<T>(values: &[T], rows: usize, terms: usize) -> Prefetcher {
+        // Few rows have few tiles to spread the work over.
+        let step = if rows < 48 { CACHE_LINE } else { CACHE_LINE / 2 };
+        let walk = (terms / 4).max(1) * step;
         let (offsets, walks) =
             ([1, 4].map(|walks| (walks * walk) as isize), size_of_val(values).div_ceil(walk));
-        Prefetcher { start: values.as_ptr().cast(), step, offsets, walks: 0..walks }
+        Prefetcher { start: values.as_ptr().cast(), step: step as isize, offsets, walks: 0..walks }
     }
 
     /// Where the next walk starts, and its step in bytes.
