@@ -9,10 +9,13 @@ use std::fmt;
 /// assert_eq!(Name::default().then(&"blocks").then(&0).to_string(), "blocks.0");
 /// ```
 #[derive(Clone, Copy, Default)]
-pub struct Name<'a> {
-    way: Option<(&'a Name<'a>, &'a dyn fmt::Display)>,
-    /// Whether it names a running statistic, which an optimiser measures instead of learning it.
-    pub(crate) is_statistic: bool,
+pub struct Name<'a>(Option<Step<'a>>);
+
+#[derive(Clone, Copy)]
+struct Step<'a> {
+    outer: &'a Name<'a>,
+    part: &'a dyn fmt::Display,
+    is_statistic: bool,
 }
 
 impl Name<'_> {
@@ -23,16 +26,29 @@ impl Name<'_> {
     /// assert_eq!(Name::default().then(&"bias").to_string(), "bias");
     /// ```
     pub fn then<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
-        Name { way: Some((self, part)), is_statistic: false }
+        self.then_as(part, false)
+    }
+
+    /// An optimiser measures a running statistic instead of learning it.
+    pub(super) fn then_as<'a>(
+        &'a self,
+        part: &'a dyn fmt::Display,
+        is_statistic: bool,
+    ) -> Name<'a> {
+        Name(Some(Step { outer: self, part, is_statistic }))
+    }
+
+    pub(crate) fn is_statistic(&self) -> bool {
+        self.0.is_some_and(|step| step.is_statistic)
     }
 }
 
 impl fmt::Display for Name<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.way {
+        match self.0 {
             None => Ok(()),
-            Some((Name { way: None, .. }, part)) => write!(f, "{part}"),
-            Some((outer, part)) => write!(f, "{outer}.{part}"),
+            Some(Step { outer: Name(None), part, .. }) => write!(f, "{part}"),
+            Some(Step { outer, part, .. }) => write!(f, "{outer}.{part}"),
         }
     }
 }

@@ -269,9 +269,7 @@ macro_rules! visit_batch_norm {
             ("num_batches_tracked", num_batches_tracked, true),
         ];
         for (part, blob, is_statistic) in all {
-            let mut name = $name.then(&part);
-            name.is_statistic = is_statistic;
-            $see(&name, blob);
+            $see(&$name.then_as(&part, is_statistic), blob);
         }
     }};
 }

@@ -42,7 +42,7 @@ impl Slot {
     pub fn new(name: &Name, parameter: &Blob, method: Method) -> Result<Slot> {
         let mut slot = Slot {
             name: name.to_string(),
-            is_statistic: name.is_statistic,
+            is_statistic: name.is_statistic(),
             next: None,
             shape: parameter.shape().clone(),
             dtype: parameter.dtype(),

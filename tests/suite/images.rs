@@ -99,7 +99,7 @@ fn bad_windows_are_named() {
     shape(x.conv(&w, slide.groups(2)), &["the 2 channels of a group"]);
     shape(x.expr().index(0, 0).conv(&w, slide), &["(n, channels, height, width)"]);
     shape(x.conv_transpose(&w, slide), &["first extent"]);
-    shape(x.conv_transpose(&x.expr().swap_axes(0, 1), slide.padding(3)), &["the padding takes 6"]);
+    shape(x.conv_transpose(x.expr().swap_axes(0, 1), slide.padding(3)), &["the padding takes 6"]);
     argument(x.conv(&w, slide.stride([1, 0])), &["the stride is 0"]);
     argument(x.conv(&w, slide.stride([1])), &["for 1 axes"]);
     argument(x.conv(&w, slide.groups(0)), &["groups is 0"]);

@@ -161,13 +161,10 @@ impl<T: Real> Stretch<'_, T> {
                     #[inline(always)]
                     |at, weight| {
                         let weight = if WEIGHS { load(simd, weights, weight) } else { totals[0] };
-                        for index in 0..N {
+                        for (index, total) in totals.iter_mut().enumerate() {
                             let x: V = load(simd, image, at + (pixel + index) * step);
-                            totals[index] = if WEIGHS {
-                                x.mul_add(weight, totals[index])
-                            } else {
-                                maximum(totals[index], x)
-                            };
+                            *total =
+                                if WEIGHS { x.mul_add(weight, *total) } else { maximum(*total, x) };
                         }
                     },
                 );
