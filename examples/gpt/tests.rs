@@ -28,7 +28,7 @@ fn it_learns_and_resumes_to_the_bit() {
     let resumed = report(&file, &parted, 110).unwrap();
     assert!(resumed.contains("resuming after step 25"), "{resumed}");
     assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
-    assert!(at_once.contains("blob is a"), "{at_once}");
+    assert!(at_once.contains("is the rest"), "{at_once}");
 
     fs::write(&file, VERSE.replace('a', "A").repeat(20)).unwrap();
     assert!(

@@ -6,7 +6,7 @@ use std::ops::Range;
 /// width, and each number is below 2³¹.
 ///
 /// At position `p`, tap `t` lies on element `p * stride + t * dilation - padding`. Where the image has
-/// no such element, the tap counts for nothing.
+/// no such element, a pooling skips the tap, and a convolution skips it or multiplies it by 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Window {

@@ -108,6 +108,8 @@ fn bad_operands_are_named() {
     shape(q.attention(q.expr().swap_axes(-1, -2), &q, Attend::new()), "one width");
     shape(q.attention(&q, &q, Attend::new().mask(&[true; 6])), "must broadcast to the scores");
     shape(q.expr().swap_axes(-1, -2).rotary(Pairs::Halves, 1), "must be even");
+    let vast = Expr::from(1).cast(F32).broadcast([1, 1 << 60]);
+    shape(vast.clone().attention(&vast, vast.clone().slice(1, ..1), Attend::new()), "too large");
     shape(q.rotary(Pairs::Halves, &[1.0; 8]), "the angles are");
     assert_error(
         q.attention(&q, &q, Attend::new().mask(&[1u8])).eval(),
@@ -132,6 +134,18 @@ fn rotations_pair_halves_or_neighbours_and_scores_see_only_distances() {
             rotary.forward(&x, first).matmul(rotary.forward(&x, first).swap_axes(-1, -2)).eval()
         };
         assert_close(scores(3)?, values(scores(7)?), 1e-5);
+        Ok(())
+    });
+}
+
+#[test]
+fn both_passes_round_huge_scores_alike() {
+    on_every_device(|| {
+        for queries in 1..6 {
+            let ([q, k], v) = ([queries, 8].map(|rows| noise([rows, 64], F32)), noise([8, 1], F32));
+            let y = (&q * 5000).attention(&k * 5000, &v, Attend::new());
+            assert_close(y.sum(..).grad(&v).sum(..).eval()?, [queries as f64], 1e-5);
+        }
         Ok(())
     });
 }

@@ -69,7 +69,7 @@ impl<'a> Sliding<'a> {
         // What belongs to a layer is compiled in, and what belongs to its input is not.
         for (name, value) in [
             ("GROUPS", groups),
-            ("TAPS", down.taps * across.taps),
+            ("TAPS_DOWN", down.taps),
             ("TAPS_ACROSS", across.taps),
             ("STRIDE_DOWN", down.stride),
             ("STRIDE_ACROSS", across.stride),

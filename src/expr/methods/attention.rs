@@ -181,6 +181,17 @@ fn attend<'a>(
     ensure!(scale.is_finite(), Argument, "the scale is {scale}, but must be finite");
 
     let (last, n) = (given[0].len() - 1, batch.iter().product());
+    // Broadcast operands may be of any size. The kernels count their work, and pad it to whole panels.
+    let work = [heads, queries, k[1], width.max(v[2]), 1 << 10]
+        .into_iter()
+        .try_fold(n, usize::checked_mul);
+    ensure!(
+        work.is_some(),
+        Shape,
+        "the queries are {} and the keys {}, which is too large",
+        given[0],
+        given[1]
+    );
     let stacked = |part: Expr<'a>| {
         let (shape, (_, own @ [heads, rows, columns])) =
             (part.0.shape.clone(), split(&part.0.shape));

@@ -3,7 +3,7 @@
 
 use super::{
     LANES, Sizes, rooms,
-    scores::{Band, to_slopes},
+    scores::{Band, are_dotted, by_dots, to_slopes},
     staged, total,
 };
 use crate::{
@@ -121,6 +121,7 @@ impl<T: Real> Task<'_, T> {
         for block in pieces(sizes.keys, KEYS) {
             let [keys, values] = [&call.keys, &call.values]
                 .map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
+            let dotted = are_dotted::<T>(call).then_some(keys);
             let [keys_t, values_t, keys] =
                 [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(
                     |(grid, room)| {
@@ -145,14 +146,17 @@ impl<T: Real> Task<'_, T> {
                         staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), dy_room);
                     let [scores, slopes] =
                         [&mut *scores, slopes].map(|room| &mut room[..size[0] * size[1]]);
-                    tile::multiply(
-                        isa,
-                        [scale, zero],
-                        q,
-                        &keys_t.first([width, count]),
-                        band.grid(scores),
-                        none,
-                    );
+                    match dotted {
+                        Some(keys) => by_dots(isa, scale, [q, keys], band.grid(scores)),
+                        None => tile::multiply(
+                            isa,
+                            [scale, zero],
+                            q,
+                            &keys_t.first([width, count]),
+                            band.grid(scores),
+                            none,
+                        ),
+                    }
                     band.hide(isa, call, scores, mask);
                     tile::multiply(
                         isa,

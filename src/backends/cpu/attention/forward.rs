@@ -2,7 +2,7 @@
 
 use super::{
     Sizes, rooms,
-    scores::{Band, by_dots, exponentiate},
+    scores::{Band, are_dotted, by_dots, exponentiate},
     staged, total,
 };
 use crate::{
@@ -21,8 +21,6 @@ use crate::{
 const QUERIES: usize = 384;
 const BAND: usize = 24;
 const KEYS: usize = 192;
-/// Up to so many queries read the keys and the values where they are.
-const FEW: usize = 3;
 
 struct Task<'a, T> {
     /// Counts through the batch.
@@ -78,7 +76,7 @@ impl<T: Real> Task<'_, T> {
         let [keys, values] =
             [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
         let (scale, panel, are_few) =
-            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), sizes.queries <= FEW);
+            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), are_dotted::<T>(call));
         let (sums, none) = (&mut sums[..height * value_width], &mut Prefetcher::none());
         sums.fill(T::default());
         self.kept.fill([f64::NEG_INFINITY, 0.0].map(T::of));
@@ -89,7 +87,7 @@ impl<T: Real> Task<'_, T> {
                 break;
             };
             let [keys, values] = [keys, values].map(|it| it.rows(block.clone()));
-            let packed_keys = (!are_few || !keys.has_rows_of::<T>()).then(|| {
+            let packed_keys = (!are_few).then(|| {
                 pack(isa, keys.t(), key_room);
                 tile::Panels::packed(key_room, [width, block.len()], panel)
             });

@@ -15,6 +15,9 @@ use crate::{
     kernels::Attended,
 };
 
+/// Up to so many queries read the keys and the values where they are.
+const FEW: usize = 3;
+
 /// Some queries of one head, and the keys of one block as far as any of them sees.
 pub struct Band {
     pub head: usize,
@@ -81,6 +84,11 @@ impl Band {
 
 fn seen(call: &Attended, query: usize) -> usize {
     call.scoring.seen(query, [call.queries.shape()[2], call.keys.shape()[2]])
+}
+
+/// Whether the scores come from [`by_dots`]. Both passes must round them alike.
+pub fn are_dotted<T: Real>(call: &Attended) -> bool {
+    call.queries.shape()[2] <= FEW && Grid::plane(&call.keys, 0).has_rows_of::<T>()
 }
 
 /// The scores of too few queries to be worth packing the keys.

@@ -34,7 +34,7 @@ impl Inside {
     fn at<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> Inside {
         let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let (rows, columns) = (down.taps_inside(row), across.taps_inside(column));
-        // Where no tap lies inside, nothing is read.
+        // Where no tap lies inside nothing is read, and a pooling has no weights. Such places may wrap.
         let top = (image * down.extent).wrapping_add_signed(down.under(row, rows.start));
         let pixel = top
             .wrapping_mul(across.extent)
@@ -43,7 +43,7 @@ impl Inside {
             counts: [rows.len(), columns.len()],
             starts: [
                 pixel.wrapping_mul(channels),
-                (rows.start * across.taps + columns.start) * channels,
+                (rows.start * across.taps + columns.start).wrapping_mul(channels),
             ],
             steps: [
                 down.dilation.wrapping_mul(sliding.row_len()),
@@ -57,14 +57,15 @@ impl Inside {
     #[inline(always)]
     fn for_each(&self, channel: usize, channels: usize, mut visit: impl FnMut(usize, usize)) {
         let (mut start, mut weights) =
-            (self.starts[0].wrapping_add(channel), self.starts[1] + channel);
+            (self.starts[0].wrapping_add(channel), self.starts[1].wrapping_add(channel));
         for _ in 0..self.counts[0] {
             let (mut at, mut weight) = (start, weights);
             for _ in 0..self.counts[1] {
                 visit(at, weight);
-                (at, weight) = (at + self.steps[1], weight + channels);
+                (at, weight) = (at + self.steps[1], weight.wrapping_add(channels));
             }
-            (start, weights) = (start.wrapping_add(self.steps[0]), weights + self.steps[2]);
+            (start, weights) =
+                (start.wrapping_add(self.steps[0]), weights.wrapping_add(self.steps[2]));
         }
     }
 }

@@ -77,18 +77,17 @@ pub fn transposed<T: Real>(
     let shape =
         |[rows, columns]: [Phase; 2]| [n, channels, rows.track.positions, columns.track.positions];
     let mut buffer = cpu.buffer::<T>(len)?;
-    let (mut rest, mut parts) = (buffer.as_mut_slice::<T>(len), List::new());
+    let mut rest = buffer.as_mut_slice::<T>(len);
     for phase in phases() {
-        let sums = rest
-            .split_off_mut(..shape(phase).iter().product())
-            .expect("the phases make up the output");
+        let sums = next_part(&mut rest, shape(phase));
         match phase.iter().any(|it| it.track.taps == 0) {
             true => sums.fill(T::default()),
             false => as_image(sums, shape(phase), |sums| run(phase, None, sums))?,
         }
-        parts.push((phase, sums));
     }
-    for (phase @ [rows, columns], sums) in parts {
+    let mut rest = buffer.as_mut_slice::<T>(len);
+    for phase @ [rows, columns] in phases() {
+        let sums = next_part(&mut rest, shape(phase));
         let [_, _, height, width] = shape(phase);
         let extras = epilogue.iter().flat_map(|program| program.inputs);
         let extras: List<_> =
@@ -101,6 +100,10 @@ pub fn transposed<T: Real>(
         as_image(sums, shape(phase), |sums| finish(cpu, sums, epilogue, output))?;
     }
     Ok(())
+}
+
+fn next_part<'a, T>(rest: &mut &'a mut [T], shape: [usize; 4]) -> &'a mut [T] {
+    rest.split_off_mut(..shape.iter().product()).expect("the phases make up the output")
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {

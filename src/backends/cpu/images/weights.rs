@@ -116,16 +116,15 @@ impl<'a, T: Real> Packed<'a, T> {
         );
         let [channels, outputs] =
             [sliding.channels, sliding.outputs].map(|count| count / sliding.groups);
-        let numbers: List<_> = (0..sliding.taps()).map(|tap| taps.number(sliding, tap)).collect();
         let (source, &Packed { padded_columns, width, .. }) = (source.values(), self);
         let row = |group: usize, tap: usize, channel: usize| match taps.is_transposed {
             true => {
-                &source[((group * channels + channel) * all_taps + numbers[tap]) * outputs..]
-                    [..outputs]
+                &source[((group * channels + channel) * all_taps + taps.number(sliding, tap))
+                    * outputs..][..outputs]
             }
             false => {
-                &source[(channel * all_taps + numbers[tap]) * sliding.outputs + group * outputs..]
-                    [..outputs]
+                &source[(channel * all_taps + taps.number(sliding, tap)) * sliding.outputs
+                    + group * outputs..][..outputs]
             }
         };
 

@@ -21,22 +21,3 @@ INLINE real element(const Call* call, int operand, Pixel pixel, u64 channel) {
     i64 at = place(call, 0, operand, pixel.image) + place(call, 1, operand, channel);
     return R(real)(load(call, operand, at + pixel.row * (i64)*down + pixel.column * (i64)*across));
 }
-
-// Moves from a position to the element under one of its taps, and tells whether that exists.
-INLINE bool to_element(const Call* call, Pixel* pixel, u64 tap) {
-    u64 down = divide(call, tap, TAPS_ACROSS), across = tap - down * TAPS_ACROSS;
-    pixel->row = pixel->row * (i64)STRIDE_DOWN + (i64)(down * DILATION_DOWN - PADDING_ABOVE);
-    pixel->column = pixel->column * (i64)STRIDE_ACROSS + (i64)(across * DILATION_ACROSS - PADDING_LEFT);
-    return (u64)pixel->row < HEIGHT && (u64)pixel->column < WIDTH;
-}
-
-// The other way: to the position that has this tap on the element.
-INLINE bool to_position(const Call* call, Pixel* pixel, u64 tap) {
-    u64 down = divide(call, tap, TAPS_ACROSS), across = tap - down * TAPS_ACROSS;
-    i64 row = pixel->row + (i64)(PADDING_ABOVE - down * DILATION_DOWN);
-    i64 column = pixel->column + (i64)(PADDING_LEFT - across * DILATION_ACROSS);
-    if (row < 0 || column < 0) return false;
-    pixel->row = divide(call, row, STRIDE_DOWN), pixel->column = divide(call, column, STRIDE_ACROSS);
-    bool is_on = pixel->row * (i64)STRIDE_DOWN == row && pixel->column * (i64)STRIDE_ACROSS == column;
-    return is_on && (u64)pixel->row < POSITIONS_DOWN && (u64)pixel->column < POSITIONS_ACROSS;
-}
