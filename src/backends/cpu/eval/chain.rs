@@ -135,40 +135,54 @@ unsafe fn run_on<T: Real>(
             .for_each(|(to, slot)| *to = cursors[usize::from(slot)]);
         bound.push(Bound { link, operands });
     }
-    let bound = &bound[..];
-    vectorize!(isa, simd => for band in pieces(rows, BAND) {
+    let bound = &mut bound[..];
+    let advance = |bound: &mut [Bound], rows: isize| {
+        for cursor in bound.iter_mut().flat_map(|bound| &mut bound.operands) {
+            cursor.start = cursor.start.wrapping_offset(rows * cursor.row_step);
+        }
+    };
+    vectorize!(isa, simd => for height in pieces(rows, BAND).map(|band| band.len() as isize) {
         let (lanes, len) = (lanes::<_, T>(simd), packets * PACKET);
         let long = len - len % (VECTORS * lanes);
         let middling = len - (len - long) % (4 * lanes);
-        // Runs over these lanes of the band, in steps of so many rows by so many vectors.
+        // Runs over these lanes of so many rows, counted from the cursors', in steps of so many vectors.
         macro_rules! cover {
-            ($columns:expr, $rows:literal, $vectors:expr) => {
-                for row in band.clone().step_by($rows) {
-                    let (mut at, end) = ($columns.start, $columns.end);
-                    while at < end {
-                        // SAFETY: these rows lie within the band, and the vectors within them.
-                        unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, bound, row, at) };
-                        at += $vectors * lanes;
-                    }
+            ($row:expr, $columns:expr, $rows:literal, $vectors:expr) => {{
+                let (mut at, end) = ($columns.start, $columns.end);
+                while at < end {
+                    // SAFETY: these rows lie within the band, and the vectors within them.
+                    unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, bound, $row, at) };
+                    at += $vectors * lanes;
                 }
-            };
+            }};
         }
-        cover!(0..long, 1, VECTORS);
-        // The short ends of several rows go together.
-        match band.len() {
-            BAND => cover!(long..middling, 3, 4),
-            _ => cover!(long..middling, 1, 4),
+        if long == 0 {
+            advance(bound, height);
+        } else {
+            for _ in 0..height {
+                cover!(0, 0..long, 1, VECTORS);
+                advance(bound, 1);
+            }
         }
-        // Narrower vectors come in fours anyway.
-        match band.len() {
-            _ if 4 * lanes <= PACKET => {}
-            BAND => cover!(middling..len, 6, 1),
-            _ => cover!(middling..len, 1, 1),
+        // The short ends of several rows go together. Narrower vectors come in fours anyway.
+        let is_whole = height == BAND as isize;
+        for row in -height..0 {
+            match is_whole {
+                true if row % 3 == 0 => cover!(row, long..middling, 3, 4),
+                true => {}
+                false => cover!(row, long..middling, 1, 4),
+            }
+            match is_whole {
+                _ if 4 * lanes <= PACKET => {}
+                true if row == -height => cover!(row, middling..len, 6, 1),
+                true => {}
+                false => cover!(row, middling..len, 1, 1),
+            }
         }
     });
 }
 
-/// A link, and its operands.
+/// A link, and a row of each of its operands.
 struct Bound {
     link: Link,
     operands: [Cursor; 3],
@@ -181,7 +195,7 @@ struct Bound {
 unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     simd: S,
     links: &[Bound],
-    row: usize,
+    row: isize,
     at: usize,
 ) {
     // Vectors are read and written as they are, since slices would bring a test for null each.
@@ -189,7 +203,7 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     let mut values = [Native::<S, T>::splat(simd, T::default()); N];
 
     let row_of = |cursor: Cursor, vector: usize| {
-        let first = cursor.start.wrapping_offset(row as isize * cursor.row_step);
+        let first = cursor.start.wrapping_offset(row * cursor.row_step);
         first.wrapping_offset((vector / WIDTH) as isize * cursor.row_step).cast::<T>()
     };
     let place_of = |cursor, vector| {
