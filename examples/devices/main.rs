@@ -20,7 +20,7 @@ struct Options {
     /// Compare every kernel of this device with the reference
     #[arg(long, value_name = "DEVICE")]
     check: Option<Device>,
-    /// Time products, streaming work, the training step and a launch on this device
+    /// Time products, streaming work, training steps, attention and a launch on this device
     #[arg(long, value_name = "DEVICE")]
     bench: Option<Device>,
     /// Time 4 MiB and 256³ instead of 1 GiB and 4096³, for a slow device
