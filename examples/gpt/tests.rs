@@ -44,9 +44,12 @@ fn a_text_is_the_same_however_it_was_saved() {
     let clean = VERSE.repeat(3);
     let summary =
         |text: &str| Text::new(text).map(|it| (it.len(), it.letters)).map_err(|it| it.to_string());
-    for saved in
-        [format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace('\n', "\r")]
-    {
+    for saved in [
+        clean.replace('ï', "i\u{308}"),
+        format!("\u{feff}{clean}"),
+        clean.replace('\n', "\r\n"),
+        clean.replace('\n', "\r"),
+    ] {
         assert_eq!(summary(&saved), summary(&clean));
     }
     assert!(summary(&clean.replace("", "\0")).unwrap_err().contains("UTF-16"));

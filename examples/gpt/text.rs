@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use blobmath::{Blob, DType, Result, sample_uniform};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{Fallible, model::CONTEXT};
 
@@ -22,6 +23,7 @@ impl Text {
     /// The same whichever system has saved it.
     pub fn new(text: &str) -> Fallible<Text> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = String::from_iter(text.nfc());
         if text.contains('\0') {
             return Err("holds zero bytes, so it is binary or UTF-16: save it as UTF-8".into());
         }

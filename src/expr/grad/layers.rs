@@ -1,6 +1,6 @@
 //! The rules of convolutions, attention and rotations.
 
-use super::{rules::Point, slopes::summed_to, sum::Part};
+use super::{point::Point, slopes::summed_to, sum::Part};
 use crate::{
     base::{Convolution, Pairs, Result, Scoring, Window},
     expr::{

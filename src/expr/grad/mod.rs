@@ -8,6 +8,7 @@
 mod check;
 mod layers;
 mod leaves;
+mod point;
 mod rules;
 mod slopes;
 mod sparse;

@@ -5,12 +5,12 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
-use super::{layers, slopes, sum::Part};
+use super::{layers, point::Point, slopes, sum::Part};
 use crate::{
     base::{Reducer, Result},
     expr::{
         Expr,
-        graph::{Combine, Function, Link, Mark, Operation},
+        graph::{Combine, Function, Mark, Operation},
     },
     kernels::Op,
 };
@@ -24,29 +24,6 @@ pub enum Rule<'a> {
     Flat(#[cfg_attr(not(test), expect(dead_code))] &'static str),
     /// There is no gradient, for this reason.
     Stops(&'static str),
-}
-
-/// One step `y = f(a, b, c)`, and the gradient of its result.
-#[derive(Clone)]
-pub struct Point<'a> {
-    pub dy: Expr<'a>,
-    pub y: Expr<'a>,
-    /// The argument whose gradient is wanted.
-    pub x: Expr<'a>,
-    /// The other of two, or else the first.
-    pub other: Expr<'a>,
-}
-
-impl<'a> Point<'a> {
-    pub fn new(node: &Link<'a>, position: usize, dy: &Expr<'a>) -> Self {
-        let other = node.args[usize::from(position == 0)].as_ref().unwrap_or(node.arg(0));
-        let [y, x, other] = [node, node.arg(position), other].map(|link| Expr(link.clone()));
-        Point { dy: dy.clone(), y, x, other }
-    }
-
-    pub fn arg(&self, position: usize) -> Expr<'a> {
-        Expr(self.y.0.arg(position).clone())
-    }
 }
 
 const STEPS: &str = "it is constant between its steps";

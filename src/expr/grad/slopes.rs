@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use super::{
-    rules::Point,
+    point::Point,
     sum::{Part, Rows, Window, filled, is_number},
     walk::substitute,
 };

@@ -2,7 +2,8 @@
 
 use super::{
     leaves::{self, Leaves, Region},
-    rules::{NO_FLOAT, Point, Rule, rule},
+    point::Point,
+    rules::{NO_FLOAT, Rule, rule},
     sum::{Part, Sum, filled},
     walk::{Order, Step, substitute},
 };

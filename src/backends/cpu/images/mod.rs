@@ -9,6 +9,7 @@ mod dense;
 mod patches;
 mod per_channel;
 mod phases;
+mod points;
 mod sweep;
 mod weight_sums;
 mod weights;

@@ -10,7 +10,8 @@ use super::{
     dense::copy,
     patches::{self, SLACK},
     per_channel,
-    winograd::{self, POINTS},
+    points::{POINTS, share},
+    winograd,
 };
 use crate::{
     backends::cpu::{
@@ -73,7 +74,7 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
                 points.chunks(POINTS * band * outputs).zip(sums.chunks_mut(band * outputs))
             {
                 for (point, values) in points.chunks(sums.len()).enumerate() {
-                    let share = winograd::share(point, tap);
+                    let share = share(point, tap);
                     if share != 0.0 {
                         add_scaled(isa, T::of(share), values, sums);
                     }

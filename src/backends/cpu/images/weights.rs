@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Sliding, dense::Dense, winograd};
+use super::{Sliding, dense::Dense, points};
 use crate::{
     backends::cpu::{
         Cpu,
@@ -68,7 +68,7 @@ impl<'a, T: Real> Packed<'a, T> {
     ) -> Result<Self> {
         let (weights, width) = (taps.weights, tile::panel_width::<T>(cpu.isa));
         let (matrices, terms) = match is_winograd {
-            true => (winograd::POINTS, sliding.channels),
+            true => (points::POINTS, sliding.channels),
             false => (sliding.groups, sliding.terms()),
         };
         let padded_columns = (sliding.outputs / sliding.groups).next_multiple_of(width);
@@ -147,7 +147,7 @@ impl<'a, T: Real> Packed<'a, T> {
                     cpu.isa,
                     for (index, term) in terms.enumerate() {
                         match is_winograd {
-                            true => winograd::mix_taps(
+                            true => points::mix_taps(
                                 matrix,
                                 |tap| row(0, tap, term),
                                 &mut padded[..outputs],

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::{Sliding, weights::Packed};
+use super::{Sliding, points::POINTS, weights::Packed};
 use crate::{
     backends::cpu::{
         matmul::tile,
@@ -17,14 +17,10 @@ use crate::{
     base::Result,
 };
 
-pub const POINTS: usize = 16;
 /// The squares of a block, about.
 const BLOCK: usize = 100;
 /// A multiple of the lanes of every level.
 const LANES: usize = 16;
-
-/// How much of each tap goes into each point, along one axis.
-const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 
 /// On a tiny image, mixing the weights would take longer than the products that it saves.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
@@ -108,20 +104,6 @@ pub fn multiply<T: Real>(
         }
         unmix_products(isa, sliding, some, products, [pixels.start, width], sums);
     }
-}
-
-/// One point of the weights, for one channel.
-#[inline(always)]
-pub fn mix_taps<'a, T: Real>(point: usize, row_of: impl Fn(usize) -> &'a [T], mixed: &mut [T]) {
-    mixed.fill(T::default());
-    for (tap, share) in (0..9).map(|tap| (tap, share(point, tap))).filter(|it| it.1 != 0.0) {
-        mixed.iter_mut().zip(row_of(tap)).for_each(|(sum, &weight)| *sum += weight * T::of(share));
-    }
-}
-
-#[inline(always)]
-pub fn share(point: usize, tap: usize) -> f64 {
-    SHARES[point / 4][tap / 3] * SHARES[point % 4][tap % 3]
 }
 
 /// Each square's image, and the row and the column of its first position.
