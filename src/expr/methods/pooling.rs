@@ -74,7 +74,7 @@ impl<'a> Expr<'a> {
                 shape,
             );
             let counts = (rows?.unsqueeze(1) * columns?).maximum(1).cast(dtype.compute());
-            Ok(sums.in_compute_dtype(|sums| sums / counts))
+            Ok((sums.cast(dtype.compute()) / counts).cast(dtype))
         })
     }
 
@@ -93,8 +93,9 @@ impl<'a> Expr<'a> {
             let (size, mut window) = (size.into(), Shape::of([]));
             require_size(&x.extents()?, &size)?;
             for (axis, &count) in (2..).zip(size.iter()) {
-                let (shape, bins) = (x.extents()?, Bins::new(x.extents()?[axis], count)?);
-                if bins.longest * count != shape[axis] {
+                let extent = x.extents()?[axis];
+                let bins = Bins::new(extent, count)?;
+                if bins.longest * count != extent {
                     x = x.gather(axis, Bounds::Clip, bins.places.flatten(0))?;
                 }
                 window = Shape::of(window.iter().copied().chain([bins.longest]));
@@ -135,16 +136,6 @@ impl<'a> Expr<'a> {
             }
             Ok(means.move_axis(-1, 1).cast(dtype))
         })
-    }
-
-    /// For work on 16-bit floats with numbers that only `f32` holds.
-    pub(super) fn in_compute_dtype(self, work: impl FnOnce(Self) -> Self) -> Self {
-        let dtype = self.own_dtype();
-        if dtype == dtype.compute() {
-            work(self)
-        } else {
-            work(self.cast(dtype.compute())).cast(dtype)
-        }
     }
 }
 

@@ -20,7 +20,7 @@ const BAND_BYTES: usize = 16 << 10;
 /// this much room after its end.
 pub const SLACK: usize = 32;
 
-pub fn reserve<T: Real>() -> Result<()> {
+pub fn reserve() -> Result<()> {
     Purpose::Operand.reserve::<u8>(2 * BAND_BYTES)
 }
 

@@ -99,7 +99,7 @@ impl<'a, T: Real> Method<'a, T> {
     fn reserve(&self, sliding: &Sliding<T>, block: [usize; 2]) -> Result<()> {
         Purpose::Sums.reserve::<T>(block[0] * block[1])?;
         match self {
-            Method::Patches(_) => patches::reserve::<T>(),
+            Method::Patches(_) => patches::reserve(),
             Method::Winograd(_) => {
                 winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, block[1]])
             }

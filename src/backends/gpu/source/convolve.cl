@@ -89,12 +89,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
                   ? left_factor(call, group, top + line, first + term) : C(0.0))
         FILL_SLAB(b, FORM == Forward, left + line < COLUMNS && first + term < end
                   ? right_factor(call, group, left + line, first + term) : C(0.0))
-        BARRIER();
-        if (top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS) add_slabs(a, b, sums);
-        if ((first + DEPTH) % BLOCK == 0) {
-            EACH_SUM { totals[sum] += sums[sum]; sums[sum] = 0; }
-        }
-        BARRIER();
+        add_in_blocks(a, b, top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS, first + DEPTH, sums, totals);
     }
     EACH_SUM {
         u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);

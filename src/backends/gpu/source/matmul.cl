@@ -17,12 +17,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     for (u64 first = 0; first < TERMS; first += DEPTH) {
         FILL_SLAB(a, A_ALONG_TERMS, element(call, OPERANDS - 2, 1, batch, top + line, ROWS, first + term))
         FILL_SLAB(b, B_ALONG_TERMS, element(call, OPERANDS - 1, 2, batch, left + line, COLUMNS, first + term))
-        BARRIER();
-        if (top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS) add_slabs(a, b, sums);
-        if ((first + DEPTH) % BLOCK == 0) {
-            EACH_SUM { totals[sum] += sums[sum]; sums[sum] = 0; }
-        }
-        BARRIER();
+        add_in_blocks(a, b, top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS, first + DEPTH, sums, totals);
     }
 
     EACH_SUM {

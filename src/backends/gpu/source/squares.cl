@@ -29,3 +29,15 @@ INLINE void add_slabs(LOCAL const real* a, LOCAL const real* b, real* sums) {
         EACH_SUM sums[sum] = fma(a[term * PITCH + ROW_OF(sum)], b[term * PITCH + COLUMN_OF(sum)], sums[sum]);
     }
 }
+
+// Adds the slabs that have just been filled, after which so many terms are `done`. All threads call
+// this together, and those whose sums all lie outside the output skip the arithmetic.
+INLINE void add_in_blocks(LOCAL const real* a, LOCAL const real* b, bool is_inside, u64 done, real* sums,
+                          real* totals) {
+    BARRIER();
+    if (is_inside) add_slabs(a, b, sums);
+    if (done % BLOCK == 0) {
+        EACH_SUM { totals[sum] += sums[sum]; sums[sum] = 0; }
+    }
+    BARRIER();
+}
