@@ -36,7 +36,7 @@
 //! | feature | default | adds |
 //! |---|---|---|
 //! | `cuda`, `opencl` | yes | those devices; their libraries are loaded at run time |
-//! | `io` | yes | the module `io`: npy, npz and safetensors files |
+//! | `io` | yes | the module `io`: npy, npz, safetensors and GGUF files |
 //! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
 //! | `mpi` | no | the module `collective`, on the system's MPI |
 //! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
@@ -64,10 +64,12 @@ pub mod nn;
 mod ops;
 #[forbid(unsafe_code)]
 pub mod optim;
+#[forbid(unsafe_code)]
+mod quantized;
 
 pub use base::{
-    Axes, Bounds, DType, Element, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer, Result,
-    Shape, keepdims,
+    Axes, Bounds, DType, Element, Encoding, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer,
+    Result, Shape, keepdims,
 };
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
@@ -78,6 +80,7 @@ pub use expr::{
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;
+pub use quantized::Quantized;
 
 /// The contract between the front end and a device, for those who write a kernel table.
 ///
@@ -113,6 +116,7 @@ pub mod kernels {
     mod op;
     mod operand;
     mod program;
+    mod quantized;
     pub(crate) mod series;
     mod short;
     mod table;
@@ -126,6 +130,8 @@ pub mod kernels {
     pub(crate) use operand::Place;
     pub use operand::{Input, Output};
     pub use program::{Arg, Program, Step};
+    pub use quantized::QuantizedCall;
+    pub(crate) use quantized::Reading;
     pub(crate) use short::{MAX_SHORT_LEN, ShortStep, ShortWay, ShortWayFor};
     pub use table::{Fusion, Kernels, Setup};
 

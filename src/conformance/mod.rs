@@ -6,6 +6,7 @@ mod harness;
 mod layers;
 mod operand;
 mod products;
+mod quantized;
 mod rows;
 mod selection;
 
@@ -36,6 +37,7 @@ pub fn conformance(device: &Device) -> Result<usize> {
         selection::check,
         fused::check,
         layers::check,
+        quantized::check,
     ] {
         family(&mut harness);
     }

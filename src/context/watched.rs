@@ -7,7 +7,8 @@ use crate::{
     base::Result,
     kernels::{
         Arg, Attended, ClassLoss, Convolution, Eval, Fused, FusedOp, Gather, Input, Kernels,
-        Matmul, Normalize, Output, Pass, Random, Reduce, Scatter, Softmax, Sort, Source,
+        Matmul, Normalize, Output, Pass, QuantizedCall, Random, Reading, Reduce, Scatter, Softmax,
+        Sort, Source,
     },
 };
 
@@ -46,10 +47,7 @@ impl Kernels for Watched {
             shapes: format!("{} {} to {}", call.program.dtype(), call.shape, call.output.shape()),
             ..moving("reduce", &[], call.program.inputs.iter().chain([&*call.output]))
         };
-        matmul(call: Matmul) => Work {
-            flops: 2.0 * call.output.len() as f64 * call.a.shape()[call.a.shape().len() - 1] as f64,
-            ..moving("matmul", &[&call.a, &call.b], [&call.a, &call.b, &call.output])
-        };
+        matmul(call: Matmul) => multiplying(&call);
         softmax(call: Softmax) => along_rows("softmax", &call.source, &call.output);
         normalize(call: Normalize) => along_rows("normalize", &call.source, &call.output);
         loss(call: ClassLoss) => match &call {
@@ -112,7 +110,26 @@ fn fused(call: &Fused) -> Work {
             attending("attention_backward", of, output, [3, 2])
         }
         Fused::Rotary { input, output, .. } => moving("rotary", &[input], [input, output]),
+        Fused::MixedMatmul { call } => multiplying(call),
+        Fused::Quantized { call } => reading(call),
     }
+}
+
+fn multiplying(Matmul { a, b, output, .. }: &Matmul) -> Work {
+    let flops = 2.0 * output.len() as f64 * a.shape()[a.shape().len() - 1] as f64;
+    Work { flops, ..moving("matmul", &[a, b], [a, b, output]) }
+}
+
+fn reading(call: &QuantizedCall) -> Work {
+    let QuantizedCall { encoding, panels, rows, reading, output } = call;
+    let (other, work) = match reading {
+        Reading::Product { x, .. } => {
+            let flops = 2.0 * output.len() as f64 * call.terms() as f64;
+            (x, Work { flops, ..moving("linear", &[], [x, panels, output]) })
+        }
+        Reading::Rows { index } => (index, moving("dequantize", &[], [index, output])),
+    };
+    Work { shapes: format!("{encoding} ({rows},{}) {}", call.terms(), other.shape()), ..work }
 }
 
 /// With so many products over the width of the keys, and over that of the values.

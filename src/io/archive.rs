@@ -2,10 +2,18 @@
 
 use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Mutex};
 
-use super::{container::Container, npz::Npz, reading::Format, safetensors::Safetensors, shards};
+use super::{
+    container::Container,
+    gguf::{Gguf, Value},
+    npz::Npz,
+    reading::Format,
+    safetensors::Safetensors,
+    shards,
+};
 use crate::{
-    base::{DType, Result, Shape, ensure, error, lock, sort_positions_by_key},
+    base::{DType, Encoding, Result, Shape, ensure, error, lock, sort_positions_by_key},
     blob::Blob,
+    quantized::Quantized,
 };
 
 /// The doc test of one method, which has an `archive` of a matrix `w`.
@@ -24,7 +32,7 @@ macro_rules! example {
     };
 }
 
-/// An npz or safetensors file, or the shards that an index file lists. It reads only the arrays
+/// An npz, safetensors or GGUF file, or the shards that an index file lists. It reads only the arrays
 /// that you ask for, so one that cannot be loaded does not stand in the way of the others.
 ///
 #[doc = example!("for name in archive.names() {
@@ -42,6 +50,7 @@ pub struct Archive {
     /// For each name, its part and its position there.
     members: BTreeMap<String, [usize; 2]>,
     metadata: BTreeMap<String, String>,
+    gguf_metadata: BTreeMap<String, Value>,
     fp8: Option<DType>,
 }
 
@@ -58,7 +67,7 @@ impl Archive {
     pub fn open(path: impl AsRef<Path>) -> Result<Archive> {
         Archive::open_as(
             "Archive",
-            &[Format::Safetensors, Format::Index, Format::Npz],
+            &[Format::Safetensors, Format::Index, Format::Npz, Format::Gguf],
             path.as_ref(),
         )
     }
@@ -70,11 +79,18 @@ impl Archive {
             parts: Vec::new(),
             members: BTreeMap::new(),
             metadata: BTreeMap::new(),
+            gguf_metadata: BTreeMap::new(),
             fp8: None,
         };
         let outcome = Format::open(formats, path).and_then(|(format, file, len)| match format {
             Format::Npz => {
                 Npz::open(file, len).and_then(|(npz, names)| archive.add(None, npz, names))
+            }
+            Format::Gguf => {
+                let (tensors, metadata) = Gguf::open(file, len)?;
+                let names = tensors.names().map(String::from).zip(0..).collect();
+                archive.gguf_metadata = metadata;
+                archive.add(None, tensors, names)
             }
             Format::Index => archive.add_shards(path, file, len),
             _ => {
@@ -139,11 +155,18 @@ impl Archive {
         self.members.keys().map(String::as_str)
     }
 
-    /// What a safetensors file or an index says of itself. An npz file has none.
+    /// What a safetensors file or an index says of itself. Other formats have none.
     ///
     #[doc = example!("assert_eq!(archive.metadata()[\"format\"], \"pt\");")]
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+
+    /// What a GGUF file says of itself. Other formats have none.
+    ///
+    #[doc = example!("assert!(archive.gguf_metadata().get(\"general.name\").is_none());")]
+    pub fn gguf_metadata(&self) -> &BTreeMap<String, Value> {
+        &self.gguf_metadata
     }
 
     /// The shape of an array, even one whose dtype a blob cannot have. It reads none of the elements.
@@ -165,6 +188,26 @@ impl Archive {
     #[doc = example!("assert_eq!(archive.load(\"w\")?.as_slice::<f32>()?, [0.5; 6]);")]
     pub fn load(&self, name: &str) -> Result<Blob> {
         self.with(name, |container, position| container.load(position, self.fp8))
+    }
+
+    /// The encoding in which [`Archive::load_quantized`] keeps a matrix as the file has it.
+    ///
+    #[doc = example!("assert_eq!(archive.encoding(\"w\")?, Encoding::F32);")]
+    pub fn encoding(&self, name: &str) -> Result<Encoding> {
+        self.with(name, |container, position| container.encoding(position, self.fp8))
+    }
+
+    /// Reads one matrix into this encoding. But for an npz file, it holds only a few rows in any other.
+    ///
+    #[doc = example!("assert_eq!(archive.load_quantized(\"w\", Encoding::F16)?.byte_len(), 12);")]
+    ///
+    /// # Errors
+    ///
+    /// Also those of [`Quantized::new`].
+    pub fn load_quantized(&self, name: &str, encoding: Encoding) -> Result<Quantized> {
+        self.with(name, |container, position| {
+            container.load_quantized(position, self.fp8, encoding)
+        })
     }
 
     /// Reads all arrays, unless one has a dtype that cannot be loaded.

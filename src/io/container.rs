@@ -1,8 +1,9 @@
 //! What the formats that hold several arrays have in common.
 
 use crate::{
-    base::{DType, Result, Shape},
+    base::{DType, Encoding, Result, Shape, error},
     blob::Blob,
+    quantized::Quantized,
 };
 
 /// One open file, whose members go by their positions in it. Errors name the member.
@@ -11,4 +12,20 @@ pub trait Container: Send {
     /// `fp8` is the dtype that 8-bit floats are widened to, if any.
     fn dtype(&mut self, position: usize, fp8: Option<DType>) -> Result<DType>;
     fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob>;
+
+    fn encoding(&mut self, position: usize, fp8: Option<DType>) -> Result<Encoding> {
+        let dtype = self.dtype(position, fp8)?;
+        Encoding::of_floats(dtype)
+            .ok_or_else(|| error!(DType, "the array is {dtype}, which is no encoding"))
+    }
+
+    /// A format that can seek reads a few rows at a time instead.
+    fn load_quantized(
+        &mut self,
+        position: usize,
+        fp8: Option<DType>,
+        encoding: Encoding,
+    ) -> Result<Quantized> {
+        Quantized::of(self.load(position, fp8)?.view(), encoding)
+    }
 }

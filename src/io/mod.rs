@@ -1,4 +1,4 @@
-//! NumPy's `.npy` and `.npz` files, and safetensors. Needs the feature `io`, which is on by default.
+//! NumPy's `.npy` and `.npz` files, safetensors and GGUF. Needs the feature `io`, which is on by default.
 //!
 //! ```
 //! # use blobmath::*;
@@ -26,7 +26,7 @@
 //! |---|---|
 //! | `Io` | a file that cannot be opened, read or written |
 //! | `Format` | one that is cut short, inconsistent or of another format, such as a Git LFS pointer |
-//! | `Unsupported` | pickled objects, structured arrays, and dtypes that a blob cannot have |
+//! | `Unsupported` | pickled objects, structured arrays, dtypes that a blob cannot have, and block types that are no [`Encoding`](crate::Encoding) |
 //! | `Shape` | a rank above 32, or a size that overflows |
 //! | `Argument` | a name that is absent, given twice, or that the format cannot hold |
 //! | `OutOfMemory` | data beyond the system's memory or the context's limit |
@@ -36,6 +36,7 @@ mod container;
 mod elements;
 mod entries;
 mod fp8;
+mod gguf;
 mod npy;
 mod npy_header;
 mod npz;
@@ -47,6 +48,7 @@ mod writing;
 
 pub use self::{
     archive::Archive,
+    gguf::{GgufWriter, Value},
     npy::{load_npy, save_npy},
     npz::{load_npz, save_npz},
     safetensors::{load_safetensors, save_safetensors, save_safetensors_with_metadata},

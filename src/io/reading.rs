@@ -14,6 +14,7 @@ pub enum Format {
     Npy,
     Npz,
     Safetensors,
+    Gguf,
     /// JSON, as the index of a model's shards is.
     Index,
 }
@@ -24,6 +25,7 @@ impl Format {
     fn of(start: &[u8]) -> Option<Format> {
         match start {
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some(Format::Npy),
+            [b'G', b'G', b'U', b'F', ..] => Some(Format::Gguf),
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Format::Safetensors),
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Format::Npz),
             _ => {
@@ -37,6 +39,7 @@ impl Format {
         match self {
             Format::Npy => "npy",
             Format::Npz => "npz",
+            Format::Gguf => "GGUF",
             Format::Safetensors | Format::Index => "safetensors",
         }
     }
@@ -67,6 +70,7 @@ impl Format {
                 Format,
                 "it is a zip archive, as npz files and PyTorch's pickles are: for npz, use `load_npz`"
             ),
+            Some(Format::Gguf) => error!(Format, "it is in the GGUF format: use `Archive`"),
             Some(other) => error!(Format, "it is in the {0} format: use `load_{0}`", other.name()),
             None if start.is_empty() => error!(Format, "it is empty"),
             None if text.starts_with("version https://git-lfs") => {

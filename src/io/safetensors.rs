@@ -22,8 +22,9 @@ use super::{
     writing::{save, unwritable},
 };
 use crate::{
-    base::{DType, Result, Shape, ensure, error, sort_positions_by_key},
+    base::{DType, Encoding, Result, Shape, ensure, error, sort_positions_by_key},
     blob::{AsView, Blob, View},
+    quantized::{Quantized, encode_rows},
 };
 
 /// The format's own limit.
@@ -83,6 +84,20 @@ impl Safetensors {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.iter().map(|(name, _)| &name[..])
     }
+
+    /// A tensor's elements from the `first` on, as many as `shape` has.
+    fn read(&mut self, position: usize, first: usize, shape: Shape, dtype: DType) -> Result<Blob> {
+        let TensorInfo { dtype: own, data_offsets: (start, end), .. } = self.tensors[position].1;
+        let start = start + first * (own.bitsize() / 8);
+        self.file.seek(SeekFrom::Start(self.data_start + start as u64)).map_err(unreadable)?;
+        let reader = &mut Reader::new(&self.file, (end - start) as u64);
+        match fp8::meaning(own) {
+            Some(meaning) => fp8::read(reader, meaning, shape, dtype),
+            None => {
+                Stored { dtype, shape, is_big_endian: false, is_column_major: false }.read(reader)
+            }
+        }
+    }
 }
 
 impl Container for Safetensors {
@@ -103,18 +118,23 @@ impl Container for Safetensors {
 
     fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob> {
         let (shape, dtype) = (self.shape(position)?, self.dtype(position, fp8)?);
-        let (name, TensorInfo { dtype: own, data_offsets: (start, end), .. }) =
-            &self.tensors[position];
-        let found =
-            self.file.seek(SeekFrom::Start(self.data_start + *start as u64)).map_err(unreadable);
-        let reader = &mut Reader::new(&self.file, (end - start) as u64);
-        let loaded = found.and_then(|_| match fp8::meaning(*own) {
-            Some(meaning) => fp8::read(reader, meaning, shape, dtype),
-            None => {
-                Stored { dtype, shape, is_big_endian: false, is_column_major: false }.read(reader)
-            }
+        self.read(position, 0, shape, dtype)
+            .map_err(|error| error.during(&self.tensors[position].0))
+    }
+
+    fn load_quantized(
+        &mut self,
+        position: usize,
+        fp8: Option<DType>,
+        encoding: Encoding,
+    ) -> Result<Quantized> {
+        let (shape, dtype) = (self.shape(position)?, self.dtype(position, fp8)?);
+        let loaded = Quantized::assemble(&shape, encoding, &mut |rows, bytes| {
+            let band =
+                self.read(position, rows.start * shape[1], [rows.len(), shape[1]].into(), dtype)?;
+            encode_rows(band.view(), encoding, bytes)
         });
-        loaded.map_err(|error| error.during(name))
+        loaded.map_err(|error| error.during(&self.tensors[position].0))
     }
 }
 

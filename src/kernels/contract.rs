@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{
     Arg, Attended, ClassLoss, Convolution, Distribution, Eval, Fused, FusedOp, Fusion, Gather,
-    Input, Kernels, Matmul, Normalize, Offers, Output, Pass, Program, Random, Reduce, Scatter,
-    ShortWay, Softmax, Sort, Source, Step, Targets,
+    Input, Kernels, Matmul, Normalize, Offers, Output, Pass, Program, QuantizedCall, Random,
+    Reading, Reduce, Scatter, ShortWay, Softmax, Sort, Source, Step, Targets,
 };
 use crate::{
     base::{DType, Reducer, Result, Shape, ensure, error},
@@ -154,11 +154,16 @@ impl Checked {
         Ok(())
     }
 
-    fn check_matmul(&self, Matmul { beta, a, b, epilogue, output, .. }: &Matmul) -> Result<()> {
+    fn check_matmul(&self, call: &Matmul) -> Result<()> {
+        require!(call.a.dtype() == call.b.dtype());
+        self.check_product(call)
+    }
+
+    fn check_product(&self, Matmul { beta, a, b, epilogue, output, .. }: &Matmul) -> Result<()> {
         let shape = output.shape();
         require!(
             shape.len() >= 2 && a.shape().len() == shape.len(),
-            a.dtype().is_float() && a.dtype() == b.dtype(),
+            a.dtype().is_float() && a.dtype().compute() == b.dtype().compute(),
             self.holds(a) && self.holds(b)
         );
         let (batch, m, n) =
@@ -289,6 +294,15 @@ impl Checked {
                         .all(|it| self.holds(it) && it.dtype() == real && *it.shape() == half),
                 );
                 Ok(())
+            }
+            Fused::MixedMatmul { call } => self.check_product(call),
+            // A wrapper cannot change it, but may hand it to a table of another kind.
+            Fused::Quantized { call: QuantizedCall { panels, reading, output, .. } } => {
+                require!(self.holds(panels));
+                match reading {
+                    Reading::Product { x, epilogue } => self.check_epilogue(x, epilogue, output),
+                    Reading::Rows { .. } => Ok(()),
+                }
             }
         }
     }

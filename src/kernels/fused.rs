@@ -5,7 +5,7 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-use super::{Input, Op, Output, Program, Source, example::example};
+use super::{Input, Matmul, Op, Output, Program, QuantizedCall, Source, example::example};
 use crate::{
     base::{Bounds, Convolution, Order, Pairs, Reducer, Scoring, Window},
     memory::List,
@@ -40,6 +40,10 @@ pub enum FusedOp {
     Attention,
     /// [`Fused::Rotary`]
     Rotary,
+    /// [`Fused::MixedMatmul`]
+    MixedMatmul,
+    /// [`Fused::Quantized`]
+    Quantized,
 }
 
 /// The call of a fused operation. A table gets only those that it offers.
@@ -198,6 +202,18 @@ pub enum Fused<'a> {
         /// Of the input's shape.
         output: Output<'a>,
     },
+    /// A product in `f32` whose factors differ in dtype: each is `F32`, `F16` or `BF16`.
+    #[non_exhaustive]
+    MixedMatmul {
+        /// In all else as for [`Kernels::matmul`](super::Kernels::matmul).
+        call: Matmul<'a>,
+    },
+    /// Work on a quantised matrix.
+    #[non_exhaustive]
+    Quantized {
+        /// It can only be handed on.
+        call: QuantizedCall<'a>,
+    },
 }
 
 /// The operands of attention, none of which is empty.
@@ -251,7 +267,7 @@ impl<'a> Pass<'a> {
 }
 
 impl FusedOp {
-    const CALLS: [FusedOp; 11] = [
+    const CALLS: [FusedOp; 13] = [
         FusedOp::EvalAll,
         FusedOp::RmsNorm,
         FusedOp::Scan,
@@ -263,6 +279,8 @@ impl FusedOp {
         FusedOp::MaxPool,
         FusedOp::Attention,
         FusedOp::Rotary,
+        FusedOp::MixedMatmul,
+        FusedOp::Quantized,
     ];
 
     /// Its bit in [`Offers`], unless every table has it.
@@ -289,6 +307,8 @@ impl Fused<'_> {
             Fused::MaxPool { .. } | Fused::MaxPoolBackward { .. } => FusedOp::MaxPool,
             Fused::Attention { .. } | Fused::AttentionBackward { .. } => FusedOp::Attention,
             Fused::Rotary { .. } => FusedOp::Rotary,
+            Fused::MixedMatmul { .. } => FusedOp::MixedMatmul,
+            Fused::Quantized { .. } => FusedOp::Quantized,
         }
     }
 }

@@ -123,6 +123,11 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// As [`Input::as_slice`], whatever the dtype.
+    pub(crate) fn as_bytes(&self) -> Option<&[u8]> {
+        with_element!(self.dtype, T => self.as_slice::<T>().map(bytemuck::cast_slice))
+    }
+
     /// The elements, if they are `T`s on the host that lie row-major and without gaps.
     ///
     #[doc = example!(eval: "assert_eq!(call.program.inputs[0].as_slice(), Some(&[1.0, 2.0][..]));")]

@@ -79,7 +79,6 @@ impl Storage {
     }
 
     /// Host storage whose bytes `fill` sets. Any byte but 0 then counts as a true `bool`.
-    #[cfg(any(feature = "io", feature = "mpi"))]
     pub fn from_bytes(
         dtype: DType,
         len: usize,

@@ -52,6 +52,7 @@ impl Linear {
     }
 
     /// From `(.., inputs)` to `(.., outputs)`. What follows element by element runs in the same kernel.
+    /// Weights of 16 bits take an `f32` input as they are.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -63,7 +64,16 @@ impl Linear {
         compose("Linear::forward", [x.into()], |[x]| {
             let [_, inputs] = self.weight.shape().dims()?;
             require_width(&x, inputs)?;
-            Ok(self.bias.iter().fold(x.matmul(self.weight.expr().t()), |y, bias| y + bias))
+            let dtype = x.dtype()?;
+            let widened = |it: &'a Blob| match it.dtype() != dtype && it.dtype().compute() == dtype
+            {
+                true => it.cast(dtype),
+                false => it.expr(),
+            };
+            Ok(self
+                .bias
+                .iter()
+                .fold(x.matmul(widened(&self.weight).t()), |y, bias| y + widened(bias)))
         })
     }
 }

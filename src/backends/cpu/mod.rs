@@ -11,6 +11,7 @@ mod index;
 mod math;
 mod matmul;
 mod memory;
+mod quantized;
 mod random;
 mod reduce;
 mod rotary;
@@ -121,6 +122,8 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
         Fused::Rotary { pairs, input, turns, output } => {
             rotary::rotate(cpu, pairs, &input, &turns, output)
         }
+        Fused::MixedMatmul { call } => matmul::matmul(cpu, call),
+        Fused::Quantized { call } => quantized::run(cpu, call),
     }
 }
 

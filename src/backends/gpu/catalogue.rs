@@ -27,6 +27,7 @@ kernels! {
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
     MATMUL: "program" "squares" "matmul";
     CONVOLVE: "program" "squares" "windows" "convolve";
+    QUANTIZED: "program" "teams" "quantized";
     POOL: "program" "windows" "pool";
     ATTENTION: "teams" "squares" "attention";
     ROWS: "quads" "teams" "rows";

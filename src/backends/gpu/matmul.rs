@@ -49,7 +49,7 @@ pub fn matmul(gpu: &Gpu, call: Matmul) -> Result<()> {
     }
     let [m, n, k] = product.size();
     let is_thin = k > 0 && (m.min(n) == 1 || k > SIDE * call.output.len());
-    if !is_thin && (k == 0 || !gpu.queue.hardware.driver.properties().has_blas) {
+    if !is_thin && !product.may_suit_vendor() {
         return product.by_squares(&finish(PRODUCT)?, &operands);
     }
 
@@ -66,7 +66,7 @@ pub fn matmul(gpu: &Gpu, call: Matmul) -> Result<()> {
 }
 
 /// `alpha product + beta output`, with the product in this slot.
-fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
+pub fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
     let args = [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Destination];
     let op = if beta == 0.0 { Op::Mul } else { Op::MulAddMul };
     Code::from_steps(
@@ -120,10 +120,17 @@ impl<'a> Product<'a> {
         )
     }
 
+    fn may_suit_vendor(&self) -> bool {
+        let [a, b] = &self.factors;
+        self.gpu.queue.hardware.driver.properties().has_blas
+            && self.size()[2] > 0
+            && a.dtype == b.dtype
+    }
+
     /// Whether the vendor's library has done it.
     fn by_vendor(&self, c: &Operand<'a>, alpha: f64, beta: f64) -> Result<bool> {
         let queue = &self.gpu.queue;
-        if !queue.hardware.driver.properties().has_blas || self.size()[2] == 0 {
+        if !self.may_suit_vendor() {
             return Ok(false);
         }
         let operands = [&self.factors[0], &self.factors[1], c].map(Operand::clone);

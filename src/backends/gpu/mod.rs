@@ -18,6 +18,7 @@ mod memory;
 mod modules;
 #[cfg(feature = "opencl")]
 pub(crate) mod opencl;
+mod quantized;
 mod random;
 mod reduce;
 mod rows;
@@ -108,6 +109,8 @@ impl Kernels for Gpu {
             FusedOp::Convolve,
             FusedOp::MaxPool,
             FusedOp::Attention,
+            FusedOp::MixedMatmul,
+            FusedOp::Quantized,
         ];
         calls.contains(&op) || opcodes.map(FusedOp::Op).contains(&op)
     }
@@ -173,6 +176,8 @@ impl Kernels for Gpu {
             Fused::AttentionBackward { of, forward, upstream, output } => {
                 attention::backward(self, &of, [&forward, &upstream], &output)
             }
+            Fused::MixedMatmul { call } => matmul::matmul(self, call),
+            Fused::Quantized { call } => quantized::run(self, &call),
             _ => rows::fused(self, &call),
         }
     }

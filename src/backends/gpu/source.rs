@@ -9,7 +9,7 @@ use super::{
     launch::{Binding, COUNTER, Launch, MAX_BUFFERS, MAX_WORDS},
 };
 use crate::{
-    base::{Bounds, Convolution, DType, Reducer},
+    base::{Bounds, Convolution, DType, Encoding, GROUP, LEAST_PEAK, PANEL, Reducer},
     kernels::Op,
 };
 
@@ -45,6 +45,14 @@ pub enum Stage {
     Results,
     OfQueries,
     OfKeys,
+}
+
+/// What `source/quantized.cl` does.
+#[derive(Clone, Copy, Debug)]
+pub enum Job {
+    Rounding,
+    Multiplying,
+    Decoding,
 }
 
 /// What `source/random.cl` draws.
@@ -135,6 +143,9 @@ impl Source {
         self.define_variants("", &[Bounds::Check, Bounds::Clip, Bounds::Wrap]);
         self.define_variants("", &Task::ALL);
         self.define_variants("", &Kind::ALL);
+        self.define_variants("", &[Job::Rounding, Job::Multiplying, Job::Decoding]);
+        self.define_variants("IN_", &Encoding::ALL);
+        self.define("LEAST_PEAK", format_args!("{LEAST_PEAK:e}f"));
         self.define_variants("", &[Stage::Results, Stage::OfQueries, Stage::OfKeys]);
         self.define_variants(
             "",
@@ -147,6 +158,8 @@ impl Source {
             ("OP_Cast", Op::ALL.len()),
             ("COUNTER", COUNTER as usize),
             ("THREADS", THREADS),
+            ("PANEL", PANEL),
+            ("GROUP_TERMS", GROUP),
             ("PRODUCT", PRODUCT),
             ("FIRST_RESULT", FIRST_RESULT),
             ("MAX_STEPS", MAX_STEPS),

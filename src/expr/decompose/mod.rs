@@ -7,6 +7,7 @@ pub(super) mod attention;
 mod axes;
 mod functions;
 mod opcodes;
+mod quantized;
 mod trigonometry;
 mod windows;
 
@@ -40,6 +41,10 @@ pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
             Ok(attention::Parts::of(node, scoring).backward(Expr(y.0.arg(1).clone())))
         }
         Operation::Rotary(pairs) => attention::rotary(pairs, [x, y, z]),
+        Operation::Linear(encoding) => quantized::linear(encoding, [x, y], &node.shape),
+        Operation::Dequantize(encoding, rows) => {
+            quantized::matrix(encoding, x, rows).map(|all| all.take(0, y))
+        }
         Operation::Mark(Mark::OwnRule) => Ok(Expr(node.upstream().arg(0).clone())),
         Operation::Mark(_) => Ok(x),
         _ => unreachable!("every table has {}", operation.name()),

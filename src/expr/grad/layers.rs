@@ -1,10 +1,11 @@
-//! The rules of convolutions, attention and rotations.
+//! The rules of convolutions, attention, rotations and quantised products.
 
 use super::{point::Point, slopes::summed_to, sum::Part};
 use crate::{
-    base::{Convolution, Pairs, Result, Scoring, Window},
+    base::{Convolution, Encoding, Pairs, Result, Scoring, Window},
     expr::{
         Expr,
+        compose::positions,
         decompose::attention::{Parts, paired},
         graph::Operation,
     },
@@ -58,4 +59,17 @@ pub fn turned(p: Point, position: usize, pairs: Pairs) -> Result<Part> {
     let ((dy, axis), (x, _)) = (paired(p.dy, pairs)?, paired(p.other, pairs)?);
     let [[da, db], [a, b]] = [dy, x].map(|it| [it.clone().index(axis, 0), it.index(axis, 1)]);
     Ok(Part::Whole(if position == 1 { da * a + db * b } else { db * a - da * b }))
+}
+
+/// As if `x` had not been rounded. The weights are dequantised a band at a time.
+pub fn through_quantized(Point { dy, x, other, .. }: Point, encoding: Encoding) -> Result<Part> {
+    const BAND_WEIGHTS: usize = 1 << 22;
+    let [rows, terms] = [&dy, &x].map(|it| it.0.shape[it.0.shape.len() - 1]);
+    let (all, height) = (positions(rows)?, BAND_WEIGHTS.div_ceil(terms));
+    let bands = (0..rows).step_by(height).map(|first| {
+        let band = first..rows.min(first + height);
+        let weights = other.clone().dequantized(encoding, rows, all.clone().slice(0, band.clone()));
+        dy.clone().slice(-1, band).matmul(weights)
+    });
+    Ok(Part::Whole(bands.reduce(|sum, band| sum + band).expect("a matrix has rows")))
 }

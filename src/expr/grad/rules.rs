@@ -97,6 +97,8 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
         (Attention(scoring), 0) => whole(at, |p| layers::attended(p, scoring)),
         (Attention(scoring), _) => whole(at, |p| layers::mask(p, scoring)),
         (Rotary(pairs), _) => part(at, |p| layers::turned(p, position, pairs)),
+        (Linear(encoding), 0) => part(at, |p| layers::through_quantized(p, encoding)),
+        (Linear(_) | Dequantize(..), _) => Rule::Stops("quantised weights are frozen"),
         (MaxPoolBackward(_) | AttentionBackward(_), _) => Rule::Decomposed,
 
         (Grad, _) => Rule::Stops("it is worked out before its own gradient is"),

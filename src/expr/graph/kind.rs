@@ -6,7 +6,10 @@ use allocator_api2::boxed::Box;
 
 use super::function::Function;
 use crate::{
-    base::{AxisSet, Bounds, Convolution, ErrorKind, Loss, Order, Pairs, Reducer, Scoring, Window},
+    base::{
+        AxisSet, Bounds, Convolution, Encoding, ErrorKind, Loss, Order, Pairs, Reducer, Scoring,
+        Window,
+    },
     blob::{Blob, View},
     kernels::{FusedOp, Offers, Op},
     memory::Recycler,
@@ -99,6 +102,10 @@ pub enum Operation {
     AttentionBackward(Scoring),
     /// Of rows, cosines and sines.
     Rotary(Pairs),
+    /// Of `f32`s and the panels of a quantised matrix, by whose transpose they are multiplied.
+    Linear(Encoding),
+    /// Of the panels of a matrix of so many rows, and a vector of indices of those.
+    Dequantize(Encoding, usize),
     /// Of a loss, with respect to the second argument. It is replaced before a plan is looked for.
     Grad,
     Mark(Mark),
@@ -164,6 +171,8 @@ impl Operation {
             Operation::Bundle | Operation::Attention(_) => "attention",
             Operation::AttentionBackward(_) => "attention_backward",
             Operation::Rotary(_) => "rotary",
+            Operation::Linear(_) => "linear",
+            Operation::Dequantize(..) => "dequantize",
             Operation::Mark(Mark::Tracks(_)) => "running statistics",
             Operation::Grad | Operation::Mark(Mark::Alias) => "grad",
             Operation::Mark(Mark::Detach) => "detach",
@@ -189,6 +198,7 @@ impl Operation {
             Operation::MaxPool(_) | Operation::MaxPoolBackward(_) => FusedOp::MaxPool,
             Operation::Attention(_) | Operation::AttentionBackward(_) => FusedOp::Attention,
             Operation::Rotary(_) => FusedOp::Rotary,
+            Operation::Linear(_) | Operation::Dequantize(..) => FusedOp::Quantized,
             _ => return false,
         })
     }
@@ -215,7 +225,7 @@ impl Operation {
 
     /// Whether its kernel can go on with element-wise work on its result.
     pub fn takes_epilogue(self) -> bool {
-        matches!(self, Operation::Dot)
+        matches!(self, Operation::Dot | Operation::Linear(_))
             || self.gives_images() && !matches!(self, Operation::MaxPoolBackward(_))
     }
 
@@ -269,6 +279,8 @@ impl Hash for Operation {
                 (scoring.scale.to_bits(), scoring.is_causal).hash(state)
             }
             Operation::Rotary(pairs) => (pairs as u8).hash(state),
+            Operation::Linear(encoding) => (encoding as u8).hash(state),
+            Operation::Dequantize(encoding, rows) => (encoding as u8, rows).hash(state),
             Operation::Mark(mark) => mark.hash(state),
             Operation::Softmax { axis, log } | Operation::SoftmaxBackward { axis, log } => {
                 (axis, log).hash(state)

@@ -152,7 +152,7 @@ impl<'a> Expr<'a> {
         self.flatten(0).gather(0, Bounds::Clip, flat_positions(&shape, axis, bounds, index)?)
     }
 
-    fn into_indices(self) -> Result<Self> {
+    pub(super) fn into_indices(self) -> Result<Self> {
         self.extents()?;
         ensure!(
             self.own_dtype() != DType::Bool,

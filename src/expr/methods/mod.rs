@@ -12,6 +12,7 @@ mod join;
 mod losses;
 mod order;
 mod pooling;
+mod quantized;
 mod reduce;
 mod resize;
 mod rows;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{DType, Dims, Layout, Reducer, Relayout, Shape},
+    base::{DType, Dims, Encoding, Layout, Reducer, Relayout, Shape},
     expr::graph::Operation,
     kernels::{Arg, Op, Step},
     memory::Access,
@@ -55,6 +55,8 @@ pub enum Work {
     Product(Option<[Factor; 2]>),
     /// A convolution or a pooling. Its program is its epilogue, unless that only copies.
     Window(Operation),
+    /// A product with a quantised matrix, whose program is as that of a window.
+    Linear(Encoding),
     /// An operation that has no program.
     Plain(Operation),
 }

@@ -53,7 +53,9 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
                 if operation.takes_epilogue() && values.limits.epilogues =>
             {
                 let terms = match operation {
-                    Operation::Dot => values[value.args[0]].shape.last().copied().unwrap_or(0),
+                    Operation::Dot | Operation::Linear(_) => {
+                        values[value.args[0]].shape.last().copied().unwrap_or(0)
+                    }
                     _ => value
                         .args
                         .get(1)

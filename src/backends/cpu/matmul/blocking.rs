@@ -1,9 +1,12 @@
 //! The sizes that a product is cut into.
 
 use super::tile;
-use crate::backends::cpu::{
-    memory::second_level_bytes,
-    simd::{Isa, Real},
+use crate::{
+    backends::cpu::{
+        memory::second_level_bytes,
+        simd::{Isa, Real},
+    },
+    base::PANEL,
 };
 
 /// About so many terms of a sum are added in registers. A tile's rows of `a` then fit the first-level cache.
@@ -40,7 +43,8 @@ pub fn block_size<T: Real>(
     keeps_sums: bool,
 ) -> [usize; 2] {
     // A little too wide costs less than another pass over `a`. A shallow slab has room for more.
-    let (max_width, panel) = (block_width::<T>(is_gemv) * 9 / 8, tile::panel_width::<T>(isa));
+    let max_width = block_width::<T>(is_gemv) * 9 / 8;
+    let panel = tile::panel_width::<T>(isa).max(PANEL * size_of::<f32>() / size_of::<T>());
     let max_width = max_width * (DEPTH / k.max(1)).clamp(1, 4);
     let max_height = if keeps_sums { 1020 } else { usize::MAX };
     let size = |[down, across]: [usize; 2]| {

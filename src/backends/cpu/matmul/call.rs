@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use super::{
     blocking::{DEPTH, block_size, cost, slab_depth},
+    encoded::Encoded,
     factor::Factor,
     gemv,
+    integers::Rounded,
     pack::Prepacked,
     product::{Finish, Product},
     runs,
@@ -30,11 +32,19 @@ pub struct Call<'a> {
     pub alpha: f64,
     pub beta: f64,
     pub a: &'a Input<'a>,
-    pub b: &'a Input<'a>,
+    pub b: Right<'a>,
     pub shares_b: bool,
     pub epilogue: Option<Program<'a>>,
     /// The epilogue's inputs, in the output's arrangement.
     pub extras: &'a [Input<'a>],
+}
+
+/// The right-hand factor, as a call is given it.
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    Plain(&'a Input<'a>),
+    /// If it has blocks, with all rows of `a` rounded.
+    Quantized(Encoded<'a>, Option<Rounded<'a>>),
 }
 
 /// How a call is computed.
@@ -46,7 +56,10 @@ struct Strategy<'a, T> {
     is_gemv: bool,
     /// Whether the sums are made in the output, rather than in scratch.
     in_place: bool,
-    prepacked: Option<Prepacked<'a, T>>,
+    /// Whether `b` is weights, with which a row's bits must not depend on the batch.
+    is_kept: bool,
+    /// All of `b`, where it is packed already.
+    packed: Option<Factor<'a, T>>,
     partials: Option<Partials>,
 }
 
@@ -59,7 +72,7 @@ impl Call<'_> {
         let Strategy { terms, is_gemv, in_place, .. } = strategy;
         let (size, planes) = (strategy.orient([m, n]), output.len() / (m * n));
         let cost = cost::<T>(size[0], output.len() / size[0], terms);
-        if planes == 1 && self.b.packed().is_none() && terms >= 2 * DEPTH {
+        if planes == 1 && !strategy.is_kept && terms >= 2 * DEPTH {
             let whole = Block { index: 0, plane: 0, corner: [0, 0], size: [m, n] };
             strategy.partials = Partials::of(cpu, &strategy.product(whole), cost)?;
         }
@@ -82,6 +95,9 @@ impl Call<'_> {
         if strategy.partials.is_none() {
             runs::reserve::<T>(is_gemv, block, terms)?;
         }
+        if strategy.packed.is_some() {
+            runs::reserve_for_packed::<T>(block[0], terms)?;
+        }
         cpu.for_each_block(output, &tiling, cost, &|blocks| {
             let mut machine = epilogue.as_ref().map(Machine::new);
             blocks.for_each(|(block, output)| strategy.run_block(block, output, machine.as_mut()));
@@ -92,21 +108,28 @@ impl Call<'_> {
 
 impl<'a, T: Real> Strategy<'a, T> {
     fn choose(call: &'a Call<'a>, output: &Output, epilogue: Option<&Compiled>) -> Self {
-        let [a, b, c] = [call.a, call.b, output].map(|operand| Grid::plane(operand, 0));
-        let ([m, n], terms) = (c.size(), if call.alpha == 0.0 { 0 } else { b.size()[0] });
-        // Kept weights always take the tiled way, where a row's bits do not depend on the batch.
-        let is_kept = call.b.packed().is_some();
-        let prepacked =
-            if call.shares_b && terms > 0 { Prepacked::of(call.cpu, call.b) } else { None };
+        let [a, c] = [call.a, output].map(|operand| Grid::plane(operand, 0));
+        let ([m, n], terms) = (c.size(), if call.alpha == 0.0 { 0 } else { a.size()[1] });
+        let (plain, packed) = match call.b {
+            Right::Plain(b) if b.packed().is_none() => (Some(Grid::plane(b, 0)), None),
+            Right::Plain(_) if !call.shares_b || terms == 0 => (None, None),
+            Right::Plain(b) if b.dtype() == T::DTYPE => {
+                (None, Prepacked::of(call.cpu, b).map(Factor::Packed))
+            }
+            Right::Plain(b) => (None, Encoded::kept(call.cpu, b).map(Factor::Floats)),
+            Right::Quantized(b, Some(a)) => (None, Some(Factor::Blocks(b, a))),
+            Right::Quantized(b, None) => (None, Some(Factor::Floats(b))),
+        };
 
         // Vectors run along the output's rows, unless its columns suit them better.
         let is_narrow = n <= 2 * tile::ROWS && m >= 4 * n && a.strides()[0] == 1;
         let has_dense_columns = !c.has_dense_rows() && c.t().has_dense_rows();
-        let flips = !is_kept && m > 1 && (n == 1 || is_narrow || has_dense_columns);
-        let (wide_factor, c) = if flips { (a.t(), c.t()) } else { (b, c) };
-        let is_gemv = !is_kept && c.size()[0] == 1 && gemv::suits::<T>(wide_factor);
+        let flips = plain.is_some() && m > 1 && (n == 1 || is_narrow || has_dense_columns);
+        let (wide_factor, c) = if flips { (Some(a.t()), c.t()) } else { (plain, c) };
+        let is_gemv = c.size()[0] == 1 && wide_factor.is_some_and(gemv::suits);
         let in_place = c.has_rows_of::<T>() && !epilogue.is_some_and(Compiled::reads_destination);
-        Strategy { call, terms, flips, is_gemv, in_place, prepacked, partials: None }
+        let is_kept = plain.is_none();
+        Strategy { call, terms, flips, is_gemv, in_place, is_kept, packed, partials: None }
     }
 
     fn orient(&self, [down, across]: [usize; 2]) -> [usize; 2] {
@@ -116,15 +139,24 @@ impl<'a, T: Real> Strategy<'a, T> {
     fn product(&self, Block { plane, corner, size, .. }: Block) -> Product<'a, T> {
         let (Call { cpu, alpha, beta, a, b, shares_b, .. }, k) = (*self.call, self.terms);
         let columns = corner[1]..corner[1] + size[1];
-        let a = Grid::plane(a, plane).part([corner[0], 0], [size[0], k]);
-        let b =
-            Grid::plane(b, if shares_b { 0 } else { plane }).rows(0..k).columns(columns.clone());
-        let (a, b) = match self.prepacked {
-            Some(packed) => (a, Factor::Packed(packed).part(0..k, columns)),
-            None if self.flips => (b.t(), Factor::Strided(a.t())),
-            None => (a, Factor::Strided(b)),
+        let a = Grid::plane(a, plane);
+        let first_row = plane * a.size()[0] + corner[0];
+        let (a, mut depth) = (a.part([corner[0], 0], [size[0], k]), slab_depth(k.max(1)));
+        let (a, b) = match (self.packed, b) {
+            (Some(Factor::Blocks(b, rounded)), _) => {
+                // Runs of slabs must not cut a block.
+                depth = DEPTH;
+                (a, Factor::Blocks(b, rounded.from([first_row, 0])).part(0..k, columns))
+            }
+            (Some(packed), _) => (a, packed.part(0..k, columns)),
+            (None, Right::Plain(b)) => {
+                let b =
+                    Grid::plane(b, if shares_b { 0 } else { plane }).rows(0..k).columns(columns);
+                if self.flips { (b.t(), Factor::Strided(a.t())) } else { (a, Factor::Strided(b)) }
+            }
+            (None, Right::Quantized(..)) => unreachable!("it is packed"),
         };
-        let (alpha, beta, depth) = (T::of(alpha), T::of(beta), slab_depth(k.max(1)));
+        let (alpha, beta) = (T::of(alpha), T::of(beta));
         Product { isa: cpu.isa, is_gemv: self.is_gemv, alpha, beta, a, b, depth }
     }
 

@@ -1,9 +1,10 @@
-//! The kinds of right-hand factor. They differ only in how a slab of them becomes panels, so image
-//! patches or quantised blocks are one more variant.
+//! The kinds of right-hand factor.
 
 use std::ops::Range;
 
 use super::{
+    encoded::Encoded,
+    integers::Rounded,
     pack::{Prepacked, pack},
     tile::{self, Panels},
 };
@@ -18,6 +19,9 @@ pub enum Factor<'a, T> {
     /// Of any float dtype.
     Strided(Grid<'a>),
     Packed(Prepacked<'a, T>),
+    Floats(Encoded<'a>),
+    /// With the rows of `a` as they meet it.
+    Blocks(Encoded<'a>, Rounded<'a>),
 }
 
 impl<'a, T: Real> Factor<'a, T> {
@@ -25,6 +29,7 @@ impl<'a, T: Real> Factor<'a, T> {
         match self {
             Factor::Strided(grid) => grid.size(),
             Factor::Packed(packed) => packed.size(),
+            Factor::Floats(encoded) | Factor::Blocks(encoded, _) => encoded.size(),
         }
     }
 
@@ -33,6 +38,10 @@ impl<'a, T: Real> Factor<'a, T> {
         match self {
             Factor::Strided(grid) => Factor::Strided(grid.rows(terms).columns(columns)),
             Factor::Packed(packed) => Factor::Packed(packed.part(terms, columns)),
+            Factor::Floats(encoded) => Factor::Floats(encoded.part(terms, columns)),
+            Factor::Blocks(encoded, a) => {
+                Factor::Blocks(encoded.part(terms.clone(), columns), a.from([0, terms.start]))
+            }
         }
     }
 
@@ -47,6 +56,10 @@ impl<'a, T: Real> Factor<'a, T> {
         match self {
             Factor::Strided(grid) => Slab::of(isa, grid.rows(terms), reads_in_place, scratch),
             Factor::Packed(packed) => Slab([None, Some(packed.panels(terms))]),
+            Factor::Floats(encoded) => {
+                Slab([None, Some(encoded.part(terms, 0..encoded.size()[1]).widened(isa, scratch))])
+            }
+            Factor::Blocks(..) => unreachable!("blocks meet no tiles of floats"),
         }
     }
 }

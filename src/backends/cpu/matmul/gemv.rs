@@ -6,7 +6,7 @@ use super::{blocking::DEPTH, product::Product};
 use crate::{
     backends::cpu::{
         memory::{Grid, GridMut, Purpose, Scratch, convert, pieces},
-        simd::{Native, Real, Vector, lanes, vectorize},
+        simd::{Native, Real, Stored, Vector, lanes, vectorize, with_stored},
     },
     base::Result,
 };
@@ -14,8 +14,8 @@ use crate::{
 /// The terms that are added at once where each sum runs along memory.
 const DOT_DEPTH: usize = 4096;
 
-pub fn suits<T: Real>(matrix: Grid) -> bool {
-    matrix.has_rows_of::<T>() || matrix.t().has_rows_of::<T>()
+pub fn suits(matrix: Grid) -> bool {
+    matrix.has_dense_rows() || matrix.t().has_dense_rows()
 }
 
 pub fn reserve<T>(columns: usize, terms: usize) -> Result<()> {
@@ -23,7 +23,11 @@ pub fn reserve<T>(columns: usize, terms: usize) -> Result<()> {
 }
 
 /// `b` is the product's.
-pub fn multiply<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut) {
+pub fn multiply<T: Real>(product: &Product<T>, b: Grid, c: GridMut) {
+    with_stored!(b.dtype(), multiply_as::<T>(product, b, c));
+}
+
+fn multiply_as<T: Real, W: Stored<T>>(product: &Product<T>, b: Grid, mut c: GridMut) {
     let Product { isa, alpha, a, .. } = *product;
     let [k, n] = b.size();
     // Judged by strides alone, since the width of a block depends on the thread count.
@@ -41,9 +45,9 @@ pub fn multiply<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut) {
         }
         let x = x.row::<T>(0);
         if by_dots {
-            vectorize!(isa, simd => dot_each_row(simd, slab.t(), x, sums));
+            vectorize!(isa, simd => dot_each_row::<_, T, W>(simd, slab.t(), x, sums));
         } else {
-            vectorize!(isa, simd => add_rows(simd, slab, x, sums));
+            vectorize!(isa, simd => add_rows::<_, T, W>(simd, slab, x, sums));
         }
         let beta = product.beta_at(terms.start);
         for (c, &sum) in c.row::<T>(0).iter_mut().zip(&*sums) {
@@ -53,22 +57,26 @@ pub fn multiply<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut) {
 }
 
 #[inline(always)]
-fn dot_each_row<S: Simd, T: Real>(simd: S, rows: Grid, x: &[T], sums: &mut [T]) {
+fn dot_each_row<S: Simd, T: Real, W: Stored<T>>(simd: S, rows: Grid, x: &[T], sums: &mut [T]) {
     let (fours, rest) = sums.as_chunks_mut::<4>();
     for (first, sums) in (0..).step_by(4).zip(fours.iter_mut()) {
-        *sums = dots(
+        *sums = dots::<S, T, W, 4>(
             simd,
             [rows.row(first), rows.row(first + 1), rows.row(first + 2), rows.row(first + 3)],
             x,
         );
     }
     for (row, sum) in (4 * fours.len()..).zip(rest) {
-        [*sum] = dots(simd, [rows.row(row)], x);
+        [*sum] = dots::<S, T, W, 1>(simd, [rows.row(row)], x);
     }
 }
 
 #[inline(always)]
-fn dots<S: Simd, T: Real, const R: usize>(simd: S, mut rows: [&[T]; R], x: &[T]) -> [T; R] {
+fn dots<S: Simd, T: Real, W: Stored<T>, const R: usize>(
+    simd: S,
+    mut rows: [&[W]; R],
+    x: &[T],
+) -> [T; R] {
     let (lanes, zero) = (lanes::<S, T>(simd), Native::<S, T>::splat(simd, T::default()));
     rows.iter_mut().for_each(|row| *row = &row[..x.len()]);
     let mut sums = [[zero; 2]; R];
@@ -77,8 +85,8 @@ fn dots<S: Simd, T: Real, const R: usize>(simd: S, mut rows: [&[T]; R], x: &[T])
         for half in 0..2 {
             let factor = Native::<S, T>::from_slice(simd, &x[at..at + lanes]);
             for (sums, row) in sums.iter_mut().zip(rows) {
-                sums[half] = factor
-                    .mul_add(Native::<S, T>::from_slice(simd, &row[at..at + lanes]), sums[half]);
+                sums[half] =
+                    factor.mul_add(W::load::<S, Native<S, T>>(simd, &row[at..]), sums[half]);
             }
             at += lanes;
         }
@@ -87,26 +95,26 @@ fn dots<S: Simd, T: Real, const R: usize>(simd: S, mut rows: [&[T]; R], x: &[T])
     for ((total, [even, odd]), row) in totals.iter_mut().zip(sums).zip(rows) {
         *total = (even + odd).reduce_sum();
         for (&weight, &factor) in row[at..].iter().zip(&x[at..]) {
-            *total += weight * factor;
+            *total += weight.widened() * factor;
         }
     }
     totals
 }
 
 #[inline(always)]
-fn add_rows<S: Simd, T: Real>(simd: S, rows: Grid, x: &[T], sums: &mut [T]) {
+fn add_rows<S: Simd, T: Real, W: Stored<T>>(simd: S, rows: Grid, x: &[T], sums: &mut [T]) {
     sums.fill(T::default());
     let (fours, rest) = x.as_chunks::<4>();
     for (first, weights) in (0..).step_by(4).zip(fours) {
-        add_scaled(simd, rows, first, weights, sums);
+        add_scaled::<S, T, W, 4>(simd, rows, first, weights, sums);
     }
     for (row, &weight) in (4 * fours.len()..).zip(rest) {
-        add_scaled(simd, rows, row, &[weight], sums);
+        add_scaled::<S, T, W, 1>(simd, rows, row, &[weight], sums);
     }
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd, T: Real, const R: usize>(
+fn add_scaled<S: Simd, T: Real, W: Stored<T>, const R: usize>(
     simd: S,
     grid: Grid,
     first: usize,
@@ -118,14 +126,14 @@ fn add_scaled<S: Simd, T: Real, const R: usize>(
     for (index, term) in terms.iter_mut().enumerate() {
         *term = (
             Native::<S, T>::splat(simd, weights[index]),
-            &grid.row::<T>(first + index)[..sums.len()],
+            &grid.row::<W>(first + index)[..sums.len()],
         );
     }
     let mut at = 0;
     while at + lanes <= sums.len() {
         let mut sum = Native::<S, T>::from_slice(simd, &sums[at..at + lanes]);
         for (weight, row) in terms {
-            sum = weight.mul_add(Native::<S, T>::from_slice(simd, &row[at..at + lanes]), sum);
+            sum = weight.mul_add(W::load::<S, Native<S, T>>(simd, &row[at..]), sum);
         }
         sum.store_slice(&mut sums[at..at + lanes]);
         at += lanes;
@@ -133,7 +141,8 @@ fn add_scaled<S: Simd, T: Real, const R: usize>(
     if at < sums.len() {
         let mut sum = Vector::from_partial(&sums[at..], zero);
         for (weight, row) in terms {
-            sum = weight.mul_add(Vector::from_partial(&row[at..], zero), sum);
+            let last = |lane: usize| row.get(at + lane).map_or(T::default(), |it| it.widened());
+            sum = weight.mul_add(Native::<S, T>::from_fn(simd, last), sum);
         }
         sum.store_partial(&mut sums[at..]);
     }

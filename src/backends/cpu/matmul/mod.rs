@@ -6,8 +6,11 @@
 
 mod blocking;
 mod call;
+mod encoded;
 mod factor;
+mod few_rows;
 mod gemv;
+mod integers;
 mod pack;
 mod product;
 mod registers;
@@ -18,13 +21,16 @@ mod tiled;
 
 use blocking::DEPTH;
 pub use blocking::{block_width, cost, slab_depth};
-use call::Call;
+use call::{Call, Right};
+pub use encoded::Encoded;
+use integers::Rounding;
 pub use pack::pack;
 
 use super::{
     Cpu,
     memory::{
-        Grid, GridMut, MergedAxis, Prefetcher, arrange, arrange_all, arrange_mut, innermost, merge,
+        Grid, GridMut, MergedAxes, MergedAxis, Prefetcher, arrange, arrange_all, arrange_mut,
+        innermost, merge,
     },
     simd::{Real, with_real},
 };
@@ -59,21 +65,44 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
     let shares_b = (0..rank - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1);
     let run = |a: &Input, extras: &[Input], output: &mut Output| {
-        let call = Call { cpu, alpha, beta, a, b: &b, shares_b, epilogue, extras };
+        let call = Call { cpu, alpha, beta, a, b: Right::Plain(&b), shares_b, epilogue, extras };
         with_real!(a.dtype(), T => call.run::<T>(output))
     };
     if rank == 2 || !shares_b {
         return run(&a, extras, &mut output);
     }
-    // A batch that shares `b` is one tall product, as far as its axes merge.
-    let mut groups = merge(0..rank - 1, output.shape(), extras.iter().chain([&a, &*output]));
-    let rows = innermost(&mut groups);
-    groups.extend([rows, MergedAxis::single(rank - 1)]);
+    let groups = as_tall(&a, extras, &output);
     run(
         &arrange(&a, &groups),
         &arrange_all(extras, &groups),
         &mut arrange_mut(&mut output, &groups),
     )
+}
+
+/// `x` by a quantised matrix.
+pub fn linear(
+    cpu: &Cpu,
+    x: &Input,
+    b: Encoded,
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    let extras = epilogue.map_or(&[][..], |program| program.inputs);
+    let groups = as_tall(x, extras, output);
+    let (a, extras) = (&arrange(x, &groups), &arrange_all(extras, &groups));
+    let rounding = b.encoding.has_blocks().then(|| Rounding::of(cpu, a, b.encoding)).transpose()?;
+    let b = Right::Quantized(b, rounding.as_ref().map(Rounding::rows));
+    let call = Call { cpu, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras };
+    call.run::<f32>(&mut arrange_mut(output, &groups))
+}
+
+/// A batch that shares `b` is one tall product, as far as its axes merge.
+fn as_tall(a: &Input, extras: &[Input], output: &Output) -> MergedAxes {
+    let last = output.shape().len() - 1;
+    let mut groups = merge(0..last, output.shape(), extras.iter().chain([a, output]));
+    let rows = innermost(&mut groups);
+    groups.extend([rows, MergedAxis::single(last)]);
+    groups
 }
 
 /// The short way for one slab of whole vectors that is read in place. Returns whether it applied.

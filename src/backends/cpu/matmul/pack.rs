@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{
     blocking::slab_depth,
+    encoded::{key, padded_len},
     tile::{self, Panels},
 };
 use crate::{
@@ -13,7 +14,6 @@ use crate::{
         simd::{Isa, Real, vectorize_plainly},
     },
     kernels::Input,
-    memory::PackedKey,
 };
 
 /// Fills `panels` from a slab of any strides and float dtype. The last panel is padded with zeros.
@@ -75,18 +75,8 @@ impl<'a, T: Real> Prepacked<'a, T> {
             (b.packed()?, Grid::plane(b, 0), tile::panel_width::<T>(cpu.isa));
         let [k, n] = matrix.size();
         let padded_columns = n.next_multiple_of(width);
-        // A long, thin matrix would be mostly padding. It is packed as it is used, with the same bits.
-        let len = k
-            .checked_mul(padded_columns)
-            .filter(|&len| len <= 1 << 20 || padded_columns < 4 * n)?;
-        let key = PackedKey {
-            offset: b.offset(),
-            size: [k, n],
-            strides: matrix.strides(),
-            panel_width: width,
-            window: Default::default(),
-        };
-        let buffer = copies.get_or_pack(key, || {
+        let len = padded_len([k, n], width)?;
+        let buffer = copies.get_or_pack(key(b, width), || {
             let (mut buffer, depth) = (cpu.buffer::<T>(len).ok()?, slab_depth(k));
             let slabs = buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns);
             let rows = |index: usize| index * depth..k.min((index + 1) * depth);
@@ -125,8 +115,19 @@ impl<'a, T: Real> Prepacked<'a, T> {
     }
 
     pub fn panels(self, slab: Range<usize>) -> Panels<'a, T> {
-        let start =
-            (self.corner[0] + slab.start) * self.padded_columns + self.corner[1] * slab.len();
-        Panels::packed(&self.slabs[start..], [slab.len(), self.size[1]], self.width)
+        Panels::packed(self.from(slab.clone()), [slab.len(), self.size[1]], self.width)
+    }
+
+    #[inline]
+    pub fn panel(self, slab: Range<usize>, index: usize) -> &'a [T] {
+        let len = slab.len() * self.width;
+        &self.from(slab)[index * len..][..len]
+    }
+
+    /// The memory from these columns of a slab on.
+    #[inline]
+    fn from(self, slab: Range<usize>) -> &'a [T] {
+        &self.slabs
+            [(self.corner[0] + slab.start) * self.padded_columns + self.corner[1] * slab.len()..]
     }
 }

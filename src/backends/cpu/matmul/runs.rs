@@ -3,7 +3,7 @@
 use super::{
     blocking::DEPTH,
     factor::Factor,
-    gemv,
+    few_rows, gemv, integers,
     product::{Finish, Product},
     tiled,
 };
@@ -33,6 +33,11 @@ pub fn reserve<T: Real>(is_gemv: bool, size: [usize; 2], terms: usize) -> Result
     if is_gemv { gemv::reserve::<T>(size[1], terms) } else { tiled::reserve::<T>(size, terms) }
 }
 
+/// What a packed factor needs beside that.
+pub fn reserve_for_packed<T: Real>(rows: usize, terms: usize) -> Result<()> {
+    few_rows::reserve::<T>(rows, terms.min(RUN * 2 * DEPTH))
+}
+
 /// With more terms than a run has, `beta` must be 0.
 pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
     let ([m, n], k) = (c.size(), product.terms());
@@ -46,6 +51,8 @@ pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
             add_runs(product, c.reborrow(), scratch.get(levels(k) * m * n));
         }
         Factor::Strided(b) if product.is_gemv => gemv::multiply(product, b, c.reborrow()),
+        Factor::Blocks(b, a) => integers::multiply(product.isa, a, b, c.reborrow()),
+        _ if few_rows::suits(product, m) => few_rows::multiply(product, c.reborrow()),
         _ => return tiled::multiply(product, c, finish),
     }
     finish(0..m, c);

@@ -8,6 +8,7 @@
 
 use super::{
     blocking::DEPTH,
+    encoded::Encoded,
     factor::{Factor, Slab},
     product::{Finish, Product},
     tile,
@@ -17,7 +18,7 @@ use crate::{
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, pieces},
         simd::{Isa, Real},
     },
-    base::Result,
+    base::{PANEL, Result},
 };
 
 /// The rows of `a` that are staged at once.
@@ -44,6 +45,7 @@ pub fn multiply<T: Real>(product: &Product<T>, c: GridMut, finish: Finish) {
     match product.b {
         Factor::Strided(b) if is_small::<T>(b) => by_rows(product, true, c, finish),
         Factor::Strided(b) if has_few_rows => by_columns(product, b, c, finish),
+        Factor::Floats(b) => by_panels(product, b, c, finish),
         _ => by_rows(product, false, c, finish),
     }
 }
@@ -110,6 +112,41 @@ fn by_columns<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut, finish: Fi
         }
     }
     finish(0..m, c);
+}
+
+/// As [`by_columns`], with one panel at a time, which stays in the first-level cache. `b` is the product's.
+fn by_panels<T: Real>(product: &Product<T>, b: Encoded, mut c: GridMut, finish: Finish) {
+    let Product { isa, alpha, a, depth, .. } = *product;
+    let ([m, n], k, width) = (c.size(), b.size()[0], tile::panel_width::<T>(isa).max(PANEL));
+    let (mut a_scratch, mut b_scratch) =
+        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
+    let part = |term: usize, column: usize| {
+        b.part(term..k.min(term + depth), column..n.min(column + width))
+    };
+    let height =
+        m.div_ceil(m.div_ceil(FEW_ROWS_BYTES / size_of::<T>())).next_multiple_of(tile::ROWS);
+    for rows in pieces(m, height) {
+        for terms in pieces(k, depth) {
+            let scale = [alpha, product.beta_at(terms.start)];
+            let a = stage::<T>(isa, a.rows(rows.clone()).columns(terms.clone()), n, &mut a_scratch);
+            for columns in pieces(n, width) {
+                let next = if columns.end < n {
+                    part(terms.start, columns.end)
+                } else {
+                    part(terms.end % k, 0)
+                };
+                let mut prefetcher = Prefetcher::of_panels(
+                    next.panel(0),
+                    [next.size()[1].div_ceil(PANEL), next.panel_bytes()],
+                    terms.len(),
+                );
+                let panels = part(terms.start, columns.start).widened(isa, &mut b_scratch);
+                let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
+                tile::multiply(isa, scale, a, &panels, c, &mut prefetcher);
+            }
+        }
+        finish(rows.clone(), c.rows(rows));
+    }
 }
 
 /// Whether rows of `a` must be copied, or are worth it, before they meet so many columns.

@@ -72,6 +72,13 @@ impl Prefetcher {
         Prefetcher { start: values.as_ptr().cast(), step: step as isize, offsets, walks: 0..walks }
     }
 
+    /// So many panels like the `first`, which lie so many bytes apart, for tiles of so many terms.
+    pub fn of_panels(first: &[u8], [count, distance]: [usize; 2], terms: usize) -> Prefetcher {
+        let step = first.len().div_ceil(terms);
+        let offsets = [first.len() / 4, distance].map(|bytes| bytes as isize);
+        Prefetcher { start: first.as_ptr(), step: step as isize, offsets, walks: 0..4 * count }
+    }
+
     /// Where the next walk starts, and its step in bytes.
     #[inline(always)]
     pub fn next_walk(&mut self) -> Option<(*const u8, isize)> {

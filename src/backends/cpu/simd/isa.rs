@@ -9,6 +9,8 @@ use crate::base::{Result, error};
 pub struct Isa {
     pub level: Level,
     has_wide_tiles: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    is_capped: bool,
 }
 
 const LEVEL_NAMES: [&str; 4] = ["sse2", "avx2", "avx512", "neon"];
@@ -30,7 +32,12 @@ impl Isa {
                 return Err(error!(Device, "BLOBMATH_SIMD is {cap:?}, but must be one of {known}"));
             }
         };
-        Ok(Isa { level: capped.unwrap_or(best), has_wide_tiles: capped.is_none() && has_avx512f() })
+        let is_capped = capped.is_some();
+        Ok(Isa {
+            level: capped.unwrap_or(best),
+            has_wide_tiles: !is_capped && has_avx512f(),
+            is_capped,
+        })
     }
 
     pub fn name(self) -> &'static str {
@@ -51,6 +58,12 @@ impl Isa {
     #[inline]
     pub fn has_wide_tiles(self) -> bool {
         self.has_wide_tiles
+    }
+
+    /// Whether the user has asked for no more than this level has.
+    #[cfg(target_arch = "x86_64")]
+    pub fn is_capped(self) -> bool {
+        self.is_capped
     }
 
     /// How many `T`s a vector of a product's tile holds.

@@ -4,6 +4,7 @@ mod constants;
 mod fold;
 mod isa;
 mod real;
+mod stored;
 
 pub use constants::Constants;
 pub use fold::fold_vectors;
@@ -11,3 +12,5 @@ pub use isa::Isa;
 pub(super) use isa::{vectorize, vectorize_plainly};
 pub(super) use real::with_real;
 pub use real::{Native, Real, Vector, Wide, lanes, load};
+pub use stored::Stored;
+pub(super) use stored::with_stored;

@@ -51,3 +51,11 @@ INLINE u16 to_bf16(float x) {
     return bits;
 }
 #endif
+
+#if __CUDA_ARCH__ >= 610
+#define HAS_ADD_BYTES
+INLINE int add_bytes(int sum, u32 a, u32 b) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+#endif

@@ -143,6 +143,14 @@ impl Emitter<'_> {
                 }
                 Work::Product(None)
             }
+            Some((value, Operation::Linear(encoding))) => {
+                self.program(&mut draft);
+                for &arg in &value.args {
+                    let operand = self.operand(&mut draft, arg, values.layout(arg));
+                    draft.scheduled.call.operands.push(operand);
+                }
+                Work::Linear(encoding)
+            }
             Some((value, operation)) if has_window(operation) => {
                 self.program(&mut draft);
                 for &arg in &value.args {

@@ -32,6 +32,8 @@ struct Lowering<'a, 't> {
     is_joined: Vec<bool>,
     /// Whether a convolution or a pooling is among the nodes.
     has_images: bool,
+    /// Whether the table's products widen 16-bit factors themselves.
+    mixes_factors: bool,
     /// The node that is being lowered.
     node: NodeId,
 }
@@ -73,7 +75,9 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
     };
     let has_images =
         trace.entries.iter().any(|it| it.node.operation().is_some_and(Operation::gives_images));
-    let mut lowering = Lowering { trace, values, uses, is_joined, has_images, node: 0 };
+    let mixes_factors = session.offers.has(FusedOp::MixedMatmul);
+    let mut lowering =
+        Lowering { trace, values, uses, is_joined, has_images, mixes_factors, node: 0 };
     // Each node's values in the order of their dtypes, and where those of a node start.
     let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
     let position = |starts: &[usize], id: NodeId, dtype: DType| {

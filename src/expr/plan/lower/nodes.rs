@@ -106,7 +106,11 @@ impl Lowering<'_, '_> {
                 }
             }
             Operation::Dot | Operation::Convolve(..) => {
-                let factors = [x, args[1]].map(|factor| self.factor(factor, dtype));
+                let mixes = matches!(operation, Operation::Dot) && self.mixes_factors;
+                let factors = [x, args[1]].map(|factor| {
+                    let narrow = mixes.then(|| self.before_widening(factor)).flatten();
+                    narrow.unwrap_or_else(|| self.factor(factor, dtype))
+                });
                 self.push(role, &factors, shape, dtype)
             }
             Operation::Bundle => self.push(role, args, shape, dtype),
@@ -128,6 +132,28 @@ impl Lowering<'_, '_> {
     pub(super) fn factor(&mut self, x: ValueId, dtype: DType) -> ValueId {
         let rounded = self.cast(x, dtype);
         self.in_memory(rounded)
+    }
+
+    /// The same view of 16-bit floats in memory, if `x` is a view of those cast to `f32`.
+    fn before_widening(&mut self, x: ValueId) -> Option<ValueId> {
+        let (mut views, mut wide) = (SmallVec::<[ValueId; 4]>::new(), x);
+        while self.values[wide].is_view() {
+            views.push(wide);
+            wide = self.values[wide].args[0];
+        }
+        let cast = &self.values[wide];
+        let source = *cast.args.first().filter(|_| cast.op() == Some(Op::Copy))?;
+        let narrow = &self.values[source];
+        let is_stored = narrow.is_exact && !self.values[narrow.base].is_scalar();
+        if !is_stored || cast.dtype != DType::F32 || narrow.dtype.size() != 2 {
+            return None;
+        }
+        Some(views.into_iter().rfold(source, |inner, view| {
+            let Value { role: Role::Apply(operation), ref shape, .. } = self.values[view] else {
+                unreachable!("a view is an operation")
+            };
+            self.view(operation, inner, &shape.clone())
+        }))
     }
 
     pub(super) fn part_of(&mut self, vector: ValueId, start: usize, shape: &Shape) -> ValueId {

@@ -1,11 +1,11 @@
-//! Launches convolutions, poolings, attention and rotations.
+//! Launches convolutions, poolings, attention, rotations and quantised products.
 
 use super::Replay;
 use crate::{
-    base::{Pairs, Result, Scoring},
+    base::{Encoding, Pairs, Result, Scoring},
     blob::ViewMut,
     expr::{graph::Operation, plan::calls::Call},
-    kernels::{Arg, Attended, Fused, Op, Program},
+    kernels::{Arg, Attended, Fused, Op, Program, QuantizedCall, Reading},
     memory::Access,
 };
 
@@ -17,9 +17,7 @@ impl Replay<'_, '_> {
         program: Program,
         output: &mut ViewMut,
     ) -> Result<()> {
-        let only_copies =
-            matches!(program.steps, [it] if it.op() == Op::Copy && it.args() == [Arg::Product]);
-        let epilogue = (!only_copies).then_some(program);
+        let epilogue = as_epilogue(program);
         let (first, second) = (self.input(call.operands[0])?, || self.input(call.operands[1]));
         let second = (call.operands.len() > 1).then(second).transpose()?;
         output.write(self.session, call.outputs[0].1, |output| {
@@ -36,6 +34,22 @@ impl Replay<'_, '_> {
                 }
                 _ => unreachable!("no other operation has a window"),
             })
+        })
+    }
+
+    pub(super) fn launch_linear(
+        &self,
+        encoding: Encoding,
+        call: &Call,
+        program: Program,
+        output: &mut ViewMut,
+    ) -> Result<()> {
+        let (x, panels) = (self.input(call.operands[0])?, self.input(call.operands[1])?);
+        let reading = Reading::Product { x, epilogue: as_epilogue(program) };
+        output.write(self.session, call.outputs[0].1, |output| {
+            let rows = output.shape()[output.shape().len() - 1];
+            let call = QuantizedCall { encoding, panels, rows, reading, output };
+            self.session.launch().fused(Fused::Quantized { call })
         })
     }
 
@@ -75,4 +89,10 @@ impl Replay<'_, '_> {
             self.session.launch().fused(Fused::Rotary { pairs, input, turns, output })
         })
     }
+}
+
+fn as_epilogue(program: Program) -> Option<Program> {
+    let only_copies =
+        matches!(program.steps, [it] if it.op() == Op::Copy && it.args() == [Arg::Product]);
+    (!only_copies).then_some(program)
 }

@@ -122,10 +122,17 @@ impl Replay<'_, '_> {
                 let (a, b) = (self.input(call.operands[0])?, self.input(call.operands[1])?);
                 let epilogue = scaling.is_none().then_some(program);
                 output.write(session, access, |output| {
-                    session.launch().matmul(Matmul { alpha, beta, a, b, epilogue, output })
+                    // Two 16-bit factors of one dtype are a call that any table takes.
+                    let is_mixed = a.dtype() != b.dtype();
+                    let call = Matmul { alpha, beta, a, b, epilogue, output };
+                    match is_mixed {
+                        true => session.launch().fused(Fused::MixedMatmul { call }),
+                        false => session.launch().matmul(call),
+                    }
                 })
             }
             &Work::Window(operation) => self.launch_window(operation, call, program, output),
+            &Work::Linear(encoding) => self.launch_linear(encoding, call, program, output),
             &Work::Plain(operation) => self.launch_plain(operation, call, output),
         }
     }

@@ -8,7 +8,9 @@ use crate::{
         graph::{Combine, Operation},
         plan::calls::Call,
     },
-    kernels::{ClassLoss, Fused, Gather, Normalize, Scatter, Softmax, Sort, Source},
+    kernels::{
+        ClassLoss, Fused, Gather, Normalize, QuantizedCall, Reading, Scatter, Softmax, Sort, Source,
+    },
     memory::Access,
 };
 
@@ -53,6 +55,14 @@ impl Replay<'_, '_> {
                 let index = index.into_input(session)?;
                 output.write(session, access, |output| {
                     session.launch().gather(Gather { bounds, index, source, output })
+                })
+            }
+            Operation::Dequantize(encoding, rows) => {
+                let index = self.checked_indices(call, Bounds::Check, rows)?.into_input(session)?;
+                let (panels, reading) = (self.input(call.operands[0])?, Reading::Rows { index });
+                output.write(session, access, |output| {
+                    let call = QuantizedCall { encoding, panels, rows, reading, output };
+                    session.launch().fused(Fused::Quantized { call })
                 })
             }
             Operation::Scatter(combine, bounds, _) => {

@@ -1,0 +1,138 @@
+//! Floats as memory holds them, which widen as they are loaded into a register.
+#![cfg_attr(target_arch = "aarch64", allow(unsafe_code))]
+
+use bytemuck::Pod;
+use fearless_simd::prelude::*;
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+
+use super::real::{Real, Vector};
+
+/// `T` itself, or 16 bits.
+pub trait Stored<T: Real>: Pod {
+    /// The first so many values as `V` has lanes, which are 4, 8 or 16.
+    fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[Self]) -> V;
+    fn widened(self) -> T;
+}
+
+impl<T: Real> Stored<T> for T {
+    #[inline(always)]
+    fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[T]) -> V {
+        V::from_slice(simd, &values[..V::LEN])
+    }
+
+    #[inline(always)]
+    fn widened(self) -> T {
+        self
+    }
+}
+
+impl<T: Real> Stored<T> for bf16 {
+    #[inline(always)]
+    fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[bf16]) -> V {
+        widen(simd, values, |narrow, wide| {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(avx2) = simd.level().as_avx2() {
+                return x86::from_bf16(avx2, narrow, wide);
+            }
+            wide.iter_mut().zip(narrow).for_each(|(wide, &narrow)| *wide = narrow.widened());
+        })
+    }
+
+    #[inline(always)]
+    fn widened(self) -> T {
+        T::of(f32::from_bits(u32::from(self.to_bits()) << 16).into())
+    }
+}
+
+impl<T: Real> Stored<T> for f16 {
+    #[inline(always)]
+    fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[f16]) -> V {
+        widen(simd, values, |narrow, wide| {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(avx2) = simd.level().as_avx2() {
+                return x86::from_f16(avx2, narrow, wide);
+            }
+            #[cfg(target_arch = "aarch64")]
+            if simd.level().as_neon().is_some() {
+                return from_f16_by_neon(narrow, wide);
+            }
+            narrow.convert_to_f32_slice(wide);
+        })
+    }
+
+    #[inline(always)]
+    fn widened(self) -> T {
+        T::of(self.to_f32().into())
+    }
+}
+
+#[inline(always)]
+fn widen<S: Simd, V: Vector<S>, W>(simd: S, values: &[W], convert: impl Fn(&[W], &mut [f32])) -> V {
+    let mut wide = [0.0; 16];
+    convert(&values[..V::LEN], &mut wide[..V::LEN]);
+    V::from_slice(simd, bytemuck::cast_slice(&wide[..V::LEN]))
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+    use half::{bf16, f16};
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub fn from_bf16(_avx2: Avx2, narrow: &[bf16], wide: &mut [f32]) {
+            for (wide, &narrow) in
+                wide.as_chunks_mut::<8>().0.iter_mut().zip(narrow.as_chunks::<8>().0)
+            {
+                *wide = cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(narrow))));
+            }
+        }
+    );
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub fn from_f16(_avx2: Avx2, narrow: &[f16], wide: &mut [f32]) {
+            for (wide, &narrow) in
+                wide.as_chunks_mut::<8>().0.iter_mut().zip(narrow.as_chunks::<8>().0)
+            {
+                *wide = cast(_mm256_cvtph_ps(cast(narrow)));
+            }
+        }
+    );
+}
+
+/// The intrinsic is not stable in the oldest Rust that the crate supports.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+fn from_f16_by_neon(narrow: &[f16], wide: &mut [f32]) {
+    use std::arch::{aarch64::*, asm};
+    for (wide, &narrow) in wide.as_chunks_mut::<4>().0.iter_mut().zip(narrow.as_chunks::<4>().0) {
+        let (from, to): (uint16x4_t, float32x4_t);
+        from = bytemuck::cast(narrow);
+        // SAFETY: the instruction is part of NEON, and touches only these registers.
+        unsafe {
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) to, in(vreg) from, options(pure, nomem, nostack))
+        };
+        *wide = bytemuck::cast(to);
+    }
+}
+
+/// Calls `$function::<$T, W>` with the `W` of `$dtype`, which computes in `$T`.
+macro_rules! with_stored {
+    ($dtype:expr, $function:ident::<$T:ty>($($argument:expr),*)) => {
+        // A constant, so no code is made that widens to `f64`.
+        if const { size_of::<$T>() == 8 } {
+            $function::<$T, $T>($($argument),*)
+        } else {
+            match $dtype {
+                $crate::base::DType::F16 => $function::<$T, half::f16>($($argument),*),
+                $crate::base::DType::BF16 => $function::<$T, half::bf16>($($argument),*),
+                _ => $function::<$T, $T>($($argument),*),
+            }
+        }
+    };
+}
+
+pub(crate) use with_stored;

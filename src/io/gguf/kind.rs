@@ -1,0 +1,70 @@
+//! The types of tensors, and the numbers that they go by.
+
+use crate::base::{DType, Encoding, Result, error};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Elements(DType),
+    Blocks(Encoding),
+}
+
+const KINDS: [(u32, Kind); 12] = [
+    (0, Kind::Elements(DType::F32)),
+    (1, Kind::Elements(DType::F16)),
+    (2, Kind::Blocks(Encoding::Q4_0)),
+    (8, Kind::Blocks(Encoding::Q8_0)),
+    (12, Kind::Blocks(Encoding::Q4_K)),
+    (14, Kind::Blocks(Encoding::Q6_K)),
+    (24, Kind::Elements(DType::I8)),
+    (25, Kind::Elements(DType::I16)),
+    (26, Kind::Elements(DType::I32)),
+    (27, Kind::Elements(DType::I64)),
+    (28, Kind::Elements(DType::F64)),
+    (30, Kind::Elements(DType::BF16)),
+];
+
+/// Those that are not read, for errors to name.
+const OTHERS: &str = "3 Q4_1,6 Q5_0,7 Q5_1,9 Q8_1,10 Q2_K,11 Q3_K,13 Q5_K,15 Q8_K,16 IQ2_XXS,17 IQ2_XS,\
+    18 IQ3_XXS,19 IQ1_S,20 IQ4_NL,21 IQ3_S,22 IQ2_S,23 IQ4_XS,29 IQ1_M,34 TQ1_0,35 TQ2_0,39 MXFP4";
+
+impl Kind {
+    pub fn of(code: u32) -> Result<Kind> {
+        KINDS.into_iter().find(|kind| kind.0 == code).map(|kind| kind.1).ok_or_else(|| {
+            let number = format!("{code} ");
+            let name =
+                OTHERS.split(',').find_map(|it| it.strip_prefix(&number)).unwrap_or("unknown");
+            error!(
+                Unsupported,
+                "its block type is {name} ({code}), but only Q8_0, Q4_0, Q4_K and Q6_K are read"
+            )
+        })
+    }
+
+    pub fn code(self) -> Option<u32> {
+        KINDS.into_iter().find(|kind| kind.1 == self).map(|kind| kind.0)
+    }
+
+    pub fn block_len(self) -> usize {
+        if let Kind::Blocks(encoding) = self { encoding.block_len() } else { 1 }
+    }
+
+    /// Of so many elements, which are whole blocks.
+    pub fn bytes_of(self, len: usize) -> u128 {
+        match self {
+            Kind::Elements(dtype) => len as u128 * dtype.size() as u128,
+            Kind::Blocks(encoding) => {
+                (len / encoding.block_len()) as u128 * encoding.block_bytes() as u128
+            }
+        }
+    }
+}
+
+impl From<Encoding> for Kind {
+    fn from(encoding: Encoding) -> Kind {
+        if encoding.has_blocks() {
+            Kind::Blocks(encoding)
+        } else {
+            Kind::Elements(encoding.dtype())
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! GGUF, the format of llama.cpp: typed metadata, a list of tensors, then their data, each aligned.
+
+mod header;
+mod kind;
+mod value;
+mod writer;
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{Read, Seek, SeekFrom},
+};
+
+use header::Tensor;
+use kind::Kind;
+pub use value::Value;
+pub use writer::GgufWriter;
+
+use super::{
+    container::Container,
+    elements::Stored,
+    reading::{Reader, unreadable},
+};
+use crate::{
+    base::{DType, Encoding, Result, Shape, error},
+    blob::Blob,
+    quantized::{Quantized, encode_rows},
+};
+
+pub(super) struct Gguf {
+    file: File,
+    tensors: Vec<Tensor>,
+}
+
+impl Gguf {
+    pub fn open(file: File, len: u64) -> Result<(Gguf, BTreeMap<String, Value>)> {
+        let (tensors, metadata) = header::read(&file, len)?;
+        Ok((Gguf { file, tensors }, metadata))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.iter().map(|tensor| &tensor.name[..])
+    }
+
+    /// Errors name the tensor.
+    fn with<R>(&self, position: usize, work: impl FnOnce(&Tensor, Kind) -> Result<R>) -> Result<R> {
+        let tensor = &self.tensors[position];
+        Kind::of(tensor.code)
+            .and_then(|kind| work(tensor, kind))
+            .map_err(|error| error.during(tensor.name.escape_debug()))
+    }
+
+    fn seek(&self, start: u64) -> Result<&File> {
+        (&self.file).seek(SeekFrom::Start(start)).map(|_| &self.file).map_err(unreadable)
+    }
+
+    fn read(&self, start: u64, shape: Shape, dtype: DType) -> Result<Blob> {
+        let stored = Stored { dtype, shape, is_big_endian: false, is_column_major: false };
+        stored.read(&mut Reader::new(self.seek(start)?, stored.bytes() as u64))
+    }
+}
+
+impl Container for Gguf {
+    fn shape(&mut self, position: usize) -> Result<Shape> {
+        Ok(self.tensors[position].shape.clone())
+    }
+
+    fn dtype(&mut self, position: usize, _: Option<DType>) -> Result<DType> {
+        self.with(position, |_, kind| match kind {
+            Kind::Elements(dtype) => Ok(dtype),
+            Kind::Blocks(encoding) => Err(error!(
+                Unsupported,
+                "it has blocks of {encoding}, which a blob cannot: use `load_quantized`"
+            )),
+        })
+    }
+
+    fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob> {
+        let dtype = self.dtype(position, fp8)?;
+        self.with(position, |tensor, _| self.read(tensor.start, tensor.shape.clone(), dtype))
+    }
+
+    fn encoding(&mut self, position: usize, _: Option<DType>) -> Result<Encoding> {
+        self.with(position, |_, kind| match kind {
+            Kind::Blocks(encoding) => Ok(encoding),
+            Kind::Elements(dtype) => Encoding::of_floats(dtype)
+                .ok_or_else(|| error!(DType, "it is {dtype}, which is no encoding")),
+        })
+    }
+
+    fn load_quantized(
+        &mut self,
+        position: usize,
+        _: Option<DType>,
+        encoding: Encoding,
+    ) -> Result<Quantized> {
+        self.with(position, |Tensor { shape, start, .. }, kind| {
+            Quantized::assemble(shape, encoding, &mut |rows, bytes| {
+                let start = start + kind.bytes_of(rows.start * shape[1]) as u64;
+                let band = Shape::from([rows.len(), shape[1]]);
+                let values = match kind {
+                    _ if kind == Kind::from(encoding) => {
+                        return self.seek(start)?.read_exact(bytes).map_err(unreadable);
+                    }
+                    Kind::Elements(dtype) => self.read(start, band, dtype)?,
+                    Kind::Blocks(own) => {
+                        let blocks =
+                            self.read(start, [own.bytes_of(band.count()?)].into(), DType::U8)?;
+                        Quantized::from_bytes(band, own, blocks.as_slice()?)?.dequantize().eval()?
+                    }
+                };
+                encode_rows(values.view(), encoding, bytes)
+            })
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! One value of a file's metadata.
+
+use crate::{base::DType, blob::Blob};
+
+/// The types of values, in the order of their numbers. The two that are `None` are [`TEXT`] and [`ARRAY`].
+pub const TYPES: [Option<DType>; 13] = {
+    use DType::*;
+    [
+        Some(U8),
+        Some(I8),
+        Some(U16),
+        Some(I16),
+        Some(U32),
+        Some(I32),
+        Some(F32),
+        Some(Bool),
+        None,
+        None,
+        Some(U64),
+        Some(I64),
+        Some(F64),
+    ]
+};
+pub const TEXT: u32 = 8;
+pub const ARRAY: u32 = 9;
+
+/// A value of a GGUF file's metadata.
+///
+/// ```
+/// # use blobmath::{io::Value, *};
+/// let (name, layers) = (Value::from("llama"), Value::from(Blob::full([], 30u32)?));
+/// assert_eq!((name.text(), layers.number()), (Some("llama"), Some(30.0)));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Value {
+    /// A string.
+    Text(String),
+    /// An array of strings.
+    Texts(Vec<String>),
+    /// One number or bool at rank 0, or an array of them at rank 1. The format has no 16-bit floats.
+    Numbers(Blob),
+    /// An array of arrays.
+    Arrays(Vec<Value>),
+}
+
+impl Value {
+    /// The string, if it is one.
+    ///
+    /// ```
+    /// assert_eq!(blobmath::io::Value::from("llama").text(), Some("llama"));
+    /// ```
+    pub fn text(&self) -> Option<&str> {
+        if let Value::Text(text) = self { Some(text) } else { None }
+    }
+
+    /// The number, if it is a single one of any dtype. A bool is 0 or 1.
+    ///
+    /// ```
+    /// assert_eq!(blobmath::io::Value::from("30").number(), None);
+    /// ```
+    pub fn number(&self) -> Option<f64> {
+        match self {
+            Value::Numbers(blob) if blob.shape().is_empty() => blob.item().ok(),
+            _ => None,
+        }
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Value {
+        Value::Text(text.into())
+    }
+}
+
+impl From<Blob> for Value {
+    fn from(numbers: Blob) -> Value {
+        Value::Numbers(numbers)
+    }
+}

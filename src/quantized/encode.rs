@@ -1,0 +1,131 @@
+//! From floats to the blocks of a file.
+
+use half::f16;
+
+use super::fit::{self, Line};
+use crate::{
+    base::{DType, Encoding, Result},
+    blob::View,
+};
+
+/// A block with a weight that is not finite gets a scale that is not, for [`is_finite`] to find.
+pub fn rows(weights: View, encoding: Encoding, bytes: &mut [u8]) -> Result<()> {
+    weights.dtype().require_float("the matrix")?;
+    let encode = match encoding {
+        Encoding::Q8_0 => q8_0,
+        Encoding::Q4_0 => q4_0,
+        Encoding::Q4_K => q4_k,
+        Encoding::Q6_K => q6_k,
+        Encoding::F32 | Encoding::F16 | Encoding::BF16 => {
+            bytes.copy_from_slice(weights.cast(encoding.dtype()).eval()?.view().into_bytes()?);
+            return Ok(());
+        }
+    };
+    let floats = weights.cast(DType::F32).eval()?;
+    let blocks = floats.as_slice::<f32>()?.chunks(encoding.block_len());
+    for (weights, block) in blocks.zip(bytes.chunks_mut(encoding.block_bytes())) {
+        match fit::peak(weights).is_finite() {
+            true => encode(weights, block),
+            false => block.fill(0xff),
+        }
+    }
+    Ok(())
+}
+
+/// Whether all that these blocks stand for is finite.
+pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
+    // Not `all`, which would not be vectorised.
+    let are_finite = |halves: &[u8], exponent: u16| {
+        let halves = halves.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
+        halves.fold(true, |so_far, half| so_far & (half & exponent != exponent))
+    };
+    let (first, len) = (encoding.starts()[1], 2 * encoding.parts()[1]);
+    match encoding {
+        Encoding::F32 => blocks
+            .as_chunks()
+            .0
+            .iter()
+            .fold(true, |so_far, &it| so_far & f32::from_le_bytes(it).is_finite()),
+        Encoding::F16 => are_finite(blocks, 0x7c00),
+        Encoding::BF16 => are_finite(blocks, 0x7f80),
+        _ => {
+            blocks.chunks(encoding.block_bytes()).all(|it| are_finite(&it[first..][..len], 0x7c00))
+        }
+    }
+}
+
+/// Writes a scale, and returns what it has become.
+fn put_scale(scale: f32, to: &mut [u8]) -> f32 {
+    let rounded = f16::from_f32(scale);
+    to[..2].copy_from_slice(&rounded.to_le_bytes());
+    rounded.to_f32()
+}
+
+fn q8_0(weights: &[f32], block: &mut [u8]) {
+    let scale = fit::peak(weights) / 127.0;
+    let inverse = fit::inverse(scale);
+    put_scale(scale, block);
+    for (code, weight) in block[2..].iter_mut().zip(weights) {
+        // Halves round away from zero.
+        let scaled = weight * inverse;
+        *code = (scaled + 0.5f32.next_down().copysign(scaled)) as i32 as u8;
+    }
+}
+
+fn q4_0(weights: &[f32], block: &mut [u8]) {
+    // The extreme weight gets the code that has no opposite.
+    let scale = fit::extreme(weights) / -8.0;
+    let inverse = fit::inverse(scale);
+    put_scale(scale, block);
+    let code = |weight: &f32| ((weight * inverse + 8.5) as u8).min(15);
+    for ((byte, low), high) in block[2..].iter_mut().zip(weights).zip(&weights[16..]) {
+        *byte = code(low) | code(high) << 4;
+    }
+}
+
+fn q4_k(weights: &[f32], block: &mut [u8]) {
+    let groups = weights.as_chunks::<32>().0;
+    let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], 15.0));
+    let mut sixes = |values: [f32; 8], at: usize| {
+        let unit = put_scale(fit::peak(&values) / 63.0, &mut block[at..]);
+        (unit, values.map(|value| fit::nearest(value * fit::inverse(unit), [0.0, 63.0]) as u8))
+    };
+    let (scale, steps) = sixes(lines.map(|line| line.step), 0);
+    let (depth, floors) = sixes(lines.map(|line| -line.floor), 2);
+    for index in 0..4 {
+        block[4 + index] = steps[index] | steps[4 + index] >> 4 << 6;
+        block[8 + index] = floors[index] | floors[4 + index] >> 4 << 6;
+        block[12 + index] = steps[4 + index] & 15 | floors[4 + index] << 4;
+    }
+    block[16..].fill(0);
+    for (index, group) in groups.iter().enumerate() {
+        let line = Line {
+            step: scale * f32::from(steps[index]),
+            floor: -depth * f32::from(floors[index]),
+        };
+        for (byte, code) in
+            block[16 + index / 2 * 32..].iter_mut().zip(line.codes(group, [0.0, 15.0]))
+        {
+            *byte |= (code as u8) << (index % 2 * 4);
+        }
+    }
+}
+
+fn q6_k(weights: &[f32], block: &mut [u8]) {
+    let (groups, range) = (weights.as_chunks::<16>().0, [-32.0, 31.0]);
+    let steps: [f32; 16] =
+        std::array::from_fn(|group| fit::through_zero(&groups[group], range).step);
+    block.fill(0);
+    let scale = put_scale(fit::extreme(&steps) / -128.0, &mut block[208..]);
+    for (index, group) in groups.iter().enumerate() {
+        let step = fit::nearest(steps[index] * fit::inverse(scale), [-128.0, 127.0]);
+        block[192 + index] = step as i8 as u8;
+        let (half, first) = (index / 8, index % 8 * 16);
+        for (at, code) in (first..).zip(Line { step: scale * step, floor: 0.0 }.codes(group, range))
+        {
+            let code = (code + 32.0) as u8;
+            block[64 * half + at % 64] |= (code & 15) << (at / 64 * 4);
+            block[128 + 32 * half + at % 32] |= code >> 4 << (at / 32 * 2);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The evenly spaced levels that lie nearest to some weights.
+//!
+//! Each candidate spreads the weights over a little more or less than all codes, and least squares then
+//! fits the levels to those codes. Large weights count for more, since they decide more of a product.
+
+use std::array;
+
+/// The levels `floor + step * code`.
+#[derive(Clone, Copy)]
+pub struct Line {
+    pub step: f32,
+    pub floor: f32,
+}
+
+impl Line {
+    pub fn codes<const N: usize>(self, weights: &[f32; N], range: [f32; 2]) -> [f32; N] {
+        let inverse = inverse(self.step);
+        array::from_fn(|at| nearest((weights[at] - self.floor) * inverse, range))
+    }
+}
+
+/// The greatest magnitude. NaN propagates.
+pub fn peak(values: &[f32]) -> f32 {
+    let magnitudes = values.iter().map(|value| value.abs().to_bits().cast_signed());
+    f32::from_bits(magnitudes.fold(0, i32::max).cast_unsigned())
+}
+
+/// The first value of the greatest magnitude.
+pub fn extreme(values: &[f32]) -> f32 {
+    let peak = peak(values);
+    values.iter().copied().find(|value| peak > 0.0 && value.abs() == peak).unwrap_or(peak)
+}
+
+/// 0 where it would overflow.
+pub fn inverse(scale: f32) -> f32 {
+    Some(scale.recip()).filter(|it| it.is_finite()).unwrap_or(0.0)
+}
+
+/// The nearest whole number in the range.
+#[inline]
+pub fn nearest(value: f32, [low, high]: [f32; 2]) -> f32 {
+    // A sum of this size has no fraction. Unlike `round`, it is vectorised on any processor.
+    const WHOLE: f32 = 12_582_912.0;
+    (value.clamp(low, high) + WHOLE) - WHOLE
+}
+
+/// For codes from 0 to `top`. The floor is not above 0.
+pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Line {
+    let [low, high] =
+        weights.iter().fold([0f32, f32::MIN], |[low, high], &it| [low.min(it), high.max(it)]);
+    let typical = (sum::<N>(|at| weights[at] * weights[at]) / N as f32).sqrt();
+    let worth = weights.map(|weight| typical + weight.abs());
+    let (all, total) = (sum::<N>(|at| worth[at]), sum::<N>(|at| worth[at] * weights[at]));
+    let spread = |stretch: f32| Line { step: (high - low) / (top + stretch), floor: low };
+    best(weights, &worth, [0.0, top], spread, |codes| {
+        let first = sum::<N>(|at| worth[at] * codes[at]);
+        let (square, cross) = moments(codes, weights, &worth);
+        let determinant = all * square - first * first;
+        match (square * total - first * cross) / determinant {
+            floor @ ..=0.0 => {
+                Line { step: ((all * cross - first * total) / determinant).max(0.0), floor }
+            }
+            _ => Line { step: cross / square, floor: 0.0 },
+        }
+    })
+}
+
+/// For signed codes, of which the extreme weight gets the lowest.
+pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line {
+    let (extreme, worth) = (extreme(weights), weights.map(|weight| weight * weight));
+    let spread = |stretch: f32| Line { step: extreme / (range[0] - stretch), floor: 0.0 };
+    best(weights, &worth, range, spread, |codes| {
+        let (square, cross) = moments(codes, weights, &worth);
+        Line { step: cross / square, floor: 0.0 }
+    })
+}
+
+fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N]) -> (f32, f32) {
+    (
+        sum::<N>(|at| worth[at] * codes[at] * codes[at]),
+        sum::<N>(|at| worth[at] * codes[at] * weights[at]),
+    )
+}
+
+/// A fit that has failed has a NaN for its error, and so never wins.
+fn best<const N: usize>(
+    weights: &[f32; N],
+    worth: &[f32; N],
+    range: [f32; 2],
+    spread: impl Fn(f32) -> Line,
+    refit: impl Fn(&[f32; N]) -> Line,
+) -> Line {
+    let error = |line: Line, codes: &[f32; N]| {
+        sum::<N>(|at| worth[at] * (line.floor + line.step * codes[at] - weights[at]).powi(2))
+    };
+    let mut best = spread(0.0);
+    let mut least = error(best, &best.codes(weights, range));
+    for eighths in -8i8..=8 {
+        let codes = spread(f32::from(eighths) / 8.0).codes(weights, range);
+        let line = refit(&codes);
+        let error = error(line, &codes);
+        if error < least {
+            (best, least) = (line, error);
+        }
+    }
+    best
+}
+
+/// In four lanes, which the compiler vectorises.
+#[inline(always)]
+fn sum<const N: usize>(term: impl Fn(usize) -> f32) -> f32 {
+    let mut lanes = [0.0; 4];
+    for four in 0..N / 4 {
+        lanes = array::from_fn(|lane| lanes[lane] + term(4 * four + lane));
+    }
+    lanes.iter().sum()
+}

@@ -1,0 +1,254 @@
+//! Frozen weights in few bits.
+
+mod encode;
+mod fit;
+
+use std::{fmt, ops::Range};
+
+#[cfg(feature = "io")]
+pub(crate) use encode::rows as encode_rows;
+
+use crate::{
+    base::{Encoding, PANEL, Result, Shape, ensure, error},
+    blob::{AsView, Blob, View},
+    context::{Context, Device},
+    expr::{Expr, compose, range},
+};
+
+/// About so many weights are converted at once.
+const BAND_WEIGHTS: usize = 1 << 16;
+
+/// The doc test of one method, which has a `(3, 64)` matrix `w` of halves.
+macro_rules! example {
+    ($code:literal) => {
+        concat!(
+            "```\n# use blobmath::*;\n",
+            "let w = Quantized::new(Blob::full([3, 64], 0.5f32)?, Encoding::Q4_0)?;\n",
+            $code,
+            "\n# Ok::<(), Error>(())\n```"
+        )
+    };
+}
+
+/// A matrix of frozen weights, `(outputs, inputs)`, packed for products in one of the [`Encoding`]s.
+///
+/// It takes the place of the blob that it is made from. One copy serves all threads, and one more each
+/// GPU. On one device and SIMD level, a row of a product has the same bits in any batch.
+///
+/// ```
+/// # use blobmath::*;
+/// let (layer, x) = (nn::Linear::new(256, 10)?, Blob::full([4, 256], 0.1f32)?);
+/// let weight = Quantized::new(&layer.weight, Encoding::Q8_0)?;
+/// let error = weight.linear(&x) - dot(&x, layer.weight.t());
+/// assert!(error.abs().max(..).item()? < 0.01);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Quantized {
+    encoding: Encoding,
+    shape: [usize; 2],
+    panels: Blob,
+}
+
+impl Quantized {
+    /// Quantises a matrix of floats, on this thread.
+    ///
+    #[doc = example!("assert!(Quantized::new(Blob::full([3, 40], 0.5f32)?, Encoding::Q4_0).is_err());")]
+    ///
+    /// # Errors
+    ///
+    /// `Shape` unless it is a matrix whose rows are one or more whole blocks, `DType` unless it holds
+    /// floats, and `Argument` for a weight that is not finite or is too large for the encoding.
+    pub fn new(weights: impl AsView, encoding: Encoding) -> Result<Quantized> {
+        Quantized::of(weights.as_view(), encoding).map_err(|error| error.during("Quantized::new"))
+    }
+
+    pub(crate) fn of(weights: View, encoding: Encoding) -> Result<Quantized> {
+        Quantized::assemble(weights.shape(), encoding, &mut |rows, bytes| {
+            encode::rows(weights.reborrow().slice(0, rows)?, encoding, bytes)
+        })
+    }
+
+    /// From the blocks of row after row, as a GGUF file holds them.
+    ///
+    #[doc = example!("let again = Quantized::from_bytes([3, 64], Encoding::Q4_0, &w.to_bytes()?)?;")]
+    ///
+    /// # Errors
+    ///
+    /// As for [`Quantized::new`], and `Shape` if there are more bytes or fewer.
+    pub fn from_bytes(
+        shape: impl Into<Shape>,
+        encoding: Encoding,
+        bytes: &[u8],
+    ) -> Result<Quantized> {
+        let (shape, given) = (shape.into(), bytes.len());
+        let assemble = || {
+            let [rows, row_bytes] = measure(&shape, encoding)?;
+            let needed = rows * row_bytes;
+            ensure!(
+                needed == given,
+                Shape,
+                "{shape} takes {needed} bytes as {encoding}, but {given} are given"
+            );
+            Quantized::assemble(&shape, encoding, &mut |rows, band| {
+                band.copy_from_slice(&bytes[rows.start * row_bytes..][..band.len()]);
+                Ok(())
+            })
+        };
+        assemble().map_err(|error| error.during("Quantized::from_bytes"))
+    }
+
+    /// Has `fill` give one band of rows after another, as a file holds them. It runs on the CPU.
+    pub(crate) fn assemble(
+        shape: &Shape,
+        encoding: Encoding,
+        fill: &mut dyn FnMut(Range<usize>, &mut [u8]) -> Result<()>,
+    ) -> Result<Quantized> {
+        ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
+        let ([rows, row_bytes], dtype) = (measure(shape, encoding)?, encoding.dtype());
+        let (terms, panel_bytes) = (shape[1], PANEL * row_bytes);
+        let height = BAND_WEIGHTS.div_ceil(terms).next_multiple_of(PANEL);
+        let extents = [
+            rows.div_ceil(PANEL),
+            terms / encoding.block_len(),
+            PANEL * encoding.block_bytes() / dtype.size(),
+        ];
+        let panels = Blob::from_bytes(extents.into(), dtype, |panels| {
+            let mut band = bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes)
+                .map_err(|()| error!(OutOfMemory, "the system refused a band of its rows"))?;
+            Context::builder(Device::cpu()).threads(1).build()?.run(|| {
+                for (first, panels) in
+                    (0..).step_by(height).zip(panels.chunks_mut(height * row_bytes))
+                {
+                    let band = &mut band[..height.min(rows - first) * row_bytes];
+                    fill(first..rows.min(first + height), band)?;
+                    if let Some(row) =
+                        band.chunks(row_bytes).position(|row| !encode::is_finite(encoding, row))
+                    {
+                        let row = first + row;
+                        return Err(error!(
+                            Argument,
+                            "row {row} has a weight that is not finite, or too large for {encoding}"
+                        ));
+                    }
+                    for (rows, panel) in
+                        band.chunks(panel_bytes).zip(panels.chunks_mut(panel_bytes))
+                    {
+                        encoding.interleave(rows, panel);
+                    }
+                }
+                Ok(())
+            })
+        })?;
+        Ok(Quantized { encoding, shape: [rows, terms], panels })
+    }
+
+    /// The blocks of row after row, as a GGUF file holds them.
+    ///
+    #[doc = example!("assert_eq!(w.to_bytes()?.len(), 3 * 2 * 18);")]
+    ///
+    /// # Errors
+    ///
+    /// `OutOfMemory`
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let (mut bytes, len) = (Vec::new(), self.byte_len());
+        bytes.try_reserve_exact(len).map_err(|_| {
+            error!(OutOfMemory, "Quantized::to_bytes: the system refused {len} bytes")
+        })?;
+        self.for_each_band(&mut |band| {
+            bytes.extend_from_slice(band);
+            Ok(())
+        })?;
+        Ok(bytes)
+    }
+
+    /// Gives `take` all that [`Quantized::to_bytes`] would, a few rows at a time.
+    pub(crate) fn for_each_band(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (rows, row_bytes) = (self.shape[0], self.encoding.bytes_of(self.shape[1]));
+        let mut band = vec![0; PANEL.min(rows) * row_bytes];
+        let panels = self.panels.view().into_bytes()?.chunks(PANEL * row_bytes);
+        (0..).step_by(PANEL).zip(panels).try_for_each(|(first, panel)| {
+            let band = &mut band[..PANEL.min(rows - first) * row_bytes];
+            self.encoding.separate(panel, 0, band);
+            take(band)
+        })
+    }
+
+    /// `[outputs, inputs]`
+    ///
+    #[doc = example!("assert_eq!(w.shape(), [3, 64]);")]
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// How it holds its weights.
+    ///
+    #[doc = example!("assert_eq!(w.encoding(), Encoding::Q4_0);")]
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// The bytes that its weights take. In memory, its rows are rounded up to a multiple of 16.
+    ///
+    #[doc = example!("assert_eq!(w.byte_len(), 108);")]
+    pub fn byte_len(&self) -> usize {
+        self.shape[0] * self.encoding.bytes_of(self.shape[1])
+    }
+
+    /// `x` times the transpose of this matrix: from `(.., inputs)` to `(.., outputs)`, in the dtype of
+    /// `x`, which is `f32` or 16 bits. What follows element by element runs in the same kernel.
+    ///
+    /// Where the weights are blocks, every 32 elements of `x` are first rounded to 8 bits and a scale,
+    /// and the sums are of integers. The gradient of `x` passes that rounding as if it were exact.
+    ///
+    #[doc = example!("assert_eq!((w.linear(&[127f32; 64]) + 1).eval()?.to_vec::<f32>()?, [4065.0; 3]);")]
+    #[track_caller]
+    pub fn linear<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Quantized::linear", [x.into()], |[x]| {
+            self.panels.expr().applied_to(self.encoding, self.shape[0], x)
+        })
+    }
+
+    /// The row of each id as `f32`s, along a new last axis. An id outside the matrix is an error.
+    ///
+    #[doc = example!("assert_eq!(w.take(&[2, 0]).shape()?, [2, 64]);")]
+    #[track_caller]
+    pub fn take<'a>(&'a self, ids: impl Into<Expr<'a>>) -> Expr<'a> {
+        compose("Quantized::take", [ids.into()], |[ids]| {
+            Ok(self.panels.expr().dequantized(self.encoding, self.shape[0], ids))
+        })
+    }
+
+    /// The whole matrix as `f32`s.
+    ///
+    #[doc = example!("assert_eq!(w.dequantize().mean(..).item()?, 0.5);")]
+    #[track_caller]
+    pub fn dequantize(&self) -> Expr<'_> {
+        compose("Quantized::dequantize", [], |[]| {
+            Ok(self.take(range(0, self.shape[0] as i64, 1, 1)))
+        })
+    }
+}
+
+/// The rows, and the bytes of one. Those of the padded matrix do not overflow.
+fn measure(shape: &Shape, encoding: Encoding) -> Result<[usize; 2]> {
+    let (&[rows @ (1..), terms @ (1..)], block) = (&shape[..], encoding.block_len()) else {
+        return Err(error!(
+            Shape,
+            "the weights are {shape}, but must be a matrix that is not empty"
+        ));
+    };
+    ensure!(
+        terms.is_multiple_of(block),
+        Shape,
+        "the rows have {terms} weights, which the blocks of {block} of {encoding} do not divide"
+    );
+    let bytes = rows.saturating_add(PANEL).saturating_mul(terms).saturating_mul(size_of::<f32>());
+    ensure!(bytes <= isize::MAX as usize, Shape, "the size of {shape} overflows");
+    Ok([rows, encoding.bytes_of(terms)])
+}
+
+impl fmt::Debug for Quantized {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Quantized(shape={}, encoding={})", Shape::from(self.shape), self.encoding)
+    }
+}
