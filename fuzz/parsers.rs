@@ -8,16 +8,22 @@ use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
 use blobmath::*;
 
 /// An input for each parser to accept.
-pub fn samples() -> [Vec<u8>; 7] {
+pub fn samples() -> [Vec<u8>; 8] {
     let folder = tempfile::tempdir().unwrap();
     let (x, path) =
         (View::from_slice([2, 2], &[1f32, 2.0, 3.0, 4.0]).unwrap(), &folder.path().join("x"));
     let named = [("x", x.clone()), ("flags", [true, false].as_view())];
+    let blocks = Quantized::new(Blob::full([2, 32], 1f32).unwrap(), Encoding::Q4_0).unwrap();
+    let mut gguf = io::GgufWriter::new();
+    gguf.metadata("words", io::Value::Texts(vec!["a".into()]))
+        .blob("x", x.clone())
+        .quantized("w", &blocks);
     let saved = |outcome: Result<()>| outcome.map(|()| fs::read(path).unwrap()).unwrap();
     [
         saved(io::save_npy(path, &x)),
         saved(io::save_npz(path, named.clone())),
         saved(io::save_safetensors(path, named)),
+        saved(gguf.save(path)),
         b"\0\0\x08\x02\0\0\0\x01\0\0\0\x03abc".into(),
         b"torch.float16".into(),
         b"dim1=0, dim2=-1".into(),
@@ -40,6 +46,7 @@ pub fn check(bytes: &[u8]) -> usize {
             prints_back::<Device>(&text),
             prints_back::<SwapAxis>(&text),
             idx::read(bytes).is_ok(),
+            bytes.starts_with(b"GGUF") && multiplies(path).is_ok(),
             saves_back(
                 [path, copy],
                 |at| io::load_npy(at).map(alone),
@@ -58,6 +65,21 @@ pub fn check(bytes: &[u8]) -> usize {
 
 fn prints_back<T: FromStr<Err = Error> + ToString + PartialEq + Debug>(text: &str) -> bool {
     text.parse::<T>().map(|it| assert_eq!(it.to_string().parse::<T>().unwrap(), it)).is_ok()
+}
+
+/// Each matrix of a GGUF file that loads is finite, and so is its product with zeros.
+fn multiplies(path: &Path) -> Result<()> {
+    let archive = io::Archive::open(path)?;
+    archive.load_gguf_metadata()?;
+    for name in archive.names() {
+        let _ = (archive.load(name), archive.load_quantized(name, Encoding::Q8_0));
+        if let Ok(matrix) = archive.encoding(name).and_then(|it| archive.load_quantized(name, it)) {
+            let zeros = Blob::zeros([matrix.shape()[1]], DType::F32)?;
+            assert_eq!(matrix.dequantize().is_finite().all(..).item()?, 1.0);
+            assert_eq!(matrix.linear(zeros).abs().max(..).item()?, 0.0);
+        }
+    }
+    Ok(())
 }
 
 type Blobs = BTreeMap<String, Blob>;

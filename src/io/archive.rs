@@ -3,12 +3,8 @@
 use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Mutex};
 
 use super::{
-    container::Container,
-    gguf::{Gguf, Value},
-    npz::Npz,
-    reading::Format,
-    safetensors::Safetensors,
-    shards,
+    container::Container, gguf::Gguf, npz::Npz, reading::Format, safetensors::Safetensors, shards,
+    value::Value,
 };
 use crate::{
     base::{DType, Encoding, Result, Shape, ensure, error, lock, sort_positions_by_key},
@@ -50,7 +46,6 @@ pub struct Archive {
     /// For each name, its part and its position there.
     members: BTreeMap<String, [usize; 2]>,
     metadata: BTreeMap<String, String>,
-    gguf_metadata: BTreeMap<String, Value>,
     fp8: Option<DType>,
 }
 
@@ -79,7 +74,6 @@ impl Archive {
             parts: Vec::new(),
             members: BTreeMap::new(),
             metadata: BTreeMap::new(),
-            gguf_metadata: BTreeMap::new(),
             fp8: None,
         };
         let outcome = Format::open(formats, path).and_then(|(format, file, len)| match format {
@@ -87,9 +81,8 @@ impl Archive {
                 Npz::open(file, len).and_then(|(npz, names)| archive.add(None, npz, names))
             }
             Format::Gguf => {
-                let (tensors, metadata) = Gguf::open(file, len)?;
+                let tensors = Gguf::open(file, len)?;
                 let names = tensors.names().map(String::from).zip(0..).collect();
-                archive.gguf_metadata = metadata;
                 archive.add(None, tensors, names)
             }
             Format::Index => archive.add_shards(path, file, len),
@@ -162,11 +155,13 @@ impl Archive {
         &self.metadata
     }
 
-    /// What a GGUF file says of itself. Other formats have none.
+    /// Reads what a GGUF file says of itself. With a vocabulary that is megabytes, so it is not kept.
+    /// Other formats have none.
     ///
-    #[doc = example!("assert!(archive.gguf_metadata().get(\"general.name\").is_none());")]
-    pub fn gguf_metadata(&self) -> &BTreeMap<String, Value> {
-        &self.gguf_metadata
+    #[doc = example!("assert!(archive.load_gguf_metadata()?.is_empty());")]
+    pub fn load_gguf_metadata(&self) -> Result<BTreeMap<String, Value>> {
+        let values = self.parts.first().map(|part| lock(&part.container).values());
+        values.unwrap_or(Ok(BTreeMap::new())).map_err(|error| error.during(&self.origin))
     }
 
     /// The shape of an array, even one whose dtype a blob cannot have. It reads none of the elements.

@@ -1,5 +1,8 @@
 //! What the formats that hold several arrays have in common.
 
+use std::collections::BTreeMap;
+
+use super::value::Value;
 use crate::{
     base::{DType, Encoding, Result, Shape, error},
     blob::Blob,
@@ -12,6 +15,11 @@ pub trait Container: Send {
     /// `fp8` is the dtype that 8-bit floats are widened to, if any.
     fn dtype(&mut self, position: usize, fp8: Option<DType>) -> Result<DType>;
     fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob>;
+
+    /// The typed metadata, of a format that has any.
+    fn values(&mut self) -> Result<BTreeMap<String, Value>> {
+        Ok(BTreeMap::new())
+    }
 
     fn encoding(&mut self, position: usize, fp8: Option<DType>) -> Result<Encoding> {
         let dtype = self.dtype(position, fp8)?;

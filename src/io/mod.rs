@@ -44,12 +44,14 @@ mod quiet;
 mod reading;
 mod safetensors;
 mod shards;
+mod value;
 mod writing;
 
 pub use self::{
     archive::Archive,
-    gguf::{GgufWriter, Value},
+    gguf::GgufWriter,
     npy::{load_npy, save_npy},
     npz::{load_npz, save_npz},
     safetensors::{load_safetensors, save_safetensors, save_safetensors_with_metadata},
+    value::Value,
 };

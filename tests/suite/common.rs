@@ -41,10 +41,10 @@ pub fn skip(reason: &str) {
 /// What a script in `tests` printed, or `None` after a skip.
 pub fn python(script: &str, task: &str, folder: &std::path::Path) -> Option<String> {
     let imports = std::process::Command::new("python3")
-        .args(["-c", "import ml_dtypes, safetensors.numpy"])
+        .args(["-c", "import gguf, ml_dtypes, safetensors.numpy"])
         .output();
     if !imports.is_ok_and(|output| output.status.success()) {
-        skip("python3 lacks numpy, ml_dtypes or safetensors");
+        skip("python3 lacks numpy, gguf, ml_dtypes or safetensors");
         return None;
     }
     let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(script);
@@ -202,3 +202,8 @@ pub fn a(side: i32, dtype: DType) -> Blob {
 pub fn w(len: i32, dtype: DType) -> Blob {
     blob([len as usize], dtype, (0..len).map(|i| 5 * i - 2))
 }
+
+pub const ENCODINGS: [Encoding; 7] = {
+    use Encoding::*;
+    [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K]
+};

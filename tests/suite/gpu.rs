@@ -43,6 +43,11 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
     let both = features.sum(..) / 16
         + rows.clone().attention(&rows, &rows, Attend::new().causal()).mean(..);
     values.extend(eval_all([both.grad(&image), both.grad(&weights), both.grad(&x), both])?);
+    let (weights, inputs) = (Expr::from(noise([3, 256], F32)) / 16, noise([2, 256], F32));
+    for encoding in [Encoding::F16, Encoding::Q6_K] {
+        let weights = Quantized::new(weights.clone().eval()?, encoding)?;
+        values.extend(eval_all([weights.linear(&inputs).relu(), weights.take(&[2])])?);
+    }
     Ok(values
         .into_iter()
         .chain([loss, grad, table, gaussian, keys, order, best, positions])

@@ -27,7 +27,7 @@ kernels! {
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
     MATMUL: "program" "squares" "matmul";
     CONVOLVE: "program" "squares" "windows" "convolve";
-    QUANTIZED: "program" "teams" "quantized";
+    QUANTIZED: "program" "quantized";
     POOL: "program" "windows" "pool";
     ATTENTION: "teams" "squares" "attention";
     ROWS: "quads" "teams" "rows";

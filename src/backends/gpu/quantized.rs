@@ -5,7 +5,6 @@ use super::{
     axes::{Axes, Axis, Operand, Operands},
     catalogue::QUANTIZED,
     code::{Code, FIRST_RESULT, PRODUCT},
-    driver::THREADS,
     launch::Launch,
     matmul::scaling,
     source::Job,
@@ -91,8 +90,6 @@ fn launch<'a>(
         .variant("JOB", job as u64)
         .variant("BAND", BAND as u64)
         .variant("ROUNDED_WORDS", ROUNDED_WORDS as u64)
-        .variant("SPAN", (THREADS / PANEL) as u64)
-        .variant("ALONG", 0)
         .constant("ENCODING", encoding as u64)
         .constant("BLOCK_WORDS", encoding.parts()[0] as u64)
         .constant("BLOCK_BYTES", encoding.block_bytes() as u64)

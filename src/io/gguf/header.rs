@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeMap, fs::File, io::BufReader};
 
-use super::{
-    kind::Kind,
-    value::{ARRAY, TEXT, TYPES, Value},
-};
+use super::kind::{ARRAY, Kind, TEXT, TYPES};
 use crate::{
     base::{Result, Shape, ensure, error},
-    io::{elements::Stored, reading::Reader},
+    io::{elements::Stored, reading::Reader, value::Value},
 };
 
 /// Ten times what the largest vocabularies take.

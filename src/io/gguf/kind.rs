@@ -1,4 +1,4 @@
-//! The types of tensors, and the numbers that they go by.
+//! The types of tensors and of values, and the numbers that they go by.
 
 use crate::base::{DType, Encoding, Result, error};
 
@@ -23,7 +23,29 @@ const KINDS: [(u32, Kind); 12] = [
     (30, Kind::Elements(DType::BF16)),
 ];
 
-/// Those that are not read, for errors to name.
+/// The types of values, in the order of their numbers. The two that are `None` are [`TEXT`] and [`ARRAY`].
+pub const TYPES: [Option<DType>; 13] = {
+    use DType::*;
+    [
+        Some(U8),
+        Some(I8),
+        Some(U16),
+        Some(I16),
+        Some(U32),
+        Some(I32),
+        Some(F32),
+        Some(Bool),
+        None,
+        None,
+        Some(U64),
+        Some(I64),
+        Some(F64),
+    ]
+};
+pub const TEXT: u32 = 8;
+pub const ARRAY: u32 = 9;
+
+/// The kinds that are not read, for errors to name.
 const OTHERS: &str = "3 Q4_1,6 Q5_0,7 Q5_1,9 Q8_1,10 Q2_K,11 Q3_K,13 Q5_K,15 Q8_K,16 IQ2_XXS,17 IQ2_XS,\
     18 IQ3_XXS,19 IQ1_S,20 IQ4_NL,21 IQ3_S,22 IQ2_S,23 IQ4_XS,29 IQ1_M,34 TQ1_0,35 TQ2_0,39 MXFP4";
 

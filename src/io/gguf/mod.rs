@@ -2,7 +2,6 @@
 
 mod header;
 mod kind;
-mod value;
 mod writer;
 
 use std::{
@@ -13,13 +12,13 @@ use std::{
 
 use header::Tensor;
 use kind::Kind;
-pub use value::Value;
 pub use writer::GgufWriter;
 
 use super::{
     container::Container,
     elements::Stored,
     reading::{Reader, unreadable},
+    value::Value,
 };
 use crate::{
     base::{DType, Encoding, Result, Shape, error},
@@ -29,13 +28,13 @@ use crate::{
 
 pub(super) struct Gguf {
     file: File,
+    len: u64,
     tensors: Vec<Tensor>,
 }
 
 impl Gguf {
-    pub fn open(file: File, len: u64) -> Result<(Gguf, BTreeMap<String, Value>)> {
-        let (tensors, metadata) = header::read(&file, len)?;
-        Ok((Gguf { file, tensors }, metadata))
+    pub fn open(file: File, len: u64) -> Result<Gguf> {
+        Ok(Gguf { tensors: header::read(&file, len)?.0, file, len })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -78,6 +77,10 @@ impl Container for Gguf {
     fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob> {
         let dtype = self.dtype(position, fp8)?;
         self.with(position, |tensor, _| self.read(tensor.start, tensor.shape.clone(), dtype))
+    }
+
+    fn values(&mut self) -> Result<BTreeMap<String, Value>> {
+        Ok(header::read(self.seek(0)?, self.len)?.1)
     }
 
     fn encoding(&mut self, position: usize, _: Option<DType>) -> Result<Encoding> {

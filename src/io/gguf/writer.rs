@@ -4,8 +4,7 @@ use std::{fmt, io::Write, path::Path};
 
 use super::{
     header::{ALIGNMENT, MAX_BYTES, MAX_COUNT, MAX_DEPTH, MAX_RANK, alignment},
-    kind::Kind,
-    value::{ARRAY, TEXT, TYPES, Value},
+    kind::{ARRAY, Kind, TEXT, TYPES},
 };
 use crate::{
     base::{Result, Shape, ensure, error},
@@ -13,6 +12,7 @@ use crate::{
     io::{
         elements,
         entries::require_distinct,
+        value::Value,
         writing::{save, unwritable},
     },
     quantized::Quantized,
@@ -65,7 +65,7 @@ impl<'a> GgufWriter<'a> {
     /// Adds a value.
     ///
     #[doc = example!("file.metadata(\"llama.block_count\", Blob::full([], 30u32)?);",
-    "assert_eq!(archive.gguf_metadata()[\"llama.block_count\"].number(), Some(30.0));")]
+    "assert_eq!(archive.load_gguf_metadata()?[\"llama.block_count\"].number(), Some(30.0));")]
     pub fn metadata(&mut self, key: impl Into<String>, value: impl Into<Value>) -> &mut Self {
         self.metadata.push((key.into(), value.into()));
         self
@@ -91,7 +91,7 @@ impl<'a> GgufWriter<'a> {
 
     /// Writes version 3 of the format.
     ///
-    #[doc = example!("", "assert!(archive.gguf_metadata().is_empty());")]
+    #[doc = example!("", "assert!(archive.load_gguf_metadata()?.is_empty());")]
     ///
     /// # Errors
     ///

@@ -2,8 +2,10 @@
 //! from all the queries, transposed, so that no matrix of scores has to be.
 
 use super::{
-    LANES, Sizes, rooms,
-    scores::{Band, are_dotted, by_dots, to_slopes},
+    LANES, Sizes,
+    few::{are_dotted, by_dots},
+    rooms,
+    scores::{Band, to_slopes},
     staged, total,
 };
 use crate::{
@@ -121,7 +123,7 @@ impl<T: Real> Task<'_, T> {
         for block in pieces(sizes.keys, KEYS) {
             let [keys, values] = [&call.keys, &call.values]
                 .map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
-            let dotted = are_dotted::<T>(call).then_some(keys);
+            let dotted = are_dotted(call).then_some(keys);
             let [keys_t, values_t, keys] =
                 [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(
                     |(grid, room)| {
@@ -147,7 +149,7 @@ impl<T: Real> Task<'_, T> {
                     let [scores, slopes] =
                         [&mut *scores, slopes].map(|room| &mut room[..size[0] * size[1]]);
                     match dotted {
-                        Some(keys) => by_dots(isa, scale, [q, keys], band.grid(scores)),
+                        Some(keys) => by_dots(isa, scale, [q, keys, values], band.grid(scores)),
                         None => tile::multiply(
                             isa,
                             [scale, zero],

@@ -1,8 +1,8 @@
 //! A task is some queries of one head. It packs each block of keys once, for all its bands.
 
 use super::{
-    Sizes, rooms,
-    scores::{Band, are_dotted, by_dots, exponentiate},
+    Sizes, few, rooms,
+    scores::{Band, exponentiate},
     staged, total,
 };
 use crate::{
@@ -76,7 +76,7 @@ impl<T: Real> Task<'_, T> {
         let [keys, values] =
             [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
         let (scale, panel, are_few) =
-            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), are_dotted::<T>(call));
+            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), few::are_dotted(call));
         let (sums, none) = (&mut sums[..height * value_width], &mut Prefetcher::none());
         sums.fill(T::default());
         self.kept.fill([f64::NEG_INFINITY, 0.0].map(T::of));
@@ -91,15 +91,10 @@ impl<T: Real> Task<'_, T> {
                 pack(isa, keys.t(), key_room);
                 tile::Panels::packed(key_room, [width, block.len()], panel)
             });
-            let values = if are_few
-                && values.has_rows_of::<T>()
-                && tile::has_whole_vectors::<T>(isa, values)
-            {
-                tile::Panels::in_place(isa, values)
-            } else {
+            let packed_values = (!are_few || !few::are_whole_vectors::<T>(values)).then(|| {
                 pack(isa, values, value_room);
                 tile::Panels::packed(value_room, values.size(), panel)
-            };
+            });
             for rows in pieces(height, BAND) {
                 let Some(band) = Band::new(
                     call,
@@ -120,7 +115,7 @@ impl<T: Real> Task<'_, T> {
                         band.grid(scores),
                         none,
                     ),
-                    None => by_dots(isa, scale, [queries, keys], band.grid(scores)),
+                    None => few::by_dots(isa, scale, [queries, keys, values], band.grid(scores)),
                 }
                 band.hide(isa, call, scores, mask);
                 let sums = &mut sums[rows.start * value_width..rows.end * value_width];
@@ -129,14 +124,17 @@ impl<T: Real> Task<'_, T> {
                     band.grid(scores).into_view(),
                     GridMut::dense(sums, [rows.len(), value_width]),
                 );
-                tile::multiply(
-                    isa,
-                    [T::of(1.0); 2],
-                    weights,
-                    &values.first([count, value_width]),
-                    sums,
-                    none,
-                );
+                match &packed_values {
+                    Some(values) => tile::multiply(
+                        isa,
+                        [T::of(1.0); 2],
+                        weights,
+                        &values.first([count, value_width]),
+                        sums,
+                        none,
+                    ),
+                    None => few::add_weighted::<T>(isa, weights, values.rows(0..count), sums),
+                }
             }
         }
 

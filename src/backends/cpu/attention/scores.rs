@@ -15,9 +15,6 @@ use crate::{
     kernels::Attended,
 };
 
-/// Up to so many queries read the keys and the values where they are.
-const FEW: usize = 3;
-
 /// Some queries of one head, and the keys of one block as far as any of them sees.
 pub struct Band {
     pub head: usize,
@@ -84,30 +81,6 @@ impl Band {
 
 fn seen(call: &Attended, query: usize) -> usize {
     call.scoring.seen(query, [call.queries.shape()[2], call.keys.shape()[2]])
-}
-
-/// Whether the scores come from [`by_dots`]. Both passes must round them alike.
-pub fn are_dotted<T: Real>(call: &Attended) -> bool {
-    call.queries.shape()[2] <= FEW && Grid::plane(&call.keys, 0).has_rows_of::<T>()
-}
-
-/// The scores of too few queries to be worth packing the keys.
-pub fn by_dots<T: Real>(isa: Isa, scale: T, [queries, keys]: [Grid; 2], mut scores: GridMut) {
-    #[inline(always)]
-    fn dot<S: Simd, V: Vector<S>>(simd: S, query: &[V::Element], key: &[V::Element]) -> V::Element {
-        let mut sum = V::splat(simd, Real::of(0.0));
-        let (queries, keys) = (query.chunks_exact(V::LEN), key.chunks_exact(V::LEN));
-        let rest = queries.remainder().iter().zip(keys.remainder());
-        for (query, key) in queries.zip(keys) {
-            sum = V::from_slice(simd, query).mul_add(V::from_slice(simd, key), sum);
-        }
-        rest.fold(sum.reduce_sum(), |sum, (&query, &key)| sum + query * key)
-    }
-    vectorize!(isa, simd, Long => for (row, query) in queries.each_row::<T>().enumerate() {
-        for (score, key) in scores.row::<T>(row).iter_mut().zip(keys.each_row::<T>()) {
-            *score = dot::<_, Long<_, T>>(simd, query, key) * scale;
-        }
-    })
 }
 
 /// Turns rows of scores into exponentials. Each row has its greatest score and the sum of its

@@ -6,7 +6,7 @@ use super::{
     blocking::{DEPTH, block_size, cost, slab_depth},
     encoded::Encoded,
     factor::Factor,
-    gemv,
+    few_rows, gemv,
     integers::Rounded,
     pack::Prepacked,
     product::{Finish, Product},
@@ -71,7 +71,12 @@ impl Call<'_> {
         let mut strategy = Strategy::<T>::choose(self, output, epilogue.as_ref());
         let Strategy { terms, is_gemv, in_place, .. } = strategy;
         let (size, planes) = (strategy.orient([m, n]), output.len() / (m * n));
-        let cost = cost::<T>(size[0], output.len() / size[0], terms);
+        let mut cost = cost::<T>(size[0], output.len() / size[0], terms);
+        // Weights that few rows meet come from memory, which takes longer than the arithmetic.
+        let streams = strategy.packed.is_some() && m <= few_rows::MAX_ROWS;
+        if streams {
+            cost = cost.max(n.saturating_mul(terms) / 2);
+        }
         if planes == 1 && !strategy.is_kept && terms >= 2 * DEPTH {
             let whole = Block { index: 0, plane: 0, corner: [0, 0], size: [m, n] };
             strategy.partials = Partials::of(cpu, &strategy.product(whole), cost)?;
@@ -85,7 +90,7 @@ impl Call<'_> {
                 [size[0], size[1], terms],
                 planes,
                 threads,
-                is_gemv,
+                is_gemv || streams,
                 keeps_sums,
             ),
         };

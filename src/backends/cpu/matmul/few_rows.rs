@@ -10,16 +10,16 @@ use fearless_simd::prelude::*;
 use super::{factor::Factor, product::Product, tile};
 use crate::{
     backends::cpu::{
-        memory::{CACHE_LINE, Grid, GridMut, Purpose, Scratch, convert, pieces, prefetch},
+        memory::{
+            AHEAD_BYTES, CACHE_LINE, Grid, GridMut, Purpose, STREAMS, Scratch, convert, pieces,
+            prefetch,
+        },
         simd::{Real, Stored, Vector, Wide, vectorize, with_stored},
     },
     base::Result,
 };
 
-const MAX_ROWS: usize = 4;
-
-/// How far ahead of each panel's reading its memory is asked for.
-const AHEAD_BYTES: usize = 512;
+pub const MAX_ROWS: usize = 4;
 
 pub fn suits<T: Real>(product: &Product<T>, rows: usize) -> bool {
     match product.b {
@@ -50,7 +50,7 @@ pub fn multiply<T: Real>(product: &Product<T>, c: GridMut) {
 
 fn multiply_as<T: Real, W: Stored<T>>(product: &Product<T>, a: Grid, c: GridMut) {
     vectorize!(product.isa, simd => match a.size()[0] {
-        1 => side_by_side::<_, T, W, 1, 4>(simd, product, a, c),
+        1 => side_by_side::<_, T, W, 1, STREAMS>(simd, product, a, c),
         2 => side_by_side::<_, T, W, 2, 2>(simd, product, a, c),
         _ => side_by_side::<_, T, W, MAX_ROWS, 1>(simd, product, a, c),
     });

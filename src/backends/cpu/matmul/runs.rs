@@ -35,7 +35,7 @@ pub fn reserve<T: Real>(is_gemv: bool, size: [usize; 2], terms: usize) -> Result
 
 /// What a packed factor needs beside that.
 pub fn reserve_for_packed<T: Real>(rows: usize, terms: usize) -> Result<()> {
-    few_rows::reserve::<T>(rows, terms.min(RUN * 2 * DEPTH))
+    few_rows::reserve::<T>(rows, terms.min(RUN * 2 * DEPTH)).and(integers::reserve())
 }
 
 /// With more terms than a run has, `beta` must be 0.

@@ -7,6 +7,12 @@ use super::grid::Grid;
 
 pub const CACHE_LINE: usize = 64;
 
+/// One core reads memory half as fast again from so many places at once as from one.
+pub const STREAMS: usize = 4;
+
+/// How far ahead of each it is then best asked for.
+pub const AHEAD_BYTES: usize = 512;
+
 /// Those of one core, or a size that few cores are below where the system does not tell.
 pub fn second_level_bytes() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| {

@@ -10,7 +10,7 @@ mod transpose;
 mod widen;
 
 pub use arrange::*;
-pub use caches::{CACHE_LINE, Prefetcher, prefetch, second_level_bytes};
+pub use caches::{AHEAD_BYTES, CACHE_LINE, Prefetcher, STREAMS, prefetch, second_level_bytes};
 pub use convert::{clear, convert, reserve_conversion};
 pub(super) use grid::with_width;
 pub use grid::{Grid, GridMut};

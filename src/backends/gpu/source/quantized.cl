@@ -4,6 +4,7 @@
 #define OTHER ((int)OPERANDS - 2)
 #define PANELS ((int)OPERANDS - 1)
 #define NIBBLES 0x0f0f0f0fu
+#define SHARED_WORDS (JOB == Multiplying ? BAND * THREADS / 2 : 1)
 
 // `sum` plus the products of four signed bytes with four others.
 #ifndef HAS_ADD_BYTES
@@ -23,7 +24,7 @@ typedef struct {
 typedef struct {
     u32 codes[8];
     float steps[2], lowest;
-} Weights;
+} Unpacked;
 
 INLINE u32 word_of(Block block, int index) {
     return ((GLOBAL const u32*)block.start)[index * PANEL + block.lane];
@@ -38,12 +39,12 @@ INLINE u32 lowered(u32 bytes, u32 by) {
     return ((bytes | 0x80808080u) - by * 0x01010101u) ^ 0x80808080u;
 }
 
-INLINE Weights unpack(const Call* call, u64 column, u64 group) {
+INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
     u64 index = divide(call, group, BLOCK_GROUPS);
     int own = (int)(group - index * BLOCK_GROUPS);
     u64 start = (column / PANEL * BLOCKS + index) * BLOCK_BYTES * PANEL;
     Block block = {call->buffers[PANELS] + OFFSET(PANELS) + start, (int)(column % PANEL)};
-    Weights weights;
+    Unpacked weights;
     UNROLL for (int four = 0; four < 8; four++) {
         u32 codes;
         if (ENCODING == IN_Q8_0) {
@@ -109,6 +110,9 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     rounded[8] = as_uint(scale), rounded[9] = as_uint((float)total * scale);
 }
 #elif JOB == Multiplying
+#define SPAN (THREADS / PANEL)
+#define TEAM (THREAD % PANEL)
+#define MEMBER (THREAD / PANEL)
 #define EACH_ROW UNROLL for (int row = 0; row < BAND; row++)
 
 // A group of threads takes a band of rows and one panel. A team shares the terms of one column, in the
@@ -125,7 +129,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         }
     } else {
         for (u64 group = MEMBER; group < TERMS / GROUP_TERMS; group += SPAN) {
-            Weights weights = unpack(call, column, group);
+            Unpacked weights = unpack(call, column, group);
             EACH_ROW if (top + row < ROWS) {
                 u64 at = ((top + row) * (TERMS / GROUP_TERMS) + group) * ROUNDED_WORDS;
                 GLOBAL const u32* terms = (GLOBAL const u32*)call->buffers[OTHER] + at;
@@ -136,14 +140,14 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             }
         }
     }
-    // The whole group agrees on how many rows there are.
-    EACH_ROW if (top + row < ROWS) {
-        for (int gap = 1; gap < SPAN; gap *= 2) sums[row] += real_f32(from_partner(call, shared, gap, value_f32(sums[row]), false));
-    }
+    LOCAL float* parts = (LOCAL float*)shared;
+    EACH_ROW parts[row * THREADS + THREAD] = sums[row];
+    BARRIER();
     // Each member finishes one row.
-    float own = 0.0f;
-    EACH_ROW if (row == MEMBER) own = sums[row];
-    if (MEMBER < BAND && top + MEMBER < ROWS && column < COLUMNS) finish(call, 0, top + MEMBER, column, 0, own);
+    if (MEMBER >= BAND || top + MEMBER >= ROWS || column >= COLUMNS) return;
+    float total = 0.0f;
+    for (int member = 0; member < SPAN; member++) total += parts[MEMBER * THREADS + member * PANEL + TEAM];
+    finish(call, 0, top + MEMBER, column, 0, total);
 }
 #else
 // A thread writes four weights of one row.
@@ -155,7 +159,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     u32 codes = 0;
     float unit = 0.0f, lowest = 0.0f;
     if (BLOCK_GROUPS > 0) {
-        Weights weights = unpack(call, column, first / GROUP_TERMS);
+        Unpacked weights = unpack(call, column, first / GROUP_TERMS);
         UNROLL for (int four = 0; four < 8; four++) {
             if (four == (int)(first % GROUP_TERMS / 4)) codes = weights.codes[four], unit = weights.steps[four / 4];
         }

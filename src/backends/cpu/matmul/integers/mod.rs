@@ -8,6 +8,8 @@ mod dots;
 mod groups;
 mod rounding;
 
+use std::slice;
+
 use dots::{Dots, Task};
 use fearless_simd::prelude::*;
 use groups::{Blocks, Q4_0, Q4K, Q6K, Q8_0};
@@ -16,17 +18,21 @@ pub use rounding::{Rounded, Rounding};
 use super::encoded::Encoded;
 use crate::{
     backends::cpu::{
-        memory::{CACHE_LINE, GridMut, pieces, prefetch},
+        memory::{AHEAD_BYTES, CACHE_LINE, GridMut, Purpose, STREAMS, Scratch, pieces, prefetch},
         simd::Isa,
     },
-    base::{Encoding, GROUP, PANEL},
+    base::{Encoding, GROUP, PANEL, Result},
 };
 
 /// The rows that meet a group once it is unpacked.
 const BAND: usize = 64;
 
-/// How far ahead of the reading the weights are asked for.
-const AHEAD_BYTES: usize = 2048;
+/// Those of one row with each of the panels that go side by side.
+type Sums = [[f32; PANEL]; STREAMS];
+
+pub fn reserve() -> Result<()> {
+    Purpose::Operand.reserve::<Sums>(BAND)
+}
 
 /// `c = a b`, where `c` has dense rows of `f32`s.
 pub fn multiply(isa: Isa, a: Rounded, b: Encoded, c: GridMut) {
@@ -44,25 +50,31 @@ struct Product<'a, B>(B, Rounded<'a>, Encoded<'a>, GridMut<'a>);
 impl<B: Blocks> Task for Product<'_, B> {
     #[inline(always)]
     fn run<S: Simd, D: Dots<S>>(self, dots: D) {
-        let Product(_, a, b, mut c) = self;
-        let ([m, n], mut sums) = (c.size(), [[0.0; PANEL]; BAND]);
+        let (Product(_, a, b, mut c), mut scratch) = (self, Scratch::new(Purpose::Operand));
+        let [m, n] = c.size();
+        let (count, share) = (n.div_ceil(PANEL), n.div_ceil(PANEL * STREAMS));
         for rows in pieces(m, m.div_ceil(m.div_ceil(BAND))) {
-            let (a, sums) = (a.from([rows.start, 0]), &mut sums[..rows.len()]);
-            for columns in pieces(n, PANEL) {
-                let panel = b.panel(columns.start / PANEL);
-                if let [only] = sums {
-                    // On its own, it stays in registers.
-                    let mut sum = [[0.0; PANEL]];
-                    add_panel::<S, D, B>(dots, a, panel, &mut sum);
-                    [*only] = sum;
-                } else {
-                    sums.fill([0.0; PANEL]);
-                    add_panel::<S, D, B>(dots, a, panel, sums);
+            let (a, sums) = (a.from([rows.start, 0]), scratch.get::<Sums>(rows.len()));
+            for first in 0..share {
+                let own = (first..count).step_by(share);
+                let mut panels = [&[][..]; STREAMS];
+                let streams =
+                    panels.iter_mut().zip(own.clone()).map(|(to, at)| *to = b.panel(at)).count();
+                sums.fill(Sums::default());
+                match sums {
+                    // Compiled on its own, it has no loop over the rows.
+                    [only] => {
+                        add_panels::<S, D, B>(dots, a, &panels[..streams], slice::from_mut(only))
+                    }
+                    _ => add_panels::<S, D, B>(dots, a, &panels[..streams], sums),
                 }
                 for (row, sums) in rows.clone().zip(&*sums) {
-                    match &mut c.row::<f32>(row)[columns.clone()] {
-                        line if line.len() == PANEL => line.copy_from_slice(sums),
-                        line => line.iter_mut().zip(sums).for_each(|(c, &sum)| *c = sum),
+                    let (lines, rest) = c.row::<f32>(row).as_chunks_mut();
+                    for (at, sums) in own.clone().zip(sums) {
+                        match lines.get_mut(at) {
+                            Some(line) => *line = *sums,
+                            None => rest.copy_from_slice(&sums[..rest.len()]),
+                        }
                     }
                 }
             }
@@ -71,26 +83,25 @@ impl<B: Blocks> Task for Product<'_, B> {
 }
 
 #[inline(always)]
-fn add_panel<S: Simd, D: Dots<S>, B: Blocks>(
+fn add_panels<S: Simd, D: Dots<S>, B: Blocks>(
     dots: D,
     a: Rounded,
-    panel: &[u8],
-    sums: &mut [[f32; PANEL]],
+    panels: &[&[u8]],
+    sums: &mut [Sums],
 ) {
     let (bytes, groups) = (PANEL * B::ENCODING.block_bytes(), B::ENCODING.block_len() / GROUP);
     let (simd, lanes, share) = (dots.simd(), S::f32s::LEN, bytes.div_ceil(groups));
-    for (index, block) in panel.chunks_exact(bytes).enumerate() {
-        for group in 0..groups {
-            for line in 0..share.div_ceil(CACHE_LINE) {
-                prefetch(
-                    block.as_ptr().wrapping_add(AHEAD_BYTES + group * share + line * CACHE_LINE),
-                );
-            }
-            let rows = a.group(index * groups + group, sums.len());
+    for index in 0..panels[0].len() / bytes * groups {
+        let (rows, group) = (a.group(index, sums.len()), index % groups);
+        for (stream, panel) in panels.iter().enumerate().take(STREAMS) {
+            let block = &panel[index / groups * bytes..][..bytes];
+            // The groups of one block read it in no order, so all of the next is asked for.
+            let ahead = block.as_ptr().wrapping_add(AHEAD_BYTES.max(bytes) + group * share);
+            (0..share).step_by(CACHE_LINE).for_each(|line| prefetch(ahead.wrapping_add(line)));
             for first in (0..PANEL / lanes).map(|vector| vector * lanes) {
                 let weights = B::unpack(dots, groups::Columns::new(simd, block, first), group);
                 for (terms, sums) in rows.iter().zip(&mut *sums) {
-                    let sums = &mut sums[first..][..lanes];
+                    let sums = &mut sums[stream][first..][..lanes];
                     B::add(dots, &weights, terms, S::f32s::from_slice(simd, sums))
                         .store_slice(sums);
                 }

@@ -1,28 +1,6 @@
 //! One value of a file's metadata.
 
-use crate::{base::DType, blob::Blob};
-
-/// The types of values, in the order of their numbers. The two that are `None` are [`TEXT`] and [`ARRAY`].
-pub const TYPES: [Option<DType>; 13] = {
-    use DType::*;
-    [
-        Some(U8),
-        Some(I8),
-        Some(U16),
-        Some(I16),
-        Some(U32),
-        Some(I32),
-        Some(F32),
-        Some(Bool),
-        None,
-        None,
-        Some(U64),
-        Some(I64),
-        Some(F64),
-    ]
-};
-pub const TEXT: u32 = 8;
-pub const ARRAY: u32 = 9;
+use crate::blob::Blob;
 
 /// A value of a GGUF file's metadata.
 ///

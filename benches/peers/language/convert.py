@@ -1,0 +1,87 @@
+"""Writes a Llama of the hub as GGUF files, by llama.cpp's own writer and quantiser."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import ml_dtypes  # noqa: F401 (it lets NumPy hold bf16)
+import numpy as np
+from safetensors import safe_open
+
+FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
+    "q8": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "q6k": gguf.LlamaFileType.MOSTLY_Q6_K,
+    "q4k": gguf.LlamaFileType.MOSTLY_Q4_K_M,
+    "q4": gguf.LlamaFileType.MOSTLY_Q4_0,
+}
+
+
+def file_of(model: Path, weights: str, folder: Path) -> Path:
+    """Makes it unless it is there."""
+    path, partial = folder / f"{weights}.gguf", folder / f"{weights}.partial"
+    if path.exists():
+        return path
+    if weights == "bf16":
+        write(model, partial)
+    else:
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = FILE_TYPES[weights]
+        source = bytes(file_of(model, "bf16", folder))
+        if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp cannot make {weights}")
+    return partial.rename(path)
+
+
+def write(model: Path, path: Path) -> None:
+    config = json.loads((model / "config.json").read_text())
+    file = gguf.GGUFWriter(path, "llama")
+    file.add_block_count(config["num_hidden_layers"])
+    file.add_context_length(config["max_position_embeddings"])
+    file.add_embedding_length(config["hidden_size"])
+    file.add_feed_forward_length(config["intermediate_size"])
+    file.add_head_count(config["num_attention_heads"])
+    file.add_head_count_kv(config["num_key_value_heads"])
+    file.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    file.add_rope_freq_base(config["rope_theta"])
+    file.add_bos_token_id(config["bos_token_id"])
+    file.add_eos_token_id(config["eos_token_id"])
+    add_vocabulary(file, model)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    width = config["hidden_size"] // config["num_attention_heads"]
+    with safe_open(model / "model.safetensors", "numpy") as tensors:
+        for name in sorted(tensors.keys()):
+            values = tensors.get_tensor(name)
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                # llama.cpp turns neighbours, where transformers turns the halves of a head.
+                halves = values.reshape(-1, 2, width // 2, values.shape[1])
+                values = halves.swapaxes(1, 2).reshape(values.shape)
+            own = str(names.get_name(name, [".weight"]))
+            if values.ndim == 1:
+                file.add_tensor(own, values.astype(np.float32))
+            else:
+                bits = values.astype("bfloat16").view(np.uint8)
+                file.add_tensor(own, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+
+
+def add_vocabulary(file: gguf.GGUFWriter, model: Path) -> None:
+    """For the tokenizer of the SmolLM models."""
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    ids, special = tokenizer["model"]["vocab"], {it["content"] for it in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    kinds = [gguf.TokenType.CONTROL if it in special else gguf.TokenType.NORMAL for it in tokens]
+    file.add_tokenizer_model("gpt2")
+    file.add_tokenizer_pre("smollm")
+    file.add_token_list(tokens)
+    file.add_token_types(kinds)
+    file.add_token_merges(tokenizer["model"]["merges"])
+    file.add_add_bos_token(False)

@@ -1,0 +1,213 @@
+//! Continues a text. `model.rs` is the part to read first.
+
+mod config;
+#[path = "../../serve/src/hub.rs"]
+mod hub;
+mod loading;
+mod model;
+mod sampling;
+mod vocabulary;
+mod weights;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Instant,
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use blobmath::{Context, Device, Encoding};
+use clap::{Parser, ValueEnum};
+use model::Llama;
+use sampling::Sampling;
+use tokenizers::Tokenizer;
+
+/// The tokens that are read at once, which bounds the memory for their activations.
+const BATCH: usize = 256;
+
+/// The tokens in each part of a text whose perplexity is measured.
+const WINDOW: usize = 512;
+
+/// Continues a text with a language model of the Llama family.
+#[derive(Parser)]
+#[command(name = "generate")]
+struct Options {
+    /// The text to continue
+    #[arg(required_unless_present = "file", conflicts_with = "file")]
+    prompt: Option<String>,
+    /// Take the text from this file
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// A model on Hugging Face's hub, its folder, a GGUF file, or owner/model/file.gguf on the hub
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// How to hold the weights [default: as the file has them]
+    #[arg(long)]
+    weights: Option<Weights>,
+    /// A tokenizer.json, in place of the model's own
+    #[arg(long)]
+    tokenizer: Option<PathBuf>,
+    /// The most tokens to add
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: u32,
+    /// Go on when the model ends its text
+    #[arg(long)]
+    endless: bool,
+    #[command(flatten)]
+    sampling: Sampling,
+    /// The same seed gives the same text
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print the text's perplexity instead, over the second half of each 512 tokens as llama.cpp does
+    #[arg(long)]
+    perplexity: bool,
+    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// The most threads [default: one for each core]
+    #[arg(long)]
+    threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Weights {
+    F32,
+    F16,
+    Bf16,
+    Q8,
+    Q6k,
+    Q4k,
+    Q4,
+}
+
+fn main() -> Result<()> {
+    let (start, options) = (Instant::now(), Options::parse());
+    options.sampling.check()?;
+    let builder = Context::builder(options.device.clone()).seed(options.seed);
+    options.threads.into_iter().fold(builder, |it, threads| it.threads(threads)).build()?.pin()?;
+    let text = match &options.file {
+        Some(path) => loading::read_text(path)?.replace("\r\n", "\n"),
+        None => options.prompt.clone().unwrap_or_default(),
+    };
+
+    eprintln!("loading {}", options.model);
+    let unusable = || format!("{} cannot be loaded", options.model);
+    let opened = loading::open(
+        &options.model,
+        options.tokenizer.as_deref(),
+        options.weights.map(Encoding::from),
+    );
+    let (config, tokenizer, weights) = opened.with_context(unusable)?;
+    let ids = tokenizer.encode_fast(text, true).map_err(|error| anyhow!(error))?.get_ids().to_vec();
+    let (len, context) = (ids.len(), config.context);
+    if options.perplexity {
+        ensure!(
+            len.min(context) >= WINDOW,
+            "the text has {len} tokens and the context {context}, but a perplexity needs {WINDOW}"
+        );
+    } else {
+        ensure!(len > 0, "the prompt is empty");
+        ensure!(
+            len <= context,
+            "the prompt has {len} tokens, but the model's context holds {context}"
+        );
+    }
+    let model = Llama::load(config, &weights).with_context(unusable)?;
+    drop(weights);
+    if options.perplexity {
+        return Ok(writeln!(
+            io::stdout(),
+            "perplexity {:.4}",
+            perplexity(&model, &tokenizer, &ids)?
+        )?);
+    }
+    match generate(&model, &tokenizer, &ids, &options, start) {
+        // Its reader has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+fn generate(
+    model: &Llama,
+    tokenizer: &Tokenizer,
+    prompt: &[u32],
+    options: &Options,
+    start: Instant,
+) -> Result<()> {
+    // The last token is not read again.
+    let room = model.config.context.min(prompt.len() + options.tokens as usize - 1);
+    let (mut cache, loaded) = (model.cache(room)?, Instant::now());
+    let mut batches = prompt.chunks(BATCH).map(|batch| model.forward(batch, &mut cache, 1));
+    let logits =
+        batches.try_fold(None, |_, logits| logits.map(Some))?.context("the prompt is empty")?;
+    let (mut id, prompted) = (options.sampling.choose(&logits)?, Instant::now());
+
+    // A token's text depends on those before it.
+    let (mut stream, mut out) = (tokenizer.decode_stream(true), io::stdout().lock());
+    let mut text_of = |id: u32| stream.step(id).map_err(|error| anyhow!(error));
+    prompt.iter().try_for_each(|&id| text_of(id).map(drop))?;
+    while options.endless || !model.config.ends.contains(&id) {
+        let text = text_of(id)?.unwrap_or_default();
+        // A terminal would obey these.
+        write!(out, "{}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""))?;
+        out.flush()?;
+        if cache.len == room {
+            break;
+        }
+        id = options.sampling.choose(&model.forward(&[id], &mut cache, 1)?)?;
+    }
+    writeln!(out)?;
+
+    let (decoded, mebibytes) = (cache.len - prompt.len(), model.bytes() as f64 / 1048576.0);
+    if cache.len == model.config.context {
+        eprintln!("the model's context of {} tokens is full", cache.len);
+    }
+    eprintln!(
+        "weights {mebibytes:.1} MiB, first token after {:.3} s",
+        (prompted - start).as_secs_f64()
+    );
+    eprintln!(
+        "prompt {} tokens, {:.2} tokens/s",
+        prompt.len(),
+        prompt.len() as f64 / (prompted - loaded).as_secs_f64()
+    );
+    eprintln!(
+        "decode {decoded} tokens, {:.2} tokens/s",
+        decoded as f64 / prompted.elapsed().as_secs_f64()
+    );
+    Ok(())
+}
+
+fn perplexity(model: &Llama, tokenizer: &Tokenizer, ids: &[u32]) -> Result<f64> {
+    let opening =
+        tokenizer.encode_fast("", true).map_err(|error| anyhow!(error))?.get_ids().to_vec();
+    let (mut cache, mut loss) = (model.cache(WINDOW)?, 0.0);
+    for window in ids.chunks_exact(WINDOW) {
+        let window = [&opening, &window[opening.len()..]].concat();
+        let (read, targets) = (&window[..WINDOW - 1], &window[WINDOW / 2 + 1..]);
+        cache.len = 0;
+        loss += model.forward(read, &mut cache, targets.len())?.cross_entropy(1, targets).item()?;
+    }
+    Ok((loss / (ids.len() / WINDOW) as f64).exp())
+}
+
+impl From<Weights> for Encoding {
+    fn from(weights: Weights) -> Encoding {
+        match weights {
+            Weights::F32 => Encoding::F32,
+            Weights::F16 => Encoding::F16,
+            Weights::Bf16 => Encoding::BF16,
+            Weights::Q8 => Encoding::Q8_0,
+            Weights::Q6k => Encoding::Q6_K,
+            Weights::Q4k => Encoding::Q4_K,
+            Weights::Q4 => Encoding::Q4_0,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A Llama: its layers, and the keys and values that it has seen.
+
+use anyhow::Result;
+use blobmath::{Attend, Blob, DType, Encoding, Expr, INFER, Quantized, assign, nn::Rotary};
+
+use crate::{config::Config, weights::Weights};
+
+pub struct Llama {
+    pub config: Config,
+    embedding: Quantized,
+    layers: Vec<Layer>,
+    norm: Blob,
+    /// Without one, the embedding serves.
+    head: Option<Quantized>,
+    rotary: Rotary,
+}
+
+struct Layer {
+    attention_norm: Blob,
+    query: Quantized,
+    key: Quantized,
+    value: Quantized,
+    output: Quantized,
+    feed_norm: Blob,
+    gate: Quantized,
+    up: Quantized,
+    down: Quantized,
+}
+
+/// For each layer, the keys and the values as `(key heads, positions, width)`.
+pub struct Cache {
+    layers: Vec<[Blob; 2]>,
+    pub len: usize,
+}
+
+impl Llama {
+    pub fn load(config: Config, weights: &Weights) -> Result<Llama> {
+        let Config { width, hidden, vocabulary, .. } = config;
+        let [queries, keys] =
+            [config.heads, config.key_heads].map(|it| it.saturating_mul(config.head_width));
+        let layer = |layer: usize| {
+            let matrix = |names, shape| weights.matrix(layer, names, shape);
+            Ok(Layer {
+                attention_norm: weights.scales(layer, ["input_layernorm", "attn_norm"], width)?,
+                query: matrix(["self_attn.q_proj", "attn_q"], [queries, width])?,
+                key: matrix(["self_attn.k_proj", "attn_k"], [keys, width])?,
+                value: matrix(["self_attn.v_proj", "attn_v"], [keys, width])?,
+                output: matrix(["self_attn.o_proj", "attn_output"], [width, queries])?,
+                feed_norm: weights.scales(
+                    layer,
+                    ["post_attention_layernorm", "ffn_norm"],
+                    width,
+                )?,
+                gate: matrix(["mlp.gate_proj", "ffn_gate"], [hidden, width])?,
+                up: matrix(["mlp.up_proj", "ffn_up"], [hidden, width])?,
+                down: matrix(["mlp.down_proj", "ffn_down"], [width, hidden])?,
+            })
+        };
+        let layers = (0..config.layers).map(layer).collect::<Result<_>>()?;
+        let (embedding, head) = weights.ends([vocabulary, width], config.is_tied)?;
+        let (norm, rotary) = (weights.last_scales(width)?, weights.rotary(&config)?);
+        Ok(Llama { config, embedding, layers, norm, head, rotary })
+    }
+
+    /// With room for so many positions.
+    pub fn cache(&self, room: usize) -> Result<Cache> {
+        // Beside narrower weights, 16 bits lose next to nothing.
+        let dtype =
+            if self.embedding.encoding() == Encoding::F32 { DType::F32 } else { DType::F16 };
+        let empty = || Blob::zeros([self.config.key_heads, room, self.config.head_width], dtype);
+        let layers = self.layers.iter().map(|_| Ok([empty()?, empty()?])).collect::<Result<_>>()?;
+        Ok(Cache { layers, len: 0 })
+    }
+
+    /// Reads tokens that follow those in the cache. Gives the logits after each of the last `wanted`.
+    pub fn forward(&self, ids: &[u32], cache: &mut Cache, wanted: usize) -> Result<Blob> {
+        let (&Config { eps, head_width, .. }, first, end) =
+            (&self.config, cache.len, cache.len + ids.len());
+        let mut x = self.embedding.take(ids).eval()?;
+        for (index, (layer, [keys, values])) in
+            self.layers.iter().zip(&mut cache.layers).enumerate()
+        {
+            let (normed, held) = ((x.rms_norm(eps) * &layer.attention_norm).eval()?, keys.dtype());
+            let new_keys =
+                self.rotary.forward(heads(layer.key.linear(&normed), head_width)?, first);
+            assign(&mut keys.slice_mut(1, first..end)?, new_keys.cast(held))?;
+            let new_values = heads(layer.value.linear(&normed), head_width)?;
+            assign(&mut values.slice_mut(1, first..end)?, new_values.cast(held))?;
+
+            // No later layer needs the other positions.
+            let skipped = if index + 1 == self.layers.len() { ids.len() - wanted } else { 0 };
+            let queries = heads(layer.query.linear(normed.slice(0, skipped..)?), head_width)?;
+            let queries = self.rotary.forward(queries, first + skipped).cast(held);
+            let attended = queries.attention(
+                keys.slice(1, ..end)?,
+                values.slice(1, ..end)?,
+                Attend::new().causal(),
+            );
+            let attended = attended.swap_axes(0, 1).flatten(1).cast(DType::F32);
+            let mixed = layer.output.linear(attended) + x.slice(0, skipped..)?;
+            let normed = mixed.clone().rms_norm(eps) * &layer.feed_norm;
+            x = (layer.down.linear(layer.gate.linear(&normed).silu() * layer.up.linear(&normed))
+                + mixed)
+                .eval()?;
+        }
+        cache.len = end;
+        Ok(self
+            .head
+            .as_ref()
+            .unwrap_or(&self.embedding)
+            .linear(x.rms_norm(eps) * &self.norm)
+            .eval()?)
+    }
+
+    /// The bytes of the weights that each token reads.
+    pub fn bytes(&self) -> usize {
+        let of_layers = self
+            .layers
+            .iter()
+            .flat_map(|it| [&it.query, &it.key, &it.value, &it.output, &it.gate, &it.up, &it.down]);
+        of_layers
+            .chain([self.head.as_ref().unwrap_or(&self.embedding)])
+            .map(Quantized::byte_len)
+            .sum()
+    }
+}
+
+/// From `(positions, heads * width)` to `(heads, positions, width)`.
+fn heads(rows: Expr, width: usize) -> Result<Expr> {
+    let [positions, _] = rows.shape()?.dims()?;
+    Ok(rows.reshape([positions, INFER, width]).swap_axes(0, 1))
+}

@@ -1,0 +1,68 @@
+"""The other side of `suite/gguf.rs`: llama.cpp's `gguf` package."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import numpy.typing as npt
+
+Type = gguf.GGMLQuantizationType
+SHAPE = (21, 512)
+
+
+def weights() -> npt.NDArray[np.float32]:
+    values = np.random.default_rng(1).normal(0, 0.05, SHAPE).astype(np.float32)
+    values[0] = 0
+    # Ties, of the extreme and in the rounding.
+    values[1] = np.arange(SHAPE[1]) % 32 / 2
+    values[1, ::32], values[1, 1::32] = 127, -127
+    return values
+
+
+def any_blocks(kind: Any) -> npt.NDArray[np.uint8]:
+    """It has no quantiser for these. Without the top bit of its exponent, a scale is finite."""
+    shape = gguf.quant_shape_to_byte_shape(SHAPE, kind)
+    blocks = np.random.default_rng(2).integers(0, 256, shape, np.uint8)
+    scales = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    scales[:, [1, 3, -1]] &= 0xBF
+    return blocks
+
+
+def write(folder: Path) -> None:
+    file = gguf.GGUFWriter(folder / "theirs.gguf", "command-r")
+    file.add_custom_alignment(64)
+    file.add_block_count(30)
+    file.add_bool("flag", True)
+    file.add_float64("tenth", 0.1)
+    file.add_int8("small", -3)
+    file.add_array("words", ["Ġa", ""])
+    file.add_array("scores", [0.5, -1.0])
+    file.add_array("nested", [[1, 2], [3]])
+    file.add_tensor("F32", weights())
+    file.add_tensor("ids", np.arange(6, dtype=np.int32).reshape(1, 2, 3))
+    for kind in (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q6_K):
+        blocks = any_blocks(kind) if kind.name.endswith("K") else gguf.quantize(weights(), kind)
+        file.add_tensor(kind.name, blocks, raw_dtype=kind)
+        file.add_tensor(f"{kind.name} values", gguf.dequantize(blocks, kind))
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+
+
+def read(folder: Path) -> None:
+    file = gguf.GGUFReader(folder / "ours.gguf")
+    for key in ("name", "layers", "words", "scores"):
+        print(key, file.fields[key].types[-1].name, file.fields[key].contents())
+    tensors = {tensor.name: tensor for tensor in file.tensors}
+    for name, tensor in tensors.items():
+        if f"{name} values" in tensors:
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            assert np.array_equal(values, tensors[f"{name} values"].data), name
+            print(tensor.tensor_type.name, values.shape)
+
+
+if __name__ == "__main__":
+    {"write": write, "read": read}[sys.argv[1]](Path(sys.argv[2]))
