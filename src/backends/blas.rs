@@ -67,7 +67,8 @@ impl Kernels for Blas {
     }
 
     fn offers(&self, op: FusedOp) -> bool {
-        self.0.offers(op)
+        // The library takes one dtype, so a cast is left in front of it.
+        op != FusedOp::MixedMatmul && self.0.offers(op)
     }
 
     fn short_way(&self) -> Option<Box<dyn ShortWay>> {

@@ -192,7 +192,7 @@ impl Archive {
         self.with(name, |container, position| container.encoding(position, self.fp8))
     }
 
-    /// Reads one matrix into this encoding. But for an npz file, it holds only a few rows in any other.
+    /// Reads one matrix into this encoding. It converts a few rows at a time, except from an npz file.
     ///
     #[doc = example!("assert_eq!(archive.load_quantized(\"w\", Encoding::F16)?.byte_len(), 12);")]
     ///

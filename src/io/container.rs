@@ -22,9 +22,7 @@ pub trait Container: Send {
     }
 
     fn encoding(&mut self, position: usize, fp8: Option<DType>) -> Result<Encoding> {
-        let dtype = self.dtype(position, fp8)?;
-        Encoding::of_floats(dtype)
-            .ok_or_else(|| error!(DType, "the array is {dtype}, which is no encoding"))
+        encoding_of(self.dtype(position, fp8)?)
     }
 
     /// A format that can seek reads a few rows at a time instead.
@@ -36,4 +34,9 @@ pub trait Container: Send {
     ) -> Result<Quantized> {
         Quantized::of(self.load(position, fp8)?.view(), encoding)
     }
+}
+
+pub fn encoding_of(dtype: DType) -> Result<Encoding> {
+    Encoding::of_floats(dtype)
+        .ok_or_else(|| error!(DType, "the array is {dtype}, which is no encoding"))
 }

@@ -180,7 +180,7 @@ fn what_the_format_cannot_hold_leaves_the_old_file() {
         ),
         (
             "alignment",
-            GgufWriter::new().metadata("general.alignment", filled([], U32, 0)).save(&path),
+            GgufWriter::new().metadata("general.alignment", filled([], U32, 24)).save(&path),
         ),
     ] {
         assert!(outcome.unwrap_err().to_string().contains(cause), "{cause}");

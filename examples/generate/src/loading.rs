@@ -46,13 +46,13 @@ pub fn open(
     let config = Config::from_json(&read_json(&fetch(name, "config.json")?)?)
         .context("its config.json cannot be used")?;
     let tokenizer = given.map_or_else(|| read_tokenizer(&fetch(name, "tokenizer.json")?), Ok)?;
-    let path = fetch(name, "model.safetensors").or_else(|error| shards(name).map_err(|_| error))?;
+    let path = fetch(name, "model.safetensors")
+        .or_else(|error| with_shards(name, fetch(name, INDEX).map_err(|_| error)?))?;
     Ok((config, tokenizer, Weights::new(Archive::open(path)?, Format::Transformers, encoding)?))
 }
 
 /// The index, once all that it lists is there.
-fn shards(name: &str) -> Result<PathBuf> {
-    let index = fetch(name, INDEX)?;
+fn with_shards(name: &str, index: PathBuf) -> Result<PathBuf> {
     if !Path::new(name).is_dir() {
         let json = read_json(&index)?;
         let files = json["weight_map"]

@@ -28,6 +28,9 @@ const BATCH: usize = 256;
 /// The tokens in each part of a text whose perplexity is measured.
 const WINDOW: usize = 512;
 
+/// These end a text too, though a model's files often name only one.
+const ENDS: [&str; 4] = ["<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|im_end|>"];
+
 /// Continues a text with a language model of the Llama family.
 #[derive(Parser)]
 #[command(name = "generate")]
@@ -43,7 +46,7 @@ struct Options {
     model: String,
     /// How to hold the weights [default: as the file has them]
     #[arg(long)]
-    weights: Option<Weights>,
+    weights: Option<Precision>,
     /// A tokenizer.json, in place of the model's own
     #[arg(long)]
     tokenizer: Option<PathBuf>,
@@ -70,7 +73,7 @@ struct Options {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Weights {
+enum Precision {
     F32,
     F16,
     Bf16,
@@ -151,10 +154,18 @@ fn generate(
 
     // A token's text depends on those before it.
     let (mut stream, mut out) = (tokenizer.decode_stream(true), io::stdout().lock());
-    let mut text_of = |id: u32| stream.step(id).map_err(|error| anyhow!(error));
-    prompt.iter().try_for_each(|&id| text_of(id).map(drop))?;
-    while options.endless || !model.config.ends.contains(&id) {
-        let text = text_of(id)?.unwrap_or_default();
+    let mut text_of = |id: u32| {
+        // It refuses a stray byte that spoils a character which it has already given.
+        stream.step(id).unwrap_or_else(|_| {
+            stream = tokenizer.decode_stream(true);
+            Some(char::REPLACEMENT_CHARACTER.into())
+        })
+    };
+    prompt.iter().for_each(|&id| _ = text_of(id));
+    let mut ends = Vec::from_iter(ENDS.iter().filter_map(|end| tokenizer.token_to_id(end)));
+    ends.extend(&model.config.ends);
+    while options.endless || !ends.contains(&id) {
+        let text = text_of(id).unwrap_or_default();
         // A terminal would obey these.
         write!(out, "{}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""))?;
         out.flush()?;
@@ -198,16 +209,16 @@ fn perplexity(model: &Llama, tokenizer: &Tokenizer, ids: &[u32]) -> Result<f64> 
     Ok((loss / (ids.len() / WINDOW) as f64).exp())
 }
 
-impl From<Weights> for Encoding {
-    fn from(weights: Weights) -> Encoding {
-        match weights {
-            Weights::F32 => Encoding::F32,
-            Weights::F16 => Encoding::F16,
-            Weights::Bf16 => Encoding::BF16,
-            Weights::Q8 => Encoding::Q8_0,
-            Weights::Q6k => Encoding::Q6_K,
-            Weights::Q4k => Encoding::Q4_K,
-            Weights::Q4 => Encoding::Q4_0,
+impl From<Precision> for Encoding {
+    fn from(precision: Precision) -> Encoding {
+        match precision {
+            Precision::F32 => Encoding::F32,
+            Precision::F16 => Encoding::F16,
+            Precision::Bf16 => Encoding::BF16,
+            Precision::Q8 => Encoding::Q8_0,
+            Precision::Q6k => Encoding::Q6_K,
+            Precision::Q4k => Encoding::Q4_K,
+            Precision::Q4 => Encoding::Q4_0,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Finding a model's tensors under the names of either format, and choosing their encodings.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use blobmath::{Blob, DType, Encoding, Pairs, Quantized, io::Archive, nn::Rotary};
 
 use crate::config::Config;
@@ -16,7 +16,7 @@ pub enum Format {
 
 pub struct Weights {
     archive: Archive,
-    is_gguf: bool,
+    format: Format,
     /// With none, each matrix stays as the file has it.
     encoding: Option<Encoding>,
 }
@@ -26,7 +26,13 @@ impl Weights {
         if let Some(name) = archive.names().find(|name| name.ends_with(".bias")) {
             bail!("it has {name:?}, but a Llama has no biases");
         }
-        Ok(Weights { is_gguf: format == Format::Gguf, archive, encoding })
+        if format == Format::Gguf {
+            let mut names = archive.names();
+            names
+                .try_for_each(|name| archive.encoding(name).map(drop))
+                .context("try its Q8_0 file")?;
+        }
+        Ok(Weights { format, archive, encoding })
     }
 
     pub fn matrix(&self, layer: usize, names: Names, shape: [usize; 2]) -> Result<Quantized> {
@@ -55,7 +61,7 @@ impl Weights {
         });
         let [embedding, head] = [["model.embed_tokens", "token_embd"], ["lm_head", "output"]]
             .map(|it| self.name(None, it));
-        if is_tied || self.is_gguf && !self.has(&head) {
+        if is_tied || self.format == Format::Gguf && !self.has(&head) {
             return Ok((self.quantized(&embedding, shape, finer)?, None));
         }
         Ok((
@@ -66,7 +72,7 @@ impl Weights {
 
     pub fn rotary(&self, config: &Config) -> Result<Rotary> {
         // A GGUF file has the rows of the queries and the keys reordered.
-        let pairs = if self.is_gguf { Pairs::Neighbours } else { Pairs::Halves };
+        let pairs = if self.format == Format::Gguf { Pairs::Neighbours } else { Pairs::Halves };
         let mut rotary = Rotary::new(config.head_width, config.rotary_base, pairs)?;
         let plain = rotary.frequencies.to_vec::<f32>()?.into_iter();
         let stretched = Vec::from_iter(plain.map(|it| config.stretch.of(it.into()) as f32));
@@ -79,8 +85,11 @@ impl Weights {
     }
 
     fn name(&self, layer: Option<usize>, names: Names) -> String {
-        let (layers, name) =
-            if self.is_gguf { ("blk", names[1]) } else { ("model.layers", names[0]) };
+        let (layers, name) = if self.format == Format::Gguf {
+            ("blk", names[1])
+        } else {
+            ("model.layers", names[0])
+        };
         layer.map_or(format!("{name}.weight"), |layer| format!("{layers}.{layer}.{name}.weight"))
     }
 

@@ -15,7 +15,7 @@ use kind::Kind;
 pub use writer::GgufWriter;
 
 use super::{
-    container::Container,
+    container::{Container, encoding_of},
     elements::Stored,
     reading::{Reader, unreadable},
     value::Value,
@@ -86,8 +86,7 @@ impl Container for Gguf {
     fn encoding(&mut self, position: usize, _: Option<DType>) -> Result<Encoding> {
         self.with(position, |_, kind| match kind {
             Kind::Blocks(encoding) => Ok(encoding),
-            Kind::Elements(dtype) => Encoding::of_floats(dtype)
-                .ok_or_else(|| error!(DType, "it is {dtype}, which is no encoding")),
+            Kind::Elements(dtype) => encoding_of(dtype),
         })
     }
 
@@ -109,7 +108,9 @@ impl Container for Gguf {
                     Kind::Blocks(own) => {
                         let blocks =
                             self.read(start, [own.bytes_of(band.count()?)].into(), DType::U8)?;
-                        Quantized::from_bytes(band, own, blocks.as_slice()?)?.dequantize().eval()?
+                        let part = Quantized::from_bytes(band, own, blocks.as_slice()?);
+                        let place = format_args!("the rows from {} on", rows.start);
+                        part.map_err(|error| error.during(place))?.dequantize().eval()?
                     }
                 };
                 encode_rows(values.view(), encoding, bytes)

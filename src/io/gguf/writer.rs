@@ -7,7 +7,7 @@ use super::{
     kind::{ARRAY, Kind, TEXT, TYPES},
 };
 use crate::{
-    base::{Result, Shape, ensure, error},
+    base::{DType, Result, Shape, ensure, error},
     blob::View,
     io::{
         elements,
@@ -98,8 +98,7 @@ impl<'a> GgufWriter<'a> {
     /// See [the module](crate::io#errors). A tensor's name has at most 63 bytes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         save("GgufWriter::save", path.as_ref(), |file| {
-            let alignment =
-                alignment(self.metadata.iter().find(|it| it.0 == ALIGNMENT).map(|it| &it.1))?;
+            let alignment = self.alignment()?;
             let padding = |len: u64| vec![0; (len.next_multiple_of(alignment) - len) as usize];
             let header = self.header(alignment)?;
             file.write_all(&[&header[..], &padding(header.len() as u64)].concat())
@@ -113,6 +112,17 @@ impl<'a> GgufWriter<'a> {
                 }
                 file.write_all(&padding(tensor.bytes()?)).map_err(unwritable)
             })
+        })
+    }
+
+    /// llama.cpp takes fewer values than a reader here does.
+    fn alignment(&self) -> Result<u64> {
+        let value = self.metadata.iter().find(|it| it.0 == ALIGNMENT).map(|it| &it.1);
+        let is_u32 =
+            value.is_none_or(|it| matches!(it, Value::Numbers(it) if it.dtype() == DType::U32));
+        let bytes = alignment(value).ok().filter(|bytes| is_u32 && bytes.is_power_of_two());
+        bytes.ok_or_else(|| {
+            error!(Argument, "{ALIGNMENT} must be a u32 and a power of two, from 8 to 65536")
         })
     }
 

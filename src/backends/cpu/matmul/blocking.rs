@@ -25,10 +25,11 @@ pub fn slab_depth(k: usize) -> usize {
     k.div_ceil(k.div_ceil(DEPTH + DEPTH / 8)).next_multiple_of(8)
 }
 
-pub fn block_width<T>(is_gemv: bool) -> usize {
+/// Where few rows meet `b`, it `streams` past them and no slab of it need fit a cache.
+pub fn block_width<T>(streams: bool) -> usize {
     // A packed slab fills half the second-level cache.
     let row_bytes = (second_level_bytes() / 2 / DEPTH / 256).clamp(2, 16) * 256;
-    let bytes = if is_gemv { 8192 } else { row_bytes };
+    let bytes = if streams { 8192 } else { row_bytes };
     bytes / size_of::<T>()
 }
 
@@ -39,11 +40,11 @@ pub fn block_size<T: Real>(
     [m, n, k]: [usize; 3],
     planes: usize,
     threads: usize,
-    is_gemv: bool,
+    streams: bool,
     keeps_sums: bool,
 ) -> [usize; 2] {
     // A little too wide costs less than another pass over `a`. A shallow slab has room for more.
-    let max_width = block_width::<T>(is_gemv) * 9 / 8;
+    let max_width = block_width::<T>(streams) * 9 / 8;
     let panel = tile::panel_width::<T>(isa).max(PANEL * size_of::<f32>() / size_of::<T>());
     let max_width = max_width * (DEPTH / k.max(1)).clamp(1, 4);
     let max_height = if keeps_sums { 1020 } else { usize::MAX };

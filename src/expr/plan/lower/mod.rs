@@ -23,6 +23,9 @@ use crate::{
 /// A program with more inputs would gain nothing, and each takes scratch on the CPU.
 const MAX_INPUTS: usize = 256;
 
+/// With more, a cast costs little beside the product, which a vendor's library can then take.
+const MIXED_LINES_ON_A_DEVICE: usize = 16;
+
 struct Lowering<'a, 't> {
     trace: &'a Trace<'t>,
     values: Values,
@@ -32,8 +35,8 @@ struct Lowering<'a, 't> {
     is_joined: Vec<bool>,
     /// Whether a convolution or a pooling is among the nodes.
     has_images: bool,
-    /// Whether the table's products widen 16-bit factors themselves.
-    mixes_factors: bool,
+    /// Up to so many rows or columns, the table's products widen 16-bit factors themselves.
+    mixed_lines: usize,
     /// The node that is being lowered.
     node: NodeId,
 }
@@ -75,9 +78,13 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
     };
     let has_images =
         trace.entries.iter().any(|it| it.node.operation().is_some_and(Operation::gives_images));
-    let mixes_factors = session.offers.has(FusedOp::MixedMatmul);
+    let mixed_lines = match session.offers.has(FusedOp::MixedMatmul) {
+        true if session.transfers.device.is_some() => MIXED_LINES_ON_A_DEVICE,
+        true => usize::MAX,
+        false => 0,
+    };
     let mut lowering =
-        Lowering { trace, values, uses, is_joined, has_images, mixes_factors, node: 0 };
+        Lowering { trace, values, uses, is_joined, has_images, mixed_lines, node: 0 };
     // Each node's values in the order of their dtypes, and where those of a node start.
     let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
     let position = |starts: &[usize], id: NodeId, dtype: DType| {

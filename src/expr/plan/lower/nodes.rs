@@ -106,7 +106,13 @@ impl Lowering<'_, '_> {
                 }
             }
             Operation::Dot | Operation::Convolve(..) => {
-                let mixes = matches!(operation, Operation::Dot) && self.mixes_factors;
+                let lines =
+                    |columns: usize| columns.min(shape.iter().product::<usize>() / columns.max(1));
+                let mixes = matches!(operation, Operation::Dot)
+                    && self.values[args[1]]
+                        .shape
+                        .last()
+                        .is_some_and(|&it| (1..=self.mixed_lines).contains(&lines(it)));
                 let factors = [x, args[1]].map(|factor| {
                     let narrow = mixes.then(|| self.before_widening(factor)).flatten();
                     narrow.unwrap_or_else(|| self.factor(factor, dtype))
@@ -148,6 +154,10 @@ impl Lowering<'_, '_> {
         if !is_stored || cast.dtype != DType::F32 || narrow.dtype.size() != 2 {
             return None;
         }
+        // A reshape that these strides cannot express would be a copy after all.
+        views.iter().try_rfold(self.values.layout(source), |layout, &view| {
+            self.values[view].relay(layout)
+        })?;
         Some(views.into_iter().rfold(source, |inner, view| {
             let Value { role: Role::Apply(operation), ref shape, .. } = self.values[view] else {
                 unreachable!("a view is an operation")

@@ -1,4 +1,6 @@
 //! Dot products of bytes, with the best instructions that the processor has.
+//!
+//! The loops are over indices: an adaptor that the compiler leaves out of line halves the speed.
 #![allow(unsafe_code)]
 
 use fearless_simd::prelude::*;
@@ -83,7 +85,8 @@ impl<S: Simd> Dots<S> for Portable<S> {
     #[inline(always)]
     fn add<const BITS: u32>(self, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s {
         let mut sum = S::i32s::splat(self.0, start);
-        for (&codes, &terms) in codes.iter().zip(terms) {
+        for at in 0..codes.len() {
+            let (codes, terms) = (codes[at], terms[at]);
             let [codes, terms]: [S::i16s; 2] =
                 [codes.bitcast(), S::i32s::splat(self.0, terms).bitcast()];
             sum += (codes & 255).pairwise_dot_product(terms << 8u32 >> 8u32);
@@ -126,10 +129,10 @@ mod x86 {
             // SAFETY: the token proves that the processor has AVX2.
             unsafe {
                 let mut sum = _mm256_set1_epi32(start);
-                for (codes, terms) in codes.chunks(run).zip(terms.chunks(run)) {
+                for index in 0..codes.len() / run {
                     let mut pairs = _mm256_setzero_si256();
-                    for (&codes, &terms) in codes.iter().zip(terms) {
-                        let (codes, terms) = (codes.into(), _mm256_set1_epi32(terms));
+                    for at in index * run..(index + 1) * run {
+                        let (codes, terms) = (codes[at].into(), _mm256_set1_epi32(terms[at]));
                         pairs = _mm256_add_epi16(
                             pairs,
                             match BITS {
@@ -199,7 +202,8 @@ mod x86 {
             terms: &[i32],
         ) -> i32x8<Avx2> {
             let mut sum = i32x8::splat(self.0, start).into();
-            for (&codes, &terms) in codes.iter().zip(terms) {
+            for at in 0..codes.len() {
+                let (codes, terms) = (codes[at], terms[at]);
                 // SAFETY: the token proves that the processor has AVX2.
                 sum = unsafe { self.step(sum, codes.into(), i32x8::splat(self.0, terms).into()) };
             }
@@ -226,7 +230,8 @@ mod x86 {
             terms: &[i32],
         ) -> i32x16<Avx512> {
             let mut sum = i32x16::splat(self.0, start).into();
-            for (&codes, &terms) in codes.iter().zip(terms) {
+            for at in 0..codes.len() {
+                let (codes, terms) = (codes[at], terms[at]);
                 // SAFETY: the token proves that the processor has AVX-512 with VNNI.
                 sum = unsafe { _mm512_dpbusd_epi32(sum, codes.into(), _mm512_set1_epi32(terms)) };
             }
@@ -268,7 +273,8 @@ mod arm {
             terms: &[i32],
         ) -> i32x4<Neon> {
             let mut sum: int32x4_t = i32x4::splat(self.0, start).into();
-            for (codes, terms) in codes.as_chunks::<4>().0.iter().zip(terms.as_chunks::<4>().0) {
+            for at in 0..codes.len() / 4 {
+                let (codes, terms) = (&codes.as_chunks::<4>().0[at], &terms[4 * at..][..4]);
                 let ([a, b, c, d], terms) =
                     (codes.map(int32x4_t::from), int32x4_t::from(i32x4::from_slice(self.0, terms)));
                 // SAFETY: `new` has found the instruction, whose intrinsic is not stable. It touches only these registers.

@@ -1,7 +1,5 @@
 //! What the bits of each encoding mean, for 32 terms of as many columns as a vector has lanes.
 
-use std::array;
-
 use fearless_simd::prelude::*;
 use half::f16;
 
@@ -73,6 +71,16 @@ impl<'a, S: Simd> Columns<'a, S> {
     }
 }
 
+/// `array::from_fn` is not always inlined, and the vector instructions in it would then be calls.
+#[inline(always)]
+fn each<V: Copy, const N: usize>(make: impl Fn(usize) -> V) -> [V; N] {
+    let mut all = [make(0); N];
+    for (index, one) in all.iter_mut().enumerate().skip(1) {
+        *one = make(index);
+    }
+    all
+}
+
 #[inline(always)]
 fn float(terms: &Terms, at: usize) -> f32 {
     f32::from_bits(terms[at].cast_unsigned())
@@ -86,7 +94,7 @@ impl Blocks for Q8_0 {
     #[inline(always)]
     fn unpack<S: Simd, D: Dots<S>>(_: D, columns: Columns<S>, _: usize) -> Group<S> {
         let flip = if D::TAKES_SIGNED { 0 } else { 0x8080_8080u32.cast_signed() };
-        let codes = array::from_fn(
+        let codes = each(
             #[inline(always)]
             |quad| columns.word(quad) ^ flip,
         );
@@ -113,7 +121,7 @@ impl Blocks for Q4_0 {
 
     #[inline(always)]
     fn unpack<S: Simd, D: Dots<S>>(_: D, columns: Columns<S>, _: usize) -> Group<S> {
-        let codes = array::from_fn(
+        let codes = each(
             #[inline(always)]
             |quad| columns.bits(quad % 4, quad / 4 * 4, NIBBLES),
         );
@@ -141,11 +149,11 @@ impl Blocks for Q4K {
     #[inline(always)]
     fn unpack<S: Simd, D: Dots<S>>(_: D, columns: Columns<S>, group: usize) -> Group<S> {
         let (first, byte) = (3 + group / 2 * 8, group % 4 * 8);
-        let codes = array::from_fn(
+        let codes = each(
             #[inline(always)]
             |quad| columns.bits(first + quad, group % 2 * 4, NIBBLES),
         );
-        let [step, depth] = array::from_fn(
+        let [step, depth] = each(
             #[inline(always)]
             |which| {
                 let six = match group {
@@ -182,14 +190,14 @@ impl Blocks for Q6K {
     fn unpack<S: Simd, D: Dots<S>>(_: D, columns: Columns<S>, group: usize) -> Group<S> {
         let (half, quarter) = (group / 4, group % 4);
         let (low, high) = (16 * half + quarter % 2 * 8, 32 + 8 * half);
-        let codes = array::from_fn(
+        let codes = each(
             #[inline(always)]
             |quad| {
                 columns.bits(low + quad, quarter / 2 * 4, NIBBLES)
                     | columns.bits(high + quad, 2 * quarter, 0x0303_0303) << 4u32
             },
         );
-        let scales = array::from_fn(
+        let scales = each(
             #[inline(always)]
             |which| {
                 let byte = (group % 2 * 2 + which) as u32;

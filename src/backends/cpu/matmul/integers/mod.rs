@@ -63,10 +63,13 @@ impl<B: Blocks> Task for Product<'_, B> {
                 sums.fill(Sums::default());
                 match sums {
                     // Compiled on its own, it has no loop over the rows.
-                    [only] => {
-                        add_panels::<S, D, B>(dots, a, &panels[..streams], slice::from_mut(only))
-                    }
-                    _ => add_panels::<S, D, B>(dots, a, &panels[..streams], sums),
+                    [only] => add_panels::<S, D, B, true>(
+                        dots,
+                        a,
+                        &panels[..streams],
+                        slice::from_mut(only),
+                    ),
+                    _ => add_panels::<S, D, B, false>(dots, a, &panels[..streams], sums),
                 }
                 for (row, sums) in rows.clone().zip(&*sums) {
                     let (lines, rest) = c.row::<f32>(row).as_chunks_mut();
@@ -83,28 +86,49 @@ impl<B: Blocks> Task for Product<'_, B> {
 }
 
 #[inline(always)]
-fn add_panels<S: Simd, D: Dots<S>, B: Blocks>(
+fn add_panels<S: Simd, D: Dots<S>, B: Blocks, const IS_ALONE: bool>(
     dots: D,
     a: Rounded,
     panels: &[&[u8]],
     sums: &mut [Sums],
 ) {
+    let groups = B::ENCODING.block_len() / GROUP;
+    for block in 0..panels[0].len() / (PANEL * B::ENCODING.block_bytes()) {
+        // One row spends most of its time on unpacking, whose shifts are quicker as constants.
+        if const { IS_ALONE && B::ENCODING.block_len() == 8 * GROUP } {
+            macro_rules! each {
+                ($($group:literal)*) => {$(add_group::<S, D, B>(dots, a, panels, [block, $group], sums);)*};
+            }
+            each!(0 1 2 3 4 5 6 7);
+        } else {
+            for group in 0..groups {
+                add_group::<S, D, B>(dots, a, panels, [block, group], sums);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_group<S: Simd, D: Dots<S>, B: Blocks>(
+    dots: D,
+    a: Rounded,
+    panels: &[&[u8]],
+    [block, group]: [usize; 2],
+    sums: &mut [Sums],
+) {
     let (bytes, groups) = (PANEL * B::ENCODING.block_bytes(), B::ENCODING.block_len() / GROUP);
     let (simd, lanes, share) = (dots.simd(), S::f32s::LEN, bytes.div_ceil(groups));
-    for index in 0..panels[0].len() / bytes * groups {
-        let (rows, group) = (a.group(index, sums.len()), index % groups);
-        for (stream, panel) in panels.iter().enumerate().take(STREAMS) {
-            let block = &panel[index / groups * bytes..][..bytes];
-            // The groups of one block read it in no order, so all of the next is asked for.
-            let ahead = block.as_ptr().wrapping_add(AHEAD_BYTES.max(bytes) + group * share);
-            (0..share).step_by(CACHE_LINE).for_each(|line| prefetch(ahead.wrapping_add(line)));
-            for first in (0..PANEL / lanes).map(|vector| vector * lanes) {
-                let weights = B::unpack(dots, groups::Columns::new(simd, block, first), group);
-                for (terms, sums) in rows.iter().zip(&mut *sums) {
-                    let sums = &mut sums[stream][first..][..lanes];
-                    B::add(dots, &weights, terms, S::f32s::from_slice(simd, sums))
-                        .store_slice(sums);
-                }
+    let rows = a.group(block * groups + group, sums.len());
+    for (stream, panel) in panels.iter().enumerate().take(STREAMS) {
+        let block = &panel[block * bytes..][..bytes];
+        // The groups of one block read it in no order, so all of the next is asked for.
+        let ahead = block.as_ptr().wrapping_add(AHEAD_BYTES.max(bytes) + group * share);
+        (0..share).step_by(CACHE_LINE).for_each(|line| prefetch(ahead.wrapping_add(line)));
+        for first in (0..PANEL / lanes).map(|vector| vector * lanes) {
+            let weights = B::unpack(dots, groups::Columns::new(simd, block, first), group);
+            for row in 0..sums.len() {
+                let (terms, sums) = (&rows[row], &mut sums[row][stream][first..][..lanes]);
+                B::add(dots, &weights, terms, S::f32s::from_slice(simd, sums)).store_slice(sums);
             }
         }
     }
