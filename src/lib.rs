@@ -163,6 +163,8 @@ mod manual {
         extending: "../docs/extending.md",
         #[cfg(all(feature = "io", feature = "ndarray"))]
         interop: "../docs/interop.md",
+        #[cfg(feature = "io")]
+        language_models: "../docs/language-models.md",
         layers: "../docs/layers.md",
         servers: "../docs/servers.md",
         #[cfg(feature = "io")]

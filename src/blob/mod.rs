@@ -2,7 +2,6 @@
 
 mod as_view;
 mod bind;
-#[cfg(any(feature = "io", feature = "mpi"))]
 mod bytes;
 mod condition;
 mod conform;

@@ -86,6 +86,19 @@ fn sampled_errors_are_within_the_bound() {
 }
 
 #[test]
+fn a_signalling_nan_leaves_its_neighbours_alone() {
+    for (_, function, _) in FUNCTIONS {
+        for value in [-3e38f32, -9.0, 88.5] {
+            let mut x = [f32::from_bits(0x7f80_0001); 64];
+            x[0] = value;
+            let [among, alone] =
+                [&x[..], &x[..1]].map(|x| values(function(x.into()).eval().unwrap())[0]);
+            assert_close(&[among], [alone], 0.0);
+        }
+    }
+}
+
+#[test]
 fn sine_and_cosine_of_f64_hold_far_out_and_next_to_their_zeros() {
     let near_zeros = (0..3000).map(|n| f64::from(n * n * 7) * std::f64::consts::FRAC_PI_2);
     let spread = (-4000..4000).map(|n| 1.01f64.powi(n));

@@ -69,6 +69,7 @@ fn parameters_have_pytorchs_names_and_shapes() -> Result<()> {
 }
 
 #[test]
+#[cfg(feature = "io")]
 fn a_model_loads_what_it_saved_and_converts_floats() {
     on_every_device(|| {
         let file = tempfile::NamedTempFile::new().unwrap();

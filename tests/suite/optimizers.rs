@@ -176,6 +176,7 @@ impl Run {
 }
 
 #[test]
+#[cfg(feature = "io")]
 fn a_model_learns_and_resumes_to_the_bit() {
     on_every_device(|| {
         for dtype in [F32, BF16] {

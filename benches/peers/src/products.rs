@@ -1,7 +1,7 @@
 //! The rows of matrix products.
 
 use anyhow::Result;
-use blobmath::{Blob, DType, DType::*, Element, mm_dot};
+use blobmath::{Blob, DType, DType::*, Element, assign, dot, mm_dot};
 use bytemuck::Pod;
 use ndarray::{Array2, ArrayView2, ShapeBuilder, linalg::general_mat_mul};
 use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmOptions};
@@ -37,6 +37,9 @@ pub fn rows(bench: &Bench) -> Result<()> {
         against_all(bench, Product([1024, 1, 1024], [transposed, false]), F32, 1.0)?;
     }
     [F16, BF16].into_iter().try_for_each(|dtype| narrow(bench, dtype))?;
+    for (dtype, is_kept) in [(F16, false), (BF16, false), (BF16, true), (F32, true)] {
+        one_row(bench, dtype, is_kept)?;
+    }
     random_sizes(bench)
 }
 
@@ -104,6 +107,19 @@ fn narrow(bench: &Bench, dtype: DType) -> Result<()> {
     let (factors, [a, b]) = (product.factors(dtype)?, product.factors(F32)?);
     let in_f32 = timer(a.clone(), |c| mm_dot(&a, &b, c).unwrap());
     product.ours(row, &factors)?.yardstick("our f32", None, in_f32).target("our f32", 0.85).run()
+}
+
+/// `f32`s by a layer's weights, against the same in `f32` and not packed.
+fn one_row(bench: &Bench, dtype: DType, is_kept: bool) -> Result<()> {
+    let name =
+        format!("GEMV 1x1024x1024 NT f32 by {dtype}{}", if is_kept { " packed" } else { "" });
+    let Some(row) = bench.row(name) else { return Ok(()) };
+    let (x, mut weights) = (noise([1, 1024], F32)?, noise([1024, 1024], dtype)?);
+    let wide = weights.cast(F32).eval()?;
+    weights.keep_packed(is_kept);
+    let in_f32 = timer(x.clone(), |y| assign(y, dot(&x, wide.expr().t())).unwrap());
+    let row = row.ours(x.clone(), |y| assign(y, dot(&x, weights.cast(F32).t())));
+    row.yardstick("our f32", None, in_f32).target("our f32", 1.0).run()
 }
 
 /// Looks for cliffs. The report sums these rows up in one.

@@ -37,8 +37,9 @@ pub fn gelu<S: Simd, V: Vector<S>>(x: V) -> V {
     let n = log2_tail.round_ties_even();
     let (r, scaled) = (log2_tail - n, size * two_to_the(n));
     let near = (-scaled * r).mul_add(in_two_chains(r, EXP2_TAIL), relu(x) - scaled);
-    let is_far = x.simd_lt(x.all(-NEAR));
-    if is_far.any_true() { is_far.select(finite_below(x) * normal(x).0, near) } else { near }
+    // As in `unless_far_out`, a NaN must count as far.
+    let is_near = x.simd_ge(x.all(-NEAR));
+    if is_near.all_true() { near } else { is_near.select(near, finite_below(x) * normal(x).0) }
 }
 
 /// As [`polynomial`], for an even number of coefficients, in half the time from end to end.

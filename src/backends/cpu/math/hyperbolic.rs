@@ -20,11 +20,12 @@ pub fn cosh<S: Simd, V: Vector<S>>(x: V) -> V {
 /// Half of `exp(|x|)` where that exponential nears its overflow, and elsewhere `near`.
 #[inline(always)]
 fn unless_far_out<S: Simd, V: Vector<S>>(x: V, near: V) -> V {
-    let is_far = x.abs().simd_gt(x.all(V::Element::EXP_NORMAL));
-    if !is_far.any_true() {
+    // Not whether any is far: for NEON that compiles to a maximum, which a signalling NaN spoils.
+    let is_near = x.abs().simd_le(x.all(V::Element::EXP_NORMAL));
+    if is_near.all_true() {
         return near;
     }
-    is_far.select(exp(x.abs() - x.all(1.0)) * x.all(E / 2.0), near)
+    is_near.select(near, exp(x.abs() - x.all(1.0)) * x.all(E / 2.0))
 }
 
 #[inline(always)]
