@@ -12,6 +12,10 @@ use crate::blob::Blob;
 /// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a file has few, and a box would be in each user's way"
+)]
 pub enum Value {
     /// A string.
     Text(String),

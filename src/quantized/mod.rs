@@ -18,6 +18,9 @@ use crate::{
 /// About so many weights are converted at once.
 const BAND_WEIGHTS: usize = 1 << 16;
 
+/// Sets the bytes of these rows, as a file holds them.
+type Fill<'a> = &'a mut dyn FnMut(Range<usize>, &mut [u8]) -> Result<()>;
+
 /// The doc test of one method, which has a `(3, 64)` matrix `w` of halves.
 macro_rules! example {
     ($code:literal) => {
@@ -97,12 +100,8 @@ impl Quantized {
         assemble().map_err(|error| error.during("Quantized::from_bytes"))
     }
 
-    /// Has `fill` give one band of rows after another, as a file holds them. It runs on the CPU.
-    pub(crate) fn assemble(
-        shape: &Shape,
-        encoding: Encoding,
-        fill: &mut dyn FnMut(Range<usize>, &mut [u8]) -> Result<()>,
-    ) -> Result<Quantized> {
+    /// Has `fill` give one band of rows after another. It runs on the CPU.
+    pub(crate) fn assemble(shape: &Shape, encoding: Encoding, fill: Fill) -> Result<Quantized> {
         ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
         let ([rows, row_bytes], dtype) = (measure(shape, encoding)?, encoding.dtype());
         let (terms, panel_bytes) = (shape[1], PANEL * row_bytes);

@@ -93,7 +93,7 @@ fn a_signalling_nan_leaves_its_neighbours_alone() {
             x[0] = value;
             let [among, alone] =
                 [&x[..], &x[..1]].map(|x| values(function(x.into()).eval().unwrap())[0]);
-            assert_close(&[among], [alone], 0.0);
+            assert_close([among], [alone], 0.0);
         }
     }
 }

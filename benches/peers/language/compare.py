@@ -35,7 +35,8 @@ Figures = dict[str, float]
 def measure(command: list[str], threads: int) -> Figures:
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
     watched = ["time", "--format=peak %M", "taskset", "--cpu-list", cores]
-    ran = subprocess.run([*watched, *command, f"--threads={threads}"], capture_output=True)
+    whole = [*watched, *command, f"--threads={threads}"]
+    ran = subprocess.run(whole, capture_output=True, check=False)
     text = (ran.stdout + ran.stderr).decode(errors="replace")
     if ran.returncode:
         raise RuntimeError(text)

@@ -6,6 +6,7 @@ mod hub;
 mod loading;
 mod model;
 mod sampling;
+mod spelling;
 mod vocabulary;
 mod weights;
 
@@ -20,7 +21,7 @@ use blobmath::{Context, Device, Encoding};
 use clap::{Parser, ValueEnum};
 use model::Llama;
 use sampling::Sampling;
-use tokenizers::Tokenizer;
+use spelling::Spelling;
 
 /// The tokens that are read at once, which bounds the memory for their activations.
 const BATCH: usize = 256;
@@ -100,8 +101,11 @@ fn main() -> Result<()> {
         options.tokenizer.as_deref(),
         options.weights.map(Encoding::from),
     );
-    let (config, tokenizer, weights) = opened.with_context(unusable)?;
-    let ids = tokenizer.encode_fast(text, true).map_err(|error| anyhow!(error))?.get_ids().to_vec();
+    let (mut config, tokenizer, weights) = opened.with_context(unusable)?;
+    let encode = |text: &str| {
+        tokenizer.encode_fast(text, true).map(|it| it.get_ids().to_vec()).map_err(|it| anyhow!(it))
+    };
+    let (ids, opening) = (encode(&text)?, encode("")?);
     let (len, context) = (ids.len(), config.context);
     if options.perplexity {
         ensure!(
@@ -115,16 +119,19 @@ fn main() -> Result<()> {
             "the prompt has {len} tokens, but the model's context holds {context}"
         );
     }
+    config.ends.extend(ENDS.iter().filter_map(|end| tokenizer.token_to_id(end)));
+    let spelling = Spelling::new(&tokenizer, config.vocabulary);
+    // The weights get its memory.
+    drop(tokenizer);
     let model = Llama::load(config, &weights).with_context(unusable)?;
-    drop(weights);
     if options.perplexity {
         return Ok(writeln!(
             io::stdout(),
             "perplexity {:.4}",
-            perplexity(&model, &tokenizer, &ids)?
+            perplexity(&model, &opening, &ids)?
         )?);
     }
-    match generate(&model, &tokenizer, &ids, &options, start) {
+    match generate(&model, spelling, &ids, &options, start) {
         // Its reader has seen enough.
         Err(error)
             if error
@@ -139,7 +146,7 @@ fn main() -> Result<()> {
 
 fn generate(
     model: &Llama,
-    tokenizer: &Tokenizer,
+    mut spelling: Spelling,
     prompt: &[u32],
     options: &Options,
     start: Instant,
@@ -152,20 +159,9 @@ fn generate(
         batches.try_fold(None, |_, logits| logits.map(Some))?.context("the prompt is empty")?;
     let (mut id, prompted) = (options.sampling.choose(&logits)?, Instant::now());
 
-    // A token's text depends on those before it.
-    let (mut stream, mut out) = (tokenizer.decode_stream(true), io::stdout().lock());
-    let mut text_of = |id: u32| {
-        // It refuses a stray byte that spoils a character which it has already given.
-        stream.step(id).unwrap_or_else(|_| {
-            stream = tokenizer.decode_stream(true);
-            Some(char::REPLACEMENT_CHARACTER.into())
-        })
-    };
-    prompt.iter().for_each(|&id| _ = text_of(id));
-    let mut ends = Vec::from_iter(ENDS.iter().filter_map(|end| tokenizer.token_to_id(end)));
-    ends.extend(&model.config.ends);
-    while options.endless || !ends.contains(&id) {
-        let text = text_of(id).unwrap_or_default();
+    let mut out = io::stdout().lock();
+    while options.endless || !model.config.ends.contains(&id) {
+        let text = spelling.next(id)?;
         // A terminal would obey these.
         write!(out, "{}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""))?;
         out.flush()?;
@@ -196,12 +192,11 @@ fn generate(
     Ok(())
 }
 
-fn perplexity(model: &Llama, tokenizer: &Tokenizer, ids: &[u32]) -> Result<f64> {
-    let opening =
-        tokenizer.encode_fast("", true).map_err(|error| anyhow!(error))?.get_ids().to_vec();
+/// Each window starts with the `opening`, as a text does.
+fn perplexity(model: &Llama, opening: &[u32], ids: &[u32]) -> Result<f64> {
     let (mut cache, mut loss) = (model.cache(WINDOW)?, 0.0);
     for window in ids.chunks_exact(WINDOW) {
-        let window = [&opening, &window[opening.len()..]].concat();
+        let window = [opening, &window[opening.len()..]].concat();
         let (read, targets) = (&window[..WINDOW - 1], &window[WINDOW / 2 + 1..]);
         cache.len = 0;
         loss += model.forward(read, &mut cache, targets.len())?.cross_entropy(1, targets).item()?;

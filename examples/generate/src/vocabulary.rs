@@ -142,6 +142,7 @@ mod tests {
     use blobmath::Blob;
 
     use super::*;
+    use crate::spelling::Spelling;
 
     #[test]
     fn pieces_merge_by_their_scores_and_fall_back_to_bytes() -> Result<()> {
@@ -157,7 +158,10 @@ mod tests {
             tokenizer(&values.map(|(key, it)| (format!("tokenizer.ggml.{key}"), it)).into())?;
         let ids = tokenizer.encode_fast("ab aé", true).unwrap().get_ids().to_vec();
         assert_eq!(ids, [0, 3, 7, 6, 1, 2]);
-        assert_eq!(tokenizer.decode(&ids, true).unwrap(), " ab aé");
+        // A stray byte, and an id that only the model has, do not end the text.
+        let mut spelling = Spelling::new(&tokenizer, 10);
+        let texts = ids.into_iter().chain([1, 4, 9]).map(|id| spelling.next(id).unwrap());
+        assert!(texts.eq(["", " ", "ab", " a", "", "é", "", "\u{fffd}a", ""]));
         Ok(())
     }
 }

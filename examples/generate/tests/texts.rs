@@ -106,7 +106,9 @@ fn a_gguf_file_gives_the_same_text_and_holds_to_its_context() {
     let text = generate(path, &[PROMPT, "--weights=f32", GREEDY[0], GREEDY[1]]);
     assert_eq!(text.unwrap(), BY_TRANSFORMERS);
     // Each digit is a token.
-    assert_eq!(generate(path, &[&"1".repeat(38), GREEDY[0]]).unwrap(), "111\n");
+    let [two, three, many] = ["--tokens=2", "--tokens=3", "--tokens=99"]
+        .map(|most| generate(path, &[&"1".repeat(38), GREEDY[0], most]).unwrap());
+    assert!(two != three && three == many, "{two:?}, {three:?}, {many:?}");
     let refusal = generate(path, &[&"1".repeat(41)]).unwrap_err();
     assert!(refusal.contains("41 tokens, but the model's context holds 40"), "{refusal}");
     fs::File::options().write(true).open(path).unwrap().set_len(100 << 20).unwrap();
