@@ -46,7 +46,7 @@ def measure(command: list[str], threads: int) -> Figures:
 
 
 def bandwidth(threads: int) -> float:
-    """In MiB/s: the best of five plain reads of a GiB."""
+    """In MiB/s: the best of five reads of a GiB, each thread in one stream."""
     parts = np.split(np.ones(1 << 27, np.int64), threads * 8)
 
     def read() -> float:
@@ -102,7 +102,7 @@ def main() -> None:
                 [*PEER, f"--model={file}"],
                 [*OURS, f"--model={file}"],
                 [*OURS, f"--model={model}", f"--weights={weights}"],
-            ]
+            ][: 2 if weights == "q4km" else 3]
             job, threads = ["--perplexity", f"--file={options.text}"], max(options.threads)
             print_row(weights, *(measure(it + job, threads)["perplexity"] for it in commands))
         return

@@ -17,6 +17,7 @@ FILE_TYPES = {
     "q8": gguf.LlamaFileType.MOSTLY_Q8_0,
     "q6k": gguf.LlamaFileType.MOSTLY_Q6_K,
     "q4k": gguf.LlamaFileType.MOSTLY_Q4_K_M,
+    "q4km": gguf.LlamaFileType.MOSTLY_Q4_K_M,
     "q4": gguf.LlamaFileType.MOSTLY_Q4_0,
 }
 
@@ -31,6 +32,12 @@ def file_of(model: Path, weights: str, folder: Path) -> Path:
     else:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = FILE_TYPES[weights]
+        if weights == "q4k":
+            # The blocks of `generate`. Left to itself, it gives some layers more bits.
+            options.pure = True
+            options.token_embedding_type = options.output_tensor_type = (
+                gguf.GGMLQuantizationType.Q6_K
+            )
         source = bytes(file_of(model, "bf16", folder))
         if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp cannot make {weights}")

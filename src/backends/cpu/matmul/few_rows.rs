@@ -3,7 +3,7 @@
 //! One row and one panel would wait for their own sums, so several panels go side by side. Each sum is
 //! made in the order of the tiles, and has their bits.
 
-use std::{array, ops::Range};
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
@@ -49,37 +49,51 @@ pub fn multiply<T: Real>(product: &Product<T>, c: GridMut) {
 }
 
 fn multiply_as<T: Real, W: Stored<T>>(product: &Product<T>, a: Grid, c: GridMut) {
+    if const { size_of::<T>() == 4 } {
+        in_lines::<T, W, 16>(product, a, c)
+    } else {
+        in_lines::<T, W, 8>(product, a, c)
+    }
+}
+
+/// A wide vector has `L` lanes.
+fn in_lines<T: Real, W: Stored<T>, const L: usize>(product: &Product<T>, a: Grid, c: GridMut) {
     vectorize!(product.isa, simd => match a.size()[0] {
-        1 => side_by_side::<_, T, W, 1, STREAMS>(simd, product, a, c),
-        2 => side_by_side::<_, T, W, 2, 2>(simd, product, a, c),
-        _ => side_by_side::<_, T, W, MAX_ROWS, 1>(simd, product, a, c),
+        1 => side_by_side::<_, T, W, L, 1, STREAMS>(simd, product, a, c),
+        2 => side_by_side::<_, T, W, L, 2, 2>(simd, product, a, c),
+        _ => side_by_side::<_, T, W, L, MAX_ROWS, 1>(simd, product, a, c),
     });
 }
 
 /// `R` rows by `P` panels. Where there are fewer, the last stands in for the others.
 #[inline(always)]
-fn side_by_side<S: Simd, T: Real, W: Stored<T>, const R: usize, const P: usize>(
+#[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
+fn side_by_side<S: Simd, T: Real, W: Stored<T>, const L: usize, const R: usize, const P: usize>(
     simd: S,
     product: &Product<T>,
     a: Grid,
     mut c: GridMut,
 ) {
-    let ([m, n], width) = (c.size(), Wide::<S, T>::LEN);
+    let [m, n] = c.size();
     let zero = Wide::<S, T>::splat(simd, T::default());
     // Each of the `P` runs through panels that follow each other in memory.
-    let (count, share) = (n.div_ceil(width), n.div_ceil(width * P));
+    let (count, share) = (n.div_ceil(L), n.div_ceil(L * P));
     for first in 0..share {
         for terms in pieces(product.terms(), product.depth) {
             let len = terms.len();
-            let rows: [&[T]; R] =
-                array::from_fn(|row| &a.row(row.min(m - 1))[terms.start..][..len]);
-            let panels: [&[W]; P] = array::from_fn(|at| {
-                &panel(product.b, terms.clone(), (first + at * share).min(count - 1))[..len * width]
-            });
+            // As they are equally long, the loop has no bounds to check.
+            let (mut rows, mut panels): ([&[T]; R], [&[[W; L]]; P]) = ([&[]; R], [&[]; P]);
+            for row in 0..R {
+                rows[row] = &a.row(row.min(m - 1))[terms.start..][..len];
+            }
+            for at in 0..P {
+                let index = (first + at * share).min(count - 1);
+                panels[at] = &panel::<T, W>(product.b, terms.clone(), index).as_chunks().0[..len];
+            }
             let mut sums = [[zero; P]; R];
             for term in 0..len {
                 for at in 0..P {
-                    let line = &panels[at][term * width..][..width];
+                    let line = &panels[at][term];
                     prefetch(line.as_ptr().wrapping_byte_add(AHEAD_BYTES));
                     let line: Wide<S, T> = W::load(simd, line);
                     for row in 0..R {
@@ -90,7 +104,7 @@ fn side_by_side<S: Simd, T: Real, W: Stored<T>, const R: usize, const P: usize>(
             }
             let beta = product.beta_at(terms.start);
             for (row, sums) in sums.into_iter().enumerate().take(m) {
-                let lines = c.row::<T>(row).chunks_mut(width).skip(first).step_by(share);
+                let lines = c.row::<T>(row).chunks_mut(L).skip(first).step_by(share);
                 for (line, sum) in lines.zip(sums) {
                     add(line, sum * product.alpha, beta);
                 }

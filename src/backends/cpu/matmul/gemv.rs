@@ -14,6 +14,9 @@ use crate::{
 /// The terms that are added at once where each sum runs along memory.
 const DOT_DEPTH: usize = 4096;
 
+/// Whole pairs of vectors at any level.
+const CHUNK: usize = 32;
+
 pub fn suits(matrix: Grid) -> bool {
     matrix.has_dense_rows() || matrix.t().has_dense_rows()
 }
@@ -74,13 +77,26 @@ fn dot_each_row<S: Simd, T: Real, W: Stored<T>>(simd: S, rows: Grid, x: &[T], su
 #[inline(always)]
 fn dots<S: Simd, T: Real, W: Stored<T>, const R: usize>(
     simd: S,
-    mut rows: [&[W]; R],
+    rows: [&[W]; R],
     x: &[T],
 ) -> [T; R] {
     let (lanes, zero) = (lanes::<S, T>(simd), Native::<S, T>::splat(simd, T::default()));
-    rows.iter_mut().for_each(|row| *row = &row[..x.len()]);
+    let mut at = x.len() / CHUNK * CHUNK;
+    // As arrays that are equally many, the loop has no bounds to check.
+    let (factors, mut chunks) = (x.as_chunks::<CHUNK>().0, [&[][..]; R]);
+    for row in 0..R {
+        chunks[row] = &rows[row].as_chunks::<CHUNK>().0[..factors.len()];
+    }
     let mut sums = [[zero; 2]; R];
-    let mut at = 0;
+    for (chunk, factors) in factors.iter().enumerate() {
+        for vector in 0..CHUNK / lanes {
+            let factor = Native::<S, T>::from_slice(simd, &factors[vector * lanes..][..lanes]);
+            for row in 0..R {
+                let weights: Native<S, T> = W::load(simd, &chunks[row][chunk][vector * lanes..]);
+                sums[row][vector % 2] = factor.mul_add(weights, sums[row][vector % 2]);
+            }
+        }
+    }
     while at + 2 * lanes <= x.len() {
         for half in 0..2 {
             let factor = Native::<S, T>::from_slice(simd, &x[at..at + lanes]);
@@ -133,7 +149,7 @@ fn add_scaled<S: Simd, T: Real, W: Stored<T>, const R: usize>(
     while at + lanes <= sums.len() {
         let mut sum = Native::<S, T>::from_slice(simd, &sums[at..at + lanes]);
         for (weight, row) in terms {
-            sum = weight.mul_add(W::load::<S, Native<S, T>>(simd, &row[at..]), sum);
+            sum = weight.mul_add(W::load::<S, Native<S, T>>(simd, &row[at..at + lanes]), sum);
         }
         sum.store_slice(&mut sums[at..at + lanes]);
         at += lanes;

@@ -83,10 +83,14 @@ mod x86 {
     fearless_simd::kernel!(
         #[inline(always)]
         pub fn from_bf16(_avx2: Avx2, narrow: &[bf16], wide: &mut [f32]) {
+            // One shuffle moves each value to the top of its lane. A byte of 0x80 asks for a zero.
+            let places =
+                cast([0u32, 1, 2, 3, 4, 5, 6, 7].map(|lane| 0x0100_8080 + lane * 0x0202_0000));
             for (wide, &narrow) in
                 wide.as_chunks_mut::<8>().0.iter_mut().zip(narrow.as_chunks::<8>().0)
             {
-                *wide = cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(narrow))));
+                *wide =
+                    cast(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(narrow)), places));
             }
         }
     );
