@@ -11,7 +11,7 @@ use blobmath::io;
 use blobmath::{
     AsView, Attend, Blob, DType, Error, ErrorKind, Expr, Many, Pairs, Result, Shape, Slide,
     Tracked, View, compose, current, eval_all, range, sample_bernoulli, sample_gaussian,
-    sample_uniform, update_all,
+    sample_uniform, stack, update_all, vv_dot,
 };
 
 /// Shorthands for `Error::new`.

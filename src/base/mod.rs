@@ -15,6 +15,7 @@ mod relayout;
 mod scalar;
 mod selection;
 mod shape;
+mod squares;
 mod window;
 
 pub(crate) use axes::AxisSet;
@@ -39,5 +40,6 @@ pub use selection::INFER;
 pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
 pub(crate) use shape::{Dims, rank_too_high};
+pub use squares::Squares;
 pub(crate) use window::Track;
 pub use window::{Convolution, Pairs, Scoring, Window};

@@ -35,6 +35,17 @@ pub(crate) fn dims_from<T: Copy + Default>(values: &[T]) -> Dims<T> {
 pub struct Shape(pub(crate) Dims<usize>);
 
 impl Shape {
+    /// Refuses a batch of this shape beside the `t()` of another batch, which has mixed up its examples.
+    pub(crate) fn require_no_batch(&self) -> Result<()> {
+        ensure!(
+            self.len() <= 2,
+            Shape,
+            "one operand is a batch of {self}, but the other is the `t()` of an array above rank 2, which \
+             flattens it into one matrix: to transpose each matrix of a batch, use `swap_axes(-1, -2)`"
+        );
+        Ok(())
+    }
+
     /// The extents as an array, or a `Shape` error if the rank is not `N`.
     ///
     /// ```

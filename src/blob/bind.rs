@@ -38,9 +38,9 @@ impl<'a> View<'a> {
             None => self.into_host(&session.transfers),
             Some(memory) => {
                 // With copies of its own to point to, the call leaves the host's way in registers.
-                let View { origin, dtype, layout } = self;
-                let input =
-                    View { origin, dtype, layout }.on_device(&**memory, &session.transfers)?;
+                let View { origin, dtype, layout, is_flattened } = self;
+                let input = View { origin, dtype, layout, is_flattened }
+                    .on_device(&**memory, &session.transfers)?;
                 Ok(input)
             }
         }

@@ -28,14 +28,14 @@ fn borrow<T, S>(
 impl<'a, T: Element, D: Dimension> From<ArrayView<'a, T, D>> for View<'a> {
     fn from(array: ArrayView<'a, T, D>) -> Self {
         let (origin, layout) = borrow(array.as_ptr(), array.shape(), array.strides());
-        View { origin, dtype: T::DTYPE, layout }
+        View { origin, dtype: T::DTYPE, layout, is_flattened: false }
     }
 }
 
 impl<'a, T: Element, D: Dimension> From<ArrayViewMut<'a, T, D>> for ViewMut<'a> {
     fn from(mut array: ArrayViewMut<'a, T, D>) -> Self {
         let (origin, layout) = borrow(array.as_mut_ptr(), array.shape(), array.strides());
-        ViewMut { origin, dtype: T::DTYPE, layout }
+        ViewMut { origin, dtype: T::DTYPE, layout, is_flattened: false }
     }
 }
 

@@ -259,6 +259,31 @@ impl Blob {
         with_session("prefetch", |session| self.view().input(session).map(drop))
     }
 
+    /// Lets the next read on the host wait only for the work that is queued now. So a loop can log the loss of
+    /// an earlier step while a GPU goes on with later ones. On the CPU it does nothing.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let loss = Expr::from(&[1f32, 2.0]).sum(..).eval()?;
+    /// loss.prepare_download()?;
+    /// let later = (&loss * 2).eval()?;
+    /// assert_eq!(loss.item()?, 3.0); // does not wait for `later`
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Device` if the device has failed.
+    pub fn prepare_download(&self) -> Result<()> {
+        with_session("prepare_download", |session| {
+            session
+                .transfers
+                .device
+                .iter()
+                .try_for_each(|memory| self.storage.prepare_download(&**memory))
+        })
+    }
+
     /// Frees every copy but the host's.
     ///
     /// ```
@@ -286,7 +311,9 @@ impl Blob {
     /// ```
     #[inline]
     pub fn view(&self) -> View<'_> {
-        View::stored(&self.storage, self.dtype, &self.layout)
+        let is_flattened =
+            self.untransposed.as_ref().is_some_and(|stored| stored.shape().len() > 2);
+        View { is_flattened, ..View::stored(&self.storage, self.dtype, &self.layout) }
     }
 
     /// The whole blob, to write.

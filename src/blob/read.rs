@@ -2,7 +2,7 @@
 
 use super::{AsView, Blob, View, ViewMut, launch};
 use crate::{
-    base::{DType, Element, Result, Shape, ensure, error},
+    base::{DType, Element, Result, Scalar, Shape, ensure, error},
     context::with_session,
 };
 
@@ -100,10 +100,36 @@ macro_rules! readers {
             ///
             /// # Errors
             ///
-            /// `Shape` unless there is exactly one.
+            /// `Shape` unless there is exactly one, and `DType` for a 64-bit integer that an `f64` cannot hold
+            /// exactly: `item_as` gives those.
             pub fn item(&self) -> Result<f64> {
-                ensure!(self.len() == 1, Shape, "item: the shape is {}, but must have one element", self.shape());
-                Ok(self.as_view().into_readable("item")?.get(0)?.to_f64())
+                let value = self.as_view().into_item("item")?;
+                let float = value.to_f64();
+                if let Some(whole) = value.to_whole().filter(|_| self.dtype().is_integer()) {
+                    ensure!(
+                        float as i128 == whole,
+                        DType,
+                        "item: an f64 cannot hold {whole} exactly: use `item_as::<{}>`",
+                        self.dtype()
+                    );
+                }
+                Ok(float)
+            }
+
+            /// The only element, in its own type.
+            ///
+            /// ```
+            /// # use blobmath::*;
+            /// assert_eq!(Blob::full([], u64::MAX)?.item_as::<u64>()?, u64::MAX);
+            /// # Ok::<(), Error>(())
+            /// ```
+            ///
+            /// # Errors
+            ///
+            /// `Shape` unless there is exactly one, and `DType` unless it is a `T`.
+            pub fn item_as<T: Element>(&self) -> Result<T> {
+                self.as_view().require_element::<T>().map_err(|error| error.during("item_as"))?;
+                self.as_view().into_item("item_as").map(T::from_scalar)
             }
 
             /// A row-major copy.
@@ -138,6 +164,16 @@ impl<'a> View<'a> {
             T::DTYPE
         );
         Ok(())
+    }
+
+    fn into_item(self, name: &'static str) -> Result<Scalar> {
+        ensure!(
+            self.len() == 1,
+            Shape,
+            "{name}: the shape is {}, but must have one element",
+            self.shape()
+        );
+        self.into_readable(name)?.get(0)
     }
 
     fn require_slice<T: Element>(&self) -> Result<()> {

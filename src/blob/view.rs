@@ -25,6 +25,8 @@ pub struct View<'a> {
     pub(super) dtype: DType,
     /// Reaches only elements of the origin.
     pub(super) layout: LayoutRef<'a>,
+    /// Whether `t` has made it from an array above rank 2, whose later axes it has flattened.
+    pub(crate) is_flattened: bool,
 }
 
 /// A [`View`] that operations can write through.
@@ -41,6 +43,8 @@ pub struct ViewMut<'a> {
     pub(super) dtype: DType,
     /// Reaches only elements of the origin, each once.
     pub(super) layout: LayoutRef<'a>,
+    /// Whether `t` has made it from an array above rank 2, whose later axes it has flattened.
+    pub(crate) is_flattened: bool,
 }
 
 /// What a layout counts from. `S` is a reference to storage, and gives all variants its lifetime.
@@ -110,12 +114,22 @@ impl<'a> View<'a> {
     #[inline]
     pub(super) fn vector<T: Element>(data: &'a [T]) -> Self {
         let origin = Origin::Lent(NonNull::from(data).cast(), PhantomData);
-        View { origin, dtype: T::DTYPE, layout: LayoutRef::from(Layout::vector(data.len())) }
+        View {
+            origin,
+            dtype: T::DTYPE,
+            layout: LayoutRef::from(Layout::vector(data.len())),
+            is_flattened: false,
+        }
     }
 
     #[inline]
     pub(super) fn stored(storage: &'a Storage, dtype: DType, layout: &'a Layout) -> Self {
-        View { origin: Origin::Stored(storage), dtype, layout: LayoutRef::from(layout) }
+        View {
+            origin: Origin::Stored(storage),
+            dtype,
+            layout: LayoutRef::from(layout),
+            is_flattened: false,
+        }
     }
 
     /// `0..len` as `i64`s, for a program's input only.
@@ -124,6 +138,7 @@ impl<'a> View<'a> {
             origin: Origin::Counter,
             dtype: DType::I64,
             layout: LayoutRef::from(Layout::dense([len].into())?),
+            is_flattened: false,
         })
     }
 
@@ -204,12 +219,18 @@ impl<'a> ViewMut<'a> {
             origin: Origin::Lent(NonNull::from(data).cast(), PhantomData),
             dtype: T::DTYPE,
             layout,
+            is_flattened: false,
         }
     }
 
     #[inline]
     pub(super) fn stored(storage: &'a mut Storage, dtype: DType, layout: &'a Layout) -> Self {
-        ViewMut { origin: Origin::Stored(storage), dtype, layout: LayoutRef::from(layout) }
+        ViewMut {
+            origin: Origin::Stored(storage),
+            dtype,
+            layout: LayoutRef::from(layout),
+            is_flattened: false,
+        }
     }
 
     #[inline]
@@ -220,7 +241,12 @@ impl<'a> ViewMut<'a> {
             Origin::Counter => Origin::Counter,
             Origin::TooDeep(rank) => Origin::TooDeep(*rank),
         };
-        View { origin, dtype: self.dtype, layout: self.layout.reborrow() }
+        View {
+            origin,
+            dtype: self.dtype,
+            layout: self.layout.reborrow(),
+            is_flattened: self.is_flattened,
+        }
     }
 
     #[inline]
@@ -229,6 +255,7 @@ impl<'a> ViewMut<'a> {
             origin: self.origin.reborrow(),
             dtype: self.dtype,
             layout: self.layout.reborrow(),
+            is_flattened: self.is_flattened,
         }
     }
 
@@ -240,7 +267,7 @@ impl<'a> ViewMut<'a> {
     #[inline(always)]
     pub(crate) fn through<'b>(&'b mut self, relayout: &'b Relayout) -> ViewMut<'b> {
         let layout = relayout.apply_to_output(&self.layout);
-        ViewMut { origin: self.origin.reborrow(), dtype: self.dtype, layout }
+        ViewMut { origin: self.origin.reborrow(), dtype: self.dtype, layout, is_flattened: false }
     }
 
     /// The same elements under `shape`, if the strides can express it.
@@ -258,7 +285,8 @@ macro_rules! layout_methods {
     ($($View:ident)*) => {$(
         impl $View<'_> {
             /// The transpose of the matrix of the first axis by all the rest. Rank 0 and 1 stay as
-            /// they are. To transpose a batch, use `swap_axes(-1, -2)`.
+            /// they are. To transpose each matrix of a batch, use `swap_axes(-1, -2)`. To guard against that
+            /// mistake, such a flattened transpose is refused beside an operand above rank 2, except by `gemm`.
             ///
             /// ```
             /// # use blobmath::*;
@@ -271,7 +299,8 @@ macro_rules! layout_methods {
             ///
             /// `Shape`, only above rank 2, where the strides cannot express that matrix.
             pub fn t(self) -> Result<Self> {
-                self.derive("t", Layout::transposed)
+                let is_flattened = self.shape().len() > 2;
+                Ok($View { is_flattened, ..self.derive("t", Layout::transposed)? })
             }
 
             /// Exchanges two axes.
@@ -370,7 +399,7 @@ macro_rules! layout_methods {
 
             fn derive(self, name: &str, derive: impl FnOnce(&Layout) -> Result<Layout>) -> Result<Self> {
                 let layout = derive(&self.layout).map_err(|error| error.during(name))?;
-                Ok($View { layout: LayoutRef::from(layout), ..self })
+                Ok($View { layout: LayoutRef::from(layout), is_flattened: false, ..self })
             }
         }
     )*};

@@ -33,6 +33,18 @@ pub fn device() -> Result<Device> {
     with_session("device", |session| Ok(session.device.clone()))
 }
 
+/// Whether the device computes in the host's memory, so that reading a result costs no wait.
+///
+/// ```
+/// # use blobmath::*;
+/// Context::new(Device::cpu())?.pin()?;
+/// assert!(current::is_on_host()?);
+/// # Ok::<(), Error>(())
+/// ```
+pub fn is_on_host() -> Result<bool> {
+    with_session("is_on_host", |session| Ok(session.transfers.device.is_none()))
+}
+
 /// As [`Device::describe`], with this context's own thread budget.
 ///
 /// ```

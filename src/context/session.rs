@@ -109,8 +109,9 @@ impl Session {
     }
 
     pub(super) fn reset_stats(&self) {
-        let Transfers { cache, uploaded, downloaded, .. } = &self.transfers;
-        for count in [&self.kernel_calls, &self.plans_made, uploaded, downloaded] {
+        let Transfers { cache, uploaded, downloaded, downloaded_async, .. } = &self.transfers;
+        for count in [&self.kernel_calls, &self.plans_made, uploaded, downloaded, downloaded_async]
+        {
             count.set(0);
         }
         cache.reset_usage();
@@ -128,6 +129,7 @@ impl Session {
             bytes_cached: usage.cached as u64,
             bytes_uploaded: self.transfers.uploaded.get(),
             bytes_downloaded: self.transfers.downloaded.get(),
+            bytes_downloaded_async: self.transfers.downloaded_async.get(),
             profile: self.profiler.as_ref().map(Profiler::profile).unwrap_or_default(),
         }
     }

@@ -21,8 +21,10 @@ pub struct Stats {
     pub bytes_cached: u64,
     /// The bytes copied from the host to a device.
     pub bytes_uploaded: u64,
-    /// The bytes copied from a device to the host.
+    /// The bytes copied from a device to the host, which waited for all of the device's work.
     pub bytes_downloaded: u64,
+    /// The bytes copied to the host beside later work, after [`Blob::prepare_download`](crate::Blob::prepare_download).
+    pub bytes_downloaded_async: u64,
     pub(super) profile: Profile,
 }
 
@@ -37,6 +39,7 @@ impl fmt::Display for Stats {
             ("bytes cached", self.bytes_cached),
             ("bytes uploaded", self.bytes_uploaded),
             ("bytes downloaded", self.bytes_downloaded),
+            ("  and asynchronously", self.bytes_downloaded_async),
         ] {
             write!(f, "\n{name:<20}{count:>14}")?;
         }

@@ -43,10 +43,7 @@ impl Kernels for Watched {
             let old = call.program.uses(Arg::Destination).then_some(&*call.output);
             moving("eval", &[&call.output], call.program.inputs.iter().chain(old).chain([&*call.output]))
         };
-        reduce(call: Reduce) => Work {
-            shapes: format!("{} {} to {}", call.program.dtype(), call.shape, call.output.shape()),
-            ..moving("reduce", &[], call.program.inputs.iter().chain([&*call.output]))
-        };
+        reduce(call: Reduce) => reducing(&call);
         matmul(call: Matmul) => multiplying(&call);
         softmax(call: Softmax) => along_rows("softmax", &call.source, &call.output);
         normalize(call: Normalize) => along_rows("normalize", &call.source, &call.output);
@@ -110,6 +107,7 @@ fn fused(call: &Fused) -> Work {
             attending("attention_backward", of, output, [3, 2])
         }
         Fused::Rotary { input, output, .. } => moving("rotary", &[input], [input, output]),
+        Fused::SumSquares { call, .. } => reducing(call),
         Fused::MixedMatmul { call } => multiplying(call),
         Fused::Quantized { call } => reading(call),
         Fused::Routine { call } => moving(
@@ -117,6 +115,13 @@ fn fused(call: &Fused) -> Work {
             &[&call.output],
             call.operands.iter().chain([&*call.output]),
         ),
+    }
+}
+
+fn reducing(Reduce { program, shape, output, .. }: &Reduce) -> Work {
+    Work {
+        shapes: format!("{} {shape} to {}", program.dtype(), output.shape()),
+        ..moving("reduce", &[], program.inputs.iter().chain([&**output]))
     }
 }
 

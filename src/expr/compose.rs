@@ -75,6 +75,13 @@ impl<'a> Expr<'a> {
         }))
     }
 
+    /// Applies a reduction, and leaves extent 1 on its axes.
+    pub(super) fn reduced(self, reduction: Operation) -> Self {
+        let axes = reduction.reduced_axes().expect("the operation is a reduction");
+        let shape = axes.collapse(&self.0.shape);
+        Expr::node(reduction, [self], shape)
+    }
+
     /// An expression that is this error.
     pub(super) fn failed(error: Error) -> Self {
         Expr(Builder::here().invalid(error))
@@ -98,6 +105,16 @@ impl<'a> Expr<'a> {
         match self.0.result {
             Typing::Loose(dtype) => self.cast(dtype),
             Typing::Fixed(_) => self,
+        }
+    }
+
+    /// A cast between floats that does not round to 16 bits. Only the result's destination does.
+    pub(super) fn cast_unrounded(self, dtype: DType) -> Self {
+        let (shape, wide) = (self.0.shape.clone(), self.cast(dtype.compute()));
+        if dtype == dtype.compute() {
+            wide
+        } else {
+            Expr::node(Operation::Unrounded(dtype), [wide], shape)
         }
     }
 

@@ -33,7 +33,7 @@ pub use methods::{Attend, Labels, Pad, PerAxis, Pool, Slide, Unique, concat, sta
 pub use range::range;
 
 use crate::{
-    base::{DType, Result, Shape},
+    base::{DType, Element, Result, Shape},
     blob::Blob,
     context::{Session, with_session},
 };
@@ -120,6 +120,36 @@ impl Expr<'_> {
     /// As for [`Expr::eval`] and [`Blob::item`].
     pub fn item(self) -> Result<f64> {
         self.eval_as("item")?.item()
+    }
+
+    /// Computes a value of one element, and gives it exactly.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1i64 << 53, 1]).sum(..).item_as::<i64>()?, (1 << 53) + 1);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Expr::eval`] and [`Blob::item_as`].
+    pub fn item_as<T: Element>(self) -> Result<T> {
+        self.eval_as("item_as")?.item_as()
+    }
+
+    /// Computes the elements, in row-major order.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!((range(1, 4, 1, 1) * 2).to_vec::<i32>()?, [2, 4, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Expr::eval`] and [`Blob::to_vec`].
+    pub fn to_vec<T: Element>(self) -> Result<Vec<T>> {
+        self.eval_as("to_vec")?.to_vec()
     }
 
     pub(crate) fn eval_as(&self, name: &'static str) -> Result<Blob> {

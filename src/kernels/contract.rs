@@ -299,6 +299,10 @@ impl Checked {
                 );
                 Ok(())
             }
+            Fused::SumSquares { call, .. } => {
+                require!(call.reducer == Reducer::Sum && call.output.dtype().is_float());
+                self.check_reduce(call)
+            }
             Fused::MixedMatmul { call } => self.check_product(call),
             // A wrapper cannot change it, but may hand it to a table of another kind.
             Fused::Routine { call } => {

@@ -6,10 +6,11 @@ use std::{
 };
 
 use super::{
-    Input, Matmul, Op, Output, Program, QuantizedCall, RoutineCall, Source, example::example,
+    Input, Matmul, Op, Output, Program, QuantizedCall, Reduce, RoutineCall, Source,
+    example::example,
 };
 use crate::{
-    base::{Bounds, Convolution, Order, Pairs, Reducer, Scoring, Window},
+    base::{Bounds, Convolution, Order, Pairs, Reducer, Scoring, Squares, Window},
     memory::List,
 };
 
@@ -48,6 +49,8 @@ pub enum FusedOp {
     Quantized,
     #[doc(hidden)]
     Routine,
+    #[doc(hidden)]
+    SumSquares,
 }
 
 /// The call of a fused operation. A table gets only those that it offers.
@@ -235,6 +238,15 @@ pub enum Fused<'a> {
         /// It can only be handed on.
         call: RoutineCall<'a>,
     },
+    /// A sum of the squares of a program's floats, none of which overflows or underflows on the way.
+    #[doc(hidden)]
+    #[non_exhaustive]
+    SumSquares {
+        /// What becomes of the sum.
+        squares: Squares,
+        /// The values, the axes and the output. Its reducer is `Sum`.
+        call: Reduce<'a>,
+    },
 }
 
 /// The operands of attention, none of which is empty.
@@ -288,7 +300,7 @@ impl<'a> Pass<'a> {
 }
 
 impl FusedOp {
-    const CALLS: [FusedOp; 14] = [
+    const CALLS: [FusedOp; 15] = [
         FusedOp::EvalAll,
         FusedOp::RmsNorm,
         FusedOp::Scan,
@@ -303,6 +315,7 @@ impl FusedOp {
         FusedOp::MixedMatmul,
         FusedOp::Quantized,
         FusedOp::Routine,
+        FusedOp::SumSquares,
     ];
 
     /// Its bit in [`Offers`], unless every table has it.
@@ -332,6 +345,7 @@ impl Fused<'_> {
             Fused::MixedMatmul { .. } => FusedOp::MixedMatmul,
             Fused::Quantized { .. } => FusedOp::Quantized,
             Fused::Routine { .. } => FusedOp::Routine,
+            Fused::SumSquares { .. } => FusedOp::SumSquares,
         }
     }
 }

@@ -239,6 +239,10 @@ opcodes! {
         IsInf: "is_inf", 1, Any;
         /// Whether the sign bit of `x` is set.
         Signbit: "signbit", 1, Floats;
+        /// `x * y`, but 0 where either is 0, even if the other is infinite or NaN.
+        MulOrZero: "mul", 2, Floats = |x, y| if x == 0.0 || y == 0.0 { 0.0 } else { x * y };
+        /// `x / y`, but 0 where `x` is 0, even if `y` is 0 or NaN.
+        DivOrZero: "div", 2, Floats = |x, y| if x == 0.0 { 0.0 } else { x / y };
     }
 }
 
@@ -284,8 +288,8 @@ impl Op {
         match self {
             Op::Copy => 0,
             Op::Pow | Op::Sin | Op::Cos | Op::Tan => 40,
-            Op::Sqrt | Op::Div | Op::Recip => 5,
-            Op::Copysign | Op::Signbit | Op::NextAfter => 1,
+            Op::Sqrt | Op::Div | Op::DivOrZero | Op::Recip => 5,
+            Op::Copysign | Op::Signbit | Op::NextAfter | Op::MulOrZero => 1,
             Op::FloorDiv | Op::Remainder | Op::IntegerPow => 12,
             _ if self.needs_floats() => 12,
             _ => 1,

@@ -64,6 +64,11 @@ pub trait Memory: Send + Sync {
     /// Copies `bytes` to the start of a buffer of this address space, and is done with `bytes`
     /// when it returns.
     fn upload(&self, bytes: &[u8], to: &dyn DeviceBuffer) -> Result<()>;
+
+    /// Lets the next download of a buffer wait only for the work that is queued now, and tells whether it can.
+    fn prepare_download(&self, _buffer: &dyn DeviceBuffer) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// An allocation in a [`Memory`]. A table gets its own type back by downcasting.
@@ -99,11 +104,13 @@ pub(crate) struct Transfers {
     pub device: Option<Arc<dyn Memory>>,
     pub uploaded: Cell<u64>,
     pub downloaded: Cell<u64>,
+    pub downloaded_async: Cell<u64>,
 }
 
 impl Transfers {
     pub fn new(cache: Arc<Cache>, device: Option<Arc<dyn Memory>>) -> Transfers {
-        Transfers { cache, device, uploaded: Cell::new(0), downloaded: Cell::new(0) }
+        let (uploaded, downloaded, downloaded_async) = Default::default();
+        Transfers { cache, device, uploaded, downloaded, downloaded_async }
     }
 
     pub fn upload(&self, memory: &dyn Memory, bytes: &[u8], to: &dyn DeviceBuffer) -> Result<()> {
@@ -114,11 +121,21 @@ impl Transfers {
 
     /// Bools arrive as 0 or 1, whatever the device held.
     pub fn download(&self, from: &dyn DeviceBuffer, dtype: DType, bytes: &mut [u8]) -> Result<()> {
+        Transfers::download_counting(&self.downloaded, from, dtype, bytes)
+    }
+
+    /// As [`Transfers::download`], adding the bytes to this `counter`.
+    pub fn download_counting(
+        counter: &Cell<u64>,
+        from: &dyn DeviceBuffer,
+        dtype: DType,
+        bytes: &mut [u8],
+    ) -> Result<()> {
         // The buffer may be a user's, which may fail or panic after it has written.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| from.download(bytes)));
         dtype.make_valid(bytes);
         outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-        self.downloaded.update(|total| total + bytes.len() as u64);
+        counter.update(|total| total + bytes.len() as u64);
         Ok(())
     }
 }

@@ -34,6 +34,8 @@ struct Replica {
     memory: MemoryId,
     buffer: Arc<dyn DeviceBuffer>,
     is_current: bool,
+    /// Whether its download has been prepared since its last write.
+    is_prepared: bool,
 }
 
 /// Whether a write needs the old contents.
@@ -150,6 +152,16 @@ impl Storage {
         Ok(replicas[index].buffer.clone())
     }
 
+    /// Has `memory` prepare the download of its copy, if that is current.
+    pub fn prepare_download(&self, memory: &dyn Memory) -> Result<()> {
+        for replica in
+            lock(&self.replicas).iter_mut().filter(|it| it.is_current && it.memory == memory.id())
+        {
+            replica.is_prepared = memory.prepare_download(&*replica.buffer)?;
+        }
+        Ok(())
+    }
+
     /// The host's buffer, for a write that [`Storage::commit`] will follow.
     #[inline]
     pub fn for_host_write(&mut self, access: Access, transfers: &Transfers) -> Result<NonNull<u8>> {
@@ -182,7 +194,7 @@ impl Storage {
     pub fn commit(&mut self, written: Option<MemoryId>) {
         *self.host_is_current.get_mut() = written.is_none();
         for replica in self.replicas_mut() {
-            replica.is_current = Some(replica.memory) == written;
+            (replica.is_current, replica.is_prepared) = (Some(replica.memory) == written, false);
         }
         self.drop_packed();
     }
@@ -246,7 +258,14 @@ impl Storage {
         // given it to nobody since. The lock keeps other fillers out.
         let bytes = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.bytes) };
         match replicas.iter().find(|replica| replica.is_current) {
-            Some(source) => transfers.download(&*source.buffer, self.dtype, bytes)?,
+            Some(source) => {
+                let counter = if source.is_prepared {
+                    &transfers.downloaded_async
+                } else {
+                    &transfers.downloaded
+                };
+                Transfers::download_counting(counter, &*source.buffer, self.dtype, bytes)?
+            }
             None if self.starts_as_zeros => bytes.fill(0),
             None => {}
         }
@@ -296,6 +315,7 @@ fn replica_in(replicas: &mut Vec<Replica>, memory: &dyn Memory, bytes: usize) ->
         memory: memory.id(),
         buffer: memory.allocate(bytes)?,
         is_current: false,
+        is_prepared: false,
     });
     Ok(replicas.len() - 1)
 }

@@ -15,7 +15,15 @@ pub struct Name<'a>(Option<Step<'a>>);
 struct Step<'a> {
     outer: &'a Name<'a>,
     part: &'a dyn fmt::Display,
-    is_statistic: bool,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Plain,
+    Statistic,
+    /// The step count of an optimiser whose gradients wait for an update.
+    MidStep,
 }
 
 impl Name<'_> {
@@ -26,7 +34,7 @@ impl Name<'_> {
     /// assert_eq!(Name::default().then(&"bias").to_string(), "bias");
     /// ```
     pub fn then<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
-        Name(Some(Step { outer: self, part, is_statistic: false }))
+        Name(Some(Step { outer: self, part, role: Role::Plain }))
     }
 
     /// As [`Name::then`], for a blob that an optimiser does not learn, but sets as the loss [tracks](crate::Expr::tracking) it.
@@ -36,7 +44,7 @@ impl Name<'_> {
     /// assert_eq!(Name::default().then_statistic(&"running_mean").to_string(), "running_mean");
     /// ```
     pub fn then_statistic<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
-        Name(Some(Step { outer: self, part, is_statistic: true }))
+        Name(Some(Step { outer: self, part, role: Role::Statistic }))
     }
 
     /// Whether its last part came from [`Name::then_statistic`].
@@ -46,7 +54,18 @@ impl Name<'_> {
     /// assert!(!Name::default().then(&"weight").is_statistic());
     /// ```
     pub fn is_statistic(&self) -> bool {
-        self.0.is_some_and(|step| step.is_statistic)
+        self.0.is_some_and(|step| step.role == Role::Statistic)
+    }
+
+    /// Marks a part of an optimiser whose gradients wait for an update, so that `save` can refuse it. This
+    /// travels with the name, and so also through a `visit` that a user has written.
+    pub(crate) fn in_mid_step(self) -> Self {
+        Name(self.0.map(|step| Step { role: Role::MidStep, ..step }))
+    }
+
+    #[cfg(feature = "io")]
+    pub(crate) fn is_in_mid_step(&self) -> bool {
+        self.0.is_some_and(|step| step.role == Role::MidStep)
     }
 }
 

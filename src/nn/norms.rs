@@ -191,7 +191,7 @@ pub struct BatchNorm {
     pub num_batches_tracked: Blob,
     /// Is added to the variance.
     pub eps: f64,
-    /// The share of each batch in the running statistics.
+    /// The share of each batch in the running statistics, from 0 to 1.
     pub momentum: f64,
     is_training: bool,
 }
@@ -231,13 +231,17 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("BatchNorm::forward", [x.into()], |[x]| {
+            let share = self.momentum;
+            ensure!(
+                (0.0..=1.0).contains(&share),
+                Argument,
+                "the momentum is {share}, but must be from 0 to 1"
+            );
             if !self.is_training {
-                let scale = &self.weight * (self.running_var.detach() + self.eps).rsqrt();
-                let shift = &self.bias - self.running_mean.detach() * &scale;
-                return scaled(x, [scale, shift]);
+                return self.by_running_statistics(x);
             }
             let [y, mean, variance] = x.batch_norm_with_statistics(self.eps);
-            let (shape, share) = (y.shape()?, self.momentum);
+            let shape = y.shape()?;
             let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
             ensure!(
                 count > 1.0,
@@ -253,6 +257,32 @@ impl BatchNorm {
                 )
                 .tracking(&self.num_batches_tracked, 1.0, 1))
         })
+    }
+
+    fn by_running_statistics<'a>(&'a self, x: Expr<'a>) -> Result<Expr<'a>> {
+        let (shape, dtype, eps) = (x.shape()?, x.dtype()?, self.eps);
+        let own = self.weight.dtype();
+        ensure!(dtype == own, DType, "x is {dtype}, but the weight is {own}: use `cast`");
+        ensure!(
+            eps >= 0.0 && eps.is_finite(),
+            Argument,
+            "eps is {eps}, but must be finite and not negative"
+        );
+        // The statistics may be beyond the range and the precision of a 16-bit dtype.
+        let cast = |it: Expr<'a>, to: DType| {
+            if it.dtype().is_ok_and(|it| it == to) { it } else { it.cast(to) }
+        };
+        let [x, weight, bias, mean, variance] = [
+            x,
+            self.weight.expr(),
+            self.bias.expr(),
+            self.running_mean.detach(),
+            self.running_var.detach(),
+        ]
+        .map(|it| cast(it, dtype.compute()));
+        // With the mean folded into the bias, a large mean would swamp that.
+        let centred = x - per_channel(mean, &shape)?;
+        Ok(cast(scaled(centred, [weight * (variance + eps).rsqrt(), bias])?, dtype))
     }
 }
 

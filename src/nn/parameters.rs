@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use super::{Name, checks::require_float, loading};
-use crate::{Blob, DType, Expr, Result, eval_all};
+use crate::{Blob, DType, Result};
 
 /// A model or a part of one: named blobs in a fixed order. [`parameters!`](crate::parameters)
 /// implements it for a struct.
@@ -83,7 +83,8 @@ pub trait Parameters {
         all
     }
 
-    /// Converts the float parameters to this float dtype. Layers start as `F32`.
+    /// Converts the float parameters to this float dtype. Layers start as `F32`, and running statistics
+    /// stay `F32` beside 16-bit weights. A value that would overflow is an error, which changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -93,16 +94,17 @@ pub trait Parameters {
     /// # Ok::<(), Error>(())
     /// ```
     fn set_dtype(&mut self, dtype: DType) -> Result<()> {
-        require_float("the dtype", dtype).map_err(|error| error.during("set_dtype"))?;
-        let all = self.named_mut().into_iter().map(|(_, blob)| blob);
-        let floats = Vec::from_iter(all.filter(|blob| blob.dtype().is_float()));
-        let cast = eval_all(Vec::<Expr>::from_iter(floats.iter().map(|blob| blob.cast(dtype))))?;
-        floats.into_iter().zip(cast).for_each(|(old, new)| *old = new);
-        Ok(())
+        let mut all = Vec::new();
+        self.visit_mut(&Name::default(), &mut |name, blob| {
+            all.push((name.to_string(), name.is_statistic(), blob))
+        });
+        let converted =
+            require_float("the dtype", dtype).and_then(|()| loading::set_dtype(all, dtype));
+        converted.map_err(|error| error.during("set_dtype"))
     }
 
     /// Sets each parameter from the entry of its name. Floats are converted to the parameter's dtype.
-    /// If entries are missing, extra or misshapen, the error lists them all, and nothing is changed.
+    /// If entries are missing, extra, misshapen or too large for that dtype, the error lists them all, and nothing is changed.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -121,10 +123,11 @@ pub trait Parameters {
     {
         let entries = Vec::from_iter(entries);
         let views = entries.iter().map(|(name, blob)| (name.as_ref(), blob.as_view()));
-        loading::load(self.named_mut(), views.collect()).map_err(|error| error.during("load_from"))
+        loading::load(self, views.collect()).map_err(|error| error.during("load_from"))
     }
 
-    /// Writes a safetensors file, which PyTorch loads as a state dict.
+    /// Writes a safetensors file, which PyTorch loads as a state dict. An optimiser whose gradients wait for
+    /// an update is refused, since the file would lack them.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -139,6 +142,13 @@ pub trait Parameters {
     where
         Self: Sized,
     {
+        let mut is_in_mid_step = false;
+        self.visit(&Name::default(), &mut |name, _| is_in_mid_step |= name.is_in_mid_step());
+        crate::base::ensure!(
+            !is_in_mid_step,
+            Argument,
+            "save: the optimiser holds gradients that the file would lack: call `update` or `zero_grad` first"
+        );
         crate::io::save_safetensors(path, self.named())
     }
 
@@ -160,7 +170,7 @@ pub trait Parameters {
     {
         let (path, entries) = (path.as_ref(), crate::io::Archive::open(&path)?.load_all()?);
         let views = entries.iter().map(|(name, blob)| (name.as_str(), blob.view()));
-        loading::load(self.named_mut(), views.collect())
+        loading::load(self, views.collect())
             .map_err(|error| error.during(format_args!("load: {}", path.display())))
     }
 }

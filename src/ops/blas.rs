@@ -171,7 +171,10 @@ fn matrix_and_vector(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     Ok(Some([m, k, 1]))
 }
 
-fn stacks(_: &View, _: &View) -> Result<Option<[usize; 3]>> {
+fn stacks(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
+    if a.is_flattened || b.is_flattened {
+        [a, b].iter().try_for_each(|it| it.shape().require_no_batch())?;
+    }
     Ok(None)
 }
 

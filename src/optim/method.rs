@@ -10,12 +10,11 @@ pub enum Method {
 
 /// A method, with what all parameters share in one step.
 pub struct Rule {
-    method: Method,
-    /// Adam's means start at 0. The corrections for that fold into factors of the rate and of `eps`.
-    rate_factor: f64,
-    eps_factor: f64,
+    pub method: Method,
     /// Whether this step drops what is about to decay into the subnormals.
-    clears: bool,
+    pub clears: bool,
+    /// Whether the square of a gradient may overflow.
+    pub may_be_large: bool,
 }
 
 impl Method {
@@ -34,22 +33,26 @@ impl Method {
         }
     }
 
-    /// The first step is 1.
-    pub fn at_step(self, step: u64) -> Rule {
-        let [first, second] = match self {
-            Method::Sgd { .. } => [1.0; 2],
-            Method::Adam { betas, .. } => betas.map(|beta| 1.0 - libm::pow(beta, step as f64)),
-        };
-        // In so many steps, no moment shrinks by more than 2¹².
+    /// What [`Rule::apply`] needs at a step, of which the first is 1: the factor of the direction, Adam's
+    /// `eps`, and the share of the parameter that AdamW keeps.
+    pub fn coefficients(self, step: u64, rate: f64, decay: f64) -> [f64; 3] {
+        let Method::Adam { betas, eps, .. } = self else { return [rate, 0.0, 1.0] };
+        // Adam's means start at 0. The corrections for that fold into the rate and `eps`.
+        let [first, second] = betas.map(|beta| 1.0 - libm::pow(beta, step as f64));
+        [rate * (second.sqrt() / first), eps * second.sqrt(), 1.0 - rate * decay]
+    }
+
+    /// Whether this step should drop the moments that are about to become subnormal.
+    pub fn clears_at(self, step: u64) -> bool {
+        // Within one period, no moment shrinks by more than 2¹².
         let period = |kept: f64| (-12.0 / libm::log2(kept)).clamp(1.0, 64.0) as u64;
-        let clears = match self {
+        match self {
             Method::Sgd { momentum, .. } => step.is_multiple_of(period(momentum)),
             // Beside a smaller `eps`, even such a moment would count.
             Method::Adam { betas: [first, second], eps, .. } => {
                 eps >= 1e-12 && step.is_multiple_of(period(first.min(second)))
             }
-        };
-        Rule { method: self, rate_factor: second.sqrt() / first, eps_factor: second.sqrt(), clears }
+        }
     }
 }
 
@@ -59,20 +62,29 @@ impl Rule {
         &self,
         [mut w, mut g]: [Expr<'a>; 2],
         state: &mut [Expr<'a>],
-        rate: f64,
+        [rate, margin, kept]: &[Expr<'a>; 3],
         decay: f64,
     ) -> Expr<'a> {
         match self.method {
             _ if decay == 0.0 => {}
-            Method::Adam { decays_directly: true, .. } => w = w * (1.0 - rate * decay),
+            Method::Adam { decays_directly: true, .. } => w = w * kept,
             _ => g = g + &w * decay,
         }
         let direction = match (self.method, state) {
             (Method::Adam { betas: [first, second], eps, .. }, [mean, mean_square]) => {
+                if self.may_be_large {
+                    // An infinite mean square would stop the element for good. Adam's step hardly depends on the size.
+                    let most = if is_wide(&g) { 1e154 } else { 1e19 };
+                    g = g.clamp(-most, most);
+                }
                 *mean = self.cleared(&*mean * first + &g * (1.0 - first), 40);
                 *mean_square =
                     self.cleared(&*mean_square * second + g.square() * (1.0 - second), 14);
-                &*mean / (mean_square.clone().sqrt() + eps * self.eps_factor)
+                let root = mean_square.clone().sqrt() + margin;
+                match eps < 1e-30 {
+                    true => root.clone().eq(0).select(0, &*mean / root),
+                    false => &*mean / root,
+                }
             }
             (Method::Sgd { momentum, looks_ahead }, [velocity]) => {
                 *velocity = self.cleared(&*velocity * momentum + &g, 40);
@@ -80,20 +92,21 @@ impl Rule {
             }
             _ => g,
         };
-        w - direction * (rate * self.rate_factor)
+        w - direction * rate
     }
 
     /// A moment whose gradient stays 0 would end as a subnormal and stay one, which many processors take a
-    /// hundred times as long for. So now and then it becomes 0 within so many `bits` of those.
+    /// hundred times as long for. So now and then it becomes 0 when it is within this many `bits` of a subnormal.
     fn cleared<'a>(&self, moment: Expr<'a>, bits: i32) -> Expr<'a> {
         if !self.clears {
             return moment;
         }
-        let least_normal = if moment.dtype().is_ok_and(|it| it == DType::F64) {
-            f64::MIN_POSITIVE
-        } else {
-            f32::MIN_POSITIVE.into()
-        };
+        let least_normal =
+            if is_wide(&moment) { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
         moment.clone().abs().lt(least_normal * 2f64.powi(bits)).select(0, moment)
     }
+}
+
+fn is_wide(value: &Expr) -> bool {
+    value.dtype().is_ok_and(|dtype| dtype == DType::F64)
 }

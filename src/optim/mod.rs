@@ -16,11 +16,14 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod guard;
 mod method;
 mod schedule;
 mod settings;
 mod slot;
+mod update;
 
+use guard::Guard;
 use method::Method;
 use schedule::Schedule;
 use slot::Slot;
@@ -31,14 +34,16 @@ use crate::{
     current, eval_all,
     memory::List,
     nn::{Name, Parameters},
-    update_all,
 };
 
 /// Moves the parameters of one model against their gradients.
 ///
 /// Its [`Parameters`] are its state: `steps`, and for each of the model's, such names as
 /// `out.bias.exp_avg`. One that is set up alike and loads them goes on with the same bits. A 16-bit
-/// parameter has `f32` state, and an `f32` copy (`master`) in which small steps add up.
+/// parameter has `f32` state, and an `f32` copy (`master`) in which small steps add up. Loading them drops
+/// the gradients that wait, as does any other access through `named_mut`.
+///
+/// An update whose gradients are not all finite is [skipped](Optimizer::skipped_steps).
 ///
 /// ```
 /// # use blobmath::{optim::*, *};
@@ -55,9 +60,11 @@ pub struct Optimizer {
     max_norm: Option<f64>,
     slots: Vec<Slot>,
     steps: Blob,
-    /// What `steps` holds, unless it may have been loaded since. Asking a GPU would wait for it.
-    known_steps: Option<u64>,
+    guard: Guard,
 }
+
+/// The slots that a backward pass has changed, each with what waited there before.
+type Replaced = List<(usize, Option<Blob>)>;
 
 impl Optimizer {
     /// Stochastic gradient descent.
@@ -113,12 +120,13 @@ impl Optimizer {
         let (slots, steps) =
             (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
         ensure!(!slots.is_empty(), Argument, "the model has no parameter");
-        let (schedule, known_steps) = (Schedule::constant(rate)?, Some(0));
-        Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, known_steps })
+        let (schedule, guard) = (Schedule::constant(rate)?, Guard::default());
+        Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, guard })
     }
 
     /// [`Optimizer::backward`] on the loss that the closure gives for the model, then
-    /// [`Optimizer::update`]. Returns the loss as it was before. On a GPU it waits for nothing.
+    /// [`Optimizer::update`]. Returns the loss as it was before. On a GPU it does not wait for the
+    /// loss. An error changes nothing, not even the generator that the closure has drawn from.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -136,8 +144,21 @@ impl Optimizer {
         // With the second reference, the expression may also borrow what the closure has captured.
         loss: impl for<'m> FnOnce(&'m &'x mut M) -> Expr<'m>,
     ) -> Result<Blob> {
-        let loss = self.backward(&*model, loss(&model))?;
-        self.update(model).map(|()| loss)
+        let generator = current::rng_state()?;
+        let mut replaced = Replaced::new();
+        let outcome = self.accumulate(&*model, [loss(&model)], &mut replaced);
+        let outcome = match outcome {
+            Ok([loss]) => self.update(model).map(|()| loss),
+            Err(error) => Err(error),
+        };
+        if outcome.is_err() {
+            // After too many skipped updates, nothing waits any more.
+            if self.is_in_mid_step() {
+                replaced.into_iter().for_each(|(slot, earlier)| self.slots[slot].waiting = earlier);
+            }
+            current::set_rng_state(generator)?;
+        }
+        outcome
     }
 
     /// Adds the gradients of `loss` to those that wait for the next update, and returns its value.
@@ -176,14 +197,29 @@ impl Optimizer {
         model: &(impl Parameters + ?Sized),
         values: V,
     ) -> Result<V::Of<Blob>> {
+        self.accumulate(model, values, &mut Replaced::new())
+    }
+
+    #[track_caller]
+    fn accumulate<'e, V: Many<Item = Expr<'e>>>(
+        &mut self,
+        model: &(impl Parameters + ?Sized),
+        values: V,
+        replaced: &mut Replaced,
+    ) -> Result<V::Of<Blob>> {
         let mut parameters = List::with_capacity(self.slots.len());
         model.visit(&Name::default(), &mut |_, blob| parameters.push(blob));
         let values = values.into_iter().collect();
-        current::operation("backward", || self.accumulate(&parameters, values))
+        current::operation("backward", || self.add_gradients(&parameters, values, replaced))
             .map(|values| V::collect(values.into_iter()))
     }
 
-    fn accumulate(&mut self, parameters: &[&Blob], values: List<Expr>) -> Result<List<Blob>> {
+    fn add_gradients(
+        &mut self,
+        parameters: &[&Blob],
+        values: List<Expr>,
+        replaced: &mut Replaced,
+    ) -> Result<List<Blob>> {
         self.check(parameters.iter().copied())?;
         ensure!(!values.is_empty(), Argument, "there must be a loss");
         let (loss, count) = (&values[0], values.len());
@@ -200,10 +236,11 @@ impl Optimizer {
                 None => error,
             }
         })?;
-        let mut new = results.drain(count..);
-        measured.into_iter().for_each(|index| self.slots[index].next = new.next());
-        let trained = self.slots.iter_mut().filter(|slot| slot.is_learnt());
-        trained.zip(new).for_each(|(slot, sum)| slot.gradient = Some(sum));
+        let mut changed = measured;
+        changed.extend((0..self.slots.len()).filter(|&slot| self.slots[slot].is_learnt()));
+        for (slot, new) in changed.into_iter().zip(results.drain(count..)) {
+            replaced.push((slot, self.slots[slot].waiting.replace(new)));
+        }
         Ok(results)
     }
 
@@ -214,16 +251,16 @@ impl Optimizer {
         parameters: &[&'a Blob],
     ) -> Result<(List<usize>, List<Expr<'a>>)> {
         let (mut indices, mut values) = (List::new(), List::new());
-        let live = || {
-            self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic && !slot.is_frozen)
-        };
+        let live = || self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic);
         if live().next().is_some() {
             let tracked = Tracked::in_loss(loss)?;
             for (index, slot) in live() {
-                let next = tracked
-                    .next(parameters[index], slot.next.as_ref().unwrap_or(parameters[index]));
-                indices.extend(next.is_some().then_some(index));
-                values.extend(next);
+                let now = slot.waiting.as_ref().unwrap_or(parameters[index]);
+                if let Some(next) = tracked.next(parameters[index], now) {
+                    // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
+                    indices.push(index);
+                    values.push(next.clone().is_finite().select(next, now));
+                }
             }
         }
         Ok((indices, values))
@@ -241,7 +278,7 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn gradients(&self) -> impl Iterator<Item = (&str, &Blob)> {
-        self.slots.iter().filter_map(|slot| Some((slot.name.as_str(), slot.gradient.as_ref()?)))
+        self.slots.iter().filter_map(|slot| Some((slot.name.as_str(), slot.gradient()?)))
     }
 
     /// The same gradients, to change: `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())`
@@ -258,11 +295,34 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn gradients_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
-        self.slots.iter_mut().filter_map(|slot| slot.gradient.as_mut())
+        self.slots
+            .iter_mut()
+            .filter(|slot| !slot.is_statistic)
+            .filter_map(|slot| slot.waiting.as_mut())
     }
 
-    /// Applies the gradients that wait, in one pass over each parameter, and forgets them. An error
-    /// changes nothing.
+    /// Drops the gradients and the running statistics that wait for an update. [`Optimizer::update`] does that
+    /// by itself, so this is only for abandoning a step.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut sgd = Optimizer::sgd(&w, 1.0)?;
+    /// sgd.backward(&w, &w * 8)?;
+    /// sgd.zero_grad();
+    /// assert_eq!(sgd.gradients().count(), 0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn zero_grad(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.waiting = None);
+    }
+
+    fn is_in_mid_step(&self) -> bool {
+        self.slots.iter().any(|slot| slot.waiting.is_some())
+    }
+
+    /// Applies the gradients that wait, in one pass over each parameter, and forgets them. If any is NaN or
+    /// infinite, it only forgets them: see [`Optimizer::skipped_steps`]. An error changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -280,39 +340,7 @@ impl Optimizer {
         current::operation("update", || self.apply(parameters))
     }
 
-    fn apply(&mut self, parameters: List<&mut Blob>) -> Result<()> {
-        self.check(parameters.iter().map(|blob| &**blob))?;
-        ensure!(self.gradients().next().is_some(), Argument, "no gradient waits: call `backward`");
-        let done = self.steps()?;
-        let (steps, rate) = (done.saturating_add(1), self.schedule.rate_after(done));
-        let (mut written, mut jobs) = (List::with_capacity(4 * parameters.len()), List::new());
-        let mut measured = List::new();
-        for (slot, parameter) in self.slots.iter_mut().zip(parameters) {
-            if slot.is_statistic {
-                measured.extend(slot.next.as_ref().map(|next| (parameter, next)));
-            } else {
-                jobs.extend(slot.job(parameter, rate, self.weight_decay, &mut written)?);
-            }
-        }
-        let statistics: List<_> = measured.iter().map(|&(_, next)| next.expr()).collect();
-        written.extend(measured.into_iter().map(|(statistic, _)| statistic));
-        written.push(&mut self.steps);
-        let factor = self.max_norm.map(|most| slot::clipping(&jobs, most));
-        let method = self.method.at_step(steps);
-        update_all(written, |old| {
-            let (mut new, mut old) = (List::with_capacity(old.len()), old.into_iter());
-            jobs.iter().for_each(|job| job.run(&method, factor.as_ref(), &mut old, &mut new));
-            new.extend(statistics);
-            new.push(Expr::from(steps.min(i64::MAX as u64)));
-            new
-        })?;
-        drop((jobs, factor));
-        self.slots.iter_mut().for_each(|slot| (slot.gradient, slot.next) = (None, None));
-        self.known_steps = Some(steps);
-        Ok(())
-    }
-
-    /// How many updates it has made.
+    /// How many updates it has made, without the skipped ones. On a GPU this waits for the latest.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -323,7 +351,25 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn steps(&self) -> Result<u64> {
-        self.known_steps.map_or_else(|| Ok(self.steps.item()? as u64), Ok)
+        self.guard.latest(&self.steps).map(|counts| counts.steps)
+    }
+
+    /// How many updates it has skipped because a gradient was NaN or infinite. On a GPU this waits for the latest.
+    ///
+    /// Such an update changes no parameter, state, statistic or step count. The fifth in a row is an `Argument`
+    /// error that names the first parameter at fault, and drops the gradients that wait. A GPU does not stop for
+    /// the host, so there the error comes four updates later.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut adam = Optimizer::adam(&w, 0.1)?;
+    /// adam.step(&mut w, |w| w.expr() * f64::NAN)?;
+    /// assert_eq!((w.item()?, adam.steps()?, adam.skipped_steps()?), (1.0, 0, 1));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn skipped_steps(&self) -> Result<u64> {
+        self.guard.latest(&self.steps).map(|counts| counts.skipped)
     }
 
     /// The rate of the next update, on its schedule.
@@ -351,7 +397,8 @@ impl Optimizer {
 
 impl Parameters for Optimizer {
     fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
-        see(&name.then(&"steps"), &self.steps);
+        let steps = name.then(&"steps");
+        see(&if self.is_in_mid_step() { steps.in_mid_step() } else { steps }, &self.steps);
         for Slot { name: own, state, .. } in &self.slots {
             let outer = if own.is_empty() { *name } else { name.then(own) };
             state.iter().for_each(|(part, blob)| see(&outer.then(part), blob));
@@ -359,7 +406,8 @@ impl Parameters for Optimizer {
     }
 
     fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
-        self.known_steps = None;
+        self.guard.may_be_loaded = true;
+        self.zero_grad();
         see(&name.then(&"steps"), &mut self.steps);
         for Slot { name: own, state, .. } in &mut self.slots {
             let outer = if own.is_empty() { *name } else { name.then(own) };

@@ -1,6 +1,6 @@
 //! The ways to set an optimiser up.
 
-use super::{Optimizer, method::Method, slot::Slot};
+use super::{Optimizer, method::Method, schedule::Schedule, slot::Slot};
 use crate::{
     Result, Shape,
     base::{ensure, error},
@@ -157,7 +157,7 @@ impl Optimizer {
     }
 
     /// A group stays as it is, and has no gradient and no state. Any other parameter that the loss
-    /// does not use is an error.
+    /// does not use is an error. As in PyTorch, running statistics still move: `set_training(false)` stops them.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -169,9 +169,8 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn freeze(self, group: impl Fn(&str, &Shape) -> bool) -> Result<Self> {
-        let freeze = |slot: &mut Slot| {
-            (slot.is_frozen, slot.state, slot.gradient, slot.next) = (true, Vec::new(), None, None)
-        };
+        let freeze =
+            |slot: &mut Slot| (slot.is_frozen, slot.state, slot.waiting) = (true, Vec::new(), None);
         current::operation("freeze", || self.for_group(&group, &freeze))
     }
 
@@ -180,7 +179,10 @@ impl Optimizer {
         group: &dyn Fn(&str, &Shape) -> bool,
         set: &dyn Fn(&mut Slot),
     ) -> Result<Self> {
-        let chosen = self.slots.iter_mut().filter(|slot| group(&slot.name, &slot.shape));
+        let chosen = self
+            .slots
+            .iter_mut()
+            .filter(|slot| !slot.is_statistic && group(&slot.name, &slot.shape));
         let count = chosen.map(set).count();
         ensure!(
             count > 0,
@@ -238,7 +240,8 @@ impl Optimizer {
         Ok(self)
     }
 
-    /// Replaces the rate that it was made with, for a schedule of your own. No new plan is needed.
+    /// Sets the rate of all updates from now on, in place of any warm-up and cosine. Call it before each step for
+    /// a schedule of your own, which needs no new plan.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -250,7 +253,7 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn set_rate(&mut self, rate: f64) -> Result<()> {
-        self.schedule.rate = current::operation("set_rate", || not_negative("the rate", rate))?;
+        self.schedule = current::operation("set_rate", || Schedule::constant(rate))?;
         Ok(())
     }
 }

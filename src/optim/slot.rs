@@ -15,21 +15,22 @@ pub struct Slot {
     pub rate_factor: f64,
     pub weight_decay: Option<f64>,
     pub is_frozen: bool,
-    /// Whether it is a running statistic. That has a `next` value instead of a gradient.
+    /// Whether it is a running statistic, which is measured and not learnt.
     pub is_statistic: bool,
-    pub next: Option<Blob>,
     /// The method's, and then the `f32` copy of a 16-bit parameter.
     pub state: Vec<(&'static str, Blob)>,
-    pub gradient: Option<Blob>,
+    /// What waits for the next update: the gradient, or the next value of a statistic.
+    pub waiting: Option<Blob>,
 }
 
-/// One parameter's part of an update.
+/// One slot's part of an update.
 pub struct Job<'a> {
-    gradient: &'a Blob,
-    dtype: DType,
+    waiting: &'a Blob,
+    is_statistic: bool,
+    pub dtype: DType,
     states: usize,
-    rate: f64,
-    decay: f64,
+    /// The factor of the rate, and the weight decay.
+    pub group: [f64; 2],
 }
 
 impl Slot {
@@ -37,14 +38,13 @@ impl Slot {
         let mut slot = Slot {
             name: name.to_string(),
             is_statistic: name.is_statistic(),
-            next: None,
             shape: parameter.shape().clone(),
             dtype: parameter.dtype(),
             rate_factor: 1.0,
             weight_decay: None,
             is_frozen: false,
             state: Vec::new(),
-            gradient: None,
+            waiting: None,
         };
         slot.state = slot.state_for(method)?;
         Ok(slot)
@@ -73,25 +73,15 @@ impl Slot {
         Ok(())
     }
 
-    /// The sum of a new gradient and the one that waits, in the dtype of the state.
-    pub fn with_waiting<'a>(&'a self, gradient: Expr<'a>) -> Expr<'a> {
-        let wide = self.dtype.compute();
-        let gradient = if wide == self.dtype { gradient } else { gradient.cast(wide) };
-        self.gradient.iter().fold(gradient, |new, waiting| new + waiting)
+    pub fn gradient(&self) -> Option<&Blob> {
+        self.waiting.as_ref().filter(|_| !self.is_statistic)
     }
 
-    /// If a gradient waits. What the job writes is added to `written`: the parameter, then the state.
-    pub fn job<'a>(
-        &'a mut self,
-        parameter: &'a mut Blob,
-        rate: f64,
-        decay: f64,
-        written: &mut List<&'a mut Blob>,
-    ) -> Result<Option<Job<'a>>> {
-        let (Some(gradient), dtype) = (&self.gradient, self.dtype) else { return Ok(None) };
-        for blob in self.state.iter().map(|(_, blob)| blob).chain([gradient]) {
+    /// A user may have replaced the blobs that `gradients_mut` and `named_mut` give out.
+    pub fn check_state(&self) -> Result<()> {
+        for blob in self.state.iter().map(|(_, blob)| blob).chain(self.gradient()) {
             ensure!(
-                (blob.dtype(), blob.shape()) == (dtype.compute(), &self.shape),
+                (blob.dtype(), blob.shape()) == (self.dtype.compute(), &self.shape),
                 Argument,
                 "the gradient or the state of {} has been changed to {} {}",
                 self.name,
@@ -99,10 +89,28 @@ impl Slot {
                 blob.shape()
             );
         }
-        let (states, decay) = (self.state.len(), self.weight_decay.unwrap_or(decay));
+        Ok(())
+    }
+
+    /// The sum of a new gradient and the one that waits, in the dtype of the state.
+    pub fn with_waiting<'a>(&'a self, gradient: Expr<'a>) -> Expr<'a> {
+        let wide = self.dtype.compute();
+        let gradient = if wide == self.dtype { gradient } else { gradient.cast(wide) };
+        self.waiting.iter().fold(gradient, |new, waiting| new + waiting)
+    }
+
+    /// There is a job if something waits. What it writes is added to `written`: the parameter, then the state.
+    pub fn job<'a>(
+        &'a mut self,
+        parameter: &'a mut Blob,
+        decay: f64,
+        written: &mut List<&'a mut Blob>,
+    ) -> Option<Job<'a>> {
+        let (waiting, states) = (self.waiting.as_ref()?, self.state.len());
+        let group = [self.rate_factor, self.weight_decay.unwrap_or(decay)];
         written.push(parameter);
         written.extend(self.state.iter_mut().map(|(_, blob)| blob));
-        Ok(Some(Job { gradient, dtype, states, rate: rate * self.rate_factor, decay }))
+        Some(Job { waiting, is_statistic: self.is_statistic, dtype: self.dtype, states, group })
     }
 }
 
@@ -113,36 +121,31 @@ impl fmt::Display for Slot {
 }
 
 impl<'a> Job<'a> {
-    /// Takes the values of what it writes from `old`, and adds their successors to `new`.
+    /// Adds the new values of what it writes to `new`. Their old values have the same positions in `old`.
     pub fn run(
         &self,
         rule: &Rule,
         factor: Option<&Expr<'a>>,
-        old: &mut impl Iterator<Item = Expr<'a>>,
+        coefficients: &[Expr<'a>; 3],
+        old: &[Expr<'a>],
         new: &mut List<Expr<'a>>,
     ) {
-        let (first, wide) = (new.len(), self.dtype.compute());
-        new.extend(old.take(1 + self.states));
-        let g = factor.into_iter().fold(self.gradient.expr(), |g, it| g * it.clone().cast(wide));
+        if self.is_statistic {
+            return new.push(self.waiting.expr());
+        }
+        let (first, wide, decay) = (new.len(), self.dtype.compute(), self.group[1]);
+        new.extend(old[first..=first + self.states].iter().cloned());
+        let g = factor.into_iter().fold(self.waiting.expr(), |g, it| g * it.clone().cast(wide));
         match &mut new[first..] {
             [w, state @ .., master] if wide != self.dtype => {
                 // A parameter that was set from outside no longer rounds from its copy, and wins.
                 let agrees = master.clone().cast(self.dtype).eq(&*w);
                 let exact = agrees.select(&*master, w.clone().cast(wide));
-                *master = rule.apply([exact, g], state, self.rate, self.decay);
+                *master = rule.apply([exact, g], state, coefficients, decay);
                 *w = master.clone().cast(self.dtype);
             }
-            [w, state @ ..] => *w = rule.apply([w.clone(), g], state, self.rate, self.decay),
+            [w, state @ ..] => *w = rule.apply([w.clone(), g], state, coefficients, decay),
             [] => unreachable!("a job writes its parameter"),
         }
     }
-}
-
-/// The factor that brings the norm of all the gradients down to `most`, with PyTorch's margin.
-pub fn clipping<'a>(jobs: &[Job<'a>], most: f64) -> Expr<'a> {
-    let squares = jobs.iter().map(|job| job.gradient.square().sum(..));
-    let is_wide = jobs.iter().any(|job| job.dtype == DType::F64);
-    let dtype = if is_wide { DType::F64 } else { DType::F32 };
-    let total = squares.fold(Expr::from(0), |total, part| total + part.cast(dtype));
-    (most / (total.sqrt() + 1e-6)).minimum(1)
 }

@@ -349,7 +349,7 @@ fn eager(it: &Given) -> Result<()> {
         Plain::new(&[places.len(), shape.len()], |at| places[at[0]][at[1]] as f64),
     )?;
     it.expect(
-        it.first().masked_select(it.y.ne(0))?.into(),
+        it.first().masked_select(it.y.ne(0))?,
         Plain::vector(places.iter().map(|at| a.at(at))),
     )?;
 

@@ -43,7 +43,10 @@ fn zeros_kinks_and_ties_have_pytorchs_gradients() {
         assert_expr((x.relu() + x.abs()).sum(..).grad(&x), [0, 2, 2]);
         assert_expr(x.cummax(0).sum(..).grad(&x), [1, 1, 1]);
         assert_expr((zero.norm(.., 2) + zero.std(.., 1) + zero.norm(.., 3)).grad(&zero), [0; 3]);
-        assert_expr(zero.binary_cross_entropy(&[0.0, 1.0, 0.5]).grad(&zero) * 3, [0.5, -0.5, 0.0]);
+        assert_expr(
+            zero.binary_cross_entropy_with_logits(&[0.0, 1.0, 0.5]).grad(&zero) * 3,
+            [0.5, -0.5, 0.0],
+        );
         Ok(())
     });
 }

@@ -112,7 +112,7 @@ const STRUCTURED: &[(&str, Case)] = cases![
     ),
     |x, y| x.clone().rotary(Pairs::Halves, y.clone().slice(1, ..2))
         * x.rotary(Pairs::Neighbours, y.index(0, 1).slice(0, 2..)),
-    |x, y| (x * 8 - 4).binary_cross_entropy(y),
+    |x, y| (x * 8 - 4).binary_cross_entropy_with_logits(y),
     |x, y| x.clone().squared_error(&y) + x.huber_error(y, 0.203),
 ];
 

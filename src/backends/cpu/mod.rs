@@ -124,6 +124,7 @@ fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
         }
         Fused::MixedMatmul { call } => matmul::matmul(cpu, call),
         Fused::Quantized { call } => quantized::run(cpu, call),
+        Fused::SumSquares { squares, call } => reduce::sum_squares(cpu, squares, call),
         Fused::Routine { call } => routine(cpu, call),
     }
 }

@@ -30,8 +30,11 @@ pub fn backward(
         (of_forward(call, forward)?, upstream.shape(), output.dtype());
     let scratch = gpu.scratch(upstream.len() / shape[3], real)?;
     let (dots, upstream) = (Operand::dense(&scratch, real, &shape[..3]), Operand::of(upstream)?);
-    let product =
-        Code::from_steps(&[Step::new(Op::Mul, real, &[Arg::Input(0), Arg::Input(1)])], &[], 0);
+    let product = Code::from_steps(
+        &[Step::new(Op::MulOrZero, real, &[Arg::Input(0), Arg::Input(1)])],
+        &[],
+        0,
+    );
     Fold::new(Reducer::Sum, real).run(
         gpu,
         &product,

@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub const MAX_STEPS: usize = 32;
-pub const MAX_INPUTS: usize = 8;
+pub const MAX_INPUTS: usize = 12;
 /// The slots: the output, the inputs, this one, then the steps' results and the scalars.
 pub const PRODUCT: usize = 1 + MAX_INPUTS;
 pub const FIRST_RESULT: usize = PRODUCT + 1;

@@ -67,8 +67,11 @@ pub trait Stream: Any + Send + Sync {
         Ok(false)
     }
 
-    /// Holds later work back until all that `other` has been given so far is done.
-    fn wait_for(&self, other: &dyn Stream) -> Result<()>;
+    /// Records an event, which is reached when all that this stream has been given so far is done.
+    fn record(&self) -> Result<Box<Object>>;
+
+    /// Holds later work back until an event of any of this device's streams is reached.
+    fn wait_for(&self, event: &Object) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
 

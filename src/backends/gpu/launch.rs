@@ -17,7 +17,7 @@ use crate::{
 
 /// With the buffers, these fill the 1,024 bytes of arguments that every OpenCL device takes.
 pub const MAX_WORDS: usize = 112;
-pub const MAX_BUFFERS: usize = 12;
+pub const MAX_BUFFERS: usize = 16;
 /// What stands for the dtype of a counter.
 pub const COUNTER: u64 = 15;
 

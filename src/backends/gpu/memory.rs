@@ -22,6 +22,8 @@ use crate::{
 pub struct Queue {
     pub hardware: Arc<Hardware>,
     pub stream: Arc<dyn Stream>,
+    /// Makes the downloads that must not wait for later work on `stream`. It is opened at its first use.
+    download_stream: Mutex<Option<Arc<dyn Stream>>>,
     cache: Arc<Cache>,
 }
 
@@ -43,6 +45,8 @@ struct Users {
     writer: Arc<dyn Stream>,
     /// Other streams that have waited for the writer.
     readers: SmallVec<[Arc<dyn Stream>; 2]>,
+    /// For a download that has been prepared: the stream that makes it, and an event after the last write.
+    prepared: Option<(Arc<dyn Stream>, Box<Object>)>,
 }
 
 impl Queue {
@@ -58,7 +62,12 @@ impl Queue {
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(Arc::downgrade(&setup.cache));
         drop(caches);
-        Ok(Arc::new(Queue { stream, hardware, cache: setup.cache.clone() }))
+        Ok(Arc::new(Queue {
+            stream,
+            download_stream: Mutex::default(),
+            hardware,
+            cache: setup.cache.clone(),
+        }))
     }
 
     pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
@@ -74,7 +83,7 @@ impl Queue {
             has_asked_device.set(true);
             let memory = self.hardware.driver.allocate(capacity)?;
             self.stream.clear(&*memory, capacity)?;
-            let users = Mutex::new(Users { writer: self.stream.clone(), readers: SmallVec::new() });
+            let users = Mutex::new(Users::only(&self.stream));
             Ok(Contents::Device(self.hardware.memory, Box::new(Allocation { memory, users })))
         };
         let take = || self.cache.take(Some(self.hardware.memory), bytes.max(1), allocate);
@@ -94,7 +103,7 @@ impl Queue {
         let allocation = buffer.allocation();
         let mut users = lock(&allocation.users);
         if !users.streams().any(|user| Arc::ptr_eq(user, &self.stream)) {
-            self.stream.wait_for(&*users.writer)?;
+            self.stream.wait_for(&*users.writer.record()?)?;
             users.readers.push(self.stream.clone());
         }
         Ok(&*allocation.memory)
@@ -105,9 +114,9 @@ impl Queue {
         let allocation = buffer.allocation();
         let mut users = lock(&allocation.users);
         for user in users.streams().filter(|user| !Arc::ptr_eq(user, &self.stream)) {
-            self.stream.wait_for(&**user)?;
+            self.stream.wait_for(&*user.record()?)?;
         }
-        *users = Users { writer: self.stream.clone(), readers: SmallVec::new() };
+        *users = Users::only(&self.stream);
         Ok(&*allocation.memory)
     }
 }
@@ -132,6 +141,19 @@ impl Memory for Queue {
         let to: &Buffer = own(to)?;
         to.check_transfer(bytes)?;
         if bytes.is_empty() { Ok(()) } else { self.stream.upload(bytes, self.write(to)?) }
+    }
+
+    fn prepare_download(&self, buffer: &dyn DeviceBuffer) -> Result<bool> {
+        refuse_after_fork()?;
+        let stream = match &mut *lock(&self.download_stream) {
+            Some(stream) => stream.clone(),
+            none => {
+                none.insert(self.hardware.making_room(|| self.hardware.driver.stream())?).clone()
+            }
+        };
+        let mut users = lock(&own::<Buffer>(buffer)?.allocation().users);
+        users.prepared = Some((stream, users.writer.record()?));
+        Ok(true)
     }
 }
 
@@ -168,8 +190,13 @@ impl Buffer {
 impl DeviceBuffer for Buffer {
     fn download(&self, bytes: &mut [u8]) -> Result<()> {
         self.check_transfer(bytes)?;
-        let writer = lock(&self.allocation().users).writer.clone();
-        if bytes.is_empty() { Ok(()) } else { writer.download(&*self.allocation().memory, bytes) }
+        let mut users = lock(&self.allocation().users);
+        let stream = match users.prepared.take() {
+            Some((stream, written)) => stream.wait_for(&*written).map(|()| stream)?,
+            None => users.writer.clone(),
+        };
+        drop(users);
+        if bytes.is_empty() { Ok(()) } else { stream.download(&*self.allocation().memory, bytes) }
     }
 }
 
@@ -180,6 +207,10 @@ impl Drop for Buffer {
 }
 
 impl Users {
+    fn only(writer: &Arc<dyn Stream>) -> Users {
+        Users { writer: writer.clone(), readers: SmallVec::new(), prepared: None }
+    }
+
     fn streams(&self) -> impl Iterator<Item = &Arc<dyn Stream>> {
         [&self.writer].into_iter().chain(&self.readers)
     }

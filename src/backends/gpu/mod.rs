@@ -125,7 +125,8 @@ impl Kernels for Gpu {
     fn offers(&self, op: FusedOp) -> bool {
         use Op::*;
         // The other opcodes would slow the compilation of every general module.
-        let opcodes = [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr];
+        let opcodes =
+            [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr, MulOrZero, DivOrZero];
         let calls = [
             FusedOp::EvalAll,
             FusedOp::RmsNorm,
@@ -136,6 +137,7 @@ impl Kernels for Gpu {
             FusedOp::Attention,
             FusedOp::MixedMatmul,
             FusedOp::Quantized,
+            FusedOp::SumSquares,
         ];
         calls.contains(&op) || opcodes.map(FusedOp::Op).contains(&op)
     }
@@ -154,7 +156,7 @@ impl Kernels for Gpu {
     }
 
     fn reduce(&self, call: Reduce<'_>) -> Result<()> {
-        reduce::reduce(self, call)
+        reduce::reduce(self, None, call)
     }
 
     fn matmul(&self, call: Matmul<'_>) -> Result<()> {
@@ -207,6 +209,7 @@ impl Kernels for Gpu {
             }
             Fused::MixedMatmul { call } => matmul::matmul(self, call),
             Fused::Quantized { call } => quantized::run(self, &call),
+            Fused::SumSquares { squares, call } => reduce::reduce(self, Some(squares), call),
             _ => rows::fused(self, &call),
         }
     }

@@ -263,14 +263,20 @@ impl Stream for InOrder {
         self.queue.flush().map_err(failed)
     }
 
-    fn wait_for(&self, other: &dyn Stream) -> Result<()> {
-        let other = &own::<InOrder>(other)?.queue;
-        // SAFETY: the only event that is named lives until the end of this block.
-        unsafe {
-            let marker = other.enqueue_marker_with_wait_list(&[]).map_err(failed)?;
-            other.flush().map_err(failed)?;
-            self.queue.enqueue_barrier_with_wait_list(&[marker.get()]).map(drop).map_err(failed)
-        }
+    fn record(&self) -> Result<Box<Object>> {
+        // SAFETY: it names no event.
+        let marker = unsafe { self.queue.enqueue_marker_with_wait_list(&[]) }.map_err(failed)?;
+        // Another queue may wait for an event only once that has been flushed.
+        self.queue.flush().map_err(failed)?;
+        Ok(Box::new(marker))
+    }
+
+    fn wait_for(&self, event: &Object) -> Result<()> {
+        let event = own::<Event>(event)?;
+        // SAFETY: the event is alive during the call, and OpenCL retains it for the barrier.
+        unsafe { self.queue.enqueue_barrier_with_wait_list(&[event.get()]) }
+            .map(drop)
+            .map_err(failed)
     }
 
     fn synchronize(&self) -> Result<()> {

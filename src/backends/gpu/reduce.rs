@@ -11,7 +11,7 @@ use super::{
     teams::Teams,
 };
 use crate::{
-    base::{DType, Reducer, Result, Scalar},
+    base::{DType, Reducer, Result, Squares},
     kernels::Reduce,
 };
 
@@ -21,14 +21,23 @@ const ENOUGH_GROUPS: usize = 2048;
 /// No sum of values in this unit overflows.
 const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
 
-pub fn reduce(gpu: &Gpu, Reduce { reducer, program, shape, axes, output }: Reduce) -> Result<()> {
+pub fn reduce(gpu: &Gpu, squares: Option<Squares>, call: Reduce) -> Result<()> {
+    let Reduce { reducer, program, shape, axes, output } = call;
     let operands = Operand::all(&output, program.inputs)?;
-    Fold::new(reducer, program.dtype()).run(gpu, &Code::of(&program)?, &operands, shape, axes)
+    Fold { squares, ..Fold::new(reducer, program.dtype()) }.run(
+        gpu,
+        &Code::of(&program)?,
+        &operands,
+        shape,
+        axes,
+    )
 }
 
 #[derive(Clone, Copy)]
 pub struct Fold {
     reducer: Reducer,
+    /// Present for a sum of squares.
+    squares: Option<Squares>,
     /// That of the values.
     dtype: DType,
     /// The values for each result, if the operand holds the totals of their segments.
@@ -37,7 +46,7 @@ pub struct Fold {
 
 impl Fold {
     pub fn new(reducer: Reducer, dtype: DType) -> Fold {
-        Fold { reducer, dtype: dtype.compute(), joined: None }
+        Fold { reducer, squares: None, dtype: dtype.compute(), joined: None }
     }
 
     /// Sets the first operand.
@@ -76,6 +85,10 @@ impl Fold {
         let segment = teams.span * if is_busy || teams.groups() >= ENOUGH_GROUPS { 64 } else { 8 };
         let segments = quads.div_ceil(segment).max(1);
         let mut sets = [kept, reduced, columns.into()];
+        let (divisor, unit) = match self.squares {
+            Some(squares) => (squares.divisor, Squares::rescaling(self.dtype)),
+            None => (count as f64, UNIT),
+        };
         let launch = |operands: &[Operand], sets: &[Axes]| {
             teams
                 .set(Launch::new(&REDUCE, operands, sets).program(code, 0).quads())
@@ -83,9 +96,12 @@ impl Fold {
                 .constant("FOLDED", self.dtype as u64)
                 .constant("JOINS_SEGMENTS", self.joined.is_some())
                 .value("IDENTITY", self.identity())
-                .value("DIVISOR", code::value(Scalar::UInt(count as u64), self.dtype))
-                .value("UNIT", code::float(UNIT, self.dtype))
-                .value("PER_UNIT", code::float(1.0 / UNIT, self.dtype))
+                .constant("SUMS_SQUARES", self.squares.is_some())
+                .constant("TAKES_ROOT", self.squares.is_some_and(|it| it.takes_root))
+                .value("LEAST_SUM", code::float(Squares::least_sum(self.dtype), self.dtype))
+                .value("DIVISOR", code::float(divisor, self.dtype))
+                .value("UNIT", code::float(unit, self.dtype))
+                .value("PER_UNIT", code::float(1.0 / unit, self.dtype))
                 .count("SEGMENTS", segments)
                 .count("SEGMENT_QUADS", segment)
                 .run(gpu, teams.groups() * segments)
@@ -94,9 +110,10 @@ impl Fold {
             return launch(operands, &sets);
         }
 
-        // A segment's total may be a pair: see `source/reduce.cl`.
+        // A segment's total may be two or three numbers: see `source/reduce.cl`.
         let dtype = if self.reducer.gives_position() { DType::U64 } else { self.dtype };
-        let width = 1 + usize::from(self.reducer.gives_position() || self.reducer == Reducer::Mean);
+        let is_pair = self.reducer.gives_position() || self.reducer == Reducer::Mean;
+        let width = if self.squares.is_some() { 3 } else { 1 + usize::from(is_pair) };
         let scratch = gpu.scratch((teams.items * segments).saturating_mul(width), dtype)?;
         let totals = Operand::dense(&scratch, dtype, &[]);
         let (mut items, mut stride) = (sets[0].clone(), (segments * width) as isize);

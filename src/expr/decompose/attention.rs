@@ -1,5 +1,6 @@
 //! Attention with all its scores in memory, and rotations.
 
+use super::axes::softmax_backward;
 use crate::{
     base::{DType, Pairs, Result, Scoring, Shape, keepdims},
     expr::{
@@ -32,19 +33,21 @@ impl<'a> Parts<'a> {
     }
 
     pub fn forward(&self) -> Expr<'a> {
-        by_heads(self.weights(), self.values.clone()).cast(self.dtype)
+        by_heads(self.weights(), self.values.clone(), product_or_zero).cast(self.dtype)
     }
 
     /// The gradient of the bundle.
     pub fn backward(&self, dy: Expr<'a>) -> Expr<'a> {
         let (dy, weights) = (dy.cast(self.dtype.compute()), self.weights());
-        let slopes = self.of_scores_with(weights.clone(), dy.clone()) * self.scoring.scale;
+        let of_weights =
+            by_heads(dy.clone(), self.values.clone().swap_axes(-1, -2), product_or_zero);
+        let slopes = softmax_backward(of_weights, weights.clone(), 3, false) * self.scoring.scale;
         let over_queries = |scores: Expr<'a>, rows: Expr<'a>| {
             let [scores, rows] = [scores, rows].map(|it| stacked(it, self.keys.0.shape[1]));
-            scores.swap_axes(-1, -2).matmul(rows)
+            product_or_zero(scores.swap_axes(-1, -2), rows)
         };
         let parts = [
-            by_heads(slopes.clone(), self.keys.clone()),
+            by_heads(slopes.clone(), self.keys.clone(), product_or_zero),
             over_queries(slopes, self.queries.clone()),
             over_queries(weights, dy),
         ];
@@ -53,26 +56,24 @@ impl<'a> Parts<'a> {
 
     /// The gradient of the scores, and so of what a mask adds to them.
     pub fn of_scores(&self, dy: Expr<'a>) -> Expr<'a> {
-        self.of_scores_with(self.weights(), dy.cast(self.dtype.compute()))
-    }
-
-    fn of_scores_with(&self, weights: Expr<'a>, dy: Expr<'a>) -> Expr<'a> {
-        super::axes::softmax_backward(
-            by_heads(dy, self.values.clone().swap_axes(-1, -2)),
-            weights,
-            3,
-            false,
-        )
+        // The CPU and the GPUs run this too, so it takes one product, and guards only whole rows.
+        let dy = dy.cast(self.dtype.compute());
+        let of_weights = by_heads(dy.clone(), self.values.clone().swap_axes(-1, -2), Expr::matmul);
+        softmax_backward(dy.any(keepdims(3)).select(of_weights, 0), self.weights(), 3, false)
     }
 
     fn weights(&self) -> Expr<'a> {
-        let mut scores = by_heads(self.queries.clone(), self.keys.clone().swap_axes(-1, -2))
-            * self.scoring.scale;
+        let mut scores =
+            by_heads(self.queries.clone(), self.keys.clone().swap_axes(-1, -2), Expr::matmul)
+                * self.scoring.scale;
         match self.mask.clone() {
             Some(mask) if mask.own_dtype() == DType::Bool => {
                 scores = mask.select(scores, f64::NEG_INFINITY)
             }
-            Some(mask) => scores = scores + mask.cast(self.dtype.compute()),
+            Some(mask) => {
+                let bias = mask.cast(self.dtype.compute());
+                scores = bias.clone().eq(f64::NEG_INFINITY).select(f64::NEG_INFINITY, scores + bias)
+            }
             None => {}
         }
         if self.scoring.is_causal {
@@ -82,16 +83,39 @@ impl<'a> Parts<'a> {
             scores = is_seen.select(scores, f64::NEG_INFINITY);
         }
         let sees_none = scores.clone().max(keepdims(3)).eq(f64::NEG_INFINITY);
-        sees_none.clone().select(0, sees_none.select(0, scores).softmax(3))
+        // A hidden key weighs nothing, even in a row of NaN.
+        scores.clone().eq(f64::NEG_INFINITY).select(0, sees_none.select(0, scores).softmax(3))
     }
 }
 
-/// The product of each head of `rows` with the head of `shared` that it belongs to.
-pub fn by_heads<'a>(rows: Expr<'a>, shared: Expr<'a>) -> Expr<'a> {
+/// The matrix product, but a term that has a factor of 0 is 0 even if its other factor is infinite or NaN.
+fn product_or_zero<'a>(a: Expr<'a>, b: Expr<'a>) -> Expr<'a> {
+    let dtype = a.own_dtype();
+    let finite_part = |x: &Expr<'a>| x.clone().is_finite().select(x, 0);
+    // Adds up the terms that are not finite, with `measure` of each factor in its place.
+    let of_others = |measure: &dyn Fn(Expr<'a>) -> Expr<'a>| {
+        let [left, right] = [&a, &b].map(|x| measure(x.clone().detach()));
+        a.clone().is_finite().select(0, &left).matmul(&right)
+            + a.clone().is_finite().select(left, 0).matmul(b.clone().is_finite().select(0, right))
+    };
+    let count = of_others(&|x| x.ne(0).cast(dtype));
+    let signs = of_others(&|x| x.clone().gt(0).cast(dtype) - x.lt(0).cast(dtype));
+    // Infinities of one sign add up to that infinity, and anything else to NaN.
+    let others =
+        signs.clone().abs().eq(count).select(signs.mul_or_zero(f64::INFINITY.into()), f64::NAN);
+    finite_part(&a).matmul(finite_part(&b)) + others
+}
+
+/// The `product` of each head of `rows` with the head of `shared` that it belongs to.
+pub fn by_heads<'a>(
+    rows: Expr<'a>,
+    shared: Expr<'a>,
+    product: fn(Expr<'a>, Expr<'a>) -> Expr<'a>,
+) -> Expr<'a> {
     let (Ok(shape), Ok(other)) = (rows.extents(), shared.extents()) else {
         return rows.matmul(shared);
     };
-    stacked(rows, other[1]).matmul(shared).reshape(shape.with_extent(3, other[3]))
+    product(stacked(rows, other[1]), shared).reshape(shape.with_extent(3, other[3]))
 }
 
 /// With the rows of the heads that share a key head one below another.

@@ -1,9 +1,25 @@
 //! The fused operations along an axis.
 
 use crate::{
-    base::{Bounds, Combine, DType, Order, Reducer, Result, keepdims},
-    expr::{Expr, concat, methods::scatter_along, stack},
+    base::{AxisSet, Bounds, Combine, DType, Order, Reducer, Result, Squares, keepdims},
+    expr::{Expr, concat, graph::Operation, methods::scatter_along, stack},
 };
+
+/// With extent 1 on the axes.
+pub fn sum_squares<'a>(x: Expr<'a>, squares: Squares, axes: AxisSet) -> Expr<'a> {
+    let (dtype, wide) = (x.own_dtype(), x.own_dtype().compute());
+    let total = |x: Expr<'a>| x.square().reduced(Operation::Reduce(Reducer::Sum, axes));
+    let (plain, factor) = (total(x.clone().cast(wide)), Squares::rescaling(dtype));
+    let scale =
+        plain.clone().lt(Squares::least_sum(dtype)).select(factor, Expr::from(1).cast(wide));
+    let scale = (plain / squares.divisor).is_finite().select(scale, factor.recip());
+    let quotient = total(x.cast(wide) * &scale) / squares.divisor;
+    match squares.takes_root {
+        true => quotient.sqrt() / scale,
+        false => quotient / &scale / scale,
+    }
+    .cast_unrounded(dtype)
+}
 
 pub fn rms_norm(x: Expr, eps: f64) -> Expr {
     if x.0.shape.last() == Some(&0) {
@@ -27,12 +43,16 @@ pub fn norm_backward<'a>(dy: Expr<'a>, x: Expr<'a>, eps: f64, centres: bool) -> 
     let centred = |rows: Expr<'a>| if centres { &rows - mean(rows.clone()) } else { rows };
     // The second mean is what the first lost to rounding.
     let [normal, root] = normalised(centred(centred(x)), eps);
-    (centred(dy.clone()) - &normal * mean(dy * &normal)) / root
+    let along = mean(dy.clone().mul_or_zero(normal.clone()));
+    (centred(dy) - normal.mul_or_zero(along)).div_or_zero(root)
 }
 
 pub fn softmax_backward<'a>(dy: Expr<'a>, y: Expr<'a>, axis: u8, log: bool) -> Expr<'a> {
     let total = |rows: Expr<'a>| rows.sum(keepdims(isize::from(axis)));
-    if log { &dy - y.exp() * total(dy.clone()) } else { &y * (&dy - total(&dy * &y)) }
+    match log {
+        true => &dy - y.exp().mul_or_zero(total(dy.clone())),
+        false => y.clone().mul_or_zero(&dy - total(dy.clone().mul_or_zero(y))),
+    }
 }
 
 pub fn scan(x: Expr, reducer: Reducer, axis: usize) -> Result<Expr> {

@@ -27,6 +27,9 @@ pub fn decompose<'a>(node: &Node<'a>) -> Link<'a> {
     let value = match operation {
         Operation::Map(op) => Ok(opcodes::of(op, node.result, x, y)),
         Operation::RmsNorm(eps) => Ok(axes::rms_norm(x, eps)),
+        Operation::SumSquares(squares, set) => {
+            Ok(axes::sum_squares(x, squares, set).reshape(&node.shape))
+        }
         Operation::Scan(reducer, axis) => axes::scan(x, reducer, axis.into()),
         Operation::Sort(order, axis) => axes::sort(x, order, axis),
         Operation::Scatter(_, _, axis) => axes::scatter_max(axis, [x, y, z]),

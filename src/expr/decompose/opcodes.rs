@@ -26,6 +26,8 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
             }
             .cast(dtype)
         }
+        Op::MulOrZero => (x.clone().eq(0) | y.clone().eq(0)).select(0.0, x * y),
+        Op::DivOrZero => x.clone().eq(0).select(0.0, x * 1.0 / y),
         Op::IsInf => !(x.clone().is_finite() | x.is_nan()),
         Op::Signbit => Expr::from(1).copysign(x).lt(0),
         Op::LogAddExp

@@ -24,7 +24,7 @@ pub fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<
         let share = over.remainder(under).cast(dtype.compute()) / under;
         let share = (axis + 1..image.len()).fold(share, |it, _| it.unsqueeze(-1));
         let take = |places| x.clone().cast(dtype.compute()).gather(axis, Bounds::Clip, places);
-        x = take(before.clone())? * (1 - &share) + take(before + 1)? * share;
+        x = take(before.clone())? * (1 - &share) + take(before + 1)?.mul_or_zero(share);
     }
     Ok(x.cast(dtype).move_axis(-1, 1))
 }

@@ -58,7 +58,10 @@ pub fn turned(p: Point, position: usize, pairs: Pairs) -> Result<Part> {
     }
     let ((dy, axis), (x, _)) = (paired(p.dy, pairs)?, paired(p.other, pairs)?);
     let [[da, db], [a, b]] = [dy, x].map(|it| [it.clone().index(axis, 0), it.index(axis, 1)]);
-    Ok(Part::Whole(if position == 1 { da * a + db * b } else { db * a - da * b }))
+    Ok(Part::Whole(match position {
+        1 => da.mul_or_zero(a) + db.mul_or_zero(b),
+        _ => db.mul_or_zero(a) - da.mul_or_zero(b),
+    }))
 }
 
 /// As if `x` had not been rounded. The weights are dequantised a band at a time.

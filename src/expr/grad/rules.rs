@@ -2,6 +2,9 @@
 //!
 //! Where a function has a kink or a tie, the value is PyTorch's. Only float arguments of float
 //! results are ever asked about, and never empty ones.
+//!
+//! An upstream gradient of 0 gives 0, even where the slope is infinite or NaN. So the rules apply a slope
+//! with `mul_or_zero` or `div_or_zero`, never with `*` or `/`.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
@@ -35,6 +38,7 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
     use Operation::*;
     match (operation, position) {
         (Map(op), _) => of_opcode(op, position, at),
+        (Unrounded(_), _) => whole(at, |p| p.dy.cast(p.x.own_dtype())),
 
         (Swap(a, b), _) => whole(at, |p| p.dy.swap_axes(a.into(), b.into())),
         (Reshape, _) => whole(at, |p| p.dy.reshape(&p.x.0.shape)),
@@ -55,6 +59,7 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
             Reducer::Max | Reducer::Min => whole(at, |p| slopes::extreme(p, axes)),
             Reducer::ArgMax | Reducer::ArgMin => Rule::Stops(NO_FLOAT),
         },
+        (SumSquares(squares, axes), _) => whole(at, |p| slopes::squares(p, squares, axes)),
         (Scan(Reducer::Sum, axis), _) => {
             let axis = isize::from(axis);
             whole(at, |p| p.dy.flip(axis).cumsum(axis).flip(axis))
@@ -108,8 +113,10 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
 fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     match (mark, position) {
         (Mark::Detach, _) => Rule::Stops("that is what it is for"),
-        (Mark::Alias | Mark::OwnRule | Mark::Tracks(_), 0) => whole(at, |p| p.dy),
-        (Mark::Tracks(_), _) => Rule::Stops("they are measured, not learnt"),
+        (Mark::Flattened, _) | (Mark::Alias | Mark::OwnRule | Mark::Tracks { .. }, 0) => {
+            whole(at, |p| p.dy)
+        }
+        (Mark::Tracks { .. }, _) => Rule::Stops("they are measured, not learnt"),
         (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
         (Mark::Recompute, _) => Rule::Decomposed,
         (Mark::OwnRule, 1) => part(at, slopes::own_rule),
@@ -117,76 +124,87 @@ fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     }
 }
 
+/// How an element-wise rule gets from the upstream gradient `dy` to the argument's.
+enum Slope<'a> {
+    /// `dy` times the value of this function.
+    Times(fn(Point<'a>) -> Expr<'a>),
+    /// `dy` over the value of this function.
+    Over(fn(Point<'a>) -> Expr<'a>),
+    /// This function picks from `dy`, and so needs no guard against an infinite slope.
+    Picks(fn(Point<'a>) -> Expr<'a>),
+}
+
 fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     use Op::*;
-    let slope: fn(Point<'a>) -> Expr<'a> = match (op, position) {
-        (Copy | Add, _) | (Sub | Fmod | Remainder | NextAfter, 0) | (MulAdd, 2) => |p| p.dy,
-        (Neg | Sub, _) => |p| -p.dy,
-        (Cast(_), _) => |p| p.dy.cast(p.x.own_dtype()),
-        (Mul | MulAdd, _) => |p| p.dy * p.other,
-        (Div, 0) => |p| p.dy / p.other,
-        (Div, _) => |p| -p.dy * (p.y / p.x),
-        (Fmod, _) => |p| -p.dy * ((p.other - p.y) / p.x).round(),
-        (Remainder, _) => |p| -p.dy * p.other.floor_divide(p.x),
-        (LogAddExp, _) => |p| p.dy * (p.x - p.other).sigmoid(),
-        (Abs, _) => |p| p.dy * p.x.sign(),
-        (Copysign, 0) => |p| p.dy * (p.x.sign() * p.y.sign()),
+    use Slope::*;
+    let slope = match (op, position) {
+        (Copy | Add, _) | (Sub | Fmod | Remainder | NextAfter, 0) | (MulAdd, 2) => Picks(|p| p.dy),
+        (Neg | Sub, _) => Picks(|p| -p.dy),
+        (Cast(_), _) => Picks(|p| p.dy.cast_unrounded(p.x.own_dtype())),
+        (Mul | MulOrZero | MulAdd, _) => Times(|p| p.other),
+        (Div | DivOrZero, 0) => Over(|p| p.other),
+        (Div | DivOrZero, _) => Times(|p| -p.y.div_or_zero(p.x)),
+        (Fmod, _) => Times(|p| ((p.y - p.other) / p.x).round()),
+        (Remainder, _) => Times(|p| -p.other.floor_divide(p.x)),
+        (LogAddExp, _) => Times(|p| slopes::gap(p.x, p.other).sigmoid()),
+        (Abs, _) => Times(|p| p.x.sign()),
+        (Copysign, 0) => Times(|p| p.x.sign() * p.y.sign()),
 
-        (Square, _) => |p| p.dy * (p.x * 2),
-        (Sqrt, _) => |p| p.dy / (p.y * 2),
-        (Rsqrt, _) => |p| p.dy * (&p.y * -0.5 * p.y.square()),
-        (Recip, _) => |p| -p.dy * p.y.square(),
-        (Pow, 0) => |p| p.other.clone().eq(0).select(0, p.dy * (&p.other * p.x.pow(&p.other - 1))),
-        (Pow, _) => |p| p.dy * (p.other.clone().eq(0) & p.x.ge(0)).select(0, p.y * p.other.log()),
-        (Hypot, _) => |p| p.dy * (p.x / p.y),
+        (Square, _) => Times(|p| p.x * 2),
+        (Sqrt, _) => Over(|p| p.y * 2),
+        (Rsqrt, _) => Times(|p| &p.y * -0.5 * p.y.square()),
+        (Recip, _) => Times(|p| -p.y.square()),
+        (Pow, 0) => Times(|p| p.x.pow(&p.other - 1).mul_or_zero(p.other)),
+        (Pow, _) => Times(|p| (p.other.clone().eq(0) & p.x.ge(0)).select(0, p.y * p.other.log())),
+        (Hypot, _) => Times(|p| p.x.div_or_zero(p.y)),
 
-        (Exp, _) => |p| p.dy * p.y,
-        (Expm1, _) => |p| p.dy * p.x.exp(),
-        (Log, _) => |p| p.dy / p.x,
-        (Log1p, _) => |p| p.dy / (p.x + 1),
-        (Log2, _) => |p| p.dy / (p.x * LN_2),
-        (Log10, _) => |p| p.dy / (p.x * LN_10),
-        (Erf, _) => |p| p.dy * ((-p.x.square()).exp() * FRAC_2_SQRT_PI),
+        (Exp, _) => Times(|p| p.y),
+        (Expm1, _) => Times(|p| p.x.exp()),
+        (Log, _) => Over(|p| p.x),
+        (Log1p, _) => Over(|p| p.x + 1),
+        (Log2, _) => Over(|p| p.x * LN_2),
+        (Log10, _) => Over(|p| p.x * LN_10),
+        (Erf, _) => Times(|p| (-p.x.square()).exp() * FRAC_2_SQRT_PI),
 
-        (Sin, _) => |p| p.dy * p.x.cos(),
-        (Cos, _) => |p| -p.dy * p.x.sin(),
-        (Tan, _) => |p| p.dy * (p.y.square() + 1),
-        (Asin, _) => |p| p.dy * ((1 - &p.x) * (1 + p.x)).rsqrt(),
-        (Acos, _) => |p| -p.dy * ((1 - &p.x) * (1 + p.x)).rsqrt(),
-        (Atan, _) => |p| p.dy / (p.x.square() + 1),
-        (Atan2, 0) => |p| p.dy * slopes::over_squared_length(p.other, p.x),
-        (Atan2, _) => |p| -p.dy * slopes::over_squared_length(p.other, p.x),
-        (Sinh, _) => |p| p.dy * p.x.cosh(),
-        (Cosh, _) => |p| p.dy * p.x.sinh(),
-        (Asinh, _) => |p| p.dy / p.x.hypot(1),
-        (Acosh, _) => |p| p.dy * ((&p.x - 1).rsqrt() * (p.x + 1).rsqrt()),
-        (Atanh, _) => |p| p.dy / ((1 - &p.x) * (1 + p.x)),
+        (Sin, _) => Times(|p| p.x.cos()),
+        (Cos, _) => Times(|p| -p.x.sin()),
+        (Tan, _) => Times(|p| p.y.square() + 1),
+        (Asin, _) => Times(|p| ((1 - &p.x) * (1 + p.x)).rsqrt()),
+        (Acos, _) => Times(|p| -((1 - &p.x) * (1 + p.x)).rsqrt()),
+        (Atan, _) => Over(|p| p.x.square() + 1),
+        (Atan2, 0) => Times(|p| slopes::over_squared_length(p.other, p.x)),
+        (Atan2, _) => Times(|p| -slopes::over_squared_length(p.other, p.x)),
+        (Sinh, _) => Times(|p| p.x.cosh()),
+        (Cosh, _) => Times(|p| p.x.sinh()),
+        (Asinh, _) => Over(|p| p.x.hypot(1)),
+        (Acosh, _) => Times(|p| (&p.x - 1).rsqrt() * (p.x + 1).rsqrt()),
+        (Atanh, _) => Over(|p| (1 - &p.x) * (1 + p.x)),
 
-        (Tanh, _) => |p| p.dy * p.y.tanh_grad(),
-        (Stanh, _) => |p| p.dy * p.y.stanh_grad(),
-        (Sigmoid, _) => |p| p.dy * p.y.sigmoid_grad(),
-        (Relu, _) => |p| p.y.le(0).select(0, p.dy),
-        (Softplus, _) => |p| p.dy * p.x.sigmoid(),
-        (Gelu, _) => |p| p.dy * p.x.gelu_grad(),
-        (GeluTanh, _) => |p| p.dy * slopes::gelu_tanh(p.x),
-        (Silu, _) => |p| p.dy * p.x.silu_grad(),
-        (TanhGrad, _) => |p| p.dy * (p.x * -2),
-        (StanhGrad, _) => |p| p.dy * (p.x * (-2.0 * Op::STANH[1] / Op::STANH[0])),
-        (SigmoidGrad, _) => |p| p.dy * (1 - p.x * 2),
-        (GeluGrad, _) => |p| {
+        (Tanh, _) => Times(|p| p.y.tanh_grad()),
+        (Stanh, _) => Times(|p| p.y.stanh_grad()),
+        (Sigmoid, _) => Times(|p| p.y.sigmoid_grad()),
+        (Relu, _) => Picks(|p| p.y.le(0).select(0, p.dy)),
+        (Softplus, _) => Times(|p| p.x.sigmoid()),
+        (Gelu, _) => Times(|p| p.x.gelu_grad()),
+        (GeluTanh, _) => Times(|p| slopes::gelu_tanh(p.x)),
+        (Silu, _) => Times(|p| p.x.silu_grad()),
+        (TanhGrad, _) => Times(|p| p.x * -2),
+        (StanhGrad, _) => Times(|p| p.x * (-2.0 * Op::STANH[1] / Op::STANH[0])),
+        (SigmoidGrad, _) => Times(|p| 1 - p.x * 2),
+        (GeluGrad, _) => Times(|p| {
             let square = p.x.square();
-            p.dy * ((&square * -0.5).exp() * (2 - square) / (2.0 * PI).sqrt())
-        },
-        (SiluGrad, _) => |p| {
+            (&square * -0.5).exp().mul_or_zero(2 - square) / (2.0 * PI).sqrt()
+        }),
+        (SiluGrad, _) => Times(|p| {
             let gate = p.x.clone().sigmoid();
-            p.dy * (gate.clone().sigmoid_grad() * (2 + p.x * (1 - gate * 2)))
-        },
+            gate.clone().sigmoid_grad().mul_or_zero(2 + p.x * (1 - gate * 2))
+        }),
 
-        (Maximum, _) => |p| p.x.clone().lt(&p.other).select(0, slopes::halved_at_ties(p)),
-        (Minimum, _) => |p| p.x.clone().gt(&p.other).select(0, slopes::halved_at_ties(p)),
+        (Maximum, _) => Picks(|p| p.x.clone().lt(&p.other).select(0, slopes::halved_at_ties(p))),
+        (Minimum, _) => Picks(|p| p.x.clone().gt(&p.other).select(0, slopes::halved_at_ties(p))),
         (Clamp, _) => return whole(at, |p| slopes::clamped(p, position)),
-        (Select, 1) => |p| p.other.select(p.dy, 0),
-        (Select, 2) => |p| p.other.select(0, p.dy),
+        (Select, 1) => Picks(|p| p.other.select(p.dy, 0)),
+        (Select, 2) => Picks(|p| p.other.select(0, p.dy)),
 
         (Sign | Floor | Ceil | Round | Trunc | FloorDiv | ReluGrad | Copysign | NextAfter, _) => {
             return Rule::Flat(STEPS);
@@ -198,7 +216,11 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
         }
         (MulAddMul, _) => return Rule::Stops("only the planner makes it"),
     };
-    each(at, slope)
+    each(at, |p| match slope {
+        Times(factor) => p.dy.clone().mul_or_zero(factor(p)),
+        Over(divisor) => p.dy.clone().div_or_zero(divisor(p)),
+        Picks(rule) => rule(p),
+    })
 }
 
 fn part<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Result<Part<'a>>) -> Rule<'a> {
@@ -211,7 +233,7 @@ fn whole<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Expr<'a>) ->
 }
 
 /// A rule for each element of the result, which adds up where the argument was broadcast.
-fn each<'a>(at: Option<Point<'a>>, rule: fn(Point<'a>) -> Expr<'a>) -> Rule<'a> {
+fn each<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Expr<'a>) -> Rule<'a> {
     whole(at, |point| {
         let shape = point.x.0.shape.clone();
         slopes::summed_to(rule(point), &shape)

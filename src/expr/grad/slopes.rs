@@ -8,7 +8,9 @@ use super::{
     walk::substitute,
 };
 use crate::{
-    base::{AxisSet, Bounds, Combine, DType, Dims, Loss, Reducer, Result, Shape, keepdims},
+    base::{
+        AxisSet, Bounds, Combine, DType, Dims, Loss, Reducer, Result, Shape, Squares, keepdims,
+    },
     expr::{
         Expr,
         compose::positions,
@@ -28,13 +30,7 @@ pub fn summed_to<'a>(values: Expr<'a>, shape: &Shape) -> Expr<'a> {
     if axes.iter().next().is_none() {
         return values.reshape(shape);
     }
-    reduced(values, Reducer::Sum, axes).reshape(shape)
-}
-
-/// With extent 1 on the axes.
-fn reduced(x: Expr, reducer: Reducer, axes: AxisSet) -> Expr {
-    let shape = axes.collapse(&x.0.shape);
-    Expr::node(Operation::Reduce(reducer, axes), [x], shape)
+    values.reduced(Operation::Reduce(Reducer::Sum, axes)).reshape(shape)
 }
 
 /// The result of reducing `x`, repeated along the axes.
@@ -42,11 +38,23 @@ pub fn spread<'a>(result: Expr<'a>, x: &Expr, axes: AxisSet) -> Expr<'a> {
     result.reshape(axes.collapse(&x.0.shape)).broadcast(&x.0.shape)
 }
 
+/// A root of 0 has the gradient 0.
+pub fn squares(Point { dy, y, x, .. }: Point, squares: Squares, axes: AxisSet) -> Expr {
+    let kept = axes.collapse(&x.0.shape);
+    let (dy, y) = (dy.reshape(&kept), y.reshape(kept));
+    match squares.takes_root {
+        // Dividing `x` by the root first cannot overflow or underflow.
+        true => (dy.div_or_zero(squares.divisor.into())).mul_or_zero(x.div_or_zero(y)),
+        false => dy.div_or_zero((squares.divisor / 2.0).into()).mul_or_zero(x),
+    }
+}
+
 /// The elements that tie for a maximum or a minimum share its gradient evenly.
 pub fn extreme(Point { dy, y, x, .. }: Point, axes: AxisSet) -> Expr {
     let kept = axes.collapse(&x.0.shape);
     let wins = is_result(x, y.reshape(&kept));
-    let ties = reduced(wins.clone().cast(dy.own_dtype().compute()), Reducer::Sum, axes);
+    let ties =
+        wins.clone().cast(dy.own_dtype().compute()).reduced(Operation::Reduce(Reducer::Sum, axes));
     let share = (dy.clone().reshape(kept).cast(ties.own_dtype()) / ties).cast(dy.own_dtype());
     wins.select(share, 0)
 }
@@ -66,7 +74,8 @@ pub fn product<'a>(Point { dy, x, .. }: Point<'a>, axes: AxisSet) -> Expr<'a> {
             let ones = filled(1, x.own_dtype(), &one);
             concat(along, [ones, x.slice(along, ..shape[axis] - 1).cumprod(along)])
         };
-        slope = slope * before(factors.clone()) * before(factors.clone().flip(along)).flip(along);
+        let after = before(factors.clone().flip(along)).flip(along);
+        slope = slope.mul_or_zero(before(factors.clone())).mul_or_zero(after);
         factors = factors.prod(keepdims(along));
     }
     slope
@@ -222,7 +231,7 @@ pub fn own_rule(point: Point) -> Result<Part> {
     // A loss's own gradient is 1, and a product with that would cost a pass.
     let made = substitute(y.0.arg(2), [y.0.upstream(), &dy.0], |step, args| match &args {
         [Some(factor), Some(one), None]
-            if matches!(step.operation(), Some(Operation::Map(Op::Mul)))
+            if matches!(step.operation(), Some(Operation::Map(Op::Mul | Op::MulOrZero)))
                 && is_number(one, 1)
                 && factor.result == step.result =>
         {
@@ -259,8 +268,13 @@ pub fn over_squared_length<'a>(a: Expr<'a>, b: Expr<'a>) -> Expr<'a> {
     length.clone().eq(0).select(0, a / &length / length)
 }
 
+/// `x - y`, but 0 for two equal infinities.
+pub fn gap<'a>(x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
+    (x.clone().eq(&y) & !x.clone().is_finite()).select(0, x - y)
+}
+
 pub fn gelu_tanh(x: Expr) -> Expr {
     let (scale, cubic) = ((8.0 / PI).sqrt(), x.clone().square() * 0.044715);
     let gate = (&x * scale * (&cubic + 1)).sigmoid();
-    &gate + gate.clone().sigmoid_grad() * x * scale * (cubic * 3 + 1)
+    &gate + gate.clone().sigmoid_grad().mul_or_zero(x * scale * (cubic * 3 + 1))
 }

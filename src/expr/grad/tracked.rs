@@ -1,14 +1,17 @@
 //! Running statistics, which a forward pass notes in its graph and an optimiser stores.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
-use super::{leaves::Region, walk::Order};
+use super::walk::Order;
 use crate::{
-    base::Result,
+    base::{Result, ensure},
     blob::Blob,
     expr::{
-        Expr,
-        graph::{Link, Mark, Operation},
+        Expr, compose,
+        graph::{Kind, Link, Mark, Operation},
     },
     memory::List,
 };
@@ -23,7 +26,21 @@ use crate::{
 /// assert_eq!(next.unwrap().item()?, 2.5);
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Tracked<'a>(List<(Link<'a>, f64)>);
+pub struct Tracked<'a>(List<Change<'a>>);
+
+/// One call of [`Expr::tracking`]. They are sorted by their storage, and then by their turn.
+struct Change<'a> {
+    storage: usize,
+    turn: u64,
+    kept: f64,
+    addend: Link<'a>,
+}
+
+/// A blob's storage has one address for as long as the blob is borrowed.
+fn storage_of(statistic: &Link) -> Option<usize> {
+    let Kind::View(view) = &statistic.kind else { return None };
+    view.space().map(|(storage, _)| storage)
+}
 
 impl fmt::Debug for Tracked<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -43,13 +60,23 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn tracking(self, statistic: &'a Blob, kept: f64, addend: impl Into<Expr<'a>>) -> Self {
-        let (mark, shape) = (Mark::Tracks(kept.to_bits()), self.0.shape.clone());
-        Expr::node(Operation::Mark(mark), [self, statistic.expr(), addend.into()], shape)
+        static TURNS: AtomicU64 = AtomicU64::new(0);
+        compose("tracking", [self, addend.into()], |[value, addend]| {
+            ensure!(
+                kept.is_finite(),
+                Argument,
+                "the share that is kept is {kept}, but must be finite"
+            );
+            let mark =
+                Mark::Tracks { kept: kept.to_bits(), turn: TURNS.fetch_add(1, Ordering::Relaxed) };
+            let shape = value.extents()?;
+            Ok(Expr::node(Operation::Mark(mark), [value, statistic.expr(), addend], shape))
+        })
     }
 }
 
 impl<'a> Tracked<'a> {
-    /// Finds them, in the order of the forward pass.
+    /// Finds them. Several changes of one statistic apply in the order of their calls.
     ///
     /// ```
     /// # use blobmath::*;
@@ -63,11 +90,16 @@ impl<'a> Tracked<'a> {
     pub fn in_loss(loss: &Expr<'a>) -> Result<Self> {
         let mut nodes = Order::new();
         nodes.visit(&loss.0, |node| node.args.clone())?;
-        let marks = nodes.iter().filter_map(|step| match step.link.operation()? {
-            Operation::Mark(Mark::Tracks(kept)) => Some((step.link.clone(), f64::from_bits(kept))),
+        let change = |link: &Link<'a>| match link.operation()? {
+            Operation::Mark(Mark::Tracks { kept, turn }) => {
+                let (storage, kept) = (storage_of(link.arg(1))?, f64::from_bits(kept));
+                Some(Change { storage, turn, kept, addend: link.arg(2).clone() })
+            }
             _ => None,
-        });
-        Ok(Tracked(marks.collect()))
+        };
+        let mut changes: List<_> = nodes.iter().filter_map(|step| change(&step.link)).collect();
+        changes.sort_unstable_by_key(|it| (it.storage, it.turn));
+        Ok(Tracked(changes))
     }
 
     /// What becomes of `statistic` if its value is `now`, unless the loss leaves it alone.
@@ -79,13 +111,12 @@ impl<'a> Tracked<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn next(&self, statistic: &Blob, now: &'a Blob) -> Option<Expr<'a>> {
-        let (leaf, dtype) = (statistic.expr(), statistic.dtype());
-        let region = Region::of(&leaf.0)?;
-        let is_own = |mark: &Link| Region::of(mark.arg(1)).is_some_and(|it| it.is_same(&region));
-        self.0.iter().filter(|(mark, _)| is_own(mark)).fold(None, |so_far, (mark, kept)| {
+        let storage = storage_of(&statistic.expr().0)?;
+        let own = &self.0[self.0.partition_point(|it| it.storage < storage)..];
+        own.iter().take_while(|it| it.storage == storage).fold(None, |so_far, change| {
             let old = so_far.unwrap_or_else(|| now.expr());
-            let old = if *kept == 1.0 { old } else { old * *kept };
-            Some(old + Expr(mark.arg(2).clone()).cast(dtype))
+            let old = if change.kept == 1.0 { old } else { old * change.kept };
+            Some(old + Expr(change.addend.clone()).cast(statistic.dtype()))
         })
     }
 }

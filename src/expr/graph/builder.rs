@@ -1,7 +1,7 @@
 //! Makes nodes, for one line of the user's.
 
 use super::{
-    kind::{Kind, Operation},
+    kind::{Kind, Mark, Operation},
     node::{Link, MAX_NODES, Node, too_many_nodes},
     typing::Typing::{self, Fixed, Loose},
 };
@@ -54,6 +54,7 @@ impl Builder {
                 shape: view.shape().clone(),
                 operands: Fixed(view.dtype()),
                 result: Fixed(view.dtype()),
+                is_flattened: view.is_flattened,
                 kind: Kind::View(view),
                 args: [None, None, None],
                 constant: None,
@@ -92,6 +93,7 @@ impl Builder {
         typing: Typing,
         constant: Option<Scalar>,
     ) -> Link<'static> {
+        let is_flattened = matches!(&kind, Kind::Owned(blob) if blob.view().is_flattened);
         Link::new(|| Node {
             kind,
             args: [None, None, None],
@@ -101,6 +103,7 @@ impl Builder {
             constant,
             depth: 1,
             has_grad: false,
+            is_flattened,
             caller: self.0,
         })
     }
@@ -126,8 +129,10 @@ impl Builder {
     ) -> Result<Link<'a>> {
         let (mut typings, mut arity, mut depth) = ([Loose(DType::Bool); 3], 0, 0);
         let mut has_grad = matches!(operation, Operation::Grad);
+        let mut is_flattened = false;
         for arg in args.iter().flatten() {
             has_grad |= arg.has_grad;
+            is_flattened |= arg.is_flattened;
             (typings[arity], depth) = (arg.result, arg.depth.max(depth));
             arity += 1;
         }
@@ -143,6 +148,10 @@ impl Builder {
             _ => None,
         };
         let (kind, caller) = (Kind::Apply(operation), self.0);
+        let is_flattened = match operation {
+            Operation::Map(_) | Operation::Slice { .. } => is_flattened,
+            _ => matches!(operation, Operation::Mark(Mark::Flattened)),
+        };
         Ok(Link::new(|| Node {
             kind,
             args,
@@ -152,6 +161,7 @@ impl Builder {
             constant,
             depth: depth + 1,
             has_grad,
+            is_flattened,
             caller,
         }))
     }

@@ -6,8 +6,8 @@ use allocator_api2::boxed::Box;
 
 use crate::{
     base::{
-        AxisSet, Bounds, Combine, Convolution, Encoding, ErrorKind, Loss, Order, Pairs, Reducer,
-        Scoring, Window,
+        AxisSet, Bounds, Combine, Convolution, DType, Encoding, ErrorKind, Loss, Order, Pairs,
+        Reducer, Scoring, Squares, Window,
     },
     blob::{Blob, View},
     kernels::{FusedOp, Offers, Op, Routine},
@@ -36,6 +36,8 @@ pub enum Argument {
 #[derive(Clone, Copy)]
 pub enum Operation {
     Map(Op),
+    /// Gives an `f32` this 16-bit dtype, but keeps all its bits until it is stored.
+    Unrounded(DType),
     Swap(u8, u8),
     Reshape,
     Broadcast,
@@ -51,6 +53,8 @@ pub enum Operation {
     Concat(u8),
     /// Its shape may lack the extents of 1 that the axes leave.
     Reduce(Reducer, AxisSet),
+    /// A reduction that no square overflows or underflows in. Its shape is as for `Reduce`.
+    SumSquares(Squares, AxisSet),
     /// Of two stacks of matrices. Its shape may lack the extents of 1 that stood for a vector.
     Dot,
     Softmax {
@@ -114,6 +118,8 @@ pub enum Operation {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Mark {
     Detach,
+    /// Its argument, which is the `t()` of an array above rank 2.
+    Flattened,
     /// Its first argument under an identity of its own. A second is the loss whose gradient it is.
     Alias,
     /// Its first argument, whose steps from the second on are computed again for the gradient.
@@ -123,15 +129,20 @@ pub enum Mark {
     /// Of the `OwnRule` before it or the `Upstream`, an input, and that input's gradient. Its value
     /// is the `Upstream`'s argument.
     OwnRule,
-    /// Its first argument. A step of training multiplies the second, a blob, by the `f64` with
-    /// these bits, and adds the third.
-    Tracks(u64),
+    /// Its first argument. A step of training multiplies the second, a blob, by the `f64` with the bits
+    /// `kept`, and adds the third. Later calls have a greater `turn`.
+    Tracks {
+        kept: u64,
+        turn: u64,
+    },
 }
 
 impl Operation {
     pub fn name(self) -> &'static str {
         match self {
             Operation::Map(op) => op.name(),
+            Operation::Unrounded(_) => "cast",
+            Operation::SumSquares(..) => "sum of squares",
             Operation::Swap(..) => "swap_axes",
             Operation::Reshape => "reshape",
             Operation::Broadcast => "broadcast",
@@ -164,8 +175,9 @@ impl Operation {
             Operation::Routine(routine, _) => routine.name(),
             Operation::Linear(_) => "linear",
             Operation::Dequantize(..) => "dequantize",
-            Operation::Mark(Mark::Tracks(_)) => "running statistics",
+            Operation::Mark(Mark::Tracks { .. }) => "running statistics",
             Operation::Grad | Operation::Mark(Mark::Alias) => "grad",
+            Operation::Mark(Mark::Flattened) => "t",
             Operation::Mark(Mark::Detach) => "detach",
             Operation::Mark(Mark::Recompute) => "recompute",
             Operation::Mark(Mark::Upstream | Mark::OwnRule) => "with_grad",
@@ -181,6 +193,7 @@ impl Operation {
             Operation::NormBackward { .. } => FusedOp::NormBackward,
             Operation::Map(op) if op.optional_number().is_some() => FusedOp::Op(op),
             Operation::RmsNorm(_) => FusedOp::RmsNorm,
+            Operation::SumSquares(..) => FusedOp::SumSquares,
             Operation::Scan(..) => FusedOp::Scan,
             Operation::Sort(..) => FusedOp::Sort,
             Operation::Scatter(Combine::Max, ..) => FusedOp::ScatterMax,
@@ -201,7 +214,7 @@ impl Operation {
             Map(op) => op.needs_floats(),
             Reduce(reducer, _) => reducer == Reducer::Mean,
             Dot | Softmax { .. } | SoftmaxGrad(_) | LayerNorm(_) | RmsNorm(_) => true,
-            Convolve(..) | MaxPool(_) | Attention(_) | Rotary(_) => true,
+            Convolve(..) | MaxPool(_) | Attention(_) | Rotary(_) | SumSquares(..) => true,
             _ => matches!(self, SoftmaxBackward { .. } | NormBackward { .. } | CrossEntropy(_)),
         }
     }
@@ -210,6 +223,15 @@ impl Operation {
     #[inline]
     pub fn prefers_to_fuse(self) -> bool {
         matches!(self, Operation::Routine(routine, _) if routine.is_element_wise())
+    }
+
+    /// The axes that it folds, if it is a reduction.
+    #[inline]
+    pub fn reduced_axes(self) -> Option<AxisSet> {
+        match self {
+            Operation::Reduce(_, axes) | Operation::SumSquares(_, axes) => Some(axes),
+            _ => None,
+        }
     }
 
     /// Whether it only changes strides and the offset.
@@ -250,6 +272,10 @@ impl Hash for Operation {
         std::mem::discriminant(self).hash(state);
         match *self {
             Operation::Map(op) => op.hash(state),
+            Operation::Unrounded(dtype) => (dtype as u8).hash(state),
+            Operation::SumSquares(Squares { divisor, takes_root }, axes) => {
+                (divisor.to_bits(), takes_root, axes).hash(state)
+            }
             Operation::Swap(a, b) => (a, b).hash(state),
             Operation::Reshape | Operation::Broadcast | Operation::Diagonal | Operation::Dot => {}
             Operation::Slice { axis, start, step } => (axis, start, step as i64).hash(state),

@@ -44,6 +44,8 @@ pub struct Node<'a> {
     pub depth: u32,
     /// Whether it is a gradient that has yet to be worked out, or is made from one.
     pub has_grad: bool,
+    /// Whether it is the `t()` of an array above rank 2, or is made from one element by element.
+    pub is_flattened: bool,
     /// The user's line that made it.
     pub caller: Caller,
 }

@@ -1,6 +1,11 @@
 //! What each operation asks of its arguments' shapes, and the shape that it gives.
 
-use super::{builder::Builder, kind::Operation, node::Link, typing::Typing};
+use super::{
+    builder::Builder,
+    kind::{Mark, Operation},
+    node::Link,
+    typing::Typing,
+};
 use crate::{
     base::{AxisSet, Loss, Reducer, Result, Shape, ensure, error},
     kernels::Op,
@@ -9,6 +14,7 @@ use crate::{
 impl Builder {
     #[inline]
     pub fn map<'a, const N: usize>(self, op: Op, args: [Link<'a>; N]) -> Result<Link<'a>> {
+        check_transposes(&args)?;
         let mut shape = args[0].shape.clone();
         for other in args[1..].iter().map(|arg| &arg.shape) {
             let mut pairs = shape.iter().rev().zip(other.iter().rev());
@@ -47,7 +53,14 @@ impl Builder {
             return Ok(x);
         }
         let matrix = x.shape.as_matrix().into();
-        self.swap(self.reshape(x, matrix)?, 0, 1)
+        let (is_flattened, turned) =
+            (x.shape.len() > 2, self.swap(self.reshape(x, matrix)?, 0, 1)?);
+        let shape = turned.shape.clone();
+        if is_flattened {
+            self.node(Operation::Mark(Mark::Flattened), [turned], shape)
+        } else {
+            Ok(turned)
+        }
     }
 
     pub fn swap(self, x: Link<'_>, a: isize, b: isize) -> Result<Link<'_>> {
@@ -92,7 +105,9 @@ impl Builder {
         self.node(Operation::Reduce(reducer, set), [x], result)
     }
 
-    pub fn dot<'a>(self, [mut a, mut b]: [Link<'a>; 2]) -> Result<Link<'a>> {
+    pub fn dot<'a>(self, factors: [Link<'a>; 2]) -> Result<Link<'a>> {
+        check_transposes(&factors)?;
+        let [mut a, mut b] = factors;
         let (left, right) = (&a.shape, &b.shape);
         let (Some(&k), Some(&rows)) = (left.last(), right.get(right.len().saturating_sub(2)))
         else {
@@ -162,6 +177,14 @@ impl Builder {
     ) -> Result<Link<'a>> {
         let mut args = args.into_iter();
         self.apply(operation, [args.next(), args.next(), args.next()], shape)
+    }
+}
+
+#[inline]
+fn check_transposes(args: &[Link]) -> Result<()> {
+    match args.iter().any(|arg| arg.is_flattened) {
+        true => args.iter().try_for_each(|arg| arg.shape.require_no_batch()),
+        false => Ok(()),
     }
 }
 

@@ -89,7 +89,9 @@ impl Operation {
             (Operation::Routine(Routine::ArgSort(_) | Routine::Search(_), _), _) => {
                 Fixed(DType::I64)
             }
-            (Operation::Routine(Routine::OneHot(dtype), _), _) => Fixed(dtype),
+            (Operation::Routine(Routine::OneHot(dtype), _) | Operation::Unrounded(dtype), _) => {
+                Fixed(dtype)
+            }
             _ => operands,
         };
         Ok([operands, result])

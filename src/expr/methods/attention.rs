@@ -84,7 +84,8 @@ impl<'a> Expr<'a> {
     ///
     /// All three are floats of `(.., heads, positions, width)`, in any layout; a matrix is one head.
     /// Keys and values may have fewer heads, each of which then serves consecutive ones of the queries.
-    /// A query that sees no key gives zeros. The scores are never all in memory, also for the gradient.
+    /// A query that sees no key gives zeros, and a key that it does not see may hold anything, NaN too.
+    /// The scores are never all in memory, also for the gradient.
     ///
     /// ```
     /// # use blobmath::*;
@@ -210,7 +211,9 @@ fn attend<'a>(
     let (operation, shape) =
         (Operation::Attention(Scoring { scale, is_causal }), [n, heads, queries, v[2]].into());
     let result = match mask {
-        _ if is_empty => by_heads(by_heads(q, k.swap_axes(-1, -2)), values),
+        _ if is_empty => {
+            by_heads(by_heads(q, k.swap_axes(-1, -2), Expr::matmul), values, Expr::matmul)
+        }
         Some(mask) => Expr::node(operation, [Expr::bundle([q, k, values]), stacked(mask)], shape),
         None => Expr::node(operation, [Expr::bundle([q, k, values])], shape),
     };

@@ -1,10 +1,11 @@
 //! Norms over the channels of a batch. They are reductions and element-wise passes, so an image stays
 //! as it lies in memory.
 
+use super::statistics::{Centred, first_along};
 use crate::{
-    base::{Result, ensure, keepdims},
+    base::{AxisSet, Reducer, Result, Squares, ensure},
     context::current,
-    expr::{Expr, compose},
+    expr::{Expr, compose, graph::Operation},
 };
 
 /// Norms of floats of `(n, channels, ..)`, with the biased variance.
@@ -54,7 +55,7 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The norm in so many groups or else over the batch, then its mean and its variance in the compute dtype.
+/// Group norm if there are `groups`, and otherwise batch norm. Also gives the mean and the variance, in the compute dtype.
 fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Expr<'a>; 3]> {
     let (shape, dtype) = (x.extents()?, x.own_dtype());
     dtype.require_float("x")?;
@@ -72,25 +73,37 @@ fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Exp
             "{groups} groups do not divide {channels} channels"
         );
     }
-    let axes: crate::base::Dims<isize> =
-        (0..shape.len() as isize).filter(|&it| it > 1 || it == 0 && groups.is_none()).collect();
-    let mean = |values: Expr<'a>| {
-        let of_channels = if axes.is_empty() { values } else { values.mean(keepdims(&axes[..])) };
-        let (Some(groups), Ok(kept)) = (groups, of_channels.extents()) else { return of_channels };
+    // Each statistic is taken for each channel first, and then over the channels of a group.
+    let axes = AxisSet::of((0..shape.len()).filter(|&it| it > 1 || it == 0 && groups.is_none()));
+    let over_group = |of_channels: Expr<'a>, join: &dyn Fn(Expr<'a>, AxisSet) -> Expr<'a>| {
+        let Some(groups) = groups else { return of_channels };
         let grouped = [n, groups, channels / groups];
-        of_channels.reshape(grouped).mean(keepdims(2)).broadcast(grouped).reshape(kept)
+        join(of_channels.reshape(grouped), AxisSet::of([2]))
+            .broadcast(grouped)
+            .reshape(axes.collapse(&shape))
+    };
+    let statistic = |values: Expr<'a>, along: &dyn Fn(Expr<'a>, AxisSet) -> Expr<'a>| {
+        over_group(if axes.iter().next().is_some() { along(values, axes) } else { values }, along)
+    };
+    let first = |values: Expr<'a>, axes| first_along(&values, axes).unwrap_or_else(Expr::from);
+    let mean =
+        |values| statistic(values, &|it, axes| it.reduced(Operation::Reduce(Reducer::Mean, axes)));
+    let root_mean_square = |values: Expr<'a>, axes: AxisSet| {
+        let squares = Squares { divisor: axes.count_in(&values.0.shape) as f64, takes_root: true };
+        values.reduced(Operation::SumSquares(squares, axes))
     };
 
-    // Each use takes its own cast and difference, so that none is stored.
     let x = x.fixed();
-    let as_dtype = |it: Expr<'a>, to| if dtype == dtype.compute() { it } else { it.cast(to) };
-    let centre = mean(as_dtype(x.clone(), dtype.compute()));
-    let centred = || as_dtype(x.clone(), dtype.compute()) - &centre;
-    let variance = mean(centred().square());
-    let scale = (&variance + eps).rsqrt();
-    let y = (centred() * &scale).with_grad([&x], |dy| {
-        let slope = mean(&dy * centred()) * scale.clone().square();
-        [as_dtype((&dy - mean(dy.clone()) - centred() * slope) * &scale, dtype)]
+    let centred = Centred::new(x.clone(), statistic(x.clone(), &first), mean);
+    let half_std = over_group(root_mean_square(centred.half_deviations(), axes), &root_mean_square);
+    let scale = half_std.clone().hypot(eps.sqrt() / 2.0).recip();
+    // Each use computes the result again, so that it is not stored.
+    let normal = || centred.half_deviations() * &scale;
+    let y = normal().with_grad([&x], |dy| {
+        let along = mean(dy.clone().mul_or_zero(normal()));
+        [(&dy - mean(dy.clone()) - normal().mul_or_zero(along)).mul_or_zero(&scale * 0.5)]
     });
-    Ok([as_dtype(y, dtype), centre, variance])
+    let [mean, variance] =
+        [centred.mean(), (half_std * 2).square()].map(|it| it.cast(dtype.compute()));
+    Ok([y, mean, variance])
 }

@@ -22,8 +22,8 @@ pub struct Unique {
     pub counts: Blob,
 }
 
-/// These are evaluated at once, and fail as [`Expr::eval`] does. On a GPU they wait for it, and the host
-/// reads a mask or a count.
+/// The sizes of these results depend on the data, so each evaluates a mask or counts at once, and fails as
+/// [`Expr::eval`] does. On a GPU they wait for it.
 impl<'a> Expr<'a> {
     /// The indices of the elements that are not 0, in row-major order, as `(count, rank)` `i64`s.
     ///
@@ -42,7 +42,7 @@ impl<'a> Expr<'a> {
     }
 
     /// The elements or slices where the bools of `mask` hold, as NumPy's `x[mask]`. The mask has the
-    /// shape of the leading axes, which become one.
+    /// shape of the leading axes, which become one. Only the mask is evaluated now, so gradients reach `self`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -51,12 +51,13 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn masked_select(self, mask: impl Into<Expr<'a>>) -> Result<Blob> {
+    pub fn masked_select(self, mask: impl Into<Expr<'a>>) -> Result<Self> {
         let mask = mask.into();
         current::operation("masked_select", || self.compress(mask))
     }
 
-    /// Repeats each slice along an axis as often as its entry in the vector `counts` says.
+    /// Repeats each slice along an axis as often as its entry in the vector `counts` says. Only the counts
+    /// are evaluated now, so gradients reach `self`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -64,7 +65,7 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn repeat_each(self, axis: isize, counts: impl Into<Expr<'a>>) -> Result<Blob> {
+    pub fn repeat_each(self, axis: isize, counts: impl Into<Expr<'a>>) -> Result<Self> {
         let counts = counts.into();
         current::operation("repeat_each", || self.repeated(axis, counts))
     }
@@ -80,7 +81,7 @@ impl<'a> Expr<'a> {
     pub fn unique(self) -> Result<Blob> {
         current::operation("unique", || {
             let sorted = self.flatten(0).sort(0, Order::Ascending).eval_as("unique")?;
-            sorted.expr().compress(starts_of_runs(sorted.expr())?)
+            sorted.expr().compress(starts_of_runs(sorted.expr())?)?.eval_as("unique")
         })
     }
 
@@ -112,7 +113,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    fn compress(self, mask: Self) -> Result<Blob> {
+    fn compress(self, mask: Self) -> Result<Self> {
         let (shape, leading, dtype) = (self.extents()?, mask.extents()?, mask.own_dtype());
         ensure!(dtype == DType::Bool, DType, "the mask is {dtype}, but must be bool");
         ensure!(
@@ -123,10 +124,10 @@ impl<'a> Expr<'a> {
         let name = Caller::operation("masked_select");
         let kept = flat_indices_of(mask.eval_as(name)?.as_slice()?)?;
         let rows = Shape::from(&shape[leading.len()..]).with_axis(0, leading.count()?);
-        self.reshape(rows).gather(0, Bounds::Clip, kept.into())?.eval_as(name)
+        self.reshape(rows).gather(0, Bounds::Clip, kept.into())
     }
 
-    fn repeated(self, axis: isize, counts: Self) -> Result<Blob> {
+    fn repeated(self, axis: isize, counts: Self) -> Result<Self> {
         let (shape, given, dtype) = (self.extents()?, counts.extents()?, counts.own_dtype());
         let axis = shape.axis(axis)?;
         ensure!(dtype.is_integer(), DType, "the counts are {dtype}, but must be integers");
@@ -150,7 +151,7 @@ impl<'a> Expr<'a> {
             }
             rest = &mut rest[count as usize..];
         }
-        self.gather(axis, Bounds::Clip, sources.into())?.eval_as("repeat_each")
+        self.gather(axis, Bounds::Clip, sources.into())
     }
 }
 

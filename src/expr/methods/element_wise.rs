@@ -278,6 +278,20 @@ impl<'a> Expr<'a> {
         self.unary(Op::Cast(dtype))
     }
 
+    /// `self * other` for floats, but 0 where either is 0, even if the other is infinite or NaN.
+    #[track_caller]
+    pub(in crate::expr) fn mul_or_zero(self, other: Self) -> Self {
+        // A plain product can fuse with a sum or a matrix product, and is the same beside such a number.
+        let is_ordinary = other.0.constant.is_some_and(|it| (it.to_f64() as f32).is_normal());
+        self.combine(if is_ordinary { Op::Mul } else { Op::MulOrZero }, other)
+    }
+
+    /// `self / other` for floats, but 0 where `self` is 0, even if `other` is 0 or NaN.
+    #[track_caller]
+    pub(in crate::expr) fn div_or_zero(self, other: Self) -> Self {
+        self.combine(Op::DivOrZero, other)
+    }
+
     /// Applies an opcode of up to three arguments, of which this is the first.
     #[track_caller]
     pub(crate) fn with_op(self, op: Op, [y, z]: [Self; 2]) -> Self {

@@ -76,7 +76,7 @@ forward! {
     softmax_grad: (options: Loss, labels: impl Into<Expr<'a>>) -> Expr<'a>;
     layer_norm, rms_norm: (eps: f64) -> Expr<'a>;
     cross_entropy: (axis: isize, labels: impl Into<Labels<'a>>) -> Expr<'a>;
-    binary_cross_entropy, squared_error: (targets: impl Into<Expr<'a>>) -> Expr<'a>;
+    binary_cross_entropy_with_logits, squared_error: (targets: impl Into<Expr<'a>>) -> Expr<'a>;
     huber_error: (targets: impl Into<Expr<'a>>, delta: f64) -> Expr<'a>;
     recompute: (part: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Expr<'a>;
     sort, argsort: (axis: isize, order: Order) -> Expr<'a>;
@@ -110,6 +110,6 @@ forward! {
 
     nonzero, unique: () -> Result<Blob>;
     unique_all: () -> Result<Unique>;
-    masked_select: (mask: impl Into<Expr<'a>>) -> Result<Blob>;
-    repeat_each: (axis: isize, counts: impl Into<Expr<'a>>) -> Result<Blob>;
+    masked_select: (mask: impl Into<Expr<'a>>) -> Result<Expr<'a>>;
+    repeat_each: (axis: isize, counts: impl Into<Expr<'a>>) -> Result<Expr<'a>>;
 }

@@ -122,22 +122,23 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The cross-entropy of `sigmoid(self)` with targets from 0 to 1, without its overflow.
+    /// The cross-entropy of `sigmoid(self)` with targets from 0 to 1. `self` holds logits, not probabilities.
     ///
     /// ```
     /// # use blobmath::*;
-    /// assert_eq!(Expr::from(&[-1000.0, 1000.0]).binary_cross_entropy(&[1.0, 1.0]).item()?, 500.0);
+    /// let logits = Expr::from(&[-1000.0, 1000.0]);
+    /// assert_eq!(logits.binary_cross_entropy_with_logits(&[1.0, 1.0]).item()?, 500.0);
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn binary_cross_entropy(self, targets: impl Into<Expr<'a>>) -> Self {
-        compose("binary_cross_entropy", [self, targets.into()], |[x, targets]| {
+    pub fn binary_cross_entropy_with_logits(self, targets: impl Into<Expr<'a>>) -> Self {
+        compose("binary_cross_entropy_with_logits", [self, targets.into()], |[x, targets]| {
             let targets = targets_for(&x, targets)?;
             // Neither side of 0 subtracts two large numbers.
             let is_negative = x.clone().lt(0);
             let far = is_negative.clone().select(-&x, x);
             let miss = is_negative.select(&targets, 1 - &targets);
-            mean_or_zero(&far * miss + (-far).softplus())
+            mean_or_zero(far.clone().mul_or_zero(miss) + (-far).softplus())
         })
     }
 
@@ -247,7 +248,7 @@ fn fused<'a>(logits: Expr<'a>, labels: Expr<'a>, options: Loss) -> Expr<'a> {
     let shape = logits.0.shape.clone();
     let gradient = Expr::node(Operation::CrossEntropy(options), [logits.clone(), labels], shape);
     Expr::node(Operation::SecondResult, [gradient.clone()], Shape::from([]))
-        .with_grad([logits], |dy| [gradient * dy])
+        .with_grad([logits], |dy| [gradient.mul_or_zero(dy)])
 }
 
 fn with_weights<'a>(
@@ -265,7 +266,7 @@ fn with_weights<'a>(
     let all = positions(classes)?;
     let picks = all.clone().gather(0, options.bounds, counts.clone().select(labels, 0))?;
     let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(dtype);
-    let total = (&targets * &weights).sum(..).detach();
+    let total = targets.clone().mul_or_zero(weights.clone()).sum(..).detach();
     let sum = weighted_sum(logits, targets, share, Some(counts.select(weights, 0)));
     Ok(sum / total.clone().eq(0).select(1, total))
 }
@@ -278,7 +279,7 @@ fn weighted_sum<'a>(
 ) -> Expr<'a> {
     let even = share / logits.0.shape.get(1).map_or(1.0, |&classes| classes as f64);
     let targets = if share > 0.0 { targets * (1.0 - share) + even } else { targets };
-    let targets = weights.into_iter().fold(targets, |targets, weights| targets * weights);
+    let targets = weights.into_iter().fold(targets, Expr::mul_or_zero);
     // A class that is masked by `-inf` and has no share of the target adds nothing.
     let logs = logits.log_softmax(1);
     let logs = (targets.clone().eq(0) & !logs.clone().is_finite()).select(0, logs);

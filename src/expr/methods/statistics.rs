@@ -1,8 +1,8 @@
 //! Reductions that are composed of others.
 
 use crate::{
-    base::{Axes, DType, Result, ensure, keepdims},
-    expr::{Expr, compose::compose},
+    base::{Axes, AxisSet, DType, Reducer, Result, Squares, ensure, keepdims},
+    expr::{Expr, compose::compose, graph::Operation},
 };
 
 /// Statistics. They drop their [`Axes`], unless these are in [`keepdims`].
@@ -18,7 +18,7 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn var(self, axes: impl Into<Axes>, correction: impl Into<f64>) -> Self {
         let (axes, correction) = (axes.into(), correction.into());
-        compose("var", [self], |[x]| variance(x, axes, correction))
+        compose("var", [self], |[x]| spread(x, axes, correction, false))
     }
 
     /// The root of [`Expr::var`].
@@ -31,7 +31,7 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn std(self, axes: impl Into<Axes>, correction: impl Into<f64>) -> Self {
         let (axes, correction) = (axes.into(), correction.into());
-        compose("std", [self], |[x]| Ok(flat_at_zero(variance(x, axes, correction)?).sqrt()))
+        compose("std", [self], |[x]| spread(x, axes, correction, true))
     }
 
     /// `log(sum(exp(x)))`, without overflow. It is `-inf` for no elements.
@@ -119,26 +119,85 @@ fn flat_at_zero(x: Expr) -> Expr {
     x.clone().eq(0).select(0, x)
 }
 
-fn variance(x: Expr, axes: Axes, correction: f64) -> Result<Expr> {
+/// The variance, or the standard deviation if it `takes_root`.
+fn spread<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Result<Expr<'a>> {
     ensure!(correction.is_finite(), Argument, "the correction is {correction}, but must be finite");
-    let count = axes.of(&x.0.shape)?.count_in(&x.0.shape) as f64;
-    let mean = x.clone().mean(keepdims(axes.clone()));
-    Ok((x - mean).square().sum(axes) / (count - correction).max(0.0))
+    let (x, (set, result)) = (x.clone().fixed(), axes.reducing(&x.extents()?)?);
+    x.own_dtype().require_float("the operand")?;
+    let divisor = (set.count_in(&x.0.shape) as f64 - correction).max(0.0) / 4.0;
+    let (first, mean) =
+        (first_along(&x, set)?, |x: Expr<'a>| x.reduced(Operation::Reduce(Reducer::Mean, set)));
+    let halves = Centred::new(x, first, mean).half_deviations();
+    Ok(Expr::node(Operation::SumSquares(Squares { divisor, takes_root }, set), [halves], result))
+}
+
+/// Floats and their means along some axes. The deviations from these means keep their digits however large
+/// the means are, and are exactly 0 where the values are constant.
+pub(super) struct Centred<'a> {
+    x: Expr<'a>,
+    /// The rounded means, and half of what that rounding has lost.
+    mean: [Expr<'a>; 2],
+}
+
+impl<'a> Centred<'a> {
+    /// `mean_of` averages along the axes, and `first` is one of the values that each mean takes in.
+    pub fn new(x: Expr<'a>, first: Expr<'a>, mean_of: impl Fn(Expr<'a>) -> Expr<'a>) -> Self {
+        // The mean is taken around that value, as the differences from a nearby float are exact.
+        let half_gap = mean_of(half_difference(&x, &first));
+        let rounded = (&first * 0.5 + &half_gap).detach() * 2;
+        let half_rest = half_difference(&first, &rounded) + half_gap;
+        Centred { x, mean: [rounded, half_rest] }
+    }
+
+    /// With extent 1 on the axes.
+    pub fn mean(&self) -> Expr<'a> {
+        &self.mean[0] + &self.mean[1] * 2
+    }
+
+    /// `(x - mean) / 2`. Each call makes new nodes, so that each reader computes them and none are stored.
+    pub fn half_deviations(&self) -> Expr<'a> {
+        half_difference(&self.x, &self.mean[0]) - &self.mean[1]
+    }
+}
+
+/// The first element along the axes, with no gradient. It is 0 if there are no elements.
+pub(super) fn first_along<'a>(x: &Expr<'a>, axes: AxisSet) -> Result<Expr<'a>> {
+    if x.extents()?.contains(&0) {
+        return Ok(x.clone().detach().reduced(Operation::Reduce(Reducer::Sum, axes)));
+    }
+    axes.iter().try_fold(x.clone().detach(), |x, axis| x.picked(axis, 0, 1, 1))
+}
+
+/// A whole difference of finite floats may overflow, but half of it cannot.
+fn half_difference<'a>(x: &Expr<'a>, y: &Expr<'a>) -> Expr<'a> {
+    x * 0.5 - y * 0.5
 }
 
 fn norm(x: Expr, axes: Axes, p: f64) -> Result<Expr> {
     ensure!(!p.is_nan(), Argument, "p is NaN, but must be a number");
     let x = x.fixed();
-    let (dtype, is_empty) = (x.own_dtype(), axes.of(&x.0.shape)?.count_in(&x.0.shape) == 0);
+    let (dtype, (set, result)) = (x.own_dtype(), axes.reducing(&x.extents()?)?);
+    let is_empty = set.count_in(&x.0.shape) == 0;
     dtype.require_float("the operand")?;
     Ok(match p {
         0.0 => x.count_nonzero(axes).cast(dtype),
         1.0 => x.abs().sum(axes),
-        2.0 => flat_at_zero(x.square().sum(axes)).sqrt(),
-        f64::INFINITY if is_empty => x.sum(axes),
+        2.0 => {
+            let squares = Squares { divisor: 1.0, takes_root: true };
+            Expr::node(Operation::SumSquares(squares, set), [x], result)
+        }
+        _ if is_empty && p > 0.0 => x.sum(axes),
         f64::INFINITY => x.abs().max(axes),
         f64::NEG_INFINITY => x.abs().min(axes),
-        _ => flat_at_zero(flat_at_zero(x.abs()).pow(p).sum(axes)).pow(p.recip()),
+        _ if is_empty => x.sum(axes).recip(),
+        _ => {
+            // In the unit of the element that has the greatest power, no power overflows and their sum is 1 or more.
+            let (sizes, all) = (x.clone().detach().abs(), keepdims(axes.clone()));
+            let leading = if p > 0.0 { sizes.max(all) } else { sizes.min(all) };
+            let unit = (leading.clone().is_finite() & leading.clone().gt(0)).select(leading, 1);
+            let total = flat_at_zero(x.abs() / &unit).pow(p).sum(axes);
+            flat_at_zero(total).pow(p.recip()) * unit.reshape(result)
+        }
     })
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{DType, Dims, Encoding, Layout, Reducer, Relayout, Shape},
+    base::{DType, Dims, Encoding, Layout, Relayout, Shape},
     expr::graph::Operation,
     kernels::{Arg, Op, Step},
     memory::Access,
@@ -50,7 +50,7 @@ pub struct Call {
 
 pub enum Work {
     Eval,
-    Reduce(Reducer, Shape, Dims<usize>),
+    Reduce(Operation, Shape, Dims<usize>),
     /// With `alpha` and `beta`, if the program is no more than those.
     Product(Option<[Factor; 2]>),
     /// A convolution or a pooling. Its program is its epilogue, unless that only copies.

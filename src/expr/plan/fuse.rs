@@ -197,7 +197,7 @@ impl Fusing<'_> {
         let index = reader.unwrap_or_else(|| self.new_kernel(id));
         let kernel = &mut self.fused.kernels[index as usize];
         kernel.head = Some(id);
-        if let Operation::Reduce(..) = operation {
+        if operation.reduced_axes().is_some() {
             (kernel.over, kernel.inputs, kernel.held) = (values[id].args[0], 1, 0);
             return self.read(values[id].args[0], Site { kernel: index, path: None, depth: 0 });
         }

@@ -75,7 +75,7 @@ const LAST: &[(&str, Accuracy, Method)] = methods! {
         image(x).conv(image(y), slide(o)), image(x).conv_transpose(image(y).swap_axes(0, 1), slide(o)),
         slope(y, |y| image(x).conv(image(y), slide(o))), image(x).adaptive_avg_pool([2, o.count]),
         image(x).interpolate([o.count, 3], Resize::Bilinear), x.scatter_add(o.axes[0], y.clone().gt(0).cast(U8), y),
-        x.logsumexp(o.axes[0]), x.squared_error(y), x.huber_error(y, o.alpha), x.binary_cross_entropy(y),
+        x.logsumexp(o.axes[0]), x.squared_error(y), x.huber_error(y, o.alpha), x.binary_cross_entropy_with_logits(y),
     ]
     Sensitive: |x, y, o| [
         attend(x, y, o), slope(x, |x| attend(x, y, o)), slope(y, |y| attend(x, y, o)),

@@ -56,7 +56,7 @@ pub fn all() -> Vec<Operation> {
             "", "torch.autograd.grad(F.cross_entropy(w := x.detach().requires_grad_(), i), w)[0]"]).rank(2),
         classes.value(".softmax_grad", |g| g.x().softmax_grad(Loss::default(), g.y()), ["", PROBABILITIES]).rank(2),
         classes.call("softmax_grad", |g| g.x(), |g, out| softmax_grad(Loss::default(), &g.views[0], &g.views[1], out), ["", PROBABILITIES]).rank(2),
-        Family(FLOATS, &[X, CHANCES]).value(".binary_cross_entropy", |g| g.x().binary_cross_entropy(g.y()), ["", "F.binary_cross_entropy_with_logits(x, y)"]),
+        Family(FLOATS, &[X, CHANCES]).value(".binary_cross_entropy_with_logits", |g| g.x().binary_cross_entropy_with_logits(g.y()), ["", "F.binary_cross_entropy_with_logits(x, y)"]),
         floats.value(".squared_error", |g| g.x().squared_error(g.y()), ["np.square(x - y).mean()", "F.mse_loss(x, y)"]),
         floats.value(".huber_error", |g| g.x().huber_error(g.y(), 1.0), ["", "F.huber_loss(x, y)"]),
         floats.value(".grad of softmax", |g| { let x = g.x(); (x.clone().softmax(g.axis) * g.y()).sum(..).grad(x) }, [

@@ -2,7 +2,7 @@
 //! from all the queries, transposed, so that no matrix of scores has to be.
 
 use super::{
-    LANES, Sizes,
+    LANES, Sizes, careful,
     few::{are_dotted, by_dots},
     rooms,
     scores::{Band, to_slopes},
@@ -56,8 +56,13 @@ pub fn run<T: Real>(
         });
     let (tasks, lens) = (tasks.collect::<List<_>>(), lens::<T>(sizes));
     let scratch = ThreadScratch::reserve::<T>(cpu, total(lens), tasks.len())?;
-    cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call).saturating_mul(2), |_, task| {
-        scratch.with(|scratch| task.run(cpu.isa, rooms(scratch, lens)))
+    cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call).saturating_mul(2), |_, mut task| {
+        scratch.with(|scratch| {
+            task.run(cpu.isa, rooms(scratch, lens), false);
+            if !task.gradients.iter().all(|it| careful::is_finite::<T>(cpu.isa, it.view())) {
+                task.run(cpu.isa, rooms(scratch, lens), true);
+            }
+        })
     });
     Ok(())
 }
@@ -86,7 +91,7 @@ fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 12] {
 }
 
 impl<T: Real> Task<'_, T> {
-    fn run(self, isa: Isa, rooms: [&mut [T]; 12]) {
+    fn run(&mut self, isa: Isa, rooms: [&mut [T]; 12], is_careful: bool) {
         let [
             dots,
             keys_t,
@@ -109,11 +114,17 @@ impl<T: Real> Task<'_, T> {
             .zip(dots.chunks_mut(queries))
             .for_each(|(head, dots)| self.dot_results(isa, head, &mut dots[..queries], dy_room));
         let kept = self.forward[call.forward_lens()[0]..].as_chunks::<2>().0;
-        let [mut all_dq, mut all_dk, mut all_dv] = self.gradients;
+        let [all_dq, all_dk, all_dv] = &mut self.gradients;
         clear(all_dq.reborrow());
 
         let (zero, one, scale) = (T::default(), T::of(1.0), T::of(call.scoring.scale));
         let (panel, none) = (tile::panel_width::<T>(isa), &mut Prefetcher::none());
+        // The right factor comes as it lies, and as panels.
+        let multiply =
+            |scale, a: Grid, b: Grid, panels: tile::Panels<T>, c: GridMut| match is_careful {
+                true => careful::multiply(isa, scale, [a, b], c),
+                false => tile::multiply(isa, scale, a, &panels, c, &mut Prefetcher::none()),
+            };
         // Lower bands follow the diagonal more closely.
         let height = if call.scoring.is_causal {
             (queries / 4).next_multiple_of(24).clamp(24, BAND)
@@ -124,7 +135,7 @@ impl<T: Real> Task<'_, T> {
             let [keys, values] = [&call.keys, &call.values]
                 .map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
             let dotted = are_dotted(call).then_some(keys);
-            let [keys_t, values_t, keys] =
+            let [keys_t, values_t, packed_keys] =
                 [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(
                     |(grid, room)| {
                         pack(isa, grid, room);
@@ -160,13 +171,13 @@ impl<T: Real> Task<'_, T> {
                         ),
                     }
                     band.hide(isa, call, scores, mask);
-                    tile::multiply(
-                        isa,
+                    let seen = [keys, values].map(|it| it.rows(0..count));
+                    multiply(
                         [one, zero],
                         dy,
-                        &values_t.first([value_width, count]),
+                        seen[1].t(),
+                        values_t.first([value_width, count]),
                         band.grid(slopes),
-                        none,
                     );
                     to_slopes(
                         isa,
@@ -176,27 +187,26 @@ impl<T: Real> Task<'_, T> {
                     );
 
                     let dq = all_dq.part([rows.start, index * width], [rows.len(), width]);
-                    tile::multiply(
-                        isa,
+                    multiply(
                         [scale, one],
                         band.grid(slopes).into_view(),
-                        &keys.first([count, width]),
+                        seen[0],
+                        packed_keys.first([count, width]),
                         dq,
-                        none,
                     );
                     for (factor, left, right, sums) in
                         [(one, dy, &*scores, &mut dv), (scale, q, &*slopes, &mut dk)]
                     {
                         let mut turned = GridMut::dense(turned, left.t().size());
                         convert(isa, left.t(), turned.reborrow());
-                        let right = tile::Panels::in_place(isa, Grid::dense(right, size));
-                        tile::multiply(
-                            isa,
+                        let right = Grid::dense(right, size);
+                        let panels = tile::Panels::in_place(isa, right);
+                        multiply(
                             [factor, one],
                             turned.view(),
-                            &right,
+                            right,
+                            panels,
                             sums.columns(0..size[1]),
-                            none,
                         );
                     }
                 }
@@ -213,6 +223,9 @@ impl<T: Real> Task<'_, T> {
         let results = Grid::dense(self.forward, [len / (heads * value_width), heads * value_width]);
         let results = results
             .part([head / heads * queries, head % heads * value_width], [queries, value_width]);
+        let term = |y: T, dy: T| {
+            if (y == T::default()) | (dy == T::default()) { T::default() } else { y * dy }
+        };
         for rows in pieces(queries, BAND) {
             let dy = staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), room);
             let pairs = results.rows(rows.clone()).each_row::<T>().zip(dy.each_row::<T>());
@@ -222,11 +235,11 @@ impl<T: Real> Task<'_, T> {
                     let (((y, y_rest), (dy, dy_rest)), mut lanes) =
                         ((y.as_chunks::<8>(), dy.as_chunks::<8>()), [T::default(); 8]);
                     y.iter().zip(dy).for_each(|(y, dy)| {
-                        (0..8).for_each(|lane| lanes[lane] += y[lane] * dy[lane])
+                        (0..8).for_each(|lane| lanes[lane] += term(y[lane], dy[lane]))
                     });
                     *dot = lanes
                         .into_iter()
-                        .chain(y_rest.iter().zip(dy_rest).map(|(&y, &dy)| y * dy))
+                        .chain(y_rest.iter().zip(dy_rest).map(|(&y, &dy)| term(y, dy)))
                         .fold(T::default(), |a, b| a + b);
                 }
             )

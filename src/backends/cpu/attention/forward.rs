@@ -1,7 +1,7 @@
 //! A task is some queries of one head. It packs each block of keys once, for all its bands.
 
 use super::{
-    Sizes, few, rooms,
+    Sizes, careful, few, rooms,
     scores::{Band, exponentiate},
     staged, total,
 };
@@ -50,8 +50,13 @@ pub fn run<T: Real>(cpu: &Cpu, call: &Attended, output: &mut [T]) -> Result<()> 
     );
     let (tasks, lens) = (tasks.collect::<List<_>>(), lens::<T>(sizes, height.min(queries)));
     let scratch = ThreadScratch::reserve::<T>(cpu, total(lens), tasks.len())?;
-    cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call), |_, task| {
-        scratch.with(|scratch| task.run(cpu.isa, call, rooms(scratch, lens)))
+    cpu.for_each_item(tasks.into_iter(), sizes.cost::<T>(call), |_, mut task| {
+        scratch.with(|scratch| {
+            task.run(cpu.isa, call, rooms(scratch, lens), false);
+            if !careful::is_finite::<T>(cpu.isa, task.results.view()) {
+                task.run(cpu.isa, call, rooms(scratch, lens), true);
+            }
+        })
     });
     Ok(())
 }
@@ -65,10 +70,11 @@ fn lens<T>(Sizes { width, value_width, keys, .. }: Sizes, height: usize) -> [usi
 
 impl<T: Real> Task<'_, T> {
     fn run(
-        mut self,
+        &mut self,
         isa: Isa,
         call: &Attended,
         [queries, key_room, value_room, scores, mask, sums]: [&mut [T]; 6],
+        is_careful: bool,
     ) {
         let (sizes @ Sizes { width, value_width, .. }, height) = (Sizes::of(call), self.kept.len());
         let own = self.first..self.first + height;
@@ -124,16 +130,27 @@ impl<T: Real> Task<'_, T> {
                     band.grid(scores).into_view(),
                     GridMut::dense(sums, [rows.len(), value_width]),
                 );
+                let (one, values) = (T::of(1.0), values.rows(0..count));
                 match &packed_values {
-                    Some(values) => tile::multiply(
+                    Some(_) if is_careful => {
+                        careful::multiply(isa, [one; 2], [weights, values], sums)
+                    }
+                    Some(packed) => tile::multiply(
                         isa,
-                        [T::of(1.0); 2],
+                        [one; 2],
                         weights,
-                        &values.first([count, value_width]),
+                        &packed.first([count, value_width]),
                         sums,
                         none,
                     ),
-                    None => few::add_weighted::<T>(isa, weights, values.rows(0..count), sums),
+                    None if is_careful => careful::with_plain_product(
+                        isa,
+                        one,
+                        [weights, values],
+                        sums,
+                        &|a, b, c| few::add_weighted::<T>(isa, a, b, c),
+                    ),
+                    None => few::add_weighted::<T>(isa, weights, values, sums),
                 }
             }
         }

@@ -4,6 +4,7 @@
 //! both for the backward pass, which makes the scores again. Keys that no query of a band sees are skipped.
 
 mod backward;
+mod careful;
 mod few;
 mod forward;
 mod scores;

@@ -7,7 +7,7 @@ use fearless_simd::prelude::*;
 use super::LANES;
 use crate::{
     backends::cpu::{
-        math::exp_or_zero,
+        math::{exp_or_zero, mul_or_zero},
         memory::{Grid, GridMut, convert},
         simd::{Isa, Real, Vector, vectorize, vectorize_plainly},
     },
@@ -65,10 +65,11 @@ impl Band {
                         DType::U8 => scores.iter_mut().zip(mask.row::<u8>(row)).for_each(
                             |(score, &is_seen)| *score = if is_seen == 0 { hidden } else { *score },
                         ),
-                        _ => scores
-                            .iter_mut()
-                            .zip(mask.row::<T>(row))
-                            .for_each(|(score, &bias)| *score += bias),
+                        _ => {
+                            scores.iter_mut().zip(mask.row::<T>(row)).for_each(|(score, &bias)| {
+                                *score = if bias == hidden { hidden } else { *score + bias }
+                            })
+                        }
                     }
                 }
             );
@@ -107,7 +108,12 @@ pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]],
             let new = lanes.reduce_max();
             if new > *greatest && *greatest > nothing {
                 let factor = exp_or_zero(V::splat(simd, *greatest - new))[0];
-                sums.iter_mut().chain([total]).for_each(|sum| *sum *= factor);
+                match factor == T::default() {
+                    // The earlier keys now weigh nothing, whatever their values are.
+                    true => sums.fill(factor),
+                    false => sums.iter_mut().for_each(|sum| *sum *= factor),
+                }
+                *total *= factor;
             }
             *greatest = new;
         }
@@ -139,9 +145,12 @@ pub fn to_slopes<T: Real>(isa: Isa, [scores, slopes]: [&mut [T]; 2], kept: &[[T;
             (V::splat(simd, centre), V::splat(simd, factor), V::splat(simd, dot));
         for (scores, slopes) in scores.chunks_exact_mut(V::LEN).zip(slopes.chunks_exact_mut(V::LEN))
         {
-            let weights = exp_or_zero(V::from_slice(simd, scores) - centre) * factor;
+            let score = V::from_slice(simd, scores);
+            // A hidden key weighs nothing, even in a row of NaN.
+            let is_hidden = score.simd_eq(score.all(f64::NEG_INFINITY));
+            let weights = is_hidden.select(score.all(0.0), exp_or_zero(score - centre) * factor);
             weights.store_slice(scores);
-            (weights * (V::from_slice(simd, slopes) - dot)).store_slice(slopes);
+            mul_or_zero(weights, V::from_slice(simd, slopes) - dot).store_slice(slopes);
         }
     }
     let pitch = scores.len() / kept.len();

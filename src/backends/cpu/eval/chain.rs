@@ -30,6 +30,7 @@ pub enum Link {
     /// `y - x`
     SubFrom(u16),
     Mul(u16),
+    MulOrZero(u16),
     Div(u16),
     /// `y / x`
     DivInto(u16),
@@ -61,6 +62,7 @@ impl Link {
         match (step.op(), running) {
             (Op::Add, _) => one(Add(partner)),
             (Op::Mul, _) => one(Mul(partner)),
+            (Op::MulOrZero, _) => one(MulOrZero(partner)),
             (Op::Sub, 0) => one(Sub(partner)),
             (Op::Sub, _) => one(SubFrom(partner)),
             (Op::Div, 0) => one(Div(partner)),
@@ -88,6 +90,7 @@ impl Link {
             Load(y) | Store(y) | Add(y) | Sub(y) | SubFrom(y) | Mul(y) | Div(y) | DivInto(y) => {
                 [Some(y), None, None]
             }
+            MulOrZero(y) => [Some(y), None, None],
             AddProduct(y, z) => [Some(y), Some(z), None],
             Blend { s, y, z } => [y, z, s].map(Some),
             Square | Sqrt | Relu | ReluGrad => [None; 3],
@@ -250,6 +253,7 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
             Sub(_) => each!(x, y => x - y),
             SubFrom(_) => each!(x, y => y - x),
             Mul(_) => each!(x, y => x * y),
+            MulOrZero(_) => each!(x, y => math::mul_or_zero(x, y)),
             Div(_) => each!(x, y => x / y),
             DivInto(_) => each!(x, y => y / x),
             AddProduct(..) => each!(x, y, z => x + y * z),

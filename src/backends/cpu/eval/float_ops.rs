@@ -103,6 +103,8 @@ pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
         Op::Neg => vectors!(|x| -x),
         Op::Abs => vectors!(|x| x.abs()),
         Op::Copysign => vectors!(|x, y| x.copysign(y)),
+        Op::MulOrZero => vectors!(|x, y| math::mul_or_zero(x, y)),
+        Op::DivOrZero => vectors!(|x, y| math::div_or_zero(x, y)),
         Op::Exp => long!(|x| math::exp(x)),
         Op::Expm1 => long!(|x| math::expm1(x)),
         Op::Log => long!(|x| math::log(x)),

@@ -10,6 +10,7 @@ mod patches;
 mod per_channel;
 mod phases;
 mod points;
+mod redo;
 mod resize;
 mod sweep;
 mod weight_sums;

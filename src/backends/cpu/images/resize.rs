@@ -167,7 +167,7 @@ impl Job<'_> {
     ) {
         let (isa, taps) = (self.cpu.isa, taps.split_at(self.to[0]).into());
         match self.routine {
-            Routine::Resize(how) => interpolate::<T, N>(isa, how, taps, source, target, lines),
+            Routine::Resize(_) => interpolate::<T, N>(isa, taps, source, target, lines),
             Routine::Bins { takes_greatest: true } => {
                 pool::<T, Extreme<true>, N>(isa, taps, source, target, lines, false)
             }
@@ -178,22 +178,20 @@ impl Job<'_> {
 
 fn interpolate<T: Real, const N: usize>(
     isa: Isa,
-    how: Resize,
     [down, across]: [&[Tap<T>]; 2],
     source: Grid,
     mut target: GridMut,
     lines: &mut [T],
 ) {
-    let ([height, width], [rows, columns], one) = (source.size(), target.size(), T::of(1.0));
-    // An axis that keeps its size is not blended, so an infinity stays where it is.
-    let [blends_down, blends_across] =
-        [height != rows, width != columns].map(|it| it && how != Resize::Nearest);
+    let (columns, one) = (target.size()[1], T::of(1.0));
+    // A neighbour whose share is 0 is left out, since 0 times infinity would be NaN.
+    let blends = |share: T| share != T::default();
     macro_rules! stretch {
         ($row:expr, $line:expr) => {{
             let row = source.row::<T>($row).as_chunks::<N>().0;
             for (to, &([a, b], share)) in $line.as_chunks_mut::<N>().0.iter_mut().zip(across) {
                 *to = row[a];
-                if blends_across {
+                if blends(share) {
                     to.iter_mut()
                         .zip(row[b])
                         .for_each(|(a, b)| *a = *a * (one - share) + b * share);
@@ -213,7 +211,7 @@ fn interpolate<T: Real, const N: usize>(
             if std::mem::replace(&mut held[0], a) != a {
                 stretch!(a, upper);
             }
-            if !blends_down {
+            if !blends(share) {
                 target.row(row).copy_from_slice(upper);
                 continue;
             }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{
     Sliding,
     dense::{Dense, as_image},
-    patches, per_channel,
+    patches, per_channel, redo,
     weights::{Packed, Taps},
     winograd,
 };
@@ -34,7 +34,7 @@ const LEAST_PIXELS: usize = 96;
 
 pub enum Method<'a, T> {
     Patches(Packed<'a, T>),
-    Winograd(Packed<'a, T>),
+    Winograd(Packed<'a, T>, Taps<'a>),
     /// With a row of weights for each tap.
     Depthwise(Dense<'a, T>),
     Greatest,
@@ -45,8 +45,8 @@ impl<'a, T: Real> Method<'a, T> {
     pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, are_all: bool) -> Result<Self> {
         Ok(match sliding {
             _ if sliding.is_depthwise() => Method::Depthwise(taps.rows(cpu, sliding)?),
-            _ if winograd::suits(sliding) => {
-                Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?)
+            _ if winograd::suits(sliding) && !redo::is_sparse(sliding, &taps) => {
+                Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?, taps)
             }
             _ => Method::Patches(Packed::new(cpu, sliding, taps, false, are_all)?),
         })
@@ -55,7 +55,7 @@ impl<'a, T: Real> Method<'a, T> {
     fn cost(&self, sliding: &Sliding<T>) -> usize {
         let pixels = sliding.images() * sliding.pixels();
         match self {
-            Method::Patches(_) | Method::Winograd(_) => {
+            Method::Patches(_) | Method::Winograd(..) => {
                 cost::<T>(pixels, sliding.outputs, sliding.terms())
             }
             _ => (pixels * sliding.outputs).saturating_mul(sliding.taps() + 2) / 8,
@@ -65,7 +65,7 @@ impl<'a, T: Real> Method<'a, T> {
     /// The pixels and the channels of a block. Its pixels follow each other within runs of `len`.
     fn block(&self, sliding: &Sliding<T>, len: usize, threads: usize) -> [usize; 2] {
         let (outputs, runs) = (sliding.outputs, sliding.images() * sliding.pixels() / len);
-        let multiplies = matches!(self, Method::Patches(_) | Method::Winograd(_));
+        let multiplies = matches!(self, Method::Patches(_) | Method::Winograd(..));
         let can_narrow = multiplies && sliding.groups == 1;
         let width = |strips: usize| match can_narrow {
             true => {
@@ -75,7 +75,7 @@ impl<'a, T: Real> Method<'a, T> {
         };
         let mut strips = outputs.div_ceil(block_width::<T>(false));
         let (most, unit) = match self {
-            Method::Winograd(_) => winograd::block(sliding),
+            Method::Winograd(..) => winograd::block(sliding),
             Method::Patches(_) => ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
             _ => ((BLOCK / outputs).max(8), 4),
         };
@@ -100,7 +100,7 @@ impl<'a, T: Real> Method<'a, T> {
         Purpose::Sums.reserve::<T>(block[0] * block[1])?;
         match self {
             Method::Patches(_) => patches::reserve(),
-            Method::Winograd(_) => {
+            Method::Winograd(..) => {
                 winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, block[1]])
             }
             _ => Ok(()),
@@ -118,8 +118,8 @@ impl<'a, T: Real> Method<'a, T> {
             Method::Patches(weights) => {
                 patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums)
             }
-            Method::Winograd(weights) => {
-                winograd::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums)
+            Method::Winograd(weights, taps) => {
+                winograd::multiply(cpu.isa, sliding, (weights, taps), [pixels, outputs], sums)
             }
             Method::Depthwise(weights) => {
                 per_channel::weigh(cpu.isa, sliding, weights.values(), pixels, sums)
@@ -149,7 +149,7 @@ pub fn sweep<T: Real>(
         });
     }
     let cuts_images =
-        matches!(method, Method::Winograd(_)) && winograd::block(sliding).0 < sliding.pixels();
+        matches!(method, Method::Winograd(..)) && winograd::block(sliding).0 < sliding.pixels();
     let (planes, rows) = match of_batch.len() > 1 || cuts_images {
         true => (MergedAxis::single(0), innermost(&mut of_image)),
         false => (MergedAxis::default(), innermost(&mut of_batch)),

@@ -11,7 +11,7 @@ use super::{
     patches::{self, SLACK},
     per_channel,
     points::{POINTS, share},
-    winograd,
+    redo, winograd,
 };
 use crate::{
     backends::cpu::{
@@ -81,7 +81,9 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
                 }
             }
         });
-        return by_taps(taps, output);
+        if !redo::spoils_weights(taps, sliding.image, dy) {
+            return by_taps(taps, output);
+        }
     }
 
     let padded = terms.next_multiple_of(LANES);

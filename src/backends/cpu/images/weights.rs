@@ -7,7 +7,7 @@ use crate::{
     backends::cpu::{
         Cpu,
         matmul::{slab_depth, tile},
-        memory::{Prefetcher, Purpose, Scratch, pieces},
+        memory::{Prefetcher, Purpose, Scratch, permuted, pieces},
         simd::{Real, vectorize_plainly},
     },
     base::Result,
@@ -27,12 +27,17 @@ pub struct Taps<'a> {
 
 impl<'a> Taps<'a> {
     /// The row-major number among the weights' taps of one of the window's.
-    fn number<T>(&self, sliding: &Sliding<T>, tap: usize) -> usize {
+    pub fn number<T>(&self, sliding: &Sliding<T>, tap: usize) -> usize {
         let width = sliding.tracks[1].taps;
         let along = |axis: usize, tap: usize| {
             self.first[axis].wrapping_add_signed(self.steps[axis] * tap as isize)
         };
         along(0, tap / width) * self.weights.shape()[3] + along(1, tap % width)
+    }
+
+    /// The weights as `(height, width, outputs, channels)`. There must be one group.
+    pub fn by_tap(&self) -> Input<'a> {
+        permuted(self.weights, if self.is_transposed { [2, 3, 1, 0] } else { [2, 3, 0, 1] })
     }
 
     /// Those of a depthwise convolution: a row of channels for each tap of the window.

@@ -2,12 +2,18 @@
 //!
 //! The 4x4 pixels under a square and the 3x3 taps are each mixed into 16 points. Each point then is one
 //! product over the channels, and the square is a mix of those. The mixes only add and halve.
+//! Results that they have spoilt are computed again by `redo`.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::{Sliding, points::POINTS, weights::Packed};
+use super::{
+    Sliding,
+    points::POINTS,
+    redo,
+    weights::{Packed, Taps},
+};
 use crate::{
     backends::cpu::{
         matmul::tile,
@@ -69,7 +75,7 @@ pub fn reserve<T>(squares: usize, [channels, outputs]: [usize; 2]) -> Result<()>
 pub fn multiply<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
-    weights: &Packed<T>,
+    (weights, taps): (&Packed<T>, &Taps),
     [pixels, outputs]: [Range<usize>; 2],
     sums: &mut [T],
 ) {
@@ -102,7 +108,7 @@ pub fn multiply<T: Real>(
                 tile::multiply(isa, scale.map(T::of), a, &b, c, &mut ahead);
             }
         }
-        unmix_products(isa, sliding, some, products, [pixels.start, width], sums);
+        unmix_products(isa, (sliding, taps), some, products, (pixels.start, &outputs), sums);
     }
 }
 
@@ -219,45 +225,64 @@ pub fn mix_pixels<T: Real>(
     })
 }
 
-/// `sums` has rows of `width` channels, from pixel `first` on.
+/// `sums` has a row of these `outputs` for each pixel from `first` on.
 fn unmix_products<T: Real>(
     isa: Isa,
-    sliding: &Sliding<T>,
+    (sliding, taps): (&Sliding<T>, &Taps),
     some: Range<usize>,
     points: &[T],
-    [first, width]: [usize; 2],
+    (first, outputs): (usize, &Range<usize>),
     sums: &mut [T],
 ) {
+    /// Stores NaN for each result that cannot be trusted, and returns whether all can.
     #[inline(always)]
     fn unmix<S: Simd, V: Vector<S>>(
         simd: S,
         points: &[Packet<V::Element>],
         pixels: [Option<usize>; 4],
         sums: &mut [Packet<V::Element>],
-    ) {
-        let len = points.len() / POINTS;
+    ) -> bool {
+        let (len, mut are_trusted) = (points.len() / POINTS, V::Mask::splat(simd, true));
         for packet in 0..len {
             for at in (0..LANES).step_by(V::LEN) {
                 macro_rules! row {
-                    ($($point:literal)*) => { of_products::<S, V>([$(load(simd, &points[$point * len + packet], at)),*]) };
+                    ($($point:literal)*) => { [$(load::<S, V>(simd, &points[$point * len + packet], at)),*] };
                 }
                 let [a, b, c, d] =
                     [row!(0 1 2 3), row!(4 5 6 7), row!(8 9 10 11), row!(12 13 14 15)];
+                // The sizes of the products that may cancel. A corner holds only terms of its own result.
+                let centre = (b[1].abs() + b[2].abs()) + (c[1].abs() + c[2].abs());
+                let down = [centre + (a[1].abs() + a[2].abs()), centre + (d[1].abs() + d[2].abs())];
+                let across = [b[0].abs() + c[0].abs(), b[3].abs() + c[3].abs()];
+                let [a, b, c, d] = [of_products(a), of_products(b), of_products(c), of_products(d)];
                 let sides =
                     [of_products([a[0], b[0], c[0], d[0]]), of_products([a[1], b[1], c[1], d[1]])];
                 for index in 0..4 {
                     if let Some(pixel) = pixels[index] {
-                        sides[index % 2][index / 2]
+                        let (sum, size) =
+                            (sides[index % 2][index / 2], down[index / 2] + across[index % 2]);
+                        let is_trusted = sum.abs().simd_ge(size * sum.all(redo::LEAST_SHARE))
+                            & sum.abs().simd_lt(sum.all(f64::INFINITY));
+                        are_trusted &= is_trusted;
+                        is_trusted
+                            .select(sum, sum.all(f64::NAN))
                             .store_slice(&mut sums[pixel * len + packet][at..][..V::LEN]);
                     }
                 }
             }
         }
+        are_trusted.all_true()
     }
-    let (squares, sums) =
-        (corners(sliding, some).zip(points.chunks_exact(pitch(width))), sums.as_chunks_mut().0);
-    vectorize!(isa, simd => for (corner, points) in squares {
-        unmix::<_, Native<_, T>>(simd, points[..POINTS * width].as_chunks().0, positions(sliding, corner, first), sums);
+    let width = outputs.len();
+    let squares = corners(sliding, some).zip(points.chunks_exact(pitch(width)));
+    vectorize!(isa, simd => for (corner @ [image, row, column], points) in squares {
+        let pixels = positions(sliding, corner, first);
+        if !unmix::<_, Native<_, T>>(simd, points[..POINTS * width].as_chunks().0, pixels, sums.as_chunks_mut().0) {
+            for (index, pixel) in pixels.into_iter().enumerate().filter_map(|(index, it)| Some((index, it?))) {
+                let position = [image, row + index / 2, column + index % 2];
+                redo::replace_nans(sliding, taps, position, outputs.start, &mut sums[pixel * width..][..width]);
+            }
+        }
     })
 }
 

@@ -37,6 +37,19 @@ pub fn minimum<S, V: Lanes<S>>(x: V, y: V) -> V {
     (x.simd_lt(y) | x.is_nan()).select(x, y)
 }
 
+/// `x * y`, but 0 where either is 0, even if the other is infinite or NaN.
+#[inline(always)]
+pub fn mul_or_zero<S, V: Lanes<S>>(x: V, y: V) -> V {
+    let zero = x.all(0.0);
+    (x.simd_eq(zero) | y.simd_eq(zero)).select(zero, x * y)
+}
+
+/// `x / y`, but 0 where `x` is 0, even if `y` is 0 or NaN.
+#[inline(always)]
+pub fn div_or_zero<S, V: Lanes<S>>(x: V, y: V) -> V {
+    x.simd_eq(x.all(0.0)).select(x.all(0.0), x / y)
+}
+
 /// Keeps NaN.
 #[inline(always)]
 fn at_most<S, V: Lanes<S>>(x: V, limit: f64) -> V {

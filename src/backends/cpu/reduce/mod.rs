@@ -7,6 +7,7 @@
 mod combine;
 mod fold;
 mod small;
+mod squares;
 mod stages;
 
 use std::ops::Range;
@@ -15,6 +16,7 @@ use bytemuck::cast_slice_mut;
 pub use combine::{Add, Combine, Extreme, Lane, Mul};
 use combine::{add_products, fills_a_vector};
 use fold::Fold;
+pub use squares::sum_squares;
 
 use super::{
     Cpu,

@@ -64,10 +64,10 @@ fn softmax_backward_of<T: Real>(
         vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             if log {
                 let total = line.sum_of(line.y, #[inline(always)] |dy| dy);
-                line.combine(#[inline(always)] |y, dy| dy - math::exp(y) * total);
+                line.combine(#[inline(always)] |y, dy| dy - math::mul_or_zero(math::exp(y), total));
             } else {
-                let total = line.sum_of_pairs(#[inline(always)] |y, dy| y * dy);
-                line.combine(#[inline(always)] |y, dy| y * (dy - total));
+                let total = line.sum_of_pairs(#[inline(always)] |y, dy| math::mul_or_zero(y, dy));
+                line.combine(#[inline(always)] |y, dy| math::mul_or_zero(y, dy - total));
             }
         }));
     })

@@ -176,6 +176,9 @@ impl Norm {
                 .zip(normal)
                 .for_each(|(y, normal)| *y = T::of(normal));
         }
+        if y[..x.len()].iter().step_by(step).all(|&dy| dy == T::default()) {
+            return;
+        }
         let shift = if self.centres { sum(&y[..x.len()], step, |dy| dy) / count } else { 0.0 };
         let products = y.iter().step_by(step).zip(normal.clone()).map(|(dy, y)| dy.to_f64() * y);
         let along = products.sum::<f64>() / count;

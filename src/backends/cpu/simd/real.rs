@@ -42,6 +42,11 @@ pub trait Real: SimdFloatElement + Element + Pod + Constants {
     }
 
     #[inline(always)]
+    fn is_finite(self) -> bool {
+        self.magnitude() < Self::of(f64::INFINITY)
+    }
+
+    #[inline(always)]
     fn with_sign_of(self, other: Self) -> Self {
         Self::from_whole(self.magnitude().as_whole() | other.as_whole() & Self::Whole::RANGE[0])
     }

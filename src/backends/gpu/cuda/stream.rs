@@ -52,6 +52,22 @@ struct State {
     graphs: Graphs,
 }
 
+/// An event that any thread may drop, since it enters its context for that.
+struct Recorded {
+    context: Context,
+    /// Absent only while it is dropped.
+    event: Option<Event>,
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        match self.context.enter() {
+            Ok(_entered) => drop(self.event.take()),
+            Err(_) => mem::forget(self.event.take()),
+        }
+    }
+}
+
 impl CudaStream {
     pub fn new(context: Context, library: Arc<BlasLibrary>, uses_graphs: bool) -> Result<Self> {
         let (_entered, mut raw) = (context.enter()?, RawStream::default());
@@ -157,10 +173,14 @@ impl Stream for CudaStream {
         Ok(true)
     }
 
-    fn wait_for(&self, other: &dyn Stream) -> Result<()> {
-        let (_entered, other) = (self.context.enter()?, own::<CudaStream>(other)?);
-        let event = other.in_order(|| Event::after(other.raw))?;
-        self.in_order(|| event.hold_back(self.raw))
+    fn record(&self) -> Result<Box<Object>> {
+        let event = self.in_order(|| Event::after(self.raw))?;
+        Ok(Box::new(Recorded { context: self.context, event: Some(event) }))
+    }
+
+    fn wait_for(&self, event: &Object) -> Result<()> {
+        let recorded = own::<Recorded>(event)?;
+        self.in_order(|| recorded.event.iter().try_for_each(|event| event.hold_back(self.raw)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -29,16 +29,41 @@ INLINE real element(const Call* call, int operand, Head head, u64 row, u64 colum
     return R(real)(load(call, operand, place_in(call, operand, head, row, column)));
 }
 
+// A masked key has the weight 0, and must not reach a result whatever it holds. So a thread that meets
+// infinity or NaN marks the group, which from then on leaves out the terms that have a factor of 0. The
+// mark is the spare word at the end of the slabs, which `over_row` leaves alone.
+#define MARK(slabs) (slabs)[2 * DEPTH * PITCH - 1]
+
+INLINE real noted(LOCAL real* slabs, real value) {
+    if (!isfinite(value)) MARK(slabs) = 1;
+    return value;
+}
+
+INLINE void add_with_care(LOCAL const real* a, real* sums) {
+    LOCAL const real* b = a + DEPTH * PITCH;
+    if (MARK(a) == 0) {
+        add_slabs(a, b, sums);
+        return;
+    }
+    for (int term = 0; term < DEPTH; term++) {
+        EACH_SUM {
+            real left = a[term * PITCH + ROW_OF(sum)], right = b[term * PITCH + COLUMN_OF(sum)];
+            if (left != 0 && right != 0) sums[sum] = fma(left, right, sums[sum]);
+        }
+    }
+}
+
 // The dot products of the rows from `top` on of one operand with those from `left` on of another.
 INLINE void dot_rows(const Call* call, LOCAL real* a, Head head, int own, u64 top, int other, u64 left,
                      u64 width, real* sums) {
     EACH_SUM sums[sum] = 0;
     for (u64 first = 0; first < width; first += DEPTH) {
         BARRIER();
-        FILL_SLAB(a, true, element(call, own, head, top + line, first + term))
-        FILL_SLAB(a + DEPTH * PITCH, true, element(call, other, head, left + line, first + term))
+        FILL_SLAB(a, true, noted(a, element(call, own, head, top + line, first + term)))
+        FILL_SLAB(a + DEPTH * PITCH, true, noted(a, element(call, other, head, left + line, first + term)))
         BARRIER();
-        add_slabs(a, a + DEPTH * PITCH, sums);
+        if (own == QUERIES || own == KEYS) add_slabs(a, a + DEPTH * PITCH, sums);
+        else add_with_care(a, sums);
     }
 }
 
@@ -47,10 +72,10 @@ INLINE void add_weighted(const Call* call, LOCAL real* a, Head head, const real*
                          u64 top, u64 left, real* sums) {
     UNROLL for (int slab = 0; slab < SIDE / DEPTH; slab++) {
         BARRIER();
-        UNROLL for (int sum = slab; sum < 16; sum += 4) a[COLUMN_OF(0) * PITCH + ROW_OF(sum)] = weights[sum];
-        FILL_SLAB(a + DEPTH * PITCH, false, element(call, operand, head, top + slab * DEPTH + term, left + line))
+        UNROLL for (int sum = slab; sum < 16; sum += 4) a[COLUMN_OF(0) * PITCH + ROW_OF(sum)] = noted(a, weights[sum]);
+        FILL_SLAB(a + DEPTH * PITCH, false, noted(a, element(call, operand, head, top + slab * DEPTH + term, left + line)))
         BARRIER();
-        add_slabs(a, a + DEPTH * PITCH, sums);
+        add_with_care(a, sums);
     }
 }
 
@@ -60,7 +85,8 @@ INLINE real scored(const Call* call, Head head, u64 query, u64 key, real product
     real score = product * R(real)(SCALE);
     if (!HAS_MASK) return score;
     u64 mask = load(call, MASK, place_in(call, MASK, head, query, key));
-    return DTYPE(MASK) != Bool ? score + R(real)(mask) : mask ? score : NOTHING;
+    if (DTYPE(MASK) == Bool) return mask ? score : NOTHING;
+    return R(real)(mask) == NOTHING ? NOTHING : score + R(real)(mask);
 }
 
 // Joins a value over the threads that share a row.
@@ -93,6 +119,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (IS_CAUSAL && OWNS_KEYS && top + QUERY_COUNT > KEY_COUNT) start = top + QUERY_COUNT - KEY_COUNT;
     if (IS_CAUSAL && !OWNS_KEYS && top + SIDE < QUERY_COUNT) end = reach > QUERY_COUNT ? reach - QUERY_COUNT : 0;
 
+    if (THREAD == 0) MARK(slabs) = 0;
     real sums[16], scores[16];
 #if STAGE == Results
     real greatest[4], totals[4];
@@ -108,7 +135,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             greatest[row] = best, totals[row] *= factor;
             UNROLL for (int column = 0; column < 4; column++) {
                 totals[row] += own[column] = exp(own[column] - centre);
-                sums[4 * row + column] *= factor;
+                sums[4 * row + column] = R(mul_or_zero)(sums[4 * row + column], factor);
             }
         }
         add_weighted(call, slabs, head, scores, VALUES, first, left, sums);
@@ -133,8 +160,9 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             EACH_SUM {
                 u64 row = top + ROW_OF(sum), column = first + COLUMN_OF(sum), query = OWNS_KEYS ? column : row;
                 real score = scored(call, head, query, OWNS_KEYS ? row : column, scores[sum]);
-                scores[sum] = exp(score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
-                slopes[sum] = scores[sum] * (slopes[sum] - element(call, DOTS, head, query, 0)) * R(real)(SCALE);
+                real weight = exp(score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
+                scores[sum] = score == NOTHING ? C(0.0) : weight;
+                slopes[sum] = R(mul_or_zero)(scores[sum], slopes[sum] - element(call, DOTS, head, query, 0)) * R(real)(SCALE);
             }
             add_weighted(call, slabs, head, slopes, OWNS_KEYS ? QUERIES : KEYS, first, left, sums);
 #if OWNS_KEYS

@@ -12,6 +12,10 @@ INLINE real R(normal)(real x) {
 INLINE real R(maximum)(real x, real y) { return x > y || x != x ? x : y; }
 INLINE real R(minimum)(real x, real y) { return x < y || x != x ? x : y; }
 
+// A zero wins against infinity and NaN: either factor of a product, or the dividend.
+INLINE real R(mul_or_zero)(real x, real y) { return x == 0 || y == 0 ? C(0.0) : x * y; }
+INLINE real R(div_or_zero)(real x, real y) { return x == 0 ? C(0.0) : x / y; }
+
 // `x` as the factor of something that is 0 at that end, where infinity would make NaN of it.
 INLINE real R(finite_below)(real x) { return R(maximum)(x, C(-1e30)); }
 INLINE real R(finite)(real x) { return R(minimum)(R(finite_below)(x), C(1e30)); }
@@ -64,6 +68,8 @@ INLINE real R(arithmetic)(int op, real x, real y, real z, real w) {
     case OP_Log10: return log10(x);
     case OP_Copysign: return copysign(x, y);
     case OP_Fmod: return fmod(x, y);
+    case OP_MulOrZero: return R(mul_or_zero)(x, y);
+    case OP_DivOrZero: return R(div_or_zero)(x, y);
     default: return x;
     }
 }

@@ -37,10 +37,11 @@ INLINE real target(const Call* call, const Row* row, u64 k) {
 
 // Where the task has probabilities, `x` is the element's exponential by now.
 INLINE real result(const Call* call, const Row* row, real x, real dy, u64 k) {
-    if (TASK == SoftmaxBackward) return x * (dy - row->products);
-    if (TASK == LogSoftmaxBackward) return dy - exp(x) * row->slopes;
+    if (TASK == SoftmaxBackward) return R(mul_or_zero)(x, dy - row->products);
+    if (TASK == LogSoftmaxBackward) return dy - R(mul_or_zero)(exp(x), row->slopes);
     if (TASK == NormBackward) {
-        return (dy - (row->slopes + normalized(row, x) * row->products) / (real)COLUMNS) / row->deviation;
+        real along = R(mul_or_zero)(normalized(row, x), row->products);
+        return R(div_or_zero)(dy - (row->slopes + along) / (real)COLUMNS, row->deviation);
     }
     if (TASK == LogSoftmax) return x - row->centre - row->shift;
     if (TASK == Normalize) return normalized(row, x);
@@ -69,7 +70,7 @@ INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* 
     case FOR_Residues: return total - gap;
     case FOR_Squares: return total + (gap + row->shift) * (gap + row->shift);
     case FOR_Slopes: return total + dy;
-    case FOR_Products: return total + dy * (IS_NORM ? normalized(row, x) : x);
+    case FOR_Products: return total + R(mul_or_zero)(dy, IS_NORM ? normalized(row, x) : x);
     case FOR_Results: *value = R(value)(result(call, row, x, dy, k));
     }
     return total;

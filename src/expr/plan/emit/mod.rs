@@ -105,7 +105,9 @@ impl Emitter<'_> {
                 let shape = shape.expect("the shapes were checked");
                 (shape.clone(), shape)
             }
-            Some((_, Operation::Reduce(_, axes))) => (over.clone(), axes.collapse(over)),
+            Some((_, Operation::Reduce(_, axes) | Operation::SumSquares(_, axes))) => {
+                (over.clone(), axes.collapse(over))
+            }
             Some((_, operation)) if has_window(operation) => (over.as_image(), over.as_image()),
             _ => (over.clone(), over.clone()),
         };
@@ -125,10 +127,13 @@ impl Emitter<'_> {
 
         self.known.clear();
         draft.scheduled.call.work = match head {
-            Some((value, Operation::Reduce(reducer, axes))) => {
+            Some((
+                value,
+                operation @ (Operation::Reduce(_, axes) | Operation::SumSquares(_, axes)),
+            )) => {
                 let arg = self.visit(&mut draft, value.args[0]);
                 draft.conclude(arg, values[value.args[0]].dtype);
-                Work::Reduce(reducer, over.clone(), axes.iter().collect())
+                Work::Reduce(operation, over.clone(), axes.iter().collect())
             }
             Some((value, Operation::Dot)) => {
                 self.program(&mut draft);

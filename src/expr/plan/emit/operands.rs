@@ -25,10 +25,9 @@ impl Emitter<'_> {
         let values = self.values;
         let Role::Leaf(place) = values[values[id].base].role else { return None };
         // A reduction cannot read its own output.
-        let is_reduction = draft
-            .kernel
-            .head
-            .is_some_and(|head| matches!(values[head].role, Role::Apply(Operation::Reduce(..))));
+        let is_reduction = draft.kernel.head.is_some_and(
+            |head| matches!(values[head].role, Role::Apply(it) if it.reduced_axes().is_some()),
+        );
         let coincides = |output: &Operand| {
             self.emitted.layouts[output.layout as usize].result().coincides_with(layout.result())
         };

@@ -76,7 +76,8 @@ impl Lowering<'_, '_> {
         Ok(match operation {
             Operation::Map(Op::Cast(target)) => self.cast(x, target),
             Operation::Map(op @ (Op::Add | Op::Sub)) => self.sum(op, [x, args[1]], shape),
-            Operation::Map(_) => self.push(role, args, shape, dtype),
+            Operation::Map(_) | Operation::SumSquares(..) => self.push(role, args, shape, dtype),
+            Operation::Unrounded(_) => self.unrounded(x, dtype),
             Operation::Mark(_) => {
                 let rule = "the closure's argument can be evaluated only as part of a gradient";
                 return Err(error!(Argument, "{rule}"));
@@ -184,6 +185,11 @@ impl Lowering<'_, '_> {
         if self.values[x].stored_dtype() == dtype.compute() {
             return x;
         }
+        self.unrounded(x, dtype)
+    }
+
+    /// `x` as a 16-bit `dtype` that keeps the bits of an `f32`, in scratch too.
+    fn unrounded(&mut self, x: ValueId, dtype: DType) -> ValueId {
         let copy = self.map(Op::Copy, x, dtype);
         self.values.all[copy as usize].is_exact = false;
         copy

@@ -14,9 +14,10 @@ use super::{
     trace::Trace,
 };
 use crate::{
-    base::{Result, Scalar},
+    base::{Reducer, Result, Scalar},
     blob::{Blob, View, ViewMut},
     context::Session,
+    expr::graph::Operation,
     kernels::{Arg, Eval, Fused, Input, Matmul, Op, Output, Pass, Passes, Program, Reduce, Step},
     memory::{Access, List, Recycler},
 };
@@ -107,9 +108,18 @@ impl Replay<'_, '_> {
         match &call.work {
             Work::Eval => output
                 .write(session, access, |output| session.launch().eval(Eval { program, output })),
-            &Work::Reduce(reducer, ref shape, ref axes) => {
+            &Work::Reduce(operation, ref shape, ref axes) => {
                 output.write(session, access, |output| {
-                    session.launch().reduce(Reduce { reducer, program, shape, axes, output })
+                    let call = Reduce { reducer: Reducer::Sum, program, shape, axes, output };
+                    match operation {
+                        Operation::SumSquares(squares, _) => {
+                            session.launch().fused(Fused::SumSquares { squares, call })
+                        }
+                        Operation::Reduce(reducer, _) => {
+                            session.launch().reduce(Reduce { reducer, ..call })
+                        }
+                        _ => unreachable!("no other operation is a reduction"),
+                    }
                 })
             }
             Work::Product(scaling) => {

@@ -1,0 +1,125 @@
+//! Keeps gradients that are not finite away from the model, and counts the updates that this skips.
+//!
+//! On the host the verdict on an update is read at once. A GPU acts on its verdict by itself, and the host
+//! reads it a few updates later, so that the GPU never runs out of work.
+
+use std::collections::VecDeque;
+
+use crate::{Blob, DType, Expr, Result, eval_all, memory::List, stack, vv_dot};
+
+/// This many skipped updates in a row are an error.
+const MAX_IN_A_ROW: u64 = 5;
+
+/// On a GPU, the verdicts on this many of the latest updates are still unread.
+pub const UNREAD: usize = 3;
+
+/// The margin that PyTorch adds to the norm before it clips.
+const MARGIN: f64 = 1e-6;
+
+/// What the host knows of the updates so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub steps: u64,
+    pub skipped: u64,
+    in_a_row: u64,
+    /// The slot at fault in the first of the updates that have been skipped in a row.
+    first_fault: usize,
+    /// How many were skipped in a row and that slot, once they are too many.
+    alarm: Option<(u64, usize)>,
+}
+
+impl Counts {
+    /// Counts one more update, which was skipped if a slot is at fault.
+    pub fn add(&mut self, fault: Option<usize>) {
+        let Some(slot) = fault else {
+            (self.steps, self.in_a_row) = (self.steps.saturating_add(1), 0);
+            return;
+        };
+        self.first_fault = if self.in_a_row == 0 { slot } else { self.first_fault };
+        (self.skipped, self.in_a_row) = (self.skipped + 1, self.in_a_row + 1);
+        if self.in_a_row >= MAX_IN_A_ROW {
+            self.alarm = Some((self.in_a_row, self.first_fault));
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Guard {
+    pub counts: Counts,
+    /// The verdicts that `counts` lacks, oldest first.
+    unread: VecDeque<Blob>,
+    /// Whether the optimiser's `steps` may have been loaded since they were counted.
+    pub may_be_loaded: bool,
+}
+
+impl Guard {
+    /// The counts with all verdicts, which waits for a GPU. `steps` is the optimiser's saved count.
+    pub fn latest(&self, steps: &Blob) -> Result<Counts> {
+        let mut counts = self.counts;
+        for verdict in &self.unread {
+            counts.add(fault_in(verdict)?);
+        }
+        Ok(match self.may_be_loaded {
+            true => {
+                Counts { steps: steps.item()? as u64, skipped: counts.skipped, ..Counts::default() }
+            }
+            false => counts,
+        })
+    }
+
+    /// Reads verdicts until at most `unread` are left. Returns how many updates were skipped in a row and
+    /// the first slot at fault, if they are too many.
+    pub fn catch_up(&mut self, steps: &Blob, unread: usize) -> Result<Option<(u64, usize)>> {
+        while self.unread.len() > unread {
+            self.counts.add(fault_in(&self.unread[0])?);
+            self.unread.pop_front();
+        }
+        if self.may_be_loaded || self.counts.alarm.is_some() {
+            (self.counts, self.may_be_loaded) = (self.latest(steps)?, false);
+            self.unread.clear();
+        }
+        Ok(self.counts.alarm.take())
+    }
+
+    pub fn read_later(&mut self, verdict: Blob) {
+        self.unread.push_back(verdict);
+    }
+}
+
+/// A verdict is the first slot whose gradient is not finite, or -1.
+pub fn fault_in(verdict: &Blob) -> Result<Option<usize>> {
+    Ok(usize::try_from(verdict.item_as::<i64>()?).ok())
+}
+
+/// The factor that clips the gradients to `max_norm`, if all of them are finite and their squares too. This
+/// waits for the device.
+pub fn ordinary_factor<'a>(
+    gradients: impl Iterator<Item = &'a Blob>,
+    max_norm: f64,
+) -> Result<Option<f64>> {
+    let squares: f64 = gradients.map(|gradient| vv_dot(gradient, gradient)).sum::<Result<_>>()?;
+    Ok(squares.is_finite().then(|| (max_norm / (squares.sqrt() + MARGIN)).min(1.0)))
+}
+
+/// The verdict on gradients of any size, each after its slot, and the factor that clips them to `max_norm`.
+pub fn inspect<'a>(
+    gradients: impl Iterator<Item = (usize, &'a Blob)>,
+    max_norm: f64,
+) -> Result<[Blob; 2]> {
+    /// Times this, the norm of finite values is finite.
+    const SCALE: f64 = 1.0 / (1u64 << 32) as f64;
+    let gradients: List<_> = gradients.collect();
+    let is_wide = gradients.iter().any(|(_, gradient)| gradient.dtype() == DType::F64);
+    let dtype = if is_wide { DType::F64 } else { DType::F32 };
+    // Slots without a gradient get a norm of 0, so that a position among the norms is a slot.
+    let mut norms =
+        vec![Expr::from(0).cast(dtype); gradients.last().map_or(1, |(slot, _)| slot + 1)];
+    for (slot, gradient) in gradients {
+        norms[slot] = (gradient * SCALE).norm(.., 2).cast(dtype);
+    }
+    let norms = stack(0, norms);
+    let are_finite = norms.clone().is_finite();
+    let verdict = are_finite.clone().all(..).select(-1, are_finite.argmin(0));
+    let factor = (max_norm * SCALE / (norms.norm(.., 2) + MARGIN * SCALE)).minimum(1);
+    eval_all([verdict, factor])
+}
