@@ -93,7 +93,8 @@ impl ContextBuilder {
         ContextBuilder { cores: Some(cores.into()), ..self }
     }
 
-    /// The bytes that this context may have allocated at once, its cache included.
+    /// The bytes that this context may have allocated at once, its cache included. The header of a
+    /// file that it opens must also fit.
     ///
     /// ```
     /// # use blobmath::*;
@@ -150,7 +151,7 @@ impl ContextBuilder {
         let threads =
             self.threads.or(self.cores.as_ref().map(Vec::len)).unwrap_or_else(cores::count);
         ensure!(threads > 0, Argument, "the thread budget is 0, but must be 1 or more");
-        let cache = Arc::new(Cache::new(self.memory_limit));
+        let cache = Arc::new(Cache::new(self.memory_limit)?);
         let setup = Setup { ordinal: 0, threads: threads.min(MAX_THREADS), cache };
         let table = registry::open_for_front_end(&self.device, &setup)?;
         // The standard library draws its hash keys from the system.

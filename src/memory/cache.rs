@@ -1,11 +1,15 @@
-use std::{any::Any, collections::VecDeque, ptr, sync::Mutex};
+use std::{
+    any::Any,
+    collections::VecDeque,
+    ptr,
+    sync::{Arc, Mutex},
+};
 
-use super::MemoryId;
+use super::{Account, Budget, Evicted, MemoryId, Store, pages};
 use crate::base::{ErrorKind, Result, ensure, lock};
 
 /// A cache line, so that no vector load of an aligned row straddles two.
 pub(super) const ALIGNMENT: usize = 64;
-const MAX_CACHED_BYTES: usize = 512 << 20;
 const MAX_CACHED_BLOCKS: usize = 1024;
 
 /// Initialised memory.
@@ -30,10 +34,6 @@ impl Default for Contents {
 }
 
 impl Block {
-    fn bytes_on_host(&self) -> usize {
-        if self.memory().is_none() { self.capacity } else { 0 }
-    }
-
     fn identity(&self) -> usize {
         match &self.contents {
             Contents::Host(bytes) => bytes.as_ptr().addr(),
@@ -46,27 +46,38 @@ impl Block {
     }
 }
 
-/// One context's blocks: counts those in use, and keeps returned ones for the next request.
+/// A block that no context will ask for again soon. Dropping it returns its pages to the system.
+struct Discarded(Block);
+
+impl Drop for Discarded {
+    fn drop(&mut self) {
+        if let Contents::Host(bytes) = &mut self.0.contents {
+            pages::discard(bytes);
+        }
+    }
+}
+
+/// One context's blocks: counts those in use, and keeps returned ones for the next request, within
+/// the budgets that it shares with all other contexts.
 pub(crate) struct Cache {
     limit: usize,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
 }
 
 struct State {
-    /// Least recently returned first.
-    free: VecDeque<Block>,
+    /// Least recently returned first, each with the time of its return.
+    free: VecDeque<(Block, u64)>,
     usage: Usage,
     is_closed: bool,
-    /// Those of the cached bytes that are the host's, which a device's terms do not apply to.
-    on_host: usize,
-    device: DeviceTerms,
+    terms: DeviceTerms,
+    host: Account,
+    device: Option<Account>,
 }
 
 /// How a device's blocks are kept.
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceTerms {
-    /// In bytes, as is the next.
-    pub most_cached: usize,
+    /// In bytes.
     pub largest_block: usize,
     /// Whether the same requests should get the same blocks, in whatever order those came back.
     pub repeats_choices: bool,
@@ -89,19 +100,22 @@ impl Usage {
 }
 
 impl Cache {
-    pub fn new(limit: usize) -> Cache {
+    pub fn new(limit: usize) -> Result<Cache> {
         let state = State {
             free: VecDeque::new(),
             usage: Usage::default(),
             is_closed: false,
-            on_host: 0,
-            device: DeviceTerms {
-                most_cached: 0,
-                largest_block: usize::MAX,
-                repeats_choices: false,
-            },
+            terms: DeviceTerms { largest_block: usize::MAX, repeats_choices: false },
+            host: Account::new(Budget::of_host()?),
+            device: None,
         };
-        Cache { limit, state: Mutex::new(state) }
+        Ok(Cache { limit, state: Arc::new(Mutex::new(state)) })
+    }
+
+    /// The bytes that the memory limit leaves beside the blocks in use.
+    #[cfg(feature = "io")]
+    pub fn available(&self) -> usize {
+        self.limit - self.usage().live
     }
 
     pub fn usage(&self) -> Usage {
@@ -114,16 +128,19 @@ impl Cache {
         (usage.allocations, usage.peak) = (0, usage.live);
     }
 
+    /// All contexts on the device share `budget`.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
-    pub fn set_terms(&self, device: DeviceTerms) {
-        lock(&self.state).device = device;
+    pub fn set_terms(&self, terms: DeviceTerms, budget: &Arc<Budget>) {
+        let mut state = lock(&self.state);
+        state.terms = terms;
+        state.device.get_or_insert_with(|| Account::new(budget.clone()));
     }
 
     /// Frees what is cached in this memory.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn free_in(&self, memory: MemoryId) {
         let mut state = lock(&self.state);
-        while let Some(at) = state.free.iter().rposition(|block| block.memory() == Some(memory)) {
+        while let Some(at) = state.free.iter().rposition(|(it, _)| it.memory() == Some(memory)) {
             state.remove(at);
         }
     }
@@ -132,7 +149,11 @@ impl Cache {
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.is_closed = true;
-        state.shrink_to(0);
+        while let Some(block) = state.remove(0) {
+            drop(Discarded(block));
+        }
+        state.host.return_unused_quota();
+        state.device.iter_mut().for_each(Account::return_unused_quota);
     }
 
     /// A block of at least `bytes` in this memory, or the host's if `None`, and whether it is fresh
@@ -144,14 +165,14 @@ impl Cache {
         allocate: impl Fn(usize) -> Result<Contents>,
     ) -> Result<(Block, bool)> {
         let mut state = lock(&self.state);
-        let class =
-            size_class(bytes).min(memory.map_or(usize::MAX, |_| state.device.largest_block));
-        let fits =
-            |block: &Block| (bytes..=class).contains(&block.capacity) && block.memory() == memory;
-        let found = match memory.is_some() && state.device.repeats_choices {
+        let class = size_class(bytes).min(memory.map_or(usize::MAX, |_| state.terms.largest_block));
+        let fits = |(block, _): &(Block, u64)| {
+            (bytes..=class).contains(&block.capacity) && block.memory() == memory
+        };
+        let found = match memory.is_some() && state.terms.repeats_choices {
             true => (0..state.free.len())
                 .filter(|&at| fits(&state.free[at]))
-                .min_by_key(|&at| state.free[at].identity()),
+                .min_by_key(|&at| state.free[at].0.identity()),
             false => state.free.iter().rposition(fits),
         };
         if let Some(block) = found.and_then(|at| state.remove(at)) {
@@ -180,34 +201,73 @@ impl Cache {
 
     pub fn give_back(&self, block: Block) {
         let mut state = lock(&self.state);
-        let cap = if state.is_closed { 0 } else { state.device.most_cached.max(MAX_CACHED_BYTES) };
         state.usage.live -= block.capacity;
-        if block.capacity <= cap && block.bytes_on_host() <= MAX_CACHED_BYTES {
-            state.usage.cached += block.capacity;
-            state.on_host += block.bytes_on_host();
-            state.free.push_back(block);
-            state.shrink_to(cap);
+        if state.is_closed {
+            drop(state);
+            return drop(Discarded(block));
+        }
+        let account = state.account_of(&block);
+        if block.capacity > account.limit() {
+            return;
+        }
+        account.held += block.capacity;
+        let (now, overdrawn) =
+            (account.now(), account.is_overdrawn().then(|| account.budget().clone()));
+        state.usage.cached += block.capacity;
+        state.free.push_back((block, now));
+        if state.free.len() > MAX_CACHED_BLOCKS {
+            state.remove(0);
+        }
+        drop(state);
+        if let Some(budget) = overdrawn {
+            budget.settle(self.state.clone());
         }
     }
 }
 
 impl State {
+    fn account_of(&mut self, block: &Block) -> &mut Account {
+        self.account_in(block.memory().is_none())
+    }
+
+    fn account_in(&mut self, is_host: bool) -> &mut Account {
+        self.device.as_mut().filter(|_| !is_host).unwrap_or(&mut self.host)
+    }
+
+    fn is_host(&self, budget: &Budget) -> bool {
+        ptr::eq(budget, &**self.host.budget())
+    }
+
+    /// The position of the least recently returned block that counts towards this budget.
+    fn oldest(&self, budget: &Budget) -> Option<usize> {
+        self.free.iter().position(|(block, _)| block.memory().is_none() == self.is_host(budget))
+    }
+
     fn shrink_to(&mut self, bytes: usize) {
-        while self.on_host > MAX_CACHED_BYTES
-            && let Some(oldest) = self.free.iter().position(|block| block.memory().is_none())
-        {
-            self.remove(oldest);
-        }
-        while self.usage.cached > bytes || self.free.len() > MAX_CACHED_BLOCKS {
+        while self.usage.cached > bytes {
             self.remove(0);
         }
     }
 
     fn remove(&mut self, index: usize) -> Option<Block> {
-        let block = self.free.remove(index)?;
+        let (block, _) = self.free.remove(index)?;
         self.usage.cached -= block.capacity;
-        self.on_host -= block.bytes_on_host();
+        self.account_of(&block).held -= block.capacity;
         Some(block)
+    }
+}
+
+impl Store for State {
+    fn account(&mut self, budget: &Budget) -> &mut Account {
+        self.account_in(self.is_host(budget))
+    }
+
+    fn last_use(&self, budget: &Budget) -> Option<u64> {
+        self.oldest(budget).map(|at| self.free[at].1)
+    }
+
+    fn evict(&mut self, budget: &Budget) -> Evicted {
+        Box::new(self.oldest(budget).and_then(|at| self.remove(at)).map(Discarded))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::Cache;
+use super::{Cache, recycler};
 use crate::base::{DType, Result};
 
 /// An address space other than the host's, as one kernel table reaches it.
@@ -144,5 +144,6 @@ impl Drop for Transfers {
     fn drop(&mut self) {
         // Blobs that outlive the context keep the cache alive, but nothing can take from it again.
         self.cache.close();
+        recycler::release();
     }
 }

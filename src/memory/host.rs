@@ -4,7 +4,10 @@ use std::{any::Any, ptr::NonNull, slice, sync::Arc};
 
 use bytemuck::Pod;
 
-use super::cache::{ALIGNMENT, Block, Cache, Contents};
+use super::{
+    cache::{ALIGNMENT, Block, Cache, Contents},
+    pages::ask_for_huge_pages,
+};
 use crate::base::{Element, Result, error};
 
 /// Initialised host memory that releases itself, on any thread and after its context is gone.
@@ -107,23 +110,6 @@ impl HostBuffer {
         // SAFETY: `capacity` initialised bytes lie at `start`, and `&mut self` excludes other users.
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.capacity) };
         bytemuck::cast_slice_mut(&mut bytes[..len * size_of::<T>()])
-    }
-}
-
-/// A large operand spans more small pages than the processor can keep the addresses of.
-#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-fn ask_for_huge_pages(memory: &mut [u8]) {
-    #[cfg(target_os = "linux")]
-    {
-        const HUGE_PAGE: usize = 2 << 20;
-        let skipped = memory.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-        let len = memory.len().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
-        if len > 0 {
-            let (start, advice) =
-                (memory[skipped..].as_mut_ptr(), rustix::mm::Advice::LinuxHugepage);
-            // SAFETY: the range lies within `memory`, and this advice changes no contents.
-            let _ = unsafe { rustix::mm::madvise(start.cast(), len, advice) };
-        }
     }
 }
 

@@ -1,11 +1,14 @@
 //! Buffers, the cache that recycles them, and the record of where a blob's current copies are.
 
+mod budget;
 mod cache;
 mod device;
 mod host;
 mod packed;
+mod pages;
 mod recycler;
 mod storage;
+pub(crate) use budget::{Account, Budget, Evicted, Store};
 pub(crate) use cache::Cache;
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub(crate) use cache::{Block, Contents, DeviceTerms};

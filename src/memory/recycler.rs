@@ -1,11 +1,16 @@
 //! An allocator for what a call builds and drops again, so that a warm call leaves the heap alone.
+//!
+//! A thread keeps two short lists of free blocks for each size class, which need no lock. Further
+//! lists go to its [`Overflow`], which counts towards the process's budget and can be evicted.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::Layout,
-    cell::Cell,
+    cell::{Cell, RefCell},
+    mem,
     ops::{Deref, DerefMut},
     ptr::NonNull,
+    sync::{Arc, Mutex},
 };
 
 use allocator_api2::{
@@ -13,7 +18,12 @@ use allocator_api2::{
     vec::Vec,
 };
 
-/// What a thread keeps of each size class, and so the largest block that it keeps.
+use super::{Account, Budget, Evicted, Store};
+use crate::base::lock;
+
+/// The most bytes in one list. A larger block goes to the overflow alone.
+const LIST_BYTES: usize = 64 << 10;
+/// What an overflow keeps of each size class, and so the largest block that is recycled.
 const KEPT_BYTES: usize = 4 << 20;
 /// The classes are multiples of this up to [`SMALL`], and then powers of two.
 const STEP: usize = 32;
@@ -28,17 +38,56 @@ pub(crate) struct Recycler;
 /// Each free block starts with the address of the next.
 type Next = Option<NonNull<u8>>;
 
+/// Owns free blocks of one class.
 struct FreeList {
     first: Cell<Next>,
     bytes: Cell<usize>,
+    class: usize,
 }
 
-struct FreeLists([FreeList; CLASSES]);
+// SAFETY: a list is the only owner of its blocks, which any thread may give back to `Global`.
+unsafe impl Send for FreeList {}
+
+struct FreeLists {
+    current: [FreeList; CLASSES],
+    /// A full list or an empty one, so that use near the end of `current` takes no lock.
+    spare: [FreeList; CLASSES],
+    overflow: RefCell<Option<Arc<Mutex<Overflow>>>>,
+}
+
+/// One thread's full lists. Another thread locks it only to evict them.
+struct Overflow {
+    lists: [Vec<FreeList>; CLASSES],
+    last_use: u64,
+    account: Account,
+}
 
 thread_local! {
     static FREE: FreeLists = const {
-        FreeLists([const { FreeList { first: Cell::new(None), bytes: Cell::new(0) } }; CLASSES])
+        FreeLists { current: empty_lists(), spare: empty_lists(), overflow: RefCell::new(None) }
     };
+}
+
+const fn empty_lists() -> [FreeList; CLASSES] {
+    let mut lists = [const { FreeList::new(0) }; CLASSES];
+    let mut class = 0;
+    while class < CLASSES {
+        lists[class].class = class;
+        class += 1;
+    }
+    lists
+}
+
+/// Frees the calling thread's blocks, if it has had enough of them for an overflow.
+pub(super) fn release() {
+    let _ = FREE.try_with(|free| {
+        // It is dropped last, since that trims the heap.
+        if let Some(_overflow) = free.overflow.take() {
+            for list in free.current.iter().chain(&free.spare) {
+                FreeList::new(list.class).swap(list);
+            }
+        }
+    });
 }
 
 /// The class that serves `wanted`, and the layout of its blocks.
@@ -57,13 +106,121 @@ fn class_of(wanted: Layout) -> Option<(usize, Layout)> {
 }
 
 impl FreeList {
+    const fn new(class: usize) -> FreeList {
+        FreeList { first: Cell::new(None), bytes: Cell::new(0), class }
+    }
+
+    /// `size` is that of the class.
     #[inline(always)]
     fn pop(&self, size: usize) -> Next {
         let block = self.first.get()?;
-        // SAFETY: the list owns this block, whose start `deallocate` has set.
+        // SAFETY: the list owns this block, whose start `push` has set.
         self.first.set(unsafe { block.cast::<Next>().read() });
         self.bytes.set(self.bytes.get() - size);
         Some(block)
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up `block`, which `Global` allocated in the layout of this list's class.
+    #[inline(always)]
+    unsafe fn push(&self, block: NonNull<u8>, size: usize) {
+        // SAFETY: the block is the list's now, and any class has room for an address.
+        unsafe { block.cast::<Next>().write(self.first.replace(Some(block))) };
+        self.bytes.set(self.bytes.get() + size);
+    }
+
+    /// Exchanges the blocks of two lists of one class.
+    fn swap(&self, other: &FreeList) {
+        self.first.swap(&other.first);
+        self.bytes.swap(&other.bytes);
+    }
+}
+
+impl Drop for FreeList {
+    fn drop(&mut self) {
+        let size = match self.class.checked_sub(SMALL / STEP - 1) {
+            Some(doublings) => SMALL << doublings,
+            None => (self.class + 1) * STEP,
+        };
+        let layout = Layout::from_size_align(size, ALIGNMENT).expect("a class has a layout");
+        while let Some(block) = self.pop(size) {
+            // SAFETY: the list owned it, and this is the layout of its class.
+            unsafe { Global.deallocate(block, layout) };
+        }
+    }
+}
+
+impl FreeLists {
+    /// Replaces the empty current list of a class, and takes a block from it.
+    #[cold]
+    fn refill(&self, class: usize, size: usize) -> Next {
+        let current = &self.current[class];
+        current.swap(&self.spare[class]);
+        if current.first.get().is_none() {
+            let full = lock(self.overflow.borrow().as_ref()?).take(class)?;
+            current.swap(&full);
+        }
+        current.pop(size)
+    }
+
+    /// Keeps a block that the current list of its class has no room for.
+    ///
+    /// # Safety
+    ///
+    /// As for [`FreeList::push`].
+    #[cold]
+    unsafe fn spill(&self, class: usize, block: NonNull<u8>, size: usize) {
+        let (current, full) = (&self.current[class], FreeList::new(class));
+        full.swap(&self.spare[class]);
+        current.swap(&self.spare[class]);
+        // SAFETY: the caller promises it, and both lists are of that class.
+        unsafe { if size > LIST_BYTES { &full } else { current }.push(block, size) };
+        if full.first.get().is_some() {
+            let overflow = self.overflow.borrow_mut().get_or_insert_with(Overflow::new).clone();
+            let is_overdrawn = lock(&overflow).put(full);
+            if is_overdrawn {
+                Budget::of_bookkeeping().settle(overflow);
+            }
+        }
+    }
+}
+
+impl Overflow {
+    fn new() -> Arc<Mutex<Overflow>> {
+        let account = Account::new(Budget::of_bookkeeping().clone());
+        Arc::new(Mutex::new(Overflow { lists: Default::default(), last_use: 0, account }))
+    }
+
+    fn take(&mut self, class: usize) -> Option<FreeList> {
+        self.lists[class].pop().inspect(|list| self.account.held -= list.bytes.get())
+    }
+
+    /// Keeps or frees a full list, and returns whether the account is overdrawn.
+    fn put(&mut self, list: FreeList) -> bool {
+        let (lists, bytes) = (&mut self.lists[list.class], list.bytes.get());
+        // All full lists of a class are equally long.
+        if (lists.len() + 1) * bytes <= KEPT_BYTES {
+            lists.push(list);
+            self.account.held += bytes;
+        }
+        self.last_use = self.account.now();
+        self.account.is_overdrawn()
+    }
+}
+
+impl Store for Overflow {
+    fn account(&mut self, _: &Budget) -> &mut Account {
+        &mut self.account
+    }
+
+    fn last_use(&self, _: &Budget) -> Option<u64> {
+        (self.account.held > 0).then_some(self.last_use)
+    }
+
+    fn evict(&mut self, _: &Budget) -> Evicted {
+        self.account.held = 0;
+        Box::new(mem::take(&mut self.lists))
     }
 }
 
@@ -72,8 +229,11 @@ unsafe impl Allocator for Recycler {
     #[inline(always)]
     fn allocate(&self, wanted: Layout) -> Result<NonNull<[u8]>, AllocError> {
         let Some((class, layout)) = class_of(wanted) else { return Global.allocate(wanted) };
-        match FREE.try_with(|free| free.0[class].pop(layout.size())) {
-            Ok(Some(block)) => Ok(NonNull::slice_from_raw_parts(block, layout.size())),
+        let size = layout.size();
+        match FREE
+            .try_with(|free| free.current[class].pop(size).or_else(|| free.refill(class, size)))
+        {
+            Ok(Some(block)) => Ok(NonNull::slice_from_raw_parts(block, size)),
             _ => Global.allocate(layout),
         }
     }
@@ -83,33 +243,20 @@ unsafe impl Allocator for Recycler {
         let class = class_of(given);
         let keep = |(class, layout): (usize, Layout)| {
             let keep_in = |free: &FreeLists| {
-                let list = &free.0[class];
-                let bytes = list.bytes.get() + layout.size();
-                if bytes <= KEPT_BYTES {
-                    // SAFETY: the caller gives the block up, and any class has room for an address.
-                    unsafe { block.cast::<Next>().write(list.first.replace(Some(block))) };
-                    list.bytes.set(bytes);
+                let (list, size) = (&free.current[class], layout.size());
+                // SAFETY: the caller gives the block up, and `allocate` got it in this class's layout.
+                unsafe {
+                    match list.bytes.get() + size <= LIST_BYTES {
+                        true => list.push(block, size),
+                        false => free.spill(class, block, size),
+                    }
                 }
-                bytes <= KEPT_BYTES
             };
-            FREE.try_with(keep_in) == Ok(true)
+            FREE.try_with(keep_in).is_ok()
         };
         if !class.is_some_and(keep) {
             // SAFETY: `allocate` asked `Global` for this layout.
             unsafe { Global.deallocate(block, class.map_or(given, |class| class.1)) };
-        }
-    }
-}
-
-impl Drop for FreeLists {
-    fn drop(&mut self) {
-        let sizes = (STEP..SMALL).step_by(STEP).chain((0..).map(|power| SMALL << power));
-        for (list, size) in self.0.iter().zip(sizes) {
-            let layout = Layout::from_size_align(size, ALIGNMENT).expect("a class has a layout");
-            while let Some(block) = list.pop(size) {
-                // SAFETY: the list owned it, and this is the layout of its class.
-                unsafe { Global.deallocate(block, layout) };
-            }
         }
     }
 }

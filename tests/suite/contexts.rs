@@ -94,17 +94,6 @@ fn a_warm_loop_allocates_no_buffer() {
 }
 
 #[test]
-fn the_cache_stays_under_its_cap() {
-    on(&blobmath::Device::cpu(), 1, || {
-        (0..40)
-            .try_for_each(|step| Blob::zeros([(1e7 * 1.1f64.powi(step)) as usize], U8).map(drop))?;
-        let stats = current::stats()?;
-        assert!(stats.bytes_live == 0 && (1..=512 << 20).contains(&stats.bytes_cached), "{stats}");
-        Ok(())
-    });
-}
-
-#[test]
 fn the_cache_empties_itself_before_memory_runs_out() -> Result<()> {
     Context::builder(blobmath::Device::cpu()).memory_limit(10_000).build()?.run(|| {
         drop(Blob::zeros([6000], U8)?);

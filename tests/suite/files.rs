@@ -231,7 +231,7 @@ mod in_another_process {
     };
 
     use super::*;
-    use crate::environment::rerun;
+    use crate::{environment::rerun, heap::status_bytes};
 
     #[test]
     #[ignore = "the other tests here run it"]
@@ -290,11 +290,8 @@ mod in_another_process {
     #[test]
     #[ignore = "the other tests here run it"]
     fn load_within_the_size_of_the_data() -> Result<()> {
-        let peak = || {
-            let status = fs::read_to_string("/proc/self/status").unwrap();
-            let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-            1024 * line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
-        };
+        // The pages of code that a load touches are not its memory.
+        let peak = || status_bytes("VmHWM").saturating_sub(status_bytes("RssFile"));
         let (before, bytes) = (peak(), load(env::var("FILE").unwrap().as_ref())?.len());
         assert!(bytes == 96 << 20 && peak() - before < bytes + (16 << 20), "{}", peak() - before);
         Ok(())

@@ -12,6 +12,27 @@ thread_local! {
     pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
     /// The thread is out of memory for anything larger.
     pub static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
+    /// The bytes that this thread has allocated less those that it has freed, now and at their peak.
+    static BALANCE: Cell<[isize; 2]> = const { Cell::new([0; 2]) };
+}
+
+/// The result of `work`, and the most bytes that it held at once on this thread.
+#[cfg(feature = "io")]
+pub fn peak_during<R>(work: impl FnOnce() -> R) -> (R, usize) {
+    BALANCE.set([0; 2]);
+    (work(), BALANCE.get()[1] as usize)
+}
+
+fn change_balance(bytes: isize) {
+    BALANCE.with(|it| it.update(|[now, peak]| [now + bytes, peak.max(now + bytes)]));
+}
+
+/// A size in the kernel's status of this process, such as `VmRSS`.
+#[cfg(target_os = "linux")]
+pub fn status_bytes(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    1024 * line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
 }
 
 /// The bytes that all threads hold.
@@ -31,7 +52,9 @@ impl Watching {
         #[cfg(target_os = "linux")]
         let plainly = || guarded::side().map_or_else(plainly, |side| guarded::map(side, layout));
         let start = plainly();
-        HELD.fetch_add(if start.is_null() { 0 } else { layout.size() }, Relaxed);
+        let bytes = if start.is_null() { 0 } else { layout.size() };
+        HELD.fetch_add(bytes, Relaxed);
+        change_balance(bytes as isize);
         start
     }
 }
@@ -50,6 +73,7 @@ unsafe impl GlobalAlloc for Watching {
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
         HELD.fetch_sub(layout.size(), Relaxed);
+        change_balance(-(layout.size() as isize));
         #[cfg(target_os = "linux")]
         if guarded::side().is_some() {
             // SAFETY: the side never changes, so `map` made it.

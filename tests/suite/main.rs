@@ -5,6 +5,7 @@ mod archives;
 mod arrays;
 mod attention;
 mod blobs;
+mod budgets;
 mod collective;
 mod common;
 mod contexts;

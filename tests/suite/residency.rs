@@ -166,18 +166,6 @@ fn a_buffer_that_another_thread_drops_is_reused_after_its_reads() {
 }
 
 #[test]
-fn a_gpu_context_caches_no_more_on_the_host_than_any_other() {
-    in_gpu_contexts(|| {
-        for step in 0..6 {
-            let mut blob = Blob::from_vec([0], Vec::<u8>::new())?;
-            blob.resize([(100 + 30 * step) << 20])?;
-        }
-        assert!((1..=512 << 20).contains(&current::stats()?.bytes_cached));
-        Ok(())
-    });
-}
-
-#[test]
 #[cfg(feature = "io")]
 fn saving_a_view_downloads_under_the_callers_context() {
     in_gpu_contexts(|| {

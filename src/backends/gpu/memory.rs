@@ -53,11 +53,11 @@ impl Queue {
     pub fn new(hardware: Arc<Hardware>, setup: &Setup) -> Result<Arc<Queue>> {
         let stream = hardware.making_room(|| hardware.driver.stream())?;
         let properties = hardware.driver.properties();
-        setup.cache.set_terms(DeviceTerms {
-            most_cached: properties.memory / 4,
+        let terms = DeviceTerms {
             largest_block: properties.largest_allocation,
             repeats_choices: stream.gathers_plans(),
-        });
+        };
+        setup.cache.set_terms(terms, &hardware.budget);
         let mut caches = lock(&hardware.caches);
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(Arc::downgrade(&setup.cache));

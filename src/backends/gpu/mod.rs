@@ -48,7 +48,7 @@ use crate::{
         ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Gatherer, Kernels, Matmul, Memory,
         MemoryId, Normalize, Op, Random, Reduce, Scatter, Setup, Softmax, Sort,
     },
-    memory::Cache,
+    memory::{Budget, Cache},
 };
 
 pub(crate) struct Gpu {
@@ -62,12 +62,15 @@ struct Hardware {
     modules: Modules,
     /// Those of its contexts.
     caches: Mutex<Vec<Weak<Cache>>>,
+    /// Limits the device memory in all those caches.
+    budget: Arc<Budget>,
 }
 
 impl Hardware {
     fn new(driver: Arc<dyn Driver>) -> Result<Arc<Hardware>> {
         let (memory, caches) = (MemoryId::unique(), Mutex::default());
-        Ok(Arc::new(Hardware { driver, memory, modules: Modules::new()?, caches }))
+        let budget = Budget::of_device(driver.properties().memory);
+        Ok(Arc::new(Hardware { driver, memory, modules: Modules::new()?, caches, budget }))
     }
 
     /// Frees the device memory that any context has cached.

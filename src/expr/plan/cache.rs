@@ -1,20 +1,29 @@
 //! A context's plans, by the keys of their traces.
 
-use std::mem;
+use std::{
+    mem,
+    sync::{Arc, Mutex},
+};
 
 use rustc_hash::FxHashMap;
 
 use super::{calls::Plan, trace::Visited};
-use crate::context::Session;
+use crate::{
+    base::lock,
+    context::Session,
+    memory::{Account, Budget, Evicted, Store},
+};
 
 /// The most that one generation holds.
 const MAX_PLANS: usize = 1024;
 const MAX_BYTES: usize = 32 << 20;
 
-#[derive(Default)]
+/// It counts towards the process's budget, so another thread may evict it between evaluations.
 pub struct Cache {
     pub plans: Plans,
     pub visited: Visited,
+    last_use: u64,
+    account: Account,
 }
 
 /// When the young generation is full it becomes the old one, and what was not used since is dropped.
@@ -35,8 +44,48 @@ struct Generation {
 #[inline]
 pub fn with<R>(session: &Session, work: impl FnOnce(&mut Cache) -> R) -> R {
     let mut held = session.plans.borrow_mut();
-    let cache = held.get_or_insert_with(|| Box::new(Cache::default()));
-    work(cache.downcast_mut().expect("only this module fills it"))
+    let shared = held.get_or_insert_with(|| Box::new(Arc::new(Mutex::new(Cache::new()))));
+    let shared: &Arc<Mutex<Cache>> = shared.downcast_ref().expect("only this module fills it");
+    let mut cache = lock(shared);
+    let result = work(&mut cache);
+    cache.last_use = cache.account.now();
+    cache.account.held = cache.bytes();
+    if cache.account.is_overdrawn() {
+        drop(cache);
+        Budget::of_bookkeeping().settle(shared.clone());
+    }
+    result
+}
+
+impl Cache {
+    fn new() -> Cache {
+        let account = Account::new(Budget::of_bookkeeping().clone());
+        Cache { plans: Plans::default(), visited: Visited::default(), last_use: 0, account }
+    }
+
+    #[inline]
+    fn bytes(&self) -> usize {
+        let Plans { young, old } = &self.plans;
+        young.bytes + old.bytes + self.visited.capacity() * size_of::<[usize; 2]>()
+    }
+}
+
+impl Store for Cache {
+    fn account(&mut self, _: &Budget) -> &mut Account {
+        &mut self.account
+    }
+
+    fn last_use(&self, _: &Budget) -> Option<u64> {
+        (self.account.held > 0).then_some(self.last_use)
+    }
+
+    /// Drops the old generation, and makes the young one old.
+    fn evict(&mut self, _: &Budget) -> Evicted {
+        let Plans { young, old } = &mut self.plans;
+        let evicted = (mem::replace(old, mem::take(young)), mem::take(&mut self.visited));
+        self.account.held = self.bytes();
+        Box::new(evicted)
+    }
 }
 
 impl Plans {
