@@ -24,7 +24,7 @@ use super::{
 use crate::{
     base::{DType, Encoding, Result, Shape, ensure, error, sort_positions_by_key},
     blob::{AsView, Blob, View},
-    quantized::{Quantized, encode_rows},
+    quantized::Quantized,
 };
 
 /// The format's own limit.
@@ -129,10 +129,9 @@ impl Container for Safetensors {
         encoding: Encoding,
     ) -> Result<Quantized> {
         let (shape, dtype) = (self.shape(position)?, self.dtype(position, fp8)?);
-        let loaded = Quantized::assemble(&shape, encoding, &mut |rows, bytes| {
-            let band =
-                self.read(position, rows.start * shape[1], [rows.len(), shape[1]].into(), dtype)?;
-            encode_rows(band.view(), encoding, bytes)
+        let loaded = Quantized::encode(&shape, encoding, &mut |rows| {
+            let band = [rows.len(), shape[1]].into();
+            Ok(self.read(position, rows.start * shape[1], band, dtype)?.into())
         });
         loaded.map_err(|error| error.during(&self.tensors[position].0))
     }

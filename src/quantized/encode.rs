@@ -5,17 +5,36 @@ use half::f16;
 use super::fit::{self, Line};
 use crate::{
     base::{DType, Encoding, Result},
-    blob::View,
+    expr::Expr,
 };
 
+/// The smallest positive `f16`, and the distance between all those below 6e-5.
+const F16_STEP: f32 = 1.0 / (1 << 24) as f32;
+
+/// Rounding a smaller scale of `Q4_K` or `Q6_K` down would clip the largest weights of its block.
+const COARSE_SCALE: f32 = 64.0 * F16_STEP;
+
+/// How `Q8_0` and `Q4_0` treat a scale that is subnormal as an `f16`.
+#[derive(Clone, Copy)]
+pub enum TinyScales {
+    /// As in llama.cpp, the codes are chosen before the scale is rounded.
+    AsReference,
+    /// The scale is rounded up, and the codes are chosen for the rounded scale.
+    RoundedUp,
+}
+
 /// A block with a weight that is not finite gets a scale that is not, for [`is_finite`] to find.
-pub fn rows(weights: View, encoding: Encoding, bytes: &mut [u8]) -> Result<()> {
-    weights.dtype().require_float("the matrix")?;
-    let encode = match encoding {
-        Encoding::Q8_0 => q8_0,
-        Encoding::Q4_0 => q4_0,
-        Encoding::Q4_K => q4_k,
-        Encoding::Q6_K => q6_k,
+pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8]) -> Result<()> {
+    weights.dtype()?.require_float("the matrix")?;
+    let coarse = match tiny {
+        TinyScales::AsReference => 0.0,
+        TinyScales::RoundedUp => f16::MIN_POSITIVE.to_f32(),
+    };
+    let encode: &dyn Fn(&[f32], &mut [u8]) = match encoding {
+        Encoding::Q8_0 => &|weights, block| q8_0(weights, coarse, block),
+        Encoding::Q4_0 => &|weights, block| q4_0(weights, coarse, block),
+        Encoding::Q4_K => &q4_k,
+        Encoding::Q6_K => &q6_k,
         Encoding::F32 | Encoding::F16 | Encoding::BF16 => {
             bytes.copy_from_slice(weights.cast(encoding.dtype()).eval()?.view().into_bytes()?);
             return Ok(());
@@ -61,8 +80,16 @@ fn put_scale(scale: f32, to: &mut [u8]) -> f32 {
     rounded.to_f32()
 }
 
-fn q8_0(weights: &[f32], block: &mut [u8]) {
-    let scale = fit::peak(weights) / 127.0;
+/// Rounds a scale whose magnitude is below `coarse` away from zero, to an `f16`.
+fn round_up(scale: f32, coarse: f32) -> f32 {
+    match scale.abs() < coarse {
+        true => ((scale.abs() / F16_STEP).ceil() * F16_STEP).copysign(scale),
+        false => scale,
+    }
+}
+
+fn q8_0(weights: &[f32], coarse: f32, block: &mut [u8]) {
+    let scale = round_up(fit::peak(weights) / 127.0, coarse);
     let inverse = fit::inverse(scale);
     put_scale(scale, block);
     for (code, weight) in block[2..].iter_mut().zip(weights) {
@@ -72,9 +99,9 @@ fn q8_0(weights: &[f32], block: &mut [u8]) {
     }
 }
 
-fn q4_0(weights: &[f32], block: &mut [u8]) {
+fn q4_0(weights: &[f32], coarse: f32, block: &mut [u8]) {
     // The extreme weight gets the code that has no opposite.
-    let scale = fit::extreme(weights) / -8.0;
+    let scale = round_up(fit::extreme(weights) / -8.0, coarse);
     let inverse = fit::inverse(scale);
     put_scale(scale, block);
     let code = |weight: &f32| ((weight * inverse + 8.5) as u8).min(15);
@@ -87,7 +114,7 @@ fn q4_k(weights: &[f32], block: &mut [u8]) {
     let groups = weights.as_chunks::<32>().0;
     let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], 15.0));
     let mut sixes = |values: [f32; 8], at: usize| {
-        let unit = put_scale(fit::peak(&values) / 63.0, &mut block[at..]);
+        let unit = put_scale(round_up(fit::peak(&values) / 63.0, COARSE_SCALE), &mut block[at..]);
         (unit, values.map(|value| fit::nearest(value * fit::inverse(unit), [0.0, 63.0]) as u8))
     };
     let (scale, steps) = sixes(lines.map(|line| line.step), 0);
@@ -116,9 +143,13 @@ fn q6_k(weights: &[f32], block: &mut [u8]) {
     let steps: [f32; 16] =
         std::array::from_fn(|group| fit::through_zero(&groups[group], range).step);
     block.fill(0);
-    let scale = put_scale(fit::extreme(&steps) / -128.0, &mut block[208..]);
+    let scale = put_scale(round_up(fit::extreme(&steps) / -128.0, COARSE_SCALE), &mut block[208..]);
     for (index, group) in groups.iter().enumerate() {
-        let step = fit::nearest(steps[index] * fit::inverse(scale), [-128.0, 127.0]);
+        let mut step = fit::nearest(steps[index] * fit::inverse(scale), [-128.0, 127.0]);
+        if scale.abs() == F16_STEP {
+            // The scale cannot shrink any further, so the steps are small and coarsely rounded.
+            step = fit::best_multiple(group, range, scale, step);
+        }
         block[192 + index] = step as i8 as u8;
         let (half, first) = (index / 8, index % 8 * 16);
         for (at, code) in (first..).zip(Line { step: scale * step, floor: 0.0 }.codes(group, range))

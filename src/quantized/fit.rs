@@ -75,6 +75,24 @@ pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line
     })
 }
 
+/// The multiple of `unit` that is the best step for signed codes. The candidates are the integers
+/// near `guess` and near its negative that fit in a signed byte.
+pub fn best_multiple<const N: usize>(
+    weights: &[f32; N],
+    range: [f32; 2],
+    unit: f32,
+    guess: f32,
+) -> f32 {
+    let error = |multiple: f32| {
+        let line = Line { step: unit * multiple, floor: 0.0 };
+        let codes = line.codes(weights, range);
+        sum::<N>(|at| (line.step * codes[at] - weights[at]).powi(2))
+    };
+    let near = (-2i8..=2).map(|offset| (guess + f32::from(offset)).clamp(-127.0, 127.0));
+    let candidates = near.flat_map(|multiple| [multiple, -multiple]).map(|it| (it, error(it)));
+    candidates.fold((guess, error(guess)), |best, it| if it.1 < best.1 { it } else { best }).0
+}
+
 fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N]) -> (f32, f32) {
     (
         sum::<N>(|at| worth[at] * codes[at] * codes[at]),

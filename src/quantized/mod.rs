@@ -2,11 +2,12 @@
 
 mod encode;
 mod fit;
+mod precision;
 
 use std::{fmt, ops::Range};
 
-#[cfg(feature = "io")]
-pub(crate) use encode::rows as encode_rows;
+use encode::TinyScales;
+use precision::{Errors, Magnitude};
 
 use crate::{
     base::{Encoding, PANEL, Result, Shape, ensure, error},
@@ -20,6 +21,9 @@ const BAND_WEIGHTS: usize = 1 << 16;
 
 /// Sets the bytes of these rows, as a file holds them.
 type Fill<'a> = &'a mut dyn FnMut(Range<usize>, &mut [u8]) -> Result<()>;
+
+/// Gives the floats of these rows. It may be asked for them twice.
+type Read<'r, 'a> = &'r mut dyn FnMut(Range<usize>) -> Result<Expr<'a>>;
 
 /// The doc test of one method, which has a `(3, 64)` matrix `w` of halves.
 macro_rules! example {
@@ -60,15 +64,50 @@ impl Quantized {
     /// # Errors
     ///
     /// `Shape` unless it is a matrix whose rows are one or more whole blocks, `DType` unless it holds
-    /// floats, and `Argument` for a weight that is not finite or is too large for the encoding.
+    /// floats, and `Argument` for a weight that is not finite or is too large for the encoding. A matrix
+    /// whose weights are so small that the encoding would miss its stated error is an `Argument` error too.
     pub fn new(weights: impl AsView, encoding: Encoding) -> Result<Quantized> {
         Quantized::of(weights.as_view(), encoding).map_err(|error| error.during("Quantized::new"))
     }
 
     pub(crate) fn of(weights: View, encoding: Encoding) -> Result<Quantized> {
-        Quantized::assemble(weights.shape(), encoding, &mut |rows, bytes| {
-            encode::rows(weights.reborrow().slice(0, rows)?, encoding, bytes)
+        Quantized::encode(weights.shape(), encoding, &mut |rows| {
+            Ok(weights.reborrow().slice(0, rows)?.into())
         })
+    }
+
+    /// Quantises one band of rows after another. If the weights turn out to be tiny, it starts again
+    /// with better rounding of the scales, and measures the error unless that rounding is enough.
+    pub(crate) fn encode(shape: &Shape, encoding: Encoding, read: Read) -> Result<Quantized> {
+        let count = measure(shape, encoding)?[0] * shape[1];
+        let [mut plain, mut careful] = [TinyScales::AsReference, TinyScales::RoundedUp]
+            .map(|tiny| Magnitude::new(encoding, tiny, count));
+        let quantized = Quantized::assemble(shape, encoding, &mut |rows, bytes| {
+            let band = read(rows)?;
+            encode::rows(band.clone(), encoding, TinyScales::AsReference, bytes)?;
+            plain.add(band.clone()).and_then(|()| careful.add(band))
+        })?;
+        if plain.is_safe() {
+            return Ok(quantized);
+        }
+        drop(quantized);
+
+        let mut errors = Errors::default();
+        let quantized = Quantized::assemble(shape, encoding, &mut |rows, bytes| {
+            let (extents, band) = ([rows.len(), shape[1]], read(rows)?);
+            encode::rows(band.clone(), encoding, TinyScales::RoundedUp, bytes)?;
+            if careful.is_safe() {
+                return Ok(());
+            }
+            let decode =
+                |bytes: &[u8]| Quantized::from_bytes(extents, encoding, bytes)?.dequantize().eval();
+            errors.add(band, &decode(bytes)?, &|scaled| {
+                let mut bytes = bytes.to_vec();
+                encode::rows(scaled, encoding, TinyScales::RoundedUp, &mut bytes)?;
+                decode(&bytes)
+            })
+        })?;
+        errors.require_small(encoding).map(|()| quantized)
     }
 
     /// From the blocks of row after row, as a GGUF file holds them.

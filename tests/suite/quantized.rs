@@ -10,6 +10,9 @@ use crate::{common::*, fusion::cost};
 
 const BLOCKS: [Encoding; 4] = [Q8_0, Q4_0, Q4_K, Q6_K];
 
+/// The relative error of Gaussian weights that the manual states for each of [`ENCODINGS`].
+const STATED: [f64; 7] = [0.0, 3e-4, 2e-3, 0.0056, 0.088, 0.073, 0.0185];
+
 fn relative_error(got: Expr, exact: Expr) -> Result<f64> {
     ((got - &exact).square().sum(..) / exact.square().sum(..)).sqrt().item()
 }
@@ -18,15 +21,82 @@ fn relative_error(got: Expr, exact: Expr) -> Result<f64> {
 fn each_encoding_is_as_near_as_its_bits_allow() -> Result<()> {
     let mut w = Blob::zeros([37, 1024], F32)?;
     sample_gaussian(0, 0.02, &mut w)?;
-    for (encoding, most) in
-        ENCODINGS.into_iter().zip([0.0, 3e-4, 2e-3, 0.0056, 0.088, 0.073, 0.0185])
-    {
+    for (encoding, most) in ENCODINGS.into_iter().zip(STATED) {
         let quantized = Quantized::new(&w, encoding)?;
         let error = relative_error(quantized.dequantize(), w.expr())?;
         assert!(error <= most, "{encoding}: {error}");
         let bytes = quantized.to_bytes()?;
         assert!(Quantized::from_bytes([37, 1024], encoding, &bytes)?.to_bytes()? == bytes);
         assert!(Quantized::new(w.t().to_blob()?.t(), encoding)?.to_bytes()? == bytes);
+    }
+    Ok(())
+}
+
+fn gaussian(shape: [usize; 2], deviation: f64) -> Result<Blob> {
+    current::seed(1)?;
+    (Blob::gaussian(shape, 0, 1)?.cast(F64) * deviation).eval()
+}
+
+#[test]
+fn weights_of_any_magnitude_are_within_the_stated_error_or_refused() -> Result<()> {
+    // The deviations that the manual says each encoding takes.
+    let ranges = [
+        [1e-36, 1e37],
+        [1e-4, 1e4],
+        [1e-36, 1e37],
+        [1e-4, 1e6],
+        [1e-5, 1e4],
+        [1e-4, 1e5],
+        [1e-4, 1e7],
+    ];
+    let near = (-24..=27).map(|thirds| 10f64.powf(f64::from(thirds) / 3.0));
+    let far = [1e-300, 1e-50, 1e-43, 1e-40, 1e-20, 1e-12, 1e12, 1e19, 1e30, 1e39];
+    for deviation in near.chain(far).chain(ranges.into_iter().flatten()) {
+        let w = gaussian([24, 512], deviation)?;
+        for ((encoding, most), [low, high]) in ENCODINGS.into_iter().zip(STATED).zip(ranges) {
+            match Quantized::new(&w, encoding) {
+                Ok(it) => {
+                    let error =
+                        relative_error(it.dequantize().cast(F64) / deviation, &w / deviation)?;
+                    assert!(error <= most.max(6e-8), "{encoding} at {deviation}: {error}");
+                }
+                refused => {
+                    assert!(!(low..=high).contains(&deviation), "{deviation}: {refused:?}");
+                    let cause = if deviation < 1.0 { "too small" } else { "too large" };
+                    assert_error(refused, ErrorKind::Argument, &[cause, &encoding.to_string()]);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn dead_and_tiny_rows_beside_ordinary_ones_are_quantised() -> Result<()> {
+    // The first rows fill more than the band that is converted at once.
+    let mut factors = vec![1.0; 400];
+    factors[..300].fill(1e-20);
+    factors[300..304].copy_from_slice(&[0.0, 5e-4, 1e-6, 1e-300]);
+    let w = (&gaussian([400, 256], 0.02)? * Blob::from_vec([400, 1], factors)?).cast(F32).eval()?;
+    for (encoding, most) in ENCODINGS.into_iter().zip(STATED) {
+        let error = relative_error(Quantized::new(&w, encoding)?.dequantize(), w.expr())?;
+        assert!(error <= most, "{encoding}: {error}");
+    }
+    let row = relative_error(Quantized::new(&w, Q6_K)?.take(&[301]), w.slice(0, 301..302)?.expr())?;
+    assert!(row < 0.02, "{row}");
+    Ok(())
+}
+
+#[test]
+fn small_weights_with_outliers_are_judged_by_their_error_at_an_ordinary_size() -> Result<()> {
+    let w = gaussian([16, 512], 1.0)?;
+    let w = (&w * &w * &w).cast(F32).eval()?;
+    for (encoding, stated, divisor) in [(Q8_0, 0.0056, 1 << 13), (Q4_K, 0.073, 1 << 16)] {
+        let [ordinary, error] = [1, divisor].map(|divisor| {
+            let w = (&w / divisor).eval().unwrap();
+            relative_error(Quantized::new(&w, encoding).unwrap().dequantize(), w.expr()).unwrap()
+        });
+        assert!(ordinary > stated && error < 1.05 * ordinary, "{encoding}: {ordinary} {error}");
     }
     Ok(())
 }
@@ -125,8 +195,10 @@ fn zeros_and_tiny_values_give_zeros() {
             BLOCKS.into_iter().flat_map(|it| [0.0, 1e-38, -1e-38, 1e-45].map(|value| (it, value)))
         {
             let (tiny, ones) = (filled([1, 256], F32, value), filled([1, 256], F32, 1));
-            assert_expr(Quantized::new(&tiny, encoding)?.dequantize(), [0; 256]);
-            assert_expr(Quantized::new(&tiny, encoding)?.linear(&ones), [0]);
+            let both = Quantized::new(concat(0, [tiny.expr(), ones.expr()]).eval()?, encoding)?;
+            assert_expr(both.take(&[0]), [0; 256]);
+            assert_expr(both.linear(&ones).slice(1, ..1), [0]);
+            assert_eq!(Quantized::new(&tiny, encoding).is_ok(), value == 0.0);
             assert_expr(Quantized::new(&ones, encoding)?.linear(&tiny), [0]);
         }
         Ok(())

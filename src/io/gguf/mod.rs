@@ -23,7 +23,7 @@ use super::{
 use crate::{
     base::{DType, Encoding, Result, Shape, error},
     blob::Blob,
-    quantized::{Quantized, encode_rows},
+    quantized::Quantized,
 };
 
 pub(super) struct Gguf {
@@ -97,13 +97,15 @@ impl Container for Gguf {
         encoding: Encoding,
     ) -> Result<Quantized> {
         self.with(position, |Tensor { shape, start, .. }, kind| {
-            Quantized::assemble(shape, encoding, &mut |rows, bytes| {
-                let start = start + kind.bytes_of(rows.start * shape[1]) as u64;
-                let band = Shape::from([rows.len(), shape[1]]);
+            let start_of = |row: usize| start + kind.bytes_of(row * shape[1]) as u64;
+            if kind == Kind::from(encoding) {
+                return Quantized::assemble(shape, encoding, &mut |rows, bytes| {
+                    self.seek(start_of(rows.start))?.read_exact(bytes).map_err(unreadable)
+                });
+            }
+            Quantized::encode(shape, encoding, &mut |rows| {
+                let (start, band) = (start_of(rows.start), Shape::from([rows.len(), shape[1]]));
                 let values = match kind {
-                    _ if kind == Kind::from(encoding) => {
-                        return self.seek(start)?.read_exact(bytes).map_err(unreadable);
-                    }
                     Kind::Elements(dtype) => self.read(start, band, dtype)?,
                     Kind::Blocks(own) => {
                         let blocks =
@@ -113,7 +115,7 @@ impl Container for Gguf {
                         part.map_err(|error| error.during(place))?.dequantize().eval()?
                     }
                 };
-                encode_rows(values.view(), encoding, bytes)
+                Ok(values.into())
             })
         })
     }

@@ -1,0 +1,111 @@
+//! Finds the matrices whose weights are too small for an encoding.
+//!
+//! A block's scale is an `f16`, which has fewer digits below 6e-5 and none below 6e-8. A matrix is
+//! judged as a whole, since tiny rows beside ordinary ones add almost nothing to a product.
+
+use super::encode::TinyScales;
+use crate::{
+    base::{DType, Encoding, Result, ensure},
+    blob::Blob,
+    expr::Expr,
+};
+
+/// Underflow may add this share to an error that is over the stated one at any magnitude, as that
+/// of weights with outliers is.
+const TOLERANCE: f64 = 0.01;
+
+/// The relative error that the manual states for Gaussian weights.
+fn stated_error(encoding: Encoding) -> f64 {
+    match encoding {
+        // Only `f64` weights are rounded.
+        Encoding::F32 => f64::from(f32::EPSILON) / 2.0,
+        Encoding::F16 => 3e-4,
+        Encoding::BF16 => 2e-3,
+        Encoding::Q8_0 => 0.0056,
+        Encoding::Q6_K => 0.0185,
+        Encoding::Q4_K => 0.073,
+        Encoding::Q4_0 => 0.088,
+    }
+}
+
+/// From this root mean square on, the absolute error from underflow is small beside the stated error.
+fn safe_magnitude(encoding: Encoding, tiny: TinyScales) -> f64 {
+    match (encoding, tiny) {
+        (Encoding::F32 | Encoding::BF16, _) => 1e-36,
+        (Encoding::Q8_0, TinyScales::AsReference) => 8e-4,
+        (Encoding::F16 | Encoding::Q8_0 | Encoding::Q6_K | Encoding::Q4_K, _) => 1e-4,
+        (Encoding::Q4_0, _) => 8e-6,
+    }
+}
+
+/// Adds up squared weights until they prove that a matrix is safe. The first band usually does.
+pub struct Magnitude {
+    missing_squares: f64,
+}
+
+impl Magnitude {
+    pub fn new(encoding: Encoding, tiny: TinyScales, weights: usize) -> Magnitude {
+        Magnitude { missing_squares: safe_magnitude(encoding, tiny).powi(2) * weights as f64 }
+    }
+
+    pub fn add(&mut self, band: Expr) -> Result<()> {
+        if !self.is_safe() {
+            self.missing_squares -= band.cast(DType::F64).square().sum(..).item()?;
+        }
+        Ok(())
+    }
+
+    pub fn is_safe(&self) -> bool {
+        self.missing_squares <= 0.0
+    }
+}
+
+/// The Euclidean norms that decide whether a matrix of tiny weights has been encoded well enough.
+#[derive(Default)]
+pub struct Errors {
+    weights: f64,
+    error: f64,
+    /// The error of the same weights, scaled to an ordinary magnitude.
+    ordinary_error: f64,
+}
+
+impl Errors {
+    /// `decoded` is what the band has become. `round_trip` encodes other weights and decodes them.
+    pub fn add(
+        &mut self,
+        band: Expr,
+        decoded: &Blob,
+        round_trip: &dyn Fn(Expr) -> Result<Blob>,
+    ) -> Result<()> {
+        let band = band.cast(DType::F64);
+        let peak = band.clone().abs().max(..).item()?;
+        if peak == 0.0 {
+            return Ok(());
+        }
+        // A power of two scales exactly, and keeps the squares from underflowing.
+        let gain = libm::scalbn(1.0, (-libm::ilogb(peak)).min(1000));
+        let norm = |scaled: Expr| scaled.square().sum(..).item().map(|sum| sum.sqrt() / gain);
+        let scaled = band * gain;
+        let ordinary = Expr::from(round_trip(scaled.clone())?).cast(DType::F64);
+        self.error = self.error.hypot(norm(decoded.cast(DType::F64) * gain - &scaled)?);
+        self.ordinary_error = self.ordinary_error.hypot(norm(ordinary - &scaled)?);
+        self.weights = self.weights.hypot(norm(scaled)?);
+        Ok(())
+    }
+
+    pub fn require_small(&self, encoding: Encoding) -> Result<()> {
+        let stated = stated_error(encoding);
+        let most = match self.ordinary_error > stated * self.weights {
+            true => (1.0 + TOLERANCE) * self.ordinary_error,
+            false => stated * self.weights,
+        };
+        ensure!(
+            self.error <= most,
+            Argument,
+            "the weights are too small for {encoding}: their relative error would be {:.2e}, \
+             but must be at most {stated:.2e}; scale them up, or use a wider encoding",
+            self.error / self.weights
+        );
+        Ok(())
+    }
+}
