@@ -15,6 +15,8 @@ SHAPE = (21, 512)
 def weights() -> npt.NDArray[np.float32]:
     values = np.random.default_rng(1).normal(0, 0.05, SHAPE).astype(np.float32)
     values[0] = 0
+    # A tiny row beside ordinary ones keeps the bytes of the reference too.
+    values[2] *= 1e-4
     # Ties, of the extreme and in the rounding.
     values[1] = np.arange(SHAPE[1]) % 32 / 2
     values[1, ::32], values[1, 1::32] = 127, -127
@@ -28,6 +30,13 @@ def any_blocks(kind: Any) -> npt.NDArray[np.uint8]:
     scales = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
     scales[:, [1, 3, -1]] &= 0xBF
     return blocks
+
+
+def finish(file: gguf.GGUFWriter) -> None:
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
 
 
 def write(folder: Path) -> None:
@@ -46,10 +55,18 @@ def write(folder: Path) -> None:
         blocks = any_blocks(kind) if kind.name.endswith("K") else gguf.quantize(weights(), kind)
         file.add_tensor(kind.name, blocks, raw_dtype=kind)
         file.add_tensor(f"{kind.name} values", gguf.dequantize(blocks, kind))
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
+    finish(file)
+
+
+def split(folder: Path) -> None:
+    """Three models of three parts each. The first part of `bare` has no tensors."""
+    for name, count in (("model", 5), ("bare", 4), ("other", 6)):
+        file = gguf.GGUFWriter(
+            folder / f"{name}.gguf", "llama", split_max_tensors=2, small_first_shard=name == "bare"
+        )
+        for index in range(count):
+            file.add_tensor(f"t{index}", np.full(3, index, np.float32))
+        finish(file)
 
 
 def read(folder: Path) -> None:
@@ -65,4 +82,4 @@ def read(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"write": write, "read": read}[sys.argv[1]](Path(sys.argv[2]))
+    {"write": write, "split": split, "read": read}[sys.argv[1]](Path(sys.argv[2]))

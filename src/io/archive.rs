@@ -3,7 +3,13 @@
 use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Mutex};
 
 use super::{
-    container::Container, gguf::Gguf, npz::Npz, reading::Format, safetensors::Safetensors, shards,
+    container::Container,
+    gguf::{Gguf, Split},
+    limits::Allowance,
+    npz::Npz,
+    reading::{Format, shown},
+    safetensors::Safetensors,
+    shards,
     value::Value,
 };
 use crate::{
@@ -28,8 +34,8 @@ macro_rules! example {
     };
 }
 
-/// An npz, safetensors or GGUF file, or the shards that an index file lists. It reads only the arrays
-/// that you ask for, so one that cannot be loaded does not stand in the way of the others.
+/// An npz, safetensors or GGUF file, the shards that an index file lists, or all parts of a split GGUF
+/// file. It reads only the arrays that you ask for, so one that cannot be loaded does not stand in the way of the others.
 ///
 #[doc = example!("for name in archive.names() {
     println!(\"{name}: {} {}\", archive.dtype(name)?, archive.shape(name)?);
@@ -57,6 +63,7 @@ struct Part {
 
 impl Archive {
     /// Reads the list of arrays. The format is told by the file's first bytes, and its files stay open.
+    /// Any part of a split GGUF file opens the whole model.
     ///
     #[doc = example!("assert_eq!(archive.names().len(), 1);")]
     pub fn open(path: impl AsRef<Path>) -> Result<Archive> {
@@ -76,31 +83,74 @@ impl Archive {
             metadata: BTreeMap::new(),
             fp8: None,
         };
-        let outcome = Format::open(formats, path).and_then(|(format, file, len)| match format {
-            Format::Npz => {
-                Npz::open(file, len).and_then(|(npz, names)| archive.add(None, npz, names))
-            }
-            Format::Gguf => {
-                let tensors = Gguf::open(file, len)?;
-                let names = tensors.names().map(String::from).zip(0..).collect();
-                archive.add(None, tensors, names)
-            }
-            Format::Index => archive.add_shards(path, file, len),
-            _ => {
-                let (tensors, metadata) = Safetensors::open(file, len)?;
-                let names = tensors.names().map(String::from).zip(0..).collect();
-                archive.metadata = metadata;
-                archive.add(None, tensors, names)
-            }
-        });
+        let outcome = archive.add_file(formats, path);
         outcome.map_err(|error| error.during(&archive.origin)).map(|()| archive)
     }
 
-    fn add_shards(&mut self, path: &Path, file: File, len: u64) -> Result<()> {
-        let index = shards::Index::read(file, len)?;
+    fn add_file(&mut self, formats: &[Format], path: &Path) -> Result<()> {
+        let (format, file, len) = Format::open(formats, path)?;
+        let allowance = &mut Allowance::of_current_context()?;
+        match format {
+            Format::Npz => {
+                Npz::open(file, len, allowance).and_then(|(npz, names)| self.add(None, npz, names))
+            }
+            Format::Gguf => match Gguf::open(path, file, len, allowance)? {
+                (whole, None) => self.add_gguf(None, whole),
+                (part, Some(split)) => self.add_split(path, part, &split, allowance),
+            },
+            Format::Index => self.add_shards(path, file, len, allowance),
+            _ => {
+                let (tensors, metadata) = Safetensors::open(file, len, allowance)?;
+                let names = tensors.names().map(String::from).zip(0..).collect();
+                self.metadata = metadata;
+                self.add(None, tensors, names)
+            }
+        }
+    }
+
+    fn add_gguf(&mut self, part: Option<String>, tensors: Gguf) -> Result<()> {
+        let names = tensors.names().map(String::from).zip(0..).collect();
+        self.add(part, tensors, names)
+    }
+
+    /// Adds all parts in their order. `opened` is the part at `path`.
+    fn add_split(
+        &mut self,
+        path: &Path,
+        opened: Gguf,
+        split: &Split,
+        allowance: &mut Allowance,
+    ) -> Result<()> {
+        let mut opened = Some(opened);
+        for index in 0..split.parts {
+            let name = split.file_name(index);
+            let part = match opened.take_if(|_| index == split.index) {
+                Some(part) => Ok(part),
+                None => Gguf::open_sibling(&path.with_file_name(&name), split, allowance),
+            };
+            let added = part.and_then(|part| self.add_gguf(Some(name.clone()), part));
+            added.map_err(|error| error.during(name))?;
+        }
+        let (found, Split { parts, tensors, .. }) = (self.members.len(), split);
+        ensure!(
+            found == *tensors,
+            Format,
+            "its {parts} parts have {found} tensors, but split.tensors.count is {tensors}"
+        );
+        Ok(())
+    }
+
+    fn add_shards(
+        &mut self,
+        path: &Path,
+        file: File,
+        len: u64,
+        allowance: &mut Allowance,
+    ) -> Result<()> {
+        let index = shards::Index::read(file, len, allowance)?;
         self.metadata = index.metadata;
         for (shard, names) in index.shards {
-            let opened = shards::open(path, &shard, names);
+            let opened = shards::open(path, &shard, names, allowance);
             let (tensors, names, metadata) = opened.map_err(|error| error.during(&shard))?;
             for (key, value) in metadata {
                 self.metadata.entry(key).or_insert(value);
@@ -120,7 +170,8 @@ impl Archive {
             ensure!(
                 !self.members.contains_key(&name),
                 Format,
-                "two of its arrays are called {name:?}"
+                "two of its arrays are called \"{}\"",
+                shown(&name)
             );
             self.members.insert(name, [self.parts.len(), position]);
         }
@@ -156,7 +207,7 @@ impl Archive {
     }
 
     /// Reads what a GGUF file says of itself. With a vocabulary that is megabytes, so it is not kept.
-    /// Other formats have none.
+    /// A split file gives its first part's metadata without the `split.*` keys. Other formats have none.
     ///
     #[doc = example!("assert!(archive.load_gguf_metadata()?.is_empty());")]
     pub fn load_gguf_metadata(&self) -> Result<BTreeMap<String, Value>> {

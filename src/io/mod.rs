@@ -25,11 +25,11 @@
 //! | kind | for |
 //! |---|---|
 //! | `Io` | a file that cannot be opened, read or written |
-//! | `Format` | one that is cut short, inconsistent or of another format, such as a Git LFS pointer |
+//! | `Format` | one that is cut short, inconsistent, over a limit on headers or of another format, such as a Git LFS pointer |
 //! | `Unsupported` | pickled objects, structured arrays, dtypes that a blob cannot have, and block types that are no [`Encoding`](crate::Encoding) |
 //! | `Shape` | a rank above 32, or a size that overflows |
-//! | `Argument` | a name that is absent, given twice, or that the format cannot hold |
-//! | `OutOfMemory` | data beyond the system's memory or the context's limit |
+//! | `Argument` | a name that is absent, given twice, or that the format cannot hold; a save that would be over a limit on headers |
+//! | `OutOfMemory` | data or a header beyond the system's memory or the context's limit |
 
 mod archive;
 mod container;
@@ -37,15 +37,19 @@ mod elements;
 mod entries;
 mod fp8;
 mod gguf;
+mod json;
+mod limits;
 mod npy;
 mod npy_header;
 mod npz;
 mod quiet;
 mod reading;
 mod safetensors;
+mod safetensors_header;
 mod shards;
 mod value;
 mod writing;
+mod zip_directory;
 
 pub use self::{
     archive::Archive,

@@ -1,7 +1,7 @@
 //! The Python dictionary that describes an npy file's array:
 //! `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
 
-use super::elements::Stored;
+use super::{elements::Stored, limits::MAX_AXES};
 use crate::base::{DType, DType::*, Error, Result, Shape, ensure, error};
 
 /// NumPy's code for a dtype, without the byte order.
@@ -111,6 +111,7 @@ impl<'a> Text<'a> {
     fn shape(&mut self) -> Result<Shape> {
         let mut shape = Shape::from([]);
         self.list(["(", ")"], |text| {
+            ensure!(shape.len() < MAX_AXES, Shape, "it has more axes than the limit of {MAX_AXES}");
             let rest = text.0.trim_start_matches(|c: char| c.is_ascii_digit());
             let extent = text.0[..text.0.len() - rest.len()].parse();
             shape.0.push(extent.map_err(|_| text.lacks("an extent"))?);

@@ -13,10 +13,13 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter, result::ZipError, write::Sim
 use super::{
     Archive,
     container::Container,
-    elements, entries, npy,
+    elements, entries,
+    limits::{Allowance, require_savable},
+    npy,
     quiet::Quiet,
     reading::{Format, Reader, unreadable},
     writing::{save, unwritable},
+    zip_directory,
 };
 use crate::{
     base::{DType, Error, Result, Shape, ensure, error},
@@ -29,6 +32,8 @@ const MAX_NAME: usize = u16::MAX as usize - EXTENSION.len();
 const MAX_INFLATION: u64 = 1032;
 /// Members from this size on need zip64, with room for their npy header.
 const LARGE: usize = u32::MAX as usize - (1 << 16);
+/// The extra field that holds the two sizes and the offset of a member with zip64.
+const ZIP64_FIELD_LEN: usize = 28;
 
 /// Loads what `numpy.savez` and `numpy.savez_compressed` write, and compares each checksum.
 /// [`Archive`] loads single arrays.
@@ -53,7 +58,12 @@ pub(super) struct Npz(ZipArchive<BufReader<File>>);
 
 impl Npz {
     /// With the name and the position of each array.
-    pub fn open(file: File, len: u64) -> Result<(Npz, Vec<(String, usize)>)> {
+    pub fn open(
+        file: File,
+        len: u64,
+        allowance: &mut Allowance,
+    ) -> Result<(Npz, Vec<(String, usize)>)> {
+        zip_directory::measure(&file, len, allowance)?;
         let archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
         ensure!(!archive.has_duplicate_names(), Format, "two of its members have the same name");
         // The second counts the archive's bytes that no member has taken yet.
@@ -130,7 +140,7 @@ fn refusal(error: ZipError) -> Error {
                 "its members must be stored or deflated, and not encrypted: {error}"
             )
         }
-        _ => error!(Format, "it is cut short, or no zip archive: {error}"),
+        _ => zip_directory::damaged(error),
     }
 }
 
@@ -158,6 +168,8 @@ pub fn save_npz(
 
 fn write(path: &Path, entries: &[(&str, View)]) -> Result<()> {
     save("save_npz", path, |file| {
+        let entry_len = zip_directory::ENTRY_LEN + EXTENSION.len() + ZIP64_FIELD_LEN;
+        require_savable(entries.len(), entries.iter().map(|it| entry_len + it.0.len()).sum())?;
         entries::require_distinct(entries)?;
         let failure = OnceCell::new();
         let mut archive = ZipWriter::new(Quiet::new(file, &failure));

@@ -2,10 +2,11 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Seek},
+    io::{self, BufReader, Read, Seek},
     path::Path,
 };
 
+use super::limits::{Allowance, MAX_HEADER};
 use crate::base::{Error, Result, ensure, error};
 
 /// What the first bytes of a file say that it is.
@@ -100,6 +101,11 @@ pub fn unreadable(error: io::Error) -> Error {
     }
 }
 
+/// A name from a file, shortened and escaped for an error.
+pub fn shown(name: &str) -> String {
+    name.escape_debug().take(100).collect()
+}
+
 /// A file, or a member of an archive, that knows how much of it is left.
 pub struct Reader<R> {
     source: R,
@@ -127,6 +133,28 @@ impl<R: Read> Reader<R> {
 
     /// The next `len` bytes, for which the file's word is not taken.
     pub fn header(&mut self, len: u64, limit: u64) -> Result<Vec<u8>> {
+        self.require_header(len, limit)?;
+        let mut header = bytemuck::allocation::try_zeroed_vec(len as usize)
+            .map_err(|()| error!(OutOfMemory, "the system refused {len} bytes for its header"))?;
+        self.fill(&mut header).map(|()| header)
+    }
+
+    /// Reads a header of `len` bytes for `parse`, and counts it towards the allowance meanwhile.
+    pub fn parse_header<T>(
+        &mut self,
+        len: u64,
+        allowance: &mut Allowance,
+        parse: impl FnOnce(&[u8], &mut Allowance) -> Result<T>,
+    ) -> Result<T> {
+        self.require_header(len, MAX_HEADER)?;
+        allowance.header(len)?;
+        allowance.memory(len)?;
+        let parsed = parse(&self.header(len, MAX_HEADER)?, allowance)?;
+        allowance.release(len);
+        Ok(parsed)
+    }
+
+    fn require_header(&self, len: u64, limit: u64) -> Result<()> {
         let left = self.left;
         ensure!(
             len <= left,
@@ -134,8 +162,7 @@ impl<R: Read> Reader<R> {
             "it is cut short: its header takes {len} bytes, but {left} follow"
         );
         ensure!(len <= limit, Format, "its header takes {len} bytes, but the limit is {limit}");
-        let mut header = vec![0; len as usize];
-        self.fill(&mut header).map(|()| header)
+        Ok(())
     }
 
     /// Checks that just the data which the header describes is left.
@@ -155,5 +182,14 @@ impl<R: Read> Reader<R> {
         let more = self.source.read(&mut [0]).map_err(unreadable)?;
         ensure!(more == 0, Format, "it has more than its stated size");
         Ok(())
+    }
+}
+
+impl Reader<BufReader<&File>> {
+    /// Moves past `len` bytes without reading them.
+    pub fn skip(&mut self, len: u64) -> Result<()> {
+        ensure!(len <= self.left, Format, "it is cut short");
+        self.left -= len;
+        self.source.seek_relative(len as i64).map_err(unreadable)
     }
 }

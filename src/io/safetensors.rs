@@ -18,7 +18,9 @@ use super::{
     container::Container,
     elements::{self, Stored},
     entries, fp8,
+    limits::{Allowance, require_savable},
     reading::{Format, Reader, unreadable},
+    safetensors_header::{self, Header, METADATA_KEY, Metadata},
     writing::{save, unwritable},
 };
 use crate::{
@@ -26,11 +28,6 @@ use crate::{
     blob::{AsView, Blob, View},
     quantized::Quantized,
 };
-
-/// The format's own limit.
-pub(super) const MAX_HEADER: u64 = 100_000_000;
-
-pub(super) type Metadata = BTreeMap<String, String>;
 
 /// Loads all tensors of a file, or of the shards that a `model.safetensors.index.json` lists.
 /// [`Archive`] loads single tensors, 8-bit floats and the metadata.
@@ -62,22 +59,17 @@ pub(super) struct Safetensors {
 }
 
 impl Safetensors {
-    pub fn open(file: File, len: u64) -> Result<(Safetensors, Metadata)> {
+    pub fn open(
+        file: File,
+        len: u64,
+        allowance: &mut Allowance,
+    ) -> Result<(Safetensors, Metadata)> {
         let mut reader = Reader::new(&file, len);
         let header_len = u64::from_le_bytes(reader.array()?);
         ensure!(header_len >> 32 == 0, Format, "it does not start as a safetensors file does");
-        let header: tensor::Metadata =
-            serde_json::from_slice(&reader.header(header_len, MAX_HEADER)?)
-                .map_err(|error| error!(Format, "its header is not valid: {error}"))?;
-        reader.require_left(header.data_len() as u128)?;
-
-        let describe = |name: String| {
-            let info = header.info(&name).expect("the header lists its own names").clone();
-            (name, info)
-        };
-        let tensors = header.offset_keys().into_iter().map(describe).collect();
-        let mut metadata = Metadata::new();
-        metadata.extend(header.metadata().clone().into_iter().flatten());
+        let Header { tensors, metadata, data_len } =
+            reader.parse_header(header_len, allowance, safetensors_header::parse)?;
+        reader.require_left(data_len as u128)?;
         Ok((Safetensors { data_start: len - reader.left(), file, tensors }, metadata))
     }
 
@@ -184,6 +176,7 @@ pub fn save_safetensors_with_metadata(
 
 fn write(path: &Path, entries: &[(&str, View)], metadata: &[(&str, &str)]) -> Result<()> {
     save("save_safetensors", path, |file| {
+        require_savable(entries.len().max(metadata.len()), 0)?;
         entries::require_distinct(entries).and(entries::require_distinct(metadata))?;
         // The widest go first, so that each is aligned for readers that map the file.
         let mut order = Vec::from_iter(0..entries.len());
@@ -201,7 +194,7 @@ fn write(path: &Path, entries: &[(&str, View)], metadata: &[(&str, &str)]) -> Re
 fn header(entries: &[&(&str, View)], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
     let (mut tensors, mut end) = (Vec::new(), 0usize);
     for &&(name, ref view) in entries {
-        ensure!(name != "__metadata__", Argument, "the format keeps the name {name:?} for itself");
+        ensure!(name != METADATA_KEY, Argument, "the format keeps the name {name:?} for itself");
         let start = end;
         end = start.saturating_add(elements::bytes_of(view)?);
         let (dtype, shape) = (tag(view.dtype()), view.shape().to_vec());
@@ -215,16 +208,10 @@ fn header(entries: &[&(&str, View)], metadata: &[(&str, &str)]) -> Result<Vec<u8
         sorted.extend(metadata.iter().copied());
         let sorted = serde_json::to_string(&sorted).map_err(|error| unwritable(error.into()))?;
         let comma = if entries.is_empty() { "" } else { "," };
-        text.splice(1..1, format!("\"__metadata__\":{sorted}{comma}").into_bytes());
+        text.splice(1..1, format!("\"{METADATA_KEY}\":{sorted}{comma}").into_bytes());
     }
     text.resize(text.len().next_multiple_of(size_of::<u64>()), b' ');
-    let len = text.len() as u64;
-    ensure!(
-        len <= MAX_HEADER,
-        Argument,
-        "the header takes {len} bytes, but the limit is {MAX_HEADER}"
-    );
-    Ok(text)
+    require_savable(entries.len(), text.len()).map(|()| text)
 }
 
 fn tag(dtype: DType) -> Dtype {

@@ -135,6 +135,7 @@ fn an_inconsistent_header_is_refused_before_anything_is_allocated() {
         ("npy", shaped("(2,), 'shape': (2,)"), Format, "twice"),
         ("npy", shaped(&"(".repeat(50_000)), Format, "in place of an extent"),
         ("npy", shaped(&deep), ErrorKind::Shape, "the rank is 33"),
+        ("npy", shaped(&format!("({}2)", "1,".repeat(30_000))), ErrorKind::Shape, "limit of 64"),
         ("npy", npy("{'descr': '<f4', 'shape': ()}", &[0; 4]), Format, "no \"fortran_order\""),
         (
             "npy",

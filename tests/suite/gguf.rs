@@ -1,7 +1,10 @@
 //! GGUF files, and matrices that are quantised as they are read. `tests/gguf_peer.py` is the other side.
 #![cfg(feature = "io")]
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use blobmath::{
     DType::*,
@@ -84,6 +87,91 @@ fn the_gguf_package_reads_what_we_write() -> Result<()> {
         printed,
         ENCODINGS.iter().fold(values.to_string(), |text, it| format!("{text}{it} (19, 256)\n"))
     );
+    Ok(())
+}
+
+fn part(folder: &Path, model: &str, number: usize) -> PathBuf {
+    folder.join(format!("{model}-{number:05}-of-00003.gguf"))
+}
+
+#[test]
+fn any_part_of_a_split_file_opens_the_whole_model() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let Some(_) = python("gguf_peer.py", "split", folder.path()) else { return Ok(()) };
+    for (model, count) in [("model", 5), ("bare", 4)] {
+        for number in 1..=3 {
+            let archive = Archive::open(part(folder.path(), model, number))?;
+            let all = Vec::from_iter(archive.load_all()?.values().flat_map(values));
+            assert_values(all, (0..count).flat_map(|index| [index; 3]));
+            assert!(archive.load_gguf_metadata()?.keys().eq(["general.architecture"]));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_missing_or_mismatched_part_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let Some(_) = python("gguf_peer.py", "split", folder.path()) else { return };
+    let [first, second, third] = [1, 2, 3].map(|number| part(folder.path(), "model", number));
+    let (name, whole) = ("model-00002-of-00003.gguf: ", fs::read(&second).unwrap());
+    let renamed = folder.path().join("renamed.gguf");
+    for (content, cause) in [
+        (fs::read(&third).unwrap(), "part 3 of 3"),
+        (fs::read(part(folder.path(), "other", 2)).unwrap(), "a model of 6 tensors"),
+        (small(&renamed), "not a part"),
+        (whole[..whole.len() - 30].into(), "cut short"),
+        (b"not a model at all".into(), "not a GGUF file"),
+    ] {
+        fs::write(&second, content).unwrap();
+        assert_error(Archive::open(&first), ErrorKind::Format, &[name, cause]);
+    }
+    // Its count of tensors, which follows the version, now hides one.
+    fs::write(&second, [&whole[..8], &[1], &whole[9..]].concat()).unwrap();
+    assert_error(Archive::open(&first), ErrorKind::Format, &["have 4 tensors", "is 5"]);
+    fs::remove_file(&second).unwrap();
+    assert_error(Archive::open(&third), ErrorKind::Io, &[name, "cannot be read"]);
+    fs::rename(&first, &renamed).unwrap();
+    assert_error(Archive::open(&renamed), ErrorKind::Format, &["end in -00001-of-00003.gguf"]);
+}
+
+#[test]
+fn a_file_with_split_keys_is_saved_only_where_it_can_open() -> Result<()> {
+    let (folder, x) = (tempfile::tempdir().unwrap(), m(F32));
+    let save = |path: &Path, index: u16, tensors: u16| {
+        let keys = [("split.no", index), ("split.count", 3), ("split.tensors.count", tensors)];
+        let mut file = GgufWriter::new();
+        keys.into_iter().for_each(|(key, it)| _ = file.metadata(key, filled([], U16, it)));
+        file.blob(index.to_string(), x.view()).save(path)
+    };
+    let joined = folder.path().join("joined.gguf");
+    assert_error(save(&joined, 0, 3), ErrorKind::Argument, &["end in -00001-of-00003.gguf"]);
+    // This one has all the tensors that its keys speak of.
+    save(&joined, 0, 1)?;
+    assert_eq!(Archive::open(&joined)?.names().len(), 1);
+    (0..3).try_for_each(|index| save(&part(folder.path(), "ours", 1 + index), index as u16, 3))?;
+    assert!(Archive::open(part(folder.path(), "ours", 1))?.names().eq(["0", "1", "2"]));
+    Ok(())
+}
+
+#[test]
+fn a_load_refuses_weights_that_are_too_small_for_the_encoding() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let [plain, gguf] = ["w.safetensors", "w.gguf"].map(|name| folder.path().join(name));
+    let w = (&noise([300, 256], F32) * 6e-5).eval()?;
+    io::save_safetensors(&plain, [("w", &w)]).and(GgufWriter::new().blob("w", &w).save(&gguf))?;
+    for path in [plain, gguf] {
+        let archive = Archive::open(path)?;
+        assert_error(
+            archive.load_quantized("w", Encoding::F16),
+            ErrorKind::Argument,
+            &["w: ", "too small"],
+        );
+        assert!(
+            archive.load_quantized("w", Q8_0)?.to_bytes()?
+                == Quantized::new(&w, Q8_0)?.to_bytes()?
+        );
+    }
     Ok(())
 }
 

@@ -27,6 +27,7 @@ mod gguf;
 mod gpu;
 mod gradients;
 mod graphs;
+mod headers;
 mod heap;
 mod images;
 mod indexing;

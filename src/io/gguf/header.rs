@@ -1,17 +1,29 @@
 //! All of a file but its tensors' data. No count is believed until the file has room for it.
 
-use std::{collections::BTreeMap, fs::File, io::BufReader};
-
-use super::kind::{ARRAY, Kind, TEXT, TYPES};
-use crate::{
-    base::{Result, Shape, ensure, error},
-    io::{elements::Stored, reading::Reader, value::Value},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io::BufReader,
 };
 
-/// Ten times what the largest vocabularies take.
-pub const MAX_BYTES: u64 = 100_000_000;
+use super::{
+    kind::{ARRAY, Kind, TEXT, TYPES},
+    split,
+};
+use crate::{
+    base::{Result, Shape, ensure, error},
+    io::{
+        elements::Stored,
+        limits::{Allowance, MAX_HEADER},
+        reading::{Reader, shown},
+        value::Value,
+    },
+};
+
 /// The most tensors, and the most values, those in arrays of arrays among them.
 pub const MAX_COUNT: u64 = 1 << 17;
+/// The most strings in all arrays. The largest vocabularies have under a million, with their merges.
+pub const MAX_TEXTS: u64 = 1 << 22;
 pub const MAX_DEPTH: usize = 8;
 pub const MAX_RANK: usize = 4;
 
@@ -23,16 +35,36 @@ pub struct Tensor {
     pub start: u64,
 }
 
+/// Which metadata [`read`] returns. It checks the rest without keeping it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    /// The alignment and the keys of a split file, which are needed to find the tensors.
+    Layout,
+    All,
+}
+
 struct Header<'a> {
     reader: Reader<BufReader<&'a File>>,
     len: u64,
-    /// So far.
+    allowance: &'a mut Allowance,
+    /// The values so far.
     values: u64,
+    /// The strings in arrays so far.
+    texts: u64,
+    /// Holds the string that was read last.
+    buffer: Vec<u8>,
 }
 
-pub fn read(file: &File, len: u64) -> Result<(Vec<Tensor>, BTreeMap<String, Value>)> {
-    let mut header = Header { reader: Reader::new(BufReader::new(file), len), len, values: 0 };
-    let [_magic, version] = [header.word()?, header.word()?];
+pub fn read(
+    file: &File,
+    len: u64,
+    keep: Keep,
+    allowance: &mut Allowance,
+) -> Result<(Vec<Tensor>, BTreeMap<String, Value>)> {
+    let reader = Reader::new(BufReader::new(file), len);
+    let mut header = Header { reader, len, allowance, values: 0, texts: 0, buffer: Vec::new() };
+    let [magic, version] = [header.word()?, header.word()?];
+    ensure!(magic.to_le_bytes() == *b"GGUF", Format, "it is not a GGUF file");
     ensure!(!matches!(version.swap_bytes(), 2 | 3), Unsupported, "it is big-endian");
     ensure!(
         matches!(version, 2 | 3),
@@ -42,15 +74,9 @@ pub fn read(file: &File, len: u64) -> Result<(Vec<Tensor>, BTreeMap<String, Valu
     let (count, entries) = (header.count("tensors", 24)?, header.count("values", 13)?);
     ensure!(count <= MAX_COUNT, Format, "it has {count} tensors, but the limit is {MAX_COUNT}");
 
-    let mut metadata = BTreeMap::new();
-    header.expect_values(entries)?;
-    for _ in 0..entries {
-        let (key, code) = (header.text()?, header.word()?);
-        let value = header.value(code, 0).map_err(|error| error.during(shown(&key)))?;
-        ensure!(!metadata.contains_key(&key), Format, "it has {} twice", shown(&key));
-        metadata.insert(key, value);
-    }
+    let metadata = header.metadata(entries, keep)?;
     let mut tensors = (0..count).map(|_| header.tensor()).collect::<Result<Vec<_>>>()?;
+    header.allowance.header(header.position())?;
     let alignment = alignment(metadata.get(ALIGNMENT))?;
     place(&mut tensors, header.position().next_multiple_of(alignment), len)?;
     Ok((tensors, metadata))
@@ -94,11 +120,6 @@ fn place(tensors: &mut [Tensor], data_start: u64, len: u64) -> Result<()> {
     }
 }
 
-/// A name from the file, as an error may show it.
-fn shown(name: &str) -> String {
-    name.escape_debug().take(100).collect()
-}
-
 impl Header<'_> {
     fn position(&self) -> u64 {
         self.len - self.reader.left()
@@ -122,9 +143,9 @@ impl Header<'_> {
         );
         let end = self.position() + count * bytes;
         ensure!(
-            end <= MAX_BYTES,
+            end <= MAX_HEADER,
             Format,
-            "it claims {count} {things}, but the limit of its header is {MAX_BYTES} bytes"
+            "it claims {count} {things}, but the limit of its header is {MAX_HEADER} bytes"
         );
         Ok(count)
     }
@@ -140,30 +161,75 @@ impl Header<'_> {
         Ok(())
     }
 
-    fn text(&mut self) -> Result<String> {
-        let len = self.count("bytes of text", 1)?;
-        String::from_utf8(self.reader.header(len, MAX_BYTES)?)
-            .map_err(|_| error!(Format, "a text is not UTF-8"))
+    fn text(&mut self) -> Result<&str> {
+        let len = self.count("bytes of text", 1)? as usize;
+        if len > self.buffer.len() {
+            self.allowance.memory((len - self.buffer.len()) as u64)?;
+            self.buffer = self.reader.header(len as u64, MAX_HEADER)?;
+        } else {
+            self.reader.fill(&mut self.buffer[..len])?;
+        }
+        str::from_utf8(&self.buffer[..len]).map_err(|_| error!(Format, "a text is not UTF-8"))
     }
 
-    fn value(&mut self, mut code: u32, depth: usize) -> Result<Value> {
+    fn owned_text(&mut self) -> Result<String> {
+        let text = self.text()?.to_owned();
+        self.allowance.memory((2 * size_of::<String>() + text.len()) as u64).map(|()| text)
+    }
+
+    fn metadata(&mut self, entries: u64, keep: Keep) -> Result<BTreeMap<String, Value>> {
+        self.expect_values(entries)?;
+        let (mut keys, mut metadata) = (BTreeSet::new(), BTreeMap::new());
+        for _ in 0..entries {
+            let (key, code) = (self.owned_text()?, self.word()?);
+            self.allowance.metadata(key.len())?;
+            let is_layout = key == ALIGNMENT || split::KEYS.contains(&&key[..]);
+            let is_kept = keep == Keep::All || is_layout && !matches!(code, TEXT | ARRAY);
+            let value = self.value(code, 0, is_kept).map_err(|error| error.during(shown(&key)))?;
+            ensure!(!keys.contains(&key), Format, "it has {} twice", shown(&key));
+            if is_kept || is_layout {
+                // A layout key of the wrong type needs only to be present and not a number.
+                metadata.insert(key.clone(), value.unwrap_or(Value::Arrays(Vec::new())));
+            }
+            keys.insert(key);
+        }
+        Ok(metadata)
+    }
+
+    /// Checks a value, and returns it if it `is_kept`.
+    fn value(&mut self, mut code: u32, depth: usize, is_kept: bool) -> Result<Option<Value>> {
         let is_array = code == ARRAY;
         if is_array {
             code = self.word()?;
         }
         match (code, TYPES.get(code as usize)) {
             (_, Some(&Some(dtype))) => {
-                let count =
-                    is_array.then(|| self.count("numbers", dtype.size() as u64)).transpose()?;
+                let size = dtype.size() as u64;
+                let count = is_array.then(|| self.count("numbers", size)).transpose()?;
+                if !is_kept {
+                    return self.reader.skip(count.unwrap_or(1) * size).map(|()| None);
+                }
                 let shape = Shape::of(count.map(|count| count as usize));
                 let stored = Stored { dtype, shape, is_big_endian: false, is_column_major: false };
-                stored.read(&mut self.reader).map(Value::Numbers)
+                self.allowance.memory(stored.bytes() as u64)?;
+                Ok(Some(Value::Numbers(stored.read(&mut self.reader)?)))
             }
-            (TEXT, _) if !is_array => self.text().map(Value::Text),
-            (TEXT, _) => (0..self.count("texts", 8)?)
-                .map(|_| self.text())
-                .collect::<Result<_>>()
-                .map(Value::Texts),
+            (TEXT, _) if !is_array && is_kept => Ok(Some(Value::Text(self.owned_text()?))),
+            (TEXT, _) if !is_array => self.text().map(|_| None),
+            (TEXT, _) => {
+                let count = self.count("texts", 8)?;
+                self.texts += count;
+                ensure!(
+                    self.texts <= MAX_TEXTS,
+                    Format,
+                    "its arrays have more strings than the limit of {MAX_TEXTS}"
+                );
+                if !is_kept {
+                    return (0..count).try_for_each(|_| self.text().map(drop)).map(|()| None);
+                }
+                let texts = (0..count).map(|_| self.owned_text()).collect::<Result<_>>()?;
+                Ok(Some(Value::Texts(texts)))
+            }
             (ARRAY, _) => {
                 ensure!(
                     depth < MAX_DEPTH,
@@ -172,10 +238,11 @@ impl Header<'_> {
                 );
                 let count = self.count("arrays", 12)?;
                 self.expect_values(count)?;
-                (0..count)
-                    .map(|_| self.value(ARRAY, depth + 1))
-                    .collect::<Result<_>>()
-                    .map(Value::Arrays)
+                self.allowance.memory(u64::from(is_kept) * count * size_of::<Value>() as u64)?;
+                let arrays = (0..count)
+                    .filter_map(|_| self.value(ARRAY, depth + 1, is_kept).transpose())
+                    .collect::<Result<_>>()?;
+                Ok(is_kept.then_some(Value::Arrays(arrays)))
             }
             _ => Err(error!(Format, "its type is {code}, which no value has")),
         }
@@ -183,7 +250,8 @@ impl Header<'_> {
 
     /// Its start counts from that of the data.
     fn tensor(&mut self) -> Result<Tensor> {
-        let (name, rank) = (self.text()?, self.word()? as usize);
+        let (name, rank) = (self.text()?.to_owned(), self.word()? as usize);
+        self.allowance.tensor(name.len())?;
         ensure!(
             rank <= MAX_RANK,
             Format,

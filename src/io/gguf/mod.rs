@@ -2,22 +2,26 @@
 
 mod header;
 mod kind;
+mod split;
 mod writer;
 
 use std::{
     collections::BTreeMap,
     fs::File,
     io::{Read, Seek, SeekFrom},
+    path::Path,
 };
 
-use header::Tensor;
+use header::{Keep, Tensor};
 use kind::Kind;
+pub(super) use split::Split;
 pub use writer::GgufWriter;
 
 use super::{
     container::{Container, encoding_of},
     elements::Stored,
-    reading::{Reader, unreadable},
+    limits::Allowance,
+    reading::{Format, Reader, unreadable},
     value::Value,
 };
 use crate::{
@@ -30,11 +34,27 @@ pub(super) struct Gguf {
     file: File,
     len: u64,
     tensors: Vec<Tensor>,
+    is_part: bool,
 }
 
 impl Gguf {
-    pub fn open(file: File, len: u64) -> Result<Gguf> {
-        Ok(Gguf { tensors: header::read(&file, len)?.0, file, len })
+    /// Also gives the file's place among the parts, if the model is split.
+    pub fn open(
+        path: &Path,
+        file: File,
+        len: u64,
+        allowance: &mut Allowance,
+    ) -> Result<(Gguf, Option<Split>)> {
+        let (tensors, layout) = header::read(&file, len, Keep::Layout, allowance)?;
+        let split = Split::of(split::KEYS.map(|key| layout.get(key)), tensors.len(), path)?;
+        Ok((Gguf { file, len, tensors, is_part: split.is_some() }, split))
+    }
+
+    /// Opens another part of the model that `split` describes.
+    pub fn open_sibling(path: &Path, split: &Split, allowance: &mut Allowance) -> Result<Gguf> {
+        let (_, file, len) = Format::open(&[Format::Gguf], path)?;
+        let (part, own) = Gguf::open(path, file, len, allowance)?;
+        split.require_sibling(own).map(|()| part)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -80,7 +100,11 @@ impl Container for Gguf {
     }
 
     fn values(&mut self) -> Result<BTreeMap<String, Value>> {
-        Ok(header::read(self.seek(0)?, self.len)?.1)
+        let allowance = &mut Allowance::of_current_context()?;
+        let (_, mut values) = header::read(self.seek(0)?, self.len, Keep::All, allowance)?;
+        // These keys describe one file, and would be wrong in a copy of the whole model.
+        values.retain(|key, _| !(self.is_part && split::KEYS.contains(&&key[..])));
+        Ok(values)
     }
 
     fn encoding(&mut self, position: usize, _: Option<DType>) -> Result<Encoding> {

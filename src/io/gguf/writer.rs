@@ -3,8 +3,9 @@
 use std::{fmt, io::Write, path::Path};
 
 use super::{
-    header::{ALIGNMENT, MAX_BYTES, MAX_COUNT, MAX_DEPTH, MAX_RANK, alignment},
+    header::{ALIGNMENT, MAX_COUNT, MAX_DEPTH, MAX_RANK, MAX_TEXTS, alignment},
     kind::{ARRAY, Kind, TEXT, TYPES},
+    split::{self, Split},
 };
 use crate::{
     base::{DType, Result, Shape, ensure, error},
@@ -12,6 +13,7 @@ use crate::{
     io::{
         elements,
         entries::require_distinct,
+        limits::MAX_HEADER,
         value::Value,
         writing::{save, unwritable},
     },
@@ -95,9 +97,12 @@ impl<'a> GgufWriter<'a> {
     ///
     /// # Errors
     ///
-    /// See [the module](crate::io#errors). A tensor's name has at most 63 bytes.
+    /// See [the module](crate::io#errors). A tensor's name has at most 63 bytes. A file whose
+    /// `split.*` keys make it one part of a model must have that part's name.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         save("GgufWriter::save", path.as_ref(), |file| {
+            Split::of(split::KEYS.map(|key| self.value(key)), self.tensors.len(), path.as_ref())
+                .map_err(|error| error!(Argument, "{error}"))?;
             let alignment = self.alignment()?;
             let padding = |len: u64| vec![0; (len.next_multiple_of(alignment) - len) as usize];
             let header = self.header(alignment)?;
@@ -115,9 +120,13 @@ impl<'a> GgufWriter<'a> {
         })
     }
 
+    fn value(&self, key: &str) -> Option<&Value> {
+        self.metadata.iter().find(|it| it.0 == key).map(|it| &it.1)
+    }
+
     /// llama.cpp takes fewer values than a reader here does.
     fn alignment(&self) -> Result<u64> {
-        let value = self.metadata.iter().find(|it| it.0 == ALIGNMENT).map(|it| &it.1);
+        let value = self.value(ALIGNMENT);
         let is_u32 =
             value.is_none_or(|it| matches!(it, Value::Numbers(it) if it.dtype() == DType::U32));
         let bytes = alignment(value).ok().filter(|bytes| is_u32 && bytes.is_power_of_two());
@@ -129,7 +138,7 @@ impl<'a> GgufWriter<'a> {
     fn header(&self, alignment: u64) -> Result<Vec<u8>> {
         require_distinct(&Vec::from_iter(self.metadata.iter().map(|it| (&it.0[..], ()))))?;
         require_distinct(&Vec::from_iter(self.tensors.iter().map(|it| (&it.0[..], ()))))?;
-        let (mut header, mut start) = (Header { bytes: b"GGUF".into(), values: 0 }, 0u64);
+        let (mut header, mut start) = (Header { bytes: b"GGUF".into(), values: 0, texts: 0 }, 0u64);
         header.word(3).long(self.tensors.len() as u64).long(self.metadata.len() as u64);
         for (key, value) in &self.metadata {
             header.text(key).value(value, 0).map_err(|error| error.during(key))?;
@@ -161,12 +170,14 @@ impl<'a> GgufWriter<'a> {
                 .and_then(|end| end.checked_next_multiple_of(alignment));
             start = end.ok_or_else(|| error!(Shape, "the size of the file overflows"))?;
         }
-        let can_be_read = header.bytes.len() as u64 <= MAX_BYTES
-            && header.values.max(self.tensors.len() as u64) <= MAX_COUNT;
+        let can_be_read = header.bytes.len() as u64 <= MAX_HEADER
+            && header.values.max(self.tensors.len() as u64) <= MAX_COUNT
+            && header.texts <= MAX_TEXTS;
         ensure!(
             can_be_read,
             Argument,
-            "the limits are a header of {MAX_BYTES} bytes, and {MAX_COUNT} tensors or values"
+            "the limits are a header of {MAX_HEADER} bytes, {MAX_COUNT} tensors or values, \
+             and {MAX_TEXTS} strings in arrays"
         );
         Ok(header.bytes)
     }
@@ -191,6 +202,8 @@ impl Tensor<'_> {
 struct Header {
     bytes: Vec<u8>,
     values: u64,
+    /// The strings in arrays.
+    texts: u64,
 }
 
 impl Header {
@@ -236,7 +249,10 @@ impl Header {
         };
         match value {
             Value::Text(text) => _ = self.text(text),
-            Value::Texts(texts) => texts.iter().for_each(|text| _ = self.text(text)),
+            Value::Texts(texts) => {
+                self.texts += texts.len() as u64;
+                texts.iter().for_each(|text| _ = self.text(text));
+            }
             Value::Numbers(blob) => elements::write(&blob.view(), &mut self.bytes)?,
             Value::Arrays(arrays) => {
                 ensure!(
