@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use anstream::println;
 use blobmath::{
     Blob, Context, Device, Result, dot,
     kernels::{self, Kernels, Matmul},

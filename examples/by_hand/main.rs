@@ -2,6 +2,7 @@
 
 mod model;
 
+use anstream::println;
 use blobmath::{Blob, DType, Result, sample_gaussian};
 
 fn main() -> Result<()> {

@@ -9,6 +9,7 @@ mod model;
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
+use anstream::{eprintln, println};
 use blobmath::{optim::Optimizer, *};
 use clap::Parser;
 use data::{Dataset, Split};

@@ -2,6 +2,7 @@
 
 use std::{iter, time::Instant};
 
+use anstream::println;
 use blobmath::{DType::*, nn::Parameters, optim::Optimizer, *};
 
 use crate::{

@@ -10,6 +10,7 @@ mod model;
 
 use std::process::ExitCode;
 
+use anstream::{eprintln, println};
 use blobmath::{Context, Device, Result, kernels};
 use clap::Parser;
 

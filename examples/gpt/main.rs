@@ -1,6 +1,8 @@
 //! Trains a small GPT on the letters of a text, and has it write. `model.rs` is the part to read first.
 
 mod model;
+#[path = "../train/report.rs"]
+mod report;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -16,6 +18,7 @@ use blobmath::{nn::Parameters, optim::Optimizer, *};
 use clap::Parser;
 use indicatif::ProgressBar;
 use model::{CONTEXT, Gpt};
+use report::Report;
 use text::Text;
 
 const BATCH: usize = 12;
@@ -57,8 +60,9 @@ struct State {
 parameters!(State { model, adamw, letters });
 
 fn main() -> ExitCode {
-    run(&Options::parse(), &mut io::stdout()).map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+    let outcome = run(&Options::parse(), &mut Report(io::stdout()));
+    outcome.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
+        anstream::eprintln!("error: {error}");
         ExitCode::FAILURE
     })
 }

@@ -5,6 +5,7 @@ mod data;
 mod idx;
 mod model;
 mod ranks;
+mod report;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +26,7 @@ use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Mlp;
 use ranks::Ranks;
+use report::Report;
 
 const HIDDEN: [usize; 2] = [256, 128];
 const BATCH: usize = 128;
@@ -76,13 +78,13 @@ fn main() -> ExitCode {
     let run = || {
         let ranks = Ranks::of_the_job()?;
         let mut report: Box<dyn Write> =
-            if ranks.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
+            if ranks.rank() == 0 { Box::new(Report(io::stdout())) } else { Box::new(io::sink()) };
         train(&options, &ranks, &mut report)
     };
     match run() {
         Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            anstream::eprintln!("error: {error}");
             ExitCode::FAILURE
         }
     }

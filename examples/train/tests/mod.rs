@@ -208,6 +208,18 @@ fn a_checkpoint_refuses_other_data_of_the_same_size() -> Fallible<()> {
 }
 
 #[test]
+fn training_goes_on_and_saves_after_its_output_pipe_has_closed() -> Fallible<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("run.safetensors");
+    let arguments = ["train", "--epochs", "2", "--checkpoint", path.to_str().unwrap()];
+    let (reader, writer) = io::pipe()?;
+    drop(reader);
+    train(&Options::try_parse_from(arguments)?, &Ranks::alone(), &mut Report(writer))?;
+    assert!(report(&arguments[1..])?.contains("resuming after epoch 2"));
+    Ok(())
+}
+
+#[test]
 fn an_empty_variable_counts_as_unset() -> Fallible<()> {
     // The options of this process are the test harness's, so a copy of it gets the variables.
     if env::var_os("BLOBMATH_THREADS").is_some_and(|value| value.is_empty()) {
