@@ -6,15 +6,17 @@ use std::{num::NonZeroUsize, ops::Range, thread};
 use blobmath::collective::Team;
 use blobmath::{AsViewMut, Blob, Device, Reducer, Result, scale};
 
+use crate::Fallible;
+
 pub struct Ranks(Option<Team>);
 
 impl Ranks {
-    /// Those that `mpiexec` has started.
-    pub fn of_the_job() -> Result<Ranks> {
+    /// The processes that the launcher has started.
+    pub fn of_the_job() -> Fallible<Ranks> {
         #[cfg(feature = "mpi")]
         return Ok(Ranks(Some(Team::world()?)));
         #[cfg(not(feature = "mpi"))]
-        Ok(Ranks(None))
+        require_one_process(|name| std::env::var(name).ok()).map(|()| Ranks(None))
     }
 
     #[cfg(test)]
@@ -68,6 +70,23 @@ impl Ranks {
     pub fn follow_the_first(&self, values: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), |team| team.broadcast(0, values))
     }
+}
+
+/// Without MPI, each of several processes would train alone and overwrite the others' checkpoint.
+#[cfg(any(test, not(feature = "mpi")))]
+pub fn require_one_process(variable: impl Fn(&str) -> Option<String>) -> Fallible<()> {
+    // MPICH's `mpiexec`, Open MPI's `mpiexec` and Slurm's `srun` set these. `SLURM_NTASKS` is not
+    // among them, because `sbatch` sets it for a script that runs only once.
+    for name in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        if let Some(size @ 2u64..) = variable(name).and_then(|size| size.parse().ok()) {
+            return Err(format!(
+                "{name} says that {size} processes were launched, but this build has no MPI: \
+                 build it with `--features mpi`, or launch one process"
+            )
+            .into());
+        }
+    }
+    Ok(())
 }
 
 /// A type without values, so that the code above is the same in both builds.

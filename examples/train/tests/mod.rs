@@ -220,6 +220,19 @@ fn training_goes_on_and_saves_after_its_output_pipe_has_closed() -> Fallible<()>
 }
 
 #[test]
+fn without_mpi_a_launch_of_several_processes_is_refused() {
+    let launch = |name: &str, size: &str| {
+        ranks::require_one_process(|asked| (asked == name).then(|| size.into()))
+    };
+    for name in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        let refusal = launch(name, "2").unwrap_err().to_string();
+        assert!(refusal.contains(name) && refusal.contains("--features mpi"), "{refusal}");
+        assert!(launch(name, "1").is_ok() && launch(name, "").is_ok());
+    }
+    assert!(launch("SLURM_NTASKS", "8").is_ok());
+}
+
+#[test]
 fn an_empty_variable_counts_as_unset() -> Fallible<()> {
     // The options of this process are the test harness's, so a copy of it gets the variables.
     if env::var_os("BLOBMATH_THREADS").is_some_and(|value| value.is_empty()) {
