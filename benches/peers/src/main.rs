@@ -3,7 +3,7 @@
 //! Arguments: the Python interpreter, then parts of row names to keep. Each row is a line of JSON on
 //! standard output, and a line for people on standard error.
 
-#[expect(unused_imports, reason = "the server uses more of it")]
+#[expect(dead_code, reason = "the server uses more of it")]
 #[path = "../../../examples/serve/src/bert/mod.rs"]
 mod bert;
 #[path = "../../../examples/by_hand/model.rs"]
@@ -24,6 +24,9 @@ mod python;
 #[path = "../../../examples/classify/src/model.rs"]
 mod resnet;
 mod row;
+#[expect(dead_code, reason = "the server uses more of it")]
+#[path = "../../../examples/serve/src/settings.rs"]
+mod settings;
 mod training;
 
 use anyhow::{Context as _, Result};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use blobmath::{Blob, Context, DType::*, Device, copy, io};
+use blobmath::{Blob, Context, DType::*, Device, INFER, Reducer, assign, io};
 use candle_core::{Device::Cpu, Tensor, safetensors};
 
 use crate::{
@@ -27,13 +27,17 @@ pub fn rows(bench: &Bench) -> Result<()> {
 /// From token ids to normalised means, in the server's own batches.
 fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Result<()> {
     let Some(row) = bench.row(format!("MiniLM {texts}x{tokens}")) else { return Ok(()) };
-    let bert = Bert::load(&bench.model_folder(MODEL)?)?;
+    let folder = bench.model_folder(MODEL)?;
+    let bert = Bert::load(&folder.join("config.json"), &folder.join("model.safetensors"))?;
     let ids = (noise([texts, tokens], F32)?.expr().abs() * 30_000).cast(U32).eval()?;
     let batch: Vec<Vec<u32>> = ids.as_slice()?.chunks(tokens).map(Vec::from).collect();
     let embed = |all: &mut Blob| {
         let step = BATCH_TOKENS.div_ceil(tokens);
         (0..).step_by(step).zip(batch.chunks(step)).try_for_each(|(first, texts)| {
-            copy(bert.embed(texts)?, &mut all.slice_mut(0, first..first + texts.len())?)
+            let states = bert.encode(texts)?;
+            let means = states.expr().reshape([texts.len(), tokens, INFER]).mean(1).eval()?;
+            let lengths = means.expr().square().reduce(Reducer::Sum, &[1]).sqrt();
+            assign(&mut all.slice_mut(0, first..first + texts.len())?, &means / lengths)
         })
     };
     row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, embed)

@@ -5,10 +5,14 @@ mod health;
 mod hub;
 mod metrics;
 mod model;
+mod modules;
 mod openai;
 mod placement;
+mod pooling;
 mod queue;
 mod routes;
+mod settings;
+mod tokenizer;
 mod worker;
 
 use std::{
@@ -18,6 +22,7 @@ use std::{
     time::Duration,
 };
 
+use anstream::{eprintln, println};
 use anyhow::{Context as _, Result, anyhow};
 use axum::serve::ListenerExt;
 use clap::Parser;
@@ -45,7 +50,7 @@ struct Options {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// A sentence-transformers BERT model with mean pooling: its folder, or its name on the hub
+    /// A sentence-transformers BERT model: its folder, or its name on the hub
     #[arg(long, value_name = "DIR", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
     /// A device for each worker thread, and its cores if you wish: cpu,cpu or cuda:0,cpu@2-5
@@ -77,16 +82,13 @@ fn run(options: Options) -> Result<()> {
     let listener = runtime.block_on(TcpListener::bind((&options.host[..], options.port)));
     let listener =
         listener.with_context(|| format!("cannot listen on {}:{}", options.host, options.port))?;
-    let model =
-        Arc::new(Model::load(&runtime.block_on(hub::folder(&options.model, &model::FILES))?)?);
+    let model = Arc::new(Model::load(&options.model)?);
     let ((queue, jobs), metrics) = (queue::new(options.queue), Metrics::new()?);
     let health = Arc::new(Health::new(options.workers.len()));
     let workers = start_workers(&options, &model, &jobs, &metrics, &health)?;
 
-    let limits = Limits {
-        texts: options.queue.min(MAX_TEXTS) as usize,
-        dimensions: model.bert.config.hidden_size,
-    };
+    let limits =
+        Limits { texts: options.queue.min(MAX_TEXTS) as usize, dimensions: model.dimensions };
     let service = Arc::new(Service { model_name: options.model, limits, queue, metrics, health });
     runtime.block_on(serve(listener, service))?;
     // The last handler goes with the runtime, the queue with that, and so the workers end.

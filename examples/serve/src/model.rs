@@ -1,82 +1,120 @@
-//! A sentence-transformers model: its encoder, and how it turns a text into tokens.
+//! A sentence-transformers model, which computes what `SentenceTransformer.encode` does by default.
 
-use std::{fs, path::Path};
+use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow, ensure};
-use blobmath::{Context, Device};
-use serde::Deserialize;
-use serde_json::{Map, Value};
-use tokenizers::{Tokenizer, TruncationParams};
+use anyhow::{Result, bail, ensure};
+use blobmath::{Blob, Context, Device};
+use serde_json::json;
 
-use crate::bert::{Bert, read_json};
-
-const POOLING: &str = "1_Pooling/config.json";
-const SETTINGS: &str = "sentence_bert_config.json";
-const TOKENIZER: &str = "tokenizer.json";
-pub const FILES: [&str; 5] = [POOLING, SETTINGS, TOKENIZER, "config.json", "model.safetensors"];
-
-#[derive(Deserialize)]
-struct Settings {
-    max_seq_length: usize,
-    #[serde(default)]
-    do_lower_case: bool,
-}
+use crate::{
+    bert::{self, Bert},
+    hub,
+    modules::{Entry, Module},
+    pooling::Pooling,
+    settings::Settings,
+    tokenizer::Tokenizer,
+};
 
 pub struct Model {
-    pub bert: Bert,
+    /// The text that is put before each input.
+    prompt: String,
     tokenizer: Tokenizer,
-    lowers_case: bool,
+    bert: Bert,
+    pooling: Pooling,
+    modules: Vec<Module>,
+    /// The length of an embedding.
+    pub dimensions: usize,
 }
 
 impl Model {
-    pub fn load(folder: &Path) -> Result<Model> {
+    /// `name` is a folder or a model on the hub.
+    pub fn load(name: &str) -> Result<Model> {
         // What loading leaves in this context's cache goes with it.
-        let bert = Context::new(Device::cpu())?.run(|| Bert::load(folder))?;
-        require_mean_pooling(&folder.join(POOLING))?;
-        let settings: Settings = read_json(&folder.join(SETTINGS))?;
-        let max_length = settings.max_seq_length.min(bert.config.max_position_embeddings);
-        ensure!(
-            max_length > 2,
-            "the model takes {max_length} tokens, which leaves none for a text"
-        );
+        Context::new(Device::cpu())?.run(|| Model::read(name))
+    }
 
-        let path = folder.join(TOKENIZER);
-        let tokenizer = tokenizer(&path, max_length);
-        let tokenizer =
-            tokenizer.map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
-        Ok(Model { bert, tokenizer, lowers_case: settings.do_lower_case })
+    fn read(name: &str) -> Result<Model> {
+        let entries = Entry::read_all(name)?;
+        let (transformer, pooling, others) = match &entries[..] {
+            [first, second, others @ ..]
+                if [first.kind(), second.kind()] == [Some("Transformer"), Some("Pooling")] =>
+            {
+                (first, second, others)
+            }
+            _ => bail!(
+                "modules.json lists {:?}, but must start with a Transformer and a Pooling",
+                Vec::from_iter(entries.iter().map(|entry| &entry.class))
+            ),
+        };
+        let mut file = Settings::read_optional(hub::optional_file(
+            name,
+            "config_sentence_transformers.json",
+        )?)?;
+        file.only("model_type", "SentenceTransformer")?;
+        let (prompt, most) = (default_prompt(&mut file)?, file.size("truncate_dim", usize::MAX)?);
+        file.finish(&["__version__", "requirements", "similarity_fn_name"])?;
+
+        let (bert, tokenizer) = load_transformer(transformer)?;
+        let pooling = Pooling::new(
+            Settings::read(&pooling.file("config.json")?)?,
+            bert.config.hidden_size,
+            tokenizer.prompt_length(&prompt)?,
+        )?;
+        let (mut width, mut modules) = (pooling.width(), Vec::new());
+        for entry in others {
+            modules.extend(Module::load(entry, &mut width)?);
+        }
+        Ok(Model { prompt, tokenizer, bert, pooling, modules, dimensions: width.min(most) })
     }
 
     pub fn tokens(&self, text: &str) -> Result<Vec<u32>> {
-        let text = if self.lowers_case { &text.to_lowercase() } else { text };
-        let encoding =
-            self.tokenizer.encode_fast(text.trim(), true).map_err(|error| anyhow!(error))?;
-        Ok(encoding.get_ids().into())
+        let ids = self.tokenizer.encode(&format!("{}{text}", self.prompt))?;
+        ensure!(ids.len() > self.pooling.skipped, "the text has no tokens to pool");
+        Ok(ids)
+    }
+
+    /// Takes the token ids of each text, and returns a row for each text.
+    pub fn embed(&self, texts: &[Vec<u32>]) -> Result<Blob> {
+        let pooled = self.pooling.apply(&self.bert.encode(texts)?, &bert::spans(texts))?;
+        let whole = self.modules.iter().try_fold(pooled, |x, module| module.apply(&x))?;
+        // sentence-transformers does not normalise again after `truncate_dim` has cut a vector.
+        Ok(whole.expr().slice(1, ..self.dimensions).eval()?)
     }
 }
 
-/// The file has a length and a padding of its own, which sentence-transformers overrides too.
-fn tokenizer(path: &Path, max_length: usize) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer: Tokenizer =
-        fs::read_to_string(path)?.trim_start_matches('\u{feff}').parse()?;
-    tokenizer
-        .with_padding(None)
-        .with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
-    Ok(tokenizer)
+fn default_prompt(file: &mut Settings) -> Result<String> {
+    let mut prompts: BTreeMap<String, Option<String>> = file.take("prompts")?.unwrap_or_default();
+    let Some(name) = file.take::<String>("default_prompt_name")? else { return Ok(String::new()) };
+    match prompts.remove(&name) {
+        Some(prompt) => Ok(prompt.unwrap_or_default()),
+        // Every model has these two, which are empty unless it sets them.
+        None if name == "query" || name == "document" => Ok(String::new()),
+        None => Err(file.error("default_prompt_name", format!("is {name:?}, which is no prompt"))),
+    }
 }
 
-fn require_mean_pooling(path: &Path) -> Result<()> {
-    let settings: Map<String, Value> = read_json(path)?;
-    let chosen = settings.iter().filter_map(|(key, value)| match value {
-        Value::String(mode) if key == "pooling_mode" => Some(&mode[..]),
-        Value::Bool(true) => key.strip_prefix("pooling_mode_"),
-        _ => None,
-    });
-    let chosen = Vec::from_iter(chosen);
-    ensure!(
-        matches!(chosen[..], ["mean" | "mean_tokens"]),
-        "{} asks for the pooling {chosen:?}, but only the mean is served",
-        path.display()
-    );
-    Ok(())
+fn load_transformer(entry: &Entry) -> Result<(Bert, Tokenizer)> {
+    if let Some(path) = entry.optional_file("adapter_config.json")? {
+        bail!("{} describes a PEFT adapter: merge it into the model first", path.display());
+    }
+    let mut file = Settings::default();
+    // Early versions named the file after the architecture. The first that has any key counts.
+    for family in ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"] {
+        if file.values.is_empty() {
+            let name = format!("sentence_{family}_config.json");
+            file = Settings::read_optional(entry.optional_file(&name)?)?;
+        }
+    }
+    file.only("transformer_task", "feature-extraction")?;
+    let text = json!({"method": "forward", "method_output_name": "last_hidden_state"});
+    file.only("modality_config", json!({"text": text}))?;
+    file.only("module_output_name", "token_embeddings")?;
+    let max_length = file.take("max_seq_length")?;
+    let lowers_case = file.take("do_lower_case")?.unwrap_or(false);
+    // The two lengths apply only to `encode_query` and `encode_document`.
+    file.finish(&["unpad_inputs", "query_length", "document_length"])?;
+
+    let bert = Bert::load(&entry.file("config.json")?, &entry.file("model.safetensors")?)?;
+    let positions = bert.config.max_position_embeddings;
+    Ok((bert, Tokenizer::load(entry, max_length, positions, lowers_case)?))
 }

@@ -6,6 +6,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use anstream::eprintln;
 use anyhow::{Context as _, Result, anyhow};
 use blobmath::{ContextBuilder, current};
 
@@ -93,7 +94,7 @@ impl Worker {
         if let Err(error) = &outcome {
             eprintln!("a batch of {} texts has failed: {error}", texts.len());
         }
-        let width = self.model.bert.config.hidden_size;
+        let width = self.model.dimensions;
         for (index, (job, text)) in jobs.into_iter().zip(texts).enumerate() {
             let own = |all: &Vec<f32>| Embedding {
                 values: all[index * width..][..width].into(),
@@ -104,7 +105,7 @@ impl Worker {
     }
 
     fn embed(&self, texts: &[Vec<u32>]) -> Result<Vec<f32>> {
-        Ok(self.model.bert.embed(texts)?.to_vec()?)
+        Ok(self.model.embed(texts)?.to_vec()?)
     }
 }
 

@@ -1,25 +1,24 @@
-//! The BERT encoder, with mean pooling and normalisation.
+//! The BERT encoder.
 //!
-//! A batch is not padded. Its texts' tokens are the rows of one matrix, and only attention and
-//! pooling look at where a text ends. So nothing in a text's embedding depends on its neighbours.
+//! A batch is not padded. Its texts' tokens are the rows of one matrix, and only attention looks at
+//! where a text ends. So nothing in a text's embedding depends on its neighbours.
 
+mod activation;
 mod loading;
+mod weights;
 
 use std::ops::Range;
 
-use blobmath::{Attend, Blob, Bounds, DType::F32, Expr, Reducer, Result, assign, dot, take};
-pub use loading::read_json;
-use serde::Deserialize;
+pub use activation::Activation;
+use blobmath::{Attend, Blob, Bounds, DType::F32, Expr, Result, assign, dot, take};
+pub use weights::Weights;
 
 /// A CPU is quickest on batches of about this many tokens, whose activations stay in its caches.
 pub const BATCH_TOKENS: usize = 512;
 
 /// What `config.json` says.
-#[derive(Deserialize)]
 pub struct Config {
-    model_type: String,
-    hidden_act: String,
-    position_embedding_type: Option<String>,
+    hidden_act: Activation,
     pub hidden_size: usize,
     intermediate_size: usize,
     num_attention_heads: usize,
@@ -49,43 +48,41 @@ struct Layer {
     output_norm: Norm,
 }
 
-struct Linear {
+pub struct Linear {
     /// Outputs by inputs, as PyTorch keeps it.
     weight: Blob,
     bias: Blob,
 }
 
-struct Norm {
+pub struct Norm {
     weight: Blob,
     bias: Blob,
     eps: f64,
 }
 
 impl Bert {
-    /// A row of length 1 for each text, which is its token ids.
-    pub fn embed(&self, texts: &[Vec<u32>]) -> Result<Blob> {
-        let ends = texts.iter().scan(0, |end, text| {
-            *end += text.len();
-            Some(*end - text.len()..*end)
-        });
-        let spans: Vec<Range<usize>> = ends.collect();
+    /// Takes the token ids of each text, and returns the last layer's row for each token.
+    pub fn encode(&self, texts: &[Vec<u32>]) -> Result<Blob> {
+        let spans = spans(texts);
         let positions: Vec<u32> = texts.iter().flat_map(|text| 0..text.len() as u32).collect();
         let (words, positions) =
             (rows(&self.words, &texts.concat())?, rows(&self.positions, &positions)?);
 
         let mut x = self.norm.apply(&words + &positions).eval()?;
         for layer in &self.layers {
-            x = layer.forward(&x, &spans, self.config.num_attention_heads)?;
+            x = layer.forward(&x, &spans, &self.config)?;
         }
-
-        let mut means = Blob::zeros([texts.len(), self.config.hidden_size], F32)?;
-        for (index, span) in spans.into_iter().enumerate() {
-            let mean = x.slice(0, span)?.expr().reduce(Reducer::Mean, &[0]);
-            assign(&mut means.view_mut().index(0, index)?, mean)?;
-        }
-        let lengths = means.expr().square().reduce(Reducer::Sum, &[1]).sqrt();
-        (&means / lengths.maximum(1e-12)).eval()
+        Ok(x)
     }
+}
+
+/// The rows that each text has in a batch.
+pub fn spans(texts: &[Vec<u32>]) -> Vec<Range<usize>> {
+    let spans = texts.iter().scan(0, |end, text| {
+        *end += text.len();
+        Some(*end - text.len()..*end)
+    });
+    spans.collect()
 }
 
 fn rows(table: &Blob, indices: &[u32]) -> Result<Blob> {
@@ -94,10 +91,11 @@ fn rows(table: &Blob, indices: &[u32]) -> Result<Blob> {
 }
 
 impl Layer {
-    fn forward(&self, x: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob> {
+    fn forward(&self, x: &Blob, spans: &[Range<usize>], config: &Config) -> Result<Blob> {
+        let heads = config.num_attention_heads;
         let attended = attend(&self.query_key_value.apply(x).eval()?, spans, heads)?;
         let x = self.attention_norm.apply(self.attention_output.apply(&attended) + x).eval()?;
-        let hidden = self.up.apply(&x).gelu().eval()?;
+        let hidden = config.hidden_act.apply(self.up.apply(&x)).eval()?;
         self.output_norm.apply(self.down.apply(&hidden) + &x).eval()
     }
 }
@@ -119,13 +117,13 @@ fn attend(projected: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob
 
 impl Linear {
     /// Nothing is computed yet, so whatever the caller adds runs inside the product's kernel.
-    fn apply<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
+    pub fn apply<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
         dot(x, self.weight.t()) + &self.bias
     }
 }
 
 impl Norm {
-    fn apply<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
+    pub fn apply<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
         x.layer_norm(self.eps) * &self.weight + &self.bias
     }
 }

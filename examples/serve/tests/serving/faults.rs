@@ -1,6 +1,12 @@
 //! Bad requests, overload, failures and the end.
 
-use std::{env, fs, io::Write, net::TcpStream, process::Command, thread};
+use std::{
+    env, fs,
+    io::{self, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    thread,
+};
 
 use serde_json::{Value, json};
 
@@ -123,21 +129,16 @@ fn a_bad_start_is_explained() {
     };
     assert_fails(&["--workers", "cpu,abacus"], "present: cpu");
     assert_fails(&["--workers", "cpu@3-1"], "run backwards");
-    assert_fails(&model, "config.json");
+    assert_fails(&model, "modules.json");
+}
 
-    let mut config = json!({
-        "model_type": "bert", "hidden_act": "relu", "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2,
-        "num_hidden_layers": 1, "layer_norm_eps": 0, "vocab_size": 9, "type_vocab_size": 2, "max_position_embeddings": 8,
-    });
-    let (config_path, weights) =
-        (folder.path().join("config.json"), folder.path().join("model.safetensors"));
-    fs::write(&config_path, config.to_string()).unwrap();
-    assert_fails(&model, "relu");
-    config["hidden_act"] = "gelu".into();
-    fs::write(&config_path, config.to_string()).unwrap();
-    fs::write(&weights, "version https://git-lfs.github.com/spec/v1\n").unwrap();
-    assert_fails(&model, "Git LFS pointer");
-    blobmath::io::save_safetensors(&weights, [("embeddings.word_embeddings.weight", [0f32])])
-        .unwrap();
-    assert_fails(&model, "is (1,), but must be (9,4)");
+#[test]
+fn it_serves_although_nobody_reads_its_output() {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let mut command = Command::new(env!("CARGO_BIN_EXE_serve"));
+    command.args(["--model", "tests/serving/fixtures/tiny", "--port", &port.to_string()]);
+    let process = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    assert_eq!(Server::once_listening(process, port).ask("cat").0, 200);
 }

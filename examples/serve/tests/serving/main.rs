@@ -3,5 +3,6 @@
 
 mod embeddings;
 mod faults;
+mod folders;
 mod load;
 mod server;

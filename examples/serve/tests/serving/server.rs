@@ -48,10 +48,24 @@ impl Server {
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
         let url = lines.find_map(|line| line.strip_prefix("listening on ").map(String::from));
+        let server = Server::new(process, url.unwrap_or_default());
+        (!server.url.is_empty()).then_some(server)
+    }
+
+    /// Waits for a server whose output cannot be read.
+    pub fn once_listening(process: Child, port: u16) -> Server {
+        let mut server = Server::new(process, format!("http://127.0.0.1:{port}"));
+        while server.client.get(format!("{}/health", server.url)).send().is_err() {
+            assert_eq!(server.process.try_wait().unwrap(), None, "the server has exited");
+            thread::sleep(Duration::from_millis(10));
+        }
+        server
+    }
+
+    fn new(process: Child, url: String) -> Server {
         let client =
             Client::builder().no_proxy().timeout(Duration::from_secs(600)).build().unwrap();
-        let server = Server { process, url: url.unwrap_or_default(), client };
-        (!server.url.is_empty()).then_some(server)
+        Server { process, url, client }
     }
 
     pub fn send(&self, body: impl Into<Body>) -> Response {
