@@ -2,18 +2,19 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use blobmath::{Encoding, io::Archive};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use crate::{
     config::Config,
-    hub, vocabulary,
+    generation, hub,
+    settings::{Settings, read_json, read_text},
+    vocabulary,
     weights::{Format, Weights},
 };
 
@@ -24,12 +25,13 @@ pub fn open(
     name: &str,
     tokenizer: Option<&Path>,
     encoding: Option<Encoding>,
+    ignores_generation_config: bool,
 ) -> Result<(Config, Tokenizer, Weights)> {
     let given = tokenizer.map(read_tokenizer).transpose()?;
     if Path::new(name).is_file() || name.ends_with(".gguf") && !Path::new(name).is_dir() {
         let path = match name.splitn(3, '/').collect::<Vec<_>>()[..] {
             [owner, model, file] if !Path::new(name).exists() && !Path::new(owner).exists() => {
-                fetch(&format!("{owner}/{model}"), file)?
+                hub::file(&format!("{owner}/{model}"), file)?
             }
             _ => name.into(),
         };
@@ -43,18 +45,20 @@ pub fn open(
         let tokenizer = given.map_or_else(|| vocabulary::tokenizer(metadata), Ok)?;
         return Ok((config, tokenizer, Weights::new(archive, Format::Gguf, encoding)?));
     }
-    let config = Config::from_json(&read_json(&fetch(name, "config.json")?)?)
-        .context("its config.json cannot be used")?;
-    let tokenizer = given.map_or_else(|| read_tokenizer(&fetch(name, "tokenizer.json")?), Ok)?;
-    let path = fetch(name, "model.safetensors")
-        .or_else(|error| with_shards(name, fetch(name, INDEX).map_err(|_| error)?))?;
+    let config_path = hub::file(name, "config.json")?;
+    let mut config = Config::from_json(Settings::read(&config_path)?)?;
+    config.ends = generation::read(name, &config_path, ignores_generation_config)?;
+    let tokenizer =
+        given.map_or_else(|| read_tokenizer(&hub::file(name, "tokenizer.json")?), Ok)?;
+    let path = hub::file(name, "model.safetensors")
+        .or_else(|error| with_shards(name, hub::file(name, INDEX).map_err(|_| error)?))?;
     Ok((config, tokenizer, Weights::new(Archive::open(path)?, Format::Transformers, encoding)?))
 }
 
 /// The index, once all that it lists is there.
 fn with_shards(name: &str, index: PathBuf) -> Result<PathBuf> {
     if !Path::new(name).is_dir() {
-        let json = read_json(&index)?;
+        let json: Value = read_json(&index)?;
         let files = json["weight_map"]
             .as_object()
             .into_iter()
@@ -63,29 +67,10 @@ fn with_shards(name: &str, index: PathBuf) -> Result<PathBuf> {
         for file in
             BTreeSet::from_iter(files).into_iter().filter(|file| !file.contains(['/', '\\']))
         {
-            fetch(name, file)?;
+            hub::file(name, file)?;
         }
     }
     Ok(index)
-}
-
-fn fetch(name: &str, file: &str) -> Result<PathBuf> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let path = runtime.block_on(hub::folder(name, &[file]))?.join(file);
-    ensure!(path.exists(), "there is no {}", path.display());
-    Ok(path)
-}
-
-/// Without its byte order mark.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("{} cannot be read", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
-}
-
-fn read_json(path: &Path) -> Result<Value> {
-    serde_json::from_str(&read_text(path)?)
-        .with_context(|| format!("{} is not JSON", path.display()))
 }
 
 fn read_tokenizer(path: &Path) -> Result<Tokenizer> {

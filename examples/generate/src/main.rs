@@ -1,11 +1,15 @@
 //! Continues a text. `model.rs` is the part to read first.
 
 mod config;
+mod generation;
 #[path = "../../serve/src/hub.rs"]
 mod hub;
 mod loading;
 mod model;
 mod sampling;
+#[expect(dead_code, reason = "the server uses more of it")]
+#[path = "../../serve/src/settings.rs"]
+mod settings;
 mod spelling;
 mod vocabulary;
 mod weights;
@@ -16,6 +20,7 @@ use std::{
     time::Instant,
 };
 
+use anstream::eprintln;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use blobmath::{Context, Device, Encoding};
 use clap::{Parser, ValueEnum};
@@ -59,6 +64,9 @@ struct Options {
     endless: bool,
     #[command(flatten)]
     sampling: Sampling,
+    /// Run a model whose generation_config.json asks for unsupported decoding, such as a repetition penalty
+    #[arg(long)]
+    ignore_generation_config: bool,
     /// The same seed gives the same text
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -90,7 +98,7 @@ fn main() -> Result<()> {
     let builder = Context::builder(options.device.clone()).seed(options.seed);
     options.threads.into_iter().fold(builder, |it, threads| it.threads(threads)).build()?.pin()?;
     let text = match &options.file {
-        Some(path) => loading::read_text(path)?.replace("\r\n", "\n"),
+        Some(path) => settings::read_text(path)?.replace("\r\n", "\n"),
         None => options.prompt.clone().unwrap_or_default(),
     };
 
@@ -100,6 +108,7 @@ fn main() -> Result<()> {
         &options.model,
         options.tokenizer.as_deref(),
         options.weights.map(Encoding::from),
+        options.ignore_generation_config,
     );
     let (mut config, tokenizer, weights) = opened.with_context(unusable)?;
     let encode = |text: &str| {
@@ -123,15 +132,14 @@ fn main() -> Result<()> {
     let spelling = Spelling::new(&tokenizer, config.vocabulary);
     // The weights get its memory.
     drop(tokenizer);
-    let model = Llama::load(config, &weights).with_context(unusable)?;
-    if options.perplexity {
-        return Ok(writeln!(
-            io::stdout(),
-            "perplexity {:.4}",
-            perplexity(&model, &opening, &ids)?
-        )?);
-    }
-    match generate(&model, spelling, &ids, &options, start) {
+    let model = Llama::load(config, weights).with_context(unusable)?;
+    let outcome = if options.perplexity {
+        let perplexity = perplexity(&model, &opening, &ids)?;
+        writeln!(io::stdout(), "perplexity {perplexity:.4}").map_err(Into::into)
+    } else {
+        generate(&model, spelling, &ids, &options, start)
+    };
+    match outcome {
         // Its reader has seen enough.
         Err(error)
             if error

@@ -1,5 +1,7 @@
 //! A Llama: its layers, and the keys and values that it has seen.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use blobmath::{Attend, Blob, DType, Encoding, Expr, INFER, Quantized, assign, nn::Rotary};
 
@@ -34,7 +36,7 @@ pub struct Cache {
 }
 
 impl Llama {
-    pub fn load(config: Config, weights: &Weights) -> Result<Llama> {
+    pub fn load(config: Config, weights: Weights) -> Result<Llama> {
         let Config { width, hidden, vocabulary, .. } = config;
         let [queries, keys] =
             [config.heads, config.key_heads].map(|it| it.saturating_mul(config.head_width));
@@ -59,6 +61,7 @@ impl Llama {
         let layers = (0..config.layers).map(layer).collect::<Result<_>>()?;
         let (embedding, head) = weights.ends([vocabulary, width], config.is_tied)?;
         let (norm, rotary) = (weights.last_scales(width)?, weights.rotary(&config)?);
+        weights.finish()?;
         Ok(Llama { config, embedding, layers, norm, head, rotary })
     }
 
@@ -74,7 +77,7 @@ impl Llama {
 
     /// Reads tokens that follow those in the cache. Gives the logits after each of the last `wanted`.
     pub fn forward(&self, ids: &[u32], cache: &mut Cache, wanted: usize) -> Result<Blob> {
-        let (&Config { eps, head_width, .. }, first, end) =
+        let (&Config { eps, head_width, sliding_window, .. }, first, end) =
             (&self.config, cache.len, cache.len + ids.len());
         let mut x = self.embedding.take(ids).eval()?;
         for (index, (layer, [keys, values])) in
@@ -91,11 +94,9 @@ impl Llama {
             let skipped = if index + 1 == self.layers.len() { ids.len() - wanted } else { 0 };
             let queries = heads(layer.query.linear(normed.slice(0, skipped..)?), head_width)?;
             let queries = self.rotary.forward(queries, first + skipped).cast(held);
-            let attended = queries.attention(
-                keys.slice(1, ..end)?,
-                values.slice(1, ..end)?,
-                Attend::new().causal(),
-            );
+            let (seen, attend) = visible(first + skipped..end, sliding_window)?;
+            let attended =
+                queries.attention(keys.slice(1, seen.clone())?, values.slice(1, seen)?, attend);
             let attended = attended.swap_axes(0, 1).flatten(1).cast(DType::F32);
             let mixed = layer.output.linear(attended) + x.slice(0, skipped..)?;
             let normed = mixed.clone().rms_norm(eps) * &layer.feed_norm;
@@ -123,6 +124,18 @@ impl Llama {
             .map(Quantized::byte_len)
             .sum()
     }
+}
+
+/// The positions of the keys that any of the `queries` attends to, and the mask for those keys.
+fn visible(queries: Range<usize>, window: usize) -> Result<(Range<usize>, Attend<'static>)> {
+    let keys = (queries.start + 1).saturating_sub(window)..queries.end;
+    if keys.len() <= window {
+        return Ok((keys, Attend::new().causal()));
+    }
+    let shape = [queries.len(), keys.len()];
+    let mask = queries.flat_map(|query| keys.clone().map(move |key| query < key + window));
+    let mask = Blob::from_vec(shape, mask.collect())?;
+    Ok((keys, Attend::new().causal().mask(mask)))
 }
 
 /// From `(positions, heads * width)` to `(heads, positions, width)`.

@@ -9,7 +9,7 @@ use tokenizers::{
     processors::template::TemplateProcessing,
 };
 
-use crate::config::{Metadata, texts};
+use crate::config::{Metadata, gguf_settings, texts};
 
 /// How Llama 3 cuts a text into words.
 const WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -20,6 +20,7 @@ const CONTROL: f32 = 3.0;
 const USERS: f32 = 4.0;
 
 pub fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
+    require_known_keys(metadata).context("give its tokenizer.json with --tokenizer")?;
     let get = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}"));
     let [model, cutting] =
         ["model", "pre"].map(|key| get(key).and_then(io::Value::text).unwrap_or("default"));
@@ -59,8 +60,8 @@ pub fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
     let whole = whole.map(|(token, kind)| AddedToken::from(token, kind != USERS).normalized(false));
     tokenizer.add_tokens(whole).map_err(|error| anyhow!(error))?;
     if is_set("add_bos_token", model == "llama" || is_llama_3) {
-        let id =
-            get("bos_token_id").and_then(io::Value::number).context("it has no bos_token_id")?;
+        let id = get("bos_token_id").and_then(io::Value::number);
+        let id = id.or((model == "llama").then_some(1.0)).context("it has no bos_token_id")?;
         let mut template = TemplateProcessing::builder();
         template
             .try_single("start $A")
@@ -69,6 +70,21 @@ pub fn tokenizer(metadata: &Metadata) -> Result<Tokenizer> {
         tokenizer.with_post_processor(Some(template.build()?));
     }
     Ok(tokenizer)
+}
+
+/// Refuses the keys that would make llama.cpp split a text differently from [`tokenizer`].
+fn require_known_keys(metadata: &Metadata) -> Result<()> {
+    let mut keys = gguf_settings(metadata, "tokenizer.ggml.");
+    keys.values.retain(|key, _| !key.ends_with("_token_id"));
+    for flag in ["add_eos_token", "add_sep_token", "remove_extra_whitespaces"] {
+        keys.only(&format!("tokenizer.ggml.{flag}"), 0)?;
+    }
+    let known =
+        "model pre tokens token_type token_type_count scores merges add_bos_token add_space_prefix";
+    for key in known.split(' ') {
+        keys.values.remove(&format!("tokenizer.ggml.{key}"));
+    }
+    keys.finish(&[])
 }
 
 /// Merges of bytes, within the words that `cutting` names a rule for.

@@ -1,5 +1,7 @@
 //! Finding a model's tensors under the names of either format, and choosing their encodings.
 
+use std::{cell::RefCell, collections::BTreeSet};
+
 use anyhow::{Context as _, Result, bail, ensure};
 use blobmath::{Blob, DType, Encoding, Pairs, Quantized, io::Archive, nn::Rotary};
 
@@ -19,20 +21,32 @@ pub struct Weights {
     format: Format,
     /// With none, each matrix stays as the file has it.
     encoding: Option<Encoding>,
+    /// The tensors that the model has not asked for yet.
+    unused: RefCell<BTreeSet<String>>,
 }
 
 impl Weights {
     pub fn new(archive: Archive, format: Format, encoding: Option<Encoding>) -> Result<Weights> {
-        if let Some(name) = archive.names().find(|name| name.ends_with(".bias")) {
-            bail!("it has {name:?}, but a Llama has no biases");
-        }
         if format == Format::Gguf {
             let mut names = archive.names();
             names
                 .try_for_each(|name| archive.encoding(name).map(drop))
                 .context("try its Q8_0 file")?;
         }
-        Ok(Weights { format, archive, encoding })
+        // Older checkpoints hold the rotary frequencies, which `transformers` computes anew too.
+        let names = archive.names().filter(|name| !name.ends_with(".rotary_emb.inv_freq"));
+        let unused = RefCell::new(names.map(String::from).collect());
+        Ok(Weights { format, archive, encoding, unused })
+    }
+
+    /// Refuses a tensor that the model has not asked for, since the file then holds another kind of model.
+    pub fn finish(self) -> Result<()> {
+        match self.unused.into_inner().first() {
+            Some(name) => {
+                bail!("it has the tensor {name:?}, which a Llama of its sizes does not use")
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn matrix(&self, layer: usize, names: Names, shape: [usize; 2]) -> Result<Quantized> {
@@ -61,8 +75,11 @@ impl Weights {
         });
         let [embedding, head] = [["model.embed_tokens", "token_embd"], ["lm_head", "output"]]
             .map(|it| self.name(None, it));
-        if is_tied || self.format == Format::Gguf && !self.has(&head) {
-            return Ok((self.quantized(&embedding, shape, finer)?, None));
+        // A file that has both keeps both, whatever its config says, as in `transformers`.
+        if is_tied && !(self.has(&embedding) && self.has(&head)) {
+            let name =
+                if self.has(&head) && self.format != Format::Gguf { head } else { embedding };
+            return Ok((self.quantized(&name, shape, finer)?, None));
         }
         Ok((
             self.quantized(&embedding, shape, self.encoding)?,
@@ -78,7 +95,7 @@ impl Weights {
         let stretched = Vec::from_iter(plain.map(|it| config.stretch.of(it.into()) as f32));
         let (len, divisors) = (stretched.len(), "rope_freqs.weight");
         rotary.frequencies = Blob::from_vec([len], stretched)?;
-        if self.has(divisors) {
+        if self.format == Format::Gguf && self.has(divisors) {
             rotary.frequencies = (&rotary.frequencies / self.vector(divisors, len)?).eval()?;
         }
         Ok(rotary)
@@ -103,18 +120,20 @@ impl Weights {
         shape: [usize; 2],
         encoding: Option<Encoding>,
     ) -> Result<Quantized> {
-        self.require_shape(name, &shape)?;
+        self.claim(name, &shape)?;
         Ok(self
             .archive
             .load_quantized(name, encoding.map_or_else(|| self.archive.encoding(name), Ok)?)?)
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Blob> {
-        self.require_shape(name, &[len])?;
+        self.claim(name, &[len])?;
         Ok(self.archive.load(name)?.cast(DType::F32).eval()?)
     }
 
-    fn require_shape(&self, name: &str, shape: &[usize]) -> Result<()> {
+    /// Checks a tensor's shape, and marks it as used.
+    fn claim(&self, name: &str, shape: &[usize]) -> Result<()> {
+        self.unused.borrow_mut().remove(name);
         let own = self.archive.shape(name)?;
         ensure!(own[..] == *shape, "{name} is {own}, but the model's sizes make it {shape:?}");
         Ok(())

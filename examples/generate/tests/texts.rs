@@ -15,6 +15,7 @@ use blobmath::{
     io::{Archive, GgufWriter, Value},
 };
 
+const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const PROMPT: &str = "Ein naïver Café in 1999:\n";
 const GREEDY: [&str; 2] = ["--temperature=0", "--tokens=24"];
 
@@ -22,9 +23,10 @@ const GREEDY: [&str; 2] = ["--temperature=0", "--tokens=24"];
 const BY_TRANSFORMERS: &str = "\n\"The first time I saw the city of Paris, I was struck by the sheer scale of its beauty. The\n";
 
 static MODEL: LazyLock<PathBuf> = LazyLock::new(|| {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let files = ["config.json", "tokenizer.json", "model.safetensors"];
-    runtime.block_on(hub::folder("HuggingFaceTB/SmolLM2-135M-Instruct", &files)).unwrap()
+    let [path, ..] = files.map(|file| hub::file(NAME, file).unwrap());
+    hub::optional_file(NAME, "generation_config.json").unwrap();
+    path.parent().unwrap().into()
 });
 
 fn generate(model: &Path, arguments: &[&str]) -> Result<String, String> {
