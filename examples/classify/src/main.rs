@@ -1,12 +1,19 @@
 //! Names what images show. `model.rs` is the part to read first.
 
+#[expect(dead_code, reason = "this model has no optional files")]
 #[path = "../../serve/src/hub.rs"]
 mod hub;
 mod model;
 mod picture;
 
-use std::{fs, path::PathBuf, time::Instant};
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    time::Instant,
+};
 
+use anstream::eprintln;
 use anyhow::{Context as _, Result};
 use blobmath::{Context, Device, eval_all, nn::Parameters};
 use clap::Parser;
@@ -34,17 +41,13 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     Context::new(options.device)?.pin()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let fetch = |name: &str, file: &str| {
-        runtime.block_on(hub::folder(name, &[file])).map(|it| it.join(file))
-    };
 
     eprintln!("loading {}, which is downloaded the first time", options.model);
     let mut model = ResNet::new()?;
-    model.load(fetch(&options.model, "model.safetensors")?)?;
+    model.load(hub::file(&options.model, "model.safetensors")?)?;
     model.set_training(false);
     model.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));
-    let path = fetch(&options.labels, "config.json")?;
+    let path = hub::file(&options.labels, "config.json")?;
     let read = || {
         anyhow::Ok(serde_json::from_str::<Value>(
             fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
@@ -56,14 +59,16 @@ fn main() -> Result<()> {
         let (image, start) = (picture::read(path)?, Instant::now());
         let [shares, classes] = eval_all(model.forward(image.expr()).softmax(1).top_k(1, 5))?;
         let (shares, classes) = (shares.to_vec::<f32>()?, classes.to_vec::<i64>()?);
-        println!("{} ({:.0?})", path.display(), start.elapsed());
+        let mut lines = format!("{} ({:.0?})\n", path.display(), start.elapsed());
         for (share, class) in shares.into_iter().zip(classes) {
             let name = config["id2label"][class.to_string()].as_str().unwrap_or_default();
-            println!(
-                "{:>6.1}%  {class:>3}  {}",
-                100.0 * share,
-                name.replace(char::is_control, " ")
-            );
+            let name = name.replace(char::is_control, " ");
+            lines += &format!("{:>6.1}%  {class:>3}  {name}\n", 100.0 * share);
+        }
+        match io::stdout().write_all(lines.as_bytes()) {
+            // The reader has left, as `head` does, so the other images are not wanted.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            outcome => outcome.context("the classes cannot be printed")?,
         }
     }
     Ok(())

@@ -1,6 +1,11 @@
 //! The program as its users run it. It downloads the model.
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs, io,
+    path::Path,
+    process::{Command, Output},
+    sync::Mutex,
+};
 
 use image::{DynamicImage, ImageFormat, Rgba, RgbaImage};
 
@@ -15,8 +20,15 @@ fn chequers(background: [u8; 4]) -> DynamicImage {
     RgbaImage::from_fn(235, 235, |x, y| Rgba(pixel(x, y))).into()
 }
 
+fn run(path: &Path, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Output {
+    // The hub's client gives up on a file that another process is downloading.
+    static RUNNING: Mutex<()> = Mutex::new(());
+    let _alone = RUNNING.lock();
+    prepare(Command::new(env!("CARGO_BIN_EXE_classify")).arg(path)).output().unwrap()
+}
+
 fn classify(path: &Path) -> Result<Vec<String>, String> {
-    let output = Command::new(env!("CARGO_BIN_EXE_classify")).arg(path).output().unwrap();
+    let output = run(path, |command| command);
     let [lines, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     let share_and_class =
@@ -40,6 +52,55 @@ fn a_picture_has_pytorchs_classes_however_it_was_saved() {
         DynamicImage::save_with_format(&picture, &path, format).unwrap();
         assert_eq!(classify(&path).unwrap(), BY_PYTORCH);
     }
-    fs::write(&path, &fs::read(&path).unwrap()[..40]).unwrap();
-    assert!(classify(&path).unwrap_err().contains("picture.jpg cannot be read"));
+}
+
+#[test]
+fn the_colour_of_transparent_pixels_does_not_survive_resizing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("picture.png");
+    // Each pair is a pixel and what Pillow's `alpha_composite` makes of it on white.
+    let pairs = [
+        ([0, 90, 200, 255], [0, 90, 200, 255]),
+        ([255, 0, 0, 0], [255; 4]),
+        ([0, 200, 30, 100], [155, 233, 167, 255]),
+    ];
+    let [transparent, opaque] =
+        [pairs.map(|pair| pair.0), pairs.map(|pair| pair.1)].map(|pixels| {
+            let pixel = |x: u32, y: u32| Rgba(pixels[(x / 2 + y / 40) as usize % 3]);
+            RgbaImage::from_fn(400, 300, pixel).save(&path).unwrap();
+            classify(&path).unwrap()
+        });
+    assert_eq!(transparent, opaque);
+}
+
+#[test]
+fn a_truncated_or_damaged_file_is_refused_in_each_format() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["picture.jpg", "picture.png", "picture.webp"] {
+        let path = folder.path().join(name);
+        chequers([255; 4]).to_rgb8().save(&path).unwrap();
+        assert_eq!(classify(&path).unwrap().len(), 5);
+        let whole = fs::read(&path).unwrap();
+        let (half, end) = (&whole[..whole.len() / 2], &whole[whole.len() - 2..]);
+        for bytes in [&whole[..40], half, &[half, end].concat(), &whole[..whole.len() - 30]] {
+            fs::write(&path, bytes).unwrap();
+            let refusal = classify(&path).unwrap_err();
+            assert!(refusal.contains(&format!("{name} cannot be read")), "{refusal}");
+        }
+        if name.ends_with("webp") {
+            fs::write(&path, &whole[..whole.len() - 1]).unwrap();
+            assert!(classify(&path).unwrap_err().contains("cut short"));
+        }
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("picture.png");
+    chequers([255; 4]).save(&path).unwrap();
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let output = run(&path, |command| command.stdout(writer.try_clone().unwrap()).stderr(writer));
+    assert!(output.status.success(), "{}", output.status);
 }

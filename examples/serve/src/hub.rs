@@ -88,23 +88,3 @@ async fn download_whole(api: &Api, name: &str, file: &str) -> Result<PathBuf> {
     cache.create_ref(commit)?;
     Ok(path)
 }
-
-/// The folder of this name, or else that of this model in the hub's cache, which is filled as needed.
-pub async fn folder(name: &str, files: &[&str]) -> Result<PathBuf> {
-    let is_hub_name = name.split('/').count() == 2 && name.starts_with(char::is_alphanumeric);
-    if Path::new(name).is_dir() || !is_hub_name {
-        return Ok(name.into());
-    }
-    let (api, mut folder) = (ApiBuilder::from_env().build()?, PathBuf::new());
-    for file in files {
-        let path = match api.model(name.into()).get(file).await {
-            Err(ApiError::MissingHeader(_)) => download_whole(&api, name, file).await,
-            path => path.map_err(Into::into),
-        };
-        folder = path
-            .with_context(|| format!("{name} is no folder, and its {file} cannot be downloaded"))?;
-        folder =
-            folder.ancestors().nth(file.split('/').count()).expect("it ends with the file").into();
-    }
-    Ok(folder)
-}
