@@ -9,17 +9,17 @@ const LIST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/items.txt");
 fn main() -> Result<ExitCode, Box<dyn Error>> {
     let json = env::args().nth(1).ok_or("give the path of rustdoc's JSON")?;
     let present = public_items(&json)?;
-    let mut listed: BTreeSet<String> =
-        fs::read_to_string(LIST)?.lines().map(String::from).collect();
-    if env::args().any(|argument| argument == "--add") {
-        listed.extend(present.iter().cloned());
-        fs::write(LIST, listed.iter().flat_map(|item| [item, "\n"]).collect::<String>())?;
+    if env::args().any(|argument| argument == "--update") {
+        fs::write(LIST, present.iter().flat_map(|item| [item, "\n"]).collect::<String>())?;
     }
+    let listed: BTreeSet<String> = fs::read_to_string(LIST)?.lines().map(String::from).collect();
 
-    let gone = listed.difference(&present).map(|item| format!("is gone or has changed: {item}"));
+    let gone = listed
+        .difference(&present)
+        .map(|item| format!("is gone or has changed; tell CHANGELOG.md, and pass --update: {item}"));
     let new = present
         .difference(&listed)
-        .map(|item| format!("is new; if users need it, pass --add: {item}"));
+        .map(|item| format!("is new; if users need it, pass --update: {item}"));
     let bare = functions_without_example(&serde_json::from_slice(&fs::read(&json)?)?);
     let faults = Vec::from_iter(gone.chain(new).chain(bare));
     faults.iter().for_each(|fault| eprintln!("{fault}"));

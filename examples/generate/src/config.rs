@@ -112,10 +112,6 @@ impl Config {
         let mut all = gguf_settings(metadata, "");
         let family: String = all.required("general.architecture")?;
         ensure!(family == "llama", "its architecture is {family:?}, but must be llama");
-        ensure!(
-            all.take::<u64>("split.count")?.is_none_or(|it| it <= 1),
-            "it is a part of a model: join the parts with llama-gguf-split"
-        );
         all.forbid(&["tokenizer.ggml.suppress_tokens"])?;
         if all.take::<String>("tokenizer.ggml.model")?.is_some_and(|it| it == "llama") {
             all.values.entry("tokenizer.ggml.eos_token_id").or_insert(2.into());

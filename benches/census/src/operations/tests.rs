@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// These compute no array, only check one, or do another's work.
-const NO_WORK: [&str; 12] = [
+const NO_WORK: [&str; 14] = [
     ".batch_norm_with_statistics",
     ".tracking",
     "compose",
@@ -17,6 +17,8 @@ const NO_WORK: [&str; 12] = [
     ".fmt",
     ".from",
     ".item",
+    ".item_as",
+    ".to_vec",
     ".shape",
     "check_grad",
     "keepdims",
