@@ -137,7 +137,7 @@ fn a_profile_lists_each_kernel_with_its_shapes_and_its_line_or_label() -> Result
             assert!(rows.contains(&row), "{row} is not in\n{table}");
         }
         assert!(
-            rows.len() == 5 && (stats.bytes_live + 1..8000).contains(&stats.bytes_peak),
+            rows.len() == 4 && (stats.bytes_live + 1..8000).contains(&stats.bytes_peak),
             "{table}"
         );
         Ok(())

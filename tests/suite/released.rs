@@ -58,7 +58,8 @@ fn the_files_of_d2c5fa2_open_whole() -> Result<()> {
     let matrix = (range(0, 512, 1, 1).remainder(15) - 7).cast(F32).reshape([2, 256]).eval()?;
     for encoding in ENCODINGS {
         assert_eq!(file.encoding(&encoding.to_string())?, encoding);
-        assert_close(file.load(&encoding.to_string())?, values(&matrix), 0.9);
+        let weights = file.load_quantized(&encoding.to_string(), encoding)?;
+        assert_close(weights.dequantize().eval()?, values(&matrix), 0.9);
     }
     assert_eq!(file.load_gguf_metadata()?["general.name"].text(), Some("fixture"));
     Ok(())

@@ -137,7 +137,7 @@ fn integers_are_uniform_over_any_range() {
             let in_the_lower_half = drawn.lt(((low + high) / 2) as f64).sum(..).item()?;
             let odd = (&drawn & 1).sum(..).item()?;
             assert_close([in_the_lower_half, odd], [3000, 3000], 160.0);
-            let ends = [drawn.min(..).item()?, drawn.max(..).item()?];
+            let ends = [drawn.min(..).cast(F64).item()?, drawn.max(..).cast(F64).item()?];
             assert!(ends[0] >= low as f64 && ends[1] <= (high - 1) as f64);
             assert_close(ends, [low as f64, (high - 1) as f64], (high - low) as f64 / 300.0);
         }

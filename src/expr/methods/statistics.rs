@@ -128,6 +128,10 @@ fn spread<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Res
     let (first, mean) =
         (first_along(&x, set)?, |x: Expr<'a>| x.reduced(Operation::Reduce(Reducer::Mean, set)));
     let halves = Centred::new(x, first, mean).half_deviations();
+    if divisor == 0.0 {
+        // The sum's second attempt would take this infinity for an overflow.
+        return Ok(halves.norm(axes, 2) / 0);
+    }
     Ok(Expr::node(Operation::SumSquares(Squares { divisor, takes_root }, set), [halves], result))
 }
 
