@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use anstream::println;
 use blobmath::{
     Blob, Context, Device, Result, dot,
-    kernels::{self, Kernels, Matmul},
+    kernels::{self, Call, Kernels, op},
 };
 
 static MULTIPLY_ADDS: AtomicUsize = AtomicUsize::new(0);
@@ -13,15 +13,17 @@ static MULTIPLY_ADDS: AtomicUsize = AtomicUsize::new(0);
 struct Counting(Box<dyn Kernels>);
 
 impl Kernels for Counting {
-    /// Serves every other entry, those of later versions too.
+    /// Answers `supports`, so that every operation keeps its kernel.
     fn base(&self) -> Option<&dyn Kernels> {
         Some(&*self.0)
     }
 
-    fn matmul(&self, call: Matmul<'_>) -> Result<()> {
-        let terms = call.a.shape().last().unwrap_or(&0);
-        MULTIPLY_ADDS.fetch_add(call.output.len() * terms, Relaxed);
-        self.0.matmul(call)
+    fn run(&self, mut call: Call) -> Result<()> {
+        if call.operation::<op::Matmul>().is_some() {
+            let terms = call.inputs()[0].shape().last().unwrap_or(&0);
+            MULTIPLY_ADDS.fetch_add(call.output().len() * terms, Relaxed);
+        }
+        self.0.run(call)
     }
 }
 

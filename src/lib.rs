@@ -51,13 +51,15 @@ mod blob;
 #[cfg(feature = "mpi")]
 pub mod collective;
 #[forbid(unsafe_code)]
-mod conformance;
-#[forbid(unsafe_code)]
 mod context;
 mod expr;
+#[forbid(unsafe_code)]
+mod harness;
 #[cfg(feature = "io")]
 #[forbid(unsafe_code)]
 pub mod io;
+#[forbid(unsafe_code)]
+pub mod kernels;
 mod memory;
 #[forbid(unsafe_code)]
 pub mod nn;
@@ -67,6 +69,7 @@ mod ops;
 pub mod optim;
 #[forbid(unsafe_code)]
 mod quantized;
+mod table;
 
 pub use base::{
     Axes, Bounds, DType, Element, Encoding, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer,
@@ -75,76 +78,14 @@ pub use base::{
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
 pub use expr::{
-    Attend, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Tracked, Unique, assign, check_grad,
-    compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range, stack, update,
-    update_all,
+    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Tracked, Unique, assign,
+    check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range, stack,
+    update, update_all, update_and_eval,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;
 pub use quantized::Quantized;
-
-/// The contract between the front end and a device, for those who write a kernel table.
-///
-/// ```
-/// use blobmath::{kernels::*, *};
-///
-/// /// The CPU's table, but it refuses to sort.
-/// struct NoSorting(Box<dyn Kernels>);
-///
-/// impl Kernels for NoSorting {
-///     fn base(&self) -> Option<&dyn Kernels> {
-///         Some(&*self.0)
-///     }
-///
-///     fn sort(&self, _: Sort<'_>) -> Result<()> {
-///         Err(Error::new(ErrorKind::Unsupported, "no sorting here"))
-///     }
-/// }
-///
-/// let device = register("no-sorting", |setup| Ok(NoSorting(open(&Device::cpu(), setup)?)))?;
-/// Context::new(device)?.pin()?;
-/// scale(2, &mut [1.0, 2.0])?;
-/// assert!(sort_by_key(Order::Ascending, &mut [2, 1], &mut [0, 1]).is_err());
-/// # Ok::<(), Error>(())
-/// ```
-// It stands here because it also gathers names from layers that come after `src/kernels`.
-pub mod kernels {
-    mod calls;
-    mod contract;
-    mod example;
-    mod fused;
-    mod meaning;
-    mod op;
-    mod operand;
-    mod program;
-    mod quantized;
-    mod routine;
-    pub(crate) mod series;
-    mod short;
-    mod table;
-
-    pub use calls::*;
-    pub(crate) use contract::Checked;
-    pub(crate) use fused::Offers;
-    pub use fused::{Attended, Fused, FusedOp, Pass, Passes};
-    pub(crate) use meaning::{compare, is_nan};
-    pub use op::Op;
-    pub(crate) use operand::Place;
-    pub use operand::{Input, Output};
-    pub use program::{Arg, Program, Step};
-    pub(crate) use quantized::{QuantizedCall, Reading};
-    pub(crate) use routine::{Routine, RoutineCall};
-    pub(crate) use short::{MAX_SHORT_LEN, ShortStep, ShortWay, ShortWayFor};
-    pub(crate) use table::Gatherer;
-    pub use table::{Fusion, Kernels, Setup};
-
-    pub use crate::{
-        base::{Convolution, Scalar, Scoring, Window},
-        conformance::conformance,
-        context::{open, register},
-        memory::{DeviceBuffer, Memory, MemoryId},
-    };
-}
+pub use table::Spec;
 
 /// The manual's code runs as doc tests.
 #[cfg(doctest)]

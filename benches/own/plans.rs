@@ -4,7 +4,7 @@
 use std::{hint::black_box, time::Instant};
 
 use blobmath::{
-    kernels::{Eval, Fused, FusedOp, Fusion, Kernels, Matmul, Normalize, Reduce, Softmax},
+    kernels::{Call, Fusion, Kernels, Query},
     *,
 };
 use peak_alloc::PeakAlloc;
@@ -70,32 +70,19 @@ fn growth() -> Result<()> {
 /// A table that does nothing, so that only the way to it takes time.
 struct Idle;
 
-macro_rules! idle {
-    ($($entry:ident($Call:ident)),*) => {$(
-        fn $entry(&self, call: $Call<'_>) -> Result<()> {
-            black_box(&call);
-            Ok(())
-        }
-    )*};
-}
-
 impl Kernels for Idle {
     fn fusion(&self) -> Fusion {
         Fusion::ALL
     }
 
-    fn offers(&self, _: FusedOp) -> bool {
+    fn supports(&self, _: Query) -> bool {
         true
     }
 
-    idle!(
-        eval(Eval),
-        reduce(Reduce),
-        matmul(Matmul),
-        softmax(Softmax),
-        normalize(Normalize),
-        fused(Fused)
-    );
+    fn run(&self, call: Call) -> Result<()> {
+        black_box(&call);
+        Ok(())
+    }
 }
 
 /// The gradients of a perceptron's squared error, by its weights and biases.

@@ -23,11 +23,7 @@ pub struct State {
 
 impl State {
     pub fn new(widths: [usize; 4], data: u64) -> blobmath::Result<State> {
-        let mut model = Mlp::new(widths)?;
-        // A seed stands for weights that are drawn in the file's order.
-        for (_, blob) in model.named_mut() {
-            *blob = blob.expr().reshape(stored_way_round(blob).shape()).t().eval()?;
-        }
+        let model = Mlp::new(widths)?;
         Ok(State { adam: Optimizer::adam(&model, RATE)?, model, epoch: 0, data })
     }
 

@@ -11,10 +11,10 @@ use super::{
     cpu::Cpu,
 };
 use crate::{
-    base::{DType, Layout, Result},
-    kernels::{
-        Arg, Eval, FusedOp, Fusion, Input, Kernels, Matmul, Op, Output, Place, Program, Scalar,
-        Setup, ShortWay, Step,
+    base::{DType, Layout, Result, Scalar},
+    table::{
+        Arg, Call, Eval, Fusion, Input, Kernels, Matmul, MatmulCall, Op, Output, Pass, Place,
+        Program, Query, Setup, ShortWay, Step,
     },
 };
 
@@ -32,24 +32,28 @@ impl Blas {
 impl Blas {
     /// A BLAS adds to `c` piece by piece, which loses a product that is small beside it. So the
     /// product is made by itself first.
-    fn add_product(&self, Matmul { alpha, beta, a, b, output, .. }: Matmul) -> Result<()> {
+    fn add_product(&self, MatmulCall { alpha, beta, a, b, output, .. }: MatmulCall) -> Result<()> {
         let (dtype, layout) = (output.dtype(), Layout::dense(output.shape().clone())?);
         let buffer = self.0.buffer::<u8>(dtype.size_of(layout.len())?)?;
         let place = || Place::Host(buffer.start());
         // SAFETY: the buffer is aligned, has room for the layout, and has no other user.
         let sums = unsafe { Output::new(place(), dtype, (&layout).into()) };
-        self.matmul(Matmul { alpha: 1.0, beta: 0.0, a, b, epilogue: None, output: sums })?;
+        self.run(Call::new(
+            &Matmul { alpha: 1.0, beta: 0.0 },
+            &[a.reborrow(), b.reborrow()],
+            &[],
+            &mut [sums],
+        ))?;
         // SAFETY: as above, now that the output is gone.
         let inputs = &[unsafe { Input::new(place(), dtype, (&layout).into()) }];
         let steps = &[Step::new(
             Op::MulAddMul,
             dtype,
-            &[Arg::Scalar(0), Arg::Input(0), Arg::Scalar(1), Arg::Destination],
+            &[Arg::Scalar(0), Arg::Input(0), Arg::Scalar(1), Arg::Output(0)],
         )];
-        self.0.eval(Eval {
-            program: Program { steps, scalars: &[alpha, beta].map(Scalar::Float), inputs },
-            output,
-        })
+        let program = Program { steps, scalars: &[alpha, beta].map(Scalar::Float), inputs };
+        let passes = &[Pass { program, shape: layout.shape(), results: &[0] }];
+        self.0.run(Call::new(&Eval, &[], passes, &mut [output]))
     }
 }
 
@@ -66,21 +70,28 @@ impl Kernels for Blas {
         self.0.fusion().epilogues(false)
     }
 
-    fn offers(&self, op: FusedOp) -> bool {
+    fn supports(&self, query: Query) -> bool {
         // The library takes one dtype, so a cast is left in front of it.
-        op != FusedOp::MixedMatmul && self.0.offers(op)
+        let is_wide =
+            |position| query.input(position).is_some_and(|it| it.dtype == it.dtype.compute());
+        self.0.supports(query) && (!query.operation.is::<Matmul>() || is_wide(0) && is_wide(1))
     }
 
     fn short_way(&self) -> Option<Box<dyn ShortWay>> {
         self.0.short_way()
     }
 
-    fn matmul(&self, call: Matmul<'_>) -> Result<()> {
+    fn run(&self, mut whole: Call) -> Result<()> {
+        let Some(matmul) = whole.operation::<Matmul>() else { return self.0.run(whole) };
+        let call = matmul.of(Call { outputs: whole.outputs.reborrow(), ..whole });
         match Product::of(&call) {
             Some(_) if call.beta != 0.0 => return self.add_product(call),
             Some(product) if call.a.dtype() == DType::F32 => product.multiply_f32(&call),
             Some(product) => product.multiply_f64(&call),
-            None => return self.0.matmul(call),
+            None => {
+                drop(call);
+                return self.0.run(whole);
+            }
         }
         Ok(())
     }
@@ -97,7 +108,7 @@ struct Product {
 
 impl Product {
     /// `None` for what BLAS cannot take.
-    fn of(call: &Matmul) -> Option<Product> {
+    fn of(call: &MatmulCall) -> Option<Product> {
         let dtype = call.output.dtype();
         let is_plain = matches!(dtype, DType::F32 | DType::F64)
             && [call.a.dtype(), call.b.dtype()] == [dtype; 2]
@@ -106,11 +117,11 @@ impl Product {
         if !is_plain
             || call.alpha == 0.0
             || call.a.is_empty()
-            || last_two_axes(&call.b)[0].0 > MAX_TERMS
+            || last_two_axes(call.b)[0].0 > MAX_TERMS
         {
             return None;
         }
-        let [a, b, c] = [&call.a, &call.b, &call.output].map(last_two_axes);
+        let [a, b, c] = [call.a, call.b, &call.output].map(last_two_axes);
         let turned = |[down, across]: [Line; 2]| [across, down];
         let arranged = |is_swapped, [left, right, c]: [[Line; 2]; 3]| {
             let extent = |line: Line| i32::try_from(line.0).ok();
@@ -127,8 +138,11 @@ impl Product {
     }
 
     /// The first elements of `left`, `right` and `c`, for each matrix of the batch.
-    fn starts<'a, T>(&self, call: &'a Matmul) -> impl Iterator<Item = [*mut T; 3]> + use<'a, T> {
-        let factors = if self.is_swapped { [&call.b, &call.a] } else { [&call.a, &call.b] };
+    fn starts<'a, T>(
+        &self,
+        call: &'a MatmulCall,
+    ) -> impl Iterator<Item = [*mut T; 3]> + use<'a, T> {
+        let factors = if self.is_swapped { [call.b, call.a] } else { [call.a, call.b] };
         let shape = call.output.shape();
         (0..shape[..shape.len() - 2].iter().product()).map(move |plane: usize| {
             [factors[0], factors[1], &call.output].map(|operand| {
@@ -146,7 +160,7 @@ macro_rules! multiply {
     ($($name:ident: $T:ty, $gemm:ident, $gemv:ident;)*) => {$(
         impl Product {
             /// `call` is the one that this was made from.
-            fn $name(&self, call: &Matmul) {
+            fn $name(&self, call: &MatmulCall) {
                 let Product { size: [m, n, k], layouts: [left, right, c], .. } = *self;
                 let (alpha, beta) = (call.alpha as $T, call.beta as $T);
                 for [x, y, to] in self.starts::<$T>(call) {

@@ -105,7 +105,8 @@ impl AxisSet {
     }
 
     pub fn iter(self) -> impl Iterator<Item = usize> {
-        (0..(u32::BITS - self.0.leading_zeros()) as usize).filter(move |&axis| self.contains(axis))
+        let sets = std::iter::successors(Some(self.0), |set| Some(set & set.wrapping_sub(1)));
+        sets.take_while(|&set| set != 0).map(|set| set.trailing_zeros() as usize)
     }
 
     /// `shape` with extent 1 on these axes.

@@ -96,15 +96,9 @@ impl Error {
     }
 
     /// Puts what was being done in front of the text.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let error = Error::new(ErrorKind::Format, "it is empty").during("loading the labels");
-    /// assert_eq!(error.to_string(), "loading the labels: it is empty");
-    /// ```
     #[cold]
     #[must_use]
-    pub fn during(mut self, operation: impl fmt::Display) -> Error {
+    pub(crate) fn during(mut self, operation: impl fmt::Display) -> Error {
         self.0.message = format!("{operation}: {}", self.0.message);
         self
     }

@@ -1,7 +1,7 @@
 use super::{DType, Result, Scalar, Shape, ensure};
 
 /// How a reduction combines its elements. NaN propagates through all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reducer {
     /// 0 for no elements. Integers and bools give `i64`, or `u64` if unsigned.
@@ -223,8 +223,12 @@ pub enum Resize {
 
 /// What a scatter does with an element and the value that it gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Combine {
+    /// The value replaces the element.
     Replace,
+    /// The value is added, in the compute dtype and with one rounding.
     Add,
+    /// The greater stays. NaN propagates.
     Max,
 }

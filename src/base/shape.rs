@@ -84,6 +84,11 @@ impl Shape {
         if let [n, channels, len] = self[..] { [n, channels, 1, len].into() } else { self.clone() }
     }
 
+    /// The height and the width of [`Shape::as_image`].
+    pub(crate) fn image_size(&self) -> [usize; 2] {
+        [if self.len() == 3 { 1 } else { self[2] }, self[self.len() - 1]]
+    }
+
     /// The first axis by all the rest. The rank must be 1 or more.
     pub(crate) fn as_matrix(&self) -> [usize; 2] {
         [self[0], self[1..].iter().product()]

@@ -1,4 +1,4 @@
-//! How a window slides over an image, and the options of attention and of rotary embeddings.
+//! How a window slides over an image, and the options of rotary embeddings.
 
 use std::ops::Range;
 
@@ -40,16 +40,6 @@ pub enum Pairs {
     Halves,
     /// `2 i` and `2 i + 1`, as in GPT-J and the Llama of GGUF files.
     Neighbours,
-}
-
-/// How the scores of attention are made.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Scoring {
-    /// The factor of each product of a query and a key.
-    pub scale: f64,
-    /// Whether the last query sees all keys, and each one before it one fewer.
-    pub is_causal: bool,
 }
 
 /// A window along one axis.
@@ -111,13 +101,5 @@ impl Track {
             distance => distance.div_ceil(self.dilation).min(self.taps),
         };
         taps_before(0)..taps_before(self.extent as isize)
-    }
-}
-
-impl Scoring {
-    /// How many of the keys a query sees, before any mask.
-    #[inline]
-    pub(crate) fn seen(&self, query: usize, [queries, keys]: [usize; 2]) -> usize {
-        if self.is_causal { (keys + query + 1).saturating_sub(queries) } else { keys }
     }
 }

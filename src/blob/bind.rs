@@ -7,8 +7,8 @@ use super::{View, ViewMut, view::Origin};
 use crate::{
     base::{DType, Element, Layout, LayoutRef, Result, rank_too_high},
     context::{Session, with_session},
-    kernels::{Input, Output, Place},
     memory::{Access, DeviceBuffer, HostBuffer, List, Memory, Storage, Transfers},
+    table::{Input, Output, Place},
 };
 
 impl<S: Deref<Target = Storage>> Origin<S> {
@@ -140,33 +140,53 @@ impl<'a> ViewMut<'a> {
         &mut self,
         session: &Session,
         access: Access,
-        kernel: impl FnOnce(Output) -> Result<()>,
+        kernel: impl FnOnce(&mut Output) -> Result<()>,
     ) -> Result<()> {
         if self.is_empty() {
             return Ok(());
         }
-        let write = self.begin_write(&session.transfers, access)?;
+        let write = &mut self.begin_write(&session.transfers, access)?;
         // SAFETY: it was begun for this view, and `&mut self` has sole access to the elements.
-        kernel(unsafe { self.output(&write) })?;
+        kernel(&mut unsafe { self.output(write) })?;
         self.end_write(&session.transfers, write)
     }
 
-    /// As [`ViewMut::write`] for several views, none of them empty. All are ready before any is written.
+    /// As [`ViewMut::write`] for several views. All are ready before any is written.
+    #[inline(always)]
     pub(crate) fn write_all(
         session: &Session,
         views: &mut [(ViewMut, Access)],
-        kernel: &mut dyn FnMut(List<Output>) -> Result<()>,
+        mut kernel: impl FnMut(&mut [Output]) -> Result<()>,
     ) -> Result<()> {
+        match views {
+            [(view, access)] => view.write(
+                session,
+                *access,
+                #[inline(always)]
+                |it| kernel(slice::from_mut(it)),
+            ),
+            _ => ViewMut::write_several(session, views, &mut kernel),
+        }
+    }
+
+    fn write_several(
+        session: &Session,
+        views: &mut [(ViewMut, Access)],
+        kernel: &mut dyn FnMut(&mut [Output]) -> Result<()>,
+    ) -> Result<()> {
+        if views.iter().all(|(view, _)| view.is_empty()) {
+            return Ok(());
+        }
         let mut writes = List::with_capacity(views.len());
         for (view, access) in views.iter_mut() {
             writes.push(view.begin_write(&session.transfers, *access)?);
         }
         // SAFETY: each was begun for its view, and mutable views have no element in common.
         let outputs = views.iter().zip(&*writes).map(|(it, write)| unsafe { it.0.output(write) });
-        kernel(outputs.collect())?;
+        kernel(&mut outputs.collect::<List<_>>())?;
         views
             .iter_mut()
-            .zip(writes)
+            .zip(writes.iter_mut())
             .try_for_each(|(it, write)| it.0.end_write(&session.transfers, write))
     }
 
@@ -204,11 +224,11 @@ impl<'a> ViewMut<'a> {
     }
 
     #[inline(always)]
-    fn end_write(&mut self, transfers: &Transfers, write: Write) -> Result<()> {
+    fn end_write(&mut self, transfers: &Transfers, write: &mut Write) -> Result<()> {
         if let Origin::Stored(storage) = &mut self.origin {
             storage.commit(transfers.device.as_deref().map(Memory::id));
         }
-        write.staging.map_or(Ok(()), |staging| self.unstage(transfers, *staging))
+        write.staging.take().map_or(Ok(()), |staging| self.unstage(transfers, *staging))
     }
 
     /// As [`View::host_slice`]. The other copies become stale.

@@ -4,10 +4,9 @@ use smallvec::SmallVec;
 
 use super::{Blob, View, launch::ViewProgram, view::Origin};
 use crate::{
-    base::{DType, Dims, Reducer, Result, Scalar, Shape},
+    base::{AxisSet, DType, Reducer, Result, Scalar, Shape},
     context::Session,
-    kernels::{Arg, Op, Reduce, Step},
-    memory::Access,
+    table::{Arg, Op, Reduce, Step},
 };
 
 impl View<'_> {
@@ -52,18 +51,8 @@ impl Condition {
         let shape = inputs[0].shape();
         let mut answer = Blob::unwritten(Shape::of(shape.iter().map(|_| 1)), DType::Bool)?;
         let program = ViewProgram { steps: &self.steps, scalars: &self.scalars, inputs };
-        let axes = &Dims::from_iter(0..shape.len());
-        program.bind(session, |program| {
-            answer.view_mut().write(session, Access::Overwrite, |output| {
-                session.launch().reduce(Reduce {
-                    reducer: Reducer::Min,
-                    program,
-                    shape,
-                    axes,
-                    output,
-                })
-            })
-        })?;
+        let all = Reduce { reducer: Reducer::Min, axes: AxisSet::of(0..shape.len()) };
+        program.run(session, &all, Some(shape), &mut answer.view_mut())?;
         Ok(answer.view().into_host(&session.transfers)?.get(0)? == Scalar::Bool(true))
     }
 }

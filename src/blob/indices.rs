@@ -4,19 +4,13 @@ use super::{View, condition::Condition};
 use crate::{
     base::{Bounds, DType, Loss, Result, Scalar, ensure, error, with_element},
     context::Session,
-    kernels::{Arg, Op},
+    table::{Arg, Indices, Op},
 };
 
 impl View<'_> {
-    /// Checks that `bounds` resolves each of these indices into `0..n`, the `ignored` one aside.
-    pub(crate) fn check_indices(
-        &self,
-        session: &Session,
-        name: &str,
-        bounds: Bounds,
-        n: usize,
-        ignored: Option<i64>,
-    ) -> Result<()> {
+    /// Checks that each of these indices is resolved or ignored.
+    pub(crate) fn check_indices(&self, session: &Session, indices: Indices) -> Result<()> {
+        let Indices { name, bounds, count: n, ignored } = indices;
         ensure!(
             self.dtype != DType::Bool,
             DType,

@@ -1,11 +1,13 @@
-//! Programs over views, which run with no plan.
+//! From views to a call.
+
+use std::slice;
 
 use super::{View, ViewMut};
 use crate::{
-    base::{Result, Scalar},
+    base::{Result, Scalar, Shape},
     context::Session,
-    kernels::{Arg, Eval, Op, Program, Step},
     memory::{Access, List},
+    table::{Arg, Call, Eval, Input, Op, Outputs, Pass, Primitive, Program, Step},
 };
 
 /// A program over views that have the shape it runs over.
@@ -17,33 +19,57 @@ pub struct ViewProgram<'a> {
 }
 
 impl ViewProgram<'_> {
-    /// Calls `work` with the inputs current on the session's device.
+    /// Runs an operation whose one pass is this program, over `shape` or else over the output.
     #[inline(always)]
-    pub fn bind(self, session: &Session, work: impl FnOnce(Program) -> Result<()>) -> Result<()> {
+    pub fn run(
+        self,
+        session: &Session,
+        operation: &dyn Primitive,
+        shape: Option<&Shape>,
+        output: &mut ViewMut,
+    ) -> Result<()> {
         let mut inputs = List::with_capacity(self.inputs.len());
         for view in self.inputs {
             inputs.push(view.input(session)?);
         }
-        work(Program { steps: self.steps, scalars: self.scalars, inputs: &inputs })
+        let program = Program { steps: self.steps, scalars: self.scalars, inputs: &inputs };
+        let results = &[self.steps.len() as u16 - 1];
+        output.write(
+            session,
+            Access::reading(program.uses(Arg::Output(0))),
+            #[inline(always)]
+            |output| {
+                let outputs = Outputs::new(slice::from_mut(output));
+                let passes = &[Pass { program, shape: shape.unwrap_or(outputs.shape()), results }];
+                session.run(Call { operation, inputs: &[], passes, outputs, in_place: 0 })
+            },
+        )
     }
 }
 
 #[inline]
 pub fn eval(session: &Session, program: ViewProgram, output: &mut ViewMut) -> Result<()> {
-    program.bind(session, |program| {
-        output.write(
-            session,
-            Access::reading(program.uses(Arg::Destination)),
-            #[inline(always)]
-            |output| session.launch().eval(Eval { program, output }),
-        )
+    program.run(session, &Eval, None, output)
+}
+
+/// Runs an operation that has no program. The outputs that are updated are its first inputs.
+#[inline]
+pub fn run<const N: usize>(
+    session: &Session,
+    operation: &dyn Primitive,
+    inputs: [Input; N],
+    outputs: &mut [(ViewMut, Access)],
+) -> Result<()> {
+    let in_place = outputs.iter().filter(|(_, access)| *access == Access::Update).count();
+    ViewMut::write_all(session, outputs, |outputs| {
+        session.run(Call { in_place, ..Call::new(operation, &inputs, &[], outputs) })
     })
 }
 
 /// `from` has the shape of `to`.
 pub fn copy(session: &Session, from: &View, to: &mut ViewMut) -> Result<()> {
     let steps = &[Step::new(Op::Copy, from.dtype(), &[Arg::Input(0)])];
-    eval(session, ViewProgram { steps, scalars: &[], inputs: std::slice::from_ref(from) }, to)
+    eval(session, ViewProgram { steps, scalars: &[], inputs: slice::from_ref(from) }, to)
 }
 
 pub fn fill(session: &Session, value: Scalar, to: &mut ViewMut) -> Result<()> {

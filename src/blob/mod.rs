@@ -6,7 +6,6 @@ mod bytes;
 mod condition;
 mod conform;
 mod indices;
-mod labels;
 pub(crate) mod launch;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -261,20 +261,7 @@ impl Blob {
 
     /// Lets the next read on the host wait only for the work that is queued now. So a loop can log the loss of
     /// an earlier step while a GPU goes on with later ones. On the CPU it does nothing.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let loss = Expr::from(&[1f32, 2.0]).sum(..).eval()?;
-    /// loss.prepare_download()?;
-    /// let later = (&loss * 2).eval()?;
-    /// assert_eq!(loss.item()?, 3.0); // does not wait for `later`
-    /// # Ok::<(), Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// `Device` if the device has failed.
-    pub fn prepare_download(&self) -> Result<()> {
+    pub(crate) fn prepare_download(&self) -> Result<()> {
         with_session("prepare_download", |session| {
             session
                 .transfers
@@ -330,10 +317,14 @@ impl Blob {
         ViewMut::stored(&mut self.storage, self.dtype, &self.layout)
     }
 
-    /// As `view().through(relayout)`.
+    /// As `view().through(relayout, start)`.
     #[inline(always)]
-    pub(crate) fn through<'a>(&'a self, relayout: &'a Relayout) -> View<'a> {
-        View { layout: relayout.apply(&self.layout), ..self.view() }
+    pub(crate) fn through<'a>(
+        &'a self,
+        relayout: &'a Relayout,
+        start: impl Fn(u32) -> usize,
+    ) -> View<'a> {
+        View { layout: relayout.shifted(&self.layout, start), ..self.view() }
     }
 
     /// As `view_mut().through(relayout)`.

@@ -5,7 +5,7 @@ use std::fmt;
 use super::{AsView, Blob, View, ViewMut};
 use crate::{
     base::{DType, Result, Scalar},
-    kernels::Input,
+    table::Input,
 };
 
 /// With more elements than this, only the edges of each axis are shown.

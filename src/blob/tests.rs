@@ -1,12 +1,7 @@
 //! The safe interfaces refuse what no public call asks of them.
 
 use super::Blob;
-use crate::{
-    base::{DType, ErrorKind, Layout, Relayout, Result},
-    context::with_session,
-    kernels::{Checked, Kernels, Normalize, Softmax, Source},
-    memory::Access,
-};
+use crate::base::{DType, Layout, Relayout};
 
 fn zeros(shape: [usize; 2]) -> Blob {
     Blob::zeros(shape, DType::F32).unwrap()
@@ -16,7 +11,16 @@ fn zeros(shape: [usize; 2]) -> Blob {
 #[should_panic(expected = "another layout")]
 fn a_relayout_fits_only_the_layout_that_it_was_made_for() {
     let transpose = Relayout::identity(zeros([8, 8]).layout()).swapped(0, 1);
-    zeros([2, 2]).view().through(&transpose);
+    zeros([2, 2]).view().through(&transpose, |_| 0);
+}
+
+#[test]
+#[should_panic(expected = "starts outside")]
+fn a_slice_cannot_slide_out_of_its_array() {
+    let rows = zeros([8, 2]);
+    let three = Relayout::identity(rows.layout()).sliding(0, 0, 1, 3);
+    assert_eq!(rows.view().through(&three, |_| 5).layout().offset(), 10);
+    rows.view().through(&three, |_| 6);
 }
 
 #[test]
@@ -36,25 +40,4 @@ fn axes_are_grouped_only_as_they_lie_and_once_each() {
     let wrong: [&[&[u8]]; 4] =
         [&[&[1, 0], &[3]], &[&[0, 3], &[1]], &[&[0], &[1], &[3], &[3]], &[&[0], &[1]]];
     assert!(wrong.into_iter().all(|groups| grouped(groups).is_none()));
-}
-
-#[test]
-fn a_row_wise_call_must_have_its_sources_shape() {
-    struct Empty;
-    impl Kernels for Empty {}
-
-    let (table, x) = (Checked::new(Box::new(Empty)), zeros([2, 3]));
-    for (shape, expected) in [([2, 3], ErrorKind::Unsupported), ([3, 2], ErrorKind::Argument)] {
-        for is_softmax in [true, false] {
-            let mut y = zeros(shape);
-            let outcome: Result<()> = with_session("test", |session| {
-                let source = Source::Input(x.view().into_input(session)?);
-                y.view_mut().write(session, Access::Overwrite, |output| match is_softmax {
-                    true => table.softmax(Softmax { axis: 1, log: false, source, output }),
-                    false => table.normalize(Normalize { eps: 0.0, source, output }),
-                })
-            });
-            assert_eq!(outcome.unwrap_err().kind(), expected);
-        }
-    }
 }

@@ -183,10 +183,10 @@ impl<'a> View<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn through(self, relayout: &'a Relayout) -> View<'a> {
+    pub(crate) fn through(self, relayout: &'a Relayout, start: impl Fn(u32) -> usize) -> View<'a> {
         let layout = match &self.layout {
-            LayoutRef::Borrowed(layout) => relayout.apply(layout),
-            owned => Layout::clone(&relayout.apply(owned)).into(),
+            LayoutRef::Borrowed(layout) => relayout.shifted(layout, start),
+            owned => Layout::clone(&relayout.shifted(owned, start)).into(),
         };
         View { layout, ..self }
     }
@@ -259,9 +259,21 @@ impl<'a> ViewMut<'a> {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn read_through<'b>(&'b self, relayout: &'b Relayout) -> View<'b> {
-        View { layout: relayout.apply(&self.layout), ..self.view() }
+    /// The elements, on the host.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let mut x = Blob::zeros([2, 2], DType::F32)?;
+    /// x.slice_mut(0, 1..)?.as_mut_slice::<f32>()?.fill(5.0);
+    /// assert_eq!(x.as_slice::<f32>()?, [0.0, 0.0, 5.0, 5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `DType` unless they are `T`s, and `Shape` unless they lie row-major and without gaps.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.reborrow().into_mut_slice("as_mut_slice")
     }
 
     #[inline(always)]

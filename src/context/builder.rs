@@ -7,8 +7,8 @@ use std::{
 use super::{Context, Device, Session, registry};
 use crate::{
     base::{Error, ErrorKind, Result, cores, ensure, error},
-    kernels::Setup,
     memory::Cache,
+    table::Setup,
 };
 
 /// More than this cannot help, and would only overflow the arithmetic that splits work.

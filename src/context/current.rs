@@ -34,14 +34,7 @@ pub fn device() -> Result<Device> {
 }
 
 /// Whether the device computes in the host's memory, so that reading a result costs no wait.
-///
-/// ```
-/// # use blobmath::*;
-/// Context::new(Device::cpu())?.pin()?;
-/// assert!(current::is_on_host()?);
-/// # Ok::<(), Error>(())
-/// ```
-pub fn is_on_host() -> Result<bool> {
+pub(crate) fn is_on_host() -> Result<bool> {
     with_session("is_on_host", |session| Ok(session.transfers.device.is_none()))
 }
 
@@ -160,18 +153,8 @@ pub fn label<R>(label: &'static str, work: impl FnOnce() -> R) -> R {
 
 /// Has errors and the profile speak of `work` as one operation, called `name`, at the caller's line.
 /// For one that gives an expression, use [`compose`](crate::compose).
-///
-/// ```
-/// # use blobmath::*;
-/// let error = current::operation("decay", || scale(0.5, &mut [true])).unwrap_err();
-/// assert!(error.to_string().starts_with("decay"));
-/// ```
-///
-/// # Errors
-///
-/// That of `work`.
 #[track_caller]
-pub fn operation<T>(name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn operation<T>(name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let caller = Caller::here();
     let _scope = caller.enter(name);
     work().map_err(|error| error.of_call(Caller::operation(name), caller.location))

@@ -16,6 +16,7 @@ use std::fmt;
 pub use builder::ContextBuilder;
 pub(crate) use caller::Caller;
 pub use device::Device;
+pub(crate) use registry::Table;
 pub use registry::{open, register};
 pub(crate) use session::Session;
 pub(crate) use slot::with_session;

@@ -96,19 +96,20 @@ impl fmt::Display for Profile {
         let Some(width) = shown.iter().map(|&index| rows[index].0.shapes.len().max(6)).max() else {
             return Ok(());
         };
-        let heading = "operation           kernel         calls      total       each      rate";
+        let heading =
+            "operation           kernel                  calls      total       each      rate";
         write!(f, "\n\n{heading}          {:<width$}  where", "shapes")?;
         for &index in shown {
             let (Key { operation, kernel, shapes, source }, &Row { calls, time, flops, bytes }) =
                 rows[index];
             let (amount, unit) = if flops > 0.0 { (flops, "GFLOP/s") } else { (bytes, "GB/s") };
             let (each, rate) = (time.div_f64(calls as f64), amount / time.as_secs_f64() / 1e9);
-            write!(f, "\n{operation:<20}{kernel:<11}{calls:>9}{time:>11.1?}{each:>11.1?}")?;
+            write!(f, "\n{operation:<20}{kernel:<20}{calls:>9}{time:>11.1?}{each:>11.1?}")?;
             write!(f, "{rate:>10.1} {unit:<9}{shapes:<width$}  {source}")?;
         }
         if !rest.is_empty() {
             let time: Duration = rest.iter().map(|&index| rows[index].1.time).sum();
-            write!(f, "\n{:<40}{time:>11.1?}", format!("{} more rows", rest.len()))?;
+            write!(f, "\n{:<49}{time:>11.1?}", format!("{} more rows", rest.len()))?;
         }
         Ok(())
     }

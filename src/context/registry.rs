@@ -1,67 +1,36 @@
-//! Kernel tables by name. This is the only place that names a back end.
+//! Kernel tables by name.
 
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use super::Device;
-#[cfg(feature = "blas")]
-use crate::backends::blas::Blas;
-#[cfg(feature = "cuda")]
-use crate::backends::gpu::cuda;
-#[cfg(feature = "opencl")]
-use crate::backends::gpu::opencl;
 use crate::{
-    backends::{cpu::Cpu, reference::Reference},
     base::{Result, ensure, error, lock},
-    kernels::{Checked, Kernels, Setup},
+    table::{Checked, Kernels, Setup},
 };
 
 type Factory = Arc<dyn Fn(&Setup) -> Result<Box<dyn Kernels>> + Send + Sync>;
 
 #[derive(Clone)]
-struct Table {
-    first: Device,
-    factory: Factory,
+pub(crate) struct Table {
+    pub first: Device,
+    pub factory: Factory,
     /// How many of its devices are worth trying to open.
-    count: fn() -> usize,
+    pub count: fn() -> usize,
     /// Whether the machine has its first device, and that is faster than the CPU.
-    is_accelerator: fn() -> bool,
+    pub is_accelerator: fn() -> bool,
 }
 
 /// The tables that print their ordinal even where it is 0.
 pub(super) const GPU_TABLES: [&str; 2] = ["cuda", "opencl"];
 
 fn tables() -> MutexGuard<'static, Vec<Table>> {
-    static TABLES: LazyLock<Mutex<Vec<Table>>> = LazyLock::new(|| {
-        Mutex::new(vec![
-            Table::on_the_host("cpu", Cpu::open),
-            Table::on_the_host("reference", |_| Ok(Reference)),
-            #[cfg(feature = "blas")]
-            Table::on_the_host("blas", Blas::open),
-            #[cfg(not(feature = "blas"))]
-            Table::left_out("blas"),
-            #[cfg(feature = "cuda")]
-            Table {
-                count: cuda::count,
-                is_accelerator: cuda::has_gpu,
-                ..Table::new("cuda", cuda::open)
-            },
-            #[cfg(not(feature = "cuda"))]
-            Table::left_out("cuda"),
-            #[cfg(feature = "opencl")]
-            Table {
-                count: opencl::count,
-                is_accelerator: opencl::has_gpu,
-                ..Table::new("opencl", opencl::open)
-            },
-            #[cfg(not(feature = "opencl"))]
-            Table::left_out("opencl"),
-        ])
-    });
+    // The back ends lie above this layer, and give `built_in` themselves.
+    static TABLES: LazyLock<Mutex<Vec<Table>>> = LazyLock::new(|| Mutex::new(Table::built_in()));
     lock(&TABLES)
 }
 
 impl Table {
-    fn new<K: Kernels + 'static>(
+    pub fn new<K: Kernels + 'static>(
         name: &str,
         factory: impl Fn(&Setup) -> Result<K> + Send + Sync + 'static,
     ) -> Table {
@@ -71,23 +40,6 @@ impl Table {
             count: || 1,
             is_accelerator: || false,
         }
-    }
-
-    fn on_the_host<K: Kernels + 'static>(
-        name: &'static str,
-        open: fn(&Setup) -> Result<K>,
-    ) -> Table {
-        Table::new(name, move |setup| {
-            ensure!(setup.ordinal() == 0, Device, "there is only one {name}");
-            open(setup)
-        })
-    }
-
-    #[cfg(not(all(feature = "blas", feature = "cuda", feature = "opencl")))]
-    fn left_out(name: &'static str) -> Table {
-        Table::new::<Reference>(name, move |_| {
-            Err(error!(Device, "blobmath was built without its `{name}` feature"))
-        })
     }
 }
 
@@ -153,8 +105,7 @@ pub fn register<K: Kernels + 'static>(
 
 /// Opens the table of `device` for the context that `setup` comes from, for another table to wrap.
 ///
-/// The wrapper may change a descriptor before it hands it on. If that then breaks what the
-/// descriptor's docs state, the call is an `Argument` error.
+/// A call that is not in this table's memory, or is larger than its `Fusion` allows, is an `Argument` error.
 ///
 /// ```
 /// # use blobmath::{kernels::*, *};

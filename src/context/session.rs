@@ -8,15 +8,15 @@ use std::{
 use super::{Caller, Device, Stats, profile::Profiler, watched::Watched};
 use crate::{
     base::Result,
-    kernels::{Fusion, Gatherer, Kernels, Offers, ShortWay},
     memory::{Cache, Transfers},
+    table::{Call, Checked, Fusion, Gatherer, Kernels, Opcodes, Query, ShortWay},
 };
 
 /// The inside of a context, as an operation sees it.
 pub(crate) struct Session {
     pub device: Device,
     pub fusion: Fusion,
-    pub offers: Offers,
+    pub opcodes: Opcodes,
     /// The cache of the planner, whose type this layer does not know.
     pub plans: RefCell<Option<Box<dyn Any + Send>>>,
     pub plans_made: Cell<u64>,
@@ -34,38 +34,47 @@ pub(crate) struct Session {
 impl Session {
     pub(super) fn new(
         device: Device,
-        table: Box<dyn Kernels>,
+        mut table: Box<dyn Kernels>,
         cache: Arc<Cache>,
         seed: u64,
         cores: Option<Vec<usize>>,
         profile: bool,
     ) -> Session {
         let profiler = profile.then(Profiler::default);
+        let short_way = table.short_way().filter(|_| !profile);
+        let gatherer = table.gatherer().filter(|_| !profile);
+        if let Some(profiler) = &profiler {
+            table = Box::new(Watched { table, profiler: profiler.clone() });
+        }
+        if cfg!(debug_assertions) {
+            table = Box::new(Checked::new(table));
+        }
         Session {
             device,
             fusion: table.fusion(),
-            offers: Offers::new(|op| table.offers(op)),
+            opcodes: Opcodes::of(&*table),
             plans: RefCell::default(),
             plans_made: Cell::new(0),
             transfers: Transfers::new(cache, table.memory()),
             generator: Cell::new([seed, 0]),
             cores,
-            short_way: table.short_way().filter(|_| !profile),
-            gatherer: table.gatherer().filter(|_| !profile),
-            table: match &profiler {
-                Some(profiler) => Box::new(Watched { table, profiler: profiler.clone() }),
-                None => table,
-            },
+            short_way,
+            gatherer,
+            table,
             kernel_calls: Cell::new(0),
             profiler,
         }
     }
 
-    /// The table, for one call of a compute entry.
     #[inline]
-    pub fn launch(&self) -> &dyn Kernels {
+    pub fn supports(&self, query: Query) -> bool {
+        self.table.supports(query)
+    }
+
+    #[inline(always)]
+    pub fn run(&self, call: Call) -> Result<()> {
         self.kernel_calls.update(|calls| calls + 1);
-        &*self.table
+        self.table.run(call)
     }
 
     #[inline]
@@ -73,7 +82,7 @@ impl Session {
         self.short_way.is_some()
     }
 
-    /// As [`Session::launch`], where there is a short way.
+    /// The short way, if there is one, for one call.
     #[inline]
     pub fn launch_short(&self) -> Option<&(dyn ShortWay + 'static)> {
         self.short_way.as_deref().inspect(|_| self.kernel_calls.update(|calls| calls + 1))

@@ -23,7 +23,7 @@ pub struct Stats {
     pub bytes_uploaded: u64,
     /// The bytes copied from a device to the host, which waited for all of the device's work.
     pub bytes_downloaded: u64,
-    /// The bytes copied to the host beside later work, after [`Blob::prepare_download`](crate::Blob::prepare_download).
+    /// The bytes copied to the host beside later work, such as an optimiser's verdicts on its gradients.
     pub bytes_downloaded_async: u64,
     pub(super) profile: Profile,
 }

@@ -1,9 +1,7 @@
 //! The functions that evaluate expressions into destinations, or several at once.
 
 use super::{
-    Expr, Many,
-    decompose::decompose,
-    grad,
+    Expr, Many, grad,
     graph::{Argument, Arguments, Builder, Link},
     plan::{self, Roots},
     short::Short,
@@ -81,7 +79,7 @@ pub fn update<'e>(
 ///
 /// As for [`Expr::eval`].
 pub fn eval_all<'e, M: Many<Item = Expr<'e>>>(values: M) -> Result<M::Of<Blob>> {
-    let blobs = run_all("eval_all", values.into_iter().collect(), Arguments::NONE, None)?;
+    let blobs = run_all("eval_all", List::new(), values, Arguments::NONE, &mut [])?;
     Ok(M::collect(blobs.into_iter().map(plan::Buffer::into_inner)))
 }
 
@@ -111,30 +109,84 @@ pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>
     dsts: M,
     f: impl FnOnce(M::Of<Expr<'e>>) -> M::Of<Expr<'e>>,
 ) -> Result<()> {
+    update_beside("update_all", dsts, |old| ([], f(old))).map(drop)
+}
+
+/// [`update_all`] and [`eval_all`] with one plan. The closure gives the results, and then the new value of
+/// each destination.
+///
+/// A destination whose new value is its own [`slice_scatter`](Expr::slice_scatter) is written in place,
+/// and the results may read it. So appending to a cache and attending to it costs no copy of the cache.
+///
+/// ```
+/// # use blobmath::*;
+/// let mut cache = Blob::zeros([4], DType::F64)?;
+/// for (position, value) in [2.0, 4.0].into_iter().enumerate() {
+///     let [total] = update_and_eval([&mut cache], |[cache]| {
+///         let cache = cache.slice_scatter(0, position, &[value]);
+///         ([cache.clone().sum(..)], [cache])
+///     })?;
+///     assert_eq!(total.item()?, [2.0, 6.0][position]);
+/// }
+/// assert_eq!(cache.as_slice::<f64>()?, [2.0, 4.0, 0.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`update_all`]. No destination has then changed.
+#[track_caller]
+pub fn update_and_eval<'d, 'e, D, M, R>(
+    dsts: M,
+    f: impl FnOnce(M::Of<Expr<'e>>) -> (R, M::Of<Expr<'e>>),
+) -> Result<R::Of<Blob>>
+where
+    D: AsViewMut + ?Sized + 'd,
+    M: Many<Item = &'d mut D>,
+    R: Many<Item = Expr<'e>>,
+{
+    let blobs = update_beside("update_and_eval", dsts, f)?;
+    Ok(R::collect(blobs.into_iter().map(plan::Buffer::into_inner)))
+}
+
+#[track_caller]
+fn update_beside<
+    'd,
+    'e,
+    D: AsViewMut + ?Sized + 'd,
+    M: Many<Item = &'d mut D>,
+    R: IntoIterator<Item = Expr<'e>>,
+>(
+    name: &'static str,
+    dsts: M,
+    f: impl FnOnce(M::Of<Expr<'e>>) -> (R, M::Of<Expr<'e>>),
+) -> Result<List<plan::Buffer>> {
     let mut dsts: List<ViewMut> = dsts.into_iter().map(D::as_view_mut).collect();
     let (arguments, builder) = (Arguments::new(&[]), Builder::here());
     let old = |(index, dst): (usize, &ViewMut)| {
         Expr(arguments.node(builder, Argument::Destination(index), &dst.view()))
     };
-    let values = f(M::collect(dsts.iter().enumerate().map(old)));
-    run_all("update_all", values.into_iter().collect(), arguments, Some(&mut dsts)).map(drop)
+    let (results, new) = f(M::collect(dsts.iter().enumerate().map(old)));
+    run_all(name, new.into_iter().collect(), results, arguments, &mut dsts)
 }
 
-fn run_all(
+fn run_all<'e>(
     name: &'static str,
-    values: List<Expr>,
+    mut values: List<Expr<'e>>,
+    results: impl IntoIterator<Item = Expr<'e>>,
     arguments: Arguments,
-    dsts: Option<&mut [ViewMut]>,
+    dsts: &mut [ViewMut],
 ) -> Result<List<plan::Buffer>> {
+    let (given, wanted) = (values.len(), dsts.len());
+    values.extend(results);
     with_session(name, |session| {
-        let (given, wanted) = (values.len(), dsts.as_ref().map_or(values.len(), |dsts| dsts.len()));
         ensure!(
             given == wanted,
             Argument,
             "the closure gives {given} values for {wanted} destinations"
         );
         let roots: List<_> = values.iter().map(|value| &value.0).collect();
-        run(session, &roots, arguments, dsts.unwrap_or_default())
+        run(session, &roots, arguments, dsts)
     })
 }
 
@@ -162,7 +214,7 @@ pub(crate) fn assign_to(
     run(session, &[&value.0], arguments, &mut [dst]).map(drop)
 }
 
-/// Evaluates each root into its destination or, with no destinations, into a new blob.
+/// Evaluates the first roots into the destinations, and the others into new blobs.
 #[inline]
 pub(super) fn run(
     session: &Session,
@@ -178,7 +230,7 @@ pub(super) fn run(
         results = expanded.roots.iter().collect();
         roots = Roots { results: &results, order: &expanded.order };
     }
-    plan::run(session, decompose, roots, arguments, destinations)
+    plan::run(session, roots, arguments, destinations)
 }
 
 impl Expr<'static> {

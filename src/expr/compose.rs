@@ -1,12 +1,16 @@
 //! What operations need that are written in terms of others.
 
+use std::fmt::Display;
+
 use super::{
     Expr,
-    graph::{Builder, Kind, Link, Operation, Typing},
+    graph::{Builder, Definition, Kind, Link, Operation, Typing},
 };
 use crate::{
-    base::{DType, Error, Result, Scalar, Shape},
+    base::{AxisSet, DType, Error, Reducer, Result, Scalar, Shape, ensure},
     blob::View,
+    memory::Few,
+    table::Spec,
 };
 
 /// A step of your own, whose `rule` may fail. Its error comes when the expression is evaluated, as any
@@ -71,15 +75,34 @@ impl<'a> Expr<'a> {
     ) -> Self {
         Expr(Builder::here().step(operation.name(), args.map(|arg| arg.0), |it, args| {
             shape.count()?;
-            it.node(operation, args, shape)
+            it.apply(operation, args, shape)
         }))
     }
 
+    /// The node of an operation: its output, or the call whose [`Expr::outputs`] it has.
+    pub(super) fn call(operation: impl Definition, args: impl IntoIterator<Item = Self>) -> Self {
+        Expr::call_with(&operation, args.into_iter().map(|arg| arg.0).collect())
+    }
+
+    fn call_with(operation: &dyn Definition, args: Few<Link<'a>>) -> Self {
+        let builder = Builder::here();
+        let call = |args| {
+            builder
+                .call(operation, args)
+                .unwrap_or_else(|error| builder.refuse(operation.name(), error))
+        };
+        Expr(Builder::first_invalid(&args).unwrap_or_else(|| call(args)))
+    }
+
+    /// The first outputs of a call.
+    pub(super) fn outputs<const N: usize>(self) -> [Self; N] {
+        std::array::from_fn(|index| Expr(Builder(self.0.caller).output(&self.0, index)))
+    }
+
     /// Applies a reduction, and leaves extent 1 on its axes.
-    pub(super) fn reduced(self, reduction: Operation) -> Self {
-        let axes = reduction.reduced_axes().expect("the operation is a reduction");
+    pub(super) fn reduced(self, reducer: Reducer, axes: AxisSet) -> Self {
         let shape = axes.collapse(&self.0.shape);
-        Expr::node(reduction, [self], shape)
+        Expr::node(Operation::Reduce(reducer, axes), [self], shape)
     }
 
     /// An expression that is this error.
@@ -98,6 +121,19 @@ impl<'a> Expr<'a> {
     /// That of the value on its own. It means nothing for an error.
     pub(super) fn own_dtype(&self) -> DType {
         self.0.result.dtype()
+    }
+
+    pub(super) fn spec(&self) -> Spec {
+        Spec { shape: self.0.shape.clone(), dtype: self.own_dtype() }
+    }
+
+    /// Checks a value that a user's rule gave, which errors call `what`. Bare scalars take the dtype.
+    pub(super) fn fitted(self, what: impl Display, Spec { shape, dtype }: &Spec) -> Result<Self> {
+        let (own, typing) = (self.extents()?, self.0.result);
+        ensure!(own == *shape, Shape, "{what} is {own}, but must be {shape}");
+        let own = typing.when_asked(*dtype);
+        ensure!(own == *dtype, DType, "{what} is {own}, but must be {dtype}");
+        Ok(if let Typing::Loose(_) = typing { self.held_as(own) } else { self })
     }
 
     /// With its own dtype, where it is made of scalars that would take their user's.

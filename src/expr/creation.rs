@@ -3,14 +3,13 @@
 use super::{
     Expr, Many,
     compose::{compose, position_dtype, positions},
-    decompose::routines,
-    graph::Operation,
+    graph::Definition,
     methods::listed,
+    op::{Eye, Triangle},
 };
 use crate::{
     base::{DType, Element, Result, Shape, ensure},
     context::current,
-    kernels::Routine,
     memory::List,
 };
 
@@ -23,13 +22,7 @@ use crate::{
 /// ```
 #[track_caller]
 pub fn eye(size: [usize; 2], dtype: DType) -> Expr<'static> {
-    compose("eye", [], |[]| {
-        Ok(Expr::node(
-            Operation::Routine(Routine::Eye, 0),
-            [Expr::from(1).cast(dtype)],
-            size.into(),
-        ))
-    })
+    compose("eye", [], |[]| Ok(Expr::call(Eye { size, dtype }, [])))
 }
 
 /// A vector of `count` evenly spaced floats, of which the first is `start` and the last `stop`. They
@@ -165,11 +158,11 @@ impl<'a> Expr<'a> {
     fn triangle(self, offset: isize, keeps_upper: bool) -> Result<Self> {
         let shape = self.extents()?;
         let [rows, columns] = [shape.axis(-2)?, shape.axis(-1)?].map(|axis| shape[axis] as isize);
-        let routine = Routine::Triangle { offset: offset.clamp(-rows, columns), keeps_upper };
-        // The routine takes as long to start on a matrix as the composition takes for so many elements.
+        let triangle = Triangle { offset: offset.clamp(-rows, columns), keeps_upper };
+        // The kernel takes as long to start on a matrix as the decomposition takes for 256 elements.
         if rows.saturating_mul(columns) < 256 && shape.count()? > 2048 {
-            return routines::of(routine, 0, [self.clone(), self.clone(), self], &shape);
+            return Ok(triangle.decompose(&[self])?[0].clone());
         }
-        Ok(Expr::node(Operation::Routine(routine, 0), [self], shape))
+        Ok(Expr::call(triangle, [self]))
     }
 }

@@ -12,6 +12,7 @@ mod grad;
 mod graph;
 mod many;
 mod methods;
+pub(crate) mod op;
 mod operators;
 mod plan;
 mod range;
@@ -20,7 +21,7 @@ mod short;
 use std::fmt;
 
 use assign::run;
-pub use assign::{assign, eval_all, update, update_all};
+pub use assign::{assign, eval_all, update, update_all, update_and_eval};
 pub(crate) use assign::{assign_as, assign_to};
 pub use compose::compose;
 pub use creation::{eye, linspace, meshgrid};
@@ -30,6 +31,7 @@ pub(crate) use graph::Arguments;
 use graph::{Builder, Kind, Link};
 pub use many::Many;
 pub use methods::{Attend, Labels, Pad, PerAxis, Pool, Slide, Unique, concat, stack};
+pub use op::CustomOp;
 pub use range::range;
 
 use crate::{
@@ -169,14 +171,10 @@ impl Expr<'_> {
 
 impl fmt::Debug for Expr<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let name = match &self.0.kind {
-            Kind::View(_) => "view",
-            Kind::Owned(_) => "blob",
-            Kind::Scalar => "scalar",
-            Kind::Argument(..) => "argument",
-            Kind::Invalid(_, message) => return write!(f, "Expr({message})"),
-            Kind::Apply(operation) => operation.name(),
-        };
+        if let Kind::Invalid(_, message) = &self.0.kind {
+            return write!(f, "Expr({message})");
+        }
+        let name = self.0.name();
         write!(f, "Expr({name}, shape={}, dtype={})", self.0.shape, self.0.result.dtype())
     }
 }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     base::{DType, Error, Scalar},
     blob::{AsView, Blob, View},
-    kernels::Op,
+    table::Op,
 };
 
 impl Blob {

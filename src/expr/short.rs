@@ -1,23 +1,23 @@
 //! The short way of a small expression: a few element-wise steps, or a reduction of those, are one call
 //! as they stand, and finding their plan would take longer than to run them.
 
-use super::graph::{Argument, Arguments, Kind, Mark, Node, Operation, Typing};
+use super::graph::{Argument, Arguments, Kind, Mark, Node, Operation, Start, Typing};
 use crate::{
-    base::{AxisSet, DType, Dims, Reducer, Result, Scalar, Shape},
+    base::{AxisSet, DType, Reducer, Result, Scalar, Shape},
     blob::{
         View, ViewMut,
         launch::{self, ViewProgram},
     },
     context::Session,
-    kernels::{Arg, MAX_SHORT_LEN, Offers, Op, Reduce, Step},
-    memory::{Access, List},
+    memory::List,
+    table::{Arg, MAX_SHORT_LEN, Op, Opcodes, Reduce, Step},
 };
 
 /// A shared node counts for each use, so this bounds the work of a vain attempt.
 const MAX_STEPS: usize = 8;
 
 pub struct Short<'a> {
-    offers: Offers,
+    opcodes: Opcodes,
     arguments: Arguments<'a>,
     /// What the program runs over.
     shape: &'a Shape,
@@ -45,11 +45,12 @@ impl<'a> Short<'a> {
         let len: usize = node.shape.iter().product();
         let is_long = len > MAX_SHORT_LEN;
         let suits = session.has_short_way()
+            && !matches!(node.kind, Kind::Call(_) | Kind::Apply(Operation::Dot))
             && root.depth as usize <= if is_long { 4 } else { MAX_STEPS }
             && root.result.when_asked(dtype) == dtype
             && len > 0;
         let mut short = suits.then(|| Short {
-            offers: session.offers,
+            opcodes: session.opcodes,
             arguments,
             shape: &node.shape,
             reduction,
@@ -77,17 +78,12 @@ impl<'a> Short<'a> {
     pub fn run(&self, session: &Session, output: &mut ViewMut) -> Result<()> {
         let Short { shape, steps, scalars, inputs, .. } = self;
         let program = ViewProgram { steps, scalars, inputs };
-        let Some((reducer, set)) = self.reduction else {
+        let Some((reducer, axes)) = self.reduction else {
             return launch::eval(session, program, output);
         };
-        let axes: &Dims<usize> = &set.iter().collect();
         let mut output =
-            output.try_reshape(&set.collapse(shape)).expect("only extents of 1 differ");
-        program.bind(session, |program| {
-            output.write(session, Access::Overwrite, |output| {
-                session.launch().reduce(Reduce { reducer, program, shape, axes, output })
-            })
-        })
+            output.try_reshape(&axes.collapse(shape)).expect("only extents of 1 differ");
+        program.run(session, &Reduce { reducer, axes }, Some(shape), &mut output)
     }
 
     /// A scalar takes the `asked` dtype.
@@ -100,20 +96,18 @@ impl<'a> Short<'a> {
             Kind::Apply(Operation::Broadcast | Operation::Mark(Mark::Detach)) => {
                 self.value(node.arg(0), asked)
             }
-            Kind::Apply(operation @ Operation::Map(op))
-                if !operation.is_decomposed(self.offers) =>
-            {
+            Kind::Apply(Operation::Map(op)) if self.opcodes.has(op) => {
                 let (dtype, mut args) = (node.operands.dtype(), [Arg::Step(0); 3]);
                 if matches!(node.operands, Typing::Loose(_)) && !matches!(op, Op::Cast(_)) {
                     return None;
                 }
-                for (position, arg) in node.args.iter().flatten().enumerate() {
+                for (position, arg) in node.args.iter().enumerate() {
                     let is_condition = op == Op::Select && position == 0;
                     args[position] =
                         self.value(arg, if is_condition { DType::Bool } else { dtype })?;
                 }
                 // What is there already has that dtype's bits, unless it is a computed 16-bit float.
-                let is_stored = matches!(args[0], Arg::Input(_) | Arg::Destination);
+                let is_stored = matches!(args[0], Arg::Input(_) | Arg::Output(0));
                 if op == Op::Cast(dtype.compute()) || op == Op::Cast(dtype) && is_stored {
                     return Some(args[0]);
                 }
@@ -124,7 +118,7 @@ impl<'a> Short<'a> {
             }
             Kind::Argument(id, Argument::Destination(_)) => {
                 (id == self.arguments.id && node.shape == *self.shape && self.reduction.is_none())
-                    .then_some(Arg::Destination)
+                    .then_some(Arg::Output(0))
             }
             _ => {
                 let view = self.view(node)?;
@@ -160,7 +154,7 @@ impl<'a> Short<'a> {
             Operation::Swap(a, b) => view.swap_axes(a.into(), b.into()).ok(),
             Operation::Reshape => view.try_reshape(&node.shape),
             Operation::Broadcast => view.broadcast(&node.shape).ok(),
-            Operation::Slice { axis, start, step } => {
+            Operation::Slice { axis, start: Start(start), step } => {
                 Some(view.picked(axis.into(), start, step, node.shape[usize::from(axis)]))
             }
             _ => Some(view.diagonal_of_last_axes()),

@@ -3,6 +3,7 @@
 mod budget;
 mod cache;
 mod device;
+mod few;
 mod host;
 mod packed;
 mod pages;
@@ -14,6 +15,7 @@ pub(crate) use cache::Cache;
 pub(crate) use cache::{Block, Contents, DeviceTerms};
 pub(crate) use device::Transfers;
 pub use device::{DeviceBuffer, Memory, MemoryId};
+pub(crate) use few::Few;
 pub(crate) use host::HostBuffer;
 pub(crate) use packed::{PackedCopies, PackedKey};
 pub(crate) use recycler::{List, Recycler};

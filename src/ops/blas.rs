@@ -1,11 +1,13 @@
 //! Matrix products.
 
+use std::slice;
+
 use crate::{
     base::{DType, Result, Scalar, Shape, ensure},
     blob::{AsView, AsViewMut, View, ViewMut},
     context::{Session, with_session},
-    kernels::{Input, Matmul},
     memory::Access,
+    table::{Call, Input, Matmul},
 };
 
 /// `c = alpha a b + beta c`, for float matrices.
@@ -185,7 +187,7 @@ fn matrix(name: &str, operand: &View) -> Result<[usize; 2]> {
 }
 
 /// Returns the scalars as the product takes them.
-#[inline]
+#[inline(always)]
 fn check_dtypes(scalars: [f64; 2], a: &View, b: &View, c: &ViewMut) -> Result<[f64; 2]> {
     DType::require_same(("a", a.dtype()), ("b", b.dtype()))?;
     a.dtype().require_float("a")?;
@@ -233,10 +235,9 @@ fn launch(
     output: &mut ViewMut,
 ) -> Result<()> {
     let batch = &output.shape()[..output.shape().len() - 2];
-    let a = input_with_batch(session, a, batch)?;
-    let b = input_with_batch(session, b, batch)?;
+    let factors = [input_with_batch(session, a, batch)?, input_with_batch(session, b, batch)?];
     output.write(session, Access::reading(beta != 0.0), |output| {
-        session.launch().matmul(Matmul { alpha, beta, a, b, epilogue: None, output })
+        session.run(Call::new(&Matmul { alpha, beta }, &factors, &[], slice::from_mut(output)))
     })
 }
 

@@ -6,7 +6,7 @@ use crate::{
     blob::{AsView, AsViewMut, View, ViewMut},
     context::with_session,
     expr::{Arguments, Expr, assign_as},
-    kernels::Op,
+    table::Op,
 };
 
 /// How a vector lies against a matrix.

@@ -9,14 +9,14 @@ use crate::{
         launch::{self, ViewProgram},
     },
     context::{Session, with_session},
-    kernels::{Arg, MAX_SHORT_LEN, Op, ShortStep, ShortWay, ShortWayFor, Step},
+    table::{Arg, MAX_SHORT_LEN, Op, ShortStep, ShortWay, ShortWayFor, Step},
 };
 
 pub const A: Arg = Arg::Input(0);
 pub const B: Arg = Arg::Input(1);
 pub const ALPHA: Arg = Arg::Scalar(0);
 pub const BETA: Arg = Arg::Scalar(1);
-pub const OLD: Arg = Arg::Destination;
+pub const OLD: Arg = Arg::Output(0);
 
 /// The operands of every such function have these names, in this order.
 const NAMES: [&str; 3] = ["a", "b", "c"];

@@ -1,11 +1,12 @@
 //! Reading and writing rows by index. Indices select along axis 0.
 
 use crate::{
-    base::{Bounds, DType, Result, Shape, ensure},
-    blob::{AsView, AsViewMut, View, ViewMut},
+    base::{Bounds, Combine, DType, Result, Shape, ensure},
+    blob::{AsView, AsViewMut, View, ViewMut, launch},
     context::{Session, with_session},
-    kernels::{Gather, Op, Scatter},
+    expr::op::{Gather, Scatter},
     memory::Access,
+    table::{Indices, Op},
 };
 
 /// `out[i] = src[index[i]]`, row by row: `out` has the index's shape followed by a row's.
@@ -99,17 +100,20 @@ fn gather(bounds: Bounds, index: View, src: View, mut out: ViewMut) -> Result<()
     with_session("take", |session| {
         let shape = selected_rows(&index, ("src", src.shape()), ("out", out.shape()))?;
         DType::require_same(("src", src.dtype()), ("out", out.dtype()))?;
-        index.check_indices(session, "index", bounds, src.shape()[0], None)?;
+        index.check_indices(session, Indices::below(src.shape()[0], bounds))?;
         if out.is_empty() {
             return Ok(());
         }
         let mut index_copy = None;
         let index = index.conform(session, &[shape[0]].into(), &mut index_copy)?;
-        let (index, source) = (index.input(session)?, src.input(session)?);
+        let inputs = [src.input(session)?, index.input(session)?];
         out.conform(session, &shape, |out| {
-            out.write(session, Access::Overwrite, |output| {
-                session.launch().gather(Gather { bounds, index, source, output })
-            })
+            launch::run(
+                session,
+                &Gather { bounds, axis: 0 },
+                inputs,
+                &mut [(out.reborrow(), Access::Overwrite)],
+            )
         })
     })
 }
@@ -145,7 +149,7 @@ fn scatter(
         let check = if accumulate { DType::require_accumulator } else { DType::require_same };
         check(("src", src.dtype()), ("dst", dst.dtype()))?;
         if sources.is_none() {
-            targets.check_indices(session, "index", bounds, dst.shape()[0], None)?;
+            targets.check_indices(session, Indices::below(dst.shape()[0], bounds))?;
         }
         if targets.is_empty() || dst.is_empty() {
             return Ok(());
@@ -157,18 +161,16 @@ fn scatter(
         let sources =
             sources.map(|sources| sources.conform(session, flat, &mut sources_copy)).transpose()?;
         let src = src.conform(session, &shape, &mut src_copy)?;
-        let (index, source) = (targets.input(session)?, src.input(session)?);
-        let source_index = sources.as_ref().map(|sources| sources.input(session)).transpose()?;
-        dst.write(session, Access::Update, |output| {
-            session.launch().scatter(Scatter {
-                accumulate,
-                bounds,
-                index,
-                source_index,
-                source,
-                output,
-            })
-        })
+        let combine = if accumulate { Combine::Add } else { Combine::Replace };
+        let (scatter, outputs) =
+            (&Scatter { combine, bounds, axis: 0 }, &mut [(dst.reborrow(), Access::Update)]);
+        let [src, targets] = [src.input(session)?, targets.input(session)?];
+        match &sources {
+            Some(sources) => {
+                launch::run(session, scatter, [src, targets, sources.input(session)?], outputs)
+            }
+            None => launch::run(session, scatter, [src, targets], outputs),
+        }
     })
 }
 
@@ -197,8 +199,11 @@ fn check_sorted(
     Shape::require_agreement(("sorted", sorted.shape()), ("index", index.shape()))?;
     let (src_row, dst_row) = (with_rows(&[], ("src", src))?, with_rows(&[], ("dst", dst))?);
     Shape::require_agreement(("a row of src", &src_row), ("a row of dst", &dst_row))?;
-    sorted.check_indices(session, "sorted", Bounds::Check, dst[0], None)?;
-    index.check_indices(session, "index", Bounds::Check, src[0], None)?;
+    sorted.check_indices(
+        session,
+        Indices { name: "sorted", ..Indices::below(dst[0], Bounds::Check) },
+    )?;
+    index.check_indices(session, Indices::below(src[0], Bounds::Check))?;
     sorted.check_ascending(session, "sorted")?;
     with_rows(&src[..1], ("dst", dst))
 }

@@ -3,10 +3,11 @@
 use super::softmax::check_scores;
 use crate::{
     base::{Loss, Result},
-    blob::{AsView, AsViewMut, Blob, View, ViewMut},
+    blob::{AsView, AsViewMut, Blob, View, ViewMut, launch},
     context::{Session, with_session},
-    kernels::{ClassLoss, Input, Output, Source, Targets},
+    expr::op::{CrossEntropy, SoftmaxGrad},
     memory::Access,
+    table::Primitive,
 };
 
 /// `grad = probs - target`: the gradient of each row's cross-entropy by its logits.
@@ -30,17 +31,13 @@ pub fn softmax_grad(
 ) -> Result<()> {
     let (probs, labels, mut grad) = (probs.as_view(), labels.as_view(), grad.as_view_mut());
     with_session("softmax_grad", |session| {
-        with_targets(
+        run(
             session,
-            options,
-            ("probs", &probs),
+            (&SoftmaxGrad { options }, options),
+            ("probs", probs),
             labels,
+            None,
             Some(&mut grad),
-            &mut |probs, targets, grad| {
-                let call =
-                    |grad| ClassLoss::SoftmaxGrad { probs: Source::Input(probs), targets, grad };
-                grad.map_or(Ok(()), |grad| session.launch().loss(call(grad)))
-            },
         )
     })
 }
@@ -98,44 +95,42 @@ fn mean_loss(
 ) -> Result<Blob> {
     with_session(name, |session| {
         let mut mean = Blob::unwritten([].into(), logits.dtype())?;
-        with_targets(
+        run(
             session,
-            options,
-            ("logits", &logits),
+            (&CrossEntropy { options }, options),
+            ("logits", logits),
             labels,
+            Some(mean.view_mut()),
             grad,
-            &mut |logits, targets, grad| {
-                mean.view_mut().write(session, Access::Overwrite, |loss| {
-                    session.launch().loss(ClassLoss::CrossEntropy { logits, targets, loss, grad })
-                })
-            },
         )?;
         Ok(mean)
     })
 }
 
-type LossKernel<'a> =
-    &'a mut dyn for<'k> FnMut(Input<'k>, Targets<'k>, Option<Output<'k>>) -> Result<()>;
-
-/// Checks the operands of a loss and hands them to `kernel`, without a gradient if that is empty.
-fn with_targets(
+/// Checks the operands of a loss and runs it, without a gradient if that is empty.
+fn run(
     session: &Session,
-    options: Loss,
-    (name, scores): (&str, &View),
+    (operation, options): (&dyn Primitive, Loss),
+    (name, scores): (&str, View),
     labels: View,
+    mut loss: Option<ViewMut>,
     grad: Option<&mut ViewMut>,
-    kernel: LossKernel,
 ) -> Result<()> {
     let label_shape = options.label_shape((name, scores.shape()), labels.shape())?;
-    check_scores((name, scores), grad.as_deref().map(|grad| ("grad", grad)))?;
+    check_scores((name, &scores), grad.as_deref().map(|grad| ("grad", grad)))?;
     let mut labels_copy = None;
     let labels = labels.conform(session, &label_shape, &mut labels_copy)?;
-    let (targets, input) =
-        (labels.targets(session, options, scores.shape()[1])?, scores.input(session)?);
+    labels.check_indices(session, operation.indices(scores.shape()).expect("a loss has labels"))?;
+    let mut write = |grad: Option<&mut ViewMut>| {
+        let inputs = [scores.input(session)?, labels.input(session)?];
+        let outputs = [loss.as_mut().map(ViewMut::reborrow), grad.map(ViewMut::reborrow)];
+        match outputs.map(|it| Some((it?, Access::Overwrite))) {
+            [Some(loss), Some(grad)] => launch::run(session, operation, inputs, &mut [loss, grad]),
+            [loss, grad] => launch::run(session, operation, inputs, loss.or(grad).as_mut_slice()),
+        }
+    };
     match grad.filter(|grad| !grad.is_empty()) {
-        Some(grad) => grad.conform(session, scores.shape(), |grad| {
-            grad.write(session, Access::Overwrite, |grad| kernel(input, targets, Some(grad)))
-        }),
-        None => kernel(input, targets, None),
+        Some(grad) => grad.conform(session, scores.shape(), |grad| write(Some(grad))),
+        None => write(None),
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     base::Result,
     blob::{AsView, AsViewMut, View},
     expr::{Arguments, Expr, assign_as},
-    kernels::Op,
+    table::Op,
 };
 
 /// `b = alpha b`. An alpha of 0 keeps NaN, and turns infinity into it.

@@ -4,10 +4,11 @@ use half::{bf16, f16};
 
 use crate::{
     base::{DType, Result, Scalar, Shape, ensure},
-    blob::{AsViewMut, Blob, ViewMut},
+    blob::{AsViewMut, Blob, ViewMut, launch},
     context::{Session, with_session},
-    kernels::{Distribution, Random},
+    expr::op::{Distribution, Random},
     memory::Access,
+    table::Spec,
 };
 
 /// Fills floats uniformly from `low` up to, but not including, `high`.
@@ -158,9 +159,13 @@ fn sample(
 /// Leaves the generator where it is, since the rest of the call may yet fail.
 pub(super) fn draw(session: &Session, distribution: Distribution, a: &mut ViewMut) -> Result<()> {
     let [seed, position] = session.generator.get();
-    a.write(session, Access::Overwrite, |output| {
-        session.launch().random(Random { distribution, seed, position, output })
-    })
+    let output = Spec { shape: a.shape().clone(), dtype: a.dtype() };
+    launch::run(
+        session,
+        &Random { distribution, seed, position, output },
+        [],
+        &mut [(a.reborrow(), Access::Overwrite)],
+    )
 }
 
 pub(super) fn advance(session: &Session) {

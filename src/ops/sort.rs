@@ -2,10 +2,11 @@
 
 use crate::{
     base::{DType, Order, Result, Shape, ensure},
-    blob::{AsView, AsViewMut, View, ViewMut},
+    blob::{AsView, AsViewMut, View, ViewMut, launch},
     context::{Session, with_session},
-    kernels::{Output, Sort},
+    expr::op::{SortByKey, TopK},
     memory::Access,
+    table::{Input, Primitive},
 };
 
 /// Sorts `keys`, and moves `values` with them. Both are vectors of any shape and dtype, taken flat.
@@ -86,9 +87,8 @@ fn sort(
             Shape,
             "{keys_name} is {first} and values is {second}, but they must have one length"
         );
-        write_both(session, &[keys.len()].into(), Access::Update, keys, values, |keys, values| {
-            session.launch().sort(Sort::ByKey { order, keys, values, values_break_ties })
-        })
+        let (operation, shape) = (&SortByKey { order, values_break_ties }, &[keys.len()].into());
+        write_both(session, operation, [], shape, Access::Update, [keys, values])
     })
 }
 
@@ -111,26 +111,34 @@ fn greatest(k: usize, a: View, values: ViewMut, indices: ViewMut) -> Result<()> 
             "indices is {}, but must be i64",
             indices.dtype()
         );
-        let input = a.input(session)?;
-        write_both(session, &shape, Access::Overwrite, values, indices, |values, indices| {
-            session.launch().sort(Sort::TopK { input, values, indices })
-        })
+        write_both(
+            session,
+            &TopK { k, axis: last },
+            [a.input(session)?],
+            &shape,
+            Access::Overwrite,
+            [values, indices],
+        )
     })
 }
 
-fn write_both(
+/// Runs an operation whose two outputs have this shape.
+fn write_both<const N: usize>(
     session: &Session,
+    operation: &dyn Primitive,
+    inputs: [Input; N],
     shape: &Shape,
     access: Access,
-    mut first: ViewMut,
-    mut second: ViewMut,
-    kernel: impl for<'k> FnOnce(Output<'k>, Output<'k>) -> Result<()>,
+    [mut first, mut second]: [ViewMut; 2],
 ) -> Result<()> {
     first.conform(session, shape, |first| {
         second.conform(session, shape, |second| {
-            first.write(session, access, |first| {
-                second.write(session, access, |second| kernel(first, second))
-            })
+            launch::run(
+                session,
+                operation,
+                inputs,
+                &mut [(first.reborrow(), access), (second.reborrow(), access)],
+            )
         })
     })
 }

@@ -5,7 +5,7 @@ use crate::{
     base::{DType, Error, Result, Shape, ensure, error},
     blob::{AsView, AsViewMut, View, ViewMut},
     context::with_session,
-    kernels::Op,
+    table::Op,
 };
 
 /// The layer that copies its input with two axes exchanged, for any rank and dtype.

@@ -97,8 +97,21 @@ pub fn ordinary_factor<'a>(
     gradients: impl Iterator<Item = &'a Blob>,
     max_norm: f64,
 ) -> Result<Option<f64>> {
-    let squares: f64 = gradients.map(|gradient| vv_dot(gradient, gradient)).sum::<Result<_>>()?;
+    let squares: f64 = gradients.map(sum_of_squares).sum::<Result<_>>()?;
     Ok(squares.is_finite().then(|| (max_norm / (squares.sqrt() + MARGIN)).min(1.0)))
+}
+
+fn sum_of_squares(gradient: &Blob) -> Result<f64> {
+    /// Up to this length, a plain loop is done sooner than an expression is built.
+    const MAX_SHORT: usize = 4096;
+    if gradient.len() > MAX_SHORT || gradient.dtype() != DType::F32 || gradient.is_transposed() {
+        return vv_dot(gradient, gradient);
+    }
+    let ((chunks, rest), mut sums) = (gradient.as_slice::<f32>()?.as_chunks::<32>(), [0f32; 32]);
+    let mut add = |values: &[f32]| sums.iter_mut().zip(values).for_each(|(sum, x)| *sum += x * x);
+    chunks.iter().for_each(|chunk| add(chunk));
+    add(rest);
+    Ok(sums.iter().sum::<f32>().into())
 }
 
 /// The verdict on gradients of any size, each after its slot, and the factor that clips them to `max_norm`.

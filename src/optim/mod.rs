@@ -251,16 +251,13 @@ impl Optimizer {
         parameters: &[&'a Blob],
     ) -> Result<(List<usize>, List<Expr<'a>>)> {
         let (mut indices, mut values) = (List::new(), List::new());
-        let live = || self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic);
-        if live().next().is_some() {
-            let tracked = Tracked::in_loss(loss)?;
-            for (index, slot) in live() {
-                let now = slot.waiting.as_ref().unwrap_or(parameters[index]);
-                if let Some(next) = tracked.next(parameters[index], now) {
-                    // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
-                    indices.push(index);
-                    values.push(next.clone().is_finite().select(next, now));
-                }
+        let tracked = Tracked::in_loss(loss)?;
+        for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic) {
+            let now = slot.waiting.as_ref().unwrap_or(parameters[index]);
+            if let Some(next) = tracked.next(parameters[index], now) {
+                // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
+                indices.push(index);
+                values.push(next.clone().is_finite().select(next, now));
             }
         }
         Ok((indices, values))

@@ -14,6 +14,7 @@ use crate::{
 };
 
 /// What is known of the gradients when their update is launched.
+#[expect(clippy::large_enum_variant, reason = "there is one, on the stack")]
 enum Gradients {
     /// They and their squares are finite, and this factor clips them.
     Ordinary(f64),

@@ -14,9 +14,9 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     }
     let listed: BTreeSet<String> = fs::read_to_string(LIST)?.lines().map(String::from).collect();
 
-    let gone = listed
-        .difference(&present)
-        .map(|item| format!("is gone or has changed; tell CHANGELOG.md, and pass --update: {item}"));
+    let gone = listed.difference(&present).map(|item| {
+        format!("is gone or has changed; tell CHANGELOG.md, and pass --update: {item}")
+    });
     let new = present
         .difference(&listed)
         .map(|item| format!("is new; if users need it, pass --update: {item}"));

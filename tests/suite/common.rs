@@ -7,7 +7,7 @@ use std::{
 };
 
 use blobmath::{
-    kernels::{Fusion, Kernels},
+    kernels::{Fusion, Kernels, Query},
     *,
 };
 
@@ -69,7 +69,7 @@ pub fn register<K: Kernels + 'static>(
     kernels::register(name, factory)
 }
 
-/// The CPU's kernels, with the planner held to one step a call.
+/// The CPU's kernels, with the planner held to one step a call, and all decomposed that can be.
 pub static UNFUSED: LazyLock<Device> = LazyLock::new(|| {
     struct Unfused(Box<dyn Kernels>);
     impl Kernels for Unfused {
@@ -78,6 +78,9 @@ pub static UNFUSED: LazyLock<Device> = LazyLock::new(|| {
         }
         fn fusion(&self) -> Fusion {
             Fusion::NONE
+        }
+        fn supports(&self, _: Query) -> bool {
+            false
         }
     }
     register("unfused", |setup| Ok(Unfused(kernels::open(&Device::cpu(), setup)?))).unwrap()

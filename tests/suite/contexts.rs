@@ -132,12 +132,13 @@ fn a_profile_lists_each_kernel_with_its_shapes_and_its_line_or_label() -> Result
             format!("scale eval 3 GB/s f64 (1,) {}", at(1)),
             format!("eval matmul 1 GFLOP/s f32 (2,3) (3,2) {}", at(2)),
             "eval softmax 1 GB/s f32 (2,2) head".into(),
-            format!("eval reduce 2 GB/s f32 (2,3) to (2,1) {}", at(4)),
+            format!("eval reduce 1 GB/s f32 (2,3) to (2,1) {}", at(4)),
+            format!("eval sum_squares 1 GB/s f32 (2,3) to (2,1) {}", at(4)),
         ] {
             assert!(rows.contains(&row), "{row} is not in\n{table}");
         }
         assert!(
-            rows.len() == 4 && (stats.bytes_live + 1..8000).contains(&stats.bytes_peak),
+            rows.len() == 5 && (stats.bytes_live + 1..8000).contains(&stats.bytes_peak),
             "{table}"
         );
         Ok(())

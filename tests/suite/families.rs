@@ -356,7 +356,7 @@ fn eager(it: &Given) -> Result<()> {
     let counts = it.case.numbers(&[n], 7, 0.0, 3).values;
     let sources = Vec::from_iter((0..n).flat_map(|at| vec![at; counts[at] as usize]));
     let repeated = it.first().repeat_each(named, blob([n], U8, counts))?;
-    it.expect(repeated.into(), a.picked(axis, sources.len(), |at| sources[at]))?;
+    it.expect(repeated, a.picked(axis, sources.len(), |at| sources[at]))?;
 
     let mut distinct = a.values.clone();
     distinct.sort_by(ascending);

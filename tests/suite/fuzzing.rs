@@ -52,9 +52,8 @@ fn random_calls_find_a_table_that_is_slightly_off() {
         fn base(&self) -> Option<&dyn kernels::Kernels> {
             Some(&*self.0)
         }
-        fn matmul(&self, mut call: kernels::Matmul<'_>) -> Result<()> {
-            call.alpha *= 1.001;
-            self.0.matmul(call)
+        fn run(&self, call: kernels::Call) -> Result<()> {
+            crate::tables::multiply_badly(&*self.0, call, |_| 1.001)
         }
     }
     let device = register("off", |setup| kernels::open(&Device::cpu(), setup).map(Off)).unwrap();

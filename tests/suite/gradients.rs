@@ -100,7 +100,11 @@ fn what_has_no_gradient_is_named() -> Result<()> {
         ErrorKind::Argument,
         &["does not use"],
     );
-    refused(x.exp().with_grad([&x], |dy| [dy.sum(0)]), ErrorKind::Shape, &["input 0 is (2,3)"]);
+    refused(
+        x.exp().with_grad([&x], |dy| [dy.sum(0)]),
+        ErrorKind::Shape,
+        &["input 0 is (3,), but must be (2,3)"],
+    );
     refused(x.exp().with_grad([&x], |dy| [dy.cast(F64)]), ErrorKind::DType, &["f64"]);
     refused(x.exp().with_grad(vec![&x], |_| vec![]), ErrorKind::Argument, &["0 gradients for 1"]);
     let mut escaped = None;
@@ -215,8 +219,8 @@ fn gradients_share_one_backward_pass_of_fused_kernels() {
         calls(&stats, "norm_backward") == 1 && calls(&stats, "softmax_backward") == 1,
         "{stats}"
     );
-    // Three forward, the loss, four backward, and two that move the loss to its own blob.
-    assert_eq!(stats.kernel_calls, 10, "{stats}");
+    // Three forward, the loss, and four backward.
+    assert_eq!(stats.kernel_calls, 8, "{stats}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use blobmath::{
     DType::*,
     Reducer::*,
-    kernels::{FusedOp, Fusion, Kernels},
+    kernels::{Call, Fusion, Kernels},
     *,
 };
 use proptest::{collection::vec, prelude::*, sample::select};
@@ -195,12 +195,10 @@ static CRAMPED: LazyLock<Device> = LazyLock::new(|| {
         fn fusion(&self) -> Fusion {
             Fusion::ALL.programs(6, 5)
         }
-        fn offers(&self, op: FusedOp) -> bool {
-            self.0.offers(op)
-        }
-        fn eval(&self, call: kernels::Eval<'_>) -> Result<()> {
-            assert!(call.program.steps.len() <= 6 && call.program.inputs.len() <= 5);
-            self.0.eval(call)
+        fn run(&self, call: Call) -> Result<()> {
+            let mut programs = call.passes().iter().map(|pass| pass.program);
+            assert!(programs.all(|it| it.steps.len() <= 6 && it.inputs.len() <= 5));
+            self.0.run(call)
         }
     }
     register("cramped", |setup| Ok(Cramped(kernels::open(&Device::cpu(), setup)?))).unwrap()

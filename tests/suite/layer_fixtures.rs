@@ -18,6 +18,7 @@ fn weighted(values: Expr) -> Expr {
 /// The shape of `y`, then the weighted sums.
 fn summary<'a>(y: Expr<'a>, operands: impl IntoIterator<Item = &'a Blob>) -> Result<Vec<f64>> {
     let (shape, loss) = (y.shape()?, weighted(y));
+    Tracked::in_loss(&loss)?;
     let gradients = operands.into_iter().map(|operand| weighted(loss.grad(operand)));
     let sums = stack(0, [loss.clone()].into_iter().chain(gradients)).eval()?;
     Ok(shape.iter().map(|&extent| extent as f64).chain(values(sums)).collect())

@@ -36,22 +36,25 @@ fn what_is_rounded_on_its_way_stays_rounded_and_the_rest_does_not() {
 }
 
 #[test]
-fn a_table_that_has_not_asked_never_meets_two_dtypes() -> Result<()> {
-    struct Released(Box<dyn Kernels>);
-    impl Kernels for Released {
+fn a_table_that_does_not_support_it_never_meets_two_dtypes() -> Result<()> {
+    struct Plain(Box<dyn Kernels>);
+    impl Kernels for Plain {
         fn base(&self) -> Option<&dyn Kernels> {
             Some(&*self.0)
         }
-        fn matmul(&self, call: Matmul<'_>) -> Result<()> {
-            assert_eq!(call.a.dtype(), call.b.dtype());
-            self.0.matmul(call)
+        fn supports(&self, _: Query) -> bool {
+            false
         }
-        fn fused(&self, call: Fused<'_>) -> Result<()> {
-            panic!("{call:?}")
+        fn run(&self, call: Call) -> Result<()> {
+            if let (Some(op::Matmul { .. }), [a, b]) = (call.operation(), call.inputs()) {
+                assert_eq!(a.dtype(), b.dtype());
+            }
+            assert_ne!(call.name(), "linear");
+            self.0.run(call)
         }
     }
     let device =
-        crate::common::register("released", |setup| Ok(Released(open(&Device::cpu(), setup)?)))?;
+        crate::common::register("one-dtype", |setup| Ok(Plain(open(&Device::cpu(), setup)?)))?;
     for device in PRESENT.iter().chain([&device]) {
         on(device, 1, || {
             let (x, w) = (filled([4, 32], F32, 127), filled([3, 32], BF16, 2));

@@ -90,7 +90,7 @@ fn five_skipped_updates_in_a_row_are_an_error_that_names_the_first_parameter_at_
             })
         };
         step([1.0, INF, NAN])?;
-        (0..if current::is_on_host()? { 3 } else { 7 })
+        (0..if !GPUS.contains(&current::device()?) { 3 } else { 7 })
             .try_for_each(|_| step([NAN; 3]).map(drop))?;
         assert_error(step([NAN; 3]), Argument, &["in a row", "gradient of 1", file!()]);
         (0..6).try_for_each(|_| step([1.0; 3]).map(drop))?;
@@ -116,7 +116,7 @@ fn finite_gradients_of_any_size_make_a_step() {
             assert!(adam.named().iter().all(|(_, it)| values(it).iter().all(|it| it.is_finite())));
         }
         let mut w = filled([], F32, 1);
-        Optimizer::adam(&w, 0.1)?.eps(0.0)?.step(&mut w, |w| w.expr() * 0)?;
+        Optimizer::adam(&w, 0.1)?.eps(0.0)?.step(&mut w, |w| w.expr() * 0.0)?;
         assert_values(&w, [1]);
         Ok(())
     });

@@ -1,4 +1,4 @@
-//! Small and plain calls of free functions skip the planner and the descriptor. They must behave as the others do.
+//! Small and plain calls of free functions skip the planner and the `Call`. They must behave as the others do.
 
 use blobmath::{DType::*, *};
 

@@ -17,12 +17,28 @@ impl Kernels for Faulty {
         Some(&*self.0)
     }
 
-    fn matmul(&self, mut call: Matmul<'_>) -> Result<()> {
-        if call.output.shape() == [7, 17] {
-            call.alpha *= 2.0;
-        }
-        self.0.matmul(call)
+    fn run(&self, call: Call) -> Result<()> {
+        multiply_badly(&*self.0, call, |shape| if shape == [7, 17] { 2.0 } else { 1.0 })
     }
+}
+
+/// Runs the call, but a product of matrices with no epilogue is off by the `factor` for its shape.
+pub fn multiply_badly(base: &dyn Kernels, mut call: Call, factor: fn(&Shape) -> f64) -> Result<()> {
+    let (Some(&op::Matmul { alpha, beta, .. }), [a, b], []) =
+        (call.operation(), call.inputs(), call.passes())
+    else {
+        return base.run(call);
+    };
+    let factor = factor(call.output().shape());
+    let (Ok([_, k]), Ok([_, n]), true) = (a.shape().dims(), b.shape().dims(), factor != 1.0) else {
+        return base.run(call);
+    };
+    let (mut c, at) = (call.output(), |x: &Input, index| x.get(index).unwrap().to_f64());
+    (0..c.len()).try_for_each(|index| {
+        let sum: f64 = (0..k).map(|p| at(a, index / n * k + p) * at(b, p * n + index % n)).sum();
+        let old = if beta == 0.0 { 0.0 } else { beta * at(&c, index) };
+        c.set(index, Scalar::Float(factor * alpha * sum + old))
+    })
 }
 
 #[test]
@@ -39,27 +55,31 @@ fn conformance_finds_a_fault_at_one_size() {
 struct Copier;
 
 impl Kernels for Copier {
-    fn eval(&self, mut call: Eval<'_>) -> Result<()> {
+    fn run(&self, mut call: Call) -> Result<()> {
+        let (Some(op::Eval { .. }), [Pass { program, .. }]) = (call.operation(), call.passes())
+        else {
+            return Err(call.unsupported());
+        };
         assert_error(
             scale(2, &mut [1.0]),
             ErrorKind::Device,
             &["scale", "a kernel cannot call an operation"],
         );
         assert_error(Context::new(Device::cpu())?.run(current::device), ErrorKind::Device, &[]);
-        let (input, len) = (&call.program.inputs[0], call.output.len());
+        let (input, len) = (&program.inputs[0], call.output().len());
         assert_eq!(
-            (call.program.steps[0].op(), call.program.steps[0].args()),
+            (program.steps[0].op(), program.steps[0].args()),
             (Op::Copy, &[Arg::Input(0)][..])
         );
-        assert!(input.as_slice::<u8>().is_none() && call.output.as_mut_slice::<u8>().is_none());
+        assert!(input.as_slice::<u8>().is_none() && call.output().as_mut_slice::<u8>().is_none());
         assert_error(input.get(len), ErrorKind::Index, &[]);
-        assert_error(call.output.set(len, Scalar::Int(0)), ErrorKind::Index, &[]);
-        (0..len).try_for_each(|index| call.output.set(index, input.get(index)?))
+        assert_error(call.output().set(len, Scalar::Int(0)), ErrorKind::Index, &[]);
+        (0..len).try_for_each(|index| call.output().set(index, input.get(index)?))
     }
 }
 
 #[test]
-fn a_table_in_safe_code_serves_its_entries_and_refuses_the_rest() {
+fn a_table_in_safe_code_serves_its_own_calls_and_refuses_the_rest() {
     let device = register("copier", |_| Ok(Copier)).unwrap();
     assert_eq!(
         ("Copier:0".parse::<Device>().unwrap(), device.to_string()),
@@ -121,78 +141,49 @@ fn a_factory_may_ask_for_a_device_that_is_absent() {
     assert_error(Context::new(device), ErrorKind::Device, &["\"referense\"", "present: cpu"]);
 }
 
-/// Spoils each call in safe code, in a way that would take a kernel outside its operands.
-struct Meddler(Box<dyn Kernels>, std::sync::OnceLock<Vec<Step>>);
+/// Takes more in one call than the table that it hands its calls to.
+struct Greedy(Box<dyn Kernels>);
 
-impl Kernels for Meddler {
+impl Kernels for Greedy {
     fn base(&self) -> Option<&dyn Kernels> {
         Some(&*self.0)
     }
 
-    fn eval(&self, call: Eval<'_>) -> Result<()> {
-        let mut call = call;
-        call.program.steps = self.1.get_or_init(|| call.program.steps.into());
-        self.0.eval(call)
+    fn fusion(&self) -> Fusion {
+        Fusion::ALL
     }
 
-    fn reduce(&self, mut call: Reduce<'_>) -> Result<()> {
-        call.axes = &[];
-        self.0.reduce(call)
-    }
-
-    fn matmul(&self, mut call: Matmul<'_>) -> Result<()> {
-        std::mem::swap(&mut call.a, &mut call.b);
-        self.0.matmul(call)
-    }
-
-    fn softmax(&self, mut call: Softmax<'_>) -> Result<()> {
-        call.axis = 2;
-        self.0.softmax(call)
-    }
-
-    fn offers(&self, op: FusedOp) -> bool {
-        op == FusedOp::EvalAll
-    }
-
-    fn fused(&self, mut call: Fused<'_>) -> Result<()> {
-        if let Fused::EvalAll { passes, .. } = &mut call {
-            passes[0].results = &[0, 9];
-        }
-        self.0.fused(call)
-    }
-
-    fn gather(&self, mut call: Gather<'_>) -> Result<()> {
-        std::mem::swap(&mut call.index, &mut call.source);
-        self.0.gather(call)
-    }
-
-    fn scatter(&self, mut call: Scatter<'_>) -> Result<()> {
-        std::mem::swap(&mut call.index, &mut call.source);
-        self.0.scatter(call)
+    fn memory(&self) -> Option<std::sync::Arc<dyn Memory>> {
+        None
     }
 }
 
 #[test]
-fn a_wrapper_cannot_hand_on_a_call_that_breaks_the_contract() {
-    let (wide, x, mut y) = (m(DType::F64), m(DType::F32), m(DType::F32));
-    for (index, base) in PRESENT.iter().enumerate() {
-        let meddler = |setup: &Setup| Ok(Meddler(open(base, setup)?, Default::default()));
-        on(&register(&format!("meddler{index}"), meddler).unwrap(), 1, || {
-            (&wide * 2 + &wide).eval()?;
-            let outcomes = [
-                assign(&mut y, &x * 2 + &x),
-                mv_sum_row(1, 0, &x, &mut [0f32; 3]),
-                mm_dot(&x, x.t(), &mut [0f32; 4]),
-                softmax(1, &x, &mut y),
-                eval_all([&x + 1, &x * 2]).map(drop),
-                take(Bounds::Clip, [1, 0], &x, &mut y),
-                index_fill([1, 0], &x, &mut y),
-            ];
-            outcomes
-                .into_iter()
-                .for_each(|it| assert_error(it, ErrorKind::Argument, &["handed on"]));
+fn a_wrapper_cannot_hand_on_a_call_that_was_planned_for_another_table() {
+    let (x, mut y) = (m(DType::F32), m(DType::F32));
+    for (index, base) in GPUS.iter().chain([&*UNFUSED]).enumerate() {
+        let greedy = |setup: &Setup| Ok(Greedy(open(base, setup)?));
+        on(&register(&format!("greedy{index}"), greedy).unwrap(), 1, || {
+            assert_error(assign(&mut y, x.exp().sin()), ErrorKind::Argument, &["a call of `eval`"]);
             Ok(())
         });
         assert_values(&y, 1..=6);
     }
+}
+
+#[test]
+fn a_wrapper_keeps_the_kernels_of_its_base() -> Result<()> {
+    let device = register("wrapper", |setup| Ok(Faulty(open(&Device::cpu(), setup)?)))?;
+    let (x, w) = (noise([1, 4, 8, 32], DType::F32), noise([4, 4, 3, 3], DType::F32));
+    let quantized = Quantized::new(noise([16, 32], DType::F32), Encoding::Q4_0)?;
+    for value in
+        [x.conv(&w, Slide::new()), x.attention(&x, &x, Attend::new()), quantized.linear(&x)]
+    {
+        let calls = |device: &Device| {
+            on(device, 1, || value.clone().eval().and(current::stats())).kernel_calls
+        };
+        assert_eq!(calls(&device), calls(&Device::cpu()));
+        assert!(calls(&device) <= 2 && calls(&UNFUSED) > 5);
+    }
+    Ok(())
 }

@@ -123,8 +123,8 @@ fn a_context_works_on_after_a_panic_in_a_kernel_or_a_closure() {
         fn base(&self) -> Option<&dyn Kernels> {
             Some(&*self.0)
         }
-        fn normalize(&self, _: Normalize<'_>) -> Result<()> {
-            resume_unwind(Box::new(()))
+        fn run(&self, call: Call) -> Result<()> {
+            if call.name() == "layer_norm" { resume_unwind(Box::new(())) } else { self.0.run(call) }
         }
     }
     let device = register("panicky", |setup| open(&Device::cpu(), setup).map(Panicky)).unwrap();

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use blobmath::{Attend, Blob, DType, Encoding, Expr, INFER, Quantized, assign, nn::Rotary};
+use blobmath::{
+    Attend, Blob, DType, Encoding, Expr, INFER, Quantized, compose, nn::Rotary, update_and_eval,
+};
 
 use crate::{config::Config, weights::Weights};
 
@@ -77,40 +79,50 @@ impl Llama {
 
     /// Reads tokens that follow those in the cache. Gives the logits after each of the last `wanted`.
     pub fn forward(&self, ids: &[u32], cache: &mut Cache, wanted: usize) -> Result<Blob> {
-        let (&Config { eps, head_width, sliding_window, .. }, first, end) =
-            (&self.config, cache.len, cache.len + ids.len());
-        let mut x = self.embedding.take(ids).eval()?;
-        for (index, (layer, [keys, values])) in
-            self.layers.iter().zip(&mut cache.layers).enumerate()
-        {
-            let (normed, held) = ((x.rms_norm(eps) * &layer.attention_norm).eval()?, keys.dtype());
-            let new_keys =
-                self.rotary.forward(heads(layer.key.linear(&normed), head_width)?, first);
-            assign(&mut keys.slice_mut(1, first..end)?, new_keys.cast(held))?;
-            let new_values = heads(layer.value.linear(&normed), head_width)?;
-            assign(&mut values.slice_mut(1, first..end)?, new_values.cast(held))?;
+        let (first, caches) = (cache.len, Vec::from_iter(cache.layers.iter_mut().flatten()));
+        // One plan writes every layer's cache and gives the logits. Each decoded token replays it.
+        let [logits] = update_and_eval(caches, |mut caches| {
+            let mut x = self.embedding.take(ids);
+            for (index, (layer, cache)) in
+                self.layers.iter().zip(caches.as_chunks_mut().0).enumerate()
+            {
+                // No later layer needs the other positions.
+                let skipped = if index + 1 == self.layers.len() { ids.len() - wanted } else { 0 };
+                x = compose("layer", [x], |[x]| self.layer(layer, x, cache, first, skipped));
+            }
+            let normed = x.rms_norm(self.config.eps) * &self.norm;
+            ([self.head.as_ref().unwrap_or(&self.embedding).linear(normed)], caches)
+        })?;
+        cache.len += ids.len();
+        Ok(logits)
+    }
 
-            // No later layer needs the other positions.
-            let skipped = if index + 1 == self.layers.len() { ids.len() - wanted } else { 0 };
-            let queries = heads(layer.query.linear(normed.slice(0, skipped..)?), head_width)?;
-            let queries = self.rotary.forward(queries, first + skipped).cast(held);
-            let (seen, attend) = visible(first + skipped..end, sliding_window)?;
-            let attended =
-                queries.attention(keys.slice(1, seen.clone())?, values.slice(1, seen)?, attend);
-            let attended = attended.swap_axes(0, 1).flatten(1).cast(DType::F32);
-            let mixed = layer.output.linear(attended) + x.slice(0, skipped..)?;
-            let normed = mixed.clone().rms_norm(eps) * &layer.feed_norm;
-            x = (layer.down.linear(layer.gate.linear(&normed).silu() * layer.up.linear(&normed))
-                + mixed)
-                .eval()?;
-        }
-        cache.len = end;
-        Ok(self
-            .head
-            .as_ref()
-            .unwrap_or(&self.embedding)
-            .linear(x.rms_norm(eps) * &self.norm)
-            .eval()?)
+    /// Appends the keys and the values of `x`, whose first position is `first`, and gives the layer's
+    /// output for all positions but the first `skipped`.
+    fn layer<'a>(
+        &'a self,
+        layer: &'a Layer,
+        x: Expr<'a>,
+        [keys, values]: &mut [Expr<'a>; 2],
+        first: usize,
+        skipped: usize,
+    ) -> blobmath::Result<Expr<'a>> {
+        let Config { eps, head_width, sliding_window, .. } = self.config;
+        let (end, held) = (first + x.shape()?[0], keys.dtype()?);
+        let normed = x.clone().rms_norm(eps) * &layer.attention_norm;
+        let new_keys = self.rotary.forward(heads(layer.key.linear(&normed), head_width)?, first);
+        let new_values = heads(layer.value.linear(&normed), head_width)?;
+        *keys = keys.clone().slice_scatter(1, first, new_keys.cast(held));
+        *values = values.clone().slice_scatter(1, first, new_values.cast(held));
+
+        let queries = heads(layer.query.linear(normed.slice(0, skipped..)), head_width)?;
+        let queries = self.rotary.forward(queries, first + skipped).cast(held);
+        let (seen, attend) = visible(first + skipped..end, sliding_window)?;
+        let [keys, values] = [keys, values].map(|it| it.clone().slice(1, seen.clone()));
+        let attended = queries.attention(keys, values, attend).swap_axes(0, 1).flatten(1);
+        let mixed = layer.output.linear(attended.cast(DType::F32)) + x.slice(0, skipped..);
+        let normed = mixed.clone().rms_norm(eps) * &layer.feed_norm;
+        Ok(layer.down.linear(layer.gate.linear(&normed).silu() * layer.up.linear(&normed)) + mixed)
     }
 
     /// The bytes of the weights that each token reads.
@@ -127,7 +139,10 @@ impl Llama {
 }
 
 /// The positions of the keys that any of the `queries` attends to, and the mask for those keys.
-fn visible(queries: Range<usize>, window: usize) -> Result<(Range<usize>, Attend<'static>)> {
+fn visible(
+    queries: Range<usize>,
+    window: usize,
+) -> blobmath::Result<(Range<usize>, Attend<'static>)> {
     let keys = (queries.start + 1).saturating_sub(window)..queries.end;
     if keys.len() <= window {
         return Ok((keys, Attend::new().causal()));
@@ -139,7 +154,7 @@ fn visible(queries: Range<usize>, window: usize) -> Result<(Range<usize>, Attend
 }
 
 /// From `(positions, heads * width)` to `(heads, positions, width)`.
-fn heads(rows: Expr, width: usize) -> Result<Expr> {
+fn heads(rows: Expr, width: usize) -> blobmath::Result<Expr> {
     let [positions, _] = rows.shape()?.dims()?;
     Ok(rows.reshape([positions, INFER, width]).swap_axes(0, 1))
 }

@@ -26,13 +26,11 @@ use std::sync::Arc;
 use simd::Isa;
 use threads::Workers;
 
+use super::shared::kernels;
 use crate::{
     base::Result,
-    kernels::{
-        ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Kernels, Matmul, Normalize, Random,
-        Reduce, Routine, RoutineCall, Scatter, Setup, ShortWay, Softmax, Sort,
-    },
     memory::Cache,
+    table::{Call, Eval, Fusion, Kernels, Op, Query, Setup, ShortWay},
 };
 
 pub(crate) struct Cpu {
@@ -49,13 +47,42 @@ impl Cpu {
     }
 }
 
-macro_rules! entries {
-    ($($entry:ident($Call:ident) = $kernel:path;)*) => {$(
-        fn $entry(&self, call: $Call<'_>) -> Result<()> {
-            memory::reserve_conversion()?;
-            $kernel(self, call)
-        }
-    )*};
+kernels! { Cpu:
+    Eval => |cpu, _, call| Eval::with(call, |it| eval::eval(cpu, it), |it| eval::eval_all(cpu, it)),
+    Matmul => |cpu, op, call| matmul::matmul(cpu, op.of(call)),
+    Reduce => |cpu, op, call| op.with(call, |it| reduce::reduce(cpu, it)),
+    Linear => quantized::linear,
+    Dequantize => quantized::dequantize,
+    Softmax => rows::softmax,
+    SoftmaxBackward => rows::softmax_backward,
+    Norm => rows::norm,
+    NormBackward => rows::norm_backward,
+    CrossEntropy => rows::cross_entropy,
+    SoftmaxGrad => rows::softmax_grad,
+    SumSquares => reduce::sum_squares,
+    Attention => attention::forward,
+    AttentionBackward => attention::backward,
+    Rotary => rotary::rotate,
+    Convolve => images::convolve,
+    MaxPool => images::max_pool,
+    MaxPoolBackward => images::max_pool_backward,
+    Interpolate => images::interpolate,
+    AdaptivePool => images::adaptive_pool,
+    Gather.axis_first => index::gather,
+    Scatter.axis_first => index::scatter,
+    TakeAlong.axis_last => index::take_along,
+    ScatterAlong.axis_last => index::scatter_along,
+    SliceScatter => index::slice_scatter,
+    Triangle => index::triangle,
+    Eye => index::eye,
+    OneHot => index::one_hot,
+    Scan.axis_last => scan::scan,
+    Sort.axis_last => sort::sort,
+    ArgSort.axis_last => sort::argsort,
+    TopK.axis_last => sort::top_k,
+    SortByKey => sort::by_key,
+    Search => sort::search,
+    Random => random::random,
 }
 
 impl Kernels for Cpu {
@@ -72,79 +99,13 @@ impl Kernels for Cpu {
         Some(Box::new(self.isa))
     }
 
-    fn offers(&self, _: FusedOp) -> bool {
-        true
+    fn supports(&self, query: Query) -> bool {
+        query.has_host_kernel || Cpu::has_kernel(query) || query.operation.is::<Op>()
     }
 
-    entries! {
-        eval(Eval) = eval::eval;
-        reduce(Reduce) = reduce::reduce;
-        matmul(Matmul) = matmul::matmul;
-        softmax(Softmax) = rows::softmax;
-        normalize(Normalize) = rows::normalize;
-        loss(ClassLoss) = rows::loss;
-        random(Random) = random::random;
-        gather(Gather) = index::gather;
-        scatter(Scatter) = index::scatter;
-        sort(Sort) = sort::sort;
-        fused(Fused) = fused;
-    }
-}
-
-fn fused(cpu: &Cpu, call: Fused) -> Result<()> {
-    match call {
-        Fused::EvalAll { mut passes } => eval::eval_all(cpu, &mut passes),
-        Fused::RmsNorm { eps, source, output } => rows::rms_norm(cpu, eps, source, output),
-        Fused::SoftmaxBackward { axis, log, values, source, output } => {
-            rows::softmax_backward(cpu, (axis, log), &values, source, output)
-        }
-        Fused::NormBackward { eps, centres, values, source, output } => {
-            rows::norm_backward(cpu, rows::Norm { eps, centres }, &values, source, output)
-        }
-        Fused::Scan { reducer, source, output } => scan::scan(cpu, reducer, source.input(), output),
-        Fused::Sort { order, input, output } => sort::sort_lines(cpu, order, &input, output),
-        Fused::ScatterMax { bounds, index, source, output } => {
-            index::scatter_max(cpu, bounds, &index, &source, output)
-        }
-        Fused::Convolve { form, window, groups, factors, epilogue, mut output } => {
-            images::convolve(cpu, (form, window, groups), &factors, epilogue, &mut output)
-        }
-        Fused::MaxPool { window, input, epilogue, mut output } => {
-            images::max_pool(cpu, window, &input, epilogue, &mut output)
-        }
-        Fused::MaxPoolBackward { window, input, upstream, mut output } => {
-            images::max_pool_backward(cpu, window, [&input, &upstream], &mut output)
-        }
-        Fused::Attention { of, output } => attention::forward(cpu, &of, output),
-        Fused::AttentionBackward { of, forward, upstream, output } => {
-            attention::backward(cpu, &of, [&forward, &upstream], output)
-        }
-        Fused::Rotary { pairs, input, turns, output } => {
-            rotary::rotate(cpu, pairs, &input, &turns, output)
-        }
-        Fused::MixedMatmul { call } => matmul::matmul(cpu, call),
-        Fused::Quantized { call } => quantized::run(cpu, call),
-        Fused::SumSquares { squares, call } => reduce::sum_squares(cpu, squares, call),
-        Fused::Routine { call } => routine(cpu, call),
-    }
-}
-
-fn routine(cpu: &Cpu, RoutineCall { routine, operands, output }: RoutineCall) -> Result<()> {
-    let x = &operands[0];
-    match routine {
-        Routine::ArgSort(order) => sort::argsort(cpu, order, x, output),
-        Routine::Extremes(reducer) => scan::scan(cpu, reducer, Some(x), output),
-        Routine::Search(side) => sort::search(cpu, side, x, &operands[1], output),
-        Routine::TakeAlong(bounds) => index::take_along(cpu, bounds, x, &operands[1], output),
-        Routine::ScatterAlong(combine) => {
-            index::scatter_along(cpu, combine, [x, &operands[1], &operands[2]], output)
-        }
-        Routine::Triangle { offset, keeps_upper } => {
-            index::triangle(cpu, (offset, keeps_upper), x, output)
-        }
-        Routine::Eye => index::eye(cpu, output),
-        Routine::OneHot(_) => index::one_hot(cpu, x, output),
-        Routine::Resize(_) | Routine::Bins { .. } => images::resize(cpu, routine, x, output),
+    fn run(&self, call: Call) -> Result<()> {
+        memory::reserve_conversion()?;
+        self.dispatch(call, |call| call.operation.run_on_host(call))
     }
 }
 

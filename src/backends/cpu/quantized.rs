@@ -11,29 +11,30 @@ use super::{
 };
 use crate::{
     base::{Bounds, Encoding, PANEL, Result},
-    kernels::{Input, Output, QuantizedCall, Reading},
+    expr::op::{Dequantize, Linear},
+    table::{Call, Input},
 };
 
 /// The weights that are decoded at once: whole blocks of any encoding.
 const RUN: usize = 256;
 
-pub fn run(cpu: &Cpu, mut call: QuantizedCall) -> Result<()> {
-    let size = [call.terms(), call.rows];
-    let matrix =
-        Encoded::new(call.encoding, call.panels.as_bytes().expect("panels are dense"), size);
-    match &call.reading {
-        Reading::Product { x, epilogue } => {
-            matmul::linear(cpu, x, matrix, *epilogue, &mut call.output)
-        }
-        Reading::Rows { index } => take(cpu, matrix, index, &mut call.output),
-    }
+pub fn linear(cpu: &Cpu, op: &Linear, call: Call) -> Result<()> {
+    let (epilogue, ([x, panels], mut output)) = (call.epilogue(), call.operands());
+    matmul::linear(cpu, x, encoded(op, panels)?, epilogue, &mut output)
 }
 
-fn take(cpu: &Cpu, matrix: Encoded, index: &Input, output: &mut Output) -> Result<()> {
+fn encoded<'a>(op: &Linear, panels: &'a Input) -> Result<Encoded<'a>> {
+    let size = [op.terms(panels.shape())?, op.rows];
+    Ok(Encoded::new(op.encoding, panels.as_bytes().expect("panels are dense"), size))
+}
+
+pub fn dequantize(cpu: &Cpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
+    let ([panels, index], mut output) = call.operands();
+    let matrix = encoded(op, panels)?;
     let (encoding, [terms, count]) = (matrix.encoding, matrix.size());
     let rows = Resolved::rows(cpu, index, Bounds::Clip, count)?;
     let (tiling, cost) = (Tiling::new(output.shape(), [PANEL, terms]), 2 * output.len());
-    cpu.for_each_block(output, &tiling, cost, &|blocks| {
+    cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
         let (mut bytes, mut values) = ([0; 4 * RUN], [0.0; RUN]);
         for (block, mut output) in blocks {
             for run in pieces(terms, RUN) {

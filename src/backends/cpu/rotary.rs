@@ -11,19 +11,15 @@ use super::{
 };
 use crate::{
     base::{Pairs, Result},
-    kernels::{Input, Output},
+    expr::op::Rotary,
+    table::{Call, Input, Output},
 };
 
 /// The elements of a block, unless one row has more.
 const BLOCK: usize = 1 << 11;
 
-pub fn rotate(
-    cpu: &Cpu,
-    pairs: Pairs,
-    input: &Input,
-    turns: &[Input; 2],
-    mut output: Output,
-) -> Result<()> {
+pub fn rotate(cpu: &Cpu, &Rotary { pairs }: &Rotary, call: Call) -> Result<()> {
+    let ([input, turns @ ..], mut output) = call.operands::<3>();
     let (groups, interleaves) = as_lines(
         &[&output, input, &turns[0], &turns[1]],
         SMALL_PLANE / input.shape()[input.shape().len() - 1],

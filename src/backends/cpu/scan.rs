@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     base::{DType, Reducer, Result},
-    kernels::{Input, Output},
+    expr::op::Scan,
+    table::Call,
 };
 
 /// The elements that pass through scratch at once.
@@ -31,8 +32,8 @@ struct Tile<'a> {
     is_first: bool,
 }
 
-/// Without an `input`, it reads the output.
-pub fn scan(cpu: &Cpu, reducer: Reducer, input: Option<&Input>, mut output: Output) -> Result<()> {
+pub fn scan(cpu: &Cpu, &Scan { reducer, .. }: &Scan, call: Call) -> Result<()> {
+    let (input, ([], mut output)) = (call.source(), call.operands());
     let (groups, interleaves) = as_lines(&[&output, input.unwrap_or(&output)], 8);
     let input = input.map(|input| arrange(input, &groups));
     let mut output = arrange_mut(&mut output, &groups);

@@ -11,23 +11,26 @@ use super::{
     source::Stage,
 };
 use crate::{
+    backends::shared::Attended,
     base::{Reducer, Result},
-    kernels::{Arg, Attended, Input, Op, Output, Step},
+    expr::op::{Attention, AttentionBackward},
+    table::{Arg, Call, Input, Op, Step},
 };
 
-pub fn forward(gpu: &Gpu, call: &Attended, output: &Output) -> Result<()> {
-    let [results, kept] = of_forward(call, output)?;
-    run(gpu, call, Stage::Results, [results.clone(), results, kept], &[])
+pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
+    let (results, kept) = (by_heads(&call.outputs[0])?, Operand::of(&call.outputs[1])?);
+    let attended = Attended::new(attention, call.inputs, call.inputs.get(3));
+    run(gpu, &attended, Stage::Results, [results.clone(), results, kept], &[])
 }
 
 pub fn backward(
     gpu: &Gpu,
-    call: &Attended,
-    [forward, upstream]: [&Input; 2],
-    output: &Output,
+    op: &AttentionBackward,
+    Call { inputs, outputs, .. }: Call,
 ) -> Result<()> {
-    let ([results, kept], shape, real) =
-        (of_forward(call, forward)?, upstream.shape(), output.dtype());
+    let (call, upstream) = (&Attended::new(&op.attention, inputs, inputs.get(6)), &inputs[3]);
+    let (results, kept) = (by_heads(&inputs[4])?, Operand::of(&inputs[5])?);
+    let (shape, real) = (upstream.shape(), kept.dtype);
     let scratch = gpu.scratch(upstream.len() / shape[3], real)?;
     let (dots, upstream) = (Operand::dense(&scratch, real, &shape[..3]), Operand::of(upstream)?);
     let product = Code::from_steps(
@@ -43,31 +46,17 @@ pub fn backward(
         &[3],
     )?;
 
-    let [dq, dk, dv] = [
-        part(output, 0, call.queries.shape())?,
-        part(output, call.queries.len(), call.keys.shape())?,
-        part(output, call.queries.len() + call.keys.len(), call.values.shape())?,
-    ];
+    let [dq, dk, dv] = [by_heads(&outputs[0])?, by_heads(&outputs[1])?, by_heads(&outputs[2])?];
     let more = [upstream, dots];
     run(gpu, call, Stage::OfQueries, [dq.clone(), dq, kept.clone()], &more)?;
     run(gpu, call, Stage::OfKeys, [dk, dv, kept], &more)
 }
 
-/// The results, and the centre and the factor of each query's exponentials.
-fn of_forward<'a>(call: &Attended, vector: &'a Input) -> Result<[Operand<'a>; 2]> {
-    let shape = call.queries.shape().with_extent(3, call.values.shape()[3]);
-    let mut kept = part(vector, call.forward_lens()[0], &shape)?;
-    kept.strides =
-        [2 * shape[1] * shape[2], 2 * shape[2], 2, 1].map(|it| it as isize).into_iter().collect();
-    Ok([part(vector, 0, &shape)?, kept])
-}
-
-/// What lies in a vector from `start` on, with its heads after its positions.
-fn part<'a>(vector: &'a Input, start: usize, shape: &[usize]) -> Result<Operand<'a>> {
-    let (whole, [heads, rows, width]) = (Operand::of(vector)?, [shape[1], shape[2], shape[3]]);
-    let strides =
-        [rows * heads * width, width, heads * width, 1].map(|it| it as isize).into_iter().collect();
-    Ok(Operand { offset: whole.offset + start, strides, ..whole })
+/// An operand that has its heads after its positions, as the kernels see it.
+fn by_heads<'a>(input: &'a Input) -> Result<Operand<'a>> {
+    let mut operand = Operand::of(input)?;
+    operand.strides.swap(1, 2);
+    Ok(operand)
 }
 
 /// The operands are in the order of `source/attention.cl`.
@@ -78,11 +67,9 @@ fn run<'a>(
     first: [Operand<'a>; 3],
     last: &[Operand<'a>],
 ) -> Result<()> {
-    let ([q, v], real) = ([&call.queries, &call.values].map(Input::shape), first[0].dtype);
+    let ([q, v], real) = ([call.queries, &call.values].map(Input::shape), first[0].dtype);
     let mut operands = Operands::from_iter(first);
-    for input in
-        [&call.queries, &call.keys, &call.values, call.mask.as_ref().unwrap_or(&call.queries)]
-    {
+    for input in [call.queries, &call.keys, &call.values, call.mask.unwrap_or(call.queries)] {
         operands.push(Operand::of(input)?);
     }
     operands.extend(last.iter().cloned());

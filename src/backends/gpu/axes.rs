@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::{driver::own, memory::Buffer};
 use crate::{
     base::{DType, Dims, Result, ensure, sort_positions_by_key},
-    kernels::Input,
+    table::Input,
 };
 
 #[derive(Clone)]

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use crate::{
-    base::{DType, Result, Scalar, ensure},
-    kernels::{Arg, Op, Pass, Program, Step},
+    base::{DType, Result, Scalar, ensure, error},
+    table::{Arg, EvalPass, Op, Program, Step},
 };
 
 pub const MAX_STEPS: usize = 32;
@@ -31,7 +31,7 @@ impl Code {
         code.append(program, 0).map(|()| code)
     }
 
-    pub fn of_pass(pass: &Pass) -> Result<Code> {
+    pub fn of_pass(pass: &EvalPass) -> Result<Code> {
         let mut code = Code { more_outputs: pass.outputs.len() - 1, ..Code::default() };
         code.append(&pass.program, 0).map(|()| code)
     }
@@ -56,6 +56,10 @@ impl Code {
             Unsupported,
             "the program is larger than this table's `Fusion` allows"
         );
+        let lacked = program.steps.iter().map(Step::op).find(|op| op.has_decomposition());
+        lacked.map_or(Ok(()), |op| {
+            Err(error!(Unsupported, "this device has no opcode `{}`", op.name()))
+        })?;
         self.push(program.steps, program.scalars, product);
         Ok(())
     }
@@ -66,7 +70,6 @@ impl Code {
             let mut bytes = [0; 8];
             for (position, &arg) in step.args().iter().enumerate() {
                 let slot = match arg {
-                    Arg::Destination => 0,
                     Arg::Output(index) => usize::from(index),
                     Arg::Input(index) => 1 + self.more_outputs + usize::from(index),
                     Arg::Product => product,

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::Result,
-    kernels::{Eval, Pass},
+    table::{EvalCall, EvalPass},
 };
 
 /// The side of the squares of `source/transpose.cl`.
@@ -20,11 +20,11 @@ const MAX_TURNS: usize = 4;
 /// With fewer quads than this, a large device has a thread to spare for each.
 const MANY_QUADS: usize = 1 << 19;
 
-pub fn eval(gpu: &Gpu, Eval { program, output }: Eval) -> Result<()> {
+pub fn eval(gpu: &Gpu, EvalCall { program, output }: EvalCall) -> Result<()> {
     run(gpu, &Code::of(&program)?, &Operand::all(&output, program.inputs)?, output.shape())
 }
 
-pub fn eval_all(gpu: &Gpu, passes: &[Pass]) -> Result<()> {
+pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
     // What may refuse a pass comes before any of them writes.
     let mut ready = SmallVec::<[(Code, Operands); 8]>::new();
     for pass in passes {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     base::{DType, Result, ensure, error},
-    kernels::Memory,
+    memory::Memory,
 };
 
 /// With the buffers, these fill the 1,024 bytes of arguments that every OpenCL device takes.

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::{DType, Dims, Reducer, Result, Scalar},
-    kernels::{Arg, Matmul, Op, Program, Step},
+    table::{Arg, MatmulCall, Op, Program, Query, Step},
 };
 
 /// The side of the squares of `source/squares.cl`.
@@ -29,9 +29,18 @@ struct Product<'a> {
     shape: Dims<usize>,
 }
 
-pub fn matmul(gpu: &Gpu, call: Matmul) -> Result<()> {
+/// Factors may differ in dtype for up to 16 rows or columns. With more, a cast costs little beside the
+/// product, which a vendor's library can then take.
+pub fn takes_dtypes(query: Query) -> bool {
+    query.input(0).zip(query.input(1)).is_some_and(|(a, b)| {
+        let [terms, columns] = *b.shape.last_chunk().expect("a factor has matrices");
+        a.dtype == b.dtype || columns.min(a.len() / terms.max(1)) <= 16
+    })
+}
+
+pub fn matmul(gpu: &Gpu, call: MatmulCall) -> Result<()> {
     let (rank, real) = (call.output.shape().len(), call.a.dtype().compute());
-    let (mut a, mut b) = (Operand::of(&call.a)?, Operand::of(&call.b)?);
+    let (mut a, mut b) = (Operand::of(call.a)?, Operand::of(call.b)?);
     a.strides.insert(rank - 1, 0);
     b.strides.swap(rank - 2, rank - 1);
     b.strides.insert(rank - 2, 0);
@@ -101,7 +110,7 @@ impl<'a> Layer<'a> {
 
 /// `alpha product + beta output`, with the product in this slot.
 pub fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
-    let args = [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Destination];
+    let args = [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Output(0)];
     let op = if beta == 0.0 { Op::Mul } else { Op::MulAddMul };
     Code::from_steps(
         &[Step::new(op, real, &args[..op.arity()])],
@@ -186,7 +195,7 @@ impl<'a> Product<'a> {
             self.by_squares(&scaling(real, alpha, 1.0, PRODUCT), slice::from_ref(c))?;
         }
         if layer.has_relu {
-            let relu = Code::from_steps(&[Step::new(Op::Relu, real, &[Arg::Destination])], &[], 0);
+            let relu = Code::from_steps(&[Step::new(Op::Relu, real, &[Arg::Output(0)])], &[], 0);
             eval::run(self.gpu, &relu, slice::from_ref(c), shape)?;
         }
         Ok(true)

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     base::{DType, ErrorKind, Result, ensure, lock},
-    kernels::{DeviceBuffer, Gatherer, Memory, MemoryId, Setup},
-    memory::{Block, Cache, Contents, DeviceTerms},
+    memory::{Block, Cache, Contents, DeviceBuffer, DeviceTerms, Memory, MemoryId},
+    table::{Gatherer, Setup},
 };
 
 /// One context's way to its device.

@@ -1,7 +1,7 @@
 //! One table for every GPU, over a thin driver.
 //!
 //! The kernels in `source/` are written in the common part of CUDA C and OpenCL C. A file here for
-//! each family turns a descriptor into a `Launch`, and `modules` finds or compiles its kernel.
+//! each family turns a call into a `Launch`, and `modules` finds or compiles its kernel.
 
 mod attention;
 mod axes;
@@ -42,13 +42,11 @@ use memory::Queue;
 use modules::Modules;
 use process::refuse_after_fork;
 
+use super::shared::kernels;
 use crate::{
-    base::{ErrorKind, Result, error, lock},
-    kernels::{
-        ClassLoss, Eval, Fused, FusedOp, Fusion, Gather, Gatherer, Kernels, Matmul, Memory,
-        MemoryId, Normalize, Op, Random, Reduce, Scatter, Setup, Softmax, Sort,
-    },
-    memory::{Budget, Cache},
+    base::{Combine, ErrorKind, Result, error, lock},
+    memory::{Budget, Cache, Memory, MemoryId},
+    table::{Call, Eval, Fusion, Gatherer, Kernels, Matmul, Op, Query, Setup},
 };
 
 pub(crate) struct Gpu {
@@ -109,6 +107,32 @@ impl Gpu {
     }
 }
 
+kernels! { Gpu:
+    Eval => |gpu, _, call| Eval::with(call, |it| eval::eval(gpu, it), |it| eval::eval_all(gpu, it)),
+    Matmul => |gpu, op, call| matmul::matmul(gpu, op.of(call)),
+    Reduce => |gpu, op, call| op.with(call, |it| reduce::reduce(gpu, None, it)),
+    SumSquares => |gpu, op, call| op.sum().with(call, |it| reduce::reduce(gpu, Some(*op), it)),
+    Linear => quantized::linear,
+    Dequantize => quantized::dequantize,
+    Softmax => rows::softmax,
+    SoftmaxBackward => rows::softmax_backward,
+    Norm => rows::norm,
+    NormBackward => rows::norm_backward,
+    CrossEntropy => rows::cross_entropy,
+    SoftmaxGrad => rows::softmax_grad,
+    Attention => attention::forward,
+    AttentionBackward => attention::backward,
+    Convolve => windows::convolve,
+    MaxPool => |gpu, op, call| windows::max_pool(gpu, op.window, call),
+    MaxPoolBackward => |gpu, op, call| windows::max_pool(gpu, op.pool.window, call),
+    Gather.axis_first => index::gather,
+    Scatter.axis_first if |it| it.combine != Combine::Max => index::scatter,
+    SliceScatter => index::slice_scatter,
+    TopK.axis_last => sort::top_k,
+    SortByKey => sort::by_key,
+    Random => random::random,
+}
+
 impl Kernels for Gpu {
     fn describe(&self) -> String {
         let properties = self.queue.hardware.driver.properties();
@@ -125,24 +149,13 @@ impl Kernels for Gpu {
         Fusion::ALL.programs(code::MAX_STEPS - 1, code::MAX_INPUTS)
     }
 
-    fn offers(&self, op: FusedOp) -> bool {
-        use Op::*;
-        // The other opcodes would slow the compilation of every general module.
-        let opcodes =
-            [Log2, Log10, Copysign, Fmod, BitAnd, BitOr, BitXor, Shl, Shr, MulOrZero, DivOrZero];
-        let calls = [
-            FusedOp::EvalAll,
-            FusedOp::RmsNorm,
-            FusedOp::SoftmaxBackward,
-            FusedOp::NormBackward,
-            FusedOp::Convolve,
-            FusedOp::MaxPool,
-            FusedOp::Attention,
-            FusedOp::MixedMatmul,
-            FusedOp::Quantized,
-            FusedOp::SumSquares,
-        ];
-        calls.contains(&op) || opcodes.map(FusedOp::Op).contains(&op)
+    fn supports(&self, query: Query) -> bool {
+        match query.operation::<Op>() {
+            // The others would slow the compilation of every general module.
+            Some(op) => !op.has_decomposition(),
+            None if query.operation.is::<Matmul>() => matmul::takes_dtypes(query),
+            None => Gpu::has_kernel(query),
+        }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -154,67 +167,8 @@ impl Kernels for Gpu {
         self.queue.stream.gathers_plans().then(|| self.queue.clone() as _)
     }
 
-    fn eval(&self, call: Eval<'_>) -> Result<()> {
-        eval::eval(self, call)
-    }
-
-    fn reduce(&self, call: Reduce<'_>) -> Result<()> {
-        reduce::reduce(self, None, call)
-    }
-
-    fn matmul(&self, call: Matmul<'_>) -> Result<()> {
-        matmul::matmul(self, call)
-    }
-
-    fn softmax(&self, call: Softmax<'_>) -> Result<()> {
-        rows::softmax(self, call)
-    }
-
-    fn normalize(&self, call: Normalize<'_>) -> Result<()> {
-        rows::normalize(self, call)
-    }
-
-    fn loss(&self, call: ClassLoss<'_>) -> Result<()> {
-        rows::loss(self, call)
-    }
-
-    fn random(&self, call: Random<'_>) -> Result<()> {
-        random::random(self, call)
-    }
-
-    fn gather(&self, call: Gather<'_>) -> Result<()> {
-        index::gather(self, call)
-    }
-
-    fn scatter(&self, call: Scatter<'_>) -> Result<()> {
-        index::scatter(self, call)
-    }
-
-    fn sort(&self, call: Sort<'_>) -> Result<()> {
-        sort::sort(self, call)
-    }
-
-    fn fused(&self, call: Fused<'_>) -> Result<()> {
-        match call {
-            Fused::EvalAll { passes } => eval::eval_all(self, &passes),
-            Fused::Convolve { form, window, groups, factors, epilogue, output } => {
-                windows::convolve(self, (form, window, groups), &factors, epilogue, &output)
-            }
-            Fused::MaxPool { window, input, epilogue, output } => {
-                windows::max_pool(self, window, &input, None, epilogue, &output)
-            }
-            Fused::MaxPoolBackward { window, input, upstream, output } => {
-                windows::max_pool(self, window, &input, Some(&upstream), None, &output)
-            }
-            Fused::Attention { of, output } => attention::forward(self, &of, &output),
-            Fused::AttentionBackward { of, forward, upstream, output } => {
-                attention::backward(self, &of, [&forward, &upstream], &output)
-            }
-            Fused::MixedMatmul { call } => matmul::matmul(self, call),
-            Fused::Quantized { call } => quantized::run(self, &call),
-            Fused::SumSquares { squares, call } => reduce::reduce(self, Some(squares), call),
-            _ => rows::fused(self, &call),
-        }
+    fn run(&self, call: Call) -> Result<()> {
+        self.dispatch(call, |call| Err(call.unsupported()))
     }
 }
 

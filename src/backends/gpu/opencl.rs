@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     base::{Error, Result, ensure, error, lock},
-    kernels::Setup,
+    table::Setup,
 };
 
 /// An upload up to this size is copied, so that the caller need not wait for the queue.

@@ -10,8 +10,9 @@ use super::{
     source::Job,
 };
 use crate::{
-    base::{DType, GROUP, PANEL, Result},
-    kernels::{Input, Program, QuantizedCall, Reading},
+    base::{DType, Encoding, GROUP, PANEL, Result},
+    expr::op::{Dequantize, Linear},
+    table::{Call, Input},
 };
 
 /// The rows of `x` that one group of threads takes.
@@ -20,26 +21,34 @@ const BAND: usize = 8;
 /// The words of a rounded group: its codes, its scale and its sum.
 const ROUNDED_WORDS: usize = GROUP / 4 + 2;
 
-pub fn run(gpu: &Gpu, call: &QuantizedCall) -> Result<()> {
-    match &call.reading {
-        Reading::Product { x, epilogue } => multiply(gpu, call, x, epilogue.as_ref()),
-        Reading::Rows { index } => {
-            let mut index = Operand::of(index)?;
-            index.strides.push(0);
-            let operands =
-                [Operand::of(&call.output)?, index, unstrided(Operand::of(&call.panels)?, 2)];
-            let (sets, quads) = (sets(&operands, call.output.shape()), call.terms().div_ceil(4));
-            launch(call, Job::Decoding, &operands, &sets, None)
-                .run_threads(gpu, sets[1].count() * quads)
-        }
+pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
+    let ([panels, index], output) = call.operands();
+    let (matrix, mut index) = (&Matrix::new(op, panels)?, Operand::of(index)?);
+    index.strides.push(0);
+    let operands = [Operand::of(&output)?, index, unstrided(Operand::of(panels)?, 2)];
+    let (sets, quads) = (sets(&operands, output.shape()), matrix.terms.div_ceil(4));
+    launch(matrix, Job::Decoding, &operands, &sets, None).run_threads(gpu, sets[1].count() * quads)
+}
+
+struct Matrix {
+    encoding: Encoding,
+    rows: usize,
+    terms: usize,
+}
+
+impl Matrix {
+    fn new(op: &Linear, panels: &Input) -> Result<Matrix> {
+        Ok(Matrix { encoding: op.encoding, rows: op.rows, terms: op.terms(panels.shape())? })
     }
 }
 
-fn multiply(gpu: &Gpu, call: &QuantizedCall, x: &Input, epilogue: Option<&Program>) -> Result<()> {
-    let (rank, rows) = (x.shape().len(), x.len() / call.terms());
-    let (mut factor, panels) = (Operand::of(x)?, unstrided(Operand::of(&call.panels)?, rank));
+pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
+    let (epilogue, ([x, panels], output)) = (call.epilogue(), call.operands());
+    let (matrix, epilogue) = (&Matrix::new(op, panels)?, epilogue.as_ref());
+    let (rank, rows) = (x.shape().len(), x.len() / matrix.terms);
+    let (mut factor, panels) = (Operand::of(x)?, unstrided(Operand::of(panels)?, rank));
     let groups = x.len() / GROUP;
-    let scratch = call
+    let scratch = matrix
         .encoding
         .has_blocks()
         .then(|| gpu.scratch(groups * ROUNDED_WORDS, DType::U32))
@@ -47,16 +56,16 @@ fn multiply(gpu: &Gpu, call: &QuantizedCall, x: &Input, epilogue: Option<&Progra
     if let Some(scratch) = &scratch {
         let rounded = unstrided(Operand::dense(scratch, DType::U32, &[]), rank);
         let operands = [rounded.clone(), factor, panels.clone()];
-        launch(call, Job::Rounding, &operands, &sets(&operands, x.shape()), None)
+        launch(matrix, Job::Rounding, &operands, &sets(&operands, x.shape()), None)
             .run_threads(gpu, groups)?;
         factor = rounded;
     }
     let mut code = scaling(DType::F32, 1.0, 0.0, PRODUCT);
     epilogue.map_or(Ok(()), |epilogue| code.append(epilogue, FIRST_RESULT))?;
-    let operands = Operand::all(&call.output, epilogue.map_or(&[], |it| it.inputs))?;
+    let operands = Operand::all(&output, epilogue.map_or(&[], |it| it.inputs))?;
     let operands: Operands = operands.into_iter().chain([factor, panels]).collect();
-    launch(call, Job::Multiplying, &operands, &sets(&operands, call.output.shape()), Some(&code))
-        .run(gpu, rows.div_ceil(BAND) * call.rows.div_ceil(PANEL))
+    launch(matrix, Job::Multiplying, &operands, &sets(&operands, output.shape()), Some(&code))
+        .run(gpu, rows.div_ceil(BAND) * matrix.rows.div_ceil(PANEL))
 }
 
 /// For an operand that the kernel finds its own way through.
@@ -75,13 +84,13 @@ fn sets(operands: &[Operand], shape: &[usize]) -> [Axes; 3] {
 }
 
 fn launch<'a>(
-    call: &QuantizedCall,
+    matrix: &Matrix,
     job: Job,
     operands: &'a [Operand<'a>],
     sets: &'a [Axes; 3],
     code: Option<&'a Code>,
 ) -> Launch<'a> {
-    let (encoding, mut launch) = (call.encoding, Launch::new(&QUANTIZED, operands, sets));
+    let (encoding, mut launch) = (matrix.encoding, Launch::new(&QUANTIZED, operands, sets));
     match code {
         Some(code) => launch.program(code, 1 << PRODUCT),
         None => launch.constant("STEPS", 0u64).constant("READS", 0u64),
@@ -94,9 +103,9 @@ fn launch<'a>(
         .constant("BLOCK_WORDS", encoding.parts()[0] as u64)
         .constant("BLOCK_BYTES", encoding.block_bytes() as u64)
         .constant("BLOCK_GROUPS", (encoding.block_len() / GROUP) as u64)
-        .count("BLOCKS", call.panels.shape()[1])
+        .count("BLOCKS", matrix.terms / encoding.block_len())
         .count("ROWS", sets[1].count())
-        .count("COLUMNS", call.rows)
-        .count("TERMS", call.terms());
+        .count("COLUMNS", matrix.rows)
+        .count("TERMS", matrix.terms);
     launch
 }

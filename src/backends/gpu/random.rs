@@ -11,10 +11,16 @@ use super::{
 };
 use crate::{
     base::{DType, Result},
-    kernels::{Distribution, Random},
+    expr::op::{Distribution, Random},
+    table::Call,
 };
 
-pub fn random(gpu: &Gpu, Random { distribution, seed, position, output }: Random) -> Result<()> {
+pub fn random(
+    gpu: &Gpu,
+    &Random { distribution, seed, position, .. }: &Random,
+    call: Call,
+) -> Result<()> {
+    let ([], output) = call.operands();
     let (shape, dtype, len) = (output.shape(), output.dtype(), output.len());
     let floats = |parameters: [f64; 4]| parameters.map(|x| float(x, dtype));
     let (kind, parameters) = match distribution {

@@ -11,8 +11,9 @@ use super::{
     teams::Teams,
 };
 use crate::{
-    base::{DType, Reducer, Result, Squares},
-    kernels::Reduce,
+    base::{DType, Reducer, Result},
+    expr::op::SumSquares,
+    table::ReduceCall,
 };
 
 /// So many groups keep a large device busy. It is not asked, so that the bits follow the shape alone.
@@ -21,8 +22,8 @@ const ENOUGH_GROUPS: usize = 2048;
 /// No sum of values in this unit overflows.
 const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
 
-pub fn reduce(gpu: &Gpu, squares: Option<Squares>, call: Reduce) -> Result<()> {
-    let Reduce { reducer, program, shape, axes, output } = call;
+pub fn reduce(gpu: &Gpu, squares: Option<SumSquares>, call: ReduceCall) -> Result<()> {
+    let ReduceCall { reducer, program, shape, axes, output } = call;
     let operands = Operand::all(&output, program.inputs)?;
     Fold { squares, ..Fold::new(reducer, program.dtype()) }.run(
         gpu,
@@ -37,7 +38,7 @@ pub fn reduce(gpu: &Gpu, squares: Option<Squares>, call: Reduce) -> Result<()> {
 pub struct Fold {
     reducer: Reducer,
     /// Present for a sum of squares.
-    squares: Option<Squares>,
+    squares: Option<SumSquares>,
     /// That of the values.
     dtype: DType,
     /// The values for each result, if the operand holds the totals of their segments.
@@ -86,7 +87,7 @@ impl Fold {
         let segments = quads.div_ceil(segment).max(1);
         let mut sets = [kept, reduced, columns.into()];
         let (divisor, unit) = match self.squares {
-            Some(squares) => (squares.divisor, Squares::rescaling(self.dtype)),
+            Some(squares) => (squares.divisor, SumSquares::rescaling(self.dtype)),
             None => (count as f64, UNIT),
         };
         let launch = |operands: &[Operand], sets: &[Axes]| {
@@ -98,7 +99,7 @@ impl Fold {
                 .value("IDENTITY", self.identity())
                 .constant("SUMS_SQUARES", self.squares.is_some())
                 .constant("TAKES_ROOT", self.squares.is_some_and(|it| it.takes_root))
-                .value("LEAST_SUM", code::float(Squares::least_sum(self.dtype), self.dtype))
+                .value("LEAST_SUM", code::float(SumSquares::least_sum(self.dtype), self.dtype))
                 .value("DIVISOR", code::float(divisor, self.dtype))
                 .value("UNIT", code::float(unit, self.dtype))
                 .value("PER_UNIT", code::float(1.0 / unit, self.dtype))

@@ -12,8 +12,9 @@ use super::{
     teams::{SHARE, Teams},
 };
 use crate::{
-    base::{Bounds, DType, Reducer, Result, Scalar, error},
-    kernels::{Arg, ClassLoss, Fused, Input, Normalize, Op, Output, Softmax, Step, Targets},
+    base::{Bounds, DType, Reducer, Result, Scalar},
+    expr::op::{CrossEntropy, Norm, NormBackward, Softmax, SoftmaxBackward, SoftmaxGrad, Targets},
+    table::{Arg, Call, Input, Op, Output, Step},
 };
 
 /// With fewer groups than this, long rows are split until there are so many. It is not asked of the
@@ -44,6 +45,15 @@ impl<'a> Rows<'a> {
             centres: true,
             upstream: None,
             targets: None,
+        }
+    }
+
+    /// The call's first input is the gradient, and its last holds the values.
+    fn backward(task: Task, axis: usize, call: &'a Call) -> Self {
+        let output = &call.outputs[0];
+        Rows {
+            upstream: call.source().or(Some(output)),
+            ..Rows::new(task, axis, call.inputs.last(), output)
         }
     }
 
@@ -129,63 +139,43 @@ impl<'a> Rows<'a> {
     }
 }
 
-pub fn softmax(gpu: &Gpu, Softmax { axis, log, source, output }: Softmax) -> Result<()> {
-    Rows::new(if log { Task::LogSoftmax } else { Task::Softmax }, axis, source.input(), &output)
-        .run(gpu, &[])
+pub fn softmax(gpu: &Gpu, &Softmax { axis, log }: &Softmax, call: Call) -> Result<()> {
+    let task = if log { Task::LogSoftmax } else { Task::Softmax };
+    Rows::new(task, axis, call.source(), &call.outputs[0]).run(gpu, &[])
 }
 
-pub fn normalize(gpu: &Gpu, Normalize { eps, source, output }: Normalize) -> Result<()> {
-    Rows { eps, ..Rows::new(Task::Normalize, output.shape().len() - 1, source.input(), &output) }
-        .run(gpu, &[])
-}
-
-pub fn fused(gpu: &Gpu, call: &Fused) -> Result<()> {
-    let last = |output: &Output| output.shape().len() - 1;
-    let rows = match *call {
-        Fused::RmsNorm { eps, ref source, ref output } => Rows {
-            eps,
-            centres: false,
-            ..Rows::new(Task::Normalize, last(output), source.input(), output)
-        },
-        Fused::SoftmaxBackward { axis, log, ref values, ref source, ref output } => {
-            let task = if log { Task::LogSoftmaxBackward } else { Task::SoftmaxBackward };
-            let upstream = source.input().or(Some(output));
-            Rows { upstream, ..Rows::new(task, axis, Some(values), output) }
-        }
-        Fused::NormBackward { eps, centres, ref values, ref source, ref output } => {
-            let upstream = source.input().or(Some(output));
-            Rows {
-                eps,
-                centres,
-                upstream,
-                ..Rows::new(Task::NormBackward, last(output), Some(values), output)
-            }
-        }
-        _ => return Err(error!(Unsupported, "this device does not offer {:?}", call.op())),
-    };
-    rows.run(gpu, &[])
-}
-
-pub fn loss(gpu: &Gpu, call: ClassLoss) -> Result<()> {
-    match call {
-        ClassLoss::SoftmaxGrad { probs, targets, grad } => Rows {
-            targets: Some(&targets),
-            ..Rows::new(Task::SoftmaxGrad, 1, probs.input(), &grad)
-        }
-        .run(gpu, &[]),
-        ClassLoss::CrossEntropy { logits, targets, loss, grad } => {
-            cross_entropy(gpu, &logits, &targets, &loss, grad.as_ref())
-        }
-    }
-}
-
-fn cross_entropy(
+pub fn softmax_backward(
     gpu: &Gpu,
-    logits: &Input,
-    targets: &Targets,
-    loss: &Output,
-    grad: Option<&Output>,
+    &SoftmaxBackward { axis, log }: &SoftmaxBackward,
+    call: Call,
 ) -> Result<()> {
+    let task = if log { Task::LogSoftmaxBackward } else { Task::SoftmaxBackward };
+    Rows::backward(task, axis, &call).run(gpu, &[])
+}
+
+pub fn norm(gpu: &Gpu, &Norm { eps, centres }: &Norm, call: Call) -> Result<()> {
+    let last = call.outputs.shape().len() - 1;
+    Rows { eps, centres, ..Rows::new(Task::Normalize, last, call.source(), &call.outputs[0]) }
+        .run(gpu, &[])
+}
+
+pub fn norm_backward(gpu: &Gpu, op: &NormBackward, call: Call) -> Result<()> {
+    let (Norm { eps, centres }, last) = (op.norm, call.outputs.shape().len() - 1);
+    Rows { eps, centres, ..Rows::backward(Task::NormBackward, last, &call) }.run(gpu, &[])
+}
+
+pub fn softmax_grad(gpu: &Gpu, _: &SoftmaxGrad, call: Call) -> Result<()> {
+    let targets = Targets::of(&call);
+    Rows {
+        targets: targets.as_ref(),
+        ..Rows::new(Task::SoftmaxGrad, 1, call.source(), &call.outputs[0])
+    }
+    .run(gpu, &[])
+}
+
+pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
+    let targets = &Targets::of(&call).expect("it is a loss");
+    let (logits, loss, grad) = (&call.inputs[0], &call.outputs[0], call.outputs.get(1));
     let (labels, real, mean) = (targets.labels(), logits.dtype().compute(), Operand::of(loss)?);
     if logits.is_empty() {
         let zero =

@@ -14,52 +14,53 @@ use super::{
 };
 use crate::{
     base::{Bounds, DType, Dims, Order, Result},
-    kernels::{Input, Output, Sort},
+    expr::op::{SortByKey, TopK},
+    table::{Call, Input, Output},
 };
 
 /// Runs of this length are sorted by counting.
 const FIRST_RUN: usize = 32;
 
-pub fn sort(gpu: &Gpu, call: Sort) -> Result<()> {
-    match call {
-        Sort::ByKey { order, keys, values, values_break_ties } => {
-            let len = keys.len();
-            let (mut entries, old) = (Entries::new(gpu, 1, len)?, gpu.scratch(len, DType::U64)?);
-            if values_break_ties {
-                entries.sort_by(&values, Key::Rank(order))?;
-            }
-            entries.sort_by(&keys, Key::Rank(order))?;
-            [keys, values].iter().try_for_each(|output| {
-                let bits = Operand::of(output)?.into_bits();
-                let old = Operand::dense(&old, bits.dtype, &[len]);
-                eval::run(gpu, &Code::copy(bits.dtype), &[old.clone(), bits.clone()], &[len])?;
-                entries.pick_rows(output, &[bits, entries.operand(), old])
-            })
-        }
-        Sort::TopK { input, values, indices } => {
-            let last = input.shape().len() - 1;
-            let (len, kept) = (input.shape()[last], values.shape()[last]);
-            let rows = input.len() / len;
-            let entries = if select::suits(len, kept) {
-                let source = Operand::of(&input)?;
-                // The first operand of that kernel has no strides.
-                let sets = rows_of(
-                    &input,
-                    &[Operand { strides: Dims::new(), ..source.clone() }, source.clone()],
-                );
-                let buffer = select::greatest(gpu, source, sets, kept)?;
-                Entries { gpu, buffer, spare: None, rows, len: kept, is_sorted: true }
-            } else {
-                let mut entries = Entries::new(gpu, rows, len)?;
-                entries.sort_by(&input, Key::Rank(Order::Descending))?;
-                entries
-            };
-            let (chosen, source) =
-                (Operand::of(&values)?.into_bits(), Operand::of(&input)?.into_bits());
-            entries.pick_rows(&values, &[chosen, entries.operand(), source])?;
-            entries.pick_rows(&indices, &[Operand::of(&indices)?, entries.operand()])
-        }
+pub fn by_key(
+    gpu: &Gpu,
+    &SortByKey { order, values_break_ties }: &SortByKey,
+    call: Call,
+) -> Result<()> {
+    let [keys, values] = call.into_outputs();
+    let len = keys.len();
+    let (mut entries, old) = (Entries::new(gpu, 1, len)?, gpu.scratch(len, DType::U64)?);
+    if values_break_ties {
+        entries.sort_by(&values, Key::Rank(order))?;
     }
+    entries.sort_by(&keys, Key::Rank(order))?;
+    [keys, values].iter().try_for_each(|output| {
+        let bits = Operand::of(output)?.into_bits();
+        let old = Operand::dense(&old, bits.dtype, &[len]);
+        eval::run(gpu, &Code::copy(bits.dtype), &[old.clone(), bits.clone()], &[len])?;
+        entries.pick_rows(output, &[bits, entries.operand(), old])
+    })
+}
+
+pub fn top_k(gpu: &Gpu, _: &TopK, call: Call) -> Result<()> {
+    let (input, [values, indices]) = (&call.inputs[0], call.into_outputs());
+    let last = input.shape().len() - 1;
+    let (len, kept) = (input.shape()[last], values.shape()[last]);
+    let rows = input.len() / len;
+    let entries = if select::suits(len, kept) {
+        let source = Operand::of(input)?;
+        // The first operand of that kernel has no strides.
+        let sets =
+            rows_of(input, &[Operand { strides: Dims::new(), ..source.clone() }, source.clone()]);
+        let buffer = select::greatest(gpu, source, sets, kept)?;
+        Entries { gpu, buffer, spare: None, rows, len: kept, is_sorted: true }
+    } else {
+        let mut entries = Entries::new(gpu, rows, len)?;
+        entries.sort_by(input, Key::Rank(Order::Descending))?;
+        entries
+    };
+    let (chosen, source) = (Operand::of(&values)?.into_bits(), Operand::of(input)?.into_bits());
+    entries.pick_rows(&values, &[chosen, entries.operand(), source])?;
+    entries.pick_rows(&indices, &[Operand::of(&indices)?, entries.operand()])
 }
 
 #[derive(Clone, Copy)]

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{Bounds, Convolution, DType, Encoding, GROUP, LEAST_PEAK, PANEL, Reducer},
-    kernels::Op,
+    table::Op,
 };
 
 /// What `source/rows.cl` does.

@@ -43,7 +43,8 @@ fn only_what_the_device_lacks_is_refused() -> Result<()> {
         };
         Ok(Arc::new(Limited(driver, properties)))
     };
-    let device = kernels::register("narrow", move |setup| Gpu::open("narrow", setup, connect))?;
+    let device =
+        crate::context::register("narrow", move |setup| Gpu::open("narrow", setup, connect))?;
     let (mut narrow, mut wide) = (Blob::full([2], 3f32)?, Blob::full([2], 3f64)?);
     Context::new(device)?.pin()?;
     scale(2, &mut narrow)?;

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     base::{Convolution, DType, Reducer, Result, Track, Window},
-    kernels::{Arg, Input, Op, Output, Program, Step},
+    expr::op::{Convolve, MaxPoolBackward},
+    table::{Arg, Call, Input, Op, Program, Step},
 };
 
 /// Up to so many columns, each sum has a thread of its own.
@@ -88,11 +89,10 @@ impl<'a> Sliding<'a> {
 
 pub fn convolve(
     gpu: &Gpu,
-    (form, window, groups): (Convolution, Window, usize),
-    [a, b]: &[Input; 2],
-    epilogue: Option<Program>,
-    output: &Output,
+    &Convolve { form, window, groups, .. }: &Convolve,
+    call: Call,
 ) -> Result<()> {
+    let (epilogue, ([a, b], ref output)) = (call.epilogue(), call.operands());
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (channels, outputs, taps, real) = (w[1], w[0] / groups, w[2] * w[3], a.dtype().compute());
     let (elements, positions) = (x[0] * x[2] * x[3], y[0] * y[2] * y[3]);
@@ -140,14 +140,10 @@ pub fn convolve(
 }
 
 /// With an `upstream` gradient, it is the backward pass.
-pub fn max_pool(
-    gpu: &Gpu,
-    window: Window,
-    input: &Input,
-    upstream: Option<&Input>,
-    epilogue: Option<Program>,
-    output: &Output,
-) -> Result<()> {
+pub fn max_pool(gpu: &Gpu, window: Window, call: Call) -> Result<()> {
+    let (epilogue, upstream) =
+        (call.epilogue(), call.source().filter(|_| call.operation::<MaxPoolBackward>().is_some()));
+    let ([input], ref output) = call.operands();
     let form = if upstream.is_some() { Convolution::Transposed } else { Convolution::Forward };
     let (tracks, channels) =
         (window.tracks(input.shape(), upstream.unwrap_or(output).shape()), input.shape()[1]);

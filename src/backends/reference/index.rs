@@ -1,12 +1,14 @@
-use super::collect;
+use super::{Reference, collect};
 use crate::{
-    base::{Bounds, Result, error, sort_positions_by_key},
-    kernels::{Gather, Input, Op, Scatter},
+    base::{Bounds, Combine, Result, error, sort_positions_by_key},
+    expr::op::{Gather, Scatter},
+    table::{Call, Input, Op},
 };
 
-pub fn gather(Gather { bounds, index, source, mut output }: Gather<'_>) -> Result<()> {
+pub fn gather(_: &Reference, &Gather { bounds, .. }: &Gather, call: Call) -> Result<()> {
+    let ([source, index], mut output) = call.operands();
     let [count, width] = source.shape().as_matrix();
-    for (to, from) in rows(&index, bounds, count)?.into_iter().enumerate() {
+    for (to, from) in rows(index, bounds, count)?.into_iter().enumerate() {
         for column in 0..width {
             output.set(to * width + column, source.get(from * width + column)?)?;
         }
@@ -14,15 +16,21 @@ pub fn gather(Gather { bounds, index, source, mut output }: Gather<'_>) -> Resul
     Ok(())
 }
 
-pub fn scatter(call: Scatter<'_>) -> Result<()> {
-    let Scatter { accumulate, bounds, index, source_index, source, mut output } = call;
+pub fn scatter(
+    _: &Reference,
+    &Scatter { combine, bounds, .. }: &Scatter,
+    call: Call,
+) -> Result<()> {
+    let (inputs, ([], mut output)) = (call.inputs, call.operands());
+    let (source, index, source_index) = (&inputs[0], &inputs[1], inputs.get(2));
     let [count, width] = output.shape().as_matrix();
-    let targets = rows(&index, bounds, count)?;
-    let sources = source_index.map(|index| rows(&index, bounds, source.shape()[0])).transpose()?;
+    let targets = rows(index, bounds, count)?;
+    let sources = source_index.map(|index| rows(index, bounds, source.shape()[0])).transpose()?;
     let mut moves = collect(targets.len(), Ok)?;
     sort_positions_by_key(&mut moves, |i| targets[i]);
 
-    let (op, dtype) = (if accumulate { Op::Add } else { Op::Copy }, output.dtype().compute());
+    let (op, dtype) =
+        (if combine == Combine::Add { Op::Add } else { Op::Copy }, output.dtype().compute());
     for to_one_row in moves.chunk_by(|&i, &j| targets[i] == targets[j]) {
         for column in 0..width {
             let position = targets[to_one_row[0]] * width + column;

@@ -9,15 +9,31 @@ mod reduce;
 mod rows;
 mod sort;
 
+use std::slice;
+
+use super::shared::kernels;
 use crate::{
-    base::{Result, Scalar, error},
-    kernels::{
-        ClassLoss, Eval, FusedOp, Fusion, Gather, Input, Kernels, Matmul, Normalize, Random,
-        Reduce, Scatter, Softmax, Sort,
-    },
+    base::{Combine, Result, Scalar, error},
+    table::{Call, Fusion, Input, Kernels, MatmulCall, Op, Query},
 };
 
 pub(crate) struct Reference;
+
+// It has only what cannot be decomposed, so that each decomposition is its operation's oracle.
+kernels! { Reference:
+    Eval => |_, _, call| program::passes(call),
+    Matmul => |_, op, call| matmul(op.of(call)),
+    Reduce => |_, op, call| op.with(call, reduce::reduce),
+    Softmax => rows::softmax,
+    Norm if |norm| norm.centres => rows::layer_norm,
+    CrossEntropy => rows::cross_entropy,
+    SoftmaxGrad => rows::softmax_grad,
+    Gather.axis_first => index::gather,
+    Scatter.axis_first if |it| it.combine != Combine::Max => index::scatter,
+    TopK.axis_last => sort::top_k,
+    SortByKey => sort::by_key,
+    Random => random::random,
+}
 
 impl Kernels for Reference {
     fn describe(&self) -> String {
@@ -28,72 +44,35 @@ impl Kernels for Reference {
         Fusion::ALL
     }
 
-    fn offers(&self, op: FusedOp) -> bool {
-        matches!(op, FusedOp::Op(_))
+    fn supports(&self, query: Query) -> bool {
+        Reference::has_kernel(query) || query.operation.is::<Op>()
     }
 
-    fn eval(&self, Eval { program, mut output }: Eval<'_>) -> Result<()> {
-        let mut interpreter = program::Interpreter::new(program);
-        for index in 0..output.len() {
-            let value = interpreter.value(index, Some(&output), None)?;
-            output.set(index, value)?;
+    fn run(&self, call: Call) -> Result<()> {
+        self.dispatch(call, |call| call.operation.run_on_host(call))
+    }
+}
+
+fn matmul(MatmulCall { alpha, beta, a, b, epilogue, mut output }: MatmulCall) -> Result<()> {
+    let rank = output.shape().len();
+    let (m, n) = (output.shape()[rank - 2], output.shape()[rank - 1]);
+    let k = if alpha == 0.0 { 0 } else { a.shape()[rank - 1] };
+    let compute = a.dtype().compute();
+    let (a, b) = if k == 0 { Default::default() } else { (floats(a)?, floats(b)?) };
+    let mut epilogue = epilogue.map(program::Interpreter::new);
+
+    for index in 0..output.len() {
+        let (row, column, matrix) = (index / n, index % n, index / (m * n));
+        let terms = (0..k).map(|p| a[row * k + p] * b[(matrix * k + p) * n + column]);
+        let product = if k == 0 { 0.0 } else { alpha * reduce::sum(terms) };
+        let kept = if beta == 0.0 { 0.0 } else { beta * output.get(index)?.to_f64() };
+        let mut value = Scalar::Float(product + kept).cast(compute);
+        if let Some(epilogue) = &mut epilogue {
+            value = epilogue.value(index, slice::from_ref(&output), Some(value))?;
         }
-        Ok(())
+        output.set(index, value)?;
     }
-
-    fn matmul(&self, Matmul { alpha, beta, a, b, epilogue, mut output }: Matmul<'_>) -> Result<()> {
-        let rank = output.shape().len();
-        let (m, n) = (output.shape()[rank - 2], output.shape()[rank - 1]);
-        let k = if alpha == 0.0 { 0 } else { a.shape()[rank - 1] };
-        let compute = a.dtype().compute();
-        let (a, b) = if k == 0 { Default::default() } else { (floats(&a)?, floats(&b)?) };
-        let mut epilogue = epilogue.map(program::Interpreter::new);
-
-        for index in 0..output.len() {
-            let (row, column, matrix) = (index / n, index % n, index / (m * n));
-            let terms = (0..k).map(|p| a[row * k + p] * b[(matrix * k + p) * n + column]);
-            let product = if k == 0 { 0.0 } else { alpha * reduce::sum(terms) };
-            let kept = if beta == 0.0 { 0.0 } else { beta * output.get(index)?.to_f64() };
-            let mut value = Scalar::Float(product + kept).cast(compute);
-            if let Some(epilogue) = &mut epilogue {
-                value = epilogue.value(index, Some(&output), Some(value))?;
-            }
-            output.set(index, value)?;
-        }
-        Ok(())
-    }
-
-    fn reduce(&self, call: Reduce<'_>) -> Result<()> {
-        reduce::reduce(call)
-    }
-
-    fn softmax(&self, call: Softmax<'_>) -> Result<()> {
-        rows::softmax(call)
-    }
-
-    fn normalize(&self, call: Normalize<'_>) -> Result<()> {
-        rows::normalize(call)
-    }
-
-    fn loss(&self, call: ClassLoss<'_>) -> Result<()> {
-        rows::loss(call)
-    }
-
-    fn random(&self, call: Random<'_>) -> Result<()> {
-        random::random(call)
-    }
-
-    fn gather(&self, call: Gather<'_>) -> Result<()> {
-        index::gather(call)
-    }
-
-    fn scatter(&self, call: Scatter<'_>) -> Result<()> {
-        index::scatter(call)
-    }
-
-    fn sort(&self, call: Sort<'_>) -> Result<()> {
-        sort::sort(call)
-    }
+    Ok(())
 }
 
 /// `(0..len).map(item).collect()`, but running out of memory is an error.

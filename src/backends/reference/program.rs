@@ -2,8 +2,23 @@
 
 use crate::{
     base::{Result, Scalar, error},
-    kernels::{Arg, Input, Output, Program},
+    table::{Arg, Call, Output, Program},
 };
+
+pub fn passes(call: Call) -> Result<()> {
+    let mut all = call.outputs.into_iter();
+    for pass in call.passes {
+        let mut outputs = Vec::from_iter(all.by_ref().take(pass.results.len()));
+        let mut interpreter = Interpreter::new(pass.program);
+        for index in 0..outputs[0].len() {
+            interpreter.value(index, &outputs, None)?;
+            for (output, &step) in outputs.iter_mut().zip(pass.results) {
+                output.set(index, interpreter.results[usize::from(step)])?;
+            }
+        }
+    }
+    Ok(())
+}
 
 pub struct Interpreter<'a> {
     program: Program<'a>,
@@ -19,7 +34,7 @@ impl<'a> Interpreter<'a> {
     pub fn value(
         &mut self,
         index: usize,
-        output: Option<&Output>,
+        outputs: &[Output],
         product: Option<Scalar>,
     ) -> Result<Scalar> {
         let Program { steps, scalars, inputs } = self.program;
@@ -32,8 +47,9 @@ impl<'a> Interpreter<'a> {
                     Arg::Input(slot) => inputs[usize::from(slot)].get(index)?,
                     Arg::Scalar(slot) => scalars[usize::from(slot)],
                     Arg::Step(slot) => self.results[usize::from(slot)],
-                    Arg::Output(_) => return Err(missing()),
-                    Arg::Destination => Input::get(output.ok_or_else(missing)?, index)?,
+                    Arg::Output(slot) => {
+                        outputs.get(usize::from(slot)).ok_or_else(missing)?.get(index)?
+                    }
                     Arg::Product => product.ok_or_else(missing)?,
                 };
             }

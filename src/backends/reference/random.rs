@@ -1,12 +1,18 @@
 use std::f64::consts::TAU;
 
-use super::collect;
+use super::{Reference, collect};
 use crate::{
     base::{DType, Result, Scalar, sort_positions_by_key},
-    kernels::{Distribution, Random},
+    expr::op::{Distribution, Random},
+    table::Call,
 };
 
-pub fn random(Random { distribution, seed, position, mut output }: Random<'_>) -> Result<()> {
+pub fn random(
+    _: &Reference,
+    &Random { distribution, seed, position, .. }: &Random,
+    call: Call,
+) -> Result<()> {
+    let ([], mut output) = call.operands();
     let compute = output.dtype().compute();
     let word = |w: usize| philox(seed, [w as u64 / 4, position])[w % 4];
     let wide_draw = |i: usize| u64::from(word(2 * i)) | u64::from(word(2 * i + 1)) << 32;

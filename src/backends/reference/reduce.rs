@@ -3,16 +3,18 @@ use std::cmp::Ordering;
 use super::program::Interpreter;
 use crate::{
     base::{DType, Reducer, Result, Scalar},
-    kernels::{Op, Reduce, compare, is_nan},
+    table::{Op, ReduceCall, compare, is_nan},
 };
 
-pub fn reduce(Reduce { reducer, program, shape, axes, mut output }: Reduce<'_>) -> Result<()> {
+pub fn reduce(
+    ReduceCall { reducer, program, shape, axes, mut output }: ReduceCall<'_>,
+) -> Result<()> {
     let kept: Vec<usize> = (0..shape.len()).filter(|axis| !axes.contains(axis)).collect();
     let count = axes.iter().map(|&axis| shape[axis]).product();
     let mut interpreter = Interpreter::new(program);
     for index in 0..output.len() {
         let first = spread(index, &kept, shape);
-        let value = |step| interpreter.value(first + spread(step, axes, shape), None, None);
+        let value = |step| interpreter.value(first + spread(step, axes, shape), &[], None);
         let mut failure = Ok(());
         let values = (0..count)
             .map(value)

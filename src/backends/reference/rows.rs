@@ -1,13 +1,14 @@
 //! The kernels that work on one line of elements at a time.
 
-use super::{collect, floats, reduce::sum};
+use super::{Reference, collect, floats, reduce::sum};
 use crate::{
     base::{Result, Scalar},
-    kernels::{ClassLoss, Normalize, Output, Softmax, Source, Targets},
+    expr::op::{CrossEntropy, Norm, Softmax, SoftmaxGrad, Targets},
+    table::{Call, Output},
 };
 
-pub fn softmax(Softmax { axis, log, source, output }: Softmax<'_>) -> Result<()> {
-    map_lines(&source, output, axis, |_, line| {
+pub fn softmax(_: &Reference, &Softmax { axis, log }: &Softmax, call: Call) -> Result<()> {
+    map_lines(call, axis, |_, line| {
         log_softmax(line);
         if !log {
             line.iter_mut().for_each(|x| *x = x.exp());
@@ -15,9 +16,9 @@ pub fn softmax(Softmax { axis, log, source, output }: Softmax<'_>) -> Result<()>
     })
 }
 
-pub fn normalize(Normalize { eps, source, output }: Normalize<'_>) -> Result<()> {
-    let last = output.shape().len() - 1;
-    map_lines(&source, output, last, |_, line| {
+pub fn layer_norm(_: &Reference, &Norm { eps, .. }: &Norm, call: Call) -> Result<()> {
+    let last = call.outputs.shape().len() - 1;
+    map_lines(call, last, |_, line| {
         // In this unit no square overflows or vanishes. It is a power of two, so no digit is lost.
         let largest = line.iter().fold(eps.sqrt(), |most, x| most.max(x.abs()));
         let unit = largest.log2().clamp(-1000.0, 1000.0).floor().exp2();
@@ -33,36 +34,36 @@ pub fn normalize(Normalize { eps, source, output }: Normalize<'_>) -> Result<()>
     })
 }
 
-pub fn loss(call: ClassLoss<'_>) -> Result<()> {
-    match call {
-        ClassLoss::SoftmaxGrad { probs, targets, grad } => {
-            let classes = classes(&targets)?;
-            map_lines(&probs, grad, 1, |row, line| subtract_target(&targets, classes[row], line))
+pub fn softmax_grad(_: &Reference, _: &SoftmaxGrad, call: Call) -> Result<()> {
+    let targets = Targets::of(&call).expect("it is a loss");
+    let classes = classes(&targets)?;
+    map_lines(call, 1, |row, line| subtract_target(&targets, classes[row], line))
+}
+
+pub fn cross_entropy(_: &Reference, _: &CrossEntropy, call: Call) -> Result<()> {
+    let targets = Targets::of(&call).expect("it is a loss");
+    let (logits, mut outputs) = (&call.inputs[0], call.outputs.into_iter());
+    let (mut loss, grad) = (outputs.next().expect("a call has an output"), outputs.next());
+    let classes = classes(&targets)?;
+    let counted = classes.iter().flatten().count().max(1) as f64;
+    let mut values = floats(logits)?;
+    let mut losses = collect(classes.len(), |_| Ok(0.0))?;
+    visit_lines(&mut values, logits.shape(), 1, |row, line| {
+        log_softmax(line);
+        if let Some(class) = classes[row] {
+            let weighted = line.iter().enumerate().map(|(k, &x)| (target(&targets, class, k), x));
+            losses[row] = -sum(weighted.filter(|&(t, _)| t != 0.0).map(|(t, x)| t * x));
         }
-        ClassLoss::CrossEntropy { logits, targets, mut loss, grad } => {
-            let classes = classes(&targets)?;
-            let counted = classes.iter().flatten().count().max(1) as f64;
-            let mut values = floats(&logits)?;
-            let mut losses = collect(classes.len(), |_| Ok(0.0))?;
-            visit_lines(&mut values, logits.shape(), 1, |row, line| {
-                log_softmax(line);
-                if let Some(class) = classes[row] {
-                    let weighted =
-                        line.iter().enumerate().map(|(k, &x)| (target(&targets, class, k), x));
-                    losses[row] = -sum(weighted.filter(|&(t, _)| t != 0.0).map(|(t, x)| t * x));
-                }
-                for (k, x) in line.iter_mut().enumerate() {
-                    let difference = |class| match target(&targets, class, k) {
-                        target if k == class && target > 0.5 => x.exp_m1() + (1.0 - target),
-                        target => x.exp() - target,
-                    };
-                    *x = classes[row].map_or(0.0, difference) / counted;
-                }
-            })?;
-            loss.set(0, Scalar::Float(sum(losses.into_iter().map(|loss| loss / counted))))?;
-            grad.map_or(Ok(()), |grad| store(&values, grad))
+        for (k, x) in line.iter_mut().enumerate() {
+            let difference = |class| match target(&targets, class, k) {
+                target if k == class && target > 0.5 => x.exp_m1() + (1.0 - target),
+                target => x.exp() - target,
+            };
+            *x = classes[row].map_or(0.0, difference) / counted;
         }
-    }
+    })?;
+    loss.set(0, Scalar::Float(sum(losses.into_iter().map(|loss| loss / counted))))?;
+    grad.map_or(Ok(()), |grad| store(&values, grad))
 }
 
 fn log_softmax(line: &mut [f64]) {
@@ -89,13 +90,9 @@ fn subtract_target(targets: &Targets, class: Option<usize>, line: &mut [f64]) {
     }
 }
 
-fn map_lines(
-    source: &Source,
-    output: Output,
-    axis: usize,
-    map: impl FnMut(usize, &mut [f64]),
-) -> Result<()> {
-    let mut values = floats(source.input().unwrap_or(&output))?;
+fn map_lines(call: Call, axis: usize, map: impl FnMut(usize, &mut [f64])) -> Result<()> {
+    let (source, ([], output)) = (call.source(), call.operands());
+    let mut values = floats(source.unwrap_or(&output))?;
     visit_lines(&mut values, output.shape(), axis, map)?;
     store(&values, output)
 }

@@ -1,9 +1,10 @@
-//! The optional opcodes that round, divide or step.
+//! The opcodes that a table may lack, and here those that round, divide or step.
 
+use super::trigonometry;
 use crate::{
     base::DType,
     expr::{Expr, graph::Typing},
-    kernels::Op,
+    table::Op,
 };
 
 pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
@@ -22,7 +23,10 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
             let [quotient, remainder] = divide(x, y);
             if op == Op::Remainder { remainder } else { quotient }
         }
-        _ => integer_pow(x.held_as(dtype), y, dtype),
+        Op::IntegerPow => integer_pow(x.held_as(dtype), y, dtype),
+        Op::IsInf => !(x.clone().is_finite() | x.is_nan()),
+        Op::Signbit => Expr::from(1).copysign(x).lt(0),
+        _ => trigonometry::of(op, dtype, x, y),
     }
 }
 

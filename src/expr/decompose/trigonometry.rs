@@ -1,11 +1,11 @@
-//! The optional opcodes of circles and hyperbolas. `docs/accuracy.md` has their errors.
+//! The opcodes of circles and hyperbolas. `docs/accuracy.md` has their errors.
 
 use std::f64::consts::{E, FRAC_PI_2, LN_2, PI};
 
 use crate::{
     base::DType,
     expr::Expr,
-    kernels::{
+    table::{
         Op,
         series::{ASIN_TAIL, ATAN_TAIL, LARGE, Polynomial},
     },

@@ -4,7 +4,7 @@ use crate::{
     base::{DType, Result, ensure},
     blob::{AsView, Blob},
     context::current,
-    expr::{Expr, compose::positions, eval_all},
+    expr::{Expr, Tracked, compose::positions, eval_all},
 };
 
 /// Near the cube root of `f64`'s precision, where a central difference is most accurate.
@@ -36,6 +36,8 @@ pub fn check_grad<'e, const N: usize>(
         let (points, random) = (copies.map(Expr::from), current::rng_state()?);
         let mut at = |points: [Expr<'e>; N]| current::set_rng_state(random).map(|()| loss(points));
         let value = at(points.clone())?;
+        // This is no step of training, so running statistics are meant to stay.
+        Tracked::in_loss(&value)?;
         let gradients = eval_all(points.each_ref().map(|point| value.grad(point)))?;
         let noise = ABSOLUTE * value.item()?.abs().max(1.0);
         for (input, gradient) in gradients.iter().enumerate() {

@@ -2,13 +2,14 @@
 //!
 //! `loss.grad(&w)` only makes a node. When it is evaluated, all such nodes of one loss are replaced
 //! together, so that they share one backward pass: `tape` goes back through the loss, takes each
-//! step's rule from `rules`, and adds up what comes to each value in a `sum`. `leaves` relates views
+//! step's rule from `rules` or from its operation, and adds up what comes to each value in a `sum`. `leaves` relates views
 //! of one storage.
 
+mod backward;
 mod check;
-mod layers;
 mod leaves;
 mod point;
+mod region;
 mod rules;
 mod slopes;
 mod sparse;
@@ -19,7 +20,10 @@ mod tests;
 mod tracked;
 mod walk;
 
+pub use backward::Backward;
 pub use check::check_grad;
+pub use slopes::is_result;
+pub use sum::{Part, Rows, filled, is_number};
 pub use tracked::Tracked;
 use walk::Order;
 
@@ -39,14 +43,11 @@ pub struct Expanded<'a> {
 #[inline(never)]
 pub fn expand<'a>(roots: &[&Link<'a>]) -> Result<Expanded<'a>> {
     let mut nodes = Order::new();
-    let with_grads = |node: &Link<'a>| {
-        node.args.each_ref().map(|arg| arg.as_ref().filter(|arg| arg.has_grad).cloned())
-    };
     for root in roots.iter().filter(|root| root.has_grad) {
-        nodes.visit(root, with_grads)?;
+        nodes.visit(root, |node, position| node.arg(position).has_grad)?;
     }
-    let is_grad = |id: &usize| matches!(nodes[*id].link.operation(), Some(Operation::Grad));
-    let loss_of = |id: usize| nodes[id].link.arg(0).address();
+    let is_grad = |id: &usize| matches!(nodes[*id].operation(), Some(Operation::Grad));
+    let loss_of = |id: usize| nodes[id].arg(0).address();
     let mut grads: List<usize> = (0..nodes.len()).filter(is_grad).collect();
     grads.sort_unstable_by_key(|&id| (loss_of(id), id));
 
@@ -56,25 +57,33 @@ pub fn expand<'a>(roots: &[&Link<'a>]) -> Result<Expanded<'a>> {
         id.and_then(|id| made[id].as_ref()).unwrap_or(link).clone()
     };
     for id in 0..nodes.len() {
-        let node = &nodes[id].link;
+        let node = &nodes[id];
         if !is_grad(&id) {
-            let args = node.args.each_ref().map(|arg| Some(current(&made, arg.as_ref()?)));
+            let args = node.args.iter().map(|arg| current(&made, arg)).collect();
             made[id] = Some(Builder::repeat(node, args));
         } else if made[id].is_none() {
             let group = &grads[grads.partition_point(|&it| loss_of(it) < loss_of(id))..];
             let group = &group[..group.partition_point(|&it| loss_of(it) == loss_of(id))];
             let loss = Expr(current(&made, node.arg(0)));
             let targets: List<_> =
-                group.iter().map(|&it| Expr(current(&made, nodes[it].link.arg(1)))).collect();
+                group.iter().map(|&it| Expr(current(&made, nodes[it].arg(1)))).collect();
             let _scope = node.caller.enter("grad");
+            tracked::require_found(node.arg(0))
+                .map_err(|error| error.of_call("grad", node.caller.location))?;
             let gradients = tape::gradients(&loss, &targets, &mut order)?;
+            // Finding the reason takes a walk, and one error is enough.
+            let mut refusal = None;
             for ((&id, gradient), target) in group.iter().zip(gradients).zip(targets) {
-                let builder = Builder(nodes[id].link.caller);
+                let builder = Builder(nodes[id].caller);
                 made[id] = Some(match gradient {
                     Some(it) => builder.step("grad", [it.0, loss.0.clone()], |builder, args| {
-                        builder.node(Operation::Mark(Mark::Alias), args, target.0.shape.clone())
+                        builder.apply(Operation::Mark(Mark::Alias), args, target.0.shape.clone())
                     }),
-                    None => builder.refuse("grad", tape::why_unused(&loss, &target)),
+                    None => refusal
+                        .get_or_insert_with(|| {
+                            builder.refuse("grad", tape::why_unused(&loss, &target))
+                        })
+                        .clone(),
                 });
             }
         }

@@ -15,7 +15,7 @@ pub struct Point<'a> {
 
 impl<'a> Point<'a> {
     pub fn new(node: &Link<'a>, position: usize, dy: &Expr<'a>) -> Self {
-        let other = node.args[usize::from(position == 0)].as_ref().unwrap_or(node.arg(0));
+        let other = node.args.get(usize::from(position == 0)).unwrap_or(node.arg(0));
         let [y, x, other] = [node, node.arg(position), other].map(|link| Expr(link.clone()));
         Point { dy: dy.clone(), y, x, other }
     }

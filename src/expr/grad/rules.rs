@@ -1,4 +1,4 @@
-//! The table: what each operation gives to the gradient of each of its arguments.
+//! The table: what each opcode, view, reduction and product gives to the gradient of each of its arguments.
 //!
 //! Where a function has a kink or a tie, the value is PyTorch's. Only float arguments of float
 //! results are ever asked about, and never empty ones.
@@ -8,21 +8,19 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
-use super::{layers, point::Point, slopes, sum::Part};
+use super::{point::Point, slopes, sum::Part};
 use crate::{
-    base::{Combine, Reducer, Result},
+    base::{Reducer, Result},
     expr::{
         Expr,
         graph::{Mark, Operation},
     },
-    kernels::Op,
+    table::Op,
 };
 
 pub enum Rule<'a> {
     /// The part is there if a point was.
     Gives(Option<Part<'a>>),
-    /// It has the gradient of the operations that it is written in.
-    Decomposed,
     /// The loss uses the argument, but the gradient is 0, for this reason.
     Flat(#[cfg_attr(not(test), expect(dead_code))] &'static str),
     /// There is no gradient, for this reason.
@@ -31,7 +29,6 @@ pub enum Rule<'a> {
 
 const STEPS: &str = "it is constant between its steps";
 pub const NO_FLOAT: &str = "its result is no float";
-const INDICES: &str = "indices and labels are whole numbers";
 
 /// Without a point, this only says what kind of rule there is.
 pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
@@ -43,12 +40,10 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
         (Swap(a, b), _) => whole(at, |p| p.dy.swap_axes(a.into(), b.into())),
         (Reshape, _) => whole(at, |p| p.dy.reshape(&p.x.0.shape)),
         (Broadcast, _) => each(at, |p| p.dy),
-        (Slice { axis, start, step }, _) => part(at, |p| slopes::slice(p, axis, start, step)),
+        (Slice { axis, start, step }, _) => part(at, |p| slopes::slice(p, axis, start.0, step)),
         (Diagonal, _) => part(at, slopes::diagonal),
-        (Concat(axis), _) => part(at, |p| {
-            let [len, other] = [p.x, p.other].map(|it| it.0.shape[usize::from(axis)]);
-            p.dy.picked(axis.into(), position * other, 1, len).map(Part::Whole)
-        }),
+        // These two have other ways than a point, which `tape` takes.
+        (Concat(_) | Output(_), _) => Rule::Gives(None),
 
         (Reduce(reducer, axes), _) => match reducer {
             Reducer::Sum => whole(at, |p| slopes::spread(p.dy, &p.x, axes)),
@@ -59,51 +54,7 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
             Reducer::Max | Reducer::Min => whole(at, |p| slopes::extreme(p, axes)),
             Reducer::ArgMax | Reducer::ArgMin => Rule::Stops(NO_FLOAT),
         },
-        (SumSquares(squares, axes), _) => whole(at, |p| slopes::squares(p, squares, axes)),
-        (Scan(Reducer::Sum, axis), _) => {
-            let axis = isize::from(axis);
-            whole(at, |p| p.dy.flip(axis).cumsum(axis).flip(axis))
-        }
-        (Scan(Reducer::Max | Reducer::Min, axis), _) => {
-            part(at, |p| slopes::running_extreme(p, axis.into()))
-        }
-        (Scan(..) | Sort(..) | Routine(..), _) => Rule::Decomposed,
-        (TopK(_) | CheckIndices(_), _) => Rule::Stops(NO_FLOAT),
         (Dot, _) => part(at, |p| slopes::factor(p, position)),
-
-        (Gather(bounds, axis), 0) => part(at, |p| Ok(slopes::rows(p, bounds, axis))),
-        (Scatter(Combine::Add, ..), 0) => whole(at, |p| p.dy),
-        (Scatter(combine, bounds, axis), 0 | 1) => {
-            part(at, |p| slopes::scattered(p, position, (combine, bounds, axis)))
-        }
-        (SoftmaxGrad(options), 0) => whole(at, |p| slopes::counted_rows(p.dy, p.other, options)),
-        (CrossEntropy(options), 0) => whole(at, |p| slopes::curvature(p, options)),
-        (Gather(..) | Scatter(..) | SoftmaxGrad(_) | CrossEntropy(_), _) => Rule::Stops(INDICES),
-
-        (Softmax { axis, log }, _) => {
-            whole(at, |p| slopes::backward(SoftmaxBackward { axis, log }, p.dy, p.y))
-        }
-        (LayerNorm(eps) | RmsNorm(eps), _) => {
-            let centres = matches!(operation, LayerNorm(_));
-            whole(at, |p| slopes::backward(NormBackward { eps, centres }, p.dy, p.x))
-        }
-        (SoftmaxBackward { .. } | NormBackward { .. }, _) => Rule::Decomposed,
-        (SecondResult, _) => Rule::Stops("it is always given a rule of its own"),
-
-        (Convolve(form, window, groups), _) => {
-            whole(at, |p| layers::convolved(p, position, (form, window, groups)))
-        }
-        (MaxPool(window), _) => whole(at, |p| {
-            let shape = p.x.0.shape.clone();
-            Expr::node(MaxPoolBackward(window), [p.dy, p.x], shape)
-        }),
-        (Bundle, _) => part(at, |p| layers::unbundled(p, position)),
-        (Attention(scoring), 0) => whole(at, |p| layers::attended(p, scoring)),
-        (Attention(scoring), _) => whole(at, |p| layers::mask(p, scoring)),
-        (Rotary(pairs), _) => part(at, |p| layers::turned(p, position, pairs)),
-        (Linear(encoding), 0) => part(at, |p| layers::through_quantized(p, encoding)),
-        (Linear(_) | Dequantize(..), _) => Rule::Stops("quantised weights are frozen"),
-        (MaxPoolBackward(_) | AttentionBackward(_), _) => Rule::Decomposed,
 
         (Grad, _) => Rule::Stops("it is worked out before its own gradient is"),
         (Mark(mark), _) => of_mark(mark, position, at),
@@ -113,14 +64,15 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
 fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     match (mark, position) {
         (Mark::Detach, _) => Rule::Stops("that is what it is for"),
-        (Mark::Flattened, _) | (Mark::Alias | Mark::OwnRule | Mark::Tracks { .. }, 0) => {
+        (Mark::Flattened | Mark::Alias | Mark::Recompute | Mark::Tracks { .. }, 0) => {
             whole(at, |p| p.dy)
         }
         (Mark::Tracks { .. }, _) => Rule::Stops("they are measured, not learnt"),
         (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
-        (Mark::Recompute, _) => Rule::Decomposed,
-        (Mark::OwnRule, 1) => part(at, slopes::own_rule),
-        (Mark::OwnRule | Mark::Upstream, _) => Rule::Stops("the array is not among its inputs"),
+        (Mark::OwnRule(inputs), 1..) if position <= inputs as usize => {
+            part(at, |p| slopes::own_rule(p, position + inputs as usize))
+        }
+        _ => Rule::Stops("the array is not among its inputs"),
     }
 }
 

@@ -4,21 +4,17 @@ use std::f64::consts::PI;
 
 use super::{
     point::Point,
-    sum::{Part, Rows, Window, filled, is_number},
+    sum::{Part, Window, filled},
     walk::substitute,
 };
 use crate::{
-    base::{
-        AxisSet, Bounds, Combine, DType, Dims, Loss, Reducer, Result, Shape, Squares, keepdims,
-    },
+    base::{AxisSet, Dims, Reducer, Result, Shape, keepdims},
     expr::{
         Expr,
         compose::positions,
         concat,
         graph::{Builder, Kind, Link, Operation},
-        methods::scatter_along,
     },
-    kernels::Op,
 };
 
 /// The sums over the axes along which `shape` broadcasts to that of `values`.
@@ -30,7 +26,7 @@ pub fn summed_to<'a>(values: Expr<'a>, shape: &Shape) -> Expr<'a> {
     if axes.iter().next().is_none() {
         return values.reshape(shape);
     }
-    values.reduced(Operation::Reduce(Reducer::Sum, axes)).reshape(shape)
+    values.reduced(Reducer::Sum, axes).reshape(shape)
 }
 
 /// The result of reducing `x`, repeated along the axes.
@@ -38,29 +34,17 @@ pub fn spread<'a>(result: Expr<'a>, x: &Expr, axes: AxisSet) -> Expr<'a> {
     result.reshape(axes.collapse(&x.0.shape)).broadcast(&x.0.shape)
 }
 
-/// A root of 0 has the gradient 0.
-pub fn squares(Point { dy, y, x, .. }: Point, squares: Squares, axes: AxisSet) -> Expr {
-    let kept = axes.collapse(&x.0.shape);
-    let (dy, y) = (dy.reshape(&kept), y.reshape(kept));
-    match squares.takes_root {
-        // Dividing `x` by the root first cannot overflow or underflow.
-        true => (dy.div_or_zero(squares.divisor.into())).mul_or_zero(x.div_or_zero(y)),
-        false => dy.div_or_zero((squares.divisor / 2.0).into()).mul_or_zero(x),
-    }
-}
-
 /// The elements that tie for a maximum or a minimum share its gradient evenly.
 pub fn extreme(Point { dy, y, x, .. }: Point, axes: AxisSet) -> Expr {
     let kept = axes.collapse(&x.0.shape);
     let wins = is_result(x, y.reshape(&kept));
-    let ties =
-        wins.clone().cast(dy.own_dtype().compute()).reduced(Operation::Reduce(Reducer::Sum, axes));
+    let ties = wins.clone().cast(dy.own_dtype().compute()).reduced(Reducer::Sum, axes);
     let share = (dy.clone().reshape(kept).cast(ties.own_dtype()) / ties).cast(dy.own_dtype());
     wins.select(share, 0)
 }
 
 /// A NaN wins every maximum and minimum.
-fn is_result<'a>(x: Expr<'a>, result: Expr<'a>) -> Expr<'a> {
+pub fn is_result<'a>(x: Expr<'a>, result: Expr<'a>) -> Expr<'a> {
     x.clone().eq(result) | x.is_nan()
 }
 
@@ -79,19 +63,6 @@ pub fn product<'a>(Point { dy, x, .. }: Point<'a>, axes: AxisSet) -> Expr<'a> {
         factors = factors.prod(keepdims(along));
     }
     slope
-}
-
-/// Each result's gradient goes to the last element so far that equals it.
-pub fn running_extreme(Point { dy, y, x, .. }: Point, axis: usize) -> Result<Part> {
-    let zeros = filled(0, x.own_dtype(), &x.0.shape);
-    let places = along(positions(x.0.shape[axis])?, axis, &x.0.shape);
-    let winners = is_result(x, y).select(places, 0).cummax(axis as isize);
-    scatter_along(Combine::Add, axis as isize, [zeros, winners, dy]).map(Part::Whole)
-}
-
-/// A vector, as that axis of an array of the rank of `shape`.
-fn along<'a>(vector: Expr<'a>, axis: usize, shape: &Shape) -> Expr<'a> {
-    vector.reshape(Shape::of((0..shape.len()).map(|it| if it == axis { shape[it] } else { 1 })))
 }
 
 pub fn slice(Point { dy, .. }: Point, axis: u8, start: usize, step: isize) -> Result<Part> {
@@ -116,46 +87,6 @@ pub fn diagonal(Point { dy, x, .. }: Point) -> Result<Part> {
     let [rows, columns] = [shape[last - 1], shape[last]];
     let is_on = positions(rows)?.unsqueeze(1).eq(positions(columns)?);
     Ok(Part::Whole(is_on.select(dy.unsqueeze(if rows <= columns { -1 } else { -2 }), 0)))
-}
-
-pub fn rows(Point { dy, other, .. }: Point, bounds: Bounds, axis: u8) -> Part {
-    Part::Rows(Rows { axis, bounds, index: other, values: dy })
-}
-
-/// For the target at position 0, or the source at 1.
-pub fn scattered<'a>(
-    point: Point<'a>,
-    position: usize,
-    (combine, bounds, axis): (Combine, Bounds, u8),
-) -> Result<Part<'a>> {
-    let [target, source, index] = [0, 1, 2].map(|position| point.arg(position));
-    let (Point { dy, y, .. }, at) = (point, usize::from(axis));
-    let (dtype, count) = (dy.own_dtype(), source.0.shape[at]);
-    let take = |from: Expr<'a>| {
-        let shape = from.extents()?.with_extent(at, count);
-        Ok(Expr::node(Operation::Gather(bounds, axis), [from, index.clone()], shape))
-    };
-    let put = |combine, into: Expr<'a>, values| {
-        let shape = into.0.shape.clone();
-        Expr::node(Operation::Scatter(combine, bounds, axis), [into, values, index.clone()], shape)
-    };
-    Ok(Part::Whole(match (combine, position) {
-        (Combine::Add, _) => take(dy)?,
-        (Combine::Replace, 0) => put(combine, dy, filled(0, dtype, &source.0.shape)),
-        (Combine::Replace, _) => {
-            // Of equal indices, the last one stays.
-            let turns = along(positions(count)?, at, &source.0.shape);
-            let places = turns.extents()?.with_extent(at, target.0.shape[at]);
-            let last = put(combine, filled(0, DType::I64, &places), turns.clone());
-            take(last)?.eq(turns).select(take(dy)?, 0)
-        }
-        (Combine::Max, _) => {
-            let wins = [is_result(target, y.clone()), is_result(source, take(y)?)];
-            let [stays, comes] = wins.clone().map(|wins| wins.cast(dtype));
-            let share = dy / put(Combine::Add, stays, comes);
-            wins[position].clone().select(if position == 0 { share } else { take(share)? }, 0)
-        }
-    }))
 }
 
 /// For the left factor of a product at position 0, or the right at 1.
@@ -204,42 +135,10 @@ fn is_column_major(matrices: &Link) -> bool {
     }
 }
 
-pub fn backward<'a>(operation: Operation, dy: Expr<'a>, values: Expr<'a>) -> Expr<'a> {
-    let shape = values.0.shape.clone();
-    Expr::node(operation, [dy, values], shape)
-}
-
-/// `values`, with zeros where the label is ignored. The classes are on axis 1.
-pub fn counted_rows<'a>(values: Expr<'a>, labels: Expr<'a>, options: Loss) -> Expr<'a> {
-    match options.ignored {
-        Some(ignored) => labels.unsqueeze(1).cast(DType::I64).eq(ignored).select(0, values),
-        None => values,
-    }
-}
-
-/// How the gradient of the mean cross-entropy changes with the logits.
-pub fn curvature(Point { dy, x, other: labels, .. }: Point, options: Loss) -> Expr {
-    let (wide, rows) = (x.own_dtype().compute(), x.0.shape.with_extent(1, 1));
-    let count = counted_rows(filled(1, wide, &rows), labels.clone(), options).sum(..).maximum(1);
-    let change = backward(Operation::SoftmaxBackward { axis: 1, log: false }, dy, x.softmax(1));
-    counted_rows(change / count, labels, options)
-}
-
-/// The user's expression for this input, with the gradient in place of the closure's argument.
-pub fn own_rule(point: Point) -> Result<Part> {
-    let Point { dy, y, .. } = &point;
-    // A loss's own gradient is 1, and a product with that would cost a pass.
-    let made = substitute(y.0.arg(2), [y.0.upstream(), &dy.0], |step, args| match &args {
-        [Some(factor), Some(one), None]
-            if matches!(step.operation(), Some(Operation::Map(Op::Mul | Op::MulOrZero)))
-                && is_number(one, 1)
-                && factor.result == step.result =>
-        {
-            factor.clone()
-        }
-        _ => Builder::repeat(step, args),
-    })?;
-    Ok(Part::Whole(Expr(made)))
+/// The user's expression at `position`, with the gradient in place of the closure's argument.
+pub fn own_rule(Point { dy, y, .. }: Point, position: usize) -> Result<Part> {
+    substitute(y.0.arg(position), [y.0.arg(0), &dy.0], Builder::repeat)
+        .map(|made| Expr(made).into())
 }
 
 /// For the value at position 0, the lower bound at 1, or the upper at 2.

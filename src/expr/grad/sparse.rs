@@ -6,8 +6,9 @@ use crate::{
     expr::{
         Expr,
         graph::{Argument, Kind, Link, Mark, Operation},
+        op::{Gather, Scatter},
     },
-    kernels::Op,
+    table::Op,
 };
 
 /// With a larger share of the rows, a pass over all of them is quicker than a sort.
@@ -27,13 +28,13 @@ pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
     };
     let Operation::Mark(Mark::Alias) = gradient.operation()? else { return None };
     let scatter = gradient.arg(0);
-    let Operation::Scatter(Combine::Add, Bounds::Check, axis) = scatter.operation()? else {
+    let &Scatter { combine: Combine::Add, bounds: Bounds::Check, axis } = scatter.call()? else {
         return None;
     };
     let suits = is_zeros(scatter.arg(0))
         && matches!(table.result.dtype(), DType::F32 | DType::F64)
         && (&table.shape, &root.shape) == (&scatter.shape, &scatter.shape)
-        && scatter.arg(2).shape[0] <= table.shape[usize::from(axis)] / MAX_SHARE;
+        && scatter.arg(2).shape[0] <= table.shape[axis] / MAX_SHARE;
     let _scope = root.caller.enter("grad");
     suits.then(|| rewritten(root, scatter, factor, axis).unwrap_or_else(Expr::from).0)
 }
@@ -47,18 +48,20 @@ fn rewritten<'a>(
     root: &Link<'a>,
     scatter: &Link<'a>,
     factor: Option<&Link<'a>>,
-    axis: u8,
+    axis: usize,
 ) -> Result<Expr<'a>> {
     let [table, values, index] =
         [root.arg(0), scatter.arg(1), scatter.arg(2)].map(|it| Expr(it.clone()));
-    let (along, part) = (isize::from(axis), values.extents()?);
+    let (along, part) = (axis as isize, values.extents()?);
     let places = index.clone().sort(0, Order::Ascending).searchsorted(&index, Side::Left);
     let args = [values.clone().zeros_like(), values, places.clone()];
-    let sums = Expr::node(Operation::Scatter(Combine::Add, Bounds::Clip, axis), args, part.clone());
-    let sums = Expr::node(Operation::Gather(Bounds::Clip, axis), [sums, places], part.clone());
+    let sums = Expr::call(Scatter { combine: Combine::Add, bounds: Bounds::Clip, axis }, args);
+    let sums = Expr::call(Gather { bounds: Bounds::Clip, axis }, [sums, places]);
     let step = factor.into_iter().fold(sums, |sums, factor| sums * Expr(factor.clone()));
     let operation = root.operation().expect("it is a sum or a difference");
     let rows = Expr::node(operation, [table.clone().take(along, &index), step], part);
-    let replace = Operation::Scatter(Combine::Replace, Bounds::Check, axis);
-    Ok(Expr::node(replace, [table, rows, index], root.shape.clone()))
+    Ok(Expr::call(
+        Scatter { combine: Combine::Replace, bounds: Bounds::Check, axis },
+        [table, rows, index],
+    ))
 }

@@ -7,16 +7,30 @@ use crate::{
     base::{Bounds, Combine, DType, Shape},
     expr::{
         Expr, concat,
-        graph::{Node, Operation},
+        graph::{Link, Node, Operation},
+        op::Scatter,
     },
-    kernels::Op,
     memory::List,
+    table::Op,
 };
 
 pub enum Part<'a> {
     Whole(Expr<'a>),
     Window(Window<'a>),
     Rows(Rows<'a>),
+}
+
+impl<'a> From<Expr<'a>> for Part<'a> {
+    fn from(whole: Expr<'a>) -> Self {
+        Part::Whole(whole)
+    }
+}
+
+/// An output of a call, and its gradient.
+pub struct Seen<'a> {
+    pub index: usize,
+    pub output: Link<'a>,
+    pub gradient: Expr<'a>,
 }
 
 /// The gradient of consecutive positions along an axis.
@@ -29,7 +43,7 @@ pub struct Window<'a> {
 
 /// The gradient of the positions along an axis that a vector lists.
 pub struct Rows<'a> {
-    pub axis: u8,
+    pub axis: usize,
     pub bounds: Bounds,
     pub index: Expr<'a>,
     pub values: Expr<'a>,
@@ -39,6 +53,8 @@ pub struct Sum<'a> {
     whole: Option<Expr<'a>>,
     windows: List<Window<'a>>,
     rows: List<Rows<'a>>,
+    /// For a call with several outputs, which has no gradient of its own.
+    pub outputs: List<Seen<'a>>,
 }
 
 pub fn filled<'a>(value: i32, dtype: DType, shape: &Shape) -> Expr<'a> {
@@ -53,7 +69,7 @@ pub fn is_number(node: &Node, value: i32) -> bool {
 
 impl<'a> Sum<'a> {
     pub fn new() -> Self {
-        Sum { whole: None, windows: List::new(), rows: List::new() }
+        Sum { whole: None, windows: List::new(), rows: List::new(), outputs: List::new() }
     }
 
     /// Returns what it now keeps of the part.
@@ -70,13 +86,16 @@ impl<'a> Sum<'a> {
 
     /// The gradient of `node`, unless nothing came.
     pub fn total(mut self, node: &Node) -> Option<Expr<'a>> {
+        if self.windows.is_empty() && self.rows.is_empty() {
+            return self.whole;
+        }
         let (shape, dtype) = (&node.shape, node.result.dtype());
         for layer in layers(std::mem::replace(&mut self.windows, List::new())) {
             self.add(Part::Whole(padded(layer, shape, dtype)));
         }
         self.rows.into_iter().fold(self.whole, |so_far, Rows { axis, bounds, index, values }| {
             let args = [so_far.unwrap_or_else(|| filled(0, dtype, shape)), values, index];
-            Some(Expr::node(Operation::Scatter(Combine::Add, bounds, axis), args, shape.clone()))
+            Some(Expr::call(Scatter { combine: Combine::Add, bounds, axis }, args))
         })
     }
 }

@@ -1,18 +1,20 @@
 //! The way back through one loss.
 
 use super::{
-    leaves::{self, Leaves, Region},
+    backward::Backward,
+    leaves::Leaves,
     point::Point,
+    region::Region,
     rules::{NO_FLOAT, Rule, rule},
-    sum::{Part, Sum, filled},
-    walk::{Order, Step, substitute},
+    sum::{Part, Seen, Sum, filled},
+    walk::{Order, substitute},
 };
 use crate::{
     base::{Error, Result, error},
     expr::{
         Expr,
-        decompose::decompose,
-        graph::{Builder, Kind, Link, Mark, Operation},
+        decompose::Decompositions,
+        graph::{Builder, Flow, Kind, Link, Mark, Node, Operation},
     },
     memory::List,
 };
@@ -38,16 +40,30 @@ pub fn pull_back<'a>(
 ) -> Result<List<Option<Expr<'a>>>> {
     let mut addresses: List<usize> = targets.iter().map(|target| target.0.address()).collect();
     addresses.sort_unstable();
-    let is_target = |link: &Link| addresses.binary_search(&link.address()).is_ok();
+    let is_target = |link: &Node| addresses.binary_search(&link.address()).is_ok();
+    // A node lies deeper than all that it is made from. A view is a target wherever it lies.
+    let least_depth = targets.iter().map(|target| target.0.depth).min().unwrap_or(0);
+    let follows = |node: &Link, position: usize| {
+        let arg = node.arg(position);
+        arg.depth >= least_depth
+            && (arg.result.carries_gradients()
+                || matches!(node.kind, Kind::Apply(Operation::Output(_))))
+            && flow(node, position) == Flow::Passes
+    };
     let (mut nodes, mut views) = (Order::new(), Leaves::new(targets));
+    let mut decompositions = Decompositions::default();
+    let mut stand_in = |node: &Link<'a>| match node.kind {
+        Kind::Apply(Operation::Mark(Mark::Recompute)) => Some(recomputed(node, &is_target)),
+        _ => is_decomposed(node).then(|| decompositions.of(node)).flatten(),
+    };
     for (value, _) in seeds {
-        nodes.visit(&value.0, |node| followed(node, &is_target))?;
+        nodes.visit_by(&value.0, &mut stand_in, follows)?;
     }
 
     // For each node that leads to a target, the node whose sum collects its gradient.
     let mut homes: List<Option<usize>> = List::with_capacity(nodes.len());
-    for (id, Step { link, args }) in nodes.iter().enumerate() {
-        let leads_on = args.iter().flatten().any(|&arg| homes[arg].is_some());
+    for (id, link) in nodes.iter().enumerate() {
+        let leads_on = nodes.args(id).flatten().any(|arg| homes[arg].is_some());
         homes.push(match Region::of(link) {
             Some(region) => views.home(id, region),
             None => (leads_on || is_target(link)).then_some(id),
@@ -60,24 +76,56 @@ pub fn pull_back<'a>(
         }
     }
 
-    let mut totals: List<Option<Expr>> = List::repeat(None, nodes.len());
-    while let Some(sum) = sums.pop() {
-        let Step { link, args } = &nodes[sums.len()];
-        let Some(dy) = sum.total(link) else { continue };
-        for (position, arg) in args.iter().enumerate() {
-            if let Some(home) = arg.and_then(|arg| homes[arg])
-                && let Some(part) = part(link, position, &nodes[home].link, &dy)
-            {
-                order.push(sums[home].add(part).0.clone());
-            }
+    let (mut totals, mut parts) = (List::repeat(None, nodes.len()), List::new());
+    while let Some(mut sum) = sums.pop() {
+        let (id, mut seen) = (sums.len(), std::mem::replace(&mut sum.outputs, List::new()));
+        let node = &nodes[id];
+        totals[id] = sum.total(node);
+        let gradient = totals[id].clone().filter(|_| !node.shape.contains(&0));
+        let home = |position| nodes.arg(id, position).and_then(|arg| homes[arg]);
+        if gradient.is_none() && seen.is_empty()
+            || !(0..nodes.args(id).len()).any(|it| home(it).is_some())
+        {
+            continue;
         }
-        totals[sums.len()] = Some(dy);
+        // The profile shows each backward step at the line of its forward step.
+        let _scope = node.caller.enter_anew("grad");
+        let wants = &|position| home(position).is_some_and(|it| !nodes[it].shape.contains(&0));
+        match (&node.kind, gradient) {
+            (_, Some(gradient))
+                if is_decomposed(node)
+                    || matches!(node.kind, Kind::Apply(Operation::Mark(Mark::Recompute))) =>
+            {
+                parts.push((0, Part::Whole(gradient)))
+            }
+            (&Kind::Apply(Operation::Output(index)), Some(gradient)) => {
+                let seen = Seen { index: index as usize, output: node.clone(), gradient };
+                sums[home(0).expect("it leads on")].outputs.push(seen);
+            }
+            (&Kind::Apply(operation), Some(gradient)) => {
+                give(node, operation, &gradient, wants, &mut parts)
+            }
+            (Kind::Call(applied), gradient) => {
+                seen.extend(gradient.map(|gradient| Seen {
+                    index: 0,
+                    output: node.clone(),
+                    gradient,
+                }));
+                let at = &mut Backward { node, seen: &seen, wants, parts: &mut parts };
+                let outcome = applied.operation.gradient(at);
+                outcome.map_err(|error| error.of_call(node.name(), node.caller.location))?;
+            }
+            _ => {}
+        }
+        for (position, part) in parts.drain(..) {
+            order.push(sums[home(position).expect("it is wanted")].add(part).0.clone());
+        }
     }
 
     let mut found = List::with_capacity(targets.len());
     for target in targets {
         let total = match Region::of(&target.0) {
-            Some(region) => leaves::total(&region, &views, &totals, |seeds, storage| {
+            Some(region) => views.total(&region, &totals, |seeds: &[_], storage| {
                 Ok(pull_back(seeds, &[storage], order)?.pop().flatten())
             })?,
             None => nodes.id_of(&target.0).map(|id| totals[id].clone()),
@@ -88,24 +136,25 @@ pub fn pull_back<'a>(
     Ok(found)
 }
 
-/// The arguments that the loss uses through `node`, or the one node that stands in for it.
-fn followed<'a>(node: &Link<'a>, is_target: &impl Fn(&Link) -> bool) -> [Option<Link<'a>>; 3] {
-    let Some(operation) = node.operation() else { return [None, None, None] };
-    if let Rule::Decomposed = rule(operation, 0, None) {
-        let stand_in = match operation {
-            Operation::Mark(Mark::Recompute) => recomputed(node, is_target),
-            _ => decompose(node),
-        };
-        return [Some(stand_in), None, None];
+fn flow(node: &Link, position: usize) -> Flow {
+    match &node.kind {
+        Kind::Call(applied) => applied.operation.flow(position),
+        &Kind::Apply(operation) => match rule(operation, position, None) {
+            Rule::Stops(reason) => Flow::Stops(reason),
+            _ => Flow::Passes,
+        },
+        _ => unreachable!("a leaf has no arguments"),
     }
-    [0, 1, 2].map(|position| {
-        let arg = node.args[position].as_ref().filter(|arg| arg.result.carries_gradients())?;
-        (!matches!(rule(operation, position, None), Rule::Stops(_))).then(|| arg.clone())
-    })
+}
+
+/// Whether it has the gradient of its decomposition.
+fn is_decomposed(node: &Link) -> bool {
+    let call = if let Kind::Apply(Operation::Output(_)) = node.kind { node.arg(0) } else { node };
+    call.applied().is_some_and(|applied| applied.operation.flow(0) == Flow::Decomposed)
 }
 
 /// A copy of the marked part, so that the backward steps keep none of its first values alive.
-fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Link) -> bool) -> Link<'a> {
+fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Node) -> bool) -> Link<'a> {
     let (result, entry, mut holds_target) = (node.arg(0), node.arg(1), false);
     let copy = substitute(result, [entry, entry], |step, args| {
         holds_target |= is_target(step);
@@ -114,49 +163,65 @@ fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Link) -> bool) -> Link<'
     copy.ok().filter(|_| !holds_target).unwrap_or_else(|| result.clone())
 }
 
-/// What `node`, whose gradient is `dy`, gives to `arg` at `position`.
-fn part<'a>(node: &Link<'a>, position: usize, arg: &Link, dy: &Expr<'a>) -> Option<Part<'a>> {
-    if node.shape.contains(&0) || arg.shape.contains(&0) {
-        return None;
-    }
-    // The profile shows each backward step at the line of its forward step.
-    let _scope = node.caller.enter_anew("grad");
-    match rule(node.operation()?, position, Some(Point::new(node, position, dy))) {
-        Rule::Gives(part) => part,
-        Rule::Decomposed => Some(Part::Whole(dy.clone())),
-        Rule::Flat(_) | Rule::Stops(_) => None,
+/// What `node`, whose gradient is `dy`, gives to each argument that is wanted.
+fn give<'a>(
+    node: &Link<'a>,
+    operation: Operation,
+    dy: &Expr<'a>,
+    wants: &dyn Fn(usize) -> bool,
+    parts: &mut List<(usize, Part<'a>)>,
+) {
+    let mut start = 0;
+    for (position, arg) in node.args.iter().enumerate() {
+        let part = match operation {
+            Operation::Concat(axis) => {
+                let (axis, len) = (usize::from(axis), arg.shape[usize::from(axis)]);
+                start += len;
+                wants(position).then(|| {
+                    dy.clone().picked(axis, start - len, 1, len).unwrap_or_else(Expr::from).into()
+                })
+            }
+            _ if !wants(position) => None,
+            _ => match rule(operation, position, Some(Point::new(node, position, dy))) {
+                Rule::Gives(part) => part,
+                Rule::Flat(_) | Rule::Stops(_) => None,
+            },
+        };
+        parts.extend(part.map(|part| (position, part)));
     }
 }
 
 #[cold]
 pub fn why_unused(loss: &Expr, target: &Expr) -> Error {
     let (mut nodes, region) = (Order::new(), Region::of(&target.0));
-    if let Err(error) = nodes.visit(&loss.0, |node| node.args.clone()) {
+    if let Err(error) = nodes.visit(&loss.0, |_, _| true) {
         return error;
     }
     // For each node that is made from the target, the first step that stops its gradient, if any.
     let mut stops: List<Option<Option<(&Link, &str)>>> = List::new();
-    for Step { link, args } in nodes.iter() {
+    for (id, link) in nodes.iter().enumerate() {
         let is_target = match (&region, Region::of(link)) {
             (Some(target), Some(own)) => target.meets(&own),
             _ => link.address() == target.0.address(),
         };
-        let through = |position: usize| {
-            let reason = match rule(link.operation()?, position, None) {
-                Rule::Stops(reason) => Some(reason),
-                _ => (!link.result.carries_gradients()).then_some(NO_FLOAT),
+        let through = |(position, arg): (usize, Option<usize>)| {
+            let is_call = link.applied().is_some_and(|it| !it.outputs.is_empty());
+            let reason = match flow(link, position) {
+                Flow::Stops(reason) => Some(reason),
+                _ => (!link.result.carries_gradients() && !is_call).then_some(NO_FLOAT),
             };
-            Some(stops[args[position]?]?.or(reason.map(|reason| (link, reason))))
+            Some(stops[arg?]?.or(reason.map(|reason| (link, reason))))
         };
-        let stop = if is_target { Some(None) } else { (0..3).find_map(through) };
+        let stop =
+            if is_target { Some(None) } else { nodes.args(id).enumerate().find_map(through) };
         stops.push(stop);
     }
     let what = format!("the {} {} array", target.own_dtype(), target.0.shape);
-    match stops.pop().flatten().flatten().and_then(|(it, why)| Some((it.operation()?, it, why))) {
-        Some((operation, step, reason)) => error!(
+    match stops.pop().flatten().flatten() {
+        Some((step, reason)) => error!(
             Argument,
             "the loss uses {what} only through {} ({}), which passes no gradient: {reason}",
-            operation.name(),
+            step.name(),
             step.caller
         ),
         None => error!(Argument, "the loss does not use {what}"),

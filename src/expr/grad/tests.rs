@@ -5,7 +5,7 @@ use crate::{
     base::{DType, Result},
     blob::Blob,
     expr::{Expr, check_grad, graph::Operation},
-    kernels::Op,
+    table::Op,
 };
 
 #[test]

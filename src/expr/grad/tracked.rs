@@ -7,7 +7,7 @@ use std::{
 
 use super::walk::Order;
 use crate::{
-    base::{Result, ensure},
+    base::{Result, ensure, error},
     blob::Blob,
     expr::{
         Expr, compose,
@@ -16,7 +16,10 @@ use crate::{
     memory::List,
 };
 
-/// The running statistics that a loss [tracks](Expr::tracking), for those who write an optimiser.
+/// The running statistics that a loss [tracks](Expr::tracking), for a training step of your own.
+///
+/// An expression only borrows a model, and so cannot store them. So the gradient of such a loss is refused
+/// until this has found them. An [`Optimizer`](crate::optim::Optimizer) does that by itself.
 ///
 /// ```
 /// # use blobmath::*;
@@ -40,6 +43,26 @@ struct Change<'a> {
 fn storage_of(statistic: &Link) -> Option<usize> {
     let Kind::View(view) = &statistic.kind else { return None };
     view.space().map(|(storage, _)| storage)
+}
+
+/// Refuses a gradient whose step would leave running statistics where they are.
+pub(super) fn require_found(loss: &Link) -> Result<()> {
+    let is_open = |node: &Link| node.has_statistics && !node.is_tracked.load(Ordering::Relaxed);
+    if !is_open(loss) {
+        return Ok(());
+    }
+    let mut nodes = Order::new();
+    nodes.visit(loss, |node, position| is_open(node.arg(position)))?;
+    let is_mark =
+        |node: &&Link| matches!(node.operation(), Some(Operation::Mark(Mark::Tracks { .. })));
+    nodes.iter().find(is_mark).map_or(Ok(()), |mark| {
+        Err(error!(
+            Argument,
+            "the loss has running statistics ({}) that nothing would store: use an `Optimizer`, store what \
+             `Tracked::in_loss` finds, or call `set_training(false)`",
+            mark.caller
+        ))
+    })
 }
 
 impl fmt::Debug for Tracked<'_> {
@@ -88,8 +111,12 @@ impl<'a> Tracked<'a> {
     ///
     /// `Argument` if the loss has more nodes than one evaluation takes.
     pub fn in_loss(loss: &Expr<'a>) -> Result<Self> {
+        if !loss.0.has_statistics {
+            return Ok(Tracked(List::new()));
+        }
         let mut nodes = Order::new();
-        nodes.visit(&loss.0, |node| node.args.clone())?;
+        nodes.visit(&loss.0, |node, position| node.arg(position).has_statistics)?;
+        nodes.iter().for_each(|node| node.is_tracked.store(true, Ordering::Relaxed));
         let change = |link: &Link<'a>| match link.operation()? {
             Operation::Mark(Mark::Tracks { kept, turn }) => {
                 let (storage, kept) = (storage_of(link.arg(1))?, f64::from_bits(kept));
@@ -97,7 +124,7 @@ impl<'a> Tracked<'a> {
             }
             _ => None,
         };
-        let mut changes: List<_> = nodes.iter().filter_map(|step| change(&step.link)).collect();
+        let mut changes: List<_> = nodes.iter().filter_map(change).collect();
         changes.sort_unstable_by_key(|it| (it.storage, it.turn));
         Ok(Tracked(changes))
     }

@@ -5,61 +5,109 @@ use std::ops::Deref;
 use crate::{
     base::Result,
     expr::graph::{Link, MAX_NODES, Node, too_many_nodes},
-    memory::List,
+    memory::{Few, List},
 };
 
 /// Nodes, each once, and each after the arguments that were followed from it.
 pub struct Order<'a> {
-    steps: List<Step<'a>>,
+    links: List<Link<'a>>,
+    /// For each node, where its arguments are in the next list.
+    spans: List<[u32; 2]>,
+    /// The id of each argument that was followed.
+    args: List<Option<u32>>,
     ids: Ids,
 }
 
-pub struct Step<'a> {
-    pub link: Link<'a>,
-    /// The ids of the arguments that were followed.
-    pub args: [Option<usize>; 3],
+struct Frame<'a> {
+    link: Link<'a>,
+    stand_in: Option<Link<'a>>,
+    span: [u32; 2],
+    /// The next argument to look at.
+    next: u32,
 }
 
 impl<'a> Order<'a> {
     pub fn new() -> Self {
-        Order { steps: List::with_capacity(32), ids: Ids::new() }
+        let (links, spans) = (List::with_capacity(32), List::with_capacity(32));
+        Order { links, spans, args: List::with_capacity(64), ids: Ids::new() }
+    }
+
+    /// The ids of a node's arguments, where those were followed.
+    pub fn args(&self, id: usize) -> impl ExactSizeIterator<Item = Option<usize>> + Clone {
+        let [start, end] = self.spans[id];
+        self.args[start as usize..end as usize].iter().map(|arg| arg.map(|id| id as usize))
+    }
+
+    pub fn arg(&self, id: usize, position: usize) -> Option<usize> {
+        self.args[self.spans[id][0] as usize + position].map(|id| id as usize)
     }
 
     pub fn id_of(&self, node: &Node) -> Option<usize> {
         self.ids.get(node.address())
     }
 
-    /// Adds `root` and what it leads to, and returns its id. `follow` sees each node once.
+    /// Adds `root` and what it leads to through the arguments that `accepts` passes, and returns its id.
     pub fn visit(
         &mut self,
         root: &Link<'a>,
-        mut follow: impl FnMut(&Link<'a>) -> [Option<Link<'a>>; 3],
+        accepts: impl Fn(&Link<'a>, usize) -> bool,
     ) -> Result<usize> {
+        self.visit_by(root, |_| None, accepts)
+    }
+
+    /// As [`Order::visit`], but a node may have a `stand_in`, which then counts as its only argument.
+    pub fn visit_by(
+        &mut self,
+        root: &Link<'a>,
+        mut stand_in: impl FnMut(&Link<'a>) -> Option<Link<'a>>,
+        accepts: impl Fn(&Link<'a>, usize) -> bool,
+    ) -> Result<usize> {
+        if let Some(id) = self.id_of(root) {
+            return Ok(id);
+        }
+        let mut enter = |link: Link<'a>, args: &mut List<Option<u32>>| {
+            let (stand_in, start) = (stand_in(&link), args.len() as u32);
+            (0..if stand_in.is_some() { 1 } else { link.args.len() }).for_each(|_| args.push(None));
+            Frame { link, stand_in, span: [start, args.len() as u32], next: start }
+        };
         let mut stack = List::with_capacity(16);
-        stack.extend(self.id_of(root).is_none().then(|| (root.clone(), follow(root))));
-        while let Some((_, args)) = stack.last() {
-            let ids = args.each_ref().map(|arg| arg.as_ref().map(|arg| self.id_of(arg).ok_or(arg)));
-            if let Some(new) = ids.iter().find_map(|id| id.and_then(Result::err)) {
-                let frame = (new.clone(), follow(new));
-                stack.push(frame);
-            } else if self.steps.len() == MAX_NODES {
+        stack.push(enter(root.clone(), &mut self.args));
+        loop {
+            let frame = stack.last_mut().expect("the root is the last to go");
+            let id = if frame.next < frame.span[1] {
+                let position = (frame.next - frame.span[0]) as usize;
+                frame.next += 1;
+                let arg = match &frame.stand_in {
+                    Some(stand_in) => stand_in,
+                    None if accepts(&frame.link, position) => frame.link.arg(position),
+                    None => continue,
+                };
+                let Some(id) = self.id_of(arg) else {
+                    let frame = enter(arg.clone(), &mut self.args);
+                    stack.push(frame);
+                    continue;
+                };
+                id
+            } else if self.links.len() == MAX_NODES || self.args.len() > 4 * MAX_NODES {
                 return Err(too_many_nodes());
             } else {
-                let args = ids.map(|id| id.and_then(Result::ok));
-                let (link, _) = stack.pop().expect("it has a last");
-                self.ids.insert(link.address(), self.steps.len());
-                self.steps.push(Step { link, args });
-            }
+                let Frame { link, span, .. } = stack.pop().expect("it has a last");
+                self.ids.insert(link.address(), self.links.len());
+                self.links.push(link);
+                self.spans.push(span);
+                self.links.len() - 1
+            };
+            let Some(parent) = stack.last() else { return Ok(id) };
+            self.args[parent.next as usize - 1] = Some(id as u32);
         }
-        Ok(self.id_of(root).expect("it has been visited"))
     }
 }
 
 impl<'a> Deref for Order<'a> {
-    type Target = [Step<'a>];
+    type Target = [Link<'a>];
 
-    fn deref(&self) -> &[Step<'a>] {
-        &self.steps
+    fn deref(&self) -> &[Link<'a>] {
+        &self.links
     }
 }
 
@@ -68,22 +116,21 @@ impl<'a> Deref for Order<'a> {
 pub fn substitute<'a>(
     root: &Link<'a>,
     [marker, value]: [&Link<'a>; 2],
-    mut make: impl FnMut(&Link<'a>, [Option<Link<'a>>; 3]) -> Link<'a>,
+    mut make: impl FnMut(&Node<'a>, Few<Link<'a>>) -> Link<'a>,
 ) -> Result<Link<'a>> {
     // A node lies deeper than all that it is made from.
-    let may_lead = |link: &&Link| link.depth > marker.depth || link.address() == marker.address();
+    let may_lead = |link: &Link| link.depth > marker.depth || link.address() == marker.address();
     let mut nodes = Order::new();
-    let last = nodes.visit(root, |node| {
-        node.args.each_ref().map(|arg| arg.as_ref().filter(may_lead).cloned())
-    })?;
+    let last = nodes.visit(root, |node, position| may_lead(node.arg(position)))?;
     let mut made: List<Option<Link>> = List::with_capacity(nodes.len());
-    for Step { link, args } in nodes.iter() {
-        let new = args.map(|id| made[id?].as_ref());
+    for (id, link) in nodes.iter().enumerate() {
+        let new = nodes.args(id).map(|arg| made[arg?].as_ref());
         let new = if link.address() == marker.address() {
             Some(value.clone())
         } else {
-            let arg = |at: usize| new[at].or(link.args[at].as_ref()).cloned();
-            new.iter().any(Option::is_some).then(|| make(link, [0, 1, 2].map(arg)))
+            let args =
+                new.clone().zip(link.args.iter()).map(|(new, old)| new.unwrap_or(old).clone());
+            new.clone().any(|it| it.is_some()).then(|| make(link, args.collect()))
         };
         made.push(new);
     }

@@ -1,6 +1,9 @@
 //! Makes nodes, for one line of the user's.
 
+use std::sync::atomic::AtomicBool;
+
 use super::{
+    definition::Definition,
     kind::{Kind, Mark, Operation},
     node::{Link, MAX_NODES, Node, too_many_nodes},
     typing::Typing::{self, Fixed, Loose},
@@ -9,7 +12,8 @@ use crate::{
     base::{DType, Error, Result, Scalar, Shape},
     blob::{Blob, View},
     context::Caller,
-    memory::Recycler,
+    memory::{Few, Recycler},
+    table::{Precision, Spec},
 };
 
 #[derive(Clone, Copy)]
@@ -30,10 +34,15 @@ impl Builder {
         args: [Link<'a>; N],
         rule: impl FnOnce(Builder, [Link<'a>; N]) -> Result<Link<'a>>,
     ) -> Link<'a> {
-        match args.iter().find(|arg| matches!(arg.kind, Kind::Invalid(..))) {
-            Some(invalid) => invalid.clone(),
+        match Builder::first_invalid(&args) {
+            Some(invalid) => invalid,
             None => rule(self, args).unwrap_or_else(|error| self.refuse(name, error)),
         }
+    }
+
+    #[inline(always)]
+    pub fn first_invalid<'a>(args: &[Link<'a>]) -> Option<Link<'a>> {
+        args.iter().find(|arg| matches!(arg.kind, Kind::Invalid(..))).cloned()
     }
 
     /// The value of the step `name`, which failed. An argument's own error stays as it is.
@@ -56,10 +65,12 @@ impl Builder {
                 result: Fixed(view.dtype()),
                 is_flattened: view.is_flattened,
                 kind: Kind::View(view),
-                args: [None, None, None],
+                args: Few::EMPTY,
                 constant: None,
                 depth: 1,
                 has_grad: false,
+                has_statistics: false,
+                is_tracked: AtomicBool::new(false),
                 caller: self.0,
             }),
             Err(error) => self.invalid(error),
@@ -96,73 +107,119 @@ impl Builder {
         let is_flattened = matches!(&kind, Kind::Owned(blob) if blob.view().is_flattened);
         Link::new(|| Node {
             kind,
-            args: [None, None, None],
+            args: Few::EMPTY,
             shape: shape.clone(),
             operands: typing,
             result: typing,
             constant,
             depth: 1,
             has_grad: false,
+            has_statistics: false,
+            is_tracked: AtomicBool::new(false),
             is_flattened,
             caller: self.0,
         })
     }
 
     /// The same step on other arguments, of the same shapes and dtypes.
-    pub fn repeat<'a>(node: &Node, args: [Option<Link<'a>>; 3]) -> Link<'a> {
-        let Kind::Apply(operation) = node.kind else { unreachable!("a leaf has no arguments") };
+    pub fn repeat<'a>(node: &Node, args: Few<Link<'a>>) -> Link<'a> {
         let builder = Builder(node.caller);
-        match args.iter().flatten().find(|arg| matches!(arg.kind, Kind::Invalid(..))) {
-            Some(invalid) => invalid.clone(),
-            None => builder
-                .apply(operation, args, node.shape.clone())
-                .unwrap_or_else(|error| builder.refuse(operation.name(), error)),
+        if let Some(invalid) = Builder::first_invalid(&args) {
+            return invalid;
         }
+        let made = match &node.kind {
+            Kind::Apply(operation) => builder.apply(*operation, args, node.shape.clone()),
+            Kind::Call(applied) => builder.call(&applied.operation, args),
+            _ => unreachable!("a leaf has no arguments"),
+        };
+        made.unwrap_or_else(|error| builder.refuse(node.name(), error))
     }
 
     /// A node whose shape has been worked out. This checks its dtypes.
-    pub(super) fn apply<'a>(
+    pub fn apply<'a>(
         self,
         operation: Operation,
-        args: [Option<Link<'a>>; 3],
+        args: impl AsRef<[Link<'a>]> + Into<Few<Link<'a>>>,
         shape: Shape,
     ) -> Result<Link<'a>> {
-        let (mut typings, mut arity, mut depth) = ([Loose(DType::Bool); 3], 0, 0);
-        let mut has_grad = matches!(operation, Operation::Grad);
-        let mut is_flattened = false;
-        for arg in args.iter().flatten() {
+        let [operands, result] = operation.infer(args.as_ref())?;
+        let constant = match (operation, result) {
+            (Operation::Map(op), Loose(dtype)) => {
+                op.fold(dtype, args.as_ref().iter().map(|arg| arg.constant))
+            }
+            _ => None,
+        };
+        self.link(Kind::Apply(operation), args, shape, [operands, result], constant)
+    }
+
+    /// The node of an operation, whose own rule checks the arguments.
+    pub fn call<'a>(self, operation: &dyn Definition, args: Few<Link<'a>>) -> Result<Link<'a>> {
+        let mut applied = operation.boxed();
+        let (traits, shared) = (applied.traits, usize::from(applied.traits.shared));
+        let operands = Typing::of_all(&args[..shared], traits.needs_floats)?;
+        let spec = |(position, arg): (usize, &Link)| {
+            let typing = if position < shared { operands } else { arg.result };
+            Spec { shape: arg.shape.clone(), dtype: typing.dtype() }
+        };
+        let outputs = operation.infer(&args.iter().enumerate().map(spec).collect::<Few<_>>())?;
+        outputs.iter().try_for_each(|output| output.shape.count().map(drop))?;
+        let Spec { shape, dtype } = outputs[0].clone();
+        if outputs.len() > 1 {
+            applied.outputs.extend(outputs.iter().cloned());
+        }
+        let follows = outputs.len() == 1 && shared > 0 && traits.precision != Precision::OwnDType;
+        let result = if follows && operands == Loose(dtype) { operands } else { Fixed(dtype) };
+        self.link(Kind::Call(applied), args, shape, [operands, result], None)
+    }
+
+    /// An output of a call. A call with one output is that output.
+    pub fn output<'a>(self, call: &Link<'a>, index: usize) -> Link<'a> {
+        let Some(spec) = call.applied().and_then(|it| it.outputs.get(index)) else {
+            return call.clone();
+        };
+        self.apply(Operation::Output(index as u32), [call.clone()], spec.shape.clone())
+            .unwrap_or_else(|error| self.refuse(call.name(), error))
+    }
+
+    #[inline(always)]
+    fn link<'a>(
+        self,
+        kind: Kind<'a>,
+        args: impl AsRef<[Link<'a>]> + Into<Few<Link<'a>>>,
+        shape: Shape,
+        [operands, result]: [Typing; 2],
+        constant: Option<Scalar>,
+    ) -> Result<Link<'a>> {
+        let (mut depth, mut is_flattened) = (0, false);
+        let mut has_grad = matches!(kind, Kind::Apply(Operation::Grad));
+        let mut has_statistics = matches!(kind, Kind::Apply(Operation::Mark(Mark::Tracks { .. })));
+        for arg in args.as_ref() {
             has_grad |= arg.has_grad;
+            has_statistics |= arg.has_statistics;
             is_flattened |= arg.is_flattened;
-            (typings[arity], depth) = (arg.result, arg.depth.max(depth));
-            arity += 1;
+            depth = arg.depth.max(depth);
         }
         // A loop that only adds steps then holds no more memory than the limit allows.
         if depth as usize >= MAX_NODES {
             return Err(too_many_nodes());
         }
-        let [operands, result] = operation.infer(&typings[..arity])?;
-        let constant = match (operation, result) {
-            (Operation::Map(op), Loose(dtype)) => {
-                op.fold(dtype, args.iter().flatten().map(|arg| arg.constant))
-            }
-            _ => None,
-        };
-        let (kind, caller) = (Kind::Apply(operation), self.0);
-        let is_flattened = match operation {
-            Operation::Map(_) | Operation::Slice { .. } => is_flattened,
-            _ => matches!(operation, Operation::Mark(Mark::Flattened)),
+        let is_flattened = match kind {
+            Kind::Apply(Operation::Map(_) | Operation::Slice { .. }) => is_flattened,
+            _ => matches!(kind, Kind::Apply(Operation::Mark(Mark::Flattened))),
         };
         Ok(Link::new(|| Node {
             kind,
-            args,
+            args: args.into(),
             shape,
             operands,
             result,
             constant,
             depth: depth + 1,
             has_grad,
+            has_statistics,
+            is_tracked: AtomicBool::new(false),
             is_flattened,
-            caller,
+            caller: self.0,
         }))
     }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod builder;
+mod definition;
 mod kind;
 mod node;
 mod rules;
@@ -10,6 +11,7 @@ mod typing;
 
 pub use arguments::Arguments;
 pub use builder::Builder;
-pub use kind::{Argument, Kind, Mark, Operation};
+pub use definition::{Applied, Definition, Flow};
+pub use kind::{Argument, Kind, Mark, Operation, Start};
 pub use node::{Keeper, Link, MAX_NODES, Node, too_many_nodes};
 pub use typing::Typing;

@@ -2,26 +2,28 @@
 #![allow(unsafe_code)]
 
 use std::{
+    any::Any,
     cell::RefCell,
     marker::PhantomData,
-    mem::{self, ManuallyDrop},
+    mem,
     ops::Deref,
     process,
     ptr::NonNull,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
 };
 
 use allocator_api2::boxed::Box;
 
 use super::{
-    kind::{Kind, Mark, Operation},
+    definition::Applied,
+    kind::{Kind, Operation},
     typing::Typing,
 };
 use crate::{
     base::{Error, Scalar, Shape, error},
     blob::View,
     context::Caller,
-    memory::{List, Recycler},
+    memory::{Few, List, Recycler},
 };
 
 pub const MAX_NODES: usize = 1 << 21;
@@ -33,7 +35,7 @@ pub fn too_many_nodes() -> Error {
 
 pub struct Node<'a> {
     pub kind: Kind<'a>,
-    pub args: [Option<Link<'a>>; 3],
+    pub args: Few<Link<'a>>,
     pub shape: Shape,
     /// What its operands have in common.
     pub operands: Typing,
@@ -44,6 +46,10 @@ pub struct Node<'a> {
     pub depth: u32,
     /// Whether it is a gradient that has yet to be worked out, or is made from one.
     pub has_grad: bool,
+    /// Whether it tracks running statistics, or is made from a value that does.
+    pub has_statistics: bool,
+    /// Whether [`Tracked`](crate::Tracked) has found those, so that somebody will store them.
+    pub is_tracked: AtomicBool,
     /// Whether it is the `t()` of an array above rank 2, or is made from one element by element.
     pub is_flattened: bool,
     /// The user's line that made it.
@@ -97,25 +103,39 @@ impl<'a> Node<'a> {
         std::ptr::from_ref(self).addr()
     }
 
-    /// `None` for a leaf.
+    /// `None` for a leaf or a call.
     #[inline]
     pub fn operation(&self) -> Option<Operation> {
         if let Kind::Apply(operation) = self.kind { Some(operation) } else { None }
     }
 
-    /// The `Upstream` that an `OwnRule` was written for.
-    pub fn upstream(&self) -> &Link<'a> {
-        let mut link = self.arg(0);
-        while let Kind::Apply(Operation::Mark(Mark::OwnRule)) = link.kind {
-            link = link.arg(0);
+    #[inline]
+    pub fn applied(&self) -> Option<&Applied> {
+        if let Kind::Call(applied) = &self.kind { Some(applied) } else { None }
+    }
+
+    /// Its operation, if that is a `T`.
+    pub fn call<T: Any>(&self) -> Option<&T> {
+        (&self.applied()?.operation as &dyn Any).downcast_ref()
+    }
+
+    pub fn name(&self) -> &'static str {
+        match &self.kind {
+            Kind::View(_) => "view",
+            Kind::Owned(_) => "blob",
+            Kind::Scalar => "scalar",
+            Kind::Argument(..) => "argument",
+            Kind::Invalid(..) => "error",
+            Kind::Apply(Operation::Output(_)) => self.arg(0).name(),
+            Kind::Apply(operation) => operation.name(),
+            Kind::Call(applied) => applied.operation.name(),
         }
-        link
     }
 
     /// Panics past its arity.
     #[inline]
     pub fn arg(&self, position: usize) -> &Link<'a> {
-        self.args[position].as_ref().expect("the position is below the arity")
+        &self.args[position]
     }
 }
 
@@ -178,12 +198,15 @@ impl Drop for Owner {
             // SAFETY: `Link::new` made this box, and its last owner is gone.
             let mut counted = unsafe { Box::from_raw_in(pointer.as_ptr(), Recycler) };
             unowned = counted.next;
-            for link in counted.node.args.iter_mut().filter_map(Option::take) {
-                let owner = ManuallyDrop::new(link.0);
+            // In this order a chain's leaves are freed with their steps, while both are in the cache.
+            for Link(owner, _) in counted.node.args.iter() {
                 if owner.release() {
                     // SAFETY: nothing else reaches that node any more.
                     unsafe { (*owner.0.as_ptr()).next = unowned.replace(owner.0) };
                 }
+            }
+            while let Some(released) = counted.node.args.pop() {
+                mem::forget(released);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What each operation asks of its arguments' shapes, and the shape that it gives.
+//! What the planner's own operations ask of their arguments' shapes, and the shapes that they give.
 
 use super::{
     builder::Builder,
@@ -7,8 +7,8 @@ use super::{
     typing::Typing,
 };
 use crate::{
-    base::{AxisSet, Loss, Reducer, Result, Shape, ensure, error},
-    kernels::Op,
+    base::{AxisSet, Reducer, Result, Shape, ensure, error},
+    table::Op,
 };
 
 impl Builder {
@@ -23,7 +23,7 @@ impl Builder {
                 shape.count()?;
             }
         }
-        self.node(Operation::Map(op), args, shape)
+        self.apply(Operation::Map(op), args, shape)
     }
 
     pub fn pow<'a>(self, [x, y]: [Link<'a>; 2]) -> Result<Link<'a>> {
@@ -57,7 +57,7 @@ impl Builder {
             (x.shape.len() > 2, self.swap(self.reshape(x, matrix)?, 0, 1)?);
         let shape = turned.shape.clone();
         if is_flattened {
-            self.node(Operation::Mark(Mark::Flattened), [turned], shape)
+            self.apply(Operation::Mark(Mark::Flattened), [turned], shape)
         } else {
             Ok(turned)
         }
@@ -66,7 +66,7 @@ impl Builder {
     pub fn swap(self, x: Link<'_>, a: isize, b: isize) -> Result<Link<'_>> {
         let (a, b, mut shape) = (x.shape.axis(a)?, x.shape.axis(b)?, x.shape.clone());
         shape.0.swap(a, b);
-        if a == b { Ok(x) } else { self.node(Operation::Swap(a as u8, b as u8), [x], shape) }
+        if a == b { Ok(x) } else { self.apply(Operation::Swap(a as u8, b as u8), [x], shape) }
     }
 
     pub fn reshape(self, x: Link<'_>, shape: Shape) -> Result<Link<'_>> {
@@ -76,7 +76,7 @@ impl Builder {
         }
         let (had, has) = (x.shape.count()?, shape.count()?);
         ensure!(had == has, Shape, "{} has {had} elements, but {shape} has {has}", x.shape);
-        self.node(Operation::Reshape, [x], shape)
+        self.apply(Operation::Reshape, [x], shape)
     }
 
     /// `result` is the shape without the axes, or with extent 1 on them. An arg form of several axes
@@ -102,7 +102,7 @@ impl Builder {
             }
             (x, set) = (self.reshape(x, [result.count()?, count].into())?, AxisSet::of([1]));
         }
-        self.node(Operation::Reduce(reducer, set), [x], result)
+        self.apply(Operation::Reduce(reducer, set), [x], result)
     }
 
     pub fn dot<'a>(self, factors: [Link<'a>; 2]) -> Result<Link<'a>> {
@@ -135,48 +135,7 @@ impl Builder {
         if is_column {
             shape.0.pop();
         }
-        self.node(Operation::Dot, [a, b], shape)
-    }
-
-    pub fn softmax(self, x: Link<'_>, axis: isize, log: bool) -> Result<Link<'_>> {
-        let (axis, shape) = (x.shape.axis(axis)? as u8, x.shape.clone());
-        self.node(Operation::Softmax { axis, log }, [x], shape)
-    }
-
-    pub fn softmax_grad<'a>(
-        self,
-        options: Loss,
-        [probs, labels]: [Link<'a>; 2],
-    ) -> Result<Link<'a>> {
-        let shape = probs.shape.clone();
-        let label_shape = options.label_shape(("probs", &shape), &labels.shape)?;
-        self.node(
-            Operation::SoftmaxGrad(options),
-            [probs, self.reshape(labels, label_shape)?],
-            shape,
-        )
-    }
-
-    pub fn layer_norm(self, x: Link<'_>, eps: f64) -> Result<Link<'_>> {
-        let shape = check_norm(&x, eps)?;
-        self.node(Operation::LayerNorm(eps), [x], shape)
-    }
-
-    pub fn rms_norm(self, x: Link<'_>, eps: f64) -> Result<Link<'_>> {
-        let shape = check_norm(&x, eps)?;
-        self.node(Operation::RmsNorm(eps), [x], shape)
-    }
-
-    /// A node whose shape has been worked out.
-    #[inline(always)]
-    pub fn node<'a, const N: usize>(
-        self,
-        operation: Operation,
-        args: [Link<'a>; N],
-        shape: Shape,
-    ) -> Result<Link<'a>> {
-        let mut args = args.into_iter();
-        self.apply(operation, [args.next(), args.next(), args.next()], shape)
+        self.apply(Operation::Dot, [a, b], shape)
     }
 }
 
@@ -186,12 +145,6 @@ fn check_transposes(args: &[Link]) -> Result<()> {
         true => args.iter().try_for_each(|arg| arg.shape.require_no_batch()),
         false => Ok(()),
     }
-}
-
-fn check_norm(x: &Link, eps: f64) -> Result<Shape> {
-    x.shape.axis(-1)?;
-    ensure!(eps >= 0.0, Argument, "eps is {eps}, but must be 0 or more");
-    Ok(x.shape.clone())
 }
 
 #[cold]

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     base::{DType, Result, Scalar},
-    kernels::Op,
+    table::Op,
 };
 
 impl Builder {
@@ -41,7 +41,9 @@ impl Builder {
         };
         match x.kind {
             // Until it is stored, such a value may have more bits than its dtype.
-            Kind::Apply(operation) if !matches!(operation, Operation::Map(Op::Cast(_))) => {
+            Kind::Apply(_) | Kind::Call(_)
+                if !matches!(x.operation(), Some(Operation::Map(Op::Cast(_)))) =>
+            {
                 let is_rounded = self.map(Op::Eq, [x.clone(), self.scalar(rounded)])?;
                 self.map(op, [self.map(Op::Select, [is_rounded, y.clone(), x])?, y])
             }

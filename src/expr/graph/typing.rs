@@ -1,9 +1,9 @@
 //! Dtypes. Scalars, and what is made of scalars alone, take theirs from their users.
 
-use super::kind::Operation;
+use super::{kind::Operation, node::Link};
 use crate::{
-    base::{Combine, DType, Result, ensure},
-    kernels::{Op, Routine},
+    base::{DType, Reducer, Result, ensure},
+    table::Op,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,31 +48,39 @@ impl Typing {
             _ => other,
         })
     }
+
+    /// What these operands have in common.
+    #[inline(always)]
+    pub fn of_all(args: &[Link], needs_floats: bool) -> Result<Typing> {
+        match args.iter().try_fold(Loose(DType::Bool), |all, arg| all.unify(arg.result))? {
+            Loose(_) if needs_floats => Ok(Loose(DType::F64)),
+            Fixed(dtype) if needs_floats => {
+                dtype.require_float("the operand").map(|()| Fixed(dtype))
+            }
+            typing => Ok(typing),
+        }
+    }
 }
 
 impl Operation {
-    /// What operands of these typings have in common, then the typing of the result.
+    /// What its operands have in common, then the typing of the result.
     #[inline(always)]
-    pub fn infer(self, args: &[Typing]) -> Result<[Typing; 2]> {
+    pub fn infer(self, args: &[Link]) -> Result<[Typing; 2]> {
         let alike = match (self, args) {
             (Operation::Map(Op::Select), [condition, branches @ ..]) => {
-                let dtype = condition.when_asked(DType::Bool);
+                let dtype = condition.result.when_asked(DType::Bool);
                 ensure!(dtype == DType::Bool, DType, "the condition is {dtype}, but must be bool");
                 branches
             }
-            (Operation::SoftmaxGrad(_) | Operation::CrossEntropy(_), _) => &args[..1],
-            (Operation::Gather(..) | Operation::Mark(_), _) => &args[..1],
-            (Operation::Attention(_) | Operation::AttentionBackward(_), _) => &args[..1],
-            (Operation::Rotary(_) | Operation::Linear(_), _) => &args[..1],
-            (Operation::Dequantize(..), _) => &[Fixed(DType::F32)],
-            (Operation::Grad, _) => &args[1..],
-            (Operation::Scatter(..) | Operation::Routine(Routine::ScatterAlong(_), _), _) => {
-                &args[..2]
+            (Operation::Output(index), [call]) => {
+                let outputs = &call.applied().expect("only a call has outputs").outputs;
+                return Ok([call.result, Fixed(outputs[index as usize].dtype)]);
             }
-            (Operation::Routine(..), _) => &args[..1],
+            (Operation::Mark(_), _) => &args[..1],
+            (Operation::Grad, _) => &args[1..],
             _ => args,
         };
-        let operands = match alike[1..].iter().copied().try_fold(alike[0], Typing::unify)? {
+        let operands = match Typing::of_all(alike, false)? {
             Loose(_) if self.needs_floats() => Loose(DType::F64),
             Fixed(dtype) => self.check(dtype).map(|()| Fixed(dtype))?,
             loose => loose,
@@ -85,16 +93,18 @@ impl Operation {
                 Loose(reducer.result_dtype(dtype))
             }
             (Operation::Reduce(reducer, _), _) => Fixed(reducer.result_dtype(operands.dtype())),
-            (Operation::TopK(_) | Operation::CheckIndices(_), _) => Fixed(DType::I64),
-            (Operation::Routine(Routine::ArgSort(_) | Routine::Search(_), _), _) => {
-                Fixed(DType::I64)
-            }
-            (Operation::Routine(Routine::OneHot(dtype), _) | Operation::Unrounded(dtype), _) => {
-                Fixed(dtype)
-            }
+            (Operation::Unrounded(dtype), _) => Fixed(dtype),
             _ => operands,
         };
         Ok([operands, result])
+    }
+
+    #[inline]
+    fn needs_floats(self) -> bool {
+        match self {
+            Operation::Map(op) => op.needs_floats(),
+            _ => matches!(self, Operation::Dot | Operation::Reduce(Reducer::Mean, _)),
+        }
     }
 
     /// Checks that it takes operands of `dtype`.
@@ -103,8 +113,6 @@ impl Operation {
         match self {
             Operation::Map(op) => op.check(dtype),
             _ if self.needs_floats() => dtype.require_float("the operand"),
-            Operation::Scatter(Combine::Add, ..)
-            | Operation::Routine(Routine::ScatterAlong(Combine::Add), _) => Op::Add.check(dtype),
             _ => Ok(()),
         }
     }

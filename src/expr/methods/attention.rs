@@ -1,11 +1,13 @@
 //! Attention, and rotary embeddings.
 
+use std::ops::Range;
+
 use crate::{
-    base::{DType, Pairs, Result, Scoring, Shape, ensure},
+    base::{DType, Pairs, Result, Shape, ensure},
     expr::{
         Expr, compose,
-        decompose::attention::by_heads,
-        graph::{Operation, Typing},
+        graph::{Kind, Operation, Typing},
+        op::{Attention, Rotary, SliceScatter, by_heads},
     },
 };
 
@@ -133,14 +135,8 @@ impl<'a> Expr<'a> {
             let angles = angles.cast(wide);
             let [cos, sin] =
                 [angles.clone().cos(), angles.sin()].map(|it| it.cast(real).broadcast(&half));
-            Ok(Expr::node(Operation::Rotary(pairs), [x.fixed(), cos, sin], shape))
+            Ok(Expr::call(Rotary { pairs }, [x.fixed(), cos, sin]))
         })
-    }
-
-    pub(in crate::expr) fn bundle<const N: usize>(parts: [Self; N]) -> Self {
-        let lens = parts.iter().map(|part| part.0.shape.iter().product::<usize>());
-        let len = lens.fold(0, usize::saturating_add);
-        Expr::node(Operation::Bundle, parts, [len].into())
     }
 }
 
@@ -203,21 +199,44 @@ fn attend<'a>(
     let mask = mask
         .map(|mask| checked_mask(mask, &given[0].with_extent(last, k[1]), dtype))
         .transpose()?;
-    let is_empty = given.iter().any(|shape| shape.contains(&0));
+    let (scores, is_empty) =
+        ([n, heads, queries, k[1]], given.iter().any(|shape| shape.contains(&0)));
+    let (parts, keys) = if mask.is_none() && !is_empty { unsliced(parts) } else { (parts, None) };
     let [q, k, values] = parts.map(|part| match part.0.result {
         Typing::Fixed(_) => stacked(part),
         Typing::Loose(_) => stacked(part.cast(dtype)),
     });
-    let (operation, shape) =
-        (Operation::Attention(Scoring { scale, is_causal }), [n, heads, queries, v[2]].into());
-    let result = match mask {
-        _ if is_empty => {
-            by_heads(by_heads(q, k.swap_axes(-1, -2), Expr::matmul), values, Expr::matmul)
-        }
-        Some(mask) => Expr::node(operation, [Expr::bundle([q, k, values]), stacked(mask)], shape),
-        None => Expr::node(operation, [Expr::bundle([q, k, values])], shape),
+    let result = if is_empty {
+        by_heads(by_heads(q, k.swap_axes(-1, -2), Expr::matmul), values, Expr::matmul)
+    } else {
+        let args =
+            [q, k, values].into_iter().chain(mask.map(|mask| stacked(mask).broadcast(scores)));
+        let [result] = Expr::call(Attention { scale, is_causal, keys }, args).outputs();
+        result.swap_axes(1, 2)
     };
     Ok(if batch.len() == 1 { result } else { result.reshape(given[0].with_extent(last, v[2])) })
+}
+
+/// Where the keys and the values are the same positions of two caches, it gives the whole caches and that range.
+/// The range is no part of a plan, so each step of decoding finds the same one.
+fn unsliced([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
+    let range = |part: &Expr| {
+        let Operation::Slice { axis, start, step: 1 } = part.0.operation()? else { return None };
+        let (cache, axis) = (part.0.arg(0), usize::from(axis));
+        let mut base = cache;
+        while base.operation().is_some_and(Operation::is_view) {
+            base = base.arg(0);
+        }
+        let is_stored = matches!(base.kind, Kind::View(_) | Kind::Argument(..))
+            || base.call::<SliceScatter>().is_some();
+        // A node that the caller still holds must stay, since its gradient may be asked for.
+        let suits = is_stored && axis + 2 == cache.shape.len() && !part.0.is_shared();
+        suits.then(|| (start.0..start.0 + part.0.shape[axis], cache.shape[axis]))
+    };
+    match range(&k).filter(|it| range(&v).as_ref() == Some(it)) {
+        Some((range, _)) => ([q, Expr(k.0.arg(0).clone()), Expr(v.0.arg(0).clone())], Some(range)),
+        None => ([q, k, v], None),
+    }
 }
 
 /// The batch's extents, and the last three, of which those that are missing are 1.

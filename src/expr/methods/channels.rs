@@ -3,9 +3,9 @@
 
 use super::statistics::{Centred, first_along};
 use crate::{
-    base::{AxisSet, Reducer, Result, Squares, ensure},
+    base::{AxisSet, Reducer, Result, ensure},
     context::current,
-    expr::{Expr, compose, graph::Operation},
+    expr::{Expr, compose, op::SumSquares},
 };
 
 /// Norms of floats of `(n, channels, ..)`, with the biased variance.
@@ -86,11 +86,10 @@ fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Exp
         over_group(if axes.iter().next().is_some() { along(values, axes) } else { values }, along)
     };
     let first = |values: Expr<'a>, axes| first_along(&values, axes).unwrap_or_else(Expr::from);
-    let mean =
-        |values| statistic(values, &|it, axes| it.reduced(Operation::Reduce(Reducer::Mean, axes)));
+    let mean = |values| statistic(values, &|it, axes| it.reduced(Reducer::Mean, axes));
     let root_mean_square = |values: Expr<'a>, axes: AxisSet| {
-        let squares = Squares { divisor: axes.count_in(&values.0.shape) as f64, takes_root: true };
-        values.reduced(Operation::SumSquares(squares, axes))
+        let divisor = axes.count_in(&values.0.shape) as f64;
+        Expr::call(SumSquares { divisor, takes_root: true, axes }, [values])
     };
 
     let x = x.fixed();

@@ -3,7 +3,7 @@
 use super::Slide;
 use crate::{
     base::{Convolution, Result, Shape, ensure},
-    expr::{Expr, compose, graph::Operation},
+    expr::{Expr, compose, op::Convolve},
 };
 
 /// Convolutions of floats, along one axis or two as the weights have it. Element-wise work on the
@@ -31,8 +31,9 @@ impl<'a> Expr<'a> {
                 Shape,
                 "x is {image} and the weights are {weights}, but their second extent must be the {each} channels of a group"
             );
-            let operation = Operation::Convolve(Convolution::Forward, window, groups);
-            Ok(Expr::node(operation, [x, w], positions.with_extent(1, weights[0])))
+            let (form, groups, size) =
+                (Convolution::Forward, groups as usize, positions.image_size());
+            Ok(Expr::call(Convolve { form, window, groups, size }, [x, w]))
         })
     }
 
@@ -57,8 +58,9 @@ impl<'a> Expr<'a> {
                 Shape,
                 "x is {positions} and the weights are {weights}, but their first extent must be the channels of x"
             );
-            let operation = Operation::Convolve(Convolution::Transposed, window, groups);
-            Ok(Expr::node(operation, [x, w], image.with_extent(1, weights[1] * groups as usize)))
+            let (form, groups, size) =
+                (Convolution::Transposed, groups as usize, image.image_size());
+            Ok(Expr::call(Convolve { form, window, groups, size }, [x, w]))
         })
     }
 }

@@ -11,7 +11,7 @@ use crate::{
         compose::compose,
         graph::{Builder, Typing},
     },
-    kernels::Op,
+    table::Op,
 };
 
 /// The doc test of one method.

@@ -104,6 +104,7 @@ forward! {
     take, take_along_axis: (axis: isize, index: impl Into<Expr<'a>>) -> Expr<'a>;
     scatter, scatter_add, scatter_max:
         (axis: isize, index: impl Into<Expr<'a>>, values: impl Into<Expr<'a>>) -> Expr<'a>;
+    slice_scatter: (axis: isize, start: usize, values: impl Into<Expr<'a>>) -> Expr<'a>;
     one_hot: (classes: usize, dtype: DType) -> Expr<'a>;
     searchsorted: (values: impl Into<Expr<'a>>, side: Side) -> Expr<'a>;
     isin: (candidates: impl Into<Expr<'a>>) -> Expr<'a>;

@@ -1,13 +1,13 @@
 //! Asking for gradients, and steering them.
 
 use crate::{
-    base::{Result, ensure},
+    base::ensure,
     expr::{
         Expr, Many,
         compose::compose,
         graph::{Builder, Mark, Operation, Typing},
     },
-    memory::List,
+    memory::{Few, List},
 };
 
 /// Gradients. At kinks and ties they have PyTorch's values.
@@ -43,7 +43,7 @@ impl<'a> Expr<'a> {
                 "a bare number has no gradient: put it in a blob"
             );
             dtype.require_float("the array")?;
-            it.node(Operation::Grad, [loss, x], shape)
+            it.apply(Operation::Grad, [loss, x], shape)
         }))
     }
 
@@ -85,13 +85,25 @@ impl<'a> Expr<'a> {
                 Argument,
                 "the rule gives {given} gradients for {wanted} inputs"
             );
-            let mut value =
-                if wanted == 0 { Expr(upstream.0.arg(0).clone()).detach() } else { upstream };
-            for (index, (input, gradient)) in inputs.into_iter().zip(gradients).enumerate() {
-                let args = [value, input.clone(), checked(index, &input, gradient)?];
-                value = Expr::node(Operation::Mark(Mark::OwnRule), args, shape.clone());
+            if wanted == 0 {
+                return Ok(Expr(upstream.0.arg(0).clone()).detach());
             }
-            Ok(value)
+            let mut args: List<_> =
+                [upstream.0].into_iter().chain(inputs.iter().map(|it| it.0.clone())).collect();
+            for (index, (input, gradient)) in inputs.iter().zip(gradients).enumerate() {
+                let dtype = input.extents().map(|_| input.own_dtype())?;
+                ensure!(dtype.is_float(), DType, "input {index} is {dtype}, but must be a float");
+                args.push(
+                    gradient
+                        .fitted(
+                            format_args!("the rule's gradient of input {index}"),
+                            &input.spec(),
+                        )?
+                        .0,
+                );
+            }
+            let mark = Operation::Mark(Mark::OwnRule(wanted as u32));
+            Builder::here().apply(mark, Few::More(args), shape).map(Expr)
         })
     }
 
@@ -116,27 +128,9 @@ impl<'a> Expr<'a> {
         let (operation, shape, builder) =
             (Operation::Mark(mark), self.0.shape.clone(), Builder::here());
         Expr(match second {
-            None => builder.step("grad", [self.0], |it, args| it.node(operation, args, shape)),
-            Some(second) => {
-                builder.step("grad", [self.0, second.0], |it, args| it.node(operation, args, shape))
-            }
+            None => builder.step("grad", [self.0], |it, args| it.apply(operation, args, shape)),
+            Some(second) => builder
+                .step("grad", [self.0, second.0], |it, args| it.apply(operation, args, shape)),
         })
-    }
-}
-
-fn checked<'a>(index: usize, input: &Expr, gradient: Expr<'a>) -> Result<Expr<'a>> {
-    let (shape, own, dtype) = (input.extents()?, gradient.extents()?, input.own_dtype());
-    ensure!(dtype.is_float(), DType, "input {index} is {dtype}, but must be a float");
-    ensure!(own == shape, Shape, "input {index} is {shape}, but the rule's gradient is {own}");
-    match gradient.0.result {
-        Typing::Loose(_) => Ok(gradient.held_as(dtype)),
-        Typing::Fixed(own) => {
-            ensure!(
-                own == dtype,
-                DType,
-                "input {index} is {dtype}, but the rule's gradient is {own}"
-            );
-            Ok(gradient)
-        }
     }
 }

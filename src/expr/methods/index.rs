@@ -5,9 +5,9 @@ use crate::{
     expr::{
         Expr,
         compose::{compose, positions},
-        graph::{Operation, Typing},
+        graph::Typing,
+        op::{Gather, OneHot, Scatter, ScatterAlong, SliceScatter, TakeAlong},
     },
-    kernels::Routine,
 };
 
 /// Indexing by arrays. Indices are integers or whole floats. One outside its axis is an `Index` error
@@ -116,21 +116,33 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn one_hot(self, classes: usize, dtype: DType) -> Self {
         compose("one_hot", [self], |[labels]| {
-            let labels = labels.into_indices()?;
-            let shape = labels.extents()?;
-            let shape = shape.with_axis(shape.len(), classes);
-            Ok(match classes {
-                0 => (positions(0)? + labels.check_below(0)).cast(dtype).broadcast(shape),
-                _ => Expr::node(Operation::Routine(Routine::OneHot(dtype), 0), [labels], shape),
-            })
+            Ok(Expr::call(OneHot { classes, dtype }, [labels.into_indices()?]))
+        })
+    }
+
+    /// The array with `values` in place of its positions from `start` on along `axis`, as PyTorch's
+    /// `slice_scatter`. The values have its extents on all other axes.
+    ///
+    /// As a destination's new value, it writes only those positions: see [`update_and_eval`](crate::update_and_eval).
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2, 3, 4]).slice_scatter(0, 1, &[8, 9]).to_vec::<i32>()?, [1, 8, 9, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn slice_scatter(self, axis: isize, start: usize, values: impl Into<Expr<'a>>) -> Self {
+        compose("slice_scatter", [self, values.into()], |[x, values]| {
+            let (axis, dtype) = (x.0.shape.axis(axis)?, x.0.result.unify(values.0.result)?.dtype());
+            let held =
+                |it: Self| if let Typing::Loose(_) = it.0.result { it.held_as(dtype) } else { it };
+            Ok(Expr::call(SliceScatter { axis, start }, [x, values].map(held)))
         })
     }
 
     pub(in crate::expr) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
         let (shape, picks) = (self.extents()?, index.extents()?);
-        let (operation, index) =
-            (Operation::Gather(bounds, axis as u8), index.into_indices()?.flatten(0));
-        let taken = Expr::node(operation, [self, index], shape.with_extent(axis, picks.count()?));
+        let taken = Expr::call(Gather { bounds, axis }, [self, index.into_indices()?.flatten(0)]);
         Ok(taken.reshape(Shape::of(
             [&shape[..axis], &picks, &shape[axis + 1..]].into_iter().flatten().copied(),
         )))
@@ -155,7 +167,7 @@ impl<'a> Expr<'a> {
             self.broadcast(selected.with_extent(axis, shape[axis])),
             index.into_indices()?.broadcast(&selected),
         ];
-        Ok(Expr::node(Operation::Routine(Routine::TakeAlong(bounds), axis as u8), args, selected))
+        Ok(Expr::call(TakeAlong { bounds, axis }, args))
     }
 
     /// The same, by the row-major position of each element.
@@ -179,17 +191,14 @@ impl<'a> Expr<'a> {
         Ok(self.fixed())
     }
 
-    /// 0, once these indices have been found to be in `0..count`.
-    pub(in crate::expr) fn check_below(self, count: usize) -> Self {
-        Expr::node(Operation::CheckIndices(count), [self], [].into())
+    /// These indices as `i64`s. Evaluating them is an error unless all are below `count`.
+    pub(in crate::expr) fn checked_below(self, count: usize) -> Result<Self> {
+        let zeros = Expr::from(0).cast(DType::I64).broadcast([count]);
+        Ok(zeros.gather(0, Bounds::Check, self.clone())? + self.cast(DType::I64))
     }
 }
 
-pub(in crate::expr) fn scatter_along(
-    combine: Combine,
-    axis: isize,
-    [x, index, values]: [Expr; 3],
-) -> Result<Expr> {
+fn scatter_along(combine: Combine, axis: isize, [x, index, values]: [Expr; 3]) -> Result<Expr> {
     let (shape, picks) = (x.extents()?, index.extents()?);
     let axis = shape.axis(axis)?;
     let selected = selection(&shape, axis, &picks)?;
@@ -203,7 +212,7 @@ pub(in crate::expr) fn scatter_along(
         return scatter_rows(combine, axis, [x, values, index]);
     }
     let args = [x, values, index.broadcast(selected)];
-    Ok(Expr::node(Operation::Routine(Routine::ScatterAlong(combine), axis as u8), args, shape))
+    Ok(Expr::call(ScatterAlong { combine, axis }, args))
 }
 
 /// The same by the table's entry: as rows if the index is a vector, and else by row-major positions.
@@ -219,13 +228,14 @@ pub(in crate::expr) fn scatter_rows(
         return Ok(scatter_rows(combine, axis, [x, values, index])?.cast(dtype));
     }
     if is_along(&index.extents()?, axis) {
-        let operation = Operation::Scatter(combine, Bounds::Check, axis as u8);
-        return Ok(Expr::node(operation, [x, values, index.flatten(0)], shape));
+        return Ok(Expr::call(
+            Scatter { combine, bounds: Bounds::Check, axis },
+            [x, values, index.flatten(0)],
+        ));
     }
     let places = flat_positions(&shape, axis, Bounds::Check, index)?.broadcast(&selected);
     let args = [x, values, places].map(|it| it.flatten(0));
-    Ok(Expr::node(Operation::Scatter(combine, Bounds::Clip, 0), args, [shape.count()?].into())
-        .reshape(shape))
+    Ok(Expr::call(Scatter { combine, bounds: Bounds::Clip, axis: 0 }, args).reshape(shape))
 }
 
 /// The shape of what an index selects along an axis.
@@ -251,15 +261,17 @@ fn flat_positions<'a>(
     index: Expr<'a>,
 ) -> Result<Expr<'a>> {
     let index = index.into_indices()?;
-    let mut starts = match shape.count()? {
+    let starts = match shape.count()? {
         0 => Expr::from(0).fixed().broadcast(shape.with_extent(axis, 1)),
         count => positions(count)?.reshape(shape).picked(axis, 0, 1, 1)?,
     };
-    if bounds == Bounds::Check {
-        starts = starts + index.clone().check_below(shape[axis]);
-    }
+    let index = if bounds == Bounds::Check {
+        index.checked_below(shape[axis])?
+    } else {
+        index.cast(DType::I64)
+    };
     Ok(match shape[axis + 1..].iter().product::<usize>() {
-        1 => index.cast(DType::I64) + starts,
-        stride => index.cast(DType::I64) * stride + starts,
+        1 => index + starts,
+        stride => index * stride + starts,
     })
 }

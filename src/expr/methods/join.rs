@@ -6,9 +6,9 @@ use crate::{
     expr::{
         Expr, Many,
         compose::{compose, positions},
-        graph::{MAX_NODES, Operation, too_many_nodes},
+        graph::{Builder, MAX_NODES, Operation, too_many_nodes},
     },
-    memory::List,
+    memory::{Few, List},
 };
 
 /// For each axis that is padded in one go, the parts of the result triple.
@@ -93,16 +93,17 @@ fn require_alike(parts: &[Expr], axis: Option<usize>) -> Result<()> {
 fn join(axis: isize, parts: List<Expr>) -> Result<Expr> {
     let axis = parts.first().map_or(Ok(0), |first| first.extents()?.axis(axis))?;
     require_alike(&parts, Some(axis))?;
-    let mut parts = parts.into_iter();
-    let first = parts.next().expect("there is a part");
-    parts.try_fold(first, |so_far, part| {
-        let shape = so_far.extents()?;
-        let shape = shape.with_extent(axis, shape[axis] + part.0.shape[axis]);
-        Ok(Expr::node(Operation::Concat(axis as u8), [so_far, part], shape))
-    })
+    if let [only] = &parts[..] {
+        return Ok(only.clone());
+    }
+    let extent =
+        parts.iter().fold(0, |extent: usize, part| extent.saturating_add(part.0.shape[axis]));
+    let shape = parts[0].0.shape.with_extent(axis, extent);
+    shape.count()?;
+    let parts: Few<_> = parts.into_iter().map(|part| part.0).collect();
+    Builder::here().apply(Operation::Concat(axis as u8), parts, shape).map(Expr)
 }
 
-/// Splitting, repeating and padding.
 impl<'a> Expr<'a> {
     /// Cuts an axis into parts of these extents, which must add up to it. One may be [`INFER`].
     ///

@@ -1,11 +1,11 @@
 //! Losses, as means over all their terms.
 
 use crate::{
-    base::{Bounds, DType, Loss, Result, Shape, ensure},
+    base::{Bounds, DType, Loss, Result, ensure},
     expr::{
         Expr,
         compose::{compose, positions},
-        graph::Operation,
+        op::CrossEntropy,
     },
 };
 
@@ -236,19 +236,16 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
             Some(weights) => with_weights(logits, values, labels.options, share, weights)?,
             None => {
                 let alpha = share * (classes - 1) as f64 / classes as f64;
-                fused(logits, values, labels.options.smoothing(alpha))
+                let [loss] = Expr::call(
+                    CrossEntropy { options: labels.options.smoothing(alpha) },
+                    [logits, values],
+                )
+                .outputs();
+                loss
             }
         }
     };
     Ok(if dtype == wide { loss } else { loss.cast(dtype) })
-}
-
-/// One kernel gives the loss and, if that is asked for, its gradient.
-fn fused<'a>(logits: Expr<'a>, labels: Expr<'a>, options: Loss) -> Expr<'a> {
-    let shape = logits.0.shape.clone();
-    let gradient = Expr::node(Operation::CrossEntropy(options), [logits.clone(), labels], shape);
-    Expr::node(Operation::SecondResult, [gradient.clone()], Shape::from([]))
-        .with_grad([logits], |dy| [gradient.mul_or_zero(dy)])
 }
 
 fn with_weights<'a>(

@@ -23,9 +23,8 @@ mod statistics;
 
 pub use attention::Attend;
 pub use eager::Unique;
-pub(super) use index::{scatter_along, scatter_rows};
+pub(super) use index::scatter_rows;
 pub(super) use join::listed;
 pub use join::{Pad, concat, stack};
 pub use losses::Labels;
-pub(super) use search::bisect;
 pub use sliding::{PerAxis, Pool, Slide};

@@ -1,9 +1,12 @@
 //! Sorts and scans along an axis.
 
 use crate::{
-    base::{Bounds, DType, Order, Reducer, Result, ensure},
-    expr::{Expr, compose::compose, graph::Operation},
-    kernels::Routine,
+    base::{DType, Order, Reducer, Result},
+    expr::{
+        Expr,
+        compose::compose,
+        op::{ArgSort, Scan, Sort, TopK},
+    },
 };
 
 macro_rules! scans {
@@ -35,8 +38,7 @@ impl Expr<'_> {
     #[track_caller]
     pub fn sort(self, axis: isize, order: Order) -> Self {
         compose("sort", [self], |[x]| {
-            let shape = x.extents()?;
-            Ok(Expr::node(Operation::Sort(order, shape.axis(axis)? as u8), [x], shape))
+            Ok(Expr::call(Sort { order, axis: x.0.shape.axis(axis)? }, [x]))
         })
     }
 
@@ -50,9 +52,7 @@ impl Expr<'_> {
     #[track_caller]
     pub fn argsort(self, axis: isize, order: Order) -> Self {
         compose("argsort", [self], |[x]| {
-            let shape = x.extents()?;
-            let operation = Operation::Routine(Routine::ArgSort(order), shape.axis(axis)? as u8);
-            Ok(Expr::node(operation, [x.fixed()], shape))
+            Ok(Expr::call(ArgSort { order, axis: x.0.shape.axis(axis)? }, [x.fixed()]))
         })
     }
 
@@ -67,12 +67,8 @@ impl Expr<'_> {
     /// ```
     #[track_caller]
     pub fn top_k(self, axis: isize, k: usize) -> [Self; 2] {
-        let positions = compose("top_k", [self.clone()], |[x]| greatest(x, axis, k));
-        let values = compose("top_k", [self, positions.clone()], |[x, positions]| {
-            let axis = x.0.shape.axis(axis)?;
-            x.gather_along(axis, Bounds::Clip, positions)
-        });
-        [values, positions]
+        compose("top_k", [self], |[x]| Ok(Expr::call(TopK { k, axis: x.0.shape.axis(axis)? }, [x])))
+            .outputs()
     }
 
     scans! {
@@ -104,26 +100,8 @@ impl Expr<'_> {
     }
 }
 
-fn greatest(x: Expr, axis: isize, k: usize) -> Result<Expr> {
-    let shape = x.extents()?;
-    let axis = shape.axis(axis)?;
-    ensure!(k <= shape[axis], Argument, "k is {k}, but must not exceed axis {axis} of {shape}");
-    Ok(Expr::node(Operation::TopK(axis as u8), [x], shape.with_extent(axis, k)))
-}
-
 fn scan(x: Expr, reducer: Reducer, axis: isize) -> Result<Expr> {
-    let (shape, dtype) = (x.extents()?, x.own_dtype());
-    let axis = shape.axis(axis)? as u8;
-    let operation = Operation::Scan(reducer, axis);
-    if dtype.is_float() {
-        return Ok(Expr::node(operation, [x.fixed()], shape));
-    }
-    if matches!(reducer, Reducer::Max | Reducer::Min) && dtype != dtype.widest() {
-        return Ok(Expr::node(
-            Operation::Routine(Routine::Extremes(reducer), axis),
-            [x.fixed()],
-            shape,
-        ));
-    }
-    Ok(Expr::node(operation, [x.cast(dtype.widest())], shape).cast(reducer.result_dtype(dtype)))
+    let (axis, dtype) = (x.0.shape.axis(axis)?, reducer.result_dtype(x.own_dtype()));
+    let x = if dtype == x.own_dtype() { x.fixed() } else { x.cast(dtype) };
+    Ok(Expr::call(Scan { reducer, axis }, [x]))
 }

@@ -5,9 +5,14 @@ use super::{
     sliding::{Padded, require_image},
 };
 use crate::{
-    base::{Convolution, DType, Result, Shape, Track, ensure, error, keepdims},
-    expr::{Expr, compose, compose::positions, graph::Operation},
-    kernels::{Op, Routine},
+    base::{Convolution, DType, Result, Shape, Track, ensure, keepdims},
+    expr::{
+        Expr, compose,
+        compose::positions,
+        graph::Operation,
+        op::{AdaptivePool, Convolve, MaxPool},
+    },
+    table::Op,
 };
 
 /// Poolings of `(n, channels, length)` or `(n, channels, height, width)`, which need floats.
@@ -27,15 +32,11 @@ impl<'a> Expr<'a> {
             // The two commute, gradients included, and this way round the ReLU has less to do. A node
             // that the caller still holds must stay, since its gradient may be asked for.
             let is_relu = matches!(x.0.operation(), Some(Operation::Map(Op::Relu)));
+            let pool = MaxPool { window, size: shape.image_size() };
             if is_relu && !x.0.is_shared() && window.dilation == [1, 1] {
-                return Ok(Expr::node(
-                    Operation::MaxPool(window),
-                    [Expr(x.0.arg(0).clone())],
-                    shape,
-                )
-                .relu());
+                return Ok(Expr::call(pool, [Expr(x.0.arg(0).clone())]).relu());
             }
-            Ok(Expr::node(Operation::MaxPool(window), [x], shape))
+            Ok(Expr::call(pool, [x]))
         })
     }
 
@@ -53,8 +54,6 @@ impl<'a> Expr<'a> {
             let (pool, image, dtype) = (pool.into(), x.extents()?, x.own_dtype());
             let (Padded { window, after }, shape) = pool.over(&image)?;
             dtype.require_float("x")?;
-            let groups = u32::try_from(image[1])
-                .map_err(|_| error!(Shape, "x is {image}: too many channels"))?;
             let taps = window.size[4 - image.len()..].iter().map(|&taps| taps as usize);
             let ones = Expr::from(1)
                 .cast(dtype)
@@ -68,11 +67,8 @@ impl<'a> Expr<'a> {
                     Track { extent, padding: 0, ..tracks[axis] }
                 }
             });
-            let sums = Expr::node(
-                Operation::Convolve(Convolution::Forward, window, groups),
-                [x, ones],
-                shape,
-            );
+            let (form, groups, size) = (Convolution::Forward, image[1], shape.image_size());
+            let sums = Expr::call(Convolve { form, window, groups, size }, [x, ones]);
             let counts = match [rows, columns].map(is_always_whole) {
                 [true, true] => Expr::from((rows.taps * columns.taps) as f64),
                 _ => (counted(rows)?.unsqueeze(1) * counted(columns)?)
@@ -97,7 +93,7 @@ impl<'a> Expr<'a> {
         compose("adaptive_max_pool", [self], |[x]| {
             let size = size.into();
             require_size(&x.extents()?, &size)?;
-            x.resized(Routine::Bins { takes_greatest: true }, &size)
+            x.resized(AdaptivePool { size: size.clone(), takes_greatest: true }, &size)
         })
     }
 
@@ -118,7 +114,7 @@ impl<'a> Expr<'a> {
             if size.iter().all(|&count| count == 1) {
                 return Ok(x.mean(keepdims(&[2, 3][..size.len()])));
             }
-            x.resized(Routine::Bins { takes_greatest: false }, &size)
+            x.resized(AdaptivePool { size: size.clone(), takes_greatest: false }, &size)
         })
     }
 }

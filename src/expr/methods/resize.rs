@@ -5,10 +5,9 @@ use crate::{
     base::{Resize, Result, Shape},
     expr::{
         Expr, compose,
-        decompose::routines,
-        graph::{Kind, Operation},
+        graph::{Definition, Kind},
+        op::Interpolate,
     },
-    kernels::Routine,
 };
 
 impl Expr<'_> {
@@ -29,21 +28,21 @@ impl Expr<'_> {
             if how != Resize::Nearest && image[2..] != size[..] {
                 dtype.require_float("x")?;
             }
-            x.resized(Routine::Resize(how), &size)
+            x.resized(Interpolate { size: size.clone(), how }, &size)
         })
     }
 }
 
 impl Expr<'_> {
-    /// The routines go plane by plane, which suits stored images. Those that are computed mostly lie
+    /// The kernels go plane by plane, which suits stored images. Those that are computed mostly lie
     /// with their channels last, and stay so in the composition.
-    pub(super) fn resized(self, routine: Routine, size: &Shape) -> Result<Self> {
+    pub(super) fn resized(self, operation: impl Definition, size: &Shape) -> Result<Self> {
         let image = self.extents()?;
-        let shape = Shape::of(image[..2].iter().chain(size.iter()).copied());
         let is_stored = matches!(self.0.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..));
-        if is_stored && self.own_dtype().is_float() && !image.contains(&0) && image != shape {
-            return Ok(Expr::node(Operation::Routine(routine, 0), [self], shape));
+        if is_stored && self.own_dtype().is_float() && !image.contains(&0) && image[2..] != size[..]
+        {
+            return Ok(Expr::call(operation, [self]));
         }
-        routines::of(routine, 0, [self.clone(), self.clone(), self], &shape)
+        Ok(operation.decompose(&[self])?[0].clone())
     }
 }

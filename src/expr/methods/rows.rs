@@ -2,7 +2,11 @@
 
 use crate::{
     base::Loss,
-    expr::{Expr, graph::Builder},
+    expr::{
+        Expr, compose,
+        graph::Builder,
+        op::{Norm, Softmax, SoftmaxGrad},
+    },
 };
 
 /// The product, softmax and normalisation, which need floats.
@@ -28,7 +32,9 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn softmax(self, axis: isize) -> Self {
-        self.then("softmax", |it, x| it.softmax(x, axis, false))
+        self.then("softmax", |it, x| {
+            it.call(&Softmax { axis: x.shape.axis(axis)?, log: false }, [x].into())
+        })
     }
 
     /// The logarithm of `softmax`, without its underflow.
@@ -41,7 +47,9 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn log_softmax(self, axis: isize) -> Self {
-        self.then("log_softmax", |it, x| it.softmax(x, axis, true))
+        self.then("log_softmax", |it, x| {
+            it.call(&Softmax { axis: x.shape.axis(axis)?, log: true }, [x].into())
+        })
     }
 
     /// The function [`softmax_grad`](crate::softmax_grad) with `self` as the probabilities, so that
@@ -56,8 +64,10 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn softmax_grad(self, options: Loss, labels: impl Into<Expr<'a>>) -> Self {
-        let args = [self.0, labels.into().0];
-        Expr(Builder::here().step("softmax_grad", args, |it, args| it.softmax_grad(options, args)))
+        compose("softmax_grad", [self, labels.into()], |[probs, labels]| {
+            let shape = options.label_shape(("probs", &probs.0.shape), &labels.0.shape)?;
+            Ok(Expr::call(SoftmaxGrad { options }, [probs, labels.reshape(shape)]))
+        })
     }
 
     /// `(x - mean) / sqrt(variance + eps)` along the last axis, with the biased variance.
@@ -69,7 +79,7 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn layer_norm(self, eps: f64) -> Self {
-        self.then("layer_norm", |it, x| it.layer_norm(x, eps))
+        self.then("layer_norm", |it, x| it.call(&Norm { eps, centres: true }, [x].into()))
     }
 
     /// `x / sqrt(mean(x²) + eps)` along the last axis.
@@ -81,6 +91,6 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn rms_norm(self, eps: f64) -> Self {
-        self.then("rms_norm", |it, x| it.rms_norm(x, eps))
+        self.then("rms_norm", |it, x| it.call(&Norm { eps, centres: false }, [x].into()))
     }
 }

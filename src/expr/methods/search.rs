@@ -1,13 +1,13 @@
 //! Finding values among sorted ones.
 
 use crate::{
-    base::{Bounds, DType, Order, Result, Side, ensure},
+    base::{Bounds, Order, Result, Side, ensure},
     expr::{
         Expr,
         compose::compose,
-        graph::{Operation, Typing},
+        graph::{Definition, Typing},
+        op::Search,
     },
-    kernels::Routine,
 };
 
 /// Searching.
@@ -51,40 +51,15 @@ impl<'a> Expr<'a> {
 }
 
 fn search<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
-    let (shape, result) = (sorted.extents()?, values.extents()?);
+    let shape = sorted.extents()?;
     ensure!(shape.len() == 1, Shape, "the sorted array is {shape}, but must be a vector");
     let dtype = sorted.0.result.unify(values.0.result)?.dtype();
     // Scalars are compared as numbers, which their operand's dtype need not hold.
     if shape[0] == 0 || [&sorted, &values].iter().any(|it| matches!(it.0.result, Typing::Loose(_)))
     {
-        return bisect(sorted, values, side);
+        return Ok(Search { side }.decompose(&[sorted, values])?[0].clone());
     }
     let args = [sorted, values]
         .map(|it| if dtype == dtype.compute() { it } else { it.cast(dtype.compute()) });
-    Ok(Expr::node(Operation::Routine(Routine::Search(side), 0), args, result))
-}
-
-/// A binary search of all values at once.
-pub(in crate::expr) fn bisect<'a>(
-    sorted: Expr<'a>,
-    values: Expr<'a>,
-    side: Side,
-) -> Result<Expr<'a>> {
-    let (shape, has_nan) =
-        (sorted.extents()?, sorted.0.result.unify(values.0.result)?.dtype().is_float());
-    let goes_before = |element: Expr<'a>| match side {
-        Side::Left if has_nan => !(element.clone().ge(&values) | element.is_nan()),
-        Side::Left => element.lt(&values),
-        Side::Right if has_nan => element.le(&values) | values.clone().is_nan(),
-        Side::Right => element.le(&values),
-    };
-    // The answer is one of the `left` positions from `first` on.
-    let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[0] + 1);
-    while left > 1 {
-        let half = left / 2;
-        let probes = sorted.clone().slice(0, half - 1..).gather(0, Bounds::Clip, first.clone())?;
-        first = first + goes_before(probes).select(half, 0);
-        left -= half;
-    }
-    Ok(first.broadcast(&values.0.shape))
+    Ok(Expr::call(Search { side }, args))
 }

@@ -7,7 +7,7 @@ use crate::{
     expr::{
         Expr,
         compose::compose,
-        graph::{Builder, Operation},
+        graph::{Builder, Operation, Start},
     },
 };
 
@@ -272,7 +272,7 @@ impl<'a> Expr<'a> {
         if len == shape[axis] && (step > 0 || len <= 1) {
             return Ok(self);
         }
-        let slice = Operation::Slice { axis: axis as u8, start, step };
+        let slice = Operation::Slice { axis: axis as u8, start: Start(start), step };
         Ok(Expr::node(slice, [self], shape.with_extent(axis, len)))
     }
 }

@@ -1,8 +1,8 @@
 //! Reductions that are composed of others.
 
 use crate::{
-    base::{Axes, AxisSet, DType, Reducer, Result, Squares, ensure, keepdims},
-    expr::{Expr, compose::compose, graph::Operation},
+    base::{Axes, AxisSet, DType, Reducer, Result, ensure, keepdims},
+    expr::{Expr, compose::compose, op::SumSquares},
 };
 
 /// Statistics. They drop their [`Axes`], unless these are in [`keepdims`].
@@ -125,14 +125,13 @@ fn spread<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Res
     let (x, (set, result)) = (x.clone().fixed(), axes.reducing(&x.extents()?)?);
     x.own_dtype().require_float("the operand")?;
     let divisor = (set.count_in(&x.0.shape) as f64 - correction).max(0.0) / 4.0;
-    let (first, mean) =
-        (first_along(&x, set)?, |x: Expr<'a>| x.reduced(Operation::Reduce(Reducer::Mean, set)));
+    let (first, mean) = (first_along(&x, set)?, |x: Expr<'a>| x.reduced(Reducer::Mean, set));
     let halves = Centred::new(x, first, mean).half_deviations();
     if divisor == 0.0 {
         // The sum's second attempt would take this infinity for an overflow.
         return Ok(halves.norm(axes, 2) / 0);
     }
-    Ok(Expr::node(Operation::SumSquares(Squares { divisor, takes_root }, set), [halves], result))
+    Ok(Expr::call(SumSquares { divisor, takes_root, axes: set }, [halves]).reshape(result))
 }
 
 /// Floats and their means along some axes. The deviations from these means keep their digits however large
@@ -167,7 +166,7 @@ impl<'a> Centred<'a> {
 /// The first element along the axes, with no gradient. It is 0 if there are no elements.
 pub(super) fn first_along<'a>(x: &Expr<'a>, axes: AxisSet) -> Result<Expr<'a>> {
     if x.extents()?.contains(&0) {
-        return Ok(x.clone().detach().reduced(Operation::Reduce(Reducer::Sum, axes)));
+        return Ok(x.clone().detach().reduced(Reducer::Sum, axes));
     }
     axes.iter().try_fold(x.clone().detach(), |x, axis| x.picked(axis, 0, 1, 1))
 }
@@ -186,10 +185,8 @@ fn norm(x: Expr, axes: Axes, p: f64) -> Result<Expr> {
     Ok(match p {
         0.0 => x.count_nonzero(axes).cast(dtype),
         1.0 => x.abs().sum(axes),
-        2.0 => {
-            let squares = Squares { divisor: 1.0, takes_root: true };
-            Expr::node(Operation::SumSquares(squares, set), [x], result)
-        }
+        2.0 => Expr::call(SumSquares { divisor: 1.0, takes_root: true, axes: set }, [x])
+            .reshape(result),
         _ if is_empty && p > 0.0 => x.sum(axes),
         f64::INFINITY => x.abs().max(axes),
         f64::NEG_INFINITY => x.abs().min(axes),

@@ -5,10 +5,9 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::{
-    base::{DType, Dims, Encoding, Layout, Relayout, Shape},
-    expr::graph::Operation,
-    kernels::{Arg, Op, Step},
+    base::{DType, Layout, Relayout, Shape},
     memory::Access,
+    table::{Arg, FirstInput, Op, Reduce, Step},
 };
 
 pub struct Plan {
@@ -28,21 +27,28 @@ pub enum Instruction {
     },
     Free(u32),
     Call(Box<Call>),
-    /// Element-wise calls as one `Fused::EvalAll`.
-    EvalAll(Vec<Call>),
+    /// The passes that write the destinations, as one call.
+    Commit(Vec<Call>),
 }
 
 pub struct Call {
     pub work: Work,
     /// The node that errors and the profile name.
     pub node: u32,
+    /// Empty where it has no program.
     pub steps: Vec<Step>,
+    /// What those run over.
+    pub shape: Shape,
     /// Some of the plan's parameters.
     pub scalars: Range<usize>,
+    /// Those of the program.
     pub inputs: SmallVec<[Operand; 3]>,
-    /// The factors of a product, or the arguments of a plain operation. The first is left out where
-    /// that is its output.
+    /// The operation's own inputs.
     pub operands: SmallVec<[Operand; 2]>,
+    /// Whether the first of those is left out, because it is the output.
+    pub is_in_place: bool,
+    /// Whether it updates a destination although later calls may fail.
+    pub needs_undo: bool,
     pub outputs: SmallVec<[(Operand, Access); 1]>,
     /// The step that gives each output.
     pub results: SmallVec<[u16; 4]>,
@@ -50,15 +56,11 @@ pub struct Call {
 
 pub enum Work {
     Eval,
-    Reduce(Operation, Shape, Dims<usize>),
-    /// With `alpha` and `beta`, if the program is no more than those.
-    Product(Option<[Factor; 2]>),
-    /// A convolution or a pooling. Its program is its epilogue, unless that only copies.
-    Window(Operation),
-    /// A product with a quantised matrix, whose program is as that of a window.
-    Linear(Encoding),
-    /// An operation that has no program.
-    Plain(Operation),
+    Reduce(Reduce),
+    /// With `alpha` and `beta`.
+    Product([Factor; 2]),
+    /// The operation of the call's node.
+    Node(FirstInput),
 }
 
 #[derive(Clone, Copy)]
@@ -93,6 +95,13 @@ pub struct Parameter {
     pub is_zero: bool,
 }
 
+impl Call {
+    /// What it reads, other than its outputs.
+    pub fn reads(&self) -> impl Iterator<Item = &Operand> {
+        self.inputs.iter().chain(&self.operands)
+    }
+}
+
 impl Plan {
     /// The memory that it holds, roughly.
     pub fn bytes(&self) -> usize {
@@ -101,7 +110,7 @@ impl Plan {
         };
         let calls = self.instructions.iter().map(|instruction| match instruction {
             Instruction::Call(call) => of_call(call),
-            Instruction::EvalAll(calls) => calls.iter().map(of_call).sum(),
+            Instruction::Commit(calls) => calls.iter().map(of_call).sum(),
             _ => 0,
         });
         let lists = size_of_val(&self.instructions[..]) + size_of_val(&self.layouts[..]);
@@ -121,7 +130,7 @@ pub fn as_scaling(step: &Step, is_zero: impl Fn(u16) -> bool) -> Option<[Factor;
         }
         _ => None,
     };
-    let (one, unread) = (Factor::Constant(1.0), (Arg::Destination, Factor::Constant(0.0)));
+    let (one, unread) = (Factor::Constant(1.0), (Arg::Output(0), Factor::Constant(0.0)));
     let terms = match (step.op(), step.args()) {
         (Op::Copy, &[x]) => [(x, one), unread],
         (Op::Mul, &[x, y]) => [scaled(x, y)?, unread],
@@ -132,8 +141,8 @@ pub fn as_scaling(step: &Step, is_zero: impl Fn(u16) -> bool) -> Option<[Factor;
         _ => return None,
     };
     match terms {
-        [(Arg::Product, alpha), (Arg::Destination, beta)]
-        | [(Arg::Destination, beta), (Arg::Product, alpha)] => Some([alpha, beta]),
+        [(Arg::Product, alpha), (Arg::Output(0), beta)]
+        | [(Arg::Output(0), beta), (Arg::Product, alpha)] => Some([alpha, beta]),
         _ => None,
     }
 }

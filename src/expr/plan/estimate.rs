@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 
 use super::values::{Role, ValueId, Values};
-use crate::expr::graph::Operation;
 
 /// The cycles in which eight positions are written out.
 const COUNTER_COST: u32 = 8;
@@ -29,14 +28,14 @@ pub struct Product {
     /// The other products that its epilogue reads, all of which are in memory at once.
     others: u32,
     /// With few terms, storing the product is much of its time.
-    terms: usize,
+    terms: u32,
     latest: Reverse<ValueId>,
 }
 
 pub fn estimate(values: &Values) -> Vec<Estimate> {
     let mut uses = vec![0u32; values.len()];
     for (id, value) in values.all.iter().enumerate().rev() {
-        uses[id] += u32::from(value.is_result || matches!(value.role, Role::Store(_)));
+        uses[id] += u32::from(value.is_wanted());
         if uses[id] > 0 {
             value.args.iter().for_each(|&arg| uses[arg as usize] += 1);
         }
@@ -49,19 +48,8 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
             _ if uses[id as usize] == 0 => {}
             (Role::Scalar(_), _) => own.streams = 0,
             (Role::Leaf(_), _) if value.is_counter => (own.cost, own.streams) = (COUNTER_COST, 0),
-            (Role::Apply(operation), _)
-                if operation.takes_epilogue() && values.limits.epilogues =>
-            {
-                let terms = match operation {
-                    Operation::Dot | Operation::Linear(_) => {
-                        values[value.args[0]].shape.last().copied().unwrap_or(0)
-                    }
-                    _ => value
-                        .args
-                        .get(1)
-                        .map_or(0, |&weights| values[weights].len() / value.shape[1]),
-                };
-                own.product = Some(Product { others: 0, terms, latest: Reverse(id) });
+            _ if value.takes_epilogue() && values.limits.epilogues => {
+                own.product = Some(Product { others: 0, terms: value.terms, latest: Reverse(id) });
             }
             (_, None) if value.is_view() => {
                 let Estimate { cost, streams, .. } = all[value.args[0] as usize];

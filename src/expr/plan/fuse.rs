@@ -16,7 +16,7 @@ use crate::{
     base::{Relayout, Shape},
     context::Session,
     expr::graph::Operation,
-    kernels::{Arg, FusedOp, Op, Pass, Step},
+    table::{Arg, Op, Pass, Precision, Step},
 };
 
 /// The cycles that one more launch is worth, on the host and on a device with its own memory.
@@ -34,7 +34,7 @@ pub type KernelId = u32;
 
 #[derive(Clone)]
 pub struct Kernel {
-    /// The value that is not element-wise, and decides the table's entry. `None` is `eval`.
+    /// The value that is not element-wise, and decides the operation. `None` is `Eval`.
     pub head: Option<ValueId>,
     /// A value of the shape that its program runs over.
     pub over: ValueId,
@@ -88,7 +88,6 @@ struct Fusing<'a> {
     /// The pass that was made or joined last, for each component and for each shape.
     by_component: Vec<Option<KernelId>>,
     by_shape: FxHashMap<&'a Shape, KernelId>,
-    has_passes: bool,
     launch_cost: usize,
 }
 
@@ -106,7 +105,6 @@ pub fn fuse(session: &Session, values: &Values) -> Fused {
         },
         by_component: vec![None; len],
         by_shape: FxHashMap::default(),
-        has_passes: session.offers.has(FusedOp::EvalAll),
         launch_cost: LAUNCH_COSTS[usize::from(session.transfers.device.is_some())],
     };
     (0..len as ValueId).rev().for_each(|id| fusing.place(id));
@@ -144,12 +142,13 @@ impl Kernel {
 impl Fusing<'_> {
     fn place(&mut self, id: ValueId) {
         let (value, reads) = (&self.values[id], self.reads[id as usize]);
-        let is_output = value.is_result || matches!(value.role, Role::Store(_));
+        let is_output = value.is_wanted();
         let site = reads.site.filter(|_| {
             !reads.needs_memory && !is_output && !self.estimates[id as usize].is_cut_off
         });
         match (value.role, reads.earliest) {
-            (Role::Leaf(_) | Role::Scalar(_), _) => {}
+            (Role::Leaf(_) | Role::Scalar(_) | Role::Output, _) => {}
+            (Role::Call(_), _) if self.values.outputs(id).len() > 1 => self.place_outputs(id),
             (_, None) if !is_output => {}
             (_, Some((earliest, _))) if value.is_view() => {
                 match site
@@ -165,9 +164,7 @@ impl Fusing<'_> {
                     None => self.read_from_memory(value.args[0], earliest),
                 }
             }
-            (Role::Apply(operation), _) if value.op().is_none() => {
-                self.place_head(id, operation, site)
-            }
+            _ if value.op().is_none() => self.place_head(id, site),
             _ => match site.filter(|&site| self.can_inline(id, site)) {
                 Some(site) => self.compute_at(id, site, true),
                 None => self.store(id, is_output),
@@ -175,8 +172,23 @@ impl Fusing<'_> {
         }
     }
 
+    /// A call with several outputs writes them all to scratch.
+    fn place_outputs(&mut self, head: ValueId) {
+        let outputs = self.values.outputs(head);
+        let is_needed =
+            |id| self.values[id].is_result || self.reads[id as usize].earliest.is_some();
+        if outputs.clone().any(is_needed) {
+            self.place_head(head, None);
+            let kernel = self.fused.kernels.len() - 1;
+            outputs
+                .clone()
+                .for_each(|id| self.fused.stored_by[id as usize] = Some(kernel as KernelId));
+            self.fused.kernels[kernel].outputs = outputs.collect();
+        }
+    }
+
     /// A value that has a kernel of its own. That is its reader's, if the two can be one.
-    fn place_head(&mut self, id: ValueId, operation: Operation, site: Option<Site>) {
+    fn place_head(&mut self, id: ValueId, site: Option<Site>) {
         let values = self.values;
         let reader =
             site.filter(|site| site.path.is_none()).map(|site| site.kernel).filter(|&reader| {
@@ -184,10 +196,11 @@ impl Fusing<'_> {
                 let [output] = kernel.outputs[..] else { return false };
                 let is_stored_as_it_is = matches!(values[output].role, Role::Store(_))
                     && values[output].args[0] == id
-                    && self.can_write(id, operation, output);
+                    && self.can_write(id, output);
                 let takes_the_rest = || {
-                    operation.takes_epilogue() && values.limits.epilogues
-                        || matches!(operation, Operation::Dot) && self.is_scaling(output, id)
+                    values[id].takes_epilogue() && values.limits.epilogues
+                        || matches!(values[id].role, Role::Apply(Operation::Dot))
+                            && self.is_scaling(output, id)
                 };
                 kernel.head.is_none()
                     && !(kernel.is_last && values.commits_together)
@@ -197,7 +210,7 @@ impl Fusing<'_> {
         let index = reader.unwrap_or_else(|| self.new_kernel(id));
         let kernel = &mut self.fused.kernels[index as usize];
         kernel.head = Some(id);
-        if operation.reduced_axes().is_some() {
+        if values[id].reduced_axes().is_some() {
             (kernel.over, kernel.inputs, kernel.held) = (values[id].args[0], 1, 0);
             return self.read(values[id].args[0], Site { kernel: index, path: None, depth: 0 });
         }
@@ -205,22 +218,18 @@ impl Fusing<'_> {
     }
 
     /// Whether the kernel of `head` can write where `store` does.
-    fn can_write(&self, head: ValueId, operation: Operation, store: ValueId) -> bool {
+    fn can_write(&self, head: ValueId, store: ValueId) -> bool {
         let values = self.values;
         let keeps_dtype = values[head].stored_dtype() == values[store].stored_dtype();
-        match (operation, values[store].role) {
-            (Operation::Concat(_), _) => false,
+        match (values[head].role, values[store].role) {
+            (Role::Apply(Operation::Concat(_)), _) => false,
+            // A user's kernel needs a dense output, and may fail halfway.
+            (Role::Call(traits), _) if traits.has_host_kernel => false,
             // It would copy its target first, and might fail after that.
-            (Operation::Scatter(..), Role::Store(Some(_))) => {
+            (Role::Call(traits), Role::Store(Some(_))) if traits.first_input.is_updated() => {
                 keeps_dtype && self.is_overwritten(values[head].args[0], store)
             }
-            (
-                Operation::Scatter(..)
-                | Operation::Gather(..)
-                | Operation::Sort(..)
-                | Operation::Routine(..),
-                _,
-            ) => keeps_dtype,
+            (Role::Call(traits), _) => keeps_dtype || traits.precision == Precision::Wide,
             _ => true,
         }
     }
@@ -240,7 +249,7 @@ impl Fusing<'_> {
         let arg = |(position, &id): (usize, &ValueId)| match values[id].is_scalar() {
             true => Some(Arg::Scalar(position as u16)),
             false if id == product => Some(Arg::Product),
-            false => self.is_overwritten(id, output).then_some(Arg::Destination),
+            false => self.is_overwritten(id, output).then_some(Arg::Output(0)),
         };
         let args: Option<SmallVec<[Arg; 4]>> =
             values[top].args.iter().enumerate().map(arg).collect();
@@ -287,7 +296,7 @@ impl Fusing<'_> {
         };
         let len = values[self.fused.kernels[site.kernel as usize].over].len();
         let large = || new().filter(|arg| arg.len() == len);
-        let held = large().filter(|arg| matches!(arg.role, Role::Apply(_)) && arg.op().is_none());
+        let held = large().filter(|arg| arg.is_computed() && arg.op().is_none());
         [usize::from(value.op() != Some(Op::Copy)), new().count(), large().count(), held.count()]
     }
 
@@ -341,11 +350,7 @@ impl Fusing<'_> {
             self.by_component[estimate.component as usize],
             self.by_shape.get(&value.shape).copied().filter(is_light),
         ];
-        let joined = candidates
-            .into_iter()
-            .flatten()
-            .filter(|_| self.has_passes && !stays_single)
-            .find(can_join);
+        let joined = candidates.into_iter().flatten().filter(|_| !stays_single).find(can_join);
 
         let index = joined.unwrap_or_else(|| self.new_kernel(id));
         let kernel = &mut self.fused.kernels[index as usize];

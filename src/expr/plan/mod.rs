@@ -1,9 +1,9 @@
 //! From graphs to kernel calls.
 //!
 //! Each evaluation walks its graph once (`trace`), which gives the key of its plan (`cache`), and
-//! then launches that plan's calls (`replay`). A plan is made by four passes, each linear in the
+//! then launches that plan's calls (`replay`). A plan is made by five passes, each about linear in the
 //! nodes: `lower` settles dtypes, `fuse` gives each value to a kernel, `emit` writes the kernels'
-//! programs, and `slots` places their results in memory.
+//! programs, `order` moves calls where that saves memory, and `slots` places their results in memory.
 
 mod cache;
 mod calls;
@@ -11,6 +11,7 @@ mod emit;
 mod estimate;
 mod fuse;
 mod lower;
+mod order;
 mod replay;
 mod slots;
 mod trace;
@@ -19,22 +20,22 @@ mod values;
 use calls::Plan;
 pub use replay::Buffer;
 pub use trace::Roots;
-use trace::{Decompose, Trace, Walk};
+use trace::{Trace, Walk};
 
 use super::graph::{Arguments, Keeper};
 use crate::{base::Result, blob::ViewMut, context::Session, memory::List};
 
-/// Computes each root into its destination or, where there are none, into a new blob.
+/// Computes the first roots into the destinations, and the others into new blobs.
 pub fn run(
     session: &Session,
-    decompose: Decompose,
     roots: Roots,
     arguments: Arguments,
     destinations: &mut [ViewMut],
 ) -> Result<List<Buffer>> {
     cache::with(session, |cache| {
-        let (offers, decompositions) = (session.offers, &Keeper::new());
-        let walk = Walk { offers, decompose, decompositions, visited: &mut cache.visited };
+        let (keeper, decompositions) = (&Keeper::new(), Default::default());
+        let walk =
+            Walk { session, decompositions, keeper, replaced: 0, visited: &mut cache.visited };
         let trace = Trace::new(walk, roots, arguments, destinations)?;
         let make = |destinations: &[ViewMut]| -> Result<Plan> {
             let values = lower::lower(session, &trace, destinations)?;

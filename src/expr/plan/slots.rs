@@ -1,7 +1,10 @@
 //! Places scratch in slots, each of which holds a buffer from its first writer to its last reader.
 //!
-//! A buffer passes straight from one call to the next where that needs the same. Otherwise it goes
-//! back to the context's cache at once, which serves all sizes near it.
+//! A buffer passes straight from one call to the next where that needs the same. A few small ones also wait
+//! for later calls, since taking a buffer lasts as long as a small kernel. Any other goes back to the
+//! context's cache at once, which serves all sizes near it.
+
+use rustc_hash::FxHashMap;
 
 use super::{
     calls::{Instruction, Place, Plan},
@@ -10,20 +13,32 @@ use super::{
 };
 use crate::base::{Layout, Result, Shape};
 
+/// The most buffers that wait for a later call, and the most elements of each.
+const MAX_WAITING: usize = 8;
+const MAX_WAITING_LEN: usize = 4096;
+
 pub fn place(
-    Emitted { calls, layouts, parameters, snapshots }: Emitted,
+    Emitted { calls, layouts, parameters, sizes }: Emitted,
     values: &Values,
 ) -> Result<Plan> {
-    let size = |id: ValueId| match values.all.get(id as usize) {
-        Some(value) => (value.stored_dtype(), value.len()),
-        None => snapshots[id as usize - values.len()],
-    };
-    let mut slot_of = vec![u32::MAX; values.len() + snapshots.len()];
+    let size = |id: ValueId| sizes[id as usize];
+    let mut slot_of = vec![u32::MAX; sizes.len()];
     let (mut instructions, mut commit) = (Vec::with_capacity(calls.len()), Vec::new());
-    // The values that died in the call before, and the slots without a buffer.
+    // The dead values that still have their buffers, and the slots without a buffer.
     let (mut dead, mut vacant, mut slots) = (Vec::<ValueId>::new(), Vec::new(), 0);
 
-    for Scheduled { mut call, is_last, dying, in_place } in calls.into_iter().rev() {
+    let mut last_wanted = FxHashMap::default();
+    for (index, Scheduled { call, in_place, .. }) in calls.iter().enumerate() {
+        for (output, _) in call.outputs.iter().filter(|_| in_place.is_empty()) {
+            if let Place::Slot(id) = output.place
+                && size(id).1 <= MAX_WAITING_LEN
+            {
+                last_wanted.insert(size(id), index);
+            }
+        }
+    }
+
+    for (index, Scheduled { mut call, is_last, dying, in_place }) in calls.into_iter().enumerate() {
         let mut fresh = Vec::new();
         for (output, _) in &call.outputs {
             let Place::Slot(id) = output.place else { continue };
@@ -40,10 +55,18 @@ pub fn place(
                 None => fresh.push(id),
             }
         }
-        for slot in dead.drain(..).map(|id| slot_of[id as usize]) {
-            instructions.push(Instruction::Free(slot));
-            vacant.push(slot);
-        }
+        let mut waiting = 0;
+        dead.retain(|&id| {
+            let waits = waiting < MAX_WAITING
+                && last_wanted.get(&size(id)).is_some_and(|&last| last > index);
+            if waits {
+                waiting += 1;
+            } else {
+                instructions.push(Instruction::Free(slot_of[id as usize]));
+                vacant.push(slot_of[id as usize]);
+            }
+            waits
+        });
         for id in fresh {
             let slot = vacant.pop().unwrap_or(slots);
             let (dtype, len) = size(id);
@@ -63,12 +86,9 @@ pub fn place(
             continue;
         }
         dead.extend(dying);
-        match call.outputs.len() {
-            1 => instructions.push(Instruction::Call(Box::new(call))),
-            _ => instructions.extend((!is_empty).then(|| Instruction::EvalAll(vec![call]))),
-        }
+        instructions.push(Instruction::Call(Box::new(call)));
     }
-    instructions.extend((!commit.is_empty()).then_some(Instruction::EvalAll(commit)));
+    instructions.extend((!commit.is_empty()).then_some(Instruction::Commit(commit)));
 
     let result =
         |(id, shape): &(ValueId, Shape)| Ok((slot_of[*id as usize], Layout::dense(shape.clone())?));

@@ -1,21 +1,26 @@
 //! One walk over the graph: its nodes in an order to compute them in, and the key of its plan.
 //!
 //! The key holds all that a plan depends on: operations, their arguments, and the dtypes, shapes and
-//! strides of operands. Addresses and scalars are left out, but for whether a scalar is 0.
+//! strides of operands. Addresses, the starts of slices, the parameters of calls and scalars are left out,
+//! but for whether a scalar is 0.
 
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use crate::{
     base::{DType, Error, Layout, Result, error},
     blob::{View, ViewMut},
-    expr::graph::{
-        Argument, Arguments, Keeper, Kind, Link, MAX_NODES, Node, Operation, too_many_nodes,
+    context::Session,
+    expr::{
+        decompose::Decompositions,
+        graph::{
+            Applied, Argument, Arguments, Keeper, Kind, Link, MAX_NODES, Mark, Node, Operation,
+            too_many_nodes,
+        },
     },
-    kernels::Offers,
     memory::List,
+    table::{Query, Spec},
 };
 
 /// A position in [`Trace::entries`].
@@ -24,27 +29,28 @@ pub type NodeId = u32;
 /// The shared nodes that a walk has met, by their addresses.
 pub type Visited = FxHashMap<usize, NodeId>;
 
-/// The same value as a node's, made of other operations on its arguments.
-pub type Decompose = for<'a> fn(&Node<'a>) -> Link<'a>;
-
 #[derive(Clone, Copy)]
 pub struct Roots<'r, 't> {
     pub results: &'r [&'t Link<'t>],
-    /// Those of these that the results need are computed first, in this order.
+    /// Nodes to schedule first, in this order. Any that no result needs are skipped.
     pub order: &'t [Link<'t>],
 }
 
 /// What a walk needs beside the graph.
 pub struct Walk<'w, 't> {
-    pub offers: Offers,
-    pub decompose: Decompose,
-    pub decompositions: &'t Keeper,
+    pub session: &'w Session,
+    pub decompositions: Decompositions<'t>,
+    pub keeper: &'t Keeper,
+    /// How many nodes have been decomposed. A user's decomposition might never end.
+    pub replaced: usize,
     pub visited: &'w mut Visited,
 }
 
 pub struct Trace<'t> {
     /// Arguments come first.
     pub entries: List<Entry<'t>>,
+    /// The arguments of all entries.
+    args: List<NodeId>,
     pub roots: List<NodeId>,
     pub key: List<u64>,
     arguments: Arguments<'t>,
@@ -53,9 +59,8 @@ pub struct Trace<'t> {
 #[derive(Clone, Copy)]
 pub struct Entry<'t> {
     pub node: &'t Node<'t>,
-    /// The id of each argument in [`ID_BITS`], the first in the lowest.
-    args: u64,
-    arity: usize,
+    /// Where its arguments start in the trace's list.
+    first_arg: usize,
 }
 
 const ID_BITS: usize = MAX_NODES.ilog2() as usize;
@@ -86,7 +91,8 @@ impl<'t> Trace<'t> {
         destinations: &[ViewMut],
     ) -> Result<Trace<'t>> {
         let (entries, key) = (List::with_capacity(32), List::with_capacity(128));
-        let mut trace = Trace { entries, roots: List::with_capacity(roots.len()), key, arguments };
+        let (args, ids) = (List::with_capacity(64), List::with_capacity(roots.len()));
+        let mut trace = Trace { entries, args, roots: ids, key, arguments };
         trace.key.extend([roots.len() as u64, destinations.len() as u64]);
         for destination in destinations {
             trace.push_operand(Tag::Destination, destination.dtype(), destination.layout());
@@ -117,33 +123,34 @@ impl<'t> Trace<'t> {
         let follow = |link: &'t Link<'t>| (&**link, link.is_shared());
         let (mut node, mut is_shared) = follow(root);
         loop {
-            let arity = node.args.iter().flatten().count();
-            let entry = Entry { node, args: 0, arity };
+            let (args, entry) = (&node.args[..], Entry { node, first_arg: self.args.len() });
             let mut id = match is_shared.then(|| walk.visited.get(&node.address())).flatten() {
                 Some(&id) => id,
-                None if matches!(node.kind, Kind::Apply(it) if it.is_decomposed(walk.offers) || it.prefers_to_fuse() && !stack.is_empty()) =>
-                {
-                    stack.extend(is_shared.then_some(Frame {
-                        entry,
-                        is_shared,
-                        position: 0,
-                        left: 0,
-                    }));
-                    let decomposition = (walk.decompose)(node);
-                    is_shared = decomposition.is_shared();
-                    node = walk.decompositions.keep(decomposition);
-                    continue;
+                None => {
+                    if let Some(decomposition) = walk.replacement(node, stack.is_empty())? {
+                        stack.extend(is_shared.then_some(Frame {
+                            entry,
+                            is_shared,
+                            position: 0,
+                            left: 0,
+                        }));
+                        is_shared = decomposition.is_shared();
+                        node = walk.keeper.keep(decomposition);
+                        continue;
+                    }
+                    if !args.is_empty() {
+                        // With the deepest argument first, fewer results wait for their siblings.
+                        let deeper = |best: usize, it: usize| {
+                            if args[it].depth > args[best].depth { it } else { best }
+                        };
+                        let first = (1..args.len()).fold(0, deeper);
+                        args.iter().for_each(|_| self.args.push(0));
+                        stack.push(Frame { entry, is_shared, position: first, left: args.len() });
+                        (node, is_shared) = follow(&args[first]);
+                        continue;
+                    }
+                    self.push(entry, is_shared.then_some(&mut *walk.visited))?
                 }
-                None if arity > 0 => {
-                    // With the deepest argument first, fewer results wait for their siblings.
-                    let depth = |position: usize| node.arg(position).depth;
-                    let first = (1..arity)
-                        .fold(0, |best, it| if depth(it) > depth(best) { it } else { best });
-                    stack.push(Frame { entry, is_shared, position: first, left: entry.arity });
-                    (node, is_shared) = follow(node.arg(first));
-                    continue;
-                }
-                None => self.push(entry, is_shared.then_some(&mut *walk.visited))?,
             };
             (node, is_shared) = loop {
                 let Some(frame) = stack.last_mut() else { return Ok(id) };
@@ -152,12 +159,13 @@ impl<'t> Trace<'t> {
                     stack.pop();
                     continue;
                 }
-                frame.entry.args |= u64::from(id) << (frame.position * ID_BITS);
+                self.args[frame.entry.first_arg + frame.position] = id;
                 frame.left -= 1;
                 if frame.left > 0 {
+                    let args = &frame.entry.node.args[..];
                     frame.position =
-                        if frame.position + 1 < frame.entry.arity { frame.position + 1 } else { 0 };
-                    break follow(frame.entry.node.arg(frame.position));
+                        if frame.position + 1 < args.len() { frame.position + 1 } else { 0 };
+                    break follow(&args[frame.position]);
                 }
                 id = self.push(frame.entry, frame.is_shared.then_some(&mut *walk.visited))?;
                 stack.pop();
@@ -168,25 +176,32 @@ impl<'t> Trace<'t> {
     #[inline(always)]
     fn push(&mut self, entry: Entry<'t>, visited: Option<&mut Visited>) -> Result<NodeId> {
         let (node, id) = (entry.node, self.entries.len() as NodeId);
-        if self.entries.len() == MAX_NODES {
+        if self.entries.len() == MAX_NODES || self.args.len() > 4 * MAX_NODES {
             return Err(too_many_nodes());
         }
         match &node.kind {
-            Kind::Apply(operation) => {
-                const { assert!(3 * ID_BITS < 64) };
-                self.key.push(1 << 63 | entry.args);
-                let first = self.key.len();
-                self.key.push(0);
-                let mut words = Words { bytes: 1, others: &mut self.key };
-                operation.hash(&mut words);
-                // An argument that is absent would otherwise look like the first node.
-                words.write_u8((entry.arity as u8) << 1 | u8::from(node.constant.is_some()));
-                if !matches!(operation, Operation::Map(_) | Operation::Swap(..)) {
-                    words.write_u8(node.shape.len() as u8);
-                    node.shape.iter().for_each(|&extent| words.write_usize(extent));
+            // These are most nodes, and their shapes follow from their arguments'.
+            Kind::Apply(Operation::Map(op)) => self.push_step(
+                entry,
+                #[inline(always)]
+                |words| {
+                    words.write_u8(node.constant.is_some().into());
+                    op.hash(words)
+                },
+            ),
+            Kind::Apply(operation) => self.push_step(entry, |words| {
+                (2u8, operation).hash(words);
+                words.write_shape(&node.shape);
+            }),
+            Kind::Call(applied) => self.push_step(entry, |words| {
+                (3u8, applied.traits, node.result.dtype(), applied.outputs.len() as isize)
+                    .hash(words);
+                words.write_shape(&node.shape);
+                for Spec { shape, dtype } in applied.outputs.iter() {
+                    dtype.hash(words);
+                    words.write_shape(shape);
                 }
-                self.key[first] = words.bytes;
-            }
+            }),
             Kind::Scalar => {
                 let (dtype, is_zero) = (node.result.dtype() as u64, u64::from(is_zero(node)));
                 self.key.push(Tag::Scalar as u64 | dtype << 8 | is_zero << 16);
@@ -208,6 +223,24 @@ impl<'t> Trace<'t> {
         self.entries.push(entry);
         visited.map(|visited| visited.insert(node.address(), id));
         Ok(id)
+    }
+
+    /// The first three arguments in one word, what `describe` writes, and any other arguments.
+    #[inline(always)]
+    fn push_step(&mut self, entry: Entry, describe: impl FnOnce(&mut Words)) {
+        const { assert!(3 * ID_BITS < 64) };
+        let args = &self.args[entry.first_arg..][..entry.node.args.len()];
+        let (first, others) = args.split_at(args.len().min(3));
+        self.key.push(1 << 63 | first.iter().fold(0, |word, &id| word << ID_BITS | u64::from(id)));
+        let mut words = Words::new(&mut self.key);
+        words.write_isize(args.len() as isize);
+        describe(&mut words);
+        others.iter().for_each(|&id| words.write_u32(id));
+        words.flush();
+    }
+
+    pub fn args(&self, entry: &Entry) -> &[NodeId] {
+        &self.args[entry.first_arg..][..entry.node.args.len()]
     }
 
     #[inline]
@@ -236,10 +269,42 @@ impl<'t> Trace<'t> {
     }
 }
 
-impl Entry<'_> {
-    pub fn args(&self) -> SmallVec<[NodeId; 3]> {
-        let id = |position| (self.args >> (position * ID_BITS)) as NodeId % MAX_NODES as NodeId;
-        (0..self.arity).map(id).collect()
+impl<'t> Walk<'_, 't> {
+    /// The node's decomposition, if the table needs that.
+    #[inline(always)]
+    fn replacement(&mut self, node: &Node<'t>, is_root: bool) -> Result<Option<Link<'t>>> {
+        let is_replaced = match &node.kind {
+            &Kind::Apply(Operation::Map(op)) => !self.session.opcodes.has(op),
+            &Kind::Apply(Operation::Mark(mark)) => mark != Mark::Upstream,
+            Kind::Apply(Operation::Output(_)) => {
+                node.arg(0).applied().is_some_and(|applied| !self.supports(node.arg(0), applied))
+            }
+            Kind::Call(applied) if applied.outputs.is_empty() => {
+                applied.traits.prefers_to_fuse && !is_root || !self.supports(node, applied)
+            }
+            _ => false,
+        };
+        if !is_replaced {
+            return Ok(None);
+        }
+        self.replaced += 1;
+        if self.replaced > MAX_NODES {
+            Err(too_many_nodes())
+        } else {
+            Ok(self.decompositions.of(node))
+        }
+    }
+
+    fn supports(&self, call: &Node, applied: &Applied) -> bool {
+        let spec = |arg: &Link| Spec {
+            shape: arg.shape.clone(),
+            dtype: arg.result.when_asked(call.operands.dtype()),
+        };
+        self.session.supports(Query {
+            operation: &applied.operation,
+            has_host_kernel: applied.traits.has_host_kernel,
+            inputs: &|position| call.args.get(position).map(spec),
+        })
     }
 }
 
@@ -251,15 +316,36 @@ pub fn is_zero(node: &Node) -> bool {
 
 /// Keeps what is hashed as it is: up to seven bytes in one word, and a word for each other number.
 struct Words<'a> {
+    key: &'a mut List<u64>,
+    /// A 1 and then the latest bytes, and the word of the key that is reserved for them.
     bytes: u64,
-    others: &'a mut List<u64>,
+    place: usize,
+}
+
+impl<'a> Words<'a> {
+    #[inline(always)]
+    fn new(key: &'a mut List<u64>) -> Self {
+        key.push(0);
+        Words { bytes: 1, place: key.len() - 1, key }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        self.key[self.place] = self.bytes;
+    }
+
+    #[inline(always)]
+    fn write_shape(&mut self, shape: &[usize]) {
+        self.write_u8(shape.len() as u8);
+        shape.iter().for_each(|&extent| self.write_usize(extent));
+    }
 }
 
 macro_rules! one_word {
     ($($write:ident: $type:ty),*) => {$(
         #[inline(always)]
         fn $write(&mut self, number: $type) {
-            self.others.push(number as u64);
+            self.key.push(number as u64);
         }
     )*};
 }
@@ -269,19 +355,25 @@ impl Hasher for Words<'_> {
 
     #[inline(always)]
     fn write_u8(&mut self, byte: u8) {
-        debug_assert!(self.bytes >> 56 == 0);
+        if self.bytes >> 56 != 0 {
+            self.flush();
+            (self.bytes, self.place) = (1, self.key.len());
+            self.key.push(0);
+        }
         self.bytes = self.bytes << 8 | u64::from(byte);
     }
 
-    /// Only the discriminants of enums come here.
+    /// Most of these are small: the discriminants of enums.
     #[inline(always)]
-    fn write_isize(&mut self, discriminant: isize) {
-        debug_assert!(u8::try_from(discriminant).is_ok());
-        self.write_u8(discriminant as u8);
+    fn write_isize(&mut self, number: isize) {
+        match u8::try_from(number) {
+            Ok(byte) if byte < u8::MAX => self.write_u8(byte),
+            _ => (u8::MAX, number as u64).hash(self),
+        }
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.others.push(byte.into()));
+        bytes.iter().for_each(|&byte| self.write_u8(byte));
     }
 
     fn finish(&self) -> u64 {

@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 
 use super::calls::{Parameter, Place};
 use crate::{
-    base::{DType, Layout, Relayout, Shape},
+    base::{AxisSet, DType, Layout, Relayout, Shape},
     expr::graph::Operation,
-    kernels::{Fusion, Op},
+    table::{Fusion, Op, Programs, Traits},
 };
 
 pub type ValueId = u32;
@@ -19,6 +19,10 @@ pub enum Role {
     Leaf(Place),
     Scalar(Parameter),
     Apply(Operation),
+    /// The first output of its node's operation. Any others are the next values.
+    Call(Traits),
+    /// A later output of its argument.
+    Output,
     /// Its argument, written to this destination, or else to a result or a part of a concat.
     Store(Option<u32>),
 }
@@ -34,6 +38,10 @@ pub struct Value {
     pub is_counter: bool,
     /// Whether its memory is given to the caller.
     pub is_result: bool,
+    /// The destination that it updates in place, before the plan's last call.
+    pub updates: Option<u32>,
+    /// For a product, the terms of each of its sums.
+    pub terms: u32,
     /// The value whose elements these are: that under a view, or the concat of a part. Otherwise itself.
     pub base: ValueId,
     /// How it lies in the memory of its base, unless that is row-major.
@@ -55,6 +63,13 @@ pub struct Values {
 impl Values {
     pub fn len(&self) -> usize {
         self.all.len()
+    }
+
+    /// A value, and the later outputs of its call.
+    pub fn outputs(&self, head: ValueId) -> std::ops::Range<ValueId> {
+        let later =
+            self.all[head as usize + 1..].iter().take_while(|it| matches!(it.role, Role::Output));
+        head..head + 1 + later.count() as ValueId
     }
 
     /// How a value lies in the memory of its base, if that is in memory.
@@ -97,6 +112,33 @@ impl Value {
         }
     }
 
+    /// Whether a kernel computes it, or it is a view.
+    pub fn is_computed(&self) -> bool {
+        matches!(self.role, Role::Apply(_) | Role::Call(_) | Role::Output)
+    }
+
+    /// Whether the plan must compute it, even if nothing reads it.
+    pub fn is_wanted(&self) -> bool {
+        self.is_result || self.updates.is_some() || matches!(self.role, Role::Store(_))
+    }
+
+    /// The axes that it folds, if it is a reduction.
+    pub fn reduced_axes(&self) -> Option<AxisSet> {
+        match self.role {
+            Role::Apply(Operation::Reduce(_, axes))
+            | Role::Call(Traits { programs: Programs::Input(axes), .. }) => Some(axes),
+            _ => None,
+        }
+    }
+
+    /// Whether its kernel can go on with element-wise work on it.
+    pub fn takes_epilogue(&self) -> bool {
+        matches!(
+            self.role,
+            Role::Apply(Operation::Dot) | Role::Call(Traits { programs: Programs::Epilogue, .. })
+        )
+    }
+
     pub fn is_scalar(&self) -> bool {
         matches!(self.role, Role::Scalar(_))
     }
@@ -110,8 +152,8 @@ impl Value {
         Some(match self.role {
             Role::Apply(Operation::Swap(a, b)) => layout.swapped(a.into(), b.into()),
             Role::Apply(Operation::Broadcast) => layout.broadcast(&self.shape),
-            Role::Apply(Operation::Slice { axis, start, step }) => {
-                layout.picked(axis.into(), start, step, self.shape[usize::from(axis)])
+            Role::Apply(Operation::Slice { axis, step, .. }) => {
+                layout.sliding(self.node, axis.into(), step, self.shape[usize::from(axis)])
             }
             Role::Apply(Operation::Diagonal) => layout.diagonal(),
             _ => layout.reshaped(&self.shape)?,

@@ -36,7 +36,7 @@ const EXACT: &[(&str, Accuracy, Method)] = methods! {
         range(o.alpha as i32, o.count as i32, o.beta as i32, 2),
         x ^ y, x << y, x >> y, x.trunc(), x.remainder(y), x.floor_divide(y), x.is_inf(),
         x.nextafter(y), x.flip(o.axes), x.roll(o.axes[0], o.axes[1]), x.step(o.axes[0], o.axes[1]),
-        x.slice(o.axes[0], o.count..), x.index(o.axes[0], o.count), x.diagonal(o.axes[0]),
+        x.slice_scatter(o.axes[0], o.count, y), x.slice(o.axes[0], o.count..), x.index(o.axes[0], o.count), x.diagonal(o.axes[0]),
         x.tril(o.axes[0]), x.triu(o.axes[1]), x.squeeze(o.axes[0]), x.unsqueeze(o.axes[0]),
         x.flatten(o.axes[0]), x.move_axis(o.axes[0], o.axes[1]), x.broadcast(&o.shape[..]),
         x.tile(&o.shape[..]), x.repeat(o.axes[0], o.count), concat(o.axes[0], [x, y]),

@@ -20,6 +20,7 @@ pub fn all() -> Vec<Operation> {
         Family(ANY, &[X, PICKS]).value(".take", |g| g.x().take(g.axis, g.y()), ["x.take(i, axis, out, 'clip')", "torch.index_select(x, axis, i, out=out)"]).grows(2.0),
         Family(ANY, &[X, PLACES]).value(".take_along_axis", |g| g.x().take_along_axis(g.axis, g.y()), ["np.take_along_axis(x, i, axis)", "torch.gather(x, axis, i, out=out)"]).grows(4.0),
         moves.value(".scatter", |g| g.x().scatter(g.axis, g.y(), g.z()), ["(np.copyto(out, x), np.put_along_axis(out, i, y, axis), out)[2]", "torch.scatter(x, axis, i, y, out=out)"]).grows(4.0),
+        Family(ANY, &[X, Y]).value(".slice_scatter", |g| g.x().slice_scatter(0, 0, g.y().slice(0, ..1)), ["np.concatenate([y[:1], x[1:]], out=out)", "torch.slice_scatter(x, y[:1], 0, 0, 1)"]),
         numbers.value(".scatter_add", |g| g.x().scatter_add(g.axis, g.y(), g.z()), ["", "torch.scatter_add(x, axis, i, y, out=out)"]).grows(4.0),
         numbers.value(".scatter_max", |g| g.x().scatter_max(g.axis, g.y(), g.z()), ["", "torch.scatter_reduce(x, axis, i, y, 'amax', out=out)"]).grows(4.0),
         Family(ANY, &[LABELS]).value(".one_hot", |g| g.x().one_hot(g.dims[1], g.dtype), ["np.equal(i[:, None], np.arange(shape[1]), out=out)", "out.zero_().scatter_(1, i[:, None], 1)"]).rank(2),

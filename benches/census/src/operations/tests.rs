@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// These compute no array, only check one, or do another's work.
-const NO_WORK: [&str; 14] = [
+const NO_WORK: [&str; 15] = [
     ".batch_norm_with_statistics",
     ".tracking",
     "compose",
@@ -22,6 +22,7 @@ const NO_WORK: [&str; 14] = [
     ".shape",
     "check_grad",
     "keepdims",
+    "update_and_eval",
 ];
 
 /// The free functions, and with a dot the methods of `Expr`, as the list of public items has them.

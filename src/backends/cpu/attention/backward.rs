@@ -9,15 +9,18 @@ use super::{
     staged, total,
 };
 use crate::{
-    backends::cpu::{
-        Cpu,
-        matmul::{pack, tile},
-        memory::{Grid, GridMut, Prefetcher, ThreadScratch, clear, convert, pieces},
-        simd::{Isa, Real, vectorize_plainly},
+    backends::{
+        cpu::{
+            Cpu,
+            matmul::{pack, tile},
+            memory::{Grid, GridMut, Prefetcher, ThreadScratch, clear, convert, pieces},
+            simd::{Isa, Real, vectorize_plainly},
+        },
+        shared::Attended,
     },
     base::Result,
-    kernels::{Attended, Input},
     memory::List,
+    table::Input,
 };
 
 /// The queries of a band, at most, and the keys of a block.
@@ -26,7 +29,8 @@ const KEYS: usize = 128;
 
 struct Task<'a, T> {
     call: &'a Attended<'a>,
-    forward: &'a [T],
+    /// The outputs of the forward call.
+    forward: [&'a [T]; 2],
     upstream: &'a Input<'a>,
     /// Counts through the batch.
     key_head: usize,
@@ -37,19 +41,19 @@ struct Task<'a, T> {
 pub fn run<T: Real>(
     cpu: &Cpu,
     call: &Attended,
-    forward: &[T],
+    forward: [&[T]; 2],
     upstream: &Input,
-    output: &mut [T],
+    [dq, dk, dv]: [&mut [T]; 3],
 ) -> Result<()> {
-    let (sizes, mut rest) = (Sizes::of(call), output);
-    let [queries, keys, values] = [&call.queries, &call.keys, &call.values].map(|operand| {
-        let (shape, own) =
-            (operand.shape(), rest.split_off_mut(..operand.len()).expect("it has room for all"));
-        let width = shape[1] * shape[3];
-        GridMut::dense(own, [shape[0] * shape[2], width])
-            .bands(shape[2])
-            .flat_map(move |it| it.strips(width / sizes.key_heads))
-    });
+    let sizes = Sizes::of(call);
+    let [queries, keys, values] =
+        [(call.queries, dq), (&call.keys, dk), (&call.values, dv)].map(|(operand, own)| {
+            let shape = operand.shape();
+            let width = shape[1] * shape[3];
+            GridMut::dense(own, [shape[0] * shape[2], width])
+                .bands(shape[2])
+                .flat_map(move |it| it.strips(width / sizes.key_heads))
+        });
     let tasks =
         queries.zip(keys).zip(values).enumerate().map(|(key_head, ((queries, keys), values))| {
             Task { call, forward, upstream, key_head, gradients: [queries, keys, values] }
@@ -113,7 +117,7 @@ impl<T: Real> Task<'_, T> {
             .clone()
             .zip(dots.chunks_mut(queries))
             .for_each(|(head, dots)| self.dot_results(isa, head, &mut dots[..queries], dy_room));
-        let kept = self.forward[call.forward_lens()[0]..].as_chunks::<2>().0;
+        let kept = self.forward[1].as_chunks::<2>().0;
         let [all_dq, all_dk, all_dv] = &mut self.gradients;
         clear(all_dq.reborrow());
 
@@ -153,8 +157,7 @@ impl<T: Real> Task<'_, T> {
                 {
                     let (rows, count, size) =
                         (band.queries.clone(), band.keys.len(), [band.queries.len(), band.pitch()]);
-                    let q =
-                        staged(isa, Grid::plane(&call.queries, head).rows(rows.clone()), q_room);
+                    let q = staged(isa, Grid::plane(call.queries, head).rows(rows.clone()), q_room);
                     let dy =
                         staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), dy_room);
                     let [scores, slopes] =
@@ -219,8 +222,9 @@ impl<T: Real> Task<'_, T> {
     /// The dot product of each of a head's results with its gradient.
     fn dot_results(&self, isa: Isa, head: usize, dots: &mut [T], room: &mut [T]) {
         let (Sizes { heads, queries, value_width, .. }, len) =
-            (Sizes::of(self.call), self.call.forward_lens()[0]);
-        let results = Grid::dense(self.forward, [len / (heads * value_width), heads * value_width]);
+            (Sizes::of(self.call), self.forward[0].len());
+        let results =
+            Grid::dense(self.forward[0], [len / (heads * value_width), heads * value_width]);
         let results = results
             .part([head / heads * queries, head % heads * value_width], [queries, value_width]);
         let term = |y: T, dy: T| {

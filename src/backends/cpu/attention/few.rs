@@ -4,12 +4,12 @@ use std::array;
 
 use fearless_simd::prelude::*;
 
-use crate::{
-    backends::cpu::{
+use crate::backends::{
+    cpu::{
         memory::{AHEAD_BYTES, CACHE_LINE, Grid, GridMut, pieces, prefetch_bytes},
         simd::{Isa, Real, Stored, Vector, Wide, vectorize, with_stored},
     },
-    kernels::Attended,
+    shared::Attended,
 };
 
 const MAX_QUERIES: usize = 3;

@@ -6,14 +6,16 @@ use super::{
     staged, total,
 };
 use crate::{
-    backends::cpu::{
-        Cpu,
-        matmul::{pack, tile},
-        memory::{Grid, GridMut, Prefetcher, ThreadScratch, pieces},
-        simd::{Isa, Real, vectorize_plainly},
+    backends::{
+        cpu::{
+            Cpu,
+            matmul::{pack, tile},
+            memory::{Grid, GridMut, Prefetcher, ThreadScratch, pieces},
+            simd::{Isa, Real, vectorize_plainly},
+        },
+        shared::Attended,
     },
     base::Result,
-    kernels::Attended,
     memory::List,
 };
 
@@ -30,9 +32,8 @@ struct Task<'a, T> {
     kept: &'a mut [[T; 2]],
 }
 
-pub fn run<T: Real>(cpu: &Cpu, call: &Attended, output: &mut [T]) -> Result<()> {
+pub fn run<T: Real>(cpu: &Cpu, call: &Attended, results: &mut [T], kept: &mut [T]) -> Result<()> {
     let sizes @ Sizes { heads, queries, value_width, .. } = Sizes::of(call);
-    let (results, kept) = output.split_at_mut(call.forward_lens()[0]);
     let height = queries.div_ceil(queries.div_ceil(QUERIES)).next_multiple_of(BAND);
     let size = [results.len() / (heads * value_width), heads * value_width];
     let of_heads =
@@ -78,7 +79,7 @@ impl<T: Real> Task<'_, T> {
     ) {
         let (sizes @ Sizes { width, value_width, .. }, height) = (Sizes::of(call), self.kept.len());
         let own = self.first..self.first + height;
-        let queries = staged(isa, Grid::plane(&call.queries, self.head).rows(own.clone()), queries);
+        let queries = staged(isa, Grid::plane(call.queries, self.head).rows(own.clone()), queries);
         let [keys, values] =
             [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
         let (scale, panel, are_few) =

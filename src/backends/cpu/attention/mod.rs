@@ -15,8 +15,10 @@ use super::{
     simd::{Isa, Real, with_real},
 };
 use crate::{
-    base::Result,
-    kernels::{Attended, Input, Output},
+    backends::shared::Attended,
+    base::{Error, Result, error},
+    expr::op::{Attention, AttentionBackward},
+    table::{Call, Input, Output},
 };
 
 /// A multiple of the lanes of every level.
@@ -34,7 +36,7 @@ struct Sizes {
 
 impl Sizes {
     fn of(call: &Attended) -> Sizes {
-        let [q, v] = [&call.queries, &call.values].map(Input::shape);
+        let [q, v] = [call.queries, &call.values].map(Input::shape);
         Sizes {
             heads: q[1],
             key_heads: v[1],
@@ -60,21 +62,28 @@ impl Sizes {
     }
 }
 
-pub fn forward(cpu: &Cpu, call: &Attended, output: Output) -> Result<()> {
-    with_real!(output.dtype(), T => forward::run::<T>(cpu, call, output.into_mut_slice().expect("it is dense")))
+pub fn forward(cpu: &Cpu, attention: &Attention, call: Call) -> Result<()> {
+    let operands = Attended::new(attention, call.inputs, call.inputs.get(3));
+    let [result, kept] = call.into_outputs();
+    with_real!(result.dtype(), T => forward::run::<T>(cpu, &operands, dense(result)?, dense(kept)?))
 }
 
-pub fn backward(
-    cpu: &Cpu,
-    call: &Attended,
-    [forward, upstream]: [&Input; 2],
-    output: Output,
-) -> Result<()> {
-    with_real!(output.dtype(), T => {
-        let vectors = forward.as_slice::<T>().zip(output.into_mut_slice());
-        let (forward, output) = vectors.expect("both are dense");
-        backward::run::<T>(cpu, call, forward, upstream, output)
+pub fn backward(cpu: &Cpu, op: &AttentionBackward, call: Call) -> Result<()> {
+    let (inputs, operands) =
+        (call.inputs, Attended::new(&op.attention, call.inputs, call.inputs.get(6)));
+    let [dq, dk, dv] = call.into_outputs();
+    with_real!(dq.dtype(), T => {
+        let [result, kept] = [&inputs[4], &inputs[5]].map(|it| it.as_slice::<T>().ok_or_else(not_dense));
+        backward::run::<T>(cpu, &operands, [result?, kept?], &inputs[3], [dense(dq)?, dense(dk)?, dense(dv)?])
     })
+}
+
+fn dense<T: Real>(output: Output<'_>) -> Result<&mut [T]> {
+    output.into_mut_slice().ok_or_else(not_dense)
+}
+
+fn not_dense() -> Error {
+    error!(Argument, "the outputs of attention must be dense, and in the compute dtype")
 }
 
 /// Cuts scratch into rooms of these lengths, each starting at a cache line.

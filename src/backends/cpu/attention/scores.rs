@@ -6,13 +6,15 @@ use fearless_simd::prelude::*;
 
 use super::LANES;
 use crate::{
-    backends::cpu::{
-        math::{exp_or_zero, mul_or_zero},
-        memory::{Grid, GridMut, convert},
-        simd::{Isa, Real, Vector, vectorize, vectorize_plainly},
+    backends::{
+        cpu::{
+            math::{exp_or_zero, mul_or_zero},
+            memory::{Grid, GridMut, convert},
+            simd::{Isa, Real, Vector, vectorize, vectorize_plainly},
+        },
+        shared::Attended,
     },
     base::DType,
-    kernels::Attended,
 };
 
 /// Some queries of one head, and the keys of one block as far as any of them sees.

@@ -13,7 +13,7 @@ use crate::{
         simd::{Integer, Isa, Real, vectorize, vectorize_plainly, with_integer},
     },
     base::{DType, Element, Scalar},
-    kernels::Op,
+    table::Op,
 };
 
 pub fn kernel(from: DType, to: DType) -> Kernel {

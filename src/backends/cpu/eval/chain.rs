@@ -14,8 +14,8 @@ use crate::{
         simd::{Isa, Native, Real, lanes, vectorize},
     },
     base::DType,
-    kernels::{Arg, Op, Step},
     memory::List,
+    table::{Arg, Op, Step},
 };
 
 /// What becomes of the running value `x`. The numbers are the slots of `y` and `z`.

@@ -7,7 +7,7 @@ use crate::{
         simd::{Isa, with_integer, with_real},
     },
     base::{DType, Scalar},
-    kernels::{Arg, Op, Step},
+    table::{Arg, Op, Step},
 };
 
 #[inline]

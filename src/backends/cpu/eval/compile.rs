@@ -10,8 +10,8 @@ use super::{
 use crate::{
     backends::cpu::simd::Isa,
     base::{Convert, DType, Scalar, with_element},
-    kernels::{Arg, Input, Op, Pass, Program, Step},
     memory::List,
+    table::{Arg, EvalPass, Input, Op, Program, Step},
 };
 
 /// The slots that hold values are numbered: this one, the outputs as they were, the inputs, then
@@ -311,7 +311,7 @@ pub fn is_copy(program: &Program) -> bool {
 }
 
 /// Whether these agree in all that [`Compiled::with_results`] looks at.
-pub fn compile_alike(a: &Pass, b: &Pass) -> bool {
+pub fn compile_alike(a: &EvalPass, b: &EvalPass) -> bool {
     // The two zeros are equal, but not alike.
     let bits = |&scalar: &Scalar| (scalar, scalar.to_f64().to_bits());
     let kind = |input: &Input| (input.dtype(), input.is_counter());
@@ -328,7 +328,6 @@ fn is_half(dtype: DType) -> bool {
 fn slot_of(operand: Arg, first_input: usize) -> Option<usize> {
     match operand {
         Arg::Product => Some(PRODUCT),
-        Arg::Destination => Some(FIRST_OUTPUT),
         Arg::Output(index) => Some(FIRST_OUTPUT + usize::from(index)),
         Arg::Input(index) => Some(first_input + usize::from(index)),
         Arg::Step(_) | Arg::Scalar(_) => None,

@@ -14,7 +14,7 @@ use crate::{
         math::Pow,
         simd::{Integer, Isa},
     },
-    kernels::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
+    table::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
 };
 
 /// Returns whether it applied.

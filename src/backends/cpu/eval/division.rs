@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     backends::cpu::simd::{Integer, Isa, Real, vectorize_plainly},
-    kernels::Op,
+    table::Op,
 };
 
 pub fn kernel<T: Integer>(op: Op) -> Kernel {

@@ -11,7 +11,7 @@ use crate::{
         math::{self, Pow},
         simd::{Integer, Vector, vectorize, vectorize_lanes},
     },
-    kernels::Op,
+    table::Op,
 };
 
 macro_rules! vectors {

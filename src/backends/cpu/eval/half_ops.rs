@@ -15,7 +15,7 @@ use crate::{
         simd::{Isa, Vector, vectorize_plainly},
     },
     base::DType,
-    kernels::Op,
+    table::Op,
 };
 
 type Packet = f32x16<Avx2>;

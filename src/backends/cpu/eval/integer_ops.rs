@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     backends::cpu::simd::{Integer, Isa, vectorize_plainly},
-    kernels::Op,
+    table::Op,
 };
 
 pub fn kernel<T: Integer>(op: Op) -> Option<Kernel> {

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::stream::{Kernel, Stream};
 use crate::{
     backends::cpu::simd::{Isa, Real},
-    kernels::Op,
+    table::Op,
 };
 
 /// A kernel that sets each lane of the result from the arguments' lanes, which are of type `$T`.

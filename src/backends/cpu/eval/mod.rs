@@ -35,8 +35,8 @@ use super::{
 };
 use crate::{
     base::{Result, Scalar, with_element},
-    kernels::{Arg, Eval, Input, Op, Output, Pass, Program, Step},
     memory::List,
+    table::{Arg, EvalCall, EvalPass, Input, Op, Output, Program, Step},
 };
 
 /// Elements in a block, which is the least that a thread takes.
@@ -45,7 +45,7 @@ const BLOCK: usize = 1 << 14;
 const LONG_ROW: usize = 512;
 
 #[inline]
-pub fn eval(cpu: &Cpu, Eval { program, mut output }: Eval) -> Result<()> {
+pub fn eval(cpu: &Cpu, EvalCall { program, mut output }: EvalCall) -> Result<()> {
     let (len, result) = (output.len(), [program.steps.len() as u16 - 1]);
     if len <= BLOCK && direct::run(cpu.isa, &program, &mut output) {
         return Ok(());
@@ -54,7 +54,7 @@ pub fn eval(cpu: &Cpu, Eval { program, mut output }: Eval) -> Result<()> {
         small::reserve()?;
         small::run(cpu.isa, &program, &result, slice::from_mut(&mut output));
     } else if program.inputs.is_empty()
-        && !program.uses(Arg::Destination)
+        && !program.uses(Arg::Output(0))
         && small::suits(&program, 1, 1)
     {
         fill(cpu, &program, output)?;
@@ -71,14 +71,17 @@ pub fn copy(cpu: &Cpu, input: &Input, output: Output) -> Result<()> {
     let steps = &[Step::new(Op::Copy, input.dtype(), &[Arg::Input(0)])];
     eval(
         cpu,
-        Eval { program: Program { steps, scalars: &[], inputs: slice::from_ref(input) }, output },
+        EvalCall {
+            program: Program { steps, scalars: &[], inputs: slice::from_ref(input) },
+            output,
+        },
     )
 }
 
 pub fn clear(cpu: &Cpu, output: Output) -> Result<()> {
     let (steps, scalars) =
         (&[Step::new(Op::Copy, output.dtype(), &[Arg::Scalar(0)])], &[Scalar::Int(0)]);
-    eval(cpu, Eval { program: Program { steps, scalars, inputs: &[] }, output })
+    eval(cpu, EvalCall { program: Program { steps, scalars, inputs: &[] }, output })
 }
 
 /// A program that reads no operand has one value.
@@ -106,7 +109,7 @@ fn fill(cpu: &Cpu, program: &Program, mut output: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn eval_all(cpu: &Cpu, passes: &mut [Pass]) -> Result<()> {
+pub fn eval_all(cpu: &Cpu, passes: &mut [EvalPass]) -> Result<()> {
     // An optimiser has one program for all its parameters, so a run of alike passes is compiled once.
     let (mut programs, mut numbers) = (List::new(), List::with_capacity(passes.len()));
     let mut last_compiled = None;

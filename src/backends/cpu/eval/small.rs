@@ -15,8 +15,8 @@ use crate::{
         simd::Isa,
     },
     base::Result,
-    kernels::{Arg, Input, Output, Program},
     memory::List,
+    table::{Arg, Input, Output, Program},
 };
 
 /// The most elements, and the most for all registers together.
@@ -110,7 +110,7 @@ fn interpret<'a>(
 
     let mut cursors = List::with_capacity(first_step + program.steps.len());
     for (index, output) in outputs.iter().enumerate() {
-        let is_read = program.uses(Arg::Output(index as u16)) || program.uses(Arg::Destination);
+        let is_read = program.uses(Arg::Output(index as u16));
         cursors.push(if is_read { stage(index, output) } else { Cursor::UNSET });
     }
     (first_input..)
@@ -131,7 +131,7 @@ fn interpret<'a>(
                     let start = packet.write(constant.packet()).as_mut_ptr().cast();
                     own.write(Cursor::new(start, constant.dtype, 0, false))
                 }
-                Arg::Destination | Arg::Product => &cursors[0],
+                Arg::Product => &cursors[0],
             };
         }
         let result = cursor(index, step.result_dtype());

@@ -7,8 +7,8 @@ use crate::{
         simd::Real,
     },
     base::Result,
-    kernels::{Arg, Eval, Input, Op, Output, Program, Step},
     memory::HostBuffer,
+    table::{Arg, EvalCall, Input, Op, Output, Program, Step},
 };
 
 pub const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
@@ -43,7 +43,7 @@ impl<'a, T: Real> Dense<'a, T> {
 pub fn copy(cpu: &Cpu, from: &Input, output: Output) -> Result<()> {
     let steps = &[Step::new(Op::Copy, from.dtype(), &[Arg::Input(0)])];
     let program = Program { steps, scalars: &[], inputs: std::slice::from_ref(from) };
-    eval::eval(cpu, Eval { program, output })
+    eval::eval(cpu, EvalCall { program, output })
 }
 
 /// Has `write` set all of `output`, as a row-major slice.

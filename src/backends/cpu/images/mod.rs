@@ -20,7 +20,7 @@ mod winograd;
 use std::ops::Range;
 
 use dense::{CHANNELS_LAST, Dense, write_dense};
-pub use resize::resize;
+pub use resize::{adaptive_pool, interpolate};
 use sweep::{Method, sweep};
 use weights::Taps;
 
@@ -30,8 +30,9 @@ use super::{
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Convolution, Result, Track, Window},
-    kernels::{Input, Output, Program},
+    base::{Convolution, Result, Track},
+    expr::op::{Convolve, MaxPool, MaxPoolBackward},
+    table::{Call, Input, Output, Program},
 };
 
 /// A dense image with its channels last, and a window that slides over it.
@@ -99,19 +100,14 @@ impl<T> Sliding<'_, T> {
     }
 }
 
-pub fn convolve(
-    cpu: &Cpu,
-    spec: (Convolution, Window, usize),
-    factors: &[Input; 2],
-    epilogue: Option<Program>,
-    output: &mut Output,
-) -> Result<()> {
-    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, spec, factors, epilogue, output))
+pub fn convolve(cpu: &Cpu, op: &Convolve, call: Call) -> Result<()> {
+    let (epilogue, (factors, mut output)) = (call.epilogue(), call.operands());
+    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, *op, factors, epilogue, &mut output))
 }
 
 fn convolve_as<T: Real>(
     cpu: &Cpu,
-    (form, window, groups): (Convolution, Window, usize),
+    Convolve { form, window, groups, .. }: Convolve,
     [a, b]: &[Input; 2],
     epilogue: Option<Program>,
     output: &mut Output,
@@ -133,13 +129,8 @@ fn convolve_as<T: Real>(
     }
 }
 
-pub fn max_pool(
-    cpu: &Cpu,
-    window: Window,
-    input: &Input,
-    epilogue: Option<Program>,
-    output: &mut Output,
-) -> Result<()> {
+pub fn max_pool(cpu: &Cpu, &MaxPool { window, .. }: &MaxPool, call: Call) -> Result<()> {
+    let (epilogue, ([input], ref mut output)) = (call.epilogue(), call.operands());
     let tracks = window.tracks(input.shape(), output.shape());
     with_real!(input.dtype(), T => {
         let image = Dense::<T>::of(cpu, input, CHANNELS_LAST)?;
@@ -147,12 +138,8 @@ pub fn max_pool(
     })
 }
 
-pub fn max_pool_backward(
-    cpu: &Cpu,
-    window: Window,
-    [x, dy]: [&Input; 2],
-    output: &mut Output,
-) -> Result<()> {
+pub fn max_pool_backward(cpu: &Cpu, op: &MaxPoolBackward, call: Call) -> Result<()> {
+    let (window, ([dy, x], ref mut output)) = (op.pool.window, call.operands());
     let tracks = window.tracks(x.shape(), dy.shape());
     with_real!(x.dtype(), T => {
         let (image, dy) = (Dense::<T>::of(cpu, x, CHANNELS_LAST)?, Dense::<T>::of(cpu, dy, CHANNELS_LAST)?);

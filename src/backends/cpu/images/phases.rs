@@ -10,8 +10,8 @@ use super::{
 use crate::{
     backends::cpu::{Cpu, simd::Real},
     base::{Result, Track},
-    kernels::{Input, Output, Program},
     memory::List,
+    table::{Input, Output, Program},
 };
 
 /// Along one axis.

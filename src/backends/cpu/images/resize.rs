@@ -14,14 +14,30 @@ use crate::{
         threads::Tiling,
     },
     base::{Resize, Result, error},
-    kernels::{Input, Output, Routine},
+    expr::op::{AdaptivePool, Interpolate},
     memory::List,
+    table::{Call, Input, Output},
 };
 
 /// So many narrow images go side by side, a pixel of each in one lane.
 const LANES: usize = 16;
 
-pub fn resize(cpu: &Cpu, routine: Routine, input: &Input, mut output: Output) -> Result<()> {
+#[derive(Clone, Copy)]
+enum Method {
+    Interpolate(Resize),
+    Pool { takes_greatest: bool },
+}
+
+pub fn interpolate(cpu: &Cpu, op: &Interpolate, call: Call) -> Result<()> {
+    resize(cpu, Method::Interpolate(op.how), call)
+}
+
+pub fn adaptive_pool(cpu: &Cpu, op: &AdaptivePool, call: Call) -> Result<()> {
+    resize(cpu, Method::Pool { takes_greatest: op.takes_greatest }, call)
+}
+
+fn resize(cpu: &Cpu, method: Method, call: Call) -> Result<()> {
+    let ([input], mut output) = call.operands();
     let last = input.shape().len() - 1;
     let height = if last == 3 { MergedAxis::single(2) } else { MergedAxis::default() };
     let mut groups = merge(0..2, input.shape(), [input, &output].into_iter());
@@ -35,7 +51,7 @@ pub fn resize(cpu: &Cpu, routine: Routine, input: &Input, mut output: Output) ->
         && is_narrow(from)
         && is_narrow(to);
     let groups = [outer, planes, height, MergedAxis::single(last)];
-    let job = Job { cpu, routine, from, to };
+    let job = Job { cpu, method, from, to };
     if together {
         let [outer, planes, height, width] = groups;
         let flat = [outer.clone(), planes.clone(), pixels.first().cloned().unwrap_or_default()];
@@ -50,7 +66,7 @@ pub fn resize(cpu: &Cpu, routine: Routine, input: &Input, mut output: Output) ->
 #[derive(Clone, Copy)]
 struct Job<'a> {
     cpu: &'a Cpu,
-    routine: Routine,
+    method: Method,
     from: [usize; 2],
     to: [usize; 2],
 }
@@ -59,19 +75,19 @@ struct Job<'a> {
 /// or the start and the end of a window and its length.
 type Tap<T> = ([usize; 2], T);
 
-fn taps<T: Real>(routine: Routine, from: usize, to: usize) -> impl Iterator<Item = Tap<T>> {
+fn taps<T: Real>(method: Method, from: usize, to: usize) -> impl Iterator<Item = Tap<T>> {
     let blend = move |over: usize, under: usize| {
         (
             [over / under, (over / under + 1).min(from - 1)],
             T::of((over % under) as f64) / T::of(under as f64),
         )
     };
-    (0..to).map(move |at| match routine {
-        Routine::Resize(Resize::Nearest) => ([at * from / to; 2], T::default()),
-        Routine::Resize(Resize::Bilinear) => {
+    (0..to).map(move |at| match method {
+        Method::Interpolate(Resize::Nearest) => ([at * from / to; 2], T::default()),
+        Method::Interpolate(Resize::Bilinear) => {
             blend(((2 * at + 1) * from).saturating_sub(to), 2 * to)
         }
-        Routine::Resize(_) => blend(at * (from - 1), (to - 1).max(1)),
+        Method::Interpolate(_) => blend(at * (from - 1), (to - 1).max(1)),
         _ => {
             let [start, end] = [at * from / to, ((at + 1) * from).div_ceil(to)];
             ([start, end], T::of((end - start) as f64))
@@ -82,10 +98,10 @@ fn taps<T: Real>(routine: Routine, from: usize, to: usize) -> impl Iterator<Item
 impl Job<'_> {
     /// Those down, then those across.
     fn taps<T: Real>(self) -> Result<List<Tap<T>>> {
-        let (Job { routine, from, to, .. }, mut all) = (self, List::new());
+        let (Job { method, from, to, .. }, mut all) = (self, List::new());
         all.try_reserve(to[0] + to[1])
             .map_err(|_| error!(OutOfMemory, "the system refused the scratch"))?;
-        all.extend([0, 1].into_iter().flat_map(|axis| taps::<T>(routine, from[axis], to[axis])));
+        all.extend([0, 1].into_iter().flat_map(|axis| taps::<T>(method, from[axis], to[axis])));
         Ok(all)
     }
 
@@ -166,9 +182,9 @@ impl Job<'_> {
         lines: &mut [T],
     ) {
         let (isa, taps) = (self.cpu.isa, taps.split_at(self.to[0]).into());
-        match self.routine {
-            Routine::Resize(_) => interpolate::<T, N>(isa, taps, source, target, lines),
-            Routine::Bins { takes_greatest: true } => {
+        match self.method {
+            Method::Interpolate(_) => blend::<T, N>(isa, taps, source, target, lines),
+            Method::Pool { takes_greatest: true } => {
                 pool::<T, Extreme<true>, N>(isa, taps, source, target, lines, false)
             }
             _ => pool::<T, Add, N>(isa, taps, source, target, lines, true),
@@ -176,7 +192,7 @@ impl Job<'_> {
     }
 }
 
-fn interpolate<T: Real, const N: usize>(
+fn blend<T: Real, const N: usize>(
     isa: Isa,
     [down, across]: [&[Tap<T>]; 2],
     source: Grid,

@@ -23,8 +23,8 @@ use crate::{
         threads::Tiling,
     },
     base::Result,
-    kernels::{Arg, Eval, Input, Op, Output, Program, Step},
     memory::List,
+    table::{Arg, EvalCall, Input, Op, Output, Program, Step},
 };
 
 /// So many sums make up for the start of an epilogue.
@@ -207,5 +207,8 @@ pub fn finish(cpu: &Cpu, sums: &Input, epilogue: Option<Program>, output: Output
         .collect();
     let inputs: List<_> =
         inputs.iter().chain([sums]).map(|it| it.picked(0, 0, 1, it.shape()[0])).collect();
-    eval::eval(cpu, Eval { program: Program { steps: &steps, scalars, inputs: &inputs }, output })
+    eval::eval(
+        cpu,
+        EvalCall { program: Program { steps: &steps, scalars, inputs: &inputs }, output },
+    )
 }

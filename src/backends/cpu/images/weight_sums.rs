@@ -21,8 +21,8 @@ use crate::{
         simd::{Isa, Real, vectorize_plainly},
     },
     base::Result,
-    kernels::Output,
     memory::{HostBuffer, List},
+    table::Output,
 };
 
 const MAX_PARTS: usize = 64;

@@ -11,8 +11,8 @@ use crate::{
         simd::{Real, vectorize_plainly},
     },
     base::Result,
-    kernels::Input,
     memory::{HostBuffer, List, PackedKey},
+    table::Input,
 };
 
 /// Which of the weights a sliding window uses.

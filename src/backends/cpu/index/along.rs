@@ -15,7 +15,8 @@ use crate::{
         threads::Tiling,
     },
     base::{Bounds, Combine, Result},
-    kernels::{Input, Output},
+    expr::op::{ScatterAlong, TakeAlong},
+    table::{Call, Input},
 };
 
 /// A chunk of some lines, in the order of its memory.
@@ -83,13 +84,8 @@ fn tiling(output: &Input, len: usize) -> Tiling {
     Tiling::new(output.shape(), [(4 * BLOCK / len).max(least), usize::MAX])
 }
 
-pub fn take_along(
-    cpu: &Cpu,
-    bounds: Bounds,
-    source: &Input,
-    index: &Input,
-    mut output: Output,
-) -> Result<()> {
+pub fn take_along(cpu: &Cpu, &TakeAlong { bounds, .. }: &TakeAlong, call: Call) -> Result<()> {
+    let ([source, index], mut output) = call.operands();
     fn take<W: Pod>(tile: Tile, source: Grid, places: &[usize], values: &mut [u64]) {
         tile.for_each(places, bytemuck::cast_slice_mut(values), |line, at, value: &mut W| {
             *value = source.get(line, at)
@@ -140,10 +136,10 @@ fn put<T: Pod>(
 
 pub fn scatter_along(
     cpu: &Cpu,
-    combine: Combine,
-    [start, values, index]: [&Input; 3],
-    mut output: Output,
+    &ScatterAlong { combine, .. }: &ScatterAlong,
+    call: Call,
 ) -> Result<()> {
+    let ([start, values, index], mut output) = call.operands();
     macro_rules! putting {
         ($combine:expr) => {
             |tile, places, values, output| put(tile, places, values, output, $combine)

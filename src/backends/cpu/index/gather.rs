@@ -9,17 +9,19 @@ use crate::{
         threads::Tiling,
     },
     base::Result,
-    kernels::Gather,
+    expr::op::Gather,
+    table::Call,
 };
 
-pub fn gather(cpu: &Cpu, Gather { bounds, index, source, mut output }: Gather) -> Result<()> {
+pub fn gather(cpu: &Cpu, &Gather { bounds, .. }: &Gather, call: Call) -> Result<()> {
+    let ([source, index], mut output) = call.operands();
     Resolver::reserve(false)?;
     let (count, cost) = (source.shape()[0], output.len() + 2 * index.len());
     let copy = with_width!(source.dtype(), W => copy::<W>);
     let run = |resolver: &mut Resolver, source: Grid, first: usize, mut output: GridMut| {
         let has_slices = source.has_dense_rows() && output.view().has_dense_rows();
         for rows in pieces(output.size()[0], CHUNK) {
-            let picks = resolver.resolve(part(&index, first + rows.start..first + rows.end));
+            let picks = resolver.resolve(part(index, first + rows.start..first + rows.end));
             match has_slices && source.size()[1] > 1 {
                 true => pick_rows(cpu.isa, source, picks, output.rows(rows)),
                 false => output
@@ -30,11 +32,11 @@ pub fn gather(cpu: &Cpu, Gather { bounds, index, source, mut output }: Gather) -
     };
     let resolver = || Resolver::new(cpu.isa, bounds, count, false);
     if source.shape().len() <= 2 && output.len() <= BLOCK {
-        run(&mut resolver(), Grid::by_first_axis(&source), 0, GridMut::by_first_axis(&mut output));
+        run(&mut resolver(), Grid::by_first_axis(source), 0, GridMut::by_first_axis(&mut output));
         return Ok(());
     }
-    let groups = by_rows(&source, &output);
-    let (source, mut output) = (arrange(&source, &groups), arrange_mut(&mut output, &groups));
+    let groups = by_rows(source, &output);
+    let (source, mut output) = (arrange(source, &groups), arrange_mut(&mut output, &groups));
     let tiling = match goes_by_columns(Grid::plane(&source, 0), Grid::plane(&output, 0)) {
         true => Tiling::new(output.shape(), [4 * BLOCK, (4 * BLOCK / index.len()).max(1)]),
         false => Tiling::by_length(output.shape(), 4 * BLOCK),

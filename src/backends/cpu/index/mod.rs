@@ -11,13 +11,13 @@ pub use gather::gather;
 pub use ones::{eye, one_hot, triangle};
 use resolved::{CHUNK, Resolver, part};
 pub use resolved::{NO_ROW, Resolved};
-pub use scatter::{scatter, scatter_max};
+pub use scatter::{scatter, slice_scatter};
 
 use super::{
     memory::{Grid, MergedAxes, MergedAxis, SMALL_PLANE, in_memory_order, innermost, merge},
     threads::Block,
 };
-use crate::kernels::Input;
+use crate::table::Input;
 
 /// The elements that a block's rows hold at most.
 const BLOCK: usize = 4096;

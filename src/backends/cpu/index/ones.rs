@@ -12,10 +12,12 @@ use crate::{
         threads::Tiling,
     },
     base::{Bounds, Result},
-    kernels::{Input, Output},
+    expr::op::{Eye, OneHot, Triangle},
+    table::Call,
 };
 
-pub fn eye(cpu: &Cpu, mut output: Output) -> Result<()> {
+pub fn eye(cpu: &Cpu, _: &Eye, call: Call) -> Result<()> {
+    let ([], mut output) = call.operands();
     eval::clear(cpu, output.reborrow())?;
     let (dtype, output) = (output.dtype(), GridMut::matrix(&mut output));
     let (mut one, diagonal) = ([dtype.bits_of_one()], output.diagonal());
@@ -27,7 +29,8 @@ pub fn eye(cpu: &Cpu, mut output: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn one_hot(cpu: &Cpu, labels: &Input, mut output: Output) -> Result<()> {
+pub fn one_hot(cpu: &Cpu, _: &OneHot, call: Call) -> Result<()> {
+    let ([labels], mut output) = call.operands();
     fn set<W: Pod>(labels: &[usize], one: u64, mut output: GridMut) {
         let one: W = bytemuck::cast_slice(&[one])[0];
         labels.iter().enumerate().for_each(|(row, &label)| *output.at(row, label) = one);
@@ -67,12 +70,8 @@ pub fn one_hot(cpu: &Cpu, labels: &Input, mut output: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn triangle(
-    cpu: &Cpu,
-    (offset, keeps_upper): (isize, bool),
-    input: &Input,
-    mut output: Output,
-) -> Result<()> {
+pub fn triangle(cpu: &Cpu, &Triangle { offset, keeps_upper }: &Triangle, call: Call) -> Result<()> {
+    let ([input], mut output) = call.operands();
     let [rows, columns] = Grid::plane(input, 0).size();
     let (tiling, dtype) =
         (Tiling::new(input.shape(), [(4 * BLOCK / columns).max(16), columns]), output.dtype());

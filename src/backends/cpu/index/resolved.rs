@@ -11,8 +11,9 @@ use crate::{
         simd::{Integer, Isa, vectorize_plainly, with_integer},
     },
     base::{Bounds, Convert, Result, Scalar, with_element},
-    kernels::{Input, Targets},
+    expr::op::Targets,
     memory::HostBuffer,
+    table::Input,
 };
 
 /// Stands for an index that selects nothing.
@@ -110,7 +111,7 @@ impl Resolved {
 
     pub fn classes(cpu: &Cpu, targets: &Targets, count: usize) -> Result<Self> {
         // An ignored label may be among the classes.
-        let plain = targets.options.ignored.is_none_or(|it| it < 0 || it as u64 >= count as u64);
+        let plain = targets.ignored().is_none_or(|it| it < 0 || it as u64 >= count as u64);
         Resolved::new(cpu, targets.labels(), if plain { count } else { 0 }, &|label| {
             targets.class_of(label)
         })

@@ -13,8 +13,9 @@ use crate::{
         sort::{Entries, Entry},
         threads::Tiling,
     },
-    base::{Bounds, DType, Result},
-    kernels::{Input, Output, Scatter},
+    base::{self, Bounds, DType, Result},
+    expr::op::{Scatter, SliceScatter},
+    table::{Call, Input, Output},
 };
 
 /// The rows that the moves of a call go to and, unless each has that of its own number, come from.
@@ -37,34 +38,41 @@ struct Moves<'a> {
 
 type Kernel = fn(Moves, Grid, GridMut);
 
-pub fn scatter(cpu: &Cpu, call: Scatter) -> Result<()> {
-    let Scatter { accumulate, bounds, index, source_index, source, output } = call;
-    let indices = Indices { bounds, targets: &index, sources: source_index.as_ref() };
+pub fn slice_scatter(
+    cpu: &Cpu,
+    &SliceScatter { axis, start }: &SliceScatter,
+    call: Call,
+) -> Result<()> {
+    let ([values], mut output) = call.operands();
+    eval::copy(cpu, values, output.picked_mut(axis, start, 1, values.shape()[axis]))
+}
+
+pub fn scatter(cpu: &Cpu, &Scatter { combine, bounds, .. }: &Scatter, call: Call) -> Result<()> {
+    let (inputs, ([], output)) = (call.inputs, call.operands());
+    let (source, indices) =
+        (&inputs[0], Indices { bounds, targets: &inputs[1], sources: inputs.get(2) });
+    if combine == base::Combine::Max {
+        return keep_greatest(cpu, indices, source, output);
+    }
     let kernel: Kernel = match source.dtype() {
-        dtype if !accumulate => {
+        dtype if combine == base::Combine::Replace => {
             with_width!(dtype, W => |moves, source, output| moves.make(source, output, |_, new: W| new))
         }
-        DType::F16 | DType::BF16 => return add_halves(cpu, indices, &source, output),
+        DType::F16 | DType::BF16 => return add_halves(cpu, indices, source, output),
         DType::F32 => add_floats,
         DType::F64 => |moves, source, output| moves.make(source, output, |a: f64, b| a + b),
         dtype => {
             with_width!(dtype, W => |moves, source, output| moves.make(source, output, W::wrapping_add))
         }
     };
-    run(cpu, indices, &source, output, kernel)
+    run(cpu, indices, source, output, kernel)
 }
 
 fn add_floats(moves: Moves, source: Grid, output: GridMut) {
     moves.make(source, output, |a: f32, b| a + b)
 }
 
-pub fn scatter_max(
-    cpu: &Cpu,
-    bounds: Bounds,
-    index: &Input,
-    source: &Input,
-    output: Output,
-) -> Result<()> {
+fn keep_greatest(cpu: &Cpu, indices: Indices, source: &Input, output: Output) -> Result<()> {
     type Max = Extreme<true>;
     let kernel: Kernel = match source.dtype() {
         DType::F32 => |moves, source, output| moves.make(source, output, Max::two::<f32>),
@@ -72,7 +80,7 @@ pub fn scatter_max(
         DType::I64 => |moves, source, output| moves.make(source, output, Max::two::<i64>),
         _ => |moves, source, output| moves.make(source, output, Max::two::<u64>),
     };
-    run(cpu, Indices { bounds, targets: index, sources: None }, source, output, kernel)
+    run(cpu, indices, source, output, kernel)
 }
 
 /// Each thread owns some columns, or else some rows, and looks through all moves for its own.

@@ -1,5 +1,5 @@
 use super::*;
-use crate::kernels::Op;
+use crate::table::Op;
 
 #[inline(always)]
 pub fn relu<S, V: Lanes<S>>(x: V) -> V {

@@ -1,7 +1,7 @@
 use std::f64::consts::{E, LN_2};
 
 use super::*;
-use crate::kernels::series::{ASINH_TAIL, LARGE};
+use crate::table::series::{ASINH_TAIL, LARGE};
 
 #[inline(always)]
 pub fn sinh<S, V: Lanes<S>>(x: V) -> V {

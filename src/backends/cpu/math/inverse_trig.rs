@@ -1,7 +1,7 @@
 use std::f64::consts::{FRAC_PI_2, PI};
 
 use super::*;
-use crate::kernels::series::{ASIN_TAIL, ATAN_TAIL};
+use crate::table::series::{ASIN_TAIL, ATAN_TAIL};
 
 #[inline(always)]
 pub fn asin<S, V: Lanes<S>>(x: V) -> V {

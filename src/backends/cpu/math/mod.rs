@@ -23,7 +23,7 @@ pub use pow::{Pow, root};
 pub use trig::*;
 
 use super::simd::{Constants, Lanes, Mask};
-use crate::kernels::series::Polynomial;
+use crate::table::series::Polynomial;
 
 /// The greater, or NaN if either is.
 #[inline(always)]

@@ -23,7 +23,7 @@ use crate::{
         threads::{Block, Tiling},
     },
     base::Result,
-    kernels::{Input, Output, Program},
+    table::{Input, Output, Program},
 };
 
 #[derive(Clone, Copy)]

@@ -13,8 +13,8 @@ use crate::{
         simd::{Isa, Real, Stored, Wide, vectorize, with_stored},
     },
     base::{Encoding, PANEL},
-    kernels::Input,
     memory::PackedKey,
+    table::Input,
 };
 
 /// The matrix or a part of it, with a row for each term.

@@ -36,15 +36,18 @@ use super::{
     simd::{Real, with_real},
 };
 use crate::{
-    base::Result,
-    kernels::{Arg, Input, Matmul, Op, Output, Program, Scalar, Step},
+    base::{Result, Scalar},
+    table::{Arg, Input, MatmulCall, Op, Output, Program, Step},
 };
 
-pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Matmul) -> Result<()> {
+pub fn matmul(
+    cpu: &Cpu,
+    MatmulCall { alpha, beta, a, b, epilogue, mut output }: MatmulCall,
+) -> Result<()> {
     let rank = output.shape().len();
     if rank == 2
         && epilogue.is_none()
-        && with_real!(a.dtype(), T => multiply_small::<T>(cpu, [alpha, beta], &a, &b, &mut output))
+        && with_real!(a.dtype(), T => multiply_small::<T>(cpu, [alpha, beta], a, b, &mut output))
     {
         return Ok(());
     }
@@ -53,7 +56,7 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     let scales_last = scales && alpha != 0.0 && a.shape()[rank - 1] > DEPTH;
     let (op, args) = (
         if beta == 0.0 { Op::Mul } else { Op::MulAddMul },
-        [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Destination],
+        [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Output(0)],
     );
     let (steps, scalars) =
         (&[Step::new(op, a.dtype(), &args[..op.arity()])], &[alpha, beta].map(Scalar::Float));
@@ -61,7 +64,7 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     let shares_b = (0..rank - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1);
     if !shares_b
         && alpha != 0.0
-        && with_real!(a.dtype(), T => tiny::multiply::<T>(cpu, [&a, &b], epilogue.or(scaling), &mut output))?
+        && with_real!(a.dtype(), T => tiny::multiply::<T>(cpu, [a, b], epilogue.or(scaling), &mut output))?
     {
         return Ok(());
     }
@@ -71,18 +74,14 @@ pub fn matmul(cpu: &Cpu, Matmul { alpha, beta, a, b, epilogue, mut output }: Mat
     };
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
     let run = |a: &Input, extras: &[Input], output: &mut Output| {
-        let call = Call { cpu, alpha, beta, a, b: Right::Plain(&b), shares_b, epilogue, extras };
+        let call = Call { cpu, alpha, beta, a, b: Right::Plain(b), shares_b, epilogue, extras };
         with_real!(a.dtype(), T => call.run::<T>(output))
     };
     if rank == 2 || !shares_b {
-        return run(&a, extras, &mut output);
+        return run(a, extras, &mut output);
     }
-    let groups = as_tall(&a, extras, &output);
-    run(
-        &arrange(&a, &groups),
-        &arrange_all(extras, &groups),
-        &mut arrange_mut(&mut output, &groups),
-    )
+    let groups = as_tall(a, extras, &output);
+    run(&arrange(a, &groups), &arrange_all(extras, &groups), &mut arrange_mut(&mut output, &groups))
 }
 
 /// `x` by a quantised matrix.

@@ -13,7 +13,7 @@ use crate::{
         memory::{Grid, GridMut, clear, convert, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
-    kernels::Input,
+    table::Input,
 };
 
 /// Fills `panels` from a slab of any strides and float dtype. The last panel is padded with zeros.

@@ -14,7 +14,7 @@ use crate::{
         threads::Tiling,
     },
     base::Result,
-    kernels::{Input, Output, Program},
+    table::{Input, Output, Program},
 };
 
 /// The products that are side by side in scratch.

@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use crate::{
     base::{Dims, sort_positions_by_key},
-    kernels::{Input, Output},
     memory::List,
+    table::{Input, Output},
 };
 
 /// A plane of fewer elements takes longer to start on than to compute.

@@ -11,8 +11,8 @@ use bytemuck::Pod;
 
 use crate::{
     base::{DType, Element},
-    kernels::{Input, Output},
     memory::List,
+    table::{Input, Output},
 };
 
 #[derive(Clone, Copy)]

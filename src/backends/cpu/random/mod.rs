@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     base::{DType, Result},
-    kernels::{Distribution, Output, Random},
+    expr::op::{Distribution, Random},
+    table::{Call, Output},
 };
 
 const _: () = assert!(cfg!(target_endian = "little"), "pairs of words are read as single words");
@@ -25,8 +26,10 @@ const BLOCK: usize = 2048;
 
 pub fn random(
     cpu: &Cpu,
-    Random { distribution, seed, position, mut output }: Random,
+    &Random { distribution, seed, position, .. }: &Random,
+    call: Call,
 ) -> Result<()> {
+    let ([], mut output) = call.operands();
     let (philox, dtype) = (Philox { isa: cpu.isa, seed, position }, output.dtype());
     for purpose in [Purpose::Operand, Purpose::SecondOperand] {
         purpose.reserve::<u64>(BLOCK + 2 * BATCH)?;

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     base::{DType, Dims, Reducer, Result},
-    kernels::{Arg, Input, Op, Program, Reduce},
+    table::{Arg, Input, Op, Program, ReduceCall},
 };
 
 /// The elements of a piece, for all outputs of a block.
@@ -44,7 +44,7 @@ const PARTS: usize = 64;
 
 pub fn reduce(
     cpu: &Cpu,
-    Reduce { reducer, program, shape, axes, mut output }: Reduce,
+    ReduceCall { reducer, program, shape, axes, mut output }: ReduceCall,
 ) -> Result<()> {
     if small::reduce(cpu, reducer, &program, (shape, axes), &mut output)? {
         return Ok(());
@@ -69,7 +69,7 @@ pub fn reduce(
         let order: Dims<usize> = ordered(true).chain(ordered(false)).collect();
         return stages::in_another_order(
             cpu,
-            Reduce { reducer, program, shape, axes, output },
+            ReduceCall { reducer, program, shape, axes, output },
             &order,
         );
     }
@@ -83,7 +83,7 @@ pub fn reduce(
         let order = in_memory_order(0..shape.len(), leader.unwrap_or(&output));
         return stages::longest_first(
             cpu,
-            Reduce { reducer, program, shape, axes, output },
+            ReduceCall { reducer, program, shape, axes, output },
             longest,
             &order,
         );

@@ -8,7 +8,7 @@ use crate::{
         simd::{Real, with_real},
     },
     base::{Reducer, Result, Shape},
-    kernels::{Output, Program},
+    table::{Output, Program},
 };
 
 const MOST: usize = 512;

@@ -6,18 +6,25 @@ use crate::{
         Cpu, eval,
         simd::{Real, vectorize_plainly, with_real},
     },
-    base::{Reducer, Result, Scalar, Squares},
-    kernels::{Arg, Op, Output, Program, Reduce, Step},
+    base::{Reducer, Result, Scalar},
+    expr::op::SumSquares,
     memory::{HostBuffer, List},
+    table::{Arg, Call, Op, Output, Program, ReduceCall, Step},
 };
 
-pub fn sum_squares(cpu: &Cpu, squares: Squares, call: Reduce) -> Result<()> {
-    with_real!(call.output.dtype(), T => run::<T>(cpu, squares, call))
+pub fn sum_squares(cpu: &Cpu, squares: &SumSquares, call: Call) -> Result<()> {
+    squares
+        .sum()
+        .with(call, |call| with_real!(call.output.dtype(), T => run::<T>(cpu, *squares, call)))
 }
 
-fn run<T: Real>(cpu: &Cpu, Squares { divisor, takes_root }: Squares, call: Reduce) -> Result<()> {
+fn run<T: Real>(
+    cpu: &Cpu,
+    SumSquares { divisor, takes_root, .. }: SumSquares,
+    call: ReduceCall,
+) -> Result<()> {
     let (len, divisor, least) =
-        (call.output.len(), T::of(divisor), T::of(Squares::least_sum(T::DTYPE)));
+        (call.output.len(), T::of(divisor), T::of(SumSquares::least_sum(T::DTYPE)));
     let finish =
         |sum: T| if takes_root { T::of((sum / divisor).to_f64().sqrt()) } else { sum / divisor };
     let overflows = |sum: T| !(sum / divisor).is_finite();
@@ -31,7 +38,7 @@ fn run<T: Real>(cpu: &Cpu, Squares { divisor, takes_root }: Squares, call: Reduc
     if is_plain {
         vectorize_plainly!(cpu.isa, results.iter_mut().for_each(|sum| *sum = finish(*sum)));
     } else {
-        let factor = Squares::rescaling(T::DTYPE);
+        let factor = SumSquares::rescaling(T::DTYPE);
         let scale_for = |sum: T| match overflows(sum) {
             true => Some(factor.recip()),
             false => (sum < least).then_some(factor),
@@ -57,8 +64,8 @@ fn run<T: Real>(cpu: &Cpu, Squares { divisor, takes_root }: Squares, call: Reduc
 }
 
 /// The sums of the squares of the program's values, each times `scale`, in row-major order.
-fn sums<T: Real>(cpu: &Cpu, call: &Reduce, scale: Option<f64>) -> Result<HostBuffer> {
-    let &Reduce { program, shape, axes, ref output, .. } = call;
+fn sums<T: Real>(cpu: &Cpu, call: &ReduceCall, scale: Option<f64>) -> Result<HostBuffer> {
+    let &ReduceCall { program, shape, axes, ref output, .. } = call;
     let mut steps: List<Step> = program.steps.iter().copied().collect();
     let mut value = Arg::Step(steps.len() as u16 - 1);
     // The square of an input as it is has the quickest loop.
@@ -76,6 +83,6 @@ fn sums<T: Real>(cpu: &Cpu, call: &Reduce, scale: Option<f64>) -> Result<HostBuf
     let mut buffer = cpu.buffer::<T>(output.len())?;
     let output = Output::over(buffer.as_mut_slice::<T>(output.len()), output.shape())?;
     let program = Program { steps: &steps, scalars: &scalars, ..program };
-    reduce(cpu, Reduce { reducer: Reducer::Sum, program, shape, axes, output })?;
+    reduce(cpu, ReduceCall { reducer: Reducer::Sum, program, shape, axes, output })?;
     Ok(buffer)
 }

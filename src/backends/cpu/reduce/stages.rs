@@ -9,13 +9,13 @@ use crate::{
         memory::{MergedAxes, MergedAxis, arrange_mut},
     },
     base::{Dims, Reducer, Result, Shape},
-    kernels::{Arg, Input, Op, Output, Program, Reduce, Step},
+    table::{Arg, Input, Op, Output, Program, ReduceCall, Step},
 };
 
 /// For an output whose axes lie otherwise than in this order, which is that of the inputs.
 pub fn in_another_order(
     cpu: &Cpu,
-    Reduce { reducer, program, shape, axes, output }: Reduce,
+    ReduceCall { reducer, program, shape, axes, output }: ReduceCall,
     order: &[usize],
 ) -> Result<()> {
     let call = Partial { reducer, program, shape, axes };
@@ -27,7 +27,7 @@ pub fn in_another_order(
 /// For reduced axes that do not merge.
 pub fn longest_first(
     cpu: &Cpu,
-    Reduce { reducer, program, shape, axes, output }: Reduce,
+    ReduceCall { reducer, program, shape, axes, output }: ReduceCall,
     longest: &MergedAxis,
     order: &[usize],
 ) -> Result<()> {
@@ -43,7 +43,7 @@ pub fn longest_first(
         &|results, output| {
             let steps = &[Step::new(Op::Copy, results.dtype(), &[Arg::Input(0)])];
             let program = Program { steps, scalars: &[], inputs: slice::from_ref(results) };
-            reduce(cpu, Reduce { reducer, program, shape: &left, axes, output })
+            reduce(cpu, ReduceCall { reducer, program, shape: &left, axes, output })
         },
     )
 }
@@ -74,7 +74,7 @@ impl Partial<'_> {
         let place = |axis| order.iter().position(|&it| it == axis).expect("each axis is there");
         let back: MergedAxes = (0..order.len()).map(place).map(MergedAxis::single).collect();
         let mut results = arrange_mut(&mut results, &back);
-        reduce(cpu, Reduce { reducer, program, shape, axes, output: results.reborrow() })?;
+        reduce(cpu, ReduceCall { reducer, program, shape, axes, output: results.reborrow() })?;
         finish(&results, output)
     }
 }

@@ -16,23 +16,25 @@ use crate::{
         threads::{Block, Tiling},
     },
     base::{Result, Scalar},
-    kernels::{ClassLoss, Input, Output, Targets},
+    expr::op::{CrossEntropy, SoftmaxGrad, Targets},
+    table::{Call, Input, Output},
 };
 
-pub fn loss(cpu: &Cpu, call: ClassLoss) -> Result<()> {
-    match call {
-        ClassLoss::CrossEntropy { logits, targets, mut loss, grad } => {
-            let mean =
-                with_real!(logits.dtype(), T => cross_entropy::<T>(cpu, &logits, &targets, grad)?);
-            loss.set(0, Scalar::Float(mean))
-        }
-        ClassLoss::SoftmaxGrad { probs, targets, mut grad } => {
-            with_real!(grad.dtype(), T => softmax_grad::<T>(cpu, probs.input(), &targets, &mut grad))
-        }
-    }
+pub fn cross_entropy(cpu: &Cpu, _: &CrossEntropy, call: Call) -> Result<()> {
+    let targets = Targets::of(&call).expect("it is a loss");
+    let (logits, mut outputs) = (&call.inputs[0], call.outputs.into_iter());
+    let (mut loss, grad) = (outputs.next().expect("a call has an output"), outputs.next());
+    let mean = with_real!(logits.dtype(), T => mean_loss::<T>(cpu, logits, &targets, grad)?);
+    loss.set(0, Scalar::Float(mean))
 }
 
-fn cross_entropy<T: Real>(
+pub fn softmax_grad(cpu: &Cpu, _: &SoftmaxGrad, call: Call) -> Result<()> {
+    let targets = Targets::of(&call).expect("it is a loss");
+    let (probs, ([], mut grad)) = (call.source(), call.operands());
+    with_real!(grad.dtype(), T => subtract_targets::<T>(cpu, probs, &targets, &mut grad))
+}
+
+fn mean_loss<T: Real>(
     cpu: &Cpu,
     logits: &Input,
     targets: &Targets,
@@ -89,7 +91,7 @@ fn cross_entropy<T: Real>(
     Ok(block_losses.into_inner().expect("nothing panics under this lock").iter().sum())
 }
 
-fn softmax_grad<T: Real>(
+fn subtract_targets<T: Real>(
     cpu: &Cpu,
     probs: Option<&Input>,
     targets: &Targets,

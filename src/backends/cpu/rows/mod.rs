@@ -7,8 +7,8 @@ mod staging;
 
 use fearless_simd::prelude::*;
 use line::for_each_line;
-pub use loss::loss;
-pub use norm::{Norm, norm_backward, normalize, rms_norm};
+pub use loss::{cross_entropy, softmax_grad};
+pub use norm::{norm, norm_backward};
 use staging::Rows;
 
 use super::{
@@ -17,19 +17,23 @@ use super::{
 };
 use crate::{
     base::Result,
-    kernels::{Input, Output, Softmax, Source},
+    expr::op::{Softmax, SoftmaxBackward},
+    table::{Call, Input, Output},
 };
 
-pub fn softmax(cpu: &Cpu, call: Softmax) -> Result<()> {
-    with_real!(call.output.dtype(), T => softmax_of::<T>(cpu, call))
+pub fn softmax(cpu: &Cpu, op: &Softmax, call: Call) -> Result<()> {
+    let (source, ([], output)) = (call.source(), call.operands());
+    with_real!(output.dtype(), T => softmax_of::<T>(cpu, *op, source, output))
 }
 
 fn softmax_of<T: Real>(
     cpu: &Cpu,
-    Softmax { axis, log, source, mut output }: Softmax,
+    Softmax { axis, log }: Softmax,
+    source: Option<&Input>,
+    mut output: Output,
 ) -> Result<()> {
-    let rows = Rows::new(cpu, axis, source.input(), Some(&output));
-    rows.map::<T>(source.input(), &mut output, &|_, x, y| {
+    let rows = Rows::new(cpu, axis, source, Some(&output));
+    rows.map::<T>(source, &mut output, &|_, x, y| {
         vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let (max, total) = line.exponentials();
             if log {
@@ -43,21 +47,16 @@ fn softmax_of<T: Real>(
     })
 }
 
-pub fn softmax_backward(
-    cpu: &Cpu,
-    (axis, log): (usize, bool),
-    values: &Input,
-    dy: Source,
-    output: Output,
-) -> Result<()> {
-    with_real!(output.dtype(), T => softmax_backward_of::<T>(cpu, (axis, log), values, dy, output))
+pub fn softmax_backward(cpu: &Cpu, op: &SoftmaxBackward, call: Call) -> Result<()> {
+    let (dy, ([values], output)) = (call.source(), call.operands());
+    with_real!(output.dtype(), T => softmax_backward_of::<T>(cpu, *op, values, dy, output))
 }
 
 fn softmax_backward_of<T: Real>(
     cpu: &Cpu,
-    (axis, log): (usize, bool),
+    SoftmaxBackward { axis, log }: SoftmaxBackward,
     values: &Input,
-    dy: Source,
+    dy: Option<&Input>,
     mut output: Output,
 ) -> Result<()> {
     Rows::backward::<T>(cpu, axis, values, dy, &mut output, &|_, x, y| {
@@ -66,6 +65,7 @@ fn softmax_backward_of<T: Real>(
                 let total = line.sum_of(line.y, #[inline(always)] |dy| dy);
                 line.combine(#[inline(always)] |y, dy| dy - math::mul_or_zero(math::exp(y), total));
             } else {
+                #[expect(clippy::redundant_closure, reason = "it must be inlined")]
                 let total = line.sum_of_pairs(#[inline(always)] |y, dy| math::mul_or_zero(y, dy));
                 line.combine(#[inline(always)] |y, dy| math::mul_or_zero(y, dy - total));
             }

@@ -12,29 +12,20 @@ use crate::{
         simd::{Real, Vector, vectorize, with_real},
     },
     base::Result,
-    kernels::{Input, Normalize, Output, Source},
+    expr::op::{Norm, NormBackward},
+    table::{Call, Input, Output},
 };
 
-pub fn normalize(cpu: &Cpu, Normalize { eps, source, output }: Normalize) -> Result<()> {
-    with_real!(output.dtype(), T => run::<T>(cpu, Norm { eps, centres: true }, source, output))
+pub fn norm(cpu: &Cpu, norm: &Norm, call: Call) -> Result<()> {
+    let (source, ([], output)) = (call.source(), call.operands());
+    with_real!(output.dtype(), T => run::<T>(cpu, *norm, source, output))
 }
 
-pub fn rms_norm(cpu: &Cpu, eps: f64, source: Source, output: Output) -> Result<()> {
-    with_real!(output.dtype(), T => run::<T>(cpu, Norm { eps, centres: false }, source, output))
-}
-
-#[derive(Clone, Copy)]
-pub struct Norm {
-    pub eps: f64,
-    /// Whether the mean is subtracted.
-    pub centres: bool,
-}
-
-fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Source, mut output: Output) -> Result<()> {
+fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Option<&Input>, mut output: Output) -> Result<()> {
     let axis = output.shape().len() - 1;
     let len = output.shape()[axis];
-    let rows = Rows::new(cpu, axis, source.input(), Some(&output));
-    rows.map::<T>(source.input(), &mut output, &|_, x, y| {
+    let rows = Rows::new(cpu, axis, source, Some(&output));
+    rows.map::<T>(source, &mut output, &|_, x, y| {
         vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let ([mean, rest], scale, is_accurate) = norm.statistics(&line, len);
             line.map(#[inline(always)] |x| (x - mean - rest) * scale);
@@ -43,7 +34,8 @@ fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Source, mut output: Output) -> Re
     })
 }
 
-pub fn norm_backward(cpu: &Cpu, norm: Norm, x: &Input, dy: Source, output: Output) -> Result<()> {
+pub fn norm_backward(cpu: &Cpu, &NormBackward { norm }: &NormBackward, call: Call) -> Result<()> {
+    let (dy, ([x], output)) = (call.source(), call.operands());
     with_real!(output.dtype(), T => run_backward::<T>(cpu, norm, x, dy, output))
 }
 
@@ -51,7 +43,7 @@ fn run_backward<T: Real>(
     cpu: &Cpu,
     norm: Norm,
     x: &Input,
-    dy: Source,
+    dy: Option<&Input>,
     mut output: Output,
 ) -> Result<()> {
     let axis = output.shape().len() - 1;

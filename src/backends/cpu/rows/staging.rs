@@ -11,7 +11,7 @@ use crate::{
         threads::{Block, Tiling},
     },
     base::{Result, Shape},
-    kernels::{Input, Output, Source},
+    table::{Input, Output},
 };
 
 /// Shorter rows stand side by side, one in each lane. Only the length decides, so a row's bits do
@@ -82,12 +82,12 @@ impl<'a> Rows<'a> {
         cpu: &Cpu,
         axis: usize,
         values: &Input,
-        dy: Source,
+        dy: Option<&Input>,
         output: &mut Output,
         kernel: Kernel,
     ) -> Result<()> {
-        let rows = Rows::over(cpu, axis, [values, output].into_iter().chain(dy.input()));
-        rows.run::<T>(Some(values), Some(dy.input()), output, kernel)
+        let rows = Rows::over(cpu, axis, [values, output].into_iter().chain(dy));
+        rows.run::<T>(Some(values), Some(dy), output, kernel)
     }
 
     /// With a `start`, the kernel's second grid holds that, or else the output as it was.

@@ -1,4 +1,4 @@
-"""Prints the coefficients in src/backends/cpu and src/kernels/series.rs. Needs mpmath."""
+"""Prints the coefficients in src/backends/cpu and src/table/series.rs. Needs mpmath."""
 
 from collections.abc import Callable
 from typing import Any

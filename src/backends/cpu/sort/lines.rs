@@ -22,8 +22,9 @@ use crate::{
         threads::Tiling,
     },
     base::{Order, Result},
-    kernels::{Input, Output},
+    expr::op::{ArgSort, Sort, TopK},
     memory::List,
+    table::{Call, Input, Output},
 };
 
 /// The outputs are the first elements in this order, then their positions, as far as they are wanted.
@@ -34,16 +35,19 @@ struct Job {
     wants_positions: bool,
 }
 
-pub fn top_k(cpu: &Cpu, input: &Input, values: Output, indices: Output) -> Result<()> {
+pub fn top_k(cpu: &Cpu, _: &TopK, call: Call) -> Result<()> {
+    let (input, [values, indices]) = (&call.inputs[0], call.into_outputs());
     let job = Job { order: Order::Descending, wants_values: true, wants_positions: true };
     run(cpu, job, input, &mut [values, indices])
 }
 
-pub fn sort_lines(cpu: &Cpu, order: Order, input: &Input, output: Output) -> Result<()> {
+pub fn sort(cpu: &Cpu, &Sort { order, .. }: &Sort, call: Call) -> Result<()> {
+    let ([input], output) = call.operands();
     run(cpu, Job { order, wants_values: true, wants_positions: false }, input, &mut [output])
 }
 
-pub fn argsort(cpu: &Cpu, order: Order, input: &Input, output: Output) -> Result<()> {
+pub fn argsort(cpu: &Cpu, &ArgSort { order, .. }: &ArgSort, call: Call) -> Result<()> {
+    let ([input], output) = call.operands();
     run(cpu, Job { order, wants_values: false, wants_positions: true }, input, &mut [output])
 }
 

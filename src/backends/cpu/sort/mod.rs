@@ -10,7 +10,7 @@ mod search;
 
 use bytemuck::cast_slice_mut;
 use keys::Coding;
-pub use lines::{argsort, sort_lines};
+pub use lines::{argsort, sort, top_k};
 pub use radix::{Entries, Entry};
 pub use search::search;
 
@@ -20,25 +20,17 @@ use super::{
 };
 use crate::{
     base::{Order, Result},
-    kernels::{Input, Output, Sort},
+    expr::op::SortByKey,
+    table::{Call, Input, Output},
 };
 
-pub fn sort(cpu: &Cpu, call: Sort) -> Result<()> {
-    match call {
-        Sort::ByKey { order, keys, values, values_break_ties } => {
-            by_key(cpu, order, [keys, values], values_break_ties)
-        }
-        Sort::TopK { input, values, indices } => lines::top_k(cpu, &input, values, indices),
-    }
-}
-
 /// With ties to break, it sorts by the values first.
-fn by_key(
+pub fn by_key(
     cpu: &Cpu,
-    order: Order,
-    mut operands: [Output; 2],
-    values_break_ties: bool,
+    &SortByKey { order, values_break_ties }: &SortByKey,
+    call: Call,
 ) -> Result<()> {
+    let mut operands = call.into_outputs::<2>();
     let (len, rounds) = (operands[0].len(), 1 + usize::from(values_break_ties));
     let widest = operands[..rounds].iter().map(|it| it.dtype().size()).fold(1, usize::max);
     let words = len.saturating_add(order::room(widest, len));

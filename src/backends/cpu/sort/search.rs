@@ -14,19 +14,15 @@ use crate::{
         threads::Tiling,
     },
     base::{DType, Order, Result, Side},
-    kernels::{Input, Output},
+    expr::op::Search,
+    table::Call,
 };
 
 const CHUNK: usize = 256;
 const TOGETHER: usize = 8;
 
-pub fn search(
-    cpu: &Cpu,
-    side: Side,
-    sorted: &Input,
-    values: &Input,
-    mut output: Output,
-) -> Result<()> {
+pub fn search(cpu: &Cpu, &Search { side }: &Search, call: Call) -> Result<()> {
+    let ([sorted, values], mut output) = call.operands();
     Purpose::Sums.reserve::<u64>(2 * CHUNK)?;
     let axes = in_memory_order(0..output.shape().len(), &output);
     let mut groups = merge(axes, output.shape(), [values, &output].into_iter());

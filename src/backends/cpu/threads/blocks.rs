@@ -15,8 +15,8 @@ use crate::{
         memory::{GridMut, Reserved, arrange_mut, in_logical_order, last_level_bytes},
     },
     base::lock,
-    kernels::Output,
     memory::List,
+    table::Output,
 };
 
 /// Below this, handing work to another core costs more than it saves.

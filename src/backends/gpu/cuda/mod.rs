@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     base::{Result, ensure},
-    kernels::Setup,
+    table::Setup,
 };
 
 /// The attributes that hold a device's major and minor compute capability.

@@ -1,7 +1,6 @@
 //! Writes each kernel's call, from the last to the first.
 //!
-//! In that order, the first call that reads a value is the one after which it is dead, and a
-//! kernel whose outputs nobody has asked for by its turn is not needed.
+//! In that order, a kernel whose outputs nobody has asked for by its turn is not needed.
 
 mod operands;
 mod program;
@@ -12,22 +11,23 @@ use smallvec::SmallVec;
 use super::{
     calls::{Call, Factor, Operand, Parameter, Place, Work, as_scaling},
     fuse::{Fused, Kernel},
+    order,
     values::{Role, ValueId, Values},
 };
 use crate::{
     base::{DType, Relayout, Shape},
     expr::graph::Operation,
-    kernels::{Arg, Step},
     memory::Access,
+    table::{Arg, FirstInput, Images, Op, Reduce, Step},
 };
 
-/// Calls in the reverse of their order, whose scratch goes by the numbers of its values.
+/// Calls in their order, whose scratch goes by the numbers of its values.
 pub struct Emitted {
     pub calls: Vec<Scheduled>,
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
-    /// The dtype and the length of each copy of a destination. Their numbers follow the values'.
-    pub snapshots: Vec<(DType, usize)>,
+    /// The dtype and the length of each value, and then of each copy of a destination.
+    pub sizes: Vec<(DType, usize)>,
 }
 
 pub struct Scheduled {
@@ -55,8 +55,6 @@ struct Emitter<'a> {
 /// One call under way.
 struct Draft {
     kernel: Kernel,
-    /// The shape of the call's operands. A product's has the extents of 1 that stand for a vector.
-    shape: Shape,
     scheduled: Scheduled,
 }
 
@@ -68,139 +66,117 @@ pub fn emit(values: &Values, fused: Fused) -> Emitted {
             calls: Vec::new(),
             layouts: Vec::new(),
             parameters: Vec::new(),
-            snapshots: Vec::new(),
+            sizes: values.all.iter().map(|it| (it.stored_dtype(), it.len())).collect(),
         },
         layout_ids: FxHashMap::default(),
         snapshot_ids: FxHashMap::default(),
         snapshot_calls: Vec::new(),
-        is_needed: values
-            .all
-            .iter()
-            .map(|it| it.is_result || matches!(it.role, Role::Store(_)))
-            .collect(),
+        is_needed: values.all.iter().map(|it| it.is_wanted()).collect(),
         known: FxHashMap::default(),
     };
     let last = fused.kernels.partition_point(|kernel| kernel.is_last);
     fused.kernels[..last].iter().for_each(|kernel| emitter.call(kernel));
     emitter.emitted.calls.append(&mut emitter.snapshot_calls);
     fused.kernels[last..].iter().for_each(|kernel| emitter.call(kernel));
-    emitter.emitted
+    emitter.emitted.calls.reverse();
+    order::by_memory(&mut emitter.emitted.calls, &emitter.emitted.sizes);
+    emitter.finish()
 }
 
 impl Emitter<'_> {
     fn call(&mut self, kernel: &Kernel) {
         let values = self.values;
-        if !kernel.outputs.iter().any(|&output| self.is_needed[output as usize]) {
+        let head = kernel.head.map(|id| &values[id]);
+        if !kernel.outputs.iter().any(|&output| self.is_needed[output as usize])
+            || head.is_some_and(|it| matches!(it.role, Role::Apply(Operation::Concat(_))))
+        {
             return;
         }
-        let head = kernel.head.map(|id| match values[id].role {
-            Role::Apply(operation) => (&values[id], operation),
-            _ => unreachable!("a head is an operation"),
+        let has_images =
+            head.is_some_and(|it| matches!(it.role, Role::Call(it) if it.images != Images::No));
+        let seen = |shape: &Shape| if has_images { shape.as_image() } else { shape.clone() };
+        let axes = head.and_then(|it| it.reduced_axes());
+        // A product's shape has the extents of 1 that stand for a vector.
+        let product = head.filter(|it| matches!(it.role, Role::Apply(Operation::Dot))).map(|dot| {
+            Shape::product(&values[dot.args[0]].shape, &values[dot.args[1]].shape)
+                .expect("the shapes were checked")
         });
-        let over = &values[kernel.over].shape;
-        let (shape, output_shape) = match head {
-            Some((_, Operation::Concat(_))) => return,
-            Some((dot, Operation::Dot)) => {
-                let shape = Shape::product(&values[dot.args[0]].shape, &values[dot.args[1]].shape);
-                let shape = shape.expect("the shapes were checked");
-                (shape.clone(), shape)
-            }
-            Some((_, Operation::Reduce(_, axes) | Operation::SumSquares(_, axes))) => {
-                (over.clone(), axes.collapse(over))
-            }
-            Some((_, operation)) if has_window(operation) => (over.as_image(), over.as_image()),
-            _ => (over.clone(), over.clone()),
-        };
-        let scheduled = self.blank(kernel.is_last, kernel.head.unwrap_or(kernel.outputs[0]));
-        let mut draft = Draft { kernel: kernel.clone(), shape, scheduled };
+        let shape = product.clone().unwrap_or_else(|| seen(&values[kernel.over].shape));
+        let scheduled =
+            self.blank(kernel.is_last, kernel.head.unwrap_or(kernel.outputs[0]), &shape);
+        let mut draft = Draft { kernel: kernel.clone(), scheduled };
         for &id in &kernel.outputs {
-            let place = if let Role::Store(Some(index)) = values[id].role {
-                Place::Destination(index)
-            } else {
-                Place::Slot(values[id].base)
+            let place = match (values[id].role, values[id].updates) {
+                (Role::Store(Some(index)), _) | (_, Some(index)) => Place::Destination(index),
+                _ => Place::Slot(values[id].base),
             };
+            let own = axes.map(|axes| axes.collapse(&shape)).or(product.clone());
             let layout =
-                values.layout(id).reshaped(&output_shape).expect("only extents of 1 differ");
-            let output = Operand { place, layout: self.intern(layout) };
+                values.layout(id).reshaped(&own.unwrap_or_else(|| seen(&values[id].shape)));
+            let output =
+                Operand { place, layout: self.intern(layout.expect("only extents of 1 differ")) };
             draft.scheduled.call.outputs.push((output, Access::Overwrite));
         }
 
         self.known.clear();
-        draft.scheduled.call.work = match head {
-            Some((
-                value,
-                operation @ (Operation::Reduce(_, axes) | Operation::SumSquares(_, axes)),
-            )) => {
-                let arg = self.visit(&mut draft, value.args[0]);
-                draft.conclude(arg, values[value.args[0]].dtype);
-                Work::Reduce(operation, over.clone(), axes.iter().collect())
+        match head {
+            Some(head) if axes.is_some() => {
+                let arg = self.visit(&mut draft, head.args[0]);
+                draft.conclude(arg, values[head.args[0]].dtype);
             }
-            Some((value, Operation::Dot)) => {
-                self.program(&mut draft);
-                let batch = &output_shape[..output_shape.len() - 2];
-                for &factor in &value.args {
-                    let matrix = &values[factor].shape[values[factor].shape.len() - 2..];
-                    let layout = values
-                        .layout(factor)
-                        .broadcast(&Shape::of(batch.iter().chain(matrix).copied()));
-                    let operand = self.operand(&mut draft, factor, layout);
-                    draft.scheduled.call.operands.push(operand);
-                }
-                Work::Product(None)
-            }
-            Some((value, Operation::Linear(encoding))) => {
-                self.program(&mut draft);
-                for &arg in &value.args {
-                    let operand = self.operand(&mut draft, arg, values.layout(arg));
-                    draft.scheduled.call.operands.push(operand);
-                }
-                Work::Linear(encoding)
-            }
-            Some((value, operation)) if has_window(operation) => {
-                self.program(&mut draft);
-                for &arg in &value.args {
-                    let layout = values.layout(arg).reshaped(&values[arg].shape.as_image());
-                    let operand =
-                        self.operand(&mut draft, arg, layout.expect("it gains an extent of 1"));
-                    draft.scheduled.call.operands.push(operand);
-                }
-                Work::Window(operation)
-            }
-            Some((value, operation)) => {
-                for (position, &arg) in value.args.iter().enumerate() {
-                    let layout = values.layout(arg);
-                    if position == 0
-                        && operation.can_run_in_place()
-                        && self.overwritten(&draft, arg, &layout).is_some()
-                    {
-                        draft.scheduled.call.outputs[0].1 = Access::Update;
-                    } else {
-                        let operand = self.operand(&mut draft, arg, layout);
-                        draft.scheduled.call.operands.push(operand);
-                    }
-                }
-                Work::Plain(operation)
-            }
-            None => {
-                self.program(&mut draft);
-                Work::Eval
-            }
+            _ if head.is_none_or(|head| head.takes_epilogue()) => self.program(&mut draft),
+            _ => {}
+        }
+        let first_input = match head.map(|head| head.role) {
+            Some(Role::Call(traits)) => traits.first_input,
+            _ => FirstInput::Read,
         };
-        let Draft { mut scheduled, .. } = draft;
-        scheduled.call.scalars.end = self.emitted.parameters.len();
-        self.reuse_dying(&mut scheduled);
-        self.finish(scheduled);
+        for (position, &arg) in
+            head.filter(|_| axes.is_none()).iter().flat_map(|it| &it.args).enumerate()
+        {
+            let (layout, own) = (values.layout(arg), &values[arg].shape);
+            let layout = match &product {
+                Some(product) => {
+                    let (batch, matrix) = (&product[..product.len() - 2], &own[own.len() - 2..]);
+                    layout.broadcast(&Shape::of(batch.iter().chain(matrix).copied()))
+                }
+                None => layout.reshaped(&seen(own)).expect("it gains an extent of 1"),
+            };
+            let may_overwrite = position == 0 && first_input != FirstInput::Read;
+            if may_overwrite && self.overwritten(&draft, arg, &layout).is_some() {
+                draft.scheduled.call.is_in_place = true;
+                draft.scheduled.call.outputs[0].1 = Access::Update;
+            } else {
+                let operand = self.operand(&draft, arg, layout);
+                draft.scheduled.call.operands.push(operand);
+            }
+        }
+        let call = &mut draft.scheduled.call;
+        call.work = match head.map(|head| head.role) {
+            None => Work::Eval,
+            Some(Role::Apply(Operation::Reduce(reducer, axes))) => {
+                Work::Reduce(Reduce { reducer, axes })
+            }
+            Some(Role::Call(_)) => Work::Node(first_input),
+            _ => Work::Product([1.0, 0.0].map(Factor::Constant)),
+        };
+        call.needs_undo = head.is_some_and(|head| head.updates.is_some());
+        call.scalars.end = self.emitted.parameters.len();
+        self.emitted.calls.push(draft.scheduled);
     }
 
-    fn blank(&self, is_last: bool, value: ValueId) -> Scheduled {
+    fn blank(&self, is_last: bool, value: ValueId, shape: &Shape) -> Scheduled {
         let first = self.emitted.parameters.len();
         let call = Call {
             work: Work::Eval,
             node: self.values[value].node,
             steps: Vec::new(),
+            shape: shape.clone(),
             scalars: first..first,
             inputs: SmallVec::new(),
             operands: SmallVec::new(),
+            is_in_place: false,
+            needs_undo: false,
             outputs: SmallVec::new(),
             results: SmallVec::new(),
         };
@@ -211,18 +187,35 @@ impl Emitter<'_> {
         let [step] = steps else { return None };
         let is_zero =
             |index| self.emitted.parameters[call.scalars.start + usize::from(index)].is_zero;
-        as_scaling(&with_destination(step), is_zero)
+        as_scaling(step, is_zero)
     }
 
-    fn finish(&mut self, mut scheduled: Scheduled) {
-        let call = &mut scheduled.call;
-        if let Work::Product(_) = call.work {
-            call.work = Work::Product(self.scaling(&call.steps, call));
+    /// Finds where scratch dies, now that the order is settled, and what each epilogue then comes to.
+    fn finish(mut self) -> Emitted {
+        let mut is_live = vec![false; self.emitted.sizes.len()];
+        self.values.results.iter().for_each(|&(id, _)| is_live[id as usize] = true);
+        let mut calls = std::mem::take(&mut self.emitted.calls);
+        for scheduled in calls.iter_mut().rev() {
+            let mut dies = |operand: &Operand| match operand.place {
+                Place::Slot(id) if !std::mem::replace(&mut is_live[id as usize], true) => Some(id),
+                _ => None,
+            };
+            scheduled.dying = scheduled.call.reads().filter_map(&mut dies).collect();
+            self.reuse_dying(scheduled);
+            let call = &mut scheduled.call;
+            scheduled.dying.extend(call.outputs.iter().filter_map(|(output, _)| dies(output)));
+            match (&call.work, self.scaling(&call.steps, call)) {
+                (Work::Product(_), Some(factors)) => {
+                    call.work = Work::Product(factors);
+                    call.steps.clear();
+                }
+                _ if matches!(call.steps[..], [it] if it.op() == Op::Copy && it.args() == [Arg::Product]) => {
+                    call.steps.clear()
+                }
+                _ => {}
+            }
         }
-        if call.outputs.len() == 1 && !(scheduled.is_last && self.values.commits_together) {
-            call.steps.iter_mut().for_each(|step| *step = with_destination(step));
-        }
-        self.emitted.calls.push(scheduled);
+        Emitted { calls, ..self.emitted }
     }
 
     fn intern(&mut self, layout: Relayout) -> u32 {
@@ -231,13 +224,4 @@ impl Emitter<'_> {
             self.emitted.layouts.len() as u32 - 1
         })
     }
-}
-
-/// The step as the entries with a single output take it.
-fn with_destination(step: &Step) -> Step {
-    step.with_args(|arg| if let Arg::Output(_) = arg { Arg::Destination } else { arg })
-}
-
-fn has_window(operation: Operation) -> bool {
-    operation.gives_images() || matches!(operation, Operation::Convolve(..))
 }

@@ -10,8 +10,8 @@ use crate::{
             values::{Role, ValueId, row_major},
         },
     },
-    kernels::{Arg, Op, Step},
     memory::Access,
+    table::{Arg, FirstInput, Op, Step},
 };
 
 impl Emitter<'_> {
@@ -25,12 +25,10 @@ impl Emitter<'_> {
         let values = self.values;
         let Role::Leaf(place) = values[values[id].base].role else { return None };
         // A reduction cannot read its own output.
-        let is_reduction = draft.kernel.head.is_some_and(
-            |head| matches!(values[head].role, Role::Apply(it) if it.reduced_axes().is_some()),
-        );
-        let coincides = |output: &Operand| {
-            self.emitted.layouts[output.layout as usize].result().coincides_with(layout.result())
-        };
+        let is_reduction =
+            draft.kernel.head.is_some_and(|head| values[head].reduced_axes().is_some());
+        let coincides =
+            |output: &Operand| self.emitted.layouts[output.layout as usize].coincides_with(layout);
         draft
             .scheduled
             .call
@@ -41,19 +39,15 @@ impl Emitter<'_> {
     }
 
     /// A value in memory, which is not an output.
-    pub(super) fn operand(&mut self, draft: &mut Draft, id: ValueId, layout: Relayout) -> Operand {
+    pub(super) fn operand(&mut self, draft: &Draft, id: ValueId, layout: Relayout) -> Operand {
         let base = self.values[id].base;
+        self.is_needed[base as usize] = true;
         let place = match self.values[base].role {
             Role::Leaf(Place::Destination(index)) if draft.kernel.is_last => {
                 return self.snapshot(index, base, layout);
             }
             Role::Leaf(place) => place,
-            _ => {
-                if !std::mem::replace(&mut self.is_needed[base as usize], true) {
-                    draft.scheduled.dying.push(base);
-                }
-                Place::Slot(base)
-            }
+            _ => self.values[base].updates.map_or(Place::Slot(base), Place::Destination),
         };
         Operand { place, layout: self.intern(layout) }
     }
@@ -63,11 +57,12 @@ impl Emitter<'_> {
         let dtype = self.values[leaf].dtype;
         let (shape, distinct) = (layout.result().shape().clone(), layout.without_repeats());
         let (dense, from) = (row_major(distinct.result().shape()), self.intern(distinct));
-        let next = (self.values.len() + self.emitted.snapshots.len()) as ValueId;
+        let next = self.emitted.sizes.len() as ValueId;
         let id = *self.snapshot_ids.entry((destination, from)).or_insert(next);
         if id == next {
-            self.emitted.snapshots.push((dtype, dense.result().len()));
-            let mut copy = self.blank(false, leaf);
+            self.emitted.sizes.push((dtype, dense.result().len()));
+            let mut copy = self.blank(false, leaf, dense.result().shape());
+            copy.call.results.push(0);
             copy.call.steps.push(Step::new(Op::Copy, dtype, &[Arg::Input(0)]));
             copy.call.inputs.push(Operand { place: Place::Destination(destination), layout: from });
             let output = Operand { place: Place::Slot(id), layout: self.intern(dense.clone()) };
@@ -84,34 +79,32 @@ impl Emitter<'_> {
             let Operand { place: Place::Slot(id), layout } = call.outputs[output].0 else {
                 continue;
             };
-            if let Role::Apply(Operation::Concat(_)) = values[id].role {
+            if values
+                .all
+                .get(id as usize)
+                .is_none_or(|it| matches!(it.role, Role::Apply(Operation::Concat(_))))
+            {
                 continue;
             }
             let suits = |&old: &ValueId| {
-                let mut reads = call
-                    .inputs
-                    .iter()
-                    .chain(&call.operands)
-                    .filter(|it| it.place == Place::Slot(old));
+                let mut reads = call.reads().filter(|it| it.place == Place::Slot(old));
                 let coincides = |it: &Operand| {
-                    layouts[it.layout as usize]
-                        .result()
-                        .coincides_with(layouts[layout as usize].result())
+                    layouts[it.layout as usize].coincides_with(&layouts[layout as usize])
                 };
-                (values[old].stored_dtype(), values[old].len())
-                    == (values[id].stored_dtype(), values[id].len())
+                self.emitted.sizes[old as usize] == self.emitted.sizes[id as usize]
                     && reads.next().is_some_and(coincides)
                     && reads.next().is_none()
             };
             let Some(position) = dying.iter().position(suits) else { continue };
             let place = Place::Slot(dying[position]);
             match (&call.work, call.inputs.iter().position(|input| input.place == place)) {
-                (Work::Plain(operation), _)
-                    if operation.can_run_in_place()
-                        && call.outputs[0].1 == Access::Overwrite
+                (&Work::Node(first_input), _)
+                    if first_input != FirstInput::Read
+                        && !call.is_in_place
                         && call.operands[0].place == place =>
                 {
-                    _ = call.operands.remove(0)
+                    call.operands.remove(0);
+                    call.is_in_place = true;
                 }
                 (Work::Eval | Work::Product(_), Some(input)) => {
                     let steps = Vec::from_iter(call.steps.iter().map(|step| {

@@ -6,8 +6,8 @@ use super::{Draft, Emitter};
 use crate::{
     base::DType,
     expr::plan::values::{Role, ValueId},
-    kernels::{Arg, Op, Step},
     memory::Access,
+    table::{Arg, Op, Step},
 };
 
 /// Up to this cost, a value of one large operand is computed again rather than stored.
@@ -46,7 +46,7 @@ impl Emitter<'_> {
         let base = self.values[id].base;
         match self.fused.stored_by[base as usize] {
             Some(_) => draft.kernel.outputs.contains(&id),
-            None => matches!(self.values[base].role, Role::Apply(_)),
+            None => self.values[base].is_computed(),
         }
     }
 
@@ -128,7 +128,8 @@ impl Emitter<'_> {
     fn input(&mut self, draft: &mut Draft, id: ValueId, path: Option<ValueId>) -> Arg {
         let layout = self.fused.follow(self.values, self.values.layout(id), path);
         let layout = layout.and_then(|it| {
-            it.broadcast(&self.values[draft.kernel.over].shape).reshaped(&draft.shape)
+            it.broadcast(&self.values[draft.kernel.over].shape)
+                .reshaped(&draft.scheduled.call.shape)
         });
         let layout = layout.expect("its reader was inlined only if strides can follow");
         if let Some(output) = self.overwritten(draft, id, &layout) {

@@ -10,6 +10,7 @@ use crate::{
         graph::Operation,
         plan::values::{Role, ValueId, row_major},
     },
+    table::Images,
 };
 
 impl Lowering<'_, '_> {
@@ -20,7 +21,6 @@ impl Lowering<'_, '_> {
         args: &[ValueId],
         shape: &Shape,
     ) -> Option<Box<Relayout>> {
-        let Role::Apply(operation) = role else { return None };
         if !self.has_images || !(3..=4).contains(&shape.len()) || !has_two_orders(shape) {
             return None;
         }
@@ -29,12 +29,12 @@ impl Lowering<'_, '_> {
             value.layout.as_ref().is_some_and(|layout| layout.result().strides()[1] == 1)
                 && has_two_orders(&value.shape)
         };
-        let goes_last = match operation {
-            Operation::Map(_) => {
+        let goes_last = match role {
+            Role::Apply(Operation::Map(_)) => {
                 args.iter().filter(|&&arg| self.values[arg].shape == *shape).any(is_so)
             }
-            Operation::Concat(_) => args.iter().any(is_so),
-            _ => operation.gives_images(),
+            Role::Apply(Operation::Concat(_)) => args.iter().any(is_so),
+            _ => matches!(role, Role::Call(traits) if traits.images == Images::Writes),
         };
         goes_last.then(|| {
             let stored = Shape::of(

@@ -15,11 +15,11 @@ impl Lowering<'_, '_> {
     pub(super) fn concat(
         &mut self,
         role: Role,
-        pair: &[ValueId],
+        args: &[ValueId],
         shape: &Shape,
         dtype: DType,
     ) -> ValueId {
-        let top = self.push(role, pair, shape, dtype);
+        let top = self.push(role, args, shape, dtype);
         if self.is_inside_another(top) {
             return top;
         }
@@ -33,10 +33,13 @@ impl Lowering<'_, '_> {
                 Value { role: Role::Apply(Operation::Concat(axis)), args, .. }
                     if id == top || self.is_inside_another(id) =>
                 {
-                    let axis = usize::from(*axis);
-                    let [first, second] = [0, 1].map(|at| self.values[args[at]].shape[axis]);
-                    pending.push((args[1], window.clone().picked(axis, first, 1, second)));
-                    pending.push((args[0], window.picked(axis, 0, 1, first)));
+                    let (axis, mut end) =
+                        (usize::from(*axis), self.values[id].shape[usize::from(*axis)]);
+                    for &part in args.iter().rev() {
+                        let len = self.values[part].shape[axis];
+                        end -= len;
+                        pending.push((part, window.clone().picked(axis, end, 1, len)));
+                    }
                 }
                 _ => parts.push(self.store_through_views(id, window, destination, dtype)),
             }
@@ -45,7 +48,7 @@ impl Lowering<'_, '_> {
             return top;
         }
 
-        let whole = self.push(role, pair, shape, dtype);
+        let whole = self.push(role, args, shape, dtype);
         let is_exact = self.values[whole].is_exact;
         for &part in &parts {
             let part = &mut self.values.all[part as usize];

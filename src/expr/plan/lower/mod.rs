@@ -1,6 +1,6 @@
 //! From a trace to values: settles the dtypes of scalars, and fits each root to where it goes.
 
-mod attention;
+mod calls;
 mod images;
 mod joins;
 mod nodes;
@@ -17,16 +17,14 @@ use crate::{
     blob::ViewMut,
     context::Session,
     expr::graph::{Kind, Operation, Typing},
-    kernels::{FusedOp, Op},
+    table::{Images, Op},
 };
 
 /// A program with more inputs would gain nothing, and each takes scratch on the CPU.
 const MAX_INPUTS: usize = 256;
 
-/// With more, a cast costs little beside the product, which a vendor's library can then take.
-const MIXED_LINES_ON_A_DEVICE: usize = 16;
-
 struct Lowering<'a, 't> {
+    session: &'a Session,
     trace: &'a Trace<'t>,
     values: Values,
     /// How many nodes and roots take each node.
@@ -35,8 +33,8 @@ struct Lowering<'a, 't> {
     is_joined: Vec<bool>,
     /// Whether a convolution or a pooling is among the nodes.
     has_images: bool,
-    /// Up to so many rows or columns, the table's products widen 16-bit factors themselves.
-    mixed_lines: usize,
+    /// How many outputs of each call are read, counting up to the last of those.
+    outputs_read: Vec<u32>,
     /// The root and how its destination lies, if that is a concat whose parts can all be stored there by
     /// one call.
     joined_in_place: Option<(NodeId, Relayout)>,
@@ -55,41 +53,35 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         needed[root as usize] |= 1 << root_dtype(index) as u16;
         uses[root as usize] += 1;
     }
-    let mut is_joined = vec![false; trace.entries.len()];
+    let (mut is_joined, mut outputs_read) = (vec![false; uses.len()], vec![0; uses.len()]);
     for (id, entry) in trace.entries.iter().enumerate().rev() {
-        for arg in entry.args() {
+        for &arg in trace.args(entry) {
+            if let Kind::Apply(Operation::Output(index)) = entry.node.kind {
+                outputs_read[arg as usize] = outputs_read[arg as usize].max(index + 1);
+            }
             uses[arg as usize] += 1;
             is_joined[arg as usize] |= matches!(entry.node.kind, Kind::Apply(Operation::Concat(_)));
         }
         for dtype in dtypes(needed[id]).filter(|&dtype| !is_parameter(entry, dtype)) {
-            for (position, &arg) in entry.args().iter().enumerate() {
+            for (position, &arg) in trace.args(entry).iter().enumerate() {
                 needed[arg as usize] |= 1 << dtype_of_arg(trace, entry, dtype, position) as u16;
             }
         }
     }
 
-    // A table that cannot write several destinations in one call writes results, which are copied.
-    let writes_results =
-        destinations.is_empty() || destinations.len() > 1 && !session.offers.has(FusedOp::EvalAll);
     let values = Values {
         all: Vec::with_capacity(trace.entries.len() + trace.roots.len()),
-        results: vec![(0, [].into()); if writes_results { trace.roots.len() } else { 0 }],
+        results: vec![(0, [].into()); trace.roots.len() - destinations.len()],
         limits: session
             .fusion
             .programs(session.fusion.steps, session.fusion.inputs.min(MAX_INPUTS)),
-        commits_together: destinations.len() > 1 && !writes_results,
+        commits_together: destinations.len() > 1,
     };
-    let has_images =
-        trace.entries.iter().any(|it| it.node.operation().is_some_and(Operation::gives_images));
-    let mixed_lines = match session.offers.has(FusedOp::MixedMatmul) {
-        true if session.transfers.device.is_some() => MIXED_LINES_ON_A_DEVICE,
-        true => usize::MAX,
-        false => 0,
-    };
+    let writes_images =
+        |it: &Entry| it.node.applied().is_some_and(|it| it.traits.images == Images::Writes);
+    let has_images = trace.entries.iter().any(writes_images);
     let joined_in_place = match (&trace.roots[..], destinations) {
-        (&[root], [destination])
-            if session.offers.has(FusedOp::EvalAll) && session.transfers.device.is_none() =>
-        {
+        (&[root], [destination]) if session.transfers.device.is_none() => {
             let node = trace.node(root);
             let fits = node.shape == *destination.shape() && root_dtype(0) == destination.dtype();
             (fits && matches!(node.kind, Kind::Apply(Operation::Concat(_))))
@@ -98,12 +90,13 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         _ => None,
     };
     let mut lowering = Lowering {
+        session,
         trace,
         values,
         uses,
         is_joined,
         has_images,
-        mixed_lines,
+        outputs_read,
         joined_in_place,
         node: 0,
     };
@@ -116,7 +109,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
     // A result is stored as soon as it can be, which frees what it is made of. Destinations come last.
     let mut roots =
         Vec::from_iter(usize::from(lowering.joined_in_place.is_some())..trace.roots.len());
-    sort_positions_by_key(&mut roots, |index| trace.roots[index]);
+    sort_positions_by_key(&mut roots, |index| (index < destinations.len(), trace.roots[index]));
     let mut roots = roots.into_iter().peekable();
 
     for (id, entry) in (0..).zip(trace.entries.iter()) {
@@ -126,18 +119,18 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
             let arg = |(at, &arg): (usize, &NodeId)| {
                 made[position(&starts, arg, dtype_of_arg(trace, entry, dtype, at))]
             };
-            let taken = if is_parameter(entry, dtype) { SmallVec::new() } else { entry.args() };
+            let taken = if is_parameter(entry, dtype) { &[] } else { trace.args(entry) };
             let args: SmallVec<[ValueId; 4]> = taken.iter().enumerate().map(arg).collect();
             let value = lowering.value(entry, dtype, &args, destinations);
             made.push(value.map_err(|error| error.at(entry.node.caller.location))?);
         }
         let is_last = id as usize + 1 == trace.entries.len();
-        while let Some(index) =
-            roots.next_if(|&index| is_last || writes_results && trace.roots[index] == id)
+        while let Some(index) = roots
+            .next_if(|&index| is_last || index >= destinations.len() && trace.roots[index] == id)
         {
             let root = trace.roots[index];
             let value = made[position(&starts, root, root_dtype(index))];
-            let stored = lowering.store(index, value, destinations.get(index), writes_results);
+            let stored = lowering.store(index, value, destinations);
             stored.map_err(|error| {
                 match trace.roots.len() {
                     1 => error,
@@ -161,10 +154,10 @@ fn is_parameter(entry: &Entry, dtype: DType) -> bool {
 
 /// The dtype of the argument at `position`, where `entry` is a `dtype`.
 fn dtype_of_arg(trace: &Trace, entry: &Entry, dtype: DType, position: usize) -> DType {
-    let own = trace.node(entry.args()[position]).result;
+    let own = trace.node(trace.args(entry)[position]).result;
     own.when_asked(match (&entry.node.kind, position, entry.node.result) {
         (Kind::Apply(Operation::Map(Op::Select)), 0, _) => DType::Bool,
-        (Kind::Apply(Operation::SoftmaxGrad(_) | Operation::CrossEntropy(_)), 1, _) => own.dtype(),
+        (Kind::Call(applied), ..) if position >= applied.traits.shared.into() => own.dtype(),
         (_, _, Typing::Loose(_)) => dtype,
         (_, _, Typing::Fixed(_)) => entry.node.operands.dtype(),
     })

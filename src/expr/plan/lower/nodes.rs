@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Lowering, is_parameter};
 use crate::{
-    base::{Combine, DType, Relayout, Result, Shape, ensure, error},
+    base::{DType, Relayout, Result, Shape, ensure, error},
     blob::ViewMut,
     expr::{
         graph::{Argument, Kind, Operation, Typing},
@@ -14,7 +14,7 @@ use crate::{
             values::{Role, Value, ValueId},
         },
     },
-    kernels::{self, Op},
+    table::{Matmul, Op, Precision, Query, Spec},
 };
 
 impl Lowering<'_, '_> {
@@ -43,6 +43,11 @@ impl Lowering<'_, '_> {
                     self.cast(value, dtype)
                 });
             }
+            Kind::Call(ref applied) => {
+                return self
+                    .call(entry, applied, dtype, args)
+                    .map_err(|error| error.during(node.name()));
+            }
             Kind::Argument(_, Argument::Destination(index)) => {
                 (Place::Destination(index as u32), Relayout::identity(destinations[index].layout()))
             }
@@ -64,7 +69,7 @@ impl Lowering<'_, '_> {
     ) -> Result<ValueId> {
         let (role, shape, x) = (Role::Apply(operation), &entry.node.shape, args[0]);
         if let Typing::Loose(own) = entry.node.operands {
-            operation.check(self.values[args[usize::from(args.len() == 3)]].dtype)?;
+            operation.check(self.values[args[args.len() - 1]].dtype)?;
             ensure!(
                 !matches!(operation, Operation::Map(Op::Div))
                     || !own.is_float()
@@ -76,13 +81,13 @@ impl Lowering<'_, '_> {
         Ok(match operation {
             Operation::Map(Op::Cast(target)) => self.cast(x, target),
             Operation::Map(op @ (Op::Add | Op::Sub)) => self.sum(op, [x, args[1]], shape),
-            Operation::Map(_) | Operation::SumSquares(..) => self.push(role, args, shape, dtype),
+            Operation::Map(_) => self.push(role, args, shape, dtype),
             Operation::Unrounded(_) => self.unrounded(x, dtype),
-            Operation::Mark(_) => {
+            Operation::Output(index) => x + index,
+            Operation::Mark(_) | Operation::Grad => {
                 let rule = "the closure's argument can be evaluated only as part of a gradient";
                 return Err(error!(Argument, "{rule}"));
             }
-            _ if operation.is_view() => self.view(operation, x, shape),
             Operation::Concat(_) => self.concat(role, args, shape, dtype),
             Operation::Reduce(reducer, _) => {
                 let (own, wide) =
@@ -91,52 +96,33 @@ impl Lowering<'_, '_> {
                     if reducer.gives_position() || own == wide { x } else { self.cast(x, wide) };
                 self.push(role, &[x], shape, wide)
             }
-            Operation::CrossEntropy(_) => {
-                // One vector holds both results: the gradient, and then the loss.
-                let args = [x, args[1]].map(|arg| self.in_memory(arg));
-                let len = shape.count()?;
-                let both = self.push(role, &args, &[len + 1].into(), dtype);
-                self.part_of(both, 0, shape)
+            Operation::Dot => {
+                let [a, b] = self.factors_of_product([x, args[1]], dtype);
+                let product = self.push(role, &[a, b], shape, dtype);
+                self.values.all[product as usize].terms =
+                    self.values[a].shape.last().map_or(0, |&it| it.try_into().unwrap_or(u32::MAX));
+                product
             }
-            Operation::SecondResult => {
-                let both = &self.values[self.values[x].base];
-                let (role, args, last) = (both.role, both.args.clone(), both.len() - 1);
-                match self.uses[entry.args()[0] as usize] {
-                    1 => self.push(role, &args, shape, dtype),
-                    _ => self.part_of(self.values[x].base, last, shape),
-                }
-            }
-            Operation::Dot | Operation::Convolve(..) => {
-                let lines =
-                    |columns: usize| columns.min(shape.iter().product::<usize>() / columns.max(1));
-                let mixes = matches!(operation, Operation::Dot)
-                    && self.values[args[1]]
-                        .shape
-                        .last()
-                        .is_some_and(|&it| (1..=self.mixed_lines).contains(&lines(it)));
-                let factors = [x, args[1]].map(|factor| {
-                    let narrow = mixes.then(|| self.before_widening(factor)).flatten();
-                    narrow.unwrap_or_else(|| self.factor(factor, dtype))
-                });
-                self.push(role, &factors, shape, dtype)
-            }
-            Operation::Bundle => self.push(role, args, shape, dtype),
-            Operation::Attention(_) | Operation::AttentionBackward(_) => {
-                self.attention(operation, args, shape, dtype)?
-            }
-            _ => {
-                let mut args: SmallVec<[_; 3]> = args.iter().map(|&x| self.in_memory(x)).collect();
-                if matches!(operation, Operation::Scatter(..)) && !self.is_exact(role, &args, dtype)
-                {
-                    args[1] = self.widened(args[1]);
-                }
-                self.push(role, &args, shape, dtype)
-            }
+            _ => self.view(operation, x, shape),
         })
     }
 
-    /// 16-bit factors are rounded on the way in.
-    pub(super) fn factor(&mut self, x: ValueId, dtype: DType) -> ValueId {
+    /// A 16-bit factor that was cast to `f32` stays as it is, if the table takes that.
+    fn factors_of_product(&mut self, factors: [ValueId; 2], dtype: DType) -> [ValueId; 2] {
+        let rounded = factors.map(|factor| self.rounded(factor, dtype));
+        let narrow = [0, 1].map(|at| self.before_widening(factors[at]).unwrap_or(rounded[at]));
+        let inputs = &|position: usize| narrow.get(position).map(|&id| self.spec(id));
+        let query =
+            Query { operation: &Matmul { alpha: 1.0, beta: 0.0 }, has_host_kernel: false, inputs };
+        if narrow != rounded && self.session.supports(query) { narrow } else { rounded }
+    }
+
+    pub(super) fn spec(&self, id: ValueId) -> Spec {
+        Spec { shape: self.values[id].shape.clone(), dtype: self.values[id].dtype }
+    }
+
+    /// In memory, with no more bits than `dtype` has.
+    pub(super) fn rounded(&mut self, x: ValueId, dtype: DType) -> ValueId {
         let rounded = self.cast(x, dtype);
         self.in_memory(rounded)
     }
@@ -160,17 +146,16 @@ impl Lowering<'_, '_> {
             self.values[view].relay(layout)
         })?;
         Some(views.into_iter().rfold(source, |inner, view| {
-            let Value { role: Role::Apply(operation), ref shape, .. } = self.values[view] else {
+            let Value { role: Role::Apply(operation), ref shape, node, .. } = self.values[view]
+            else {
                 unreachable!("a view is an operation")
             };
-            self.view(operation, inner, &shape.clone())
+            // A slice finds its start by its node.
+            let (shape, product) = (shape.clone(), std::mem::replace(&mut self.node, node));
+            let view = self.view(operation, inner, &shape);
+            self.node = product;
+            view
         }))
-    }
-
-    pub(super) fn part_of(&mut self, vector: ValueId, start: usize, shape: &Shape) -> ValueId {
-        let len = shape.iter().product::<usize>();
-        let part = self.view(Operation::Slice { axis: 0, start, step: 1 }, vector, &[len].into());
-        self.view(Operation::Reshape, part, shape)
     }
 
     /// Only a program can read a scalar or a counter.
@@ -180,7 +165,7 @@ impl Lowering<'_, '_> {
     }
 
     /// The same value, stored in the dtype that it computes in.
-    fn widened(&mut self, x: ValueId) -> ValueId {
+    pub(super) fn widened(&mut self, x: ValueId) -> ValueId {
         let dtype = self.values[x].dtype;
         if self.values[x].stored_dtype() == dtype.compute() {
             return x;
@@ -196,21 +181,16 @@ impl Lowering<'_, '_> {
     }
 
     /// What only moves elements leaves them as exact as they are.
-    fn is_exact(&self, role: Role, args: &[ValueId], dtype: DType) -> bool {
+    pub(super) fn is_exact(&self, role: Role, args: &[ValueId], dtype: DType) -> bool {
         use Operation::*;
         let moved = match role {
             _ if dtype.compute() == dtype => return true,
             Role::Leaf(_) | Role::Store(_) | Role::Apply(Map(Op::Cast(_))) => return true,
-            Role::Apply(Concat(_) | Scatter(Combine::Replace, ..)) => &args[..2],
-            Role::Apply(Map(Op::Copy) | Gather(..) | Sort(..)) => &args[..1],
-            Role::Apply(Routine(routine, _)) => match routine {
-                kernels::Routine::ScatterAlong(Combine::Replace) => &args[..2],
-                kernels::Routine::ScatterAlong(_) => return false,
-                kernels::Routine::OneHot(_)
-                | kernels::Routine::Resize(_)
-                | kernels::Routine::Bins { .. } => return true,
-                _ => &args[..1],
-            },
+            Role::Apply(Concat(_) | Map(Op::Copy)) => args,
+            Role::Call(traits) if traits.precision == Precision::OwnDType => return true,
+            Role::Call(traits) if traits.precision == Precision::Moves => {
+                &args[..traits.shared.into()]
+            }
             Role::Apply(operation) if operation.is_view() => args,
             _ => return false,
         };
@@ -237,6 +217,8 @@ impl Lowering<'_, '_> {
             is_exact,
             is_counter: false,
             is_result: false,
+            updates: None,
+            terms: 0,
             base: id,
             layout,
             node,
@@ -244,7 +226,7 @@ impl Lowering<'_, '_> {
         id
     }
 
-    fn map(&mut self, op: Op, x: ValueId, dtype: DType) -> ValueId {
+    pub(super) fn map(&mut self, op: Op, x: ValueId, dtype: DType) -> ValueId {
         let shape = self.values[x].shape.clone();
         self.push(Role::Apply(Operation::Map(op)), &[x], &shape, dtype)
     }

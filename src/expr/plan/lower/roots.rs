@@ -11,46 +11,40 @@ use crate::{
 };
 
 impl Lowering<'_, '_> {
-    /// Has root number `index` written to its destination, or to a result.
+    /// Has root number `index` written to its destination, or past those to a result.
     pub(super) fn store(
         &mut self,
         index: usize,
-        mut root: ValueId,
-        destination: Option<&ViewMut>,
-        is_result: bool,
+        root: ValueId,
+        destinations: &[ViewMut],
     ) -> Result<()> {
-        let (shape, dtype) = match destination {
-            Some(destination) => (destination.shape().clone(), destination.dtype()),
-            None => (self.values[root].shape.clone(), self.values[root].dtype),
-        };
-        root = self.fit(root, &shape, dtype)?;
-        match self.as_result(root, &shape, dtype).filter(|_| is_result) {
-            Some(computed) => root = computed,
-            None => {
-                let (layout, index) = match destination.filter(|_| !is_result) {
-                    Some(it) => (Relayout::identity(it.layout()), Some(index as u32)),
-                    None => (row_major(&shape), None),
-                };
-                root = self.store_through_views(root, layout, index, dtype);
+        if let Some(destination) = destinations.get(index) {
+            if self.values[root].updates != Some(index as u32) {
+                let (dtype, layout) =
+                    (destination.dtype(), Relayout::identity(destination.layout()));
+                let root = self.fit(root, destination.shape(), dtype)?;
+                self.store_through_views(root, layout, Some(index as u32), dtype);
             }
+            return Ok(());
         }
-        if is_result {
-            self.values.all[root as usize].is_result = true;
-            self.values.results[index] = (root, shape);
-        }
+        let (shape, dtype) = (self.values[root].shape.clone(), self.values[root].dtype);
+        shape.require_rank()?;
+        let result = self.as_result(root, dtype);
+        let result = result
+            .unwrap_or_else(|| self.store_through_views(root, row_major(&shape), None, dtype));
+        self.values.all[result as usize].is_result = true;
+        self.values.results[index - destinations.len()] = (result, shape);
         Ok(())
     }
 
     /// The value whose own memory can become the result, if there is one.
-    fn as_result(&self, root: ValueId, shape: &Shape, dtype: DType) -> Option<ValueId> {
-        let mut id = root;
+    fn as_result(&self, mut id: ValueId, dtype: DType) -> Option<ValueId> {
         while let Role::Apply(Operation::Reshape) = self.values[id].role {
             id = self.values[id].args[0];
         }
         let value = &self.values[id];
-        let is_computed = matches!(value.role, Role::Apply(_)) && value.layout.is_none();
-        let fits = self.values[root].shape == *shape && value.stored_dtype() == dtype;
-        (is_computed && fits && !value.is_result).then_some(id)
+        let is_own = value.is_computed() && value.layout.is_none() && !value.is_result;
+        (is_own && value.stored_dtype() == dtype).then_some(id)
     }
 
     /// The output takes the transposes, flips and reshapes, so that the kernel under them writes there.

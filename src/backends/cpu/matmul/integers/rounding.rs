@@ -10,8 +10,8 @@ use crate::{
         simd::vectorize,
     },
     base::{Encoding, GROUP, LEAST_PEAK, Result},
-    kernels::Input,
     memory::HostBuffer,
+    table::Input,
 };
 
 /// The groups of a row that are read together.

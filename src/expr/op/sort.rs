@@ -1,0 +1,241 @@
+//! Stable sorts, and searches in what is sorted. NaN is the greatest key, and -0 equals 0.
+
+use super::{first, one};
+use crate::{
+    base::{Bounds, DType, Order, Result, Side, ensure},
+    expr::{
+        Expr, assign,
+        grad::Backward,
+        graph::{Definition, Flow},
+    },
+    harness::{BORDERS, Harness, Match, Values},
+    memory::Few,
+    table::{FirstInput, Primitive, Spec, Traits, exactly, require},
+};
+
+/// Sorts its one input along an axis. It is stable, NaN is the greatest key, and -0 equals 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sort {
+    /// The direction.
+    pub order: Order,
+    /// Below the rank.
+    pub axis: usize,
+}
+
+impl Primitive for Sort {
+    fn name(&self) -> &'static str {
+        "sort"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::MOVES
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        Ok([keys(inputs, self.axis)?.clone()].into())
+    }
+}
+
+impl Definition for Sort {
+    fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
+        let [x] = first(inputs);
+        let positions = x.clone().argsort(self.axis as isize, self.order);
+        one(x.gather_along(self.axis, Bounds::Clip, positions)?)
+    }
+}
+
+/// The `I64` positions that a [`Sort`] would take its elements from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ArgSort {
+    /// The direction.
+    pub order: Order,
+    /// Below the rank.
+    pub axis: usize,
+}
+
+impl Primitive for ArgSort {
+    fn name(&self) -> &'static str {
+        "argsort"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::OWN_DTYPE
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        Ok([keys(inputs, self.axis)?.with_dtype(DType::I64)].into())
+    }
+}
+
+impl Definition for ArgSort {
+    fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
+        let ([x], axis) = (first(inputs), self.axis as isize);
+        let k = x.0.shape[self.axis];
+        let greatest = |x| {
+            let [_, positions] = Expr::call(TopK { k, axis: self.axis }, [x]).outputs();
+            positions
+        };
+        one(match self.order {
+            Order::Descending => greatest(x),
+            // Seen from the other end, equal elements keep their order too.
+            Order::Ascending => k as i64 - 1 - greatest(x.flip(axis)).flip(axis),
+        })
+    }
+}
+
+/// The first elements of a descending [`Sort`], and then their `I64` positions. It has no decomposition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TopK {
+    /// At most the extent of the axis.
+    pub k: usize,
+    /// Below the rank.
+    pub axis: usize,
+}
+
+impl Primitive for TopK {
+    fn name(&self) -> &'static str {
+        "top_k"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::MOVES
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let (TopK { k, axis }, x) = (*self, keys(inputs, self.axis)?);
+        ensure!(
+            k <= x.shape[axis],
+            Argument,
+            "k is {k}, but must not exceed axis {axis} of {}",
+            x.shape
+        );
+        let values = x.with_shape(x.shape.with_extent(axis, k));
+        Ok([values.clone(), values.with_dtype(DType::I64)].into())
+    }
+}
+
+impl Definition for TopK {
+    fn flow(&self, _: usize) -> Flow {
+        Flow::Passes
+    }
+
+    fn gradient(&self, at: &mut Backward) -> Result<()> {
+        let [x] = at.inputs();
+        at.give(0, x.zeros_like().scatter(self.axis as isize, at.output(1), at.upstream(0)));
+        Ok(())
+    }
+}
+
+fn keys(inputs: &[Spec], axis: usize) -> Result<&Spec> {
+    let [x] = exactly(inputs)?;
+    require!(axis < x.shape.len());
+    Ok(x)
+}
+
+/// Sorts keys as [`Sort`] does, and moves values with them.
+///
+/// Both are vectors of one length and any dtype, and are in place. It has no decomposition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SortByKey {
+    /// The direction.
+    pub order: Order,
+    /// Whether the values order equal keys.
+    pub values_break_ties: bool,
+}
+
+impl Primitive for SortByKey {
+    fn name(&self) -> &'static str {
+        "sort_by_key"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { first_input: FirstInput::Updates, ..Traits::OWN_DTYPE }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let [keys, values] = exactly(inputs)?;
+        require!(keys.shape.len() == 1 && keys.shape == values.shape);
+        Ok([keys.clone(), values.clone()].into())
+    }
+}
+
+/// For each value, the `I64` position at which it would go into an ascending vector.
+///
+/// The inputs are that vector, which has elements, and the values, of its dtype.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Search {
+    /// Where a value goes among those that equal it.
+    pub side: Side,
+}
+
+impl Primitive for Search {
+    fn name(&self) -> &'static str {
+        "searchsorted"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { shared: 2, rounds_inputs: true, ..Traits::OWN_DTYPE }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let [sorted, values] = exactly(inputs)?;
+        require!(sorted.shape.len() == 1 && sorted.len() > 0);
+        Ok([values.with_dtype(DType::I64)].into())
+    }
+}
+
+impl Definition for Search {
+    fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
+        let [sorted, values] = first(inputs);
+        one(bisect(sorted, values, self.side)?)
+    }
+}
+
+/// A binary search of all values at once.
+fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
+    let (shape, has_nan) =
+        (sorted.extents()?, sorted.0.result.unify(values.0.result)?.dtype().is_float());
+    let goes_before = |element: Expr<'a>| match side {
+        Side::Left if has_nan => !(element.clone().ge(&values) | element.is_nan()),
+        Side::Left => element.lt(&values),
+        Side::Right if has_nan => element.le(&values) | values.clone().is_nan(),
+        Side::Right => element.le(&values),
+    };
+    // The answer is one of the `left` positions from `first` on.
+    let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[0] + 1);
+    while left > 1 {
+        let half = left / 2;
+        let probes = sorted.clone().slice(0, half - 1..).gather(0, Bounds::Clip, first.clone())?;
+        first = first + goes_before(probes).select(half, 0);
+        left -= half;
+    }
+    Ok(first.broadcast(&values.0.shape))
+}
+
+pub(super) fn cases(harness: &mut Harness) {
+    for shape in harness.shapes(100, 1..=4) {
+        let (dtype, axis) =
+            (harness.dice.pick(&DType::ALL), harness.dice.below(shape.len()) as isize);
+        let values = harness.dice.pick(&[Values::SMALL, Values::Special]);
+        let x = harness.input(&shape, dtype, values);
+        let [y, positions] =
+            [dtype, DType::I64].map(|it| harness.output(&shape, it, Values::SMALL));
+        let order = harness.dice.pick(&[Order::Ascending, Order::Descending]);
+        harness.case("sort", Match::Exact, [&x], [&y], |[x], [y]| assign(y, x.sort(axis, order)));
+        harness.case("argsort", Match::Exact, [&x], [&positions], |[x], [y]| {
+            assign(y, x.argsort(axis, order))
+        });
+
+        let (len, side) =
+            (harness.dice.pick(&BORDERS), harness.dice.pick(&[Side::Left, Side::Right]));
+        let keys = harness.input([len], dtype, Values::Special);
+        harness.case("searchsorted", Match::Exact, [&keys, &x], [&positions], |[keys, x], [y]| {
+            assign(y, keys.sort(0, Order::Ascending).searchsorted(x, side))
+        });
+    }
+}

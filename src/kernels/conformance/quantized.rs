@@ -1,0 +1,99 @@
+//! The cases of products with 16-bit and quantised weights.
+
+use crate::{
+    base::{DType, Encoding, Shape},
+    expr::{assign, dot, update},
+    harness::{BORDERS, Harness, Match, Values},
+    quantized::Quantized,
+};
+
+pub fn check(harness: &mut Harness) {
+    for _ in 0..120 {
+        let size = [&[1, 1, 2, 3, 4, 5, 13, 50][..], &BORDERS[..23], &BORDERS]
+            .map(|it| harness.dice.pick(it));
+        mixed(harness, size);
+    }
+    for encoding in Encoding::ALL {
+        let unit = encoding.block_len();
+        for batch in [&[][..], &[1], &[2], &[3], &[4], &[5], &[2, 7], &[67]] {
+            let rows = harness.dice.pick(&[1, 15, 16, 17, 40, 70]);
+            let terms = harness.dice.pick(&[1usize, 33, 290, 600]).next_multiple_of(unit);
+            quantized(harness, encoding, batch, [rows, terms]);
+        }
+    }
+}
+
+fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
+    use DType::*;
+    let [left, right] =
+        harness.dice.pick(&[[F32, F16], [F32, BF16], [F32, BF16], [BF16, F32], [F16, BF16]]);
+    let (a, mut b) =
+        (harness.input([m, k], left, Values::SMALL), harness.input([n, k], right, Values::SMALL));
+    b.blob.keep_packed(harness.dice.below(2) == 0);
+    let (c, adds) = (harness.output([m, n], F32, Values::SMALL), harness.dice.below(2) == 0);
+    harness.case("a product of two dtypes", Match::Exact, [&a, &b], [&c], |[a, b], [c]| {
+        let product = dot(a.cast(F32), b.cast(F32).t());
+        update(c, |c| if adds { c + product } else { product.relu() })
+    });
+}
+
+fn quantized(
+    harness: &mut Harness,
+    encoding: Encoding,
+    batch: &[usize],
+    size @ [rows, terms]: [usize; 2],
+) {
+    let bytes = any_blocks(harness, encoding, rows * terms);
+    let matrix = || Quantized::from_bytes(size, encoding, &bytes);
+    let shape = |last: usize| Shape::of(batch.iter().copied().chain([last]));
+    let (x, bias) = (
+        harness.input(shape(terms), DType::F32, Values::Moderate),
+        harness.input([rows], DType::F32, Values::SMALL),
+    );
+    let dtype = harness.dice.pick(&[DType::F32, DType::F32, DType::BF16]);
+    let (y, has_tail) =
+        (harness.output(shape(rows), dtype, Values::SMALL), harness.dice.below(3) > 0);
+    harness.case(
+        format_args!("linear by {encoding}"),
+        Match::Close,
+        [&x, &bias],
+        [&y],
+        |[x, bias], [y]| {
+            let matrix = matrix()?;
+            let product = matrix.linear(x);
+            update(y, |y| {
+                if has_tail { (product + bias).maximum(y.cast(DType::F32)) } else { product }
+                    .cast(dtype)
+            })
+        },
+    );
+    let ids = harness.input(batch, DType::I32, Values::Whole(0, rows as i64));
+    let taken = harness.output(shape(terms), DType::F32, Values::SMALL);
+    harness.case(
+        format_args!("rows of {encoding}"),
+        Match::Exact,
+        [&ids],
+        [&taken],
+        |[ids], [taken]| assign(taken, matrix()?.take(ids)),
+    );
+}
+
+/// Any bits, but for exponents that keep a long sum near 1. The least scales are subnormal.
+fn any_blocks(harness: &mut Harness, encoding: Encoding, weights: usize) -> Vec<u8> {
+    let mut bytes =
+        Vec::from_iter((0..encoding.bytes_of(weights)).map(|_| harness.dice.bits() as u8));
+    for block in bytes.chunks_mut(encoding.block_bytes()) {
+        // The last byte of a float has its sign and the top of its exponent.
+        let (tops, [kept, set]): (&[usize], _) = match encoding {
+            Encoding::F32 => (&[3], [0x80, 0x3b]),
+            Encoding::BF16 => (&[1], [0x80, 0x3b]),
+            Encoding::F16 => (&[1], [0x9f, 0]),
+            Encoding::Q8_0 => (&[1], [0x87, 0]),
+            Encoding::Q4_0 => (&[1], [0x97, 0]),
+            Encoding::Q4_K => (&[1, 3], [0x81, 0]),
+            Encoding::Q6_K => (&[209], [0x80, 0]),
+        };
+        tops.iter().for_each(|&top| block[top] = block[top] & kept | set);
+    }
+    bytes
+}

@@ -1,0 +1,203 @@
+//! The two things that a table is given: a question, and a call.
+
+use std::{
+    any::{Any, TypeId},
+    fmt,
+};
+
+use super::{Input, Output, Outputs, Pass, Primitive, Program, Programs, Spec, example::example};
+use crate::{
+    base::{Error, Result, error},
+    memory::{Few, List},
+};
+
+/// Asks a table whether it has a kernel for an operation on some inputs.
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    pub(crate) operation: &'a dyn Any,
+    pub(crate) has_host_kernel: bool,
+    pub(crate) inputs: &'a dyn Fn(usize) -> Option<Spec>,
+}
+
+impl<'a> Query<'a> {
+    /// The operation, if it is a `T`: one of [`op`](crate::kernels::op), an [`Op`](super::Op), or a
+    /// [`CustomOp`](crate::CustomOp).
+    ///
+    #[doc = example!(query: "assert!(query.operation::<op::Norm>().is_some_and(|norm| !norm.centres));")]
+    #[inline]
+    pub fn operation<T: Any>(&self) -> Option<&'a T> {
+        self.operation.downcast_ref()
+    }
+
+    /// The input at `position`, if there is one. An opcode has none.
+    ///
+    #[doc = example!(query: "assert_eq!(query.input(0).unwrap().shape, [2]);")]
+    pub fn input(&self, position: usize) -> Option<Spec> {
+        (self.inputs)(position)
+    }
+}
+
+/// An operation with its operands. A table can run it or hand it on, but cannot change it.
+///
+/// All that the operation's docs state has been checked, and at least one output has elements.
+pub struct Call<'a> {
+    pub(crate) operation: &'a dyn Primitive,
+    pub(crate) inputs: &'a [Input<'a>],
+    pub(crate) passes: &'a [Pass<'a>],
+    pub(crate) outputs: Outputs<'a>,
+    pub(crate) in_place: usize,
+}
+
+impl<'a> Call<'a> {
+    /// The operation, if it is a `T`: one of [`op`](crate::kernels::op), or a [`CustomOp`](crate::CustomOp).
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.operation::<op::Softmax>().unwrap().axis, 0);")]
+    #[inline]
+    pub fn operation<T: Any>(&self) -> Option<&'a T> {
+        (self.operation as &dyn Any).downcast_ref()
+    }
+
+    /// The operation's name, as errors and the profile give it.
+    ///
+    #[doc = example!(softmax: r#"assert_eq!(call.name(), "softmax");"#)]
+    pub fn name(&self) -> &'static str {
+        self.operation.name()
+    }
+
+    /// The operation's inputs, without those that are [in place](Call::in_place).
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.inputs()[0].as_slice(), Some(&[1.0, 2.0][..]));")]
+    #[inline]
+    pub fn inputs(&self) -> &'a [Input<'a>] {
+        self.inputs
+    }
+
+    /// How many of the operation's first inputs are its first outputs, as those are before the call.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.in_place(), 0);")]
+    pub fn in_place(&self) -> usize {
+        self.in_place
+    }
+
+    /// The element-wise programs. The operation's docs say what they are for.
+    ///
+    #[doc = example!(eval: "assert_eq!(call.passes().len(), 1);")]
+    #[inline]
+    pub fn passes(&self) -> &'a [Pass<'a>] {
+        self.passes
+    }
+
+    /// The outputs, in order.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.outputs().len(), 1);")]
+    #[inline]
+    pub fn outputs(&mut self) -> impl ExactSizeIterator<Item = Output<'_>> {
+        self.outputs.reborrow().into_iter()
+    }
+
+    /// The first output.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.output().shape(), [2]);")]
+    #[inline]
+    pub fn output(&mut self) -> Output<'_> {
+        self.outputs().next().expect("a call has an output")
+    }
+
+    /// The error of a table that has no kernel for this call.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.unsupported().kind(), ErrorKind::Unsupported);")]
+    #[cold]
+    pub fn unsupported(&self) -> Error {
+        error!(Unsupported, "this device has no `{}` kernel", self.name())
+    }
+}
+
+/// For the built-in tables, which rely on the contract.
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub(crate) fn new(
+        operation: &'a dyn Primitive,
+        inputs: &'a [Input<'a>],
+        passes: &'a [Pass<'a>],
+        outputs: &'a mut [Output],
+    ) -> Call<'a> {
+        Call { operation, inputs, passes, outputs: Outputs::new(outputs), in_place: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn type_id(&self) -> TypeId {
+        (self.operation as &dyn Any).type_id()
+    }
+
+    /// The last `N` inputs, and the first output.
+    #[inline(always)]
+    pub(crate) fn operands<const N: usize>(self) -> (&'a [Input<'a>; N], Output<'a>) {
+        (self.inputs.last_chunk().expect("the inputs were checked"), self.outputs.first())
+    }
+
+    pub(crate) fn into_outputs<const N: usize>(self) -> [Output<'a>; N] {
+        let mut outputs = self.outputs.into_iter();
+        std::array::from_fn(|_| outputs.next().expect("the outputs were checked"))
+    }
+
+    /// The first input, unless it is in place.
+    #[inline]
+    pub(crate) fn source(&self) -> Option<&'a Input<'a>> {
+        self.inputs.first().filter(|_| self.in_place == 0)
+    }
+
+    #[inline]
+    pub(crate) fn epilogue(&self) -> Option<Program<'a>> {
+        self.passes.first().map(|pass| pass.program)
+    }
+
+    /// The specs of all inputs: those in place, those in memory, or the one that a program computes.
+    pub(crate) fn input_specs(&self) -> Few<Spec> {
+        let reduces = matches!(self.operation.traits().programs, Programs::Input(_));
+        let computed = self.passes.iter().filter(|_| reduces);
+        let in_place = self.outputs.iter().take(self.in_place).map(|output| &**output);
+        let computed =
+            computed.map(|it| Spec { shape: it.shape.clone(), dtype: it.program.dtype() });
+        in_place.chain(self.inputs).map(Input::spec).chain(computed).collect()
+    }
+
+    /// Runs a kernel that works along the first axis.
+    pub(crate) fn axis_first(
+        self,
+        axis: usize,
+        run: impl FnOnce(Call) -> Result<()>,
+    ) -> Result<()> {
+        self.swapped(axis, 0, run)
+    }
+
+    /// Runs a kernel that works along the last axis.
+    pub(crate) fn axis_last(self, axis: usize, run: impl FnOnce(Call) -> Result<()>) -> Result<()> {
+        let last = self.outputs[0].shape().len() - 1;
+        self.swapped(axis, last, run)
+    }
+
+    /// Vectors of indices stay as they are.
+    fn swapped(self, a: usize, b: usize, run: impl FnOnce(Call) -> Result<()>) -> Result<()> {
+        if a == b {
+            return run(self);
+        }
+        let swap =
+            |it: &'a Input| if it.shape().len() > 1 { it.swapped(a, b) } else { it.reborrow() };
+        let inputs: Few<_> = self.inputs.iter().map(swap).collect();
+        let mut outputs: List<_> = self.outputs.into_iter().map(|it| it.swapped(a, b)).collect();
+        run(Call { inputs: &inputs, outputs: Outputs::new(&mut outputs), ..self })
+    }
+}
+
+impl fmt::Debug for Query<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_list().entries((0..).map_while(self.inputs)).finish()
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Call { operation, inputs, passes, outputs, .. } = self;
+        write!(f, "{operation:?} of {inputs:?} with {passes:?} to {:?}", &outputs[..])
+    }
+}

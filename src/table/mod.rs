@@ -1,0 +1,30 @@
+//! What a kernel table is, and the calls that it gets.
+
+mod call;
+mod contract;
+mod example;
+mod kernels;
+mod meaning;
+mod op;
+mod operand;
+mod primitive;
+mod program;
+mod programmed;
+pub(crate) mod series;
+mod short;
+
+pub use call::{Call, Query};
+pub(crate) use contract::{Checked, exactly, require};
+pub(crate) use example::example;
+pub use kernels::{Fusion, Kernels, Setup};
+pub(crate) use kernels::{Gatherer, Opcodes};
+pub(crate) use meaning::{compare, is_nan};
+pub use op::Op;
+pub use operand::{Input, Output};
+pub(crate) use operand::{Outputs, Place};
+pub use primitive::Spec;
+pub(crate) use primitive::{FirstInput, Images, Indices, Precision, Primitive, Programs, Traits};
+pub use program::{Arg, Pass, Program, Step};
+pub use programmed::{Eval, Matmul, Reduce};
+pub(crate) use programmed::{EvalCall, EvalPass, MatmulCall, ReduceCall};
+pub(crate) use short::{MAX_SHORT_LEN, ShortStep, ShortWay, ShortWayFor};

@@ -1,0 +1,179 @@
+//! The three operations that the planner knows by name, and that every table must run.
+
+use super::{
+    Call, Input, Output, Primitive, Program, Programs, Spec, Traits, exactly, example::example,
+    require,
+};
+use crate::{
+    base::{AxisSet, Dims, Reducer, Result, Shape},
+    memory::{Few, List},
+};
+
+/// Element-wise work: copies, casts, AXPY, broadcasts and fused expressions.
+///
+/// It has no inputs of its own. Each [pass](Call::passes) writes as many of the outputs as it has results.
+/// No pass reads what another writes, and a failure must come before any of them writes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Eval;
+
+impl Primitive for Eval {
+    fn name(&self) -> &'static str {
+        "eval"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { shared: 0, programs: Programs::Outputs, ..Traits::ANY_DTYPE }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        exactly::<0>(inputs).map(|_| Few::EMPTY)
+    }
+}
+
+/// Folds the values of its one [pass](Call::passes) along some axes. Sums are pairwise or blocked.
+///
+/// The output has extent 1 on those axes. `Sum` and `Prod` fold floats, `I64` or `U64`. An arg form has
+/// one axis, and `Max`, `Min` and the arg forms have no empty one.
+#[derive(Clone, Copy, Debug)]
+pub struct Reduce {
+    /// The fold.
+    pub reducer: Reducer,
+    pub(crate) axes: AxisSet,
+}
+
+impl Reduce {
+    /// The axes to fold, ascending.
+    ///
+    #[doc = example!(reduce: "assert!(call.operation::<op::Reduce>().unwrap().axes().eq([0]));")]
+    pub fn axes(&self) -> impl Iterator<Item = usize> + use<> {
+        self.axes.iter()
+    }
+}
+
+impl Primitive for Reduce {
+    fn name(&self) -> &'static str {
+        "reduce"
+    }
+
+    fn traits(&self) -> Traits {
+        let needs_floats = self.reducer == Reducer::Mean;
+        Traits { needs_floats, programs: Programs::Input(self.axes), ..Traits::ANY_DTYPE }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let ([x], Reduce { reducer, axes }) = (exactly(inputs)?, *self);
+        let dtype = reducer.result_dtype(x.dtype);
+        require!(
+            axes.iter().all(|axis| axis < x.shape.len()),
+            !reducer.needs_an_element() || axes.count_in(&x.shape) > 0,
+            if reducer.gives_position() { axes.iter().count() == 1 } else { dtype == x.dtype },
+        );
+        Ok([Spec { shape: axes.collapse(&x.shape), dtype }].into())
+    }
+}
+
+/// `output = epilogue(alpha a b + beta output)`, for each matrix of a batch.
+///
+/// The inputs are the floats `a` of `(batch.., m, k)` and `b` of `(batch.., k, n)`. They differ in dtype
+/// only if the table supports that, and are then `F32`, `F16` or `BF16`. The epilogue is the one
+/// [pass](Call::passes), if there is one. It reads the product as [`Arg::Product`](super::Arg::Product).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Matmul {
+    /// Where it is 0, or `k` is, the factors are not read and their product counts as 0.
+    pub alpha: f64,
+    /// Where it is 0, the output is not read. It is 0 wherever there is an epilogue.
+    pub beta: f64,
+}
+
+impl Primitive for Matmul {
+    fn name(&self) -> &'static str {
+        "matmul"
+    }
+
+    fn traits(&self) -> Traits {
+        let programs = if self.beta == 0.0 { Programs::Epilogue } else { Programs::None };
+        Traits { shared: 2, programs, ..Traits::FLOATS }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let [a, b] = exactly(inputs)?;
+        let shape = Shape::product(&a.shape, &b.shape)?;
+        require!(a.shape[..a.shape.len() - 2] == b.shape[..b.shape.len() - 2]);
+        Ok([a.with_shape(shape)].into())
+    }
+
+    fn flops(&self, inputs: &[Spec]) -> Option<f64> {
+        Some(2.0 * inputs[0].len() as f64 * *inputs[1].shape.last()? as f64)
+    }
+}
+
+/// An [`Eval`] with one output. The built-in kernels also give these to each other.
+pub(crate) struct EvalCall<'a> {
+    pub program: Program<'a>,
+    pub output: Output<'a>,
+}
+
+/// A pass of an [`Eval`], with its outputs.
+pub(crate) struct EvalPass<'a> {
+    pub program: Program<'a>,
+    pub results: &'a [u16],
+    pub outputs: List<Output<'a>>,
+}
+
+pub(crate) struct ReduceCall<'a> {
+    pub reducer: Reducer,
+    pub program: Program<'a>,
+    pub shape: &'a Shape,
+    pub axes: &'a [usize],
+    pub output: Output<'a>,
+}
+
+pub(crate) struct MatmulCall<'a> {
+    pub alpha: f64,
+    pub beta: f64,
+    pub a: &'a Input<'a>,
+    pub b: &'a Input<'a>,
+    pub epilogue: Option<Program<'a>>,
+    pub output: Output<'a>,
+}
+
+impl Eval {
+    /// Runs `one` where there is a single output, and else `many`.
+    #[inline(always)]
+    pub(crate) fn with(
+        call: Call,
+        one: impl FnOnce(EvalCall) -> Result<()>,
+        many: impl FnOnce(&mut [EvalPass]) -> Result<()>,
+    ) -> Result<()> {
+        if call.outputs.len() == 1 {
+            return one(EvalCall { program: call.passes[0].program, output: call.outputs.first() });
+        }
+        let mut outputs = call.outputs.into_iter();
+        let passes = call.passes.iter().map(|&super::Pass { program, results, .. }| EvalPass {
+            program,
+            results,
+            outputs: outputs.by_ref().take(results.len()).collect(),
+        });
+        many(&mut passes.collect::<List<_>>())
+    }
+}
+
+impl Reduce {
+    #[inline(always)]
+    pub(crate) fn with(self, call: Call, run: impl FnOnce(ReduceCall) -> Result<()>) -> Result<()> {
+        let (pass, axes) = (call.passes[0], &self.axes().collect::<Dims<_>>());
+        let (reducer, output) = (self.reducer, call.outputs.first());
+        run(ReduceCall { reducer, program: pass.program, shape: pass.shape, axes, output })
+    }
+}
+
+impl Matmul {
+    #[inline(always)]
+    pub(crate) fn of(self, call: Call) -> MatmulCall {
+        let (Matmul { alpha, beta }, epilogue, ([a, b], output)) =
+            (self, call.epilogue(), call.operands());
+        MatmulCall { alpha, beta, a, b, epilogue, output }
+    }
+}
