@@ -72,8 +72,8 @@ mod quantized;
 mod table;
 
 pub use base::{
-    Axes, Bounds, DType, Element, Encoding, Error, ErrorKind, INFER, Loss, Order, Pairs, Reducer,
-    Resize, Result, Shape, Side, keepdims,
+    Axes, Bounds, DType, Element, Encoding, Error, ErrorKind, INFER, Loss, Order, Pairs, Precision,
+    Reducer, Resize, Result, Shape, Side, keepdims,
 };
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
@@ -110,6 +110,8 @@ mod manual {
         #[cfg(feature = "io")]
         language_models: "../docs/language-models.md",
         layers: "../docs/layers.md",
+        #[cfg(feature = "io")]
+        precision: "../docs/precision.md",
         pytorch: "../docs/pytorch.md",
         servers: "../docs/servers.md",
         #[cfg(feature = "io")]

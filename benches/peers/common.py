@@ -35,6 +35,17 @@ def onnx_session(model: str) -> Any:
         return onnxruntime.InferenceSession(model, options)
 
 
+def openvino_call(model: str, x: Array) -> Callable[[], Any]:
+    """In its default precision, which is bf16 where the processor has it."""
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    with on_cores():
+        request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+        request.infer([x])
+    return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
 def jax_steps(
     loss_of: Callable[..., Any],
     initial: list[Array],

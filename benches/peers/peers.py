@@ -13,6 +13,7 @@ import huggingface_hub
 import models
 import numexpr
 import numpy as np
+import precisions
 import torch
 import torch.nn.functional as F
 from common import Array, Peers, jax_steps, onnx_session, tensors
@@ -169,6 +170,7 @@ CASES: dict[str, Callable[..., Peers]] = {
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
     **models.CASES,
+    **precisions.CASES,
     "rms_norm": on_a_matrix(lambda x, _, y: F.rms_norm(x, x.shape[1:], eps=1e-5)),
     "adam": adam,
     "adam_mean": fused("old * b1 + a * c1"),
@@ -215,8 +217,12 @@ def main() -> None:
             operands = (load(index, *it) for index, it in enumerate(request["operands"]))
             peers = CASES[request["case"]](*operands)
             for name, call in peers.items():
-                np.asarray(call()).astype(np.float64).tofile(name)
+                result = call()
+                is_tensor = isinstance(result, torch.Tensor)
+                np.asarray(result.double() if is_tensor else result, np.float64).tofile(name)
             print(json.dumps(list(peers)), flush=True)
+        elif "export" in request:
+            print(json.dumps(precisions.export(request["export"])), flush=True)
         elif "download" in request:
             print(json.dumps(model_folder(request["download"])), flush=True)
         else:

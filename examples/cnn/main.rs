@@ -10,7 +10,7 @@ mod model;
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use anstream::{eprintln, println};
-use blobmath::{optim::Optimizer, *};
+use blobmath::{nn::Parameters, optim::Optimizer, *};
 use clap::Parser;
 use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -30,6 +30,12 @@ struct Options {
     /// Where to compute: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
+    /// What products may round their factors to: f32, tf32 or bf16
+    #[arg(long, default_value_t = Precision::F32)]
+    precision: Precision,
+    /// Test again with the model prepared in this precision, such as int8
+    #[arg(long, value_name = "PRECISION")]
+    serve_in: Option<Precision>,
     /// Passes over the training images
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     epochs: u16,
@@ -49,7 +55,8 @@ fn main() -> ExitCode {
 }
 
 fn train(options: Options) -> Fallible<()> {
-    Context::builder(options.device).seed(options.seed).profile(options.profile).build()?.pin()?;
+    let context = Context::builder(options.device).precision(options.precision);
+    context.seed(options.seed).profile(options.profile).build()?.pin()?;
     println!("device {}: {}", current::device()?, current::describe()?);
     let Dataset { train, test, classes, image, .. } =
         options.data.as_deref().map_or_else(Dataset::digits, Dataset::from_folder)?;
@@ -100,6 +107,16 @@ fn train(options: Options) -> Fallible<()> {
         println!("\n{}\n", current::stats()?);
     }
 
+    println!("test accuracy {:.1}%", accuracy(&model, &test, side)?);
+    if let Some(precision) = options.serve_in {
+        model.prepare(precision)?;
+        println!("test accuracy {:.1}% in {precision}", accuracy(&model, &test, side)?);
+    }
+    Ok(())
+}
+
+/// In percent.
+fn accuracy(model: &Cnn, test: &Split, side: usize) -> Result<f64> {
     let mut hits = 0.0;
     for some in (0..test.len()).step_by(BATCH).map(|first| first..test.len().min(first + BATCH)) {
         let guesses = model
@@ -107,6 +124,5 @@ fn train(options: Options) -> Fallible<()> {
         hits +=
             guesses.argmax(1).eq(test.labels.slice(0, some)?.cast(DType::I64)).sum(..).item()?;
     }
-    println!("test accuracy {:.1}%", 100.0 * hits / test.len() as f64);
-    Ok(())
+    Ok(100.0 * hits / test.len() as f64)
 }

@@ -45,6 +45,9 @@ struct Options {
     /// Where to compute: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
+    /// What products may round their factors to: f32, tf32 or bf16
+    #[arg(long, default_value_t = Precision::F32)]
+    precision: Precision,
     /// Show the calls, time and rate of each operation
     #[arg(long)]
     profile: bool,
@@ -69,7 +72,8 @@ fn main() -> ExitCode {
 
 fn run(options: &Options, report: &mut impl Write) -> Fallible<()> {
     let text = Text::read(&options.file)?;
-    Context::builder(options.device.clone()).seed(0).profile(options.profile).build()?.pin()?;
+    let context = Context::builder(options.device.clone()).precision(options.precision);
+    context.seed(0).profile(options.profile).build()?.pin()?;
     writeln!(report, "device {}: {}", current::device()?, current::describe()?)?;
     writeln!(report, "{} letters of {} kinds", text.len(), text.letters.len())?;
     let mut state = start(&text, options)?;

@@ -1,6 +1,7 @@
 //! The vocabulary that every other layer shares.
 
 mod axes;
+pub(crate) mod codes;
 pub(crate) mod cores;
 mod dtype;
 mod element;
@@ -11,6 +12,7 @@ mod layout_ref;
 mod lock;
 mod options;
 mod positions;
+mod precision;
 mod relayout;
 mod scalar;
 mod selection;
@@ -31,6 +33,7 @@ pub(crate) use layout_ref::LayoutRef;
 pub(crate) use lock::lock;
 pub use options::{Bounds, Combine, Loss, Order, Reducer, Resize, Side};
 pub(crate) use positions::{sort_positions, sort_positions_by_key};
+pub use precision::Precision;
 pub(crate) use relayout::Relayout;
 pub use scalar::Scalar;
 pub use selection::INFER;

@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{View, ViewMut};
 use crate::{
-    base::{Result, Scalar, Shape},
+    base::{Precision, Result, Scalar, Shape},
     context::Session,
     memory::{Access, List},
     table::{Arg, Call, Eval, Input, Op, Outputs, Pass, Primitive, Program, Step},
@@ -41,7 +41,15 @@ impl ViewProgram<'_> {
             |output| {
                 let outputs = Outputs::new(slice::from_mut(output));
                 let passes = &[Pass { program, shape: shape.unwrap_or(outputs.shape()), results }];
-                session.run(Call { operation, inputs: &[], passes, outputs, in_place: 0 })
+                let precision = Precision::F32;
+                session.run(Call {
+                    operation,
+                    inputs: &[],
+                    passes,
+                    outputs,
+                    in_place: 0,
+                    precision,
+                })
             },
         )
     }

@@ -5,6 +5,7 @@ mod bind;
 mod bytes;
 mod condition;
 mod conform;
+mod frozen;
 mod indices;
 pub(crate) mod launch;
 #[cfg(feature = "ndarray")]
@@ -18,5 +19,6 @@ mod tests;
 mod view;
 
 pub use as_view::{AsView, AsViewMut};
+pub(crate) use frozen::{Frozen, PackedMatrix};
 pub use owned::Blob;
 pub use view::{View, ViewMut};

@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::{View, ViewMut, launch};
 use crate::{
     base::{DType, Element, Layout, Relayout, Result, Scalar, Shape},
@@ -19,7 +21,7 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 pub struct Blob {
-    storage: Storage,
+    pub(super) storage: Storage,
     dtype: DType,
     /// The logical layout, which honours the flag.
     layout: Layout,
@@ -190,6 +192,7 @@ impl Blob {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn set_transposed(&mut self, transposed: bool) {
+        self.storage.stamp = 0;
         if !transposed {
             self.untransposed.take().into_iter().for_each(|stored| self.layout = *stored);
         } else if !self.is_transposed() && self.layout.shape().len() >= 2 {
@@ -256,7 +259,8 @@ impl Blob {
     ///
     /// `OutOfMemory`, and `Device` if the copy fails.
     pub fn prefetch(&self) -> Result<()> {
-        with_session("prefetch", |session| self.view().input(session).map(drop))
+        let held = self.view().frozen(false).map_or(self, |frozen| &frozen.matrix.panels);
+        with_session("prefetch", |session| held.view().input(session).map(drop))
     }
 
     /// Lets the next read on the host wait only for the work that is queued now. So a loop can log the loss of
@@ -286,6 +290,17 @@ impl Blob {
     /// `OutOfMemory`, and `Device` if the copy fails.
     pub fn evict(&mut self) -> Result<()> {
         with_session("evict", |session| self.storage.evict(&session.transfers))
+    }
+
+    /// Marks these blobs, so that [`Blob::shares_stamp`] holds for any two until one of them is written.
+    pub(crate) fn stamp<'b>(blobs: impl IntoIterator<Item = &'b mut Blob>) {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let stamp = NEXT.fetch_add(1, Ordering::Relaxed);
+        blobs.into_iter().for_each(|blob| blob.storage.stamp = stamp);
+    }
+
+    pub(crate) fn shares_stamp(&self, other: &Blob) -> bool {
+        self.storage.stamp != 0 && self.storage.stamp == other.storage.stamp
     }
 
     /// The whole blob, to read.
@@ -351,7 +366,11 @@ impl Clone for Blob {
     /// Copies the elements in their stored order, and keeps both flags.
     fn clone(&self) -> Blob {
         let stored = self.untransposed.as_deref().unwrap_or(&self.layout);
-        let copy = View::stored(&self.storage, self.dtype, stored).to_blob();
+        let view = View::stored(&self.storage, self.dtype, stored);
+        let copy = match view.frozen(false) {
+            Some(frozen) => Blob::from_frozen(frozen.clone(), self.dtype),
+            None => view.to_blob(),
+        };
         let mut copy = copy.unwrap_or_else(|error| panic!("cannot clone a blob: {error}"));
         copy.set_transposed(self.is_transposed());
         copy.keep_packed(self.storage.packed().is_some());

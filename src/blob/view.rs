@@ -4,7 +4,7 @@ use std::{marker::PhantomData, ops::RangeBounds, ptr::NonNull};
 
 use crate::{
     base::{DType, Element, Layout, LayoutRef, Relayout, Result, Shape},
-    memory::Storage,
+    memory::{Storage, prefetch_value},
 };
 
 /// A borrowed, strided window on a blob or on the caller's memory.
@@ -145,6 +145,15 @@ impl<'a> View<'a> {
     #[inline]
     pub(crate) fn is_counter(&self) -> bool {
         matches!(self.origin, Origin::Counter)
+    }
+
+    /// Asks for its layout and its storage, but not for its elements.
+    #[inline]
+    pub(crate) fn prefetch_description(&self) {
+        prefetch_value::<Layout>(&self.layout);
+        if let Origin::Stored(storage) = self.origin {
+            prefetch_value(storage);
+        }
     }
 
     /// What it views, and the position there that its layout counts from. Borrowed slices all lie in

@@ -6,7 +6,7 @@ use std::{
 
 use super::{Context, Device, Session, registry};
 use crate::{
-    base::{Error, ErrorKind, Result, cores, ensure, error},
+    base::{Error, ErrorKind, Precision, Result, cores, ensure, error},
     memory::Cache,
     table::Setup,
 };
@@ -23,6 +23,7 @@ pub struct ContextBuilder {
     seed: Option<u64>,
     cores: Option<Vec<usize>>,
     memory_limit: usize,
+    precision: Precision,
     profile: bool,
 }
 
@@ -34,6 +35,7 @@ impl ContextBuilder {
             seed: None,
             cores: None,
             memory_limit: usize::MAX,
+            precision: Precision::F32,
             profile: false,
         }
     }
@@ -106,6 +108,20 @@ impl ContextBuilder {
         ContextBuilder { memory_limit: bytes, ..self }
     }
 
+    /// Lets products, convolutions and attention round their `f32` factors, forward and backward. No model
+    /// code changes, and weights, norms, losses and optimisers stay `f32`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).precision(Precision::Bf16).build()?.pin()?;
+    /// let x = Blob::full([64, 64], 0.1f32)?;
+    /// assert!((x.matmul(&x).mean(..).item()? - 0.64).abs() < 0.005);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn precision(self, precision: Precision) -> Self {
+        ContextBuilder { precision, ..self }
+    }
+
     /// Has [`Stats`](crate::Stats) list the calls, the time, and the GFLOP/s or GB/s of each operation.
     /// On a GPU, each operation then waits for its kernels.
     ///
@@ -156,6 +172,14 @@ impl ContextBuilder {
         let table = registry::open_for_front_end(&self.device, &setup)?;
         // The standard library draws its hash keys from the system.
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        Ok(Session::new(self.device, table, setup.cache, seed, self.cores, self.profile))
+        Ok(Session::new(
+            self.device,
+            table,
+            setup.cache,
+            seed,
+            self.cores,
+            self.precision,
+            self.profile,
+        ))
     }
 }

@@ -1,21 +1,26 @@
-//! The place in the user's program that errors and the profile speak of.
+//! The place in the user's program that errors and the profile speak of, and the precision that holds there.
 
 use std::{cell::Cell, fmt, panic::Location};
+
+use crate::base::Precision;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Caller {
     pub location: &'static Location<'static>,
     pub label: Option<&'static str>,
+    /// Present inside `with_precision`.
+    pub precision: Option<Precision>,
 }
 
 #[derive(Clone, Copy)]
 struct Scope {
+    precision: Option<Precision>,
     label: Option<&'static str>,
     /// The user's own call, while the operations that it is composed of are built.
     outer: Option<(&'static str, &'static Location<'static>)>,
 }
 
-thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { label: None, outer: None }) });
+thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { precision: None, label: None, outer: None }) });
 
 /// Brings the earlier scope back when it is dropped.
 pub struct Entered(Scope);
@@ -29,19 +34,20 @@ impl Caller {
 
     #[inline]
     pub fn at(own: &'static Location<'static>) -> Caller {
-        let Scope { label, outer } = SCOPE.get();
-        Caller { location: outer.map_or(own, |(_, location)| location), label }
+        let Scope { precision, label, outer } = SCOPE.get();
+        Caller { location: outer.map_or(own, |(_, location)| location), label, precision }
     }
 
     /// Has what follows count as this caller's call of `name`, unless it is part of another call.
     pub fn enter(self, name: &'static str) -> Entered {
         let outer = SCOPE.get().outer.or(Some((name, self.location)));
-        Entered(SCOPE.replace(Scope { label: self.label, outer }))
+        Entered(SCOPE.replace(Scope { precision: self.precision, label: self.label, outer }))
     }
 
     /// As [`Caller::enter`], even within another operation.
     pub fn enter_anew(self, name: &'static str) -> Entered {
-        Entered(SCOPE.replace(Scope { label: self.label, outer: Some((name, self.location)) }))
+        let outer = Some((name, self.location));
+        Entered(SCOPE.replace(Scope { precision: self.precision, label: self.label, outer }))
     }
 
     /// The name of the user's call, of which the operation `own` may be a part.
@@ -52,6 +58,15 @@ impl Caller {
 
 pub fn enter_label(label: &'static str) -> Entered {
     Entered(SCOPE.replace(Scope { label: Some(label), ..SCOPE.get() }))
+}
+
+pub fn enter_precision(precision: Precision) -> Entered {
+    Entered(SCOPE.replace(Scope { precision: Some(precision), ..SCOPE.get() }))
+}
+
+#[inline]
+pub fn scoped_precision() -> Option<Precision> {
+    SCOPE.get().precision
 }
 
 impl Drop for Entered {

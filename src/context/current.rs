@@ -16,10 +16,10 @@
 
 use super::{
     Device, Session, Stats,
-    caller::{Caller, enter_label},
+    caller::{Caller, enter_label, enter_precision},
     with_session,
 };
-use crate::base::Result;
+use crate::base::{Precision, Result};
 
 /// The device that operations run on.
 ///
@@ -149,6 +149,29 @@ pub fn reset_stats() -> Result<()> {
 pub fn label<R>(label: &'static str, work: impl FnOnce() -> R) -> R {
     let _scope = enter_label(label);
     work()
+}
+
+/// Sets the precision of the functions that `work` calls, and of the expressions that it builds or evaluates.
+///
+/// An expression keeps the precision that it was built under, and so does its gradient. So this also exempts
+/// a part of a model from the [context's precision](crate::ContextBuilder::precision). The innermost call counts.
+///
+/// ```
+/// # use blobmath::*;
+/// Context::builder(Device::cpu()).precision(Precision::Bf16).build()?.pin()?;
+/// let (x, identity) = (Blob::full([32, 32], 1.001f32)?, eye([32, 32], DType::F32));
+/// let exact = current::with_precision(Precision::F32, || x.matmul(identity));
+/// assert_eq!(exact.eval()?.as_slice::<f32>()?, [1.001; 1024]);
+/// # Ok::<(), Error>(())
+/// ```
+pub fn with_precision<R>(precision: Precision, work: impl FnOnce() -> R) -> R {
+    let _scope = enter_precision(precision);
+    work()
+}
+
+/// Whether the device multiplies bf16 factors faster than `f32` ones, wherever they are stored as bf16.
+pub(crate) fn has_bf16_products() -> Result<bool> {
+    with_session("has_bf16_products", |session| Ok(session.fusion.narrow_factors))
 }
 
 /// Has errors and the profile speak of `work` as one operation, called `name`, at the caller's line.

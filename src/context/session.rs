@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use super::{Caller, Device, Stats, profile::Profiler, watched::Watched};
+use super::{Caller, Device, Stats, caller::scoped_precision, profile::Profiler, watched::Watched};
 use crate::{
-    base::Result,
+    base::{Precision, Result},
     memory::{Cache, Transfers},
     table::{Call, Checked, Fusion, Gatherer, Kernels, Opcodes, Query, ShortWay},
 };
@@ -24,6 +24,7 @@ pub(crate) struct Session {
     /// The seed, then the position.
     pub generator: Cell<[u64; 2]>,
     pub(super) cores: Option<Vec<usize>>,
+    precision: Precision,
     table: Box<dyn Kernels>,
     short_way: Option<Box<dyn ShortWay>>,
     pub gatherer: Option<Arc<dyn Gatherer>>,
@@ -38,6 +39,7 @@ impl Session {
         cache: Arc<Cache>,
         seed: u64,
         cores: Option<Vec<usize>>,
+        precision: Precision,
         profile: bool,
     ) -> Session {
         let profiler = profile.then(Profiler::default);
@@ -58,12 +60,19 @@ impl Session {
             transfers: Transfers::new(cache, table.memory()),
             generator: Cell::new([seed, 0]),
             cores,
+            precision,
             short_way,
             gatherer,
             table,
             kernel_calls: Cell::new(0),
             profiler,
         }
+    }
+
+    /// The precision of `with_precision`, or outside it the context's own.
+    #[inline]
+    pub fn precision(&self) -> Precision {
+        scoped_precision().unwrap_or(self.precision)
     }
 
     #[inline]

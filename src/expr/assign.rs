@@ -121,9 +121,9 @@ pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>
 /// ```
 /// # use blobmath::*;
 /// let mut cache = Blob::zeros([4], DType::F64)?;
-/// for (position, value) in [2.0, 4.0].into_iter().enumerate() {
+/// for (position, value) in [[2.0], [4.0]].iter().enumerate() {
 ///     let [total] = update_and_eval([&mut cache], |[cache]| {
-///         let cache = cache.slice_scatter(0, position, &[value]);
+///         let cache = cache.slice_scatter(0, position, value);
 ///         ([cache.clone().sum(..)], [cache])
 ///     })?;
 ///     assert_eq!(total.item()?, [2.0, 6.0][position]);

@@ -145,7 +145,7 @@ impl<'a> Expr<'a> {
     }
 
     /// A cast between floats that does not round to 16 bits. Only the result's destination does.
-    pub(super) fn cast_unrounded(self, dtype: DType) -> Self {
+    pub(crate) fn cast_unrounded(self, dtype: DType) -> Self {
         let (shape, wide) = (self.0.shape.clone(), self.cast(dtype.compute()));
         if dtype == dtype.compute() {
             wide

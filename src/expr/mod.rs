@@ -191,5 +191,5 @@ impl fmt::Debug for Expr<'_> {
 /// ```
 #[track_caller]
 pub fn dot<'e>(a: impl Into<Expr<'e>>, b: impl Into<Expr<'e>>) -> Expr<'e> {
-    Expr(Builder::here().step("dot", [a.into().0, b.into().0], Builder::dot))
+    Expr(Builder::here().step("dot", [a.into().0, b.into().0], methods::product))
 }

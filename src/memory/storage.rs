@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use super::{DeviceBuffer, HostBuffer, Memory, MemoryId, PackedCopies, Transfers};
+use super::{Compressed, DeviceBuffer, HostBuffer, Memory, MemoryId, PackedCopies, Transfers};
 use crate::base::{DType, Element, Result, lock};
 
 /// A blob's elements, and which memories hold a current copy of them.
@@ -28,6 +28,8 @@ pub(crate) struct Storage {
     packed: Option<Box<PackedCopies>>,
     /// Whether it reads as zeros until it is first written. If not, it reads as any valid elements.
     starts_as_zeros: bool,
+    /// A mark that any write clears, and that is otherwise 0.
+    pub stamp: u64,
 }
 
 struct Replica {
@@ -66,6 +68,7 @@ impl Storage {
             replicas: Mutex::default(),
             packed: None,
             starts_as_zeros: false,
+            stamp: 0,
         })
     }
 
@@ -97,6 +100,17 @@ impl Storage {
 
     pub fn from_vec<T: Element>(data: Vec<T>) -> Result<Storage> {
         Ok(Storage::new(T::DTYPE, data.len())?.holding(HostBuffer::from_vec(data)))
+    }
+
+    /// Its elements are decoded on the host when something first reads them.
+    pub fn compressed(dtype: DType, len: usize, copy: Box<dyn Compressed>) -> Result<Storage> {
+        let packed = Some(Box::new(PackedCopies::of_only_copy(copy)));
+        Ok(Storage { packed, ..Storage::new(dtype, len)? })
+    }
+
+    #[inline]
+    fn only_copy(&self) -> Option<&dyn Compressed> {
+        self.packed()?.only_copy()
     }
 
     fn holding(self, buffer: HostBuffer) -> Storage {
@@ -192,7 +206,7 @@ impl Storage {
     /// Records that the copy in `written`, or the host's if `None`, is now the only current one.
     #[inline]
     pub fn commit(&mut self, written: Option<MemoryId>) {
-        *self.host_is_current.get_mut() = written.is_none();
+        (*self.host_is_current.get_mut(), self.stamp) = (written.is_none(), 0);
         for replica in self.replicas_mut() {
             (replica.is_current, replica.is_prepared) = (Some(replica.memory) == written, false);
         }
@@ -205,6 +219,7 @@ impl Storage {
     }
 
     pub fn keep_packed(&mut self, keep: bool) {
+        let keep = keep || self.only_copy().is_some();
         self.packed = keep.then(|| self.packed.take().unwrap_or_default());
     }
 
@@ -217,6 +232,15 @@ impl Storage {
 
     /// Frees every copy but the host's.
     pub fn evict(&mut self, transfers: &Transfers) -> Result<()> {
+        let Some(copy) = self.packed.as_mut().and_then(|packed| packed.only_copy.as_mut()) else {
+            return self.keep_only_host(transfers);
+        };
+        copy.evict(transfers)?;
+        let copy = self.packed.take().and_then(|packed| packed.only_copy).expect("it was there");
+        Storage::compressed(self.dtype, self.len(), copy).map(|storage| *self = storage)
+    }
+
+    fn keep_only_host(&mut self, transfers: &Transfers) -> Result<()> {
         self.on_host(transfers)?;
         self.replicas_mut().clear();
         self.drop_packed();
@@ -229,9 +253,9 @@ impl Storage {
         if bytes == self.bytes {
             return Ok(());
         }
-        self.evict(transfers)?;
+        self.keep_only_host(transfers)?;
         let host = self.host.as_mut().or(self.late_host.get_mut().map(Box::as_mut));
-        let (kept, host) = (bytes.min(self.bytes), host.expect("`evict` filled the host's copy"));
+        let (kept, host) = (bytes.min(self.bytes), host.expect("the host's copy was just filled"));
         if bytes <= host.capacity() {
             host.as_mut_slice::<u8>(bytes)[kept..].fill(0);
         } else {
@@ -239,7 +263,7 @@ impl Storage {
             larger.as_mut_slice::<u8>(kept).copy_from_slice(host.as_mut_slice(kept));
             *host = larger;
         }
-        self.bytes = bytes;
+        (self.bytes, self.stamp) = (bytes, 0);
         Ok(())
     }
 
@@ -267,7 +291,7 @@ impl Storage {
                 Transfers::download_counting(counter, &*source.buffer, self.dtype, bytes)?
             }
             None if self.starts_as_zeros => bytes.fill(0),
-            None => {}
+            None => self.only_copy().map_or(Ok(()), |copy| copy.decode(self.dtype, bytes))?,
         }
         self.host_is_current.store(true, Ordering::Release);
         Ok(start)
@@ -297,6 +321,7 @@ impl Storage {
     fn has_values(&mut self) -> bool {
         *self.host_is_current.get_mut()
             || self.starts_as_zeros
+            || self.only_copy().is_some()
             || self.replicas_mut().iter().any(|replica| replica.is_current)
     }
 

@@ -3,10 +3,10 @@
 use super::{
     Linear, Name, Parameters,
     checks::{require_width, shape_of},
+    prepare::packable,
 };
 use crate::{
-    Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, parameters, range,
-    sample_uniform,
+    Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, range, sample_uniform,
 };
 
 /// Projects `(.., positions, width)` to the heads of [`Expr::attention`], and their results back.
@@ -27,7 +27,7 @@ pub struct MultiheadAttention {
     pub out_proj: Linear,
     heads: usize,
 }
-parameters!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, .. });
+packable!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj });
 
 impl MultiheadAttention {
     /// The first weights are uniform within `±sqrt(1.5 / width)`, and the biases are zeros.

@@ -1,10 +1,12 @@
 //! The layer of a convolution.
 
 use super::{
+    Name,
     checks::{per_channel, shape_of},
     layers::uniform,
+    prepare::packable,
 };
-use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, compose, current, parameters};
+use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, compose, current};
 
 /// [`Expr::conv`] or [`Expr::conv_transpose`], then a bias for each output.
 ///
@@ -23,7 +25,7 @@ pub struct Conv {
     slide: Slide,
     is_transposed: bool,
 }
-parameters!(Conv { weight, bias, .. });
+packable!(Conv { weight, bias } if |it: &Conv| !it.is_transposed && it.slide.group_count() == 1);
 
 impl Conv {
     /// With a window of this size, on one axis or on two. Weight and bias are uniform within

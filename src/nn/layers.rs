@@ -3,10 +3,9 @@
 use super::{
     Name, Parameters,
     checks::{require_float, require_width},
+    prepare::packable,
 };
-use crate::{
-    Blob, DType, Expr, Result, Shape, base::ensure, compose, parameters, sample_bernoulli,
-};
+use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, sample_bernoulli};
 
 /// `x weightᵀ + bias` along the last axis.
 ///
@@ -24,7 +23,7 @@ pub struct Linear {
     /// `(outputs,)`
     pub bias: Option<Blob>,
 }
-parameters!(Linear { weight, bias });
+packable!(Linear { weight, bias });
 
 impl Linear {
     /// Weight and bias are uniform within `±1 / sqrt(inputs)`.
@@ -123,7 +122,7 @@ pub struct Embedding {
     /// `(ids, width)`
     pub weight: Blob,
 }
-parameters!(Embedding { weight });
+packable!(Embedding { weight });
 
 impl Embedding {
     /// The rows are standard normal.

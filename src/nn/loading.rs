@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Name, Parameters};
+use super::{Name, Parameters, prepare};
 use crate::{Blob, DType, Expr, Result, View, base::ensure, eval_all, update_all};
 
 pub fn load(model: &mut dyn Parameters, entries: Vec<(&str, View)>) -> Result<()> {
@@ -11,7 +11,7 @@ pub fn load(model: &mut dyn Parameters, entries: Vec<(&str, View)>) -> Result<()
         faults.extend(by_name.insert(name, view).map(|_| format!("{name} is there twice")));
     }
     // The checks only read the model, since an optimiser drops its gradients when it is visited for writing.
-    let (mut values, mut conversions) = (Vec::new(), Vec::new());
+    let (mut values, mut conversions, mut prepared) = (Vec::new(), Vec::new(), Vec::new());
     model.visit(&Name::default(), &mut |name, blob| {
         let (dtype, shape, text) = (blob.dtype(), blob.shape(), name.to_string());
         let converts =
@@ -21,8 +21,22 @@ pub fn load(model: &mut dyn Parameters, entries: Vec<(&str, View)>) -> Result<()
             None if name.is_statistic() && !dtype.is_float() => values.push(None),
             None => faults.push(format!("{text} is missing")),
             Some(view) if view.shape() == shape && converts(&view) => {
-                values.push(Some(view.cast(dtype)));
-                conversions.push((text, view, dtype));
+                match blob.view().frozen(false) {
+                    Some(like) => {
+                        let packed =
+                            prepare::frozen(view, like.matrix.encoding, like.precision, dtype);
+                        prepared.push(
+                            packed
+                                .map(|it| (values.len(), it))
+                                .map_err(|error| error.during(&text)),
+                        );
+                        values.push(None);
+                    }
+                    None => {
+                        values.push(Some(view.cast(dtype)));
+                        conversions.push((text, view, dtype));
+                    }
+                }
             }
             Some(view) => faults.push(format!(
                 "{text} is {} {}, but must be {dtype} {shape}",
@@ -34,12 +48,44 @@ pub fn load(model: &mut dyn Parameters, entries: Vec<(&str, View)>) -> Result<()
     faults.extend(by_name.keys().map(|name| format!("{} is extra", name.escape_debug())));
     ensure!(faults.is_empty(), Argument, "the entries do not fit: {}", faults.join("; "));
     refuse_overflow(&conversions)?;
+    let prepared = prepared.into_iter().collect::<Result<Vec<_>>>()?;
 
     let mut blobs = Vec::new();
     model.visit_mut(&Name::default(), &mut |_, blob| blobs.push(blob));
-    let pairs = blobs.into_iter().zip(values).filter_map(|(blob, value)| Some((blob, value?)));
-    let (blobs, values): (Vec<_>, Vec<_>) = pairs.unzip();
-    update_all(blobs, |_| values)
+    let pairs =
+        blobs.iter_mut().zip(values).filter_map(|(blob, value)| Some((&mut **blob, value?)));
+    let (plain, values): (Vec<_>, Vec<_>) = pairs.unzip();
+    update_all(plain, |_| values)?;
+    prepared.into_iter().for_each(|(position, packed)| *blobs[position] = packed);
+    Ok(())
+}
+
+/// All entries of a file. Those for prepared matrices come in their encoding.
+#[cfg(feature = "io")]
+pub fn read(
+    model: &dyn Parameters,
+    archive: &crate::io::Archive,
+) -> Result<BTreeMap<String, Blob>> {
+    let mut prepared = BTreeMap::new();
+    for (name, blob) in model.named() {
+        let is_alike =
+            blob.shape().len() == 2 && archive.shape(&name).is_ok_and(|it| it == *blob.shape());
+        prepared.extend(blob.view().frozen(false).filter(|_| is_alike).map(|like| (name, like)));
+    }
+    if prepared.is_empty() {
+        return archive.load_all();
+    }
+    let read = |name: &str| match prepared.get(name) {
+        Some(like) => {
+            let matrix = archive.load_quantized(name, like.matrix.encoding)?.0;
+            Blob::from_frozen(
+                crate::blob::Frozen { matrix, shape: like.shape.clone(), precision: None },
+                DType::F32,
+            )
+        }
+        None => archive.load(name),
+    };
+    archive.names().map(|name| Ok((name.to_owned(), read(name)?))).collect()
 }
 
 /// Running statistics are never narrower than `f32`, as their small changes would be rounded away.

@@ -36,6 +36,7 @@ mod loading;
 mod name;
 mod norms;
 mod parameters;
+mod prepare;
 
 pub use attention::{MultiheadAttention, Rotary};
 pub use conv::Conv;

@@ -24,6 +24,9 @@ enum Role {
     Statistic,
     /// The step count of an optimiser whose gradients wait for an update.
     MidStep,
+    /// Weights that `prepare` may pack: a matrix with a row for each output or id, or the weights of a
+    /// convolution with one group that is not transposed.
+    Packable,
 }
 
 impl Name<'_> {
@@ -61,6 +64,15 @@ impl Name<'_> {
     /// travels with the name, and so also through a `visit` that a user has written.
     pub(crate) fn in_mid_step(self) -> Self {
         Name(self.0.map(|step| Step { role: Role::MidStep, ..step }))
+    }
+
+    pub(super) fn packable_if(self, is_packable: bool) -> Self {
+        let role = if is_packable { Role::Packable } else { Role::Plain };
+        Name(self.0.map(|step| Step { role, ..step }))
+    }
+
+    pub(super) fn is_packable(&self) -> bool {
+        self.0.is_some_and(|step| step.role == Role::Packable)
     }
 
     #[cfg(feature = "io")]

@@ -51,7 +51,9 @@ impl LayerNorm {
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("LayerNorm::forward", [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
-            Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
+            beside(&self.weight, x, |x| {
+                Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
+            })
         })
     }
 }
@@ -98,7 +100,7 @@ impl RmsNorm {
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("RmsNorm::forward", [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
-            Ok(x.rms_norm(self.eps) * &self.weight)
+            beside(&self.weight, x, |x| Ok(x.rms_norm(self.eps) * &self.weight))
         })
     }
 }
@@ -154,7 +156,9 @@ impl GroupNorm {
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("GroupNorm::forward", [x.into()], |[x]| {
-            scaled(x.group_norm(self.groups, self.eps), [self.weight.expr(), self.bias.expr()])
+            beside(&self.weight, x, |x| {
+                scaled(x.group_norm(self.groups, self.eps), [self.weight.expr(), self.bias.expr()])
+            })
         })
     }
 }
@@ -231,31 +235,33 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("BatchNorm::forward", [x.into()], |[x]| {
-            let share = self.momentum;
-            ensure!(
-                (0.0..=1.0).contains(&share),
-                Argument,
-                "the momentum is {share}, but must be from 0 to 1"
-            );
-            if !self.is_training {
-                return self.by_running_statistics(x);
-            }
-            let [y, mean, variance] = x.batch_norm_with_statistics(self.eps);
-            let shape = y.shape()?;
-            let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
-            ensure!(
-                count > 1.0,
-                Shape,
-                "x is {shape}, but training needs more than one value for each channel: see `set_training`"
-            );
-            Ok(scaled(y, [self.weight.expr(), self.bias.expr()])?
-                .tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
-                .tracking(
-                    &self.running_var,
-                    1.0 - share,
-                    variance.flatten(0) * (share * count / (count - 1.0)),
-                )
-                .tracking(&self.num_batches_tracked, 1.0, 1))
+            beside(&self.weight, x, |x| {
+                let share = self.momentum;
+                ensure!(
+                    (0.0..=1.0).contains(&share),
+                    Argument,
+                    "the momentum is {share}, but must be from 0 to 1"
+                );
+                if !self.is_training {
+                    return self.by_running_statistics(x);
+                }
+                let [y, mean, variance] = x.batch_norm_with_statistics(self.eps);
+                let shape = y.shape()?;
+                let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
+                ensure!(
+                    count > 1.0,
+                    Shape,
+                    "x is {shape}, but training needs more than one value for each channel: see `set_training`"
+                );
+                Ok(scaled(y, [self.weight.expr(), self.bias.expr()])?
+                    .tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
+                    .tracking(
+                        &self.running_var,
+                        1.0 - share,
+                        variance.flatten(0) * (share * count / (count - 1.0)),
+                    )
+                    .tracking(&self.num_batches_tracked, 1.0, 1))
+            })
         })
     }
 
@@ -313,5 +319,19 @@ impl Parameters for BatchNorm {
 
     fn set_training(&mut self, is_training: bool) {
         self.is_training = is_training;
+    }
+}
+
+/// Applies a norm that has this weight. With `f32` parameters it also takes a 16-bit `x`, and gives that dtype.
+fn beside<'a>(
+    weight: &Blob,
+    x: Expr<'a>,
+    norm: impl FnOnce(Expr<'a>) -> Result<Expr<'a>>,
+) -> Result<Expr<'a>> {
+    match x.dtype()? {
+        dtype if dtype != weight.dtype() && dtype.compute() == weight.dtype() => {
+            Ok(norm(x.cast(weight.dtype()))?.cast_unrounded(dtype))
+        }
+        _ => norm(x),
     }
 }

@@ -3,8 +3,8 @@
 #[cfg(feature = "io")]
 use std::path::Path;
 
-use super::{Name, checks::require_float, loading};
-use crate::{Blob, DType, Result};
+use super::{Name, checks::require_float, loading, prepare};
+use crate::{Blob, DType, Encoding, Precision, Result};
 
 /// A model or a part of one: named blobs in a fixed order. [`parameters!`](crate::parameters)
 /// implements it for a struct.
@@ -103,6 +103,49 @@ pub trait Parameters {
         converted.map_err(|error| error.during("set_dtype"))
     }
 
+    /// Makes the model ready to serve in this precision, on the calling thread's device: it stops training,
+    /// and its weights are packed for products.
+    ///
+    /// The weights of `Linear`, `Conv`, `Embedding` and `MultiheadAttention` are rounded, and their originals
+    /// dropped, where the device has that arithmetic. They are then frozen, and `load` rounds what it puts into them.
+    /// Weights that are prepared already stay as they are, so prepare a layer first to keep it wider.
+    /// Attention follows the [context's precision](crate::ContextBuilder::precision).
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (mut layer, x) = (Linear::new(256, 10)?, Blob::full([4, 256], 0.1f32)?);
+    /// let exact = layer.forward(&x).eval()?;
+    /// layer.prepare(Precision::Int8)?;
+    /// assert!((layer.forward(&x) - &exact).abs().max(..).item()? < 0.01);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Argument` for a weight that is not finite. The model is then unchanged.
+    fn prepare(&mut self, precision: Precision) -> Result<()> {
+        prepare::in_precision(self, precision).map_err(|error| error.during("prepare"))
+    }
+
+    /// As [`Parameters::prepare`], with the weights in this encoding on any device.
+    ///
+    /// Rows that its blocks do not divide get `Q8_0`, or else stay floats. Convolutions take only `BF16` and `I8`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let mut table = Embedding::new(100, 256)?;
+    /// table.quantize(Encoding::Q4_K)?;
+    /// assert_eq!(table.forward(&[7, 99]).eval()?.shape(), [2, 256]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Quantized::new`](crate::Quantized::new). The model is then unchanged.
+    fn quantize(&mut self, encoding: Encoding) -> Result<()> {
+        prepare::in_encoding(self, encoding).map_err(|error| error.during("quantize"))
+    }
+
     /// Sets each parameter from the entry of its name. Floats are converted to the parameter's dtype.
     /// If entries are missing, extra, misshapen or too large for that dtype, the error lists them all, and nothing is changed.
     ///
@@ -152,7 +195,8 @@ pub trait Parameters {
         crate::io::save_safetensors(path, self.named())
     }
 
-    /// [`Parameters::load_from`] any file that [`Archive`](crate::io::Archive) opens.
+    /// [`Parameters::load_from`] any file that [`Archive`](crate::io::Archive) opens. Prepared matrices are read
+    /// a few rows at a time, straight into their encoding.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -168,7 +212,8 @@ pub trait Parameters {
     where
         Self: Sized,
     {
-        let (path, entries) = (path.as_ref(), crate::io::Archive::open(&path)?.load_all()?);
+        let (path, entries) =
+            (path.as_ref(), loading::read(self, &crate::io::Archive::open(&path)?)?);
         let views = entries.iter().map(|(name, blob)| (name.as_str(), blob.view()));
         loading::load(self, views.collect())
             .map_err(|error| error.during(format_args!("load: {}", path.display())))

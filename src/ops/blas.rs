@@ -237,7 +237,9 @@ fn launch(
     let batch = &output.shape()[..output.shape().len() - 2];
     let factors = [input_with_batch(session, a, batch)?, input_with_batch(session, b, batch)?];
     output.write(session, Access::reading(beta != 0.0), |output| {
-        session.run(Call::new(&Matmul { alpha, beta }, &factors, &[], slice::from_mut(output)))
+        let (matmul, precision) = (Matmul { alpha, beta }, session.precision());
+        session
+            .run(Call { precision, ..Call::new(&matmul, &factors, &[], slice::from_mut(output)) })
     })
 }
 

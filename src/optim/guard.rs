@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::loss_scale::LossScale;
 use crate::{Blob, DType, Expr, Result, eval_all, memory::List, stack, vv_dot};
 
 /// This many skipped updates in a row are an error.
@@ -30,7 +31,7 @@ pub struct Counts {
 
 impl Counts {
     /// Counts one more update, which was skipped if a slot is at fault.
-    pub fn add(&mut self, fault: Option<usize>) {
+    fn add(&mut self, fault: Option<usize>) {
         let Some(slot) = fault else {
             (self.steps, self.in_a_row) = (self.steps.saturating_add(1), 0);
             return;
@@ -45,6 +46,7 @@ impl Counts {
 
 #[derive(Debug, Default)]
 pub struct Guard {
+    pub loss_scale: Option<LossScale>,
     pub counts: Counts,
     /// The verdicts that `counts` lacks, oldest first.
     unread: VecDeque<Blob>,
@@ -53,6 +55,25 @@ pub struct Guard {
 }
 
 impl Guard {
+    pub fn new(scales_loss: bool) -> Result<Guard> {
+        Ok(Guard { loss_scale: scales_loss.then(LossScale::new).transpose()?, ..Guard::default() })
+    }
+
+    /// Counts an update, which was skipped if a slot is at `fault`.
+    pub fn count(&mut self, fault: Option<usize>) -> Result<()> {
+        let Some(scale) = &mut self.loss_scale else {
+            self.counts.add(fault);
+            return Ok(());
+        };
+        // The scale finds its limit by overflowing, which is no cause for alarm.
+        if fault.is_some() && scale.lower()? {
+            self.counts.skipped += 1;
+            return Ok(());
+        }
+        self.counts.add(fault);
+        fault.map_or_else(|| scale.raise(self.counts.steps), |_| Ok(()))
+    }
+
     /// The counts with all verdicts, which waits for a GPU. `steps` is the optimiser's saved count.
     pub fn latest(&self, steps: &Blob) -> Result<Counts> {
         let mut counts = self.counts;
@@ -71,7 +92,7 @@ impl Guard {
     /// the first slot at fault, if they are too many.
     pub fn catch_up(&mut self, steps: &Blob, unread: usize) -> Result<Option<(u64, usize)>> {
         while self.unread.len() > unread {
-            self.counts.add(fault_in(&self.unread[0])?);
+            self.count(fault_in(&self.unread[0])?)?;
             self.unread.pop_front();
         }
         if self.may_be_loaded || self.counts.alarm.is_some() {

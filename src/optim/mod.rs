@@ -17,6 +17,7 @@
 //! ```
 
 mod guard;
+mod loss_scale;
 mod method;
 mod schedule;
 mod settings;
@@ -24,6 +25,7 @@ mod slot;
 mod update;
 
 use guard::Guard;
+use loss_scale::LossScale;
 use method::Method;
 use schedule::Schedule;
 use slot::Slot;
@@ -35,6 +37,8 @@ use crate::{
     memory::List,
     nn::{Name, Parameters},
 };
+
+const LOSS_SCALE: &str = "log2_loss_scale";
 
 /// Moves the parameters of one model against their gradients.
 ///
@@ -120,7 +124,8 @@ impl Optimizer {
         let (slots, steps) =
             (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
         ensure!(!slots.is_empty(), Argument, "the model has no parameter");
-        let (schedule, guard) = (Schedule::constant(rate)?, Guard::default());
+        let guard = Guard::new(slots.iter().any(|slot| slot.dtype == DType::F16))?;
+        let schedule = Schedule::constant(rate)?;
         Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, guard })
     }
 
@@ -224,7 +229,10 @@ impl Optimizer {
         ensure!(!values.is_empty(), Argument, "there must be a loss");
         let (loss, count) = (&values[0], values.len());
         let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| slot.is_learnt());
-        let gradients = trained().map(|(slot, &blob)| slot.with_waiting(loss.grad(blob)));
+        let scale = self.guard.loss_scale.as_ref().map(LossScale::factor).transpose()?;
+        let scale = scale.filter(|_| loss.dtype().is_ok_and(DType::is_float));
+        let scaled = scale.into_iter().fold(loss.clone(), |loss, scale| loss * scale);
+        let gradients = trained().map(|(slot, &blob)| slot.with_waiting(scaled.grad(blob), scale));
         let (measured, statistics) = self.statistics(loss, parameters)?;
         let mut results = eval_all(
             values.iter().cloned().chain(statistics).chain(gradients).collect::<List<_>>(),
@@ -396,6 +404,8 @@ impl Parameters for Optimizer {
     fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
         let steps = name.then(&"steps");
         see(&if self.is_in_mid_step() { steps.in_mid_step() } else { steps }, &self.steps);
+        // As a statistic that is no float, it may be absent from a file.
+        self.guard.loss_scale.iter().for_each(|it| see(&name.then_statistic(&LOSS_SCALE), &it.0));
         for Slot { name: own, state, .. } in &self.slots {
             let outer = if own.is_empty() { *name } else { name.then(own) };
             state.iter().for_each(|(part, blob)| see(&outer.then(part), blob));
@@ -406,6 +416,10 @@ impl Parameters for Optimizer {
         self.guard.may_be_loaded = true;
         self.zero_grad();
         see(&name.then(&"steps"), &mut self.steps);
+        self.guard
+            .loss_scale
+            .iter_mut()
+            .for_each(|it| see(&name.then_statistic(&LOSS_SCALE), &mut it.0));
         for Slot { name: own, state, .. } in &mut self.slots {
             let outer = if own.is_empty() { *name } else { name.then(own) };
             state.iter_mut().for_each(|(part, blob)| see(&outer.then(part), blob));

@@ -11,7 +11,7 @@ const MASTER: &str = "master";
 pub struct Slot {
     pub name: String,
     pub shape: Shape,
-    dtype: DType,
+    pub dtype: DType,
     pub rate_factor: f64,
     pub weight_decay: Option<f64>,
     pub is_frozen: bool,
@@ -29,6 +29,8 @@ pub struct Job<'a> {
     is_statistic: bool,
     pub dtype: DType,
     states: usize,
+    /// Whether neither a 16-bit parameter nor its master copy has been written since the last update.
+    is_untouched: bool,
     /// The factor of the rate, and the weight decay.
     pub group: [f64; 2],
 }
@@ -93,9 +95,10 @@ impl Slot {
     }
 
     /// The sum of a new gradient and the one that waits, in the dtype of the state.
-    pub fn with_waiting<'a>(&'a self, gradient: Expr<'a>) -> Expr<'a> {
+    pub fn with_waiting<'a>(&'a self, gradient: Expr<'a>, loss_scale: Option<f64>) -> Expr<'a> {
         let wide = self.dtype.compute();
         let gradient = if wide == self.dtype { gradient } else { gradient.cast(wide) };
+        let gradient = loss_scale.into_iter().fold(gradient, |gradient, it| gradient * it.recip());
         self.waiting.iter().fold(gradient, |new, waiting| new + waiting)
     }
 
@@ -108,9 +111,25 @@ impl Slot {
     ) -> Option<Job<'a>> {
         let (waiting, states) = (self.waiting.as_ref()?, self.state.len());
         let group = [self.rate_factor, self.weight_decay.unwrap_or(decay)];
+        let is_untouched =
+            self.state.last().is_some_and(|(_, master)| master.shares_stamp(parameter));
         written.push(parameter);
         written.extend(self.state.iter_mut().map(|(_, blob)| blob));
-        Some(Job { waiting, is_statistic: self.is_statistic, dtype: self.dtype, states, group })
+        Some(Job {
+            waiting,
+            is_statistic: self.is_statistic,
+            dtype: self.dtype,
+            states,
+            is_untouched,
+            group,
+        })
+    }
+
+    /// Notes that an update has just rounded the parameter from its master copy, if it has one.
+    pub fn note_update(&mut self, parameter: &mut Blob) {
+        if let (Some(_), [.., (MASTER, master)]) = (&self.waiting, &mut self.state[..]) {
+            Blob::stamp([parameter, master]);
+        }
     }
 }
 
@@ -139,10 +158,16 @@ impl<'a> Job<'a> {
         match &mut new[first..] {
             [w, state @ .., master] if wide != self.dtype => {
                 // A parameter that was set from outside no longer rounds from its copy, and wins.
-                let agrees = master.clone().cast(self.dtype).eq(&*w);
-                let exact = agrees.select(&*master, w.clone().cast(wide));
+                let exact = match self.is_untouched {
+                    true => master.clone(),
+                    false => master
+                        .clone()
+                        .cast(self.dtype)
+                        .eq(&*w)
+                        .select(&*master, w.clone().cast(wide)),
+                };
                 *master = rule.apply([exact, g], state, coefficients, decay);
-                *w = master.clone().cast(self.dtype);
+                *w = master.clone().cast_unrounded(self.dtype);
             }
             [w, state @ ..] => *w = rule.apply([w.clone(), g], state, coefficients, decay),
             [] => unreachable!("a job writes its parameter"),

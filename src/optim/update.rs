@@ -25,7 +25,7 @@ enum Gradients {
 }
 
 impl Optimizer {
-    pub(super) fn apply(&mut self, parameters: List<&mut Blob>) -> Result<()> {
+    pub(super) fn apply(&mut self, mut parameters: List<&mut Blob>) -> Result<()> {
         self.check(parameters.iter().map(|blob| &**blob))?;
         ensure!(self.is_in_mid_step(), Argument, "no gradient waits: call `backward`");
         self.slots.iter().try_for_each(|slot| slot.check_state())?;
@@ -44,16 +44,20 @@ impl Optimizer {
         } else {
             let [verdict, factor] = guard::inspect(each(), max_norm)?;
             if let Some(slot) = guard::fault_in(&verdict)? {
-                self.guard.counts.add(Some(slot));
+                self.guard.count(Some(slot))?;
                 self.zero_grad();
                 return self.refuse_many_skips(0);
             }
             Gradients::Large(factor)
         };
-        self.write(parameters, &gradients)?;
+        self.write(parameters.iter_mut().map(|blob| &mut **blob).collect(), &gradients)?;
+        // A GPU may have skipped the update, and then a parameter that was set from outside is still as it was set.
+        if is_on_host {
+            self.slots.iter_mut().zip(parameters).for_each(|(slot, blob)| slot.note_update(blob));
+        }
         match gradients {
             Gradients::Unread([verdict, _]) => self.guard.read_later(verdict),
-            _ => self.guard.counts.add(None),
+            _ => self.guard.count(None)?,
         }
         self.zero_grad();
         Ok(())

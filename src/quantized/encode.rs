@@ -4,7 +4,7 @@ use half::f16;
 
 use super::fit::{self, Line};
 use crate::{
-    base::{DType, Encoding, Result},
+    base::{DType, Encoding, GROUP, Result, codes},
     expr::Expr,
 };
 
@@ -35,14 +35,17 @@ pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8
         Encoding::Q4_0 => &|weights, block| q4_0(weights, coarse, block),
         Encoding::Q4_K => &q4_k,
         Encoding::Q6_K => &q6_k,
+        Encoding::I8 => &i8_row,
         Encoding::F32 | Encoding::F16 | Encoding::BF16 => {
             bytes.copy_from_slice(weights.cast(encoding.dtype()).eval()?.view().into_bytes()?);
             return Ok(());
         }
     };
     let floats = weights.cast(DType::F32).eval()?;
-    let blocks = floats.as_slice::<f32>()?.chunks(encoding.block_len());
-    for (weights, block) in blocks.zip(bytes.chunks_mut(encoding.block_bytes())) {
+    // The weights that are encoded together.
+    let len = if encoding == Encoding::I8 { floats.shape()[1] } else { encoding.block_len() };
+    let blocks = floats.as_slice::<f32>()?.chunks(len);
+    for (weights, block) in blocks.zip(bytes.chunks_mut(encoding.row_bytes(len))) {
         match fit::peak(weights).is_finite() {
             true => encode(weights, block),
             false => block.fill(0xff),
@@ -51,7 +54,7 @@ pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8
     Ok(())
 }
 
-/// Whether all that these blocks stand for is finite.
+/// Whether all the weights of a row are finite.
 pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
     // Not `all`, which would not be vectorised.
     let are_finite = |halves: &[u8], exponent: u16| {
@@ -67,9 +70,28 @@ pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
             .fold(true, |so_far, &it| so_far & f32::from_le_bytes(it).is_finite()),
         Encoding::F16 => are_finite(blocks, 0x7c00),
         Encoding::BF16 => are_finite(blocks, 0x7f80),
+        Encoding::I8 => blocks.first_chunk().is_some_and(|&scale| {
+            let scale = f32::from_le_bytes(scale);
+            scale.is_sign_positive() && (scale * codes::OFFSET * GROUP as f32).is_finite()
+        }),
         _ => {
             blocks.chunks(encoding.block_bytes()).all(|it| are_finite(&it[first..][..len], 0x7c00))
         }
+    }
+}
+
+fn i8_row(weights: &[f32], row: &mut [u8]) {
+    let rotate = |block: &[f32; GROUP]| {
+        let mut block = std::array::from_fn(|at| block[at] * (codes::SIGNS[at] / GROUP as f32));
+        codes::hadamard(&mut block);
+        block
+    };
+    let rotated = Vec::from_iter(weights.as_chunks().0.iter().map(rotate)).into_flattened();
+    let (scale, (header, bytes)) = (fit::peak(&rotated).abs() / 127.0, row.split_at_mut(4));
+    header.copy_from_slice(&scale.to_le_bytes());
+    for (byte, value) in bytes.iter_mut().zip(rotated) {
+        let code = if scale > 0.0 { (value / scale).clamp(-127.0, 127.0) } else { 0.0 };
+        *byte = (code + codes::OFFSET + 0.5) as u8;
     }
 }
 

@@ -11,7 +11,7 @@ use precision::{Errors, Magnitude};
 
 use crate::{
     base::{Encoding, PANEL, Result, Shape, ensure, error},
-    blob::{AsView, Blob, View},
+    blob::{AsView, Blob, PackedMatrix, View},
     context::{Context, Device},
     expr::{Expr, compose, range},
 };
@@ -50,11 +50,7 @@ macro_rules! example {
 /// assert!(error.abs().max(..).item()? < 0.01);
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Quantized {
-    encoding: Encoding,
-    shape: [usize; 2],
-    panels: Blob,
-}
+pub struct Quantized(pub(crate) PackedMatrix);
 
 impl Quantized {
     /// Quantises a matrix of floats, on this thread.
@@ -143,19 +139,15 @@ impl Quantized {
     pub(crate) fn assemble(shape: &Shape, encoding: Encoding, fill: Fill) -> Result<Quantized> {
         ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
         let ([rows, row_bytes], dtype) = (measure(shape, encoding)?, encoding.dtype());
-        let (terms, panel_bytes) = (shape[1], PANEL * row_bytes);
+        let (terms, panel_bytes) = (shape[1], encoding.panel_bytes(shape[1]));
         let height = BAND_WEIGHTS.div_ceil(terms).next_multiple_of(PANEL);
-        let extents = [
-            rows.div_ceil(PANEL),
-            terms / encoding.block_len(),
-            PANEL * encoding.block_bytes() / dtype.size(),
-        ];
+        let extents = encoding.panels_shape([rows, terms]);
         let panels = Blob::from_bytes(extents.into(), dtype, |panels| {
             let mut band = bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes)
                 .map_err(|()| error!(OutOfMemory, "the system refused a band of its rows"))?;
             Context::builder(Device::cpu()).threads(1).build()?.run(|| {
                 for (first, panels) in
-                    (0..).step_by(height).zip(panels.chunks_mut(height * row_bytes))
+                    (0..).step_by(height).zip(panels.chunks_mut(height / PANEL * panel_bytes))
                 {
                     let band = &mut band[..height.min(rows - first) * row_bytes];
                     fill(first..rows.min(first + height), band)?;
@@ -169,15 +161,15 @@ impl Quantized {
                         ));
                     }
                     for (rows, panel) in
-                        band.chunks(panel_bytes).zip(panels.chunks_mut(panel_bytes))
+                        band.chunks(PANEL * row_bytes).zip(panels.chunks_mut(panel_bytes))
                     {
-                        encoding.interleave(rows, panel);
+                        encoding.interleave(rows, row_bytes, panel);
                     }
                 }
                 Ok(())
             })
         })?;
-        Ok(Quantized { encoding, shape: [rows, terms], panels })
+        Ok(Quantized(PackedMatrix { encoding, shape: [rows, terms], panels: panels.into() }))
     }
 
     /// The blocks of row after row, as a GGUF file holds them.
@@ -192,58 +184,45 @@ impl Quantized {
         bytes.try_reserve_exact(len).map_err(|_| {
             error!(OutOfMemory, "Quantized::to_bytes: the system refused {len} bytes")
         })?;
-        self.for_each_band(&mut |band| {
+        self.0.for_each_band(&mut |band| {
             bytes.extend_from_slice(band);
             Ok(())
         })?;
         Ok(bytes)
     }
 
-    /// Gives `take` all that [`Quantized::to_bytes`] would, a few rows at a time.
-    pub(crate) fn for_each_band(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (rows, row_bytes) = (self.shape[0], self.encoding.bytes_of(self.shape[1]));
-        let mut band = vec![0; PANEL.min(rows) * row_bytes];
-        let panels = self.panels.view().into_bytes()?.chunks(PANEL * row_bytes);
-        (0..).step_by(PANEL).zip(panels).try_for_each(|(first, panel)| {
-            let band = &mut band[..PANEL.min(rows - first) * row_bytes];
-            self.encoding.separate(panel, 0, band);
-            take(band)
-        })
-    }
-
     /// `[outputs, inputs]`
     ///
     #[doc = example!("assert_eq!(w.shape(), [3, 64]);")]
     pub fn shape(&self) -> [usize; 2] {
-        self.shape
+        self.0.shape
     }
 
     /// How it holds its weights.
     ///
     #[doc = example!("assert_eq!(w.encoding(), Encoding::Q4_0);")]
     pub fn encoding(&self) -> Encoding {
-        self.encoding
+        self.0.encoding
     }
 
     /// The bytes that its weights take. In memory, its rows are rounded up to a multiple of 16.
     ///
     #[doc = example!("assert_eq!(w.byte_len(), 108);")]
     pub fn byte_len(&self) -> usize {
-        self.shape[0] * self.encoding.bytes_of(self.shape[1])
+        self.0.shape[0] * self.0.encoding.row_bytes(self.0.shape[1])
     }
 
     /// `x` times the transpose of this matrix: from `(.., inputs)` to `(.., outputs)`, in the dtype of
     /// `x`, which is `f32` or 16 bits. What follows element by element runs in the same kernel.
     ///
     /// Where the weights are blocks, every 32 elements of `x` are first rounded to 8 bits and a scale,
-    /// and the sums are of integers. The gradient of `x` passes that rounding as if it were exact.
+    /// and the sums are of integers. `I8` has one scale for about 1,024 elements. The gradient of `x` passes
+    /// that rounding as if it were exact. `BF16` weights meet `x` in bf16 if the [`Precision`](crate::Precision) allows.
     ///
     #[doc = example!("assert_eq!((w.linear(&[127f32; 64]) + 1).eval()?.to_vec::<f32>()?, [4065.0; 3]);")]
     #[track_caller]
     pub fn linear<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("Quantized::linear", [x.into()], |[x]| {
-            self.panels.expr().applied_to(self.encoding, self.shape[0], x)
-        })
+        compose("Quantized::linear", [x.into()], |[x]| x.times_packed(&self.0))
     }
 
     /// The row of each id as `f32`s, along a new last axis. An id outside the matrix is an error.
@@ -251,9 +230,7 @@ impl Quantized {
     #[doc = example!("assert_eq!(w.take(&[2, 0]).shape()?, [2, 64]);")]
     #[track_caller]
     pub fn take<'a>(&'a self, ids: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("Quantized::take", [ids.into()], |[ids]| {
-            Ok(self.panels.expr().dequantized(self.encoding, self.shape[0], ids))
-        })
+        compose("Quantized::take", [ids.into()], |[ids]| ids.rows_of_packed(&self.0))
     }
 
     /// The whole matrix as `f32`s.
@@ -262,7 +239,7 @@ impl Quantized {
     #[track_caller]
     pub fn dequantize(&self) -> Expr<'_> {
         compose("Quantized::dequantize", [], |[]| {
-            Ok(self.take(range(0, self.shape[0] as i64, 1, 1)))
+            Ok(self.take(range(0, self.0.shape[0] as i64, 1, 1)))
         })
     }
 }
@@ -282,11 +259,11 @@ fn measure(shape: &Shape, encoding: Encoding) -> Result<[usize; 2]> {
     );
     let bytes = rows.saturating_add(PANEL).saturating_mul(terms).saturating_mul(size_of::<f32>());
     ensure!(bytes <= isize::MAX as usize, Shape, "the size of {shape} overflows");
-    Ok([rows, encoding.bytes_of(terms)])
+    Ok([rows, encoding.row_bytes(terms)])
 }
 
 impl fmt::Debug for Quantized {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Quantized(shape={}, encoding={})", Shape::from(self.shape), self.encoding)
+        write!(f, "Quantized(shape={}, encoding={})", Shape::from(self.shape()), self.encoding())
     }
 }

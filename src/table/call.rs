@@ -7,7 +7,7 @@ use std::{
 
 use super::{Input, Output, Outputs, Pass, Primitive, Program, Programs, Spec, example::example};
 use crate::{
-    base::{Error, Result, error},
+    base::{Error, Precision, Result, error},
     memory::{Few, List},
 };
 
@@ -46,6 +46,7 @@ pub struct Call<'a> {
     pub(crate) passes: &'a [Pass<'a>],
     pub(crate) outputs: Outputs<'a>,
     pub(crate) in_place: usize,
+    pub(crate) precision: Precision,
 }
 
 impl<'a> Call<'a> {
@@ -77,6 +78,13 @@ impl<'a> Call<'a> {
     #[doc = example!(softmax: "assert_eq!(call.in_place(), 0);")]
     pub fn in_place(&self) -> usize {
         self.in_place
+    }
+
+    /// How coarsely a product, a convolution or attention may round its `f32` factors. A table may ignore it.
+    ///
+    #[doc = example!(softmax: "assert_eq!(call.precision(), Precision::F32);")]
+    pub fn precision(&self) -> Precision {
+        self.precision
     }
 
     /// The element-wise programs. The operation's docs say what they are for.
@@ -121,7 +129,8 @@ impl<'a> Call<'a> {
         passes: &'a [Pass<'a>],
         outputs: &'a mut [Output],
     ) -> Call<'a> {
-        Call { operation, inputs, passes, outputs: Outputs::new(outputs), in_place: 0 }
+        let (outputs, precision) = (Outputs::new(outputs), Precision::F32);
+        Call { operation, inputs, passes, outputs, in_place: 0, precision }
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, Call, Fusion, Gatherer, Images, Input, Kernels, Output, Pass, Precision, Program,
+    Arg, Call, Fusion, Gatherer, Images, Input, Kernels, Output, OutputDType, Pass, Program,
     Programs, Query, ShortWay, Spec, Step,
 };
 use crate::{
@@ -107,7 +107,10 @@ impl Checked {
 
         let inputs = call.input_specs();
         let shared = &inputs[..inputs.len().min(traits.shared.into())];
-        let is_strict = traits.rounds_inputs || traits.precision == Precision::Moves;
+        let may_be_narrow =
+            traits.factors > 0 && self.fusion.narrow_factors && call.precision.allows_bf16();
+        let is_strict =
+            traits.rounds_inputs && !may_be_narrow || traits.output_dtype == OutputDType::Moves;
         require!(
             shared.iter().all(|it| are_alike(it.dtype, shared[0].dtype, is_strict)),
             !traits.needs_floats || shared.iter().all(|it| it.dtype.is_float()),
@@ -121,7 +124,7 @@ impl Checked {
         if let (Programs::Epilogue, [epilogue]) = (traits.programs, passes) {
             return self.check_pass(epilogue, outputs, Some(wanted[0].dtype));
         }
-        let is_strict = traits.precision != Precision::Wide;
+        let is_strict = traits.output_dtype != OutputDType::Wide;
         require!(outputs.iter().zip(&*wanted).all(|(a, b)| are_alike(
             a.dtype(),
             b.dtype,

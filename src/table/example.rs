@@ -15,10 +15,10 @@ macro_rules! example {
         )
     };
     (squares: $code:literal) => {
-        example!(run after "", for "assign(&mut [0.0], [3.0, 4.0].as_view().norm(0, 2))": $code)
+        example!(run after "", for "assign(&mut [0.0], [3.0, 4.0].as_view().norm(keepdims(0), 2))": $code)
     };
     (reduce: $code:literal) => {
-        example!(run after "", for "assign(&mut [0.0], [1.0, 2.0].as_view().sum(0))": $code)
+        example!(run after "", for "assign(&mut [0.0], [1.0, 2.0].as_view().sum(keepdims(0)))": $code)
     };
     (query: $code:literal) => {
         example!(

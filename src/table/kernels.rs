@@ -119,14 +119,17 @@ pub struct Fusion {
     pub(crate) steps: usize,
     pub(crate) inputs: usize,
     pub(crate) epilogues: bool,
+    /// Whether it multiplies in bf16 where the precision allows, and so gains from factors that are stored as bf16.
+    pub(crate) narrow_factors: bool,
 }
 
 impl Fusion {
     /// Programs of one step, and products without an epilogue.
-    pub const NONE: Fusion = Fusion { steps: 1, inputs: 4, epilogues: false };
+    pub const NONE: Fusion =
+        Fusion { steps: 1, inputs: 4, epilogues: false, narrow_factors: false };
 
     /// Programs of any size, also as epilogues.
-    pub const ALL: Fusion = Fusion { steps: 8192, inputs: 8192, epilogues: true };
+    pub const ALL: Fusion = Fusion { steps: 8192, inputs: 8192, epilogues: true, ..Fusion::NONE };
 
     /// Limits the steps and the inputs of a program, but not below those of [`Fusion::NONE`].
     ///

@@ -23,7 +23,7 @@ pub use op::Op;
 pub use operand::{Input, Output};
 pub(crate) use operand::{Outputs, Place};
 pub use primitive::Spec;
-pub(crate) use primitive::{FirstInput, Images, Indices, Precision, Primitive, Programs, Traits};
+pub(crate) use primitive::{FirstInput, Images, Indices, OutputDType, Primitive, Programs, Traits};
 pub use program::{Arg, Pass, Program, Step};
 pub use programmed::{Eval, Matmul, Reduce};
 pub(crate) use programmed::{EvalCall, EvalPass, MatmulCall, ReduceCall};

@@ -84,7 +84,9 @@ pub(crate) struct Traits {
     pub needs_floats: bool,
     /// Whether the shared inputs are rounded to their dtype. Otherwise a 16-bit one may come as `f32`.
     pub rounds_inputs: bool,
-    pub precision: Precision,
+    /// How many of its first inputs it only multiplies, so that they may come as bf16 if the precision allows.
+    pub factors: u8,
+    pub output_dtype: OutputDType,
     pub first_input: FirstInput,
     pub programs: Programs,
     pub images: Images,
@@ -101,7 +103,8 @@ impl Traits {
         shared: 1,
         needs_floats: false,
         rounds_inputs: false,
-        precision: Precision::Wide,
+        factors: 0,
+        output_dtype: OutputDType::Wide,
         first_input: FirstInput::Read,
         programs: Programs::None,
         images: Images::No,
@@ -112,13 +115,14 @@ impl Traits {
     pub const FLOATS: Traits = Traits { needs_floats: true, ..Traits::ANY_DTYPE };
     /// For a function of each row of floats.
     pub const ROWS: Traits = Traits { first_input: FirstInput::MayOverwrite, ..Traits::FLOATS };
-    pub const MOVES: Traits = Traits { precision: Precision::Moves, ..Traits::ANY_DTYPE };
-    pub const OWN_DTYPE: Traits = Traits { precision: Precision::OwnDType, ..Traits::ANY_DTYPE };
+    pub const MOVES: Traits = Traits { output_dtype: OutputDType::Moves, ..Traits::ANY_DTYPE };
+    pub const OWN_DTYPE: Traits =
+        Traits { output_dtype: OutputDType::OwnDType, ..Traits::ANY_DTYPE };
 }
 
 /// What an output's dtype may be. Between kernels, a computed 16-bit float is kept as an `f32`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Precision {
+pub(crate) enum OutputDType {
     /// Any dtype that computes alike.
     Wide,
     /// The dtype of the shared inputs, whose elements it only moves.

@@ -5,7 +5,7 @@ use super::{
     require,
 };
 use crate::{
-    base::{AxisSet, Dims, Reducer, Result, Shape},
+    base::{AxisSet, Dims, Precision, Reducer, Result, Shape},
     memory::{Few, List},
 };
 
@@ -133,6 +133,7 @@ pub(crate) struct ReduceCall<'a> {
 pub(crate) struct MatmulCall<'a> {
     pub alpha: f64,
     pub beta: f64,
+    pub precision: Precision,
     pub a: &'a Input<'a>,
     pub b: &'a Input<'a>,
     pub epilogue: Option<Program<'a>>,
@@ -172,8 +173,8 @@ impl Reduce {
 impl Matmul {
     #[inline(always)]
     pub(crate) fn of(self, call: Call) -> MatmulCall {
-        let (Matmul { alpha, beta }, epilogue, ([a, b], output)) =
-            (self, call.epilogue(), call.operands());
-        MatmulCall { alpha, beta, a, b, epilogue, output }
+        let (Matmul { alpha, beta }, precision) = (self, call.precision);
+        let (epilogue, ([a, b], output)) = (call.epilogue(), call.operands());
+        MatmulCall { alpha, beta, precision, a, b, epilogue, output }
     }
 }

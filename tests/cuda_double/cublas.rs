@@ -80,7 +80,11 @@ export! {
         assert!(has_workspace || !driver.captures.contains_key(&stream), "the graph would allocate");
         let scalar_type = if a_type == F64 { F64 } else { F32 };
         let forces_tf32 = a_type == F32 && env::var("NVIDIA_TF32_OVERRIDE").is_ok_and(|value| value != "0");
-        assert_eq!(compute, if a_type == F64 { 70 } else if forces_tf32 { 69 } else { 68 }, "the wrong compute type");
+        let exact = if a_type == F64 { 70 } else if forces_tf32 { 69 } else { 68 };
+        // These are `CUBLAS_COMPUTE_32F_FAST_16BF` and `_TF32`, which drop the low bits of each factor.
+        let dropped = match compute { 75 if a_type == F32 => 45, 77 if a_type == F32 => 42, _ => 0 };
+        assert!(dropped > 0 || compute == exact, "the wrong compute type");
+        let factor = move |x: f64| f64::from_bits(x.to_bits() >> dropped << dropped);
         assert!(a_type == b_type && [a_type, scalar_type].contains(&c_type) && batch <= 65_535);
         assert!(lda >= [m, k][transposes_a as usize] && ldb >= [k, n][transposes_b as usize] && ldc >= m);
         // SAFETY: both point to a scalar of the compute type.
@@ -95,8 +99,8 @@ export! {
             };
             let mut read = |address, dtype| decode(dtype, driver.memory(stream, address, size(dtype), false));
             let term = |l| {
-                read(address(a, a_type, a_stride, lda, [i, l], transposes_a), a_type)
-                    * read(address(b, b_type, b_stride, ldb, [l, j], transposes_b), b_type)
+                factor(read(address(a, a_type, a_stride, lda, [i, l], transposes_a), a_type))
+                    * factor(read(address(b, b_type, b_stride, ldb, [l, j], transposes_b), b_type))
             };
             let (sum, to) = ((0..k).map(term).sum::<f64>(), address(c, c_type, c_stride, ldc, [i, j], 0));
             let value = alpha * sum + if beta == 0.0 { 0.0 } else { beta * read(to, c_type) };

@@ -45,6 +45,8 @@ mod norms;
 mod optimizers;
 mod plain;
 mod plans;
+mod precision;
+mod prepared;
 mod printing;
 mod products;
 mod properties;

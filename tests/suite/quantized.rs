@@ -135,9 +135,15 @@ fn a_row_depends_on_neither_its_batch_nor_the_threads() {
         let (w, x) =
             (Quantized::new(noise([210, 768], F32), encoding).unwrap(), noise([131, 768], F32));
         let whole = on(&Device::cpu(), 1, || w.linear(&x).eval());
-        for (threads, rows) in
-            [(3, 0..131), (2, 130..131), (1, 3..5), (5, 7..10), (2, 20..27), (1, 1..70)]
-        {
+        for (threads, rows) in [
+            (3, 0..131),
+            (2, 130..131),
+            (1, 3..5),
+            (5, 7..10),
+            (2, 20..27),
+            (1, 1..70),
+            (1, 2..120),
+        ] {
             let part = on(&Device::cpu(), threads, || w.linear(x.slice(0, rows.clone())?).eval());
             assert!(bits(part) == bits(whole.slice(0, rows).unwrap()), "{encoding}");
         }

@@ -16,7 +16,8 @@ import llama_cpp
 import numpy as np
 
 TARGET = Path(__file__).parents[1] / "target"
-OURS = [str(TARGET / "release" / "generate"), "--temperature=0", "--endless"]
+# With bf16 weights, llama.cpp rounds the other factor too.
+OURS = [str(TARGET / "release" / "generate"), "--temperature=0", "--endless", "--precision=bf16"]
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
 PROMPT_TOKENS = 128
 FIGURES = {

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use blobmath::DType;
 use fearless_simd::{Level, dispatch, prelude::*};
 
 const CHAINS: usize = 12;
@@ -80,4 +81,46 @@ fn wide_chains(lane_bytes: usize) {
         }
     }
     black_box(sums);
+}
+
+/// The limit of a product in bf16 or `I8` with this many multiply-adds, where AVX-512 has an instruction for it.
+#[cfg(target_arch = "x86_64")]
+pub fn dot_products(threads: usize, dtype: DType, multiply_adds: usize) -> Option<Timer<'static>> {
+    macro_rules! chains {
+        ($instruction:literal, $rounds:expr) => {
+            // SAFETY: the processor has the instruction, and this touches only the registers that it names.
+            unsafe {
+                std::arch::asm!(
+                    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16",
+                    "vpxord zmm\\n, zmm\\n, zmm\\n",
+                    ".endr",
+                    "2:",
+                    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+                    concat!($instruction, " zmm\\n, zmm16, zmm16"),
+                    ".endr",
+                    "dec r12",
+                    "jnz 2b",
+                    "vzeroupper",
+                    inout("r12") $rounds => _,
+                    clobber_abi("C"),
+                )
+            }
+        };
+    }
+    let has_it = match dtype {
+        DType::BF16 => is_x86_feature_detected!("avx512bf16"),
+        _ => is_x86_feature_detected!("avx512vnni"),
+    };
+    let rounds = (multiply_adds * dtype.size()).div_ceil(threads * 16 * 64);
+    has_it.then(|| {
+        in_parallel(vec![rounds; threads], move |&mut rounds| match dtype {
+            DType::BF16 => chains!("vdpbf16ps", rounds),
+            _ => chains!("vpdpbusd", rounds),
+        })
+    })
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn dot_products(_: usize, _: DType, _: usize) -> Option<Timer<'static>> {
+    None
 }

@@ -2,6 +2,7 @@
 //!
 //! Arguments: the Python interpreter, then parts of row names to keep. Each row is a line of JSON on
 //! standard output, and a line for people on standard error.
+#![cfg_attr(not(feature = "crates"), allow(dead_code))]
 
 #[expect(dead_code, reason = "the server uses more of it")]
 #[path = "../../../examples/serve/src/bert/mod.rs"]
@@ -10,15 +11,20 @@ mod bert;
 mod by_hand;
 #[path = "../../../examples/cnn/model.rs"]
 mod cnn;
+#[cfg(feature = "crates")]
 mod elementwise;
 #[path = "../../../examples/gpt/model.rs"]
 mod gpt;
 mod layers;
 mod limits;
+#[cfg(feature = "crates")]
 mod minilm;
 #[path = "../../../examples/train/model.rs"]
 mod model;
 mod models;
+mod networks;
+mod precisions;
+#[cfg(feature = "crates")]
 mod products;
 mod python;
 #[path = "../../../examples/classify/src/model.rs"]
@@ -27,6 +33,7 @@ mod row;
 #[expect(dead_code, reason = "the server uses more of it")]
 #[path = "../../../examples/serve/src/settings.rs"]
 mod settings;
+#[cfg(feature = "crates")]
 mod training;
 
 use anyhow::{Context as _, Result};
@@ -39,12 +46,13 @@ fn main() -> Result<()> {
     let bench =
         Bench::new(&python, std::env::var("BLOBMATH_THREADS")?.parse()?, arguments.collect())?;
     current::seed(0)?;
-    training::rows(&bench)?;
-    products::rows(&bench)?;
-    elementwise::rows(&bench)?;
+    #[cfg(feature = "crates")]
+    for rows in [training::rows, products::rows, elementwise::rows, minilm::rows] {
+        rows(&bench)?;
+    }
     models::rows(&bench)?;
     layers::rows(&bench)?;
-    minilm::rows(&bench)
+    precisions::rows(&bench)
 }
 
 /// Uniform between -1 and 1.

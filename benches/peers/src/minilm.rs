@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use blobmath::{Blob, Context, DType::*, Device, INFER, Reducer, assign, io};
+use blobmath::{Blob, Context, DType::*, Device, io};
 use candle_core::{Device::Cpu, Tensor, safetensors};
 
 use crate::{
-    bert::{BATCH_TOKENS, Bert},
+    bert::Bert,
+    networks::embed_texts,
     noise,
     products::widen,
     row::{Bench, timer},
@@ -31,20 +32,13 @@ fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Res
     let bert = Bert::load(&folder.join("config.json"), &folder.join("model.safetensors"))?;
     let ids = (noise([texts, tokens], F32)?.expr().abs() * 30_000).cast(U32).eval()?;
     let batch: Vec<Vec<u32>> = ids.as_slice()?.chunks(tokens).map(Vec::from).collect();
-    let embed = |all: &mut Blob| {
-        let step = BATCH_TOKENS.div_ceil(tokens);
-        (0..).step_by(step).zip(batch.chunks(step)).try_for_each(|(first, texts)| {
-            let states = bert.encode(texts)?;
-            let means = states.expr().reshape([texts.len(), tokens, INFER]).mean(1).eval()?;
-            let lengths = means.expr().square().reduce(Reducer::Sum, &[1]).sqrt();
-            assign(&mut all.slice_mut(0, first..first + texts.len())?, &means / lengths)
-        })
-    };
-    row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, embed)
-        .python("minilm", &[&ids])?
-        .target("PyTorch", beside_pytorch)
-        .target("ONNX Runtime", 1.15)
-        .run_for(if texts == 1 { 31 } else { 7 })
+    row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, |all| {
+        embed_texts(&bert, &batch, all)
+    })
+    .python("minilm", &[&ids])?
+    .target("PyTorch", beside_pytorch)
+    .target("ONNX Runtime", 1.15)
+    .run_for(if texts == 1 { 31 } else { 7 })
 }
 
 fn load(bench: &Bench) -> Result<()> {

@@ -64,6 +64,11 @@ impl Python {
         Ok(serde_json::from_value(self.ask(json!({"download": name}))?)?)
     }
 
+    /// The file in which a network of `precisions.py` has saved its weights and its input.
+    pub fn export(&mut self, case: &str) -> Result<PathBuf> {
+        Ok(serde_json::from_value(self.ask(json!({"export": case}))?)?)
+    }
+
     fn ask(&mut self, request: Value) -> Result<Value> {
         writeln!(self.process.stdin.as_ref().context("it is piped")?, "{request}")?;
         let mut answer = String::new();

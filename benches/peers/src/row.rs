@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     hint::black_box,
     path::PathBuf,
     thread,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use blobmath::{Blob, current};
+use blobmath::{Blob, current, io};
 use serde_json::json;
 
 use crate::{
@@ -52,8 +53,18 @@ pub struct Row<'a> {
     contenders: Vec<Contender<'a>>,
     /// How many times as fast as a contender, or as `best`, we mean to be.
     targets: Vec<(&'static str, f64)>,
-    /// For samples, how far their moments may differ.
-    sampling_error: Option<f64>,
+    agreement: Agreement,
+}
+
+/// How the contenders' results must agree.
+#[derive(Clone, Copy)]
+enum Agreement {
+    /// Element by element, within this share of the largest.
+    Elements(f64),
+    /// In their first two moments, likewise.
+    Moments(f64),
+    /// Roughly in their direction. Each one's cosine to our `f32` result is printed.
+    Cosine,
 }
 
 impl Bench {
@@ -64,6 +75,11 @@ impl Bench {
     /// Where a model of the hub is, once it has been downloaded.
     pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
         self.python.borrow_mut().model_folder(name)
+    }
+
+    /// The weights and the input of a network of `precisions.py`.
+    pub fn exported(&self, case: &str) -> Result<BTreeMap<String, Blob>> {
+        Ok(io::load_safetensors(self.python.borrow_mut().export(case)?)?)
     }
 
     /// Checks without timing that no value is further than `most` from that of a Python case.
@@ -95,7 +111,7 @@ impl Bench {
             name,
             contenders: vec![],
             targets: vec![],
-            sampling_error: None,
+            agreement: Agreement::Elements(1e-4),
         })
     }
 }
@@ -119,6 +135,20 @@ impl<'a> Row<'a> {
             Role::Ours,
             output,
             move |output| work(output).expect("the call is valid"),
+            values,
+        )
+    }
+
+    pub fn ours_in_f32(
+        self,
+        output: Blob,
+        mut work: impl FnMut(&mut Blob) -> blobmath::Result<()> + 'a,
+    ) -> Self {
+        self.add(
+            "f32",
+            Role::Yardstick,
+            output,
+            move |it| work(it).expect("the call is valid"),
             values,
         )
     }
@@ -182,7 +212,15 @@ impl<'a> Row<'a> {
 
     /// Results need only agree in their first two moments.
     pub fn random(self, tolerance: f64) -> Self {
-        Row { sampling_error: Some(tolerance), ..self }
+        Row { agreement: Agreement::Moments(tolerance), ..self }
+    }
+
+    pub fn within(self, tolerance: f64) -> Self {
+        Row { agreement: Agreement::Elements(tolerance), ..self }
+    }
+
+    pub fn by_cosine(self) -> Self {
+        Row { agreement: Agreement::Cosine, ..self }
     }
 
     fn add<S: 'a>(
@@ -237,8 +275,11 @@ impl<'a> Row<'a> {
     }
 
     fn check_results(&self) -> Result<()> {
-        let summary = if self.sampling_error.is_some() { moments } else { <[f64]>::to_vec };
-        let tolerance = self.sampling_error.unwrap_or(1e-4);
+        let (summary, tolerance): (fn(&[f64]) -> _, _) = match self.agreement {
+            Agreement::Elements(tolerance) => (<[f64]>::to_vec, tolerance),
+            Agreement::Moments(tolerance) => (moments, tolerance),
+            Agreement::Cosine => return self.check_cosines(),
+        };
         let mut results =
             self.contenders.iter().filter_map(|it| Some((&it.name, summary(it.result.as_ref()?))));
         let (_, ours) = results.next().expect("ours comes first");
@@ -247,6 +288,23 @@ impl<'a> Row<'a> {
             let agree = ours.len() == theirs.len()
                 && ours.iter().zip(&theirs).all(|(x, y)| (x - y).abs() <= allowed);
             ensure!(agree, "{}: {name} computes something else", self.name);
+        }
+        Ok(())
+    }
+
+    fn check_cosines(&self) -> Result<()> {
+        let results =
+            || self.contenders.iter().filter_map(|it| Some((&it.name, it.result.as_ref()?)));
+        let (_, exact) = results().find(|it| it.0 == "f32").expect("the row has one");
+        let dot = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f64>();
+        for (name, result) in results().filter(|it| it.0 != "f32") {
+            let cosine = dot(result, exact) / (dot(result, result) * dot(exact, exact)).sqrt();
+            eprintln!("{} {}: the cosine of {name} is {cosine:.6}", self.bench.threads, self.name);
+            ensure!(
+                result.len() == exact.len() && cosine > 0.8,
+                "{}: {name} computes something else",
+                self.name
+            );
         }
         Ok(())
     }

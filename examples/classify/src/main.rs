@@ -15,7 +15,7 @@ use std::{
 
 use anstream::eprintln;
 use anyhow::{Context as _, Result};
-use blobmath::{Context, Device, eval_all, nn::Parameters};
+use blobmath::{Context, Device, Precision, eval_all, nn::Parameters};
 use clap::Parser;
 use model::ResNet;
 use serde_json::Value;
@@ -36,17 +36,19 @@ struct Options {
     /// Where to compute: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
+    /// What the layers multiply in: f32, tf32, bf16 or int8
+    #[arg(long, default_value_t = Precision::F32)]
+    precision: Precision,
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    Context::new(options.device)?.pin()?;
+    Context::builder(options.device).precision(options.precision).build()?.pin()?;
 
     eprintln!("loading {}, which is downloaded the first time", options.model);
     let mut model = ResNet::new()?;
     model.load(hub::file(&options.model, "model.safetensors")?)?;
-    model.set_training(false);
-    model.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));
+    model.prepare(options.precision)?;
     let path = hub::file(&options.labels, "config.json")?;
     let read = || {
         anyhow::Ok(serde_json::from_str::<Value>(

@@ -55,6 +55,19 @@ fn a_picture_has_pytorchs_classes_however_it_was_saved() {
 }
 
 #[test]
+fn bf16_and_int8_find_the_same_class() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("picture.png");
+    chequers([255; 4]).save(&path).unwrap();
+    for precision in ["bf16", "int8"] {
+        let output = run(&path, |command| command.args(["--precision", precision]));
+        let lines = String::from_utf8(output.stdout).unwrap();
+        let class = lines.lines().nth(1).and_then(|line| line.split_whitespace().nth(1));
+        assert_eq!(class, BY_PYTORCH[0].split(' ').nth(1), "{precision}");
+    }
+}
+
+#[test]
 fn the_colour_of_transparent_pixels_does_not_survive_resizing() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("picture.png");

@@ -22,7 +22,7 @@ use std::{
 
 use anstream::eprintln;
 use anyhow::{Context as _, Result, anyhow, ensure};
-use blobmath::{Context, Device, Encoding};
+use blobmath::{Context, Device, Encoding, Precision};
 use clap::{Parser, ValueEnum};
 use model::Llama;
 use sampling::Sampling;
@@ -52,7 +52,10 @@ struct Options {
     model: String,
     /// How to hold the weights [default: as the file has them]
     #[arg(long)]
-    weights: Option<Precision>,
+    weights: Option<Format>,
+    /// With bf16, products with bf16 weights round their other factor too, which speeds up a prompt
+    #[arg(long, default_value_t = Precision::F32)]
+    precision: Precision,
     /// A tokenizer.json, in place of the model's own
     #[arg(long)]
     tokenizer: Option<PathBuf>,
@@ -82,10 +85,11 @@ struct Options {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Precision {
+enum Format {
     F32,
     F16,
     Bf16,
+    I8,
     Q8,
     Q6k,
     Q4k,
@@ -95,7 +99,8 @@ enum Precision {
 fn main() -> Result<()> {
     let (start, options) = (Instant::now(), Options::parse());
     options.sampling.check()?;
-    let builder = Context::builder(options.device.clone()).seed(options.seed);
+    let builder =
+        Context::builder(options.device.clone()).precision(options.precision).seed(options.seed);
     options.threads.into_iter().fold(builder, |it, threads| it.threads(threads)).build()?.pin()?;
     let text = match &options.file {
         Some(path) => settings::read_text(path)?.replace("\r\n", "\n"),
@@ -212,16 +217,17 @@ fn perplexity(model: &Llama, opening: &[u32], ids: &[u32]) -> Result<f64> {
     Ok((loss / (ids.len() / WINDOW) as f64).exp())
 }
 
-impl From<Precision> for Encoding {
-    fn from(precision: Precision) -> Encoding {
-        match precision {
-            Precision::F32 => Encoding::F32,
-            Precision::F16 => Encoding::F16,
-            Precision::Bf16 => Encoding::BF16,
-            Precision::Q8 => Encoding::Q8_0,
-            Precision::Q6k => Encoding::Q6_K,
-            Precision::Q4k => Encoding::Q4_K,
-            Precision::Q4 => Encoding::Q4_0,
+impl From<Format> for Encoding {
+    fn from(format: Format) -> Encoding {
+        match format {
+            Format::F32 => Encoding::F32,
+            Format::F16 => Encoding::F16,
+            Format::Bf16 => Encoding::BF16,
+            Format::I8 => Encoding::I8,
+            Format::Q8 => Encoding::Q8_0,
+            Format::Q6k => Encoding::Q6_K,
+            Format::Q4k => Encoding::Q4_K,
+            Format::Q4 => Encoding::Q4_0,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use blobmath::{
-    Attend, Blob, DType, Encoding, Expr, INFER, Quantized, compose, nn::Rotary, update_and_eval,
+    Attend, Blob, DType, Encoding, Expr, INFER, Pairs, Quantized, compose, range, update_and_eval,
 };
 
 use crate::{config::Config, weights::Weights};
@@ -16,7 +16,8 @@ pub struct Llama {
     norm: Blob,
     /// Without one, the embedding serves.
     head: Option<Quantized>,
-    rotary: Rotary,
+    pairs: Pairs,
+    frequencies: Blob,
 }
 
 struct Layer {
@@ -62,9 +63,9 @@ impl Llama {
         };
         let layers = (0..config.layers).map(layer).collect::<Result<_>>()?;
         let (embedding, head) = weights.ends([vocabulary, width], config.is_tied)?;
-        let (norm, rotary) = (weights.last_scales(width)?, weights.rotary(&config)?);
+        let (norm, (pairs, frequencies)) = (weights.last_scales(width)?, weights.rotary(&config)?);
         weights.finish()?;
-        Ok(Llama { config, embedding, layers, norm, head, rotary })
+        Ok(Llama { config, embedding, layers, norm, head, pairs, frequencies })
     }
 
     /// With room for so many positions.
@@ -83,12 +84,17 @@ impl Llama {
         // One plan writes every layer's cache and gives the logits. Each decoded token replays it.
         let [logits] = update_and_eval(caches, |mut caches| {
             let mut x = self.embedding.take(ids);
+            // As a scalar, `first` is no part of the plan.
+            let positions = (range(0, ids.len() as u64, 1, 1) + first).cast(DType::F32);
+            let angles = positions.unsqueeze(1) * &self.frequencies;
             for (index, (layer, cache)) in
                 self.layers.iter().zip(caches.as_chunks_mut().0).enumerate()
             {
                 // No later layer needs the other positions.
                 let skipped = if index + 1 == self.layers.len() { ids.len() - wanted } else { 0 };
-                x = compose("layer", [x], |[x]| self.layer(layer, x, cache, first, skipped));
+                x = compose("layer", [x], |[x]| {
+                    self.layer(layer, [x, angles.clone()], cache, first, skipped)
+                });
             }
             let normed = x.rms_norm(self.config.eps) * &self.norm;
             ([self.head.as_ref().unwrap_or(&self.embedding).linear(normed)], caches)
@@ -102,7 +108,7 @@ impl Llama {
     fn layer<'a>(
         &'a self,
         layer: &'a Layer,
-        x: Expr<'a>,
+        [x, angles]: [Expr<'a>; 2],
         [keys, values]: &mut [Expr<'a>; 2],
         first: usize,
         skipped: usize,
@@ -110,13 +116,13 @@ impl Llama {
         let Config { eps, head_width, sliding_window, .. } = self.config;
         let (end, held) = (first + x.shape()?[0], keys.dtype()?);
         let normed = x.clone().rms_norm(eps) * &layer.attention_norm;
-        let new_keys = self.rotary.forward(heads(layer.key.linear(&normed), head_width)?, first);
+        let new_keys = heads(layer.key.linear(&normed), head_width)?.rotary(self.pairs, &angles);
         let new_values = heads(layer.value.linear(&normed), head_width)?;
         *keys = keys.clone().slice_scatter(1, first, new_keys.cast(held));
         *values = values.clone().slice_scatter(1, first, new_values.cast(held));
 
         let queries = heads(layer.query.linear(normed.slice(0, skipped..)), head_width)?;
-        let queries = self.rotary.forward(queries, first + skipped).cast(held);
+        let queries = queries.rotary(self.pairs, angles.slice(0, skipped..)).cast(held);
         let (seen, attend) = visible(first + skipped..end, sliding_window)?;
         let [keys, values] = [keys, values].map(|it| it.clone().slice(1, seen.clone()));
         let attended = queries.attention(keys, values, attend).swap_axes(0, 1).flatten(1);

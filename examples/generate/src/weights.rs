@@ -87,7 +87,8 @@ impl Weights {
         ))
     }
 
-    pub fn rotary(&self, config: &Config) -> Result<Rotary> {
+    /// Which elements turn together, and by what angle for each position.
+    pub fn rotary(&self, config: &Config) -> Result<(Pairs, Blob)> {
         // A GGUF file has the rows of the queries and the keys reordered.
         let pairs = if self.format == Format::Gguf { Pairs::Neighbours } else { Pairs::Halves };
         let mut rotary = Rotary::new(config.head_width, config.rotary_base, pairs)?;
@@ -98,7 +99,7 @@ impl Weights {
         if self.format == Format::Gguf && self.has(divisors) {
             rotary.frequencies = (&rotary.frequencies / self.vector(divisors, len)?).eval()?;
         }
-        Ok(rotary)
+        Ok((pairs, rotary.frequencies))
     }
 
     fn name(&self, layer: Option<usize>, names: Names) -> String {

@@ -25,6 +25,7 @@ use std::{
 use anstream::{eprintln, println};
 use anyhow::{Context as _, Result, anyhow};
 use axum::serve::ListenerExt;
+use blobmath::Precision;
 use clap::Parser;
 use health::Health;
 use metrics::Metrics;
@@ -65,6 +66,9 @@ struct Options {
     /// What each worker's context may allocate, its cache included [default: no limit]
     #[arg(long, value_name = "MIB")]
     memory_limit: Option<usize>,
+    /// What the layers multiply in: f32, tf32, bf16 or int8
+    #[arg(long, default_value_t = Precision::F32)]
+    precision: Precision,
 }
 
 fn main() -> ExitCode {
@@ -82,7 +86,8 @@ fn run(options: Options) -> Result<()> {
     let listener = runtime.block_on(TcpListener::bind((&options.host[..], options.port)));
     let listener =
         listener.with_context(|| format!("cannot listen on {}:{}", options.host, options.port))?;
-    let model = Arc::new(Model::load(&options.model)?);
+    let first_device = options.workers[0].device.clone();
+    let model = Arc::new(Model::load(&options.model, options.precision, first_device)?);
     let ((queue, jobs), metrics) = (queue::new(options.queue), Metrics::new()?);
     let health = Arc::new(Health::new(options.workers.len()));
     let workers = start_workers(&options, &model, &jobs, &metrics, &health)?;
@@ -117,8 +122,8 @@ fn start_workers(
             batch_tokens: options.batch_tokens,
         };
         let name = format!("worker {index}");
-        let started =
-            worker.start(name.clone(), placement.context(threads).memory_limit(memory_limit));
+        let context = placement.context(threads).precision(options.precision);
+        let started = worker.start(name.clone(), context.memory_limit(memory_limit));
         let (thread, hardware) = started.with_context(|| format!("{name} cannot start"))?;
         println!("{name} on {}: {hardware}", placement.device);
         Ok(thread)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use blobmath::{Blob, Context, Device};
+use blobmath::{Blob, Context, Device, Precision};
 use serde_json::json;
 
 use crate::{
@@ -27,10 +27,14 @@ pub struct Model {
 }
 
 impl Model {
-    /// `name` is a folder or a model on the hub.
-    pub fn load(name: &str) -> Result<Model> {
-        // What loading leaves in this context's cache goes with it.
-        Context::new(Device::cpu())?.run(|| Model::read(name))
+    /// `name` is a folder or a model on the hub. Its weights are packed as `device` multiplies them fastest.
+    pub fn load(name: &str, precision: Precision, device: Device) -> Result<Model> {
+        // What loading leaves in these contexts' caches goes with them.
+        let mut model = Context::new(Device::cpu())?.run(|| Model::read(name))?;
+        if precision != Precision::F32 {
+            Context::new(device)?.run(|| model.bert.prepare(precision))?;
+        }
+        Ok(model)
     }
 
     fn read(name: &str) -> Result<Model> {

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use blobmath::{Blob, Reducer};
+use blobmath::{Blob, Reducer, nn::Linear};
 use serde::Deserialize;
 
 use crate::{
-    bert::{Activation, Linear, Norm, Weights},
+    bert::{Activation, Norm, Weights},
     hub,
     settings::{Settings, read_json},
 };
@@ -102,9 +102,9 @@ impl Module {
     pub fn apply(&self, x: &Blob) -> blobmath::Result<Blob> {
         match self {
             Module::Dense(dense) => {
-                let output = dense.activation.apply(dense.linear.apply(x));
+                let output = dense.activation.apply(dense.linear.forward(x));
                 match &dense.projection {
-                    Some(projection) => output + projection.apply(x),
+                    Some(projection) => output + projection.forward(x),
                     None if dense.has_residual => output + x,
                     None => output,
                 }

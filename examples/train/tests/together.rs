@@ -58,10 +58,12 @@ fn assert_same_losses(got: &str, wanted: &str) {
             .collect()
     };
     let (got, wanted) = (losses(got), losses(wanted));
+    // Ranks add their gradients in another order. That can flip a ReLU, after which the runs drift apart.
+    let tolerances = [1e-5, 1e-4, 1e-3];
     assert!(
-        !got.is_empty()
+        (1..=tolerances.len()).contains(&got.len())
             && got.len() == wanted.len()
-            && got.iter().zip(&wanted).all(|(x, y)| (x - y).abs() < 1e-4),
+            && got.iter().zip(&wanted).zip(tolerances).all(|((x, y), most)| (x - y).abs() < most),
         "{got:?}, not {wanted:?}"
     );
 }

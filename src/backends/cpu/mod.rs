@@ -51,6 +51,7 @@ kernels! { Cpu:
     Eval => |cpu, _, call| Eval::with(call, |it| eval::eval(cpu, it), |it| eval::eval_all(cpu, it)),
     Matmul => |cpu, op, call| matmul::matmul(cpu, op.of(call)),
     Reduce => |cpu, op, call| op.with(call, |it| reduce::reduce(cpu, it)),
+    IntMatmul => matmul::int_matmul,
     Linear => quantized::linear,
     Dequantize => quantized::dequantize,
     Softmax => rows::softmax,
@@ -64,6 +65,7 @@ kernels! { Cpu:
     AttentionBackward => attention::backward,
     Rotary => rotary::rotate,
     Convolve => images::convolve,
+    QuantizedConvolve => images::convolve_quantized,
     MaxPool => images::max_pool,
     MaxPoolBackward => images::max_pool_backward,
     Interpolate => images::interpolate,
@@ -92,7 +94,7 @@ impl Kernels for Cpu {
     }
 
     fn fusion(&self) -> Fusion {
-        Fusion::ALL
+        Fusion { narrow_factors: self.isa.dot_units.has_fast_bf16(), ..Fusion::ALL }
     }
 
     fn short_way(&self) -> Option<Box<dyn ShortWay>> {

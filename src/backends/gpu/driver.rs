@@ -4,7 +4,7 @@ use std::{any::Any, sync::Arc};
 
 use crate::{
     backends::blas_layout::BlasLayout,
-    base::{DType, Error, Result, error},
+    base::{DType, Error, Precision, Result, error},
 };
 
 /// The threads in a group, for every kernel.
@@ -95,6 +95,7 @@ pub struct Gemm<'a> {
     pub batch: i32,
     pub alpha: f64,
     pub beta: f64,
+    pub precision: Precision,
     /// `a`, `b`, and `c`, which is not transposed.
     pub matrices: [Matrix<'a>; 3],
 }

@@ -14,7 +14,7 @@ use super::{
     vendor::Calls,
 };
 use crate::{
-    base::{DType, Dims, Reducer, Result, Scalar},
+    base::{DType, Dims, Precision, Reducer, Result, Scalar},
     table::{Arg, MatmulCall, Op, Program, Query, Step},
 };
 
@@ -27,6 +27,7 @@ struct Product<'a> {
     factors: [Operand<'a>; 2],
     /// `(batch.., m, n, k)`
     shape: Dims<usize>,
+    precision: Precision,
 }
 
 /// Factors may differ in dtype for up to 16 rows or columns. With more, a cast costs little beside the
@@ -46,7 +47,7 @@ pub fn matmul(gpu: &Gpu, call: MatmulCall) -> Result<()> {
     b.strides.insert(rank - 2, 0);
     let terms = if call.alpha == 0.0 { 0 } else { call.a.shape()[rank - 1] };
     let shape = call.output.shape().iter().copied().chain([terms]).collect();
-    let product = Product { gpu, factors: [a, b], shape };
+    let product = Product { gpu, factors: [a, b], shape, precision: call.precision };
 
     let operands = Operand::all(&call.output, call.epilogue.map_or(&[], |program| program.inputs))?;
     let alpha = if terms == 0 { 1.0 } else { call.alpha };
@@ -175,7 +176,7 @@ impl<'a> Product<'a> {
             return Ok(None);
         }
         let operands = [&self.factors[0], &self.factors[1], c].map(Operand::clone);
-        Calls::new(&self.gpu.queue, &operands, self.axes(&operands), scalars)
+        Calls::new(&self.gpu.queue, &operands, self.axes(&operands), scalars, self.precision)
     }
 
     /// Whether the vendor's library has done it.

@@ -44,7 +44,7 @@ use process::refuse_after_fork;
 
 use super::shared::kernels;
 use crate::{
-    base::{Combine, ErrorKind, Result, error, lock},
+    base::{Combine, Encoding, ErrorKind, Result, error, lock},
     memory::{Budget, Cache, Memory, MemoryId},
     table::{Call, Eval, Fusion, Gatherer, Kernels, Matmul, Op, Query, Setup},
 };
@@ -112,8 +112,8 @@ kernels! { Gpu:
     Matmul => |gpu, op, call| matmul::matmul(gpu, op.of(call)),
     Reduce => |gpu, op, call| op.with(call, |it| reduce::reduce(gpu, None, it)),
     SumSquares => |gpu, op, call| op.sum().with(call, |it| reduce::reduce(gpu, Some(*op), it)),
-    Linear => quantized::linear,
-    Dequantize => quantized::dequantize,
+    Linear if |it| it.encoding != Encoding::I8 => quantized::linear,
+    Dequantize if |it| it.0.encoding != Encoding::I8 => quantized::dequantize,
     Softmax => rows::softmax,
     SoftmaxBackward => rows::softmax_backward,
     Norm => rows::norm,

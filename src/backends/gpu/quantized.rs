@@ -10,9 +10,9 @@ use super::{
     source::Job,
 };
 use crate::{
-    base::{DType, Encoding, GROUP, PANEL, Result},
+    base::{DType, GROUP, PANEL, Result},
     expr::op::{Dequantize, Linear},
-    table::{Call, Input},
+    table::Call,
 };
 
 /// The rows of `x` that one group of threads takes.
@@ -23,28 +23,16 @@ const ROUNDED_WORDS: usize = GROUP / 4 + 2;
 
 pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
     let ([panels, index], output) = call.operands();
-    let (matrix, mut index) = (&Matrix::new(op, panels)?, Operand::of(index)?);
+    let (matrix, mut index) = (op, Operand::of(index)?);
     index.strides.push(0);
     let operands = [Operand::of(&output)?, index, unstrided(Operand::of(panels)?, 2)];
     let (sets, quads) = (sets(&operands, output.shape()), matrix.terms.div_ceil(4));
     launch(matrix, Job::Decoding, &operands, &sets, None).run_threads(gpu, sets[1].count() * quads)
 }
 
-struct Matrix {
-    encoding: Encoding,
-    rows: usize,
-    terms: usize,
-}
-
-impl Matrix {
-    fn new(op: &Linear, panels: &Input) -> Result<Matrix> {
-        Ok(Matrix { encoding: op.encoding, rows: op.rows, terms: op.terms(panels.shape())? })
-    }
-}
-
 pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     let (epilogue, ([x, panels], output)) = (call.epilogue(), call.operands());
-    let (matrix, epilogue) = (&Matrix::new(op, panels)?, epilogue.as_ref());
+    let (matrix, epilogue) = (op, epilogue.as_ref());
     let (rank, rows) = (x.shape().len(), x.len() / matrix.terms);
     let (mut factor, panels) = (Operand::of(x)?, unstrided(Operand::of(panels)?, rank));
     let groups = x.len() / GROUP;
@@ -84,7 +72,7 @@ fn sets(operands: &[Operand], shape: &[usize]) -> [Axes; 3] {
 }
 
 fn launch<'a>(
-    matrix: &Matrix,
+    matrix: &Linear,
     job: Job,
     operands: &'a [Operand<'a>],
     sets: &'a [Axes; 3],

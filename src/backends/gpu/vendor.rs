@@ -7,7 +7,10 @@ use super::{
     driver::{Gemm, MAX_BATCH, Matrix},
     memory::Queue,
 };
-use crate::{backends::blas_layout::BlasLayout, base::Result};
+use crate::{
+    backends::blas_layout::BlasLayout,
+    base::{Precision, Result},
+};
 
 /// Beyond so many calls, our own kernel's one launch is quicker unless each has this many multiply-adds.
 const FEW_CALLS: usize = 64;
@@ -26,6 +29,7 @@ impl<'a> Calls<'a> {
         operands: &[Operand<'a>; 3],
         (mut outer, [rows, columns, terms]): (Axes, [Axis; 3]),
         [alpha, beta]: [f64; 2],
+        precision: Precision,
     ) -> Result<Option<Calls<'a>>> {
         let ascends = |&at: &usize| outer.0[at].strides.iter().all(|&stride| stride >= 0);
         let planes = match (0..outer.0.len()).filter(ascends).max_by_key(|&at| outer.0[at].extent) {
@@ -63,6 +67,7 @@ impl<'a> Calls<'a> {
                     batch: (planes.extent - first).min(MAX_BATCH) as i32,
                     alpha,
                     beta,
+                    precision,
                     matrices: [matrix(left, rows, &terms)?, matrix(right, &terms, columns)?, c],
                 })
             };

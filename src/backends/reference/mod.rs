@@ -53,7 +53,7 @@ impl Kernels for Reference {
     }
 }
 
-fn matmul(MatmulCall { alpha, beta, a, b, epilogue, mut output }: MatmulCall) -> Result<()> {
+fn matmul(MatmulCall { alpha, beta, a, b, epilogue, mut output, .. }: MatmulCall) -> Result<()> {
     let rank = output.shape().len();
     let (m, n) = (output.shape()[rank - 2], output.shape()[rank - 1]);
     let k = if alpha == 0.0 { 0 } else { a.shape()[rank - 1] };

@@ -13,7 +13,7 @@ use crate::{
     blob::{Blob, View},
     context::Caller,
     memory::{Few, Recycler},
-    table::{Precision, Spec},
+    table::{OutputDType, Spec},
 };
 
 #[derive(Clone, Copy)]
@@ -167,7 +167,8 @@ impl Builder {
         if outputs.len() > 1 {
             applied.outputs.extend(outputs.iter().cloned());
         }
-        let follows = outputs.len() == 1 && shared > 0 && traits.precision != Precision::OwnDType;
+        let follows =
+            outputs.len() == 1 && shared > 0 && traits.output_dtype != OutputDType::OwnDType;
         let result = if follows && operands == Loose(dtype) { operands } else { Fixed(dtype) };
         self.link(Kind::Call(applied), args, shape, [operands, result], None)
     }

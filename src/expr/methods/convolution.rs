@@ -33,7 +33,7 @@ impl<'a> Expr<'a> {
             );
             let (form, groups, size) =
                 (Convolution::Forward, groups as usize, positions.image_size());
-            Ok(Expr::call(Convolve { form, window, groups, size }, [x, w]))
+            x.convolved(w, Convolve { form, window, groups, size })
         })
     }
 

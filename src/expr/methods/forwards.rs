@@ -57,7 +57,7 @@ impl<'a> View<'a> {
 
 forward! {
     zeros_like, ones_like, detach: () -> Expr<'a>;
-    nextafter, matmul: (other: impl Into<Expr<'a>>) -> Expr<'a>;
+    nextafter, matmul, int_matmul: (other: impl Into<Expr<'a>>) -> Expr<'a>;
     clamp: (low: impl Into<Expr<'a>>, high: impl Into<Expr<'a>>) -> Expr<'a>;
     select: (if_true: impl Into<Expr<'a>>, if_false: impl Into<Expr<'a>>) -> Expr<'a>;
     masked_fill: (mask: impl Into<Expr<'a>>, value: impl Into<Expr<'a>>) -> Expr<'a>;

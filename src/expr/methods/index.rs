@@ -25,7 +25,8 @@ impl<'a> Expr<'a> {
     pub fn take(self, axis: isize, index: impl Into<Expr<'a>>) -> Self {
         compose("take", [self, index.into()], |[x, index]| {
             let axis = x.0.shape.axis(axis)?;
-            x.gather(axis, Bounds::Check, index)
+            let prepared = if axis == 0 { x.prepared_rows(&index) } else { None };
+            prepared.unwrap_or_else(|| x.gather(axis, Bounds::Check, index))
         })
     }
 

@@ -27,4 +27,5 @@ pub(super) use index::scatter_rows;
 pub(super) use join::listed;
 pub use join::{Pad, concat, stack};
 pub use losses::Labels;
+pub(super) use quantized::product;
 pub use sliding::{PerAxis, Pool, Slide};

@@ -5,7 +5,8 @@ use super::{
     sliding::{Padded, require_image},
 };
 use crate::{
-    base::{Convolution, DType, Result, Shape, Track, ensure, keepdims},
+    base::{Convolution, DType, Precision, Result, Shape, Track, ensure, keepdims},
+    context::current::with_precision,
     expr::{
         Expr, compose,
         compose::positions,
@@ -68,7 +69,8 @@ impl<'a> Expr<'a> {
                 }
             });
             let (form, groups, size) = (Convolution::Forward, image[1], shape.image_size());
-            let sums = Expr::call(Convolve { form, window, groups, size }, [x, ones]);
+            let sum = Convolve { form, window, groups, size };
+            let sums = with_precision(Precision::F32, || Expr::call(sum, [x, ones]));
             let counts = match [rows, columns].map(is_always_whole) {
                 [true, true] => Expr::from((rows.taps * columns.taps) as f64),
                 _ => (counted(rows)?.unsqueeze(1) * counted(columns)?)

@@ -1,5 +1,6 @@
 //! Functions of whole rows, and the product.
 
+use super::product;
 use crate::{
     base::Loss,
     expr::{
@@ -20,7 +21,7 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn matmul(self, other: impl Into<Expr<'a>>) -> Self {
-        Expr(Builder::here().step("matmul", [self.0, other.into().0], Builder::dot))
+        Expr(Builder::here().step("matmul", [self.0, other.into().0], product))
     }
 
     /// As the function [`softmax`](crate::softmax).

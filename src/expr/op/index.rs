@@ -16,7 +16,7 @@ use crate::{
     },
     harness::{Harness, Match, Values},
     memory::Few,
-    table::{FirstInput, Indices, Op, Precision, Primitive, Spec, Traits, exactly, require},
+    table::{FirstInput, Indices, Op, OutputDType, Primitive, Spec, Traits, exactly, require},
 };
 
 /// Takes the positions along an axis that a vector lists.
@@ -312,9 +312,9 @@ impl Definition for SliceScatter {
 }
 
 fn combining(combine: Combine) -> Traits {
-    let precision =
-        if combine == Combine::Replace { Precision::Moves } else { Precision::Accumulates };
-    Traits { shared: 2, precision, ..Traits::ANY_DTYPE }
+    let output_dtype =
+        if combine == Combine::Replace { OutputDType::Moves } else { OutputDType::Accumulates };
+    Traits { shared: 2, output_dtype, ..Traits::ANY_DTYPE }
 }
 
 fn combined(combine: Combine, target: &Spec) -> Result<Few<Spec>> {

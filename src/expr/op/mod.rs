@@ -7,6 +7,7 @@
 mod attention;
 mod custom;
 mod index;
+mod int_matmul;
 mod loss;
 mod norm;
 mod patterns;
@@ -23,10 +24,11 @@ mod windows;
 pub use attention::{Attention, AttentionBackward, by_heads};
 pub use custom::CustomOp;
 pub use index::{Gather, Scatter, ScatterAlong, SliceScatter, TakeAlong};
+pub use int_matmul::IntMatmul;
 pub use loss::{CrossEntropy, SoftmaxGrad, Targets};
 pub use norm::{Norm, NormBackward};
 pub use patterns::{Eye, OneHot, Triangle};
-pub use quantized::{Dequantize, Linear};
+pub use quantized::{Dequantize, Linear, QuantizedConvolve};
 pub use random::{Distribution, Random};
 pub use resize::{AdaptivePool, Interpolate};
 pub use rotary::Rotary;
@@ -40,9 +42,10 @@ use super::Expr;
 use crate::{base::Result, blob::View, harness::Harness, memory::Few};
 
 /// The conformance cases of each family.
-pub const CASES: [fn(&mut Harness); 11] = [
+pub const CASES: [fn(&mut Harness); 12] = [
     attention::cases,
     index::cases,
+    int_matmul::cases,
     norm::cases,
     patterns::cases,
     resize::cases,

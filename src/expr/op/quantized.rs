@@ -4,11 +4,13 @@
 //! The decompositions dequantise the whole matrix. They take bits apart by arithmetic on `f32`s, which is
 //! exact for bytes and which every table has.
 
-use super::{first, one};
+use super::{Convolve, first, one};
 use crate::{
     base::{
-        Bounds, DType, Encoding, GROUP, INFER, LEAST_PEAK, PANEL, Result, Shape, ensure, keepdims,
+        Bounds, Convolution, DType, Encoding, GROUP, INFER, LEAST_PEAK, PANEL, Result, Shape,
+        codes, ensure, keepdims,
     },
+    blob::Blob,
     expr::{
         Expr,
         compose::positions,
@@ -18,7 +20,7 @@ use crate::{
         stack,
     },
     memory::Few,
-    table::{Indices, Primitive, Programs, Spec, Traits, exactly, require},
+    table::{Images, Indices, Primitive, Programs, Spec, Traits, exactly, require},
 };
 
 /// Multiplies `f32`s of `(.., terms)` by the transpose of the matrix. The inputs are those, and the panels.
@@ -28,14 +30,17 @@ pub struct Linear {
     pub encoding: Encoding,
     /// The matrix's, without the padding.
     pub rows: usize,
+    pub terms: usize,
 }
 
 impl Linear {
-    /// The length of a row, if these are the matrix's panels.
-    pub fn terms(&self, panels: &Shape) -> Result<usize> {
-        let [count, blocks, _] = panels.dims()?;
-        require!(count == self.rows.div_ceil(PANEL));
-        Ok(blocks * self.encoding.block_len())
+    fn check_panels(&self, panels: &Spec) -> Result<()> {
+        let Linear { encoding, rows, terms } = *self;
+        require!(
+            panels.shape == encoding.panels_shape([rows, terms]),
+            panels.dtype == encoding.dtype()
+        );
+        Ok(())
     }
 }
 
@@ -45,18 +50,20 @@ impl Primitive for Linear {
     }
 
     fn traits(&self) -> Traits {
-        Traits { programs: Programs::Epilogue, ..Traits::FLOATS }
+        let factors = u8::from(self.encoding == Encoding::BF16);
+        Traits { programs: Programs::Epilogue, factors, ..Traits::FLOATS }
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
         let [x, panels] = exactly(inputs)?;
-        let (shape, terms) = (&x.shape, self.terms(&panels.shape)?);
+        let (shape, terms) = (&x.shape, self.terms);
+        self.check_panels(panels)?;
         ensure!(
             shape.last() == Some(&terms),
             Shape,
             "x is {shape}, but its last extent must be {terms}"
         );
-        require!(x.dtype == DType::F32);
+        require!(x.dtype == DType::F32 || x.dtype == DType::BF16 && self.traits().factors > 0);
         Ok([x.with_shape(shape.with_extent(shape.len() - 1, self.rows))].into())
     }
 
@@ -68,8 +75,10 @@ impl Primitive for Linear {
 impl Definition for Linear {
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         let [x, panels] = first(inputs);
-        let weights = matrix(self.encoding, panels, self.rows)?;
-        one(if self.encoding.has_blocks() { rounded(x)? } else { x }.matmul(weights.t()))
+        let weights = matrix(*self, panels)?;
+        // `I8` has no one way to round `x`, so here it stays as it is.
+        let rounds = self.encoding.has_blocks() && self.encoding != Encoding::I8;
+        one(if rounds { rounded(x)? } else { x }.matmul(weights.t()))
     }
 
     fn flow(&self, input: usize) -> Flow {
@@ -80,8 +89,7 @@ impl Definition for Linear {
         // It is as if `x` had not been rounded. The weights are dequantised a band at a time.
         const BAND_WEIGHTS: usize = 1 << 22;
         let ([_, panels], dy) = (at.inputs(), at.upstream(0));
-        let (all, height) =
-            (positions(self.rows)?, BAND_WEIGHTS.div_ceil(self.terms(&panels.0.shape)?));
+        let (all, height) = (positions(self.rows)?, BAND_WEIGHTS.div_ceil(self.terms));
         let bands = (0..self.rows).step_by(height).map(|first| {
             let band = first..self.rows.min(first + height);
             let weights =
@@ -109,7 +117,8 @@ impl Primitive for Dequantize {
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
         let [panels, index] = exactly(inputs)?;
         let [count] = index.shape.dims()?;
-        Ok([Spec { shape: [count, self.0.terms(&panels.shape)?].into(), dtype: DType::F32 }].into())
+        self.0.check_panels(panels)?;
+        Ok([Spec { shape: [count, self.0.terms].into(), dtype: DType::F32 }].into())
     }
 
     fn indices(&self, _: &Shape) -> Option<Indices> {
@@ -124,11 +133,70 @@ impl Primitive for Dequantize {
 impl Definition for Dequantize {
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         let [panels, index] = first(inputs);
-        one(matrix(self.0.encoding, panels, self.0.rows)?.take(0, index))
+        one(matrix(self.0, panels)?.take(0, index))
     }
 
     fn flow(&self, _: usize) -> Flow {
         FROZEN
+    }
+}
+
+/// A [`Convolve`] of `f32` images with one group, whose weights are a matrix with a row for each output. A row
+/// goes tap by tap, and within each tap through the channels. The inputs are the images, and the panels.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QuantizedConvolve {
+    pub convolve: Convolve,
+    pub weights: Linear,
+}
+
+impl QuantizedConvolve {
+    /// The shape of the weights as PyTorch has them, for images of this shape.
+    fn weights_shape(&self, image: &Shape) -> Shape {
+        let taps = self.convolve.window.size.map(|taps| taps as usize);
+        Shape::of(
+            [self.weights.rows, image[1]]
+                .into_iter()
+                .chain(taps[4 - image.len()..].iter().copied()),
+        )
+    }
+}
+
+impl Primitive for QuantizedConvolve {
+    fn name(&self) -> &'static str {
+        "quantized_conv"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { images: Images::Writes, ..self.weights.traits() }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let ([x, panels], Linear { encoding, rows, terms }) = (exactly(inputs)?, self.weights);
+        require!((3..=4).contains(&x.shape.len()) && x.dtype.compute() == DType::F32);
+        let (weights, channels) = (self.weights_shape(&x.shape), x.shape[1]);
+        // As an operand of an operation on images, the panels have two more axes of extent 1.
+        let panels = panels.with_shape(Shape::of(panels.shape.iter().copied().take(2)));
+        self.weights.check_panels(&panels)?;
+        require!(
+            self.convolve.form == Convolution::Forward && self.convolve.groups == 1,
+            weights.count()? == rows * terms && encoding.suits_convolution(channels),
+        );
+        self.convolve.infer(&[x.clone(), x.with_shape(weights)])
+    }
+
+    fn flops(&self, inputs: &[Spec]) -> Option<f64> {
+        Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * self.weights.terms as f64)
+    }
+}
+
+impl Definition for QuantizedConvolve {
+    fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
+        let [x, panels] = first(inputs);
+        let panels = panels.flatten(1);
+        let rows = Expr::call(Dequantize(self.weights), [panels, positions(self.weights.rows)?]);
+        let shape = self.weights_shape(&x.0.shape);
+        let weights = rows.reshape([shape[0], INFER, shape[1]]).swap_axes(1, 2).reshape(shape);
+        one(Expr::call(self.convolve, [x, weights]))
     }
 }
 
@@ -144,13 +212,37 @@ fn rounded(x: Expr) -> Result<Expr> {
 }
 
 /// `(rows, terms)`
-fn matrix(encoding: Encoding, panels: Expr, rows: usize) -> Result<Expr> {
-    let [count, blocks, _] = panels.extents()?.dims()?;
-    let values = match encoding.has_blocks() {
-        true => of_blocks(encoding, panels, [count, blocks]),
-        false => panels.swap_axes(1, 2).cast(DType::F32),
+fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr> {
+    let count = rows.div_ceil(PANEL);
+    // From panels whose rows take turns every `unit` elements, to one row after another.
+    fn by_rows(panels: Expr, count: usize, unit: usize) -> Expr {
+        let rows = panels.reshape([count, INFER, PANEL, unit]).swap_axes(1, 2);
+        rows.cast(DType::F32).reshape([count * PANEL, INFER])
+    }
+    let values = match encoding {
+        Encoding::F32 | Encoding::F16 => by_rows(panels, count, 1),
+        Encoding::BF16 => by_rows(panels, count, 2).slice(1, ..terms),
+        Encoding::I8 => {
+            let [scales, codes] = by_rows(panels, count, 4).split(1, [4, terms]);
+            let blocks = (codes - codes::OFFSET).reshape([INFER, GROUP]).matmul(unrotation()?);
+            blocks.reshape([INFER, terms]) * from_f32(scales).unsqueeze(1)
+        }
+        _ => {
+            let blocks = terms / encoding.block_len();
+            of_blocks(encoding, panels.reshape([count, blocks, INFER]), [count, blocks])
+        }
     };
-    Ok(values.reshape([count * PANEL, blocks * encoding.block_len()]).slice(0, ..rows))
+    Ok(values.reshape([count * PANEL, terms]).slice(0, ..rows))
+}
+
+/// The matrix that undoes the rotation of an `I8` block.
+fn unrotation() -> Result<Blob> {
+    let row = |index: usize| {
+        let mut row = std::array::from_fn(|at| f32::from(at == index));
+        codes::hadamard(&mut row);
+        row.into_iter().zip(codes::SIGNS).map(|(value, sign)| value * sign)
+    };
+    Blob::from_vec([GROUP, GROUP], (0..GROUP).flat_map(row).collect())
 }
 
 /// The weights of each block, one block after another.
@@ -208,4 +300,16 @@ fn from_f16(bytes: Expr) -> Expr {
     (0..5).fold(significand * sign * 0.5f64.powi(25), |value, bit| {
         value * bits(&exponent, bit, 1).gt(0).select(2f64.powi(1 << bit), 1)
     })
+}
+
+/// From the four bytes along the last axis, of a finite value that is not negative.
+fn from_f32(bytes: Expr) -> Expr {
+    let [low, middle, high, top] = [0, 1, 2, 3].map(|at| bytes.clone().index(1, at));
+    let exponent = top * 2 + bits(&high, 7, 1);
+    let upper = bits(&high, 0, 7) + exponent.clone().minimum(1) * 128;
+    let (significand, exponent) = (low + middle * 256 + upper * 65536, exponent.maximum(1));
+    let scaled = (0..7).fold(significand * 0.5f64.powi(24), |value, bit| {
+        value * bits(&exponent, bit, 1).gt(0).select(2f64.powi(1 << bit), 1)
+    });
+    scaled * bits(&exponent, 7, 1).gt(0).select(4, 0.5f64.powi(126))
 }

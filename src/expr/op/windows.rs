@@ -18,8 +18,8 @@ use crate::{
 
 /// One of the three sums of a convolution. Each has the other two for its gradients.
 ///
-/// The two inputs are floats of one dtype. All operands have rank 4, and none is empty. But for the weights,
-/// it may have an epilogue, as a [`Matmul`](crate::kernels::op::Matmul) does.
+/// The two inputs are floats of one dtype, except that bf16 may come beside `f32` if the call's precision allows
+/// bf16. All operands have rank 4, and none is empty. But for the weights, it may have an epilogue, as a [`Matmul`](crate::kernels::op::Matmul) does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Convolve {
@@ -43,7 +43,8 @@ impl Primitive for Convolve {
     }
 
     fn traits(&self) -> Traits {
-        let traits = Traits { shared: 2, rounds_inputs: true, ..SLIDES };
+        let factors = if self.groups == 1 { 2 } else { 0 };
+        let traits = Traits { shared: 2, rounds_inputs: true, factors, ..SLIDES };
         match self.form {
             Convolution::Weights => {
                 Traits { programs: Programs::None, images: Images::Reads, ..traits }

@@ -15,6 +15,8 @@ pub struct Plan {
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
     pub slots: usize,
+    /// Whether its operands are large enough to push the plan and the graph out of the caches.
+    pub evicts_itself: bool,
     /// The slot that becomes each new blob, and that blob's layout.
     pub results: Vec<(u32, Layout)>,
 }

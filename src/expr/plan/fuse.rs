@@ -16,7 +16,7 @@ use crate::{
     base::{Relayout, Shape},
     context::Session,
     expr::graph::Operation,
-    table::{Arg, Op, Pass, Precision, Step},
+    table::{Arg, Op, OutputDType, Pass, Step},
 };
 
 /// The cycles that one more launch is worth, on the host and on a device with its own memory.
@@ -229,7 +229,7 @@ impl Fusing<'_> {
             (Role::Call(traits), Role::Store(Some(_))) if traits.first_input.is_updated() => {
                 keeps_dtype && self.is_overwritten(values[head].args[0], store)
             }
-            (Role::Call(traits), _) => keeps_dtype || traits.precision == Precision::Wide,
+            (Role::Call(traits), _) => keeps_dtype || traits.output_dtype == OutputDType::Wide,
             _ => true,
         }
     }

@@ -5,6 +5,7 @@
 //! nodes: `lower` settles dtypes, `fuse` gives each value to a kernel, `emit` writes the kernels'
 //! programs, `order` moves calls where that saves memory, and `slots` places their results in memory.
 
+mod ahead;
 mod cache;
 mod calls;
 mod emit;

@@ -8,6 +8,7 @@ use std::{ops::Range, slice};
 use allocator_api2::boxed::Box;
 
 use super::{
+    ahead,
     calls::{self, Factor, Instruction, Operand, Parameter, Place, Plan, Work},
     trace::Trace,
 };
@@ -69,6 +70,9 @@ pub fn replay(
         return Err(error);
     }
 
+    if plan.evicts_itself {
+        ahead::prefetch_graph(trace);
+    }
     let mut results = List::with_capacity(plan.results.len());
     for (slot, layout) in &plan.results {
         let mut blob = replay.take(*slot);
@@ -80,7 +84,11 @@ pub fn replay(
 
 impl<'a, 'd> Replay<'a, 'd> {
     fn execute_all(&mut self) -> Result<()> {
-        for instruction in &self.plan.instructions {
+        let Plan { instructions, evicts_itself, .. } = self.plan;
+        for (index, instruction) in instructions.iter().enumerate() {
+            if *evicts_itself {
+                ahead::prefetch_calls(&instructions[index..], self.trace);
+            }
             match instruction {
                 &Instruction::Allocate { slot, dtype, len } => {
                     // Made after its memory, the blob is written there and not copied.
@@ -214,6 +222,7 @@ impl<'a, 'd> Replay<'a, 'd> {
             |outputs| {
                 self.session.run(Call {
                     in_place: in_place.into(),
+                    precision: self.trace.precision(call.node),
                     ..Call::new(operation, inputs, passes, outputs)
                 })
             },

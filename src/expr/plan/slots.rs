@@ -13,6 +13,9 @@ use super::{
 };
 use crate::base::{Layout, Result, Shape};
 
+/// About the size of the last-level cache that one thread can count on.
+const CACHED_BYTES: usize = 16 << 20;
+
 /// The most buffers that wait for a later call, and the most elements of each.
 const MAX_WAITING: usize = 8;
 const MAX_WAITING_LEN: usize = 4096;
@@ -93,5 +96,11 @@ pub fn place(
     let result =
         |(id, shape): &(ValueId, Shape)| Ok((slot_of[*id as usize], Layout::dense(shape.clone())?));
     let results = values.results.iter().map(result).collect::<Result<_>>()?;
-    Ok(Plan { instructions, layouts, parameters, slots: slots as usize, results })
+    let bytes = values
+        .all
+        .iter()
+        .filter(|it| !it.is_view())
+        .map(|it| it.len().saturating_mul(it.dtype.size()));
+    let evicts_itself = bytes.fold(0, usize::saturating_add) > CACHED_BYTES;
+    Ok(Plan { instructions, layouts, parameters, slots: slots as usize, evicts_itself, results })
 }

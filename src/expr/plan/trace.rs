@@ -1,7 +1,7 @@
 //! One walk over the graph: its nodes in an order to compute them in, and the key of its plan.
 //!
-//! The key holds all that a plan depends on: operations, their arguments, and the dtypes, shapes and
-//! strides of operands. Addresses, the starts of slices, the parameters of calls and scalars are left out,
+//! The key holds all that a plan depends on: operations, their arguments, their precisions, and the dtypes,
+//! shapes and strides of operands. Addresses, the starts of slices, the parameters of calls and scalars are left out,
 //! but for whether a scalar is 0.
 
 use std::hash::{Hash, Hasher};
@@ -9,7 +9,7 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    base::{DType, Error, Layout, Result, error},
+    base::{DType, Error, Layout, Precision, Result, error},
     blob::{View, ViewMut},
     context::Session,
     expr::{
@@ -54,6 +54,8 @@ pub struct Trace<'t> {
     pub roots: List<NodeId>,
     pub key: List<u64>,
     arguments: Arguments<'t>,
+    /// For the nodes that have none of their own.
+    precision: Precision,
 }
 
 #[derive(Clone, Copy)]
@@ -92,8 +94,9 @@ impl<'t> Trace<'t> {
     ) -> Result<Trace<'t>> {
         let (entries, key) = (List::with_capacity(32), List::with_capacity(128));
         let (args, ids) = (List::with_capacity(64), List::with_capacity(roots.len()));
-        let mut trace = Trace { entries, args, roots: ids, key, arguments };
-        trace.key.extend([roots.len() as u64, destinations.len() as u64]);
+        let precision = walk.session.precision();
+        let mut trace = Trace { entries, args, roots: ids, key, arguments, precision };
+        trace.key.extend([roots.len() as u64, destinations.len() as u64, precision as u64]);
         for destination in destinations {
             trace.push_operand(Tag::Destination, destination.dtype(), destination.layout());
         }
@@ -190,11 +193,17 @@ impl<'t> Trace<'t> {
                 },
             ),
             Kind::Apply(operation) => self.push_step(entry, |words| {
-                (2u8, operation).hash(words);
+                (2u8, operation, precision_byte(node)).hash(words);
                 words.write_shape(&node.shape);
             }),
             Kind::Call(applied) => self.push_step(entry, |words| {
-                (3u8, applied.traits, node.result.dtype(), applied.outputs.len() as isize)
+                (
+                    3u8,
+                    applied.traits,
+                    precision_byte(node),
+                    node.result.dtype(),
+                    applied.outputs.len() as isize,
+                )
                     .hash(words);
                 words.write_shape(&node.shape);
                 for Spec { shape, dtype } in applied.outputs.iter() {
@@ -257,6 +266,11 @@ impl<'t> Trace<'t> {
         self.entries[id as usize].node
     }
 
+    #[inline]
+    pub fn precision(&self, id: NodeId) -> Precision {
+        self.node(id).caller.precision.unwrap_or(self.precision)
+    }
+
     /// The node must be a view, a blob, or an argument that stands for a view.
     #[inline(always)]
     pub fn view_of(&self, node: &'t Node<'t>) -> View<'t> {
@@ -306,6 +320,11 @@ impl<'t> Walk<'_, 't> {
             inputs: &|position| call.args.get(position).map(spec),
         })
     }
+}
+
+#[inline(always)]
+fn precision_byte(node: &Node) -> u8 {
+    node.caller.precision.map_or(0, |precision| precision as u8 + 1)
 }
 
 /// Whether a scalar is 0 in any float dtype that a product computes in.

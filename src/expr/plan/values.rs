@@ -34,6 +34,8 @@ pub struct Value {
     pub dtype: DType,
     /// Whether its dtype holds it as it is. A 16-bit float may have more bits until it is stored.
     pub is_exact: bool,
+    /// Whether it is an `f32` that only products read, and that is stored as bf16.
+    pub is_narrow: bool,
     /// Whether it is the counter of a range, which has no memory.
     pub is_counter: bool,
     /// Whether its memory is given to the caller.
@@ -98,9 +100,13 @@ impl Value {
         self.shape.iter().product()
     }
 
-    /// The dtype that keeps this value between two kernels without rounding it.
+    /// The dtype that keeps this value between two kernels, with all the bits that its readers use.
     pub fn stored_dtype(&self) -> DType {
-        if self.is_exact { self.dtype } else { self.dtype.compute() }
+        match (self.is_narrow, self.is_exact) {
+            (true, _) => DType::BF16,
+            (_, true) => self.dtype,
+            _ => self.dtype.compute(),
+        }
     }
 
     /// What a program does for it, if a program can compute it.

@@ -112,7 +112,7 @@ impl<'a> GgufWriter<'a> {
                 match tensor {
                     Tensor::Plain(view) => elements::write(view, file)?,
                     Tensor::Quantized(it) => {
-                        it.for_each_band(&mut |band| file.write_all(band).map_err(unwritable))?
+                        it.0.for_each_band(&mut |band| file.write_all(band).map_err(unwritable))?
                     }
                 }
                 file.write_all(&padding(tensor.bytes()?)).map_err(unwritable)
@@ -156,7 +156,11 @@ impl<'a> GgufWriter<'a> {
                 "{name} is {shape}, but the format has {MAX_RANK} axes at most"
             );
             let code = kind.code().ok_or_else(|| {
-                error!(Unsupported, "{name}: the format has no bools or unsigned integers")
+                let lacked = match kind {
+                    Kind::Blocks(encoding) => format!("{encoding} encoding"),
+                    Kind::Elements(_) => "bools or unsigned integers".into(),
+                };
+                error!(Unsupported, "{name}: the format has no {lacked}")
             })?;
             header.text(name).word(shape.len() as u32);
             shape

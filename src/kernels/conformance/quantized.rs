@@ -43,7 +43,7 @@ fn quantized(
     batch: &[usize],
     size @ [rows, terms]: [usize; 2],
 ) {
-    let bytes = any_blocks(harness, encoding, rows * terms);
+    let bytes = any_blocks(harness, encoding, size);
     let matrix = || Quantized::from_bytes(size, encoding, &bytes);
     let shape = |last: usize| Shape::of(batch.iter().copied().chain([last]));
     let (x, bias) = (
@@ -53,20 +53,23 @@ fn quantized(
     let dtype = harness.dice.pick(&[DType::F32, DType::F32, DType::BF16]);
     let (y, has_tail) =
         (harness.output(shape(rows), dtype, Values::SMALL), harness.dice.below(3) > 0);
-    harness.case(
-        format_args!("linear by {encoding}"),
-        Match::Close,
-        [&x, &bias],
-        [&y],
-        |[x, bias], [y]| {
-            let matrix = matrix()?;
-            let product = matrix.linear(x);
-            update(y, |y| {
-                if has_tail { (product + bias).maximum(y.cast(DType::F32)) } else { product }
-                    .cast(dtype)
-            })
-        },
-    );
+    // Tables may round `x` for `I8` in any way.
+    if encoding != Encoding::I8 {
+        harness.case(
+            format_args!("linear by {encoding}"),
+            Match::Close,
+            [&x, &bias],
+            [&y],
+            |[x, bias], [y]| {
+                let matrix = matrix()?;
+                let product = matrix.linear(x);
+                update(y, |y| {
+                    if has_tail { (product + bias).maximum(y.cast(DType::F32)) } else { product }
+                        .cast(dtype)
+                })
+            },
+        );
+    }
     let ids = harness.input(batch, DType::I32, Values::Whole(0, rows as i64));
     let taken = harness.output(shape(terms), DType::F32, Values::SMALL);
     harness.case(
@@ -79,10 +82,11 @@ fn quantized(
 }
 
 /// Any bits, but for exponents that keep a long sum near 1. The least scales are subnormal.
-fn any_blocks(harness: &mut Harness, encoding: Encoding, weights: usize) -> Vec<u8> {
-    let mut bytes =
-        Vec::from_iter((0..encoding.bytes_of(weights)).map(|_| harness.dice.bits() as u8));
-    for block in bytes.chunks_mut(encoding.block_bytes()) {
+fn any_blocks(harness: &mut Harness, encoding: Encoding, [rows, terms]: [usize; 2]) -> Vec<u8> {
+    let row_bytes = encoding.row_bytes(terms);
+    let mut bytes = Vec::from_iter((0..rows * row_bytes).map(|_| harness.dice.bits() as u8));
+    let scaled_alike = if encoding == Encoding::I8 { row_bytes } else { encoding.block_bytes() };
+    for block in bytes.chunks_mut(scaled_alike) {
         // The last byte of a float has its sign and the top of its exponent.
         let (tops, [kept, set]): (&[usize], _) = match encoding {
             Encoding::F32 => (&[3], [0x80, 0x3b]),
@@ -91,6 +95,7 @@ fn any_blocks(harness: &mut Harness, encoding: Encoding, weights: usize) -> Vec<
             Encoding::Q8_0 => (&[1], [0x87, 0]),
             Encoding::Q4_0 => (&[1], [0x97, 0]),
             Encoding::Q4_K => (&[1, 3], [0x81, 0]),
+            Encoding::I8 => (&[3], [0x01, 0x36]),
             Encoding::Q6_K => (&[209], [0x80, 0]),
         };
         tops.iter().for_each(|&top| block[top] = block[top] & kept | set);

@@ -33,13 +33,14 @@ impl Kernels for Breaker {
     }
 
     fn run(&self, mut call: Call) -> Result<()> {
-        let Call { operation, inputs, passes, in_place, .. } = call;
+        let Call { operation, inputs, passes, in_place, precision, .. } = call;
         let try_with = |inputs: &[Input], passes, outputs: &mut [Output]| {
             self.expect_refusal(Call {
                 operation,
                 inputs,
                 passes,
                 in_place,
+                precision,
                 outputs: Outputs::new(outputs),
             })
         };
@@ -92,7 +93,7 @@ fn the_checks_of_every_operation_refuse_a_broken_call() -> Result<()> {
     super::conformance(&device)?;
     let tally = lock(&tally);
     assert!(tally.values().all(|&[refused, accepted]| refused > 0 && accepted == 0), "{tally:?}");
-    // The CPU has 35 kernels. Softmax, the norm and the triangle have two names, and the convolution three.
-    assert_eq!(tally.len(), 40, "{:?}", tally.keys());
+    // The CPU has 36 kernels that the cases reach. Softmax, the norm and the triangle have two names, and the convolution three.
+    assert_eq!(tally.len(), 41, "{:?}", tally.keys());
     Ok(())
 }

@@ -132,6 +132,7 @@ fn the_host_code_satisfies_the_double() {
     let Some(double) = Double::with_nvrtc(13) else { return };
     let general = ("BLOBMATH_SPECIALIZE", "never");
     double.run_without_leaks(&[general, ("NVIDIA_TF32_OVERRIDE", "1")], "together::");
+    double.run_without_leaks(&[general], "the_precision_picks");
     double.run_without_leaks(&[], "idle_caches_make_room");
     double.run_without_leaks(&[], "a_launch_does_not_wait");
     double.run(&[], "only_a_sticky_error_loses_the_device");

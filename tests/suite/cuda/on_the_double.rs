@@ -57,6 +57,22 @@ fn every_kernel_for_f64() {
 
 #[test]
 #[ignore = "needs the double"]
+fn the_precision_picks_the_compute_type() {
+    let fine = 1.0 + 0.5f32.powi(9) + 0.5f32.powi(20);
+    let [a, b] = [fine, 1.0].map(|value| Blob::from_vec([2, 2], vec![value; 4]).unwrap());
+    for (precision, factor) in
+        [(Precision::F32, fine), (Precision::Tf32, 1.0 + 0.5f32.powi(9)), (Precision::Bf16, 1.0)]
+    {
+        let mut context = Context::builder(cuda(0)).precision(precision).build().unwrap();
+        assert_eq!(
+            values(context.run(|| dot(&a, &b).eval()).unwrap()),
+            [2.0 * f64::from(factor); 4]
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the double"]
 fn idle_caches_make_room() {
     let large = || Blob::zeros([150 << 20], U8).map(drop);
     let mut idle = Context::new(cuda(0)).unwrap();

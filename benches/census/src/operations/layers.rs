@@ -32,6 +32,7 @@ pub fn all() -> Vec<Operation> {
     vec![
         factors.value("dot", |g| dot(g.x(), g.y()), ["matmul"; 2]).on(Product),
         factors.value(".matmul", |g| g.x().matmul(g.y()), ["matmul"; 2]).on(Products),
+        Family(&[DType::I8], factors.1).value(".int_matmul", |g| g.x().int_matmul(g.y()), ["np.matmul(x, y, dtype=np.int32)", ""]).on(Products),
         factors.value("einsum", |g| einsum("bij,bjk->bki", [g.x(), g.y()]), ["np.einsum('bij,bjk->bki', x, y, optimize=x.size > 999)", "torch.einsum('bij,bjk->bki', x, y)"]).on(Products),
         factors.call("gemm", |g| dot(g.x(), g.y()), |g, out| gemm(1, 1, &g.views[0], &g.views[1], out), ["np.add(out, x @ y, out=out)", "out.addmm_(x, y)"]).on(Product),
         factors.call("mm_dot", |g| dot(g.x(), g.y()), |g, out| mm_dot(&g.views[0], &g.views[1], out), ["matmul", "mm"]).on(Product),

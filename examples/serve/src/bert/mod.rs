@@ -10,7 +10,13 @@ mod weights;
 use std::ops::Range;
 
 pub use activation::Activation;
-use blobmath::{Attend, Blob, Bounds, DType::F32, Expr, Result, assign, dot, take};
+use blobmath::{
+    Attend, Blob, Bounds,
+    DType::F32,
+    Expr, Precision, Result, assign,
+    nn::{Linear, Parameters},
+    take,
+};
 pub use weights::Weights;
 
 /// A CPU is quickest on batches of about this many tokens, whose activations stay in its caches.
@@ -48,12 +54,6 @@ struct Layer {
     output_norm: Norm,
 }
 
-pub struct Linear {
-    /// Outputs by inputs, as PyTorch keeps it.
-    weight: Blob,
-    bias: Blob,
-}
-
 pub struct Norm {
     weight: Blob,
     bias: Blob,
@@ -61,6 +61,16 @@ pub struct Norm {
 }
 
 impl Bert {
+    /// Packs the weights of the layers. The embeddings are only looked up, and stay `f32`.
+    pub fn prepare(&mut self, precision: Precision) -> Result<()> {
+        let layers = self.layers.iter_mut();
+        layers
+            .flat_map(|it| {
+                [&mut it.query_key_value, &mut it.attention_output, &mut it.up, &mut it.down]
+            })
+            .try_for_each(|linear| linear.prepare(precision))
+    }
+
     /// Takes the token ids of each text, and returns the last layer's row for each token.
     pub fn encode(&self, texts: &[Vec<u32>]) -> Result<Blob> {
         let spans = spans(texts);
@@ -93,10 +103,10 @@ fn rows(table: &Blob, indices: &[u32]) -> Result<Blob> {
 impl Layer {
     fn forward(&self, x: &Blob, spans: &[Range<usize>], config: &Config) -> Result<Blob> {
         let heads = config.num_attention_heads;
-        let attended = attend(&self.query_key_value.apply(x).eval()?, spans, heads)?;
-        let x = self.attention_norm.apply(self.attention_output.apply(&attended) + x).eval()?;
-        let hidden = config.hidden_act.apply(self.up.apply(&x)).eval()?;
-        self.output_norm.apply(self.down.apply(&hidden) + &x).eval()
+        let attended = attend(&self.query_key_value.forward(x).eval()?, spans, heads)?;
+        let x = self.attention_norm.apply(self.attention_output.forward(&attended) + x).eval()?;
+        let hidden = config.hidden_act.apply(self.up.forward(&x));
+        self.output_norm.apply(self.down.forward(hidden) + &x).eval()
     }
 }
 
@@ -113,13 +123,6 @@ fn attend(projected: &Blob, spans: &[Range<usize>], heads: usize) -> Result<Blob
         assign(&mut output.swap_axes(0, 1)?, query.attention(key, value, Attend::new()))?;
     }
     Ok(attended)
-}
-
-impl Linear {
-    /// Nothing is computed yet, so whatever the caller adds runs inside the product's kernel.
-    pub fn apply<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
-        dot(x, self.weight.t()) + &self.bias
-    }
 }
 
 impl Norm {

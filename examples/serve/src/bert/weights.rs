@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use blobmath::{Blob, DType::F32, Shape, concat, io};
+use blobmath::{Blob, DType::F32, Shape, concat, io, nn::Linear};
 
-use super::{Linear, Norm};
+use super::Norm;
 
 /// The tensors that no layer has taken yet.
 pub struct Weights(BTreeMap<String, Blob>);
@@ -39,13 +39,13 @@ impl Weights {
         };
         let (mut weight, bias) = (joined("weight", &shape)?, joined("bias", &shape[..1])?);
         weight.keep_packed(true);
-        Ok(Linear { weight, bias })
+        Ok(Linear::from_weights(weight, Some(bias))?)
     }
 
     pub fn linear_without_bias(&mut self, name: &str, shape: [usize; 2]) -> Result<Linear> {
         let mut weight = self.take(&format!("{name}.weight"), shape)?;
         weight.keep_packed(true);
-        Ok(Linear { weight, bias: Blob::zeros([shape[0]], F32)? })
+        Ok(Linear::from_weights(weight, None)?)
     }
 
     pub fn norm(&mut self, name: &str, size: usize, eps: f64) -> Result<Norm> {

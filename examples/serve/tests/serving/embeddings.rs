@@ -40,6 +40,23 @@ fn is_present(device: &str) -> bool {
 }
 
 #[test]
+fn in_bf16_and_int8_they_are_near_whatever_the_batch() {
+    let texts: Vec<String> = serde_json::from_str(include_str!("fixtures/texts.json")).unwrap();
+    let pytorch = io::load_safetensors("tests/serving/fixtures/pytorch.safetensors").unwrap();
+    let wanted = pytorch["embeddings"].as_slice::<f32>().unwrap();
+    for (precision, least) in [("bf16", 0.9999), ("int8", 0.998)] {
+        let server = Server::start(&["--precision", precision]);
+        let together = server.embed(texts.clone());
+        for (got, wanted) in together.iter().zip(wanted.chunks(together[0].len())) {
+            let cosine: f32 = got.iter().zip(wanted).map(|(x, y)| x * y).sum();
+            assert!(cosine > least, "{precision}: {cosine}");
+            assert!(precision == "bf16" || cosine < 0.99999, "nothing was rounded");
+        }
+        assert_eq!(server.embed(texts[2].clone()).concat(), together[2]);
+    }
+}
+
+#[test]
 fn on_the_cpu_they_are_pytorchs_whatever_the_batch() {
     agrees_with_pytorch("cpu");
 }

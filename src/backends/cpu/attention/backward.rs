@@ -12,8 +12,10 @@ use crate::{
     backends::{
         cpu::{
             Cpu,
-            matmul::{pack, tile},
-            memory::{Grid, GridMut, Prefetcher, ThreadScratch, clear, convert, pieces},
+            matmul::{Arithmetic, tile},
+            memory::{
+                Grid, GridMut, Prefetcher, ThreadScratch, clear, convert, in_rows_of, pieces,
+            },
             simd::{Isa, Real, vectorize_plainly},
         },
         shared::Attended,
@@ -28,6 +30,7 @@ const BAND: usize = 96;
 const KEYS: usize = 128;
 
 struct Task<'a, T> {
+    arithmetic: Arithmetic,
     call: &'a Attended<'a>,
     /// The outputs of the forward call.
     forward: [&'a [T]; 2],
@@ -40,6 +43,7 @@ struct Task<'a, T> {
 
 pub fn run<T: Real>(
     cpu: &Cpu,
+    arithmetic: Arithmetic,
     call: &Attended,
     forward: [&[T]; 2],
     upstream: &Input,
@@ -56,7 +60,14 @@ pub fn run<T: Real>(
         });
     let tasks =
         queries.zip(keys).zip(values).enumerate().map(|(key_head, ((queries, keys), values))| {
-            Task { call, forward, upstream, key_head, gradients: [queries, keys, values] }
+            Task {
+                arithmetic,
+                call,
+                forward,
+                upstream,
+                key_head,
+                gradients: [queries, keys, values],
+            }
         });
     let (tasks, lens) = (tasks.collect::<List<_>>(), lens::<T>(sizes));
     let scratch = ThreadScratch::reserve::<T>(cpu, total(lens), tasks.len())?;
@@ -72,7 +83,7 @@ pub fn run<T: Real>(
 }
 
 /// In the order in which [`Task::run`] names them.
-fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 12] {
+fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 13] {
     let [keys, padded] =
         [sizes.keys.min(KEYS), width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
     let band = sizes.queries.min(BAND);
@@ -91,11 +102,12 @@ fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 12] {
         scores,
         scores,
         scores,
+        scores,
     ]
 }
 
 impl<T: Real> Task<'_, T> {
-    fn run(&mut self, isa: Isa, rooms: [&mut [T]; 12], is_careful: bool) {
+    fn run(&mut self, isa: Isa, rooms: [&mut [T]; 13], is_careful: bool) {
         let [
             dots,
             keys_t,
@@ -109,6 +121,7 @@ impl<T: Real> Task<'_, T> {
             scores,
             slopes,
             mask,
+            packed_scores,
         ] = rooms;
         let (call, sizes @ Sizes { width, value_width, queries, .. }) =
             (self.call, Sizes::of(self.call));
@@ -122,11 +135,11 @@ impl<T: Real> Task<'_, T> {
         clear(all_dq.reborrow());
 
         let (zero, one, scale) = (T::default(), T::of(1.0), T::of(call.scoring.scale));
-        let (panel, none) = (tile::panel_width::<T>(isa), &mut Prefetcher::none());
+        let (arithmetic, none) = (self.arithmetic, &mut Prefetcher::none());
         // The right factor comes as it lies, and as panels.
         let multiply =
             |scale, a: Grid, b: Grid, panels: tile::Panels<T>, c: GridMut| match is_careful {
-                true => careful::multiply(isa, scale, [a, b], c),
+                true => careful::multiply(isa, arithmetic, scale, [a, b], c),
                 false => tile::multiply(isa, scale, a, &panels, c, &mut Prefetcher::none()),
             };
         // Lower bands follow the diagonal more closely.
@@ -140,12 +153,8 @@ impl<T: Real> Task<'_, T> {
                 .map(|it| Grid::plane(it, self.key_head).rows(block.clone()));
             let dotted = are_dotted(call).then_some(keys);
             let [keys_t, values_t, packed_keys] =
-                [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)].map(
-                    |(grid, room)| {
-                        pack(isa, grid, room);
-                        tile::Panels::packed(room, grid.size(), panel)
-                    },
-                );
+                [(keys.t(), &mut *keys_t), (values.t(), values_t), (keys, keys_room)]
+                    .map(|(grid, room)| tile::Panels::pack(isa, arithmetic, grid, room));
             let pitch = block.len().next_multiple_of(LANES);
             let [mut dk, mut dv] = [(&mut *dk, width), (dv, value_width)].map(|(room, rows)| {
                 room[..rows * pitch].fill(zero);
@@ -200,17 +209,14 @@ impl<T: Real> Task<'_, T> {
                     for (factor, left, right, sums) in
                         [(one, dy, &*scores, &mut dv), (scale, q, &*slopes, &mut dk)]
                     {
-                        let mut turned = GridMut::dense(turned, left.t().size());
-                        convert(isa, left.t(), turned.reborrow());
+                        let turned = match arithmetic.is_narrow() {
+                            true => left.t(),
+                            false => in_rows_of(isa, left.t(), turned),
+                        };
                         let right = Grid::dense(right, size);
-                        let panels = tile::Panels::in_place(isa, right);
-                        multiply(
-                            [factor, one],
-                            turned.view(),
-                            right,
-                            panels,
-                            sums.columns(0..size[1]),
-                        );
+                        let panels =
+                            tile::Panels::in_place_or_packed(isa, arithmetic, right, packed_scores);
+                        multiply([factor, one], turned, right, panels, sums.columns(0..size[1]));
                     }
                 }
             }

@@ -5,7 +5,7 @@
 
 use crate::{
     backends::cpu::{
-        matmul::{pack, tile},
+        matmul::{Arithmetic, tile},
         memory::{Grid, GridMut, Prefetcher, convert},
         simd::{Isa, Real, vectorize_plainly},
     },
@@ -25,19 +25,18 @@ pub fn is_finite<T: Real>(isa: Isa, values: Grid) -> bool {
 
 /// `c = alpha a b + beta c`, as [`tile::multiply`] does with packed `b`.
 #[cold]
-pub fn multiply<T: Real>(isa: Isa, scale: [T; 2], factors: [Grid; 2], c: GridMut) {
+pub fn multiply<T: Real>(
+    isa: Isa,
+    arithmetic: Arithmetic,
+    scale: [T; 2],
+    factors: [Grid; 2],
+    c: GridMut,
+) {
     with_plain_product(isa, scale[0], factors, c, &|a, b, c| {
         let ([terms, columns], panel) = (b.size(), tile::panel_width::<T>(isa));
         let mut room = List::repeat(T::default(), terms * columns.next_multiple_of(panel));
-        pack(isa, b, &mut room);
-        tile::multiply(
-            isa,
-            scale,
-            a,
-            &tile::Panels::packed(&room, b.size(), panel),
-            c,
-            &mut Prefetcher::none(),
-        );
+        let panels = tile::Panels::pack(isa, arithmetic, b, &mut room);
+        tile::multiply(isa, scale, a, &panels, c, &mut Prefetcher::none());
     })
 }
 

@@ -9,7 +9,7 @@ use crate::{
     backends::{
         cpu::{
             Cpu,
-            matmul::{pack, tile},
+            matmul::{Arithmetic, tile},
             memory::{Grid, GridMut, Prefetcher, ThreadScratch, pieces},
             simd::{Isa, Real, vectorize_plainly},
         },
@@ -25,6 +25,7 @@ const BAND: usize = 24;
 const KEYS: usize = 192;
 
 struct Task<'a, T> {
+    arithmetic: Arithmetic,
     /// Counts through the batch.
     head: usize,
     first: usize,
@@ -32,9 +33,17 @@ struct Task<'a, T> {
     kept: &'a mut [[T; 2]],
 }
 
-pub fn run<T: Real>(cpu: &Cpu, call: &Attended, results: &mut [T], kept: &mut [T]) -> Result<()> {
+pub fn run<T: Real>(
+    cpu: &Cpu,
+    arithmetic: Arithmetic,
+    call: &Attended,
+    results: &mut [T],
+    kept: &mut [T],
+) -> Result<()> {
     let sizes @ Sizes { heads, queries, value_width, .. } = Sizes::of(call);
-    let height = queries.div_ceil(queries.div_ceil(QUERIES)).next_multiple_of(BAND);
+    // Beside faster arithmetic, packing the keys weighs more.
+    let most = QUERIES * arithmetic.terms_in_word();
+    let height = queries.div_ceil(queries.div_ceil(most)).next_multiple_of(BAND);
     let size = [results.len() / (heads * value_width), heads * value_width];
     let of_heads =
         GridMut::dense(results, size).bands(queries).flat_map(|it| it.strips(value_width));
@@ -42,6 +51,7 @@ pub fn run<T: Real>(cpu: &Cpu, call: &Attended, results: &mut [T], kept: &mut [T
         |(head, (results, kept))| {
             let parts = results.bands(height).zip(kept.chunks_mut(height)).enumerate();
             parts.map(move |(index, (results, kept))| Task {
+                arithmetic,
                 head,
                 first: index * height,
                 results,
@@ -82,8 +92,8 @@ impl<T: Real> Task<'_, T> {
         let queries = staged(isa, Grid::plane(call.queries, self.head).rows(own.clone()), queries);
         let [keys, values] =
             [&call.keys, &call.values].map(|it| Grid::plane(it, self.head / sizes.sharing()));
-        let (scale, panel, are_few) =
-            (T::of(call.scoring.scale), tile::panel_width::<T>(isa), few::are_dotted(call));
+        let (scale, arithmetic, are_few) =
+            (T::of(call.scoring.scale), self.arithmetic, few::are_dotted(call));
         let (sums, none) = (&mut sums[..height * value_width], &mut Prefetcher::none());
         sums.fill(T::default());
         self.kept.fill([f64::NEG_INFINITY, 0.0].map(T::of));
@@ -94,14 +104,10 @@ impl<T: Real> Task<'_, T> {
                 break;
             };
             let [keys, values] = [keys, values].map(|it| it.rows(block.clone()));
-            let packed_keys = (!are_few).then(|| {
-                pack(isa, keys.t(), key_room);
-                tile::Panels::packed(key_room, [width, block.len()], panel)
-            });
-            let packed_values = (!are_few || !few::are_whole_vectors::<T>(values)).then(|| {
-                pack(isa, values, value_room);
-                tile::Panels::packed(value_room, values.size(), panel)
-            });
+            let packed_keys =
+                (!are_few).then(|| tile::Panels::pack(isa, arithmetic, keys.t(), key_room));
+            let packed_values = (!are_few || !few::are_whole_vectors::<T>(values))
+                .then(|| tile::Panels::pack(isa, arithmetic, values, value_room));
             for rows in pieces(height, BAND) {
                 let Some(band) = Band::new(
                     call,
@@ -126,15 +132,18 @@ impl<T: Real> Task<'_, T> {
                 }
                 band.hide(isa, call, scores, mask);
                 let sums = &mut sums[rows.start * value_width..rows.end * value_width];
-                exponentiate(isa, scores, &mut self.kept[rows.clone()], sums);
-                let (weights, sums) = (
-                    band.grid(scores).into_view(),
-                    GridMut::dense(sums, [rows.len(), value_width]),
-                );
+                // The mask's room is free again.
+                let narrow = arithmetic.is_narrow().then_some(&mut *mask);
+                exponentiate(isa, scores, &mut self.kept[rows.clone()], sums, narrow);
+                let weights = match arithmetic.is_narrow() {
+                    true => band.narrow_grid(mask),
+                    false => band.grid(scores).into_view(),
+                };
+                let sums = GridMut::dense(sums, [rows.len(), value_width]);
                 let (one, values) = (T::of(1.0), values.rows(0..count));
                 match &packed_values {
                     Some(_) if is_careful => {
-                        careful::multiply(isa, [one; 2], [weights, values], sums)
+                        careful::multiply(isa, arithmetic, [one; 2], [weights, values], sums)
                     }
                     Some(packed) => tile::multiply(
                         isa,

@@ -7,16 +7,19 @@ mod backward;
 mod careful;
 mod few;
 mod forward;
+#[cfg(target_arch = "x86_64")]
+mod narrow;
 mod scores;
 
 use super::{
     Cpu,
+    matmul::Arithmetic,
     memory::{Grid, GridMut, convert},
     simd::{Isa, Real, with_real},
 };
 use crate::{
     backends::shared::Attended,
-    base::{Error, Result, error},
+    base::{Error, Precision, Result, error},
     expr::op::{Attention, AttentionBackward},
     table::{Call, Input, Output},
 };
@@ -64,18 +67,28 @@ impl Sizes {
 
 pub fn forward(cpu: &Cpu, attention: &Attention, call: Call) -> Result<()> {
     let operands = Attended::new(attention, call.inputs, call.inputs.get(3));
+    let arithmetic = arithmetic(cpu.isa, call.precision, &operands)?;
     let [result, kept] = call.into_outputs();
-    with_real!(result.dtype(), T => forward::run::<T>(cpu, &operands, dense(result)?, dense(kept)?))
+    with_real!(result.dtype(), T => forward::run::<T>(cpu, arithmetic, &operands, dense(result)?, dense(kept)?))
 }
 
 pub fn backward(cpu: &Cpu, op: &AttentionBackward, call: Call) -> Result<()> {
     let (inputs, operands) =
         (call.inputs, Attended::new(&op.attention, call.inputs, call.inputs.get(6)));
+    let arithmetic = arithmetic(cpu.isa, call.precision, &operands)?;
     let [dq, dk, dv] = call.into_outputs();
     with_real!(dq.dtype(), T => {
         let [result, kept] = [&inputs[4], &inputs[5]].map(|it| it.as_slice::<T>().ok_or_else(not_dense));
-        backward::run::<T>(cpu, &operands, [result?, kept?], &inputs[3], [dense(dq)?, dense(dk)?, dense(dv)?])
+        backward::run::<T>(cpu, arithmetic, &operands, [result?, kept?], &inputs[3], [dense(dq)?, dense(dk)?, dense(dv)?])
     })
+}
+
+/// The arithmetic of all its products, forward and backward. This also reserves its scratch.
+fn arithmetic(isa: Isa, precision: Precision, call: &Attended) -> Result<Arithmetic> {
+    let Sizes { queries, keys, width, .. } = Sizes::of(call);
+    let arithmetic = Arithmetic::of(isa, precision, [call.queries.dtype(); 2])
+        .unless_thin([queries, keys, width]);
+    arithmetic.reserve().map(|()| arithmetic)
 }
 
 fn dense<T: Real>(output: Output<'_>) -> Result<&mut [T]> {

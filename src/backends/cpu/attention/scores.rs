@@ -45,6 +45,12 @@ impl Band {
         all.strips(self.keys.len()).next().expect("a band has keys")
     }
 
+    /// As [`Band::grid`], where `room` holds bf16.
+    pub fn narrow_grid<'a, T: Real>(&self, room: &'a mut [T]) -> Grid<'a> {
+        let all = GridMut::over(room, DType::BF16, [self.queries.len(), self.pitch()]);
+        all.into_view().columns(0..self.keys.len())
+    }
+
     /// Applies the mask, and makes -∞ of the keys that are not seen and of the padding.
     pub fn hide<T: Real>(&self, isa: Isa, call: &Attended, scores: &mut [T], room: &mut [T]) {
         let (size @ [height, width], hidden) =
@@ -76,6 +82,10 @@ impl Band {
                 }
             );
         }
+        if seen(call, self.queries.start) >= self.keys.start + self.pitch() && width == self.pitch()
+        {
+            return;
+        }
         for (query, scores) in self.queries.clone().zip(scores.chunks_exact_mut(self.pitch())) {
             scores[seen(call, query).saturating_sub(self.keys.start).min(width)..].fill(hidden);
         }
@@ -88,10 +98,18 @@ fn seen(call: &Attended, query: usize) -> usize {
 
 /// Turns rows of scores into exponentials. Each row has its greatest score and the sum of its
 /// exponentials so far in `running`, and the `sums` that these have weighted, which are scaled to match.
-pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]], sums: &mut [T]) {
+/// With `narrow` room, the exponentials go there as bf16 instead.
+pub fn exponentiate<T: Real>(
+    isa: Isa,
+    scores: &mut [T],
+    running: &mut [[T; 2]],
+    sums: &mut [T],
+    narrow: Option<&mut [T]>,
+) {
     #[inline(always)]
     fn of_rows<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
         simd: S,
+        has_second_pass: bool,
         scores: &mut [T],
         running: &mut [[T; 2]],
         sums: &mut [T],
@@ -102,12 +120,13 @@ pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]],
         for ((row, [greatest, total]), sums) in
             scores.chunks_exact(pitch).zip(&mut *running).zip(sums.chunks_exact_mut(width))
         {
-            let mut lanes = V::splat(simd, *greatest);
+            // Two chains of comparisons take turns.
+            let mut lanes = [V::splat(simd, *greatest); 2];
             for scores in row.chunks_exact(V::LEN) {
                 let scores = V::from_slice(simd, scores);
-                lanes = scores.simd_gt(lanes).select(scores, lanes);
+                lanes = [lanes[1], scores.simd_gt(lanes[0]).select(scores, lanes[0])];
             }
-            let new = lanes.reduce_max();
+            let new = lanes[0].max(lanes[1]).reduce_max();
             if new > *greatest && *greatest > nothing {
                 let factor = exp_or_zero(V::splat(simd, *greatest - new))[0];
                 match factor == T::default() {
@@ -118,6 +137,9 @@ pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]],
                 *total *= factor;
             }
             *greatest = new;
+        }
+        if !has_second_pass {
+            return;
         }
         for (row, [greatest, total]) in scores.chunks_exact_mut(pitch).zip(running) {
             let centre = V::splat(simd, if *greatest > nothing { *greatest } else { T::default() });
@@ -130,7 +152,17 @@ pub fn exponentiate<T: Real>(isa: Isa, scores: &mut [T], running: &mut [[T; 2]],
             *total += lanes.reduce_sum();
         }
     }
-    vectorize!(isa, simd, Long => of_rows::<_, T, Long<_, T>>(simd, scores, running, sums))
+    vectorize!(isa, simd, Long => of_rows::<_, T, Long<_, T>>(simd, narrow.is_none(), scores, running, sums));
+    #[cfg(target_arch = "x86_64")]
+    if let Some(room) = narrow {
+        let running = bytemuck::cast_slice_mut(running.as_flattened_mut()).as_chunks_mut().0;
+        super::narrow::weigh(
+            isa,
+            bytemuck::cast_slice(scores),
+            running,
+            bytemuck::cast_slice_mut(room),
+        );
+    }
 }
 
 /// Turns scores into weights, and the gradient of those into that of the scores. Each row has what the

@@ -1,12 +1,14 @@
 //! Operands as plain slices.
 
+use bytemuck::Pod;
+
 use crate::{
     backends::cpu::{
         Cpu, eval,
         memory::{permuted, permuted_mut},
         simd::Real,
     },
-    base::Result,
+    base::{Element, Result},
     memory::HostBuffer,
     table::{Arg, EvalCall, Input, Op, Output, Program, Step},
 };
@@ -20,12 +22,19 @@ pub enum Dense<'a, T> {
     Copied(HostBuffer, usize),
 }
 
-impl<'a, T: Real> Dense<'a, T> {
+impl<'a, T: Element + Pod> Dense<'a, T> {
     /// Row-major, with the axes in this order.
     pub fn of(cpu: &Cpu, input: &'a Input, order: [usize; 4]) -> Result<Self> {
-        if let Some(values) = permuted(input, order).into_slice() {
-            return Ok(Dense::InPlace(values));
+        match permuted(input, order).into_slice::<T>() {
+            // Pairs of bf16 are read as words.
+            Some(values) if values.as_ptr().cast::<u32>().is_aligned() => {
+                Ok(Dense::InPlace(values))
+            }
+            _ => Dense::copied(cpu, input, order),
         }
+    }
+
+    fn copied(cpu: &Cpu, input: &Input, order: [usize; 4]) -> Result<Self> {
         let (input, len) = (permuted(input, order), input.len());
         let mut buffer = cpu.buffer::<T>(len)?;
         copy(cpu, &input, Output::over(buffer.as_mut_slice::<T>(len), input.shape())?)?;

@@ -20,18 +20,21 @@ mod winograd;
 use std::ops::Range;
 
 use dense::{CHANNELS_LAST, Dense, write_dense};
+use half::bf16;
 pub use resize::{adaptive_pool, interpolate};
 use sweep::{Method, sweep};
-use weights::Taps;
+use weights::{Packed, Taps};
 
 use super::{
     Cpu,
+    matmul::{Arithmetic, narrow::RoundedImages},
     memory::permuted_mut,
+    quantized::encoded,
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Convolution, Result, Track},
-    expr::op::{Convolve, MaxPool, MaxPoolBackward},
+    base::{Convolution, DType, Precision, Result, Track},
+    expr::op::{Convolve, MaxPool, MaxPoolBackward, QuantizedConvolve},
     table::{Call, Input, Output, Program},
 };
 
@@ -39,6 +42,11 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Sliding<'a, T> {
     image: &'a [T],
+    /// The channels in one element of `image`. There are several if it holds words of bf16 or of bytes.
+    packing: usize,
+    /// The scale of each image, if it has been rounded to bytes.
+    scales: &'a [f32],
+    arithmetic: Arithmetic,
     channels: usize,
     outputs: usize,
     groups: usize,
@@ -48,7 +56,7 @@ struct Sliding<'a, T> {
 impl<T> Sliding<'_, T> {
     /// The elements of one row of an image.
     fn row_len(&self) -> usize {
-        self.tracks[1].extent * self.channels
+        self.tracks[1].extent * (self.channels / self.packing)
     }
 
     fn images(&self) -> usize {
@@ -101,23 +109,37 @@ impl<T> Sliding<'_, T> {
 }
 
 pub fn convolve(cpu: &Cpu, op: &Convolve, call: Call) -> Result<()> {
-    let (epilogue, (factors, mut output)) = (call.epilogue(), call.operands());
-    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, *op, factors, epilogue, &mut output))
+    let (precision, epilogue, (factors, mut output)) =
+        (call.precision, call.epilogue(), call.operands());
+    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, *op, precision, factors, epilogue, &mut output))
 }
 
 fn convolve_as<T: Real>(
     cpu: &Cpu,
     Convolve { form, window, groups, .. }: Convolve,
+    precision: Precision,
     [a, b]: &[Input; 2],
     epilogue: Option<Program>,
     output: &mut Output,
 ) -> Result<()> {
-    let [x, _, y] = form.roles([a, b, output]).map(Input::shape);
-    let (tracks, image) = (window.tracks(x, y), Dense::<T>::of(cpu, a, CHANNELS_LAST)?);
-    let outputs = if form == Convolution::Transposed { x[1] } else { y[1] };
-    let sliding =
-        Sliding { image: image.values(), channels: a.shape()[1], outputs, groups, tracks };
-    match form {
+    let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
+    let (channels, outputs) =
+        (a.shape()[1], if form == Convolution::Transposed { x[1] } else { y[1] });
+    let size = [usize::MAX, outputs / groups, channels / groups * w[2] * w[3]];
+    let arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]).unless_thin(size);
+    let tracks = window.tracks(x, y);
+    let blank = Sliding::<T> {
+        image: &[],
+        packing: 1,
+        scales: &[],
+        arithmetic,
+        channels,
+        outputs,
+        groups,
+        tracks,
+    };
+    // The gradient of the weights sums over pixels, so words of channels are of no use to it.
+    blank.over(cpu, a, form != Convolution::Weights, &mut |sliding| match form {
         Convolution::Forward => {
             let taps = Taps { weights: b, is_transposed: false, first: [0; 2], steps: [1; 2] };
             sweep(cpu, &sliding, &Method::choose(cpu, &sliding, taps, true)?, epilogue, output)
@@ -125,6 +147,67 @@ fn convolve_as<T: Real>(
         Convolution::Transposed => phases::transposed(cpu, sliding, b, epilogue, output),
         Convolution::Weights => {
             weight_sums::run(cpu, &sliding, Dense::of(cpu, b, CHANNELS_LAST)?.values(), output)
+        }
+    })
+}
+
+pub fn convolve_quantized(cpu: &Cpu, op: &QuantizedConvolve, call: Call) -> Result<()> {
+    let (precision, epilogue, ([x, panels], mut output)) =
+        (call.precision, call.epilogue(), call.operands());
+    let (weights, tracks) =
+        (encoded(&op.weights, panels), op.convolve.window.tracks(x.shape(), output.shape()));
+    let arithmetic = Arithmetic::of_encoded(cpu.isa, precision, x.dtype(), weights.encoding);
+    let (channels, outputs) = (x.shape()[1], op.weights.rows);
+    let blank = Sliding::<f32> {
+        image: &[],
+        packing: 1,
+        scales: &[],
+        arithmetic,
+        channels,
+        outputs,
+        groups: 1,
+        tracks,
+    };
+    blank.over(cpu, x, true, &mut |sliding| {
+        sweep(
+            cpu,
+            &sliding,
+            &Method::Patches(Packed::of_encoded(cpu, arithmetic, weights)?),
+            epilogue,
+            &mut output,
+        )
+    })
+}
+
+impl<T: Real> Sliding<'_, T> {
+    /// Has `work` slide over `image`. If it `may_pack` and the arithmetic is narrow, a window of several taps gets
+    /// the image rounded once. Otherwise the tiles round each patch.
+    fn over(
+        self,
+        cpu: &Cpu,
+        image: &Input,
+        may_pack: bool,
+        work: &mut dyn FnMut(Sliding<T>) -> Result<()>,
+    ) -> Result<()> {
+        self.arithmetic.reserve()?;
+        let packing = self.arithmetic.terms_in_word();
+        let packs = may_pack
+            && (self.taps() > 1 || image.dtype() == DType::BF16)
+            && (self.channels / self.groups).is_multiple_of(packing);
+        match self.arithmetic {
+            Arithmetic::Bf16 if packs => {
+                let pairs = Dense::<bf16>::of(cpu, image, CHANNELS_LAST)?;
+                work(Sliding { image: bytemuck::cast_slice(pairs.values()), packing, ..self })
+            }
+            Arithmetic::Int8 if packs => {
+                let floats = Dense::<f32>::of(cpu, image, CHANNELS_LAST)?;
+                let bytes = RoundedImages::new(cpu, floats.values(), image.shape()[0])?;
+                let (image, scales) = (bytemuck::cast_slice(bytes.words()), &bytes.scales[..]);
+                work(Sliding { image, packing, scales, ..self })
+            }
+            _ => {
+                work(Sliding { image: Dense::<T>::of(cpu, image, CHANNELS_LAST)?.values(), ..self })
+            }
         }
     }
 }
@@ -155,5 +238,14 @@ pub fn max_pool_backward(cpu: &Cpu, op: &MaxPoolBackward, call: Call) -> Result<
 
 fn each_channel<'a, T>(image: &'a [T], like: &Input, tracks: [Track; 2]) -> Sliding<'a, T> {
     let channels = like.shape()[1];
-    Sliding { image, channels, outputs: channels, groups: channels, tracks }
+    Sliding {
+        image,
+        packing: 1,
+        scales: &[],
+        arithmetic: Arithmetic::Floats,
+        channels,
+        outputs: channels,
+        groups: channels,
+        tracks,
+    }
 }

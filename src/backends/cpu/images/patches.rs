@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use half::bf16;
+
 use super::{Sliding, weights::Packed};
 use crate::{
     backends::cpu::{
@@ -21,24 +23,26 @@ const BAND_BYTES: usize = 16 << 10;
 pub const SLACK: usize = 32;
 
 pub fn reserve() -> Result<()> {
-    Purpose::Operand.reserve::<u8>(2 * BAND_BYTES)
+    Purpose::Operand.reserve::<u8>(3 * BAND_BYTES)
 }
 
+/// The last slab also fetches what lies `beside` the sums: see `Prefetcher::beside`.
 pub fn multiply<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
     weights: &Packed<T>,
     [pixels, outputs]: [Range<usize>; 2],
-    sums: &mut [T],
+    mut sums: GridMut,
+    beside: isize,
 ) {
     let (each, mut scratch) = (sliding.outputs / sliding.groups, Scratch::new(Purpose::Operand));
     let (group, first) = (outputs.start / each, outputs.start % each);
-    let mut sums = GridMut::dense(sums, [pixels.len(), outputs.len()]);
     for terms in weights.slabs() {
         let panels = weights.panels(group, &terms, &(first..first + outputs.len()));
         let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
         let ahead =
             &mut weights.after(pixels.len(), group, &terms, &(first..first + outputs.len()));
+        ahead.beside = if terms.end == sliding.terms() { beside } else { 0 };
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
             tile::multiply(
@@ -51,20 +55,46 @@ pub fn multiply<T: Real>(
             );
             continue;
         }
-        let pitch = (terms.len() + SLACK).next_multiple_of(16);
-        let height = (BAND_BYTES / size_of::<T>() / pitch / tile::ROWS).max(2) * tile::ROWS;
+        let elements = terms.start / sliding.packing..terms.end / sliding.packing;
+        let pitch = (elements.len() + SLACK).next_multiple_of(16);
+        let strip = panels.strip_height(isa);
+        let height =
+            (BAND_BYTES / size_of::<T>() / pitch).max(2 * tile::ROWS).max(strip) / strip * strip;
         for rows in pieces(pixels.len(), height) {
             let band = scratch.get::<T>(rows.len() * pitch);
             gather(
                 isa,
                 sliding,
                 group,
-                [pixels.start + rows.start..pixels.start + rows.end, terms.clone()],
+                [pixels.start + rows.start..pixels.start + rows.end, elements.clone()],
                 band,
             );
-            let band = Grid::dense(band, [rows.len(), pitch]).columns(0..terms.len());
+            let band = as_terms(sliding, band, [rows.len(), pitch]).columns(0..terms.len());
             tile::multiply(isa, scale, band, &panels, sums.rows(rows), ahead);
         }
+    }
+    if !sliding.scales.is_empty() {
+        vectorize_plainly!(
+            isa,
+            for (row, pixel) in pixels.clone().enumerate() {
+                let scale = T::of(sliding.scales[pixel / sliding.pixels()].into());
+                sums.row::<T>(row).iter_mut().for_each(|sum| *sum *= scale);
+            }
+        );
+    }
+}
+
+/// Elements of the image, as a matrix of the terms that they hold.
+fn as_terms<'a, T: Real>(
+    sliding: &Sliding<T>,
+    elements: &'a [T],
+    [rows, len]: [usize; 2],
+) -> Grid<'a> {
+    let size = [rows, len * sliding.packing];
+    match sliding.packing {
+        1 => Grid::dense(elements, size),
+        2 => Grid::dense::<bf16>(bytemuck::cast_slice(elements), size),
+        _ => Grid::dense::<i8>(bytemuck::cast_slice(elements), size),
     }
 }
 
@@ -74,12 +104,12 @@ fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
         .tracks
         .iter()
         .all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
-    is_plain.then(|| {
-        Grid::dense(sliding.image, [sliding.image.len() / sliding.channels, sliding.channels])
-    })
+    let len = sliding.channels / sliding.packing;
+    is_plain.then(|| as_terms(sliding, sliding.image, [sliding.image.len() / len, len]))
 }
 
 /// Fills `band` with a row for each pixel. The terms go tap by tap, and within each through the group's channels.
+/// They count the elements of the image, which may be words.
 pub fn gather<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -88,7 +118,7 @@ pub fn gather<T: Real>(
     band: &mut [T],
 ) {
     let (columns, channels, pitch) =
-        (sliding.tracks[1], sliding.channels, band.len() / pixels.len());
+        (sliding.tracks[1], sliding.channels / sliding.packing, band.len() / pixels.len());
     // The taps whose channels follow each other in memory make one run.
     let joined = if columns.dilation == 1 && sliding.groups == 1 { columns.taps } else { 1 };
     let (each, row_len) = (channels / sliding.groups, sliding.row_len() as isize);

@@ -14,10 +14,10 @@ use crate::{
     backends::cpu::{
         Cpu,
         eval::{self, Compiled, Machine},
-        matmul::{block_width, cost, tile},
+        matmul::{Arithmetic, block_width, cost, tile},
         memory::{
-            Grid, GridMut, MergedAxis, Purpose, Scratch, arrange_all, arrange_mut, convert,
-            innermost, merge,
+            Grid, GridMut, MergedAxis, Prefetcher, Purpose, Scratch, arrange_all, arrange_mut,
+            convert, innermost, merge,
         },
         simd::Real,
         threads::Tiling,
@@ -55,9 +55,11 @@ impl<'a, T: Real> Method<'a, T> {
     fn cost(&self, sliding: &Sliding<T>) -> usize {
         let pixels = sliding.images() * sliding.pixels();
         match self {
-            Method::Patches(_) | Method::Winograd(..) => {
-                cost::<T>(pixels, sliding.outputs, sliding.terms())
-            }
+            Method::Patches(_) | Method::Winograd(..) => cost::<T>(
+                pixels,
+                sliding.outputs,
+                sliding.terms() / sliding.arithmetic.terms_in_word(),
+            ),
             _ => (pixels * sliding.outputs).saturating_mul(sliding.taps() + 2) / 8,
         }
     }
@@ -73,7 +75,9 @@ impl<'a, T: Real> Method<'a, T> {
             }
             false => outputs / if multiplies { sliding.groups } else { 1 },
         };
-        let mut strips = outputs.div_ceil(block_width::<T>(false));
+        // With bf16, a slab and the one that is being fetched must both fit the cache.
+        let halves = u32::from(sliding.arithmetic == Arithmetic::Bf16);
+        let mut strips = outputs.div_ceil(block_width::<T>(false) >> halves);
         let (most, unit) = match self {
             Method::Winograd(..) => winograd::block(sliding),
             Method::Patches(_) => ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
@@ -116,7 +120,8 @@ impl<'a, T: Real> Method<'a, T> {
     ) {
         match self {
             Method::Patches(weights) => {
-                patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums)
+                let sums = GridMut::dense(sums, [pixels.len(), outputs.len()]);
+                patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums, 0)
             }
             Method::Winograd(weights, taps) => {
                 winograd::multiply(cpu.isa, sliding, (weights, taps), [pixels, outputs], sums)
@@ -171,10 +176,15 @@ pub fn sweep<T: Real>(
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
             let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
             // Fetching the output's memory then overlaps the arithmetic.
-            if let Some(mut flat) =
-                output.flattened().filter(|it| may_overwrite && it.view().dtype() == T::DTYPE)
-            {
-                method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
+            let is_direct = may_overwrite && output.view().has_rows_of::<T>();
+            if is_direct && (sliding.arithmetic.is_narrow() || output.flattened().is_some()) {
+                if let Method::Patches(weights) = method {
+                    let beside = Prefetcher::distance_to(output.view(), extras.iter().map(part));
+                    patches::multiply(cpu.isa, sliding, weights, ranges, output.reborrow(), beside);
+                } else {
+                    let mut flat = output.flattened().expect("only patches are narrow");
+                    method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
+                }
                 if let Some(machine) = &mut machine {
                     machine.run(extras.iter().map(part), None, &mut [output]);
                 }

@@ -16,11 +16,15 @@ use super::{
 use crate::{
     backends::cpu::{
         Cpu,
-        matmul::{cost, tile},
+        matmul::{
+            Encoded, cost,
+            narrow::{Left, MicroKernel},
+            tile,
+        },
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, clear, convert, permuted, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
-    base::Result,
+    base::{DType, Encoding, Result},
     memory::{HostBuffer, List},
     table::Output,
 };
@@ -33,6 +37,9 @@ const LEAST_PIXELS: usize = 1024;
 const BAND: usize = 128;
 const DEPTH: usize = 192;
 const WIDTH: usize = 96;
+/// The pixels and the terms of one product in bf16.
+const NARROW_DEPTH: usize = 256;
+const NARROW_WIDTH: usize = 128;
 /// The squares of one product of Winograd's.
 const SQUARES: usize = 48;
 const LANES: usize = 16;
@@ -89,10 +96,14 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
     let padded = terms.next_multiple_of(LANES);
     Purpose::Operand.reserve::<T>(BAND * (DEPTH + LANES))?;
     Purpose::Sums.reserve::<T>(WIDTH * BAND)?;
-    Purpose::SecondOperand.reserve::<T>(DEPTH * (WIDTH + SLACK + LANES))?;
+    Purpose::SecondOperand.reserve::<T>(NARROW_DEPTH * (NARROW_WIDTH + SLACK + LANES))?;
     let rows = [sliding.groups, outputs / sliding.groups];
-    let mut sums = parts.sum(pixels, rows, padded, &|pixels, outputs, sums| {
-        of_patches(isa, sliding, dy, [pixels, outputs], sums)
+    let mut sums = parts.sum(pixels, rows, padded, &|pixels, outputs, sums| match sliding
+        .arithmetic
+        .is_narrow()
+    {
+        true => of_narrow_patches(isa, sliding, dy, [pixels, outputs], sums),
+        false => of_patches(isa, sliding, dy, [pixels, outputs], sums),
     })?;
     let sums = sums.as_mut_slice::<T>(outputs * padded);
     (1..outputs).for_each(|row| sums.copy_within(row * padded..row * padded + terms, row * terms));
@@ -213,6 +224,37 @@ fn of_patches<T: Real>(
                 c,
                 &mut Prefetcher::none(),
             );
+        }
+    }
+}
+
+/// As [`of_patches`], in bf16.
+fn of_narrow_patches<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    dy: &[T],
+    [pixels, outputs]: [Range<usize>; 2],
+    sums: &mut [T],
+) {
+    const PACKED_WORDS: usize = NARROW_DEPTH / 2 * NARROW_WIDTH;
+    const { assert!(PACKED_WORDS <= BAND * (DEPTH + LANES)) };
+    let (group, height) = (outputs.start / (sliding.outputs / sliding.groups), outputs.len());
+    let dy = Grid::dense(dy, [dy.len() / sliding.outputs, sliding.outputs]).columns(outputs);
+    let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);
+    let [mut left, mut gathered, mut packed] =
+        [Purpose::Narrow, Purpose::SecondOperand, Purpose::Operand].map(Scratch::new);
+    let kernel = MicroKernel::best(isa, Encoding::BF16, DType::F32);
+    for some in pieces(pixels.len(), NARROW_DEPTH) {
+        let scale = [1.0, f32::from(some.start > 0)];
+        let some = pixels.start + some.start..pixels.start + some.end;
+        let left = Left::new(kernel, dy.rows(some.clone()).t(), &mut left);
+        for terms in pieces(sliding.terms(), NARROW_WIDTH) {
+            let pitch = (terms.len().next_multiple_of(LANES) + SLACK) | LANES;
+            let band = gathered.get::<T>(some.len() * pitch);
+            patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
+            let band = Grid::dense(band, [some.len(), pitch]).columns(0..terms.len());
+            let panels = Encoded::pack(isa, Encoding::BF16, band, packed.get(PACKED_WORDS));
+            left.multiply(scale, panels, sums.columns(terms), &mut Prefetcher::none());
         }
     }
 }

@@ -6,11 +6,11 @@ use super::{Sliding, dense::Dense, points};
 use crate::{
     backends::cpu::{
         Cpu,
-        matmul::{slab_depth, tile},
-        memory::{Prefetcher, Purpose, Scratch, permuted, pieces},
-        simd::{Real, vectorize_plainly},
+        matmul::{Arithmetic, Encoded, narrow, tile},
+        memory::{Prefetcher, Purpose, Scratch, permuted, pieces, round_to_bf16},
+        simd::{Isa, Real, vectorize_plainly},
     },
-    base::Result,
+    base::{DType, Encoding, PANEL, Result},
     memory::{HostBuffer, List, PackedKey},
     table::Input,
 };
@@ -57,7 +57,12 @@ impl<'a> Taps<'a> {
 
 /// A matrix for each group, or for each point of Winograd's, as slabs of panels.
 pub struct Packed<'a, T> {
+    isa: Isa,
+    arithmetic: Arithmetic,
+    /// Words, if the arithmetic is narrow.
     values: Dense<'a, T>,
+    /// Takes the place of the values, for prepared weights.
+    prepared: Option<Encoded<'a>>,
     terms: usize,
     padded_columns: usize,
     width: usize,
@@ -77,8 +82,10 @@ impl<'a, T: Real> Packed<'a, T> {
             false => (sliding.groups, sliding.terms()),
         };
         let padded_columns = (sliding.outputs / sliding.groups).next_multiple_of(width);
-        let len = (matrices * terms).saturating_mul(padded_columns);
-        let blank = Packed { values: Dense::InPlace(&[]), terms, padded_columns, width };
+        let (isa, arithmetic, values) = (cpu.isa, sliding.arithmetic, Dense::InPlace(&[]));
+        let blank =
+            Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
+        let len = (matrices * blank.words(terms)).saturating_mul(padded_columns);
         let make = || blank.fill(cpu, sliding, taps, is_winograd, len);
 
         let (shape, strides) = (weights.shape(), weights.strides());
@@ -88,6 +95,7 @@ impl<'a, T: Real> Packed<'a, T> {
             size: [shape[0], shape[1]],
             strides: [strides[0], strides[1]],
             panel_width: width,
+            dtype: if arithmetic.is_narrow() { DType::BF16 } else { T::DTYPE },
             window: [
                 [shape[2] as isize, shape[3] as isize],
                 [strides[2], strides[3]],
@@ -103,6 +111,40 @@ impl<'a, T: Real> Packed<'a, T> {
             None => Dense::Copied(make()?, len),
         };
         Ok(Packed { values, ..blank })
+    }
+
+    /// The one matrix of prepared weights. It is widened for each call where the arithmetic is not narrow.
+    pub fn of_encoded(cpu: &Cpu, arithmetic: Arithmetic, weights: Encoded<'a>) -> Result<Self> {
+        let (isa, [terms, columns], width) =
+            (cpu.isa, weights.size(), tile::panel_width::<T>(cpu.isa));
+        let (values, padded_columns) =
+            (Dense::InPlace(&[]), columns.next_multiple_of(width.max(PANEL)));
+        let blank =
+            Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
+        if arithmetic.is_narrow() {
+            return Ok(Packed { prepared: Some(weights), ..blank });
+        }
+        let (len, depth) = (terms * padded_columns, arithmetic.slab_depth(terms));
+        let mut buffer = cpu.buffer::<T>(len)?;
+        cpu.for_each_item(
+            buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns),
+            len,
+            |index, slab| {
+                weights
+                    .part(index * depth..terms.min((index + 1) * depth), 0..columns)
+                    .widen_into(isa, slab)
+            },
+        );
+        Ok(Packed { values: Dense::Copied(buffer, len), ..blank })
+    }
+
+    /// The values that this many terms of a column take.
+    fn words(&self, terms: usize) -> usize {
+        terms.div_ceil(self.arithmetic.terms_in_word())
+    }
+
+    fn depth(&self) -> usize {
+        self.arithmetic.slab_depth(self.terms)
     }
 
     fn fill(
@@ -135,16 +177,27 @@ impl<'a, T: Real> Packed<'a, T> {
 
         let mut buffer = cpu.buffer::<T>(len)?;
         Purpose::Sums.reserve::<T>(padded_columns)?;
-        let matrices =
-            buffer.as_mut_slice::<T>(len).chunks_mut(self.terms * padded_columns).enumerate();
+        let matrices = buffer
+            .as_mut_slice::<T>(len)
+            .chunks_mut(self.words(self.terms) * padded_columns)
+            .enumerate();
         let slabs = matrices.flat_map(|(matrix, values)| {
-            let slabs = values.chunks_mut(slab_depth(self.terms) * padded_columns);
+            let slabs = values.chunks_mut(self.words(self.depth()) * padded_columns);
             self.slabs().zip(slabs).map(move |(terms, slab)| (matrix, terms, slab))
         });
         cpu.for_each_item(
             slabs.collect::<List<_>>().into_iter(),
             len,
             |_, (matrix, terms, slab)| {
+                if self.arithmetic.is_narrow() {
+                    let row = |term: usize| row(matrix, term / channels, term % channels);
+                    return pack_pairs(
+                        cpu.isa,
+                        terms.map(row),
+                        bytemuck::cast_slice_mut(slab),
+                        padded_columns,
+                    );
+                }
                 let mut scratch = Scratch::new(Purpose::Sums);
                 let (padded, depth) = (scratch.get::<T>(padded_columns), terms.len());
                 padded.fill(T::default());
@@ -179,7 +232,7 @@ impl<'a, T: Real> Packed<'a, T> {
     }
 
     pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
-        pieces(self.terms, slab_depth(self.terms))
+        pieces(self.terms, self.depth())
     }
 
     /// Of one of the slabs. The columns must start at a panel.
@@ -189,11 +242,15 @@ impl<'a, T: Real> Packed<'a, T> {
         terms: &Range<usize>,
         columns: &Range<usize>,
     ) -> tile::Panels<'_, T> {
-        tile::Panels::packed(
-            self.from(matrix, terms, columns),
-            [terms.len(), columns.len()],
-            self.width,
-        )
+        let size = [terms.len(), columns.len()];
+        match self.prepared {
+            Some(weights) => tile::Panels::Narrow(weights.part(terms.clone(), columns.clone())),
+            None if self.arithmetic.is_narrow() => {
+                let bytes = bytemuck::cast_slice(self.from(matrix, terms, columns));
+                tile::Panels::Narrow(Encoded::new(Encoding::BF16, bytes, size))
+            }
+            None => tile::Panels::packed(self.from(matrix, terms, columns), size, self.width),
+        }
     }
 
     /// Fetches the same columns of the next slab, while so many rows meet this one.
@@ -206,9 +263,14 @@ impl<'a, T: Real> Packed<'a, T> {
     ) -> Prefetcher {
         let (matrix, start) =
             if terms.end < self.terms { (matrix, terms.end) } else { (matrix + 1, 0) };
-        let next = start..self.terms.min(start + slab_depth(self.terms));
-        if matrix * self.terms * self.padded_columns == self.values.values().len() {
+        let next = start..self.terms.min(start + self.depth());
+        if matrix > 0
+            && matrix * self.words(self.terms) * self.padded_columns >= self.values.values().len()
+        {
             return Prefetcher::none();
+        }
+        if let tile::Panels::Narrow(panels) = self.panels(matrix, &next, columns) {
+            return narrow::prefetcher_of(self.isa, panels, rows);
         }
         let values = &self.from(matrix, &next, columns)[..next.len() * columns.len()];
         Prefetcher::along(values, rows, terms.len())
@@ -216,8 +278,38 @@ impl<'a, T: Real> Packed<'a, T> {
 
     /// The memory of those panels, and all that follows.
     fn from(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> &[T] {
-        let start =
-            (matrix * self.terms + terms.start) * self.padded_columns + columns.start * terms.len();
+        let start = (matrix * self.words(self.terms) + self.words(terms.start))
+            * self.padded_columns
+            + columns.start * self.words(terms.len());
         &self.values.values()[start..]
     }
+}
+
+/// Rounds the rows of a slab, each of which holds the outputs of one term, into panels of pairs of bf16.
+fn pack_pairs<'a, T: Real>(
+    isa: Isa,
+    mut rows: impl ExactSizeIterator<Item = &'a [T]>,
+    slab: &mut [u32],
+    padded_columns: usize,
+) {
+    let (words, lines) = (rows.len().div_ceil(2), slab.as_chunks_mut::<PANEL>().0);
+    let bits = |value: T| round_to_bf16(value.to_f64() as f32).to_bits();
+    vectorize_plainly!(
+        isa,
+        for word in 0..words {
+            let (even, odd) = (rows.next().unwrap_or_default(), rows.next().unwrap_or_default());
+            for (panel, first) in (0..padded_columns).step_by(PANEL).enumerate() {
+                let line = &mut lines[panel * words + word];
+                let [even, odd] = [even, odd].map(|row| row.get(first..).unwrap_or_default());
+                if let (Some(even), Some(odd)) =
+                    (even.first_chunk::<PANEL>(), odd.first_chunk::<PANEL>())
+                {
+                    (0..PANEL).for_each(|at| line[at] = bits(even[at]) >> 16 | bits(odd[at]));
+                    continue;
+                }
+                let of = |row: &[T], at: usize| row.get(at).map_or(0, |&value| bits(value));
+                (0..PANEL).for_each(|at| line[at] = of(even, at) >> 16 | of(odd, at));
+            }
+        }
+    )
 }

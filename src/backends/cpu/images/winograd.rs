@@ -34,6 +34,7 @@ pub fn suits<T>(sliding: &Sliding<T>) -> bool {
         .tracks
         .iter()
         .all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 4)
+        && !sliding.arithmetic.is_narrow()
         && sliding.groups == 1
         && [sliding.channels, sliding.outputs].iter().all(|count| count.is_multiple_of(LANES))
 }

@@ -42,6 +42,8 @@ pub struct Needs {
     pub keeps_sums: bool,
     /// `a` is copied for each block that it meets.
     pub stages_a: bool,
+    /// The factors are bf16 or bytes, and the terms count their words.
+    pub is_narrow: bool,
 }
 
 /// The largest blocks that fit the caches and come out even among the threads.
@@ -50,7 +52,7 @@ pub fn block_size<T: Real>(
     [m, n, k]: [usize; 3],
     planes: usize,
     threads: usize,
-    Needs { streams, keeps_sums, stages_a }: Needs,
+    Needs { streams, keeps_sums, stages_a, is_narrow }: Needs,
 ) -> [usize; 2] {
     // A little too wide costs less than another pass over `a`. A shallow slab has room for more.
     let max_width = block_width::<T>(streams) * 9 / 8;
@@ -63,7 +65,11 @@ pub fn block_size<T: Real>(
         && isa.tile_lanes::<u8>() == 32
         && second_level_bytes() <= 512 << 10;
     let max_width = max_width * if spills { 4 } else { (DEPTH / k.max(1)).clamp(1, 4) };
-    let max_height = if keeps_sums { 1020 } else { usize::MAX };
+    let max_height = match keeps_sums {
+        true if is_narrow => 384,
+        true => 1020,
+        false => usize::MAX,
+    };
     let size = |[down, across]: [usize; 2]| {
         [m.div_ceil(down).next_multiple_of(tile::ROWS), n.div_ceil(across).next_multiple_of(panel)]
     };

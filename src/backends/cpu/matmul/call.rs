@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::{
-    blocking::{DEPTH, Needs, block_size, cost, slab_depth},
+    Arithmetic,
+    blocking::{DEPTH, Needs, block_size, cost},
     encoded::Encoded,
     factor::Factor,
-    few_rows, gemv,
+    gemv,
     integers::Rounded,
     pack::Prepacked,
     product::{Finish, Product},
@@ -18,17 +19,21 @@ use crate::{
     backends::cpu::{
         Cpu,
         eval::{Compiled, Machine},
-        memory::{Grid, GridMut, Purpose, Scratch, convert},
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert},
         simd::Real,
         threads::{Block, Tiling},
     },
-    base::Result,
+    base::{DType, Result},
     table::{Input, Output, Program},
 };
+
+/// Up to this many rows, a product takes as long as reading its packed weights from memory.
+const STREAMING_ROWS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub cpu: &'a Cpu,
+    pub arithmetic: Arithmetic,
     pub alpha: f64,
     pub beta: f64,
     pub a: &'a Input<'a>,
@@ -68,12 +73,13 @@ impl Call<'_> {
         let (cpu, [m, n]) = (self.cpu, Grid::plane(output, 0).size());
         let epilogue = self.epilogue.map(|program| Compiled::new(cpu.isa, &program));
         epilogue.iter().try_for_each(Compiled::reserve)?;
+        self.arithmetic.reserve()?;
         let mut strategy = Strategy::<T>::choose(self, output, epilogue.as_ref());
         let Strategy { terms, is_gemv, in_place, .. } = strategy;
         let (size, planes) = (strategy.orient([m, n]), output.len() / (m * n));
-        let mut cost = cost::<T>(size[0], output.len() / size[0], terms);
-        // Weights that few rows meet come from memory, which takes longer than the arithmetic.
-        let streams = strategy.packed.is_some() && m <= few_rows::MAX_ROWS;
+        let words = terms.div_ceil(self.arithmetic.terms_in_word());
+        let mut cost = cost::<T>(size[0], output.len() / size[0], words);
+        let streams = strategy.packed.is_some() && m <= STREAMING_ROWS;
         if streams {
             cost = cost.max(n.saturating_mul(terms) / 2);
         }
@@ -86,13 +92,14 @@ impl Call<'_> {
         let needs = Needs {
             streams: is_gemv || streams,
             keeps_sums: !in_place || runs::levels(terms) > 0,
+            is_narrow: self.arithmetic.is_narrow(),
             stages_a: !strategy.flips
                 && !strategy.is_kept
                 && tiled::needs_staging::<T>(cpu.isa, a, n),
         };
         let block = match strategy.partials {
             Some(_) => [size[0].div_ceil(threads), size[1]],
-            None => block_size::<T>(cpu.isa, [size[0], size[1], terms], planes, threads, needs),
+            None => block_size::<T>(cpu.isa, [size[0], size[1], words], planes, threads, needs),
         };
         let tiling = Tiling::new(output.shape(), strategy.orient(block));
         let block = strategy.orient(tiling.block_size());
@@ -118,12 +125,15 @@ impl<'a, T: Real> Strategy<'a, T> {
         let (plain, packed) = match call.b {
             Right::Plain(b) if b.packed().is_none() => (Some(Grid::plane(b, 0)), None),
             Right::Plain(_) if !call.shares_b || terms == 0 => (None, None),
+            Right::Plain(b) if call.arithmetic.is_narrow() => {
+                (None, Encoded::kept(call.cpu, b, DType::BF16).map(Factor::Encoded))
+            }
             Right::Plain(b) if b.dtype() == T::DTYPE => {
                 (None, Prepacked::of(call.cpu, b).map(Factor::Packed))
             }
-            Right::Plain(b) => (None, Encoded::kept(call.cpu, b).map(Factor::Floats)),
+            Right::Plain(b) => (None, Encoded::kept(call.cpu, b, b.dtype()).map(Factor::Encoded)),
             Right::Quantized(b, Some(a)) => (None, Some(Factor::Blocks(b, a))),
-            Right::Quantized(b, None) => (None, Some(Factor::Floats(b))),
+            Right::Quantized(b, None) => (None, Some(Factor::Encoded(b))),
         };
 
         // Vectors run along the output's rows, unless its columns suit them better.
@@ -131,7 +141,9 @@ impl<'a, T: Real> Strategy<'a, T> {
         let has_dense_columns = !c.has_dense_rows() && c.t().has_dense_rows();
         let flips = plain.is_some() && m > 1 && (n == 1 || is_narrow || has_dense_columns);
         let (wide_factor, c) = if flips { (Some(a.t()), c.t()) } else { (plain, c) };
-        let is_gemv = c.size()[0] == 1 && wide_factor.is_some_and(gemv::suits);
+        let is_gemv = c.size()[0] == 1
+            && !call.arithmetic.is_narrow()
+            && wide_factor.is_some_and(gemv::suits);
         let in_place = c.has_rows_of::<T>() && !epilogue.is_some_and(Compiled::reads_destination);
         let is_kept = plain.is_none();
         Strategy { call, terms, flips, is_gemv, in_place, is_kept, packed, partials: None }
@@ -142,11 +154,13 @@ impl<'a, T: Real> Strategy<'a, T> {
     }
 
     fn product(&self, Block { plane, corner, size, .. }: Block) -> Product<'a, T> {
-        let (Call { cpu, alpha, beta, a, b, shares_b, .. }, k) = (*self.call, self.terms);
+        let (Call { cpu, arithmetic, alpha, beta, a, b, shares_b, .. }, k) =
+            (*self.call, self.terms);
         let columns = corner[1]..corner[1] + size[1];
         let a = Grid::plane(a, plane);
         let first_row = plane * a.size()[0] + corner[0];
-        let (a, mut depth) = (a.part([corner[0], 0], [size[0], k]), slab_depth(k.max(1)));
+        let (a, mut depth) =
+            (a.part([corner[0], 0], [size[0], k]), arithmetic.slab_depth(k.max(1)));
         let (a, b) = match (self.packed, b) {
             (Some(Factor::Blocks(b, rounded)), _) => {
                 // Runs of slabs must not cut a block.
@@ -162,16 +176,22 @@ impl<'a, T: Real> Strategy<'a, T> {
             (None, Right::Quantized(..)) => unreachable!("it is packed"),
         };
         let (alpha, beta) = (T::of(alpha), T::of(beta));
-        Product { isa: cpu.isa, is_gemv: self.is_gemv, alpha, beta, a, b, depth }
+        Product {
+            isa: cpu.isa,
+            arithmetic,
+            is_gemv: self.is_gemv,
+            alpha,
+            beta,
+            a,
+            b,
+            depth,
+            beside: 0,
+        }
     }
 
     fn run_block(&self, block: Block, output: GridMut, mut machine: Option<&mut Machine>) {
-        let (product, mut output) =
+        let (mut product, mut output) =
             (self.product(block), if self.flips { output.t() } else { output });
-        let multiply = |c: GridMut, finish: Finish| match &self.partials {
-            Some(partials) => partials.join::<T>(product.isa, self.orient(block.corner), c, finish),
-            None => runs::multiply(&product, c, finish),
-        };
         let extras = |rows: Range<usize>| {
             let part = move |input| Grid::plane(input, block.plane).part(block.corner, block.size);
             self.call
@@ -179,6 +199,13 @@ impl<'a, T: Real> Strategy<'a, T> {
                 .iter()
                 .map(part)
                 .map(move |grid| if self.flips { grid.t() } else { grid }.rows(rows.clone()))
+        };
+        if self.in_place && product.arithmetic.is_narrow() {
+            product.beside = Prefetcher::distance_to(output.view(), extras(0..output.size()[0]));
+        }
+        let multiply = |c: GridMut, finish: Finish| match &self.partials {
+            Some(partials) => partials.join::<T>(product.isa, self.orient(block.corner), c, finish),
+            None => runs::multiply(&product, c, finish),
         };
         if self.in_place {
             return multiply(output, &mut |rows, c| {

@@ -1,18 +1,23 @@
-//! A right-hand factor in the panels of `base/encoding.rs`: a quantised matrix, or the copy that a blob
-//! of 16-bit floats keeps.
+//! A right-hand factor in the panels of `base/encoding.rs`: a quantised matrix, the 16-bit copy that a blob
+//! keeps, or a slab that has been packed for the narrow tiles.
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
+use bytemuck::Pod;
+use fearless_simd::{f32x16, prelude::*, u32x16};
+use half::f16;
 
-use super::tile::{self, Panels};
+use super::{
+    narrow,
+    tile::{self, Panels},
+};
 use crate::{
     backends::cpu::{
         Cpu,
         memory::{Grid, GridMut, Scratch, clear, convert},
-        simd::{Isa, Real, Stored, Wide, vectorize, with_stored},
+        simd::{Isa, Real, Stored, Wide, vectorize},
     },
-    base::{Encoding, PANEL},
+    base::{DType, Encoding, GROUP, PANEL},
     memory::PackedKey,
     table::Input,
 };
@@ -21,90 +26,176 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Encoded<'a> {
     pub encoding: Encoding,
-    /// From its first block on.
+    /// From the start of its first panel on.
     bytes: &'a [u8],
+    /// The bytes of each panel that come before its first term.
+    skipped: usize,
     panel_bytes: usize,
     size: [usize; 2],
 }
 
 impl<'a> Encoded<'a> {
     pub fn new(encoding: Encoding, bytes: &'a [u8], size: [usize; 2]) -> Self {
-        Encoded { encoding, bytes, panel_bytes: PANEL * encoding.bytes_of(size[0]), size }
+        let (skipped, panel_bytes) =
+            (PANEL * encoding.header_bytes(), encoding.panel_bytes(size[0]));
+        Encoded { encoding, bytes, skipped, panel_bytes, size }
     }
 
-    /// The copy that the blob keeps of this matrix, made now if need be.
-    pub fn kept(cpu: &Cpu, b: &Input<'a>) -> Option<Self> {
+    /// Packs a slab into `room`, as [`narrow::pack_panels`] says.
+    pub fn pack(isa: Isa, encoding: Encoding, slab: Grid, room: &'a mut [u32]) -> Self {
+        let [k, n] = slab.size();
+        narrow::pack_panels(isa, encoding, slab, room);
+        let padded = if encoding == Encoding::I8 { k.next_multiple_of(GROUP) } else { k };
+        Encoded::new(encoding, bytemuck::cast_slice(room), [padded, n])
+    }
+
+    /// The copy in this 16-bit dtype that the blob keeps of its matrix, made now if need be.
+    pub fn kept(cpu: &Cpu, b: &Input<'a>, dtype: DType) -> Option<Self> {
         let (copies, matrix, encoding) =
-            (b.packed()?, Grid::plane(b, 0), Encoding::of_floats(b.dtype())?);
+            (b.packed()?, Grid::plane(b, 0), Encoding::of_floats(dtype)?);
         let size @ [k, n] = matrix.size();
-        let (len, panel_bytes) = (padded_len(size, PANEL)?, encoding.bytes_of(k * PANEL));
-        let bytes = encoding.bytes_of(len);
-        let buffer = copies.get_or_pack(key(b, PANEL), || {
-            let mut buffer = cpu.buffer::<u8>(bytes).ok()?;
-            let panels = buffer.as_mut_slice::<u8>(bytes).chunks_mut(panel_bytes);
+        let (len, panel_words) = (padded_len(size, PANEL)?, encoding.panel_bytes(k) / 4);
+        let words = n.div_ceil(PANEL) * panel_words;
+        let buffer = copies.get_or_pack(key(b, PANEL, dtype), || {
+            let mut buffer = cpu.buffer::<u32>(words).ok()?;
+            let panels = buffer.as_mut_slice::<u32>(words).chunks_mut(panel_words);
             cpu.for_each_item(panels, len, |index, panel| {
-                let mut panel = GridMut::over(panel, b.dtype(), [k, PANEL]);
-                let columns = index * PANEL..n.min((index + 1) * PANEL);
-                if columns.len() < PANEL {
+                let columns = matrix.columns(index * PANEL..n.min((index + 1) * PANEL));
+                if encoding == Encoding::BF16 {
+                    return narrow::pack_panels(cpu.isa, encoding, columns, panel);
+                }
+                let mut panel = GridMut::over(panel, dtype, [k, PANEL]);
+                if columns.size()[1] < PANEL {
                     clear(panel.reborrow());
                 }
-                convert(cpu.isa, matrix.columns(columns.clone()), panel.columns(0..columns.len()));
+                convert(cpu.isa, columns, panel.part([0; 2], columns.size()));
             });
             Some(buffer)
         })?;
-        Some(Encoded::new(encoding, buffer.as_slice(bytes), size))
+        Some(Encoded::new(encoding, buffer.as_slice(4 * words), size))
     }
 
+    #[inline]
     pub fn size(self) -> [usize; 2] {
         self.size
     }
 
-    /// The part must start at a block and at a panel.
+    /// The part must start at a block or a pair, and at a panel.
     #[inline]
     pub fn part(self, terms: Range<usize>, columns: Range<usize>) -> Self {
         debug_assert!(columns.start.is_multiple_of(PANEL));
-        let start =
-            columns.start / PANEL * self.panel_bytes + PANEL * self.encoding.bytes_of(terms.start);
-        Encoded { bytes: &self.bytes[start..], size: [terms.len(), columns.len()], ..self }
+        Encoded {
+            bytes: &self.bytes[columns.start / PANEL * self.panel_bytes..],
+            skipped: self.skipped + self.encoding.panel_bytes_of(terms.start),
+            size: [terms.len(), columns.len()],
+            ..self
+        }
     }
 
     #[inline]
     pub fn panel(self, index: usize) -> &'a [u8] {
-        &self.bytes[index * self.panel_bytes..][..PANEL * self.encoding.bytes_of(self.size[0])]
+        &self.bytes[index * self.panel_bytes + self.skipped..]
+            [..self.encoding.panel_bytes_of(self.size[0])]
+    }
+
+    /// The scales of a panel's columns, for `I8`.
+    #[inline]
+    pub fn header(self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.panel_bytes..][..PANEL * self.encoding.header_bytes()]
     }
 
     /// From the start of one panel to that of the next.
+    #[inline]
     pub fn panel_bytes(self) -> usize {
         self.panel_bytes
     }
 
-    /// These floats, which are at most one slab, as the tiles read them.
+    /// These floats, which are at most one slab, as the tiles of `T` read them.
     pub fn widened<T: Real>(self, isa: Isa, scratch: &'a mut Scratch) -> Panels<'a, T> {
         let (width, [depth, n]) = (tile::panel_width::<T>(isa), self.size);
         if self.encoding == Encoding::F32 && width == PANEL && n <= PANEL {
             return Panels::packed(bytemuck::cast_slice(self.panel(0)), self.size, width);
         }
         let panels = scratch.get::<T>(depth * n.next_multiple_of(width.max(PANEL)));
-        with_stored!(self.encoding.dtype(), widen::<T>(isa, self, panels));
+        self.widen_into(isa, panels);
         Panels::packed(panels, self.size, width)
+    }
+
+    /// As [`Encoded::widened`], into room for whole panels of both kinds.
+    pub fn widen_into<T: Real>(self, isa: Isa, panels: &mut [T]) {
+        with_lane!(self.encoding.dtype(), widen::<T>(isa, self, panels));
     }
 }
 
-fn widen<T: Real, W: Stored<T>>(isa: Isa, from: Encoded, to: &mut [T]) {
+/// What a line of a panel of floats holds for each column.
+pub trait Lane<T: Real>: Pod {
+    const TERMS: usize = 1;
+
+    /// One of the terms of a line.
+    fn widen<S: Simd>(simd: S, line: &[Self], term: usize) -> Wide<S, T>;
+}
+
+impl<T: Real> Lane<T> for T {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, line: &[T], _: usize) -> Wide<S, T> {
+        <T as Stored<T>>::load(simd, line)
+    }
+}
+
+impl<T: Real> Lane<T> for f16 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, line: &[f16], _: usize) -> Wide<S, T> {
+        <f16 as Stored<T>>::load(simd, line)
+    }
+}
+
+/// A pair of bf16.
+impl<T: Real> Lane<T> for u32 {
+    const TERMS: usize = 2;
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, line: &[u32], term: usize) -> Wide<S, T> {
+        let pairs = u32x16::from_slice(simd, line);
+        let floats: f32x16<S> =
+            if term == 0 { pairs << 16u32 } else { pairs & 0xffff_0000 }.bitcast();
+        Wide::<S, T>::from_slice(simd, bytemuck::cast_slice(floats.as_slice()))
+    }
+}
+
+/// Calls `$function::<$T, W>` with the [`Lane`] of `$dtype`, which computes in `$T`.
+macro_rules! with_lane {
+    ($dtype:expr, $function:ident::<$T:ty>($($argument:expr),*)) => {
+        // A constant, so no code is made that widens to `f64`.
+        if const { size_of::<$T>() == 8 } {
+            $function::<$T, $T>($($argument),*)
+        } else {
+            match $dtype {
+                $crate::base::DType::F16 => $function::<$T, half::f16>($($argument),*),
+                $crate::base::DType::BF16 => $function::<$T, u32>($($argument),*),
+                _ => $function::<$T, $T>($($argument),*),
+            }
+        }
+    };
+}
+pub(super) use with_lane;
+
+fn widen<T: Real, W: Lane<T>>(isa: Isa, from: Encoded, to: &mut [T]) {
     let (width, [depth, n]) = (tile::panel_width::<T>(isa), from.size);
     vectorize!(isa, simd => for first in (0..n).step_by(PANEL) {
         let lines = bytemuck::cast_slice::<u8, W>(from.panel(first / PANEL)).as_chunks::<PANEL>().0;
         let to = &mut to[first / width * depth * width + first % width..];
-        if width >= PANEL {
-            for (line, to) in lines.iter().zip(to.chunks_mut(width)) {
-                W::load::<_, Wide<_, T>>(simd, line).store_slice(&mut to[..PANEL]);
-            }
-            continue;
-        }
-        for (term, line) in lines.iter().enumerate() {
-            let line = W::load::<_, Wide<_, T>>(simd, line);
-            for (index, part) in line.as_slice().chunks(width).enumerate() {
-                to[(index * depth + term) * width..][..width].copy_from_slice(part);
+        for (index, line) in lines.iter().enumerate() {
+            for which in 0..W::TERMS {
+                let (term, line) = (index * W::TERMS + which, W::widen(simd, line, which));
+                if term == depth {
+                    break;
+                } else if width >= PANEL {
+                    line.store_slice(&mut to[term * width..][..PANEL]);
+                    continue;
+                }
+                for (index, part) in line.as_slice().chunks(width).enumerate() {
+                    to[(index * depth + term) * width..][..width].copy_from_slice(part);
+                }
             }
         }
     });
@@ -117,8 +208,8 @@ pub fn padded_len([k, n]: [usize; 2], width: usize) -> Option<usize> {
     k.checked_mul(padded).filter(|&len| len <= 1 << 20 || padded < 4 * n)
 }
 
-pub fn key(b: &Input, panel_width: usize) -> PackedKey {
+pub fn key(b: &Input, panel_width: usize, dtype: DType) -> PackedKey {
     let matrix = Grid::plane(b, 0);
     let (size, strides) = (matrix.size(), matrix.strides());
-    PackedKey { offset: b.offset(), size, strides, panel_width, window: Default::default() }
+    PackedKey { offset: b.offset(), size, strides, panel_width, dtype, window: Default::default() }
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::{
+    Arithmetic,
     encoded::Encoded,
     integers::Rounded,
-    pack::{Prepacked, pack},
+    pack::Prepacked,
     tile::{self, Panels},
 };
 use crate::backends::cpu::{
@@ -19,7 +20,8 @@ pub enum Factor<'a, T> {
     /// Of any float dtype.
     Strided(Grid<'a>),
     Packed(Prepacked<'a, T>),
-    Floats(Encoded<'a>),
+    /// Floats, or `I8`.
+    Encoded(Encoded<'a>),
     /// With the rows of `a` as they meet it.
     Blocks(Encoded<'a>, Rounded<'a>),
 }
@@ -29,7 +31,7 @@ impl<'a, T: Real> Factor<'a, T> {
         match self {
             Factor::Strided(grid) => grid.size(),
             Factor::Packed(packed) => packed.size(),
-            Factor::Floats(encoded) | Factor::Blocks(encoded, _) => encoded.size(),
+            Factor::Encoded(encoded) | Factor::Blocks(encoded, _) => encoded.size(),
         }
     }
 
@@ -38,7 +40,7 @@ impl<'a, T: Real> Factor<'a, T> {
         match self {
             Factor::Strided(grid) => Factor::Strided(grid.rows(terms).columns(columns)),
             Factor::Packed(packed) => Factor::Packed(packed.part(terms, columns)),
-            Factor::Floats(encoded) => Factor::Floats(encoded.part(terms, columns)),
+            Factor::Encoded(encoded) => Factor::Encoded(encoded.part(terms, columns)),
             Factor::Blocks(encoded, a) => {
                 Factor::Blocks(encoded.part(terms.clone(), columns), a.from([0, terms.start]))
             }
@@ -49,14 +51,19 @@ impl<'a, T: Real> Factor<'a, T> {
     pub fn slab(
         self,
         isa: Isa,
+        arithmetic: Arithmetic,
         terms: Range<usize>,
         reads_in_place: bool,
         scratch: &'a mut Scratch,
     ) -> Slab<'a, T> {
         match self {
-            Factor::Strided(grid) => Slab::of(isa, grid.rows(terms), reads_in_place, scratch),
+            Factor::Strided(grid) => {
+                Slab::of(isa, arithmetic, grid.rows(terms), reads_in_place, scratch)
+            }
             Factor::Packed(packed) => Slab([None, Some(packed.panels(terms))]),
-            Factor::Floats(_) | Factor::Blocks(..) => unreachable!("these have loops of their own"),
+            Factor::Encoded(_) | Factor::Blocks(..) => {
+                unreachable!("these have loops of their own")
+            }
         }
     }
 }
@@ -65,17 +72,23 @@ impl<'a, T: Real> Factor<'a, T> {
 pub struct Slab<'a, T>([Option<Panels<'a, T>>; 2]);
 
 impl<'a, T: Real> Slab<'a, T> {
-    pub fn of(isa: Isa, slab: Grid<'a>, reads_in_place: bool, scratch: &'a mut Scratch) -> Self {
+    pub fn of(
+        isa: Isa,
+        arithmetic: Arithmetic,
+        slab: Grid<'a>,
+        reads_in_place: bool,
+        scratch: &'a mut Scratch,
+    ) -> Self {
         let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
-        let unpacked = match reads_in_place {
+        let unpacked = match reads_in_place && !arithmetic.is_narrow() {
             true if tile::has_whole_vectors::<T>(isa, slab) => n,
             true => n - n % width,
             false => 0,
         };
         let packed = (unpacked < n).then(|| {
-            let panels = scratch.get::<T>(depth * (n - unpacked).next_multiple_of(width));
-            pack(isa, slab.columns(unpacked..n), panels);
-            Panels::packed(panels, [depth, n - unpacked], width)
+            let words = depth.div_ceil(arithmetic.terms_in_word());
+            let room = scratch.get::<T>(words * (n - unpacked).next_multiple_of(width));
+            Panels::pack(isa, arithmetic, slab.columns(unpacked..n), room)
         });
         Slab([(unpacked > 0).then(|| Panels::in_place(isa, slab.columns(0..unpacked))), packed])
     }

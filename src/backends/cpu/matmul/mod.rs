@@ -4,13 +4,16 @@
 //! order in which an element is summed follows from the shapes alone, wherever the block borders
 //! lie. So the borders may follow the thread count, and the bits do not.
 
+mod arithmetic;
 mod blocking;
 mod call;
 mod encoded;
+mod exact;
 mod factor;
 mod few_rows;
 mod gemv;
 mod integers;
+pub mod narrow;
 mod pack;
 mod product;
 mod registers;
@@ -20,12 +23,13 @@ pub mod tile;
 mod tiled;
 mod tiny;
 
+pub use arithmetic::Arithmetic;
 use blocking::DEPTH;
-pub use blocking::{block_width, cost, slab_depth};
+pub use blocking::{block_width, cost};
 use call::{Call, Right};
 pub use encoded::Encoded;
+pub use exact::int_matmul;
 use integers::Rounding;
-pub use pack::pack;
 
 use super::{
     Cpu,
@@ -36,16 +40,25 @@ use super::{
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Result, Scalar},
+    base::{Precision, Result, Scalar},
     table::{Arg, Input, MatmulCall, Op, Output, Program, Step},
 };
 
 pub fn matmul(
     cpu: &Cpu,
-    MatmulCall { alpha, beta, a, b, epilogue, mut output }: MatmulCall,
+    MatmulCall { alpha, beta, precision, a, b, epilogue, mut output }: MatmulCall,
 ) -> Result<()> {
     let rank = output.shape().len();
+    let shares_b = (0..rank - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1);
+    let mut arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]);
+    // With kept weights, the bits of a row must not depend on how many there are.
+    if arithmetic.is_narrow() && b.packed().is_none() {
+        let [k, n] = Grid::plane(b, 0).size();
+        let rows = if shares_b { output.len() / n } else { a.shape()[rank - 2] };
+        arithmetic = arithmetic.unless_thin([rows, n, k]);
+    }
     if rank == 2
+        && !arithmetic.is_narrow()
         && epilogue.is_none()
         && with_real!(a.dtype(), T => multiply_small::<T>(cpu, [alpha, beta], a, b, &mut output))
     {
@@ -61,7 +74,6 @@ pub fn matmul(
     let (steps, scalars) =
         (&[Step::new(op, a.dtype(), &args[..op.arity()])], &[alpha, beta].map(Scalar::Float));
     let scaling = scales.then_some(Program { steps, scalars, inputs: &[] });
-    let shares_b = (0..rank - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1);
     if !shares_b
         && alpha != 0.0
         && with_real!(a.dtype(), T => tiny::multiply::<T>(cpu, [a, b], epilogue.or(scaling), &mut output))?
@@ -74,7 +86,17 @@ pub fn matmul(
     };
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
     let run = |a: &Input, extras: &[Input], output: &mut Output| {
-        let call = Call { cpu, alpha, beta, a, b: Right::Plain(b), shares_b, epilogue, extras };
+        let call = Call {
+            cpu,
+            arithmetic,
+            alpha,
+            beta,
+            a,
+            b: Right::Plain(b),
+            shares_b,
+            epilogue,
+            extras,
+        };
         with_real!(a.dtype(), T => call.run::<T>(output))
     };
     if rank == 2 || !shares_b {
@@ -87,6 +109,7 @@ pub fn matmul(
 /// `x` by a quantised matrix.
 pub fn linear(
     cpu: &Cpu,
+    precision: Precision,
     x: &Input,
     b: Encoded,
     epilogue: Option<Program>,
@@ -95,9 +118,12 @@ pub fn linear(
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
     let groups = as_tall(x, extras, output);
     let (a, extras) = (&arrange(x, &groups), &arrange_all(extras, &groups));
-    let rounding = b.encoding.has_blocks().then(|| Rounding::of(cpu, a, b.encoding)).transpose()?;
+    let arithmetic = Arithmetic::of_encoded(cpu.isa, precision, x.dtype(), b.encoding);
+    let has_groups = b.encoding.has_blocks() && !arithmetic.is_narrow();
+    let rounding = has_groups.then(|| Rounding::of(cpu, a, b.encoding)).transpose()?;
     let b = Right::Quantized(b, rounding.as_ref().map(Rounding::rows));
-    let call = Call { cpu, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras };
+    let call =
+        Call { cpu, arithmetic, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras };
     call.run::<f32>(&mut arrange_mut(output, &groups))
 }
 

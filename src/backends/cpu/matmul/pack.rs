@@ -76,7 +76,7 @@ impl<'a, T: Real> Prepacked<'a, T> {
         let [k, n] = matrix.size();
         let padded_columns = n.next_multiple_of(width);
         let len = padded_len([k, n], width)?;
-        let buffer = copies.get_or_pack(key(b, width), || {
+        let buffer = copies.get_or_pack(key(b, width, T::DTYPE), || {
             let (mut buffer, depth) = (cpu.buffer::<T>(len).ok()?, slab_depth(k));
             let slabs = buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns);
             let rows = |index: usize| index * depth..k.min((index + 1) * depth);

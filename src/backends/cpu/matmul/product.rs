@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::factor::Factor;
+use super::{Arithmetic, factor::Factor};
 use crate::backends::cpu::{
     memory::{Grid, GridMut},
     simd::{Isa, Real},
@@ -12,6 +12,7 @@ use crate::backends::cpu::{
 #[derive(Clone, Copy)]
 pub struct Product<'a, T> {
     pub isa: Isa,
+    pub arithmetic: Arithmetic,
     pub is_gemv: bool,
     pub alpha: T,
     pub beta: T,
@@ -19,6 +20,8 @@ pub struct Product<'a, T> {
     pub b: Factor<'a, T>,
     /// The terms in a slab.
     pub depth: usize,
+    /// What the last slab fetches for the epilogue: see `Prefetcher::beside`.
+    pub beside: isize,
 }
 
 /// Takes some rows of `c` once they are complete.

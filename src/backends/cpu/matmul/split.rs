@@ -4,7 +4,7 @@
 //! at all. So the terms are cut instead, into parts whose number follows from the shape alone.
 
 use super::{
-    blocking::{DEPTH, block_width, slab_depth},
+    blocking::{DEPTH, block_width},
     factor::Factor,
     product::{Finish, Product},
     runs, tile,
@@ -57,8 +57,11 @@ impl Partials {
         cpu.for_each_item(bands.into_iter(), cost, |_, (part, (rows, sums))| {
             let terms =
                 k / parts * part..if part + 1 == parts { k } else { k / parts * (part + 1) };
-            let band =
-                Product { a: whole.a.rows(rows.clone()), depth: slab_depth(terms.len()), ..*whole };
+            let band = Product {
+                a: whole.a.rows(rows.clone()),
+                depth: whole.arithmetic.slab_depth(terms.len()),
+                ..*whole
+            };
             let mut sums = GridMut::dense(sums, [rows.len(), n]);
             for columns in pieces(n, width) {
                 runs::multiply(

@@ -4,10 +4,17 @@
 use std::{marker::PhantomData, ptr};
 
 pub use super::registers::ROWS;
-use super::registers::{Tiles, kernel, packing_kernel, vectors_for};
-use crate::backends::cpu::{
-    memory::{Grid, GridMut, Prefetcher},
-    simd::{Isa, Real},
+use super::{
+    Arithmetic, Encoded, narrow,
+    pack::pack,
+    registers::{Tiles, kernel, packing_kernel, vectors_for},
+};
+use crate::{
+    backends::cpu::{
+        memory::{Grid, GridMut, Prefetcher},
+        simd::{Isa, Real},
+    },
+    base::Encoding,
 };
 
 #[inline]
@@ -20,8 +27,16 @@ pub const fn widest_panel<T>() -> usize {
     256 / size_of::<T>()
 }
 
-/// A slab of `b`, as panels whose rows can be read in whole vectors.
-pub struct Panels<'a, T> {
+/// A slab of `b`, as the tiles of some arithmetic read it.
+#[derive(Clone, Copy)]
+pub enum Panels<'a, T> {
+    Floats(FloatPanels<'a, T>),
+    Narrow(Encoded<'a>),
+}
+
+/// Panels whose rows can be read in whole vectors.
+#[derive(Clone, Copy)]
+pub struct FloatPanels<'a, T> {
     start: *const T,
     size: [usize; 2],
     width: usize,
@@ -31,43 +46,84 @@ pub struct Panels<'a, T> {
 }
 
 impl<'a, T: Real> Panels<'a, T> {
-    pub fn packed(panels: &'a [T], size @ [depth, n]: [usize; 2], width: usize) -> Self {
-        assert!(depth * n.next_multiple_of(width) <= panels.len());
-        let (row_stride, panel_stride) = (width as isize, depth * width);
-        Panels {
-            start: panels.as_ptr(),
-            size,
-            width,
-            row_stride,
-            panel_stride,
-            borrow: PhantomData,
+    /// Packs a slab of any strides into `room`, which is large enough for panels of floats.
+    #[inline]
+    pub fn pack(isa: Isa, arithmetic: Arithmetic, slab: Grid, room: &'a mut [T]) -> Self {
+        if arithmetic.is_narrow() {
+            return Panels::Narrow(Encoded::pack(
+                isa,
+                Encoding::BF16,
+                slab,
+                bytemuck::cast_slice_mut(room),
+            ));
+        }
+        pack(isa, slab, room);
+        Panels::packed(room, slab.size(), panel_width::<T>(isa))
+    }
+
+    /// As [`Panels::pack`], but floats stay where they are. Their rows must be whole vectors.
+    #[inline]
+    pub fn in_place_or_packed(
+        isa: Isa,
+        arithmetic: Arithmetic,
+        slab: Grid<'a>,
+        room: &'a mut [T],
+    ) -> Self {
+        match arithmetic.is_narrow() {
+            true => Panels::pack(isa, arithmetic, slab, room),
+            false => Panels::in_place(isa, slab),
         }
     }
 
-    pub fn columns(&self) -> usize {
-        self.size[1]
-    }
-
-    /// The first so many terms of the first so many columns.
-    #[inline]
-    pub fn first(&self, size: [usize; 2]) -> Self {
-        assert!(size[0] <= self.size[0] && size[1] <= self.size[1]);
-        Panels { size, ..*self }
+    pub fn packed(panels: &'a [T], size: [usize; 2], width: usize) -> Self {
+        Panels::Floats(FloatPanels::packed(panels, size, width))
     }
 
     /// Its rows must be whole vectors.
     pub fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
-        assert!(has_whole_vectors::<T>(isa, slab));
-        let width = panel_width::<T>(isa);
-        let (start, row_stride) = (start_of(slab), slab.strides()[0]);
-        Panels {
-            start,
-            size: slab.size(),
-            width,
-            row_stride,
-            panel_stride: width,
-            borrow: PhantomData,
+        Panels::Floats(FloatPanels::in_place(isa, slab))
+    }
+
+    /// The rows of `a` that a tile of theirs has.
+    pub fn strip_height(&self, isa: Isa) -> usize {
+        match self {
+            Panels::Floats(_) => ROWS,
+            Panels::Narrow(it) => narrow::MicroKernel::best(isa, it.encoding, T::DTYPE).tile[0],
         }
+    }
+
+    pub fn columns(&self) -> usize {
+        match self {
+            Panels::Floats(panels) => panels.size[1],
+            Panels::Narrow(panels) => panels.size()[1],
+        }
+    }
+
+    /// The first `terms` terms of the first `columns` columns. Narrow panels must not be cut within a word.
+    #[inline]
+    pub fn first(&self, size @ [terms, columns]: [usize; 2]) -> Self {
+        match *self {
+            Panels::Floats(panels) => {
+                assert!(terms <= panels.size[0] && columns <= panels.size[1]);
+                Panels::Floats(FloatPanels { size, ..panels })
+            }
+            Panels::Narrow(panels) => Panels::Narrow(panels.part(0..terms, 0..columns)),
+        }
+    }
+}
+
+impl<'a, T: Real> FloatPanels<'a, T> {
+    fn packed(panels: &'a [T], size @ [depth, n]: [usize; 2], width: usize) -> Self {
+        assert!(depth * n.next_multiple_of(width) <= panels.len());
+        let (start, row_stride, panel_stride) = (panels.as_ptr(), width as isize, depth * width);
+        FloatPanels { start, size, width, row_stride, panel_stride, borrow: PhantomData }
+    }
+
+    fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
+        assert!(has_whole_vectors::<T>(isa, slab));
+        let (size, width) = (slab.size(), panel_width::<T>(isa));
+        let (start, row_stride) = (start_of(slab), slab.strides()[0]);
+        FloatPanels { start, size, width, row_stride, panel_stride: width, borrow: PhantomData }
     }
 }
 
@@ -80,7 +136,7 @@ fn start_of<T: Real>(grid: Grid) -> *mut T {
     grid.start().filter(|_| grid.has_rows_of::<T>()).expect("the grid has dense rows").cast()
 }
 
-/// `c = alpha a b + beta c`, where `a` and `c` have dense rows of `T`.
+/// `c = alpha a b + beta c`, where `c` has dense rows of `T`. So must `a`, unless the panels are narrow.
 #[inline]
 pub fn multiply<T: Real>(
     isa: Isa,
@@ -90,6 +146,19 @@ pub fn multiply<T: Real>(
     c: GridMut,
     prefetcher: &mut Prefetcher,
 ) {
+    let b = match b {
+        Panels::Floats(panels) => panels,
+        &Panels::Narrow(panels) => {
+            return narrow::multiply(
+                isa,
+                scale.map(|it| it.to_f64() as f32),
+                a,
+                panels,
+                c,
+                prefetcher,
+            );
+        }
+    };
     let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
     let ([m, n], mut all) = (c.size(), tiles(scale, a, b, c, width));
     let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
@@ -125,7 +194,8 @@ pub fn pack_and_multiply<T: Real>(
 ) {
     let (m, size @ [depth, n], width) = (c.size()[0], b.size(), panel_width::<T>(isa));
     assert!(n.is_multiple_of(width));
-    let strip = tiles(scale, a.rows(0..ROWS), &Panels::in_place(isa, b), c.rows(0..ROWS), width);
+    let strip =
+        tiles(scale, a.rows(0..ROWS), &FloatPanels::in_place(isa, b), c.rows(0..ROWS), width);
     let strip =
         Tiles { copy: packed[..depth * n].as_mut_ptr(), strips: 1, panels: n / width, ..strip };
     // SAFETY: `tiles` checked the sizes, `c` came as a `GridMut`, and the copy has room for all panels.
@@ -156,7 +226,7 @@ fn runs(rows: usize) -> [(usize, usize); 3] {
 fn tiles<T: Real>(
     [alpha, beta]: [T; 2],
     a: Grid,
-    b: &Panels<T>,
+    b: &FloatPanels<T>,
     c: GridMut,
     width: usize,
 ) -> Tiles<T> {

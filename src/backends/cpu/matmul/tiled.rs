@@ -10,6 +10,7 @@ use super::{
     blocking::DEPTH,
     encoded::Encoded,
     factor::{Factor, Slab},
+    narrow::{self, Left, MicroKernel},
     product::{Finish, Product},
     tile,
 };
@@ -18,7 +19,7 @@ use crate::{
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, pieces},
         simd::{Isa, Real},
     },
-    base::{PANEL, Result},
+    base::{DType, Encoding, PANEL, Result},
 };
 
 /// The rows of `a` that are staged at once.
@@ -41,29 +42,42 @@ pub fn reserve<T: Real>([m, n]: [usize; 2], terms: usize) -> Result<()> {
 }
 
 pub fn multiply<T: Real>(product: &Product<T>, c: GridMut, finish: Finish) {
-    let has_few_rows = c.size()[0] * size_of::<T>() <= FEW_ROWS_BYTES;
+    let (rows, is_narrow) = (c.size()[0], product.arithmetic.is_narrow());
+    let has_few_rows = rows * size_of::<T>() <= FEW_ROWS_BYTES;
     match product.b {
+        Factor::Strided(_) if is_narrow && rows > narrow::MAX_ROWS => {
+            by_rows(product, false, c, finish)
+        }
+        _ if is_narrow => by_narrow_panels(product, c, finish),
         Factor::Strided(b) if is_small::<T>(b) => by_rows(product, true, c, finish),
         Factor::Strided(b) if has_few_rows => by_columns(product, b, c, finish),
-        Factor::Floats(b) => by_panels(product, b, c, finish),
+        Factor::Encoded(b) => by_panels(product, b, c, finish),
         _ => by_rows(product, false, c, finish),
     }
 }
 
 fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, finish: Finish) {
-    let Product { isa, alpha, a, b, depth, .. } = *product;
+    let Product { isa, arithmetic, alpha, a, b, depth, .. } = *product;
     let ([m, n], k) = (c.size(), b.size()[0]);
-    let is_staged = needs_staging::<T>(isa, a, n);
+    // Narrow tiles stage `a` themselves.
+    let is_staged = arithmetic.is_narrow() || needs_staging::<T>(isa, a, n);
     // A plain copy needs no long runs, and a short one is still in the first-level cache when it is read.
-    let height = if is_staged && a.has_rows_of::<T>() { 2 * tile::ROWS } else { BAND };
+    let height = match is_staged && a.has_rows_of::<T>() {
+        _ if arithmetic.is_narrow() => narrow::BAND,
+        true => 2 * tile::ROWS,
+        false => BAND,
+    };
     let (mut a_scratch, mut b_scratch) =
         (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
     let mut finished = 0;
     for terms in pieces(k, depth) {
         let (scale, a) = ([alpha, product.beta_at(terms.start)], a.columns(terms.clone()));
-        let slab = b.slab(isa, terms.clone(), reads_in_place, &mut b_scratch);
+        let slab = b.slab(isa, arithmetic, terms.clone(), reads_in_place, &mut b_scratch);
         for rows in pieces(m, height) {
-            let band = stage::<T>(isa, a.rows(rows.clone()), n, &mut a_scratch);
+            let band = match arithmetic.is_narrow() {
+                true => a.rows(rows.clone()),
+                false => stage::<T>(isa, a.rows(rows.clone()), n, &mut a_scratch),
+            };
             // Rows that are read in place are fetched a strip ahead by the tiles themselves.
             let prefetcher = match is_staged {
                 true => Prefetcher::of(a.rows(rows.end..m.min(rows.end + height)).t()),
@@ -106,7 +120,7 @@ fn by_columns<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut, finish: Fi
                 let packed = b_scratch.get(terms.len() * width);
                 tile::pack_and_multiply(isa, scale, [a, b], c, packed, &mut prefetcher);
             } else {
-                Slab::of(isa, b, reads_in_place, &mut b_scratch)
+                Slab::of(isa, product.arithmetic, b, reads_in_place, &mut b_scratch)
                     .multiply(isa, scale, a, c, prefetcher);
             }
         }
@@ -143,6 +157,52 @@ fn by_panels<T: Real>(product: &Product<T>, b: Encoded, mut c: GridMut, finish: 
                 let panels = part(terms.start, columns.start).widened(isa, &mut b_scratch);
                 let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
                 tile::multiply(isa, scale, a, &panels, c, &mut prefetcher);
+            }
+        }
+        finish(rows.clone(), c.rows(rows));
+    }
+}
+
+/// As [`by_panels`], for narrow factors: a band of `a` is rounded once, and meets four panels at a time while the
+/// next four are on their way. They are packed on the way if they are not yet.
+fn by_narrow_panels<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
+    const WIDTH: usize = 4 * PANEL;
+    let (Product { isa, alpha, a, b, depth, .. }, [m, n]) = (*product, c.size());
+    let encoding = if let Factor::Encoded(b) = b { b.encoding } else { Encoding::BF16 };
+    let (kernel, k) = (MicroKernel::best(isa, encoding, DType::F32), product.terms());
+    let [mut a_scratch, mut b_scratch] =
+        [Purpose::Narrow, Purpose::SecondOperand].map(Scratch::new);
+    let part = |term: usize, column: usize| {
+        b.part(term..k.min(term + depth), column..n.min(column + WIDTH))
+    };
+    let height = m
+        .div_ceil(m.div_ceil(narrow::MAX_ROWS))
+        .next_multiple_of(kernel.tile[0])
+        .min(narrow::MAX_ROWS);
+    for rows in pieces(m, height) {
+        for terms in pieces(k, depth) {
+            let scale = [alpha, product.beta_at(terms.start)].map(|it| it.to_f64() as f32);
+            let left =
+                Left::new(kernel, a.rows(rows.clone()).columns(terms.clone()), &mut a_scratch);
+            for columns in pieces(n, WIDTH) {
+                let next = if columns.end < n {
+                    part(terms.start, columns.end)
+                } else {
+                    part(terms.end % k, 0)
+                };
+                let (panels, mut prefetcher) = match (part(terms.start, columns.start), next) {
+                    (Factor::Encoded(own), Factor::Encoded(next)) => {
+                        (own, narrow::prefetcher_of(isa, next, rows.len()))
+                    }
+                    (Factor::Strided(own), Factor::Strided(next)) => {
+                        let room = b_scratch.get(terms.len().div_ceil(2) * WIDTH);
+                        (Encoded::pack(isa, encoding, own, room), Prefetcher::of(next))
+                    }
+                    _ => unreachable!("no other factor is narrow"),
+                };
+                let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
+                prefetcher.beside = if terms.end == k { product.beside } else { 0 };
+                left.multiply(scale, panels, c, &mut prefetcher);
             }
         }
         finish(rows.clone(), c.rows(rows));

@@ -1,11 +1,9 @@
 //! The processor's caches: their size, and asking for memory before it is needed.
-#![allow(unsafe_code)]
 
 use std::{fs, ops::Range, ptr, sync::LazyLock};
 
 use super::grid::Grid;
-
-pub const CACHE_LINE: usize = 64;
+pub(crate) use crate::memory::{CACHE_LINE, prefetch, prefetch_bytes};
 
 /// One core reads memory half as fast again from so many places at once as from one.
 pub const STREAMS: usize = 4;
@@ -30,23 +28,6 @@ fn level_bytes(level: usize) -> Option<usize> {
     Some(1024 * text.ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()?)
 }
 
-/// Asks for a cache line, at any address.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-}
-
-/// Asks for so many bytes from any address, a line at a time.
-#[inline(always)]
-pub fn prefetch_bytes<T>(start: *const T, bytes: usize) {
-    (0..bytes).step_by(CACHE_LINE).for_each(|at| prefetch(start.wrapping_byte_add(at)));
-}
-
 /// Memory that is needed next, as walks that tiles take on the side: one step for every four terms.
 pub struct Prefetcher {
     start: *const u8,
@@ -54,12 +35,39 @@ pub struct Prefetcher {
     /// From the start of a walk to that of the next one, and of the fourth after.
     offsets: [isize; 2],
     walks: Range<usize>,
+    /// For the tiles of narrow factors: the walks between two steps of the second offset, and the distance
+    /// between the four addresses that each step fetches.
+    period: usize,
+    spread: isize,
+    /// If not 0, narrow tiles also fetch what lies this many bytes from their elements of `c`.
+    pub beside: isize,
+}
+
+/// Four addresses to prefetch with each word of a tile's terms.
+pub struct Walk {
+    pub start: *const u8,
+    pub step: isize,
+    pub spread: isize,
 }
 
 impl Prefetcher {
+    /// For [`Prefetcher::beside`]: the distance from `c` to the first input of its epilogue that lies alike, or 0.
+    pub fn distance_to<'g>(c: Grid, mut inputs: impl Iterator<Item = Grid<'g>>) -> isize {
+        let alike = inputs.find(|it| (it.dtype(), it.strides()) == (c.dtype(), c.strides()));
+        alike.map_or(0, |it| it.address().addr().wrapping_sub(c.address().addr()).cast_signed())
+    }
+
     #[inline]
     pub fn none() -> Prefetcher {
-        Prefetcher { start: ptr::null(), step: 0, offsets: [0; 2], walks: 0..0 }
+        Prefetcher {
+            start: ptr::null(),
+            step: 0,
+            offsets: [0; 2],
+            walks: 0..0,
+            period: 4,
+            spread: 0,
+            beside: 0,
+        }
     }
 
     /// `grid` has a row for each term. It gives nothing unless its rows or its columns are dense.
@@ -78,7 +86,7 @@ impl Prefetcher {
             ),
             _ => return Prefetcher::none(),
         };
-        Prefetcher { start, step: 4 * down, offsets, walks: 0..walks }
+        Prefetcher { start, step: 4 * down, offsets, walks: 0..walks, ..Prefetcher::none() }
     }
 
     /// All of `values` in their order, while so many rows meet as many others in panels of so many terms.
@@ -88,14 +96,62 @@ impl Prefetcher {
         let walk = (terms / 4).max(1) * step;
         let (offsets, walks) =
             ([1, 4].map(|walks| (walks * walk) as isize), size_of_val(values).div_ceil(walk));
-        Prefetcher { start: values.as_ptr().cast(), step: step as isize, offsets, walks: 0..walks }
+        Prefetcher {
+            start: values.as_ptr().cast(),
+            step: step as isize,
+            offsets,
+            walks: 0..walks,
+            ..Prefetcher::none()
+        }
     }
 
     /// So many panels like the `first`, which lie so many bytes apart, for tiles of so many terms.
     pub fn of_panels(first: &[u8], [count, distance]: [usize; 2], terms: usize) -> Prefetcher {
         let step = first.len().div_ceil(terms);
         let offsets = [first.len() / 4, distance].map(|bytes| bytes as isize);
-        Prefetcher { start: first.as_ptr(), step: step as isize, offsets, walks: 0..4 * count }
+        Prefetcher {
+            start: first.as_ptr(),
+            step: step as isize,
+            offsets,
+            walks: 0..4 * count,
+            ..Prefetcher::none()
+        }
+    }
+
+    /// `count` panels of narrow factors like the `first`, which lie `distance` bytes apart. Each four of them
+    /// are fetched side by side, during as many tiles as `strips`. A word has `terms_in_word` terms.
+    pub fn of_narrow_panels(
+        first: &[u8],
+        [count, distance]: [usize; 2],
+        [strips, terms_in_word]: [usize; 2],
+    ) -> Prefetcher {
+        let step = CACHE_LINE.div_ceil(strips);
+        let offsets = [first.len() / strips, 4 * distance].map(|bytes| bytes as isize);
+        Prefetcher {
+            start: first.as_ptr(),
+            step: (step * 4 / terms_in_word) as isize,
+            offsets,
+            walks: 0..strips * count.div_ceil(4),
+            period: strips,
+            spread: distance as isize,
+            beside: 0,
+        }
+    }
+
+    /// As [`Prefetcher::next_walk`], for a tile that takes a step with each word of this many terms. After the
+    /// last walk, it stays at `idle`.
+    #[inline(always)]
+    pub fn next_narrow_walk(&mut self, terms_in_word: usize, idle: *const u8, walk: &mut Walk) {
+        // Field by field, since a copy of the whole would wait for all stores of the tile before.
+        (walk.start, walk.step, walk.spread) = (idle, 0, 0);
+        if let Some(number) = self.walks.next() {
+            let [within, outer] =
+                [number as u32 % self.period as u32, number as u32 / self.period as u32];
+            walk.start = self.start.wrapping_offset(
+                within as isize * self.offsets[0] + outer as isize * self.offsets[1],
+            );
+            (walk.step, walk.spread) = (self.step * terms_in_word as isize / 4, self.spread);
+        }
     }
 
     /// Where the next walk starts, and its step in bytes.

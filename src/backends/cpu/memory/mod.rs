@@ -15,8 +15,8 @@ mod transpose;
 mod widen;
 
 pub use arrange::*;
-pub use caches::{
-    AHEAD_BYTES, CACHE_LINE, Prefetcher, STREAMS, last_level_bytes, prefetch, prefetch_bytes,
+pub(crate) use caches::{
+    AHEAD_BYTES, CACHE_LINE, Prefetcher, STREAMS, Walk, last_level_bytes, prefetch, prefetch_bytes,
     second_level_bytes,
 };
 pub use convert::{clear, convert, in_rows_of, reserve_conversion};

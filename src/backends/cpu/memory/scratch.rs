@@ -24,6 +24,8 @@ pub enum Purpose {
     Operand,
     SecondOperand,
     Sums,
+    /// The left factor of a product, in bf16 or as bytes.
+    Narrow,
     PartialSums,
 }
 

@@ -4,6 +4,7 @@ use fearless_simd::Level;
 
 #[cfg(target_arch = "x86_64")]
 use super::Foundation;
+use super::dot_units::DotUnits;
 use crate::base::{Result, error};
 
 /// A SIMD level that this processor has and that the kernels are compiled for.
@@ -12,6 +13,7 @@ pub struct Isa {
     pub level: Level,
     /// AVX-512F, which some processors have below the level of that name.
     pub foundation: Option<Foundation>,
+    pub dot_units: DotUnits,
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     is_capped: bool,
 }
@@ -36,7 +38,9 @@ impl Isa {
             }
         };
         let is_capped = capped.is_some();
+        let units = if is_capped { DotUnits::default() } else { DotUnits::detect() };
         Ok(Isa {
+            dot_units: DotUnits { amx: units.amx && name != "avx512", ..units },
             level: capped.unwrap_or(best),
             foundation: Foundation::detect().filter(|_| !is_capped),
             is_capped,
@@ -55,6 +59,13 @@ impl Isa {
             _ if cfg!(target_arch = "aarch64") => "NEON",
             _ => "portable SIMD",
         }
+    }
+
+    /// The level that every x86-64 processor has.
+    #[cfg(target_arch = "x86_64")]
+    pub fn baseline(self) -> Isa {
+        let level = Level::Sse2(self.level.as_sse2().expect("x86-64 has SSE2"));
+        Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true }
     }
 
     /// Whether the user has asked for no more than this level has.

@@ -1,6 +1,7 @@
 //! SIMD levels, and the number types that kernels are written over.
 
 mod constants;
+mod dot_units;
 mod fold;
 #[cfg(target_arch = "x86_64")]
 mod foundation;

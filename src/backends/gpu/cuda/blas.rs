@@ -1,4 +1,4 @@
-//! Products by cuBLAS, with TF32 and sums in reduced precision off.
+//! Products by cuBLAS. Factors are rounded only if the precision allows it, and sums never are.
 #![allow(unsafe_code)]
 
 use std::{env, ffi::c_void, ptr, sync::Arc};
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     backends::gpu::driver::{Gemm, Matrix, own},
-    base::{DType, Result, error},
+    base::{DType, Precision, Result, error},
 };
 
 const NOT_INITIALIZED: Status = 1;
@@ -21,6 +21,8 @@ const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
 const COMPUTE_32F: i32 = 68;
 const COMPUTE_32F_PEDANTIC: i32 = 69;
 const COMPUTE_64F: i32 = 70;
+const COMPUTE_32F_FAST_16BF: i32 = 75;
+const COMPUTE_32F_FAST_TF32: i32 = 77;
 const DEFAULT_ALGORITHM: i32 = -1;
 /// What cuBLAS's manual recommends from Hopper on.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -53,6 +55,7 @@ pub struct Product {
 pub struct Form {
     size: [i32; 3],
     batch: i32,
+    precision: Precision,
     matrices: [MatrixForm; 3],
 }
 
@@ -81,7 +84,7 @@ impl Product {
             misalignment: offset(matrix) as u8,
         });
         let product = Product {
-            form: Form { size: gemm.size, batch: gemm.batch, matrices },
+            form: Form { size: gemm.size, batch: gemm.batch, precision: gemm.precision, matrices },
             addresses: [start(a)?, start(b)?, start(c)?],
             scalars: [gemm.alpha, gemm.beta].map(f64::to_bits),
         };
@@ -134,7 +137,7 @@ impl Blas {
 
     /// False where cuBLAS declines.
     pub fn multiply(&self, product: &Product) -> Result<bool> {
-        let Form { size: [m, n, k], batch, matrices: [a, b, c] } = product.form;
+        let Form { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.form;
         let (api, [at_a, at_b, at_c]) = (&self.library.api, product.addresses);
         let wide = product.scalars.map(f64::from_bits);
         let narrow = wide.map(|x| x as f32);
@@ -144,6 +147,8 @@ impl Blas {
         };
         let compute = match a.dtype {
             DType::F64 => COMPUTE_64F,
+            DType::F32 if precision.allows_bf16() => COMPUTE_32F_FAST_16BF,
+            DType::F32 if precision == Precision::Tf32 => COMPUTE_32F_FAST_TF32,
             DType::F32 => self.library.compute_type_of_f32,
             _ => COMPUTE_32F,
         };

@@ -77,7 +77,9 @@ INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
 }
 
 INLINE float plain_weight(const Call* call, u64 column, u64 term) {
-    return real_f32(load(call, PANELS, (i64)((column / PANEL * TERMS + term) * PANEL + column % PANEL)));
+    u64 at = ENCODING == IN_BF16 ? ((column / PANEL * ((TERMS + 1) / 2) + term / 2) * PANEL + column % PANEL) * 2 + term % 2
+                                 : (column / PANEL * TERMS + term) * PANEL + column % PANEL;
+    return real_f32(load(call, PANELS, (i64)at));
 }
 
 INLINE float element(const Call* call, u64 row, u64 term) {

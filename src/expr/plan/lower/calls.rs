@@ -14,7 +14,7 @@ use crate::{
         },
     },
     memory::Few,
-    table::{FirstInput, Op, Precision, Programs, Spec, Traits},
+    table::{FirstInput, Op, OutputDType, Programs, Spec, Traits},
 };
 
 impl Lowering<'_, '_> {
@@ -66,8 +66,8 @@ impl Lowering<'_, '_> {
             };
         }
         let are_exact = inputs[..shared].iter().all(|&input| self.values[input].is_exact);
-        if traits.precision == Precision::Accumulates
-            || traits.precision == Precision::Moves && !are_exact
+        if traits.output_dtype == OutputDType::Accumulates
+            || traits.output_dtype == OutputDType::Moves && !are_exact
         {
             inputs[..shared].iter_mut().for_each(|input| *input = self.widened(*input));
         }

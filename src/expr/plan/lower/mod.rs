@@ -3,6 +3,7 @@
 mod calls;
 mod images;
 mod joins;
+mod narrow;
 mod nodes;
 mod roots;
 
@@ -140,6 +141,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
             })?;
         }
     }
+    lowering.narrow_factors();
     Ok(lowering.values)
 }
 

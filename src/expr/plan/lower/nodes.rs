@@ -14,7 +14,7 @@ use crate::{
             values::{Role, Value, ValueId},
         },
     },
-    table::{Matmul, Op, Precision, Query, Spec},
+    table::{Matmul, Op, OutputDType, Query, Spec},
 };
 
 impl Lowering<'_, '_> {
@@ -187,8 +187,8 @@ impl Lowering<'_, '_> {
             _ if dtype.compute() == dtype => return true,
             Role::Leaf(_) | Role::Store(_) | Role::Apply(Map(Op::Cast(_))) => return true,
             Role::Apply(Concat(_) | Map(Op::Copy)) => args,
-            Role::Call(traits) if traits.precision == Precision::OwnDType => return true,
-            Role::Call(traits) if traits.precision == Precision::Moves => {
+            Role::Call(traits) if traits.output_dtype == OutputDType::OwnDType => return true,
+            Role::Call(traits) if traits.output_dtype == OutputDType::Moves => {
                 &args[..traits.shared.into()]
             }
             Role::Apply(operation) if operation.is_view() => args,
@@ -215,6 +215,7 @@ impl Lowering<'_, '_> {
             shape,
             dtype,
             is_exact,
+            is_narrow: false,
             is_counter: false,
             is_result: false,
             updates: None,

@@ -4,7 +4,7 @@
 //! are unpacked into registers (`groups`), and meet each row in turn (`dots`). Every lane is a column
 //! of its own, and adds its groups in their order, so a row's bits do not depend on the others.
 
-mod dots;
+pub mod dots;
 mod groups;
 mod rounding;
 
@@ -41,7 +41,7 @@ pub fn multiply(isa: Isa, a: Rounded, b: Encoded, c: GridMut) {
         Encoding::Q4_0 => dots::run(isa, Product(Q4_0, a, b, c)),
         Encoding::Q4_K => dots::run(isa, Product(Q4K, a, b, c)),
         Encoding::Q6_K => dots::run(isa, Product(Q6K, a, b, c)),
-        Encoding::F32 | Encoding::F16 | Encoding::BF16 => unreachable!("floats have no blocks"),
+        _ => unreachable!("the others have no scale for each block"),
     }
 }
 

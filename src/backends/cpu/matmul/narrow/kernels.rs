@@ -1,0 +1,155 @@
+//! The micro-kernels for narrow factors, and the choice among them.
+//!
+//! | factors | sums | instruction | tile |
+//! |---|---|---|---|
+//! | bf16 by bf16 | `f32` | AMX's `tdpbf16ps` | 32 x 32 |
+//! | | | `vdpbf16ps` | 6 x 64 |
+//! | `i8` by `u8` | `i32` | AMX's `tdpbsud` | 32 x 32 |
+//! | | | `vpdpbusd` | 6 x 64 |
+//! | | | the best of `integers::dots`: VNNI on 256 bits, AVX2, `sdot` or 16-bit products | 32 x 16 |
+#![allow(unsafe_code)]
+
+use std::slice;
+
+use fearless_simd::prelude::*;
+
+#[cfg(target_arch = "x86_64")]
+use super::{amx, avx512};
+use super::{factor_dtype, store::Target};
+use crate::{
+    backends::cpu::{
+        matmul::integers::dots::{self, Dots, Task},
+        memory::{Walk, prefetch},
+        simd::Isa,
+    },
+    base::{DType, Encoding, GROUP, PANEL, codes},
+};
+
+#[derive(Clone, Copy)]
+pub struct MicroKernel {
+    pub isa: Isa,
+    /// How `b` is packed. It also gives the types of the factors and of the sums.
+    pub encoding: Encoding,
+    /// The most rows and panels of a tile.
+    pub tile: [usize; 2],
+    /// By how much it takes the bytes of `b` too high. Some lower them as they load them.
+    pub offset: i32,
+    /// Computes one tile, with the sums as its scratch.
+    ///
+    /// # Safety
+    ///
+    /// The tile's pointers must reach its rows and panels, which are at least one and at most `tile`. It must have
+    /// words, and for bytes a multiple of eight. The target must have those rows, and columns that end in the last
+    /// panel, with no other user. For bytes it must reach the starts and the scales of all of them.
+    pub run_tile: unsafe fn(&Tile, &Target, &mut Sums),
+}
+
+/// The operands of one tile. Distances are in bytes.
+pub struct Tile {
+    pub isa: Isa,
+    pub a: *const u8,
+    pub a_stride: isize,
+    pub b: *const u8,
+    pub panel_bytes: usize,
+    /// The rows and the panels.
+    pub size: [usize; 2],
+    pub words: usize,
+    pub ahead: Walk,
+}
+
+/// The sums of the largest tile, as `i32`s or as the bits of `f32`s.
+#[repr(align(64))]
+pub struct Sums(pub [[i32; PANEL]; 64]);
+
+impl Sums {
+    pub const ZEROS: Sums = Sums([[0; PANEL]; 64]);
+}
+
+#[inline]
+pub fn has_fast_bf16(isa: Isa) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if isa.dot_units.amx {
+        return amx::is_usable();
+    }
+    isa.dot_units.bf16_is_fast
+}
+
+impl MicroKernel {
+    /// For an output of this dtype. `BF16` needs [`has_fast_bf16`].
+    #[inline]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, unused_mut))]
+    pub fn best(mut isa: Isa, encoding: Encoding, output: DType) -> MicroKernel {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let amx = (isa.dot_units.amx && amx::is_usable()).then(|| amx::kernel(isa, encoding));
+            if let Some(kernel) = amx.or_else(|| avx512::kernel(isa, encoding)) {
+                return kernel;
+            }
+            // AVX2 negates the bytes of `a`, and an exact product's may be -128.
+            if output == DType::I32 && dots::offset_of_bytes(isa) == 0 {
+                isa = isa.baseline();
+            }
+        }
+        assert!(encoding == Encoding::I8, "this processor has no products of bf16");
+        MicroKernel::portable(isa)
+    }
+
+    pub(super) fn portable(isa: Isa) -> MicroKernel {
+        let (encoding, offset) = (Encoding::I8, dots::offset_of_bytes(isa));
+        MicroKernel { isa, encoding, tile: [32, 1], offset, run_tile: run_portably }
+    }
+
+    #[inline(always)]
+    pub fn terms_in_word(self) -> usize {
+        4 / factor_dtype(self.encoding).size()
+    }
+}
+
+/// The offset of a kernel that takes the bytes of `b` as they are stored.
+#[cfg(target_arch = "x86_64")]
+pub const UNSIGNED: i32 = codes::OFFSET as i32;
+
+/// # Safety
+///
+/// As for [`MicroKernel::run_tile`].
+unsafe fn run_portably(tile: &Tile, target: &Target, sums: &mut Sums) {
+    dots::run(tile.isa, Portably(tile, sums));
+    // SAFETY: the caller vouches for the target.
+    unsafe { target.store::<true>(tile, sums, 1) }
+}
+
+/// Only [`run_portably`] makes one, so its tile is valid.
+struct Portably<'a>(&'a Tile, &'a mut Sums);
+
+impl Task for Portably<'_> {
+    #[inline(always)]
+    fn run<S: Simd, D: Dots<S>>(self, dots: D) {
+        const WORDS: usize = GROUP / 4;
+        let (Portably(tile, sums), simd, lanes) = (self, dots.simd(), S::i32s::LEN);
+        let flip = if D::TAKES_SIGNED { i32::from_ne_bytes([codes::OFFSET as u8; 4]) } else { 0 };
+        let sums = &mut sums.0[..tile.size[0]];
+        sums.fill([0; PANEL]);
+        // SAFETY: the tile has a panel of these words.
+        let panel = unsafe { slice::from_raw_parts(tile.b, tile.words * 4 * PANEL) };
+        for (group, lines) in panel.chunks_exact(GROUP * PANEL).enumerate() {
+            (0..WORDS).for_each(|line| {
+                prefetch(lines.as_ptr().wrapping_add((2 * WORDS + line) * 4 * PANEL))
+            });
+            for first in (0..PANEL).step_by(lanes) {
+                let mut codes = [S::i32s::splat(simd, 0); WORDS];
+                for (word, codes) in codes.iter_mut().enumerate() {
+                    let bytes = &lines[4 * (word * PANEL + first)..][..4 * lanes];
+                    *codes = S::u8s::from_slice(simd, bytes).bitcast::<S::i32s>() ^ flip;
+                }
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let start = tile.a.wrapping_offset(row as isize * tile.a_stride);
+                    // SAFETY: the tile has this row, with as many words as the panel.
+                    let terms = unsafe { start.cast::<[i32; WORDS]>().add(group).read_unaligned() };
+                    let sums = &mut sums[first..][..lanes];
+                    (S::i32s::from_slice(simd, sums) + dots.add::<8>(0, &codes, &terms))
+                        .store_slice(sums);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Finds the instructions for dot products of bf16 pairs and of bytes.
+#![cfg_attr(target_arch = "x86_64", allow(unsafe_code))]
+
+/// Each flag is set only if the processor reports the instructions. All of them need AVX-512.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub struct DotUnits {
+    /// `vpdpbusd` on 512 bits.
+    pub vnni: bool,
+    /// AVX-512's conversions to bf16, with `vdpbf16ps`.
+    pub bf16: bool,
+    /// Whether `vdpbf16ps` is faster than `f32` arithmetic. On Intel's processors it is half as fast.
+    pub bf16_is_fast: bool,
+    /// AMX for bf16 and bytes. The system has yet to allow it.
+    pub amx: bool,
+}
+
+impl DotUnits {
+    #[cfg(target_arch = "x86_64")]
+    pub fn detect() -> DotUnits {
+        use std::{arch::x86_64::__cpuid_count, sync::LazyLock};
+
+        /// AMX-BF16, AMX-TILE and AMX-INT8, in EDX of leaf 7.
+        const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
+        // A virtual machine takes microseconds for each CPUID.
+        static FOUND: LazyLock<DotUnits> = LazyLock::new(|| {
+            if !is_x86_feature_detected!("avx512bw") || !is_x86_feature_detected!("avx512vl") {
+                return DotUnits::default();
+            }
+            #[allow(unused_unsafe, reason = "it is safe only from Rust 1.94 on")]
+            // SAFETY: a processor with AVX-512 has both leaves.
+            let [vendor, features] = [0, 7].map(|leaf| unsafe { __cpuid_count(leaf, 0) });
+            let bf16 =
+                is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512dq");
+            DotUnits {
+                vnni: is_x86_feature_detected!("avx512vnni"),
+                bf16,
+                bf16_is_fast: bf16 && vendor.ebx == u32::from_le_bytes(*b"Auth"),
+                amx: cfg!(target_os = "linux") && bf16 && features.edx & AMX == AMX,
+            }
+        });
+        *FOUND
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn detect() -> DotUnits {
+        DotUnits::default()
+    }
+
+    pub fn has_fast_bf16(self) -> bool {
+        self.bf16_is_fast || self.amx
+    }
+}

@@ -1,0 +1,102 @@
+//! Packed matrices, and blobs whose only copy is one.
+
+use std::{any::Any, sync::Arc};
+
+use half::{bf16, f16};
+
+use super::{Blob, View, view::Origin};
+use crate::{
+    base::{DType, Encoding, Layout, PANEL, Precision, Result, Shape, codes},
+    memory::{Compressed, Storage, Transfers},
+};
+
+/// A matrix of `[rows, terms]` in the panels of `base/encoding.rs`.
+#[derive(Clone)]
+pub struct PackedMatrix {
+    pub encoding: Encoding,
+    pub shape: [usize; 2],
+    /// They are made on the host and never written, so the host always has them.
+    pub panels: Arc<Blob>,
+}
+
+impl PackedMatrix {
+    /// Gives `take` the bytes of all rows as a file holds them, a few rows at a time.
+    pub fn for_each_band(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (encoding, [rows, terms]) = (self.encoding, self.shape);
+        let row_bytes = encoding.row_bytes(terms);
+        let mut band = vec![0; PANEL.min(rows) * row_bytes];
+        let panels = self.panels.view().into_bytes()?.chunks(encoding.panel_bytes(terms));
+        (0..).step_by(PANEL).zip(panels).try_for_each(|(first, panel)| {
+            let band = &mut band[..PANEL.min(rows - first) * row_bytes];
+            encoding.separate(panel, 0, row_bytes, band);
+            take(band)
+        })
+    }
+}
+
+/// The weights of a prepared layer. Products read them packed. Any other reader has them decoded.
+#[derive(Clone)]
+pub struct Frozen {
+    /// For a convolution, a row goes tap by tap, and within each tap through the channels.
+    pub matrix: PackedMatrix,
+    /// The blob's shape.
+    pub shape: Shape,
+    /// The precision of the products with these weights, unless they have the context's.
+    pub precision: Option<Precision>,
+}
+
+impl Compressed for Frozen {
+    fn decode(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
+        let (PackedMatrix { encoding, shape: [_, terms], .. }, channels) =
+            (&self.matrix, self.shape[1]);
+        let (mut values, mut rows) = (vec![0.0; *terms], bytes.chunks_mut(terms * dtype.size()));
+        self.matrix.for_each_band(&mut |band| {
+            for (row, to) in band.chunks(encoding.row_bytes(*terms)).zip(&mut rows) {
+                codes::decode(*encoding, row, &mut values);
+                let by_channel =
+                    (0..channels).flat_map(|first| values[first..].iter().step_by(channels));
+                for (to, &value) in to.chunks_mut(dtype.size()).zip(by_channel) {
+                    match dtype {
+                        DType::F16 => to.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
+                        DType::BF16 => to.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
+                        _ => to.copy_from_slice(&value.to_ne_bytes()),
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn evict(&mut self, transfers: &Transfers) -> Result<()> {
+        Arc::get_mut(&mut self.matrix.panels).map_or(Ok(()), |it| it.storage.evict(transfers))
+    }
+}
+
+impl Blob {
+    /// A blob of this dtype that holds nothing but these weights.
+    pub(crate) fn from_frozen(frozen: Frozen, dtype: DType) -> Result<Blob> {
+        let layout = Layout::dense(frozen.shape.clone())?;
+        Ok(Blob::holding(
+            Storage::compressed(dtype, layout.len(), Box::new(frozen))?,
+            dtype,
+            layout,
+        ))
+    }
+}
+
+impl<'a> View<'a> {
+    /// The frozen weights that this view is all of, as they are or `is_transposed`.
+    #[inline]
+    pub(crate) fn frozen(&self, is_transposed: bool) -> Option<&'a Frozen> {
+        let Origin::Stored(storage) = self.origin else { return None };
+        let frozen: &Frozen = (storage.packed()?.only_copy()? as &dyn Any).downcast_ref()?;
+        let whole = Layout::dense(frozen.shape.clone()).ok()?;
+        let expected = match is_transposed {
+            true if frozen.shape.len() != 2 => return None,
+            true => whole.swapped(0, 1),
+            false => whole,
+        };
+        (self.shape() == expected.shape() && self.layout.coincides_with(&expected))
+            .then_some(frozen)
+    }
+}

@@ -1,0 +1,105 @@
+//! Packs the weights of a model for serving.
+
+use super::{Name, Parameters};
+use crate::{Blob, DType, Encoding, Precision, Quantized, Result, View, blob::Frozen, current};
+
+/// A product with fewer terms gains nothing from int8, and averages out less of its rounding.
+const LEAST_INT8_TERMS: usize = 64;
+
+/// Implements [`Parameters`] for a layer whose first field is weights that may be packed, if `$is_packable`.
+macro_rules! packable {
+    ($Layer:ident { $weight:ident $(, $other:ident)* } $(if $is_packable:expr)?) => {
+        impl $crate::nn::Parameters for $Layer {
+            fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
+                see(&name.then(&stringify!($weight)), &self.$weight);
+                $(self.$other.visit(&name.then(&stringify!($other)), see);)*
+            }
+
+            fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
+                let is_packable = true $(&& $is_packable(&*self))?;
+                see(&name.then(&stringify!($weight)).packable_if(is_packable), &mut self.$weight);
+                $(self.$other.visit_mut(&name.then(&stringify!($other)), see);)*
+            }
+        }
+    };
+}
+pub(super) use packable;
+
+pub fn in_precision(model: &mut (impl Parameters + ?Sized), precision: Precision) -> Result<()> {
+    // A GPU's fastest products take plain floats, and round them as they go.
+    let has_bf16 = precision.allows_bf16() && current::has_bf16_products()?;
+    let has_int8 = precision == Precision::Int8 && current::is_on_host()?;
+    pack(model, Some(precision), &|shape| {
+        let has_many_terms = shape[1..].iter().product::<usize>() >= LEAST_INT8_TERMS;
+        let choices = [(Encoding::I8, has_int8 && has_many_terms), (Encoding::BF16, has_bf16)];
+        choices.into_iter().find(|&(it, has_it)| has_it && fits(it, shape)).map(|it| it.0)
+    })
+}
+
+pub fn in_encoding(model: &mut (impl Parameters + ?Sized), encoding: Encoding) -> Result<()> {
+    let fallback = encoding.has_blocks().then_some(Encoding::Q8_0);
+    pack(model, None, &|shape| [encoding].into_iter().chain(fallback).find(|&it| fits(it, shape)))
+}
+
+fn fits(encoding: Encoding, shape: &[usize]) -> bool {
+    match shape {
+        &[_, terms] => terms.is_multiple_of(encoding.block_len()),
+        _ => encoding.suits_convolution(shape[1]),
+    }
+}
+
+/// Changes nothing if any weights are refused.
+fn pack(
+    model: &mut (impl Parameters + ?Sized),
+    precision: Option<Precision>,
+    choose: &dyn Fn(&[usize]) -> Option<Encoding>,
+) -> Result<()> {
+    let mut all = Vec::new();
+    model.visit_mut(&Name::default(), &mut |name, blob| {
+        all.push((name.to_string(), name.is_packable(), blob))
+    });
+    all.retain(|(.., blob)| blob.shape().len() >= 2 && blob.dtype().is_float());
+    let mut packed = Vec::new();
+    for (name, is_packable, blob) in &all {
+        let may_pack = *is_packable
+            && blob.dtype() != DType::F64
+            && blob.shape().len() <= 4
+            && !blob.is_empty()
+            && blob.view().frozen(false).is_none();
+        let encoding = choose(blob.shape()).filter(|_| may_pack);
+        let frozen =
+            encoding.map(|it| frozen(blob.view(), it, precision, blob.dtype())).transpose();
+        packed.push(frozen.map_err(|error| error.during(name))?);
+    }
+    for ((.., blob), packed) in all.into_iter().zip(packed) {
+        match packed {
+            Some(packed) => *blob = packed,
+            None => blob.keep_packed(true),
+        }
+    }
+    model.set_training(false);
+    Ok(())
+}
+
+/// A blob of this dtype that holds the weights in this encoding alone.
+pub fn frozen(
+    weights: View,
+    encoding: Encoding,
+    precision: Option<Precision>,
+    dtype: DType,
+) -> Result<Blob> {
+    let shape = weights.shape().clone();
+    let matrix = match weights.frozen(false).filter(|it| it.matrix.encoding == encoding) {
+        Some(same) => same.matrix.clone(),
+        None => {
+            let size = [shape[0], shape[1..].iter().product()].into();
+            let rows = &mut |rows| {
+                Ok(crate::Expr::from(weights.reborrow().slice(0, rows)?)
+                    .move_axis(1, -1)
+                    .flatten(1))
+            };
+            Quantized::encode(&size, encoding, rows)?.0
+        }
+    };
+    Blob::from_frozen(Frozen { matrix, shape, precision }, dtype)
+}
