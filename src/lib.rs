@@ -52,6 +52,8 @@ mod blob;
 pub mod collective;
 #[forbid(unsafe_code)]
 mod context;
+#[forbid(unsafe_code)]
+pub mod data;
 mod expr;
 #[forbid(unsafe_code)]
 mod harness;
@@ -78,9 +80,9 @@ pub use base::{
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
 pub use expr::{
-    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Tracked, Unique, assign,
-    check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range, stack,
-    update, update_all, update_and_eval,
+    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Tracked, Unique,
+    assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range,
+    scan, scan_reversed, stack, update, update_all, update_and_eval, while_loop,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;
@@ -110,6 +112,9 @@ mod manual {
         #[cfg(feature = "io")]
         language_models: "../docs/language-models.md",
         layers: "../docs/layers.md",
+        loops: "../docs/loops.md",
+        #[cfg(feature = "io")]
+        models: "../docs/models.md",
         #[cfg(feature = "io")]
         precision: "../docs/precision.md",
         pytorch: "../docs/pytorch.md",

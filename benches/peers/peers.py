@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import huggingface_hub
+import jobs
 import models
 import numexpr
 import numpy as np
@@ -169,6 +170,7 @@ CASES: dict[str, Callable[..., Peers]] = {
         f.__name__: f
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
+    **jobs.CASES,
     **models.CASES,
     **precisions.CASES,
     "rms_norm": on_a_matrix(lambda x, _, y: F.rms_norm(x, x.shape[1:], eps=1e-5)),

@@ -23,6 +23,9 @@ def network(name: str) -> networks.Network:
 
 
 def export(name: str) -> str:
+    if name.endswith(".pth"):
+        torch.save(network(name.removesuffix(".pth"))[0].state_dict(), name)
+        return str(Path(name).resolve())
     _, weights, batch = network(name)
     arrays = {key: it.detach().clone().contiguous() for key, it in (weights | batch).items()}
     path = Path(f"{name}.safetensors").resolve()

@@ -74,19 +74,18 @@ fn train(options: Options) -> Fallible<()> {
         test.len()
     );
 
-    let (mut model, batches) = (Cnn::new(side, classes)?, train.len().div_ceil(BATCH) as u64);
+    let (mut model, len) = (Cnn::new(side, classes)?, train.len() as f64);
+    let loader = train.into_loader(BATCH)?.shuffle(options.seed);
+    let batches = loader.batches_per_epoch();
     let mut adam =
         Optimizer::adam(&model, 3e-3)?.cosine(batches * u64::from(options.epochs), 0.0)?;
-    let (mut order, style) =
-        (Blob::zeros([train.len()], DType::U32)?, "epoch {prefix:>3}  {bar:40} {pos}/{len}");
+    let style = "epoch {prefix:>3}  {bar:40} {pos}/{len}";
     for epoch in 1..=options.epochs {
         let bar = ProgressBar::new(batches).with_style(ProgressStyle::with_template(style)?);
         let (mut total, start) = (Blob::zeros([], DType::F32)?, Instant::now());
         bar.set_prefix(epoch.to_string());
-        sample_permutation(&mut order)?;
-        for first in bar.wrap_iter((0..train.len()).step_by(BATCH)) {
-            let Split { images, labels } =
-                train.select(&order.slice(0, first..train.len().min(first + BATCH))?)?;
+        for batch in bar.wrap_iter(loader.epoch(epoch.into())) {
+            let [images, labels] = batch?;
             let loss = adam.step(&mut model, |model| {
                 // The labels are valid, and a check would have a GPU wait for its answer.
                 let labels = Labels::new(&labels).bounds(Bounds::Clip);
@@ -96,10 +95,7 @@ fn train(options: Options) -> Fallible<()> {
             })?;
             update(&mut total, |total| total + &loss * labels.len())?;
         }
-        let (loss, rate) = (
-            total.item()? / train.len() as f64,
-            train.len() as f64 / start.elapsed().as_secs_f64(),
-        );
+        let (loss, rate) = (total.item()? / len, len / start.elapsed().as_secs_f64());
         bar.finish_and_clear();
         println!("epoch {epoch:>3}  loss {loss:.6}  {rate:>7.0} samples/s");
     }

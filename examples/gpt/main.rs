@@ -81,17 +81,15 @@ fn run(options: &Options, report: &mut impl Write) -> Fallible<()> {
         writeln!(report, "resuming after step {}", state.adamw.steps()?)?;
     }
 
-    // The places are drawn on the host, so that a GPU need not be waited for.
-    let mut places = Context::new(Device::cpu())?;
+    let loader = text.loader(BATCH)?;
     while let done = state.adamw.steps()?
         && done < options.steps
     {
         let (end, mut total) =
             (options.steps.min(done / ROUND * ROUND + ROUND), Blob::zeros([], DType::F32)?);
         let (bar, start) = (ProgressBar::new(options.steps).with_position(done), Instant::now());
-        for step in done..end {
-            places.run(|| current::seed(step))?;
-            let [ids, next] = text.batch(BATCH, &mut places)?;
+        for batch in loader.batches(done..end) {
+            let [ids, next] = batch?;
             let loss = state
                 .adamw
                 .step(&mut state.model, |model| model.forward(&ids).cross_entropy(-1, &next))?;

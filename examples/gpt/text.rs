@@ -1,8 +1,12 @@
 //! A text as the numbers of its letters.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
-use blobmath::{Blob, DType, Result, sample_uniform};
+use blobmath::{
+    Blob, Result,
+    data::{Dataset, Loader, from_fn},
+    sample_uniform,
+};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::{Fallible, model::CONTEXT};
@@ -10,7 +14,7 @@ use crate::{Fallible, model::CONTEXT};
 pub struct Text {
     /// In ascending order. An id is a position here.
     pub letters: Vec<char>,
-    ids: Vec<u32>,
+    ids: Arc<[u32]>,
 }
 
 impl Text {
@@ -30,7 +34,7 @@ impl Text {
         let mut letters = BTreeSet::new();
         letters.extend(text.chars());
         let letters = Vec::from_iter(letters);
-        let ids = Vec::from_iter(
+        let ids: Arc<[u32]> = Arc::from_iter(
             text.chars().map(|letter| letters.partition_point(|&it| it < letter) as u32),
         );
         if ids.len() <= CONTEXT {
@@ -51,17 +55,30 @@ impl Text {
         self.ids[0]
     }
 
-    /// So many passages from random places, then the same one letter on.
-    pub fn batch(&self, count: usize, places: &mut blobmath::Context) -> Result<[Blob; 2]> {
-        let mut starts = Blob::zeros([count], DType::F64)?;
-        places.run(|| sample_uniform(0, (self.len() - CONTEXT) as f64, &mut starts))?;
-        let passages = |skipped: usize| {
-            let starts = starts.as_slice::<f64>()?.iter().map(|&start| start as usize + skipped);
-            Blob::from_vec(
-                [count, CONTEXT],
-                starts.flat_map(|start| &self.ids[start..][..CONTEXT]).copied().collect(),
-            )
-        };
-        Ok([passages(0)?, passages(1)?])
+    /// Batches of passages, each with the same passage one letter on. The text is cut into even stretches, and a
+    /// passage starts at a random place within its stretch.
+    pub fn loader(
+        &self,
+        batch_size: usize,
+    ) -> Result<Loader<impl Dataset<Batch = [Blob; 2]> + use<>>> {
+        let (ids, places) = (self.ids.clone(), self.len() - CONTEXT);
+        let stretches = (places / CONTEXT).max(batch_size);
+        let passages = from_fn(stretches, move |chosen| {
+            let mut shares = vec![0f64; chosen.len()];
+            sample_uniform(0, 1, &mut shares[..])?;
+            let start = |(&stretch, share): (&usize, &f64)| {
+                ((stretch as f64 + share) * places as f64 / stretches as f64) as usize
+            };
+            let from = |skipped: usize| {
+                let starts =
+                    chosen.iter().zip(&shares).map(|it| start(it).min(places - 1) + skipped);
+                Blob::from_vec(
+                    [chosen.len(), CONTEXT],
+                    starts.flat_map(|start| &ids[start..][..CONTEXT]).copied().collect(),
+                )
+            };
+            Ok([from(0)?, from(1)?])
+        });
+        Loader::new(passages, batch_size)?.shuffle(0).drop_last()
     }
 }

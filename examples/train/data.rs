@@ -6,7 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use blobmath::{Blob, Bounds, DType, Shape, View, take};
+use blobmath::{
+    Blob, DType, Shape,
+    data::{Dataset as _, Loader},
+};
 
 use crate::{Fallible, idx};
 
@@ -21,15 +24,9 @@ impl Split {
         self.labels.len()
     }
 
-    /// A copy of the examples at these positions.
-    pub fn select(&self, positions: &View) -> blobmath::Result<Split> {
-        let rows_of = |all: &Blob| {
-            let shape = [&[positions.len()], &all.shape()[1..]].concat();
-            let mut rows = Blob::empty(shape, all.dtype())?;
-            // The positions are valid, and a check would have a GPU wait for its answer.
-            take(Bounds::Clip, positions, all, &mut rows).map(|()| rows)
-        };
-        Ok(Split { images: rows_of(&self.images)?, labels: rows_of(&self.labels)? })
+    /// It loads on the caller's context, so that images which are on a GPU stay there.
+    pub fn into_loader(self, batch_size: usize) -> blobmath::Result<Loader<[Blob; 2]>> {
+        Ok(Loader::new([self.images, self.labels], batch_size)?.prefetch(0))
     }
 }
 
@@ -48,15 +45,13 @@ impl Dataset {
     /// The UCI optical digits, by Alpaydin and Kaynak (CC BY 4.0), with every fifth held out.
     pub fn digits() -> Fallible<Dataset> {
         let images = idx::read(&include_bytes!("digits/images-idx3-ubyte.gz")[..])?;
-        let all = Split {
-            images,
-            labels: idx::read(&include_bytes!("digits/labels-idx1-ubyte.gz")[..])?,
-        };
-        let (test, train): (Vec<u32>, Vec<u32>) =
-            (0..all.len() as u32).partition(|position| position % 5 == 0);
-        let select =
-            |positions: &[u32]| all.select(&View::from_slice([positions.len()], positions)?);
-        Dataset::from_bytes(select(&train)?, select(&test)?)
+        let labels = idx::read(&include_bytes!("digits/labels-idx1-ubyte.gz")[..])?;
+        let (test, train): (Vec<_>, Vec<_>) =
+            (0..labels.len()).partition(|position| position % 5 == 0);
+        let all = [images, labels];
+        let split =
+            |positions| all.batch(positions).map(|[images, labels]| Split { images, labels });
+        Dataset::from_bytes(split(&train)?, split(&test)?)
     }
 
     /// The four files of a folder like MNIST's.

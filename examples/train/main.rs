@@ -19,7 +19,7 @@ use std::{
     time::Instant,
 };
 
-use blobmath::{Blob, Context, DType, Device, current, sample_permutation, update};
+use blobmath::{Blob, Context, DType, Device, current, data::Loader, update};
 use checkpoint::State;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use data::{Dataset, Split};
@@ -119,18 +119,17 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
     let checkpoint = options.checkpoint.as_deref().filter(|_| ranks.rank() == 0);
     checkpoint.map_or(Ok(()), |path| state.resume_or_start(path, options.seed, report))?;
     state.share(ranks)?;
+    let (len, [seed, _]) = (train.len(), current::rng_state()?);
+    let loader = train.into_loader(BATCH)?.shuffle(seed).shard(ranks.rank(), ranks.size())?;
     let style = ProgressStyle::with_template("epoch {prefix:>3}  {bar:40} {pos}/{len}")?;
     for epoch in (state.epoch..options.epochs).map(|earlier| earlier + 1) {
         // The bar draws itself only on a terminal.
-        let bar = if ranks.rank() == 0 {
-            ProgressBar::new(train.len() as u64)
-        } else {
-            ProgressBar::hidden()
-        };
+        let bar =
+            if ranks.rank() == 0 { ProgressBar::new(len as u64) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style.clone()).with_prefix(epoch.to_string());
         let start = Instant::now();
-        let loss = run_epoch(&mut state, &train, ranks, &bar)?;
-        let rate = train.len() as f64 / start.elapsed().as_secs_f64();
+        let loss = run_epoch(&mut state, &loader, ranks, &bar)? / len as f64;
+        let rate = len as f64 / start.elapsed().as_secs_f64();
         bar.finish_and_clear();
         if let Some(path) = checkpoint {
             state.save(path)?;
@@ -144,29 +143,29 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
     Ok(state.model)
 }
 
-/// One pass in a new random order. Returns the mean loss.
+/// One pass in a new random order. Returns the sum of the losses of all images.
 fn run_epoch(
     State { model, adam, epoch, .. }: &mut State,
-    data: &Split,
+    loader: &Loader<[Blob; 2]>,
     ranks: &Ranks,
     bar: &ProgressBar,
 ) -> blobmath::Result<f64> {
-    let mut order = Blob::zeros([data.len()], DType::U32)?;
-    sample_permutation(&mut order)?;
+    // The checkpoint holds the generator's position, which picks the order.
+    let [seed, order] = current::rng_state()?;
     // The sum stays on the device, so that no step waits for its loss.
     let mut total = Blob::zeros([], DType::F32)?;
-    for start in (0..data.len()).step_by(BATCH) {
-        let batch = start..data.len().min(start + BATCH);
-        let own = data.select(&order.slice(0, ranks.share(&batch))?)?;
-        let mut loss = adam.backward(model, model.loss(&own.images, &own.labels))?;
-        let weight = own.len() as f64 / batch.len() as f64;
+    for (batch, number) in loader.epoch(order).zip(0..) {
+        let ([images, labels], of_all_ranks) = (batch?, loader.batch_len(number));
+        let mut loss = adam.backward(model, model.loss(&images, &labels))?;
+        let weight = labels.len() as f64 / of_all_ranks as f64;
         ranks.average(weight, adam.gradients_mut().chain([&mut loss]))?;
         adam.update(model)?;
-        update(&mut total, |total| total + &loss * batch.len())?;
-        bar.inc(batch.len() as u64);
+        update(&mut total, |total| total + &loss * of_all_ranks)?;
+        bar.inc(of_all_ranks as u64);
     }
     *epoch += 1;
-    Ok(total.item()? / data.len() as f64)
+    current::set_rng_state([seed, order.wrapping_add(1)])?;
+    total.item()
 }
 
 fn accuracy(model: &Mlp, data: &Split) -> blobmath::Result<f64> {

@@ -1,6 +1,6 @@
 //! The processes that share each batch. Without the feature `mpi` there is only this one.
 
-use std::{num::NonZeroUsize, ops::Range, thread};
+use std::{num::NonZeroUsize, thread};
 
 #[cfg(feature = "mpi")]
 use blobmath::collective::Team;
@@ -30,12 +30,6 @@ impl Ranks {
 
     pub fn size(&self) -> usize {
         self.0.as_ref().map_or(1, Team::size)
-    }
-
-    /// This rank's part of these examples. It is empty if there are too few.
-    pub fn share(&self, examples: &Range<usize>) -> Range<usize> {
-        let border = |rank| examples.start + examples.len() * rank / self.size();
-        border(self.rank())..border(self.rank() + 1)
     }
 
     /// This rank's part of its host's cores.

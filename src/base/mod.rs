@@ -37,7 +37,6 @@ pub use precision::Precision;
 pub(crate) use relayout::Relayout;
 pub use scalar::Scalar;
 pub use selection::INFER;
-#[cfg(feature = "ndarray")]
 pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
 pub(crate) use shape::{Dims, rank_too_high};

@@ -4,7 +4,7 @@ use super::{View, ViewMut, launch};
 use crate::{
     base::{DType, Element, Layout, Relayout, Result, Scalar, Shape},
     context::{Session, with_session},
-    memory::Storage,
+    memory::{Recipe, Storage},
 };
 
 /// An array that owns dense elements: a shape, a dtype tag and a transpose flag.
@@ -375,5 +375,37 @@ impl Clone for Blob {
         copy.set_transposed(self.is_transposed());
         copy.keep_packed(self.storage.packed().is_some());
         copy
+    }
+}
+
+/// What `nn` needs of a parameter.
+impl Blob {
+    /// Its elements are made when something first reads them, and never if they are overwritten first.
+    pub(crate) fn deferred(shape: Shape, dtype: DType, recipe: Recipe) -> Result<Blob> {
+        let layout = Layout::dense(shape)?;
+        Ok(Blob::holding(Storage::deferred(dtype, layout.len(), recipe)?, dtype, layout))
+    }
+
+    /// Its cast to `dtype`, if that can be deferred too.
+    pub(crate) fn deferred_cast(&self, dtype: DType) -> Option<Blob> {
+        let recipe = self
+            .storage
+            .unused_recipe()
+            .filter(|_| self.dtype == DType::F32 && !self.is_transposed())?;
+        Blob::deferred(self.shape().clone(), dtype, recipe.clone()).ok()
+    }
+
+    /// Puts `new` in its place, with the same choice of [`Blob::keep_packed`].
+    pub(crate) fn replace_with(&mut self, mut new: Blob) {
+        new.keep_packed(self.view().is_kept_packed());
+        *self = new;
+    }
+
+    /// Notes its name in a model. A name that a whole model gave is kept when a part of it gives a shorter one.
+    pub(crate) fn note_name(&self, name: &str) {
+        let mut known = self.storage.name();
+        if !known.ends_with(&format!(".{name}")) {
+            name.clone_into(&mut known);
+        }
     }
 }

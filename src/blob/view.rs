@@ -191,6 +191,17 @@ impl<'a> View<'a> {
         Some(View { layout: self.layout.try_reshape(shape)?.into(), ..*self })
     }
 
+    /// The name of its blob in a model, if that is known.
+    #[cold]
+    pub(crate) fn parameter_name(&self) -> Option<String> {
+        let Origin::Stored(storage) = self.origin else { return None };
+        Some(storage.name().clone()).filter(|name| !name.is_empty())
+    }
+
+    pub(crate) fn is_kept_packed(&self) -> bool {
+        matches!(self.origin, Origin::Stored(storage) if storage.packed().is_some())
+    }
+
     #[inline(always)]
     pub(crate) fn through(self, relayout: &'a Relayout, start: impl Fn(u32) -> usize) -> View<'a> {
         let layout = match &self.layout {

@@ -25,6 +25,7 @@ pub struct ContextBuilder {
     memory_limit: usize,
     precision: Precision,
     profile: bool,
+    checks_nan: bool,
 }
 
 impl ContextBuilder {
@@ -37,6 +38,7 @@ impl ContextBuilder {
             memory_limit: usize::MAX,
             precision: Precision::F32,
             profile: false,
+            checks_nan: false,
         }
     }
 
@@ -136,6 +138,20 @@ impl ContextBuilder {
         ContextBuilder { profile: on, ..self }
     }
 
+    /// Makes it an error for an expression to give a NaN. The error names the first operation, forward or
+    /// backward, that made it. Each evaluation then runs twice, so this is for debugging.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// Context::builder(Device::cpu()).detect_nan(true).build()?.pin()?;
+    /// let error = (Expr::from(&[-1.0]).sqrt() * 2).eval().unwrap_err();
+    /// assert!(error.to_string().contains("sqrt made a NaN"));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn detect_nan(self, on: bool) -> Self {
+        ContextBuilder { checks_nan: on, ..self }
+    }
+
     /// Opens the device.
     ///
     /// ```
@@ -172,7 +188,7 @@ impl ContextBuilder {
         let table = registry::open_for_front_end(&self.device, &setup)?;
         // The standard library draws its hash keys from the system.
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        Ok(Session::new(
+        let mut session = Session::new(
             self.device,
             table,
             setup.cache,
@@ -180,6 +196,8 @@ impl ContextBuilder {
             self.cores,
             self.precision,
             self.profile,
-        ))
+        );
+        session.checks_nan = self.checks_nan;
+        Ok(session)
     }
 }

@@ -10,6 +10,9 @@ pub struct Caller {
     pub label: Option<&'static str>,
     /// Present inside `with_precision`.
     pub precision: Option<Precision>,
+    /// The user's call that this is a part of. In a backward pass, the forward call whose gradient it is.
+    pub name: Option<&'static str>,
+    pub is_backward: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -18,9 +21,11 @@ struct Scope {
     label: Option<&'static str>,
     /// The user's own call, while the operations that it is composed of are built.
     outer: Option<(&'static str, &'static Location<'static>)>,
+    /// The forward call, while its gradient is built.
+    gradient_of: Option<&'static str>,
 }
 
-thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { precision: None, label: None, outer: None }) });
+thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { precision: None, label: None, outer: None, gradient_of: None }) });
 
 /// Brings the earlier scope back when it is dropped.
 pub struct Entered(Scope);
@@ -34,20 +39,25 @@ impl Caller {
 
     #[inline]
     pub fn at(own: &'static Location<'static>) -> Caller {
-        let Scope { precision, label, outer } = SCOPE.get();
-        Caller { location: outer.map_or(own, |(_, location)| location), label, precision }
+        let Scope { precision, label, outer, gradient_of } = SCOPE.get();
+        let location = outer.map_or(own, |(_, location)| location);
+        let name = gradient_of.or(outer.map(|(name, _)| name));
+        Caller { location, label, precision, name, is_backward: gradient_of.is_some() }
     }
 
     /// Has what follows count as this caller's call of `name`, unless it is part of another call.
     pub fn enter(self, name: &'static str) -> Entered {
         let outer = SCOPE.get().outer.or(Some((name, self.location)));
-        Entered(SCOPE.replace(Scope { precision: self.precision, label: self.label, outer }))
+        let (Caller { precision, label, .. }, gradient_of) =
+            (self, self.name.filter(|_| self.is_backward));
+        Entered(SCOPE.replace(Scope { precision, label, outer, gradient_of }))
     }
 
-    /// As [`Caller::enter`], even within another operation.
-    pub fn enter_anew(self, name: &'static str) -> Entered {
-        let outer = Some((name, self.location));
-        Entered(SCOPE.replace(Scope { precision: self.precision, label: self.label, outer }))
+    /// Has what follows count as the gradient of this caller's step, which is called `name`.
+    pub fn enter_backward(self, name: &'static str) -> Entered {
+        let Caller { precision, label, location, .. } = self;
+        let (outer, gradient_of) = (Some(("grad", location)), self.name.or(Some(name)));
+        Entered(SCOPE.replace(Scope { precision, label, outer, gradient_of }))
     }
 
     /// The name of the user's call, of which the operation `own` may be a part.

@@ -182,3 +182,8 @@ pub(crate) fn operation<T>(name: &'static str, work: impl FnOnce() -> Result<T>)
     let _scope = caller.enter(name);
     work().map_err(|error| error.of_call(Caller::operation(name), caller.location))
 }
+
+/// The generator's state, for one draw of the caller's own. The generator moves on.
+pub(crate) fn next_rng_state() -> Result<[u64; 2]> {
+    with_session("rng_state", |session| Ok(session.next_draw()))
+}

@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Caller, Device, Stats, caller::scoped_precision, profile::Profiler, watched::Watched};
+use super::{
+    Caller, ContextBuilder, Device, Stats, caller::scoped_precision, profile::Profiler,
+    watched::Watched,
+};
 use crate::{
     base::{Precision, Result},
     memory::{Cache, Transfers},
@@ -20,6 +23,8 @@ pub(crate) struct Session {
     /// The cache of the planner, whose type this layer does not know.
     pub plans: RefCell<Option<Box<dyn Any + Send>>>,
     pub plans_made: Cell<u64>,
+    /// Whether a NaN in the value of an expression is an error.
+    pub checks_nan: bool,
     pub transfers: Transfers,
     /// The seed, then the position.
     pub generator: Cell<[u64; 2]>,
@@ -33,6 +38,11 @@ pub(crate) struct Session {
 }
 
 impl Session {
+    /// One thread of the CPU, for work that comes up while the thread's own context is busy.
+    pub fn spare() -> Result<Session> {
+        ContextBuilder::new(Device::cpu()).threads(1).seed(0).open()
+    }
+
     pub(super) fn new(
         device: Device,
         mut table: Box<dyn Kernels>,
@@ -57,6 +67,7 @@ impl Session {
             opcodes: Opcodes::of(&*table),
             plans: RefCell::default(),
             plans_made: Cell::new(0),
+            checks_nan: false,
             transfers: Transfers::new(cache, table.memory()),
             generator: Cell::new([seed, 0]),
             cores,
@@ -95,6 +106,12 @@ impl Session {
     #[inline]
     pub fn launch_short(&self) -> Option<&(dyn ShortWay + 'static)> {
         self.short_way.as_deref().inspect(|_| self.kernel_calls.update(|calls| calls + 1))
+    }
+
+    /// Gives the generator's state, and moves it on.
+    pub fn next_draw(&self) -> [u64; 2] {
+        let [seed, position] = self.generator.get();
+        self.generator.replace([seed, position.wrapping_add(1)])
     }
 
     pub(super) fn describe(&self) -> String {

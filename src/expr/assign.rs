@@ -3,6 +3,7 @@
 use super::{
     Expr, Many, grad,
     graph::{Argument, Arguments, Builder, Link},
+    nan,
     plan::{self, Roots},
     short::Short,
 };
@@ -229,6 +230,21 @@ pub(super) fn run(
         expanded = grad::expand(values)?;
         results = expanded.roots.iter().collect();
         roots = Roots { results: &results, order: &expanded.order };
+    }
+    run_expanded(session, roots, arguments, destinations)
+}
+
+/// As [`run`], for a graph whose gradients have been worked out.
+#[inline]
+pub(super) fn run_expanded(
+    session: &Session,
+    roots: Roots,
+    arguments: Arguments,
+    destinations: &mut [ViewMut],
+) -> Result<List<plan::Buffer>> {
+    if session.checks_nan {
+        nan::find(session, roots.results, arguments, destinations)?
+            .map_or(Ok(()), |it| Err(it.error))?;
     }
     plan::run(session, roots, arguments, destinations)
 }

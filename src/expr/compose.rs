@@ -118,7 +118,18 @@ impl<'a> Expr<'a> {
         }
     }
 
-    /// That of the value on its own. It means nothing for an error.
+    #[inline]
+    pub(crate) fn is_error(&self) -> bool {
+        matches!(self.0.kind, Kind::Invalid(..))
+    }
+
+    /// If it is an error, the same error with `place` in front of its message.
+    #[cold]
+    pub(crate) fn failed_in(self, place: &str) -> Self {
+        self.extents().map_or_else(|error| Expr::failed(error.during(place)), |_| self)
+    }
+
+    /// The dtype of the value on its own. It means nothing for an error.
     pub(super) fn own_dtype(&self) -> DType {
         self.0.result.dtype()
     }

@@ -205,3 +205,14 @@ impl From<Error> for Expr<'_> {
         Expr::failed(error)
     }
 }
+
+/// So a forward pass that uses `?` can be the loss of a [step](crate::optim::Optimizer::step).
+impl<'a> From<Result<Expr<'a>, Error>> for Expr<'a> {
+    #[track_caller]
+    fn from(outcome: Result<Expr<'a>, Error>) -> Self {
+        match outcome {
+            Ok(value) => value,
+            Err(error) => error.into(),
+        }
+    }
+}

@@ -6,10 +6,11 @@ use super::{
     container::Container,
     gguf::{Gguf, Split},
     limits::Allowance,
-    npz::Npz,
+    npz::{Npz, open_zip},
     reading::{Format, shown},
     safetensors::Safetensors,
     shards,
+    torch::Torch,
     value::Value,
 };
 use crate::{
@@ -34,8 +35,11 @@ macro_rules! example {
     };
 }
 
-/// An npz, safetensors or GGUF file, the shards that an index file lists, or all parts of a split GGUF
+/// An npz, safetensors, GGUF or PyTorch file, the shards that an index file lists, or all parts of a split GGUF
 /// file. It reads only the arrays that you ask for, so one that cannot be loaded does not stand in the way of the others.
+///
+/// In a file of `torch.save`, a tensor's name is the path to it, such as `state_dict.fc.weight`. A file that holds
+/// anything but tensors, numbers, strings and plain containers is refused, and nothing in it is executed.
 ///
 #[doc = example!("for name in archive.names() {
     println!(\"{name}: {} {}\", archive.dtype(name)?, archive.shape(name)?);
@@ -69,7 +73,7 @@ impl Archive {
     pub fn open(path: impl AsRef<Path>) -> Result<Archive> {
         Archive::open_as(
             "Archive",
-            &[Format::Safetensors, Format::Index, Format::Npz, Format::Gguf],
+            &[Format::Safetensors, Format::Index, Format::Npz, Format::Gguf, Format::OldTorch],
             path.as_ref(),
         )
     }
@@ -92,8 +96,22 @@ impl Archive {
         let allowance = &mut Allowance::of_current_context()?;
         match format {
             Format::Npz => {
-                Npz::open(file, len, allowance).and_then(|(npz, names)| self.add(None, npz, names))
+                let (zip, members) = open_zip(file, len, allowance)?;
+                let Some(folder) = Torch::folder_in(&members) else {
+                    return self.add(
+                        None,
+                        Npz(zip),
+                        members.iter().map(|(name, at)| (Npz::array_name(name), *at)).collect(),
+                    );
+                };
+                ensure!(
+                    formats.contains(&Format::OldTorch),
+                    Unsupported,
+                    "it is a Python pickle, as `torch.save` writes: use `Archive`"
+                );
+                self.add_torch(Torch::from_zip(zip, &members, folder, allowance)?)
             }
+            Format::OldTorch => self.add_torch(Torch::from_old_file(file, len, allowance)?),
             Format::Gguf => match Gguf::open(path, file, len, allowance)? {
                 (whole, None) => self.add_gguf(None, whole),
                 (part, Some(split)) => self.add_split(path, part, &split, allowance),
@@ -106,6 +124,12 @@ impl Archive {
                 self.add(None, tensors, names)
             }
         }
+    }
+
+    fn add_torch(&mut self, (tensors, metadata): (Torch, BTreeMap<String, String>)) -> Result<()> {
+        let names = tensors.names();
+        self.metadata = metadata;
+        self.add(None, tensors, names)
     }
 
     fn add_gguf(&mut self, part: Option<String>, tensors: Gguf) -> Result<()> {
@@ -199,7 +223,8 @@ impl Archive {
         self.members.keys().map(String::as_str)
     }
 
-    /// What a safetensors file or an index says of itself. Other formats have none.
+    /// What a safetensors file or an index says of itself, or the numbers and strings of a PyTorch file. Other formats
+    /// have none.
     ///
     #[doc = example!("assert_eq!(archive.metadata()[\"format\"], \"pt\");")]
     pub fn metadata(&self) -> &BTreeMap<String, String> {
@@ -260,16 +285,20 @@ impl Archive {
     ///
     #[doc = example!("assert_eq!(archive.load_all()?[\"w\"].shape(), [2, 3]);")]
     pub fn load_all(&self) -> Result<BTreeMap<String, Blob>> {
-        let members = Vec::from_iter(&self.members);
-        // As they lie, since a disk reads that fastest.
-        let mut order = Vec::from_iter(0..members.len());
-        sort_positions_by_key(&mut order, |index| members[index].1);
-        let mut names = order.iter().map(|&index| members[index].0);
+        let mut names = self.names_in_file_order();
         names.clone().try_for_each(|name| self.dtype(name).map(drop))?;
         names.try_fold(BTreeMap::new(), |mut blobs, name| {
-            blobs.insert(name.clone(), self.load(name)?);
+            blobs.insert(name.into(), self.load(name)?);
             Ok(blobs)
         })
+    }
+
+    /// As they lie, since a disk reads that fastest.
+    pub(crate) fn names_in_file_order(&self) -> impl Iterator<Item = &str> + Clone {
+        let members = Vec::from_iter(&self.members);
+        let mut order = Vec::from_iter(0..members.len());
+        sort_positions_by_key(&mut order, |index| members[index].1);
+        order.into_iter().map(move |index| members[index].0.as_str())
     }
 
     fn with<R>(

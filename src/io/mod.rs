@@ -1,4 +1,4 @@
-//! NumPy's `.npy` and `.npz` files, safetensors and GGUF. Needs the feature `io`, which is on by default.
+//! NumPy's `.npy` and `.npz` files, safetensors, GGUF and PyTorch's `.pt` files. Needs the feature `io`, which is on by default.
 //!
 //! ```
 //! # use blobmath::*;
@@ -26,7 +26,7 @@
 //! |---|---|
 //! | `Io` | a file that cannot be opened, read or written |
 //! | `Format` | one that is cut short, inconsistent, over a limit on headers or of another format, such as a Git LFS pointer |
-//! | `Unsupported` | pickled objects, structured arrays, dtypes that a blob cannot have, and block types that are no [`Encoding`](crate::Encoding) |
+//! | `Unsupported` | pickled objects other than tensors and plain containers, structured arrays, dtypes that a blob cannot have, and block types that are no [`Encoding`](crate::Encoding) |
 //! | `Shape` | a rank above 32, or a size that overflows |
 //! | `Argument` | a name that is absent, given twice, or that the format cannot hold; a save that would be over a limit on headers |
 //! | `OutOfMemory` | data or a header beyond the system's memory or the context's limit |
@@ -47,6 +47,7 @@ mod reading;
 mod safetensors;
 mod safetensors_header;
 mod shards;
+mod torch;
 mod value;
 mod writing;
 mod zip_directory;

@@ -54,44 +54,46 @@ pub fn load_npz(path: impl AsRef<Path>) -> Result<BTreeMap<String, Blob>> {
     Archive::open_as("load_npz", &[Format::Npz], path.as_ref())?.load_all()
 }
 
-pub(super) struct Npz(ZipArchive<BufReader<File>>);
+pub(super) type Zip = ZipArchive<BufReader<File>>;
+
+/// With the name and the position of each member that is a file.
+pub(super) fn open_zip(
+    file: File,
+    len: u64,
+    allowance: &mut Allowance,
+) -> Result<(Zip, Vec<(String, usize)>)> {
+    zip_directory::measure(&file, len, allowance)?;
+    let archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
+    ensure!(!archive.has_duplicate_names(), Format, "two of its members have the same name");
+    // The second counts the archive's bytes that no member has taken yet.
+    let (mut names, mut unclaimed) = (Vec::new(), len);
+    for position in 0..archive.len() {
+        let member = archive.by_index_data(position).map_err(refusal)?;
+        let name = member.name().map_err(refusal)?;
+        // Finder adds the second kind to any archive that it makes.
+        if member.size() == 0 && member.is_dir() || name.starts_with("__MACOSX/") {
+            continue;
+        }
+        let (len, packed) = (member.size(), member.compressed_size());
+        let inflation =
+            if member.compression() == CompressionMethod::Stored { 1 } else { MAX_INFLATION };
+        ensure!(
+            packed <= unclaimed && len <= packed.saturating_mul(inflation),
+            Format,
+            "{name}: it claims {len} bytes, which is more than the archive can hold"
+        );
+        unclaimed -= packed;
+        names.push((name.into(), position));
+    }
+    Ok((archive, names))
+}
+
+pub(super) struct Npz(pub Zip);
 
 impl Npz {
-    /// With the name and the position of each array.
-    pub fn open(
-        file: File,
-        len: u64,
-        allowance: &mut Allowance,
-    ) -> Result<(Npz, Vec<(String, usize)>)> {
-        zip_directory::measure(&file, len, allowance)?;
-        let archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
-        ensure!(!archive.has_duplicate_names(), Format, "two of its members have the same name");
-        // The second counts the archive's bytes that no member has taken yet.
-        let (mut names, mut unclaimed) = (Vec::new(), len);
-        for position in 0..archive.len() {
-            let member = archive.by_index_data(position).map_err(refusal)?;
-            let name = member.name().map_err(refusal)?;
-            // Finder adds the second kind to any archive that it makes.
-            if member.size() == 0 && member.is_dir() || name.starts_with("__MACOSX/") {
-                continue;
-            }
-            ensure!(
-                !name.ends_with("/data.pkl"),
-                Unsupported,
-                "{name}: it is a Python pickle, as `torch.save` writes: convert the file to safetensors"
-            );
-            let (len, packed) = (member.size(), member.compressed_size());
-            let inflation =
-                if member.compression() == CompressionMethod::Stored { 1 } else { MAX_INFLATION };
-            ensure!(
-                packed <= unclaimed && len <= packed.saturating_mul(inflation),
-                Format,
-                "{name}: it claims {len} bytes, which is more than the archive can hold"
-            );
-            unclaimed -= packed;
-            names.push((name.strip_suffix(EXTENSION).unwrap_or(&name).into(), position));
-        }
-        Ok((Npz(archive), names))
+    /// The name of the array that a member holds.
+    pub fn array_name(member: &str) -> String {
+        member.strip_suffix(EXTENSION).unwrap_or(member).into()
     }
 
     fn read<R>(
@@ -131,7 +133,7 @@ impl Container for Npz {
     }
 }
 
-fn refusal(error: ZipError) -> Error {
+pub(super) fn refusal(error: ZipError) -> Error {
     match error {
         ZipError::Io(error) => unreadable(error),
         ZipError::UnsupportedArchive(_) | ZipError::CompressionMethodNotSupported(_) => {

@@ -6,7 +6,10 @@ use std::{
     path::Path,
 };
 
-use super::limits::{Allowance, MAX_HEADER};
+use super::{
+    limits::{Allowance, MAX_HEADER},
+    torch::MAGIC,
+};
 use crate::base::{Error, Result, ensure, error};
 
 /// What the first bytes of a file say that it is.
@@ -16,6 +19,8 @@ pub enum Format {
     Npz,
     Safetensors,
     Gguf,
+    /// What `torch.save` wrote before it used zip archives.
+    OldTorch,
     /// JSON, as the index of a model's shards is.
     Index,
 }
@@ -29,6 +34,9 @@ impl Format {
             [b'G', b'G', b'U', b'F', ..] => Some(Format::Gguf),
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Format::Safetensors),
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Format::Npz),
+            [0x80, 2..=5, ..] if start.windows(MAGIC.len()).any(|it| it == MAGIC) => {
+                Some(Format::OldTorch)
+            }
             _ => {
                 let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
                 (text.starts_with(b"{") && !text.contains(&0)).then_some(Format::Index)
@@ -41,6 +49,7 @@ impl Format {
             Format::Npy => "npy",
             Format::Npz => "npz",
             Format::Gguf => "GGUF",
+            Format::OldTorch => "PyTorch",
             Format::Safetensors | Format::Index => "safetensors",
         }
     }
@@ -69,9 +78,11 @@ impl Format {
             ),
             Some(Format::Npz) => error!(
                 Format,
-                "it is a zip archive, as npz files and PyTorch's pickles are: for npz, use `load_npz`"
+                "it is a zip archive, as npz files and PyTorch's pickles are: use `load_npz` or `Archive`"
             ),
-            Some(Format::Gguf) => error!(Format, "it is in the GGUF format: use `Archive`"),
+            Some(other @ (Format::Gguf | Format::OldTorch)) => {
+                error!(Format, "it is in the {} format: use `Archive`", other.name())
+            }
             Some(other) => error!(Format, "it is in the {0} format: use `load_{0}`", other.name()),
             None if start.is_empty() => error!(Format, "it is empty"),
             None if text.starts_with("version https://git-lfs") => {

@@ -45,8 +45,8 @@ pub mod op {
     pub use crate::{
         expr::op::{
             AdaptivePool, ArgSort, Attention, AttentionBackward, Convolve, CrossEntropy,
-            Distribution, Eye, Gather, IntMatmul, Interpolate, MaxPool, MaxPoolBackward, Norm,
-            NormBackward, OneHot, Random, Rotary, Scan, Scatter, ScatterAlong, Search,
+            Distribution, DropMask, Eye, Gather, IntMatmul, Interpolate, MaxPool, MaxPoolBackward,
+            Norm, NormBackward, OneHot, Random, Rotary, Scan, Scatter, ScatterAlong, Search,
             SliceScatter, Softmax, SoftmaxBackward, SoftmaxGrad, Sort, SortByKey, SumSquares,
             TakeAlong, Targets, TopK, Triangle,
         },

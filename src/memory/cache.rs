@@ -113,7 +113,6 @@ impl Cache {
     }
 
     /// The bytes that the memory limit leaves beside the blocks in use.
-    #[cfg(feature = "io")]
     pub fn available(&self) -> usize {
         self.limit - self.usage().live
     }

@@ -21,4 +21,4 @@ pub(crate) use host::HostBuffer;
 pub(crate) use packed::{Compressed, PackedCopies, PackedKey};
 pub(crate) use prefetch::{CACHE_LINE, prefetch, prefetch_bytes, prefetch_value};
 pub(crate) use recycler::{List, Recycler};
-pub(crate) use storage::{Access, Storage};
+pub(crate) use storage::{Access, Recipe, Storage};

@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    panic::RefUnwindSafe,
     ptr::NonNull,
     slice,
     sync::{
@@ -28,9 +29,16 @@ pub(crate) struct Storage {
     packed: Option<Box<PackedCopies>>,
     /// Whether it reads as zeros until it is first written. If not, it reads as any valid elements.
     starts_as_zeros: bool,
+    /// Present if its first elements are made only when something reads them.
+    recipe: Option<Box<Recipe>>,
+    /// Its name in a model, for errors.
+    name: OnceLock<Box<Mutex<String>>>,
     /// A mark that any write clears, and that is otherwise 0.
     pub stamp: u64,
 }
+
+/// Sets all the bytes of a storage of this dtype.
+pub(crate) type Recipe = Arc<dyn Fn(DType, &mut [u8]) -> Result<()> + Send + Sync + RefUnwindSafe>;
 
 struct Replica {
     memory: MemoryId,
@@ -68,6 +76,8 @@ impl Storage {
             replicas: Mutex::default(),
             packed: None,
             starts_as_zeros: false,
+            recipe: None,
+            name: OnceLock::new(),
             stamp: 0,
         })
     }
@@ -75,6 +85,21 @@ impl Storage {
     /// Zeros that take no memory and no time until they are read.
     pub fn blank(dtype: DType, len: usize) -> Result<Storage> {
         Ok(Storage { starts_as_zeros: true, ..Storage::new(dtype, len)? })
+    }
+
+    /// Elements that take no memory and no time until they are read.
+    pub fn deferred(dtype: DType, len: usize, recipe: Recipe) -> Result<Storage> {
+        Ok(Storage { recipe: Some(Box::new(recipe)), ..Storage::new(dtype, len)? })
+    }
+
+    /// The recipe, if nothing has read or written the elements yet.
+    pub fn unused_recipe(&self) -> Option<&Recipe> {
+        self.recipe.as_deref().filter(|_| self.host().is_none() && lock(&self.replicas).is_empty())
+    }
+
+    /// Empty unless a model has named it.
+    pub fn name(&self) -> MutexGuard<'_, String> {
+        lock(self.name.get_or_init(Box::default))
     }
 
     pub fn zeros(dtype: DType, len: usize, transfers: &Transfers) -> Result<Storage> {
@@ -291,6 +316,9 @@ impl Storage {
                 Transfers::download_counting(counter, &*source.buffer, self.dtype, bytes)?
             }
             None if self.starts_as_zeros => bytes.fill(0),
+            None if self.recipe.is_some() => {
+                self.recipe.iter().try_for_each(|make| make(self.dtype, bytes))?
+            }
             None => self.only_copy().map_or(Ok(()), |copy| copy.decode(self.dtype, bytes))?,
         }
         self.host_is_current.store(true, Ordering::Release);
@@ -321,6 +349,7 @@ impl Storage {
     fn has_values(&mut self) -> bool {
         *self.host_is_current.get_mut()
             || self.starts_as_zeros
+            || self.recipe.is_some()
             || self.only_copy().is_some()
             || self.replicas_mut().iter().any(|replica| replica.is_current)
     }

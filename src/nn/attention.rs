@@ -1,13 +1,11 @@
 //! The layers of a transformer.
 
 use super::{
-    Linear, Name, Parameters,
-    checks::{require_width, shape_of},
+    Dropout, Linear, Name, Parameters,
+    checks::{in_layer, require_width, shape_of},
     prepare::packable,
 };
-use crate::{
-    Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, range, sample_uniform,
-};
+use crate::{Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, range};
 
 /// Projects `(.., positions, width)` to the heads of [`Expr::attention`], and their results back.
 ///
@@ -17,7 +15,7 @@ use crate::{
 /// assert_eq!(layer.forward(&x, Attend::new().causal()).shape()?, [2, 10, 32]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct MultiheadAttention {
     /// `(3 * width, width)`: for the queries, the keys, then the values.
     pub in_proj_weight: Blob,
@@ -26,8 +24,9 @@ pub struct MultiheadAttention {
     /// From the heads side by side to the result.
     pub out_proj: Linear,
     heads: usize,
+    dropout: Dropout,
 }
-packable!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj });
+packable!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj }; dropout);
 
 impl MultiheadAttention {
     /// The first weights are uniform within `±sqrt(1.5 / width)`, and the biases are zeros.
@@ -44,16 +43,32 @@ impl MultiheadAttention {
             "MultiheadAttention::new: {heads} heads do not divide a width of {width}"
         );
         let (rows, bound) = (width.saturating_mul(3), (1.5 / width as f64).sqrt());
-        let mut in_proj_weight = Blob::zeros([rows, width], DType::F32)?;
-        sample_uniform(-bound, bound, &mut in_proj_weight)?;
+        let in_proj_weight = Blob::uniform_later([rows, width].into(), bound)?;
         let (mut out_proj, in_proj_bias) =
             (Linear::without_bias(width, width)?, Some(Blob::zeros([rows], DType::F32)?));
         out_proj.bias = Some(Blob::zeros([width], DType::F32)?);
-        Ok(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads })
+        Ok(MultiheadAttention {
+            in_proj_weight,
+            in_proj_bias,
+            out_proj,
+            heads,
+            dropout: Dropout::new(0.0)?,
+        })
+    }
+
+    /// While it trains, it drops this share of the attention weights.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(MultiheadAttention::new(32, 4)?.dropout(0.1).is_ok());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn dropout(self, share: f64) -> Result<Self> {
+        Ok(MultiheadAttention { dropout: Dropout::new(share)?, ..self })
     }
 
     /// The positions of `x` attend to each other. A mask is true where a key is seen, which is the
-    /// opposite of that of PyTorch's layer.
+    /// opposite of PyTorch's layer. For padding, give [`Attend::key_lengths`] instead.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -63,7 +78,7 @@ impl MultiheadAttention {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>, how: Attend<'a>) -> Expr<'a> {
-        compose("MultiheadAttention::forward", [x.into()], |[x]| {
+        in_layer("MultiheadAttention::forward", &self.in_proj_weight, [x.into()], |[x]| {
             Ok(self.attend(self.project(x, 0)?, how))
         })
     }
@@ -83,10 +98,15 @@ impl MultiheadAttention {
         memory: impl Into<Expr<'a>>,
         how: Attend<'a>,
     ) -> Expr<'a> {
-        compose("MultiheadAttention::cross", [x.into(), memory.into()], |[x, memory]| {
-            let ([queries], [keys, values]) = (self.project(x, 0)?, self.project(memory, 1)?);
-            Ok(self.attend([queries, keys, values], how))
-        })
+        in_layer(
+            "MultiheadAttention::cross",
+            &self.in_proj_weight,
+            [x.into(), memory.into()],
+            |[x, memory]| {
+                let ([queries], [keys, values]) = (self.project(x, 0)?, self.project(memory, 1)?);
+                Ok(self.attend([queries, keys, values], how))
+            },
+        )
     }
 
     /// `N` of the three projections from the `first` on, in one product.
@@ -111,6 +131,7 @@ impl MultiheadAttention {
     }
 
     fn attend<'a>(&'a self, [queries, keys, values]: [Expr<'a>; 3], how: Attend<'a>) -> Expr<'a> {
+        let how = how.or_dropout(self.dropout.share());
         self.out_proj.forward(queries.attention(keys, values, how).swap_axes(-2, -3).flatten(-2))
     }
 }
@@ -123,7 +144,7 @@ impl MultiheadAttention {
 /// assert_eq!(rotary.forward(&x, 0).eval()?.to_vec::<f64>()?, [1.0, 0.0]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rotary {
     /// `(width / 2,)`: each pair's angle for one position. It is no parameter, and may be set to stretch a context.
     pub frequencies: Blob,

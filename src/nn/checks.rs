@@ -1,6 +1,6 @@
 //! What the layers ask of their inputs.
 
-use crate::{DType, Expr, Result, Shape, base::ensure, memory::List};
+use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, memory::List};
 
 pub fn require_float(name: &str, dtype: DType) -> Result<()> {
     ensure!(dtype.is_float(), DType, "{name} is {dtype}, but must be a float: use `cast`");
@@ -30,4 +30,25 @@ pub fn per_channel<'a>(vector: Expr<'a>, x: &Shape) -> Result<Expr<'a>> {
 
 pub fn shape_of(extents: impl Iterator<Item = usize>) -> Shape {
     extents.collect::<List<_>>()[..].into()
+}
+
+/// As [`compose`], for the layer that has this `weight`. If its model has named the layer, an error starts with that name.
+#[track_caller]
+#[inline]
+pub fn in_layer<'a, const N: usize>(
+    name: &'static str,
+    weight: &Blob,
+    args: [Expr<'a>; N],
+    rule: impl FnOnce([Expr<'a>; N]) -> Result<Expr<'a>>,
+) -> Expr<'a> {
+    let (is_earlier_error, y) = (args.iter().any(Expr::is_error), compose(name, args, rule));
+    if y.is_error() && !is_earlier_error { named_after(weight, y) } else { y }
+}
+
+#[cold]
+fn named_after<'a>(weight: &Blob, error: Expr<'a>) -> Expr<'a> {
+    match weight.view().parameter_name().as_ref().and_then(|name| name.rsplit_once('.')) {
+        Some((layer, _)) => error.failed_in(layer),
+        None => error,
+    }
 }

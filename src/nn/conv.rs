@@ -2,11 +2,11 @@
 
 use super::{
     Name,
-    checks::{per_channel, shape_of},
+    checks::{in_layer, per_channel, shape_of},
     layers::uniform,
     prepare::packable,
 };
-use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, compose, current};
+use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, current};
 
 /// [`Expr::conv`] or [`Expr::conv_transpose`], then a bias for each output.
 ///
@@ -16,7 +16,7 @@ use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, compose, current};
 /// assert_eq!(layer.forward(&x).relu().shape()?, [2, 8, 5, 5]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Conv {
     /// `(outputs, channels / groups, ..)`, or if it is transposed `(channels, outputs / groups, ..)`.
     pub weight: Blob,
@@ -119,7 +119,7 @@ impl Conv {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("Conv::forward", [x.into()], |[x]| {
+        in_layer("Conv::forward", &self.weight, [x.into()], |[x]| {
             let y = match self.is_transposed {
                 true => x.conv_transpose(&self.weight, self.slide),
                 false => x.conv(&self.weight, self.slide),

@@ -2,10 +2,12 @@
 
 use super::{
     Name, Parameters,
-    checks::{require_float, require_width},
+    checks::{in_layer, require_float, require_width, shape_of},
     prepare::packable,
 };
-use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, sample_bernoulli};
+use crate::{
+    Blob, DType, Expr, Result, Shape, assign, base::ensure, compose, current, sample_bernoulli,
+};
 
 /// `x weightᵀ + bias` along the last axis.
 ///
@@ -15,7 +17,7 @@ use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, sample_bern
 /// assert_eq!(layer.forward(&x).shape()?.dims()?, [2, 5, 3]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Linear {
     /// `(outputs, inputs)`
@@ -86,7 +88,7 @@ impl Linear {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("Linear::forward", [x.into()], |[x]| {
+        in_layer("Linear::forward", &self.weight, [x.into()], |[x]| {
             let [_, inputs] = self.weight.shape().dims()?;
             require_width(&x, inputs)?;
             let dtype = x.dtype()?;
@@ -105,7 +107,7 @@ impl Linear {
 
 pub(super) fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
     let bound = if inputs > 0 { (inputs as f64).sqrt().recip() } else { 0.0 };
-    Blob::uniform(shape, -bound, bound)
+    Blob::uniform_later(shape.into(), bound)
 }
 
 /// A table with a row for each id.
@@ -116,11 +118,12 @@ pub(super) fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
 /// assert_eq!(table.forward(&ids).shape()?.dims()?, [2, 5, 8]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
     /// `(ids, width)`
     pub weight: Blob,
+    padding: Option<usize>,
 }
 packable!(Embedding { weight });
 
@@ -133,7 +136,23 @@ impl Embedding {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn new(ids: usize, width: usize) -> Result<Embedding> {
-        Ok(Embedding { weight: Blob::gaussian([ids, width], 0, 1)? })
+        Ok(Embedding { weight: Blob::standard_normal_later([ids, width].into())?, padding: None })
+    }
+
+    /// The row of this id becomes zeros, and gets no gradient from lookups.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let table = Embedding::new(10, 4)?.padding_idx(0)?;
+    /// assert_eq!(table.forward(&[0, 0]).sum(..).grad(&table.weight).abs().sum(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn padding_idx(mut self, id: usize) -> Result<Embedding> {
+        current::operation("Embedding::padding_idx", || {
+            assign(&mut self.weight.view_mut().index(0, id)?, 0)?;
+            Ok(Embedding { padding: Some(id), ..self })
+        })
     }
 
     /// The row of each id, along a new last axis. An id outside the table is an error.
@@ -145,7 +164,11 @@ impl Embedding {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, ids: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("Embedding::forward", [ids.into()], |[ids]| Ok(self.weight.take(0, ids)))
+        in_layer("Embedding::forward", &self.weight, [ids.into()], |[ids]| {
+            let rows = self.weight.take(0, &ids);
+            let Some(padding) = self.padding else { return Ok(rows) };
+            Ok(ids.cast(DType::I64).eq(padding).unsqueeze(-1).select(rows.clone().detach(), rows))
+        })
     }
 }
 
@@ -160,6 +183,7 @@ impl Embedding {
 #[derive(Clone, Debug)]
 pub struct Dropout {
     share: f64,
+    drops_channels: bool,
     is_training: bool,
 }
 
@@ -173,7 +197,32 @@ impl Dropout {
     pub fn new(share: f64) -> Result<Dropout> {
         let is_valid = (0.0..=1.0).contains(&share);
         ensure!(is_valid, Argument, "Dropout::new: the share is {share}, but must be from 0 to 1");
-        Ok(Dropout { share, is_training: true })
+        Ok(Dropout { share, drops_channels: false, is_training: true })
+    }
+
+    /// Drops whole channels of `(n, channels, ..)`, as PyTorch's `Dropout1d` and `Dropout2d` do.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let x = Blob::full([4, 8, 5], 1.0)?;
+    /// assert_eq!(Dropout::channels(0.5)?.forward(&x).var(-1, 0).max(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn channels(share: f64) -> Result<Dropout> {
+        Ok(Dropout { drops_channels: true, ..Dropout::new(share)? })
+    }
+
+    /// The share that it drops now, which is 0 unless it trains. [`Attend::dropout`](crate::Attend::dropout) takes it.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let mut dropout = Dropout::new(0.1)?;
+    /// dropout.set_training(false);
+    /// assert_eq!(dropout.share(), 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn share(&self) -> f64 {
+        if self.is_training { self.share } else { 0.0 }
     }
 
     /// Draws the mask now. Each evaluation, gradient and recomputation of the result has that mask.
@@ -189,10 +238,20 @@ impl Dropout {
     pub fn forward<'a>(&self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("Dropout::forward", [x.into()], |[x]| {
             require_float("x", x.dtype()?)?;
-            if !self.is_training || self.share == 0.0 {
+            let mut shape = x.shape()?;
+            if self.drops_channels {
+                ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (n, channels, ..)");
+                shape = shape_of(
+                    shape
+                        .iter()
+                        .enumerate()
+                        .map(|(axis, &extent)| if axis < 2 { extent } else { 1 }),
+                );
+            }
+            if self.share() == 0.0 {
                 return Ok(x);
             }
-            let (kept, mut mask) = (1.0 - self.share, Blob::empty(x.shape()?, DType::Bool)?);
+            let (kept, mut mask) = (1.0 - self.share, Blob::empty(shape, DType::Bool)?);
             sample_bernoulli(kept, &mut mask)?;
             Ok(Expr::from(mask).select(x * if kept > 0.0 { kept.recip() } else { 0.0 }, 0))
         })

@@ -5,100 +5,207 @@ use std::collections::BTreeMap;
 use super::{Name, Parameters, prepare};
 use crate::{Blob, DType, Expr, Result, View, base::ensure, eval_all, update_all};
 
-pub fn load(model: &mut dyn Parameters, entries: Vec<(&str, View)>) -> Result<()> {
-    let (mut faults, mut by_name) = (Vec::new(), BTreeMap::new());
-    for (name, view) in entries {
-        faults.extend(by_name.insert(name, view).map(|_| format!("{name} is there twice")));
+/// The names that a partial load has left over.
+#[derive(Debug, Default)]
+#[must_use = "a misspelt name leaves a parameter as it was, so check these"]
+#[non_exhaustive]
+pub struct Unmatched {
+    /// The parameters that have no entry.
+    pub missing: Vec<String>,
+    /// The entries that have no parameter, after renaming.
+    pub extra: Vec<String>,
+}
+
+/// Whether each parameter needs an entry, and each entry a parameter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Match {
+    All,
+    Some,
+}
+
+#[cfg_attr(not(feature = "io"), expect(dead_code))]
+#[expect(clippy::large_enum_variant, reason = "there is one for each parameter")]
+pub enum Entry<'a> {
+    Borrowed(View<'a>),
+    /// It may become the parameter itself, with no copy.
+    Owned(Blob),
+    /// It has no parameter.
+    Unread,
+}
+
+/// How one parameter gets its value.
+#[expect(clippy::large_enum_variant, reason = "there is one for each parameter")]
+enum Change<'a> {
+    Keep,
+    Assign(Expr<'a>),
+    Replace(Blob),
+}
+
+pub fn load(
+    model: &mut dyn Parameters,
+    entries: Vec<(String, Entry)>,
+    rule: Match,
+) -> Result<Unmatched> {
+    let (mut faults, mut by_name, mut unmatched) =
+        (Vec::new(), BTreeMap::new(), Unmatched::default());
+    for (name, entry) in entries {
+        faults
+            .extend(by_name.insert(name.clone(), entry).map(|_| format!("{name} is there twice")));
     }
     // The checks only read the model, since an optimiser drops its gradients when it is visited for writing.
-    let (mut values, mut conversions, mut prepared) = (Vec::new(), Vec::new(), Vec::new());
+    let mut pairs = Vec::new();
     model.visit(&Name::default(), &mut |name, blob| {
-        let (dtype, shape, text) = (blob.dtype(), blob.shape(), name.to_string());
-        let converts =
-            |from: &View| from.dtype() == dtype || from.dtype().is_float() && dtype.is_float();
-        match by_name.remove(text.as_str()) {
+        let (text, dtype, shape) = (name.to_string(), blob.dtype(), blob.shape());
+        let entry = by_name.remove(&text).unwrap_or(Entry::Unread);
+        match entry.view() {
             // As in PyTorch, `num_batches_tracked` may be absent, and then keeps its value.
-            None if name.is_statistic() && !dtype.is_float() => values.push(None),
+            None if name.is_statistic() && !dtype.is_float() => {}
+            None if rule == Match::Some => unmatched.missing.push(text.clone()),
             None => faults.push(format!("{text} is missing")),
-            Some(view) if view.shape() == shape && converts(&view) => {
-                match blob.view().frozen(false) {
-                    Some(like) => {
-                        let packed =
-                            prepare::frozen(view, like.matrix.encoding, like.precision, dtype);
-                        prepared.push(
-                            packed
-                                .map(|it| (values.len(), it))
-                                .map_err(|error| error.during(&text)),
-                        );
-                        values.push(None);
-                    }
-                    None => {
-                        values.push(Some(view.cast(dtype)));
-                        conversions.push((text, view, dtype));
-                    }
-                }
-            }
+            Some(view) if fits(&view, blob) => {}
             Some(view) => faults.push(format!(
                 "{text} is {} {}, but must be {dtype} {shape}",
                 view.dtype(),
                 view.shape()
             )),
         }
+        pairs.push((text, blob, entry));
     });
-    faults.extend(by_name.keys().map(|name| format!("{} is extra", name.escape_debug())));
+    unmatched.extra.extend(by_name.into_keys());
+    if rule == Match::All || pairs.iter().all(|(.., entry)| entry.view().is_none()) {
+        faults
+            .extend(unmatched.extra.iter().map(|name| format!("{} is extra", name.escape_debug())));
+        faults.extend(unmatched.missing.iter().map(|name| format!("{name} is missing")));
+    }
     ensure!(faults.is_empty(), Argument, "the entries do not fit: {}", faults.join("; "));
-    refuse_overflow(&conversions)?;
-    let prepared = prepared.into_iter().collect::<Result<Vec<_>>>()?;
+    let plain = pairs.iter().filter(|(_, blob, _)| blob.view().frozen(false).is_none());
+    refuse_overflow(&Vec::from_iter(
+        plain.filter_map(|(name, blob, entry)| Some((name.clone(), entry.view()?, blob.dtype()))),
+    ))?;
+    let changes = pairs
+        .into_iter()
+        .map(|(name, blob, entry)| entry.change_of(blob).map_err(|error| error.during(name)));
+    let changes = changes.collect::<Result<Vec<_>>>()?;
 
-    let mut blobs = Vec::new();
+    let (mut blobs, mut assigned, mut values, mut replaced) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     model.visit_mut(&Name::default(), &mut |_, blob| blobs.push(blob));
-    let pairs =
-        blobs.iter_mut().zip(values).filter_map(|(blob, value)| Some((&mut **blob, value?)));
-    let (plain, values): (Vec<_>, Vec<_>) = pairs.unzip();
-    update_all(plain, |_| values)?;
-    prepared.into_iter().for_each(|(position, packed)| *blobs[position] = packed);
-    Ok(())
+    for (blob, change) in blobs.into_iter().zip(changes) {
+        match change {
+            Change::Keep => {}
+            Change::Assign(value) => {
+                assigned.push(blob);
+                values.push(value);
+            }
+            Change::Replace(new) => replaced.push((blob, new)),
+        }
+    }
+    update_all(assigned, |_| values)?;
+    replaced.into_iter().for_each(|(blob, new)| blob.replace_with(new));
+    model.name_layers();
+    Ok(unmatched)
 }
 
-/// All entries of a file. Those for prepared matrices come in their encoding.
-#[cfg(feature = "io")]
-pub fn read(
-    model: &dyn Parameters,
-    archive: &crate::io::Archive,
-) -> Result<BTreeMap<String, Blob>> {
-    let mut prepared = BTreeMap::new();
-    for (name, blob) in model.named() {
-        let is_alike =
-            blob.shape().len() == 2 && archive.shape(&name).is_ok_and(|it| it == *blob.shape());
-        prepared.extend(blob.view().frozen(false).filter(|_| is_alike).map(|like| (name, like)));
-    }
-    if prepared.is_empty() {
-        return archive.load_all();
-    }
-    let read = |name: &str| match prepared.get(name) {
-        Some(like) => {
-            let matrix = archive.load_quantized(name, like.matrix.encoding)?.0;
-            Blob::from_frozen(
-                crate::blob::Frozen { matrix, shape: like.shape.clone(), precision: None },
-                DType::F32,
-            )
+fn fits(entry: &View, parameter: &Blob) -> bool {
+    let (from, to) = (entry.dtype(), parameter.dtype());
+    entry.shape() == parameter.shape() && (from == to || from.is_float() && to.is_float())
+}
+
+impl<'a> Entry<'a> {
+    fn view(&self) -> Option<View<'_>> {
+        match self {
+            Entry::Borrowed(view) => Some(view.reborrow()),
+            Entry::Owned(blob) => Some(blob.view()),
+            Entry::Unread => None,
         }
-        None => archive.load(name),
-    };
-    archive.names().map(|name| Ok((name.to_owned(), read(name)?))).collect()
+    }
+
+    fn change_of(self, parameter: &Blob) -> Result<Change<'a>> {
+        let dtype = parameter.dtype();
+        if let (Some(like), Some(view)) = (parameter.view().frozen(false), self.view()) {
+            return prepare::frozen(view, like.matrix.encoding, like.precision, dtype)
+                .map(Change::Replace);
+        }
+        Ok(match self {
+            Entry::Owned(blob) if blob.dtype() == dtype && !parameter.is_transposed() => {
+                Change::Replace(blob)
+            }
+            Entry::Owned(blob) => Change::Assign(Expr::from(blob).cast(dtype)),
+            Entry::Borrowed(view) => Change::Assign(Expr::from(view).cast(dtype)),
+            Entry::Unread => Change::Keep,
+        })
+    }
+}
+
+#[cfg(feature = "io")]
+pub fn load_file(
+    model: &mut dyn Parameters,
+    path: &std::path::Path,
+    rename: &dyn Fn(&str) -> Option<String>,
+    rule: Match,
+) -> Result<Unmatched> {
+    let (archive, parameters) =
+        (crate::io::Archive::open(path)?, BTreeMap::from_iter(model.named()));
+    let mut entries = Vec::new();
+    for (stored, name) in
+        archive.names_in_file_order().filter_map(|stored| Some((stored, rename(stored)?)))
+    {
+        let blob =
+            parameters.get(&name).map(|parameter| read(&archive, stored, parameter)).transpose()?;
+        entries.push((name, blob.map_or(Entry::Unread, Entry::Owned)));
+    }
+    load(model, entries, rule)
+        .map_err(|error| error.during(format_args!("load: {}", path.display())))
+}
+
+/// An entry, in the dtype or the encoding of its parameter if it can be. So only one entry at a time is held twice.
+#[cfg(feature = "io")]
+fn read(archive: &crate::io::Archive, name: &str, parameter: &Blob) -> Result<Blob> {
+    let (shape, dtype, prepared) =
+        (parameter.shape(), parameter.dtype(), parameter.view().frozen(false));
+    if let Some(like) =
+        prepared.filter(|_| shape.len() == 2 && archive.shape(name).is_ok_and(|it| it == *shape))
+    {
+        let matrix = archive.load_quantized(name, like.matrix.encoding)?.0;
+        return Blob::from_frozen(
+            crate::blob::Frozen { matrix, shape: shape.clone(), precision: None },
+            DType::F32,
+        );
+    }
+    let blob = archive.load(name)?;
+    // An entry that does not fit stays as it is, for the list of all faults.
+    let converts = prepared.is_none()
+        && blob.dtype() != dtype
+        && fits(&blob.view(), parameter)
+        && refuse_overflow(&[(String::new(), blob.view(), dtype)]).is_ok();
+    if converts { blob.cast(dtype).eval() } else { Ok(blob) }
 }
 
 /// Running statistics are never narrower than `f32`, as their small changes would be rounded away.
 pub fn set_dtype(parameters: Vec<(String, bool, &mut Blob)>, dtype: DType) -> Result<()> {
-    let floats =
-        Vec::from_iter(parameters.into_iter().filter(|(.., blob)| blob.dtype().is_float()));
-    let conversions = Vec::from_iter(floats.iter().map(|(name, is_statistic, blob)| {
-        (name.clone(), blob.view(), if *is_statistic { dtype.compute() } else { dtype })
-    }));
+    let floats = parameters.into_iter().filter(|(.., blob)| blob.dtype().is_float());
+    let floats = floats.map(|(name, is_statistic, blob)| {
+        (name, blob, if is_statistic { dtype.compute() } else { dtype })
+    });
+    // First weights that have not been drawn yet cannot overflow, and stay undrawn.
+    let (mut undrawn, mut others) = (Vec::new(), Vec::new());
+    for (name, blob, to) in floats {
+        match blob.deferred_cast(to) {
+            Some(new) => undrawn.push((blob, new)),
+            None => others.push((name, blob, to)),
+        }
+    }
+    let conversions =
+        Vec::from_iter(others.iter().map(|(name, blob, to)| (name.clone(), blob.view(), *to)));
     refuse_overflow(&conversions)?;
     let cast =
         eval_all(Vec::<Expr>::from_iter(conversions.iter().map(|(_, view, to)| view.cast(*to))))?;
-    floats.into_iter().zip(cast).for_each(|((.., old), new)| *old = new);
+    others
+        .into_iter()
+        .map(|(_, old, _)| old)
+        .zip(cast)
+        .chain(undrawn)
+        .for_each(|(old, new)| *old = new);
     Ok(())
 }
 

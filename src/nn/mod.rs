@@ -31,16 +31,25 @@
 mod attention;
 mod checks;
 mod conv;
+pub mod init;
 mod layers;
 mod loading;
+mod module;
 mod name;
 mod norms;
 mod parameters;
 mod prepare;
+mod recurrent;
+mod sequences;
 
 pub use attention::{MultiheadAttention, Rotary};
 pub use conv::Conv;
 pub use layers::{Dropout, Embedding, Linear};
+#[cfg(feature = "io")]
+pub use loading::Unmatched;
+pub use module::{Lambda, Module};
 pub use name::Name;
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use parameters::Parameters;
+pub use recurrent::{Gru, Lstm, Rnn};
+pub use sequences::{Layers, Sequences};

@@ -60,6 +60,11 @@ impl Name<'_> {
         self.0.is_some_and(|step| step.role == Role::Statistic)
     }
 
+    /// Followed by the name that a parameter has in its own model, which is empty for a bare blob.
+    pub(crate) fn then_path<'a>(&'a self, path: &'a (impl fmt::Display + AsRef<str>)) -> Name<'a> {
+        if path.as_ref().is_empty() { *self } else { self.then(path) }
+    }
+
     /// Marks a part of an optimiser whose gradients wait for an update, so that `save` can refuse it. This
     /// travels with the name, and so also through a `visit` that a user has written.
     pub(crate) fn in_mid_step(self) -> Self {

@@ -2,9 +2,9 @@
 
 use super::{
     Name, Parameters,
-    checks::{per_channel, require_width},
+    checks::{in_layer, per_channel, require_width},
 };
-use crate::{Blob, DType, Expr, Result, base::ensure, compose, parameters};
+use crate::{Blob, DType, Expr, Result, base::ensure, parameters};
 
 /// [`Expr::layer_norm`], then a scale and a shift for each column.
 ///
@@ -15,7 +15,7 @@ use crate::{Blob, DType, Expr, Result, base::ensure, compose, parameters};
 /// assert_eq!(norm.forward(&[1.0f32, 5.0]).eval()?.to_vec::<f32>()?, [-1.0, 1.0]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LayerNorm {
     /// `(width,)`
@@ -49,7 +49,7 @@ impl LayerNorm {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("LayerNorm::forward", [x.into()], |[x]| {
+        in_layer("LayerNorm::forward", &self.weight, [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
             beside(&self.weight, x, |x| {
                 Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
@@ -67,7 +67,7 @@ impl LayerNorm {
 /// assert_eq!(norm.forward(&[3.0f32, -3.0]).eval()?.to_vec::<f32>()?, [0.75, -0.75]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RmsNorm {
     /// `(width,)`
@@ -98,7 +98,7 @@ impl RmsNorm {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("RmsNorm::forward", [x.into()], |[x]| {
+        in_layer("RmsNorm::forward", &self.weight, [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
             beside(&self.weight, x, |x| Ok(x.rms_norm(self.eps) * &self.weight))
         })
@@ -113,7 +113,7 @@ impl RmsNorm {
 /// assert_eq!(norm.forward(&x).shape()?, [4, 6, 5, 5]);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GroupNorm {
     /// `(channels,)`
@@ -155,7 +155,7 @@ impl GroupNorm {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("GroupNorm::forward", [x.into()], |[x]| {
+        in_layer("GroupNorm::forward", &self.weight, [x.into()], |[x]| {
             beside(&self.weight, x, |x| {
                 scaled(x.group_norm(self.groups, self.eps), [self.weight.expr(), self.bias.expr()])
             })
@@ -181,7 +181,7 @@ fn scaled<'a>(x: Expr<'a>, [weight, bias]: [Expr<'a>; 2]) -> Result<Expr<'a>> {
 /// assert_eq!(norm.running_mean.item()?, 1.0);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct BatchNorm {
     /// `(channels,)`
     pub weight: Blob,
@@ -234,7 +234,7 @@ impl BatchNorm {
     /// ```
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        compose("BatchNorm::forward", [x.into()], |[x]| {
+        in_layer("BatchNorm::forward", &self.weight, [x.into()], |[x]| {
             beside(&self.weight, x, |x| {
                 let share = self.momentum;
                 ensure!(
@@ -245,16 +245,20 @@ impl BatchNorm {
                 if !self.is_training {
                     return self.by_running_statistics(x);
                 }
-                let [y, mean, variance] = x.batch_norm_with_statistics(self.eps);
-                let shape = y.shape()?;
+                let shape = x.shape()?;
+                let affine = [
+                    per_channel(self.weight.expr(), &shape)?,
+                    per_channel(self.bias.expr(), &shape)?,
+                ];
+                let [y, mean, variance] = x.batch_norm_scaled(self.eps, Some(affine));
+                y.shape()?;
                 let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
                 ensure!(
                     count > 1.0,
                     Shape,
                     "x is {shape}, but training needs more than one value for each channel: see `set_training`"
                 );
-                Ok(scaled(y, [self.weight.expr(), self.bias.expr()])?
-                    .tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
+                Ok(y.tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
                     .tracking(
                         &self.running_var,
                         1.0 - share,

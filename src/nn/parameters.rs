@@ -3,7 +3,12 @@
 #[cfg(feature = "io")]
 use std::path::Path;
 
-use super::{Name, checks::require_float, loading, prepare};
+use super::{
+    Name,
+    checks::require_float,
+    loading::{self, Entry, Match},
+    prepare,
+};
 use crate::{Blob, DType, Encoding, Precision, Result};
 
 /// A model or a part of one: named blobs in a fixed order. [`parameters!`](crate::parameters)
@@ -83,6 +88,21 @@ pub trait Parameters {
         all
     }
 
+    /// Tells each layer its path in this model, such as `blocks.7.up`, so that its errors start with that. Making an
+    /// optimiser, loading, `set_dtype` and `prepare` do this by themselves.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let model = [Linear::new(2, 3)?, Linear::new(4, 1)?];
+    /// model.name_layers();
+    /// let error = model.forward(Expr::from(&[1.0f32, 2.0])).eval().unwrap_err();
+    /// assert!(error.to_string().contains("1: Linear::forward"));
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn name_layers(&self) {
+        self.visit(&Name::default(), &mut |name, blob| blob.note_name(&name.to_string()));
+    }
+
     /// Converts the float parameters to this float dtype. Layers start as `F32`, and running statistics
     /// stay `F32` beside 16-bit weights. A value that would overflow is an error, which changes nothing.
     ///
@@ -100,6 +120,7 @@ pub trait Parameters {
         });
         let converted =
             require_float("the dtype", dtype).and_then(|()| loading::set_dtype(all, dtype));
+        self.name_layers();
         converted.map_err(|error| error.during("set_dtype"))
     }
 
@@ -165,8 +186,12 @@ pub trait Parameters {
         Self: Sized,
     {
         let entries = Vec::from_iter(entries);
-        let views = entries.iter().map(|(name, blob)| (name.as_ref(), blob.as_view()));
-        loading::load(self, views.collect()).map_err(|error| error.during("load_from"))
+        let views = entries
+            .iter()
+            .map(|(name, blob)| (name.as_ref().into(), Entry::Borrowed(blob.as_view())));
+        loading::load(self, views.collect(), Match::All)
+            .map(drop)
+            .map_err(|error| error.during("load_from"))
     }
 
     /// Writes a safetensors file, which PyTorch loads as a state dict. An optimiser whose gradients wait for
@@ -196,7 +221,8 @@ pub trait Parameters {
     }
 
     /// [`Parameters::load_from`] any file that [`Archive`](crate::io::Archive) opens. Prepared matrices are read
-    /// a few rows at a time, straight into their encoding.
+    /// a few rows at a time, straight into their encoding. Layers draw their first weights only when those are read, so
+    /// loading into a new model takes little more memory than the model's size.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -212,17 +238,61 @@ pub trait Parameters {
     where
         Self: Sized,
     {
-        let (path, entries) =
-            (path.as_ref(), loading::read(self, &crate::io::Archive::open(&path)?)?);
-        let views = entries.iter().map(|(name, blob)| (name.as_str(), blob.view()));
-        loading::load(self, views.collect())
-            .map_err(|error| error.during(format_args!("load: {}", path.display())))
+        loading::load_file(self, path.as_ref(), &|name| Some(name.into()), Match::All).map(drop)
+    }
+
+    /// As [`Parameters::load`], where `rename` gives the parameter for each name in the file, or `None` to leave that
+    /// entry unread.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// [Linear::new(2, 3)?, Linear::new(3, 1)?].save(&path)?;
+    /// Linear::new(3, 1)?.load_renamed(&path, |name| name.strip_prefix("1.").map(String::from))?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[cfg(feature = "io")]
+    fn load_renamed(
+        &mut self,
+        path: impl AsRef<Path>,
+        rename: impl Fn(&str) -> Option<String>,
+    ) -> Result<()>
+    where
+        Self: Sized,
+    {
+        loading::load_file(self, path.as_ref(), &rename, Match::All).map(drop)
+    }
+
+    /// As [`Parameters::load_renamed`], but it returns the names that are missing or extra, as PyTorch's `strict=False`
+    /// does. Parameters that are missing keep their values. It is an error if no entry matches at all.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// [Linear::new(2, 3)?, Linear::new(3, 1000)?].save(&path)?;
+    /// let mut model = [Linear::new(2, 3)?, Linear::new(3, 10)?];
+    /// let unmatched = model.load_partly(&path, |name| (!name.starts_with("1.")).then(|| name.into()))?;
+    /// assert_eq!(unmatched.missing, ["1.weight", "1.bias"]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[cfg(feature = "io")]
+    fn load_partly(
+        &mut self,
+        path: impl AsRef<Path>,
+        rename: impl Fn(&str) -> Option<String>,
+    ) -> Result<super::Unmatched>
+    where
+        Self: Sized,
+    {
+        loading::load_file(self, path.as_ref(), &rename, Match::Some)
     }
 }
 
 /// Implements [`nn::Parameters`](crate::nn::Parameters) for a struct, from the fields that have it.
 ///
-/// Blobs, layers, `Vec`s, arrays, `Option`s, `Box`es and such structs do. So that none is forgotten,
+/// Blobs, layers, `Vec`s, slices, arrays, tuples, `Option`s, `Box`es, `&mut`s and such structs do. So that none is forgotten,
 /// a list that leaves out fields must end in `..`.
 ///
 /// ```
@@ -324,6 +394,8 @@ macro_rules! containers {
 containers! {
     [T: Parameters] Vec<T>, |it| it.iter(), it.iter_mut(), true;
     [T: Parameters, const N: usize] [T; N], |it| it.iter(), it.iter_mut(), true;
+    [T: Parameters] [T], |it| it.iter(), it.iter_mut(), true;
+    [T: Parameters + ?Sized] &mut T, |it| std::iter::once(&**it), std::iter::once(&mut **it), false;
     [T: Parameters] Option<T>, |it| it.iter(), it.iter_mut(), false;
     [T: Parameters + ?Sized] Box<T>, |it| std::iter::once(&**it), std::iter::once(&mut **it), false;
 }

@@ -7,8 +7,9 @@ use crate::{Blob, DType, Encoding, Precision, Quantized, Result, View, blob::Fro
 const LEAST_INT8_TERMS: usize = 64;
 
 /// Implements [`Parameters`] for a layer whose first field is weights that may be packed, if `$is_packable`.
+/// A field after a semicolon has no parameters, but is told whether the layer trains.
 macro_rules! packable {
-    ($Layer:ident { $weight:ident $(, $other:ident)* } $(if $is_packable:expr)?) => {
+    ($Layer:ident { $weight:ident $(, $other:ident)* } $(if $is_packable:expr)? $(; $with_mode:ident)?) => {
         impl $crate::nn::Parameters for $Layer {
             fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
                 see(&name.then(&stringify!($weight)), &self.$weight);
@@ -20,6 +21,10 @@ macro_rules! packable {
                 see(&name.then(&stringify!($weight)).packable_if(is_packable), &mut self.$weight);
                 $(self.$other.visit_mut(&name.then(&stringify!($other)), see);)*
             }
+
+            $(fn set_training(&mut self, is_training: bool) {
+                self.$with_mode.set_training(is_training);
+            })?
         }
     };
 }
@@ -78,6 +83,7 @@ fn pack(
         }
     }
     model.set_training(false);
+    model.name_layers();
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Random choices among whole numbers, which are expressions of uniform samples.
 
-use super::sample::{advance, draw, uniform};
+use super::sample::{draw, uniform};
 use crate::{
     base::{DType, Result, Scalar, Shape, ensure, keepdims},
     blob::{AsView, AsViewMut, Blob, View, ViewMut},
@@ -69,7 +69,7 @@ fn integers(low: i128, high: i128, a: ViewMut) -> Result<()> {
             scaled_fraction(digits.cast(DType::U64), span).reshape(a.shape()) + low as u64
         };
         assign_to(session, a, &value.cast(dtype), Arguments::NONE)?;
-        advance(session);
+        session.next_draw();
         Ok(())
     })
 }
@@ -116,7 +116,7 @@ fn categorical(logits: View, classes: ViewMut) -> Result<()> {
         let drawn = ((logits.cast(float) - &greatest).exp() / waits).argmax(-1);
         let drawn = drawn.cast(dtype).reshape(classes.shape());
         assign_to(session, classes, &drawn, Arguments::NONE)?;
-        advance(session);
+        session.next_draw();
         Ok(())
     })
 }

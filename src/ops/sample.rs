@@ -1,12 +1,18 @@
 //! Sampling from the context's generator.
 
+use std::sync::Arc;
+
+use bytemuck::cast_slice_mut;
 use half::{bf16, f16};
 
 use crate::{
     base::{DType, Result, Scalar, Shape, ensure},
     blob::{AsViewMut, Blob, ViewMut, launch},
-    context::{Session, with_session},
-    expr::op::{Distribution, Random},
+    context::{Device, Session, with_session},
+    expr::{
+        Arguments, assign_to,
+        op::{Distribution, Random},
+    },
     memory::Access,
     table::Spec,
 };
@@ -151,7 +157,7 @@ fn sample(
     with_session(name, |session| {
         let distribution = check(a.dtype(), a.len())?;
         draw(session, distribution, &mut a)?;
-        advance(session);
+        session.next_draw();
         Ok(())
     })
 }
@@ -166,10 +172,6 @@ pub(super) fn draw(session: &Session, distribution: Distribution, a: &mut ViewMu
         [],
         &mut [(a.reborrow(), Access::Overwrite)],
     )
-}
-
-pub(super) fn advance(session: &Session) {
-    session.generator.update(|[seed, position]| [seed, position.wrapping_add(1)]);
 }
 
 pub(super) fn uniform(bounds: [f64; 2], dtype: DType) -> Result<Distribution> {
@@ -199,4 +201,56 @@ fn predecessor(x: f64, dtype: DType) -> f64 {
         DType::F32 => (x as f32).next_down().into(),
         _ => x.next_down(),
     }
+}
+
+/// The first weights of layers. On the CPU, large ones are drawn only when something first reads them, with the same
+/// bits as if they had been drawn at once. So loading a model costs neither their time nor their memory.
+impl Blob {
+    #[track_caller]
+    pub(crate) fn uniform_later(shape: Shape, bound: f64) -> Result<Blob> {
+        drawn_later("sample_uniform", shape, || uniform([-bound, bound], DType::F32))
+    }
+
+    #[track_caller]
+    pub(crate) fn standard_normal_later(shape: Shape) -> Result<Blob> {
+        drawn_later("sample_gaussian", shape, || Ok(Distribution::Gaussian { mean: 0.0, std: 1.0 }))
+    }
+}
+
+#[track_caller]
+fn drawn_later(
+    name: &'static str,
+    shape: Shape,
+    distribution: impl FnOnce() -> Result<Distribution>,
+) -> Result<Blob> {
+    /// Fewer are drawn sooner than they are deferred. More are unlikely to fit in memory, which is best found out now.
+    const DEFERRED: std::ops::Range<u64> = 1 << 14..1 << 32;
+    let mut blob = Blob::empty(&shape, DType::F32)?;
+    with_session(name, |session| {
+        let (distribution, len) = (distribution()?, blob.len());
+        let fits = len.saturating_mul(size_of::<f32>()) <= session.transfers.cache.available();
+        if session.device != Device::cpu() || !DEFERRED.contains(&(len as u64)) || !fits {
+            draw(session, distribution, &mut blob.view_mut())?;
+            session.next_draw();
+            return Ok(blob);
+        }
+        let generator = session.next_draw();
+        let recipe = move |dtype: DType, bytes: &mut [u8]| {
+            let spare = Session::spare()?;
+            spare.generator.set(generator);
+            let mut all = match dtype {
+                DType::F16 => ViewMut::from_slice([len], cast_slice_mut::<u8, f16>(bytes)),
+                DType::BF16 => ViewMut::from_slice([len], cast_slice_mut::<u8, bf16>(bytes)),
+                DType::F64 => ViewMut::from_slice([len], cast_slice_mut::<u8, f64>(bytes)),
+                _ => ViewMut::from_slice([len], cast_slice_mut::<u8, f32>(bytes)),
+            }?;
+            if dtype == DType::F32 {
+                return draw(&spare, distribution, &mut all);
+            }
+            let mut drawn = Blob::unwritten([len].into(), DType::F32)?;
+            draw(&spare, distribution, &mut drawn.view_mut())?;
+            assign_to(&spare, all, &drawn.cast(dtype), Arguments::NONE)
+        };
+        Blob::deferred(shape, DType::F32, Arc::new(recipe))
+    })
 }

@@ -17,6 +17,9 @@ pub const UNREAD: usize = 3;
 /// The margin that PyTorch adds to the norm before it clips.
 const MARGIN: f64 = 1e-6;
 
+/// Times this, the norm of finite values is finite.
+const SCALE: f64 = 1.0 / (1u64 << 32) as f64;
+
 /// What the host knows of the updates so far.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -102,6 +105,10 @@ impl Guard {
         Ok(self.counts.alarm.take())
     }
 
+    pub fn unread(&self) -> usize {
+        self.unread.len()
+    }
+
     pub fn read_later(&mut self, verdict: Blob) {
         self.unread.push_back(verdict);
     }
@@ -112,14 +119,33 @@ pub fn fault_in(verdict: &Blob) -> Result<Option<usize>> {
     Ok(usize::try_from(verdict.item_as::<i64>()?).ok())
 }
 
-/// The factor that clips the gradients to `max_norm`, if all of them are finite and their squares too. This
-/// waits for the device.
-pub fn ordinary_factor<'a>(
-    gradients: impl Iterator<Item = &'a Blob>,
-    max_norm: f64,
-) -> Result<Option<f64>> {
+/// The norm of all the gradients, if they are finite and their squares too. This waits for the device.
+pub fn ordinary_norm<'a>(gradients: impl Iterator<Item = &'a Blob>) -> Result<Option<f64>> {
     let squares: f64 = gradients.map(sum_of_squares).sum::<Result<_>>()?;
-    Ok(squares.is_finite().then(|| (max_norm / (squares.sqrt() + MARGIN)).min(1.0)))
+    Ok(squares.is_finite().then(|| squares.sqrt()))
+}
+
+/// The factor that clips gradients of this `norm` to `max_norm`.
+pub fn clipping(norm: f64, max_norm: f64) -> f64 {
+    (max_norm / (norm + MARGIN)).min(1.0)
+}
+
+/// The norm of some gradients, which a GPU may still be computing.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "an optimiser has one")]
+pub enum Norm {
+    Known(f64),
+    /// As [`inspect`] gives it.
+    Scaled(Blob),
+}
+
+impl Norm {
+    pub fn read(&self) -> Result<f64> {
+        match self {
+            Norm::Known(norm) => Ok(*norm),
+            Norm::Scaled(norm) => Ok(norm.item()? / SCALE),
+        }
+    }
 }
 
 fn sum_of_squares(gradient: &Blob) -> Result<f64> {
@@ -135,13 +161,12 @@ fn sum_of_squares(gradient: &Blob) -> Result<f64> {
     Ok(sums.iter().sum::<f32>().into())
 }
 
-/// The verdict on gradients of any size, each after its slot, and the factor that clips them to `max_norm`.
+/// The verdict on gradients of any size, each after its slot, the factor that clips them to `max_norm`, and
+/// their scaled norm.
 pub fn inspect<'a>(
     gradients: impl Iterator<Item = (usize, &'a Blob)>,
     max_norm: f64,
-) -> Result<[Blob; 2]> {
-    /// Times this, the norm of finite values is finite.
-    const SCALE: f64 = 1.0 / (1u64 << 32) as f64;
+) -> Result<[Blob; 3]> {
     let gradients: List<_> = gradients.collect();
     let is_wide = gradients.iter().any(|(_, gradient)| gradient.dtype() == DType::F64);
     let dtype = if is_wide { DType::F64 } else { DType::F32 };
@@ -154,6 +179,6 @@ pub fn inspect<'a>(
     let norms = stack(0, norms);
     let are_finite = norms.clone().is_finite();
     let verdict = are_finite.clone().all(..).select(-1, are_finite.argmin(0));
-    let factor = (max_norm * SCALE / (norms.norm(.., 2) + MARGIN * SCALE)).minimum(1);
-    eval_all([verdict, factor])
+    let norm = norms.norm(.., 2);
+    eval_all([verdict, (max_norm * SCALE / (&norm + MARGIN * SCALE)).minimum(1), norm])
 }

@@ -16,6 +16,10 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod average;
+mod custom;
+mod gradients;
+mod groups;
 mod guard;
 mod loss_scale;
 mod method;
@@ -24,21 +28,24 @@ mod settings;
 mod slot;
 mod update;
 
-use guard::Guard;
-use loss_scale::LossScale;
+pub use average::Average;
+pub use custom::Update;
+use gradients::Replaced;
+use guard::{Guard, Norm};
 use method::Method;
 use schedule::Schedule;
 use slot::Slot;
 
 use crate::{
-    Blob, DType, Error, ErrorKind, Expr, Many, Result, Tracked,
+    Blob, DType, Expr, Many, Result,
     base::ensure,
-    current, eval_all,
+    current,
     memory::List,
     nn::{Name, Parameters},
 };
 
 const LOSS_SCALE: &str = "log2_loss_scale";
+const MISSED_STEPS: &str = "missed_steps";
 
 /// Moves the parameters of one model against their gradients.
 ///
@@ -58,17 +65,18 @@ const LOSS_SCALE: &str = "log2_loss_scale";
 /// ```
 #[derive(Debug)]
 pub struct Optimizer {
-    method: Method,
     schedule: Schedule,
     weight_decay: f64,
     max_norm: Option<f64>,
     slots: Vec<Slot>,
     steps: Blob,
+    /// For each slot, how many of the steps it has not taken part in. Present once any may miss one.
+    missed_steps: Option<Blob>,
     guard: Guard,
+    last_norm: Option<Norm>,
+    /// Whether `gradients_mut` has been called since the last update.
+    has_lent_gradients: bool,
 }
-
-/// The slots that a backward pass has changed, each with what waited there before.
-type Replaced = List<(usize, Option<Blob>)>;
 
 impl Optimizer {
     /// Stochastic gradient descent.
@@ -113,6 +121,54 @@ impl Optimizer {
         current::operation("adamw", || Optimizer::new(model, rate, Method::adam(true), 0.01))
     }
 
+    /// RMSprop, with an `alpha` of 0.99 and no momentum at first.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// Optimizer::rmsprop(&w, 0.01)?.step(&mut w, |w| w.expr() * 3)?;
+    /// assert!((w.item()? - 0.9).abs() < 1e-8);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn rmsprop(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        let method = Method::RmsProp { alpha: 0.99, eps: 1e-8, momentum: 0.0 };
+        current::operation("rmsprop", || Optimizer::new(model, rate, method, 0.0))
+    }
+
+    /// Adagrad, with an `eps` of 10⁻¹⁰ at first.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// Optimizer::adagrad(&w, 0.1)?.step(&mut w, |w| w.expr() * 3)?;
+    /// assert!((w.item()? - 0.9).abs() < 1e-8);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adagrad(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        current::operation("adagrad", || {
+            Optimizer::new(model, rate, Method::Adagrad { eps: 1e-10 }, 0.0)
+        })
+    }
+
+    /// Muon, which steps along the orthogonalised momentum of each matrix. It starts with Nesterov's momentum of 0.95, and a
+    /// decoupled weight decay of 0.1. For a model that also has vectors, see [`Optimizer::muon_for`].
+    ///
+    /// A weight of a higher rank counts as a matrix with one row for each output. The Newton-Schulz steps run in the
+    /// context's precision, where PyTorch always uses bf16.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// let mut layer = Linear::without_bias(2, 3)?;
+    /// Optimizer::muon(&layer, 0.02)?.step(&mut layer, |layer| layer.forward(&[1.0f32, 2.0]).sum(..))?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn muon(model: &(impl Parameters + ?Sized), rate: f64) -> Result<Optimizer> {
+        current::operation("muon", || Optimizer::new(model, rate, Method::MUON, 0.1))
+    }
+
     fn new(
         model: &(impl Parameters + ?Sized),
         rate: f64,
@@ -120,13 +176,26 @@ impl Optimizer {
         weight_decay: f64,
     ) -> Result<Optimizer> {
         let mut slots = Vec::new();
-        model.visit(&Name::default(), &mut |name, blob| slots.push(Slot::new(name, blob, method)));
+        model.visit(&Name::default(), &mut |name, blob| {
+            slots.push(Slot::new(name, blob, method.clone()))
+        });
         let (slots, steps) =
             (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
         ensure!(!slots.is_empty(), Argument, "the model has no parameter");
         let guard = Guard::new(slots.iter().any(|slot| slot.dtype == DType::F16))?;
         let schedule = Schedule::constant(rate)?;
-        Ok(Optimizer { method, schedule, weight_decay, max_norm: None, slots, steps, guard })
+        model.name_layers();
+        Ok(Optimizer {
+            schedule,
+            weight_decay,
+            max_norm: None,
+            slots,
+            steps,
+            missed_steps: None,
+            guard,
+            last_norm: None,
+            has_lent_gradients: false,
+        })
     }
 
     /// [`Optimizer::backward`] on the loss that the closure gives for the model, then
@@ -205,107 +274,6 @@ impl Optimizer {
         self.accumulate(model, values, &mut Replaced::new())
     }
 
-    #[track_caller]
-    fn accumulate<'e, V: Many<Item = Expr<'e>>>(
-        &mut self,
-        model: &(impl Parameters + ?Sized),
-        values: V,
-        replaced: &mut Replaced,
-    ) -> Result<V::Of<Blob>> {
-        let mut parameters = List::with_capacity(self.slots.len());
-        model.visit(&Name::default(), &mut |_, blob| parameters.push(blob));
-        let values = values.into_iter().collect();
-        current::operation("backward", || self.add_gradients(&parameters, values, replaced))
-            .map(|values| V::collect(values.into_iter()))
-    }
-
-    fn add_gradients(
-        &mut self,
-        parameters: &[&Blob],
-        values: List<Expr>,
-        replaced: &mut Replaced,
-    ) -> Result<List<Blob>> {
-        self.check(parameters.iter().copied())?;
-        ensure!(!values.is_empty(), Argument, "there must be a loss");
-        let (loss, count) = (&values[0], values.len());
-        let trained = || self.slots.iter().zip(parameters).filter(|(slot, _)| slot.is_learnt());
-        let scale = self.guard.loss_scale.as_ref().map(LossScale::factor).transpose()?;
-        let scale = scale.filter(|_| loss.dtype().is_ok_and(DType::is_float));
-        let scaled = scale.into_iter().fold(loss.clone(), |loss, scale| loss * scale);
-        let gradients = trained().map(|(slot, &blob)| slot.with_waiting(scaled.grad(blob), scale));
-        let (measured, statistics) = self.statistics(loss, parameters)?;
-        let mut results = eval_all(
-            values.iter().cloned().chain(statistics).chain(gradients).collect::<List<_>>(),
-        )
-        .map_err(|error| {
-            let gradients = Vec::from_iter(trained().map(|(_, &blob)| loss.grad(blob)));
-            match first_fault(loss, &gradients, &error).and_then(|at| trained().nth(at)) {
-                Some((slot, _)) => error.during(format_args!("{slot}, which is not frozen")),
-                None => error,
-            }
-        })?;
-        let mut changed = measured;
-        changed.extend((0..self.slots.len()).filter(|&slot| self.slots[slot].is_learnt()));
-        for (slot, new) in changed.into_iter().zip(results.drain(count..)) {
-            replaced.push((slot, self.slots[slot].waiting.replace(new)));
-        }
-        Ok(results)
-    }
-
-    /// The slots of the running statistics that this loss moves, and their next values.
-    fn statistics<'a>(
-        &'a self,
-        loss: &Expr<'a>,
-        parameters: &[&'a Blob],
-    ) -> Result<(List<usize>, List<Expr<'a>>)> {
-        let (mut indices, mut values) = (List::new(), List::new());
-        let tracked = Tracked::in_loss(loss)?;
-        for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic) {
-            let now = slot.waiting.as_ref().unwrap_or(parameters[index]);
-            if let Some(next) = tracked.next(parameters[index], now) {
-                // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
-                indices.push(index);
-                values.push(next.clone().is_finite().select(next, now));
-            }
-        }
-        Ok((indices, values))
-    }
-
-    /// The gradients that wait for the next update, after the names of their parameters.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, optim::*, *};
-    /// let model = Linear::new(1, 1)?;
-    /// let mut sgd = Optimizer::sgd(&model, 0.1)?;
-    /// sgd.backward(&model, model.forward(&[3.0f32]))?;
-    /// let (name, gradient) = sgd.gradients().next().unwrap();
-    /// assert_eq!((name, gradient.item()?), ("weight", 3.0));
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn gradients(&self) -> impl Iterator<Item = (&str, &Blob)> {
-        self.slots.iter().filter_map(|slot| Some((slot.name.as_str(), slot.gradient()?)))
-    }
-
-    /// The same gradients, to change: `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())`
-    /// adds up those of all ranks.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, optim::*, *};
-    /// # let mut w = Blob::full([], 1.0)?;
-    /// let mut sgd = Optimizer::sgd(&w, 1.0)?;
-    /// sgd.backward(&w, &w * 8)?;
-    /// sgd.gradients_mut().try_for_each(|gradient| scale(0.5, gradient))?;
-    /// sgd.update(&mut w)?;
-    /// assert_eq!(w.item()?, -3.0);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn gradients_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
-        self.slots
-            .iter_mut()
-            .filter(|slot| !slot.is_statistic)
-            .filter_map(|slot| slot.waiting.as_mut())
-    }
-
     /// Drops the gradients and the running statistics that wait for an update. [`Optimizer::update`] does that
     /// by itself, so this is only for abandoning a step.
     ///
@@ -320,6 +288,7 @@ impl Optimizer {
     /// ```
     pub fn zero_grad(&mut self) {
         self.slots.iter_mut().for_each(|slot| slot.waiting = None);
+        self.has_lent_gradients = false;
     }
 
     fn is_in_mid_step(&self) -> bool {
@@ -386,7 +355,7 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn rate(&self) -> Result<f64> {
-        Ok(self.schedule.rate_after(self.steps()?))
+        self.schedule.rate_after(self.steps()?)
     }
 
     fn check<'b>(&self, parameters: impl ExactSizeIterator<Item = &'b Blob>) -> Result<()> {
@@ -404,10 +373,11 @@ impl Parameters for Optimizer {
     fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
         let steps = name.then(&"steps");
         see(&if self.is_in_mid_step() { steps.in_mid_step() } else { steps }, &self.steps);
-        // As a statistic that is no float, it may be absent from a file.
+        // As statistics that are no floats, these two may be absent from a file.
         self.guard.loss_scale.iter().for_each(|it| see(&name.then_statistic(&LOSS_SCALE), &it.0));
+        self.missed_steps.iter().for_each(|it| see(&name.then_statistic(&MISSED_STEPS), it));
         for Slot { name: own, state, .. } in &self.slots {
-            let outer = if own.is_empty() { *name } else { name.then(own) };
+            let outer = name.then_path(own);
             state.iter().for_each(|(part, blob)| see(&outer.then(part), blob));
         }
     }
@@ -420,19 +390,10 @@ impl Parameters for Optimizer {
             .loss_scale
             .iter_mut()
             .for_each(|it| see(&name.then_statistic(&LOSS_SCALE), &mut it.0));
+        self.missed_steps.iter_mut().for_each(|it| see(&name.then_statistic(&MISSED_STEPS), it));
         for Slot { name: own, state, .. } in &mut self.slots {
-            let outer = if own.is_empty() { *name } else { name.then(own) };
+            let outer = name.then_path(own);
             state.iter_mut().for_each(|(part, blob)| see(&outer.then(part), blob));
         }
     }
-}
-
-/// The position of the first gradient that cannot be worked out, if that is what `error` is about.
-#[cold]
-fn first_fault(loss: &Expr, gradients: &[Expr], error: &Error) -> Option<usize> {
-    let may_be = matches!(error.kind(), ErrorKind::Argument | ErrorKind::DType)
-        && loss.clone().item().is_ok();
-    let ends = Vec::from_iter((1..=gradients.len()).filter(|_| may_be));
-    Some(ends.partition_point(|&end| eval_all(gradients[..end].to_vec()).is_ok()))
-        .filter(|&at| at < ends.len())
 }

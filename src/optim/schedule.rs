@@ -1,13 +1,13 @@
 //! The rate of each step.
 
-use std::f64::consts::PI;
+use std::{f64::consts::PI, fmt};
 
 use super::settings::not_negative;
 use crate::Result;
 
-#[derive(Debug)]
 pub struct Schedule {
-    pub rate: f64,
+    /// The rate after a number of steps, before the warm-up and the cosine.
+    pub rate: Box<dyn Fn(u64) -> f64 + Send + Sync>,
     pub warm_up: u64,
     /// The steps after which the rate has fallen, and what it has fallen to.
     pub end: Option<(u64, f64)>,
@@ -15,18 +15,35 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn constant(rate: f64) -> Result<Schedule> {
-        Ok(Schedule { rate: not_negative("the rate", rate)?, warm_up: 0, end: None })
+        not_negative("the rate", rate).map(|rate| Schedule {
+            rate: Box::new(move |_| rate),
+            warm_up: 0,
+            end: None,
+        })
     }
 
-    pub fn rate_after(&self, steps: u64) -> f64 {
-        match self.end {
-            _ if steps < self.warm_up => self.rate * (steps + 1) as f64 / self.warm_up as f64,
+    pub fn rate_after(&self, steps: u64) -> Result<f64> {
+        let rate = not_negative(
+            format_args!("the schedule's rate after {steps} steps"),
+            (self.rate)(steps),
+        )?;
+        Ok(match self.end {
+            _ if steps < self.warm_up => rate * (steps + 1) as f64 / self.warm_up as f64,
             Some((end, last)) if steps >= end => last,
             Some((end, last)) => {
                 let progress = (steps - self.warm_up) as f64 / (end - self.warm_up) as f64;
-                last + (self.rate - last) * (1.0 + libm::cos(PI * progress)) / 2.0
+                last + (rate - last) * (1.0 + libm::cos(PI * progress)) / 2.0
             }
-            None => self.rate,
-        }
+            None => rate,
+        })
+    }
+}
+
+impl fmt::Debug for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Schedule")
+            .field("warm_up", &self.warm_up)
+            .field("end", &self.end)
+            .finish_non_exhaustive()
     }
 }

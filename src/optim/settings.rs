@@ -1,18 +1,13 @@
 //! The ways to set an optimiser up.
 
-use super::{Optimizer, method::Method, schedule::Schedule, slot::Slot};
-use crate::{
-    Result, Shape,
-    base::{ensure, error},
-    current,
-};
+use std::fmt::Display;
+
+use super::{Optimizer, method::Method, schedule::Schedule};
+use crate::{Result, base::ensure, current};
 
 /// Settings. They are not part of the state that is saved.
-///
-/// A group is chosen by a closure, which sees each parameter's name and shape. An empty group is an
-/// error, as it is likely a misspelling. Where groups overlap, the later one holds.
 impl Optimizer {
-    /// For SGD: each step adds this share of the one before.
+    /// For SGD, RMSprop and Muon: each step adds this share of the one before.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -27,7 +22,7 @@ impl Optimizer {
         current::operation("momentum", || self.with_momentum(share, false))
     }
 
-    /// For SGD: Nesterov's momentum, which steps from where the momentum is about to lead.
+    /// For SGD and Muon: Nesterov's momentum, which steps from where the momentum is about to lead.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -41,15 +36,46 @@ impl Optimizer {
         current::operation("nesterov", || self.with_momentum(share, true))
     }
 
-    fn with_momentum(mut self, share: f64, looks_ahead: bool) -> Result<Self> {
-        ensure!(matches!(self.method, Method::Sgd { .. }), Argument, "it is for SGD: use `betas`");
-        let method = Method::Sgd { momentum: not_negative("the share", share)?, looks_ahead };
-        if method.state() != self.method.state() {
-            for slot in &mut self.slots {
-                slot.state = slot.state_for(method)?;
+    fn with_momentum(self, share: f64, looks_ahead: bool) -> Result<Self> {
+        let momentum = not_negative("the share", share)?;
+        let owners = if looks_ahead {
+            "SGD and Muon"
+        } else {
+            "SGD, RMSprop and Muon; for Adam, use `betas`"
+        };
+        self.changed(owners, &|method| match *method {
+            Method::Sgd { .. } => Some(Method::Sgd { momentum, looks_ahead }),
+            Method::Muon { .. } => Some(Method::Muon { momentum, looks_ahead }),
+            Method::RmsProp { alpha, eps, .. } if !looks_ahead => {
+                Some(Method::RmsProp { alpha, eps, momentum })
             }
-        }
-        Ok(Optimizer { method, ..self })
+            _ => None,
+        })
+    }
+
+    /// For RMSprop: how much each step keeps of the mean square of the gradient.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// assert!(Optimizer::rmsprop(&w, 0.1)?.alpha(0.9).is_ok());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn alpha(self, alpha: f64) -> Result<Self> {
+        current::operation("alpha", || {
+            ensure!(
+                (0.0..1.0).contains(&alpha),
+                Argument,
+                "it is {alpha}, but must be from 0 to below 1"
+            );
+            self.changed("RMSprop", &|method| match *method {
+                Method::RmsProp { eps, momentum, .. } => {
+                    Some(Method::RmsProp { alpha, eps, momentum })
+                }
+                _ => None,
+            })
+        })
     }
 
     /// For Adam: how much each step keeps of the mean of the gradient, and of its square. At first
@@ -63,19 +89,23 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn betas(mut self, first: f64, second: f64) -> Result<Self> {
+    pub fn betas(self, first: f64, second: f64) -> Result<Self> {
         current::operation("betas", || {
             ensure!(
                 [first, second].iter().all(|beta| (0.0..1.0).contains(beta)),
                 Argument,
                 "they are {first} and {second}, but must be from 0 to below 1"
             );
-            *self.adams()?.0 = [first, second];
-            Ok(self)
+            self.changed("Adam", &|method| match *method {
+                Method::Adam { eps, decays_directly, .. } => {
+                    Some(Method::Adam { betas: [first, second], eps, decays_directly })
+                }
+                _ => None,
+            })
         })
     }
 
-    /// For Adam: what is added to the root that it divides by. At first it is 10⁻⁸.
+    /// For Adam, RMSprop and Adagrad: what is added to the root that they divide by.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -85,18 +115,33 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn eps(mut self, eps: f64) -> Result<Self> {
+    pub fn eps(self, eps: f64) -> Result<Self> {
         current::operation("eps", || {
-            *self.adams()?.1 = not_negative("eps", eps)?;
-            Ok(self)
+            let eps = not_negative("eps", eps)?;
+            self.changed("Adam, RMSprop and Adagrad", &|method| match *method {
+                Method::Adam { betas, decays_directly, .. } => {
+                    Some(Method::Adam { betas, eps, decays_directly })
+                }
+                Method::RmsProp { alpha, momentum, .. } => {
+                    Some(Method::RmsProp { alpha, eps, momentum })
+                }
+                Method::Adagrad { .. } => Some(Method::Adagrad { eps }),
+                _ => None,
+            })
         })
     }
 
-    fn adams(&mut self) -> Result<(&mut [f64; 2], &mut f64)> {
-        match &mut self.method {
-            Method::Adam { betas, eps, .. } => Ok((betas, eps)),
-            Method::Sgd { .. } => Err(error!(Argument, "it is for Adam, not SGD")),
+    /// Changes the method of each parameter whose method has this setting. `owners` names those methods.
+    fn changed(mut self, owners: &str, change: &dyn Fn(&Method) -> Option<Method>) -> Result<Self> {
+        ensure!(
+            self.slots.iter().any(|slot| change(&slot.method).is_some()),
+            Argument,
+            "it is for {owners}"
+        );
+        for slot in &mut self.slots {
+            change(&slot.method).map_or(Ok(()), |method| slot.set_method(method))?;
         }
+        Ok(self)
     }
 
     /// For all parameters that no group gives another.
@@ -112,85 +157,6 @@ impl Optimizer {
     pub fn weight_decay(self, decay: f64) -> Result<Self> {
         let weight_decay = current::operation("weight_decay", || not_negative("the decay", decay))?;
         Ok(Optimizer { weight_decay, ..self })
-    }
-
-    /// The weight decay of a group.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, optim::*, *};
-    /// let adamw = Optimizer::adamw(&Linear::new(2, 3)?, 1e-3)?;
-    /// assert!(adamw.weight_decay_for(|_, shape| shape.len() < 2, 0.0).is_ok());
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn weight_decay_for(
-        self,
-        group: impl Fn(&str, &Shape) -> bool,
-        decay: f64,
-    ) -> Result<Self> {
-        current::operation("weight_decay_for", || {
-            let decay = not_negative("the decay", decay)?;
-            self.for_group(&group, &|slot| slot.weight_decay = Some(decay))
-        })
-    }
-
-    /// A group moves at this multiple of the rate.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, optim::*, *};
-    /// # let mut w = Blob::full([], 1.0)?;
-    /// let mut sgd = Optimizer::sgd(&w, 1.0)?.rate_factor_for(|_, _| true, 0.25)?;
-    /// sgd.step(&mut w, |w| w.expr() * 1)?;
-    /// assert_eq!(w.item()?, 0.75);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn rate_factor_for(
-        self,
-        group: impl Fn(&str, &Shape) -> bool,
-        factor: f64,
-    ) -> Result<Self> {
-        current::operation("rate_factor_for", || {
-            let factor = not_negative("the factor", factor)?;
-            self.for_group(&group, &|slot| slot.rate_factor = factor)
-        })
-    }
-
-    /// A group stays as it is, and has no gradient and no state. Any other parameter that the loss
-    /// does not use is an error. As in PyTorch, running statistics still move: `set_training(false)` stops them.
-    ///
-    /// ```
-    /// # use blobmath::{nn::*, optim::*, *};
-    /// let mut model = Linear::new(2, 3)?;
-    /// let mut sgd = Optimizer::sgd(&model, 0.1)?;
-    /// assert!(sgd.step(&mut model, |model| model.weight.sum(..)).is_err());
-    /// sgd.freeze(|name, _| name == "bias")?.step(&mut model, |model| model.weight.sum(..))?;
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn freeze(self, group: impl Fn(&str, &Shape) -> bool) -> Result<Self> {
-        let freeze =
-            |slot: &mut Slot| (slot.is_frozen, slot.state, slot.waiting) = (true, Vec::new(), None);
-        current::operation("freeze", || self.for_group(&group, &freeze))
-    }
-
-    fn for_group(
-        mut self,
-        group: &dyn Fn(&str, &Shape) -> bool,
-        set: &dyn Fn(&mut Slot),
-    ) -> Result<Self> {
-        let chosen = self
-            .slots
-            .iter_mut()
-            .filter(|slot| !slot.is_statistic && group(&slot.name, &slot.shape));
-        let count = chosen.map(set).count();
-        ensure!(
-            count > 0,
-            Argument,
-            "no parameter is in the group: their names are like {:?}",
-            self.slots[0].name
-        );
-        Ok(self)
     }
 
     /// Scales the gradients down where the norm of all of them together is above `most`.
@@ -240,8 +206,24 @@ impl Optimizer {
         Ok(self)
     }
 
-    /// Sets the rate of all updates from now on, in place of any warm-up and cosine. Call it before each step for
-    /// a schedule of your own, which needs no new plan.
+    /// Any schedule: the closure gives the rate from the number of steps that have been made. A warm-up or a cosine
+    /// applies on top of it. A rate that is negative or not finite is an error of its update.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, optim::*, *};
+    /// # let mut w = Blob::full([], 1.0)?;
+    /// let mut sgd = Optimizer::sgd(&w, 1.0)?.schedule(|steps| 0.5 / (1 + steps) as f64);
+    /// sgd.step(&mut w, |w| w.square())?;
+    /// assert_eq!(sgd.rate()?, 0.25);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub fn schedule(mut self, rate: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
+        self.schedule.rate = Box::new(rate);
+        self
+    }
+
+    /// Sets the rate of all updates from now on, in place of any schedule, warm-up and cosine.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -258,7 +240,7 @@ impl Optimizer {
     }
 }
 
-pub(super) fn not_negative(what: &str, value: f64) -> Result<f64> {
+pub(super) fn not_negative(what: impl Display, value: f64) -> Result<f64> {
     ensure!(
         value >= 0.0 && value.is_finite(),
         Argument,

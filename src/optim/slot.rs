@@ -3,36 +3,63 @@
 use std::fmt;
 
 use super::method::{Method, Rule};
-use crate::{Blob, DType, Expr, Result, Shape, base::ensure, memory::List, nn::Name};
+use crate::{
+    Blob, Bounds, DType, Expr, Result, Shape, Side, base::ensure, eval_all, index_fill,
+    memory::List, nn::Name,
+};
 
-const MASTER: &str = "master";
+pub const MASTER: &str = "master";
 
 #[derive(Debug)]
 pub struct Slot {
     pub name: String,
     pub shape: Shape,
     pub dtype: DType,
+    pub method: Method,
     pub rate_factor: f64,
     pub weight_decay: Option<f64>,
     pub is_frozen: bool,
+    pub may_be_unused: bool,
+    /// Whether an update visits only the rows that have a gradient.
+    pub is_sparse: bool,
     /// Whether it is a running statistic, which is measured and not learnt.
     pub is_statistic: bool,
     /// The method's, and then the `f32` copy of a 16-bit parameter.
     pub state: Vec<(&'static str, Blob)>,
-    /// What waits for the next update: the gradient, or the next value of a statistic.
-    pub waiting: Option<Blob>,
+    pub waiting: Option<Waiting>,
+}
+
+/// What waits for the next update.
+#[derive(Debug)]
+pub struct Waiting {
+    /// The gradient, or the next value of a statistic.
+    pub values: Blob,
+    /// For a sparse gradient, the row of each of its slices, ascending. Where a row repeats, the first slice holds its
+    /// whole gradient, and the others are zeros.
+    pub rows: Option<Blob>,
+    /// Whether `gradients_mut` has made it as zeros. If it is still zeros at the update, it counts as absent.
+    pub is_stand_in: bool,
 }
 
 /// One slot's part of an update.
 pub struct Job<'a> {
     waiting: &'a Blob,
     is_statistic: bool,
+    pub method: &'a Method,
+    pub is_sparse: bool,
     pub dtype: DType,
     states: usize,
     /// Whether neither a 16-bit parameter nor its master copy has been written since the last update.
     is_untouched: bool,
-    /// The factor of the rate, and the weight decay.
-    pub group: [f64; 2],
+    pub rate_factor: f64,
+    pub decay: f64,
+}
+
+/// Copies of the rows that a sparse gradient touches, which an update takes in place of the whole table.
+pub struct Touched {
+    gradient: Blob,
+    /// The rows of the parameter, and then the rows of each blob of its state.
+    rows: List<Blob>,
 }
 
 impl Slot {
@@ -42,13 +69,16 @@ impl Slot {
             is_statistic: name.is_statistic(),
             shape: parameter.shape().clone(),
             dtype: parameter.dtype(),
+            method,
             rate_factor: 1.0,
             weight_decay: None,
             is_frozen: false,
+            may_be_unused: false,
+            is_sparse: false,
             state: Vec::new(),
             waiting: None,
         };
-        slot.state = slot.state_for(method)?;
+        slot.state = slot.new_state(slot.is_learnt())?;
         Ok(slot)
     }
 
@@ -56,11 +86,43 @@ impl Slot {
         !self.is_frozen && !self.is_statistic
     }
 
-    pub fn state_for(&self, method: Method) -> Result<Vec<(&'static str, Blob)>> {
+    pub fn new_state(&self, is_learnt: bool) -> Result<Vec<(&'static str, Blob)>> {
         let wide = self.dtype.compute();
-        let names = method.state().iter().copied().chain((wide != self.dtype).then_some(MASTER));
-        let names = names.filter(|_| self.dtype.is_float() && self.is_learnt());
+        let names =
+            self.method.state().iter().copied().chain((wide != self.dtype).then_some(MASTER));
+        let names = names.filter(|_| self.dtype.is_float() && is_learnt);
         names.map(|name| Ok((name, Blob::zeros(&self.shape, wide)?))).collect()
+    }
+
+    /// The state starts anew if the method needs another.
+    pub fn set_method(&mut self, method: Method) -> Result<()> {
+        if std::mem::replace(&mut self.method, method).state() != self.method.state() {
+            self.state = self.new_state(self.is_learnt())?;
+        }
+        Ok(())
+    }
+
+    /// Checks that it can be learnt as it is set up.
+    pub fn require_learnable(&self) -> Result<()> {
+        let (dtype, shape, is_muon) =
+            (self.dtype, &self.shape, matches!(self.method, Method::Muon { .. }));
+        ensure!(
+            dtype.is_float(),
+            DType,
+            "{self}, which is not frozen, is {dtype}, but must be a float"
+        );
+        ensure!(
+            !is_muon || shape.len() >= 2,
+            Shape,
+            "{self} is {shape}, but Muon takes only matrices: use `muon_for`, or freeze it"
+        );
+        ensure!(
+            !is_muon || !self.is_sparse,
+            Argument,
+            "{self} is sparse, but Muon changes all rows"
+        );
+        ensure!(!self.is_sparse || !shape.is_empty(), Shape, "{self} is sparse, but has no rows");
+        Ok(())
     }
 
     pub fn check(&self, parameter: &Blob) -> Result<()> {
@@ -76,12 +138,17 @@ impl Slot {
     }
 
     pub fn gradient(&self) -> Option<&Blob> {
-        self.waiting.as_ref().filter(|_| !self.is_statistic)
+        self.waiting.as_ref().filter(|_| !self.is_statistic).map(|it| &it.values)
+    }
+
+    pub fn sparse_rows(&self) -> Option<&Blob> {
+        self.waiting.as_ref()?.rows.as_ref()
     }
 
     /// A user may have replaced the blobs that `gradients_mut` and `named_mut` give out.
     pub fn check_state(&self) -> Result<()> {
-        for blob in self.state.iter().map(|(_, blob)| blob).chain(self.gradient()) {
+        let dense = self.gradient().filter(|_| self.sparse_rows().is_none());
+        for blob in self.state.iter().map(|(_, blob)| blob).chain(dense) {
             ensure!(
                 (blob.dtype(), blob.shape()) == (self.dtype.compute(), &self.shape),
                 Argument,
@@ -94,40 +161,64 @@ impl Slot {
         Ok(())
     }
 
-    /// The sum of a new gradient and the one that waits, in the dtype of the state.
-    pub fn with_waiting<'a>(&'a self, gradient: Expr<'a>, loss_scale: Option<f64>) -> Expr<'a> {
-        let wide = self.dtype.compute();
-        let gradient = if wide == self.dtype { gradient } else { gradient.cast(wide) };
-        let gradient = loss_scale.into_iter().fold(gradient, |gradient, it| gradient * it.recip());
-        self.waiting.iter().fold(gradient, |new, waiting| new + waiting)
+    /// `None` unless a sparse gradient waits.
+    pub fn touched(&self, parameter: &Blob) -> Result<Option<Touched>> {
+        let Some(Waiting { values, rows: Some(rows), .. }) = &self.waiting else { return Ok(None) };
+        let whole = [parameter].into_iter().chain(self.state.iter().map(|(_, blob)| blob));
+        let mut parts: List<_> =
+            whole.map(|table| table.expr().gather(0, Bounds::Clip, rows.expr()).into()).collect();
+        // Each repeat of a row gets the whole gradient, and so the same new values.
+        parts.push(values.expr().gather(0, Bounds::Clip, rows.searchsorted(rows, Side::Left))?);
+        let mut rows = eval_all(parts)?;
+        Ok(rows.pop().map(|gradient| Touched { gradient, rows }))
+    }
+
+    /// Writes updated rows back.
+    pub fn put_back(&mut self, touched: &Touched, parameter: &mut Blob) -> Result<()> {
+        let rows =
+            self.waiting.as_ref().and_then(|it| it.rows.as_ref()).expect("they were touched");
+        let whole = [parameter].into_iter().chain(self.state.iter_mut().map(|(_, blob)| blob));
+        whole.zip(touched.rows.iter()).try_for_each(|(table, new)| index_fill(rows, new, table))
     }
 
     /// There is a job if something waits. What it writes is added to `written`: the parameter, then the state.
     pub fn job<'a>(
         &'a mut self,
         parameter: &'a mut Blob,
+        touched: Option<&'a mut Touched>,
         decay: f64,
         written: &mut List<&'a mut Blob>,
     ) -> Option<Job<'a>> {
-        let (waiting, states) = (self.waiting.as_ref()?, self.state.len());
-        let group = [self.rate_factor, self.weight_decay.unwrap_or(decay)];
-        let is_untouched =
-            self.state.last().is_some_and(|(_, master)| master.shares_stamp(parameter));
-        written.push(parameter);
-        written.extend(self.state.iter_mut().map(|(_, blob)| blob));
-        Some(Job {
-            waiting,
+        let mut job = Job {
+            waiting: &self.waiting.as_ref()?.values,
             is_statistic: self.is_statistic,
+            method: &self.method,
+            is_sparse: self.is_sparse,
             dtype: self.dtype,
-            states,
-            is_untouched,
-            group,
-        })
+            states: self.state.len(),
+            is_untouched: self
+                .state
+                .last()
+                .is_some_and(|(_, master)| master.shares_stamp(parameter)),
+            rate_factor: self.rate_factor,
+            decay: self.weight_decay.unwrap_or(decay),
+        };
+        match touched {
+            Some(Touched { gradient, rows }) => {
+                job.waiting = gradient;
+                written.extend(rows.iter_mut());
+            }
+            None => written
+                .extend([parameter].into_iter().chain(self.state.iter_mut().map(|(_, blob)| blob))),
+        }
+        Some(job)
     }
 
     /// Notes that an update has just rounded the parameter from its master copy, if it has one.
     pub fn note_update(&mut self, parameter: &mut Blob) {
-        if let (Some(_), [.., (MASTER, master)]) = (&self.waiting, &mut self.state[..]) {
+        if let (Some(Waiting { rows: None, .. }), [.., (MASTER, master)]) =
+            (&self.waiting, &mut self.state[..])
+        {
             Blob::stamp([parameter, master]);
         }
     }
@@ -152,7 +243,7 @@ impl<'a> Job<'a> {
         if self.is_statistic {
             return new.push(self.waiting.expr());
         }
-        let (first, wide, decay) = (new.len(), self.dtype.compute(), self.group[1]);
+        let (first, wide, decay) = (new.len(), self.dtype.compute(), self.decay);
         new.extend(old[first..=first + self.states].iter().cloned());
         let g = factor.into_iter().fold(self.waiting.expr(), |g, it| g * it.clone().cast(wide));
         match &mut new[first..] {

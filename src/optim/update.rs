@@ -2,8 +2,9 @@
 
 use super::{
     Optimizer,
-    guard::{self, UNREAD},
-    method::Rule,
+    guard::{self, Norm, UNREAD},
+    method::{BiasCorrection, Rule, coefficients},
+    slot::{Touched, Waiting},
 };
 use crate::{
     Blob, DType, Expr, Result,
@@ -24,42 +25,117 @@ enum Gradients {
     Unread([Blob; 2]),
 }
 
+/// All that a parameter's coefficients depend on.
+#[derive(Clone, Copy, PartialEq)]
+struct Group {
+    correction: Option<BiasCorrection>,
+    rate_factor: f64,
+    decay: f64,
+    missed: u64,
+    dtype: DType,
+}
+
 impl Optimizer {
     pub(super) fn apply(&mut self, mut parameters: List<&mut Blob>) -> Result<()> {
         self.check(parameters.iter().map(|blob| &**blob))?;
-        ensure!(self.is_in_mid_step(), Argument, "no gradient waits: call `backward`");
-        self.slots.iter().try_for_each(|slot| slot.check_state())?;
-        let is_on_host = current::is_on_host()?;
-        self.refuse_many_skips(if is_on_host { 0 } else { UNREAD })?;
+        self.require_gradients()?;
+        for slot in &mut self.slots {
+            if let Some(Waiting { values, is_stand_in: true, .. }) = &slot.waiting
+                && !values.any(..).item_as::<bool>()?
+            {
+                slot.waiting = None;
+            }
+        }
+        // Which parameters have missed a step is counted on the host, which must then know if the step took place.
+        let misses = self.slots.iter().any(|slot| slot.is_learnt() && slot.waiting.is_none());
+        let mut waits = misses || current::is_on_host()?;
+        if !waits {
+            self.refuse_many_skips(UNREAD)?;
+            // A bad rate is an error only if its step has really come.
+            waits = self.rates().is_err();
+        }
+        if waits {
+            self.refuse_many_skips(0)?;
+        }
+        let rates = self.rates()?;
 
         let max_norm = self.max_norm.unwrap_or(1.0);
         let each =
             || self.slots.iter().enumerate().filter_map(|(at, slot)| Some((at, slot.gradient()?)));
-        let gradients = if !is_on_host {
-            let inspected = guard::inspect(each(), max_norm)?;
-            inspected[0].prepare_download()?;
-            Gradients::Unread(inspected)
-        } else if let Some(factor) = guard::ordinary_factor(each().map(|(_, it)| it), max_norm)? {
-            Gradients::Ordinary(factor)
+        let (gradients, norm) = if !waits {
+            let [verdict, factor, norm] = guard::inspect(each(), max_norm)?;
+            verdict.prepare_download()?;
+            (Gradients::Unread([verdict, factor]), Norm::Scaled(norm))
+        } else if let Some(norm) = guard::ordinary_norm(each().map(|(_, it)| it))? {
+            (Gradients::Ordinary(guard::clipping(norm, max_norm)), Norm::Known(norm))
         } else {
-            let [verdict, factor] = guard::inspect(each(), max_norm)?;
+            let [verdict, factor, norm] = guard::inspect(each(), max_norm)?;
             if let Some(slot) = guard::fault_in(&verdict)? {
                 self.guard.count(Some(slot))?;
+                self.last_norm = Some(Norm::Scaled(norm));
                 self.zero_grad();
                 return self.refuse_many_skips(0);
             }
-            Gradients::Large(factor)
+            (Gradients::Large(factor), Norm::Scaled(norm))
         };
-        self.write(parameters.iter_mut().map(|blob| &mut **blob).collect(), &gradients)?;
+
+        let mut touched = List::new();
+        for (at, (slot, parameter)) in self.slots.iter().zip(parameters.iter()).enumerate() {
+            touched.extend(slot.touched(parameter)?.map(|rows| (at, rows)));
+        }
+        self.write(
+            parameters.iter_mut().map(|blob| &mut **blob).collect(),
+            &mut touched,
+            &gradients,
+            rates,
+        )?;
+        for (at, rows) in touched.iter() {
+            self.slots[*at].put_back(rows, parameters[*at])?;
+        }
         // A GPU may have skipped the update, and then a parameter that was set from outside is still as it was set.
-        if is_on_host {
+        if waits {
             self.slots.iter_mut().zip(parameters).for_each(|(slot, blob)| slot.note_update(blob));
+        }
+        if let Some(missed) = self.missed_steps.as_mut().filter(|_| misses) {
+            for (count, slot) in missed.as_mut_slice::<i64>()?.iter_mut().zip(&self.slots) {
+                *count = count.saturating_add((slot.is_learnt() && slot.waiting.is_none()).into());
+            }
         }
         match gradients {
             Gradients::Unread([verdict, _]) => self.guard.read_later(verdict),
             _ => self.guard.count(None)?,
         }
+        self.last_norm = Some(norm);
         self.zero_grad();
+        Ok(())
+    }
+
+    /// The rate if none, one or more of the updates whose verdicts are unread have taken place.
+    fn rates(&self) -> Result<[f64; UNREAD + 1]> {
+        let known = self.guard.counts.steps;
+        let mut rates = [0.0; UNREAD + 1];
+        for (rate, more) in rates.iter_mut().zip(0..=self.guard.unread() as u64) {
+            *rate = self.schedule.rate_after(known.saturating_add(more))?;
+        }
+        Ok(rates)
+    }
+
+    fn require_gradients(&self) -> Result<()> {
+        ensure!(self.is_in_mid_step(), Argument, "no gradient waits: call `backward`");
+        for slot in &self.slots {
+            let may_lack = !slot.is_learnt() || slot.may_be_unused;
+            ensure!(
+                may_lack || slot.waiting.is_some(),
+                Argument,
+                "{slot} has no gradient: give it one, or call `allow_unused`"
+            );
+            ensure!(
+                !(self.has_lent_gradients && slot.is_sparse && slot.is_learnt()),
+                Argument,
+                "`gradients_mut` was called, but cannot reach the sparse gradient of {slot}: do without `sparse` here"
+            );
+            slot.check_state()?;
+        }
         Ok(())
     }
 
@@ -78,13 +154,23 @@ impl Optimizer {
     fn write<'a>(
         &'a mut self,
         parameters: List<&'a mut Blob>,
+        touched: &'a mut [(usize, Touched)],
         gradients: &'a Gradients,
+        rates: [f64; UNREAD + 1],
     ) -> Result<()> {
-        let Optimizer { method, schedule, weight_decay, max_norm, slots, steps, guard } = self;
+        let Optimizer { weight_decay, max_norm, slots, steps, missed_steps, guard, .. } = self;
+        let missed = missed_steps.as_ref().map_or(Ok(&[][..]), Blob::as_slice::<i64>)?;
         let (mut written, mut jobs) = (List::with_capacity(4 * parameters.len()), List::new());
         written.push(steps);
-        for (slot, parameter) in slots.iter_mut().zip(parameters) {
-            jobs.extend(slot.job(parameter, *weight_decay, &mut written));
+        let mut touched = touched.iter_mut().peekable();
+        for (at, (slot, parameter)) in slots.iter_mut().zip(parameters).enumerate() {
+            let (rows, missed) = (
+                touched.next_if(|it| it.0 == at).map(|it| &mut it.1),
+                missed.get(at).map_or(0, |it| it.cast_unsigned()),
+            );
+            jobs.extend(
+                slot.job(parameter, rows, *weight_decay, &mut written).map(|job| (job, missed)),
+            );
         }
         let (factor, verdict) = match gradients {
             Gradients::Ordinary(factor) => (Expr::from(*factor), None),
@@ -92,28 +178,21 @@ impl Optimizer {
             Gradients::Unread([verdict, factor]) => (factor.expr(), Some(verdict)),
         };
         let (factor, known) = (max_norm.map(|_| factor), guard.counts.steps);
-        let rule = Rule {
-            method: *method,
-            // GPUs are not slow on subnormals.
-            clears: verdict.is_none() && method.clears_at(known.saturating_add(1)),
-            may_be_large: !matches!(gradients, Gradients::Ordinary(_)),
-        };
         update_all(written, |old| {
             let (mut new, done) = (List::with_capacity(old.len()), &old[0]);
-            let coefficients = |after: u64, [rate_factor, decay]: [f64; 2]| {
-                method.coefficients(
-                    after.saturating_add(1),
-                    schedule.rate_after(after) * rate_factor,
-                    decay,
-                )
+            let after = |more: usize, Group { correction, rate_factor, decay, missed, .. }| {
+                let step = known.saturating_add(more as u64 + 1).saturating_sub(missed).max(1);
+                coefficients(correction, step, rates[more] * rate_factor, decay)
             };
             // With verdicts unread, the step count is one of a few, and the device picks its coefficients.
-            let picked = |group: [f64; 2], dtype: DType| {
-                let first = coefficients(known, group).map(|it| Expr::from(it).cast(dtype));
-                (1..=UNREAD as u64).map(|more| known.saturating_add(more)).fold(
-                    first,
-                    |others, count| {
-                        let (is_so, own) = (done.clone().eq(count), coefficients(count, group));
+            let picked = |group: Group| {
+                (1..=UNREAD).fold(
+                    after(0, group).map(|it| Expr::from(it).cast(group.dtype)),
+                    |others, more| {
+                        let (is_so, own) = (
+                            done.clone().eq(known.saturating_add(more as u64)),
+                            after(more, group),
+                        );
                         [0, 1, 2].map(|at| is_so.clone().select(own[at], &others[at]))
                     },
                 )
@@ -122,21 +201,37 @@ impl Optimizer {
                 Some(_) => done + 1,
                 None => Expr::from(known.saturating_add(1).min(i64::MAX as u64)),
             });
-            let mut groups: List<([f64; 2], DType, [Expr; 3])> = List::new();
-            for job in jobs.iter() {
-                let (group, dtype) = (job.group, job.dtype.compute());
-                let at = groups
-                    .iter()
-                    .position(|it| (it.0, it.1) == (group, dtype))
-                    .unwrap_or_else(|| {
-                        let values = match verdict {
-                            Some(_) => picked(group, dtype),
-                            None => coefficients(known, group).map(Expr::from),
-                        };
-                        groups.push((group, dtype, values));
-                        groups.len() - 1
-                    });
-                job.run(&rule, factor.as_ref(), &groups[at].2, &old, &mut new);
+            let mut groups: List<(Group, [Expr; 3])> = List::new();
+            for &(ref job, missed) in jobs.iter() {
+                let (correction, dtype) =
+                    (job.method.bias_correction(job.is_sparse), job.dtype.compute());
+                let group = Group {
+                    correction,
+                    rate_factor: job.rate_factor,
+                    decay: job.decay,
+                    missed,
+                    dtype,
+                };
+                // Parameters that have missed steps share nothing, or each pattern of equal counts would need a plan.
+                let shared = groups.iter().take_while(|_| missed == 0).position(|it| it.0 == group);
+                let at = shared.unwrap_or_else(|| {
+                    groups.push((
+                        group,
+                        if verdict.is_some() {
+                            picked(group)
+                        } else {
+                            after(0, group).map(Expr::from)
+                        },
+                    ));
+                    groups.len() - 1
+                });
+                let rule = Rule {
+                    method: job.method,
+                    // GPUs are not slow on subnormals.
+                    clears: verdict.is_none() && job.method.clears_at(known.saturating_add(1)),
+                    may_be_large: !matches!(gradients, Gradients::Ordinary(_)),
+                };
+                job.run(&rule, factor.as_ref(), &groups[at].1, &old, &mut new);
             }
             match verdict.map(|verdict| verdict.lt(0)) {
                 Some(is_finite) => new

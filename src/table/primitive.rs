@@ -96,6 +96,8 @@ pub(crate) struct Traits {
     pub prefers_to_fuse: bool,
     /// Whether it brings its own kernel for the host, whose operands must be dense.
     pub has_host_kernel: bool,
+    /// Whether it is a loop, which the replay runs itself. An output that nothing reads gets no elements.
+    pub is_loop: bool,
 }
 
 impl Traits {
@@ -111,6 +113,7 @@ impl Traits {
         has_optional_output: false,
         prefers_to_fuse: false,
         has_host_kernel: false,
+        is_loop: false,
     };
     pub const FLOATS: Traits = Traits { needs_floats: true, ..Traits::ANY_DTYPE };
     /// For a function of each row of floats.

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
 use blobmath::*;
 
 /// An input for each parser to accept.
-pub fn samples() -> [Vec<u8>; 8] {
+pub fn samples() -> [Vec<u8>; 11] {
     let folder = tempfile::tempdir().unwrap();
     let (x, path) =
         (View::from_slice([2, 2], &[1f32, 2.0, 3.0, 4.0]).unwrap(), &folder.path().join("x"));
@@ -24,6 +24,9 @@ pub fn samples() -> [Vec<u8>; 8] {
         saved(io::save_npz(path, named.clone())),
         saved(io::save_safetensors(path, named)),
         saved(gguf.save(path)),
+        include_bytes!("../fixtures/pt/views.pt").into(),
+        include_bytes!("../fixtures/pt/views_protocol_4.pt").into(),
+        include_bytes!("../fixtures/pt/views_old.pth").into(),
         b"\0\0\x08\x02\0\0\0\x01\0\0\0\x03abc".into(),
         b"torch.float16".into(),
         b"dim1=0, dim2=-1".into(),
@@ -52,7 +55,13 @@ pub fn check(bytes: &[u8]) -> usize {
                 |at| io::load_npy(at).map(alone),
                 |at, it| io::save_npy(at, &it[""]),
             ),
-            saves_back([path, copy], |at| io::load_npz(at), |at, it| io::save_npz(at, it)),
+            saves_back([path, copy], |at| io::load_npz(at), |at, it| io::save_npz(at, it))
+                || (bytes.starts_with(b"PK") || bytes.starts_with(b"\x80"))
+                    && saves_back(
+                        [path, copy],
+                        |at| io::Archive::open(at)?.load_all(),
+                        |at, it| io::save_safetensors(at, it),
+                    ),
             saves_back(
                 [path, copy],
                 |at| io::load_safetensors(at),

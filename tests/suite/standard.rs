@@ -225,6 +225,7 @@ fn blobs_and_views_have_every_method_that_adds_to_an_expression() {
         "grad",
         "with_grad",
         "tracking",
+        "materialize",
         "add",
         "sub",
         "mul",

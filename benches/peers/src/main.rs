@@ -15,6 +15,7 @@ mod cnn;
 mod elementwise;
 #[path = "../../../examples/gpt/model.rs"]
 mod gpt;
+mod jobs;
 mod layers;
 mod limits;
 #[cfg(feature = "crates")]
@@ -52,6 +53,7 @@ fn main() -> Result<()> {
     }
     models::rows(&bench)?;
     layers::rows(&bench)?;
+    jobs::rows(&bench)?;
     precisions::rows(&bench)
 }
 

@@ -47,12 +47,12 @@ impl Transformer {
         Ok(Transformer { blocks: (0..layers).map(block).collect::<Result<_>>()?, norm: norm()? })
     }
 
-    fn forward<'a>(&'a self, x: Expr<'a>, is_causal: bool) -> Expr<'a> {
+    fn forward<'a>(&'a self, x: Expr<'a>, causal: Option<Attend<'a>>) -> Expr<'a> {
         self.norm.forward(self.blocks.iter().fold(x, |x, it| {
-            let how = if is_causal { Attend::new().causal() } else { Attend::new() };
+            let how = causal.clone().unwrap_or_default();
             let x = &x + it.attention.forward(it.norm1.forward(&x), how);
             let hidden = it.up.forward(it.norm2.forward(&x));
-            &x + it.down.forward(if is_causal { hidden.gelu_tanh() } else { hidden.gelu() })
+            &x + it.down.forward(if causal.is_some() { hidden.gelu_tanh() } else { hidden.gelu() })
         }))
     }
 }
@@ -78,7 +78,7 @@ impl Dino {
 
     pub fn forward<'a>(&'a self, image: &'a Blob) -> Expr<'a> {
         let patches = self.patches.forward(image).permute(&[0, 2, 3, 1]).reshape([1, INFER, 384]);
-        self.transformer.forward(concat(1, [self.first.expr(), patches]) + &self.positions, false)
+        self.transformer.forward(concat(1, [self.first.expr(), patches]) + &self.positions, None)
     }
 }
 
@@ -103,7 +103,7 @@ impl Whisper {
 
     pub fn forward<'a>(&'a self, spectrogram: &'a Blob) -> Expr<'a> {
         let x = self.conv2.forward(self.conv1.forward(spectrogram).gelu()).gelu();
-        self.transformer.forward(x.swap_axes(1, 2) + &self.positions, false)
+        self.transformer.forward(x.swap_axes(1, 2) + &self.positions, None)
     }
 }
 
@@ -123,25 +123,21 @@ impl DistilGpt2 {
     }
 
     pub fn forward<'a>(&'a self, ids: &'a Blob) -> Expr<'a> {
+        self.attending(ids, Attend::new().causal())
+    }
+
+    pub fn attending<'a>(&'a self, ids: &'a Blob, how: Attend<'a>) -> Expr<'a> {
         let x = self.tokens.forward(ids) + self.positions.expr().slice(0, ..ids.shape()[1]);
-        self.transformer.forward(x, true).matmul(self.tokens.weight.t())
+        self.transformer.forward(x, Some(how)).matmul(self.tokens.weight.t())
     }
 }
 
-/// A convolution and its batch norm.
-struct Unit(Conv, BatchNorm);
-parameters!(Unit { 0, 1 });
+type Unit = (Conv, BatchNorm);
 
-impl Unit {
-    fn new(channels: usize, outputs: usize, size: usize, stride: usize) -> Result<Unit> {
-        let conv =
-            Conv::new(channels, outputs, [size; 2], Slide::new().stride(stride).padding(size / 2))?;
-        Ok(Unit(conv.without_bias(), BatchNorm::new(outputs)?))
-    }
-
-    fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
-        self.1.forward(self.0.forward(x))
-    }
+fn unit(channels: usize, outputs: usize, size: usize, stride: usize) -> Result<Unit> {
+    let conv =
+        Conv::new(channels, outputs, [size; 2], Slide::new().stride(stride).padding(size / 2))?;
+    Ok((conv.without_bias(), BatchNorm::new(outputs)?))
 }
 
 struct Bottleneck {
@@ -164,24 +160,25 @@ impl ResNet50 {
             for index in 0..count {
                 let (stride, outputs) = (if index == 0 && width > 64 { 2 } else { 1 }, 4 * width);
                 let units = [
-                    Unit::new(channels, width, 1, 1)?,
-                    Unit::new(width, width, 3, stride)?,
-                    Unit::new(width, outputs, 1, 1)?,
+                    unit(channels, width, 1, 1)?,
+                    unit(width, width, 3, stride)?,
+                    unit(width, outputs, 1, 1)?,
                 ];
                 let downsample =
-                    (index == 0).then(|| Unit::new(channels, outputs, 1, stride)).transpose()?;
+                    (index == 0).then(|| unit(channels, outputs, 1, stride)).transpose()?;
                 blocks.push(Bottleneck { units, downsample });
                 channels = outputs;
             }
         }
-        Ok(ResNet50 { stem: Unit::new(3, 64, 7, 2)?, blocks, fc: Linear::new(channels, 1000)? })
+        Ok(ResNet50 { stem: unit(3, 64, 7, 2)?, blocks, fc: Linear::new(channels, 1000)? })
     }
 
     pub fn forward<'a>(&'a self, image: &'a Blob) -> Expr<'a> {
-        let x = self.stem.forward(image).relu().max_pool(Pool::new([3, 3]).stride(2).padding(1));
+        let x =
+            self.stem.forward(image.expr()).relu().max_pool(Pool::new([3, 3]).stride(2).padding(1));
         let x = self.blocks.iter().fold(x, |x, Bottleneck { units: [a, b, c], downsample }| {
-            let y = c.forward(b.forward(a.forward(&x).relu()).relu());
-            (y + downsample.iter().fold(x, |x, it| it.forward(x))).relu()
+            let y = c.forward(b.forward(a.forward(x.clone()).relu()).relu());
+            (y + downsample.forward(x)).relu()
         });
         self.fc.forward(x.mean([2, 3]))
     }

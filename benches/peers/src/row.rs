@@ -79,7 +79,12 @@ impl Bench {
 
     /// The weights and the input of a network of `precisions.py`.
     pub fn exported(&self, case: &str) -> Result<BTreeMap<String, Blob>> {
-        Ok(io::load_safetensors(self.python.borrow_mut().export(case)?)?)
+        Ok(io::load_safetensors(self.export(case)?)?)
+    }
+
+    /// The file that holds them. For a name that ends in `.pth`, it is the network's state dict.
+    pub fn export(&self, case: &str) -> Result<PathBuf> {
+        self.python.borrow_mut().export(case)
     }
 
     /// Checks without timing that no value is further than `most` from that of a Python case.

@@ -7,15 +7,12 @@ fn conv(channels: usize, outputs: usize, size: usize, stride: usize) -> Result<C
     Conv::new(channels, outputs, [size; 2], slide).map(Conv::without_bias)
 }
 
-struct Shortcut(Conv, BatchNorm);
-parameters!(Shortcut { 0, 1 });
-
 struct Block {
     conv1: Conv,
     bn1: BatchNorm,
     conv2: Conv,
     bn2: BatchNorm,
-    downsample: Option<Shortcut>,
+    downsample: Option<(Conv, BatchNorm)>,
 }
 parameters!(Block { conv1, bn1, conv2, bn2, downsample });
 
@@ -23,15 +20,14 @@ impl Block {
     fn new(channels: usize, outputs: usize) -> Result<Block> {
         let (stride, norm) = (outputs / channels, || BatchNorm::new(outputs));
         let (conv1, conv2) = (conv(channels, outputs, 3, stride)?, conv(outputs, outputs, 3, 1)?);
-        let shortcut = Shortcut(conv(channels, outputs, 1, 2)?, norm()?);
+        let shortcut = (conv(channels, outputs, 1, 2)?, norm()?);
         let downsample = (stride > 1).then_some(shortcut);
         Ok(Block { conv1, bn1: norm()?, conv2, bn2: norm()?, downsample })
     }
 
     fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
         let y = self.conv2.forward(self.bn1.forward(self.conv1.forward(&x)).relu());
-        let x = self.downsample.iter().fold(x, |x, it| it.1.forward(it.0.forward(x)));
-        (self.bn2.forward(y) + x).relu()
+        (self.bn2.forward(y) + self.downsample.forward(x)).relu()
     }
 }
 

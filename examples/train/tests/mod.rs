@@ -70,7 +70,7 @@ fn the_digits_are_learnt() -> Fallible<()> {
 fn losses_and_weights_have_the_same_bits_at_any_thread_count() -> Fallible<()> {
     let bits_with = |threads| -> Fallible<Vec<u64>> {
         pin(threads)?;
-        let data = Dataset::digits()?.train;
+        let data = Dataset::digits()?.train.into_loader(BATCH)?.shuffle(0);
         let mut state = State::new(WIDTHS, 0)?;
         let mut values = (0..3)
             .map(|_| run_epoch(&mut state, &data, &Ranks::alone(), &ProgressBar::hidden()))
@@ -88,7 +88,8 @@ fn losses_and_weights_have_the_same_bits_at_any_thread_count() -> Fallible<()> {
 #[test]
 fn a_warm_epoch_allocates_no_buffer() -> Fallible<()> {
     pin(2)?;
-    let (data, mut state) = (Dataset::digits()?.train, State::new(WIDTHS, 0)?);
+    let (data, mut state) =
+        (Dataset::digits()?.train.into_loader(BATCH)?.shuffle(0), State::new(WIDTHS, 0)?);
     let mut allocations_after_epoch = || {
         run_epoch(&mut state, &data, &Ranks::alone(), &ProgressBar::hidden())?;
         current::stats().map(|stats| stats.allocations)

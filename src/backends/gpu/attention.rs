@@ -89,6 +89,7 @@ fn run<'a>(
         .variant("ALONG", 1)
         .constant("IS_CAUSAL", call.scoring.is_causal)
         .constant("HAS_MASK", call.mask.is_some())
+        .constant("HAS_DROPOUT", call.scoring.dropout.is_some())
         .constant("WIDTH", q[3] as u64)
         .constant("VALUE_WIDTH", v[3] as u64)
         .constant("ACROSS", columns.div_ceil(SIDE) as u64)
@@ -96,6 +97,13 @@ fn run<'a>(
         .constant("SHARING", (q[1] / v[1]) as u64)
         .count("QUERY_COUNT", q[2])
         .count("KEY_COUNT", v[2])
+        .value(
+            "DROP_SEED",
+            call.scoring
+                .dropout
+                .map_or(0, |it| u64::from(it.seed[0]) | u64::from(it.seed[1]) << 32),
+        )
+        .value("DROP_THRESHOLD", call.scoring.dropout.map_or(0, |it| it.threshold.into()))
         .value("SCALE", code::float(call.scoring.scale, real))
         .run(gpu, own[0] * own[1] * own[2].div_ceil(SIDE) * columns.div_ceil(SIDE))
 }

@@ -11,6 +11,7 @@ mod leaves;
 mod point;
 mod region;
 mod rules;
+mod several;
 mod slopes;
 mod sparse;
 mod sum;
@@ -22,10 +23,12 @@ mod walk;
 
 pub use backward::Backward;
 pub use check::check_grad;
+pub use several::{Gradients, RowGradient};
 pub use slopes::is_result;
-pub use sum::{Part, Rows, filled, is_number};
+pub use sum::{Part, Rows, filled, is_number, is_zeros};
+pub use tape::pull_back;
 pub use tracked::Tracked;
-use walk::Order;
+pub use walk::{Ids, Order, rebuild};
 
 use super::{
     Expr,

@@ -67,11 +67,11 @@ fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
         (Mark::Flattened | Mark::Alias | Mark::Recompute | Mark::Tracks { .. }, 0) => {
             whole(at, |p| p.dy)
         }
+        (Mark::Materialized, 1) => whole(at, |p| p.dy),
         (Mark::Tracks { .. }, _) => Rule::Stops("they are measured, not learnt"),
         (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
-        (Mark::OwnRule(inputs), 1..) if position <= inputs as usize => {
-            part(at, |p| slopes::own_rule(p, position + inputs as usize))
-        }
+        // `tape` applies a user's rule.
+        (Mark::OwnRule(inputs), 1..) if position <= inputs as usize => Rule::Gives(None),
         _ => Rule::Stops("the array is not among its inputs"),
     }
 }

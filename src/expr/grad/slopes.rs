@@ -5,7 +5,6 @@ use std::f64::consts::PI;
 use super::{
     point::Point,
     sum::{Part, Window, filled},
-    walk::substitute,
 };
 use crate::{
     base::{AxisSet, Dims, Reducer, Result, Shape, keepdims},
@@ -13,7 +12,7 @@ use crate::{
         Expr,
         compose::positions,
         concat,
-        graph::{Builder, Kind, Link, Operation},
+        graph::{Kind, Link, Operation},
     },
 };
 
@@ -133,12 +132,6 @@ fn is_column_major(matrices: &Link) -> bool {
         &Kind::Apply(Operation::Swap(a, b)) => usize::from(a.min(b)) == last - 1,
         _ => false,
     }
-}
-
-/// The user's expression at `position`, with the gradient in place of the closure's argument.
-pub fn own_rule(Point { dy, y, .. }: Point, position: usize) -> Result<Part> {
-    substitute(y.0.arg(position), [y.0.arg(0), &dy.0], Builder::repeat)
-        .map(|made| Expr(made).into())
 }
 
 /// For the value at position 0, the lower bound at 1, or the upper at 2.

@@ -1,6 +1,6 @@
 //! A step of plain descent on a table visits only the rows that have a gradient.
 
-use super::sum::is_number;
+use super::sum::is_zeros;
 use crate::{
     base::{Bounds, Combine, DType, Order, Result, Side},
     expr::{
@@ -37,10 +37,6 @@ pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
         && scatter.arg(2).shape[0] <= table.shape[axis] / MAX_SHARE;
     let _scope = root.caller.enter("grad");
     suits.then(|| rewritten(root, scatter, factor, axis).unwrap_or_else(Expr::from).0)
-}
-
-fn is_zeros(link: &Link) -> bool {
-    matches!(link.operation(), Some(Operation::Broadcast)) && is_number(link.arg(0), 0)
 }
 
 /// Each row's gradient is added up before the step, in the same order, so that the bits are the same.

@@ -67,6 +67,11 @@ pub fn is_number(node: &Node, value: i32) -> bool {
         && node.arg(0).constant.is_some_and(|it| it.to_f64() == f64::from(value))
 }
 
+/// Whether it is an array of zeros as [`filled`] makes it.
+pub fn is_zeros(node: &Node) -> bool {
+    matches!(node.operation(), Some(Operation::Broadcast)) && is_number(node.arg(0), 0)
+}
+
 impl<'a> Sum<'a> {
     pub fn new() -> Self {
         Sum { whole: None, windows: List::new(), rows: List::new(), outputs: List::new() }

@@ -89,7 +89,7 @@ pub fn pull_back<'a>(
             continue;
         }
         // The profile shows each backward step at the line of its forward step.
-        let _scope = node.caller.enter_anew("grad");
+        let _scope = node.caller.enter_backward(node.name());
         let wants = &|position| home(position).is_some_and(|it| !nodes[it].shape.contains(&0));
         match (&node.kind, gradient) {
             (_, Some(gradient))
@@ -101,6 +101,14 @@ pub fn pull_back<'a>(
             (&Kind::Apply(Operation::Output(index)), Some(gradient)) => {
                 let seen = Seen { index: index as usize, output: node.clone(), gradient };
                 sums[home(0).expect("it leads on")].outputs.push(seen);
+            }
+            // The gradients of all inputs are made together, so that they share their common steps.
+            (&Kind::Apply(Operation::Mark(Mark::OwnRule(inputs))), Some(gradient)) => {
+                let wanted = || (1..=inputs as usize).filter(|&position| wants(position));
+                let rules: List<_> =
+                    wanted().map(|position| node.arg(position + inputs as usize)).collect();
+                let made = substitute(&rules, [node.arg(0), &gradient.0], Builder::repeat)?;
+                parts.extend(wanted().zip(made.into_iter().map(|it| Part::Whole(Expr(it)))));
             }
             (&Kind::Apply(operation), Some(gradient)) => {
                 give(node, operation, &gradient, wants, &mut parts)
@@ -156,11 +164,14 @@ fn is_decomposed(node: &Link) -> bool {
 /// A copy of the marked part, so that the backward steps keep none of its first values alive.
 fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Node) -> bool) -> Link<'a> {
     let (result, entry, mut holds_target) = (node.arg(0), node.arg(1), false);
-    let copy = substitute(result, [entry, entry], |step, args| {
+    let copy = substitute(&[result], [entry, entry], |step, args| {
         holds_target |= is_target(step);
         Builder::repeat(step, args)
     });
-    copy.ok().filter(|_| !holds_target).unwrap_or_else(|| result.clone())
+    copy.ok()
+        .filter(|_| !holds_target)
+        .and_then(|mut copy| copy.pop())
+        .unwrap_or_else(|| result.clone())
 }
 
 /// What `node`, whose gradient is `dy`, gives to each argument that is wanted.

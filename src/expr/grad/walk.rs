@@ -3,8 +3,8 @@
 use std::ops::Deref;
 
 use crate::{
-    base::Result,
-    expr::graph::{Link, MAX_NODES, Node, too_many_nodes},
+    base::{Error, Result},
+    expr::graph::{Builder, Kind, Link, MAX_NODES, Node, too_many_nodes},
     memory::{Few, List},
 };
 
@@ -111,17 +111,19 @@ impl<'a> Deref for Order<'a> {
     }
 }
 
-/// `root`, with `value` in place of `marker`. Each node between them is what `make` gives for its
+/// The `roots`, with `value` in place of `marker`. Each node between them is what `make` gives for its
 /// new arguments, such as `Builder::repeat`.
 pub fn substitute<'a>(
-    root: &Link<'a>,
+    roots: &[&Link<'a>],
     [marker, value]: [&Link<'a>; 2],
     mut make: impl FnMut(&Node<'a>, Few<Link<'a>>) -> Link<'a>,
-) -> Result<Link<'a>> {
+) -> Result<List<Link<'a>>> {
     // A node lies deeper than all that it is made from.
     let may_lead = |link: &Link| link.depth > marker.depth || link.address() == marker.address();
     let mut nodes = Order::new();
-    let last = nodes.visit(root, |node, position| may_lead(node.arg(position)))?;
+    let ids =
+        roots.iter().map(|root| nodes.visit(root, |node, position| may_lead(node.arg(position))));
+    let ids = ids.collect::<Result<List<_>>>()?;
     let mut made: List<Option<Link>> = List::with_capacity(nodes.len());
     for (id, link) in nodes.iter().enumerate() {
         let new = nodes.args(id).map(|arg| made[arg?].as_ref());
@@ -134,7 +136,37 @@ pub fn substitute<'a>(
         };
         made.push(new);
     }
-    Ok(made[last].take().unwrap_or_else(|| root.clone()))
+    Ok(ids
+        .into_iter()
+        .zip(roots)
+        .map(|(id, &root)| made[id].as_ref().unwrap_or(root).clone())
+        .collect())
+}
+
+/// A copy of the graph of `roots`, in which each node that `is_replaced` is what `replacement` gives for it.
+/// All leaves but scalars must be replaced.
+pub fn rebuild<'a, 'b>(
+    roots: impl IntoIterator<Item = Link<'a>>,
+    is_replaced: impl Fn(&Link<'a>) -> bool,
+    mut replacement: impl FnMut(&Link<'a>) -> Link<'b>,
+) -> Result<List<Link<'b>>> {
+    let mut nodes = Order::new();
+    let roots = roots.into_iter().map(|root| nodes.visit(&root, |node, _| !is_replaced(node)));
+    let roots = roots.collect::<Result<List<usize>>>()?;
+    let mut made: List<Link<'b>> = List::with_capacity(nodes.len());
+    for (id, node) in nodes.iter().enumerate() {
+        let new = match (&node.kind, node.constant) {
+            (Kind::Invalid(kind, message), _) => return Err(Error::new(*kind, message).located()),
+            _ if is_replaced(node) => replacement(node),
+            (Kind::Scalar, Some(value)) => Builder(node.caller).scalar(value),
+            _ => Builder::repeat(
+                node,
+                nodes.args(id).flatten().map(|arg| made[arg].clone()).collect(),
+            ),
+        };
+        made.push(new);
+    }
+    Ok(roots.iter().map(|&root| made[root].clone()).collect())
 }
 
 /// A table from addresses to positions. The standard one would allocate in every step.

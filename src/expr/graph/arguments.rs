@@ -11,7 +11,7 @@ use super::{
     node::Link,
     typing::Typing,
 };
-use crate::blob::View;
+use crate::{blob::View, table::Spec};
 
 /// What the arguments of one call's closure stand for.
 #[derive(Clone, Copy)]
@@ -35,6 +35,12 @@ impl<'a> Arguments<'a> {
         }
         NEXT.set(id + 1);
         Arguments { id, views }
+    }
+
+    /// The node for the view at `index`, which is given later.
+    pub fn placeholder(self, builder: Builder, index: usize, spec: &Spec) -> Link<'static> {
+        let kind = Kind::Argument(self.id, Argument::View(index));
+        builder.leaf(kind, &spec.shape, Typing::Fixed(spec.dtype), None)
     }
 
     /// The node for `argument`, which has the shape and the dtype of `like`.

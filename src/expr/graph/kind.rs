@@ -81,6 +81,8 @@ pub enum Mark {
     Alias,
     /// Its first argument, whose steps from the second on are computed again for the gradient.
     Recompute,
+    /// Its first argument, a blob that holds the value of the second. Gradients go to the second.
+    Materialized,
     /// Has no value. In a user's rule, it stands for the gradient of its argument.
     Upstream,
     /// Of an `Upstream`, this many inputs, and then their gradients. Its value is the `Upstream`'s argument.
@@ -111,6 +113,7 @@ impl Operation {
             Operation::Grad | Operation::Mark(Mark::Alias) => "grad",
             Operation::Mark(Mark::Flattened) => "t",
             Operation::Mark(Mark::Detach) => "detach",
+            Operation::Mark(Mark::Materialized) => "materialize",
             Operation::Mark(Mark::Recompute) => "recompute",
             Operation::Mark(Mark::Upstream | Mark::OwnRule(_)) => "with_grad",
         }

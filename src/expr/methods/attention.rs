@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use crate::{
     base::{DType, Pairs, Result, Shape, ensure},
+    context::current,
     expr::{
         Expr, compose,
         graph::{Kind, Operation, Typing},
-        op::{Attention, Rotary, SliceScatter, by_heads},
+        op::{Attention, DropMask, Rotary, SliceScatter, by_heads},
     },
 };
 
@@ -25,6 +26,8 @@ pub struct Attend<'a> {
     is_causal: bool,
     scale: Option<f64>,
     mask: Option<Expr<'a>>,
+    key_lengths: Option<Expr<'a>>,
+    dropout: f64,
 }
 
 impl<'a> Attend<'a> {
@@ -66,6 +69,39 @@ impl<'a> Attend<'a> {
     #[track_caller]
     pub fn mask(self, mask: impl Into<Expr<'a>>) -> Self {
         Attend { mask: Some(mask.into()), ..self }
+    }
+
+    /// How many keys each example has, as integers in the shape of the batch. The keys after those are padding, which no
+    /// query sees. This applies on top of `causal` and `mask`. A length above the number of keys is an error.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([2, 1, 2, 1], vec![2.0, 4.0, 2.0, 4.0])?; // (batch, heads, positions, width)
+    /// let y = x.attention(&x, &x, Attend::new().scale(0.0).key_lengths(&[1, 2]));
+    /// assert_eq!(y.to_vec::<f64>()?, [2.0, 2.0, 3.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn key_lengths(self, lengths: impl Into<Expr<'a>>) -> Self {
+        Attend { key_lengths: Some(lengths.into()), ..self }
+    }
+
+    /// Drops this share of the weights at random, and scales the others up, as PyTorch's `dropout_p` does. The mask is
+    /// drawn as the attention is built, and takes no memory. [`Dropout::share`](crate::nn::Dropout::share) is 0 outside training.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::full([4, 2], 1.0)?;
+    /// assert_eq!(x.attention(&x, &x, Attend::new().dropout(1.0)).sum(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn dropout(self, share: f64) -> Self {
+        Attend { dropout: share, ..self }
+    }
+
+    /// As [`Attend::dropout`], unless that has been set.
+    pub(crate) fn or_dropout(self, share: f64) -> Self {
+        if self.dropout == 0.0 { self.dropout(share) } else { self }
     }
 
     /// The factor of the scores, in place of `1 / sqrt(width)`.
@@ -142,7 +178,7 @@ impl<'a> Expr<'a> {
 
 fn attend<'a>(
     parts: [Expr<'a>; 3],
-    Attend { is_causal, scale, mask }: Attend<'a>,
+    Attend { is_causal, scale, mask, key_lengths, dropout }: Attend<'a>,
 ) -> Result<Expr<'a>> {
     let given = parts.each_ref().map(|part| part.0.shape.clone());
     let dtype = parts[0].0.result.unify(parts[1].0.result)?.unify(parts[2].0.result)?.dtype();
@@ -199,6 +235,23 @@ fn attend<'a>(
     let mask = mask
         .map(|mask| checked_mask(mask, &given[0].with_extent(last, k[1]), dtype))
         .transpose()?;
+    let mask = match key_lengths.map(|lengths| within_lengths(lengths, batch, k[1])).transpose()? {
+        Some(is_key) => Some(match mask {
+            Some(mask) if mask.own_dtype() == DType::Bool => is_key & mask,
+            Some(bias) => is_key.select(bias, f64::NEG_INFINITY),
+            None => is_key,
+        }),
+        None => mask,
+    };
+    ensure!(
+        (0.0..=1.0).contains(&dropout),
+        Argument,
+        "the dropout is {dropout}, but must be from 0 to 1"
+    );
+    let drop_mask = (dropout > 0.0)
+        .then(current::next_rng_state)
+        .transpose()?
+        .map(|state| DropMask::new(dropout, state));
     let (scores, is_empty) =
         ([n, heads, queries, k[1]], given.iter().any(|shape| shape.contains(&0)));
     let (parts, keys) = if mask.is_none() && !is_empty { unsliced(parts) } else { (parts, None) };
@@ -211,10 +264,26 @@ fn attend<'a>(
     } else {
         let args =
             [q, k, values].into_iter().chain(mask.map(|mask| stacked(mask).broadcast(scores)));
-        let [result] = Expr::call(Attention { scale, is_causal, keys }, args).outputs();
+        let [result] =
+            Expr::call(Attention { scale, is_causal, keys, dropout: drop_mask }, args).outputs();
+        let result = drop_mask.iter().fold(result, |result, _| {
+            result * if dropout < 1.0 { (1.0 - dropout).recip() } else { 0.0 }
+        });
         result.swap_axes(1, 2)
     };
     Ok(if batch.len() == 1 { result } else { result.reshape(given[0].with_extent(last, v[2])) })
+}
+
+/// Whether each key lies within its example's length, as `(..batch, 1, 1, keys)`.
+fn within_lengths<'a>(lengths: Expr<'a>, batch: &[usize], keys: usize) -> Result<Expr<'a>> {
+    let (own, batch) = (lengths.extents()?, Shape::from(batch));
+    ensure!(
+        own == batch,
+        Shape,
+        "the key lengths are {own}, but must have the shape of the batch, {batch}"
+    );
+    let shape = Shape::of(batch.iter().copied().chain([1, 1, keys]));
+    Ok(lengths.length_mask(keys).reshape(shape))
 }
 
 /// Where the keys and the values are the same positions of two caches, it gives the whole caches and that range.

@@ -21,7 +21,7 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn batch_norm(self, eps: f64) -> Self {
-        compose("batch_norm", [self], |[x]| standardised(x, None, eps).map(|[y, ..]| y))
+        compose("batch_norm", [self], |[x]| standardised(x, None, eps, None).map(|[y, ..]| y))
     }
 
     /// [`Expr::batch_norm`], then the mean and the variance that it uses, as `(1, channels, 1..)` in the compute dtype.
@@ -35,10 +35,19 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn batch_norm_with_statistics(self, eps: f64) -> [Self; 3] {
-        current::operation("batch_norm", || standardised(self, None, eps)).unwrap_or_else(|error| {
-            let failed = Expr::failed(error);
-            [failed.clone(), failed.clone(), failed]
-        })
+        self.batch_norm_scaled(eps, None)
+    }
+
+    /// As [`Expr::batch_norm_with_statistics`], times a weight and plus a bias that broadcast over it. The gradients of
+    /// those two are the sums that the gradient of `self` needs, which saves two passes over the images.
+    #[track_caller]
+    pub(crate) fn batch_norm_scaled(self, eps: f64, affine: Option<[Self; 2]>) -> [Self; 3] {
+        current::operation("batch_norm", || standardised(self, None, eps, affine)).unwrap_or_else(
+            |error| {
+                let failed = Expr::failed(error);
+                [failed.clone(), failed.clone(), failed]
+            },
+        )
     }
 
     /// As [`Expr::batch_norm`], for each group of consecutive channels of each image.
@@ -51,12 +60,19 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn group_norm(self, groups: usize, eps: f64) -> Self {
-        compose("group_norm", [self], |[x]| standardised(x, Some(groups), eps).map(|[y, ..]| y))
+        compose("group_norm", [self], |[x]| {
+            standardised(x, Some(groups), eps, None).map(|[y, ..]| y)
+        })
     }
 }
 
 /// Group norm if there are `groups`, and otherwise batch norm. Also gives the mean and the variance, in the compute dtype.
-fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Expr<'a>; 3]> {
+fn standardised<'a>(
+    x: Expr<'a>,
+    groups: Option<usize>,
+    eps: f64,
+    affine: Option<[Expr<'a>; 2]>,
+) -> Result<[Expr<'a>; 3]> {
     let (shape, dtype) = (x.extents()?, x.own_dtype());
     dtype.require_float("x")?;
     ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (n, channels, ..)");
@@ -98,10 +114,26 @@ fn standardised<'a>(x: Expr<'a>, groups: Option<usize>, eps: f64) -> Result<[Exp
     let scale = half_std.clone().hypot(eps.sqrt() / 2.0).recip();
     // Each use computes the result again, so that it is not stored.
     let normal = || centred.half_deviations() * &scale;
-    let y = normal().with_grad([&x], |dy| {
-        let along = mean(dy.clone().mul_or_zero(normal()));
-        [(&dy - mean(dy.clone()) - normal().mul_or_zero(along)).mul_or_zero(&scale * 0.5)]
-    });
+    let slope = |dy: &Expr<'a>, [mean, along]: [Expr<'a>; 2], factor: Expr<'a>| {
+        (dy - mean - normal().mul_or_zero(along)).mul_or_zero(factor)
+    };
+    let y = match affine {
+        None => normal().with_grad([&x], |dy| {
+            [slope(&dy, [mean(dy.clone()), mean(dy.clone().mul_or_zero(normal()))], &scale * 0.5)]
+        }),
+        Some([weight, bias]) => {
+            (normal() * &weight + &bias).with_grad([&x, &bias, &weight], |dy| {
+                let sums = [dy.clone(), dy.clone().mul_or_zero(normal())]
+                    .map(|it| it.reduced(Reducer::Sum, axes));
+                let [of_bias, of_weight] = sums.clone().map(|sum| sum.reshape(&weight.0.shape));
+                [
+                    slope(&dy, sums.map(|sum| sum / axes.count_in(&shape)), &scale * 0.5 * &weight),
+                    of_bias,
+                    of_weight,
+                ]
+            })
+        }
+    };
     let [mean, variance] =
         [centred.mean(), (half_std * 2).square()].map(|it| it.cast(dtype.compute()));
     Ok([y, mean, variance])

@@ -3,7 +3,7 @@
 use crate::{
     base::{Axes, DType, Loss, Order, Pairs, Reducer, Resize, Result, Shape, Side},
     blob::{Blob, View},
-    expr::{Attend, Expr, Labels, Many, Pad, Pool, Slide, Unique},
+    expr::{Attend, Expr, Labels, Many, Pad, Pool, Slide, Target, Unique},
 };
 
 macro_rules! forward {
@@ -76,10 +76,11 @@ forward! {
     softmax_grad: (options: Loss, labels: impl Into<Expr<'a>>) -> Expr<'a>;
     layer_norm, rms_norm: (eps: f64) -> Expr<'a>;
     cross_entropy: (axis: isize, labels: impl Into<Labels<'a>>) -> Expr<'a>;
-    binary_cross_entropy_with_logits, squared_error: (targets: impl Into<Expr<'a>>) -> Expr<'a>;
-    huber_error: (targets: impl Into<Expr<'a>>, delta: f64) -> Expr<'a>;
+    binary_cross_entropy_with_logits, squared_error: (targets: impl Into<Target<'a>>) -> Expr<'a>;
+    huber_error: (targets: impl Into<Target<'a>>, delta: f64) -> Expr<'a>;
     recompute: (part: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Expr<'a>;
     sort, argsort: (axis: isize, order: Order) -> Expr<'a>;
+    length_mask: (len: usize) -> Expr<'a>;
     top_k: (axis: isize, k: usize) -> [Expr<'a>; 2];
 
     conv, conv_transpose: (weights: impl Into<Expr<'a>>, slide: Slide) -> Expr<'a>;

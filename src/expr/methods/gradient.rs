@@ -1,11 +1,11 @@
 //! Asking for gradients, and steering them.
 
 use crate::{
-    base::ensure,
+    base::{Result, ensure},
     expr::{
         Expr, Many,
         compose::compose,
-        graph::{Builder, Mark, Operation, Typing},
+        graph::{Builder, Kind, Link, Mark, Operation, Typing},
     },
     memory::{Few, List},
 };
@@ -30,13 +30,7 @@ impl<'a> Expr<'a> {
     pub fn grad(&self, array: impl Into<Expr<'a>>) -> Self {
         Expr(Builder::here().step("grad", [self.0.clone(), array.into().0], |it, [loss, x]| {
             let (shape, dtype) = (x.shape.clone(), x.result.dtype());
-            ensure!(
-                loss.shape.count()? == 1,
-                Shape,
-                "the loss is {}, but must have one element: use `sum` or `mean`",
-                loss.shape
-            );
-            loss.result.dtype().require_float("the loss")?;
+            require_loss(&loss)?;
             ensure!(
                 matches!(x.result, Typing::Fixed(_)),
                 Argument,
@@ -123,6 +117,37 @@ impl<'a> Expr<'a> {
         part(entry.clone()).marked(Mark::Recompute, Some(entry))
     }
 
+    /// Computes the value now, and gives an expression that holds it and still has its gradient.
+    ///
+    /// Call it before you read a value in the middle of a forward pass, as routing and logging do. `item`,
+    /// `nonzero` and later layers then start from here, and do not run the earlier layers again. The
+    /// backward pass computes the inner values that it needs once more, as under [`Expr::recompute`].
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let w = Blob::full([], 3.0)?;
+    /// let h = w.square().materialize()?;
+    /// let loss = if h.clone().item()? > 5.0 { h * 2 } else { h };
+    /// assert_eq!(loss.grad(&w).item()?, 12.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Expr::eval`].
+    #[track_caller]
+    pub fn materialize(self) -> Result<Self> {
+        if matches!(
+            self.0.kind,
+            Kind::View(_) | Kind::Owned(_) | Kind::Apply(Operation::Mark(Mark::Materialized))
+        ) {
+            return Ok(self);
+        }
+        let value = Expr::from(self.eval_as("materialize")?);
+        let has_history = self.0.result.carries_gradients() || self.0.has_statistics;
+        Ok(if has_history { value.marked(Mark::Materialized, Some(self)) } else { value })
+    }
+
     #[track_caller]
     fn marked(self, mark: Mark, second: Option<Self>) -> Self {
         let (operation, shape, builder) =
@@ -133,4 +158,14 @@ impl<'a> Expr<'a> {
                 .step("grad", [self.0, second.0], |it, args| it.apply(operation, args, shape)),
         })
     }
+}
+
+pub(in crate::expr) fn require_loss(loss: &Link) -> Result<()> {
+    let shape = &loss.shape;
+    ensure!(
+        shape.count()? == 1,
+        Shape,
+        "the loss is {shape}, but must have one element: use `sum` or `mean`"
+    );
+    loss.result.dtype().require_float("the loss")
 }

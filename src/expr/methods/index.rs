@@ -13,6 +13,22 @@ use crate::{
 /// Indexing by arrays. Indices are integers or whole floats. One outside its axis is an `Index` error
 /// when the expression is evaluated, a negative one too: `remainder` wraps them, and `clamp` clips them.
 impl<'a> Expr<'a> {
+    /// For these lengths of padded sequences, whether each of `len` positions holds data, along a new last axis. A length
+    /// that is not from 0 to `len` is an error.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).length_mask(2).to_vec::<bool>()?, [true, false, true, true]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn length_mask(self, len: usize) -> Self {
+        compose("length_mask", [self], |[lengths]| {
+            let checked = positions(len.saturating_add(1))?.take(0, lengths);
+            Ok(positions(len)?.lt(checked.unsqueeze(-1)))
+        })
+    }
+
     /// The slices that `index` selects along an axis, which its shape replaces.
     ///
     /// ```
@@ -141,7 +157,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    pub(in crate::expr) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
+    pub(crate) fn gather(self, axis: usize, bounds: Bounds, index: Self) -> Result<Self> {
         let (shape, picks) = (self.extents()?, index.extents()?);
         let taken = Expr::call(Gather { bounds, axis }, [self, index.into_indices()?.flatten(0)]);
         Ok(taken.reshape(Shape::of(

@@ -1,4 +1,4 @@
-//! Losses, as means over all their terms.
+//! Losses.
 
 use crate::{
     base::{Bounds, DType, Loss, Result, ensure},
@@ -28,6 +28,72 @@ pub struct Labels<'a> {
     weights: Option<Expr<'a>>,
     smoothing: f64,
     options: Loss,
+    reduction: Reduction,
+}
+
+/// What an element-wise loss compares predictions with, and whether it takes the mean. An array converts to it.
+///
+/// ```
+/// # use blobmath::*;
+/// let x = Expr::from(&[1.0, 5.0]);
+/// assert_eq!(x.squared_error(Target::new(&[2.0, 2.0]).unreduced()).to_vec::<f64>()?, [1.0, 9.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Target<'a> {
+    values: Expr<'a>,
+    reduction: Reduction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reduction {
+    Mean,
+    Sum,
+    None,
+}
+
+impl<'a, T: Into<Expr<'a>>> From<T> for Target<'a> {
+    #[track_caller]
+    fn from(values: T) -> Self {
+        Target::new(values)
+    }
+}
+
+impl<'a> Target<'a> {
+    /// The loss is the mean of its terms.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0)).item()?, 5.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn new(values: impl Into<Expr<'a>>) -> Self {
+        Target { values: values.into(), reduction: Reduction::Mean }
+    }
+
+    /// The loss is the sum of its terms: PyTorch's `reduction="sum"`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0).summed()).item()?, 10.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn summed(self) -> Self {
+        Target { reduction: Reduction::Sum, ..self }
+    }
+
+    /// The loss has a term for each element: PyTorch's `reduction="none"`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0).unreduced()).shape()?, [2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn unreduced(self) -> Self {
+        Target { reduction: Reduction::None, ..self }
+    }
 }
 
 impl<'a, T: Into<Expr<'a>>> From<T> for Labels<'a> {
@@ -48,7 +114,13 @@ impl<'a> Labels<'a> {
     /// ```
     #[track_caller]
     pub fn new(values: impl Into<Expr<'a>>) -> Self {
-        Labels { values: values.into(), weights: None, smoothing: 0.0, options: Loss::default() }
+        Labels {
+            values: values.into(),
+            weights: None,
+            smoothing: 0.0,
+            options: Loss::default(),
+            reduction: Reduction::Mean,
+        }
     }
 
     /// Positions with this label do not count. If none does, the loss is 0.
@@ -89,6 +161,31 @@ impl<'a> Labels<'a> {
         Labels { weights: Some(weights.into()), ..self }
     }
 
+    /// The loss is the sum over the positions: PyTorch's `reduction="sum"`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let loss = Expr::from(0.0).broadcast([3, 2]).cross_entropy(1, Labels::new(&[0, 1, 0]).summed());
+    /// assert!((loss.item()? - 8f64.ln()).abs() < 1e-12);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn summed(self) -> Self {
+        Labels { reduction: Reduction::Sum, ..self }
+    }
+
+    /// The loss has a term for each position, which is 0 where the label is ignored: PyTorch's `reduction="none"`.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let logits = Blob::zeros([2, 2], DType::F64)?;
+    /// let terms = logits.cross_entropy(1, Labels::new(&[0, -1]).ignore(-1).unreduced());
+    /// assert_eq!(terms.to_vec::<f64>()?, [2f64.ln(), 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn unreduced(self) -> Self {
+        Labels { reduction: Reduction::None, ..self }
+    }
+
     /// For labels that are no class. [`Bounds::Check`], the default, waits for labels on a GPU.
     ///
     /// ```
@@ -103,7 +200,8 @@ impl<'a> Labels<'a> {
     }
 }
 
-/// Losses. Each is a mean, of rank 0 and in the dtype of `self`, and is 0 without any term.
+/// Losses, in the dtype of `self`. Each is a mean of rank 0, which is 0 without any term, unless its [`Labels`] or its
+/// [`Target`] ask for the sum or for all the terms.
 impl<'a> Expr<'a> {
     /// The cross-entropy of these logits, whose classes lie along `axis`.
     ///
@@ -131,14 +229,13 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn binary_cross_entropy_with_logits(self, targets: impl Into<Expr<'a>>) -> Self {
-        compose("binary_cross_entropy_with_logits", [self, targets.into()], |[x, targets]| {
-            let targets = targets_for(&x, targets)?;
+    pub fn binary_cross_entropy_with_logits(self, targets: impl Into<Target<'a>>) -> Self {
+        element_wise("binary_cross_entropy_with_logits", self, targets.into(), |x, targets| {
             // Neither side of 0 subtracts two large numbers.
             let is_negative = x.clone().lt(0);
             let far = is_negative.clone().select(-&x, x);
             let miss = is_negative.select(&targets, 1 - &targets);
-            mean_or_zero(far.clone().mul_or_zero(miss) + (-far).softplus())
+            Ok(far.clone().mul_or_zero(miss) + (-far).softplus())
         })
     }
 
@@ -150,10 +247,8 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn squared_error(self, targets: impl Into<Expr<'a>>) -> Self {
-        compose("squared_error", [self, targets.into()], |[x, targets]| {
-            mean_or_zero((&x - targets_for(&x, targets)?).square())
-        })
+    pub fn squared_error(self, targets: impl Into<Target<'a>>) -> Self {
+        element_wise("squared_error", self, targets.into(), |x, targets| Ok((x - targets).square()))
     }
 
     /// Half the square of differences up to `delta`, and from there on a line of that slope.
@@ -164,12 +259,12 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn huber_error(self, targets: impl Into<Expr<'a>>, delta: f64) -> Self {
-        compose("huber_error", [self, targets.into()], |[x, targets]| {
+    pub fn huber_error(self, targets: impl Into<Target<'a>>, delta: f64) -> Self {
+        element_wise("huber_error", self, targets.into(), |x, targets| {
             ensure!(delta > 0.0, Argument, "delta is {delta}, but must be above 0");
-            let gap = &x - targets_for(&x, targets)?;
+            let gap = x - targets;
             let slope = gap.clone().clamp(-delta, delta);
-            mean_or_zero(&slope * (gap - &slope * 0.5))
+            Ok(&slope * (gap - &slope * 0.5))
         })
     }
 }
@@ -186,8 +281,22 @@ fn targets_for<'a>(predictions: &Expr, targets: Expr<'a>) -> Result<Expr<'a>> {
     Ok(if targets.own_dtype() == dtype { targets } else { targets.cast(dtype) })
 }
 
-fn mean_or_zero(terms: Expr) -> Result<Expr> {
-    Ok(if terms.extents()?.contains(&0) { terms.sum(..) } else { terms.mean(..) })
+#[track_caller]
+fn element_wise<'a>(
+    name: &'static str,
+    x: Expr<'a>,
+    target: Target<'a>,
+    terms: impl FnOnce(Expr<'a>, Expr<'a>) -> Result<Expr<'a>>,
+) -> Expr<'a> {
+    compose(name, [x, target.values], |[x, targets]| {
+        let targets = targets_for(&x, targets)?;
+        let terms = terms(x, targets)?;
+        Ok(match target.reduction {
+            Reduction::Mean if !terms.extents()?.contains(&0) => terms.mean(..),
+            Reduction::Mean | Reduction::Sum => terms.sum(..),
+            Reduction::None => terms,
+        })
+    })
 }
 
 fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Result<Expr<'a>> {
@@ -221,6 +330,11 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
     let widened = |x: Expr<'a>| if x.own_dtype() == wide { x.fixed() } else { x.cast(wide) };
     let logits = widened(logits).reshape([outer, classes, inner]);
     let weights = labels.weights.map(|weights| widened(weights).reshape([classes, 1]));
+    let reduced = |terms: Expr<'a>, count: Expr<'a>| match labels.reduction {
+        Reduction::Mean => (0 - terms.sum(..)) / count,
+        Reduction::Sum => 0 - terms.sum(..),
+        Reduction::None => (0 - terms.sum(1)).reshape(&places),
+    };
     let loss = if is_soft {
         ensure!(
             labels.options.ignored.is_none(),
@@ -228,33 +342,42 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
             "probabilities have no label to ignore"
         );
         let targets = widened(labels.values).reshape([outer, classes, inner]);
-        weighted_sum(logits, targets, share, weights) / (outer * inner).max(1)
+        reduced(weighted_logs(logits, targets, share, weights), (outer * inner).max(1).into())
     } else {
         let values = labels.values.fixed().reshape([outer, inner]);
         ensure!(values.own_dtype() != DType::Bool, DType, "the labels are bool: use `cast`");
-        match weights.or_else(|| (outer * inner == 0).then(|| Expr::from(1).cast(wide))) {
-            Some(weights) => with_weights(logits, values, labels.options, share, weights)?,
+        let suits_kernel = outer * inner > 0 && labels.reduction != Reduction::None;
+        match weights.or_else(|| (!suits_kernel).then(|| Expr::from(1).cast(wide))) {
+            Some(weights) => with_weights(logits, values, labels.options, share, weights)
+                .map(|[terms, total]| reduced(terms, total))?,
             None => {
                 let alpha = share * (classes - 1) as f64 / classes as f64;
                 let [loss] = Expr::call(
                     CrossEntropy { options: labels.options.smoothing(alpha) },
-                    [logits, values],
+                    [logits, values.clone()],
                 )
                 .outputs();
-                loss
+                match (labels.reduction, labels.options.ignored) {
+                    (Reduction::Sum, Some(ignored)) => {
+                        loss * values.cast(DType::I64).ne(ignored).sum(..).cast(wide)
+                    }
+                    (Reduction::Sum, None) => loss * (outer * inner),
+                    _ => loss,
+                }
             }
         }
     };
     Ok(if dtype == wide { loss } else { loss.cast(dtype) })
 }
 
+/// The weighted log-probabilities, and what their mean divides by.
 fn with_weights<'a>(
     logits: Expr<'a>,
     labels: Expr<'a>,
     options: Loss,
     share: f64,
     weights: Expr<'a>,
-) -> Result<Expr<'a>> {
+) -> Result<[Expr<'a>; 2]> {
     let (classes, dtype, labels) = (logits.extents()?[1], logits.own_dtype(), labels.unsqueeze(1));
     let counts = match options.ignored {
         Some(ignored) => labels.clone().cast(DType::I64).ne(ignored),
@@ -264,11 +387,11 @@ fn with_weights<'a>(
     let picks = all.clone().gather(0, options.bounds, counts.clone().select(labels, 0))?;
     let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(dtype);
     let total = targets.clone().mul_or_zero(weights.clone()).sum(..).detach();
-    let sum = weighted_sum(logits, targets, share, Some(counts.select(weights, 0)));
-    Ok(sum / total.clone().eq(0).select(1, total))
+    let terms = weighted_logs(logits, targets, share, Some(counts.select(weights, 0)));
+    Ok([terms, total.clone().eq(0).select(1, total)])
 }
 
-fn weighted_sum<'a>(
+fn weighted_logs<'a>(
     logits: Expr<'a>,
     targets: Expr<'a>,
     share: f64,
@@ -280,5 +403,5 @@ fn weighted_sum<'a>(
     // A class that is masked by `-inf` and has no share of the target adds nothing.
     let logs = logits.log_softmax(1);
     let logs = (targets.clone().eq(0) & !logs.clone().is_finite()).select(0, logs);
-    0 - (targets * logs).sum(..)
+    targets * logs
 }

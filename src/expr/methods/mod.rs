@@ -23,9 +23,10 @@ mod statistics;
 
 pub use attention::Attend;
 pub use eager::Unique;
+pub(super) use gradient::require_loss;
 pub(super) use index::scatter_rows;
 pub(super) use join::listed;
 pub use join::{Pad, concat, stack};
-pub use losses::Labels;
+pub use losses::{Labels, Target};
 pub(super) use quantized::product;
 pub use sliding::{PerAxis, Pool, Slide};

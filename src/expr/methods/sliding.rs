@@ -60,6 +60,7 @@ struct Steps {
     dilation: Option<PerAxis>,
     padding: Option<PerAxis>,
     padding_after: Option<PerAxis>,
+    is_same: bool,
 }
 
 /// How the window of [`Expr::conv`](crate::Expr::conv) slides. The defaults are PyTorch's.
@@ -106,8 +107,8 @@ macro_rules! steps {
             [
                 concat!("The distance between positions. The default is ", $stride, "."),
                 "The distance between taps. The default is 1.",
-                "So many elements are added before and after each axis. The default is 0.",
-                "So many are added after each axis, where that differs from the `padding` before it."
+                "The number of elements added before and after each axis. The default is 0.",
+                "The number of elements added after each axis, where that differs from the `padding` before it."
             ],
             [$($len),*]
         );
@@ -144,6 +145,20 @@ impl Slide {
     /// ```
     pub fn new() -> Slide {
         Slide::default()
+    }
+
+    /// Pads so that the result has the size of the input, as PyTorch's `padding="same"` does. Where that takes an odd number of
+    /// elements, the extra one comes last. It is for `conv` with a stride of 1.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::zeros([1, 1, 9], DType::F32)?;
+    /// assert_eq!(x.conv(x.slice(2, ..4)?, Slide::new().same()).shape()?, [1, 1, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn same(mut self) -> Slide {
+        self.steps.is_same = true;
+        self
     }
 
     /// The channels and the outputs fall into so many groups, each of which sees only its own. With
@@ -208,6 +223,7 @@ impl Slide {
 
     /// The window of this size, and the shape of an image on which it has these `positions`.
     pub(super) fn under(&self, positions: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
+        ensure!(!self.steps.is_same, Argument, "`same` is for `conv`");
         let padded @ Padded { window, after } = self.steps.window(positions, size, false)?;
         let more =
             self.output_padding.unwrap_or(0.into()).checked("output padding", size.len(), 0)?;
@@ -304,10 +320,20 @@ impl Steps {
             dilation: self.dilation.unwrap_or(one).checked("dilation", axes, 1)?,
             padding: padding.checked("padding", axes, 0)?,
         };
-        Ok(Padded {
+        let mut padded = Padded {
             window,
             after: self.padding_after.unwrap_or(padding).checked("padding", axes, 0)?,
-        })
+        };
+        if self.is_same {
+            let is_alone = window.stride == [1, 1] && self.padding.or(self.padding_after).is_none();
+            ensure!(is_alone, Argument, "`same` needs a stride of 1, and no other padding");
+            let whole =
+                [0, 1].map(|axis| usize::try_from(padded.span(axis) - 1).unwrap_or(usize::MAX));
+            let part = |values| PerAxis { values, listed: 0 }.checked("padding", axes, 0);
+            (padded.window.padding, padded.after) =
+                (part(whole.map(|it| it / 2))?, part(whole.map(|it| it.div_ceil(2)))?);
+        }
+        Ok(padded)
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::{SoftmaxBackward, first, one, pulled_back};
+use super::{DropMask, SoftmaxBackward, first, one, pulled_back};
 use crate::{
     base::{DType, Result, keepdims},
+    context::current,
     expr::{
         Attend, Expr, assign,
         compose::positions,
@@ -37,6 +38,8 @@ pub struct Attention {
     pub is_causal: bool,
     /// If present, only these keys and values count. There is then no mask.
     pub keys: Option<Range<usize>>,
+    /// The weights that count as 0 in the product with the values.
+    pub dropout: Option<DropMask>,
 }
 
 impl Attention {
@@ -108,7 +111,7 @@ impl Definition for Attention {
                 .into());
         }
         let parts = Parts::new(self, inputs, inputs.get(3));
-        one(by_heads(parts.weights(), parts.values, product_or_zero)
+        one(by_heads(parts.dropped(parts.weights()), parts.values, product_or_zero)
             .cast(q.own_dtype())
             .swap_axes(1, 2))
     }
@@ -181,7 +184,8 @@ impl Definition for AttentionBackward {
         let (dy, weights) = (inputs[3].clone().cast(dtype.compute()), parts.weights());
         let of_weights =
             by_heads(dy.clone(), parts.values.clone().swap_axes(-1, -2), product_or_zero);
-        let slopes = through_softmax(of_weights, weights.clone()) * self.attention.scale;
+        let slopes =
+            through_softmax(parts.dropped(of_weights), weights.clone()) * self.attention.scale;
         let over_queries = |scores: Expr<'a>, rows: Expr<'a>| {
             let [scores, rows] = [scores, rows].map(|it| stacked(it, parts.keys.0.shape[1]));
             product_or_zero(scores.swap_axes(-1, -2), rows)
@@ -189,7 +193,7 @@ impl Definition for AttentionBackward {
         let gradients = [
             by_heads(slopes.clone(), parts.keys.clone(), product_or_zero),
             over_queries(slopes, parts.queries.clone()),
-            over_queries(weights, dy),
+            over_queries(parts.dropped(weights), dy),
         ];
         Ok(gradients.map(|it| it.swap_axes(1, 2).cast_unrounded(dtype)).into())
     }
@@ -220,7 +224,15 @@ impl<'o, 'a> Parts<'o, 'a> {
         // The CPU and the GPUs run this too, so it takes one product, and guards only whole rows.
         let dy = dy.cast(self.queries.own_dtype());
         let of_weights = by_heads(dy.clone(), self.values.clone().swap_axes(-1, -2), Expr::matmul);
-        through_softmax(dy.any(keepdims(3)).select(of_weights, 0), self.weights())
+        through_softmax(dy.any(keepdims(3)).select(self.dropped(of_weights), 0), self.weights())
+    }
+
+    /// With zeros where dropout takes a weight out.
+    fn dropped(&self, scores: Expr<'a>) -> Expr<'a> {
+        match (self.attention.dropout, scores.extents()) {
+            (Some(mask), Ok(shape)) => Expr::from(mask.kept(&shape)).select(scores, 0),
+            _ => scores,
+        }
     }
 
     fn weights(&self) -> Expr<'a> {
@@ -315,14 +327,16 @@ fn attention(harness: &mut Harness, [queries, keys]: [usize; 2], [width, value_w
     );
     let (mask, kind) =
         (harness.input(mask_shape, mask_dtype, Values::Whole(0, 2)), harness.dice.below(4));
-    let name = format!("attention, causal {}, masked {}", kind & 1 == 1, kind > 1);
+    let share = harness.dice.pick(&[0.0, 0.0, 0.25]);
+    let name = format!("attention, causal {}, masked {}, dropout {share}", kind & 1 == 1, kind > 1);
     harness.case(
         name,
         Match::Close,
         [&q, &k, &v, &dy, &mask],
         [&y, &dq, &dk, &dv],
         |[q, k, v, dy, mask], outputs| {
-            let how = Attend::new().scale(0.25 / width as f64);
+            current::seed(keys as u64)?;
+            let how = Attend::new().scale(0.25 / width as f64).dropout(share);
             let how = if kind & 1 == 1 { how.causal() } else { how };
             let y = q.attention(k, v, if kind > 1 { how.mask(mask) } else { how });
             // At about 1, the errors of these long sums are within a few roundings.

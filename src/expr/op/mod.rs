@@ -6,6 +6,7 @@
 
 mod attention;
 mod custom;
+mod drop_mask;
 mod index;
 mod int_matmul;
 mod loss;
@@ -23,6 +24,7 @@ mod windows;
 
 pub use attention::{Attention, AttentionBackward, by_heads};
 pub use custom::CustomOp;
+pub use drop_mask::DropMask;
 pub use index::{Gather, Scatter, ScatterAlong, SliceScatter, TakeAlong};
 pub use int_matmul::IntMatmul;
 pub use loss::{CrossEntropy, SoftmaxGrad, Targets};

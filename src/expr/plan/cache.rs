@@ -37,7 +37,7 @@ pub struct Plans {
 struct Generation {
     positions: FxHashMap<Box<[u64]>, usize>,
     /// Empty where a plan has moved to the young generation.
-    plans: Vec<Option<Plan>>,
+    plans: Vec<Option<Arc<Plan>>>,
     bytes: usize,
 }
 
@@ -90,19 +90,20 @@ impl Store for Cache {
 
 impl Plans {
     #[inline]
-    pub fn get(&mut self, key: &[u64]) -> Option<&Plan> {
+    pub fn get(&mut self, key: &[u64]) -> Option<Arc<Plan>> {
         if let Some(&position) = self.young.positions.get(key) {
-            return self.young.plans[position].as_ref();
+            return self.young.plans[position].clone();
         }
         let plan = self.old.plans[self.old.positions.remove(key)?].take()?;
-        self.insert(key, plan)
+        self.insert(key, plan.clone());
+        Some(plan)
     }
 
-    /// `None` for a plan that is too large to keep.
-    pub fn insert(&mut self, key: &[u64], plan: Plan) -> Option<&Plan> {
+    /// A plan that is too large is not kept.
+    pub fn insert(&mut self, key: &[u64], plan: Arc<Plan>) {
         let bytes = size_of_val(key) + plan.bytes();
         if bytes > MAX_BYTES {
-            return None;
+            return;
         }
         if self.young.plans.len() == MAX_PLANS || self.young.bytes + bytes > MAX_BYTES {
             self.old = mem::take(&mut self.young);
@@ -111,6 +112,5 @@ impl Plans {
         young.positions.insert(key.into(), young.plans.len());
         young.plans.push(Some(plan));
         young.bytes += bytes;
-        young.plans.last()?.as_ref()
     }
 }

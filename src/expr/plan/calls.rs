@@ -17,6 +17,7 @@ pub struct Plan {
     pub slots: usize,
     /// Whether its operands are large enough to push the plan and the graph out of the caches.
     pub evicts_itself: bool,
+    pub has_loop: bool,
     /// The slot that becomes each new blob, and that blob's layout.
     pub results: Vec<(u32, Layout)>,
 }
@@ -63,6 +64,8 @@ pub enum Work {
     Product([Factor; 2]),
     /// The operation of the call's node.
     Node(FirstInput),
+    /// The loop of the call's node.
+    Loop,
 }
 
 #[derive(Clone, Copy)]

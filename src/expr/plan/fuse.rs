@@ -223,8 +223,8 @@ impl Fusing<'_> {
         let keeps_dtype = values[head].stored_dtype() == values[store].stored_dtype();
         match (values[head].role, values[store].role) {
             (Role::Apply(Operation::Concat(_)), _) => false,
-            // A user's kernel needs a dense output, and may fail halfway.
-            (Role::Call(traits), _) if traits.has_host_kernel => false,
+            // A user's kernel and a loop need a dense output, and may fail halfway.
+            (Role::Call(traits), _) if traits.has_host_kernel || traits.is_loop => false,
             // It would copy its target first, and might fail after that.
             (Role::Call(traits), Role::Store(Some(_))) if traits.first_input.is_updated() => {
                 keeps_dtype && self.is_overwritten(values[head].args[0], store)

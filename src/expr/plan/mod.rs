@@ -11,12 +11,15 @@ mod calls;
 mod emit;
 mod estimate;
 mod fuse;
+mod looping;
 mod lower;
 mod order;
 mod replay;
 mod slots;
 mod trace;
 mod values;
+
+use std::sync::Arc;
 
 use calls::Plan;
 pub use replay::Buffer;
@@ -33,32 +36,70 @@ pub fn run(
     arguments: Arguments,
     destinations: &mut [ViewMut],
 ) -> Result<List<Buffer>> {
+    let keeper = &Keeper::new();
+    let Planned { trace, plan, is_new } =
+        planned(session, keeper, roots, arguments, destinations, Results::New)?;
+    let mut replay = || replay::replay(session, &plan, &trace, arguments.views, destinations);
+    // A loop may make any number of launches, which are not worth holding back.
+    let Some(gatherer) = session.gatherer.as_ref().filter(|_| !is_new && !plan.has_loop) else {
+        return replay();
+    };
+    gatherer.begin();
+    let results = replay();
+    gatherer.end().and(results)
+}
+
+/// Where a plan puts the roots that come after its destinations.
+#[derive(Clone, Copy, PartialEq)]
+enum Results {
+    New,
+    /// In vectors that each replay is given as its destinations. An error may leave them half written.
+    Given,
+}
+
+struct Planned<'t> {
+    trace: Trace<'t>,
+    plan: Arc<Plan>,
+    is_new: bool,
+}
+
+/// Finds the plan, or makes it. The cache is free again before the replay, in which a loop looks for its own plan.
+#[inline(always)]
+fn planned<'t>(
+    session: &Session,
+    keeper: &'t Keeper,
+    roots: Roots<'_, 't>,
+    arguments: Arguments<'t>,
+    destinations: &[ViewMut],
+    results: Results,
+) -> Result<Planned<'t>> {
     cache::with(session, |cache| {
-        let (keeper, decompositions) = (&Keeper::new(), Default::default());
+        let decompositions = Default::default();
         let walk =
             Walk { session, decompositions, keeper, replaced: 0, visited: &mut cache.visited };
-        let trace = Trace::new(walk, roots, arguments, destinations)?;
-        let make = |destinations: &[ViewMut]| -> Result<Plan> {
-            let values = lower::lower(session, &trace, destinations)?;
-            let fused = fuse::fuse(session, &values);
-            session.plans_made.update(|plans| plans + 1);
-            slots::place(emit::emit(&values, fused), &values)
-        };
-        match cache.plans.get(&trace.key) {
-            Some(plan) => {
-                let Some(gatherer) = &session.gatherer else {
-                    return replay::replay(session, plan, &trace, destinations);
-                };
-                gatherer.begin();
-                let results = replay::replay(session, plan, &trace, destinations);
-                gatherer.end().and(results)
-            }
-            None => {
-                let plan = make(destinations)?;
-                let results = replay::replay(session, &plan, &trace, destinations);
-                cache.plans.insert(&trace.key, plan);
-                results
-            }
+        let mut trace = Trace::new(walk, roots, arguments, destinations)?;
+        trace.key.push(results as u64);
+        if let Some(plan) = cache.plans.get(&trace.key) {
+            return Ok(Planned { trace, plan, is_new: false });
         }
+        let plan = make(session, &trace, destinations, results)?;
+        cache.plans.insert(&trace.key, plan.clone());
+        Ok(Planned { trace, plan, is_new: true })
     })
+}
+
+fn make(
+    session: &Session,
+    trace: &Trace,
+    destinations: &[ViewMut],
+    results: Results,
+) -> Result<Arc<Plan>> {
+    let values = lower::lower(session, trace, destinations)?;
+    let fused = fuse::fuse(session, &values);
+    session.plans_made.update(|plans| plans + 1);
+    let mut plan = slots::place(emit::emit(&values, fused), &values)?;
+    if results == Results::Given {
+        slots::give_results(&mut plan);
+    }
+    Ok(Arc::new(plan))
 }

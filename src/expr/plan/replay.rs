@@ -10,10 +10,11 @@ use allocator_api2::boxed::Box;
 use super::{
     ahead,
     calls::{self, Factor, Instruction, Operand, Parameter, Place, Plan, Work},
-    trace::Trace,
+    looping,
+    trace::{Trace, view_of},
 };
 use crate::{
-    base::{Result, Scalar},
+    base::{Error, Result, Scalar},
     blob::{Blob, View, ViewMut, launch},
     context::Session,
     expr::graph::Operation,
@@ -28,11 +29,19 @@ struct Replay<'a, 'd> {
     session: &'a Session,
     plan: &'a Plan,
     trace: &'a Trace<'a>,
+    /// What the arguments of a closure stand for.
+    arguments: &'a [View<'a>],
     scalars: List<Scalar>,
     /// These and the destinations are taken away while they are written.
     slots: List<Option<Buffer>>,
     destinations: List<Option<&'a mut ViewMut<'d>>>,
     undo: List<Undo>,
+}
+
+/// An output of a call, while it is written.
+enum Taken<'a, 'd> {
+    Slot(u32, Buffer),
+    Destination(u32, &'a mut ViewMut<'d>),
 }
 
 /// What a slice of a destination held before it was updated.
@@ -47,6 +56,7 @@ pub fn replay(
     session: &Session,
     plan: &Plan,
     trace: &Trace,
+    arguments: &[View],
     destinations: &mut [ViewMut],
 ) -> Result<List<Buffer>> {
     let mut scalars = List::with_capacity(plan.parameters.len());
@@ -58,8 +68,16 @@ pub fn replay(
     }
     let (slots, views) =
         ((0..plan.slots).map(|_| None).collect(), destinations.iter_mut().map(Some).collect());
-    let mut replay =
-        Replay { session, plan, trace, scalars, slots, destinations: views, undo: List::new() };
+    let mut replay = Replay {
+        session,
+        plan,
+        trace,
+        arguments,
+        scalars,
+        slots,
+        destinations: views,
+        undo: List::new(),
+    };
     if let Err(error) = replay.execute_all() {
         let undo = std::mem::replace(&mut replay.undo, List::new());
         drop(replay);
@@ -131,20 +149,29 @@ impl<'a, 'd> Replay<'a, 'd> {
                 self.destinations[index as usize] = Some(destination);
             }
             _ => {
-                let slots = call.outputs.iter().map(|(output, _)| match output.place {
-                    Place::Slot(slot) => slot,
-                    _ => unreachable!("several destinations are written by a commit"),
+                let taken = call.outputs.iter().map(|(output, _)| match output.place {
+                    Place::Slot(slot) => Taken::Slot(slot, self.take(slot)),
+                    Place::Destination(index) => {
+                        Taken::Destination(index, self.take_destination(index))
+                    }
+                    Place::View(_) => unreachable!("a view is never written"),
                 });
-                let mut buffers: List<_> = slots.map(|slot| (slot, self.take(slot))).collect();
-                let views = buffers.iter_mut().zip(&call.outputs).map(
-                    |((_, buffer), &(output, access))| {
-                        (buffer.through_mut(&layouts[output.layout as usize]), access)
-                    },
-                );
+                let mut taken: List<_> = taken.collect();
+                let views =
+                    taken.iter_mut().zip(&call.outputs).map(|(taken, &(output, access))| {
+                        let layout = &layouts[output.layout as usize];
+                        match taken {
+                            Taken::Slot(_, buffer) => (buffer.through_mut(layout), access),
+                            Taken::Destination(_, view) => (view.through(layout), access),
+                        }
+                    });
                 self.launch(call, &mut views.collect::<List<_>>())?;
-                buffers
-                    .into_iter()
-                    .for_each(|(slot, buffer)| self.slots[slot as usize] = Some(buffer));
+                taken.into_iter().for_each(|taken| match taken {
+                    Taken::Slot(slot, buffer) => self.slots[slot as usize] = Some(buffer),
+                    Taken::Destination(index, view) => {
+                        self.destinations[index as usize] = Some(view)
+                    }
+                });
             }
         }
         Ok(())
@@ -177,6 +204,12 @@ impl<'a, 'd> Replay<'a, 'd> {
             (&mut None, &call.operands[..], call.is_in_place);
         let operation: &dyn Primitive = match &call.work {
             Work::Eval => &Eval,
+            Work::Loop => {
+                let operation =
+                    self.trace.node(call.node).call().expect("the key tells which nodes are loops");
+                let inputs: List<_> = operands.iter().map(|&operand| self.view(operand)).collect();
+                return looping::run(self.session, operation, &inputs, outputs);
+            }
             Work::Reduce(reduce) => reduce,
             Work::Product(factors) => {
                 let [alpha, beta] = factors.map(|factor| match factor {
@@ -237,7 +270,14 @@ impl<'a, 'd> Replay<'a, 'd> {
         };
         let Some(indices) = self.operation(call).indices(first) else { return Ok(()) };
         let checked = self.view(last).check_indices(self.session, indices);
-        checked.map_err(|error| error.at(self.trace.node(call.node).caller.location))
+        let table = || self.view(call.operands[0]).parameter_name();
+        checked.map_err(|error| {
+            table().into_iter().fold(error, Error::during).at(self
+                .trace
+                .node(call.node)
+                .caller
+                .location)
+        })
     }
 
     /// Writes several destinations, or the parts of a concat into one.
@@ -297,7 +337,9 @@ impl<'a, 'd> Replay<'a, 'd> {
             _ => unreachable!("the key tells which nodes are slices"),
         };
         match place {
-            Place::View(node) => self.trace.view_of(self.trace.node(node)).through(layout, start),
+            Place::View(node) => {
+                view_of(self.trace.node(node), self.arguments).through(layout, start)
+            }
             Place::Destination(index) => self.destinations[index as usize]
                 .as_ref()
                 .expect("it is not being written")

@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{
-    calls::{Instruction, Place, Plan},
+    calls::{Instruction, Operand, Place, Plan, Work},
     emit::{Emitted, Scheduled},
     values::{ValueId, Values},
 };
@@ -102,5 +102,41 @@ pub fn place(
         .filter(|it| !it.is_view())
         .map(|it| it.len().saturating_mul(it.dtype.size()));
     let evicts_itself = bytes.fold(0, usize::saturating_add) > CACHED_BYTES;
-    Ok(Plan { instructions, layouts, parameters, slots: slots as usize, evicts_itself, results })
+    let has_loop = instructions
+        .iter()
+        .any(|it| matches!(it, Instruction::Call(call) if matches!(call.work, Work::Loop)));
+    Ok(Plan {
+        instructions,
+        layouts,
+        parameters,
+        slots: slots as usize,
+        evicts_itself,
+        has_loop,
+        results,
+    })
+}
+
+/// Makes each result a destination: its slot stands for that, from the slot's last allocation on.
+pub fn give_results(plan: &mut Plan) {
+    let mut destination_of = vec![None; plan.slots];
+    for (index, (slot, _)) in (0..).zip(plan.results.drain(..)) {
+        destination_of[slot as usize] = Some(index);
+    }
+    plan.instructions.reverse();
+    plan.instructions.retain_mut(|instruction| match instruction {
+        Instruction::Allocate { slot, .. } => destination_of[*slot as usize].take().is_none(),
+        Instruction::Call(call) => {
+            let outputs = call.outputs.iter_mut().map(|(output, _)| output);
+            for Operand { place, .. } in
+                call.inputs.iter_mut().chain(&mut call.operands).chain(outputs)
+            {
+                if let Place::Slot(slot) = *place {
+                    *place = destination_of[slot as usize].map_or(*place, Place::Destination);
+                }
+            }
+            true
+        }
+        _ => true,
+    });
+    plan.instructions.reverse();
 }

@@ -274,12 +274,18 @@ impl<'t> Trace<'t> {
     /// The node must be a view, a blob, or an argument that stands for a view.
     #[inline(always)]
     pub fn view_of(&self, node: &'t Node<'t>) -> View<'t> {
-        match &node.kind {
-            Kind::View(view) => view.reborrow(),
-            Kind::Owned(blob) => blob.view(),
-            Kind::Argument(_, Argument::View(index)) => self.arguments.views[*index].reborrow(),
-            _ => unreachable!("the node is no view"),
-        }
+        view_of(node, self.arguments.views)
+    }
+}
+
+/// As [`Trace::view_of`], with these views for the arguments.
+#[inline(always)]
+pub fn view_of<'t>(node: &'t Node<'t>, arguments: &'t [View<'t>]) -> View<'t> {
+    match &node.kind {
+        Kind::View(view) => view.reborrow(),
+        Kind::Owned(blob) => blob.view(),
+        Kind::Argument(_, Argument::View(index)) => arguments[*index].reborrow(),
+        _ => unreachable!("the node is no view"),
     }
 }
 
@@ -314,11 +320,12 @@ impl<'t> Walk<'_, 't> {
             shape: arg.shape.clone(),
             dtype: arg.result.when_asked(call.operands.dtype()),
         };
-        self.session.supports(Query {
-            operation: &applied.operation,
-            has_host_kernel: applied.traits.has_host_kernel,
-            inputs: &|position| call.args.get(position).map(spec),
-        })
+        applied.traits.is_loop
+            || self.session.supports(Query {
+                operation: &applied.operation,
+                has_host_kernel: applied.traits.has_host_kernel,
+                inputs: &|position| call.args.get(position).map(spec),
+            })
     }
 }
 

@@ -23,6 +23,7 @@ pub fn all() -> Vec<Operation> {
         Family(ANY, &[X, Y]).value(".slice_scatter", |g| g.x().slice_scatter(0, 0, g.y().slice(0, ..1)), ["np.concatenate([y[:1], x[1:]], out=out)", "torch.slice_scatter(x, y[:1], 0, 0, 1)"]),
         numbers.value(".scatter_add", |g| g.x().scatter_add(g.axis, g.y(), g.z()), ["", "torch.scatter_add(x, axis, i, y, out=out)"]).grows(4.0),
         numbers.value(".scatter_max", |g| g.x().scatter_max(g.axis, g.y(), g.z()), ["", "torch.scatter_reduce(x, axis, i, y, 'amax', out=out)"]).grows(4.0),
+        Family(ANY, &[LABELS]).value(".length_mask", |g| g.x().length_mask(g.dims[1]), ["np.arange(shape[1]) < i[:, None]", "torch.arange(shape[1]) < i[:, None]"]).rank(2),
         Family(ANY, &[LABELS]).value(".one_hot", |g| g.x().one_hot(g.dims[1], g.dtype), ["np.equal(i[:, None], np.arange(shape[1]), out=out)", "out.zero_().scatter_(1, i[:, None], 1)"]).rank(2),
         Family(ANY, &[X]).blob(".nonzero", |g| g.x().nonzero(), ["np.argwhere(x)", "x.nonzero()"]).grows(8.0),
         Family(ANY, &[X, MASK]).blob(".masked_select", |g| g.x().masked_select(g.y())?.eval(), ["x[m]", "x.masked_select(m)"]).grows(2.0),

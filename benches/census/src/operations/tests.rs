@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// These compute no array, only check one, or do another's work.
-const NO_WORK: [&str; 15] = [
+const NO_WORK: [&str; 19] = [
     ".batch_norm_with_statistics",
     ".tracking",
     "compose",
@@ -22,6 +22,10 @@ const NO_WORK: [&str; 15] = [
     ".shape",
     "check_grad",
     "keepdims",
+    ".materialize",
+    "scan",
+    "scan_reversed",
+    "while_loop",
     "update_and_eval",
 ];
 

@@ -5,7 +5,7 @@ use super::{
     LANES, Sizes, careful,
     few::{are_dotted, by_dots},
     rooms,
-    scores::{Band, to_slopes},
+    scores::{Band, drop_out, to_slopes},
     staged, total,
 };
 use crate::{
@@ -191,12 +191,14 @@ impl<T: Real> Task<'_, T> {
                         values_t.first([value_width, count]),
                         band.grid(slopes),
                     );
+                    drop_out(isa, call, &band, slopes);
                     to_slopes(
                         isa,
                         [scores, slopes],
                         &kept[head * queries..][rows.clone()],
                         &dots[index * queries..][rows.clone()],
                     );
+                    drop_out(isa, call, &band, scores);
 
                     let dq = all_dq.part([rows.start, index * width], [rows.len(), width]);
                     multiply(

@@ -2,7 +2,7 @@
 
 use super::{
     Sizes, careful, few, rooms,
-    scores::{Band, exponentiate},
+    scores::{Band, drop_out, exponentiate},
     staged, total,
 };
 use crate::{
@@ -135,6 +135,10 @@ impl<T: Real> Task<'_, T> {
                 // The mask's room is free again.
                 let narrow = arithmetic.is_narrow().then_some(&mut *mask);
                 exponentiate(isa, scores, &mut self.kept[rows.clone()], sums, narrow);
+                match arithmetic.is_narrow() {
+                    true => drop_out::<u16>(isa, call, &band, bytemuck::cast_slice_mut(mask)),
+                    false => drop_out(isa, call, &band, scores),
+                }
                 let weights = match arithmetic.is_narrow() {
                     true => band.narrow_grid(mask),
                     false => band.grid(scores).into_view(),

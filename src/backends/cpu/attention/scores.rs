@@ -92,6 +92,21 @@ impl Band {
     }
 }
 
+/// Makes zeros of the elements whose weights dropout takes out. They lie as the band's scores do.
+pub fn drop_out<E: Copy + Default>(isa: Isa, call: &Attended, band: &Band, elements: &mut [E]) {
+    let Some(mask) = call.scoring.dropout else { return };
+    let first = band.head * call.queries.shape()[2];
+    vectorize_plainly!(
+        isa,
+        for (query, row) in band.queries.clone().zip(elements.chunks_exact_mut(band.pitch())) {
+            let is_kept = mask.of_row(first + query);
+            for (element, key) in row.iter_mut().zip(band.keys.start as u32..) {
+                *element = if is_kept(key as usize) { *element } else { E::default() };
+            }
+        }
+    )
+}
+
 fn seen(call: &Attended, query: usize) -> usize {
     call.scoring.seen(query, [call.queries.shape()[2], call.keys.shape()[2]])
 }

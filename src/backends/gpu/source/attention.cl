@@ -89,6 +89,21 @@ INLINE real scored(const Call* call, Head head, u64 query, u64 key, real product
     return R(real)(mask) == NOTHING ? NOTHING : score + R(real)(mask);
 }
 
+// The hash of `DropMask`.
+INLINE u32 mixed(u32 x) {
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    return x ^ x >> 16;
+}
+
+// `value`, or 0 if dropout takes this weight out.
+INLINE real dropped(const Call* call, Head head, u64 query, u64 key, real value) {
+    if (!HAS_DROPOUT) return value;
+    u32 row = (u32)((head.image * KEY_HEADS * SHARING + head.head) * QUERY_COUNT + query);
+    u32 start = mixed(mixed(row + (u32)DROP_SEED) ^ (u32)(DROP_SEED >> 32));
+    return mixed((u32)key * 0x9e3779b9u + start) >= (u32)DROP_THRESHOLD ? value : C(0.0);
+}
+
 // Joins a value over the threads that share a row.
 INLINE real over_row(const Call* call, LOCAL u64* shared, real value, bool adds) {
     UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
@@ -138,6 +153,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
                 sums[4 * row + column] = R(mul_or_zero)(sums[4 * row + column], factor);
             }
         }
+        EACH_SUM scores[sum] = dropped(call, head, top + ROW_OF(sum), first + COLUMN_OF(sum), scores[sum]);
         add_weighted(call, slabs, head, scores, VALUES, first, left, sums);
     }
     UNROLL for (int row = 0; row < 4; row++) {
@@ -159,10 +175,12 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             dot_rows(call, slabs, head, OWNS_KEYS ? VALUES : UPSTREAM, top, OWNS_KEYS ? UPSTREAM : VALUES, first, VALUE_WIDTH, slopes);
             EACH_SUM {
                 u64 row = top + ROW_OF(sum), column = first + COLUMN_OF(sum), query = OWNS_KEYS ? column : row;
-                real score = scored(call, head, query, OWNS_KEYS ? row : column, scores[sum]);
+                u64 key = OWNS_KEYS ? row : column;
+                real score = scored(call, head, query, key, scores[sum]), slope = dropped(call, head, query, key, slopes[sum]);
                 real weight = exp(score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
                 scores[sum] = score == NOTHING ? C(0.0) : weight;
-                slopes[sum] = R(mul_or_zero)(scores[sum], slopes[sum] - element(call, DOTS, head, query, 0)) * R(real)(SCALE);
+                slopes[sum] = R(mul_or_zero)(scores[sum], slope - element(call, DOTS, head, query, 0)) * R(real)(SCALE);
+                scores[sum] = dropped(call, head, query, key, scores[sum]);
             }
             add_weighted(call, slabs, head, slopes, OWNS_KEYS ? QUERIES : KEYS, first, left, sums);
 #if OWNS_KEYS

@@ -157,6 +157,7 @@ impl Emitter<'_> {
             Some(Role::Apply(Operation::Reduce(reducer, axes))) => {
                 Work::Reduce(Reduce { reducer, axes })
             }
+            Some(Role::Call(traits)) if traits.is_loop => Work::Loop,
             Some(Role::Call(_)) => Work::Node(first_input),
             _ => Work::Product([1.0, 0.0].map(Factor::Constant)),
         };

@@ -40,6 +40,9 @@ impl Lowering<'_, '_> {
         let is_optional = |index: usize| traits.has_optional_output && index + 1 == outputs.len();
         for (index, Spec { shape, dtype }) in outputs.iter().enumerate().skip(1) {
             if !is_optional(index) || self.outputs_read[self.node as usize] as usize > index {
+                let is_unread =
+                    traits.is_loop && !self.loop_outputs_read.contains(&(self.node, index));
+                let shape = if is_unread { &[0].into() } else { shape };
                 let output = self.push(Role::Output, &[head], shape, *dtype);
                 self.values.all[output as usize].is_exact = self.is_exact(role, &inputs, *dtype);
             }
@@ -61,7 +64,9 @@ impl Lowering<'_, '_> {
             *input = match traits.programs {
                 Programs::Input(_) => *input,
                 _ if traits.has_host_kernel => self.dense(*input, dtype),
-                _ if traits.rounds_inputs && position < shared => self.rounded(*input, dtype),
+                _ if traits.is_loop || traits.rounds_inputs && position < shared => {
+                    self.rounded(*input, dtype)
+                }
                 _ => self.in_memory(*input),
             };
         }

@@ -7,6 +7,7 @@ mod narrow;
 mod nodes;
 mod roots;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::{
@@ -36,6 +37,8 @@ struct Lowering<'a, 't> {
     has_images: bool,
     /// How many outputs of each call are read, counting up to the last of those.
     outputs_read: Vec<u32>,
+    /// Each output of a loop that is read, after the loop.
+    loop_outputs_read: FxHashSet<(NodeId, usize)>,
     /// The root and how its destination lies, if that is a concat whose parts can all be stored there by
     /// one call.
     joined_in_place: Option<(NodeId, Relayout)>,
@@ -55,10 +58,13 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         uses[root as usize] += 1;
     }
     let (mut is_joined, mut outputs_read) = (vec![false; uses.len()], vec![0; uses.len()]);
+    let mut loop_outputs_read = FxHashSet::default();
     for (id, entry) in trace.entries.iter().enumerate().rev() {
         for &arg in trace.args(entry) {
             if let Kind::Apply(Operation::Output(index)) = entry.node.kind {
                 outputs_read[arg as usize] = outputs_read[arg as usize].max(index + 1);
+                let is_loop = trace.node(arg).applied().is_some_and(|it| it.traits.is_loop);
+                loop_outputs_read.extend(is_loop.then_some((arg, index as usize)));
             }
             uses[arg as usize] += 1;
             is_joined[arg as usize] |= matches!(entry.node.kind, Kind::Apply(Operation::Concat(_)));
@@ -98,6 +104,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         is_joined,
         has_images,
         outputs_read,
+        loop_outputs_read,
         joined_in_place,
         node: 0,
     };

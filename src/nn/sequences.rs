@@ -1,0 +1,144 @@
+//! The options and the input of a recurrent layer.
+
+use crate::{Expr, Many};
+
+/// How a recurrent layer is stacked. A number converts to that many layers in one direction.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let lstm = Lstm::new(10, 20, Layers::new(2).bidirectional().dropout(0.1))?;
+/// assert_eq!(lstm.named()[4].0, "weight_ih_l0_reverse");
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Layers {
+    pub(super) count: usize,
+    pub(super) directions: usize,
+    pub(super) dropout: f64,
+    pub(super) has_bias: bool,
+}
+
+impl From<usize> for Layers {
+    fn from(count: usize) -> Layers {
+        Layers::new(count)
+    }
+}
+
+impl Layers {
+    /// In one direction, with biases and without dropout.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(Gru::new(3, 4, Layers::new(2))?.named().len(), 8);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn new(count: usize) -> Layers {
+        Layers { count, directions: 1, dropout: 0.0, has_bias: true }
+    }
+
+    /// Each layer also runs from the last position to the first, and has the outputs of both directions side by side.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let gru = Gru::new(3, 4, Layers::new(1).bidirectional())?;
+    /// let (y, _) = gru.forward(Blob::zeros([2, 5, 3], DType::F32)?);
+    /// assert_eq!(y.shape()?, [2, 5, 8]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn bidirectional(self) -> Layers {
+        Layers { directions: 2, ..self }
+    }
+
+    /// While it trains, it drops this share of the outputs of each layer but the last.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert!(Gru::new(3, 4, Layers::new(2).dropout(1.5)).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn dropout(self, share: f64) -> Layers {
+        Layers { dropout: share, ..self }
+    }
+
+    /// With weights alone.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// assert_eq!(Gru::new(3, 4, Layers::new(1).without_bias())?.named().len(), 2);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn without_bias(self) -> Layers {
+        Layers { has_bias: false, ..self }
+    }
+}
+
+/// The input of a recurrent layer, with the length and the first state of each sequence. An array converts to it.
+///
+/// ```
+/// # use blobmath::{nn::*, *};
+/// let (gru, x) = (Gru::new(3, 4, 1)?, Blob::zeros([2, 5, 3], DType::F32)?);
+/// let (_, h) = gru.forward(Sequences::new(&x).lengths(&[5, 2]));
+/// let (y, _) = gru.forward(Sequences::new(&x).state([h]));
+/// assert_eq!(y.shape()?, [2, 5, 4]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sequences<'a> {
+    pub(super) values: Expr<'a>,
+    pub(super) lengths: Option<Expr<'a>>,
+    pub(super) state: Option<Vec<Expr<'a>>>,
+}
+
+impl<'a, T: Into<Expr<'a>>> From<T> for Sequences<'a> {
+    #[track_caller]
+    fn from(values: T) -> Self {
+        Sequences::new(values)
+    }
+}
+
+impl<'a> Sequences<'a> {
+    /// Of `(batch, positions, inputs)`, as with PyTorch's `batch_first=True`. All have the full length, and start from zeros.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (rnn, x) = (Rnn::new(3, 4, 1)?, Blob::zeros([2, 5, 3], DType::F32)?);
+    /// assert_eq!(rnn.forward(Sequences::new(&x)).1.shape()?, [1, 2, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn new(values: impl Into<Expr<'a>>) -> Self {
+        Sequences { values: values.into(), lengths: None, state: None }
+    }
+
+    /// A vector with each sequence's length, in any order, in place of PyTorch's `pack_padded_sequence`. What follows a
+    /// sequence's end has no effect and gives outputs of 0, and its last state is the state at that end.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (rnn, x) = (Rnn::new(3, 4, 1)?, Blob::zeros([1, 5, 3], DType::F32)?);
+    /// let (y, _) = rnn.forward(Sequences::new(&x).lengths(&[2]));
+    /// assert_eq!(y.slice(1, 2..).abs().sum(..).item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn lengths(self, lengths: impl Into<Expr<'a>>) -> Self {
+        Sequences { lengths: Some(lengths.into()), ..self }
+    }
+
+    /// The first state, as a `forward` gives the last: `[h, c]` for an LSTM and `[h]` for the others, each of
+    /// `(layers * directions, batch, hidden)`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let (lstm, x) = (Lstm::new(3, 4, 1)?, Blob::zeros([2, 5, 3], DType::F32)?);
+    /// let state = eval_all(lstm.forward(&x).1)?; // as blobs, so that no gradient goes back to the first part
+    /// lstm.forward(Sequences::new(&x).state(state)).0.eval()?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn state(self, state: impl Many<Item: Into<Expr<'a>>>) -> Self {
+        Sequences { state: Some(state.into_iter().map(Into::into).collect()), ..self }
+    }
+}
