@@ -39,6 +39,8 @@
 //! | `cuda`, `opencl` | yes | those devices; their libraries are loaded at run time |
 //! | `io` | yes | the module `io`: npy, npz, safetensors and GGUF files |
 //! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
+//! | `linalg` | no | the module `linalg`: factorisations and solvers |
+//! | `fft` | no | the module `fft`: Fourier transforms and spectrograms |
 //! | `mpi` | no | the module `collective`, on the system's MPI |
 //! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
 //! | `blas` | no | the same device, on whatever you have `blas-src` link |
@@ -79,10 +81,14 @@ pub use base::{
 };
 pub use blob::{AsView, AsViewMut, Blob, View, ViewMut};
 pub use context::{Context, ContextBuilder, Device, Stats, current};
+#[cfg(feature = "fft")]
+pub use expr::fft;
+#[cfg(feature = "linalg")]
+pub use expr::linalg;
 pub use expr::{
-    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Tracked, Unique,
-    assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid, range,
-    scan, scan_reversed, stack, update, update_all, update_and_eval, while_loop,
+    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Tracked, Transcripts,
+    Unique, assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid,
+    range, scan, scan_reversed, stack, update, update_all, update_and_eval, while_loop,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;
@@ -112,6 +118,8 @@ mod manual {
         #[cfg(feature = "io")]
         language_models: "../docs/language-models.md",
         layers: "../docs/layers.md",
+        #[cfg(all(feature = "fft", feature = "linalg"))]
+        linalg_fft: "../docs/linalg-fft.md",
         loops: "../docs/loops.md",
         #[cfg(feature = "io")]
         models: "../docs/models.md",

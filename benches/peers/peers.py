@@ -9,11 +9,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+# OpenBLAS starts its threads here, before PyTorch binds this one to a core that they would inherit.
+import numpy as np
+
+# isort: split
+import extensions
 import huggingface_hub
 import jobs
 import models
 import numexpr
-import numpy as np
+import operators
 import precisions
 import torch
 import torch.nn.functional as F
@@ -171,6 +176,8 @@ CASES: dict[str, Callable[..., Peers]] = {
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
     **jobs.CASES,
+    **extensions.CASES,
+    **operators.CASES,
     **models.CASES,
     **precisions.CASES,
     "rms_norm": on_a_matrix(lambda x, _, y: F.rms_norm(x, x.shape[1:], eps=1e-5)),

@@ -10,12 +10,14 @@ use crate::{
 ///
 /// `Sort.axis_last` hands the kernel operands whose axis has been moved. `if` adds a condition.
 macro_rules! kernels {
-    ($Table:ty: $($Op:ident $(.$turn:ident)? $(if $accepts:expr)? => $kernel:expr,)*) => {
+    ($Table:ty: $($(#[$needs:meta])? $Op:ident $(.$turn:ident)? $(if $accepts:expr)? => $kernel:expr,)*) => {
         impl $Table {
             fn has_kernel(query: $crate::table::Query) -> bool {
                 let id = query.operation.type_id();
-                $(id == std::any::TypeId::of::<$crate::backends::shared::op::$Op>()
-                    $(&& query.operation::<$crate::backends::shared::op::$Op>().is_some_and($accepts))?)||*
+                $($(#[$needs])? if id == std::any::TypeId::of::<$crate::backends::shared::op::$Op>() {
+                    return true $(&& query.operation::<$crate::backends::shared::op::$Op>().is_some_and($accepts))?;
+                })*
+                false
             }
 
             /// `otherwise` gets the calls that have no kernel here.
@@ -23,7 +25,7 @@ macro_rules! kernels {
             fn dispatch(&self, call: Call, otherwise: fn(Call) -> Result<()>) -> Result<()> {
                 use $crate::backends::shared::op;
                 let id = call.type_id();
-                $(if id == std::any::TypeId::of::<op::$Op>()
+                $($(#[$needs])? if id == std::any::TypeId::of::<op::$Op>()
                     && let Some(op) = call.operation::<op::$Op>()
                     $(&& Some(op).is_some_and($accepts))?
                 {

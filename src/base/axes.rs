@@ -60,6 +60,18 @@ impl Axes {
     }
 }
 
+#[cfg(feature = "fft")]
+impl Axes {
+    /// The axes of `shape` in the order in which they were listed.
+    pub(crate) fn in_order(&self, shape: &Shape) -> Result<Dims<usize>> {
+        let set = self.of(shape)?;
+        self.listed.as_ref().map_or_else(
+            || Ok(set.iter().collect()),
+            |listed| listed.iter().map(|&axis| shape.axis(axis)).collect(),
+        )
+    }
+}
+
 impl From<RangeFull> for Axes {
     fn from(_: RangeFull) -> Axes {
         Axes { listed: None, keeps: false }

@@ -209,16 +209,49 @@ pub enum Side {
     Right,
 }
 
-/// How [`interpolate`](crate::Expr::interpolate) finds the values between elements. These are modes of PyTorch's `interpolate`.
+/// How [`interpolate`](crate::Expr::interpolate) and [`grid_sample`](crate::Expr::grid_sample) find the values between elements.
+/// These are PyTorch's modes. The nearest ones take any dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resize {
-    /// Element `i` of `m` is element `floor(i n / m)` of `n`. It takes any dtype.
+    /// Element `i` of `m` is element `floor(i n / m)` of `n`.
     Nearest,
-    /// Linear along each axis, with the outer edges of both images in line.
+    /// Linear along each axis, with the outer edges of both images in line. It is also PyTorch's `linear` and `trilinear`.
     Bilinear,
     /// As `Bilinear`, with the centres of their corner elements in line: `align_corners`.
     BilinearCorners,
+    /// The element whose centre is nearest: `nearest-exact`.
+    NearestExact,
+    /// As `NearestExact`, with `align_corners`.
+    NearestCorners,
+    /// Cubic along each axis, from four neighbours. Its values may leave the range of the input.
+    Bicubic,
+    /// As `Bicubic`, with `align_corners`.
+    BicubicCorners,
+    /// As `Bilinear`, but shrinking widens the filter so that no element is skipped: `antialias`. Pillow resizes so.
+    BilinearAntialias,
+    /// As `Bicubic`, with `antialias` and Pillow's cubic.
+    BicubicAntialias,
+}
+
+impl Resize {
+    /// How many neighbours along each axis a value is made of, unless the filter is widened.
+    pub(crate) fn taps(self) -> usize {
+        use Resize::*;
+        match self {
+            Nearest | NearestExact | NearestCorners => 1,
+            Bilinear | BilinearCorners | BilinearAntialias => 2,
+            Bicubic | BicubicCorners | BicubicAntialias => 4,
+        }
+    }
+
+    pub(crate) fn aligns_corners(self) -> bool {
+        matches!(self, Resize::NearestCorners | Resize::BilinearCorners | Resize::BicubicCorners)
+    }
+
+    pub(crate) fn is_antialiased(self) -> bool {
+        matches!(self, Resize::BilinearAntialias | Resize::BicubicAntialias)
+    }
 }
 
 /// What a scatter does with an element and the value that it gets.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::Shape;
+
 /// A window that slides over the last two axes of an image. Each pair is for the height, then the
 /// width, and each number is below 2³¹.
 ///
@@ -83,9 +85,36 @@ impl Window {
             padding: self.padding[axis] as isize,
         })
     }
+
+    /// A track for each axis after the channels, of an image and a result of rank 3 or 4.
+    pub(crate) fn tracks_on(
+        &self,
+        image: &Shape,
+        result: &Shape,
+    ) -> impl Iterator<Item = Track> + use<> {
+        self.tracks(&image.as_image(), &result.as_image()).into_iter().skip(4 - image.len())
+    }
 }
 
 impl Track {
+    /// All windows of `taps` neighbours that lie inside, of which there must be one.
+    pub fn plain(extent: usize, taps: usize, stride: usize) -> Track {
+        let stride = stride.min(extent + 1);
+        Track {
+            extent,
+            positions: (extent - taps) / stride + 1,
+            taps,
+            stride,
+            dilation: 1,
+            padding: 0,
+        }
+    }
+
+    /// From the first tap of the first position to the last tap of the last. There must be a position.
+    pub fn reach(&self) -> usize {
+        (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+    }
+
     /// The element under a tap, which may lie outside.
     #[inline(always)]
     pub fn under(&self, position: usize, tap: usize) -> isize {

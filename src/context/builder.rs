@@ -197,7 +197,7 @@ impl ContextBuilder {
             self.precision,
             self.profile,
         );
-        session.checks_nan = self.checks_nan;
+        (session.checks_nan, session.threads) = (self.checks_nan, setup.threads);
         Ok(session)
     }
 }

@@ -1,18 +1,18 @@
 use std::{
     any::Any,
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     panic::Location,
     sync::Arc,
 };
 
 use super::{
-    Caller, ContextBuilder, Device, Stats, caller::scoped_precision, profile::Profiler,
+    Caller, ContextBuilder, Device, Stats, caller::scoped_precision, profile::Profiler, registry,
     watched::Watched,
 };
 use crate::{
     base::{Precision, Result},
     memory::{Cache, Transfers},
-    table::{Call, Checked, Fusion, Gatherer, Kernels, Opcodes, Query, ShortWay},
+    table::{Call, Checked, Fusion, Gatherer, Kernels, Opcodes, Query, Setup, ShortWay},
 };
 
 /// The inside of a context, as an operation sees it.
@@ -35,6 +35,9 @@ pub(crate) struct Session {
     pub gatherer: Option<Arc<dyn Gatherer>>,
     kernel_calls: Cell<u64>,
     profiler: Option<Profiler>,
+    /// The thread budget.
+    pub(super) threads: usize,
+    host: OnceCell<Box<Session>>,
 }
 
 impl Session {
@@ -77,7 +80,25 @@ impl Session {
             table,
             kernel_calls: Cell::new(0),
             profiler,
+            threads: 1,
+            host: OnceCell::new(),
         }
+    }
+
+    /// The CPU, for the operations that this session's table leaves to it. It shares the thread budget, the
+    /// memory limit and the profile, and its calls and downloads count in this session's stats.
+    pub fn host(&self) -> Result<&Session> {
+        if let Some(host) = self.host.get() {
+            return Ok(host);
+        }
+        let (device, cache) = (Device::cpu(), self.transfers.cache.clone());
+        let setup = Setup { ordinal: 0, threads: self.threads, cache };
+        let mut table = registry::open_for_front_end(&device, &setup)?;
+        if let Some(profiler) = &self.profiler {
+            table = Box::new(Watched { table, profiler: profiler.clone() });
+        }
+        let host = Session::new(device, table, setup.cache, 0, None, Precision::F32, false);
+        Ok(self.host.get_or_init(|| Box::new(host)))
     }
 
     /// The precision of `with_precision`, or outside it the context's own.
@@ -149,21 +170,25 @@ impl Session {
         {
             count.set(0);
         }
+        self.host.get().inspect(|host| host.reset_stats());
         cache.reset_usage();
         self.profiler.iter().for_each(Profiler::reset);
     }
 
     pub(super) fn stats(&self) -> Stats {
         let usage = self.transfers.cache.usage();
+        let with_host = |count: fn(&Session) -> u64| {
+            count(self) + self.host.get().map_or(0, |host| count(host))
+        };
         Stats {
-            kernel_calls: self.kernel_calls.get(),
+            kernel_calls: with_host(|it| it.kernel_calls.get()),
             plans: self.plans_made.get(),
             allocations: usage.allocations,
             bytes_live: usage.live as u64,
             bytes_peak: usage.peak as u64,
             bytes_cached: usage.cached as u64,
             bytes_uploaded: self.transfers.uploaded.get(),
-            bytes_downloaded: self.transfers.downloaded.get(),
+            bytes_downloaded: with_host(|it| it.transfers.downloaded.get()),
             bytes_downloaded_async: self.transfers.downloaded_async.get(),
             profile: self.profiler.as_ref().map(Profiler::profile).unwrap_or_default(),
         }

@@ -1,7 +1,7 @@
 //! Arrays that follow from a few numbers, and take no memory until they are stored.
 
 use super::{
-    Expr, Many,
+    Expr, Many, Pad,
     compose::{compose, position_dtype, positions},
     graph::Definition,
     methods::listed,
@@ -88,7 +88,7 @@ fn grid<'e>(vectors: &[Expr<'e>]) -> Result<List<Expr<'e>>> {
     Ok(vectors.iter().enumerate().map(spread).collect())
 }
 
-/// Arrays in the shape and the dtype of another, and triangles.
+/// Arrays in the shape and the dtype of another, triangles and diagonals.
 impl<'a> Expr<'a> {
     /// Zeros. This array's elements are not computed.
     ///
@@ -153,6 +153,52 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn triu(self, offset: isize) -> Self {
         compose("triu", [self], |[x]| x.triangle(offset, true))
+    }
+
+    /// A square matrix for each vector along the last axis, with that vector on a diagonal and zeros elsewhere. A positive
+    /// offset is above the main diagonal.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).reshape([2, 1]).diag_embed(-1).to_vec::<i32>()?, [0, 0, 1, 0, 0, 0, 2, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn diag_embed(self, offset: isize) -> Self {
+        compose("diag_embed", [self], |[x]| {
+            let (shape, more) = (x.extents()?, offset.unsigned_abs());
+            let side = shape[shape.axis(-1)?].saturating_add(more);
+            Shape::from([side, side]).count()?;
+            let columns = x.fixed().pad(
+                -1,
+                if offset > 0 { [more, 0] } else { [0, more] },
+                Pad::Constant(0.0),
+            );
+            let at = positions(side)?.cast(position_dtype(2 * side));
+            Ok((at.clone().unsqueeze(1) + offset as i64)
+                .eq(at)
+                .select(columns.clone().unsqueeze(-2), columns.zeros_like().unsqueeze(-2)))
+        })
+    }
+
+    /// [`Expr::diag_embed`] of a vector, or [`Expr::diagonal`] of a matrix, as in NumPy and PyTorch.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[1, 2]).diag(0).to_vec::<i32>()?, [1, 0, 0, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn diag(self, offset: isize) -> Self {
+        compose("diag", [self], |[x]| {
+            let shape = x.extents()?;
+            ensure!(
+                (1..=2).contains(&shape.len()),
+                Shape,
+                "x is {shape}, but must be a vector or a matrix"
+            );
+            Ok(if shape.len() == 1 { x.diag_embed(offset) } else { x.diagonal(offset) })
+        })
     }
 
     fn triangle(self, offset: isize, keeps_upper: bool) -> Result<Self> {

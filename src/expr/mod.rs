@@ -8,8 +8,12 @@ mod compose;
 mod creation;
 mod decompose;
 mod einsum;
+#[cfg(feature = "fft")]
+pub mod fft;
 mod grad;
 mod graph;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 mod loops;
 mod many;
 mod methods;
@@ -34,7 +38,9 @@ pub(crate) use graph::Arguments;
 use graph::{Builder, Kind, Link};
 pub use loops::{scan, scan_reversed, while_loop};
 pub use many::Many;
-pub use methods::{Attend, Labels, Pad, PerAxis, Pool, Slide, Target, Unique, concat, stack};
+pub use methods::{
+    Attend, Labels, Pad, PerAxis, Pool, Slide, Target, Transcripts, Unique, concat, stack,
+};
 pub use op::CustomOp;
 pub use range::range;
 

@@ -25,10 +25,10 @@ pub struct Conv {
     slide: Slide,
     is_transposed: bool,
 }
-packable!(Conv { weight, bias } if |it: &Conv| !it.is_transposed && it.slide.group_count() == 1);
+packable!(Conv { weight, bias } if |it: &Conv| !it.is_transposed && it.slide.group_count() == 1 && it.weight.shape().len() < 5);
 
 impl Conv {
-    /// With a window of this size, on one axis or on two. Weight and bias are uniform within
+    /// With a window of this size, on one, two or three axes. Weight and bias are uniform within
     /// `±1 / sqrt(n)`, where `n` counts the weights after their first axis.
     ///
     /// ```
@@ -82,9 +82,9 @@ impl Conv {
             );
         }
         ensure!(
-            (1..=2).contains(&size.len()),
+            (1..=3).contains(&size.len()),
             Shape,
-            "the size is {size}, but must be for 1 or 2 axes"
+            "the size is {size}, but must be for 1, 2 or 3 axes"
         );
         let [first, second] = if is_transposed { [channels, outputs] } else { [outputs, channels] };
         let shape = shape_of([first, second / groups].into_iter().chain(size.iter().copied()));

@@ -2,7 +2,7 @@
 
 use super::sample::{draw, uniform};
 use crate::{
-    base::{DType, Result, Scalar, Shape, ensure, keepdims},
+    base::{DType, Result, Scalar, Shape, Side, ensure, keepdims},
     blob::{AsView, AsViewMut, Blob, View, ViewMut},
     context::{Caller, Session, with_session},
     expr::{Arguments, Expr, assign_to},
@@ -44,7 +44,60 @@ pub fn sample_categorical(
     logits: impl AsView,
     classes: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
-    categorical(logits.as_view(), classes.as_view_mut())
+    categorical("sample_categorical", logits.as_view(), classes.as_view_mut(), Draws::One)
+}
+
+/// As [`sample_categorical`], with several independent draws for each row: `classes` is `(.., draws)`. It is PyTorch's
+/// `multinomial` with `replacement=True`, but of logits.
+///
+/// ```
+/// # use blobmath::*;
+/// let mut tokens = [0i64; 3];
+/// sample_with_replacement([f32::NEG_INFINITY, 0.0], &mut tokens)?;
+/// assert_eq!(tokens, [1, 1, 1]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn sample_with_replacement(
+    logits: impl AsView,
+    classes: &mut (impl AsViewMut + ?Sized),
+) -> Result<()> {
+    categorical(
+        "sample_with_replacement",
+        logits.as_view(),
+        classes.as_view_mut(),
+        Draws::WithReplacement,
+    )
+}
+
+/// As [`sample_with_replacement`], but each draw is among the classes that the row has not drawn yet. Each row needs as many logits
+/// above `-inf` as there are draws.
+///
+/// ```
+/// # use blobmath::*;
+/// let mut tokens = [0i64; 2];
+/// sample_without_replacement([0.0, f32::NEG_INFINITY, 100.0], &mut tokens)?;
+/// assert_eq!(tokens, [2, 0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn sample_without_replacement(
+    logits: impl AsView,
+    classes: &mut (impl AsViewMut + ?Sized),
+) -> Result<()> {
+    categorical(
+        "sample_without_replacement",
+        logits.as_view(),
+        classes.as_view_mut(),
+        Draws::WithoutReplacement,
+    )
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Draws {
+    One,
+    WithReplacement,
+    WithoutReplacement,
 }
 
 #[track_caller]
@@ -84,16 +137,20 @@ fn scaled_fraction(digits: Expr, span: i128) -> Expr {
 }
 
 #[track_caller]
-fn categorical(logits: View, classes: ViewMut) -> Result<()> {
-    let _scope = Caller::here().enter("sample_categorical");
-    with_session("sample_categorical", |session| {
+fn categorical(name: &'static str, logits: View, classes: ViewMut, draws: Draws) -> Result<()> {
+    let _scope = Caller::here().enter(name);
+    with_session(name, |session| {
         let (shape, dtype) = (logits.shape(), classes.dtype());
         let (last, float) = (shape.axis(-1)?, logits.dtype().compute());
         logits.dtype().require_float("logits")?;
-        Shape::require_agreement(
-            ("the result", &shape.without_axis(last)),
-            ("classes", classes.shape()),
-        )?;
+        let count =
+            if draws == Draws::One { 1 } else { classes.shape().last().copied().unwrap_or(1) };
+        let result = if draws == Draws::One {
+            shape.without_axis(last)
+        } else {
+            shape.with_extent(last, count)
+        };
+        Shape::require_agreement(("the result", &result), ("classes", classes.shape()))?;
         ensure!(shape[last] > 0, Shape, "logits is {shape}, but must have a class");
         let fits = dtype.is_integer() && Scalar::UInt(shape[last] as u64 - 1).beside(dtype).is_ok();
         ensure!(
@@ -112,8 +169,27 @@ fn categorical(logits: View, classes: ViewMut) -> Result<()> {
         );
         // Of exponential waits at rates that are the probabilities, the shortest is the class's.
         let least = if float == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() } / 4.0;
-        let waits = -(-noise(session, shape.clone(), 1.0, float)?.maximum(least)).log1p();
-        let drawn = ((logits.cast(float) - &greatest).exp() / waits).argmax(-1);
+        let waits =
+            || Result::Ok(-(-noise(session, shape.clone(), 1.0, float)?.maximum(least)).log1p());
+        let logs = logits.cast(float) - &greatest;
+        let drawn = match draws {
+            Draws::One => (logs.exp() / waits()?).argmax(-1),
+            Draws::WithReplacement => {
+                let sums = logs.exp().cast(DType::F64).cumsum(-1);
+                let targets = noise(session, result, 1.0, DType::F64)?
+                    * sums.clone().slice(-1, shape[last] - 1..);
+                sums.searchsorted(targets, Side::Right)
+            }
+            Draws::WithoutReplacement => {
+                let suffices = logits.clone().gt(f64::NEG_INFINITY).sum(-1).ge(count);
+                let keys = logits.clone().gt(f64::NEG_INFINITY).select(
+                    (logs - waits()?.log()).maximum(f64::from(f32::MIN)),
+                    f64::NEG_INFINITY,
+                );
+                let [_, drawn] = keys.top_k(-1, count);
+                drawn.provided(suffices, "a row has fewer logits above -inf than there are draws")
+            }
+        };
         let drawn = drawn.cast(dtype).reshape(classes.shape());
         assign_to(session, classes, &drawn, Arguments::NONE)?;
         session.next_draw();

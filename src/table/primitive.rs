@@ -96,6 +96,8 @@ pub(crate) struct Traits {
     pub prefers_to_fuse: bool,
     /// Whether it brings its own kernel for the host, whose operands must be dense.
     pub has_host_kernel: bool,
+    /// Whether the CPU's table runs it for a table that does not support it.
+    pub falls_back_to_host: bool,
     /// Whether it is a loop, which the replay runs itself. An output that nothing reads gets no elements.
     pub is_loop: bool,
 }
@@ -113,6 +115,7 @@ impl Traits {
         has_optional_output: false,
         prefers_to_fuse: false,
         has_host_kernel: false,
+        falls_back_to_host: false,
         is_loop: false,
     };
     pub const FLOATS: Traits = Traits { needs_floats: true, ..Traits::ANY_DTYPE };
@@ -121,6 +124,9 @@ impl Traits {
     pub const MOVES: Traits = Traits { output_dtype: OutputDType::Moves, ..Traits::ANY_DTYPE };
     pub const OWN_DTYPE: Traits =
         Traits { output_dtype: OutputDType::OwnDType, ..Traits::ANY_DTYPE };
+    /// For an operation that only the CPU has a kernel for, whatever the context's device.
+    pub const ON_HOST: Traits =
+        Traits { shared: 0, has_host_kernel: true, falls_back_to_host: true, ..Traits::OWN_DTYPE };
 }
 
 /// What an output's dtype may be. Between kernels, a computed 16-bit float is kept as an `f32`.

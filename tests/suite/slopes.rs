@@ -46,6 +46,12 @@ const ELEMENT_WISE: &[(&str, Case)] = cases![
     |x, y| x.clone().floor() + x.clone().ceil() + x.sign() + y.clone().trunc() + y.relu_grad(),
     |x, y| (x * 0.4).round() + y.floor_divide(2),
     |x, y| x.cast(F64) * y,
+    |x, y| (x - 0.503).leaky_relu(0.2) * (y - 0.503).elu(0.7),
+    |x, y| (x * 9 - 4.4).hardswish() + (y * 9 - 4.4).hardsigmoid(),
+    |x, y| (x * 9 - 4).mish() * y.nan_to_num(0.0, None, None),
+    |x, y| x.erfc() * y.erfinv(),
+    |x, y| (x * 9).lgamma() + (y + 1).digamma(),
+    |x, y| x.xlogy(y),
 ];
 
 const STRUCTURED: &[(&str, Case)] = cases![
@@ -114,7 +120,119 @@ const STRUCTURED: &[(&str, Case)] = cases![
         * x.rotary(Pairs::Neighbours, y.index(0, 1).slice(0, 2..)),
     |x, y| (x * 8 - 4).binary_cross_entropy_with_logits(y),
     |x, y| x.clone().squared_error(&y) + x.huber_error(y, 0.203),
+    |x, y| (x - 0.503).prelu(y.clone().index(0, 0)) * y.logcumsumexp(1),
+    |x, y| x.median(0) * y.clone().quantile(0, 0.3) * y.cov(1).sum(..),
+    |x, y| x.index(0, 1).diag(-1).pad(.., [-1, 0], Pad::Edge) * y.diag_embed(0),
+    |x, y| x.clone().scatter_at([&[0, 2], &[1, 1]], y.clone().take_at([&[1, 1], &[0, 3]]))
+        * x.masked_scatter(y.clone().gt(0.503), y),
+    |x, y| {
+        let index = Expr::from(&[2, 0, 2]).unsqueeze(1);
+        let reduced = |how| x.clone().scatter_reduce(0, &index, &y, how, how != Reducer::Mean);
+        stack(0, [Reducer::Mean, Reducer::Prod, Reducer::Min].map(reduced))
+    },
+    // The literal is an integer.
+    |x, y| x.scatter(0, Expr::from(&[2, 0]).unsqueeze(1), 3)
+        * y.slice_scatter(1, 1, Expr::from(2).broadcast([3, 1])),
+    |x, y| x.embedding_bag(&[0, 2, 2, 1], &[0, 3], Reducer::Mean)
+        * y.embedding_bag(&[0, 1, 2], &[0, 1], Reducer::Max),
+    |x, y| x.clone().nll_loss(1, &[0, 3, 1])
+        + x.clone().kl_div(&y)
+        + x.binary_cross_entropy_with_logits(Target::new(&y).weights(&y).positive_weights(2)),
+    |x, y| stack(1, [x, y])
+        .ctc_loss(&[3, 2], Transcripts::new(Expr::from(&[1, 1, 3, 0]).reshape([2, 2]), &[2, 1])),
+    |x, y| x.reshape([1, 2, 2, 3]).unfold([2, 2], Slide::new().padding(1)).fold(
+        [2, 3],
+        [2, 2],
+        Slide::new().padding(1)
+    ) * y.reshape([1, 2, 2, 3]),
+    |x, y| x.flatten(0).windows(0, 9, 3)
+        * y.reshape([4, 1, 3]).pixel_shuffle(2).flatten(0).windows(0, 9, 2),
+    |x, y| x.reshape([1, 1, 3, 4]).interpolate([2, 3], Resize::BicubicAntialias)
+        * y.reshape([1, 1, 3, 4]).interpolate_by(0.8, Resize::Bicubic),
+    |x, y| x.reshape([1, 1, 3, 4]).grid_sample(
+        (y * 2.7 - 1.31).reshape([1, 2, 3, 2]),
+        Resize::Bicubic,
+        Pad::Reflect
+    ),
+    |x, y| x.reshape([1, 1, 2, 2, 3]).grid_sample(
+        (y * 2.7 - 1.31).reshape([1, 1, 2, 2, 3]),
+        Resize::Bilinear,
+        Pad::Constant(0.0)
+    ),
+    |x, y| x
+        .reshape([1, 1, 3, 2, 2])
+        .conv(y.reshape([3, 1, 2, 1, 2]), Slide::new().padding([1, 0, 1]).stride([2, 1, 1])),
+    |x, y| x
+        .reshape([1, 2, 2, 1, 3])
+        .conv_transpose(y.reshape([2, 1, 3, 2, 1]), Slide::new().stride(2).groups(2)),
+    |x, y| x.reshape([1, 1, 3, 2, 2]).max_pool(Pool::new([2, 2, 1]).stride(1))
+        * y.reshape([1, 1, 3, 2, 2]).adaptive_avg_pool([2, 1, 2]),
 ];
+
+/// Functions that only an optional feature has.
+const EXTENSIONS: &[&[(&str, Case)]] = &[
+    #[cfg(feature = "linalg")]
+    cases![
+        |x, y| linalg::cholesky_solve(linalg::cholesky(definite(x)), y),
+        |x, y| linalg::solve(square(x), y.reshape([2, 3, 2])),
+        |x, y| linalg::solve_triangular(square(x), y, linalg::Triangular::UPPER.unit_diagonal()),
+        |x, y| linalg::inv(square(x))
+            * linalg::det(square(y.clone()))
+            * linalg::slogdet(square(y))[1].clone(),
+        |x, y| linalg::qr(x + eye([3, 4], F64), linalg::Factors::Full)[1].clone()
+            * linalg::qr(y.t() + eye([4, 3], F64), linalg::Factors::Reduced)[0].clone().t(),
+        |x, y| {
+            let ([u, s, vh], [tall, ..]) = (
+                linalg::svd(spread(x), linalg::Factors::Reduced),
+                linalg::svd(spread(y).t(), linalg::Factors::Reduced),
+            );
+            (u.square() * s).matmul(vh.square()) * tall.square().t()
+        },
+        |x, y| {
+            let [values, vectors] = linalg::eigh(definite(spread(x)));
+            vectors.square()
+                * values
+                * linalg::eigvalsh(definite(spread(y.clone())))
+                * linalg::svdvals(spread(y))
+        },
+        |x, y| linalg::lstsq(spread(x).t(), y.clone().t(), None)
+            .matmul(linalg::pinv(spread(y), None).t()),
+        |x, y| linalg::matrix_power(square(x), -2)
+            * linalg::matrix_norm(spread(y.clone()), linalg::MatrixNorm::Nuclear)
+            * linalg::cross(square(y), &[1.0, 2.0, 4.0]),
+    ],
+    #[cfg(feature = "fft")]
+    cases![
+        |x, y| fft::ifft(fft::fft(fft::complex(x, y), 0), fft::Along::new(..).size([2, 5]).ortho()),
+        |x, y| fft::abs(fft::rfft(x, [1, 0])).sum(..) * fft::angle(fft::rfft(y.flatten(0), 0) + 9),
+        |x, y| fft::irfft(fft::div(fft::complex(&x, &y), fft::polar(y + 1, x)), 1),
+        |x, y| fft::irfft(fft::complex(x, y), fft::Along::new([0, 1]).size([3, 7])),
+        |x, y| {
+            let frames = fft::Frames::new(4).hop(2).window(y.index(0, 0));
+            fft::istft(fft::stft(x.flatten(0), &frames).sin(), &frames, None)
+        },
+    ],
+];
+
+/// With singular values that are far from 0 and from each other.
+#[cfg(feature = "linalg")]
+fn spread(x: Expr) -> Expr {
+    x + eye([3, 4], F64) * &[2.0, 4.0, 6.0, 0.0]
+}
+
+#[cfg(feature = "linalg")]
+fn square(x: Expr) -> Expr {
+    spread(x).slice(1, ..3)
+}
+
+#[cfg(feature = "linalg")]
+fn definite(x: Expr) -> Expr {
+    x.clone().matmul(x.t()) + eye([3, 3], F64)
+}
+
+fn all_cases() -> impl Iterator<Item = &'static (&'static str, Case)> {
+    ELEMENT_WISE.iter().chain(STRUCTURED).chain(EXTENSIONS.iter().copied().flatten())
+}
 
 fn operands() -> [Blob; 2] {
     [(5, 0.1), (7, 0.131)].map(|(stride, least)| {
@@ -136,7 +254,7 @@ fn check(name: &str, inputs: &[Blob; 2], case: impl for<'a> Fn(Expr<'a>, Expr<'a
 #[test]
 fn every_rule_matches_finite_differences() {
     on_every_device(|| {
-        for (name, case) in ELEMENT_WISE.iter().chain(STRUCTURED) {
+        for (name, case) in all_cases() {
             check(name, &operands(), case);
         }
         Ok(())
@@ -165,7 +283,7 @@ fn so_it_does_with_broadcast_and_transposed_operands() {
 #[test]
 fn so_does_the_gradient_of_each_gradient() {
     on(&Device::cpu(), 1, || {
-        for (name, case) in ELEMENT_WISE.iter().chain(STRUCTURED) {
+        for (name, case) in all_cases() {
             check(name, &operands(), |x, y| {
                 let loss = weighted(case(x.clone(), y.clone()).sin());
                 stack(0, [loss.grad(x), loss.grad(y)])

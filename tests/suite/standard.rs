@@ -173,6 +173,54 @@ fn results([x, y, i, j, p, q, v, k]: [Blob; 8]) -> Result<Vec<(&'static str, Vec
     })
 }
 
+#[cfg(all(feature = "fft", feature = "linalg"))]
+fn extensions([x, y, .., v, _]: [Blob; 8]) -> Result<Vec<(&'static str, Vec<Blob>)>> {
+    let s = symmetric();
+    Ok(run! {
+        linalg::cholesky(&s);
+        linalg::cross(&x, &y);
+        linalg::det(&s);
+        x.diagonal(1);
+        linalg::eigh(&s);
+        linalg::eigvalsh(&s);
+        linalg::inv(&s);
+        x.matmul(&s);
+        linalg::matrix_norm(&x, 2);
+        linalg::matrix_power(&s, -2);
+        linalg::matrix_rank(&x, None);
+        x.swap_axes(-1, -2);
+        linalg::outer(&v, &v);
+        linalg::pinv(&x, None);
+        linalg::qr(&x, linalg::Factors::Reduced);
+        linalg::slogdet(&s);
+        linalg::solve(&s, &v);
+        linalg::svd(&x, linalg::Factors::Full);
+        linalg::svdvals(&x);
+        einsum("ij,jk->ik", [&x, &s]);
+        linalg::trace(&s);
+        (&x * &y).sum(-1);
+        x.norm(1, 3);
+        fft::fft(fft::complex(&x, &y), -1);
+        fft::ifft(fft::complex(&x, &y), 0);
+        fft::fft(fft::complex(&x, &y), ..);
+        fft::ifft(fft::complex(&x, &y), fft::Along::new(..).ortho());
+        fft::rfft(&x, fft::Along::new(-1).size([8]));
+        fft::irfft(fft::complex(&x, &y), -1);
+        fft::rfft(&x, ..);
+        fft::irfft(fft::complex(&x, &y), ..);
+        fft::irfft(fft::conj(fft::complex(&x, &y)), fft::Along::new(-1).norm_forward());
+        fft::conj(fft::rfft(&x, fft::Along::new(-1).norm_forward()));
+        fft::fftfreq(5, 0.1, F64);
+        fft::rfftfreq(5, 0.1, F64);
+        fft::fftshift(&x, &[0, 1]);
+        fft::ifftshift(&x, &[1]);
+    })
+}
+
+fn symmetric() -> Blob {
+    blob([3, 3], F64, [4.0, 1.0, -0.5, 1.0, 3.0, 0.25, -0.5, 0.25, 2.0])
+}
+
 fn operands() -> [Blob; 8] {
     [
         blob([2, 3], F64, [0.5, -0.25, 0.125, -0.75, 0.875, 0.3]),
@@ -186,17 +234,38 @@ fn operands() -> [Blob; 8] {
     ]
 }
 
+/// The tables of the standard itself, and those of its extensions.
+fn tables() -> (&'static str, &'static str) {
+    include_str!("../../docs/array-api.md").split_once("## The extension").unwrap()
+}
+
 #[test]
 fn each_row_of_the_table_agrees_with_numpy() -> Result<()> {
-    let lines = include_str!("../../docs/array-api.md").lines();
+    check(tables().0, results(operands())?, [135, 129])
+}
+
+#[test]
+#[cfg(all(feature = "fft", feature = "linalg"))]
+fn so_does_each_row_of_the_extensions() -> Result<()> {
+    check(tables().1, extensions(operands())?, [39, 37])
+}
+
+fn check(
+    table: &str,
+    results: Vec<(&str, Vec<Blob>)>,
+    [all, with_counterpart]: [usize; 2],
+) -> Result<()> {
+    let lines = table.lines();
     let rows =
         Vec::from_iter(lines.filter_map(|line| line.strip_prefix("| `")?.split_once("` | ")));
     let names = BTreeSet::from_iter(rows.iter().map(|row| row.0.split('(').next()));
     let mapped = Vec::from_iter(rows.iter().filter(|row| !row.1.starts_with("None. ")));
-    assert_eq!([rows.len(), names.len(), mapped.len()], [135, 135, 129]);
+    assert_eq!([rows.len(), names.len(), mapped.len()], [all, all, with_counterpart]);
 
-    let mut arrays = Vec::from_iter("xyijpqvk".chars().map(String::from).zip(operands()));
-    let (results, bare) = (results(operands())?, |code: &str| code.replace([' ', '\n', '\\'], ""));
+    let mut arrays = Vec::from_iter(
+        "xyijpqvks".chars().map(String::from).zip(operands().into_iter().chain([symmetric()])),
+    );
+    let bare = |code: &str| code.replace([' ', '\n', '\\'], "");
     assert_eq!(results.len(), mapped.len());
     for ((theirs, ours), (code, blobs)) in mapped.iter().zip(results) {
         assert_eq!(bare(ours), format!("`{}`|", bare(code)));

@@ -13,6 +13,7 @@ mod by_hand;
 mod cnn;
 #[cfg(feature = "crates")]
 mod elementwise;
+mod extensions;
 #[path = "../../../examples/gpt/model.rs"]
 mod gpt;
 mod jobs;
@@ -24,6 +25,7 @@ mod minilm;
 mod model;
 mod models;
 mod networks;
+mod operators;
 mod precisions;
 #[cfg(feature = "crates")]
 mod products;
@@ -54,6 +56,8 @@ fn main() -> Result<()> {
     models::rows(&bench)?;
     layers::rows(&bench)?;
     jobs::rows(&bench)?;
+    extensions::rows(&bench)?;
+    operators::rows(&bench)?;
     precisions::rows(&bench)
 }
 

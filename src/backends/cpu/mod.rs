@@ -6,8 +6,12 @@
 
 mod attention;
 mod eval;
+#[cfg(feature = "fft")]
+mod fourier;
 mod images;
 mod index;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod math;
 mod matmul;
 mod memory;
@@ -85,6 +89,10 @@ kernels! { Cpu:
     SortByKey => sort::by_key,
     Search => sort::search,
     Random => random::random,
+    #[cfg(feature = "linalg")]
+    Linalg => linalg::run,
+    #[cfg(feature = "fft")]
+    Fourier => fourier::run,
 }
 
 impl Kernels for Cpu {

@@ -90,7 +90,8 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     use Op::*;
     use Slope::*;
     let slope = match (op, position) {
-        (Copy | Add, _) | (Sub | Fmod | Remainder | NextAfter, 0) | (MulAdd, 2) => Picks(|p| p.dy),
+        (Copy | Add, _) | (Sub | Fmod | Remainder, 0) | (MulAdd, 2) => Picks(|p| p.dy),
+        (NextAfter, 0) => Picks(|p| p.x.eq(p.other).select(0, p.dy)),
         (Neg | Sub, _) => Picks(|p| -p.dy),
         (Cast(_), _) => Picks(|p| p.dy.cast_unrounded(p.x.own_dtype())),
         (Mul | MulOrZero | MulAdd, _) => Times(|p| p.other),

@@ -1,15 +1,15 @@
 //! Convolutions.
 
-use super::Slide;
+use super::{Slide, sliding::require_image, volumes};
 use crate::{
     base::{Convolution, Result, Shape, ensure},
     expr::{Expr, compose, op::Convolve},
 };
 
-/// Convolutions of floats, along one axis or two as the weights have it. Element-wise work on the
+/// Convolutions of floats, along one, two or three axes as the weights have it. Element-wise work on the
 /// result, such as a bias and an activation, runs in the same kernel.
 impl<'a> Expr<'a> {
-    /// PyTorch's `conv1d` and `conv2d`: from `(n, channels, ..)` to `(n, outputs, ..)`, with weights
+    /// PyTorch's `conv1d`, `conv2d` and `conv3d`: from `(n, channels, ..)` to `(n, outputs, ..)`, with weights
     /// of `(outputs, channels / groups, ..)`. The padding is zeros.
     ///
     /// ```
@@ -23,7 +23,7 @@ impl<'a> Expr<'a> {
     pub fn conv(self, weights: impl Into<Expr<'a>>, slide: Slide) -> Self {
         compose("conv", [self, weights.into()], |[x, w]| {
             let (image, weights) = (x.extents()?, weights_shape(&w)?);
-            let (window, positions) = slide.over(&image, &weights[2..])?;
+            require_image(&image, &weights[2..])?;
             let groups = slide.groups_of(&[("channels", image[1]), ("outputs", weights[0])])?;
             let each = image[1] / groups as usize;
             ensure!(
@@ -31,13 +31,17 @@ impl<'a> Expr<'a> {
                 Shape,
                 "x is {image} and the weights are {weights}, but their second extent must be the {each} channels of a group"
             );
+            if weights.len() == 5 {
+                return volumes::conv(x, w, slide);
+            }
+            let (window, positions) = slide.over(&image, &weights[2..])?;
             let (form, groups, size) =
                 (Convolution::Forward, groups as usize, positions.image_size());
             x.convolved(w, Convolve { form, window, groups, size })
         })
     }
 
-    /// PyTorch's `conv_transpose1d` and `conv_transpose2d`, which is the gradient of [`Expr::conv`] with
+    /// PyTorch's `conv_transpose1d` to `conv_transpose3d`, which is the gradient of [`Expr::conv`] with
     /// the same weights. So these are `(channels, outputs / groups, ..)`, and a stride enlarges.
     ///
     /// ```
@@ -51,13 +55,17 @@ impl<'a> Expr<'a> {
     pub fn conv_transpose(self, weights: impl Into<Expr<'a>>, slide: Slide) -> Self {
         compose("conv_transpose", [self, weights.into()], |[x, w]| {
             let (positions, weights) = (x.extents()?, weights_shape(&w)?);
-            let (window, image) = slide.under(&positions, &weights[2..])?;
+            require_image(&positions, &weights[2..])?;
             let groups = slide.groups_of(&[("channels", positions[1])])?;
             ensure!(
                 weights[0] == positions[1],
                 Shape,
                 "x is {positions} and the weights are {weights}, but their first extent must be the channels of x"
             );
+            if weights.len() == 5 {
+                return volumes::conv_transpose(x, w, slide);
+            }
+            let (window, image) = slide.under(&positions, &weights[2..])?;
             let (form, groups, size) =
                 (Convolution::Transposed, groups as usize, image.image_size());
             Ok(Expr::call(Convolve { form, window, groups, size }, [x, w]))
@@ -68,9 +76,9 @@ impl<'a> Expr<'a> {
 fn weights_shape(weights: &Expr) -> Result<Shape> {
     let shape = weights.extents()?;
     ensure!(
-        (3..=4).contains(&shape.len()) && !shape.contains(&0),
+        (3..=5).contains(&shape.len()) && !shape.contains(&0),
         Shape,
-        "the weights are {shape}, but must have rank 3 or 4, and elements"
+        "the weights are {shape}, but must have rank 3, 4 or 5, and elements"
     );
     Ok(shape)
 }

@@ -197,7 +197,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Adds `[before, after]` elements along each of these axes. Only a constant can pad an empty one.
+    /// Adds `[before, after]` elements along each of these axes. Only a constant can pad an empty one. A negative
+    /// width removes elements.
     ///
     /// ```
     /// # use blobmath::*;
@@ -205,11 +206,19 @@ impl<'a> Expr<'a> {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn pad(self, axes: impl Into<Axes>, widths: [usize; 2], with: Pad) -> Self {
-        let axes = axes.into();
+    pub fn pad(self, axes: impl Into<Axes>, widths: [impl TryInto<isize>; 2], with: Pad) -> Self {
+        let (axes, widths) =
+            (axes.into(), widths.map(|width| width.try_into().unwrap_or(isize::MAX)));
         compose("pad", [self], |[x]| {
             let axes: Dims<usize> = axes.of(&x.0.shape)?.iter().collect();
-            axes.chunks(PADDED_AT_ONCE).try_fold(x, |x, axes| pad(x, axes, widths, with))
+            let [added, removed] = [widths.map(|it| it.max(0)), widths.map(|it| it.min(0))]
+                .map(|it| it.map(isize::unsigned_abs));
+            let cropped = |x: Self| axes.iter().try_fold(x, |x, &axis| crop(x, axis, removed));
+            let padded = |x: Self| {
+                axes.chunks(PADDED_AT_ONCE).try_fold(x, |x, axes| pad(x, axes, added, with))
+            };
+            // As in PyTorch, only `Wrap` takes its border from what is left.
+            if with == Pad::Wrap { padded(cropped(x)?) } else { cropped(padded(x)?) }
         })
     }
 
@@ -254,6 +263,16 @@ fn tile<'a>(x: Expr<'a>, times: &Shape) -> Result<Expr<'a>> {
         result.push(extent.saturating_mul(times));
     }
     Ok(x.reshape(Shape(spread)).broadcast(Shape(repeated)).reshape(Shape(result)))
+}
+
+fn crop(x: Expr, axis: usize, [before, after]: [usize; 2]) -> Result<Expr> {
+    let (shape, removed) = (x.extents()?, before.saturating_add(after));
+    ensure!(
+        removed <= shape[axis],
+        Shape,
+        "the widths remove {removed} elements from axis {axis} of {shape}"
+    );
+    x.picked(axis, before, 1, shape[axis] - removed)
 }
 
 /// The borders of the first axis are padded along the others by themselves, so that `x` is written once.

@@ -1,5 +1,6 @@
 //! Losses.
 
+use super::targets::{Labels, Reduction, Target};
 use crate::{
     base::{Bounds, DType, Loss, Result, ensure},
     expr::{
@@ -8,197 +9,6 @@ use crate::{
         op::CrossEntropy,
     },
 };
-
-/// What [`Expr::cross_entropy`] compares logits with, and how. An array converts to it.
-///
-/// An array of the logits' shape without the class axis holds classes. One of their whole shape
-/// holds a probability for each class.
-///
-/// ```
-/// # use blobmath::*;
-/// let logits = Blob::zeros([2, 4], DType::F64)?;
-/// let labels = Labels::new(&[3, -100]).ignore(-100).label_smoothing(0.1);
-/// assert!((logits.cross_entropy(-1, labels).item()? - 4f64.ln()).abs() < 1e-12);
-/// # Ok::<(), Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Labels<'a> {
-    values: Expr<'a>,
-    weights: Option<Expr<'a>>,
-    smoothing: f64,
-    options: Loss,
-    reduction: Reduction,
-}
-
-/// What an element-wise loss compares predictions with, and whether it takes the mean. An array converts to it.
-///
-/// ```
-/// # use blobmath::*;
-/// let x = Expr::from(&[1.0, 5.0]);
-/// assert_eq!(x.squared_error(Target::new(&[2.0, 2.0]).unreduced()).to_vec::<f64>()?, [1.0, 9.0]);
-/// # Ok::<(), Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Target<'a> {
-    values: Expr<'a>,
-    reduction: Reduction,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Reduction {
-    Mean,
-    Sum,
-    None,
-}
-
-impl<'a, T: Into<Expr<'a>>> From<T> for Target<'a> {
-    #[track_caller]
-    fn from(values: T) -> Self {
-        Target::new(values)
-    }
-}
-
-impl<'a> Target<'a> {
-    /// The loss is the mean of its terms.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0)).item()?, 5.0);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn new(values: impl Into<Expr<'a>>) -> Self {
-        Target { values: values.into(), reduction: Reduction::Mean }
-    }
-
-    /// The loss is the sum of its terms: PyTorch's `reduction="sum"`.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0).summed()).item()?, 10.0);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn summed(self) -> Self {
-        Target { reduction: Reduction::Sum, ..self }
-    }
-
-    /// The loss has a term for each element: PyTorch's `reduction="none"`.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// assert_eq!(Expr::from(&[1.0, 3.0]).squared_error(Target::new(0).unreduced()).shape()?, [2]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn unreduced(self) -> Self {
-        Target { reduction: Reduction::None, ..self }
-    }
-}
-
-impl<'a, T: Into<Expr<'a>>> From<T> for Labels<'a> {
-    #[track_caller]
-    fn from(values: T) -> Self {
-        Labels::new(values)
-    }
-}
-
-impl<'a> Labels<'a> {
-    /// With no class ignored, no smoothing and no weights.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let loss = Expr::from(&[0.0, 0.0]).cross_entropy(0, Labels::new(&[0.5, 0.5]));
-    /// assert_eq!(loss.item()?, 2f64.ln());
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn new(values: impl Into<Expr<'a>>) -> Self {
-        Labels {
-            values: values.into(),
-            weights: None,
-            smoothing: 0.0,
-            options: Loss::default(),
-            reduction: Reduction::Mean,
-        }
-    }
-
-    /// Positions with this label do not count. If none does, the loss is 0.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// assert_eq!(Expr::from(&[1.0, 2.0]).cross_entropy(0, Labels::new(-1).ignore(-1)).item()?, 0.0);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn ignore(self, label: i64) -> Self {
-        Labels { options: self.options.ignore_label(label), ..self }
-    }
-
-    /// Spreads this share of each target evenly over all the classes, as PyTorch does.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let logits = Blob::zeros([2], DType::F64)?;
-    /// let loss = logits.cross_entropy(0, Labels::new(0).label_smoothing(0.5));
-    /// assert_eq!(loss.grad(&logits).eval()?.to_vec::<f64>()?, [-0.25, 0.25]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn label_smoothing(self, share: f64) -> Self {
-        Labels { smoothing: share, ..self }
-    }
-
-    /// A weight for each class. With classes as labels, the mean divides by the sum of theirs.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let logits = Blob::zeros([2, 2], DType::F64)?;
-    /// let loss = logits.cross_entropy(1, Labels::new(&[0, 1]).weights(&[3.0, 1.0]));
-    /// assert_eq!(loss.grad(&logits).eval()?.to_vec::<f64>()?, [-0.375, 0.375, 0.125, -0.125]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn weights(self, weights: impl Into<Expr<'a>>) -> Self {
-        Labels { weights: Some(weights.into()), ..self }
-    }
-
-    /// The loss is the sum over the positions: PyTorch's `reduction="sum"`.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let loss = Expr::from(0.0).broadcast([3, 2]).cross_entropy(1, Labels::new(&[0, 1, 0]).summed());
-    /// assert!((loss.item()? - 8f64.ln()).abs() < 1e-12);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn summed(self) -> Self {
-        Labels { reduction: Reduction::Sum, ..self }
-    }
-
-    /// The loss has a term for each position, which is 0 where the label is ignored: PyTorch's `reduction="none"`.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let logits = Blob::zeros([2, 2], DType::F64)?;
-    /// let terms = logits.cross_entropy(1, Labels::new(&[0, -1]).ignore(-1).unreduced());
-    /// assert_eq!(terms.to_vec::<f64>()?, [2f64.ln(), 0.0]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn unreduced(self) -> Self {
-        Labels { reduction: Reduction::None, ..self }
-    }
-
-    /// For labels that are no class. [`Bounds::Check`], the default, waits for labels on a GPU.
-    ///
-    /// ```
-    /// # use blobmath::*;
-    /// let logits = Expr::from(&[0.0, 0.0]);
-    /// assert!(logits.clone().cross_entropy(0, 7).item().is_err());
-    /// assert!(logits.cross_entropy(0, Labels::new(7).bounds(Bounds::Clip)).item().is_ok());
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn bounds(self, bounds: Bounds) -> Self {
-        Labels { options: self.options.bounds(bounds), ..self }
-    }
-}
 
 /// Losses, in the dtype of `self`. Each is a mean of rank 0, which is 0 without any term, unless its [`Labels`] or its
 /// [`Target`] ask for the sum or for all the terms.
@@ -216,7 +26,40 @@ impl<'a> Expr<'a> {
         let labels = labels.into();
         let weights = labels.weights.clone().unwrap_or_else(|| self.clone());
         compose("cross_entropy", [self, labels.values.clone(), weights], |[logits, ..]| {
-            cross_entropy(logits.fixed(), axis, labels)
+            cross_entropy(logits.fixed(), axis, labels, Scores::Logits)
+        })
+    }
+
+    /// As [`Expr::cross_entropy`], for log-probabilities, such as those of [`Expr::log_softmax`].
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// assert_eq!(Expr::from(&[-0.5, -2.0]).nll_loss(0, 1).item()?, 2.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn nll_loss(self, axis: isize, labels: impl Into<Labels<'a>>) -> Self {
+        let labels = labels.into();
+        let weights = labels.weights.clone().unwrap_or_else(|| self.clone());
+        compose("nll_loss", [self, labels.values.clone(), weights], |[logs, ..]| {
+            cross_entropy(logs.fixed(), axis, labels, Scores::LogProbabilities)
+        })
+    }
+
+    /// The terms `p * (log(p) - self)` of the Kullback-Leibler divergence, where `self` holds log-probabilities and the targets `p` are probabilities.
+    ///
+    /// As in PyTorch, the mean is over all elements. For the mean divergence of a batch, take the sum and divide it by the batch's size.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let logs = Expr::from(&[0.5, 0.5]).log();
+    /// assert_eq!(logs.kl_div(Target::new(&[1.0, 0.0]).summed()).item()?, 2f64.ln());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn kl_div(self, targets: impl Into<Target<'a>>) -> Self {
+        element_wise("kl_div", self, targets.into(), |x, p| {
+            Ok(p.clone().xlogy(&p) - p.mul_or_zero(x))
         })
     }
 
@@ -230,12 +73,19 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn binary_cross_entropy_with_logits(self, targets: impl Into<Target<'a>>) -> Self {
-        element_wise("binary_cross_entropy_with_logits", self, targets.into(), |x, targets| {
+        let mut target = targets.into();
+        let positive_weights = target.positive_weights.take();
+        element_wise("binary_cross_entropy_with_logits", self, target, |x, targets| {
             // Neither side of 0 subtracts two large numbers.
             let is_negative = x.clone().lt(0);
-            let far = is_negative.clone().select(-&x, x);
-            let miss = is_negative.select(&targets, 1 - &targets);
-            Ok(far.clone().mul_or_zero(miss) + (-far).softplus())
+            let far = is_negative.clone().select(-&x, &x);
+            let near = (-&far).softplus();
+            let Some(weights) = positive_weights else {
+                return Ok(far.mul_or_zero(is_negative.select(&targets, 1 - &targets)) + near);
+            };
+            let (positive, negative) = (&targets * weights_for(&x, weights)?, 1 - targets);
+            Ok(far.mul_or_zero(is_negative.select(&positive, &negative))
+                + near * (positive + negative))
         })
     }
 
@@ -281,6 +131,12 @@ fn targets_for<'a>(predictions: &Expr, targets: Expr<'a>) -> Result<Expr<'a>> {
     Ok(if targets.own_dtype() == dtype { targets } else { targets.cast(dtype) })
 }
 
+fn weights_for<'a>(terms: &Expr, weights: Expr<'a>) -> Result<Expr<'a>> {
+    let (shape, dtype) = (terms.extents()?, terms.own_dtype());
+    weights.extents()?.require_broadcast_to(&shape).map_err(|error| error.during("the weights"))?;
+    Ok(if weights.own_dtype() == dtype { weights } else { weights.cast(dtype) })
+}
+
 #[track_caller]
 fn element_wise<'a>(
     name: &'static str,
@@ -290,7 +146,15 @@ fn element_wise<'a>(
 ) -> Expr<'a> {
     compose(name, [x, target.values], |[x, targets]| {
         let targets = targets_for(&x, targets)?;
-        let terms = terms(x, targets)?;
+        ensure!(
+            target.positive_weights.is_none(),
+            Argument,
+            "`positive_weights` is for `binary_cross_entropy_with_logits`"
+        );
+        let mut terms = terms(x, targets)?;
+        if let Some(weights) = target.weights {
+            terms = weights_for(&terms, weights)?.mul_or_zero(terms);
+        }
         Ok(match target.reduction {
             Reduction::Mean if !terms.extents()?.contains(&0) => terms.mean(..),
             Reduction::Mean | Reduction::Sum => terms.sum(..),
@@ -299,7 +163,18 @@ fn element_wise<'a>(
     })
 }
 
-fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Result<Expr<'a>> {
+#[derive(Clone, Copy, PartialEq)]
+enum Scores {
+    Logits,
+    LogProbabilities,
+}
+
+fn cross_entropy<'a>(
+    logits: Expr<'a>,
+    axis: isize,
+    labels: Labels<'a>,
+    scores: Scores,
+) -> Result<Expr<'a>> {
     let (shape, dtype, given) = (logits.extents()?, logits.own_dtype(), labels.values.extents()?);
     let (axis, share, wide) = (shape.axis(axis)?, labels.smoothing, dtype.compute());
     let (classes, places) = (shape[axis], shape.without_axis(axis));
@@ -335,6 +210,8 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
         Reduction::Sum => 0 - terms.sum(..),
         Reduction::None => (0 - terms.sum(1)).reshape(&places),
     };
+    let logs =
+        || if scores == Scores::Logits { logits.clone().log_softmax(1) } else { logits.clone() };
     let loss = if is_soft {
         ensure!(
             labels.options.ignored.is_none(),
@@ -342,19 +219,20 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
             "probabilities have no label to ignore"
         );
         let targets = widened(labels.values).reshape([outer, classes, inner]);
-        reduced(weighted_logs(logits, targets, share, weights), (outer * inner).max(1).into())
+        reduced(weighted_logs(logs(), targets, share, weights), (outer * inner).max(1).into())
     } else {
         let values = labels.values.fixed().reshape([outer, inner]);
         ensure!(values.own_dtype() != DType::Bool, DType, "the labels are bool: use `cast`");
-        let suits_kernel = outer * inner > 0 && labels.reduction != Reduction::None;
+        let suits_kernel =
+            scores == Scores::Logits && outer * inner > 0 && labels.reduction != Reduction::None;
         match weights.or_else(|| (!suits_kernel).then(|| Expr::from(1).cast(wide))) {
-            Some(weights) => with_weights(logits, values, labels.options, share, weights)
+            Some(weights) => with_weights(logs(), values, labels.options, share, weights)
                 .map(|[terms, total]| reduced(terms, total))?,
             None => {
                 let alpha = share * (classes - 1) as f64 / classes as f64;
                 let [loss] = Expr::call(
                     CrossEntropy { options: labels.options.smoothing(alpha) },
-                    [logits, values.clone()],
+                    [logits.clone(), values.clone()],
                 )
                 .outputs();
                 match (labels.reduction, labels.options.ignored) {
@@ -372,36 +250,45 @@ fn cross_entropy<'a>(logits: Expr<'a>, axis: isize, labels: Labels<'a>) -> Resul
 
 /// The weighted log-probabilities, and what their mean divides by.
 fn with_weights<'a>(
-    logits: Expr<'a>,
+    logs: Expr<'a>,
     labels: Expr<'a>,
     options: Loss,
     share: f64,
     weights: Expr<'a>,
 ) -> Result<[Expr<'a>; 2]> {
-    let (classes, dtype, labels) = (logits.extents()?[1], logits.own_dtype(), labels.unsqueeze(1));
+    let (classes, labels) = (logs.extents()?[1], labels.unsqueeze(1));
     let counts = match options.ignored {
         Some(ignored) => labels.clone().cast(DType::I64).ne(ignored),
         None => labels.clone().ones_like().cast(DType::Bool),
     };
     let all = positions(classes)?;
     let picks = all.clone().gather(0, options.bounds, counts.clone().select(labels, 0))?;
-    let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(dtype);
-    let total = targets.clone().mul_or_zero(weights.clone()).sum(..).detach();
-    let terms = weighted_logs(logits, targets, share, Some(counts.select(weights, 0)));
+    let own_weights = weights.clone().broadcast([classes, 1]).flatten(0).gather(
+        0,
+        Bounds::Clip,
+        picks.clone(),
+    )?;
+    let own_weights = counts.clone().select(own_weights, 0);
+    let total = own_weights.clone().sum(..).detach();
+    let terms = if share == 0.0 {
+        own_weights.mul_or_zero(logs.gather_along(1, Bounds::Clip, picks)?)
+    } else {
+        let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(logs.own_dtype());
+        weighted_logs(logs, targets, share, Some(counts.select(weights, 0)))
+    };
     Ok([terms, total.clone().eq(0).select(1, total)])
 }
 
 fn weighted_logs<'a>(
-    logits: Expr<'a>,
+    logs: Expr<'a>,
     targets: Expr<'a>,
     share: f64,
     weights: Option<Expr<'a>>,
 ) -> Expr<'a> {
-    let even = share / logits.0.shape.get(1).map_or(1.0, |&classes| classes as f64);
+    let even = share / logs.0.shape.get(1).map_or(1.0, |&classes| classes as f64);
     let targets = if share > 0.0 { targets * (1.0 - share) + even } else { targets };
     let targets = weights.into_iter().fold(targets, Expr::mul_or_zero);
     // A class that is masked by `-inf` and has no share of the target adds nothing.
-    let logs = logits.log_softmax(1);
     let logs = (targets.clone().eq(0) & !logs.clone().is_finite()).select(0, logs);
     targets * logs
 }

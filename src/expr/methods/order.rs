@@ -5,7 +5,7 @@ use crate::{
     expr::{
         Expr,
         compose::compose,
-        op::{ArgSort, Scan, Sort, TopK},
+        op::{ArgSort, Scan, Sort, TopK, scan_in_pairs},
     },
 };
 
@@ -80,6 +80,23 @@ impl Expr<'_> {
         cummax: Max => "[2.0, 2.0, 3.0]";
         /// The least element so far along an axis, and NaN from the first NaN on.
         cummin: Min => "[2.0, 1.0, 1.0]";
+    }
+
+    /// `log(cumsum(exp(x)))` along an axis, without overflow.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let y = Expr::from(&[1000.0, 1000.0]).logcumsumexp(0);
+    /// assert_eq!(y.to_vec::<f64>()?, [1000.0, 1000.0 + 2f64.ln()]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn logcumsumexp(self, axis: isize) -> Self {
+        compose("logcumsumexp", [self], |[x]| {
+            let axis = x.0.shape.axis(axis)?;
+            x.own_dtype().require_float("the operand")?;
+            scan_in_pairs([x.fixed()], axis, &|[a], [b]| [a.logaddexp(b)]).map(|[sums]| sums)
+        })
     }
 
     /// Each element less the one before it along an axis. For bools, whether they differ.

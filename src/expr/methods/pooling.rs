@@ -2,21 +2,23 @@
 
 use super::{
     Pool,
+    patches::places,
     sliding::{Padded, require_image},
+    volumes,
 };
 use crate::{
-    base::{Convolution, DType, Precision, Result, Shape, Track, ensure, keepdims},
+    base::{Bounds, Convolution, DType, Precision, Result, Shape, Track, ensure, keepdims},
     context::current::with_precision,
     expr::{
         Expr, compose,
         compose::positions,
         graph::Operation,
-        op::{AdaptivePool, Convolve, MaxPool},
+        op::{AdaptivePool, Bins, Convolve, MaxPool},
     },
     table::Op,
 };
 
-/// Poolings of `(n, channels, length)` or `(n, channels, height, width)`, which need floats.
+/// Poolings of signals, images and volumes of `(n, channels, ..)`, which need floats.
 impl<'a> Expr<'a> {
     /// The greatest element of each window. NaN propagates, and the first of the greatest gets the gradient.
     ///
@@ -29,7 +31,11 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn max_pool(self, pool: impl Into<Pool>) -> Self {
         compose("max_pool", [self], |[x]| {
-            let (Padded { window, .. }, shape) = pool.into().over(&x.extents()?)?;
+            let (pool, image) = (pool.into(), x.extents()?);
+            if let Some(pools) = pool.split(&image)? {
+                return volumes::pooled(x, pools, Expr::max_pool);
+            }
+            let (Padded { window, .. }, shape) = pool.over(&image)?;
             // The two commute, gradients included, and this way round the ReLU has less to do. A node
             // that the caller still holds must stay, since its gradient may be asked for.
             let is_relu = matches!(x.0.operation(), Some(Operation::Map(Op::Relu)));
@@ -53,6 +59,9 @@ impl<'a> Expr<'a> {
     pub fn avg_pool(self, pool: impl Into<Pool>) -> Self {
         compose("avg_pool", [self], |[x]| {
             let (pool, image, dtype) = (pool.into(), x.extents()?, x.own_dtype());
+            if let Some(pools) = pool.split(&image)? {
+                return volumes::pooled(x, pools, Expr::avg_pool);
+            }
             let (Padded { window, after }, shape) = pool.over(&image)?;
             dtype.require_float("x")?;
             let taps = window.size[4 - image.len()..].iter().map(|&taps| taps as usize);
@@ -95,6 +104,13 @@ impl<'a> Expr<'a> {
         compose("adaptive_max_pool", [self], |[x]| {
             let size = size.into();
             require_size(&x.extents()?, &size)?;
+            if let [depth, height, width] = size[..] {
+                return volumes::pooled(
+                    x,
+                    [[depth, height * width], [height, width]],
+                    Expr::adaptive_max_pool,
+                );
+            }
             x.resized(AdaptivePool { size: size.clone(), takes_greatest: true }, &size)
         })
     }
@@ -114,11 +130,96 @@ impl<'a> Expr<'a> {
             require_size(&image, &size)?;
             dtype.require_float("x")?;
             if size.iter().all(|&count| count == 1) {
-                return Ok(x.mean(keepdims(&[2, 3][..size.len()])));
+                return Ok(x.mean(keepdims(&[2, 3, 4][..size.len()])));
+            }
+            if let [depth, height, width] = size[..] {
+                return volumes::pooled(
+                    x,
+                    [[depth, height * width], [height, width]],
+                    Expr::adaptive_avg_pool,
+                );
             }
             x.resized(AdaptivePool { size: size.clone(), takes_greatest: false }, &size)
         })
     }
+
+    /// [`Expr::max_pool`], and the `i64` position of each maximum within its channel, in row-major order: PyTorch's
+    /// `return_indices`. To undo a pooling, [`Expr::scatter`] the maxima to these positions.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 2, 4], vec![1.0, 2.0, 9.0, 4.0, 8.0, 7.0, 6.0, 5.0])?;
+    /// let [_, indices] = x.max_pool_with_indices([2, 2]);
+    /// assert_eq!(indices.to_vec::<i64>()?, [4, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn max_pool_with_indices(self, pool: impl Into<Pool>) -> [Self; 2] {
+        let pool = pool.into();
+        let maxima = self.clone().max_pool(pool.clone());
+        let indices = compose("max_pool_with_indices", [self, maxima.clone()], |[x, _]| {
+            let tracks = pool.tracks(&x.extents()?)?;
+            positions_of_maxima(x, tracks.iter().copied().map(places_inside))
+        });
+        [maxima, indices]
+    }
+
+    /// [`Expr::adaptive_max_pool`], and the positions as in [`Expr::max_pool_with_indices`].
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 3], vec![1.0, 2.0, 3.0])?;
+    /// assert_eq!(x.adaptive_max_pool_with_indices([2])[1].to_vec::<i64>()?, [1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn adaptive_max_pool_with_indices(self, size: impl Into<Shape>) -> [Self; 2] {
+        let size = size.into();
+        let maxima = self.clone().adaptive_max_pool(&size);
+        let indices =
+            compose("adaptive_max_pool_with_indices", [self, maxima.clone()], |[x, _]| {
+                let image = x.extents()?;
+                positions_of_maxima(
+                    x,
+                    image[2..]
+                        .iter()
+                        .zip(size.iter())
+                        .map(|(&extent, &count)| Ok(Bins::new(extent, count)?.places)),
+                )
+            });
+        [maxima, indices]
+    }
+}
+
+/// `windows` has the elements of each window along each axis, as `(positions, taps)`.
+fn positions_of_maxima<'a>(
+    x: Expr<'a>,
+    windows: impl Iterator<Item = Result<Expr<'static>>>,
+) -> Result<Expr<'a>> {
+    let mut result = x.extents()?;
+    let mut flat = positions(1)?.unsqueeze(0);
+    for (axis, places) in (2..).zip(windows) {
+        let places = places?.t();
+        let ([outer_taps, outer], [taps, count]) =
+            (flat.extents()?.dims()?, places.extents()?.dims()?);
+        let both = flat.reshape([outer_taps, 1, outer, 1]) * result[axis]
+            + places.reshape([taps, 1, count]);
+        both.extents()?;
+        (flat, result) =
+            (both.reshape([outer_taps * taps, outer * count]), result.with_extent(axis, count));
+    }
+    let best = x.flatten(2).gather(2, Bounds::Clip, flat.clone())?.argmax(keepdims(2));
+    Ok(flat.unsqueeze(0).unsqueeze(0).gather_along(2, Bounds::Clip, best)?.reshape(result))
+}
+
+/// `(positions, taps)`, where a tap on the padding is moved to the nearest tap that lies inside.
+fn places_inside(track: Track) -> Result<Expr<'static>> {
+    let (under, last) = (places(track)? - track.padding as i64, track.extent - 1);
+    let (low, high) = (
+        under.clone().remainder(track.dilation),
+        last as i64 - (last as i64 - &under).remainder(track.dilation),
+    );
+    Ok(under.maximum(low).minimum(high).clamp(0, last))
 }
 
 fn is_always_whole(track: Track) -> bool {
@@ -130,8 +231,7 @@ fn counted(track: Track) -> Result<Expr<'static>> {
     if is_always_whole(track) {
         return Ok(Expr::from(track.taps).cast(DType::I64).unsqueeze(0));
     }
-    let starts = positions(track.positions)? * track.stride - track.padding as i64;
-    let under = starts.unsqueeze(1) + positions(track.taps)? * track.dilation;
+    let under = places(track)? - track.padding as i64;
     Ok((under.clone().ge(0) & under.lt(track.extent)).cast(DType::I64).sum(1))
 }
 
@@ -141,7 +241,7 @@ pub(super) fn require_size(image: &Shape, size: &Shape) -> Result<()> {
         count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << 60)
     };
     ensure!(
-        image[2..].iter().zip(size.iter()).all(fits),
+        image[2..].iter().zip(size.iter()).all(fits) && size.count().is_ok(),
         Argument,
         "the size is {size}, which is empty or too large"
     );

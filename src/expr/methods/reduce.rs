@@ -22,7 +22,7 @@ macro_rules! reductions {
         /// ```
         #[track_caller]
         pub fn $name(self, axes: impl Into<Axes>) -> Self {
-            self.fold(stringify!($name), Reducer::$reducer, axes.into())
+            self.reduce_as(stringify!($name), Reducer::$reducer, axes.into())
         }
     )*};
 }
@@ -106,11 +106,11 @@ impl<'a> Expr<'a> {
     /// ```
     #[track_caller]
     pub fn reduce_all(self, reducer: Reducer) -> Self {
-        self.fold("reduce_all", reducer, (..).into())
+        self.reduce_as("reduce_all", reducer, (..).into())
     }
 
     #[track_caller]
-    fn fold(self, name: &'static str, reducer: Reducer, axes: Axes) -> Self {
+    fn reduce_as(self, name: &'static str, reducer: Reducer, axes: Axes) -> Self {
         if reducer.gives_position() && axes.is_all() && self.has_long_strided_rows() {
             return compose(name, [self], |[x]| Ok(position_among_all(x, reducer, axes)));
         }
@@ -149,7 +149,7 @@ fn position_among_all(x: Expr, reducer: Reducer, axes: Axes) -> Expr {
     } else {
         x.clone().min(keepdims(-1))
     };
-    let row = bests.fold("reduce_all", reducer, axes);
+    let row = bests.reduce_as("reduce_all", reducer, axes);
     let line = (0..last).fold(x, |x, axis| {
         let inner: usize = shape[axis + 1..last].iter().product();
         x.take(0, (row.clone().reshape([]) / inner).remainder(shape[axis]))

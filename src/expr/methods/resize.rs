@@ -1,8 +1,8 @@
 //! Images at another size.
 
-use super::pooling::require_size;
+use super::{pooling::require_size, resample::resample};
 use crate::{
-    base::{Resize, Result, Shape},
+    base::{Resize, Result, Shape, ensure},
     expr::{
         Expr, compose,
         graph::{Definition, Kind},
@@ -11,8 +11,7 @@ use crate::{
 };
 
 impl Expr<'_> {
-    /// `(n, channels, length)` or `(n, channels, height, width)` at another size. Shrinking skips
-    /// elements: [`Expr::adaptive_avg_pool`] takes them all in.
+    /// A signal, an image or a volume of `(n, channels, ..)` at another size. Shrinking skips elements, unless `how` is antialiased.
     ///
     /// ```
     /// # use blobmath::*;
@@ -23,12 +22,43 @@ impl Expr<'_> {
     #[track_caller]
     pub fn interpolate(self, size: impl Into<Shape>, how: Resize) -> Self {
         compose("interpolate", [self], |[x]| {
-            let (size, image, dtype) = (size.into(), x.extents()?, x.own_dtype());
+            let (size, image) = (size.into(), x.extents()?);
             require_size(&image, &size)?;
-            if how != Resize::Nearest && image[2..] != size[..] {
-                dtype.require_float("x")?;
+            if how.taps() > 1 && image[2..] != size[..] {
+                x.own_dtype().require_float("x")?;
             }
-            x.resized(Interpolate { size: size.clone(), how }, &size)
+            match Interpolate::takes(how) && size.len() < 3 {
+                true => x.resized(Interpolate { size: size.clone(), how }, &size),
+                false => resample(x, &size, None, how),
+            }
+        })
+    }
+
+    /// [`Expr::interpolate`] to `scale` times each extent after the channels, rounded down. As with PyTorch's `scale_factor`,
+    /// the distance between samples is `1 / scale`, also where the size was rounded.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let x = Blob::from_vec([1, 1, 3], vec![1, 2, 3])?;
+    /// assert_eq!(x.interpolate_by(1.5, Resize::Nearest).to_vec::<i32>()?, [1, 1, 2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn interpolate_by(self, scale: f64, how: Resize) -> Self {
+        compose("interpolate_by", [self], |[x]| {
+            ensure!(
+                scale > 0.0 && scale.is_finite(),
+                Argument,
+                "the scale is {scale}, but must be finite and above 0"
+            );
+            let image = x.extents()?;
+            let scaled = || image.iter().skip(2).map(|&extent| extent as f64 * scale);
+            let size = Shape::of(scaled().map(|extent| extent as usize));
+            if how.aligns_corners() || scaled().all(|extent| extent.fract() == 0.0) {
+                return Ok(x.interpolate(size, how));
+            }
+            require_size(&image, &size)?;
+            resample(x, &size, Some(scale), how)
         })
     }
 }

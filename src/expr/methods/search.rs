@@ -5,15 +5,15 @@ use crate::{
     expr::{
         Expr,
         compose::compose,
-        graph::{Definition, Typing},
-        op::Search,
+        graph::Typing,
+        op::{Search, bisect},
     },
 };
 
 /// Searching.
 impl<'a> Expr<'a> {
     /// For each of `values`, the `i64` position at which it would go into this ascending vector. NaN
-    /// is the greatest.
+    /// is the greatest. With leading axes, each row is searched for its own row of `values`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -52,12 +52,19 @@ impl<'a> Expr<'a> {
 
 fn search<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
     let shape = sorted.extents()?;
-    ensure!(shape.len() == 1, Shape, "the sorted array is {shape}, but must be a vector");
+    let (last, given) = (shape.axis(-1)?, values.extents()?);
+    ensure!(
+        last == 0 || given.len() == shape.len() && given[..last] == shape[..last],
+        Shape,
+        "the sorted array is {shape} and the values are {given}, but they may differ only along the last axis"
+    );
     let dtype = sorted.0.result.unify(values.0.result)?.dtype();
     // Scalars are compared as numbers, which their operand's dtype need not hold.
-    if shape[0] == 0 || [&sorted, &values].iter().any(|it| matches!(it.0.result, Typing::Loose(_)))
+    if last > 0
+        || shape[0] == 0
+        || [&sorted, &values].iter().any(|it| matches!(it.0.result, Typing::Loose(_)))
     {
-        return Ok(Search { side }.decompose(&[sorted, values])?[0].clone());
+        return bisect(sorted, values, side);
     }
     let args = [sorted, values]
         .map(|it| if dtype == dtype.compute() { it } else { it.cast(dtype.compute()) });

@@ -1,6 +1,9 @@
 //! The options of convolutions and poolings, and the windows that they stand for.
 
-use crate::base::{Result, Shape, Window, ensure, error};
+use crate::{
+    base::{Result, Shape, Track, Window, ensure, error},
+    memory::Few,
+};
 
 /// One number for all the axes of an image, or an array with one for each.
 ///
@@ -10,38 +13,60 @@ use crate::base::{Result, Shape, Window, ensure, error};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PerAxis {
-    values: [usize; 2],
+    /// For the depth, the height and the width.
+    values: [usize; 3],
     /// How many were listed, or 0 for one that serves all.
     listed: usize,
 }
 
 impl From<usize> for PerAxis {
     fn from(value: usize) -> Self {
-        PerAxis { values: [value; 2], listed: 0 }
+        PerAxis { values: [value; 3], listed: 0 }
     }
 }
 
 impl From<[usize; 1]> for PerAxis {
     fn from([value]: [usize; 1]) -> Self {
-        PerAxis { values: [value; 2], listed: 1 }
+        PerAxis { values: [value; 3], listed: 1 }
     }
 }
 
 impl From<[usize; 2]> for PerAxis {
-    fn from(values: [usize; 2]) -> Self {
-        PerAxis { values, listed: 2 }
+    fn from([height, width]: [usize; 2]) -> Self {
+        PerAxis { values: [height, height, width], listed: 2 }
+    }
+}
+
+impl From<[usize; 3]> for PerAxis {
+    fn from(values: [usize; 3]) -> Self {
+        PerAxis { values, listed: 3 }
     }
 }
 
 impl PerAxis {
-    /// For the height and the width. The height of a signal, which has one axis, takes the `least`.
-    fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
+    fn require_axes(self, what: &str, axes: usize) -> Result<()> {
         let listed = self.listed;
         ensure!(
             [0, axes].contains(&listed),
             Argument,
             "the {what} is for {listed} axes, but the window has {axes}"
         );
+        Ok(())
+    }
+
+    /// An option of a window on a volume, as options of two windows on images. The first moves along the depth alone, and so
+    /// has the value `least` for its width. The second moves over the height and the width.
+    fn split(option: Option<PerAxis>, what: &str, least: usize) -> Result<[Option<PerAxis>; 2]> {
+        let Some(it @ PerAxis { values: [depth, height, width], .. }) = option else {
+            return Ok([None; 2]);
+        };
+        it.require_axes(what, 3)?;
+        Ok([[depth, least], [height, width]].map(|values| Some(values.into())))
+    }
+
+    /// For the height and the width. The height of a signal, which has one axis, takes the `least`.
+    fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
+        self.require_axes(what, axes)?;
         let narrow = |value: usize| {
             let fitting =
                 i32::try_from(value).ok().map(i32::cast_unsigned).filter(|&it| it >= least);
@@ -49,7 +74,7 @@ impl PerAxis {
                 error!(Argument, "the {what} is {value}, but must be from {least} to {}", i32::MAX)
             })
         };
-        Ok([if axes == 1 { least } else { narrow(self.values[0])? }, narrow(self.values[1])?])
+        Ok([if axes == 1 { least } else { narrow(self.values[1])? }, narrow(self.values[2])?])
     }
 }
 
@@ -210,6 +235,13 @@ impl Slide {
         Ok(narrow)
     }
 
+    /// For a volume: how the window slides along the depth, and how over each plane.
+    pub(super) fn split(&self) -> Result<[Slide; 2]> {
+        let (steps, more) =
+            (self.steps.split()?, PerAxis::split(self.output_padding, "output padding", 0)?);
+        Ok([0, 1].map(|part| Slide { steps: steps[part], output_padding: more[part], ..*self }))
+    }
+
     /// The window of this size, and the shape of its positions on `image`.
     pub(super) fn over(&self, image: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
         ensure!(
@@ -244,7 +276,7 @@ impl Slide {
 }
 
 impl Pool {
-    /// A window of this size on one axis or on two, which moves by its own size.
+    /// A window of this size on one, two or three axes, which moves by its own size.
     ///
     /// ```
     /// # use blobmath::*;
@@ -278,6 +310,27 @@ impl Pool {
         Pool { skips_padding: true, ..self }
     }
 
+    /// For a volume: the pooling along the depth, and that of each plane. For anything else, `None`.
+    pub(super) fn split(&self, volume: &Shape) -> Result<Option<[Pool; 2]>> {
+        let [depth, height, width] = self.size[..] else { return Ok(None) };
+        require_image(volume, &self.size)?;
+        let (steps, sizes) = (self.steps.split()?, [[depth, 1], [height, width]]);
+        Ok(Some([0, 1].map(|part| Pool { size: sizes[part].into(), steps: steps[part], ..*self })))
+    }
+
+    /// The window along each axis of `image` after the channels.
+    pub(super) fn tracks(&self, image: &Shape) -> Result<Few<Track>> {
+        if let Some([deep, flat]) = self.split(image)? {
+            let depth = deep.tracks(&image.without_axis(4))?[0];
+            return Ok([depth]
+                .into_iter()
+                .chain(flat.tracks(&image.without_axis(2))?.iter().copied())
+                .collect());
+        }
+        let (padded, positions) = self.over(image)?;
+        Ok(padded.window.tracks_on(image, &positions).collect())
+    }
+
     /// The window, and the shape of its positions on `image`.
     pub(super) fn over(&self, image: &Shape) -> Result<(Padded, Shape)> {
         let padded = self.steps.window(image, &self.size, true)?;
@@ -307,6 +360,20 @@ pub(super) struct Padded {
 }
 
 impl Steps {
+    fn split(&self) -> Result<[Steps; 2]> {
+        let stride = PerAxis::split(self.stride, "stride", 1)?;
+        let dilation = PerAxis::split(self.dilation, "dilation", 1)?;
+        let padding = PerAxis::split(self.padding, "padding", 0)?;
+        let after = PerAxis::split(self.padding_after, "padding", 0)?;
+        Ok([0, 1].map(|part| Steps {
+            stride: stride[part],
+            dilation: dilation[part],
+            padding: padding[part],
+            padding_after: after[part],
+            is_same: self.is_same,
+        }))
+    }
+
     fn window(&self, image: &Shape, size: &[usize], strides_by_size: bool) -> Result<Padded> {
         let (axes, one) = (require_image(image, size)?, PerAxis::from(1));
         let size = PerAxis::from([size[0], size[axes - 1]]);
@@ -329,7 +396,9 @@ impl Steps {
             ensure!(is_alone, Argument, "`same` needs a stride of 1, and no other padding");
             let whole =
                 [0, 1].map(|axis| usize::try_from(padded.span(axis) - 1).unwrap_or(usize::MAX));
-            let part = |values| PerAxis { values, listed: 0 }.checked("padding", axes, 0);
+            let part = |values: [usize; 2]| {
+                PerAxis { listed: 0, ..values.into() }.checked("padding", axes, 0)
+            };
             (padded.window.padding, padded.after) =
                 (part(whole.map(|it| it / 2))?, part(whole.map(|it| it.div_ceil(2)))?);
         }
@@ -365,7 +434,10 @@ pub(super) fn require_image(image: &Shape, size: &[usize]) -> Result<usize> {
     let names = match size.len() {
         1 => "(n, channels, length)",
         2 => "(n, channels, height, width)",
-        axes => return Err(error!(Shape, "the size is for {axes} axes, but must be for 1 or 2")),
+        3 => "(n, channels, depth, height, width)",
+        axes => {
+            return Err(error!(Shape, "the size is for {axes} axes, but must be for 1, 2 or 3"));
+        }
     };
     ensure!(
         image.len() == size.len() + 2 && !image[1..].contains(&0),

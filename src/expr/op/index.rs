@@ -149,7 +149,7 @@ impl Definition for Scatter {
                 let places = turns.extents()?.with_extent(axis, target.0.shape[axis]);
                 let last = put(combine, filled(0, DType::I64, &places), turns.clone());
                 [
-                    put(combine, dy.clone(), source.zeros_like()),
+                    put(combine, dy.clone(), filled(0, dtype, &source.0.shape)),
                     take(last).eq(turns).select(take(dy), 0),
                 ]
             }
@@ -306,7 +306,8 @@ impl Definition for SliceScatter {
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         let ([_, values], dy) = (at.inputs(), at.upstream(0));
         at.give(1, dy.clone().picked(self.axis, self.start, 1, values.0.shape[self.axis])?);
-        at.give(0, Expr::call(*self, [dy, values.zeros_like()]));
+        let zeros = filled(0, dy.own_dtype(), &values.0.shape);
+        at.give(0, Expr::call(*self, [dy, zeros]));
         Ok(())
     }
 }

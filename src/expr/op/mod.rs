@@ -7,8 +7,12 @@
 mod attention;
 mod custom;
 mod drop_mask;
+#[cfg(feature = "fft")]
+mod fourier;
 mod index;
 mod int_matmul;
+#[cfg(feature = "linalg")]
+pub(super) mod linalg;
 mod loss;
 mod norm;
 mod patterns;
@@ -19,24 +23,31 @@ mod rotary;
 mod scan;
 mod softmax;
 mod sort;
+mod special;
 mod squares;
+mod verify;
 mod windows;
 
 pub use attention::{Attention, AttentionBackward, by_heads};
 pub use custom::CustomOp;
 pub use drop_mask::DropMask;
+#[cfg(feature = "fft")]
+pub use fourier::{Fourier, Transform};
 pub use index::{Gather, Scatter, ScatterAlong, SliceScatter, TakeAlong};
 pub use int_matmul::IntMatmul;
+#[cfg(feature = "linalg")]
+pub use linalg::{Linalg, Triangular};
 pub use loss::{CrossEntropy, SoftmaxGrad, Targets};
 pub use norm::{Norm, NormBackward};
 pub use patterns::{Eye, OneHot, Triangle};
 pub use quantized::{Dequantize, Linear, QuantizedConvolve};
 pub use random::{Distribution, Random};
-pub use resize::{AdaptivePool, Interpolate};
+pub use resize::{AdaptivePool, Bins, Interpolate};
 pub use rotary::Rotary;
-pub use scan::Scan;
+pub use scan::{Scan, scan_in_pairs};
 pub use softmax::{Softmax, SoftmaxBackward};
-pub use sort::{ArgSort, Search, Sort, SortByKey, TopK};
+pub use sort::{ArgSort, Search, Sort, SortByKey, TopK, bisect};
+pub use special::{Special, SpecialFunction};
 pub use squares::SumSquares;
 pub use windows::{Convolve, MaxPool, MaxPoolBackward};
 

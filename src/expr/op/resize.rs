@@ -15,8 +15,14 @@ use crate::{
 pub struct Interpolate {
     /// The output's extents after the channels.
     pub size: Shape,
-    /// How values between elements are found.
+    /// `Nearest`, `Bilinear` or `BilinearCorners`.
     pub how: Resize,
+}
+
+impl Interpolate {
+    pub(crate) fn takes(how: Resize) -> bool {
+        matches!(how, Resize::Nearest | Resize::Bilinear | Resize::BilinearCorners)
+    }
 }
 
 impl Primitive for Interpolate {
@@ -29,6 +35,7 @@ impl Primitive for Interpolate {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        require!(Interpolate::takes(self.how));
         resized(inputs, &self.size)
     }
 }
@@ -91,7 +98,7 @@ fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>>
                 continue;
             }
             Resize::Bilinear => (((places * 2 + 1) * from - to).maximum(0), 2 * to),
-            Resize::BilinearCorners => (places * (from - 1), (to - 1).max(1)),
+            _ => (places * (from - 1), (to - 1).max(1)),
         };
         let before = over.clone().floor_divide(under);
         let share = over.remainder(under).cast(dtype.compute()) / under;
@@ -132,15 +139,15 @@ fn mean_of_bins<'a>(x: Expr<'a>, size: &[usize]) -> Result<Expr<'a>> {
 }
 
 /// The adaptive windows along one axis, each made as long as the longest by repeating its last element.
-struct Bins {
+pub struct Bins {
     longest: usize,
     /// `(windows, longest)`
-    places: Expr<'static>,
+    pub places: Expr<'static>,
     is_own: Expr<'static>,
 }
 
 impl Bins {
-    fn new(extent: usize, count: usize) -> Result<Bins> {
+    pub fn new(extent: usize, count: usize) -> Result<Bins> {
         let longest =
             if extent.is_multiple_of(count) { extent / count } else { extent.div_ceil(count) + 1 };
         let scaled = positions(count)?.unsqueeze(1) * extent;

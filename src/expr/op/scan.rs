@@ -44,10 +44,15 @@ impl Primitive for Scan {
 
 impl Definition for Scan {
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
-        let ([x], axis) = (first(inputs), self.axis);
-        let shape = x.extents()?;
-        let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
-        one(scan_in_pairs(x.reshape([outer, shape[axis], inner]), self.reducer)?.reshape(shape))
+        let [scanned] = scan_in_pairs(first(inputs), self.axis, &|[a], [b]| {
+            [match self.reducer {
+                Reducer::Sum => a + b,
+                Reducer::Prod => a * b,
+                Reducer::Max => a.maximum(b),
+                _ => a.minimum(b),
+            }]
+        })?;
+        one(scanned)
     }
 
     fn flow(&self, _: usize) -> Flow {
@@ -69,25 +74,36 @@ impl Definition for Scan {
     }
 }
 
-/// Along the middle one of three axes. The work is linear, and sums are pairwise.
-fn scan_in_pairs<'a>(x: Expr<'a>, reducer: Reducer) -> Result<Expr<'a>> {
-    let [outer, len, inner] = x.extents()?.dims()?;
+/// An associative function of an earlier and a later element, each of which has `N` parts.
+type Fold<'f, 'a, const N: usize> = &'f dyn Fn([Expr<'a>; N], [Expr<'a>; N]) -> [Expr<'a>; N];
+
+/// The running `fold` of arrays of one shape along an axis. The work is linear, and sums are pairwise.
+pub fn scan_in_pairs<'a, const N: usize>(
+    parts: [Expr<'a>; N],
+    axis: usize,
+    fold: Fold<'_, 'a, N>,
+) -> Result<[Expr<'a>; N]> {
+    let shape = parts[0].extents()?;
+    let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
+    let len = shape[axis];
     if len < 2 {
-        return Ok(x);
+        return Ok(parts);
     }
-    let fold = |a: Expr<'a>, b: Expr<'a>| match reducer {
-        Reducer::Sum => a + b,
-        Reducer::Prod => a * b,
-        Reducer::Max => a.maximum(b),
-        _ => a.minimum(b),
+    let parts = parts.map(|x| x.reshape([outer, len, inner]));
+    let every_other = |start: usize, count: usize| {
+        parts.clone().map(|x| x.picked(1, start, 2, count).unwrap_or_else(Expr::failed))
     };
-    let every_other = |start, count| x.clone().picked(1, start, 2, count);
     let (pairs, between) = (len / 2, (len - 1) / 2);
-    let at_odd = scan_in_pairs(fold(every_other(0, pairs)?, every_other(1, pairs)?), reducer)?;
-    let [followed, last] = at_odd.split(1, [between, pairs - between]);
-    let at_even = fold(followed.clone(), every_other(2, between)?);
-    let interleaved = stack(2, [followed, at_even]).reshape([outer, 2 * between, inner]);
-    Ok(concat(1, [x.slice(1, ..1), interleaved, last]))
+    let at_odd = scan_in_pairs(fold(every_other(0, pairs), every_other(1, pairs)), 1, fold)?;
+    let followed = at_odd.clone().map(|x| x.slice(1, ..between));
+    let at_even = fold(followed.clone(), every_other(2, between));
+    Ok(std::array::from_fn(|part| {
+        let interleaved =
+            stack(2, [&followed[part], &at_even[part]]).reshape([outer, 2 * between, inner]);
+        let (first, last) =
+            (parts[part].clone().slice(1, ..1), at_odd[part].clone().slice(1, between..));
+        concat(1, [first, interleaved, last]).reshape(&shape)
+    }))
 }
 
 pub(super) fn cases(harness: &mut Harness) {

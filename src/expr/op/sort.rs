@@ -196,8 +196,8 @@ impl Definition for Search {
     }
 }
 
-/// A binary search of all values at once.
-fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
+/// A binary search of all values at once, along the last axis of `sorted`.
+pub fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
     let (shape, has_nan) =
         (sorted.extents()?, sorted.0.result.unify(values.0.result)?.dtype().is_float());
     let goes_before = |element: Expr<'a>| match side {
@@ -206,11 +206,17 @@ fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>
         Side::Right if has_nan => element.le(&values) | values.clone().is_nan(),
         Side::Right => element.le(&values),
     };
+    let last = shape.len() - 1;
     // The answer is one of the `left` positions from `first` on.
-    let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[0] + 1);
+    let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[last] + 1);
     while left > 1 {
         let half = left / 2;
-        let probes = sorted.clone().slice(0, half - 1..).gather(0, Bounds::Clip, first.clone())?;
+        let rest = sorted.clone().slice(-1, half - 1..);
+        let probes = match first.0.shape.is_empty() && last > 0 {
+            true => rest.slice(-1, ..1),
+            false if last > 0 => rest.gather_along(last, Bounds::Clip, first.clone())?,
+            false => rest.gather(0, Bounds::Clip, first.clone())?,
+        };
         first = first + goes_before(probes).select(half, 0);
         left -= half;
     }

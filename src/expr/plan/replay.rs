@@ -16,10 +16,10 @@ use super::{
 use crate::{
     base::{Error, Result, Scalar},
     blob::{Blob, View, ViewMut, launch},
-    context::Session,
-    expr::graph::Operation,
+    context::{Caller, Session},
+    expr::{Expr, graph::Operation},
     memory::{Access, Few, List, Recycler},
-    table::{Call, Eval, Input, Matmul, Output, Pass, Primitive, Program},
+    table::{Call, Eval, Input, Matmul, Output, Pass, Primitive, Program, Query},
 };
 
 /// Boxed, since it moves often: each call takes its output from among its inputs.
@@ -220,6 +220,13 @@ impl<'a, 'd> Replay<'a, 'd> {
                 });
                 matmul.insert(Matmul { alpha, beta })
             }
+            Work::Node(_) if self.operation(call).traits().falls_back_to_host => {
+                let Caller { name, location, .. } = self.trace.node(call.node).caller;
+                let name = name.unwrap_or(self.operation(call).name());
+                return self
+                    .launch_on_host(call, outputs)
+                    .map_err(|error| error.during(name).at(location));
+            }
             Work::Node(first_input) => {
                 let (output, access) = &mut outputs[0];
                 self.check_indices(call, output)?;
@@ -260,6 +267,22 @@ impl<'a, 'd> Replay<'a, 'd> {
                 })
             },
         )
+    }
+
+    /// Runs an operation that falls back to the host. Binding its operands there downloads them, and a later reader uploads its outputs.
+    fn launch_on_host(&self, call: &calls::Call, outputs: &mut [(ViewMut, Access)]) -> Result<()> {
+        let (operation, node) = (self.operation(call), self.trace.node(call.node));
+        let spec = |position: usize| node.args.get(position).map(|arg| Expr(arg.clone()).spec());
+        let query = Query { operation, has_host_kernel: true, inputs: &spec };
+        let session =
+            if self.session.supports(query) { self.session } else { self.session.host()? };
+        let mut inputs = List::with_capacity(call.operands.len());
+        for &operand in &call.operands {
+            inputs.push(self.view(operand).into_input(session)?);
+        }
+        ViewMut::write_all(session, outputs, |outputs| {
+            session.run(Call::new(operation, &inputs, &[], outputs))
+        })
     }
 
     fn check_indices(&self, call: &calls::Call, output: &ViewMut) -> Result<()> {

@@ -55,6 +55,13 @@ const EXACT: &[(&str, Accuracy, Method)] = methods! {
         image(x).max_pool(pool(o)).abs(), slope(x, |x| image(x).max_pool(pool(o))),
         image(x).adaptive_max_pool([o.count, 2]).abs(), image(x).interpolate([2, o.count], Resize::Nearest),
         slope(y, |y| x.scatter(o.axes[0], y.clone().gt(0).cast(U8), y)),
+        x.leaky_relu(o.alpha), x.prelu(y), x.nan_to_num(o.alpha, None, o.beta), x.diag(o.axes[0]), x.diag_embed(o.axes[0]),
+        x.pad(o.axes[0], o.axes, Pad::Wrap), x.pad(.., o.axes, Pad::Edge), x.take_at([y.clone().gt(0).cast(U8), y.lt(0).cast(U8)]),
+        x.scatter_at([y.gt(0).cast(U8)], o.alpha), x.masked_scatter(y.clone().gt(0), y), x.searchsorted(y, Side::Left).ge(0),
+        x.median(o.axes[0]).abs(), x.histogram(linspace(o.alpha, o.beta, o.count)), x.windows(o.axes[0], o.count, o.axes[1] as usize),
+        image(x).unfold([1, o.count], slide(o)), x.pixel_shuffle(o.count), x.pixel_unshuffle(o.count),
+        image(x).max_pool_with_indices(pool(o))[1].clone(), image(x).adaptive_max_pool_with_indices([2, o.count])[1].clone(),
+        image(x).interpolate_by(o.alpha, Resize::NearestExact), volume(x).max_pool(Pool::new([o.count, 1, 2]).ceil()).abs(),
     ]
 };
 
@@ -97,6 +104,62 @@ const LAST: &[(&str, Accuracy, Method)] = methods! {
     ]
 };
 
+const COMPOSED: &[(&str, Accuracy, Method)] = methods! {
+    Sensitive: |x, y, o| [
+        x.elu(o.alpha).hardswish().mish(), x.isclose(y, o.alpha, o.beta), x.xlogy(y), slope(x, |x| x.erfc().erfinv()),
+        slope(x, |x| x.lgamma().digamma()), slope(x, |x| x.logcumsumexp(o.axes[0])), slope(x, |x| x.quantile(o.axes[0], o.alpha)),
+        x.cov(o.alpha), x.nll_loss(o.axes[0], y), x.kl_div(Target::new(y).weights(o.alpha)),
+        x.scatter_reduce(o.axes[0], y.clone().gt(0).cast(U8), y, o.reducer, o.count > 1),
+        x.embedding_bag(y.flatten(0).gt(0).cast(U8), &[0, 1], o.reducer),
+        slope(x, |x| x.ctc_loss(Expr::from(o.count).broadcast([1]), Transcripts::new(y.gt(0).cast(U8).reshape([1, INFER]), &[1]).blank(2))),
+        x.fold([o.count, 3], [1, o.count], slide(o)), slope(x, |x| x.windows(o.axes[0], o.count, 2)),
+        slope(x, |x| image(x).interpolate_by(o.alpha, Resize::BicubicAntialias)), volume(x).interpolate([2, o.count, 3], Resize::BicubicCorners),
+        slope(y, |y| image(x).grid_sample(stack(-1, [&y, &y]).reshape([1, 1, INFER, 2]), Resize::Bicubic, Pad::Reflect)),
+        slope(x, |x| volume(x).conv(volume(y), Slide::new().stride(o.count).padding(o.axes[0].unsigned_abs() % 5))),
+        volume(x).conv_transpose(volume(y), Slide::new().stride(o.count % 5).dilation([2, 1, 1])),
+        volume(x).avg_pool(Pool::new([2, 1, o.count]).padding([1, 0, 0])), volume(x).adaptive_avg_pool([o.count, 1, 2]),
+    ]
+};
+
+#[cfg(feature = "linalg")]
+const LINALG: &[(&str, Accuracy, Method)] = methods! {
+    Sensitive: |x, y, o| [
+        linalg::cholesky(x), linalg::solve(x, y), linalg::inv(x), linalg::cholesky_solve(x, y), linalg::slogdet(x)[1].clone(),
+        slope(x, |x| linalg::solve_triangular(x, y, linalg::Triangular::UPPER)), slope(x, linalg::det), linalg::lstsq(x, y, o.alpha),
+        slope(x, |x| linalg::pinv(x, None)), slope(x, |x| linalg::qr(x, linalg::Factors::Reduced)[0].clone()),
+        linalg::qr(x, linalg::Factors::Full)[0].clone(), slope(x, |x| linalg::svd(x, linalg::Factors::Full)[2].clone()),
+        slope(x, |x| linalg::eigh(x)[1].clone()), linalg::eigvalsh(x), linalg::matrix_rank(x, None), linalg::matrix_norm(x, o.alpha),
+        linalg::matrix_power(x, o.axes[0] as i64), linalg::cross(x, y), linalg::outer(x, y), linalg::trace(x),
+    ]
+};
+
+#[cfg(feature = "fft")]
+const FFT: &[(&str, Accuracy, Method)] = methods! {
+    Sensitive: |x, y, o| [
+        fft::fft(x, o.axes[0]), slope(x, |x| fft::ifft(fft::complex(x, y), o.axes)), fft::div(x, fft::polar(&y, &y)),
+        slope(x, |x| fft::abs(fft::rfft(x, fft::Along::new(o.axes[0]).size([o.count])))), fft::irfft(fft::complex(x, y), ..),
+        slope(x, |x| fft::stft(x, &fft::Frames::new(o.count).hop(o.axes[0] as usize))), fft::fftshift(x, &[o.count]),
+        fft::istft(fft::complex(x, y), &fft::Frames::new(o.count).hop(o.axes[1] as usize), o.shape.first().copied()),
+        fft::fftfreq(o.count, o.alpha, o.dtype),
+    ]
+};
+
+/// The lists that a chain's last step is from.
+const ENDS: &[&[(&str, Accuracy, Method)]] = &[
+    LAST,
+    LAST,
+    LAST,
+    COMPOSED,
+    #[cfg(feature = "linalg")]
+    LINALG,
+    #[cfg(feature = "fft")]
+    FFT,
+];
+
+fn volume(x: Expr) -> Expr {
+    image(x).unsqueeze(0)
+}
+
 /// With leading extents of 1, up to rank 4.
 fn image(x: Expr) -> Expr {
     (x.shape().map_or(4, |shape| shape.len())..4).fold(x, |x, _| x.unsqueeze(0))
@@ -136,7 +199,7 @@ pub struct Chain(Vec<(&'static str, Accuracy, Method, Leaf)>);
 impl Chain {
     pub fn new(choices: &mut Choices) -> Chain {
         let lists = [EXACT].repeat(choices.pick(&[1, 0, 2, 3, 6]));
-        let steps = lists.into_iter().chain([LAST]).map(|list| {
+        let steps = lists.into_iter().chain([choices.pick(ENDS)]).map(|list| {
             let (name, accuracy, method) =
                 if choices.one_in(3) { list[0] } else { choices.pick(list) };
             let leaf = choices.pick(&[

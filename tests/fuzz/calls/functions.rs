@@ -184,6 +184,8 @@ pub const OTHERS: &[Function] = functions! { |a, b, c, d, o, call|
     Exact "S - - -" a.unique_all().map(|it| it.inverse);
     Exact "S S - -" a.masked_select(b.gt(0)).and_then(Expr::eval);
     Exact "kn k:index - -" a.repeat_each(o.axes[0], b.minimum(9)).and_then(Expr::eval);
+    Sensitive "mn - mk:i64 -" sample_with_replacement(a, c).and_then(|()| zero(c));
+    Sensitive "mn - mk:i64 -" sample_without_replacement(a, c).and_then(|()| zero(c));
     Sensitive "mn - m:i64 -" sample_categorical(a, c).and_then(|()| zero(c));
 
     Exact "kn m:index - -" quantized(a, o)?.take(b).eval();

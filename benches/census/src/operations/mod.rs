@@ -3,10 +3,15 @@
 //! A twin is a Python expression in the operands' names, `out`, `dtype`, `shape`, `axis`, `n` and `k`.
 //! A bare name stands for that function of all operands, with `out=out`. An empty one means that there is none.
 
+mod composed;
 mod element_wise;
+#[cfg(feature = "fft")]
+mod fourier;
 mod functions;
 mod indexing;
 mod layers;
+#[cfg(feature = "linalg")]
+mod linear_algebra;
 mod reductions;
 mod shapes;
 #[cfg(test)]
@@ -21,10 +26,20 @@ use crate::{
 };
 
 pub fn all() -> Vec<Operation> {
-    [element_wise::all, functions::all, indexing::all, layers::all, reductions::all, shapes::all]
-        .into_iter()
-        .flat_map(|family| family())
-        .collect()
+    let families = [
+        element_wise::all,
+        functions::all,
+        indexing::all,
+        layers::all,
+        reductions::all,
+        shapes::all,
+        composed::all,
+        #[cfg(feature = "linalg")]
+        linear_algebra::all,
+        #[cfg(feature = "fft")]
+        fourier::all,
+    ];
+    families.into_iter().flat_map(|family| family()).collect()
 }
 
 const ANY: &[DType] = &[F32, F64, F16, BF16, I8, U8, I16, U16, I32, U32, I64, U64, Bool];

@@ -38,7 +38,14 @@ fn public_operations() -> BTreeSet<String> {
             None => ("", path),
         };
         let name = rest.split(['(', '<']).next()?;
-        let is_function = name.starts_with(char::is_lowercase) && !name.contains("::");
+        let is_function = match name.split_once("::") {
+            Some(("linalg", name)) => {
+                cfg!(feature = "linalg") && name.starts_with(char::is_lowercase)
+            }
+            Some(("fft", name)) => cfg!(feature = "fft") && name.starts_with(char::is_lowercase),
+            Some(_) => false,
+            None => name.starts_with(char::is_lowercase),
+        };
         is_function.then(|| format!("{dot}{name}"))
     };
     include_str!("../../../../tests/api/items.txt").lines().filter_map(name).collect()

@@ -1,0 +1,71 @@
+//! The threads that work on one matrix.
+
+use std::sync::Mutex;
+
+use faer::MatMut;
+
+use super::{Cpu, Number};
+use crate::{
+    backends::cpu::memory::{Grid, GridMut, convert},
+    base::{Result, lock},
+};
+
+/// Less work than this is one strip.
+const LEAST_SPLIT_FLOPS: usize = 1 << 21;
+/// Each strip packs the other factor of its products anew, so narrow ones waste time.
+const STRIP: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Team<'a> {
+    pub cpu: &'a Cpu,
+    /// False if the other threads have matrices of their own.
+    pub has_helpers: bool,
+}
+
+impl Team<'_> {
+    /// Cuts a matrix into strips of columns, each of which takes so many operations. `work` also gets a strip's first column.
+    pub fn strips<T: Number>(
+        self,
+        matrix: MatMut<T>,
+        flops_each: usize,
+        work: &(dyn Fn(usize, MatMut<T>) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let (columns, flops) = (matrix.ncols(), matrix.ncols() * flops_each);
+        if flops < LEAST_SPLIT_FLOPS || columns < 32 {
+            return work(0, matrix);
+        }
+        let width = columns.div_ceil((columns / (2 * STRIP)).max(1) * 2).next_multiple_of(16);
+        let mut rest = Some(matrix);
+        let strips = (0..columns).step_by(width).map(|first| {
+            let (strip, others) =
+                rest.take().expect("it is put back").split_at_col_mut(width.min(columns - first));
+            rest = Some(others);
+            (first, strip)
+        });
+        let result = Mutex::new(Ok(()));
+        self.cpu.for_each_item(
+            strips,
+            if self.has_helpers { flops } else { 0 },
+            |_, (first, strip)| {
+                if let Err(error) = work(first, strip) {
+                    *lock(&result) = Err(error);
+                }
+            },
+        );
+        std::mem::replace(&mut *lock(&result), Ok(()))
+    }
+
+    /// From a matrix of this size by rows to the same by columns.
+    pub fn transpose<T: Number>(self, from: &[T], [rows, columns]: [usize; 2], to: &mut [T]) {
+        if rows * columns > 256 {
+            return convert(
+                self.cpu.isa,
+                Grid::dense(from, [rows, columns]).t(),
+                GridMut::over(to, T::DTYPE, [columns, rows]),
+            );
+        }
+        for row in 0..rows {
+            (0..columns).for_each(|column| to[column * rows + row] = from[row * columns + column]);
+        }
+    }
+}

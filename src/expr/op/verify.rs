@@ -1,0 +1,44 @@
+//! A check of values, for operations that are composed of others.
+
+use crate::{
+    base::{DType, Result, ensure},
+    expr::{Expr, graph::Definition},
+    memory::Few,
+    table::{Call, Primitive, Spec, Traits, exactly, require},
+};
+
+/// Gives its one input, a single bool, or else an `Argument` error with this message if that is false.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Verify(&'static str);
+
+impl Primitive for Verify {
+    fn name(&self) -> &'static str {
+        "verify"
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::ON_HOST
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
+        let [holds] = exactly(inputs)?;
+        require!(holds.dtype == DType::Bool && holds.len() == 1);
+        Ok([holds.clone()].into())
+    }
+
+    fn run_on_host(&self, call: Call) -> Result<()> {
+        let ([holds], mut output) = call.operands();
+        ensure!(holds.as_slice() == Some(&[true][..]), Argument, "{}", self.0);
+        output.set(0, holds.get(0)?)
+    }
+}
+
+impl Definition for Verify {}
+
+impl Expr<'_> {
+    /// The same values, but evaluating them is an error with this `message` unless all of `conditions` hold. On a
+    /// GPU it waits, as a check of indices does.
+    pub(crate) fn provided(self, conditions: Self, message: &'static str) -> Self {
+        Expr::call(Verify(message), [conditions.all(..)]).select(&self, self.clone().zeros_like())
+    }
+}
