@@ -41,6 +41,7 @@
 //! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
 //! | `linalg` | no | the module `linalg`: factorisations and solvers |
 //! | `fft` | no | the module `fft`: Fourier transforms and spectrograms |
+//! | `onnx` | no | the module `onnx`, which runs and fine-tunes ONNX models; it turns `fft` on |
 //! | `mpi` | no | the module `collective`, on the system's MPI |
 //! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
 //! | `blas` | no | the same device, on whatever you have `blas-src` link |
@@ -67,6 +68,9 @@ pub mod kernels;
 mod memory;
 #[forbid(unsafe_code)]
 pub mod nn;
+#[cfg(feature = "onnx")]
+#[forbid(unsafe_code)]
+pub mod onnx;
 #[forbid(unsafe_code)]
 mod ops;
 #[forbid(unsafe_code)]
@@ -87,8 +91,9 @@ pub use expr::fft;
 pub use expr::linalg;
 pub use expr::{
     Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Tracked, Transcripts,
-    Unique, assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace, meshgrid,
-    range, scan, scan_reversed, stack, update, update_all, update_and_eval, while_loop,
+    Unique, assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace,
+    materialize_all, meshgrid, range, scan, scan_reversed, stack, update, update_all,
+    update_and_eval, while_loop,
 };
 pub use half::{self, bf16, f16};
 pub use ops::*;
@@ -107,6 +112,7 @@ mod manual {
     }
 
     pages! {
+        #[cfg(all(feature = "io", feature = "onnx"))]
         readme: "../README.md",
         behaviour: "../docs/behaviour.md",
         devices: "../docs/devices.md",
@@ -123,6 +129,8 @@ mod manual {
         loops: "../docs/loops.md",
         #[cfg(feature = "io")]
         models: "../docs/models.md",
+        #[cfg(feature = "onnx")]
+        onnx: "../docs/onnx.md",
         #[cfg(feature = "io")]
         precision: "../docs/precision.md",
         pytorch: "../docs/pytorch.md",

@@ -39,7 +39,8 @@ use graph::{Builder, Kind, Link};
 pub use loops::{scan, scan_reversed, while_loop};
 pub use many::Many;
 pub use methods::{
-    Attend, Labels, Pad, PerAxis, Pool, Slide, Target, Transcripts, Unique, concat, stack,
+    Attend, Labels, Pad, PerAxis, Pool, Slide, Target, Transcripts, Unique, concat,
+    materialize_all, stack,
 };
 pub use op::CustomOp;
 pub use range::range;

@@ -97,6 +97,17 @@ impl Format {
             None if matches!(start, [0x80, 2..=5, next, ..] if *next != 0) => {
                 error!(Unsupported, "it is a Python pickle, which only Python can load")
             }
+            // The field `ir_version`, and the tag of one that may follow it.
+            None if matches!(
+                start,
+                [0x08, 3..=63, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..]
+            ) =>
+            {
+                error!(
+                    Format,
+                    "it is an ONNX model: use `onnx::Model::open`, with the feature `onnx`"
+                )
+            }
             None => return Ok(formats[0]),
         })
     }

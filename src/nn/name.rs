@@ -27,6 +27,8 @@ enum Role {
     /// Weights that `prepare` may pack: a matrix with a row for each output or id, or the weights of a
     /// convolution with one group that is not transposed.
     Packable,
+    /// As `Packable`, for a matrix with a column for each output.
+    PackableTransposed,
 }
 
 impl Name<'_> {
@@ -50,6 +52,27 @@ impl Name<'_> {
         Name(Some(Step { outer: self, part, role: Role::Statistic }))
     }
 
+    /// As [`Name::then`], for weights that [`prepare`](super::Parameters::prepare) and `quantize` may pack: a `w` that is used as
+    /// `x.matmul(w.t())`, as `w.take(0, ids)`, or as `x.conv(&w, ..)` with one group.
+    ///
+    /// ```
+    /// # use blobmath::nn::Name;
+    /// assert_eq!(Name::default().then_weights(&"weight").to_string(), "weight");
+    /// ```
+    pub fn then_weights<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
+        Name(Some(Step { outer: self, part, role: Role::Packable }))
+    }
+
+    /// As [`Name::then_weights`], for a matrix of `(inputs, outputs)` that is used as `x.matmul(&w)`.
+    ///
+    /// ```
+    /// # use blobmath::nn::Name;
+    /// assert_eq!(Name::default().then_transposed_weights(&"kernel").to_string(), "kernel");
+    /// ```
+    pub fn then_transposed_weights<'a>(&'a self, part: &'a dyn fmt::Display) -> Name<'a> {
+        Name(Some(Step { outer: self, part, role: Role::PackableTransposed }))
+    }
+
     /// Whether its last part came from [`Name::then_statistic`].
     ///
     /// ```
@@ -71,13 +94,13 @@ impl Name<'_> {
         Name(self.0.map(|step| Step { role: Role::MidStep, ..step }))
     }
 
-    pub(super) fn packable_if(self, is_packable: bool) -> Self {
-        let role = if is_packable { Role::Packable } else { Role::Plain };
-        Name(self.0.map(|step| Step { role, ..step }))
-    }
-
-    pub(super) fn is_packable(&self) -> bool {
-        self.0.is_some_and(|step| step.role == Role::Packable)
+    /// For weights that may be packed, whether they are transposed.
+    pub(super) fn packing(&self) -> Option<bool> {
+        match self.0?.role {
+            Role::Packable => Some(false),
+            Role::PackableTransposed => Some(true),
+            _ => None,
+        }
     }
 
     #[cfg(feature = "io")]

@@ -18,7 +18,8 @@ macro_rules! packable {
 
             fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
                 let is_packable = true $(&& $is_packable(&*self))?;
-                see(&name.then(&stringify!($weight)).packable_if(is_packable), &mut self.$weight);
+                let part = &stringify!($weight);
+                see(&if is_packable { name.then_weights(part) } else { name.then(part) }, &mut self.$weight);
                 $(self.$other.visit_mut(&name.then(&stringify!($other)), see);)*
             }
 
@@ -61,20 +62,23 @@ fn pack(
 ) -> Result<()> {
     let mut all = Vec::new();
     model.visit_mut(&Name::default(), &mut |name, blob| {
-        all.push((name.to_string(), name.is_packable(), blob))
+        all.push((name.to_string(), name.packing(), blob))
     });
     all.retain(|(.., blob)| blob.shape().len() >= 2 && blob.dtype().is_float());
     let mut packed = Vec::new();
-    for (name, is_packable, blob) in &all {
-        let may_pack = *is_packable
+    for (name, packing, blob) in &all {
+        let is_transposed = *packing == Some(true);
+        let weights = if is_transposed { blob.t() } else { blob.view() };
+        let may_pack = packing.is_some()
             && blob.dtype() != DType::F64
-            && blob.shape().len() <= 4
+            && blob.shape().len() <= if is_transposed { 2 } else { 4 }
             && !blob.is_empty()
-            && blob.view().frozen(false).is_none();
-        let encoding = choose(blob.shape()).filter(|_| may_pack);
-        let frozen =
-            encoding.map(|it| frozen(blob.view(), it, precision, blob.dtype())).transpose();
-        packed.push(frozen.map_err(|error| error.during(name))?);
+            && weights.frozen(false).is_none();
+        let encoding = choose(weights.shape()).filter(|_| may_pack);
+        let frozen = encoding.map(|it| frozen(weights, it, precision, blob.dtype())).transpose();
+        let mut frozen = frozen.map_err(|error| error.during(name))?;
+        frozen.iter_mut().for_each(|blob| blob.set_transposed(is_transposed));
+        packed.push(frozen);
     }
     for ((.., blob), packed) in all.into_iter().zip(packed) {
         match packed {

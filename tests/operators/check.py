@@ -41,7 +41,8 @@ def compare(what: str, ours: Any, theirs: torch.Tensor, tolerance: float) -> Non
 def check_sample(name: str, info: Any, sample: Any, dtype: torch.dtype) -> bool:
     """Gives whether a gradient was compared."""
     ask("clear")
-    arguments, twins = ((sample.input, *sample.args), sample.kwargs), {}
+    arguments = ((sample.input, *sample.args), sample.kwargs)
+    twins: dict[Any, Any] = {}
 
     def twin(tensor: torch.Tensor) -> Any:
         return twins.setdefault(tensor, from_torch(tensor))
@@ -73,7 +74,7 @@ def check_sample(name: str, info: Any, sample: Any, dtype: torch.dtype) -> bool:
     leaves = [it for it in twins if it.requires_grad and not it.is_complex()]
     if not (losses and leaves):
         return False
-    ours_loss, their_loss = (sum(terms) for terms in zip(*losses, strict=True))
+    ours_loss, their_loss = (sum(rest, first) for first, *rest in zip(*losses, strict=True))
     try:
         gradients = torch.autograd.grad(their_loss, leaves, allow_unused=True)
     except (RuntimeError, NotImplementedError):
@@ -95,7 +96,7 @@ def check_operator(name: str, info: Any, is_verbose: bool) -> Counter[str]:
             try:
                 counts["gradients"] += check_sample(name, info, sample, dtype.to_real())
                 counts["agree"] += 1
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 verdict = "refused" if isinstance(error, Refused) else "wrong"
                 counts[verdict] += 1
                 if is_verbose or (verdict == "wrong" and counts[verdict] < 3):

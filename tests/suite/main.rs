@@ -50,6 +50,8 @@ mod memory;
 mod models;
 mod narrow_weights;
 mod norms;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod operators;
 mod optimizers;
 mod plain;

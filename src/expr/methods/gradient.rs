@@ -5,6 +5,7 @@ use crate::{
     expr::{
         Expr, Many,
         compose::compose,
+        eval_all,
         graph::{Builder, Kind, Link, Mark, Operation, Typing},
     },
     memory::{Few, List},
@@ -137,15 +138,14 @@ impl<'a> Expr<'a> {
     /// As for [`Expr::eval`].
     #[track_caller]
     pub fn materialize(self) -> Result<Self> {
-        if matches!(
+        materialize_all([self]).map(|[value]| value)
+    }
+
+    fn is_materialized(&self) -> bool {
+        matches!(
             self.0.kind,
             Kind::View(_) | Kind::Owned(_) | Kind::Apply(Operation::Mark(Mark::Materialized))
-        ) {
-            return Ok(self);
-        }
-        let value = Expr::from(self.eval_as("materialize")?);
-        let has_history = self.0.result.carries_gradients() || self.0.has_statistics;
-        Ok(if has_history { value.marked(Mark::Materialized, Some(self)) } else { value })
+        )
     }
 
     #[track_caller]
@@ -168,4 +168,31 @@ pub(in crate::expr) fn require_loss(loss: &Link) -> Result<()> {
         "the loss is {shape}, but must have one element: use `sum` or `mean`"
     );
     loss.result.dtype().require_float("the loss")
+}
+
+/// [`Expr::materialize`] for an array or a `Vec` of expressions, with one plan. What they share is computed once.
+///
+/// ```
+/// # use blobmath::*;
+/// let w = Blob::full([], 3.0)?;
+/// let [square, fourth] = materialize_all([w.square(), w.square().square()])?;
+/// assert_eq!((square + fourth).grad(&w).item()?, 114.0);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`Expr::eval`].
+#[track_caller]
+pub fn materialize_all<'a, M: Many<Item = Expr<'a>>>(values: M) -> Result<M::Of<Expr<'a>>> {
+    let mut values = Vec::from_iter(values);
+    let pending = values.iter().filter(|value| !value.is_materialized());
+    let blobs = eval_all(Vec::from_iter(pending.cloned()))?;
+    for (value, blob) in values.iter_mut().filter(|value| !value.is_materialized()).zip(blobs) {
+        let (held, has_history) =
+            (Expr::from(blob), value.0.result.carries_gradients() || value.0.has_statistics);
+        *value =
+            if has_history { held.marked(Mark::Materialized, Some(value.clone())) } else { held };
+    }
+    Ok(M::collect(values.into_iter()))
 }

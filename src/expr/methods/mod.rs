@@ -33,6 +33,7 @@ mod volumes;
 pub use attention::Attend;
 pub use ctc::Transcripts;
 pub use eager::Unique;
+pub use gradient::materialize_all;
 pub(super) use gradient::require_loss;
 pub(super) use index::scatter_rows;
 pub(super) use join::listed;

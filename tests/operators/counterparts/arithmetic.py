@@ -60,6 +60,7 @@ def linspace(start: Any, end: Any, steps: int, dtype: Any = None, **_: Any) -> A
 def arange(start: float, end: Any = None, step: float = 1, dtype: Any = None, **_: Any) -> Any:
     start, end = (0, start) if end is None else (start, end)
     is_whole = all(isinstance(it, int) for it in (start, end, step))
+    start, end, step = (it + 0 for it in (start, end, step))  # Bools become numbers.
     return bm.range(start, end, step, 1).cast(dtype or ("i64" if is_whole else "f32"))
 
 

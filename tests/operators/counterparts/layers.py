@@ -162,9 +162,8 @@ def attention(
     if dropout_p:
         refuse("the generators differ")
     if q.ndim == 3:
-        return attention(
-            *(it.unsqueeze(0) for it in (q, k, v)), attn_mask, 0, is_causal, **options
-        ).squeeze(0)
+        q, k, v = (it.unsqueeze(0) for it in (q, k, v))
+        return attention(q, k, v, attn_mask, 0, is_causal, **options).squeeze(0)
     if is_causal:
         # Ours lines the last query up with the last key, and PyTorch's the first with the first.
         attn_mask = bm.broadcast(True, [q.shape[-2], k.shape[-2]]).tril(0)
@@ -263,9 +262,11 @@ TABLE: Table = {
     "upsample_bilinear": lambda x, size=None, scale_factor=None: interpolate(
         x, size, scale_factor, "bilinear", True
     ),
-    "_upsample_bilinear2d_aa": lambda x, output_size, align_corners, **_: interpolate(
+    "_upsample_bilinear2d_aa": lambda x, output_size, align_corners, **scales: interpolate(
         x,
-        output_size or refuse("one scale serves all axes"),
+        output_size
+        if output_size and not any(scales.values())
+        else refuse("one scale serves all axes"),
         None,
         "bilinear",
         align_corners,

@@ -175,7 +175,7 @@ TABLE: Table = {
     "var_mean var_mean.unbiased": spread("var", True),
     "std_mean std_mean.unbiased": spread("std", True),
     "nansum": lambda x, *args, **options: masked("sum", 0)(x, *args, **options, mask=~x.is_nan()),
-    "nanmean": lambda x, *args, **options: masked_mean(x, *args, **options, mask=~x.is_nan()),
+    "nanmean": lambda x, *args, **options: masked_mean(x, *args, **options | {"mask": ~x.is_nan()}),
     "masked.sum": masked("sum", 0),
     "masked.prod": masked("prod", 1),
     "masked.cumsum": masked("cumsum", 0),
@@ -204,12 +204,8 @@ TABLE: Table = {
     "renorm": renorm,
     **{name: reduction(name) for name in ["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"]},
     "diff": diff,
-    "trapz trapezoid": lambda *args, dim=-1, **options: trapezoids(*args, dim=dim, **options).sum(
-        dim
-    ),
-    "cumulative_trapezoid": lambda *args, dim=-1, **options: trapezoids(
-        *args, dim=dim, **options
-    ).cumsum(dim),
+    "trapz trapezoid": lambda y, x=None, dx=1, dim=-1: trapezoids(y, x, dx, dim).sum(dim),
+    "cumulative_trapezoid": lambda y, x=None, dx=1, dim=-1: trapezoids(y, x, dx, dim).cumsum(dim),
     "quantile": quantile,
     "histogram": histogram,
     "bincount": bincount,

@@ -1,0 +1,93 @@
+"""Runs ONNX files through the `onnx` example, ONNX Runtime and OpenVINO, and compares the results and the times.
+
+usage: onnx_compare.py EXAMPLE THREADS [NAME ...]
+"""
+
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import openvino
+from onnx_models import CASES, Arrays
+
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "onnx"))
+from example import Example, save
+
+Runner = Callable[[Arrays], Any]
+
+
+def runtime(path: Path, threads: int) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [it.name for it in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def vino(path: Path, threads: int) -> Runner:
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)
+
+
+def timed(load: Callable[[], Runner], inputs: Arrays) -> tuple[float, float, Any]:
+    """The milliseconds from loading to the first result, those of a later run, and the result."""
+    started = time.perf_counter()
+    run = load()
+    result, first, times = run(inputs), time.perf_counter() - started, list[float]()
+    while len(times) < 5 or sum(times) < 2:
+        started = time.perf_counter()
+        run(inputs)
+        times.append(time.perf_counter() - started)
+    return first * 1e3, statistics.median(times) * 1e3, result
+
+
+def distance(ours: Arrays, theirs: Arrays) -> float:
+    """The greatest norm of an output's error, as a share of that output's norm."""
+    if any(ours[name].shape != it.shape for name, it in theirs.items()):
+        return np.inf
+    norm = np.linalg.norm
+    return max(float(norm(ours[name] - it) / (norm(it) + 1e-30)) for name, it in theirs.items())
+
+
+def compare(example: Example, threads: int, name: str) -> float:
+    """Prints a row, and gives our speed over the better peer's."""
+    path, inputs = CASES[name]()
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder, "in.npz"), inputs)
+        printed = example.describe(path, "--inputs", Path(folder, "in.npz"), "--bench")
+    load, first, median = (float(it) for it in re.findall(r"([\d.]+) ms", printed))
+    peers = {"ONNX Runtime": timed(lambda: runtime(path, threads), inputs)}
+    if not name.startswith("quantised"):
+        try:
+            peers["OpenVINO"] = timed(lambda: vino(path, threads), inputs)
+        except RuntimeError:
+            print(f"OpenVINO does not run {name}")
+    error = distance(example.run(path, inputs), peers["ONNX Runtime"][2])
+    speeds = ", ".join(
+        f"{peer} {it[1] / median:.2f} (first {it[0] / (load + first):.2f})"
+        for peer, it in peers.items()
+    )
+    print(f"{name:<32}error {error:.0e} {median:9.2f} ms  {speeds}", flush=True)
+    return min(it[1] for it in peers.values()) / median
+
+
+def main(command: str, threads: str, *parts: str) -> None:
+    example = Example(command, "--threads", threads)
+    names = [name for name in CASES if any(part in name for part in parts or [""])]
+    speeds = {name: compare(example, int(threads), name) for name in names}
+    for kind, is_quantised in [("f32", False), ("quantised", True)]:
+        own = [it for name, it in speeds.items() if name.startswith("quantised") == is_quantised]
+        if own:
+            print(f"{kind}, beside the better peer: {statistics.geometric_mean(own):.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

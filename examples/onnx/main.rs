@@ -1,0 +1,125 @@
+//! Describes, runs or times an ONNX model.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anstream::{eprintln, println};
+use blobmath::{
+    Blob, Context, DType, Device, Precision, Result, current, io,
+    nn::Parameters,
+    onnx::{Extent, Model, Port},
+};
+use clap::Parser;
+
+/// Describes an ONNX model. With --inputs it also runs the model.
+#[derive(Parser)]
+#[command(name = "onnx")]
+struct Options {
+    /// The .onnx file
+    model: PathBuf,
+    /// An .npz file with an array for each input, under its name
+    #[arg(long, value_name = "IN.npz")]
+    inputs: Option<PathBuf>,
+    /// Save the outputs here, under their names
+    #[arg(long, value_name = "OUT.npz", requires = "inputs")]
+    outputs: Option<PathBuf>,
+    /// cpu, cuda:0, opencl:0 or auto
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// The most threads to use [default: all cores]
+    #[arg(long)]
+    threads: Option<usize>,
+    /// f32, bf16 or int8
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
+    /// Show the calls, time and rate of each operation
+    #[arg(long)]
+    profile: bool,
+    /// Time runs for two seconds. Without --inputs, the inputs are ones, and each dynamic axis has length 1
+    #[arg(long)]
+    bench: bool,
+}
+
+fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options) -> Result<()> {
+    let context = Context::builder(options.device.clone())
+        .precision(options.precision)
+        .profile(options.profile);
+    options
+        .threads
+        .into_iter()
+        .fold(context, |context, threads| context.threads(threads))
+        .build()?
+        .pin()?;
+    let started = Instant::now();
+    let mut model = Model::open(&options.model)?;
+    model.prepare(options.precision)?;
+    let loading = started.elapsed();
+    println!("{model}");
+    let inputs = match &options.inputs {
+        Some(path) => io::load_npz(path)?,
+        None if options.bench || options.profile => {
+            model.inputs().iter().map(ones).collect::<Result<BTreeMap<_, _>>>()?
+        }
+        None => return Ok(()),
+    };
+
+    let names = Vec::from_iter(model.outputs().iter().map(Port::name));
+    let timed_run = || -> Result<(Vec<Blob>, Duration)> {
+        let started = Instant::now();
+        let outputs = model.run(&inputs, names.clone())?;
+        current::synchronize().map(|()| (outputs, started.elapsed()))
+    };
+    let (outputs, first) = timed_run()?;
+    let outputs = Vec::from_iter(names.iter().zip(outputs));
+    for (name, blob) in &outputs {
+        println!("{}: {} {}", name.escape_debug(), blob.dtype(), blob.shape());
+    }
+    println!("loaded in {}, first run in {}", milliseconds(loading), milliseconds(first));
+    if let Some(path) = &options.outputs {
+        io::save_npz(path, outputs)?;
+    }
+    if options.profile {
+        current::reset_stats()?;
+        timed_run()?;
+        println!("{}", current::stats()?);
+    }
+    if options.bench {
+        let (started, mut times) = (Instant::now(), Vec::new());
+        while times.len() < 5 || started.elapsed() < Duration::from_secs(2) {
+            times.push(timed_run()?.1);
+        }
+        times.sort();
+        println!("median {}", milliseconds(times[times.len() / 2]));
+    }
+    Ok(())
+}
+
+fn ones(port: &Port) -> Result<(String, Blob)> {
+    let extents = port
+        .shape()
+        .unwrap_or_default()
+        .iter()
+        .map(|it| if let Extent::Fixed(len) = it { *len } else { 1 });
+    let zeros = Blob::zeros(Vec::from_iter(extents), port.dtype().unwrap_or(DType::F32))?;
+    Ok((port.name().into(), zeros.ones_like().eval()?))
+}
+
+/// With three digits or more.
+fn milliseconds(time: Duration) -> String {
+    let ms = time.as_secs_f64() * 1e3;
+    format!("{ms:.*} ms", (2.0 - ms.log10().floor()).clamp(1.0, 4.0) as usize)
+}

@@ -1,0 +1,265 @@
+//! Runs and fine-tunes ONNX models. The [manual](https://docs.rs/crate/blobmath/latest/source/docs/onnx.md) lists the operators and the limits.
+//!
+//! ```
+//! use blobmath::{onnx::Model, *};
+//!
+//! let model = Model::open("tests/fixtures/onnx/classifier.onnx")?;
+//! let images = Blob::zeros([5, 3, 16, 16], DType::F32)?;
+//! let [logits] = model.run([("images", &images)], ["logits"])?;
+//! assert_eq!(logits.shape(), [5, 10]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod build;
+mod call;
+mod execute;
+mod file;
+mod graph;
+mod import;
+mod operators;
+mod order;
+mod patterns;
+mod port;
+mod proto;
+mod schedule;
+mod shape_cache;
+mod tensors;
+mod value;
+
+use std::{fmt, path::Path};
+
+use self::{
+    execute::Run,
+    file::Source,
+    graph::{Origin, Program, Role},
+    value::{Cost, Value},
+};
+use crate::{
+    Blob, Expr, Many, Result,
+    base::{ensure, error},
+    eval_all,
+    nn::{Module, Name, Parameters},
+};
+pub use port::{Extent, Port};
+
+/// An ONNX model, with its weights.
+///
+/// Any number of threads may run one model at once, each on its own context. Its [`Parameters`] are the file's float
+/// initializers, under their names, so it can be trained, saved and [prepared](Parameters::prepare) like any other model.
+pub struct Model {
+    program: Program,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+}
+
+/// A doc test with a `model` and its `images`.
+macro_rules! example {
+    ($($line:literal),*) => {
+        concat!(
+            "```\n# use blobmath::{onnx::*, *};\nlet model = Model::open(\"tests/fixtures/onnx/classifier.onnx\")?;\n",
+            "# let images = Blob::zeros([5, 3, 16, 16], DType::F32)?;\n",
+            $($line, "\n",)*
+            "# Ok::<(), Error>(())\n```"
+        )
+    };
+}
+use example;
+
+impl Model {
+    /// Reads a model, and any external data from its folder.
+    ///
+    #[doc = example!("assert_eq!(model.inputs().len(), 1);")]
+    ///
+    /// # Errors
+    ///
+    /// `Io`, `Format` for a damaged file, and `Unsupported` with a list of all operators, attributes and types that we lack.
+    pub fn open(path: impl AsRef<Path>) -> Result<Model> {
+        let path = path.as_ref();
+        Source::open(path).and_then(import::model).map_err(|error| within(path.display(), &error))
+    }
+
+    /// As [`Model::open`], from the bytes of a file without external data.
+    ///
+    /// ```
+    /// let model = blobmath::onnx::Model::from_bytes(include_bytes!("../../tests/fixtures/onnx/classifier.onnx"))?;
+    /// assert_eq!(model.outputs()[0].name(), "logits");
+    /// # Ok::<(), blobmath::Error>(())
+    /// ```
+    pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
+        import::model(Source::of_bytes(bytes)).map_err(|error| within("Model::from_bytes", &error))
+    }
+
+    /// The inputs that a run needs, in the file's order.
+    ///
+    #[doc = example!("assert_eq!(model.inputs()[0].to_string(), \"images: f32 (batch,3,height,width)\");")]
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs that a run can give, in the file's order.
+    ///
+    #[doc = example!("assert_eq!(model.outputs()[0].to_string(), \"logits: f32 (batch,10)\");")]
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// Computes the outputs that an array or a `Vec` names, from inputs with their names.
+    ///
+    #[doc = example!("let [logits] = model.run([(\"images\", &images)], [\"logits\"])?;", "assert_eq!(logits.shape(), [5, 10]);")]
+    ///
+    /// # Errors
+    ///
+    /// `Argument` for a name that is missing or unknown, and `DType` or `Shape` for an input that is not as the model declares it.
+    /// Any error of an operator names its node.
+    pub fn run<'a, M: Many<Item: AsRef<str>>>(
+        &'a self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
+        outputs: M,
+    ) -> Result<M::Of<Blob>> {
+        let outputs = self.build(self.bind(inputs)?, &self.find(outputs)?, false)?;
+        Ok(M::collect(eval_all(outputs)?.into_iter()))
+    }
+
+    /// As [`Model::run`], but gives expressions, which have gradients. Where a shape depends on the data, the part
+    /// of the model before it is computed at once.
+    ///
+    #[doc = example!(
+        "let [logits] = model.expressions([(\"images\", &images)], [\"logits\"])?;",
+        "assert_eq!(logits.sum(..).grad(&images).eval()?.shape(), images.shape());"
+    )]
+    pub fn expressions<'a, M: Many<Item: AsRef<str>>>(
+        &'a self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
+        outputs: M,
+    ) -> Result<M::Of<Expr<'a>>> {
+        let outputs = self.build(self.bind(inputs)?, &self.find(outputs)?, true)?;
+        Ok(M::collect(outputs.into_iter()))
+    }
+
+    /// The inputs in the model's order.
+    fn bind<'a>(
+        &self,
+        given: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
+    ) -> Result<Vec<Expr<'a>>> {
+        let mut bound = vec![None; self.inputs.len()];
+        for (name, value) in given {
+            let index = port::position("input", &self.inputs, name.as_ref())?;
+            let earlier = bound[index].replace(self.inputs[index].accept(value.into())?);
+            ensure!(earlier.is_none(), Argument, "the input {:?} is given twice", name.as_ref());
+        }
+        let missing = |port| error!(Argument, "an input is missing: {port}");
+        bound
+            .into_iter()
+            .zip(&self.inputs)
+            .map(|(it, port)| it.ok_or_else(|| missing(port)))
+            .collect()
+    }
+
+    fn find(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<usize>> {
+        names
+            .into_iter()
+            .map(|name| port::position("output", &self.outputs, name.as_ref()))
+            .collect()
+    }
+
+    fn build<'a>(
+        &'a self,
+        inputs: Vec<Expr<'a>>,
+        outputs: &[usize],
+        keeps_gradients: bool,
+    ) -> Result<Vec<Expr<'a>>> {
+        let inputs = inputs.into_iter().map(|input| Value::Expression(input, Cost::Light));
+        let all =
+            Run::new(&self.program, keeps_gradients).graph(&self.program.main, inputs.collect())?;
+        outputs.iter().map(|&index| all[index].expr()).collect()
+    }
+}
+
+/// The same error, after the place where it arose.
+fn within(place: impl fmt::Display, error: &crate::Error) -> crate::Error {
+    crate::Error::new(error.kind(), format_args!("{place}: {error}"))
+}
+
+fn name_of<'a>(outer: &'a Name, name: &'a str, role: Role) -> Name<'a> {
+    match role {
+        Role::Plain => outer.then(name),
+        Role::Statistic => outer.then_statistic(name),
+        Role::Weights => outer.then_weights(name),
+        Role::TransposedWeights => outer.then_transposed_weights(name),
+    }
+}
+
+impl Parameters for Model {
+    fn visit<'s>(&'s self, outer: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
+        for origin in &self.program.values {
+            if let Origin::Initializer { name, blob, role: Some(role), .. } = origin {
+                see(&name_of(outer, name, *role), blob);
+            }
+        }
+    }
+
+    fn visit_mut<'s>(&'s mut self, outer: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
+        self.program.nodes.iter_mut().for_each(graph::Node::forget);
+        for origin in &mut self.program.values {
+            if let Origin::Initializer { name, blob, role: Some(role), .. } = origin {
+                see(&name_of(outer, name, *role), blob);
+            }
+        }
+    }
+
+    /// The graph was exported for training or not, and stays so. Weights that change in each step only stop being packed.
+    fn set_training(&mut self, is_training: bool) {
+        for origin in &mut self.program.values {
+            if let Origin::Initializer { blob, role: Some(_), .. } = origin {
+                blob.keep_packed(!is_training);
+            }
+        }
+    }
+}
+
+/// For a model with one input. It gives the first output.
+impl Module for Model {
+    fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
+        let ([input], [output, ..]) = (&self.inputs[..], &self.outputs[..]) else {
+            let counts = [self.inputs.len(), self.outputs.len()];
+            return error!(
+                Argument,
+                "forward: the model has {} inputs and {} outputs: use `expressions`",
+                counts[0],
+                counts[1]
+            )
+            .into();
+        };
+        self.expressions([(input.name(), x)], [output.name()]).map(|[y]| y).into()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs)
+            .field("outputs", &self.outputs)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Lists the inputs, the outputs, the size of the weights, and the operators that are left after folding and fusing.
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (side, ports) in [("input", &self.inputs), ("output", &self.outputs)] {
+            ports.iter().try_for_each(|port| writeln!(f, "{side:<7}{port}"))?;
+        }
+        let stored = self.program.values.iter().filter_map(Origin::blob);
+        let bytes: usize = stored.map(|blob| blob.len() * blob.dtype().size()).sum();
+        writeln!(
+            f,
+            "{:.1} MB of weights, in {} parameters and other constants",
+            bytes as f64 / 1e6,
+            self.named().len()
+        )?;
+        let counts = self.program.operator_counts().into_iter();
+        f.write_str(
+            &Vec::from_iter(counts.map(|(name, count)| format!("{count} {name}"))).join(", "),
+        )
+    }
+}

@@ -1,0 +1,418 @@
+//! Recognises the layers that exporters spell out, as their last node is added.
+//!
+//! The earlier nodes of a pattern stay in the graph. The schedule drops them unless something else reads them.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::{
+    build::Builder,
+    graph::{Attribute, Attributes, Dependence, Id, Node, Origin, Program},
+    tensors,
+};
+use crate::{Blob, DType, Result};
+
+/// How many nodes deep a product of factors is followed.
+const DEPTH: usize = 3;
+/// A mask of this or less swamps any score, so it may be added to the score in place of replacing it.
+const SWAMPS: f64 = -1e30;
+
+/// Gives the value that stands for the node's first output.
+pub fn replace(builder: &mut Builder, node: &Node, used: &[bool]) -> Result<Option<Id>> {
+    if !matches!(used, [true] | [true, false]) {
+        return Ok(None);
+    }
+    let graph = Patterns(&builder.program);
+    let found = match node.operator.name {
+        "Identity" => return Ok(node.input(0)),
+        "Dropout" if node.input(2).is_none_or(|it| graph.number(it) == Some(0.0)) => {
+            return Ok(node.input(0));
+        }
+        "Mul" => graph.norm(node).or_else(|| graph.activation(node)),
+        "Div" => graph.norm(node).or_else(|| graph.softmax(node)),
+        "Sub" => graph.softmax(node),
+        "Add" => graph.rotary(node),
+        "MatMul" | "Gemm" => match graph.attention(node) {
+            Some(attention) => return attention.add(builder, node).map(Some),
+            None => graph.integer_product(node),
+        },
+        _ => None,
+    };
+    found
+        .map(|Fused(name, inputs, attributes)| {
+            builder.add_for(node, name, &inputs, Attributes(attributes))
+        })
+        .transpose()
+}
+
+/// An operator, its inputs and its attributes.
+struct Fused(&'static str, Vec<Option<Id>>, Vec<(&'static str, Attribute)>);
+
+#[derive(Clone, Copy)]
+struct Patterns<'p>(&'p Program);
+
+fn pair(node: &Node) -> Option<[Id; 2]> {
+    Some([node.input(0)?, node.input(1)?])
+}
+
+/// Tries the two inputs of a node in both orders.
+fn either<T>(node: &Node, find: impl Fn(Id, Id) -> Option<T>) -> Option<T> {
+    let [a, b] = pair(node)?;
+    find(a, b).or_else(|| find(b, a))
+}
+
+fn is_near(value: f64, exact: f64) -> bool {
+    (value / exact - 1.0).abs() < 1e-6
+}
+
+/// `factor * x^power * others`
+struct Monomial {
+    factor: f64,
+    power: i32,
+    others: Vec<Id>,
+}
+
+impl<'p> Patterns<'p> {
+    fn made_by(self, id: Id, name: &str) -> Option<&'p Node> {
+        self.0.producer(id).filter(|it| it.operator.name == name)
+    }
+
+    fn argument(self, id: Id, name: &str) -> Option<Id> {
+        self.made_by(id, name)?.input(0)
+    }
+
+    fn constant(self, id: Id) -> Option<&'p Blob> {
+        if let Origin::Constant(blob) = &self.0.values[id] { Some(blob) } else { None }
+    }
+
+    /// A constant of rank 0, which cannot change a shape.
+    fn number(self, id: Id) -> Option<f64> {
+        self.constant(id).filter(|it| it.shape().is_empty())?.item().ok()
+    }
+
+    /// The one element of a constant vector or number.
+    fn element(self, id: Id) -> Option<f64> {
+        Some(
+            tensors::floats(self.constant(id).filter(|it| it.len() == 1 && it.shape().len() <= 1)?)
+                .ok()?[0],
+        )
+    }
+
+    /// The input and the axis of a reduction along one axis, which stays.
+    fn reduced(self, id: Id, name: &str) -> Option<(Id, i64)> {
+        let node = self.made_by(id, name).filter(|it| it.attributes.flag("keepdims", true))?;
+        let axis = match node.attributes.ints("axes") {
+            Some(&[axis]) => axis,
+            _ => self.element(node.input(1)?)? as i64,
+        };
+        Some((node.input(0)?, axis))
+    }
+
+    fn norm(self, node: &Node) -> Option<Fused> {
+        let inverted = |id| {
+            let quotient = self
+                .made_by(id, "Div")
+                .and_then(pair)
+                .filter(|it| self.element(it[0]) == Some(1.0));
+            self.argument(id, "Reciprocal").or(quotient.map(|it| it[1]))
+        };
+        let [x, root] = if node.operator.name == "Div" {
+            pair(node)?
+        } else {
+            either(node, |x, it| Some([x, inverted(it)?]))?
+        };
+        let sum = self.made_by(self.argument(root, "Sqrt")?, "Add")?;
+        let ((squares, axis), eps) =
+            either(sum, |mean, eps| self.reduced(mean, "ReduceMean").zip(self.element(eps)))?;
+        let is_power = self
+            .made_by(squares, "Pow")
+            .and_then(pair)
+            .is_some_and(|[base, it]| base == x && self.element(it) == Some(2.0));
+        let is_square = is_power || self.made_by(squares, "Mul").and_then(pair) == Some([x, x]);
+        let centred = self
+            .made_by(x, "Sub")
+            .and_then(pair)
+            .filter(|&[x, mean]| self.reduced(mean, "ReduceMean") == Some((x, axis)));
+        let (name, x) = centred.map_or(("fused.RmsNorm", x), |[x, _]| ("fused.LayerNorm", x));
+        let attributes = vec![("axis", Attribute::Int(axis)), ("epsilon", Attribute::Float(eps))];
+        (is_square && eps > 0.0 && eps.is_finite()).then(|| Fused(name, vec![Some(x)], attributes))
+    }
+
+    /// `exp(x - max) / sum(exp(x - max))`, or its logarithm.
+    fn softmax(self, node: &Node) -> Option<Fused> {
+        let ([above, below], is_log) =
+            (pair(node).filter(|_| node.opset >= 13)?, node.operator.name == "Sub");
+        let (powers, axis) =
+            self.reduced(if is_log { self.argument(below, "Log")? } else { below }, "ReduceSum")?;
+        let shifted = self.argument(powers, "Exp")?;
+        let [x, greatest] = pair(self.made_by(shifted, "Sub")?)?;
+        let fits = above == if is_log { shifted } else { powers }
+            && self.reduced(greatest, "ReduceMax") == Some((x, axis));
+        fits.then(|| {
+            Fused(
+                if is_log { "LogSoftmax" } else { "Softmax" },
+                vec![Some(x)],
+                vec![("axis", Attribute::Int(axis))],
+            )
+        })
+    }
+
+    fn monomial(self, factors: &[Id], x: Id) -> Monomial {
+        let mut all = Monomial { factor: 1.0, power: 0, others: Vec::new() };
+        let mut pending = Vec::from_iter(factors.iter().map(|&id| (id, DEPTH)));
+        while let Some((id, depth)) = pending.pop() {
+            let step = self
+                .0
+                .producer(id)
+                .filter(|_| depth > 0)
+                .and_then(|it| Some((it.operator.name, pair(it)?)));
+            match (self.number(id), step.map(|(name, [a, b])| (name, a, b, self.number(b)))) {
+                _ if id == x => all.power += 1,
+                (Some(number), _) => all.factor *= number,
+                (_, Some(("Mul", a, b, _))) => pending.extend([(a, depth - 1), (b, depth - 1)]),
+                (_, Some(("Div", a, _, Some(divisor)))) => {
+                    all.factor /= divisor;
+                    pending.push((a, depth - 1));
+                }
+                (_, Some(("Pow", a, _, Some(3.0)))) if a == x => all.power += 3,
+                _ => all.others.push(id),
+            }
+        }
+        all
+    }
+
+    /// If the product is `factor * x^power` times some other values, those.
+    fn cofactors(self, factors: &[Id], factor: f64, x: Id, power: i32) -> Option<Vec<Id>> {
+        Some(self.monomial(factors, x))
+            .filter(|it| is_near(it.factor, factor) && it.power == power)
+            .map(|it| it.others)
+    }
+
+    /// SiLU, and both forms of GELU.
+    fn activation(self, node: &Node) -> Option<Fused> {
+        if let Some(x) =
+            either(node, |x, gate| self.argument(gate, "Sigmoid").filter(|&it| it == x))
+        {
+            return Some(Fused("Swish", vec![Some(x)], Vec::new()));
+        }
+        let factors = pair(node)?;
+        let inner =
+            factors.iter().filter_map(|&id| self.made_by(id, "Mul").and_then(pair)).flatten();
+        factors.into_iter().chain(inner).find_map(|x| {
+            let [sum] = self.cofactors(&factors, 0.5, x, 1)?[..] else { return None };
+            let curve = either(self.made_by(sum, "Add")?, |curve, one| {
+                (self.number(one)? == 1.0).then_some(curve)
+            })?;
+            let approximate = match self.argument(curve, "Erf") {
+                Some(scaled) => {
+                    self.cofactors(&[scaled], FRAC_1_SQRT_2, x, 1)?.is_empty().then_some("none")?
+                }
+                None => {
+                    let [cubic] = self.cofactors(
+                        &[self.argument(curve, "Tanh")?],
+                        FRAC_2_SQRT_PI * FRAC_1_SQRT_2,
+                        x,
+                        0,
+                    )?[..] else {
+                        return None;
+                    };
+                    let is_cubic = |first, cube| {
+                        (first == x && self.cofactors(&[cube], 0.044715, x, 3)?.is_empty())
+                            .then_some("tanh")
+                    };
+                    either(self.made_by(cubic, "Add")?, is_cubic)?
+                }
+            };
+            Some(Fused(
+                "Gelu",
+                vec![Some(x)],
+                vec![("approximate", Attribute::Text(approximate.into()))],
+            ))
+        })
+    }
+
+    /// `x * cos + concat(-x[half..], x[..half]) * sin`
+    fn rotary(self, node: &Node) -> Option<Fused> {
+        either(node, |straight, crossed| {
+            let (joined, sin) = either(self.made_by(crossed, "Mul")?, |it, sin| {
+                Some((self.made_by(it, "Concat")?, sin))
+            })?;
+            let [Some(negated), Some(first)] = joined.inputs[..] else { return None };
+            let second = self.argument(negated, "Neg")?;
+            let [a, b] = [self.made_by(first, "Slice")?, self.made_by(second, "Slice")?];
+            let (x, is_dense) = (a.input(0)?, |it: &Node| {
+                it.input(4).is_none_or(|step| self.element(step) == Some(1.0))
+            });
+            let cos = either(self.made_by(straight, "Mul")?, |it, cos| (it == x).then_some(cos))?;
+            let are_parts = b.input(0) == Some(x)
+                && self.element(a.input(1)?)? == 0.0
+                && a.input(2) == b.input(1)
+                && a.input(3) == b.input(3);
+            let inputs = [x, cos, sin, first, second].map(Some).into();
+            (are_parts && is_dense(a) && is_dense(b))
+                .then(|| Fused("fused.Rotary", inputs, joined.attributes.0.clone()))
+        })
+    }
+
+    /// The scale, the zero point and the axis of 8-bit codes that are decoded. A scale of one element has no axis.
+    fn decoding(self, id: Id) -> Option<([Option<Id>; 3], Option<i64>)> {
+        let node = self
+            .made_by(id, "DequantizeLinear")
+            .filter(|it| it.attributes.0.iter().all(|it| it.0 == "axis"))?;
+        let stored = |index| self.0.values[node.input(index)?].blob();
+        let axis = (stored(1)?.len() > 1).then(|| node.attributes.int("axis").unwrap_or(1));
+        matches!(stored(2)?.dtype(), DType::I8 | DType::U8)
+            .then(|| ([0, 1, 2].map(|it| node.input(it)), axis))
+    }
+
+    /// A product of two decoded tensors, as static quantisation writes it.
+    fn integer_product(self, node: &Node) -> Option<Fused> {
+        let (([a, a_scale, a_zero], a_axis), ([b, b_scale, b_zero], b_axis)) =
+            (self.decoding(node.input(0)?)?, self.decoding(node.input(1)?)?);
+        let is_transposed = node.attributes.flag("transB", false);
+        let is_plain = !node.attributes.flag("transA", false)
+            && ["alpha", "beta"]
+                .iter()
+                .all(|it| node.attributes.float(it).is_none_or(|it| it == 1.0));
+        let is_matrix = self.0.values[b?].blob().is_some_and(|it| it.shape().len() == 2);
+        let scales_outputs =
+            b_axis.is_none_or(|axis| is_matrix && axis.rem_euclid(2) == i64::from(!is_transposed));
+        let (inputs, attributes) = (
+            vec![a, b, a_scale, b_scale, a_zero, b_zero, node.input(2)],
+            vec![("transB", Attribute::Int(is_transposed.into()))],
+        );
+        (is_plain && a_axis.is_none() && scales_outputs).then_some(Fused(
+            "ms.MatMulIntegerToFloat",
+            inputs,
+            attributes,
+        ))
+    }
+
+    /// Skips conversions to floats, which models put around a softmax.
+    fn uncast(self, mut id: Id) -> Id {
+        let is_wide = |it: &&Node| {
+            it.attributes.int("to").is_some_and(|it| tensors::dtype(it).is_ok_and(DType::is_float))
+        };
+        for _ in 0..DEPTH {
+            id = self.made_by(id, "Cast").filter(is_wide).and_then(|it| it.input(0)).unwrap_or(id);
+        }
+        id
+    }
+
+    /// Takes off the factors and divisors that depend on neither data nor weights.
+    fn unscaled(self, mut id: Id, target: i64, factors: &mut Vec<(Id, i64, i64)>) -> Id {
+        let is_setting =
+            |id| matches!(self.0.dependence(id), Dependence::Constants | Dependence::Shapes(_));
+        for _ in 0..DEPTH {
+            let product = self.made_by(id, "Mul").and_then(|it| {
+                either(it, |x, factor| is_setting(factor).then_some((x, factor, 1)))
+            });
+            let quotient = self
+                .made_by(id, "Div")
+                .and_then(pair)
+                .filter(|it| is_setting(it[1]))
+                .map(|[x, it]| (x, it, -1));
+            let Some((x, factor, power)) = product.or(quotient) else { break };
+            factors.push((factor, target, power));
+            id = x;
+        }
+        id
+    }
+
+    /// The product of queries and keys under these scores. What lies between goes into `found`.
+    fn scores(self, id: Id, depth: usize, found: &mut Attention) -> Option<&'p Node> {
+        let (id, mut factors) = (self.uncast(id), Vec::new());
+        if let Some(product) = self.made_by(self.unscaled(id, 2, &mut factors), "MatMul") {
+            found.factors = factors;
+            return Some(product);
+        }
+        let node = self.0.producer(id).filter(|_| depth > 0)?;
+        let swamps = |id| self.element(id).is_some_and(|it| it <= SWAMPS);
+        let options = match (node.operator.name, &node.inputs[..]) {
+            ("Add", &[Some(a), Some(b)]) => vec![(a, Mask::Added(b)), (b, Mask::Added(a))],
+            ("Where", &[Some(is_seen), Some(x), Some(fill)]) if swamps(fill) => {
+                vec![(x, Mask::Filled(is_seen, [None, Some(fill)]))]
+            }
+            ("Where", &[Some(is_hidden), Some(fill), Some(x)]) if swamps(fill) => {
+                vec![(x, Mask::Filled(is_hidden, [Some(fill), None]))]
+            }
+            _ => return None,
+        };
+        options.into_iter().find_map(|(inner, mask)| {
+            self.scores(inner, depth - 1, found).inspect(|_| found.masks.push(mask))
+        })
+    }
+
+    fn attention(self, node: &Node) -> Option<Attention> {
+        let [weights, values] = pair(node).filter(|_| node.operator.name == "MatMul")?;
+        let (weights, mut found) = (self.uncast(weights), Attention::default());
+        let guarded = self.made_by(weights, "Where").and_then(|it| {
+            let x = it.input(2)?;
+            (self.argument(it.input(0)?, "IsNaN")? == x && self.element(it.input(1)?)? == 0.0)
+                .then_some(x)
+        });
+        let softmax = self.made_by(self.uncast(guarded.unwrap_or(weights)), "Softmax")?;
+        let [q, k] = pair(self.scores(softmax.input(0)?, DEPTH, &mut found)?)?;
+        found.inputs = [
+            self.unscaled(q, 0, &mut found.factors),
+            self.unscaled(k, 1, &mut found.factors),
+            values,
+        ];
+        found.axis =
+            softmax.attributes.int("axis").unwrap_or(if softmax.opset < 13 { 1 } else { -1 });
+        found.skips_nan = guarded.is_some();
+        Some(found)
+    }
+}
+
+enum Mask {
+    Added(Id),
+    /// A condition, and what takes the place of a score where it holds, or where it does not.
+    Filled(Id, [Option<Id>; 2]),
+}
+
+#[derive(Default)]
+struct Attention {
+    inputs: [Id; 3],
+    /// Each with its target and its power, as `fused.Attention` takes them.
+    factors: Vec<(Id, i64, i64)>,
+    masks: Vec<Mask>,
+    axis: i64,
+    skips_nan: bool,
+}
+
+impl Attention {
+    fn add(self, builder: &mut Builder, old: &Node) -> Result<Id> {
+        let mut sum = None;
+        for mask in self.masks {
+            let addend = match mask {
+                Mask::Added(addend) => addend,
+                Mask::Filled(condition, fills) => {
+                    let fill = fills
+                        .iter()
+                        .find_map(|&it| builder.program.values[it?].blob())
+                        .expect("the fill is a constant");
+                    let zero = builder.constant(Blob::zeros([], fill.dtype())?)?;
+                    let inputs =
+                        [condition, fills[0].unwrap_or(zero), fills[1].unwrap_or(zero)].map(Some);
+                    builder.add_for(old, "Where", &inputs, Attributes::default())?
+                }
+            };
+            sum = Some(sum.map_or(Ok(addend), |_| {
+                builder.add_for(old, "Add", &[sum, Some(addend)], Attributes::default())
+            })?);
+        }
+        let inputs = self
+            .inputs
+            .map(Some)
+            .into_iter()
+            .chain([sum])
+            .chain(self.factors.iter().map(|it| Some(it.0)));
+        let attributes = vec![
+            ("axis", Attribute::Int(self.axis)),
+            ("skips_nan", Attribute::Int(self.skips_nan.into())),
+            ("targets", Attribute::Ints(self.factors.iter().map(|it| it.1).collect())),
+            ("powers", Attribute::Ints(self.factors.iter().map(|it| it.2).collect())),
+        ];
+        builder.add_for(old, "fused.Attention", &Vec::from_iter(inputs), Attributes(attributes))
+    }
+}

@@ -1,0 +1,176 @@
+//! ONNX's element types, and its stored tensors as blobs.
+
+use std::io::Read;
+
+use prost::encoding::decode_varint;
+
+use super::{
+    file::{Source, unreadable},
+    proto,
+};
+use crate::{
+    Blob, DType, Result,
+    base::{ensure, error},
+    bf16, f16,
+};
+
+/// The most elements of one tensor. Extents of 0 count as 1.
+const MAX_ELEMENTS: u64 = 1 << 32;
+
+/// ONNX's types by their numbers.
+const TYPES: [&str; 27] = [
+    "undefined",
+    "float32",
+    "uint8",
+    "int8",
+    "uint16",
+    "int16",
+    "int32",
+    "int64",
+    "string",
+    "bool",
+    "float16",
+    "float64",
+    "uint32",
+    "uint64",
+    "complex64",
+    "complex128",
+    "bfloat16",
+    "float8e4m3fn",
+    "float8e4m3fnuz",
+    "float8e5m2",
+    "float8e5m2fnuz",
+    "uint4",
+    "int4",
+    "float4e2m1",
+    "float8e8m0",
+    "uint2",
+    "int2",
+];
+
+pub fn dtype(number: i64) -> Result<DType> {
+    match usize::try_from(number).ok().and_then(|it| TYPES.get(it)) {
+        Some(name) => name.parse().map_err(|_| error!(Unsupported, "the type {name}")),
+        None => Err(error!(Unsupported, "the type number {number}")),
+    }
+}
+
+/// The number of elements, if that is within the limit.
+pub fn checked_len(shape: &[usize]) -> Result<usize> {
+    let room = shape.iter().fold(1u64, |room, &extent| room.saturating_mul(extent.max(1) as u64));
+    ensure!(
+        room <= MAX_ELEMENTS,
+        Shape,
+        "a tensor of {shape:?} is over the limit of {MAX_ELEMENTS} elements"
+    );
+    Ok(shape.iter().product())
+}
+
+pub fn extents(values: &[i64]) -> Result<Vec<usize>> {
+    let extents: Option<Vec<usize>> = values.iter().map(|&it| it.try_into().ok()).collect();
+    let extents =
+        extents.ok_or_else(|| error!(Shape, "the extents {values:?} must not be negative"))?;
+    checked_len(&extents).map(|_| extents)
+}
+
+/// Runs `$body` with `$T` as the element type of a dtype other than `Bool`.
+macro_rules! with_number {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_number!(@ $dtype, $T, $body, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F16 f16, BF16 bf16, F32 f32, F64 f64)
+    };
+    (@ $dtype:expr, $T:ident, $body:expr, $($Variant:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$Variant => { type $T = $type; $body })*
+            other => Err(error!(DType, "{other} is not a number")),
+        }
+    };
+}
+
+/// The bytes of a row-major blob.
+pub fn bytes(blob: &Blob) -> Result<&[u8]> {
+    match blob.dtype() {
+        DType::Bool => blob.as_slice::<bool>().map(bytemuck::cast_slice),
+        dtype => with_number!(dtype, T => blob.as_slice::<T>().map(bytemuck::cast_slice)),
+    }
+}
+
+/// A blob whose bytes `fill` writes.
+pub fn from_bytes(
+    shape: &[usize],
+    dtype: DType,
+    fill: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> Result<Blob> {
+    let mut blob = Blob::zeros(shape, if dtype == DType::Bool { DType::U8 } else { dtype })?;
+    fill(with_number!(blob.dtype(), T => blob.as_mut_slice::<T>().map(bytemuck::cast_slice_mut))?)?;
+    match dtype {
+        DType::Bool => Blob::from_vec(shape, bytes(&blob)?.iter().map(|&it| it != 0).collect()),
+        _ => Ok(blob),
+    }
+}
+
+pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
+    const EXTERNAL: i32 = 1;
+    let fields = &tensor.fields;
+    let (dtype, shape) = (dtype(fields.element_type.into())?, extents(&fields.shape)?);
+    let (len, size) = (checked_len(&shape)?, dtype.size());
+    if fields.location == EXTERNAL {
+        let mut file = source.external(&fields.external_data, len * size)?;
+        return from_bytes(&shape, dtype, |bytes| file.read_exact(bytes).map_err(unreadable));
+    }
+    // Writers pack their elements, but protobuf lets them give each its own tag.
+    let mut listed =
+        [bytemuck::cast_slice::<_, u8>(&fields.floats), bytemuck::cast_slice(&fields.doubles)]
+            .concat();
+    let integers =
+        fields.int32s.iter().map(|&it| it as u64).chain(fields.int64s.iter().map(|&it| it as u64));
+    integers
+        .chain(fields.uint64s.iter().copied())
+        .for_each(|it| listed.extend(&it.to_le_bytes()[..size]));
+    for &span in tensor.spans.iter().filter(|span| span.has_varints) {
+        let mut encoded = vec![0; span.len];
+        source.at(span)?.read_exact(&mut encoded).map_err(unreadable)?;
+        let mut rest = &encoded[..];
+        while !rest.is_empty() {
+            let value = decode_varint(&mut rest).map_err(|cause| error!(Format, "{cause}"))?;
+            listed.extend(&value.to_le_bytes()[..size]);
+        }
+    }
+    let plain = tensor.spans.iter().filter(|span| !span.has_varints);
+    let stored = listed.len() + plain.clone().map(|span| span.len).sum::<usize>();
+    ensure!(
+        stored == len * size,
+        Format,
+        "it has {stored} bytes, but {dtype} of {shape:?} needs {}",
+        len * size
+    );
+    from_bytes(&shape, dtype, |bytes| {
+        let (first, mut rest) = bytes.split_at_mut(listed.len());
+        first.copy_from_slice(&listed);
+        for &span in plain {
+            let part;
+            (part, rest) = rest.split_at_mut(span.len);
+            source.at(span)?.read_exact(part).map_err(unreadable)?;
+        }
+        Ok(())
+    })
+}
+
+/// The elements of a row-major blob, as `as` converts them. They are read on the host, with no kernel.
+macro_rules! readers {
+    ($($name:ident: $To:ty),*) => {$(
+        pub fn $name(blob: &Blob) -> Result<Vec<$To>> {
+            fn all<T: crate::Element>(blob: &Blob, convert: impl Fn(T) -> $To) -> Result<Vec<$To>> {
+                Ok(blob.as_slice()?.iter().copied().map(convert).collect())
+            }
+            match blob.dtype() {
+                DType::I64 => all(blob, |it: i64| it as $To),
+                DType::I32 => all(blob, |it: i32| it as $To),
+                DType::F32 => all(blob, |it: f32| it as $To),
+                DType::Bool => all(blob, |it: bool| u8::from(it).into()),
+                _ => blob.expr().cast(<$To as crate::Element>::DTYPE).to_vec(),
+            }
+        }
+    )*};
+}
+
+readers!(integers: i64, floats: f64);
