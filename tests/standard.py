@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 arrays = load_file(Path(sys.argv[2]) / sys.argv[1])
 calls = {name.removesuffix("#0") for name in arrays if name.endswith("#0")}
 for call in calls:
-    result = eval(call, {**vars(np), **arrays})
+    result = eval(call, {**vars(np), "fft": np.fft, **arrays})
     parts = result if isinstance(result, tuple | list) else [result]
     assert f"{call}#{len(parts)}" not in arrays, call
     for index, theirs in enumerate(map(np.asarray, parts)):

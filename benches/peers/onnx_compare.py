@@ -1,8 +1,12 @@
 """Runs ONNX files through the `onnx` example, ONNX Runtime and OpenVINO, and compares the results and the times.
 
+Each is started in a process of its own, twice in turns, and its better times count.
+
 usage: onnx_compare.py EXAMPLE THREADS [NAME ...]
 """
 
+import functools
+import multiprocessing
 import re
 import statistics
 import sys
@@ -21,11 +25,15 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "onnx"))
 from example import Example, save
 
 Runner = Callable[[Arrays], Any]
+# The milliseconds from loading to the first result, and those of a later run.
+Times = tuple[float, float]
 
 
-def runtime(path: Path, threads: int) -> Runner:
+def runtime(path: Path, threads: int, optimizes: bool = True) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [it.name for it in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
@@ -37,16 +45,33 @@ def vino(path: Path, threads: int) -> Runner:
     return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)
 
 
-def timed(load: Callable[[], Runner], inputs: Arrays) -> tuple[float, float, Any]:
-    """The milliseconds from loading to the first result, those of a later run, and the result."""
+def timed(load: Callable[[], Runner], inputs: Arrays) -> Times:
     started = time.perf_counter()
     run = load()
-    result, first, times = run(inputs), time.perf_counter() - started, list[float]()
-    while len(times) < 5 or sum(times) < 2:
+    run(inputs)
+    first, times = time.perf_counter() - started, list[float]()
+    while len(times) < 5 or sum(times) < 1:
         started = time.perf_counter()
         run(inputs)
         times.append(time.perf_counter() - started)
-    return first * 1e3, statistics.median(times) * 1e3, result
+    return first * 1e3, statistics.median(times) * 1e3
+
+
+def time_peer(load: Callable[[], Runner], inputs: Arrays) -> Times:
+    """Infinite if the peer refuses the model."""
+    with multiprocessing.get_context("forkserver").Pool(1) as process:
+        try:
+            return process.apply(timed, (load, inputs))
+        except RuntimeError:
+            return np.inf, np.inf
+
+
+def time_example(example: Example, path: Path, inputs: Arrays) -> Times:
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder, "in.npz"), inputs)
+        printed = example.describe(path, "--inputs", Path(folder, "in.npz"), "--bench")
+    load, first, median = (float(it) for it in re.findall(r"([\d.]+) ms", printed))
+    return load + first, median
 
 
 def distance(ours: Arrays, theirs: Arrays) -> float:
@@ -60,26 +85,29 @@ def distance(ours: Arrays, theirs: Arrays) -> float:
 def compare(example: Example, threads: int, name: str) -> float:
     """Prints a row, and gives our speed over the better peer's."""
     path, inputs = CASES[name]()
-    with tempfile.TemporaryDirectory() as folder:
-        save(Path(folder, "in.npz"), inputs)
-        printed = example.describe(path, "--inputs", Path(folder, "in.npz"), "--bench")
-    load, first, median = (float(it) for it in re.findall(r"([\d.]+) ms", printed))
-    peers = {"ONNX Runtime": timed(lambda: runtime(path, threads), inputs)}
-    if not name.startswith("quantised"):
-        try:
-            peers["OpenVINO"] = timed(lambda: vino(path, threads), inputs)
-        except RuntimeError:
-            print(f"OpenVINO does not run {name}")
-    error = distance(example.run(path, inputs), peers["ONNX Runtime"][2])
+    peers = [runtime] if name.startswith("quantised") else [runtime, vino]
+    rounds = [
+        [time_example(example, path, inputs)]
+        + [time_peer(functools.partial(peer, path, threads), inputs) for peer in peers]
+        for _ in range(2)
+    ]
+    ours, *theirs = np.min(rounds, 0)
+    # Some models amplify rounding. How far ONNX Runtime lies from itself shows how much.
+    expected = runtime(path, threads)(inputs)
+    error = distance(example.run(path, inputs), expected)
+    noise = distance(runtime(path, threads, optimizes=False)(inputs), expected)
     speeds = ", ".join(
-        f"{peer} {it[1] / median:.2f} (first {it[0] / (load + first):.2f})"
-        for peer, it in peers.items()
+        f"{peer} {it[1] / ours[1]:.2f} (first {it[0] / ours[0]:.2f})"
+        for peer, it in zip(["ONNX Runtime", "OpenVINO"], theirs, strict=False)
     )
-    print(f"{name:<32}error {error:.0e} {median:9.2f} ms  {speeds}", flush=True)
-    return min(it[1] for it in peers.values()) / median
+    print(
+        f"{name:<32}error {error:.0e} (noise {noise:.0e}) {ours[1]:8.2f} ms  {speeds}", flush=True
+    )
+    return float(min(it[1] for it in theirs) / ours[1])
 
 
 def main(command: str, threads: str, *parts: str) -> None:
+    multiprocessing.set_forkserver_preload(["onnxruntime", "openvino"])
     example = Example(command, "--threads", threads)
     names = [name for name in CASES if any(part in name for part in parts or [""])]
     speeds = {name: compare(example, int(threads), name) for name in names}

@@ -86,10 +86,11 @@ def whisper_decoder(past: int) -> Case:
 
 
 def export(
-    name: str, build: Callable[[], Any], example: Arrays, axes: dict[str, list[int]], dynamo: bool
+    name: str, build: Callable[[], Any], example: Arrays, axes: dict[str, list[int]], exporter: str
 ) -> Path:
-    """Exports once, by the newer or the older of PyTorch's exporters. The listed axes are dynamic."""
-    path = EXPORTS / f"{name}-{'dynamo' if dynamo else 'traced'}.onnx"
+    """Exports once, with the listed axes dynamic. The exporter is `traced`, `dynamo`, or `unfolded`,
+    which is `dynamo` without its optimiser, so that the parameters keep their names and values."""
+    path, dynamo = EXPORTS / f"{name}-{exporter}.onnx", exporter != "traced"
     if not path.exists():
         import torch
 
@@ -106,21 +107,25 @@ def export(
                 path,
                 input_names=list(example),
                 dynamo=dynamo,
+                optimize=exporter != "unfolded",
                 verbose=False,
                 **dynamic,
             )
     return path
 
 
-def images(name: str, batch: int, dynamo: bool) -> Case:
-    def build() -> Any:
-        import timm
-        import torch
+def classifier(name: str) -> Any:
+    import timm
+    import torch
 
-        torch.manual_seed(0)
-        return timm.create_model(name, pretrained="." in name)
+    torch.manual_seed(0)
+    return timm.create_model(name, pretrained="." in name)
 
-    path = export(name, build, {"x": normal(2, 3, 224, 224)}, {"x": [0]}, dynamo)
+
+def images(name: str, batch: int, exporter: str) -> Case:
+    path = export(
+        name, lambda: classifier(name), {"x": normal(2, 3, 224, 224)}, {"x": [0]}, exporter
+    )
     return path, {"x": normal(batch, 3, 224, 224)}
 
 
@@ -140,9 +145,9 @@ def encoder() -> Any:
     return wrapped(model, lambda model, *inputs: model(*inputs).last_hidden_state)
 
 
-def exported_minilm(batch: int, length: int, dynamo: bool) -> Case:
+def exported_minilm(batch: int, length: int, exporter: str) -> Case:
     example = tokens(2, 9)
-    path = export("minilm", encoder, example, {name: [0, 1] for name in example}, dynamo)
+    path = export("minilm", encoder, example, {name: [0, 1] for name in example}, exporter)
     return path, tokens(batch, length)
 
 
@@ -167,7 +172,7 @@ def small_llama(transformers: Any) -> Any:
     )
 
 
-def language_model(name: str, new: int, past: int, dynamo: bool) -> Case:
+def language_model(name: str, new: int, past: int, exporter: str) -> Case:
     heads, build = {
         "distilgpt2": (
             12,
@@ -185,7 +190,7 @@ def language_model(name: str, new: int, past: int, dynamo: bool) -> Case:
 
     example = inputs(2, 3, 5)
     axes = {key: [0, it.ndim // 2] for key, it in example.items()}
-    return export(name, lambda: decoder(build), example, axes, dynamo), inputs(1, new, past)
+    return export(name, lambda: decoder(build), example, axes, exporter), inputs(1, new, past)
 
 
 def statically_quantized(case: Case) -> Case:
@@ -208,12 +213,12 @@ def statically_quantized(case: Case) -> Case:
 CASES: dict[str, Callable[[], Case]] = {
     "MiniLM 1x16": lambda: minilm("model", 1, 16),
     "MiniLM 8x128": lambda: minilm("model", 8, 128),
-    "MiniLM 8x128, traced": lambda: exported_minilm(8, 128, False),
-    "MiniLM 8x128, dynamo": lambda: exported_minilm(8, 128, True),
-    "ResNet-18, traced": lambda: images("resnet18.a1_in1k", 1, False),
-    "ResNet-18 x 8, dynamo": lambda: images("resnet18.a1_in1k", 8, True),
-    "MobileNetV3, dynamo": lambda: images("mobilenetv3_large_100", 1, True),
-    "ViT-tiny, traced": lambda: images("vit_tiny_patch16_224", 1, False),
+    "MiniLM 8x128, traced": lambda: exported_minilm(8, 128, "traced"),
+    "MiniLM 8x128, dynamo": lambda: exported_minilm(8, 128, "dynamo"),
+    "ResNet-18, traced": lambda: images("resnet18.a1_in1k", 1, "traced"),
+    "ResNet-18 x 8, dynamo": lambda: images("resnet18.a1_in1k", 8, "dynamo"),
+    "MobileNetV3, dynamo": lambda: images("mobilenetv3_large_100", 1, "dynamo"),
+    "ViT-tiny, traced": lambda: images("vit_tiny_patch16_224", 1, "traced"),
     "Piper": piper,
     "Kokoro": lambda: kokoro("model"),
     "Silero VAD": silero,
@@ -226,13 +231,13 @@ CASES: dict[str, Callable[[], Case]] = {
     ),
     "Whisper-tiny decoder, first": lambda: whisper_decoder(0),
     "Whisper-tiny decoder, cached": lambda: whisper_decoder(20),
-    "distilgpt2 1 after 100, traced": lambda: language_model("distilgpt2", 1, 100, False),
-    "distilgpt2 32 after 8, dynamo": lambda: language_model("distilgpt2", 32, 8, True),
-    "small Llama 16 after 50, traced": lambda: language_model("llama", 16, 50, False),
+    "distilgpt2 1 after 100, traced": lambda: language_model("distilgpt2", 1, 100, "traced"),
+    "distilgpt2 32 after 8, dynamo": lambda: language_model("distilgpt2", 32, 8, "dynamo"),
+    "small Llama 16 after 50, traced": lambda: language_model("llama", 16, 50, "traced"),
     "quantised MiniLM 1x16": lambda: minilm("model_quantized", 1, 16),
     "quantised MiniLM 8x128": lambda: minilm("model_quantized", 8, 128),
     "quantised Kokoro": lambda: kokoro("model_quantized"),
     "quantised ResNet-18, static": lambda: statically_quantized(
-        images("resnet18.a1_in1k", 1, False)
+        images("resnet18.a1_in1k", 1, "traced")
     ),
 }

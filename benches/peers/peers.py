@@ -15,6 +15,7 @@ import numpy as np
 # isort: split
 import extensions
 import huggingface_hub
+import imported
 import jobs
 import models
 import numexpr
@@ -175,6 +176,7 @@ CASES: dict[str, Callable[..., Peers]] = {
         f.__name__: f
         for f in (training_step, product, cross_entropy, swap_axis, add_take_grad, sort, minilm)
     },
+    **imported.CASES,
     **jobs.CASES,
     **extensions.CASES,
     **operators.CASES,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import imported
 import networks
 import safetensors.torch
 import torch
@@ -23,6 +24,8 @@ def network(name: str) -> networks.Network:
 
 
 def export(name: str) -> str:
+    if name.endswith(".onnx"):
+        return imported.export(name)
     if name.endswith(".pth"):
         torch.save(network(name.removesuffix(".pth"))[0].state_dict(), name)
         return str(Path(name).resolve())

@@ -45,10 +45,10 @@ pub mod op {
     pub use crate::{
         expr::op::{
             AdaptivePool, ArgSort, Attention, AttentionBackward, Convolve, CrossEntropy,
-            Distribution, DropMask, Eye, Gather, IntMatmul, Interpolate, MaxPool, MaxPoolBackward,
-            Norm, NormBackward, OneHot, Random, Rotary, Scan, Scatter, ScatterAlong, Search,
-            SliceScatter, Softmax, SoftmaxBackward, SoftmaxGrad, Sort, SortByKey, SumSquares,
-            TakeAlong, Targets, TopK, Triangle,
+            Distribution, DropMask, Eye, Gather, IntConvolve, IntMatmul, Interpolate, MaxPool,
+            MaxPoolBackward, Norm, NormBackward, OneHot, Random, Rotary, Scan, Scatter,
+            ScatterAlong, Search, SliceScatter, Softmax, SoftmaxBackward, SoftmaxGrad, Sort,
+            SortByKey, SumSquares, TakeAlong, Targets, TopK, Triangle,
         },
         table::{Eval, Matmul, Reduce},
     };

@@ -7,7 +7,7 @@ use crate::base::{DType, Result};
 #[derive(Default)]
 pub(crate) struct PackedCopies {
     /// There is room for two: a matrix, and its transpose for the backward pass.
-    slots: [OnceLock<(PackedKey, HostBuffer)>; 2],
+    slots: [OnceLock<(PackedKey, Parts)>; 2],
     /// Present if the plain elements have been dropped.
     pub(super) only_copy: Option<Box<dyn Compressed>>,
 }
@@ -20,6 +20,9 @@ pub(crate) trait Compressed: Any + Send + Sync {
     fn evict(&mut self, transfers: &Transfers) -> Result<()>;
 }
 
+/// A transposed convolution packs the taps of each phase by themselves.
+type Parts = Box<[OnceLock<HostBuffer>]>;
+
 /// Which elements a copy holds, and in panels of what width.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PackedKey {
@@ -29,9 +32,9 @@ pub(crate) struct PackedKey {
     pub panel_width: usize,
     /// The dtype of the packed elements.
     pub dtype: DType,
-    /// For the weights of a convolution: the extents and the strides of the taps, then the groups and
-    /// a number for the method.
-    pub window: [[isize; 2]; 3],
+    /// For the weights of a convolution: the extents and the strides of the taps, the steps between those of a
+    /// phase, and then the groups and a number for the method.
+    pub window: [[isize; 2]; 4],
 }
 
 impl PackedCopies {
@@ -48,15 +51,26 @@ impl PackedCopies {
     pub fn get_or_pack(
         &self,
         key: PackedKey,
-        mut pack: impl FnMut() -> Option<HostBuffer>,
+        pack: impl FnOnce() -> Option<HostBuffer>,
+    ) -> Option<&HostBuffer> {
+        self.part_or_pack(key, [0, 1], pack)
+    }
+
+    /// The same, for one part of a copy that has up to `count`.
+    pub fn part_or_pack(
+        &self,
+        key: PackedKey,
+        [index, count]: [usize; 2],
+        pack: impl FnOnce() -> Option<HostBuffer>,
     ) -> Option<&HostBuffer> {
         for slot in &self.slots {
-            if slot.get().is_none() {
-                // Another thread may win the slot meanwhile; the comparison below covers that.
-                let _ = slot.set((key, pack()?));
-            }
-            if let Some((_, buffer)) = slot.get().filter(|(held, _)| *held == key) {
-                return Some(buffer);
+            let (held, parts) =
+                slot.get_or_init(|| (key, (0..count).map(|_| OnceLock::new()).collect()));
+            if *held == key {
+                // Packing may wait for helpers, so it holds no lock. Another thread may be quicker.
+                return parts[index]
+                    .get()
+                    .or_else(|| pack().map(|it| parts[index].get_or_init(|| it)));
             }
         }
         None

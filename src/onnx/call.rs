@@ -127,9 +127,15 @@ impl<'a> Call<'a> {
     }
 
     pub fn scalar(&self, index: usize) -> Option<Expr<'a>> {
+        self.element(index, 0)
+    }
+
+    /// The one element of a known input of at most this rank, unless it needs a gradient.
+    fn element(&self, index: usize, rank: usize) -> Option<Expr<'a>> {
         let blob = match self.input(index) {
             Value::Known(_, expr) if self.keeps_gradients && expr.get().is_some() => None,
-            other => other.blob().filter(|blob| blob.shape().is_empty()),
+            Value::Stored(_) if !self.are_fixed(&[index]) => None,
+            other => other.blob().filter(|blob| blob.len() == 1 && blob.shape().len() <= rank),
         }?;
         match blob.dtype() {
             DType::I64 => blob.item_as::<i64>().ok().map(Expr::from),
@@ -148,10 +154,12 @@ impl<'a> Call<'a> {
 
     /// The first two inputs, of which at most one is a bare scalar.
     pub fn pair(&self) -> Result<[Expr<'a>; 2]> {
-        match self.scalar(1) {
-            Some(second) => Ok([self.x(0)?, second]),
-            None => Ok([self.operand(0)?, self.x(1)?]),
-        }
+        let [a, b] = [self.x(0)?, self.x(1)?];
+        let [a_rank, b_rank] = [a.shape()?.len(), b.shape()?.len()];
+        Ok(match self.element(1, a_rank) {
+            Some(second) => [a, second],
+            None => [self.element(0, b_rank).unwrap_or(a), b],
+        })
     }
 
     /// An input that the operator reads on the host.

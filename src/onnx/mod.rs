@@ -180,7 +180,7 @@ fn within(place: impl fmt::Display, error: &crate::Error) -> crate::Error {
     crate::Error::new(error.kind(), format_args!("{place}: {error}"))
 }
 
-fn name_of<'a>(outer: &'a Name, name: &'a str, role: Role) -> Name<'a> {
+fn name_of<'a>(outer: &'a Name, name: &'a dyn fmt::Display, role: Role) -> Name<'a> {
     match role {
         Role::Plain => outer.then(name),
         Role::Statistic => outer.then_statistic(name),

@@ -235,3 +235,40 @@ fn a_copy_of_any_size_keeps_a_signalling_nan() {
         Ok(())
     });
 }
+
+#[test]
+fn short_rows_each_meet_their_own_bias() {
+    on_cpu(|| {
+        for shape @ [_, rows, width] in
+            [[1, 700, 3], [3, 301, 24], [2, 97, 200], [1, 37, 255], [2, 1111, 16]]
+        {
+            let (x, scale) = (noise(shape, F32), noise([width], F32).cast(F16).eval()?);
+            let bias = noise([shape[0], 1, width], F32);
+            let [xs, scales, biases] =
+                [x.to_vec::<f32>()?, scale.cast(F32).to_vec()?, bias.to_vec()?];
+            let expected = xs.iter().enumerate().map(|(at, x)| {
+                let y = x * scales[at % width] + biases[at / (rows * width) * width + at % width];
+                ((y * 99.0).clamp(-50.0, 150.0).round_ties_even() + y) as i8
+            });
+            let y = &x * scale.cast(F32) + &bias;
+            let ours = ((&y * 99).clamp(-50, 150).round() + y).cast(I8);
+            assert_eq!(ours.to_vec::<i8>()?, Vec::from_iter(expected));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn kept_weights_serve_each_phase_of_each_stride() {
+    on_cpu(|| {
+        let (x, plain) = (noise([1, 5, 6, 7], F32), noise([5, 3, 4, 5], F32));
+        let mut kept = plain.clone();
+        kept.keep_packed(true);
+        for (stride, padding) in [([2, 3], 0), ([2, 3], 1), ([3, 2], 1), ([1, 1], 0), ([2, 3], 0)] {
+            let [ours, expected] = [&kept, &plain]
+                .map(|w| x.conv_transpose(w, Slide::new().stride(stride).padding(padding)));
+            assert_eq!(ours.to_vec::<f32>()?, expected.to_vec::<f32>()?);
+        }
+        Ok(())
+    });
+}

@@ -210,6 +210,41 @@ fn gguf_refuses_i8_by_name() -> Result<()> {
 }
 
 #[test]
+fn bytes_convolve_and_multiply_exactly_by_kept_weights() {
+    on_every_device(|| {
+        let bytes = |shape: &[usize]| (noise(shape, F32).expr() * 128).floor().cast(I8).eval();
+        let (x, mut w, mut b) =
+            (bytes(&[2, 132, 5, 6])?, bytes(&[70, 132, 3, 3])?, bytes(&[1980, 70])?);
+        let padded = [2, 3]
+            .into_iter()
+            .fold(x.cast(F64), |x, axis| x.pad(axis, [1, 1], Pad::Constant(-7.0)));
+        let rows = x.expr().reshape([2, 2, INFER]);
+        let expected =
+            [padded.conv(w.cast(F64), Slide::new()), rows.clone().cast(F64).matmul(b.cast(F64))];
+        let expected = eval_all(expected.map(|it| it.round() * 0.5))?.map(values);
+        for keeps in [false, true, true] {
+            [&mut w, &mut b].into_iter().for_each(|it| it.keep_packed(keeps));
+            let ours = [x.int_conv(&w, -7, Slide::new().padding(1)), rows.clone().int_matmul(&b)];
+            for (ours, expected) in ours.into_iter().zip(&expected) {
+                assert_expr(ours.cast(F32) * 0.5, expected.iter().copied());
+            }
+        }
+        assert_error(
+            x.cast(U8).int_conv(&w, 0, Slide::new()).eval(),
+            ErrorKind::DType,
+            &["x is u8"],
+        );
+        assert_error(
+            x.int_conv(&w, 0, Slide::new().groups(2)).eval(),
+            ErrorKind::Shape,
+            &["one group"],
+        );
+        assert_error(x.int_conv(&w, &x, Slide::new()).eval(), ErrorKind::Shape, &["int_conv"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn products_of_bytes_are_exact() {
     on_every_device(|| {
         let bytes = |shape: [usize; 3], dtype| {

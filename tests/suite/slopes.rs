@@ -194,6 +194,7 @@ const EXTENSIONS: &[&[(&str, Case)]] = &[
                 * values
                 * linalg::eigvalsh(definite(spread(y.clone())))
                 * linalg::svdvals(spread(y))
+                * 1e-3
         },
         |x, y| linalg::lstsq(spread(x).t(), y.clone().t(), None)
             .matmul(linalg::pinv(spread(y), None).t()),

@@ -16,6 +16,7 @@ mod elementwise;
 mod extensions;
 #[path = "../../../examples/gpt/model.rs"]
 mod gpt;
+mod imported;
 mod jobs;
 mod layers;
 mod limits;
@@ -55,6 +56,7 @@ fn main() -> Result<()> {
     }
     models::rows(&bench)?;
     layers::rows(&bench)?;
+    imported::rows(&bench)?;
     jobs::rows(&bench)?;
     extensions::rows(&bench)?;
     operators::rows(&bench)?;

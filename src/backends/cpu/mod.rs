@@ -70,6 +70,7 @@ kernels! { Cpu:
     Rotary => rotary::rotate,
     Convolve => images::convolve,
     QuantizedConvolve => images::convolve_quantized,
+    IntConvolve => images::int_conv,
     MaxPool => images::max_pool,
     MaxPoolBackward => images::max_pool_backward,
     Interpolate => images::interpolate,

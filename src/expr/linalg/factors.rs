@@ -49,7 +49,7 @@ pub fn qr<'a>(a: impl Into<Expr<'a>>, factors: Factors) -> [Expr<'a>; 2] {
 /// # use blobmath::*;
 /// let a = Blob::from_vec([2, 3], vec![1.0, 0.0, 0.0, 0.0, -2.0, 0.0])?;
 /// let [u, s, vh] = linalg::svd(&a, linalg::Factors::Reduced);
-/// assert_eq!(s.to_vec::<f64>()?, [2.0, 1.0]);
+/// assert_eq!(s.clone().to_vec::<f64>()?, [2.0, 1.0]);
 /// assert_eq!((u * s).matmul(vh).to_vec::<f64>()?, a.to_vec::<f64>()?);
 /// # Ok::<(), Error>(())
 /// ```

@@ -2,11 +2,14 @@
 
 use super::{Slide, sliding::require_image, volumes};
 use crate::{
-    base::{Convolution, Result, Shape, ensure},
-    expr::{Expr, compose, op::Convolve},
+    base::{Convolution, DType, Result, Shape, ensure},
+    expr::{
+        Expr, Pad, compose,
+        op::{Convolve, IntConvolve},
+    },
 };
 
-/// Convolutions of floats, along one, two or three axes as the weights have it. Element-wise work on the
+/// Convolutions along one, two or three axes as the weights have it. Element-wise work on the
 /// result, such as a bias and an activation, runs in the same kernel.
 impl<'a> Expr<'a> {
     /// PyTorch's `conv1d`, `conv2d` and `conv3d`: from `(n, channels, ..)` to `(n, outputs, ..)`, with weights
@@ -38,6 +41,49 @@ impl<'a> Expr<'a> {
             let (form, groups, size) =
                 (Convolution::Forward, groups as usize, positions.image_size());
             x.convolved(w, Convolve { form, window, groups, size })
+        })
+    }
+
+    /// The exact convolution of `i8` images by `i8` weights, as `i32`s that wrap. It has one group, and one or two axes.
+    /// The padding holds `fill`, which is the zero point of a quantised image.
+    ///
+    /// ```
+    /// # use blobmath::*;
+    /// let (x, w) = (Blob::full([1, 1, 2], 100i8)?, Blob::full([1, 1, 2], -128i8)?);
+    /// assert_eq!(x.int_conv(&w, 1, Slide::new().padding(1)).to_vec::<i32>()?, [-12_928, -25_600, -12_928]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn int_conv(
+        self,
+        weights: impl Into<Expr<'a>>,
+        fill: impl Into<Expr<'a>>,
+        slide: Slide,
+    ) -> Self {
+        compose("int_conv", [self, weights.into(), fill.into()], |[x, w, fill]| {
+            let (image, weights, dtypes) =
+                (x.extents()?, weights_shape(&w)?, [&x, &w].map(Expr::own_dtype));
+            require_image(&image, &weights[2..])?;
+            ensure!(
+                dtypes == [DType::I8; 2],
+                DType,
+                "x is {} and the weights are {}, but both must be i8: use `cast`",
+                dtypes[0],
+                dtypes[1]
+            );
+            ensure!(
+                weights.len() < 5 && weights[1] == image[1] && slide.groups_of(&[])? == 1,
+                Shape,
+                "x is {image} and the weights are {weights}, but they must have rank 3 or 4, and one group of the same channels"
+            );
+            let (window, positions) = slide.over(&image, &weights[2..])?;
+            // The kernel takes four channels at a time.
+            let [x, w] = [x, w].map(|it| match image[1].wrapping_neg() % 4 {
+                0 => it,
+                more => it.pad(1, [0, more], Pad::Constant(0.0)),
+            });
+            let fill = fill.cast(DType::I8).reshape(&[1; 4][..image.len()]);
+            Ok(Expr::call(IntConvolve { window, size: positions.image_size() }, [x, w, fill]))
         })
     }
 

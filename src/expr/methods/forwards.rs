@@ -93,6 +93,7 @@ forward! {
     top_k: (axis: isize, k: usize) -> [Expr<'a>; 2];
 
     conv, conv_transpose: (weights: impl Into<Expr<'a>>, slide: Slide) -> Expr<'a>;
+    int_conv: (weights: impl Into<Expr<'a>>, fill: impl Into<Expr<'a>>, slide: Slide) -> Expr<'a>;
     max_pool, avg_pool: (pool: impl Into<Pool>) -> Expr<'a>;
     adaptive_max_pool, adaptive_avg_pool: (size: impl Into<Shape>) -> Expr<'a>;
     interpolate: (size: impl Into<Shape>, how: Resize) -> Expr<'a>;

@@ -169,7 +169,8 @@ impl<'a> Expr<'a> {
     /// ```
     /// # use blobmath::*;
     /// let x = Blob::from_vec([1, 1, 3], vec![1.0, 2.0, 3.0])?;
-    /// assert_eq!(x.adaptive_max_pool_with_indices([2])[1].to_vec::<i64>()?, [1, 2]);
+    /// let [_, indices] = x.adaptive_max_pool_with_indices([2]);
+    /// assert_eq!(indices.to_vec::<i64>()?, [1, 2]);
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]

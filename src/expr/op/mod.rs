@@ -10,7 +10,7 @@ mod drop_mask;
 #[cfg(feature = "fft")]
 mod fourier;
 mod index;
-mod int_matmul;
+mod integers;
 #[cfg(feature = "linalg")]
 pub(super) mod linalg;
 mod loss;
@@ -34,7 +34,7 @@ pub use drop_mask::DropMask;
 #[cfg(feature = "fft")]
 pub use fourier::{Fourier, Transform};
 pub use index::{Gather, Scatter, ScatterAlong, SliceScatter, TakeAlong};
-pub use int_matmul::IntMatmul;
+pub use integers::{IntConvolve, IntMatmul};
 #[cfg(feature = "linalg")]
 pub use linalg::{Linalg, Triangular};
 pub use loss::{CrossEntropy, SoftmaxGrad, Targets};
@@ -58,7 +58,7 @@ use crate::{base::Result, blob::View, harness::Harness, memory::Few};
 pub const CASES: [fn(&mut Harness); 12] = [
     attention::cases,
     index::cases,
-    int_matmul::cases,
+    integers::cases,
     norm::cases,
     patterns::cases,
     resize::cases,

@@ -216,19 +216,19 @@ const SLIDES: Traits =
     Traits { programs: Programs::Epilogue, images: Images::Writes, ..Traits::FLOATS };
 
 /// A node's image may lack its height.
-fn is_image(x: &Spec) -> bool {
+pub(super) fn is_image(x: &Spec) -> bool {
     (3..=4).contains(&x.shape.len())
 }
 
 /// An image of the rank of `like`.
-fn sized(like: &Spec, leading: [usize; 2], size: [usize; 2]) -> Spec {
+pub(super) fn sized(like: &Spec, leading: [usize; 2], size: [usize; 2]) -> Spec {
     like.with_shape(Shape::of(
         leading.into_iter().chain(size[4 - like.shape.len()..].iter().copied()),
     ))
 }
 
 /// Which element of an image lies under each tap at each position.
-struct Patches {
+pub(super) struct Patches {
     /// `(taps, positions)`: row-major places in a channel. Those outside are one past the last.
     places: Expr<'static>,
     /// The images, the channels, and the elements of each.
@@ -236,7 +236,7 @@ struct Patches {
 }
 
 impl Patches {
-    fn new(window: Window, image: &Shape, result: &Shape) -> Result<Patches> {
+    pub fn new(window: Window, image: &Shape, result: &Shape) -> Result<Patches> {
         let [rows, columns] = window.tracks(&image.as_image(), &result.as_image());
         let under = |track: Track, [taps, places]: [[usize; 4]; 2]| -> Result<_> {
             let element = positions(track.taps)?.reshape(taps) * track.dilation
@@ -254,9 +254,9 @@ impl Patches {
     }
 
     /// `(n, channels, taps, positions)`
-    fn of<'a>(&self, image: Expr<'a>, outside: f64) -> Result<Expr<'a>> {
+    pub fn of<'a>(&self, image: Expr<'a>, outside: impl Into<Expr<'a>>) -> Result<Expr<'a>> {
         let [n, channels, _] = self.image;
-        let outside = Expr::from(outside).cast(image.own_dtype()).broadcast([n, channels, 1]);
+        let outside = outside.into().cast(image.own_dtype()).broadcast([n, channels, 1]);
         concat(2, [image.reshape(self.image), outside]).gather(2, Bounds::Clip, self.places.clone())
     }
 
@@ -296,6 +296,10 @@ pub(super) fn cases(harness: &mut Harness) {
     for (sizes, size, padding) in [
         (([2, 16, 7, 7], [32, 1]), 3, 1),
         (([1, 32, 19, 18], [16, 1]), 3, 0),
+        (([2, 16, 9, 6], [24, 1]), 3, 1),
+        (([1, 16, 5, 5], [277, 1]), 3, 1),
+        (([2, 9, 6, 23], [9, 9]), 5, 2),
+        (([1, 5, 4, 9], [5, 5]), 3, 1),
         (([9, 16, 3, 4], [16, 1]), 3, 2),
         (([1, 304, 3, 3], [16, 1]), 3, 2),
         (([1, 16, 3, 3], [272, 1]), 3, 2),

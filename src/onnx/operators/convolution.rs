@@ -108,21 +108,9 @@ impl Window {
             Slide::new().stride(per_axis(&self.strides)).dilation(per_axis(&self.dilations));
         slide.padding(per_axis(&self.before)).padding_after(per_axis(&self.after))
     }
-
-    pub fn padded<'a>(&self, x: Expr<'a>, value: f64) -> Expr<'a> {
-        let widths = self
-            .before
-            .iter()
-            .zip(&self.after)
-            .zip(2..)
-            .filter(|((before, after), _)| **before + **after > 0);
-        widths.fold(x, |x, ((&before, &after), axis): (_, isize)| {
-            x.pad(axis, [before, after], Pad::Constant(value))
-        })
-    }
 }
 
-fn window_of(call: &Call, x: &Expr, weights: &Expr) -> Result<Window> {
+pub fn window_of(call: &Call, x: &Expr, weights: &Expr) -> Result<Window> {
     Window::new(call, image_of(&x.shape()?)?, Some(image_of(&weights.shape()?)?))
 }
 

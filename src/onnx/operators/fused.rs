@@ -15,6 +15,7 @@ use crate::{
 table! {
     "fused.LayerNorm", "x", "axis epsilon:f", One(|c| norm(c, Expr::layer_norm));
     "fused.RmsNorm", "x", "axis epsilon:f", One(|c| norm(c, Expr::rms_norm));
+    "fused.Atan2", "xx", "", One(atan2);
     "fused.Rotary", "xxxxx", "axis", One(rotary);
     "fused.Attention", "xxxxh*", "axis skips_nan targets:I powers:I", One(attention);
 }
@@ -27,6 +28,13 @@ fn norm<'a>(call: &Call<'a>, rule: fn(Expr<'a>, f64) -> Expr<'a>) -> Result<Expr
     } else {
         rule(x.swap_axes(axis as isize, -1), eps).swap_axes(axis as isize, -1)
     })
+}
+
+/// As the pattern has it, -π where `y` is 0 and `x` is negative. But where both are 0 it is 0, as in PyTorch. The pattern's NaN
+/// would spoil a phase spectrum wherever an FFT gives an exact zero.
+fn atan2<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
+    let (y, x) = (call.x(0)?, call.x(1)?);
+    Ok((-(0 - y)).atan2(x + 0))
 }
 
 /// The inputs are `x`, the cosines, the sines, and the two parts of `x` along some axis.

@@ -2,14 +2,14 @@
 
 use super::{
     along, cast,
-    convolution::{Window, convolve, image_of, window_and, with_bias},
+    convolution::{convolve, window_and, window_of, with_bias},
     full, per_channel, plus, positions,
     products::{matmul, transposed_if, with_vectors},
     quantized::{requantized, span},
     table, times,
 };
 use crate::{
-    DType, Encoding, Expr, Quantized, Result,
+    Blob, DType, Encoding, Expr, Quantized, Result,
     base::ensure,
     f16, keepdims,
     onnx::{call::Call, execute::on_host, tensors},
@@ -23,6 +23,7 @@ table! {
     "ms.QGemm", "ccccccccc", "alpha:f transA transB", One(gemm);
     "ConvInteger", "cccc", window_and!("group"), One(|c| integer_conv(c, [0, 2], [1, 3]));
     "QLinearConv", "ccccccccc", window_and!("group"), One(linear_conv);
+    "fused.QuantizedConv", "ccccccx", window_and!("group"), One(conv_to_float);
     "ms.MatMulNBits", "xccc-x", "K N bits=2|4|8 block_size accuracy_level weight_prepacked=0", One(few_bits);
 }
 
@@ -50,57 +51,41 @@ impl<'a> Codes<'a> {
     fn of(call: &Call<'a>, [values, zero]: [usize; 2]) -> Result<Self> {
         Codes::new(call.x(values)?, call.optional(zero)?)
     }
-
-    /// The sums along an axis, after the zero point is subtracted.
-    fn sums(&self, axis: isize) -> Result<Expr<'a>> {
-        let shape = self.values.shape()?;
-        let terms = shape[shape.len().wrapping_add_signed(axis)] as i32;
-        Ok(self.values.clone().sum(keepdims(axis)).cast(DType::I32) - &self.zero * terms)
-    }
 }
 
 /// The factor that is usually constant, with what is worked out once for it.
 struct Weights<'a> {
     codes: Codes<'a>,
+    /// For each output, the sum of its weights after their zero point is subtracted.
     sums: Expr<'a>,
     has_zero: bool,
 }
 
 impl<'a> Weights<'a> {
-    /// `arrange` makes matrices of the codes, whose terms lie along `axis`.
     fn new(
         call: &Call<'a>,
         inputs: [usize; 2],
-        axis: isize,
-        arrange: impl Fn(Codes<'a>) -> Result<Codes<'a>>,
+        sums: impl FnOnce(&Codes<'a>) -> Result<Expr<'a>>,
     ) -> Result<Self> {
         let (mut codes, is_unsigned) =
-            (arrange(Codes::of(call, inputs)?)?, call.x(inputs[0])?.dtype()? == DType::U8);
+            (Codes::of(call, inputs)?, call.x(inputs[0])?.dtype()? == DType::U8);
         let derived = call.derived(&inputs, || {
-            Ok([codes.sums(axis)?]
+            Ok([sums(&codes)?]
                 .into_iter()
                 .chain(is_unsigned.then(|| codes.values.clone()))
                 .collect())
         })?;
         codes.values = derived.get(1).cloned().unwrap_or(codes.values);
-        let is_plain =
-            |all: Vec<i64>| all.iter().all(|&it| it == if is_unsigned { 128 } else { 0 });
+        let is_plain = |zeros: &Blob| {
+            tensors::bytes(zeros)
+                .is_ok_and(|all| all.iter().all(|&it| it == u8::from(is_unsigned) << 7))
+        };
         let has_zero = if call.has(inputs[1]) {
-            !call.integers(inputs[1]).is_ok_and(is_plain)
+            !call.stored(inputs[1]).is_some_and(is_plain)
         } else {
             is_unsigned
         };
         Ok(Weights { codes, sums: derived[0].clone(), has_zero })
-    }
-
-    /// Takes the zero points out of the plain product with `other`, whose terms lie along `axis`.
-    fn corrected(&self, product: Expr<'a>, other: &Codes<'a>, axis: isize) -> Expr<'a> {
-        let product = product - &other.zero * &self.sums;
-        if self.has_zero {
-            product - other.values.clone().sum(keepdims(axis)).cast(DType::I32) * &self.codes.zero
-        } else {
-            product
-        }
     }
 }
 
@@ -111,22 +96,25 @@ fn per_row(values: Expr) -> Result<Expr> {
 
 fn product<'a>(call: &Call<'a>, a: Codes<'a>, b: [usize; 2]) -> Result<Expr<'a>> {
     with_vectors([a.values, call.x(b[0])?], |values, matrix| {
-        let (a, shape) = (Codes { values, zero: per_row(a.zero)? }, matrix.shape()?);
+        let shape = matrix.shape()?;
         ensure!(shape.len() >= 2, Shape, "a factor must have an axis");
-        let b = Weights::new(call, b, -2, |it| {
-            Ok(Codes { values: transposed_if(call, "transB", it.values.reshape(&shape[..])), ..it })
-        })?;
-        // With one matrix of weights, all rows are one product.
-        let (own, weights) = (a.values.shape()?, b.codes.values.clone());
-        let product = match own.split_last() {
-            Some((&terms, outer)) if shape.len() == 2 => {
-                let rows =
-                    a.values.clone().reshape([outer.iter().product(), terms]).int_matmul(weights);
-                rows.clone().reshape([outer, &rows.shape()?[1..]].concat())
-            }
-            _ => a.values.clone().int_matmul(weights),
+        let as_matrix = |codes: &Codes<'a>| {
+            let is_matrix = codes.values.shape().is_ok_and(|it| it == shape);
+            transposed_if(
+                call,
+                "transB",
+                if is_matrix {
+                    codes.values.clone()
+                } else {
+                    codes.values.clone().reshape(&shape[..])
+                },
+            )
         };
-        Ok(b.corrected(product, &a, -1))
+        let terms = values.shape()?.last().map_or(0, |&it| it as i32);
+        let sums = |x: Expr<'a>, axis: isize| x.sum(keepdims(axis)).cast(DType::I32);
+        let b = Weights::new(call, b, |it| Ok(sums(as_matrix(it), -2) - &it.zero * terms))?;
+        let product = values.clone().int_matmul(as_matrix(&b.codes)) - per_row(a.zero)? * b.sums;
+        Ok(if b.has_zero { product - sums(values, -1) * b.codes.zero } else { product })
     })
 }
 
@@ -164,49 +152,47 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 const EXACT_TERMS: usize = 258;
 
 fn integer_conv<'a>(call: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Result<Expr<'a>> {
-    let (shape, own, groups) =
-        (call.x(x[0])?.shape()?, call.x(weights[0])?.shape()?, call.count("group", 1)?);
-    let (x, window) =
-        (Codes::of(call, x)?, Window::new(call, image_of(&shape)?, Some(image_of(&own)?))?);
-    let (terms, outputs) = (own[1..].iter().product(), own[0] / groups);
-    let per_output = |zero: Expr<'a>, shape: &[usize]| zero.broadcast([own[0]]).reshape(shape);
-    let centred =
-        |values: Expr<'a>, zero: Expr<'a>| values.cast(DType::F32) - zero.cast(DType::F32);
-    let Codes { values, zero } = Codes::of(call, weights)?;
-    let as_floats = centred(values, along(per_output(zero, &own[..1]), own[0], 0, own.len()));
-    let as_floats = convolve(call, centred(x.values.clone(), x.zero.clone()), as_floats)?;
-    if own[1] == 1 && terms <= EXACT_TERMS {
-        return Ok(as_floats.cast(DType::I32));
+    let (x, shape) = (Codes::of(call, x)?, call.x(weights[0])?.shape()?);
+    let slide = window_of(call, &x.values, &call.x(weights[0])?)?.slide();
+    let (rank, terms) = (shape.len(), shape[1..].iter().product::<usize>());
+    let per_output =
+        |values: Expr<'a>, axis| along(values.broadcast([shape[0]]), shape[0], axis, rank);
+    if rank == 5 || call.count("group", 1)? > 1 {
+        let (dtype, Codes { values, zero }) = (
+            if rank < 5 && terms <= EXACT_TERMS { DType::F32 } else { DType::F64 },
+            Codes::of(call, weights)?,
+        );
+        let weights = call
+            .derived(&weights, || Ok(vec![values.cast(dtype) - per_output(zero, 0).cast(dtype)]))?;
+        return Ok(convolve(call, x.values.cast(dtype) - x.zero.cast(dtype), weights[0].clone())?
+            .cast(DType::I32));
     }
-    let result = as_floats.shape()?;
-    let is_inside = window.padded(full(&[&[1, 1], &shape[2..]].concat(), true, DType::Bool), 0.0);
-    let mut patches =
-        is_inside.select(window.padded(x.values, 0.0), x.zero.clone().cast(DType::I8));
-    for axis in 0..window.size.len() {
-        patches = patches
-            .windows(2 + axis as isize, window.reach(axis), window.strides[axis])
-            .step(-1, window.dilations[axis] as isize);
-    }
-    let order =
-        Vec::from_iter((0..2).chain(shape.len()..2 * shape.len() - 2).chain(2..shape.len()));
-    let patches = Codes {
-        values: patches.permute(&order).reshape([
-            shape[0],
-            groups,
-            terms,
-            result[2..].iter().product(),
-        ]),
-        ..x
+    let sums = |it: &Codes<'a>| {
+        it.values.clone().flatten(1).sum(1).cast(DType::I32) - &it.zero * terms as i32
     };
-    let weights = Weights::new(call, weights, -1, |Codes { values, zero }| {
-        Ok(Codes {
-            values: values.reshape([groups, outputs, terms]),
-            zero: per_output(zero, &[groups, outputs, 1]),
-        })
-    })?;
-    Ok(weights
-        .corrected(weights.codes.values.clone().int_matmul(&patches.values), &patches, -2)
-        .reshape(result))
+    let weights = Weights::new(call, weights, |it| Ok(per_output(sums(it), 1)))?;
+    let y =
+        x.values.clone().int_conv(weights.codes.values, &x.zero, slide) - &x.zero * weights.sums;
+    if !weights.has_zero {
+        return Ok(y);
+    }
+    // The weights' zero point multiplies the sum of all that lies under the window.
+    let pixels = x.values.sum(keepdims(1)) - x.zero.clone().cast(DType::I64) * shape[1];
+    let ones = full(&[&[1, 1], &shape[2..]].concat(), 1, DType::F64);
+    let patches =
+        pixels.cast(DType::F64).conv(ones, slide).cast(DType::I32) + x.zero * terms as i32;
+    Ok(y - patches * per_output(weights.codes.zero, 1))
+}
+
+/// The inputs are those of `MatMulIntegerToFloat`.
+fn conv_to_float<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
+    let (sums, scale) = (integer_conv(call, [0, 4], [1, 5])?, call.x(2)?.reshape([]) * call.x(3)?);
+    let (dtype, rank) = (scale.dtype()?, sums.shape()?.len());
+    with_bias(
+        call,
+        6,
+        cast(sums.cast(DType::F32) * per_channel(cast(scale, DType::F32), rank)?, dtype),
+    )
 }
 
 fn linear_conv<'a>(call: &Call<'a>) -> Result<Expr<'a>> {

@@ -105,3 +105,33 @@ fn static_quantisation() {
         );
     }
 }
+
+#[test]
+fn static_quantisation_of_convolutions() {
+    for (zeros, attributes) in
+        [("0,0,0", "pads=[1,2,1,0]"), ("1,-2,0", "pads=[2,2,2,2] strides=[2,1]")]
+    {
+        let lines = format!(
+            "const step:f32[]=0.02 zero:u8[]=120 codes:i8[3,6,3,3]=~ zeros:i8[3]={zeros} steps:f32[3]=~ bias:f32[3]=~ image:i64[4]=1,6,-1,3
+            r = Reshape(x, image); q = QuantizeLinear(r, step, zero); a = DequantizeLinear(q, step, zero)
+            b = DequantizeLinear(codes, steps, zeros) axis=0; y = Conv(a, b, bias) {attributes}"
+        );
+        check("QuantizedConv", true, &lines);
+    }
+}
+
+#[test]
+fn the_angle_of_a_point_is_0_at_the_origin() {
+    let lines = "const pi:f32[]=3.1415927; q = Div(x, re); a = Atan(q); up = Add(a, pi); down = Sub(a, pi)
+        above = Greater(x, nought); left = Less(re, nought); t = Where(above, up, down); y = Where(left, t, a)";
+    check("Atan2", true, &format!("re = Add(x, w); {lines}"));
+    let model = load(&format!("in x; {CONSTANTS} re:f32[4]=0,-0.0,-1,1; {lines}; out y")).unwrap();
+    on_present_devices(|| {
+        assert_close(
+            run(&model, &filled([4], DType::F32, 0))?,
+            [0.0, 0.0, -std::f64::consts::PI, 0.0],
+            1e-6,
+        );
+        Ok(())
+    });
+}

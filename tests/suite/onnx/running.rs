@@ -62,7 +62,8 @@ fn shape_arithmetic_is_done_once_for_each_shape() {
             let x = filled([len], DType::F32, 1);
             current::reset_stats()?;
             let y = run(&model, &x)?;
-            assert_eq!(current::stats()?.kernel_calls > 1, is_new);
+            // One call copies the cached positions, and one computes the result.
+            assert_eq!(current::stats()?.kernel_calls > 2, is_new);
             assert_values(y, [1, 4, 9].into_iter().take(len));
         }
         Ok(())

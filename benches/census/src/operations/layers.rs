@@ -67,6 +67,7 @@ pub fn all() -> Vec<Operation> {
         float.value(".recompute", |g| g.x().recompute(Expr::tanh), ["tanh"; 2]),
         float.value(".with_grad", |g| g.x().round().with_grad([g.x()], |dy| [dy]), ["rint", "round"]),
         Family(FLOATS, &[X, WEIGHTS]).value(".conv", |g| g.x().conv(g.y(), Slide::new().padding(1)), ["", "F.conv2d(x, y, padding=1)"]).on(Images).grows(2.0),
+        Family(&[DType::I8], const { &[X, Operand { content: X.content, ..WEIGHTS }] }).value(".int_conv", |g| g.x().int_conv(g.y(), 0, Slide::new().padding(1)), ["", "F.conv2d(x.double(), y.double(), padding=1).int()"]).on(Images).grows(2.0),
         Family(FLOATS, &[X, BACK]).value(".conv_transpose", |g| g.x().conv_transpose(g.y(), Slide::new().stride(2)), ["", "F.conv_transpose2d(x, y, stride=2)"]).on(Images).grows(2.0),
         float.value(".max_pool", |g| g.x().max_pool(Pool::new([2, 2])), ["", "F.max_pool2d(x, 2)"]).rank(4),
         float.value(".avg_pool", |g| g.x().avg_pool(Pool::new([2, 2])), ["", "F.avg_pool2d(x, 2)"]).rank(4),

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// These compute no array, only check one, or do another's work.
-const NO_WORK: [&str; 19] = [
+const NO_WORK: [&str; 20] = [
     ".batch_norm_with_statistics",
     ".tracking",
     "compose",
@@ -23,6 +23,7 @@ const NO_WORK: [&str; 19] = [
     "check_grad",
     "keepdims",
     ".materialize",
+    "materialize_all",
     "scan",
     "scan_reversed",
     "while_loop",

@@ -1,6 +1,6 @@
 //! The kernels of `cast`. A 16-bit float is an `f32` before it and after it.
 
-use fearless_simd::{f32x16, i32x16, prelude::*};
+use fearless_simd::{f32x16, i32x16, prelude::*, u8x32};
 use half::f16;
 
 use super::{
@@ -31,6 +31,8 @@ pub fn kernel(from: DType, to: DType) -> Kernel {
                 f32x16::simd_from(simd, x).to_int_precise::<i32x16<_>>().into()
             }))
         },
+        (F32, I8) => to_bytes::<{ i8::MIN as i32 }>,
+        (F32, U8) => to_bytes::<0>,
         (F32, _) if to != F32 => with_integer!(to, I => packets!(f32, |x| to_integers::<_, I>(x))),
         (F64, _) if to != F64 => with_integer!(to, I => packets!(f64, |x| to_integers::<_, I>(x))),
         (_, Bool) => with_width!(from, W => lanes!(W, |x| u8::from(x != 0))),
@@ -46,6 +48,16 @@ pub fn kernel(from: DType, to: DType) -> Kernel {
         }
         _ => with_integer!(from, I => with_width!(to, W => resizing::<I, W>())),
     }
+}
+
+/// Quantised models do this after each layer, and the compiler leaves [`to_integers`] scalar for bytes.
+fn to_bytes<const LEAST: i32>(isa: Isa, stream: &Stream) {
+    vectorize!(isa, simd => stream.map_packets::<f32, u8, 1>(#[inline(always)] |[x]| {
+        let whole: i32x16<_> = f32x16::simd_from(simd, x).to_int_precise();
+        let whole = whole.max(LEAST).min(LEAST + 255);
+        let (low, high) = whole.narrow(whole).split();
+        low.narrow(high).bitcast::<u8x32<_>>().split().0.into()
+    }))
 }
 
 /// Only widening depends on the sign.

@@ -42,8 +42,11 @@ pub enum Link {
         y: u16,
         z: u16,
     },
+    Maximum(u16),
+    Minimum(u16),
     Square,
     Sqrt,
+    Round,
     Relu,
     ReluGrad,
 }
@@ -77,6 +80,11 @@ impl Link {
                 one(Blend { s: partner, y, z })
             }
             (Op::MulAddMul, _) => Some([Mul(partner), AddProduct(others[0], others[1])].map(Some)),
+            // Of two zeros, these give the second.
+            (Op::Maximum, 0) => one(Maximum(partner)),
+            (Op::Minimum, 0) => one(Minimum(partner)),
+            (Op::Clamp, 0) => Some([Maximum(args[1]), Minimum(args[2])].map(Some)),
+            (Op::Round, _) => one(Round),
             (Op::Square, _) => one(Square),
             (Op::Sqrt, _) => one(Sqrt),
             (Op::Relu, _) => one(Relu),
@@ -85,22 +93,22 @@ impl Link {
         }
     }
 
-    fn slots(self) -> impl Iterator<Item = u16> {
-        let slots = match self {
+    /// Its slots are the first so many of these.
+    fn slots(self) -> ([u16; 3], usize) {
+        match self {
             Load(y) | Store(y) | Add(y) | Sub(y) | SubFrom(y) | Mul(y) | Div(y) | DivInto(y) => {
-                [Some(y), None, None]
+                ([y; 3], 1)
             }
-            MulOrZero(y) => [Some(y), None, None],
-            AddProduct(y, z) => [Some(y), Some(z), None],
-            Blend { s, y, z } => [y, z, s].map(Some),
-            Square | Sqrt | Relu | ReluGrad => [None; 3],
-        };
-        slots.into_iter().flatten()
+            MulOrZero(y) | Maximum(y) | Minimum(y) => ([y; 3], 1),
+            AddProduct(y, z) => ([y, z, z], 2),
+            Blend { s, y, z } => ([s, z, y], 3),
+            Square | Sqrt | Round | Relu | ReluGrad => ([0; 3], 0),
+        }
     }
 }
 
 /// The vectors that go through the links together. They leave four of the fewest registers.
-const VECTORS: usize = 12;
+pub const VECTORS: usize = 12;
 const BAND: usize = 6;
 
 /// Runs some chains in one loop, so that the arithmetic of one overlaps the loads of the next.
@@ -129,19 +137,21 @@ unsafe fn run_on<T: Real>(
     [rows, packets]: [usize; 2],
 ) {
     // Looked up once, since each link would otherwise wait for a chain of loads.
-    let mut bound = List::with_capacity(links.len());
-    for &link in links {
-        let mut operands = [Cursor::UNSET; 3];
-        operands
-            .iter_mut()
-            .zip(link.slots())
-            .for_each(|(to, slot)| *to = cursors[usize::from(slot)]);
-        bound.push(Bound { link, operands });
+    let mut operands = List::with_capacity(3 * links.len());
+    for (slots, count) in links.iter().map(|link| link.slots()) {
+        for &slot in &slots[..count] {
+            let cursor = &cursors[usize::from(slot)];
+            operands.push(Operand {
+                start: cursor.start,
+                row_step: cursor.row_step,
+                repeats: cursor.packet_step == 0,
+            });
+        }
     }
-    let bound = &mut bound[..];
-    let advance = |bound: &mut [Bound], rows: isize| {
-        for cursor in bound.iter_mut().flat_map(|bound| &mut bound.operands) {
-            cursor.start = cursor.start.wrapping_offset(rows * cursor.row_step);
+    let operands = &mut operands[..];
+    let advance = |operands: &mut [Operand], rows: isize| {
+        for operand in operands {
+            operand.start = operand.start.wrapping_offset(rows * operand.row_step);
         }
     };
     vectorize!(isa, simd => for height in pieces(rows, BAND).map(|band| band.len() as isize) {
@@ -154,17 +164,17 @@ unsafe fn run_on<T: Real>(
                 let (mut at, end) = ($columns.start, $columns.end);
                 while at < end {
                     // SAFETY: these rows lie within the band, and the vectors within them.
-                    unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, bound, $row, at) };
+                    unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, links, operands, $row, at) };
                     at += $vectors * lanes;
                 }
             }};
         }
         if long == 0 {
-            advance(bound, height);
+            advance(operands, height);
         } else {
             for _ in 0..height {
                 cover!(0, 0..long, 1, VECTORS);
-                advance(bound, 1);
+                advance(operands, 1);
             }
         }
         // The short ends of several rows go together. Narrower vectors come in fours anyway.
@@ -185,19 +195,23 @@ unsafe fn run_on<T: Real>(
     });
 }
 
-/// A link, and a row of each of its operands.
-struct Bound {
-    link: Link,
-    operands: [Cursor; 3],
+/// One row of what a link reads or writes.
+#[derive(Clone, Copy)]
+struct Operand {
+    start: *mut u8,
+    row_step: isize,
+    /// Whether all its lanes have one value.
+    repeats: bool,
 }
 
 /// # Safety
 ///
-/// As for [`run`], with `N` vectors of `T` in rows of `WIDTH`, from lane `at` of `row` on.
+/// As for [`run`], with `N` vectors of `T` in rows of `WIDTH`, from lane `at` of `row` on. The operands are those of the links' slots, in order.
 #[inline(always)]
 unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     simd: S,
-    links: &[Bound],
+    links: &[Link],
+    operands: &[Operand],
     row: isize,
     at: usize,
 ) {
@@ -205,7 +219,7 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     const { assert!(size_of::<Native<S, T>>() == Native::<S, T>::LEN * size_of::<T>()) };
     let mut values = [Native::<S, T>::splat(simd, T::default()); N];
 
-    let row_of = |cursor: Cursor, vector: usize| {
+    let row_of = |cursor: Operand, vector: usize| {
         let first = cursor.start.wrapping_offset(row * cursor.row_step);
         first.wrapping_offset((vector / WIDTH) as isize * cursor.row_step).cast::<T>()
     };
@@ -213,12 +227,15 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
         row_of(cursor, vector).wrapping_add(at).cast::<Native<S, T>>().wrapping_add(vector % WIDTH)
     };
 
+    let mut operands = operands.iter();
+    let mut next = || *operands.next().expect("each slot has an operand");
+
     // Sets each `x`. There is one loop for operands that repeat a value, and one for the others.
     macro_rules! each {
         ($x:ident $(, $operand:ident)* => $value:expr) => { each!(@bind [$($operand)*] [] $x => $value) };
         (@bind [$next:ident $($later:ident)*] [$($bound:tt)*] $x:ident => $value:expr) => {{
-            let cursor = *$next;
-            if cursor.packet_step == 0 {
+            let cursor = next();
+            if cursor.repeats {
                 each!(@bind [$($later)*] [$($bound)* $next = |vector| {
                     // SAFETY: the caller vouches for the first lane of each row.
                     SimdBase::splat(simd, unsafe { *row_of(cursor, vector) })
@@ -239,11 +256,11 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
         };
     }
 
-    for Bound { link, operands: [y, z, s] } in links {
+    for link in links {
         match link {
             Load(_) => each!(_x, y => y),
             Store(_) => {
-                let cursor = *y;
+                let cursor = next();
                 for (vector, value) in values.into_iter().enumerate() {
                     // SAFETY: the caller vouches for these vectors, which have no other user.
                     unsafe { place_of(cursor, vector).write_unaligned(value) }
@@ -259,9 +276,13 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
             AddProduct(..) => each!(x, y, z => x + y * z),
             Blend { .. } => {
                 // SAFETY: the caller vouches for the constants.
-                let [s, z] = [s, z].map(|constant| unsafe { *constant.start.cast::<T>() });
+                let [s, z] =
+                    [next(), next()].map(|constant| unsafe { *constant.start.cast::<T>() });
                 each!(x, y => x * s + y * z)
             }
+            Maximum(_) => each!(x, y => math::maximum(x, y)),
+            Minimum(_) => each!(x, y => math::minimum(x, y)),
+            Round => each!(x => x.round_ties_even()),
             Square => each!(x => x * x),
             Sqrt => each!(x => x.sqrt()),
             Relu => each!(x => math::relu(x)),

@@ -224,7 +224,7 @@ impl Compiled {
         let (first_link, width) = (self.links.len(), step.dtype().size() as u8);
         let running =
             step.args().iter().position(|&arg| Some(arg) == running).unwrap_or_else(|| {
-                let first = usize::from(matches!(step.args(), [Arg::Scalar(_), _, ..]));
+                let first = first_loaded(step);
                 self.links.push(Link::Load(args[first]));
                 first
             });
@@ -288,11 +288,11 @@ fn step_states(steps: &[Step], results: &[u16], may_chain: bool) -> List<StepSta
         .filter_map(|&arg| if let Arg::Step(index) = arg { Some(index) } else { None });
     args.chain(results.iter().copied()).for_each(|index| states[usize::from(index)].uses += 1);
     for (index, (state, next)) in states.iter_mut().zip(&steps[1..]).enumerate() {
+        let running = next.args().iter().position(|&arg| arg == Arg::Step(index as u16));
         state.is_chained = may_chain
             && state.uses == 1
-            && next.args().contains(&Arg::Step(index as u16))
             && has_links(&steps[index])
-            && has_links(next);
+            && running.is_some_and(|running| Link::of(next, [0; 4], running).is_some());
     }
     for test in steps.iter().filter_map(|step| test_of(steps, step)) {
         states[test].is_absorbed = states[test].uses == 1;
@@ -300,8 +300,13 @@ fn step_states(steps: &[Step], results: &[u16], may_chain: bool) -> List<StepSta
     states
 }
 
+/// The argument that a chain loads, if it starts with this step.
+fn first_loaded(step: &Step) -> usize {
+    usize::from(matches!(step.args(), [Arg::Scalar(_), _, ..]))
+}
+
 fn has_links(step: &Step) -> bool {
-    Link::of(step, [0; 4], 0).is_some()
+    Link::of(step, [0; 4], first_loaded(step)).is_some()
 }
 
 /// Whether the program's value is its only input, as it is.

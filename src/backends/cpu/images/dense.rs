@@ -73,7 +73,7 @@ pub fn write_dense<T: Real>(
 }
 
 /// Has `work` see `values`, whose channels are last, as an image of this shape.
-pub fn as_image<T: Real>(
+pub fn as_image<T: Element + Pod>(
     values: &mut [T],
     [n, channels, height, width]: [usize; 4],
     work: impl FnOnce(&mut Output) -> Result<()>,

@@ -6,6 +6,8 @@
 //! `phases`. The method and the order of each sum follow from the shapes of one image alone.
 
 mod dense;
+mod depthwise;
+mod exact;
 mod patches;
 mod per_channel;
 mod phases;
@@ -20,6 +22,7 @@ mod winograd;
 use std::ops::Range;
 
 use dense::{CHANNELS_LAST, Dense, write_dense};
+pub use exact::int_conv;
 use half::bf16;
 pub use resize::{adaptive_pool, interpolate};
 use sweep::{Method, sweep};
@@ -46,6 +49,8 @@ struct Sliding<'a, T> {
     packing: usize,
     /// The scale of each image, if it has been rounded to bytes.
     scales: &'a [f32],
+    /// For an exact convolution of bytes, the word that lies outside the image. Its sums are `i32`s.
+    exact_padding: Option<T>,
     arithmetic: Arithmetic,
     channels: usize,
     outputs: usize,
@@ -54,6 +59,26 @@ struct Sliding<'a, T> {
 }
 
 impl<T> Sliding<'_, T> {
+    /// Without an image yet.
+    fn new(
+        arithmetic: Arithmetic,
+        [channels, outputs, groups]: [usize; 3],
+        tracks: [Track; 2],
+    ) -> Self {
+        let (image, scales, exact_padding) = (&[], &[], None);
+        Sliding {
+            image,
+            packing: 1,
+            scales,
+            exact_padding,
+            arithmetic,
+            channels,
+            outputs,
+            groups,
+            tracks,
+        }
+    }
+
     /// The elements of one row of an image.
     fn row_len(&self) -> usize {
         self.tracks[1].extent * (self.channels / self.packing)
@@ -128,21 +153,11 @@ fn convolve_as<T: Real>(
     let size = [usize::MAX, outputs / groups, channels / groups * w[2] * w[3]];
     let arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]).unless_thin(size);
     let tracks = window.tracks(x, y);
-    let blank = Sliding::<T> {
-        image: &[],
-        packing: 1,
-        scales: &[],
-        arithmetic,
-        channels,
-        outputs,
-        groups,
-        tracks,
-    };
+    let blank = Sliding::<T>::new(arithmetic, [channels, outputs, groups], tracks);
     // The gradient of the weights sums over pixels, so words of channels are of no use to it.
     blank.over(cpu, a, form != Convolution::Weights, &mut |sliding| match form {
         Convolution::Forward => {
-            let taps = Taps { weights: b, is_transposed: false, first: [0; 2], steps: [1; 2] };
-            sweep(cpu, &sliding, &Method::choose(cpu, &sliding, taps, true)?, epilogue, output)
+            sweep(cpu, &sliding, &Method::choose(cpu, &sliding, Taps::all(b))?, epilogue, output)
         }
         Convolution::Transposed => phases::transposed(cpu, sliding, b, epilogue, output),
         Convolution::Weights => {
@@ -157,22 +172,12 @@ pub fn convolve_quantized(cpu: &Cpu, op: &QuantizedConvolve, call: Call) -> Resu
     let (weights, tracks) =
         (encoded(&op.weights, panels), op.convolve.window.tracks(x.shape(), output.shape()));
     let arithmetic = Arithmetic::of_encoded(cpu.isa, precision, x.dtype(), weights.encoding);
-    let (channels, outputs) = (x.shape()[1], op.weights.rows);
-    let blank = Sliding::<f32> {
-        image: &[],
-        packing: 1,
-        scales: &[],
-        arithmetic,
-        channels,
-        outputs,
-        groups: 1,
-        tracks,
-    };
+    let blank = Sliding::<f32>::new(arithmetic, [x.shape()[1], op.weights.rows, 1], tracks);
     blank.over(cpu, x, true, &mut |sliding| {
         sweep(
             cpu,
             &sliding,
-            &Method::Patches(Packed::of_encoded(cpu, arithmetic, weights)?),
+            &Method::Patches(Packed::of_encoded(cpu, &sliding, weights)?),
             epilogue,
             &mut output,
         )
@@ -180,6 +185,10 @@ pub fn convolve_quantized(cpu: &Cpu, op: &QuantizedConvolve, call: Call) -> Resu
 }
 
 impl<T: Real> Sliding<'_, T> {
+    fn sum_dtype(&self) -> DType {
+        if self.exact_padding.is_some() { DType::I32 } else { T::DTYPE }
+    }
+
     /// Has `work` slide over `image`. If it `may_pack` and the arithmetic is narrow, a window of several taps gets
     /// the image rounded once. Otherwise the tiles round each patch.
     fn over(
@@ -237,15 +246,5 @@ pub fn max_pool_backward(cpu: &Cpu, op: &MaxPoolBackward, call: Call) -> Result<
 }
 
 fn each_channel<'a, T>(image: &'a [T], like: &Input, tracks: [Track; 2]) -> Sliding<'a, T> {
-    let channels = like.shape()[1];
-    Sliding {
-        image,
-        packing: 1,
-        scales: &[],
-        arithmetic: Arithmetic::Floats,
-        channels,
-        outputs: channels,
-        groups: channels,
-        tracks,
-    }
+    Sliding { image, ..Sliding::new(Arithmetic::Floats, [like.shape()[1]; 3], tracks) }
 }

@@ -124,6 +124,7 @@ pub fn gather<T: Real>(
     let (each, row_len) = (channels / sliding.groups, sliding.row_len() as isize);
     let (run_len, step, runs) =
         (joined * each, (columns.stride * channels) as isize, sliding.runs(pixels));
+    let padding = sliding.exact_padding.unwrap_or_default();
     for run in terms.start / run_len..terms.end.div_ceil(run_len) {
         let ([down, across], first) = (
             [run * joined / columns.taps, run * joined % columns.taps],
@@ -141,7 +142,7 @@ pub fn gather<T: Real>(
             let from = columns.under(places.start, across) * channels as isize + within;
             vectorize_plainly!(
                 isa,
-                copy_runs(line, [from, step, row_len], patches, [at, len, pitch])
+                copy_runs(line, [from, step, row_len], padding, patches, [at, len, pitch])
             );
         }
     }
@@ -152,6 +153,7 @@ pub fn gather<T: Real>(
 fn copy_runs<T: Real>(
     line: &[T],
     [mut from, step, row_len]: [isize; 3],
+    padding: T,
     patches: &mut [T],
     [mut at, len, pitch]: [usize; 3],
 ) {
@@ -159,7 +161,7 @@ fn copy_runs<T: Real>(
         if from >= 0 && from + len as isize <= row_len {
             copy_run(&line[from as usize..], &mut patches[at..], len);
         } else {
-            copy_clipped(&line[..row_len as usize], from, &mut patches[at..at + len]);
+            copy_clipped(&line[..row_len as usize], from, padding, &mut patches[at..at + len]);
         }
         (from, at) = (from + step, at + pitch);
     }
@@ -177,14 +179,14 @@ fn copy_run<T: Real>(from: &[T], to: &mut [T], len: usize) {
 
 /// What lies outside the row is padding.
 #[inline(never)]
-fn copy_clipped<T: Real>(row: &[T], from: isize, to: &mut [T]) {
+fn copy_clipped<T: Real>(row: &[T], from: isize, padding: T, to: &mut [T]) {
     let [start, end] = [from, from + to.len() as isize].map(|at| at.clamp(0, row.len() as isize));
     if to.len() <= 8 {
         return (from..)
             .zip(to)
-            .for_each(|(at, to)| *to = row.get(at as usize).copied().unwrap_or_default());
+            .for_each(|(at, to)| *to = row.get(at as usize).copied().unwrap_or(padding));
     }
-    to.fill(T::default());
+    to.fill(padding);
     if start < end {
         to[(start - from) as usize..(end - from) as usize]
             .copy_from_slice(&row[start as usize..end as usize]);

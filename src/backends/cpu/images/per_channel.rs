@@ -1,4 +1,4 @@
-//! Windows over each channel by itself, with vectors across the channels.
+//! Max pooling with its gradient, and the gradient of depthwise weights, with vectors across the channels.
 //!
 //! A last vector overlaps the one before it. Fewer channels than a vector has go one by one.
 
@@ -13,7 +13,7 @@ use crate::backends::cpu::{
 };
 use crate::base::Track;
 
-/// So many neighbours share each load of the weights, and keep the arithmetic busy.
+/// So many neighbours keep the arithmetic busy.
 const PIXELS: usize = 4;
 /// Those of the widest vector.
 const VECTOR_BYTES: usize = 64;
@@ -94,41 +94,23 @@ fn for_each_stretch<T>(
     }
 }
 
-/// The depthwise convolution of some pixels.
-pub fn weigh<T: Real>(
+pub fn greatest<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
-    weights: &[T],
     pixels: Range<usize>,
-    sums: &mut [T],
-) {
-    fold::<T, true>(isa, sliding, weights, pixels, sums)
-}
-
-pub fn greatest<T: Real>(isa: Isa, sliding: &Sliding<T>, pixels: Range<usize>, sums: &mut [T]) {
-    fold::<T, false>(isa, sliding, &[], pixels, sums)
-}
-
-fn fold<T: Real, const WEIGHS: bool>(
-    isa: Isa,
-    sliding: &Sliding<T>,
-    weights: &[T],
-    pixels: Range<usize>,
-    mut sums: &mut [T],
+    mut maxima: &mut [T],
 ) {
     let (image, channels, step) =
         (sliding.image, sliding.channels, sliding.tracks[1].stride * sliding.channels);
     for_each_stretch(sliding, pixels, |inside, len| {
-        let sums = sums.split_off_mut(..len * channels).expect("there is a row for each pixel");
-        let stretch = Stretch { image, weights, channels, step, inside };
+        let maxima = maxima.split_off_mut(..len * channels).expect("there is a row for each pixel");
+        let stretch = Stretch { image, channels, step, inside };
         match len {
-            _ if size_of::<T>() * channels < VECTOR_BYTES => stretch.one_by_one::<WEIGHS>(sums),
+            _ if size_of::<T>() * channels < VECTOR_BYTES => stretch.one_by_one(maxima),
             PIXELS.. => {
-                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, WEIGHS, PIXELS>(simd, sums))
+                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, PIXELS>(simd, maxima))
             }
-            _ => {
-                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, WEIGHS, 1>(simd, sums))
-            }
+            _ => vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, 1>(simd, maxima)),
         }
     })
 }
@@ -136,7 +118,6 @@ fn fold<T: Real, const WEIGHS: bool>(
 #[derive(Clone, Copy)]
 struct Stretch<'a, T> {
     image: &'a [T],
-    weights: &'a [T],
     channels: usize,
     /// From one position to the next.
     step: usize,
@@ -145,55 +126,42 @@ struct Stretch<'a, T> {
 
 impl<T: Real> Stretch<'_, T> {
     #[inline(always)]
-    fn fold<S: Simd, V: SimdFloat<S, Element = T>, const WEIGHS: bool, const N: usize>(
+    fn fold<S: Simd, V: SimdFloat<S, Element = T>, const N: usize>(
         self,
         simd: S,
-        sums: &mut [T],
+        maxima: &mut [T],
     ) {
-        let Stretch { image, weights, channels, step, inside } = self;
-        let len = sums.len() / channels;
+        let Stretch { image, channels, step, inside } = self;
+        let len = maxima.len() / channels;
         for pixel in (0..len).step_by(N).map(|pixel| pixel.min(len - N)) {
             for first in (0..channels).step_by(V::LEN).map(|first| first.min(channels - V::LEN)) {
-                let mut totals =
-                    [V::splat(simd, T::of(if WEIGHS { 0.0 } else { f64::NEG_INFINITY })); N];
+                let mut totals = [V::splat(simd, T::of(f64::NEG_INFINITY)); N];
                 inside.for_each(
                     first,
-                    channels,
+                    0,
                     #[inline(always)]
-                    |at, weight| {
-                        let weight = if WEIGHS { load(simd, weights, weight) } else { totals[0] };
+                    |at, _| {
                         for (index, total) in totals.iter_mut().enumerate() {
-                            let x: V = load(simd, image, at + (pixel + index) * step);
                             *total =
-                                if WEIGHS { x.mul_add(weight, *total) } else { maximum(*total, x) };
+                                maximum(*total, load(simd, image, at + (pixel + index) * step));
                         }
                     },
                 );
                 for index in 0..N {
                     totals[index]
-                        .store_slice(&mut sums[(pixel + index) * channels + first..][..V::LEN]);
+                        .store_slice(&mut maxima[(pixel + index) * channels + first..][..V::LEN]);
                 }
             }
         }
     }
 
-    fn one_by_one<const WEIGHS: bool>(self, sums: &mut [T]) {
-        sums.fill(T::of(if WEIGHS { 0.0 } else { f64::NEG_INFINITY }));
+    fn one_by_one(self, maxima: &mut [T]) {
+        maxima.fill(T::of(f64::NEG_INFINITY));
         for channel in 0..self.channels {
-            self.inside.for_each(channel, self.channels, |at, weight| {
-                let weight = if WEIGHS { self.weights[weight] } else { T::default() };
-                for (total, &x) in sums[channel..]
-                    .iter_mut()
-                    .step_by(self.channels)
-                    .zip(self.image[at..].iter().step_by(self.step))
-                {
-                    *total = if WEIGHS {
-                        *total + x * weight
-                    } else if beats(x, *total) {
-                        x
-                    } else {
-                        *total
-                    };
+            self.inside.for_each(channel, 0, |at, _| {
+                let pixels = self.image[at..].iter().step_by(self.step);
+                for (best, &x) in maxima[channel..].iter_mut().step_by(self.channels).zip(pixels) {
+                    *best = if beats(x, *best) { x } else { *best };
                 }
             });
         }
@@ -210,7 +178,7 @@ impl<T: Real> Stretch<'_, T> {
         skipped: usize,
         is_alone: bool,
     ) {
-        let Stretch { image, channels, step, inside, .. } = self;
+        let Stretch { image, channels, step, inside } = self;
         let (lanes, zero) = (
             V::from_fn(
                 simd,
@@ -273,7 +241,7 @@ impl<T: Real> Stretch<'_, T> {
         dy: &[T],
         sums: &mut [T],
     ) {
-        let Stretch { image, channels, step, inside, .. } = self;
+        let Stretch { image, channels, step, inside } = self;
         for first in (0..channels - channels % V::LEN).step_by(V::LEN) {
             inside.for_each(
                 first,
@@ -324,13 +292,8 @@ fn with_upstream<T>(
     let (image, channels, mut rest) =
         (sliding.image, sliding.channels, &dy[pixels.start * sliding.channels..]);
     for_each_stretch(sliding, pixels, |inside, len| {
-        let stretch = Stretch {
-            image,
-            weights: &[],
-            channels,
-            step: sliding.tracks[1].stride * channels,
-            inside,
-        };
+        let stretch =
+            Stretch { image, channels, step: sliding.tracks[1].stride * channels, inside };
         visit(stretch, rest.split_off(..len * channels).expect("there is a row for each pixel"))
     })
 }

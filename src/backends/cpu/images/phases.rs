@@ -60,12 +60,8 @@ pub fn transposed<T: Real>(
     let run = |phase: [Phase; 2], epilogue, output: &mut Output| {
         let sliding = Sliding { tracks: phase.map(|it| it.track), ..whole };
         let (first, steps) = (phase.map(|it| it.first_tap), phase.map(|it| it.tap_step));
-        let method = Method::choose(
-            cpu,
-            &sliding,
-            Taps { weights, is_transposed: true, first, steps },
-            is_single,
-        )?;
+        let method =
+            Method::choose(cpu, &sliding, Taps { weights, is_transposed: true, first, steps })?;
         sweep(cpu, &sliding, &method, epilogue, output)
     };
     if is_single {

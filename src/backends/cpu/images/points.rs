@@ -3,6 +3,8 @@
 use crate::backends::cpu::simd::Real;
 
 pub const POINTS: usize = 16;
+/// The channels that are mixed together: a multiple of the lanes of every level.
+pub const LANES: usize = 16;
 
 /// How much of each tap goes into each point, along one axis.
 const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];

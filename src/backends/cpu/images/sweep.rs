@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{
     Sliding,
     dense::{Dense, as_image},
-    patches, per_channel, redo,
+    depthwise, patches, per_channel, points, redo,
     weights::{Packed, Taps},
     winograd,
 };
@@ -22,7 +22,7 @@ use crate::{
         simd::Real,
         threads::Tiling,
     },
-    base::Result,
+    base::{DType, Result},
     memory::List,
     table::{Arg, EvalCall, Input, Op, Output, Program, Step},
 };
@@ -41,14 +41,13 @@ pub enum Method<'a, T> {
 }
 
 impl<'a, T: Real> Method<'a, T> {
-    /// A blob that is asked to keeps the packed weights, if they `are_all` that it has.
-    pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, are_all: bool) -> Result<Self> {
+    pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>) -> Result<Self> {
         Ok(match sliding {
             _ if sliding.is_depthwise() => Method::Depthwise(taps.rows(cpu, sliding)?),
             _ if winograd::suits(sliding) && !redo::is_sparse(sliding, &taps) => {
-                Method::Winograd(Packed::new(cpu, sliding, taps, true, are_all)?, taps)
+                Method::Winograd(Packed::new(cpu, sliding, taps, true)?, taps)
             }
-            _ => Method::Patches(Packed::new(cpu, sliding, taps, false, are_all)?),
+            _ => Method::Patches(Packed::new(cpu, sliding, taps, false)?),
         })
     }
 
@@ -81,7 +80,11 @@ impl<'a, T: Real> Method<'a, T> {
         let (most, unit) = match self {
             Method::Winograd(..) => winograd::block(sliding),
             Method::Patches(_) => ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
-            _ => ((BLOCK / outputs).max(8), 4),
+            Method::Depthwise(_) => match sliding.tracks[1].positions {
+                row if row * outputs <= 4 * BLOCK => (2 * BLOCK / outputs + 1, row),
+                _ => (2 * BLOCK / outputs + 1, depthwise::PIXELS),
+            },
+            Method::Greatest => ((BLOCK / outputs).max(8), 4),
         };
         let height = |bands: usize| len.div_ceil(bands).next_multiple_of(unit);
         let mut bands = len.div_ceil(most);
@@ -100,12 +103,18 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
+    /// The room that a row of so many sums needs.
+    fn pitch(&self, width: usize) -> usize {
+        if let Method::Winograd(..) = self { width.next_multiple_of(points::LANES) } else { width }
+    }
+
     fn reserve(&self, sliding: &Sliding<T>, block: [usize; 2]) -> Result<()> {
-        Purpose::Sums.reserve::<T>(block[0] * block[1])?;
+        let pitch = self.pitch(block[1]);
+        Purpose::Sums.reserve::<T>(block[0] * pitch)?;
         match self {
             Method::Patches(_) => patches::reserve(),
             Method::Winograd(..) => {
-                winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, block[1]])
+                winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, pitch])
             }
             _ => Ok(()),
         }
@@ -120,14 +129,14 @@ impl<'a, T: Real> Method<'a, T> {
     ) {
         match self {
             Method::Patches(weights) => {
-                let sums = GridMut::dense(sums, [pixels.len(), outputs.len()]);
+                let sums = GridMut::over(sums, sliding.sum_dtype(), [pixels.len(), outputs.len()]);
                 patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums, 0)
             }
             Method::Winograd(weights, taps) => {
                 winograd::multiply(cpu.isa, sliding, (weights, taps), [pixels, outputs], sums)
             }
             Method::Depthwise(weights) => {
-                per_channel::weigh(cpu.isa, sliding, weights.values(), pixels, sums)
+                depthwise::multiply(cpu.isa, sliding, weights.values(), pixels, sums)
             }
             Method::Greatest => per_channel::greatest(cpu.isa, sliding, pixels, sums),
         }
@@ -148,10 +157,15 @@ pub fn sweep<T: Real>(
     let (mut of_batch, mut of_image) = (merged(&[0, 2, 3]), merged(&[2, 3]));
     if of_image.len() > 1 {
         let mut buffer = cpu.buffer::<T>(output.len())?;
-        return as_image(buffer.as_mut_slice::<T>(output.len()), shape, |sums| {
+        let len = output.len();
+        let in_two_steps = |sums: &mut Output| {
             sweep(cpu, sliding, method, None, sums)?;
             finish(cpu, sums, epilogue, output.reborrow())
-        });
+        };
+        return match sliding.sum_dtype() {
+            DType::I32 => as_image(buffer.as_mut_slice::<i32>(len), shape, in_two_steps),
+            _ => as_image(buffer.as_mut_slice::<T>(len), shape, in_two_steps),
+        };
     }
     let cuts_images =
         matches!(method, Method::Winograd(..)) && winograd::block(sliding).0 < sliding.pixels();
@@ -176,7 +190,11 @@ pub fn sweep<T: Real>(
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
             let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
             // Fetching the output's memory then overlaps the arithmetic.
-            let is_direct = may_overwrite && output.view().has_rows_of::<T>();
+            let pitch = method.pitch(width);
+            let is_direct = may_overwrite
+                && pitch == width
+                && output.view().has_dense_rows()
+                && output.view().dtype() == sliding.sum_dtype();
             if is_direct && (sliding.arithmetic.is_narrow() || output.flattened().is_some()) {
                 if let Method::Patches(weights) = method {
                     let beside = Prefetcher::distance_to(output.view(), extras.iter().map(part));
@@ -190,15 +208,14 @@ pub fn sweep<T: Real>(
                 }
                 continue;
             }
-            let sums = scratch.get::<T>(height * width);
+            let sums = scratch.get::<T>(height * pitch);
             method.sum(cpu, sliding, ranges, sums);
+            let sums = GridMut::over(sums, sliding.sum_dtype(), [height, pitch])
+                .into_view()
+                .columns(0..width);
             match &mut machine {
-                Some(machine) => machine.run(
-                    extras.iter().map(part),
-                    Some(Grid::dense(sums, size)),
-                    &mut [output],
-                ),
-                None => convert(cpu.isa, Grid::dense(sums, size), output),
+                Some(machine) => machine.run(extras.iter().map(part), Some(sums), &mut [output]),
+                None => convert(cpu.isa, sums, output),
             }
         }
     });

@@ -61,7 +61,7 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
         })?;
         return by_taps(sums.as_mut_slice(output.len()), output);
     }
-    if winograd::suits(sliding) {
+    if winograd::suits(sliding) && sliding.outputs.is_multiple_of(super::points::LANES) {
         let band = BAND.min(channels);
         winograd::reserve::<T>(SQUARES, [band, outputs])?;
         Purpose::Sums.reserve::<T>(band * SQUARES)?;

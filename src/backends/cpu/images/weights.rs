@@ -26,6 +26,39 @@ pub struct Taps<'a> {
 }
 
 impl<'a> Taps<'a> {
+    pub fn all(weights: &'a Input<'a>) -> Self {
+        Taps { weights, is_transposed: false, first: [0; 2], steps: [1; 2] }
+    }
+
+    /// The `len` values that `make` packs into panels of some width and dtype, for some method. A blob may keep them.
+    pub fn kept_or_made<T: Real>(
+        &self,
+        sliding: &Sliding<T>,
+        (panel_width, dtype, method): (usize, DType, isize),
+        len: usize,
+        make: impl Fn() -> Result<HostBuffer>,
+    ) -> Result<Dense<'a, T>> {
+        let (shape, strides) = (self.weights.shape(), self.weights.strides());
+        let (taps, groups) = ([shape[2] as isize, shape[3] as isize], sliding.groups as isize);
+        let key = PackedKey {
+            offset: self.weights.offset(),
+            size: [shape[0], shape[1]],
+            strides: [strides[0], strides[1]],
+            panel_width,
+            dtype,
+            window: [taps, [strides[2], strides[3]], self.steps, [groups, method]],
+        };
+        let part = if self.is_transposed {
+            [self.number(sliding, 0), shape[2] * shape[3]]
+        } else {
+            [0, 1]
+        };
+        Ok(match self.weights.packed().and_then(|it| it.part_or_pack(key, part, || make().ok())) {
+            Some(kept) => Dense::InPlace(kept.as_slice(len)),
+            None => Dense::Copied(make()?, len),
+        })
+    }
+
     /// The row-major number among the weights' taps of one of the window's.
     pub fn number<T>(&self, sliding: &Sliding<T>, tap: usize) -> usize {
         let width = sliding.tracks[1].taps;
@@ -69,54 +102,33 @@ pub struct Packed<'a, T> {
 }
 
 impl<'a, T: Real> Packed<'a, T> {
-    pub fn new(
-        cpu: &Cpu,
-        sliding: &Sliding<T>,
-        taps: Taps<'a>,
-        is_winograd: bool,
-        may_keep: bool,
-    ) -> Result<Self> {
-        let (weights, width) = (taps.weights, tile::panel_width::<T>(cpu.isa));
+    pub fn new(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, is_winograd: bool) -> Result<Self> {
+        let width = tile::panel_width::<T>(cpu.isa);
         let (matrices, terms) = match is_winograd {
             true => (points::POINTS, sliding.channels),
             false => (sliding.groups, sliding.terms()),
         };
-        let padded_columns = (sliding.outputs / sliding.groups).next_multiple_of(width);
+        let padded_columns = (sliding.outputs / sliding.groups).next_multiple_of(if is_winograd {
+            width.max(points::LANES)
+        } else {
+            width
+        });
         let (isa, arithmetic, values) = (cpu.isa, sliding.arithmetic, Dense::InPlace(&[]));
         let blank =
             Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
         let len = (matrices * blank.words(terms)).saturating_mul(padded_columns);
         let make = || blank.fill(cpu, sliding, taps, is_winograd, len);
 
-        let (shape, strides) = (weights.shape(), weights.strides());
         let method = isize::from(taps.is_transposed) + 2 * isize::from(is_winograd);
-        let key = PackedKey {
-            offset: weights.offset(),
-            size: [shape[0], shape[1]],
-            strides: [strides[0], strides[1]],
-            panel_width: width,
-            dtype: if arithmetic.is_narrow() { DType::BF16 } else { T::DTYPE },
-            window: [
-                [shape[2] as isize, shape[3] as isize],
-                [strides[2], strides[3]],
-                [sliding.groups as isize, method],
-            ],
-        };
-        let values = match weights
-            .packed()
-            .filter(|_| may_keep)
-            .and_then(|it| it.get_or_pack(key, || make().ok()))
-        {
-            Some(kept) => Dense::InPlace(kept.as_slice(len)),
-            None => Dense::Copied(make()?, len),
-        };
+        let dtype = if arithmetic.is_narrow() { DType::BF16 } else { T::DTYPE };
+        let values = taps.kept_or_made(sliding, (width, dtype, method), len, make)?;
         Ok(Packed { values, ..blank })
     }
 
     /// The one matrix of prepared weights. It is widened for each call where the arithmetic is not narrow.
-    pub fn of_encoded(cpu: &Cpu, arithmetic: Arithmetic, weights: Encoded<'a>) -> Result<Self> {
-        let (isa, [terms, columns], width) =
-            (cpu.isa, weights.size(), tile::panel_width::<T>(cpu.isa));
+    pub fn of_encoded(cpu: &Cpu, sliding: &Sliding<T>, weights: Encoded<'a>) -> Result<Self> {
+        let (arithmetic, terms) = (sliding.arithmetic, sliding.terms());
+        let (isa, columns, width) = (cpu.isa, sliding.outputs, tile::panel_width::<T>(cpu.isa));
         let (values, padded_columns) =
             (Dense::InPlace(&[]), columns.next_multiple_of(width.max(PANEL)));
         let blank =
@@ -244,7 +256,9 @@ impl<'a, T: Real> Packed<'a, T> {
     ) -> tile::Panels<'_, T> {
         let size = [terms.len(), columns.len()];
         match self.prepared {
-            Some(weights) => tile::Panels::Narrow(weights.part(terms.clone(), columns.clone())),
+            Some(weights) => {
+                tile::Panels::Narrow(weights.slab(terms.clone(), self.terms, columns.clone()))
+            }
             None if self.arithmetic.is_narrow() => {
                 let bytes = bytemuck::cast_slice(self.from(matrix, terms, columns));
                 tile::Panels::Narrow(Encoded::new(Encoding::BF16, bytes, size))

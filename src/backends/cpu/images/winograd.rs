@@ -10,7 +10,7 @@ use fearless_simd::prelude::*;
 
 use super::{
     Sliding,
-    points::POINTS,
+    points::{LANES, POINTS},
     redo,
     weights::{Packed, Taps},
 };
@@ -25,8 +25,6 @@ use crate::{
 
 /// The squares of a block, about.
 const BLOCK: usize = 100;
-/// A multiple of the lanes of every level.
-const LANES: usize = 16;
 
 /// On a tiny image, mixing the weights would take longer than the products that it saves.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
@@ -36,7 +34,8 @@ pub fn suits<T>(sliding: &Sliding<T>) -> bool {
         .all(|it| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.positions > 4)
         && !sliding.arithmetic.is_narrow()
         && sliding.groups == 1
-        && [sliding.channels, sliding.outputs].iter().all(|count| count.is_multiple_of(LANES))
+        && sliding.channels.is_multiple_of(LANES)
+        && sliding.outputs >= LANES
 }
 
 /// The squares of an image, down and across.
@@ -73,6 +72,7 @@ pub fn reserve<T>(squares: usize, [channels, outputs]: [usize; 2]) -> Result<()>
     Purpose::SecondOperand.reserve::<T>(squares * pitch(outputs))
 }
 
+/// Each row of `sums` is padded to a multiple of [`LANES`].
 pub fn multiply<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -80,7 +80,9 @@ pub fn multiply<T: Real>(
     [pixels, outputs]: [Range<usize>; 2],
     sums: &mut [T],
 ) {
-    let ([down, across], channels, width) = (squares(sliding), sliding.channels, outputs.len());
+    let ([down, across], channels) = (squares(sliding), sliding.channels);
+    let width = outputs.len().next_multiple_of(LANES);
+    let padded = outputs.start..outputs.start + width;
     let squares_before = |pixel: usize| {
         let rows = (pixel % sliding.pixels() / sliding.tracks[1].positions).div_ceil(2);
         (pixel / sliding.pixels() * down + rows) * across
@@ -103,9 +105,9 @@ pub fn multiply<T: Real>(
                 let a =
                     inputs.columns(point * channels + terms.start..point * channels + terms.end);
                 let (b, scale) =
-                    (weights.panels(point, &terms, &outputs), [1.0, f64::from(terms.start > 0)]);
+                    (weights.panels(point, &terms, &padded), [1.0, f64::from(terms.start > 0)]);
                 let c = c.columns(point * width..(point + 1) * width);
-                let mut ahead = weights.after(some.len(), point, &terms, &outputs);
+                let mut ahead = weights.after(some.len(), point, &terms, &padded);
                 tile::multiply(isa, scale.map(T::of), a, &b, c, &mut ahead);
             }
         }
@@ -274,14 +276,14 @@ fn unmix_products<T: Real>(
         }
         are_trusted.all_true()
     }
-    let width = outputs.len();
+    let width = outputs.len().next_multiple_of(LANES);
     let squares = corners(sliding, some).zip(points.chunks_exact(pitch(width)));
     vectorize!(isa, simd => for (corner @ [image, row, column], points) in squares {
         let pixels = positions(sliding, corner, first);
         if !unmix::<_, Native<_, T>>(simd, points[..POINTS * width].as_chunks().0, pixels, sums.as_chunks_mut().0) {
             for (index, pixel) in pixels.into_iter().enumerate().filter_map(|(index, it)| Some((index, it?))) {
                 let position = [image, row + index / 2, column + index % 2];
-                redo::replace_nans(sliding, taps, position, outputs.start, &mut sums[pixel * width..][..width]);
+                redo::replace_nans(sliding, taps, position, outputs.start, &mut sums[pixel * width..][..outputs.len()]);
             }
         }
     })

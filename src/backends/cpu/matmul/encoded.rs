@@ -17,8 +17,8 @@ use crate::{
         memory::{Grid, GridMut, Scratch, clear, convert},
         simd::{Isa, Real, Stored, Wide, vectorize},
     },
-    base::{DType, Encoding, GROUP, PANEL},
-    memory::PackedKey,
+    base::{DType, Encoding, GROUP, PANEL, Result},
+    memory::{HostBuffer, PackedKey},
     table::Input,
 };
 
@@ -41,38 +41,52 @@ impl<'a> Encoded<'a> {
         Encoded { encoding, bytes, skipped, panel_bytes, size }
     }
 
-    /// Packs a slab into `room`, as [`narrow::pack_panels`] says.
-    pub fn pack(isa: Isa, encoding: Encoding, slab: Grid, room: &'a mut [u32]) -> Self {
-        let [k, n] = slab.size();
-        narrow::pack_panels(isa, encoding, slab, room);
+    /// The panels of a matrix of this size, whose bytes have been padded to whole blocks.
+    pub fn padded(encoding: Encoding, bytes: &'a [u8], [k, n]: [usize; 2]) -> Self {
         let padded = if encoding == Encoding::I8 { k.next_multiple_of(GROUP) } else { k };
-        Encoded::new(encoding, bytemuck::cast_slice(room), [padded, n])
+        Encoded::new(encoding, bytes, [padded, n])
     }
 
-    /// The copy in this 16-bit dtype that the blob keeps of its matrix, made now if need be.
+    /// The room that those take.
+    pub fn words(encoding: Encoding, size: [usize; 2]) -> usize {
+        Encoded::padded(encoding, &[], size).panel_bytes / 4 * size[1].div_ceil(PANEL)
+    }
+
+    /// Packs a slab into `room`, as [`narrow::pack_panels`] says.
+    pub fn pack(isa: Isa, encoding: Encoding, slab: Grid, room: &'a mut [u32]) -> Self {
+        narrow::pack_panels(isa, encoding, slab, room);
+        Encoded::padded(encoding, bytemuck::cast_slice(room), slab.size())
+    }
+
+    /// Packs a whole matrix of bytes or of 16-bit floats.
+    pub fn pack_all(cpu: &Cpu, encoding: Encoding, matrix: Grid) -> Result<HostBuffer> {
+        let [k, n] = matrix.size();
+        let [words, panel_words] = [n, 1].map(|columns| Encoded::words(encoding, [k, columns]));
+        let mut buffer = cpu.buffer::<u32>(words)?;
+        let panels = buffer.as_mut_slice::<u32>(words).chunks_mut(panel_words);
+        cpu.for_each_item(panels, k * n, |index, panel| {
+            let columns = matrix.columns(index * PANEL..n.min((index + 1) * PANEL));
+            if encoding != Encoding::F16 {
+                return narrow::pack_panels(cpu.isa, encoding, columns, panel);
+            }
+            let mut panel = GridMut::over(panel, DType::F16, [k, PANEL]);
+            if columns.size()[1] < PANEL {
+                clear(panel.reborrow());
+            }
+            convert(cpu.isa, columns, panel.part([0; 2], columns.size()));
+        });
+        Ok(buffer)
+    }
+
+    /// The copy in `I8` or a 16-bit dtype that the blob keeps of its matrix, made now if need be.
     pub fn kept(cpu: &Cpu, b: &Input<'a>, dtype: DType) -> Option<Self> {
-        let (copies, matrix, encoding) =
-            (b.packed()?, Grid::plane(b, 0), Encoding::of_floats(dtype)?);
-        let size @ [k, n] = matrix.size();
-        let (len, panel_words) = (padded_len(size, PANEL)?, encoding.panel_bytes(k) / 4);
-        let words = n.div_ceil(PANEL) * panel_words;
-        let buffer = copies.get_or_pack(key(b, PANEL, dtype), || {
-            let mut buffer = cpu.buffer::<u32>(words).ok()?;
-            let panels = buffer.as_mut_slice::<u32>(words).chunks_mut(panel_words);
-            cpu.for_each_item(panels, len, |index, panel| {
-                let columns = matrix.columns(index * PANEL..n.min((index + 1) * PANEL));
-                if encoding == Encoding::BF16 {
-                    return narrow::pack_panels(cpu.isa, encoding, columns, panel);
-                }
-                let mut panel = GridMut::over(panel, dtype, [k, PANEL]);
-                if columns.size()[1] < PANEL {
-                    clear(panel.reborrow());
-                }
-                convert(cpu.isa, columns, panel.part([0; 2], columns.size()));
-            });
-            Some(buffer)
-        })?;
-        Some(Encoded::new(encoding, buffer.as_slice(4 * words), size))
+        let encoding = if dtype == DType::I8 { Encoding::I8 } else { Encoding::of_floats(dtype)? };
+        let (copies, matrix) = (b.packed()?, Grid::plane(b, 0));
+        let words =
+            padded_len(matrix.size(), PANEL).map(|_| Encoded::words(encoding, matrix.size()))?;
+        let buffer = copies
+            .get_or_pack(key(b, PANEL, dtype), || Encoded::pack_all(cpu, encoding, matrix).ok())?;
+        Some(Encoded::padded(encoding, buffer.as_slice(4 * words), matrix.size()))
     }
 
     #[inline]
@@ -90,6 +104,12 @@ impl<'a> Encoded<'a> {
             size: [terms.len(), columns.len()],
             ..self
         }
+    }
+
+    /// As [`Encoded::part`]. The last of all `k` terms take the padding along.
+    #[inline]
+    pub fn slab(self, terms: Range<usize>, k: usize, columns: Range<usize>) -> Self {
+        self.part(terms.start..if terms.end == k { self.size[0] } else { terms.end }, columns)
     }
 
     #[inline]

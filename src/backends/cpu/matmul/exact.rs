@@ -1,50 +1,100 @@
 //! The exact product of bytes.
 
-use super::{Arithmetic, Encoded, blocking::cost, narrow};
+use super::{Arithmetic, Encoded, as_tall, blocking::cost, is_shared, narrow};
 use crate::{
     backends::cpu::{
         Cpu,
-        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, pieces},
+        eval::{Compiled, Machine},
+        memory::{
+            Grid, GridMut, Prefetcher, Purpose, Scratch, arrange, arrange_all, arrange_mut,
+            convert, pieces,
+        },
+        simd::Isa,
         threads::Tiling,
     },
-    base::{Encoding, GROUP, PANEL, Result},
+    base::{DType, Encoding, Result},
     expr::op::IntMatmul,
-    table::Call,
+    table::{Call, Input, Output, Program},
 };
 
 /// The rows and the columns of a block, at most. Its sums and a slab of `b` fit the second-level cache.
 const BLOCK: [usize; 2] = [5 * narrow::BAND, 256];
+/// The same where `b` is packed already, so that few rows lose nothing.
+const KEPT_BLOCK: [usize; 2] = [narrow::BAND / 2, 384];
 
 pub fn int_matmul(cpu: &Cpu, _: &IntMatmul, call: Call) -> Result<()> {
-    let (([a, b], mut output), isa) = (call.operands(), cpu.isa);
-    let [m, k] = Grid::plane(a, 0).size();
-    let (depth, tiling) = (Arithmetic::Int8.slab_depth(k), Tiling::new(output.shape(), BLOCK));
-    let [height, width] = tiling.block_size();
-    let room = Encoding::I8.panel_bytes(depth.next_multiple_of(GROUP)) / 4 * width.div_ceil(PANEL);
+    let (epilogue, ([a, b], mut output)) = (call.epilogue(), call.operands());
+    if !is_shared(b) {
+        return multiply(cpu, [a, b], epilogue, &mut output);
+    }
+    let extras = epilogue.map_or(&[][..], |program| program.inputs);
+    let groups = as_tall(a, extras, &output);
+    let inputs = &arrange_all(extras, &groups);
+    let epilogue = epilogue.map(|program| Program { inputs, ..program });
+    multiply(cpu, [&arrange(a, &groups), b], epilogue, &mut arrange_mut(&mut output, &groups))
+}
+
+fn multiply(
+    cpu: &Cpu,
+    [a, b]: [&Input; 2],
+    epilogue: Option<Program>,
+    output: &mut Output,
+) -> Result<()> {
+    let (isa, [m, k], shares_b) = (cpu.isa, Grid::plane(a, 0).size(), is_shared(b));
+    let kept = shares_b.then(|| Encoded::kept(cpu, b, DType::I8)).flatten();
+    let tiling = Tiling::new(output.shape(), if kept.is_some() { KEPT_BLOCK } else { BLOCK });
+    let ([height, width], depth) = (tiling.block_size(), Arithmetic::Int8.slab_depth(k));
+    let room = Encoded::words(Encoding::I8, [depth, width]);
+    let extras = epilogue.map_or(&[][..], |program| program.inputs);
+    let epilogue = epilogue.map(|program| Compiled::new(isa, &program));
+    epilogue.iter().try_for_each(Compiled::reserve)?;
     Arithmetic::Int8.reserve()?;
     Purpose::SecondOperand.reserve::<u32>(room)?;
     Purpose::Sums.reserve::<i32>(height * width)?;
     let cost = cost::<u8>(m, output.len() / m, k);
-    cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
+    cpu.for_each_block(output, &tiling, cost, &|blocks| {
         let [mut panels, mut sums] = [Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
+        let mut machine = epilogue.as_ref().map(Machine::new);
         for (block, output) in blocks {
             let a = Grid::plane(a, block.plane).rows(block.rows());
-            let b = Grid::plane(b, block.plane).part([0, block.corner[1]], [k, block.size[1]]);
+            let columns = block.corner[1]..block.corner[1] + block.size[1];
+            let b = Grid::plane(b, if shares_b { 0 } else { block.plane }).columns(columns.clone());
             let mut sums = GridMut::dense(sums.get::<i32>(height * width), block.size);
             for terms in pieces(k, depth) {
-                let scale = [1.0, f32::from(terms.start > 0)];
-                let b = Encoded::pack(isa, Encoding::I8, b.rows(terms.clone()), panels.get(room));
-                narrow::multiply(
-                    isa,
-                    scale,
-                    a.columns(terms),
-                    b,
-                    sums.reborrow(),
-                    &mut Prefetcher::none(),
-                );
+                let (scale, a) = ([1.0, f32::from(terms.start > 0)], a.columns(terms.clone()));
+                if let Some(kept) = kept {
+                    by_kept(isa, scale, a, kept.slab(terms, k, columns.clone()), sums.reborrow());
+                    continue;
+                }
+                let b = Encoded::pack(isa, Encoding::I8, b.rows(terms), panels.get(room));
+                narrow::multiply(isa, scale, a, b, sums.reborrow(), &mut Prefetcher::none());
             }
-            convert(isa, sums.view(), output);
+            let part = |input| Grid::plane(input, block.plane).part(block.corner, block.size);
+            match &mut machine {
+                Some(machine) => {
+                    machine.run(extras.iter().map(part), Some(sums.view()), &mut [output])
+                }
+                None => convert(isa, sums.view(), output),
+            }
         }
     });
     Ok(())
+}
+
+/// All rows meet a few columns of the slab, while the next are fetched.
+fn by_kept(isa: Isa, scale: [f32; 2], a: Grid, b: Encoded, mut sums: GridMut) {
+    const COLUMNS: usize = 64;
+    let (mut scratch, [k, n]) = (Scratch::new(Purpose::Narrow), b.size());
+    let left = narrow::Left::new(
+        narrow::MicroKernel::best(isa, Encoding::I8, DType::I32),
+        a,
+        &mut scratch,
+    );
+    for columns in pieces(n, COLUMNS) {
+        let mut ahead = match columns.end..n.min(columns.end + COLUMNS) {
+            next if next.is_empty() => Prefetcher::none(),
+            next => narrow::prefetcher_of(isa, b.part(0..k, next), a.size()[0]),
+        };
+        left.multiply(scale, b.part(0..k, columns.clone()), sums.columns(columns), &mut ahead);
+    }
 }

@@ -48,8 +48,7 @@ pub fn matmul(
     cpu: &Cpu,
     MatmulCall { alpha, beta, precision, a, b, epilogue, mut output }: MatmulCall,
 ) -> Result<()> {
-    let rank = output.shape().len();
-    let shares_b = (0..rank - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1);
+    let (rank, shares_b) = (output.shape().len(), is_shared(b));
     let mut arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]);
     // With kept weights, the bits of a row must not depend on how many there are.
     if arithmetic.is_narrow() && b.packed().is_none() {
@@ -125,6 +124,12 @@ pub fn linear(
     let call =
         Call { cpu, arithmetic, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras };
     call.run::<f32>(&mut arrange_mut(output, &groups))
+}
+
+/// Whether all matrices of a batch are the same one.
+#[inline]
+fn is_shared(b: &Input) -> bool {
+    (0..b.shape().len() - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1)
 }
 
 /// A batch that shares `b` is one tall product, as far as its axes merge.

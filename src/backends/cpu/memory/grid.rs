@@ -215,6 +215,12 @@ impl<'a> Grid<'a> {
         Grid { size: [rows, len / rows], strides: [step * (len / rows) as isize, step], ..self }
     }
 
+    /// Its first row, so many times.
+    #[inline]
+    pub fn stacked(self, rows: usize) -> Grid<'a> {
+        Grid { size: [rows, self.size[1]], strides: [0, self.strides[1]], ..self.rows(0..1) }
+    }
+
     /// Its first element in each place.
     #[inline]
     pub fn repeated(self, size: [usize; 2]) -> Grid<'a> {

@@ -68,6 +68,16 @@ impl Isa {
         Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true }
     }
 
+    /// The best level whose vectors have at most so many bytes, if there is one.
+    pub fn with_vectors_within(self, bytes: usize) -> Option<Isa> {
+        #[cfg(target_arch = "x86_64")]
+        if let 16..64 = bytes {
+            let avx2 = self.level.as_avx2().filter(|_| bytes >= 32).map(Level::Avx2);
+            return Some(avx2.map_or_else(|| self.baseline(), |level| Isa { level, ..self }));
+        }
+        (bytes >= self.tile_lanes::<u8>()).then_some(self)
+    }
+
     /// Whether the user has asked for no more than this level has.
     #[cfg(target_arch = "x86_64")]
     pub fn is_capped(self) -> bool {

@@ -14,7 +14,7 @@ pub trait Dots<S: Simd>: Copy {
     fn simd(self) -> S;
 
     /// In each lane, `start` plus the products of the bytes of its codes with those of the terms. The codes
-    /// have so many bits, and at most 8 words. No term is -128.
+    /// have so many bits, and at most 8 words. No term is -128, except under [`run_exactly`].
     fn add<const BITS: u32>(self, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s;
 }
 
@@ -23,16 +23,16 @@ pub trait Task {
     fn run<S: Simd, D: Dots<S>>(self, dots: D);
 }
 
+#[inline(always)]
+fn on<S: Simd, D: Dots<S>>(dots: D, task: impl Task) {
+    dots.simd().vectorize(
+        #[inline(always)]
+        || task.run(dots),
+    );
+}
+
 /// Runs the task with the best dot products of this level.
 pub fn run(isa: Isa, task: impl Task) {
-    #[inline(always)]
-    fn on<S: Simd, D: Dots<S>>(dots: D, task: impl Task) {
-        dots.simd().vectorize(
-            #[inline(always)]
-            || task.run(dots),
-        );
-    }
-
     #[cfg(target_arch = "x86_64")]
     {
         if let Some(avx512) = isa.level.as_avx512() {
@@ -56,7 +56,17 @@ pub fn run(isa: Isa, task: impl Task) {
     }
 }
 
+/// As [`run`], for terms that may be -128.
+pub fn run_exactly(isa: Isa, task: impl Task) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = isa.level.as_avx2().filter(|_| offset_of_bytes(isa) == 0) {
+        return on(x86::Nibbles(x86::Pairs(avx2)), task);
+    }
+    run(isa, task)
+}
+
 /// By how much [`run`] has codes of 8 bits too high.
+#[inline]
 pub fn offset_of_bytes(isa: Isa) -> i32 {
     let mut offset = 0;
     run(isa, &mut offset);
@@ -149,6 +159,33 @@ mod x86 {
                 }
                 sum.simd_into(self.0)
             }
+        }
+    }
+
+    /// Takes the halves of each unsigned code apart, so that nothing saturates and nothing is negated.
+    #[derive(Clone, Copy)]
+    pub struct Nibbles(pub Pairs);
+
+    impl Dots<Avx2> for Nibbles {
+        const TAKES_SIGNED: bool = false;
+
+        #[inline(always)]
+        fn simd(self) -> Avx2 {
+            self.0.0
+        }
+
+        #[inline(always)]
+        fn add<const BITS: u32>(
+            self,
+            start: i32,
+            codes: &[i32x8<Avx2>],
+            terms: &[i32],
+        ) -> i32x8<Avx2> {
+            let (mut low, mut high) = ([codes[0]; 8], [codes[0]; 8]);
+            for at in 0..8 {
+                (low[at], high[at]) = (codes[at] & 0x0f0f_0f0f, (codes[at] >> 4u32) & 0x0f0f_0f0f);
+            }
+            self.0.add::<4>(start, &low, terms) + (self.0.add::<4>(0, &high, terms) << 4u32)
         }
     }
 

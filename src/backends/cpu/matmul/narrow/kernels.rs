@@ -77,25 +77,21 @@ pub fn has_fast_bf16(isa: Isa) -> bool {
 impl MicroKernel {
     /// For an output of this dtype. `BF16` needs [`has_fast_bf16`].
     #[inline]
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, unused_mut))]
-    pub fn best(mut isa: Isa, encoding: Encoding, output: DType) -> MicroKernel {
+    pub fn best(isa: Isa, encoding: Encoding, output: DType) -> MicroKernel {
         #[cfg(target_arch = "x86_64")]
         {
             let amx = (isa.dot_units.amx && amx::is_usable()).then(|| amx::kernel(isa, encoding));
             if let Some(kernel) = amx.or_else(|| avx512::kernel(isa, encoding)) {
                 return kernel;
             }
-            // AVX2 negates the bytes of `a`, and an exact product's may be -128.
-            if output == DType::I32 && dots::offset_of_bytes(isa) == 0 {
-                isa = isa.baseline();
-            }
         }
         assert!(encoding == Encoding::I8, "this processor has no products of bf16");
-        MicroKernel::portable(isa)
+        MicroKernel::portable(isa, output == DType::I32)
     }
 
-    pub(super) fn portable(isa: Isa) -> MicroKernel {
-        let (encoding, offset) = (Encoding::I8, dots::offset_of_bytes(isa));
+    pub(super) fn portable(isa: Isa, is_exact: bool) -> MicroKernel {
+        let (encoding, mut offset) = (Encoding::I8, 0);
+        run_dots(isa, is_exact, &mut offset);
         MicroKernel { isa, encoding, tile: [32, 1], offset, run_tile: run_portably }
     }
 
@@ -109,11 +105,15 @@ impl MicroKernel {
 #[cfg(target_arch = "x86_64")]
 pub const UNSIGNED: i32 = codes::OFFSET as i32;
 
+fn run_dots(isa: Isa, is_exact: bool, task: impl Task) {
+    if is_exact { dots::run_exactly(isa, task) } else { dots::run(isa, task) }
+}
+
 /// # Safety
 ///
 /// As for [`MicroKernel::run_tile`].
 unsafe fn run_portably(tile: &Tile, target: &Target, sums: &mut Sums) {
-    dots::run(tile.isa, Portably(tile, sums));
+    run_dots(tile.isa, target.is_exact, Portably(tile, sums));
     // SAFETY: the caller vouches for the target.
     unsafe { target.store::<true>(tile, sums, 1) }
 }

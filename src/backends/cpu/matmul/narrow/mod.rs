@@ -53,9 +53,7 @@ pub fn multiply(
     let kernel = MicroKernel::best(isa, b.encoding, c.view().dtype());
     for terms in pieces(k, MAX_WORDS * kernel.terms_in_word()) {
         let scale = [alpha, if terms.start == 0 { beta } else { 1.0 }];
-        // The last slab takes the padding of `b` along.
-        let end = if terms.end == k { b.size()[0] } else { terms.end };
-        let b = b.part(terms.start..end, 0..b.size()[1]);
+        let b = b.slab(terms.clone(), k, 0..b.size()[1]);
         for rows in pieces(m, BAND) {
             let left = Left::new(kernel, a.rows(rows.clone()).columns(terms.clone()), &mut scratch);
             left.multiply(scale, b, c.rows(rows), prefetcher);

@@ -15,12 +15,14 @@ fn kernels(encoding: Encoding) -> Vec<MicroKernel> {
             amx::kernel_on_model(isa.baseline(), encoding),
         ]);
         all.extend(avx512::kernel(isa, encoding));
-        all.extend((encoding == Encoding::I8).then(|| MicroKernel::portable(isa.baseline())));
+        all.extend(
+            (encoding == Encoding::I8).then(|| MicroKernel::portable(isa.baseline(), false)),
+        );
         if isa.dot_units.amx && amx::is_usable() {
             all.push(amx::kernel(isa, encoding));
         }
     }
-    all.extend((encoding == Encoding::I8).then(|| MicroKernel::portable(isa)));
+    all.extend((encoding == Encoding::I8).then(|| MicroKernel::portable(isa, false)));
     all
 }
 

@@ -1,6 +1,8 @@
 //! Runs compiled programs over grids.
 #![allow(unsafe_code)]
 
+mod joined;
+
 use std::slice;
 
 use super::{
@@ -28,12 +30,14 @@ pub struct Machine<'a> {
     compiled: &'a Compiled,
     /// Owns what `registers` and the constants' cursors point to.
     _scratch: Scratch,
-    /// First one for each operand's slot, to stage it in, then those of the code.
+    /// First one for each operand's slot, to stage it in, then those of the code, and then one for each input to repeat its row in.
     registers: *mut u64,
     cursors: List<Cursor>,
     /// Whether the operands are more than the caches hold.
     streams: bool,
     binding: Binding,
+    /// The inputs whose row is repeated in a register: the slot, the row's address, and the rows and the columns.
+    repeated: List<(usize, *mut u8, [usize; 2])>,
 }
 
 /// How the operands of a run meet the code, in tiles of one size.
@@ -60,7 +64,14 @@ impl Compiled {
     }
 
     fn register_words(&self) -> usize {
-        (self.inputs.end + self.registers) * REGISTER_WORDS
+        (self.inputs.end + self.registers + self.inputs.len()) * REGISTER_WORDS
+    }
+
+    /// The elements of a tile. Chains keep most values out of the registers, so those do not crowd the cache.
+    fn tile_len(&self) -> usize {
+        let is_crowded = self.inputs.end + self.registers > FEW_REGISTERS
+            && !matches!(self.code[..], [Work::Chains(..)]);
+        TILE_BYTES / (self.widest << usize::from(is_crowded)).min(8)
     }
 }
 
@@ -95,6 +106,7 @@ impl<'a> Machine<'a> {
             cursors,
             streams: false,
             binding,
+            repeated: List::new(),
         }
     }
 
@@ -123,7 +135,10 @@ impl<'a> Machine<'a> {
             return self.run_line(&feeds, outputs);
         }
         if !grids().all(|grid| grid.as_line().is_some()) {
-            return self.run_feeds(&feeds, outputs, 1);
+            return match self.rows_to_join(&feeds, outputs) {
+                Some(height) => self.run_joined(&feeds, outputs, height),
+                None => self.run_feeds(&feeds, outputs, 1),
+            };
         }
         feeds.iter_mut().for_each(|feed| feed.1 = feed.1.as_line().expect("all are lines"));
         let mut outputs: List<_> = outputs.iter_mut().filter_map(GridMut::as_line).collect();
@@ -203,11 +218,10 @@ impl<'a> Machine<'a> {
             && strands == 1
             && feeds.iter().all(|feed| is_held(feed) || feed.1.strides()[1] == 0)
             && outputs.iter().zip(values()).enumerate().all(is_written);
-        let is_crowded = compiled.inputs.end + compiled.registers > FEW_REGISTERS;
         let tiles = Tiles {
             size,
             widest: compiled.widest,
-            len: TILE_BYTES / (compiled.widest << usize::from(is_crowded)).min(8),
+            len: compiled.tile_len(),
             crossing: crossed.map(|grid| grid.dtype().size()),
             strands,
             one_loop: is_one_loop.then(|| feeds.iter().all(is_held)),
@@ -400,8 +414,8 @@ impl<'a> Machine<'a> {
     #[inline]
     fn register(&self, index: usize, dtype: DType, [rows, columns]: [usize; 2]) -> &'a mut [u64] {
         assert!(rows * columns * dtype.size() <= TILE_BYTES);
-        assert!(index < self.compiled.inputs.end + self.compiled.registers);
-        // SAFETY: `new` made room for this register. Its two users in this file keep it only between
+        assert!(index * REGISTER_WORDS < self.compiled.register_words());
+        // SAFETY: `new` made room for this register. Its users in this module write to it only between
         // streams, and never ask for one twice.
         unsafe {
             slice::from_raw_parts_mut(self.registers.add(index * REGISTER_WORDS), TILE_BYTES / 8)

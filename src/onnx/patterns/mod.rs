@@ -2,19 +2,20 @@
 //!
 //! The earlier nodes of a pattern stay in the graph. The schedule drops them unless something else reads them.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+mod attention;
+mod quantized;
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI};
 
 use super::{
     build::Builder,
-    graph::{Attribute, Attributes, Dependence, Id, Node, Origin, Program},
+    graph::{Attribute, Attributes, Id, Node, Origin, Program},
     tensors,
 };
-use crate::{Blob, DType, Result};
+use crate::{Blob, Result};
 
 /// How many nodes deep a product of factors is followed.
 const DEPTH: usize = 3;
-/// A mask of this or less swamps any score, so it may be added to the score in place of replacing it.
-const SWAMPS: f64 = -1e30;
 
 /// Gives the value that stands for the node's first output.
 pub fn replace(builder: &mut Builder, node: &Node, used: &[bool]) -> Result<Option<Id>> {
@@ -31,6 +32,8 @@ pub fn replace(builder: &mut Builder, node: &Node, used: &[bool]) -> Result<Opti
         "Div" => graph.norm(node).or_else(|| graph.softmax(node)),
         "Sub" => graph.softmax(node),
         "Add" => graph.rotary(node),
+        "Where" => graph.angle(node),
+        "Conv" => graph.integer_conv(node),
         "MatMul" | "Gemm" => match graph.attention(node) {
             Some(attention) => return attention.add(builder, node).map(Some),
             None => graph.integer_product(node),
@@ -253,166 +256,16 @@ impl<'p> Patterns<'p> {
         })
     }
 
-    /// The scale, the zero point and the axis of 8-bit codes that are decoded. A scale of one element has no axis.
-    fn decoding(self, id: Id) -> Option<([Option<Id>; 3], Option<i64>)> {
-        let node = self
-            .made_by(id, "DequantizeLinear")
-            .filter(|it| it.attributes.0.iter().all(|it| it.0 == "axis"))?;
-        let stored = |index| self.0.values[node.input(index)?].blob();
-        let axis = (stored(1)?.len() > 1).then(|| node.attributes.int("axis").unwrap_or(1));
-        matches!(stored(2)?.dtype(), DType::I8 | DType::U8)
-            .then(|| ([0, 1, 2].map(|it| node.input(it)), axis))
-    }
-
-    /// A product of two decoded tensors, as static quantisation writes it.
-    fn integer_product(self, node: &Node) -> Option<Fused> {
-        let (([a, a_scale, a_zero], a_axis), ([b, b_scale, b_zero], b_axis)) =
-            (self.decoding(node.input(0)?)?, self.decoding(node.input(1)?)?);
-        let is_transposed = node.attributes.flag("transB", false);
-        let is_plain = !node.attributes.flag("transA", false)
-            && ["alpha", "beta"]
-                .iter()
-                .all(|it| node.attributes.float(it).is_none_or(|it| it == 1.0));
-        let is_matrix = self.0.values[b?].blob().is_some_and(|it| it.shape().len() == 2);
-        let scales_outputs =
-            b_axis.is_none_or(|axis| is_matrix && axis.rem_euclid(2) == i64::from(!is_transposed));
-        let (inputs, attributes) = (
-            vec![a, b, a_scale, b_scale, a_zero, b_zero, node.input(2)],
-            vec![("transB", Attribute::Int(is_transposed.into()))],
-        );
-        (is_plain && a_axis.is_none() && scales_outputs).then_some(Fused(
-            "ms.MatMulIntegerToFloat",
-            inputs,
-            attributes,
-        ))
-    }
-
-    /// Skips conversions to floats, which models put around a softmax.
-    fn uncast(self, mut id: Id) -> Id {
-        let is_wide = |it: &&Node| {
-            it.attributes.int("to").is_some_and(|it| tensors::dtype(it).is_ok_and(DType::is_float))
+    /// `atan2`, as `atan(y / x)` and half a turn where `x` is negative.
+    fn angle(self, node: &Node) -> Option<Fused> {
+        let (angle, turned) = (node.input(2)?, self.made_by(node.input(1)?, "Where")?);
+        let [y, x] = pair(self.made_by(self.argument(angle, "Atan")?, "Div")?)?;
+        let has = |id: Option<Id>, name, first, number: f64| {
+            let [a, b] = pair(self.made_by(id?, name)?)?;
+            (a == first && self.number(b)? as f32 == number as f32).then_some(())
         };
-        for _ in 0..DEPTH {
-            id = self.made_by(id, "Cast").filter(is_wide).and_then(|it| it.input(0)).unwrap_or(id);
-        }
-        id
-    }
-
-    /// Takes off the factors and divisors that depend on neither data nor weights.
-    fn unscaled(self, mut id: Id, target: i64, factors: &mut Vec<(Id, i64, i64)>) -> Id {
-        let is_setting =
-            |id| matches!(self.0.dependence(id), Dependence::Constants | Dependence::Shapes(_));
-        for _ in 0..DEPTH {
-            let product = self.made_by(id, "Mul").and_then(|it| {
-                either(it, |x, factor| is_setting(factor).then_some((x, factor, 1)))
-            });
-            let quotient = self
-                .made_by(id, "Div")
-                .and_then(pair)
-                .filter(|it| is_setting(it[1]))
-                .map(|[x, it]| (x, it, -1));
-            let Some((x, factor, power)) = product.or(quotient) else { break };
-            factors.push((factor, target, power));
-            id = x;
-        }
-        id
-    }
-
-    /// The product of queries and keys under these scores. What lies between goes into `found`.
-    fn scores(self, id: Id, depth: usize, found: &mut Attention) -> Option<&'p Node> {
-        let (id, mut factors) = (self.uncast(id), Vec::new());
-        if let Some(product) = self.made_by(self.unscaled(id, 2, &mut factors), "MatMul") {
-            found.factors = factors;
-            return Some(product);
-        }
-        let node = self.0.producer(id).filter(|_| depth > 0)?;
-        let swamps = |id| self.element(id).is_some_and(|it| it <= SWAMPS);
-        let options = match (node.operator.name, &node.inputs[..]) {
-            ("Add", &[Some(a), Some(b)]) => vec![(a, Mask::Added(b)), (b, Mask::Added(a))],
-            ("Where", &[Some(is_seen), Some(x), Some(fill)]) if swamps(fill) => {
-                vec![(x, Mask::Filled(is_seen, [None, Some(fill)]))]
-            }
-            ("Where", &[Some(is_hidden), Some(fill), Some(x)]) if swamps(fill) => {
-                vec![(x, Mask::Filled(is_hidden, [Some(fill), None]))]
-            }
-            _ => return None,
-        };
-        options.into_iter().find_map(|(inner, mask)| {
-            self.scores(inner, depth - 1, found).inspect(|_| found.masks.push(mask))
-        })
-    }
-
-    fn attention(self, node: &Node) -> Option<Attention> {
-        let [weights, values] = pair(node).filter(|_| node.operator.name == "MatMul")?;
-        let (weights, mut found) = (self.uncast(weights), Attention::default());
-        let guarded = self.made_by(weights, "Where").and_then(|it| {
-            let x = it.input(2)?;
-            (self.argument(it.input(0)?, "IsNaN")? == x && self.element(it.input(1)?)? == 0.0)
-                .then_some(x)
-        });
-        let softmax = self.made_by(self.uncast(guarded.unwrap_or(weights)), "Softmax")?;
-        let [q, k] = pair(self.scores(softmax.input(0)?, DEPTH, &mut found)?)?;
-        found.inputs = [
-            self.unscaled(q, 0, &mut found.factors),
-            self.unscaled(k, 1, &mut found.factors),
-            values,
-        ];
-        found.axis =
-            softmax.attributes.int("axis").unwrap_or(if softmax.opset < 13 { 1 } else { -1 });
-        found.skips_nan = guarded.is_some();
-        Some(found)
-    }
-}
-
-enum Mask {
-    Added(Id),
-    /// A condition, and what takes the place of a score where it holds, or where it does not.
-    Filled(Id, [Option<Id>; 2]),
-}
-
-#[derive(Default)]
-struct Attention {
-    inputs: [Id; 3],
-    /// Each with its target and its power, as `fused.Attention` takes them.
-    factors: Vec<(Id, i64, i64)>,
-    masks: Vec<Mask>,
-    axis: i64,
-    skips_nan: bool,
-}
-
-impl Attention {
-    fn add(self, builder: &mut Builder, old: &Node) -> Result<Id> {
-        let mut sum = None;
-        for mask in self.masks {
-            let addend = match mask {
-                Mask::Added(addend) => addend,
-                Mask::Filled(condition, fills) => {
-                    let fill = fills
-                        .iter()
-                        .find_map(|&it| builder.program.values[it?].blob())
-                        .expect("the fill is a constant");
-                    let zero = builder.constant(Blob::zeros([], fill.dtype())?)?;
-                    let inputs =
-                        [condition, fills[0].unwrap_or(zero), fills[1].unwrap_or(zero)].map(Some);
-                    builder.add_for(old, "Where", &inputs, Attributes::default())?
-                }
-            };
-            sum = Some(sum.map_or(Ok(addend), |_| {
-                builder.add_for(old, "Add", &[sum, Some(addend)], Attributes::default())
-            })?);
-        }
-        let inputs = self
-            .inputs
-            .map(Some)
-            .into_iter()
-            .chain([sum])
-            .chain(self.factors.iter().map(|it| Some(it.0)));
-        let attributes = vec![
-            ("axis", Attribute::Int(self.axis)),
-            ("skips_nan", Attribute::Int(self.skips_nan.into())),
-            ("targets", Attribute::Ints(self.factors.iter().map(|it| it.1).collect())),
-            ("powers", Attribute::Ints(self.factors.iter().map(|it| it.2).collect())),
-        ];
-        builder.add_for(old, "fused.Attention", &Vec::from_iter(inputs), Attributes(attributes))
+        has(node.input(0), "Less", x, 0.0).and(has(turned.input(0), "Greater", y, 0.0))?;
+        has(turned.input(1), "Add", angle, PI).and(has(turned.input(2), "Sub", angle, PI))?;
+        Some(Fused("fused.Atan2", vec![Some(y), Some(x)], Vec::new()))
     }
 }
