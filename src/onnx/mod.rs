@@ -81,7 +81,8 @@ impl Model {
     /// As [`Model::open`], from the bytes of a file without external data.
     ///
     /// ```
-    /// let model = blobmath::onnx::Model::from_bytes(include_bytes!("../../tests/fixtures/onnx/classifier.onnx"))?;
+    /// let bytes = std::fs::read("tests/fixtures/onnx/classifier.onnx").unwrap();
+    /// let model = blobmath::onnx::Model::from_bytes(&bytes)?;
     /// assert_eq!(model.outputs()[0].name(), "logits");
     /// # Ok::<(), blobmath::Error>(())
     /// ```

@@ -1,4 +1,4 @@
-"""blobmath's expressions as Python objects. Each method is one call of the program in main.rs."""
+"""blobmath's expressions as Python objects. Each method is one call of the program in src."""
 
 import json
 import math
@@ -33,7 +33,7 @@ def refuse(reason: str) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """The value as main.rs reads it."""
+    """The value as that program reads it."""
     if isinstance(value, Array):
         return {"at": value.at}
     if isinstance(value, float) and not math.isfinite(value):
