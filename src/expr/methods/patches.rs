@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// Up to so many slices are quicker than a gather.
+/// The largest number of slices that is quicker than a gather.
 const FEW_SLICES: usize = 8;
 
 /// Windows and patches, of any dtype.

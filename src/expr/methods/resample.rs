@@ -5,7 +5,7 @@ use crate::{
     expr::{Expr, compose::positions},
 };
 
-/// Up to so many terms are added up faster element by element than by a reduction.
+/// The largest number of terms that are added up faster element by element than by a reduction.
 const FEW_TAPS: usize = 16;
 
 /// `(n, channels, ..)` at another size. Samples are `1 / scale` apart, if there is a scale.

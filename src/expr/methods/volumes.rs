@@ -1,4 +1,4 @@
-//! Convolutions and poolings of `(n, channels, depth, height, width)`, made of those of images.
+//! Convolutions and poolings of `(n, channels, depth, height, width)`, built from 2-D convolutions and poolings.
 
 use super::{
     Slide, concat,

@@ -70,7 +70,7 @@ pub fn per_axis(values: &[usize]) -> PerAxis {
 }
 
 impl Window {
-    /// Without a `size`, it has that of `kernel_shape`.
+    /// Without a `size`, the attribute `kernel_shape` gives the window's size.
     pub fn new(call: &Call, image: &[usize], size: Option<&[usize]>) -> Result<Window> {
         let (axes, listed) = (image.len(), counts(call, "kernel_shape", image.len(), 1)?);
         let size = size.unwrap_or(&listed).to_vec();

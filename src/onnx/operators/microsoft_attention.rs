@@ -146,7 +146,7 @@ fn masked<'a>(call: &Call<'a>, inputs: [Expr<'a>; 3], mask: Option<Expr<'a>>) ->
 fn multi_head<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     let (heads, mut start) = (call.count("num_heads", None)?, 0);
     let mut part = |index: usize| -> Result<Expr<'a>> {
-        // Those that are left out are packed into the last that is given.
+        // Keys or values that are left out are packed into the last input that is given.
         let given = (0..=index).rfind(|&it| call.has(it)).unwrap_or(0);
         let (x, shape) = call.shaped(given)?;
         let x = match shape.len() {

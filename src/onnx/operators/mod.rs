@@ -34,7 +34,7 @@ use super::{
 use crate::{DType, Expr, Result, range};
 
 pub struct Operator {
-    /// Microsoft's have the prefix `ms.`. Those that only [patterns](super::patterns) make have `fused.`.
+    /// Microsoft's operators have the prefix `ms.`. Operators that only [patterns](super::patterns) make have `fused.`.
     pub name: &'static str,
     /// A letter for each input, and then `>` and the number of outputs if that is not 1. `*` repeats the last letter, or allows any number.
     ///

@@ -184,7 +184,7 @@ fn integer_conv<'a>(call: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Resu
     Ok(y - patches * per_output(weights.codes.zero, 1))
 }
 
-/// The inputs are those of `MatMulIntegerToFloat`.
+/// The inputs are the images, the weights, their two scales, their two zero points, and the bias.
 fn conv_to_float<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (sums, scale) = (integer_conv(call, [0, 4], [1, 5])?, call.x(2)?.reshape([]) * call.x(3)?);
     let (dtype, rank) = (scale.dtype()?, sums.shape()?.len());
@@ -217,7 +217,12 @@ fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         call.count("block_size", None)?,
     );
     let (x, blocks) = (call.x(0)?, terms.div_ceil(block));
-    let (dtype, scales) = (x.dtype()?, call.x(2)?.reshape([rows, blocks, 1]));
+    let dtype = x.dtype()?;
+    let can_pack = call.are_fixed(&[1, 2, 3]) && dtype != DType::F64;
+    if let Some(packed) = call.node.packed.get().filter(|_| can_pack) {
+        return Ok(plus(packed.linear(x), call.optional(5)?));
+    }
+    let scales = call.x(2)?.reshape([rows, blocks, 1]);
     let zeros = match call.optional(3)? {
         Some(zeros) if zeros.dtype()? == DType::U8 => unpacked(zeros, rows, blocks, bits),
         zeros => zeros.unwrap_or_else(|| full(&[rows, blocks], 1 << (bits - 1), dtype)),
@@ -226,7 +231,7 @@ fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let weights =
         (codes.clone().cast(dtype) - cast(zeros, dtype).reshape([rows, blocks, 1])) * &scales;
     let weights = weights.flatten(1).slice(1, ..terms);
-    if !call.are_fixed(&[1, 2, 3]) || dtype == DType::F64 {
+    if !can_pack {
         return Ok(plus(matmul(x, weights.t())?, call.optional(5)?));
     }
     // Level 4 lets the activations be rounded to bytes, which the product with blocks does.
@@ -242,10 +247,7 @@ fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
             if dtype == DType::F16 { Encoding::F16 } else { Encoding::F32 },
         ),
     };
-    let packed = match call.node.packed.get() {
-        Some(packed) => packed,
-        None => on_host(pack).map(|packed| call.node.packed.get_or_init(|| packed))?,
-    };
+    let packed = on_host(pack).map(|packed| call.node.packed.get_or_init(|| packed))?;
     Ok(plus(packed.linear(x), call.optional(5)?))
 }
 

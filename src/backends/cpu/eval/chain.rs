@@ -80,7 +80,7 @@ impl Link {
                 one(Blend { s: partner, y, z })
             }
             (Op::MulAddMul, _) => Some([Mul(partner), AddProduct(others[0], others[1])].map(Some)),
-            // Of two zeros, these give the second.
+            // For 0 and -0, `Maximum` and `Minimum` give their second argument, so the arguments cannot be swapped.
             (Op::Maximum, 0) => one(Maximum(partner)),
             (Op::Minimum, 0) => one(Minimum(partner)),
             (Op::Clamp, 0) => Some([Maximum(args[1]), Minimum(args[2])].map(Some)),
@@ -93,7 +93,7 @@ impl Link {
         }
     }
 
-    /// Its slots are the first so many of these.
+    /// The slots that the link uses, in the order in which `follow` takes them, and their count. Later entries are unused.
     fn slots(self) -> ([u16; 3], usize) {
         match self {
             Load(y) | Store(y) | Add(y) | Sub(y) | SubFrom(y) | Mul(y) | Div(y) | DivInto(y) => {

@@ -2,23 +2,25 @@
 
 mod plans;
 
-use std::sync::Mutex;
-
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use plans::Plan;
 use realfft::{ComplexToReal, RealToComplex};
 use rustfft::{Fft, FftNum, num_complex::Complex};
 
-use super::{Cpu, simd::vectorize_plainly, threads::Tiling};
+use super::{
+    Cpu,
+    simd::vectorize_plainly,
+    threads::{FirstError, Tiling},
+};
 use crate::{
-    base::{DType, Element, Result, lock},
+    base::{DType, Element, Result},
     expr::op::{Fourier, Transform},
     table::{Call, Output},
 };
 
 /// The points of one task, if its rows are short.
 const TASK_POINTS: usize = 1 << 11;
-/// So many signals that lie side by side are gathered at once.
+/// The number of neighbouring columns that are gathered at once, for a transform along a strided axis.
 const COLUMNS: usize = 8;
 
 trait Number: FftNum + Element + Pod {}
@@ -41,7 +43,7 @@ fn run_as<T: Number>(cpu: &Cpu, operation: &Fourier, call: Call) -> Result<()> {
     }
     let (plan, scale) =
         (Plan::<T>::find(transform, len), T::from_f64(scale).expect("it is a float"));
-    let (job, cost) = (Job { cpu, operation, scale, result: Mutex::new(Ok(())) }, 8 * x.len());
+    let (job, cost) = (Job { cpu, operation, scale, failure: FirstError::default() }, 8 * x.len());
     if let (Plan::Complex(fft), 2..) = (&*plan, inner) {
         let shape = [x.len() / (2 * len * inner), len, 2 * inner];
         cpu.for_each_block(
@@ -84,14 +86,14 @@ fn run_as<T: Number>(cpu: &Cpu, operation: &Fourier, call: Call) -> Result<()> {
             job.rows(&plan, x, y)
         });
     }
-    std::mem::replace(&mut *lock(&job.result), Ok(()))
+    job.failure.finish().map_err(|(_, error)| error)
 }
 
 struct Job<'a, T> {
     cpu: &'a Cpu,
     operation: &'a Fourier,
     scale: T,
-    result: Mutex<Result<()>>,
+    failure: FirstError,
 }
 
 impl<T: Number> Job<'_, T> {
@@ -107,7 +109,7 @@ impl<T: Number> Job<'_, T> {
                     buffer.as_mut_slice(first_part + second).split_at_mut(first_part);
                 work(&mut early[..first], late);
             }
-            Err(error) => *lock(&self.result) = Err(error),
+            Err(error) => self.failure.note(0, Err(error)),
         }
     }
 

@@ -11,7 +11,7 @@ use rustfft::{Fft, FftDirection, FftNum, FftPlanner, num_complex::Complex};
 
 use crate::{base::lock, expr::op::Transform};
 
-/// The process keeps so many plans, with so many points in all. A plan holds a few complex numbers for each point.
+/// The limits of the process's cache: the number of plans, and their total length in points. A plan holds a few complex numbers for each point.
 const KEPT_PLANS: usize = 64;
 const KEPT_POINTS: usize = 1 << 22;
 
@@ -22,7 +22,7 @@ static PLANS: Mutex<Vec<Kept>> = Mutex::new(Vec::new());
 
 pub enum Plan<T> {
     Complex(Arc<dyn Fft<T>>),
-    /// A real signal of even length is a complex one of half that. The twiddles turn the spectrum of one into that of the other.
+    /// A real signal of even length is transformed as a complex signal of half the length. The twiddles convert between the two spectra.
     /// `realfft` works so too, but without SIMD in that step, which then takes longer than the transform.
     Halved(Arc<dyn Fft<T>>, Vec<Complex<T>>),
     FromOdd(RealToComplexOdd<T>),

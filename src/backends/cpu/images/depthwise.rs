@@ -10,7 +10,7 @@ use crate::backends::cpu::{
     simd::{Isa, Native, Real, load, vectorize},
 };
 
-/// So many neighbours share each load of the weights. Their sums and their pixels fit 16 registers.
+/// The number of neighbouring output pixels that share each load of the weights. Their sums and inputs fit 16 registers.
 pub const PIXELS: usize = 7;
 
 /// `weights` has a row of channels for each tap, and `sums` one for each pixel.

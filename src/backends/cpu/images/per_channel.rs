@@ -13,7 +13,7 @@ use crate::backends::cpu::{
 };
 use crate::base::Track;
 
-/// So many neighbours keep the arithmetic busy.
+/// The number of neighbouring output pixels that are computed together, to hide the latency of each comparison.
 const PIXELS: usize = 4;
 /// Those of the widest vector.
 const VECTOR_BYTES: usize = 64;

@@ -8,7 +8,7 @@ use super::{
     weights::Taps,
 };
 use crate::{
-    backends::cpu::{Cpu, simd::Real},
+    backends::cpu::{Cpu, memory::greatest_common_divisor, simd::Real},
     base::{Result, Track},
     memory::List,
     table::{Input, Output, Program},
@@ -100,8 +100,4 @@ pub fn transposed<T: Real>(
 
 fn next_part<'a, T>(rest: &mut &'a mut [T], shape: [usize; 4]) -> &'a mut [T] {
     rest.split_off_mut(..shape.iter().product()).expect("the phases make up the output")
-}
-
-fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }

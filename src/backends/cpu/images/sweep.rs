@@ -103,7 +103,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// The room that a row of so many sums needs.
+    /// The elements that a row of `width` sums takes, with its padding.
     fn pitch(&self, width: usize) -> usize {
         if let Method::Winograd(..) = self { width.next_multiple_of(points::LANES) } else { width }
     }

@@ -1,10 +1,9 @@
 //! Running a kernel on each matrix of a batch.
 
-use std::sync::Mutex;
-
 use super::{Cpu, Number, take, team::Team};
 use crate::{
-    base::{Error, ErrorKind, Result, Shape, lock},
+    backends::cpu::threads::FirstError,
+    base::{Error, ErrorKind, Result, Shape},
     expr::op::Linalg,
     table::{Call, Primitive},
 };
@@ -38,7 +37,7 @@ impl<'a> Batch<'a> {
         self.call.inputs().last().map_or(0, |b| b.shape()[b.shape().len() - 1])
     }
 
-    /// Of several errors, it gives that of the first matrix.
+    /// Runs `kernel` on each matrix. If several matrices fail, the error is for the earliest in the batch.
     pub fn each<T: Number, const I: usize, const O: usize>(
         self,
         scratch: usize,
@@ -66,7 +65,7 @@ impl<'a> Batch<'a> {
             )
         });
 
-        let failure = Mutex::new(None::<(usize, Error)>);
+        let failure = FirstError::default();
         let cost = if is_shared { each.saturating_mul(count) / 32 } else { 0 };
         cpu.for_each_item(tasks, cost, |_, (matrices, mut outputs)| {
             let mut at = matrices.start;
@@ -85,15 +84,9 @@ impl<'a> Batch<'a> {
                     )
                 })
             });
-            if let Err(error) = done {
-                let mut failure = lock(&failure);
-                if failure.as_ref().is_none_or(|(first, _)| at < *first) {
-                    *failure = Some((at, error));
-                }
-            }
+            failure.note(at, done);
         });
-        let failure = lock(&failure).take();
-        failure.map_or(Ok(()), |(at, error)| Err(placed(error, at, &self.leading)))
+        failure.finish().map_err(|(at, error)| placed(error, at, &self.leading))
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{
     expr::op::Triangular,
 };
 
-/// Up to so many rows, plain loops are quicker than a call of `faer`.
+/// The largest number of rows for which plain loops are quicker than a call of `faer`.
 const TINY: usize = 12;
 /// The size of the blocks that `faer` factors.
 const BLOCK: usize = 64;

@@ -1,7 +1,7 @@
 //! Factorisations and solvers, on `faer`.
 //!
-//! `faer` always runs on one thread. Threads share the matrices of a batch, or strips of one large matrix. The borders of
-//! those follow from the shapes, so the bits do not depend on the thread count.
+//! `faer` always runs on one thread. Threads share the matrices of a batch, or strips of one large matrix. The strips'
+//! borders follow from the shapes, so the bits do not depend on the thread count.
 
 mod batch;
 mod cholesky;
@@ -213,7 +213,7 @@ fn dot<T: Number>(x: &[T], y: &[T]) -> T {
     sum
 }
 
-/// Runs `work` on a size that is a constant if it is that of a matrix of geometry, so that its loops unroll.
+/// Runs `work` on `n`, which becomes a constant for 2x2 to 4x4 matrices, so that the loops unroll.
 #[inline(always)]
 fn unrolled<R>(n: usize, work: impl FnOnce(usize) -> R) -> R {
     match n {

@@ -46,7 +46,7 @@ pub fn scratch([m, n]: [usize; 2]) -> usize {
     m * n + block([m, n]) * m.min(n)
 }
 
-/// `q` has so many `columns`, and `r` as many rows. All three lie by rows.
+/// `a` is `(m, n)`, `q` is `(m, columns)` and `r` is `(columns, n)`. All three are row-major.
 pub fn decompose<T: Number>(
     team: Team,
     mut scratch: &mut [T],

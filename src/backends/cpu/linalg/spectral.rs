@@ -18,7 +18,7 @@ use crate::{
     base::{Result, error},
 };
 
-/// From so many rows on, divide and conquer is faster than QR iterations.
+/// The smallest number of rows for which divide and conquer is faster than QR iterations.
 const LEAST_DIVIDED: usize = 48;
 
 /// Divides the values by a power of two that brings the greatest near 1, since iterations square them. Gives that power, or

@@ -1,13 +1,14 @@
 //! The threads that work on one matrix.
 
-use std::sync::Mutex;
-
 use faer::MatMut;
 
 use super::{Cpu, Number};
 use crate::{
-    backends::cpu::memory::{Grid, GridMut, convert},
-    base::{Result, lock},
+    backends::cpu::{
+        memory::{Grid, GridMut, convert},
+        threads::FirstError,
+    },
+    base::Result,
 };
 
 /// Less work than this is one strip.
@@ -23,7 +24,7 @@ pub struct Team<'a> {
 }
 
 impl Team<'_> {
-    /// Cuts a matrix into strips of columns, each of which takes so many operations. `work` also gets a strip's first column.
+    /// Cuts a matrix into strips of columns. One column takes `flops_each` operations. `work` also gets a strip's first column.
     pub fn strips<T: Number>(
         self,
         matrix: MatMut<T>,
@@ -42,17 +43,11 @@ impl Team<'_> {
             rest = Some(others);
             (first, strip)
         });
-        let result = Mutex::new(Ok(()));
-        self.cpu.for_each_item(
-            strips,
-            if self.has_helpers { flops } else { 0 },
-            |_, (first, strip)| {
-                if let Err(error) = work(first, strip) {
-                    *lock(&result) = Err(error);
-                }
-            },
-        );
-        std::mem::replace(&mut *lock(&result), Ok(()))
+        let (failure, cost) = (FirstError::default(), if self.has_helpers { flops } else { 0 });
+        self.cpu.for_each_item(strips, cost, |_, (first, strip)| {
+            failure.note(first, work(first, strip))
+        });
+        failure.finish().map_err(|(_, error)| error)
     }
 
     /// From a matrix of this size by rows to the same by columns.

@@ -47,7 +47,7 @@ impl<'a> Encoded<'a> {
         Encoded::new(encoding, bytes, [padded, n])
     }
 
-    /// The room that those take.
+    /// The 32-bit words that the padded panels of a matrix of this size take.
     pub fn words(encoding: Encoding, size: [usize; 2]) -> usize {
         Encoded::padded(encoding, &[], size).panel_bytes / 4 * size[1].div_ceil(PANEL)
     }

@@ -215,7 +215,7 @@ impl<'a> Grid<'a> {
         Grid { size: [rows, len / rows], strides: [step * (len / rows) as isize, step], ..self }
     }
 
-    /// Its first row, so many times.
+    /// A grid of `rows` rows, each of which is this grid's first row.
     #[inline]
     pub fn stacked(self, rows: usize) -> Grid<'a> {
         Grid { size: [rows, self.size[1]], strides: [0, self.strides[1]], ..self.rows(0..1) }

@@ -23,7 +23,7 @@ pub use convert::{clear, convert, in_rows_of, reserve_conversion};
 pub(super) use grid::with_width;
 pub use grid::{Grid, GridMut};
 pub use moves::pick_rows;
-pub use pieces::pieces;
+pub use pieces::{greatest_common_divisor, pieces};
 pub use rounding::round_to_bf16;
 pub use scratch::{Purpose, Reserved, Scratch, ThreadScratch};
 pub use streamer::Streamer;

@@ -68,7 +68,7 @@ impl Isa {
         Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true }
     }
 
-    /// The best level whose vectors have at most so many bytes, if there is one.
+    /// The best level whose vectors have at most `bytes` bytes, if there is one.
     pub fn with_vectors_within(self, bytes: usize) -> Option<Isa> {
         #[cfg(target_arch = "x86_64")]
         if let 16..64 = bytes {

@@ -1,4 +1,4 @@
-//! The gradients of factorisations and solvers. Those of a symmetric input are symmetric, as PyTorch's are.
+//! The gradients of factorisations and solvers. The gradient of a symmetric input is symmetric, as in PyTorch.
 
 use super::{
     Linalg::{self, *},
@@ -90,7 +90,7 @@ pub fn pseudoinverse(a: Expr, rtol: f64) -> Result<Expr> {
     Ok(Expr::call(LeastSquares { rtol }, [a, identity]))
 }
 
-/// The gradient of the matrix of a system, from that of its right side and from its solution.
+/// The gradient of the matrix of a system, from the gradient of its right side and from its solution.
 fn of_system<'a>(of_b: Expr<'a>, x: Expr<'a>, is_transposed: bool) -> Expr<'a> {
     -if is_transposed { x.matmul(mt(of_b)) } else { of_b.matmul(mt(x)) }
 }

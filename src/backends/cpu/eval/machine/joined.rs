@@ -4,7 +4,7 @@ use super::{Feeds, Machine};
 use crate::{
     backends::cpu::{
         eval::{chain, compile::PRODUCT, stream::PACKET},
-        memory::{Grid, GridMut, convert},
+        memory::{Grid, GridMut, convert, greatest_common_divisor},
     },
     memory::List,
 };
@@ -25,7 +25,7 @@ impl<'a> Machine<'a> {
             return None;
         }
         [ROUND, 4 * PACKET, PACKET].into_iter().find_map(|unit| {
-            let least = (1..=unit).find(|rows| (rows * columns).is_multiple_of(unit))?;
+            let least = unit / greatest_common_divisor(unit, columns);
             Some(len / columns / least * least).filter(|&height| height > 1)
         })
     }

@@ -30,7 +30,7 @@ pub struct Machine<'a> {
     compiled: &'a Compiled,
     /// Owns what `registers` and the constants' cursors point to.
     _scratch: Scratch,
-    /// First one for each operand's slot, to stage it in, then those of the code, and then one for each input to repeat its row in.
+    /// Three groups: a staging register for each operand, the code's registers, and a register for each input's repeated row.
     registers: *mut u64,
     cursors: List<Cursor>,
     /// Whether the operands are more than the caches hold.
@@ -67,7 +67,7 @@ impl Compiled {
         (self.inputs.end + self.registers + self.inputs.len()) * REGISTER_WORDS
     }
 
-    /// The elements of a tile. Chains keep most values out of the registers, so those do not crowd the cache.
+    /// The elements of a tile. Chains keep most values out of the registers, so the registers do not crowd the cache.
     fn tile_len(&self) -> usize {
         let is_crowded = self.inputs.end + self.registers > FEW_REGISTERS
             && !matches!(self.code[..], [Work::Chains(..)]);

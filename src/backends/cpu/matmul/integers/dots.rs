@@ -14,7 +14,7 @@ pub trait Dots<S: Simd>: Copy {
     fn simd(self) -> S;
 
     /// In each lane, `start` plus the products of the bytes of its codes with those of the terms. The codes
-    /// have so many bits, and at most 8 words. No term is -128, except under [`run_exactly`].
+    /// have `BITS` bits, and at most 8 words. No term is -128, except under [`run_exactly`].
     fn add<const BITS: u32>(self, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s;
 }
 

@@ -1,12 +1,12 @@
 //! Packs `b` into the panels of `BF16` or `I8`.
 
-use super::factor_dtype;
+use super::{Encoded, factor_dtype};
 use crate::{
     backends::cpu::{
         memory::{Grid, GridMut, convert, pieces},
         simd::Isa,
     },
-    base::{Encoding, GROUP, PANEL, codes},
+    base::{Encoding, PANEL, codes},
 };
 
 /// The words of each column that pass through the stack at once.
@@ -16,8 +16,7 @@ const RUN: usize = 64;
 /// are rounded for `BF16`. For `I8` it must hold bytes, which are padded to whole blocks and get no scales.
 pub fn pack_panels(isa: Isa, encoding: Encoding, matrix: Grid, panels: &mut [u32]) {
     let ([k, n], dtype) = (matrix.size(), factor_dtype(encoding));
-    let padded = if encoding == Encoding::I8 { k.next_multiple_of(GROUP) } else { k };
-    let (panel_words, terms_in_word) = (encoding.panel_bytes(padded) / 4, 4 / dtype.size());
+    let (panel_words, terms_in_word) = (Encoded::words(encoding, [k, PANEL]), 4 / dtype.size());
     #[cfg(target_arch = "x86_64")]
     if super::pairs::into_panels(isa, matrix.t(), panels) {
         return;
