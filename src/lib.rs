@@ -90,8 +90,8 @@ pub use expr::fft;
 #[cfg(feature = "linalg")]
 pub use expr::linalg;
 pub use expr::{
-    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Tracked, Transcripts,
-    Unique, assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace,
+    Attend, CustomOp, Expr, Labels, Many, Pad, PerAxis, Pool, Slide, Target, Traced, Tracked,
+    Transcripts, Unique, assign, check_grad, compose, concat, dot, einsum, eval_all, eye, linspace,
     materialize_all, meshgrid, range, scan, scan_reversed, stack, update, update_all,
     update_and_eval, while_loop,
 };

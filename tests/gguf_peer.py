@@ -10,6 +10,8 @@ import numpy.typing as npt
 
 Type = gguf.GGMLQuantizationType
 SHAPE = (21, 512)
+QUANTISED = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "TQ2_0"]
+RANDOM = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 
 
 def weights() -> npt.NDArray[np.float32]:
@@ -28,7 +30,7 @@ def any_blocks(kind: Any) -> npt.NDArray[np.uint8]:
     shape = gguf.quant_shape_to_byte_shape(SHAPE, kind)
     blocks = np.random.default_rng(2).integers(0, 256, shape, np.uint8)
     scales = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    scales[:, [1, 3, -1]] &= 0xBF
+    scales[:, [1, 3, -3, -1]] &= 0xBF
     return blocks
 
 
@@ -51,8 +53,8 @@ def write(folder: Path) -> None:
     file.add_array("nested", [[1, 2], [3]])
     file.add_tensor("F32", weights())
     file.add_tensor("ids", np.arange(6, dtype=np.int32).reshape(1, 2, 3))
-    for kind in (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q6_K):
-        blocks = any_blocks(kind) if kind.name.endswith("K") else gguf.quantize(weights(), kind)
+    for kind in (Type[name] for name in QUANTISED + RANDOM):
+        blocks = any_blocks(kind) if kind.name in RANDOM else gguf.quantize(weights(), kind)
         file.add_tensor(kind.name, blocks, raw_dtype=kind)
         file.add_tensor(f"{kind.name} values", gguf.dequantize(blocks, kind))
     finish(file)

@@ -50,10 +50,6 @@ pub fn decode(encoding: Encoding, bytes: &[u8], values: &mut [f32]) {
         Encoding::BF16 => {
             each(bytes, values, |&bytes, [value]| *value = bf16::from_le_bytes(bytes).into())
         }
-        Encoding::Q8_0 => each(bytes, values, q8_0),
-        Encoding::Q4_0 => each(bytes, values, q4_0),
-        Encoding::Q4_K => each(bytes, values, q4_k),
-        Encoding::Q6_K => each(bytes, values, q6_k),
         Encoding::I8 => {
             let (&scale, codes) = bytes.split_first_chunk().expect("a row starts with its scale");
             each(codes, values, |codes: &[u8; GROUP], values| {
@@ -63,56 +59,10 @@ pub fn decode(encoding: Encoding, bytes: &[u8], values: &mut [f32]) {
                 signed.for_each(|(value, sign)| *value *= sign * f32::from_le_bytes(scale));
             })
         }
-    }
-}
-
-fn half(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).into()
-}
-
-fn q8_0(block: &[u8; 34], values: &mut [f32; 32]) {
-    let scale = half(block);
-    values
-        .iter_mut()
-        .zip(&block[2..])
-        .for_each(|(value, code)| *value = scale * f32::from(code.cast_signed()));
-}
-
-fn q4_0(block: &[u8; 18], values: &mut [f32; 32]) {
-    let scale = half(block);
-    for (shift, values) in [0, 4].into_iter().zip(values.chunks_exact_mut(16)) {
-        for (value, byte) in values.iter_mut().zip(&block[2..]) {
-            *value = scale * (f32::from(byte >> shift & 15) - 8.0);
-        }
-    }
-}
-
-fn q4_k(block: &[u8; 144], values: &mut [f32; 256]) {
-    for (group, values) in values.chunks_exact_mut(32).enumerate() {
-        let [step, depth] = [0, 1].map(|which| {
-            let own = block[4 + 4 * which + group % 4];
-            let six = if group < 4 {
-                own & 63
-            } else {
-                block[8 + group] >> (4 * which) & 15 | own >> 6 << 4
-            };
-            half(&block[2 * which..]) * f32::from(six)
-        });
-        for (value, byte) in values.iter_mut().zip(&block[16 + group / 2 * 32..]) {
-            *value = step * f32::from(byte >> (group % 2 * 4) & 15) - depth;
-        }
-    }
-}
-
-fn q6_k(block: &[u8; 210], values: &mut [f32; 256]) {
-    let scale = half(&block[208..]);
-    for (group, values) in values.chunks_exact_mut(16).enumerate() {
-        let (step, half, at) =
-            (scale * f32::from(block[192 + group].cast_signed()), group / 8, group % 8 * 16);
-        let bytes = block[64 * half + at % 64..].iter().zip(&block[128 + 32 * half + at % 32..]);
-        for (value, (low, high)) in values.iter_mut().zip(bytes) {
-            let code = low >> (at / 64 * 4) & 15 | (high >> (at / 32 * 2) & 3) << 4;
-            *value = step * (f32::from(code) - 32.0);
+        _ => {
+            let blocks = encoding.blocks().expect("all others have blocks");
+            let pairs = bytes.chunks(blocks.bytes).zip(values.chunks_mut(blocks.len));
+            pairs.for_each(|(block, values)| blocks.decode(block, values));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The ways in which a quantised matrix stores its weights, in a file and in memory.
 //!
-//! A *block* is some neighbours in a row. Its bytes are 32-bit *words*, and 16-bit *halves* that scale
+//! A *block* is some neighbours in a row, laid out as `blocks.rs` says. Its bytes are 32-bit *words*, and 16-bit *halves* that scale
 //! them. A file has row after row. In memory, 16 rows make a *panel*: for each block, the first word of
 //! all 16, then the second and so on, then the halves in the same way. So one vector load meets the
 //! same terms of several rows, on any device, and no sum runs across a vector. A plain float is a block
@@ -23,6 +23,8 @@ pub(crate) const GROUP: usize = 32;
 pub(crate) const LEAST_PEAK: f32 = 1e-36;
 
 /// How a [`Quantized`](crate::Quantized) holds its weights. Except for `I8`, each is GGUF's type of that name, bit for bit.
+///
+/// The read-only types come from files or from [`Quantized::from_bytes`](crate::Quantized::from_bytes). Floats cannot be quantised to them.
 ///
 /// ```
 /// # use blobmath::*;
@@ -51,12 +53,32 @@ pub enum Encoding {
     /// Each block of 32 weights is first rotated by a Hadamard matrix, and so are the activations. That spreads
     /// their outliers, and leaves the product as it is. GGUF has no such type.
     I8,
+    /// 5 bits: blocks of 32, with a scale and a minimum. Read-only.
+    Q4_1,
+    /// 5.5 bits: blocks of 32, with a scale.
+    Q5_0,
+    /// 6 bits: blocks of 32, with a scale and a minimum. Read-only.
+    Q5_1,
+    /// 2.63 bits: blocks of 256, with a scale and a minimum for every 16. Read-only.
+    Q2_K,
+    /// 3.44 bits: blocks of 256, with a scale for every 16. Read-only.
+    Q3_K,
+    /// 5.5 bits: blocks of 256, with a scale and a minimum for every 32.
+    Q5_K,
+    /// 4.5 bits: blocks of 32, with a scale and 16 unevenly spaced levels. Read-only.
+    IQ4_NL,
+    /// 4.25 bits: blocks of 256, with a scale for every 32 and the levels of `IQ4_NL`. Read-only.
+    IQ4_XS,
 }
 
 impl Encoding {
-    pub(crate) const ALL: [Encoding; 8] = {
+    /// In the order of their discriminants.
+    pub(crate) const ALL: [Encoding; 16] = {
         use Encoding::*;
-        [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K, I8]
+        [
+            F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K, I8, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL,
+            IQ4_XS,
+        ]
     };
 
     /// The weights in a block, which must divide the length of a row.
@@ -65,33 +87,27 @@ impl Encoding {
     /// # use blobmath::*;
     /// assert_eq!([Encoding::BF16, Encoding::Q8_0, Encoding::Q6_K].map(Encoding::block_len), [1, 32, 256]);
     /// ```
+    #[inline]
     pub const fn block_len(self) -> usize {
-        match self {
-            Encoding::F32 | Encoding::F16 | Encoding::BF16 => 1,
-            Encoding::Q8_0 | Encoding::Q4_0 | Encoding::I8 => 32,
-            Encoding::Q4_K | Encoding::Q6_K => 256,
+        match (self, self.blocks()) {
+            (_, Some(blocks)) => blocks.len,
+            (Encoding::I8, _) => GROUP,
+            _ => 1,
         }
     }
 
     /// The words and the halves in a block.
+    #[inline]
     pub(crate) const fn parts(self) -> [usize; 2] {
-        match self {
-            Encoding::F32 => [1, 0],
-            Encoding::F16 | Encoding::BF16 => [0, 1],
-            Encoding::Q8_0 => [8, 1],
-            Encoding::Q4_0 => [4, 1],
-            Encoding::Q4_K => [35, 2],
-            Encoding::Q6_K => [52, 1],
-            Encoding::I8 => [8, 0],
+        match (self, self.blocks()) {
+            (_, Some(blocks)) => [blocks.words(), blocks.halves],
+            (Encoding::F32, _) => [1, 0],
+            (Encoding::I8, _) => [GROUP / 4, 0],
+            _ => [0, 1],
         }
     }
 
-    /// The bytes at which the words and the halves start, in a file's block.
-    pub(crate) const fn starts(self) -> [usize; 2] {
-        let [words, halves] = self.parts();
-        if matches!(self, Encoding::Q6_K) { [0, 4 * words] } else { [2 * halves, 0] }
-    }
-
+    #[inline]
     pub(crate) const fn block_bytes(self) -> usize {
         let [words, halves] = self.parts();
         4 * words + 2 * halves
@@ -157,51 +173,77 @@ impl Encoding {
 
     /// Fills a panel from up to 16 of a file's rows, each of `row_len` bytes.
     pub(crate) fn interleave(self, rows: &[u8], row_len: usize, panel: &mut [u8]) {
-        if rows.len() < panel.len() {
-            panel.fill(0);
+        #[inline(always)]
+        fn copy<const N: usize>(rows: [&[u8]; PANEL], part: Part, panel: &mut [u8]) {
+            let rows = rows.map(|row| &row[part.in_row..].as_chunks::<N>().0[..part.count]);
+            let lines = panel[part.in_panel..].as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0;
+            for (at, line) in lines[..part.count].iter_mut().enumerate() {
+                (0..PANEL).for_each(|row| line[row] = rows[row][at]);
+            }
         }
-        self.for_each_part(rows.len() / row_len, row_len, |in_rows, in_panel, _, len| {
-            panel[in_panel..][..len].copy_from_slice(&rows[in_rows..][..len]);
+        if rows.len() < PANEL * row_len {
+            let padded = [rows, &vec![0; PANEL * row_len - rows.len()]].concat();
+            return self.interleave(&padded, row_len, panel);
+        }
+        let rows: [_; PANEL] = std::array::from_fn(|row| &rows[row * row_len..][..row_len]);
+        self.for_each_part(row_len, |part| match [part.len, part.pitch] {
+            [4, _] => copy::<4>(rows, part, panel),
+            [2, 2] => copy::<2>(rows, part, panel),
+            _ => panel[part.in_panel..].chunks_mut(4).zip(rows).for_each(|(word, row)| {
+                word.copy_from_slice(&[row[part.in_row], row[part.in_row + 1], 0, 0])
+            }),
         });
     }
 
     /// Fills some of a file's rows from those of a panel, starting with its row `first`.
     pub(crate) fn separate(self, panel: &[u8], first: usize, row_len: usize, rows: &mut [u8]) {
-        self.for_each_part(rows.len() / row_len, row_len, |in_rows, in_panel, step, len| {
-            rows[in_rows..][..len].copy_from_slice(&panel[in_panel + first * step..][..len]);
-        });
+        #[inline(always)]
+        fn copy<const N: usize>(from: &[u8], part: Part, row: &mut [u8]) {
+            let to = row[part.in_row..].as_chunks_mut::<N>().0[..part.count].iter_mut();
+            to.zip(from.chunks(PANEL * part.pitch))
+                .for_each(|(to, from)| to.copy_from_slice(&from[..N]));
+        }
+        for (index, row) in (first..).zip(rows.chunks_mut(row_len)) {
+            self.for_each_part(row_len, |part| {
+                let from = &panel[part.in_panel + index * part.pitch..];
+                if part.len == 4 { copy::<4>(from, part, row) } else { copy::<2>(from, part, row) }
+            });
+        }
     }
 
-    /// Gives `visit` the place of each word and half in the rows and in the panel, its distance from that
-    /// of the next row in the panel, and its length.
     #[inline(always)]
-    fn for_each_part(
-        self,
-        rows: usize,
-        row_len: usize,
-        mut visit: impl FnMut(usize, usize, usize, usize),
-    ) {
-        let mut each_row = |from: usize, to: usize, step: usize, len: usize| {
-            (0..rows).for_each(|row| visit(from + row * row_len, to + step * row, step, len))
+    fn for_each_part(self, row_len: usize, mut visit: impl FnMut(Part)) {
+        let part = |in_row, in_panel: usize, len, count| Part {
+            in_row,
+            in_panel: in_panel * PANEL,
+            len,
+            count,
+            pitch: len,
         };
-        if matches!(self, Encoding::BF16 | Encoding::I8) {
-            let whole = row_len - row_len % 4;
-            (0..whole).step_by(4).for_each(|word| each_row(word, word * PANEL, 4, 4));
-            if whole < row_len {
-                each_row(whole, whole * PANEL, 4, 2);
+        let Some(blocks) = self.blocks() else {
+            let len = if self == Encoding::F16 { 2 } else { 4 };
+            visit(part(0, 0, len, row_len / len));
+            if !row_len.is_multiple_of(len) {
+                visit(Part { pitch: 4, ..part(row_len - 2, row_len - 2, 2, 1) });
             }
             return;
-        }
-        let ([words, halves], [first_word, first_half]) = (self.parts(), self.starts());
-        for block in (0..row_len).step_by(self.block_bytes()) {
-            for word in (0..words).map(|index| 4 * index) {
-                each_row(block + first_word + word, (block + word) * PANEL, 4, 4);
-            }
-            for half in (0..halves).map(|index| 2 * index) {
-                each_row(block + first_half + half, (block + 4 * words + half) * PANEL, 2, 2);
-            }
+        };
+        for block in (0..row_len).step_by(blocks.bytes) {
+            visit(part(block + blocks.first_word(), block, 4, blocks.words()));
+            visit(part(block + blocks.first_half, block + 4 * blocks.words(), 2, blocks.halves));
         }
     }
+}
+
+/// `count` neighbouring words or halves of a row, each of `len` bytes.
+#[derive(Clone, Copy)]
+struct Part {
+    in_row: usize,
+    in_panel: usize,
+    len: usize,
+    count: usize,
+    /// The bytes from one row's word or half to the next row's, in the panel.
+    pitch: usize,
 }
 
 impl fmt::Display for Encoding {

@@ -1,6 +1,7 @@
 //! The vocabulary that every other layer shares.
 
 mod axes;
+pub(crate) mod blocks;
 pub(crate) mod codes;
 pub(crate) mod cores;
 mod dtype;

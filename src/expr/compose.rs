@@ -80,7 +80,7 @@ impl<'a> Expr<'a> {
     }
 
     /// The node of an operation: its output, or the call whose [`Expr::outputs`] it has.
-    pub(super) fn call(operation: impl Definition, args: impl IntoIterator<Item = Self>) -> Self {
+    pub(crate) fn call(operation: impl Definition, args: impl IntoIterator<Item = Self>) -> Self {
         Expr::call_with(&operation, args.into_iter().map(|arg| arg.0).collect())
     }
 

@@ -23,6 +23,7 @@ mod operators;
 mod plan;
 mod range;
 mod short;
+mod traced;
 
 use std::fmt;
 
@@ -44,6 +45,7 @@ pub use methods::{
 };
 pub use op::CustomOp;
 pub use range::range;
+pub use traced::Traced;
 
 use crate::{
     base::{DType, Element, Result, Shape},

@@ -1,14 +1,17 @@
 #![allow(unsafe_code)]
 
-use std::{any::Any, ptr::NonNull, slice, sync::Arc};
+use std::{any::Any, ops::RangeInclusive, ptr::NonNull, slice, sync::Arc};
 
 use bytemuck::Pod;
 
 use super::{
     cache::{ALIGNMENT, Block, Cache, Contents},
-    pages::ask_for_huge_pages,
+    pages::{ask_for_huge_pages, populate},
 };
 use crate::base::{Element, Result, error};
+
+/// A smaller buffer is not worth a system call. A larger one is mostly huge pages, and may never be used in full.
+const POPULATED_BYTES: RangeInclusive<usize> = 128 << 10..=6 << 20;
 
 /// Initialised host memory that releases itself, on any thread and after its context is gone.
 pub(crate) struct HostBuffer {
@@ -53,6 +56,9 @@ impl HostBuffer {
         }
         if fresh {
             ask_for_huge_pages(memory);
+            if POPULATED_BYTES.contains(&bytes) {
+                populate(&mut memory[padding..][..bytes]);
+            }
         }
         let start = NonNull::from(&mut memory[padding..]).cast();
         Ok(HostBuffer {

@@ -19,6 +19,17 @@ pub fn ask_for_huge_pages(memory: &mut [u8]) {
     }
 }
 
+/// Has the system map new memory in one call, which is quicker than a fault for each page. Kernels before Linux 5.14 refuse.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub fn populate(memory: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    if let pages @ [_, ..] = whole_pages(memory, rustix::param::page_size()) {
+        // SAFETY: the range is that of `pages`, and this advice changes no contents.
+        let _ =
+            unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxPopulateWrite) };
+    }
+}
+
 /// Returns the pages of memory that is about to be freed to the system. The allocator would keep
 /// those of a buffer under 32 MiB resident, for the thread that allocated it.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]

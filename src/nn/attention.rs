@@ -148,7 +148,7 @@ impl MultiheadAttention {
 pub struct Rotary {
     /// `(width / 2,)`: each pair's angle for one position. It is no parameter, and may be set to stretch a context.
     pub frequencies: Blob,
-    pairs: Pairs,
+    pub(super) pairs: Pairs,
 }
 
 impl Rotary {

@@ -139,6 +139,24 @@ impl Embedding {
         Ok(Embedding { weight: Blob::standard_normal_later([ids, width].into())?, padding: None })
     }
 
+    /// With a table of `(ids, width)`.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let table = Embedding::from_weights(Blob::from_vec([2, 1], vec![3.0, 4.0])?)?;
+    /// assert_eq!(table.forward(&[1]).item()?, 4.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn from_weights(weight: Blob) -> Result<Embedding> {
+        let shape = weight.shape();
+        ensure!(
+            shape.len() == 2,
+            Shape,
+            "Embedding::from_weights: the weight is {shape}, but must be a matrix"
+        );
+        Ok(Embedding { weight, padding: None })
+    }
+
     /// The row of this id becomes zeros, and gets no gradient from lookups.
     ///
     /// ```

@@ -166,11 +166,7 @@ fn read(archive: &crate::io::Archive, name: &str, parameter: &Blob) -> Result<Bl
     if let Some(like) =
         prepared.filter(|_| shape.len() == 2 && archive.shape(name).is_ok_and(|it| it == *shape))
     {
-        let matrix = archive.load_quantized(name, like.matrix.encoding)?.0;
-        return Blob::from_frozen(
-            crate::blob::Frozen { matrix, shape: shape.clone(), precision: None },
-            DType::F32,
-        );
+        return archive.load_quantized(name, like.matrix.encoding)?.into_blob();
     }
     let blob = archive.load(name)?;
     // An entry that does not fit stays as it is, for the list of all faults.

@@ -32,6 +32,7 @@ mod attention;
 mod checks;
 mod conv;
 pub mod init;
+mod kv_cache;
 mod layers;
 mod loading;
 mod module;
@@ -44,6 +45,7 @@ mod sequences;
 
 pub use attention::{MultiheadAttention, Rotary};
 pub use conv::Conv;
+pub use kv_cache::{KvCache, KvSequence, KvStep};
 pub use layers::{Dropout, Embedding, Linear};
 #[cfg(feature = "io")]
 pub use loading::Unmatched;

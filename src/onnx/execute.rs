@@ -35,6 +35,18 @@ pub fn on_host<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     result
 }
 
+/// The expressions of the model's outputs at these indices.
+pub fn outputs<'a>(
+    program: &'a Program,
+    inputs: Vec<Expr<'a>>,
+    outputs: &[usize],
+    keeps_gradients: bool,
+) -> Result<Vec<Expr<'a>>> {
+    let inputs = inputs.into_iter().map(|input| Value::Expression(input, Cost::Light));
+    let all = Run::new(program, keeps_gradients).graph(&program.main, inputs.collect())?;
+    outputs.iter().map(|&index| all[index].expr()).collect()
+}
+
 pub struct Run<'a> {
     program: &'a Program,
     values: Vec<Option<Value<'a>>>,

@@ -43,7 +43,8 @@ pub fn model(mut source: Source) -> Result<Model> {
         "the model needs what is not supported: {}",
         missing.join("; ")
     );
-    Ok(Model { program: schedule::program(importer.builder.program, main), inputs, outputs })
+    let program = schedule::program(importer.builder.program, main).into();
+    Ok(Model { program, traces: Default::default(), inputs, outputs })
 }
 
 /// Old files also list their initializers as inputs.

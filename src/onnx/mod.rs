@@ -24,20 +24,19 @@ mod proto;
 mod schedule;
 mod shape_cache;
 mod tensors;
+mod traces;
 mod value;
 
-use std::{fmt, path::Path};
+use std::{fmt, path::Path, sync::Arc};
 
 use self::{
-    execute::Run,
     file::Source,
     graph::{Origin, Program, Role},
-    value::{Cost, Value},
+    traces::Traces,
 };
 use crate::{
     Blob, Expr, Many, Result,
     base::{ensure, error},
-    eval_all,
     nn::{Module, Name, Parameters},
 };
 pub use port::{Extent, Port};
@@ -47,7 +46,8 @@ pub use port::{Extent, Port};
 /// Any number of threads may run one model at once, each on its own context. Its [`Parameters`] are the file's float
 /// initializers, under their names, so it can be trained, saved and [prepared](Parameters::prepare) like any other model.
 pub struct Model {
-    program: Program,
+    program: Arc<Program>,
+    traces: Traces,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
 }
@@ -117,8 +117,8 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
         outputs: M,
     ) -> Result<M::Of<Blob>> {
-        let outputs = self.build(self.bind(inputs)?, &self.find(outputs)?, false)?;
-        Ok(M::collect(eval_all(outputs)?.into_iter()))
+        let outputs = self.traces.run(&self.program, self.bind(inputs)?, self.find(outputs)?)?;
+        Ok(M::collect(outputs.into_iter()))
     }
 
     /// As [`Model::run`], but gives expressions, which have gradients. Where a shape depends on the data, the part
@@ -133,7 +133,8 @@ impl Model {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
         outputs: M,
     ) -> Result<M::Of<Expr<'a>>> {
-        let outputs = self.build(self.bind(inputs)?, &self.find(outputs)?, true)?;
+        let outputs =
+            execute::outputs(&self.program, self.bind(inputs)?, &self.find(outputs)?, true)?;
         Ok(M::collect(outputs.into_iter()))
     }
 
@@ -163,16 +164,10 @@ impl Model {
             .collect()
     }
 
-    fn build<'a>(
-        &'a self,
-        inputs: Vec<Expr<'a>>,
-        outputs: &[usize],
-        keeps_gradients: bool,
-    ) -> Result<Vec<Expr<'a>>> {
-        let inputs = inputs.into_iter().map(|input| Value::Expression(input, Cost::Light));
-        let all =
-            Run::new(&self.program, keeps_gradients).graph(&self.program.main, inputs.collect())?;
-        outputs.iter().map(|&index| all[index].expr()).collect()
+    /// Drops the traces, which borrow the weights.
+    fn program_mut(&mut self) -> &mut Program {
+        self.traces = Traces::default();
+        Arc::get_mut(&mut self.program).expect("only traces share it")
     }
 }
 
@@ -200,8 +195,9 @@ impl Parameters for Model {
     }
 
     fn visit_mut<'s>(&'s mut self, outer: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob)) {
-        self.program.nodes.iter_mut().for_each(graph::Node::forget);
-        for origin in &mut self.program.values {
+        let program = self.program_mut();
+        program.nodes.iter_mut().for_each(graph::Node::forget);
+        for origin in &mut program.values {
             if let Origin::Initializer { name, blob, role: Some(role), .. } = origin {
                 see(&name_of(outer, name, *role), blob);
             }
@@ -210,7 +206,7 @@ impl Parameters for Model {
 
     /// The graph was exported for training or not, and stays so. Weights that change in each step only stop being packed.
     fn set_training(&mut self, is_training: bool) {
-        for origin in &mut self.program.values {
+        for origin in &mut self.program_mut().values {
             if let Origin::Initializer { blob, role: Some(_), .. } = origin {
                 blob.keep_packed(!is_training);
             }

@@ -4,17 +4,21 @@ use half::f16;
 
 use super::fit::{self, Line};
 use crate::{
-    base::{DType, Encoding, GROUP, Result, codes},
+    base::{
+        DType, Encoding, GROUP, Result,
+        blocks::{Blocks, Floor, RUN},
+        codes, error,
+    },
     expr::Expr,
 };
 
 /// The smallest positive `f16`, and the distance between all those below 6e-5.
 const F16_STEP: f32 = 1.0 / (1 << 24) as f32;
 
-/// Rounding a smaller scale of `Q4_K` or `Q6_K` down would clip the largest weights of its block.
+/// Rounding a smaller scale of a block of 256 down would clip the largest weights of its block.
 const COARSE_SCALE: f32 = 64.0 * F16_STEP;
 
-/// How `Q8_0` and `Q4_0` treat a scale that is subnormal as an `f16`.
+/// How `Q8_0`, `Q5_0` and `Q4_0` treat a scale that is subnormal as an `f16`.
 #[derive(Clone, Copy)]
 pub enum TinyScales {
     /// As in llama.cpp, the codes are chosen before the scale is rounded.
@@ -30,17 +34,27 @@ pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8
         TinyScales::AsReference => 0.0,
         TinyScales::RoundedUp => f16::MIN_POSITIVE.to_f32(),
     };
+    let layout = || encoding.blocks().expect("it has blocks");
     let encode: &dyn Fn(&[f32], &mut [u8]) = match encoding {
-        Encoding::Q8_0 => &|weights, block| q8_0(weights, coarse, block),
-        Encoding::Q4_0 => &|weights, block| q4_0(weights, coarse, block),
-        Encoding::Q4_K => &q4_k,
-        Encoding::Q6_K => &q6_k,
+        Encoding::Q8_0 => &|weights, block| by_peak(layout(), weights, coarse, block),
+        Encoding::Q4_0 | Encoding::Q5_0 => {
+            &|weights, block| by_extreme(layout(), weights, coarse, block)
+        }
+        Encoding::Q4_K | Encoding::Q5_K => &|weights, block| with_floors(layout(), weights, block),
+        Encoding::Q6_K => &|weights, block| with_signed_scales(layout(), weights, block),
         Encoding::I8 => &i8_row,
         Encoding::F32 | Encoding::F16 | Encoding::BF16 => {
             bytes.copy_from_slice(weights.cast(encoding.dtype()).eval()?.view().into_bytes()?);
             return Ok(());
         }
+        _ => {
+            return Err(error!(
+                Unsupported,
+                "{encoding} is read-only: floats cannot be quantised to it"
+            ));
+        }
     };
+    bytes.fill(0);
     let floats = weights.cast(DType::F32).eval()?;
     // The weights that are encoded together.
     let len = if encoding == Encoding::I8 { floats.shape()[1] } else { encoding.block_len() };
@@ -61,7 +75,6 @@ pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
         let halves = halves.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
         halves.fold(true, |so_far, half| so_far & (half & exponent != exponent))
     };
-    let (first, len) = (encoding.starts()[1], 2 * encoding.parts()[1]);
     match encoding {
         Encoding::F32 => blocks
             .as_chunks()
@@ -75,7 +88,9 @@ pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
             scale.is_sign_positive() && (scale * codes::OFFSET * GROUP as f32).is_finite()
         }),
         _ => {
-            blocks.chunks(encoding.block_bytes()).all(|it| are_finite(&it[first..][..len], 0x7c00))
+            let layout = encoding.blocks().expect("all others have blocks");
+            let floats = layout.first_half..layout.first_half + 2 * layout.floats();
+            blocks.chunks(layout.bytes).all(|it| are_finite(&it[floats.clone()], 0x7c00))
         }
     }
 }
@@ -95,11 +110,23 @@ fn i8_row(weights: &[f32], row: &mut [u8]) {
     }
 }
 
-/// Writes a scale, and returns what it has become.
-fn put_scale(scale: f32, to: &mut [u8]) -> f32 {
-    let rounded = f16::from_f32(scale);
-    to[..2].copy_from_slice(&rounded.to_le_bytes());
+/// Writes one of the block's `f16`s, and returns what it has become.
+fn put_float(layout: &Blocks, block: &mut [u8], index: usize, value: f32) -> f32 {
+    let rounded = f16::from_f32(value);
+    block[layout.first_half + 2 * index..][..2].copy_from_slice(&rounded.to_le_bytes());
     rounded.to_f32()
+}
+
+fn put_codes(
+    layout: &Blocks,
+    block: &mut [u8],
+    first: usize,
+    values: &[f32],
+    code: impl Fn(f32) -> i8,
+) {
+    for (first, values) in (first..).step_by(RUN).zip(values.as_chunks::<RUN>().0) {
+        layout.codes.put(block, first, values.map(&code));
+    }
 }
 
 /// Rounds a scale whose magnitude is below `coarse` away from zero, to an `f16`.
@@ -110,75 +137,64 @@ fn round_up(scale: f32, coarse: f32) -> f32 {
     }
 }
 
-fn q8_0(weights: &[f32], coarse: f32, block: &mut [u8]) {
+/// The greatest magnitude gets the code 127.
+fn by_peak(layout: &Blocks, weights: &[f32], coarse: f32, block: &mut [u8]) {
     let scale = round_up(fit::peak(weights) / 127.0, coarse);
     let inverse = fit::inverse(scale);
-    put_scale(scale, block);
-    for (code, weight) in block[2..].iter_mut().zip(weights) {
+    put_float(layout, block, 0, scale);
+    put_codes(layout, block, 0, weights, |weight| {
         // Halves round away from zero.
         let scaled = weight * inverse;
-        *code = (scaled + 0.5f32.next_down().copysign(scaled)) as i32 as u8;
-    }
+        (scaled + 0.5f32.next_down().copysign(scaled)) as i32 as i8
+    });
 }
 
-fn q4_0(weights: &[f32], coarse: f32, block: &mut [u8]) {
-    // The extreme weight gets the code that has no opposite.
-    let scale = round_up(fit::extreme(weights) / -8.0, coarse);
-    let inverse = fit::inverse(scale);
-    put_scale(scale, block);
-    let code = |weight: &f32| ((weight * inverse + 8.5) as u8).min(15);
-    for ((byte, low), high) in block[2..].iter_mut().zip(weights).zip(&weights[16..]) {
-        *byte = code(low) | code(high) << 4;
-    }
+/// The extreme weight gets the lowest code, which has no opposite.
+fn by_extreme(layout: &Blocks, weights: &[f32], coarse: f32, block: &mut [u8]) {
+    let zero = layout.codes.zero;
+    let scale = round_up(fit::extreme(weights) / -f32::from(zero), coarse);
+    let (inverse, middle) = (fit::inverse(scale), f32::from(zero) + 0.5);
+    put_float(layout, block, 0, scale);
+    put_codes(layout, block, 0, weights, |weight| {
+        ((weight * inverse + middle) as u8).min(2 * zero - 1).wrapping_sub(zero).cast_signed()
+    });
 }
 
-fn q4_k(weights: &[f32], block: &mut [u8]) {
-    let groups = weights.as_chunks::<32>().0;
-    let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], 15.0));
-    let mut sixes = |values: [f32; 8], at: usize| {
-        let unit = put_scale(round_up(fit::peak(&values) / 63.0, COARSE_SCALE), &mut block[at..]);
-        (unit, values.map(|value| fit::nearest(value * fit::inverse(unit), [0.0, 63.0]) as u8))
+fn with_floors(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
+    let (Some(scales), Floor::OfSubBlock(floors)) = (layout.scales, layout.floor) else {
+        unreachable!("it has both")
     };
-    let (scale, steps) = sixes(lines.map(|line| line.step), 0);
-    let (depth, floors) = sixes(lines.map(|line| -line.floor), 2);
-    for index in 0..4 {
-        block[4 + index] = steps[index] | steps[4 + index] >> 4 << 6;
-        block[8 + index] = floors[index] | floors[4 + index] >> 4 << 6;
-        block[12 + index] = steps[4 + index] & 15 | floors[4 + index] << 4;
-    }
-    block[16..].fill(0);
+    let (groups, range) = (weights.as_chunks::<32>().0, layout.codes.range());
+    let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], range[1]));
+    let lists = [(0, scales, lines.map(|it| it.step)), (1, floors, lines.map(|it| -it.floor))];
+    let [steps, depths] = lists.map(|(index, list, values)| {
+        let unit = round_up(fit::peak(&values) / list.range()[1], COARSE_SCALE);
+        let unit = put_float(layout, block, index, unit);
+        let multiples = values.map(|value| fit::nearest(value * fit::inverse(unit), list.range()));
+        list.put(block, 0, multiples.map(|it| it as i8));
+        multiples.map(|multiple| unit * multiple)
+    });
     for (index, group) in groups.iter().enumerate() {
-        let line = Line {
-            step: scale * f32::from(steps[index]),
-            floor: -depth * f32::from(floors[index]),
-        };
-        for (byte, code) in
-            block[16 + index / 2 * 32..].iter_mut().zip(line.codes(group, [0.0, 15.0]))
-        {
-            *byte |= (code as u8) << (index % 2 * 4);
-        }
+        let codes = Line { step: steps[index], floor: -depths[index] }.codes(group, range);
+        put_codes(layout, block, 32 * index, &codes, |code| code as i8);
     }
 }
 
-fn q6_k(weights: &[f32], block: &mut [u8]) {
-    let (groups, range) = (weights.as_chunks::<16>().0, [-32.0, 31.0]);
+fn with_signed_scales(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
+    let (groups, range) = (weights.as_chunks::<16>().0, layout.codes.range());
+    let scales = layout.scales.expect("it has them");
     let steps: [f32; 16] =
         std::array::from_fn(|group| fit::through_zero(&groups[group], range).step);
-    block.fill(0);
-    let scale = put_scale(round_up(fit::extreme(&steps) / -128.0, COARSE_SCALE), &mut block[208..]);
+    let unit = round_up(fit::extreme(&steps) / scales.range()[0], COARSE_SCALE);
+    let unit = put_float(layout, block, 0, unit);
     for (index, group) in groups.iter().enumerate() {
-        let mut step = fit::nearest(steps[index] * fit::inverse(scale), [-128.0, 127.0]);
-        if scale.abs() == F16_STEP {
-            // The scale cannot shrink any further, so the steps are small and coarsely rounded.
-            step = fit::best_multiple(group, range, scale, step);
+        let mut multiple = fit::nearest(steps[index] * fit::inverse(unit), scales.range());
+        if unit.abs() == F16_STEP {
+            // The unit cannot shrink any further, so its multiples are small and coarsely rounded.
+            multiple = fit::best_multiple(group, range, unit, multiple);
         }
-        block[192 + index] = step as i8 as u8;
-        let (half, first) = (index / 8, index % 8 * 16);
-        for (at, code) in (first..).zip(Line { step: scale * step, floor: 0.0 }.codes(group, range))
-        {
-            let code = (code + 32.0) as u8;
-            block[64 * half + at % 64] |= (code & 15) << (at / 64 * 4);
-            block[128 + 32 * half + at % 32] |= code >> 4 << (at / 32 * 2);
-        }
+        scales.put(block, index, [multiple as i8]);
+        let codes = Line { step: unit * multiple, floor: 0.0 }.codes(group, range);
+        put_codes(layout, block, 16 * index, &codes, |code| code as i8);
     }
 }

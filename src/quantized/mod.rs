@@ -10,8 +10,8 @@ use encode::TinyScales;
 use precision::{Errors, Magnitude};
 
 use crate::{
-    base::{Encoding, PANEL, Result, Shape, ensure, error},
-    blob::{AsView, Blob, PackedMatrix, View},
+    base::{DType, Encoding, PANEL, Result, Shape, ensure, error},
+    blob::{AsView, Blob, Frozen, PackedMatrix, View},
     context::{Context, Device},
     expr::{Expr, compose, range},
 };
@@ -62,6 +62,7 @@ impl Quantized {
     /// `Shape` unless it is a matrix whose rows are one or more whole blocks, `DType` unless it holds
     /// floats, and `Argument` for a weight that is not finite or is too large for the encoding. A matrix
     /// whose weights are so small that the encoding would miss its stated error is an `Argument` error too.
+    /// A read-only encoding is `Unsupported`.
     pub fn new(weights: impl AsView, encoding: Encoding) -> Result<Quantized> {
         Quantized::of(weights.as_view(), encoding).map_err(|error| error.during("Quantized::new"))
     }
@@ -189,6 +190,16 @@ impl Quantized {
             Ok(())
         })?;
         Ok(bytes)
+    }
+
+    /// An `f32` blob that holds nothing but these packed weights, as [`Parameters::quantize`](crate::nn::Parameters::quantize)
+    /// leaves them. It can be the weight of a [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding).
+    ///
+    #[doc = example!("let layer = nn::Linear::from_weights(w.into_blob()?, None)?;
+assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
+    pub fn into_blob(self) -> Result<Blob> {
+        let shape = self.shape().into();
+        Blob::from_frozen(Frozen { matrix: self.0, shape, precision: None }, DType::F32)
     }
 
     /// `[outputs, inputs]`

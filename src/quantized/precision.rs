@@ -24,8 +24,11 @@ fn stated_error(encoding: Encoding) -> f64 {
         Encoding::Q8_0 => 0.0056,
         Encoding::I8 => 0.0095,
         Encoding::Q6_K => 0.0185,
+        Encoding::Q5_K => 0.037,
+        Encoding::Q5_0 => 0.044,
         Encoding::Q4_K => 0.073,
         Encoding::Q4_0 => 0.088,
+        _ => unreachable!("the others are read-only"),
     }
 }
 
@@ -35,8 +38,9 @@ fn safe_magnitude(encoding: Encoding, tiny: TinyScales) -> f64 {
         (Encoding::F32 | Encoding::BF16, _) => 1e-36,
         (Encoding::I8, _) => 1e-30,
         (Encoding::Q8_0, TinyScales::AsReference) => 8e-4,
-        (Encoding::F16 | Encoding::Q8_0 | Encoding::Q6_K | Encoding::Q4_K, _) => 1e-4,
+        (Encoding::Q5_0, _) => 3e-5,
         (Encoding::Q4_0, _) => 8e-6,
+        _ => 1e-4,
     }
 }
 

@@ -55,7 +55,8 @@ pub(crate) trait Primitive: Any + Debug + Send + Sync {
         None
     }
 
-    /// For [`FirstInput::UpdatesSlice`]: the axis, and the positions that are written.
+    /// For [`FirstInput::UpdatesSlice`]: the axis, and the positions that are written. With `None`, it writes only
+    /// elements that hold nothing yet, which an error need not put back.
     fn written_slice(&self, _last_input: &Shape) -> Option<(usize, Range<usize>)> {
         None
     }

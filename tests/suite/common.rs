@@ -206,7 +206,8 @@ pub fn w(len: i32, dtype: DType) -> Blob {
     blob([len as usize], dtype, (0..len).map(|i| 5 * i - 2))
 }
 
-pub const ENCODINGS: [Encoding; 7] = {
+/// GGUF's types that floats can be quantised to.
+pub const ENCODINGS: [Encoding; 9] = {
     use Encoding::*;
-    [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K]
+    [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K, Q5_0, Q5_K]
 };

@@ -20,7 +20,12 @@ fn we_read_and_quantise_as_the_gguf_package_does() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let Some(_) = python("gguf_peer.py", "write", folder.path()) else { return Ok(()) };
     let archive = Archive::open(folder.path().join("theirs.gguf"))?;
-    for encoding in &ENCODINGS[1..] {
+    let read_only = {
+        use Encoding::*;
+        [Q4_1, Q5_1, Q2_K, Q3_K, IQ4_NL, IQ4_XS]
+    };
+    let x = noise([6, 512], F32);
+    for encoding in ENCODINGS[1..].iter().chain(&read_only) {
         let name = encoding.to_string();
         let theirs = archive.load_quantized(&name, archive.encoding(&name)?)?;
         let expected = archive.load(&format!("{name} values"))?;
@@ -29,7 +34,16 @@ fn we_read_and_quantise_as_the_gguf_package_does() -> Result<()> {
             theirs.dequantize().eval().map(|it| assert_values(it, values(&expected)))
         });
         assert_expr(archive.load_quantized(&name, Encoding::F32)?.dequantize(), values(&expected));
-        if encoding.block_len() < 256 {
+        let (got, exact) = (theirs.linear(&x).eval()?, dot(&x, expected.t()));
+        assert!(((&got - &exact).norm(.., 2) / exact.norm(.., 2)).item()? < 0.01, "{name}");
+        assert_eq!(bits(theirs.linear(x.slice(0, 2..3)?).eval()?), bits(got.slice(0, 2..3)?));
+        if read_only.contains(encoding) {
+            assert_error(
+                archive.load_quantized("F32", *encoding),
+                ErrorKind::Unsupported,
+                &[&name, "read-only"],
+            );
+        } else if encoding.block_len() < 256 {
             assert!(
                 archive.load_quantized("F32", *encoding)?.to_bytes()? == theirs.to_bytes()?,
                 "{name}"
@@ -37,11 +51,11 @@ fn we_read_and_quantise_as_the_gguf_package_does() -> Result<()> {
         }
     }
     assert_eq!(archive.load("ids")?.shape(), [1, 2, 3]);
-    assert_eq!(archive.shape("Q5_0")?, [21, 512]);
+    assert_eq!(archive.shape("TQ2_0")?, [21, 512]);
     assert_error(
-        archive.load_quantized("Q5_0", Q8_0),
+        archive.load_quantized("TQ2_0", Q8_0),
         ErrorKind::Unsupported,
-        &["theirs.gguf", "type is Q5_0"],
+        &["theirs.gguf", "type is TQ2_0"],
     );
     assert_error(archive.load("Q4_0"), ErrorKind::Unsupported, &["load_quantized"]);
 

@@ -8,10 +8,10 @@ use blobmath::{
 
 use crate::{common::*, fusion::cost};
 
-const BLOCKS: [Encoding; 4] = [Q8_0, Q4_0, Q4_K, Q6_K];
+const BLOCKS: [Encoding; 6] = [Q8_0, Q4_0, Q4_K, Q6_K, Encoding::Q5_0, Encoding::Q5_K];
 
 /// The relative error of Gaussian weights that the manual states for each of [`ENCODINGS`].
-const STATED: [f64; 7] = [0.0, 3e-4, 2e-3, 0.0056, 0.088, 0.073, 0.0185];
+const STATED: [f64; 9] = [0.0, 3e-4, 2e-3, 0.0056, 0.088, 0.073, 0.0185, 0.044, 0.037];
 
 fn relative_error(got: Expr, exact: Expr) -> Result<f64> {
     ((got - &exact).square().sum(..) / exact.square().sum(..)).sqrt().item()
@@ -48,6 +48,8 @@ fn weights_of_any_magnitude_are_within_the_stated_error_or_refused() -> Result<(
         [1e-5, 1e4],
         [1e-4, 1e5],
         [1e-4, 1e7],
+        [1e-4, 1e5],
+        [1e-4, 1e5],
     ];
     let near = (-24..=27).map(|thirds| 10f64.powf(f64::from(thirds) / 3.0));
     let far = [1e-300, 1e-50, 1e-43, 1e-40, 1e-20, 1e-12, 1e12, 1e19, 1e30, 1e39];

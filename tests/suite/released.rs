@@ -56,7 +56,7 @@ fn the_files_of_d2c5fa2_open_whole() -> Result<()> {
 
     let file = io::Archive::open(folder.join("all.gguf"))?;
     let matrix = (range(0, 512, 1, 1).remainder(15) - 7).cast(F32).reshape([2, 256]).eval()?;
-    for encoding in ENCODINGS {
+    for encoding in ENCODINGS.into_iter().take(7) {
         assert_eq!(file.encoding(&encoding.to_string())?, encoding);
         let weights = file.load_quantized(&encoding.to_string(), encoding)?;
         assert_close(weights.dequantize().eval()?, values(&matrix), 0.9);

@@ -1,6 +1,7 @@
 """Runs `generate` and llama.cpp in turn on the same GGUF files, each in a fresh process."""
 
 import argparse
+import itertools
 import os
 import re
 import statistics
@@ -16,10 +17,14 @@ import llama_cpp
 import numpy as np
 
 TARGET = Path(__file__).parents[1] / "target"
-# With bf16 weights, llama.cpp rounds the other factor too.
-OURS = [str(TARGET / "release" / "generate"), "--temperature=0", "--endless", "--precision=bf16"]
+GREEDY = [str(TARGET / "release/generate"), "--temperature=0"]
+# With bf16 weights, llama.cpp rounds the other factor too. Its loop does not speculate.
+OURS = [*GREEDY, "--endless", "--precision=bf16", "--no-speculation"]
+BATCH = [str(TARGET / "release/examples/batch")]
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
-PROMPT_TOKENS = 128
+PEERS = [PEER, [*PEER, "--flash"]]
+AT_LOAD = ["f32", "f16", "bf16", "q8", "q6k", "q5k", "q5", "q4k", "q4"]
+REWRITE = "Repeat this text word for word, but write GPL in place of General Public License.\n\n"
 FIGURES = {
     "prompt": r"^prompt \d+ tokens, ([\d.]+)",
     "decode": r"^decode \d+ tokens, ([\d.]+)",
@@ -59,17 +64,25 @@ def bandwidth(threads: int) -> float:
     return max(read() for _ in range(5))
 
 
-def speeds(arguments: list[str], threads: int, rounds: int) -> list[str]:
-    commands = [OURS, PEER, [*PEER, "--flash"]]
-    runs = [[measure(it + arguments, threads) for it in commands] for _ in range(rounds)]
-    ours, *peers = (
+def medians(commands: list[list[str]], job: list[str], threads: int, rounds: int) -> list[Figures]:
+    runs = [[measure(it + job, threads) for it in commands] for _ in range(rounds)]
+    return [
         {name: statistics.median(run[at][name] for run in runs) for name in runs[0][at]}
         for at in range(len(commands))
-    )
+    ]
+
+
+def decoding(commands: list[list[str]], job: list[str], threads: int, rounds: int) -> str:
+    ours, *others = (it["decode"] for it in medians(commands, job, threads, rounds))
+    return f"{ours:.0f} ({ours / max(others):.2f} x)"
+
+
+def speeds(job: list[str], threads: int, rounds: int) -> list[str]:
+    ours, *peers = medians([OURS, *PEERS], job, threads, rounds)
     best = {name: max(peer[name] for peer in peers) for name in ("prompt", "decode")}
     least = {name: min(peer[name] for peer in peers) for name in ("first", "peak")}
     return [
-        *(f"{ours[name]:.3g} ({ours[name] / best[name]:.2f} x)" for name in best),
+        *(f"{ours[name]:.4g} ({ours[name] / best[name]:.2f} x)" for name in best),
         f"{ours['decode'] * ours['weights'] / bandwidth(threads):.0%}",
         f"{ours['first']:.2f} ({least['first']:.2f})",
         f"{ours['peak']:.0f} ({least['peak']:.0f})",
@@ -87,6 +100,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--tokens", type=int, default=65)
+    parser.add_argument("--prompt-tokens", type=int, default=128)
+    parser.add_argument("--chats", type=int, nargs="+", help="time batches of these sizes")
+    parser.add_argument("--rewrite", action="store_true", help="time speculation")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--perplexity", action="store_true")
     options = parser.parse_args()
@@ -103,19 +119,32 @@ def main() -> None:
                 [*PEER, f"--model={file}"],
                 [*OURS, f"--model={file}"],
                 [*OURS, f"--model={model}", f"--weights={weights}"],
-            ][: 2 if weights == "q4km" else 3]
+            ][: 3 if weights in AT_LOAD else 2]
             job, threads = ["--perplexity", f"--file={options.text}"], max(options.threads)
             print_row(weights, *(measure(it + job, threads)["perplexity"] for it in commands))
         return
 
     vocabulary = llama_cpp.Llama(str(folder / "bf16.gguf"), vocab_only=True, verbose=False)
     ids, prompt = vocabulary.tokenize(options.text.read_bytes()), folder / "prompt.txt"
-    prompt.write_bytes(vocabulary.detokenize(ids[:PROMPT_TOKENS]))
-    print_row("weights", "threads", "prompt", "decode", "bandwidth", "first token", "MiB")
-    for weights, file in files.items():
-        for threads in options.threads:
-            job = [f"--model={file}", f"--file={prompt}", f"--tokens={options.tokens}"]
-            print_row(weights, threads, *speeds(job, threads, options.rounds))
+    text = vocabulary.detokenize(ids[: options.prompt_tokens])
+    if options.rewrite:
+        asked = REWRITE.encode() + b" ".join(vocabulary.detokenize(ids[100:400]).split())
+        text = b"<|im_start|>user\n%s<|im_end|>\n<|im_start|>assistant\n" % asked
+    prompt.write_bytes(options.text.read_bytes() if options.chats else text)
+    if not options.chats and not options.rewrite:
+        print_row("weights", "threads", "prompt", "decode", "bandwidth", "first token", "MiB")
+    for (weights, file), threads in itertools.product(files.items(), options.threads):
+        job = [f"--model={file}", f"--file={prompt}", f"--tokens={options.tokens}"]
+        if options.chats:
+            jobs = ([*job, f"--chats={chats}"] for chats in options.chats)
+            cells = [decoding([BATCH, *PEERS], it, threads, options.rounds) for it in jobs]
+        elif options.rewrite:
+            cells = [
+                decoding([GREEDY, [*GREEDY, "--no-speculation"]], job, threads, options.rounds)
+            ]
+        else:
+            cells = speeds(job, threads, options.rounds)
+        print_row(weights, threads, *cells)
 
 
 if __name__ == "__main__":

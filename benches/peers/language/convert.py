@@ -19,6 +19,15 @@ FILE_TYPES = {
     "q4k": gguf.LlamaFileType.MOSTLY_Q4_K_M,
     "q4km": gguf.LlamaFileType.MOSTLY_Q4_K_M,
     "q4": gguf.LlamaFileType.MOSTLY_Q4_0,
+    "q5km": gguf.LlamaFileType.MOSTLY_Q5_K_M,
+    "q5k": gguf.LlamaFileType.MOSTLY_Q5_K_M,
+    "q5": gguf.LlamaFileType.MOSTLY_Q5_0,
+    "q5_1": gguf.LlamaFileType.MOSTLY_Q5_1,
+    "q4_1": gguf.LlamaFileType.MOSTLY_Q4_1,
+    "q3km": gguf.LlamaFileType.MOSTLY_Q3_K_M,
+    "q2k": gguf.LlamaFileType.MOSTLY_Q2_K,
+    "iq4nl": gguf.LlamaFileType.MOSTLY_IQ4_NL,
+    "iq4xs": gguf.LlamaFileType.MOSTLY_IQ4_XS,
 }
 
 
@@ -32,7 +41,7 @@ def file_of(model: Path, weights: str, folder: Path) -> Path:
     else:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = FILE_TYPES[weights]
-        if weights == "q4k":
+        if weights in ("q4k", "q5k"):
             # The blocks of `generate`. Left to itself, it gives some layers more bits.
             options.pure = True
             options.token_embedding_type = options.output_tensor_type = (

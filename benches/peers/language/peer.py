@@ -1,4 +1,4 @@
-"""llama.cpp on the job of `examples/generate`, with the same options and the same report."""
+"""llama.cpp on the jobs of `generate` and `batch`, with the same options and the same report."""
 
 import argparse
 import ctypes
@@ -12,6 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 WINDOW = 512
+CHAT_PROMPT = 128
+Logits = npt.NDArray[np.float32]
 
 
 class Model:
@@ -27,20 +29,28 @@ class Model:
         self.ids: list[int] = ids[:count]
 
         running = llama.llama_context_default_params()
-        running.n_batch = running.n_ubatch = WINDOW if options.perplexity else count
-        running.n_ctx = WINDOW if options.perplexity else count + options.tokens
+        running.n_batch = running.n_ubatch = WINDOW
+        length = CHAT_PROMPT if options.chats else count
+        running.n_seq_max = options.chats or 1
+        running.n_ctx = (
+            WINDOW if options.perplexity else (length + options.tokens) * running.n_seq_max
+        )
         running.n_threads = running.n_threads_batch = options.threads
         running.flash_attn_type = int(options.flash)
         self.context: Any = llama.llama_init_from_model(model, running)
         self.batch = llama.llama_batch_init(running.n_batch, 0, 1)
 
-    def forward(self, ids: list[int], first: int, wanted: int) -> npt.NDArray[np.float32]:
+    def forward(self, ids: list[int], first: int, wanted: int, chat: int = 0) -> Logits:
+        return self.decode([(token, at, chat) for at, token in enumerate(ids, first)], wanted)
+
+    def decode(self, entries: list[tuple[int, int, int]], wanted: int) -> Logits:
+        """Each entry is a token, its position and its chat. Gives the logits of the last ones."""
         batch = self.batch
-        batch.n_tokens = len(ids)
-        for at, token in enumerate(ids):
-            batch.token[at], batch.pos[at] = token, first + at
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
-            batch.logits[at] = at >= len(ids) - wanted
+        batch.n_tokens = len(entries)
+        for at, (token, position, chat) in enumerate(entries):
+            batch.token[at], batch.pos[at] = token, position
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, chat
+            batch.logits[at] = at >= len(entries) - wanted
         if llama.llama_decode(self.context, batch):
             raise RuntimeError("llama.cpp cannot decode")
         shape = (wanted, llama.llama_vocab_n_tokens(self.vocabulary))
@@ -62,6 +72,16 @@ def perplexity(model: Model) -> float:
     return float(np.exp(np.mean(losses)))
 
 
+def decode_chats(model: Model, chats: int, tokens: int) -> None:
+    prompts = [model.ids[chat * CHAT_PROMPT :][:CHAT_PROMPT] for chat in range(chats)]
+    last = [int(model.forward(ids, 0, 1, chat).argmax()) for chat, ids in enumerate(prompts)]
+    start, decoded = time.perf_counter(), chats * (tokens - 1)
+    for position in range(CHAT_PROMPT, CHAT_PROMPT + tokens - 1):
+        entries = [(token, position, chat) for chat, token in enumerate(last)]
+        last = model.decode(entries, chats).argmax(1).tolist()
+    print(f"decode {decoded} tokens, {decoded / (time.perf_counter() - start):.2f} tokens/s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model")
@@ -69,6 +89,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--tokens", type=int)
     parser.add_argument("--perplexity", action="store_true")
+    parser.add_argument("--chats", type=int)
     parser.add_argument("--flash", action="store_true")
     options = parser.parse_args()
     print(f"interpreter {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss} KiB")
@@ -77,8 +98,11 @@ def main() -> None:
     if options.perplexity:
         print(f"perplexity {perplexity(model):.4f}")
         return
+    if options.chats:
+        return decode_chats(model, options.chats, options.tokens)
     loaded, count = time.perf_counter(), len(model.ids)
-    tokens = [int(model.forward(model.ids, 0, 1).argmax())]
+    for first in range(0, count, WINDOW):
+        tokens = [int(model.forward(model.ids[first : first + WINDOW], first, 1).argmax())]
     prompted = time.perf_counter()
     for position in range(count, count + options.tokens - 1):
         tokens.append(int(model.forward(tokens[-1:], position, 1).argmax()))

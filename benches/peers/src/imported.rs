@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, onnx::Model, *};
+use blobmath_models::{Bert, ResNet};
 
-use crate::{bert::Bert, noise, resnet::ResNet, row::Bench, values};
+use crate::{noise, row::Bench, values};
 
 pub fn rows(bench: &Bench) -> Result<()> {
     for exporter in ["traced", "dynamo"] {
@@ -32,7 +33,7 @@ fn run(model: &Model, inputs: &[Blob], result: &mut Blob) -> blobmath::Result<()
 fn resnet(bench: &Bench, exporter: &str) -> Result<()> {
     let Some(row) = bench.row(format!("imported ResNet-18, {exporter}")) else { return Ok(()) };
     let model = Model::open(bench.export(&format!("resnet18-{exporter}.onnx"))?)?;
-    let (mut by_hand, inputs) = (ResNet::new()?, [noise([1, 3, 224, 224], F32)?]);
+    let (mut by_hand, inputs) = (ResNet::new(18, 1000)?, [noise([1, 3, 224, 224], F32)?]);
     by_hand.load(bench.model_folder("timm/resnet18.a1_in1k")?.join("model.safetensors"))?;
     by_hand.set_training(false);
     by_hand.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));
@@ -50,7 +51,7 @@ fn minilm(bench: &Bench, exporter: &str, shape @ [texts, length]: [usize; 2]) ->
     let model = Model::open(bench.export(&format!("minilm-{exporter}.onnx"))?)?;
     let (folder, inputs) =
         (bench.model_folder("sentence-transformers/all-MiniLM-L6-v2")?, tokens(shape)?);
-    let by_hand = Bert::load(&folder.join("config.json"), &folder.join("model.safetensors"))?;
+    let by_hand = Bert::open(&folder.to_string_lossy())?;
     let batch: Vec<Vec<u32>> =
         inputs[0].cast(U32).to_vec()?.chunks(length).map(Vec::from).collect();
     row.ours(Blob::zeros([], F32)?, |states| run(&model, &inputs, states))

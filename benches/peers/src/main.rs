@@ -4,9 +4,6 @@
 //! standard output, and a line for people on standard error.
 #![cfg_attr(not(feature = "crates"), allow(dead_code))]
 
-#[expect(dead_code, reason = "the server uses more of it")]
-#[path = "../../../examples/serve/src/bert/mod.rs"]
-mod bert;
 #[path = "../../../examples/by_hand/model.rs"]
 mod by_hand;
 #[path = "../../../examples/cnn/model.rs"]
@@ -31,12 +28,7 @@ mod precisions;
 #[cfg(feature = "crates")]
 mod products;
 mod python;
-#[path = "../../../examples/classify/src/model.rs"]
-mod resnet;
 mod row;
-#[expect(dead_code, reason = "the server uses more of it")]
-#[path = "../../../examples/serve/src/settings.rs"]
-mod settings;
 #[cfg(feature = "crates")]
 mod training;
 

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use blobmath::{Blob, Context, DType::*, Device, io};
+use blobmath_models::Bert;
 use candle_core::{Device::Cpu, Tensor, safetensors};
 
 use crate::{
-    bert::Bert,
     networks::embed_texts,
     noise,
     products::widen,
@@ -29,16 +29,14 @@ pub fn rows(bench: &Bench) -> Result<()> {
 fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Result<()> {
     let Some(row) = bench.row(format!("MiniLM {texts}x{tokens}")) else { return Ok(()) };
     let folder = bench.model_folder(MODEL)?;
-    let bert = Bert::load(&folder.join("config.json"), &folder.join("model.safetensors"))?;
+    let bert = Bert::open(&folder.to_string_lossy())?;
     let ids = (noise([texts, tokens], F32)?.expr().abs() * 30_000).cast(U32).eval()?;
     let batch: Vec<Vec<u32>> = ids.as_slice()?.chunks(tokens).map(Vec::from).collect();
-    row.ours(Blob::zeros([texts, bert.config.hidden_size], F32)?, |all| {
-        embed_texts(&bert, &batch, all)
-    })
-    .python("minilm", &[&ids])?
-    .target("PyTorch", beside_pytorch)
-    .target("ONNX Runtime", 1.15)
-    .run_for(if texts == 1 { 31 } else { 7 })
+    row.ours(Blob::zeros([texts, bert.width()], F32)?, |all| embed_texts(&bert, &batch, all))
+        .python("minilm", &[&ids])?
+        .target("PyTorch", beside_pytorch)
+        .target("ONNX Runtime", 1.15)
+        .run_for(if texts == 1 { 31 } else { 7 })
 }
 
 fn load(bench: &Bench) -> Result<()> {

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, optim::Optimizer, *};
+use blobmath_models::ResNet;
 
 use crate::{
     cnn::Cnn,
     gpt::{CONTEXT, Gpt},
     noise,
-    resnet::ResNet,
     row::Bench,
     values,
 };
@@ -89,7 +89,7 @@ fn step<M: Parameters>(
 
 fn resnet(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("ResNet-18") else { return Ok(()) };
-    let (mut model, x) = (ResNet::new()?, noise([1, 3, 224, 224], F32)?);
+    let (mut model, x) = (ResNet::new(18, 1000)?, noise([1, 3, 224, 224], F32)?);
     model.load(bench.model_folder("timm/resnet18.a1_in1k")?.join("model.safetensors"))?;
     model.set_training(false);
     model.named_mut().into_iter().for_each(|(_, blob)| blob.keep_packed(true));

@@ -1,12 +1,11 @@
 //! Ports of published models. `precisions.py` saves their weights under these names.
 
 use blobmath::{nn::*, *};
-
-use crate::bert::{BATCH_TOKENS, Bert};
+use blobmath_models::Bert;
 
 /// From texts of one length to normalised means, in the server's own batches.
 pub fn embed_texts(bert: &Bert, texts: &[Vec<u32>], all: &mut Blob) -> Result<()> {
-    let (tokens, step) = (texts[0].len(), BATCH_TOKENS.div_ceil(texts[0].len()));
+    let (tokens, step) = (texts[0].len(), Bert::BATCH_TOKENS.div_ceil(texts[0].len()));
     (0..).step_by(step).zip(texts.chunks(step)).try_for_each(|(first, texts)| {
         let states = bert.encode(texts)?;
         let means = states.expr().reshape([texts.len(), tokens, INFER]).mean(1).eval()?;

@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use blobmath::{DType::*, current::with_precision, nn::Parameters, optim::Optimizer, *};
+use blobmath_models::{Bert, ResNet};
 
 use crate::{
-    bert::Bert,
     gpt::Gpt,
     limits,
     networks::{Dino, DistilGpt2, ResNet50, Whisper, embed_texts},
     noise,
-    resnet::ResNet,
     row::{Bench, Row},
 };
 
@@ -32,7 +31,8 @@ pub fn rows(bench: &Bench) -> Result<()> {
         serving(bench, ("ResNet-50", "resnet50"), precision, ResNet50::new, ResNet50::forward)?;
     }
     step(bench, ("distilgpt2", "distilgpt2"), DistilGpt2::new, DistilGpt2::forward)?;
-    step(bench, ("ResNet-18", "resnet18"), ResNet::new, |model, x| model.forward(x.expr()))?;
+    let resnet = || ResNet::new(18, 1000).map_err(|error| Error::new(ErrorKind::Argument, error));
+    step(bench, ("ResNet-18", "resnet18"), resnet, |model, x| model.forward(x.expr()))?;
     step(bench, ("GPT", "gpt"), || Gpt::new(65), Gpt::forward)
 }
 
@@ -74,12 +74,12 @@ fn run_serving(row: Row, case: &str, precision: Precision) -> Result<()> {
 fn minilm(bench: &Bench, precision: Precision) -> Result<()> {
     let Some(row) = bench.row(format!("MiniLM 32x128 in {precision}")) else { return Ok(()) };
     let folder = bench.model_folder("sentence-transformers/all-MiniLM-L6-v2")?;
-    let load = || Bert::load(&folder.join("config.json"), &folder.join("model.safetensors"));
+    let load = || Bert::open(&folder.to_string_lossy());
     let (exact, mut bert) = (load()?, load()?);
     bert.prepare(precision)?;
     let ids = bench.exported("minilm")?["input"].cast(U32).eval()?;
     let texts = Vec::from_iter(ids.as_slice()?.chunks(ids.shape()[1]).map(Vec::from));
-    let all = Blob::zeros([texts.len(), bert.config.hidden_size], F32)?;
+    let all = Blob::zeros([texts.len(), bert.width()], F32)?;
     let row = row
         .ours(all.clone(), |all| with_precision(precision, || embed_texts(&bert, &texts, all)))
         .ours_in_f32(all, |all| embed_texts(&exact, &texts, all));

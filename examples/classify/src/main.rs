@@ -1,33 +1,27 @@
-//! Names what images show. `model.rs` is the part to read first.
+//! Names what images show.
 
-#[expect(dead_code, reason = "this model has no optional files")]
-#[path = "../../serve/src/hub.rs"]
-mod hub;
-mod model;
 mod picture;
 
 use std::{
-    fs,
     io::{self, Write},
     path::PathBuf,
     time::Instant,
 };
 
 use anstream::eprintln;
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use blobmath::{Context, Device, Precision, eval_all, nn::Parameters};
+use blobmath_models::ResNet;
 use clap::Parser;
-use model::ResNet;
-use serde_json::Value;
 
-/// Prints the five likeliest of ImageNet's classes for each image, by a pretrained ResNet-18.
+/// Prints the five likeliest of ImageNet's classes for each image, by a pretrained ResNet.
 #[derive(Parser)]
 #[command(name = "classify")]
 struct Options {
     /// JPEG, PNG or WebP files
     #[arg(required = true)]
     images: Vec<PathBuf>,
-    /// A model on Hugging Face's hub, or a folder, whose model.safetensors has torchvision's names
+    /// A ResNet of torchvision, timm or transformers: its name on Hugging Face's hub, or its folder
     #[arg(long, default_value = "timm/resnet18.a1_in1k")]
     model: String,
     /// A model or a folder whose config.json names the classes in its id2label
@@ -46,25 +40,23 @@ fn main() -> Result<()> {
     Context::builder(options.device).precision(options.precision).build()?.pin()?;
 
     eprintln!("loading {}, which is downloaded the first time", options.model);
-    let mut model = ResNet::new()?;
-    model.load(hub::file(&options.model, "model.safetensors")?)?;
+    let mut model = ResNet::open(&options.model)?;
     model.prepare(options.precision)?;
-    let path = hub::file(&options.labels, "config.json")?;
-    let read = || {
-        anyhow::Ok(serde_json::from_str::<Value>(
-            fs::read_to_string(&path)?.trim_start_matches('\u{feff}'),
-        )?)
-    };
-    let config = read().with_context(|| format!("{} cannot be read", path.display()))?;
+    let (labels, classes) = (ResNet::labels(&options.labels)?, model.fc.weight.shape()[0]);
+    ensure!(
+        labels.len() == classes,
+        "the model has {classes} classes, but --labels names {}",
+        labels.len()
+    );
 
     for path in &options.images {
         let (image, start) = (picture::read(path)?, Instant::now());
-        let [shares, classes] = eval_all(model.forward(image.expr()).softmax(1).top_k(1, 5))?;
+        let [shares, classes] =
+            eval_all(model.forward(&image).softmax(1).top_k(1, classes.min(5)))?;
         let (shares, classes) = (shares.to_vec::<f32>()?, classes.to_vec::<i64>()?);
         let mut lines = format!("{} ({:.0?})\n", path.display(), start.elapsed());
         for (share, class) in shares.into_iter().zip(classes) {
-            let name = config["id2label"][class.to_string()].as_str().unwrap_or_default();
-            let name = name.replace(char::is_control, " ");
+            let name = labels[class as usize].replace(char::is_control, " ");
             lines += &format!("{:>6.1}%  {class:>3}  {name}\n", 100.0 * share);
         }
         match io::stdout().write_all(lines.as_bytes()) {

@@ -4,7 +4,6 @@ use std::{
     fs, io,
     path::Path,
     process::{Command, Output},
-    sync::Mutex,
 };
 
 use image::{DynamicImage, ImageFormat, Rgba, RgbaImage};
@@ -21,9 +20,6 @@ fn chequers(background: [u8; 4]) -> DynamicImage {
 }
 
 fn run(path: &Path, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Output {
-    // The hub's client gives up on a file that another process is downloading.
-    static RUNNING: Mutex<()> = Mutex::new(());
-    let _alone = RUNNING.lock();
     prepare(Command::new(env!("CARGO_BIN_EXE_classify")).arg(path)).output().unwrap()
 }
 

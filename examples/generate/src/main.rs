@@ -1,73 +1,73 @@
-//! Continues a text. `model.rs` is the part to read first.
-
-mod config;
-mod generation;
-#[path = "../../serve/src/hub.rs"]
-mod hub;
-mod loading;
-mod model;
-mod sampling;
-#[expect(dead_code, reason = "the server uses more of it")]
-#[path = "../../serve/src/settings.rs"]
-mod settings;
-mod spelling;
-mod vocabulary;
-mod weights;
+//! Continues a text, or chats, with a language model of `blobmath-models`.
 
 use std::{
-    io::{self, Write},
+    fs,
+    io::{self, IsTerminal, Write},
     path::PathBuf,
     time::Instant,
 };
 
-use anstream::eprintln;
-use anyhow::{Context as _, Result, anyhow, ensure};
-use blobmath::{Context, Device, Encoding, Precision};
-use clap::{Parser, ValueEnum};
-use model::Llama;
-use sampling::Sampling;
-use spelling::Spelling;
-
-/// The tokens that are read at once, which bounds the memory for their activations.
-const BATCH: usize = 256;
+use anstream::{eprint, eprintln};
+use anyhow::{Context as _, Result, ensure};
+use blobmath::{Context, DType, Device, Encoding, Precision};
+use blobmath_models::{
+    Event, Finish, Generator, LanguageModel, LoadOptions, Message, Request, Sampling, weight_format,
+};
+use clap::Parser;
 
 /// The tokens in each part of a text whose perplexity is measured.
 const WINDOW: usize = 512;
 
-/// These end a text too, though a model's files often name only one.
-const ENDS: [&str; 4] = ["<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|im_end|>"];
-
-/// Continues a text with a language model of the Llama family.
+/// Continues a text, or chats, with a Llama, Mistral, Qwen2 or Qwen3.
 #[derive(Parser)]
 #[command(name = "generate")]
 struct Options {
-    /// The text to continue
-    #[arg(required_unless_present = "file", conflicts_with = "file")]
+    /// The text to continue, or with --chat your first message
+    #[arg(required_unless_present_any = ["file", "chat"], conflicts_with = "file")]
     prompt: Option<String>,
-    /// Take the text from this file
+    /// Take that text from this file
     #[arg(long)]
     file: Option<PathBuf>,
+    /// Talk in turns, by the model's chat template; each line of standard input is a message
+    #[arg(long, conflicts_with = "perplexity")]
+    chat: bool,
+    /// The instructions before a chat
+    #[arg(long, requires = "chat")]
+    system: Option<String>,
     /// A model on Hugging Face's hub, its folder, a GGUF file, or owner/model/file.gguf on the hub
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// How to hold the weights [default: as the file has them]
+    /// How to hold the weights: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: as the file has them]
+    #[arg(long, value_parser = weight_format)]
+    weights: Option<Encoding>,
+    /// How to hold the key-value cache: f32, f16 or i8 [default: f16, or f32 beside f32 weights]
     #[arg(long)]
-    weights: Option<Format>,
+    cache_dtype: Option<DType>,
     /// With bf16, products with bf16 weights round their other factor too, which speeds up a prompt
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
     /// A tokenizer.json, in place of the model's own
     #[arg(long)]
     tokenizer: Option<PathBuf>,
-    /// The most tokens to add
-    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
-    tokens: u32,
+    /// The most tokens to add [default: 128, or 1,024 for each answer of a chat]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: Option<u32>,
     /// Go on when the model ends its text
     #[arg(long)]
     endless: bool,
-    #[command(flatten)]
-    sampling: Sampling,
-    /// Run a model whose generation_config.json asks for unsupported decoding, such as a repetition penalty
+    /// Above 1 is bolder, and 0 always takes the most likely token
+    #[arg(long, default_value_t = 0.8)]
+    temperature: f32,
+    /// Keep only this many of the most likely tokens, or with 0 all
+    #[arg(long, default_value_t = 40)]
+    top_k: usize,
+    /// Nucleus sampling: keep the most likely tokens until their probabilities add up to this value
+    #[arg(long, default_value_t = 0.95)]
+    top_p: f32,
+    /// Do not guess tokens from earlier parts of the text; this changes only the speed
+    #[arg(long)]
+    no_speculation: bool,
+    /// Run a model whose generation_config.json asks for unsupported decoding, such as beam search
     #[arg(long)]
     ignore_generation_config: bool,
     /// The same seed gives the same text
@@ -84,67 +84,8 @@ struct Options {
     threads: Option<usize>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    F32,
-    F16,
-    Bf16,
-    I8,
-    Q8,
-    Q6k,
-    Q4k,
-    Q4,
-}
-
 fn main() -> Result<()> {
-    let (start, options) = (Instant::now(), Options::parse());
-    options.sampling.check()?;
-    let builder =
-        Context::builder(options.device.clone()).precision(options.precision).seed(options.seed);
-    options.threads.into_iter().fold(builder, |it, threads| it.threads(threads)).build()?.pin()?;
-    let text = match &options.file {
-        Some(path) => settings::read_text(path)?.replace("\r\n", "\n"),
-        None => options.prompt.clone().unwrap_or_default(),
-    };
-
-    eprintln!("loading {}", options.model);
-    let unusable = || format!("{} cannot be loaded", options.model);
-    let opened = loading::open(
-        &options.model,
-        options.tokenizer.as_deref(),
-        options.weights.map(Encoding::from),
-        options.ignore_generation_config,
-    );
-    let (mut config, tokenizer, weights) = opened.with_context(unusable)?;
-    let encode = |text: &str| {
-        tokenizer.encode_fast(text, true).map(|it| it.get_ids().to_vec()).map_err(|it| anyhow!(it))
-    };
-    let (ids, opening) = (encode(&text)?, encode("")?);
-    let (len, context) = (ids.len(), config.context);
-    if options.perplexity {
-        ensure!(
-            len.min(context) >= WINDOW,
-            "the text has {len} tokens and the context {context}, but a perplexity needs {WINDOW}"
-        );
-    } else {
-        ensure!(len > 0, "the prompt is empty");
-        ensure!(
-            len <= context,
-            "the prompt has {len} tokens, but the model's context holds {context}"
-        );
-    }
-    config.ends.extend(ENDS.iter().filter_map(|end| tokenizer.token_to_id(end)));
-    let spelling = Spelling::new(&tokenizer, config.vocabulary);
-    // The weights get its memory.
-    drop(tokenizer);
-    let model = Llama::load(config, weights).with_context(unusable)?;
-    let outcome = if options.perplexity {
-        let perplexity = perplexity(&model, &opening, &ids)?;
-        writeln!(io::stdout(), "perplexity {perplexity:.4}").map_err(Into::into)
-    } else {
-        generate(&model, spelling, &ids, &options, start)
-    };
-    match outcome {
+    match run(&Options::parse()) {
         // Its reader has seen enough.
         Err(error)
             if error
@@ -157,77 +98,153 @@ fn main() -> Result<()> {
     }
 }
 
-fn generate(
-    model: &Llama,
-    mut spelling: Spelling,
-    prompt: &[u32],
-    options: &Options,
-    start: Instant,
-) -> Result<()> {
-    // The last token is not read again.
-    let room = model.config.context.min(prompt.len() + options.tokens as usize - 1);
-    let (mut cache, loaded) = (model.cache(room)?, Instant::now());
-    let mut batches = prompt.chunks(BATCH).map(|batch| model.forward(batch, &mut cache, 1));
-    let logits =
-        batches.try_fold(None, |_, logits| logits.map(Some))?.context("the prompt is empty")?;
-    let (mut id, prompted) = (options.sampling.choose(&logits)?, Instant::now());
+fn run(options: &Options) -> Result<()> {
+    let start = Instant::now();
+    options.sampling(Sampling::default()).check()?;
+    let builder = Context::builder(options.device.clone()).precision(options.precision);
+    options.threads.into_iter().fold(builder, |it, threads| it.threads(threads)).build()?.pin()?;
+    let read = |path: &PathBuf| {
+        let text =
+            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        anyhow::Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    };
+    let text = options.file.as_ref().map(read).transpose()?.or(options.prompt.clone());
 
-    let mut out = io::stdout().lock();
-    while options.endless || !model.config.ends.contains(&id) {
-        let text = spelling.next(id)?;
-        // A terminal would obey these.
-        write!(out, "{}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""))?;
-        out.flush()?;
-        if cache.len == room {
-            break;
+    eprintln!("loading {}", options.model);
+    let loading = LoadOptions {
+        weights: options.weights,
+        tokenizer: options.tokenizer.clone(),
+        ignores_generation_config: options.ignore_generation_config,
+    };
+    let model = LanguageModel::open_with(&options.model, &loading)?;
+    match text {
+        Some(text) if options.perplexity => {
+            Ok(writeln!(io::stdout(), "perplexity {:.4}", perplexity(&model, &text, options)?)?)
         }
-        id = options.sampling.choose(&model.forward(&[id], &mut cache, 1)?)?;
+        Some(text) if !options.chat => complete(&model, &text, options, start),
+        first => chat(&model, first, options),
     }
-    writeln!(out)?;
+}
 
-    let (decoded, mebibytes) = (cache.len - prompt.len(), model.bytes() as f64 / 1048576.0);
-    if cache.len == model.config.context {
-        eprintln!("the model's context of {} tokens is full", cache.len);
+fn complete(model: &LanguageModel, text: &str, options: &Options, start: Instant) -> Result<()> {
+    let (request, network) = (options.request(model.completion(text)?, 128), model.network());
+    let (prompt, most) = (request.prompt.len(), request.max_tokens);
+    let mut generator =
+        Generator::new(model, network.context().min(prompt + most), options.cache_dtype)?;
+    let (loaded, (answer, times)) = (Instant::now(), print_answer(&mut generator, request)?);
+
+    if answer.trim().is_empty() && model.can_chat().unwrap_or(false) {
+        eprintln!("the model has added nothing: it is made for chats, so try --chat");
     }
+    let (decoded, mebibytes) = (times.len() - 1, network.byte_len() as f64 / 1048576.0);
     eprintln!(
         "weights {mebibytes:.1} MiB, first token after {:.3} s",
-        (prompted - start).as_secs_f64()
+        (times[0] - start).as_secs_f64()
     );
     eprintln!(
-        "prompt {} tokens, {:.2} tokens/s",
-        prompt.len(),
-        prompt.len() as f64 / (prompted - loaded).as_secs_f64()
+        "prompt {prompt} tokens, {:.2} tokens/s",
+        prompt as f64 / (times[0] - loaded).as_secs_f64()
     );
     eprintln!(
         "decode {decoded} tokens, {:.2} tokens/s",
-        decoded as f64 / prompted.elapsed().as_secs_f64()
+        decoded as f64 / times[0].elapsed().as_secs_f64()
     );
     Ok(())
 }
 
-/// Each window starts with the `opening`, as a text does.
-fn perplexity(model: &Llama, opening: &[u32], ids: &[u32]) -> Result<f64> {
-    let (mut cache, mut loss) = (model.cache(WINDOW)?, 0.0);
-    for window in ids.chunks_exact(WINDOW) {
-        let window = [opening, &window[opening.len()..]].concat();
-        let (read, targets) = (&window[..WINDOW - 1], &window[WINDOW / 2 + 1..]);
-        cache.len = 0;
-        loss += model.forward(read, &mut cache, targets.len())?.cross_entropy(1, targets).item()?;
+fn chat(model: &LanguageModel, first: Option<String>, options: &Options) -> Result<()> {
+    ensure!(model.can_chat()?, "{} has no chat template", options.model);
+    // The cache keeps the earlier turns, so each turn reads only its new message.
+    let mut generator = Generator::new(model, model.network().context(), options.cache_dtype)?;
+    let mut messages = Vec::from_iter(options.system.iter().map(Message::system));
+    let mut lines = io::stdin().lines();
+    let typed = std::iter::from_fn(|| {
+        eprint!("{}", if io::stdin().is_terminal() { "> " } else { "" });
+        lines.next()
+    });
+    for line in first.map(Ok).into_iter().chain(typed) {
+        let line = line.context("cannot read standard input")?;
+        if !line.trim().is_empty() {
+            messages.push(Message::user(line.trim_start_matches('\u{feff}')));
+            let request = options.request(model.chat(&messages)?, 1024);
+            messages.push(Message::assistant(print_answer(&mut generator, request)?.0));
+        }
     }
-    Ok((loss / (ids.len() / WINDOW) as f64).exp())
+    Ok(())
 }
 
-impl From<Format> for Encoding {
-    fn from(format: Format) -> Encoding {
-        match format {
-            Format::F32 => Encoding::F32,
-            Format::F16 => Encoding::F16,
-            Format::Bf16 => Encoding::BF16,
-            Format::I8 => Encoding::I8,
-            Format::Q8 => Encoding::Q8_0,
-            Format::Q6k => Encoding::Q6_K,
-            Format::Q4k => Encoding::Q4_K,
-            Format::Q4 => Encoding::Q4_0,
+/// Prints the answer as it comes. Returns it, and the time of each token.
+fn print_answer(generator: &mut Generator<()>, request: Request) -> Result<(String, Vec<Instant>)> {
+    let (mut answer, mut times, mut out, most) =
+        (String::new(), Vec::new(), io::stdout().lock(), request.max_tokens);
+    let mut is_context_full = false;
+    generator.add(request, ())?;
+    while !generator.is_empty() {
+        for ((), event) in generator.step()? {
+            let text = match event {
+                Event::Token { text, .. } => {
+                    times.push(Instant::now());
+                    text
+                }
+                Event::Finished { text, reason } => {
+                    is_context_full = reason == Finish::Length && times.len() < most;
+                    text
+                }
+                Event::Failed(error) => return Err(error),
+            };
+            // A terminal would obey these.
+            write!(
+                out,
+                "{}",
+                text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "")
+            )?;
+            answer += &text;
         }
+        out.flush()?;
+    }
+    writeln!(out)?;
+    if is_context_full {
+        eprintln!("the model's context is full");
+    }
+    Ok((answer, times))
+}
+
+/// Each window starts as a text does.
+fn perplexity(model: &LanguageModel, text: &str, options: &Options) -> Result<f64> {
+    let (ids, opening, network) =
+        (model.tokenizer().encode(text)?, model.tokenizer().encode("")?, model.network());
+    let (len, context) = (ids.len(), network.context());
+    ensure!(
+        len.min(context) >= WINDOW,
+        "the text has {len} tokens and the context {context}, but a perplexity needs {WINDOW}"
+    );
+    let (mut cache, mut loss) = (network.cache(WINDOW, options.cache_dtype)?, 0.0);
+    let wanted = Vec::from_iter(WINDOW as u32 / 2..WINDOW as u32 - 1);
+    for window in ids.chunks_exact(WINDOW) {
+        let (window, mut sequence) =
+            ([&opening, &window[opening.len()..]].concat(), cache.sequence(&[]));
+        let logits =
+            network.forward(&mut cache, &mut [(&mut sequence, &window[..WINDOW - 1])], &wanted)?;
+        loss += logits.cross_entropy(1, &window[WINDOW / 2 + 1..]).item()?;
+    }
+    Ok((loss / (len / WINDOW) as f64).exp())
+}
+
+impl Options {
+    fn sampling(&self, defaults: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            seed: self.seed,
+            ..defaults
+        }
+    }
+
+    fn request(&self, mut request: Request, default_tokens: u32) -> Request {
+        request.sampling = self.sampling(request.sampling);
+        request.max_tokens = self.tokens.unwrap_or(default_tokens) as usize;
+        (request.ignores_end, request.speculates) = (self.endless, !self.no_speculation);
+        request
     }
 }

@@ -1,7 +1,8 @@
 """Writes `fixtures`: a tiny Llama, and in `configs.jsonl` what `transformers` makes of its variants.
 
-Each line is a case: the keys that it sets or drops in `config.json`, the tensors that it drops, the
-prompt as repeated pieces, the greedy continuation, and the perplexity of the prompt's first window.
+Each line is a case: the keys that it sets or drops in `config.json`, the tensors that it drops or
+takes from `extras.safetensors`, the prompt as repeated pieces, the greedy continuation, and the
+perplexity of the prompt's first window.
 """
 
 import json
@@ -33,6 +34,10 @@ LONG = [["abc", 300], ["p", 4096]]
 MISTRAL = {"model_type": "mistral"}
 TIED = {"tie_word_embeddings": True}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+BIASES = ["q_proj.bias", "k_proj.bias", "v_proj.bias"]
+NORMS = ["q_norm.weight", "k_norm.weight"]
+QWEN_2, QWEN_3 = {"model_type": "qwen2"}, {"model_type": "qwen3"}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 CASES: list[dict[str, Any]] = [
     {"name": "defaults"},
     {"name": "tied, with a head of its own", "set": TIED},
@@ -54,6 +59,21 @@ CASES: list[dict[str, Any]] = [
         "set": {"rope_scaling": LLAMA_3, "original_max_position_embeddings": 64},
     },
     {"name": "epsilon", "set": {"rms_norm_eps": 0.1, "hidden_act": "swish"}},
+    {"name": "biases", "set": {"attention_bias": True}, "with": [*BIASES, "o_proj.bias"]},
+    {"name": "qwen2", "set": QWEN_2, "with": BIASES},
+    {"name": "qwen2, unused window", "set": QWEN_2 | {"sliding_window": 5}, "with": BIASES},
+    {
+        "name": "qwen2, late window",
+        "set": QWEN_2 | WINDOW | {"max_window_layers": 1},
+        "with": BIASES,
+    },
+    {"name": "qwen3", "set": QWEN_3, "with": NORMS},
+    {
+        "name": "qwen3, early window",
+        "set": QWEN_3 | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+        "with": NORMS,
+    },
+    {"name": "repetition penalty", "generation": {"repetition_penalty": 1.5}},
 ]
 
 
@@ -64,6 +84,13 @@ def save_tiny() -> None:
     for tensor in tensors.values():
         torch.nn.init.normal_(tensor, float(tensor.ndim == 1), 0.5)
     save_file({name: it.half() for name, it in tensors.items()}, FIXTURES / "model.safetensors")
+    sizes = dict(zip([*BIASES, "o_proj.bias", *NORMS], [64, 32, 32, 16, 4, 4], strict=True))
+    extras = {
+        f"model.layers.{layer}.self_attn.{name}": torch.randn(size) / 2 + (name in NORMS)
+        for layer in range(2)
+        for name, size in sizes.items()
+    }
+    save_file(extras, FIXTURES / "extras.safetensors")
     (FIXTURES / "config.json").write_text(json.dumps(CONFIG) + "\n")
     tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(LETTERS)}, []))
     tokenizer.decoder = decoders.Fuse()
@@ -76,6 +103,8 @@ def run(case: dict[str, Any]) -> dict[str, Any]:
         config, tensors = CONFIG | case.get("set", {}), load_file(FIXTURES / "model.safetensors")
         config.pop(case.get("drop", ""), None)
         tensors.pop(case.get("without", ""), None)
+        extras, wanted = load_file(FIXTURES / "extras.safetensors"), tuple(case.get("with", []))
+        tensors |= {name: it for name, it in extras.items() if name.endswith(wanted)}
         (folder / "config.json").write_text(json.dumps(config))
         if "generation" in case:
             (folder / "generation_config.json").write_text(json.dumps(case["generation"]))

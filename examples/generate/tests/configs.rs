@@ -26,13 +26,26 @@ fn assert_refused(model: impl AsRef<Path>, name: &str) {
     assert!(refusal.contains(name) && !refusal.contains("panicked"), "{name}: {refusal}");
 }
 
-fn tensors() -> BTreeMap<String, Blob> {
-    io::load_safetensors("tests/fixtures/model.safetensors").unwrap()
+/// The tiny model's tensors, with those that a case of `configs.py` adds.
+fn tensors(case: &Value) -> BTreeMap<String, Blob> {
+    let [mut all, extras] = ["model", "extras"]
+        .map(|it| io::load_safetensors(format!("tests/fixtures/{it}.safetensors")).unwrap());
+    let wanted: Vec<String> = serde_json::from_value(case["with"].clone()).unwrap_or_default();
+    all.extend(extras.into_iter().filter(|(name, _)| wanted.iter().any(|it| name.ends_with(it))));
+    all
+}
+
+fn cases() -> impl Iterator<Item = (Value, String)> {
+    include_str!("fixtures/configs.jsonl").lines().map(|line| {
+        let case: Value = line.parse().unwrap();
+        let pieces: Vec<(String, usize)> = serde_json::from_value(case["prompt"].clone()).unwrap();
+        (case, pieces.iter().map(|(piece, count)| piece.repeat(*count)).collect())
+    })
 }
 
 /// Writes the tiny model with the changes that a case of `configs.py` describes, and an extra tensor.
 fn folder(case: &Value) -> TempDir {
-    let (folder, mut tensors) = (tempfile::tempdir().unwrap(), tensors());
+    let (folder, mut tensors) = (tempfile::tempdir().unwrap(), tensors(case));
     let within = |name| folder.path().join(name);
     let mut config: serde_json::Map<_, _> = include_str!("fixtures/config.json").parse().unwrap();
     config.extend(case["set"].as_object().cloned().unwrap_or_default());
@@ -51,11 +64,8 @@ fn folder(case: &Value) -> TempDir {
 
 #[test]
 fn each_config_gives_the_text_and_perplexity_of_transformers() {
-    for line in include_str!("fixtures/configs.jsonl").lines() {
-        let case: Value = line.parse().unwrap();
+    for (case, prompt) in cases() {
         let (folder, name) = (folder(&case), &case["name"]);
-        let pieces: Vec<(String, usize)> = serde_json::from_value(case["prompt"].clone()).unwrap();
-        let prompt = String::from_iter(pieces.iter().map(|(piece, count)| piece.repeat(*count)));
         assert_eq!(generate(&folder, &[&prompt]).unwrap(), case["text"], "{name}");
         if let Some(wanted) = case["perplexity"].as_f64() {
             let line = generate(&folder, &[&prompt, "--perplexity"]).unwrap();
@@ -68,12 +78,12 @@ fn each_config_gives_the_text_and_perplexity_of_transformers() {
 #[test]
 fn a_key_that_is_not_honoured_is_refused_by_name() {
     let keys = json!({
-        "model_type": "qwen2", "hidden_act": "gelu", "attention_bias": true, "mlp_bias": true,
+        "model_type": "gemma", "hidden_act": "gelu", "mlp_bias": true,
         "is_causal": false, "sliding_window": 8, "layer_types": ["full_attention"],
         "partial_rotary_factor": 0.5, "quantization_config": {"bits": 4}, "auto_map": {"AutoModel": "a.B"},
         "rms_norm_eps": "1e-5", "tie_word_embeddings": "yes", "num_key_value_heads": 0,
         "rope_scaling": {"type": "linear", "factor": 0}, "rope_parameters": {"full_attention": {"factor": 2}},
-        "eos_token_id": "end", "repetition_penalty": 1.2,
+        "eos_token_id": "end", "num_beams": 2, "num_hidden_layers": 4_000_000_000u32,
     });
     for (key, value) in keys.as_object().unwrap() {
         assert_refused(folder(&json!({"set": {key: value}})), key);
@@ -96,6 +106,51 @@ fn a_tensor_that_is_not_used_is_refused_by_name() {
     let old = json!({"extra": "model.layers.0.self_attn.rotary_emb.inv_freq"});
     let [old, plain] = [old, json!({})].map(|case| generate(folder(&case), &["abc"]).unwrap());
     assert_eq!(old, plain);
+}
+
+#[test]
+fn an_unknown_family_is_refused_before_any_other_file_is_looked_for() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(
+        folder.path().join("config.json"),
+        r#"{"model_type": "gpt2", "auto_map": {"a": "b"}}"#,
+    )
+    .unwrap();
+    assert_refused(&folder, "model_type is \"gpt2\"");
+}
+
+#[test]
+fn a_qwen_gives_the_same_text_from_a_gguf_file() {
+    let names = "model.layers blk,model.embed_tokens token_embd,model.norm output_norm,lm_head output,\
+        input_layernorm attn_norm,post_attention_layernorm ffn_norm,self_attn.o_proj attn_output,self_attn. attn_,mlp. ffn_,_proj ";
+    let folder = tempfile::tempdir().unwrap();
+    let path = &folder.path().join("model.gguf");
+    for (case, prompt) in cases().filter(|(case, _)| case["name"] == case["set"]["model_type"]) {
+        let (tensors, family, mut file) =
+            (tensors(&case), case["name"].as_str().unwrap(), io::GgufWriter::new());
+        for (name, blob) in &tensors {
+            let pairs = names.split(',').filter_map(|it| it.split_once(' '));
+            file.blob(pairs.fold(name.clone(), |name, (from, to)| name.replace(from, to)), blob);
+        }
+        let sizes = json!({
+            "block_count": 2, "context_length": 1024, "embedding_length": 16, "feed_forward_length": 8, "attention.head_count": 16,
+            "attention.head_count_kv": 8, "attention.key_length": 4, "attention.layer_norm_rms_epsilon": 1e-6,
+        });
+        for (key, size) in sizes.as_object().unwrap() {
+            file.metadata(
+                format!("{family}.{key}"),
+                Blob::full([], size.as_f64().unwrap()).unwrap(),
+            );
+        }
+        file.metadata("general.architecture", family)
+            .metadata("tokenizer.ggml.tokens", io::Value::Texts(vec![String::new(); 16]));
+        file.save(path).unwrap();
+        assert_eq!(
+            generate(path, &[&prompt, "--tokenizer=tests/fixtures/tokenizer.json"]).unwrap(),
+            case["text"],
+            "{family}"
+        );
+    }
 }
 
 /// Writes a GGUF file of one layer, with one more key or tensor.

@@ -1,12 +1,10 @@
 //! The program as its users run it. It downloads the model.
 
-#[path = "../../serve/src/hub.rs"]
-mod hub;
-
 use std::{
     fs,
+    io::Write,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     sync::LazyLock,
 };
 
@@ -14,6 +12,7 @@ use blobmath::{
     Blob, DType, Encoding, Quantized,
     io::{Archive, GgufWriter, Value},
 };
+use blobmath_models::hub;
 
 const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const PROMPT: &str = "Ein naïver Café in 1999:\n";
@@ -23,7 +22,7 @@ const GREEDY: [&str; 2] = ["--temperature=0", "--tokens=24"];
 const BY_TRANSFORMERS: &str = "\n\"The first time I saw the city of Paris, I was struck by the sheer scale of its beauty. The\n";
 
 static MODEL: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = ["config.json", "tokenizer.json", "model.safetensors"];
+    let files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
     let [path, ..] = files.map(|file| hub::file(NAME, file).unwrap());
     hub::optional_file(NAME, "generation_config.json").unwrap();
     path.parent().unwrap().into()
@@ -120,7 +119,7 @@ fn a_gguf_file_gives_the_same_text_and_holds_to_its_context() {
 #[test]
 fn a_seed_gives_one_text_at_any_thread_count() {
     let text = |seed: &str, threads: &str| {
-        let options = ["--weights=q4", "--tokens=16", "--seed", seed, "--threads", threads];
+        let options = ["--weights=q4k", "--tokens=16", "--seed", seed, "--threads", threads];
         generate(&MODEL, &[&["Once upon a time"], &options[..]].concat()).unwrap()
     };
     let first = text("1", "1");
@@ -132,14 +131,39 @@ fn a_seed_gives_one_text_at_any_thread_count() {
 fn what_cannot_be_done_is_named() {
     for (arguments, cause) in [
         (&[""][..], "the prompt is empty"),
-        (&["a", "--top-p=2"], "--top-p is 2"),
-        (&["a", "--temperature=NaN"], "--temperature is NaN"),
+        (&["a", "--top-p=2"], "top_p is 2"),
+        (&["a", "--temperature=NaN"], "temperature is NaN"),
         (&["a", "--perplexity"], "needs 512"),
-        (&["a", "--weights=q4k"], "576 weights, which the blocks of 256"),
+        (&["a", "--weights=q3k"], "must be f32"),
     ] {
         let refusal = generate(&MODEL, arguments).unwrap_err();
         assert!(refusal.contains(cause), "{refusal}");
     }
     let empty = tempfile::tempdir().unwrap();
     assert!(generate(empty.path(), &["a"]).unwrap_err().contains("config.json"));
+}
+
+#[test]
+fn a_question_needs_a_chat_and_a_chat_remembers_its_turns() {
+    let run = |arguments: &[&str], input: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_generate"));
+        command
+            .args(arguments)
+            .args(GREEDY)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut process = command.arg("--model").arg(&*MODEL).spawn().unwrap();
+        process.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let output = process.wait_with_output().unwrap();
+        [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
+    };
+    let question = "What is the capital of France?";
+    let [text, errors] = run(&[question], "");
+    assert!(text == "\n" && errors.contains("try --chat"), "{text:?} {errors}");
+    let [text, _] = run(&["--chat", question], "\r\nAnd of Italy?\r\n");
+    assert!(
+        matches!(text.lines().collect::<Vec<_>>()[..], [first, second] if first.contains("Paris") && second.contains("Rome")),
+        "{text}"
+    );
 }

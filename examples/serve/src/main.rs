@@ -1,18 +1,12 @@
-//! Serves sentence embeddings. `bert/mod.rs` and `worker.rs` are the parts to read first.
+//! Serves embeddings and chats. `worker.rs` is the part to read first.
 
-mod bert;
 mod health;
-mod hub;
 mod metrics;
-mod model;
-mod modules;
+mod models;
 mod openai;
 mod placement;
-mod pooling;
 mod queue;
 mod routes;
-mod settings;
-mod tokenizer;
 mod worker;
 
 use std::{
@@ -25,12 +19,12 @@ use std::{
 use anstream::{eprintln, println};
 use anyhow::{Context as _, Result, anyhow};
 use axum::serve::ListenerExt;
-use blobmath::Precision;
+use blobmath::{DType, Encoding, Precision};
+use blobmath_models::{Bert, weight_format};
 use clap::Parser;
 use health::Health;
 use metrics::Metrics;
-use model::Model;
-use openai::Limits;
+use models::Models;
 use placement::Placement;
 use queue::Jobs;
 use routes::Service;
@@ -42,7 +36,7 @@ const MAX_TEXTS: u32 = 2048;
 /// After the last answer is computed, clients have this long to fetch theirs.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Serves sentence embeddings at POST /v1/embeddings, as OpenAI's API defines it.
+/// Serves POST /v1/embeddings, and with --chat-model POST /v1/chat/completions, as OpenAI's API defines them.
 #[derive(Parser)]
 struct Options {
     /// The address to listen on; 0.0.0.0 opens it to the network, without any authentication
@@ -51,17 +45,38 @@ struct Options {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// A sentence-transformers BERT model: its folder, or its name on the hub
+    /// A sentence-transformers model: its folder, or its name on the hub
     #[arg(long, value_name = "DIR", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
+    /// Serve only chats
+    #[arg(long, requires = "chat_model", conflicts_with = "model")]
+    no_embeddings: bool,
+    /// A Llama, Mistral, Qwen2 or Qwen3 with a chat template: its name on the hub, its folder, or a GGUF file
+    #[arg(long, value_name = "MODEL")]
+    chat_model: Option<String>,
+    /// How to hold its weights: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: as the file has them]
+    #[arg(long, value_name = "FORMAT", value_parser = weight_format, requires = "chat_model")]
+    chat_weights: Option<Encoding>,
+    /// The chats that each worker runs at once; others wait in the queue
+    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    chats: u32,
+    /// The tokens of each worker's key-value cache; a chat that finds no room gets 503
+    #[arg(long, value_name = "TOKENS", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(16..))]
+    cache_tokens: u32,
+    /// How to hold that cache: f32, f16 or i8 [default: f16, or f32 beside f32 weights]
+    #[arg(long, value_name = "DTYPE", requires = "chat_model")]
+    cache_dtype: Option<DType>,
+    /// Run a chat model whose generation_config.json asks for unsupported decoding, such as beam search
+    #[arg(long, requires = "chat_model")]
+    ignore_generation_config: bool,
     /// A device for each worker thread, and its cores if you wish: cpu,cpu or cuda:0,cpu@2-5
     #[arg(long, value_name = "DEVICES", value_delimiter = ',', default_value = "cpu")]
     workers: Vec<Placement>,
-    /// The texts that may be unanswered at once; requests beyond that get 503
+    /// The texts and chats that may be unanswered at once; requests beyond that get 503
     #[arg(long, value_name = "TEXTS", default_value_t = MAX_TEXTS, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     queue: u32,
     /// A batch takes no further text once it has this many tokens; a GPU wants some thousands
-    #[arg(long, value_name = "TOKENS", default_value_t = bert::BATCH_TOKENS)]
+    #[arg(long, value_name = "TOKENS", default_value_t = Bert::BATCH_TOKENS)]
     batch_tokens: usize,
     /// What each worker's context may allocate, its cache included [default: no limit]
     #[arg(long, value_name = "MIB")]
@@ -72,7 +87,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    match run(Options::parse()) {
+    match run(Arc::new(Options::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -81,20 +96,22 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(options: Options) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+fn run(options: Arc<Options>) -> Result<()> {
+    // The blocking threads turn chats into tokens.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(2)
+        .enable_all()
+        .build()?;
     let listener = runtime.block_on(TcpListener::bind((&options.host[..], options.port)));
     let listener =
         listener.with_context(|| format!("cannot listen on {}:{}", options.host, options.port))?;
-    let first_device = options.workers[0].device.clone();
-    let model = Arc::new(Model::load(&options.model, options.precision, first_device)?);
+    let models = Arc::new(Models::load(&options)?);
     let ((queue, jobs), metrics) = (queue::new(options.queue), Metrics::new()?);
     let health = Arc::new(Health::new(options.workers.len()));
-    let workers = start_workers(&options, &model, &jobs, &metrics, &health)?;
+    let workers = start_workers(&options, &models, &jobs, &metrics, &health)?;
 
-    let limits =
-        Limits { texts: options.queue.min(MAX_TEXTS) as usize, dimensions: model.dimensions };
-    let service = Arc::new(Service { model_name: options.model, limits, queue, metrics, health });
+    let service =
+        Arc::new(Service { models, options, started: openai::now(), queue, metrics, health });
     runtime.block_on(serve(listener, service))?;
     // The last handler goes with the runtime, the queue with that, and so the workers end.
     drop(runtime);
@@ -104,8 +121,8 @@ fn run(options: Options) -> Result<()> {
 }
 
 fn start_workers(
-    options: &Options,
-    model: &Arc<Model>,
+    options: &Arc<Options>,
+    models: &Arc<Models>,
     jobs: &Jobs,
     metrics: &Metrics,
     health: &Arc<Health>,
@@ -115,11 +132,11 @@ fn start_workers(
         options.memory_limit.map_or(usize::MAX, |mebibytes| mebibytes.saturating_mul(1 << 20));
     let start = |(index, placement): (usize, &Placement)| {
         let worker = Worker {
-            model: model.clone(),
+            models: models.clone(),
+            options: options.clone(),
             jobs: jobs.clone(),
             health: health.clone(),
             metrics: metrics.worker(index, &placement.device)?,
-            batch_tokens: options.batch_tokens,
         };
         let name = format!("worker {index}");
         let context = placement.context(threads).precision(options.precision);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use blobmath::{Device, Stats};
+use blobmath_models::Generator;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result,
     TextEncoder, core::Collector,
@@ -20,6 +21,9 @@ pub struct WorkerMetrics {
     failed_batches: IntCounter,
     texts: IntCounter,
     tokens: IntCounter,
+    chats: IntGauge,
+    chat_tokens: IntCounter,
+    cache_room: IntGauge,
     kernel_calls: IntCounter,
     allocations: IntCounter,
     uploaded: IntCounter,
@@ -35,15 +39,18 @@ fn registered<M: Collector + Clone + 'static>(registry: &Registry, metric: Resul
 impl Metrics {
     pub fn new() -> Result<Metrics> {
         let registry = Registry::new();
-        let requests = Opts::new("serve_requests_total", "Requests for embeddings, by status");
-        let seconds =
-            HistogramOpts::new("serve_request_seconds", "The time to answer one with 200");
+        let requests =
+            Opts::new("serve_requests_total", "Requests for embeddings and chats, by status");
+        let seconds = HistogramOpts::new(
+            "serve_request_seconds",
+            "The time to answer one with 200, or to start its stream",
+        );
         Ok(Metrics {
             requests: registered(&registry, IntCounterVec::new(requests, &["status"]))?,
             seconds: registered(&registry, Histogram::with_opts(seconds))?,
             queued: registered(
                 &registry,
-                IntGauge::new("serve_queued_texts", "Texts not yet answered"),
+                IntGauge::new("serve_queued_texts", "Texts and chats not yet answered"),
             )?,
             registry,
         })
@@ -64,6 +71,12 @@ impl Metrics {
             failed_batches: counter("serve_failed_batches_total", "Batches that failed")?,
             texts: counter("serve_texts_total", "Texts in all batches")?,
             tokens: counter("serve_tokens_total", "Tokens in all batches")?,
+            chats: gauge("serve_chats", "Chats in the running batch, or paused")?,
+            chat_tokens: counter("serve_chat_tokens_total", "Tokens generated for chats")?,
+            cache_room: gauge(
+                "serve_cache_free_tokens",
+                "Tokens that the key-value cache has room for",
+            )?,
             kernel_calls: counter("blobmath_kernel_calls_total", "Calls of the kernel table")?,
             allocations: counter(
                 "blobmath_allocations_total",
@@ -98,6 +111,12 @@ impl WorkerMetrics {
         self.failed_batches.inc_by((!has_succeeded).into());
         self.texts.inc_by(texts.len() as u64);
         self.tokens.inc_by(texts.iter().map(|text| text.len() as u64).sum());
+    }
+
+    pub fn record_chats(&self, chats: &Generator<impl Clone>, new_tokens: usize) {
+        self.chats.set(chats.len() as i64);
+        self.chat_tokens.inc_by(new_tokens as u64);
+        self.cache_room.set(chats.available() as i64);
     }
 
     /// Only its own thread can ask a context, so the worker copies the counts here after each batch.

@@ -1,8 +1,15 @@
-//! The bounded queue of texts between the HTTP handlers and the workers.
+//! The bounded queue of texts and chats between the HTTP handlers and the workers.
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use blobmath_models::{Event, Refusal, Request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+/// A new request goes before the older ones until this many bytes of its texts have been taken.
+const HEAD_START_BYTES: usize = 1024;
 
 pub struct Embedding {
     pub values: Vec<f32>,
@@ -11,14 +18,14 @@ pub struct Embedding {
 
 pub type Answer = Result<Embedding, String>;
 
-pub struct Job {
+pub struct Text {
     pub text: String,
     answer: oneshot::Sender<Answer>,
     /// A text keeps its place until it is answered.
     place: OwnedSemaphorePermit,
 }
 
-impl Job {
+impl Text {
     pub fn finish(self, answer: Answer) {
         // The place is free first, so that a client which asks again at once finds it.
         drop(self.place);
@@ -26,59 +33,153 @@ impl Job {
     }
 }
 
+pub struct Chat {
+    pub request: Request,
+    pub client: Arc<Client>,
+    /// Tells the handler whether a worker has taken the request, before any header is sent.
+    pub verdict: oneshot::Sender<Result<(), Refusal>>,
+}
+
+pub struct Client {
+    pub _place: OwnedSemaphorePermit,
+    pub events: mpsc::UnboundedSender<Event>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// The texts of each new request, with the bytes that have been taken of it.
+    new: VecDeque<(VecDeque<Text>, usize)>,
+    /// The texts of each older request. They take turns.
+    old: VecDeque<VecDeque<Text>>,
+    chats: VecDeque<Chat>,
+    is_closed: bool,
+}
+
+/// The workers' end.
+#[derive(Clone, Default)]
+pub struct Jobs(Arc<(Mutex<Waiting>, Condvar)>);
+
 /// The handlers' end. The workers stop once this is dropped and they have taken everything.
 pub struct Queue {
-    jobs: mpsc::Sender<Job>,
+    jobs: Jobs,
     places: Arc<Semaphore>,
     pub capacity: u32,
 }
 
-/// The workers' end.
-#[derive(Clone)]
-pub struct Jobs(Arc<Mutex<mpsc::Receiver<Job>>>);
-
 pub fn new(capacity: u32) -> (Queue, Jobs) {
-    let (jobs, receiver) = mpsc::channel();
-    let places = Arc::new(Semaphore::new(capacity as usize));
-    (Queue { jobs, places, capacity }, Jobs(Arc::new(Mutex::new(receiver))))
+    let (jobs, places) = (Jobs::default(), Arc::new(Semaphore::new(capacity as usize)));
+    (Queue { jobs: jobs.clone(), places, capacity }, jobs)
 }
 
 impl Queue {
+    /// Takes this many places, or none if there are too few.
+    pub fn places(&self, count: usize) -> Option<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_many_owned(count.try_into().ok()?).ok()
+    }
+
     /// Takes all of the texts, or none if there is no room for them.
-    pub fn offer(&self, texts: Vec<String>) -> Option<Vec<oneshot::Receiver<Answer>>> {
-        let count = texts.len().try_into().ok()?;
-        let mut places = self.places.clone().try_acquire_many_owned(count).ok()?;
-        let send = |text| {
+    pub fn offer_texts(&self, texts: Vec<String>) -> Option<Vec<oneshot::Receiver<Answer>>> {
+        let mut places = self.places(texts.len())?;
+        let job = |text| {
             let (answer, receiver) = oneshot::channel();
-            self.jobs.send(Job { text, answer, place: places.split(1)? }).ok().map(|()| receiver)
+            Some((Text { text, answer, place: places.split(1)? }, receiver))
         };
-        texts.into_iter().map(send).collect()
+        let (texts, receivers) = texts.into_iter().map(job).collect::<Option<_>>()?;
+        self.change(|waiting| waiting.new.push_back((texts, 0)));
+        Some(receivers)
+    }
+
+    pub fn offer_chat(&self, chat: Chat) {
+        self.change(|waiting| waiting.chats.push_back(chat));
     }
 
     pub fn len(&self) -> usize {
         self.capacity as usize - self.places.available_permits()
     }
 
-    /// Waits until all texts are answered. No new one is taken from now on.
+    /// Waits until all texts and chats are answered. No new one is taken from now on.
     pub async fn drain(&self) {
         let _all = self.places.acquire_many(self.capacity).await;
         self.places.close();
     }
+
+    fn change(&self, change: impl FnOnce(&mut Waiting)) {
+        change(&mut self.jobs.lock());
+        self.jobs.0.1.notify_all();
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.change(|waiting| waiting.is_closed = true);
+    }
 }
 
 impl Jobs {
-    /// Sleeps until there is a job, then hands over those that wait while `add` asks for more.
-    /// Returns false once the queue is gone.
-    pub fn gather(&self, mut add: impl FnMut(Job) -> bool) -> bool {
-        let receiver = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Ok(first) = receiver.recv() else { return false };
-        // A client that has hung up costs no work.
-        let wanted = |job: &Job| !job.answer.is_closed();
-        for job in [first].into_iter().chain(receiver.try_iter()).filter(wanted) {
-            if !add(job) {
-                break;
-            }
-        }
-        true
+    /// Sleeps until there is a job. Returns false once the queue is gone and empty.
+    pub fn wait(&self) -> bool {
+        let is_empty = |it: &Waiting| it.new.is_empty() && it.old.is_empty() && it.chats.is_empty();
+        let waiting = self.0.1.wait_while(self.lock(), |it| is_empty(it) && !it.is_closed);
+        !is_empty(&waiting.unwrap_or_else(PoisonError::into_inner))
     }
+
+    /// Hands over texts while `add` asks for more. New requests go first, so a short one waits only for the batch that is running.
+    /// Each batch also takes a text of an older request, so that those do not starve.
+    pub fn gather(&self, mut add: impl FnMut(Text) -> bool) {
+        // A client that has hung up costs no work.
+        let mut add = |text: Text| text.answer.is_closed() || add(text);
+        let mut has_room = true;
+        while has_room && let Some(text) = self.next_of_new() {
+            has_room = add(text);
+        }
+        while self.next_of_old().is_some_and(&mut add) && has_room {}
+    }
+
+    fn next_of_new(&self) -> Option<Text> {
+        let mut waiting = self.lock();
+        let (mut texts, taken) = waiting.new.pop_front()?;
+        let text = texts.pop_front()?;
+        match taken + text.text.len() {
+            _ if texts.is_empty() => {}
+            taken @ ..HEAD_START_BYTES => waiting.new.push_back((texts, taken)),
+            _ => waiting.old.push_back(texts),
+        }
+        Some(text)
+    }
+
+    fn next_of_old(&self) -> Option<Text> {
+        let mut waiting = self.lock();
+        let mut texts = waiting.old.pop_front()?;
+        let text = texts.pop_front();
+        waiting.old.extend((!texts.is_empty()).then_some(texts));
+        text
+    }
+
+    /// One worker's share of the waiting chats, if it has this much `room`.
+    pub fn chats(&self, workers: usize, room: usize) -> Vec<Chat> {
+        let chats = &mut self.lock().chats;
+        chats.retain(|chat| !chat.verdict.is_closed());
+        chats.drain(..chats.len().div_ceil(workers).min(room)).collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Waiting> {
+        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[test]
+fn a_short_request_is_in_the_next_batch_and_long_ones_go_on() {
+    let (queue, jobs) = new(1000);
+    let batch = || {
+        let mut firsts = String::new();
+        jobs.gather(|job| {
+            firsts += &job.text[..1];
+            firsts.len() < 2
+        });
+        firsts
+    };
+    let _long = ["a", "b", "c"].map(|it| queue.offer_texts(vec![it.repeat(2000); 200]));
+    assert_eq!([batch(), batch()], ["aba", "cb"]);
+    let _short = queue.offer_texts(vec!["x".into(), "y".into()]);
+    assert_eq!([batch(), batch()], ["xya", "cb"]);
 }

@@ -14,20 +14,28 @@ use axum::{
     routing::{get, post},
 };
 use serde_json::json;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
+    Options,
     health::Health,
     metrics::Metrics,
-    openai::{self, Limits, Refusal},
-    queue::Queue,
+    models::Models,
+    openai::{
+        self, Refusal,
+        embeddings::{self, Limits},
+    },
+    queue::{Chat, Client, Queue},
 };
 
 const MAX_BODY_BYTES: usize = 2 << 20;
 const MAX_BODY_TIME: Duration = Duration::from_secs(30);
 
 pub struct Service {
-    pub model_name: String,
-    pub limits: Limits,
+    pub models: Arc<Models>,
+    pub options: Arc<Options>,
+    /// When the server started, in seconds since 1970.
+    pub started: u64,
     pub queue: Queue,
     pub metrics: Metrics,
     pub health: Arc<Health>,
@@ -35,7 +43,19 @@ pub struct Service {
 
 pub fn router(service: Arc<Service>) -> Router {
     Router::new()
-        .route("/v1/embeddings", post(embeddings))
+        .route(
+            "/v1/embeddings",
+            post(async |service: State<Arc<Service>>, request| {
+                timed(&service, embed(&service, request)).await
+            }),
+        )
+        .route(
+            "/v1/chat/completions",
+            post(async |service: State<Arc<Service>>, request| {
+                timed(&service, chat(&service, request)).await
+            }),
+        )
+        .route("/v1/models", get(models))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| {
@@ -51,26 +71,70 @@ pub fn router(service: Arc<Service>) -> Router {
         .with_state(service)
 }
 
-async fn embeddings(State(service): State<Arc<Service>>, request: Request) -> Response {
+async fn timed(
+    service: &Service,
+    handling: impl Future<Output = Result<Response, Refusal>>,
+) -> Response {
     let start = Instant::now();
-    let response = embed(&service, request).await.into_response();
+    let response = handling.await.into_response();
     service.metrics.record_request(response.status().as_u16(), start.elapsed());
     response
 }
 
+fn full() -> Refusal {
+    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the queue is full: try again later")
+}
+
 async fn embed(service: &Service, request: Request) -> Result<Response, Refusal> {
-    let (texts, encoding) = openai::parse(&body(request).await?, &service.limits)?;
-    let full =
-        || Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the queue is full: try again later");
+    let missing =
+        || Refusal::new(StatusCode::NOT_FOUND, "the server was started with --no-embeddings");
+    let dimensions = service.models.embedding.as_ref().ok_or_else(missing)?.dimensions();
+    let limits = Limits { texts: service.options.queue.min(crate::MAX_TEXTS) as usize, dimensions };
+    let (texts, encoding) = embeddings::parse(&body(request).await?, &limits)?;
     let mut embeddings = Vec::new();
-    for answer in service.queue.offer(texts).ok_or_else(full)? {
+    for answer in service.queue.offer_texts(texts).ok_or_else(full)? {
         let answer = answer.await.unwrap_or_else(|_| Err("its worker has stopped".into()));
         let failed = |why| {
             Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("embedding failed: {why}"))
         };
         embeddings.push(answer.map_err(failed)?);
     }
-    Ok(openai::answer(&service.model_name, embeddings, encoding))
+    Ok(embeddings::answer(&service.options.model, embeddings, encoding))
+}
+
+async fn chat(service: &Service, request: Request) -> Result<Response, Refusal> {
+    let missing =
+        || Refusal::new(StatusCode::NOT_FOUND, "the server was started without --chat-model");
+    let stopped =
+        || Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the chat's thread has stopped");
+    let name = service.options.chat_model.as_ref().ok_or_else(missing)?;
+    let (body, models, cache) =
+        (body(request).await?, service.models.clone(), service.options.cache_tokens as usize);
+    let place = service.queue.places(1).ok_or_else(full)?;
+    // The place goes with the work, which runs on even if the client hangs up.
+    let parse = move || {
+        let model = models.chat.as_ref().ok_or_else(missing)?;
+        openai::chat::parse(&body, model, model.network().context().min(cache))
+            .map(|parsed| (parsed, place))
+    };
+    let ((request, form), place) =
+        tokio::task::spawn_blocking(parse).await.map_err(|_| stopped())??;
+
+    let ((events, receiver), (verdict, taken)) = (mpsc::unbounded_channel(), oneshot::channel());
+    service.queue.offer_chat(Chat {
+        request,
+        client: Arc::new(Client { _place: place, events }),
+        verdict,
+    });
+    taken.await.map_err(|_| stopped())??;
+    openai::chat::answer(name, form, receiver).await
+}
+
+async fn models(State(service): State<Arc<Service>>) -> impl IntoResponse {
+    let Options { chat_model, model, no_embeddings, .. } = &*service.options;
+    let names = chat_model.iter().chain((!no_embeddings).then_some(model));
+    let item = |name| json!({"id": name, "object": "model", "created": service.started, "owned_by": "blobmath"});
+    Json(json!({"object": "list", "data": Vec::from_iter(names.map(item))}))
 }
 
 async fn body(request: Request) -> Result<Bytes, Refusal> {

@@ -1,4 +1,4 @@
-//! A thread that is pinned to one context, and embeds whatever waits as one batch.
+//! A thread that is pinned to one context. It takes turns between a batch of texts to embed and a step of all its chats.
 
 use std::{
     panic::{self, AssertUnwindSafe},
@@ -9,71 +9,77 @@ use std::{
 use anstream::eprintln;
 use anyhow::{Context as _, Result, anyhow};
 use blobmath::{ContextBuilder, current};
+use blobmath_models::{Event, Generator, Request, SentenceTransformer};
 
 use crate::{
+    Options,
     health::Health,
     metrics::WorkerMetrics,
-    model::Model,
-    queue::{Embedding, Job, Jobs},
+    models::Models,
+    queue::{Chat, Client, Embedding, Jobs},
 };
 
+type Chats<'m> = Generator<'m, Arc<Client>>;
+
 pub struct Worker {
-    pub model: Arc<Model>,
+    pub models: Arc<Models>,
+    pub options: Arc<Options>,
     pub jobs: Jobs,
     pub health: Arc<Health>,
     pub metrics: WorkerMetrics,
-    /// A batch takes no further text once it has this many.
-    pub batch_tokens: usize,
 }
 
 impl Worker {
-    /// Returns once the worker has shown that it can embed, with what its device is.
+    /// Returns once the worker has run each model, with what its device is.
     pub fn start(self, name: String, context: ContextBuilder) -> Result<(JoinHandle<()>, String)> {
         let (report, outcome) = mpsc::channel();
-        let thread = thread::Builder::new().name(name).spawn(move || {
-            let prepared = self.prepare(context);
-            let is_ready = prepared.is_ok();
-            if report.send(prepared).is_ok() && is_ready {
-                self.serve();
-            }
-        })?;
+        let thread =
+            thread::Builder::new().name(name).spawn(move || match self.prepare(context) {
+                Ok((hardware, chats)) => {
+                    report.send(Ok(hardware)).map_or((), |()| self.serve(chats))
+                }
+                Err(error) => _ = report.send(Err(error)),
+            })?;
         Ok((thread, outcome.recv().context("its thread has ended")??))
     }
 
-    /// The first batch packs or uploads the weights and compiles kernels, which no client should wait for.
-    fn prepare(&self, context: ContextBuilder) -> Result<String> {
+    /// The first run packs or uploads the weights and compiles kernels, which no client should wait for.
+    fn prepare(&self, context: ContextBuilder) -> Result<(String, Option<Chats<'_>>)> {
         context.build()?.pin()?;
-        self.embed(&[self.model.tokens("ready")?])?;
+        self.models.embedding.iter().try_for_each(|model| model.encode(&["ready"]).map(drop))?;
+        let chats = self.models.chat.as_ref().map(|model| {
+            let mut request = Request::new(vec![0]);
+            request.max_tokens = 1;
+            model.generate(request)?;
+            Generator::new(model, self.options.cache_tokens as usize, self.options.cache_dtype)
+        });
+        let chats = chats.transpose()?;
+        chats.iter().for_each(|chats| self.metrics.record_chats(chats, 0));
         self.metrics.record_stats(&current::stats()?);
-        Ok(current::describe()?)
+        Ok((current::describe()?, chats))
     }
 
-    /// A worker that has lost its device leaves the texts to the others. The last stays, to refuse them.
-    fn serve(&self) {
-        let mut is_lost = false;
-        while let Some((jobs, texts)) = self.next_batch() {
-            if jobs.is_empty() {
-                continue;
-            }
-            let outcome = contained(|| self.embed(&texts)).map_err(|error| format!("{error:#}"));
-            let mut leaves = false;
-            if outcome.is_err()
-                && !is_lost
-                && let Err(cause) = current::synchronize()
-            {
-                (is_lost, leaves) = (true, self.health.record_loss(cause.to_string()));
-            }
-            self.answer(jobs, &texts, outcome);
-            if leaves {
-                return;
-            }
+    /// A worker that has lost its device leaves the jobs to the others. The last stays, to refuse them.
+    fn serve(&self, mut chats: Option<Chats>) {
+        let (mut is_lost, mut leaves) = (false, false);
+        while !leaves && (chats.as_ref().is_some_and(|it| !it.is_empty()) || self.jobs.wait()) {
+            // This runs before the clients hear of a failure, so that they find it in the health too.
+            let mut explain = |error: anyhow::Error| {
+                if !is_lost && let Err(cause) = current::synchronize() {
+                    (is_lost, leaves) = (true, self.health.record_loss(cause.to_string()));
+                }
+                eprintln!("a batch has failed: {error:#}");
+                format!("{error:#}")
+            };
+            self.models.embedding.iter().for_each(|model| self.embed(model, &mut explain));
+            chats.iter_mut().for_each(|chats| self.step(chats, &mut explain));
         }
     }
 
-    fn next_batch(&self) -> Option<(Vec<Job>, Vec<Vec<u32>>)> {
+    fn embed(&self, model: &SentenceTransformer, explain: impl FnOnce(anyhow::Error) -> String) {
         let (mut jobs, mut texts, mut tokens) = (Vec::new(), Vec::new(), 0);
-        let is_open = self.jobs.gather(|job| {
-            match contained(|| self.model.tokens(&job.text)) {
+        self.jobs.gather(|job| {
+            match contained(|| model.tokens(&job.text)) {
                 Ok(text) => {
                     tokens += text.len();
                     texts.push(text);
@@ -81,20 +87,15 @@ impl Worker {
                 }
                 Err(error) => job.finish(Err(format!("{error:#}"))),
             }
-            tokens < self.batch_tokens
+            tokens < self.options.batch_tokens
         });
-        is_open.then_some((jobs, texts))
-    }
-
-    fn answer(&self, jobs: Vec<Job>, texts: &[Vec<u32>], outcome: Result<Vec<f32>, String>) {
-        self.metrics.record_batch(texts, outcome.is_ok());
-        if let Ok(stats) = current::stats() {
-            self.metrics.record_stats(&stats);
+        if jobs.is_empty() {
+            return;
         }
-        if let Err(error) = &outcome {
-            eprintln!("a batch of {} texts has failed: {error}", texts.len());
-        }
-        let width = self.model.dimensions;
+        let outcome = contained(|| Ok(model.embed(&texts)?.to_vec::<f32>()?)).map_err(explain);
+        self.metrics.record_batch(&texts, outcome.is_ok());
+        current::stats().iter().for_each(|stats| self.metrics.record_stats(stats));
+        let width = model.dimensions();
         for (index, (job, text)) in jobs.into_iter().zip(texts).enumerate() {
             let own = |all: &Vec<f32>| Embedding {
                 values: all[index * width..][..width].into(),
@@ -104,8 +105,31 @@ impl Worker {
         }
     }
 
-    fn embed(&self, texts: &[Vec<u32>]) -> Result<Vec<f32>> {
-        Ok(self.model.embed(texts)?.to_vec()?)
+    fn step(&self, chats: &mut Chats, explain: impl FnOnce(anyhow::Error) -> String) {
+        chats.retain(|client| !client.events.is_closed());
+        let room = self.options.chats as usize - chats.len();
+        for Chat { request, client, verdict } in self.jobs.chats(self.options.workers.len(), room) {
+            _ = verdict.send(chats.add(request, client));
+        }
+        let events = contained(|| chats.step()).unwrap_or_else(|error| {
+            let (why, mut failures) = (explain(error), Vec::new());
+            chats.retain(|client| {
+                failures.push((client.clone(), Event::Failed(anyhow!("{why}"))));
+                false
+            });
+            failures
+        });
+        self.metrics.record_chats(
+            chats,
+            events.iter().filter(|(_, it)| matches!(it, Event::Token { .. })).count(),
+        );
+        current::stats().iter().for_each(|stats| self.metrics.record_stats(stats));
+        for (client, event) in events {
+            // With its last event, a chat's place is free first, so that a client which asks again at once finds it.
+            let sender = client.events.clone();
+            drop(client);
+            _ = sender.send(event);
+        }
     }
 }
 

@@ -67,6 +67,8 @@ kernels! { Cpu:
     SumSquares => reduce::sum_squares,
     Attention => attention::forward,
     AttentionBackward => attention::backward,
+    PagedAttention => attention::paged::attend,
+    WritePages => attention::paged::write,
     Rotary => rotary::rotate,
     Convolve => images::convolve,
     QuantizedConvolve => images::convolve_quantized,

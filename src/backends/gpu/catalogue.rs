@@ -30,6 +30,8 @@ kernels! {
     QUANTIZED: "program" "quantized";
     POOL: "program" "windows" "pool";
     ATTENTION: "teams" "squares" "attention";
+    PAGED: "paged";
+    WRITE_PAGES: "write_pages";
     ROWS: "quads" "teams" "rows";
     RANDOM: "random";
     GATHER: "gather";

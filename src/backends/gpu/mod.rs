@@ -19,6 +19,7 @@ mod memory;
 mod modules;
 #[cfg(feature = "opencl")]
 pub(crate) mod opencl;
+mod paged;
 mod process;
 mod quantized;
 mod random;
@@ -122,6 +123,8 @@ kernels! { Gpu:
     SoftmaxGrad => rows::softmax_grad,
     Attention => attention::forward,
     AttentionBackward => attention::backward,
+    PagedAttention => paged::attend,
+    WritePages => paged::write,
     Convolve => windows::convolve,
     MaxPool => |gpu, op, call| windows::max_pool(gpu, op.window, call),
     MaxPoolBackward => |gpu, op, call| windows::max_pool(gpu, op.pool.window, call),

@@ -10,7 +10,10 @@ use super::{
     source::Job,
 };
 use crate::{
-    base::{DType, GROUP, PANEL, Result},
+    base::{
+        DType, Encoding, GROUP, PANEL, Result,
+        blocks::{Field, Floor, Integers},
+    },
     expr::op::{Dequantize, Linear},
     table::Call,
 };
@@ -18,8 +21,8 @@ use crate::{
 /// The rows of `x` that one group of threads takes.
 const BAND: usize = 8;
 
-/// The words of a rounded group: its codes, its scale and its sum.
-const ROUNDED_WORDS: usize = GROUP / 4 + 2;
+/// The words of a rounded group: its codes, its scale and the sum of each half.
+const ROUNDED_WORDS: usize = GROUP / 4 + 3;
 
 pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
     let ([panels, index], output) = call.operands();
@@ -87,13 +90,50 @@ fn launch<'a>(
         .variant("JOB", job as u64)
         .variant("BAND", BAND as u64)
         .variant("ROUNDED_WORDS", ROUNDED_WORDS as u64)
-        .constant("ENCODING", encoding as u64)
-        .constant("BLOCK_WORDS", encoding.parts()[0] as u64)
-        .constant("BLOCK_BYTES", encoding.block_bytes() as u64)
+        .constant("HAS_PAIRS", encoding == Encoding::BF16)
         .constant("BLOCK_GROUPS", (encoding.block_len() / GROUP) as u64)
         .count("BLOCKS", matrix.terms / encoding.block_len())
         .count("ROWS", sets[1].count())
         .count("COLUMNS", matrix.rows)
         .count("TERMS", matrix.terms);
+    describe_blocks(&mut launch, encoding);
     launch
+}
+
+/// Gives the kernel the layout of `base/blocks.rs`. Floats get that of `Q8_0`, which is not read.
+fn describe_blocks(launch: &mut Launch, encoding: Encoding) {
+    let layout = encoding.blocks().or(Encoding::Q8_0.blocks()).expect("it has blocks");
+    let field = |it: Field| {
+        let parts =
+            [it.width, it.run.ilog2() as usize, it.span().ilog2() as usize, it.step, it.first];
+        parts
+            .into_iter()
+            .zip((0..).step_by(8))
+            .map(|(part, shift)| (part as u64) << shift)
+            .sum::<u64>()
+    };
+    let (floor_kind, floors) = match layout.floor {
+        Floor::Zero => (0u8, None),
+        Floor::OfBlock => (1, None),
+        Floor::OfSubBlock(floors) => (2, Some(floors)),
+    };
+    for (names, list) in [
+        (["CODES_LOW", "CODES_HIGH"], Some(layout.codes)),
+        (["SCALES_LOW", "SCALES_HIGH"], layout.scales),
+        (["FLOORS_LOW", "FLOORS_HIGH"], floors),
+    ] {
+        let words = list.map_or([0; 2], |Integers { low, high, flip, zero }| {
+            [field(low) | u64::from(zero) << 48 | u64::from(flip) << 56, field(high)]
+        });
+        launch.constant(names[0], words[0]).constant(names[1], words[1]);
+    }
+    let levels: [u64; 2] = bytemuck::cast(layout.levels.unwrap_or_default());
+    launch
+        .constant("LEVELS_LOW", levels[0])
+        .constant("LEVELS_HIGH", levels[1])
+        .constant("FLOOR_KIND", floor_kind)
+        .constant("SUB_BLOCKS", (GROUP / layout.sub_len) as u64)
+        .constant("FIRST_WORD_BIT", 8 * layout.first_word() as u64)
+        .constant("BLOCK_WORDS", layout.words() as u64)
+        .constant("BLOCK_BYTES", layout.bytes as u64);
 }

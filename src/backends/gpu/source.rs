@@ -9,7 +9,7 @@ use super::{
     launch::{Binding, COUNTER, Launch, MAX_BUFFERS, MAX_WORDS},
 };
 use crate::{
-    base::{Bounds, Convolution, DType, Encoding, GROUP, LEAST_PEAK, PANEL, Reducer},
+    base::{Bounds, Convolution, DType, GROUP, LEAST_PEAK, PANEL, Reducer},
     table::Op,
 };
 
@@ -180,7 +180,6 @@ impl Source {
         self.define_variants("FOR_", &Sweep::ALL);
         self.define_variants("", &Kind::ALL);
         self.define_variants("", &[Job::Rounding, Job::Multiplying, Job::Decoding]);
-        self.define_variants("IN_", &Encoding::ALL);
         self.define("LEAST_PEAK", format_args!("{LEAST_PEAK:e}f"));
         self.define_variants("", &[Stage::Results, Stage::OfQueries, Stage::OfKeys]);
         self.define_variants(

@@ -154,25 +154,30 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn rotary(self, pairs: Pairs, angles: impl Into<Expr<'a>>) -> Self {
         compose("rotary", [self, angles.into()], |[x, angles]| {
-            let (shape, given, real) = (x.extents()?, angles.extents()?, x.own_dtype().compute());
+            let real = x.extents().map(|_| x.own_dtype().compute())?;
             real.require_float("x")?;
-            ensure!(
-                shape.last().is_some_and(|it| it % 2 == 0),
-                Shape,
-                "x is {shape}, but its last extent must be even"
-            );
-            let half = shape.with_extent(shape.len() - 1, shape[shape.len() - 1] / 2);
-            ensure!(
-                Shape::broadcast(&given, &half).is_some_and(|joint| joint == half),
-                Shape,
-                "the angles are {given}, but must broadcast to {half}"
-            );
             let wide = if angles.0.result == Typing::Fixed(DType::F64) { DType::F64 } else { real };
             let angles = angles.cast(wide);
-            let [cos, sin] =
-                [angles.clone().cos(), angles.sin()].map(|it| it.cast(real).broadcast(&half));
-            Ok(Expr::call(Rotary { pairs }, [x.fixed(), cos, sin]))
+            x.rotated(pairs, [angles.clone().cos(), angles.sin()].map(|it| it.cast(real)))
         })
+    }
+
+    /// As [`Expr::rotary`], by cosines and sines in the compute dtype.
+    pub(crate) fn rotated(self, pairs: Pairs, turns: [Self; 2]) -> Result<Self> {
+        let (shape, given) = (self.extents()?, turns[0].extents()?);
+        ensure!(
+            shape.last().is_some_and(|it| it % 2 == 0),
+            Shape,
+            "x is {shape}, but its last extent must be even"
+        );
+        let half = shape.with_extent(shape.len() - 1, shape[shape.len() - 1] / 2);
+        ensure!(
+            Shape::broadcast(&given, &half).is_some_and(|joint| joint == half),
+            Shape,
+            "the angles are {given}, but must broadcast to {half}"
+        );
+        let [cos, sin] = turns.map(|it| it.broadcast(&half));
+        Ok(Expr::call(Rotary { pairs }, [self.fixed(), cos, sin]))
     }
 }
 

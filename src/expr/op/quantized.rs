@@ -8,6 +8,7 @@ use super::{Convolve, first, one};
 use crate::{
     base::{
         Bounds, Convolution, DType, Encoding, GROUP, INFER, LEAST_PEAK, PANEL, Result, Shape,
+        blocks::{Blocks, Field, Floor, Integers},
         codes, ensure, keepdims,
     },
     blob::Blob,
@@ -17,7 +18,6 @@ use crate::{
         concat,
         grad::Backward,
         graph::{Definition, Flow},
-        stack,
     },
     memory::Few,
     table::{Images, Indices, Primitive, Programs, Spec, Traits, exactly, require},
@@ -228,8 +228,9 @@ fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr
             blocks.reshape([INFER, terms]) * from_f32(scales).unsqueeze(1)
         }
         _ => {
-            let blocks = terms / encoding.block_len();
-            of_blocks(encoding, panels.reshape([count, blocks, INFER]), [count, blocks])
+            let layout = encoding.blocks().expect("all others have blocks");
+            let blocks = terms / layout.len;
+            of_blocks(layout, panels.reshape([count, blocks, INFER]), [count, blocks])?
         }
     };
     Ok(values.reshape([count * PANEL, terms]).slice(0, ..rows))
@@ -246,40 +247,53 @@ fn unrotation() -> Result<Blob> {
 }
 
 /// The weights of each block, one block after another.
-fn of_blocks<'a>(encoding: Encoding, panels: Expr<'a>, [count, blocks]: [usize; 2]) -> Expr<'a> {
-    let ([words, halves], all) = (encoding.parts(), count * PANEL * blocks);
-    let [bytes, halves] = panels.split(2, [4 * words * PANEL, 2 * halves * PANEL]);
+fn of_blocks<'a>(
+    layout: &Blocks,
+    panels: Expr<'a>,
+    [count, blocks]: [usize; 2],
+) -> Result<Expr<'a>> {
+    let all = count * PANEL * blocks;
+    let [words, halves] = panels.split(2, [4 * layout.words() * PANEL, 2 * layout.halves * PANEL]);
     let by_blocks = |part: Expr<'a>, unit: usize| {
         let part = part.reshape([count, blocks, INFER, PANEL, unit]).move_axis(3, 1);
         part.reshape([all, INFER]).cast(DType::F32)
     };
-    let (bytes, scales) =
-        (by_blocks(bytes, 4), from_f16(by_blocks(halves, 2).reshape([all, INFER, 2])));
-    // The fields of each run of so many bytes, the lowest first, as runs of their own.
-    let fields = |bytes: Expr<'a>, run: usize, width: i32| {
-        let runs = bytes.reshape([all, INFER, run]);
-        stack(2, (0..8 / width).map(|field| bits(&runs, field * width, width))).flatten(1)
+    let (words, halves) = (by_blocks(words, 4), by_blocks(halves, 2));
+    let float = |index: usize| {
+        from_f16(halves.clone().slice(1, 2 * index..2 * index + 2).unsqueeze(1)).unsqueeze(2)
     };
-    let scaled = |codes: Expr<'a>, scales: Expr<'a>, len: usize| {
-        codes.reshape([all, INFER, len]) * scales.unsqueeze(2)
+    let parts = [halves.clone(), words];
+    let bytes =
+        if layout.first_half == 0 { concat(1, parts) } else { concat(1, parts.into_iter().rev()) };
+    let field = |field: Field, len: usize| {
+        let starts = (0..len).map(|index| field.bit(index));
+        let places = Blob::from_vec([len], starts.clone().map(|bit| bit as u32 / 8).collect())?;
+        let shifts =
+            Blob::from_vec([len], starts.map(|bit| 0.5f32.powi(bit as i32 % 8)).collect())?;
+        Ok::<_, crate::base::Error>(bits(
+            &(bytes.clone().take(1, places) * shifts),
+            0,
+            field.width as i32,
+        ))
     };
-    match encoding {
-        Encoding::Q4_0 => (fields(bytes, 16, 4) - 8) * scales,
-        Encoding::Q4_K => {
-            let [first, second, third, codes] = bytes.split(1, [4, 4, 4, 128]);
-            let sixes = |own: Expr<'a>, nibble: i32| {
-                concat(1, [bits(&own, 0, 6), bits(&third, nibble, 4) + bits(&own, 6, 2) * 16])
-            };
-            let [scale, depth] = scales.split(1, [1, 1]);
-            scaled(fields(codes, 32, 4), sixes(first, 0) * scale, 32)
-                - (sixes(second, 4) * depth).unsqueeze(2)
-        }
-        Encoding::Q6_K => {
-            let [low, high, steps] = bytes.split(1, [128, 64, 16]);
-            scaled(fields(low, 64, 4) + fields(high, 32, 2) * 16 - 32, signed(steps) * scales, 16)
-        }
-        _ => signed(bytes) * scales,
+    let subs = layout.len / layout.sub_len;
+    let integers = |list: Integers, len: usize| -> Result<Expr<'a>> {
+        let raw = field(list.low, len)? + field(list.high, len)? * (1 << list.low.width);
+        Ok(if list.flip > 0 { signed(raw) } else { raw - list.zero }.reshape([all, subs, INFER]))
+    };
+    let mut codes = integers(layout.codes, layout.len)?;
+    if let Some(levels) = layout.levels {
+        codes = Expr::from(Blob::from_vec([16], levels.map(f32::from).into())?).take(0, codes);
     }
+    let scaled = match layout.scales {
+        Some(scales) => codes * (float(0) * integers(scales, subs)?),
+        None => codes * float(0),
+    };
+    Ok(match layout.floor {
+        Floor::Zero => scaled,
+        Floor::OfBlock => scaled + float(1),
+        Floor::OfSubBlock(floors) => scaled - float(1) * integers(floors, subs)?,
+    })
 }
 
 fn bits<'a>(whole: &Expr<'a>, lowest: i32, count: i32) -> Expr<'a> {

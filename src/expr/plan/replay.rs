@@ -184,7 +184,7 @@ impl<'a, 'd> Replay<'a, 'd> {
         view: &ViewMut,
     ) -> Result<()> {
         let values = self.plan.layouts[call.operands[0].layout as usize].result().shape();
-        let (axis, range) = self.operation(call).written_slice(values).expect("its traits say so");
+        let Some((axis, range)) = self.operation(call).written_slice(values) else { return Ok(()) };
         let old = view.view().slice(axis as isize, range.clone())?.copied(self.session)?;
         self.undo.push(Undo { destination, axis: axis as isize, range, old });
         Ok(())

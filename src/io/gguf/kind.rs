@@ -8,13 +8,21 @@ pub enum Kind {
     Blocks(Encoding),
 }
 
-const KINDS: [(u32, Kind); 12] = [
+const KINDS: [(u32, Kind); 20] = [
     (0, Kind::Elements(DType::F32)),
     (1, Kind::Elements(DType::F16)),
     (2, Kind::Blocks(Encoding::Q4_0)),
+    (3, Kind::Blocks(Encoding::Q4_1)),
+    (6, Kind::Blocks(Encoding::Q5_0)),
+    (7, Kind::Blocks(Encoding::Q5_1)),
     (8, Kind::Blocks(Encoding::Q8_0)),
+    (10, Kind::Blocks(Encoding::Q2_K)),
+    (11, Kind::Blocks(Encoding::Q3_K)),
     (12, Kind::Blocks(Encoding::Q4_K)),
+    (13, Kind::Blocks(Encoding::Q5_K)),
     (14, Kind::Blocks(Encoding::Q6_K)),
+    (20, Kind::Blocks(Encoding::IQ4_NL)),
+    (23, Kind::Blocks(Encoding::IQ4_XS)),
     (24, Kind::Elements(DType::I8)),
     (25, Kind::Elements(DType::I16)),
     (26, Kind::Elements(DType::I32)),
@@ -46,8 +54,8 @@ pub const TEXT: u32 = 8;
 pub const ARRAY: u32 = 9;
 
 /// The kinds that are not read, for errors to name.
-const OTHERS: &str = "3 Q4_1,6 Q5_0,7 Q5_1,9 Q8_1,10 Q2_K,11 Q3_K,13 Q5_K,15 Q8_K,16 IQ2_XXS,17 IQ2_XS,\
-    18 IQ3_XXS,19 IQ1_S,20 IQ4_NL,21 IQ3_S,22 IQ2_S,23 IQ4_XS,29 IQ1_M,34 TQ1_0,35 TQ2_0,39 MXFP4";
+const OTHERS: &str = "9 Q8_1,15 Q8_K,16 IQ2_XXS,17 IQ2_XS,18 IQ3_XXS,19 IQ1_S,21 IQ3_S,22 IQ2_S,\
+    29 IQ1_M,34 TQ1_0,35 TQ2_0,39 MXFP4";
 
 impl Kind {
     pub fn of(code: u32) -> Result<Kind> {
@@ -55,10 +63,7 @@ impl Kind {
             let number = format!("{code} ");
             let name =
                 OTHERS.split(',').find_map(|it| it.strip_prefix(&number)).unwrap_or("unknown");
-            error!(
-                Unsupported,
-                "its block type is {name} ({code}), but only Q8_0, Q4_0, Q4_K and Q6_K are read"
-            )
+            error!(Unsupported, "its block type is {name} ({code}), which is not supported")
         })
     }
 

@@ -4,6 +4,7 @@
 
 mod elementwise;
 mod losses;
+mod paged;
 mod products;
 mod quantized;
 mod selection;
@@ -28,8 +29,14 @@ use crate::{base::Result, context::Device, expr::op, harness::Harness};
 /// `Device` if it cannot be opened, or if any case fails or differs. The text lists the first few.
 pub fn conformance(device: &Device) -> Result<usize> {
     let mut harness = Harness::new(device).map_err(|error| error.during("conformance"))?;
-    let own =
-        [elementwise::check, products::check, losses::check, selection::check, quantized::check];
+    let own = [
+        elementwise::check,
+        products::check,
+        losses::check,
+        selection::check,
+        quantized::check,
+        paged::check,
+    ];
     own.into_iter().chain(op::CASES).for_each(|family| family(&mut harness));
     harness.verdict()
 }

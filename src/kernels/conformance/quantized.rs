@@ -15,7 +15,9 @@ pub fn check(harness: &mut Harness) {
     }
     for encoding in Encoding::ALL {
         let unit = encoding.block_len();
-        for batch in [&[][..], &[1], &[2], &[3], &[4], &[5], &[2, 7], &[67]] {
+        let batches = [&[][..], &[5], &[67], &[1], &[2], &[3], &[4], &[2, 7]];
+        // The later encodings share their loops over rows with the earlier ones.
+        for batch in &batches[..if encoding as u8 <= Encoding::I8 as u8 { 8 } else { 3 }] {
             let rows = harness.dice.pick(&[1, 15, 16, 17, 40, 70]);
             let terms = harness.dice.pick(&[1usize, 33, 290, 600]).next_multiple_of(unit);
             quantized(harness, encoding, batch, [rows, terms]);
@@ -88,17 +90,22 @@ fn any_blocks(harness: &mut Harness, encoding: Encoding, [rows, terms]: [usize; 
     let scaled_alike = if encoding == Encoding::I8 { row_bytes } else { encoding.block_bytes() };
     for block in bytes.chunks_mut(scaled_alike) {
         // The last byte of a float has its sign and the top of its exponent.
-        let (tops, [kept, set]): (&[usize], _) = match encoding {
-            Encoding::F32 => (&[3], [0x80, 0x3b]),
-            Encoding::BF16 => (&[1], [0x80, 0x3b]),
-            Encoding::F16 => (&[1], [0x9f, 0]),
-            Encoding::Q8_0 => (&[1], [0x87, 0]),
-            Encoding::Q4_0 => (&[1], [0x97, 0]),
-            Encoding::Q4_K => (&[1, 3], [0x81, 0]),
-            Encoding::I8 => (&[3], [0x01, 0x36]),
-            Encoding::Q6_K => (&[209], [0x80, 0]),
+        let [kept, set] = match encoding {
+            Encoding::F32 | Encoding::BF16 => [0x80, 0x3b],
+            Encoding::F16 => [0x9f, 0],
+            Encoding::I8 => [0x01, 0x36],
+            Encoding::Q8_0 | Encoding::IQ4_NL => [0x87, 0],
+            Encoding::Q4_0 => [0x97, 0],
+            Encoding::Q4_1 | Encoding::Q5_0 | Encoding::Q5_1 => [0x8f, 0],
+            Encoding::Q2_K | Encoding::Q3_K | Encoding::Q4_K => [0x81, 0],
+            Encoding::Q5_K | Encoding::Q6_K | Encoding::IQ4_XS => [0x80, 0],
         };
-        tops.iter().for_each(|&top| block[top] = block[top] & kept | set);
+        let tops = match encoding.blocks() {
+            Some(layout) => layout.first_half + 1..layout.first_half + 2 * layout.floats(),
+            None if encoding.dtype().size() == 2 => 1..2,
+            None => 3..4,
+        };
+        tops.step_by(2).for_each(|top| block[top] = block[top] & kept | set);
     }
     bytes
 }

@@ -62,10 +62,33 @@ fn shape_arithmetic_is_done_once_for_each_shape() {
             let x = filled([len], DType::F32, 1);
             current::reset_stats()?;
             let y = run(&model, &x)?;
-            // One call copies the cached positions, and one computes the result.
-            assert_eq!(current::stats()?.kernel_calls > 2, is_new);
+            assert_eq!(current::stats()?.kernel_calls > 1, is_new);
             assert_values(y, [1, 4, 9].into_iter().take(len));
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_repeated_shape_still_sees_new_inputs_weights_and_random_numbers() {
+    on(&Device::cpu(), 1, || {
+        let mut model = load("in x; const w:f32[2,2]=1,2,3,4; y = MatMul(x, w); out y")?;
+        // There are more shapes than a model keeps the expressions of.
+        for rows in (1..12).chain(1..12) {
+            let x = noise([2, rows], DType::F32);
+            let [y] = model.run([("x", x.t())], ["y"])?;
+            assert_close(y, values(dot(x.t(), model.named()[0].1).eval()?), 1e-6);
+        }
+        let x = filled([1, 2], DType::F32, 1);
+        assert_values(&model.run([("x", &x * 2)], ["y"])?[0], [8, 12]);
+        scale(10, model.named_mut().remove(0).1)?;
+        assert_values(run(&model, &x)?, [40, 60]);
+
+        let model = load("in x; y = RandomUniformLike(x); out y")?;
+        let draws =
+            || current::seed(3).and_then(|()| Ok([run(&model, &x)?, run(&model, &x)?].map(bits)));
+        let [first, second] = draws()?;
+        assert!(first != second && draws()? == [first, second]);
         Ok(())
     });
 }

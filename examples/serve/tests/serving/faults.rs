@@ -8,19 +8,9 @@ use std::{
     thread,
 };
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::server::*;
-
-#[track_caller]
-fn assert_refusal((status, body): (u16, Value), wanted: u16, cause: &str) {
-    let error = body["error"].as_object().unwrap();
-    assert_eq!(Vec::from_iter(error.keys()), ["code", "message", "param", "type"]);
-    assert!(
-        status == wanted && error["message"].as_str().unwrap().contains(cause),
-        "{status} {body}"
-    );
-}
 
 #[test]
 fn a_bad_request_is_told_its_cause() {

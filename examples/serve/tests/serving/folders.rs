@@ -67,7 +67,7 @@ fn each_folder_gives_the_vectors_of_sentence_transformers() {
 fn an_option_that_is_not_run_is_refused_by_name() {
     let options = json!({
         "config.json": {
-            "model_type": "mpnet", "hidden_act": "mish", "position_embedding_type": "relative_key",
+            "model_type": "deberta", "hidden_act": "mish", "position_embedding_type": "relative_key",
             "is_decoder": true, "is_causal": true, "auto_map": {"AutoModel": "a.B"},
             "quantization_config": {"bits": 8}, "layer_norm_eps": "small", "num_attention_heads": 0,
         },

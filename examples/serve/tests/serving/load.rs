@@ -11,14 +11,14 @@ use crate::server::*;
 const CLIENTS: usize = 32;
 const WORDS: [&str; 8] = ["river", "seven", "quietly", "the", "engine", "über", "walked", "?"];
 
-fn random(seed: impl Hash, below: usize) -> usize {
+pub fn random(seed: impl Hash, below: usize) -> usize {
     let mut hasher = DefaultHasher::new();
     seed.hash(&mut hasher);
     hasher.finish() as usize % below
 }
 
 /// From 1 to 300 words, most of them short.
-fn text(index: usize) -> String {
+pub fn text(index: usize) -> String {
     let len = 1 + random(index, [12, 40, 100, 300][index % 4]);
     Vec::from_iter((0..len).map(|at| WORDS[random((index, at), WORDS.len())])).join(" ")
 }
@@ -61,11 +61,7 @@ fn load(texts: usize, time: Duration) -> Vec<usize> {
         );
         let sample = |_| {
             thread::sleep(time / 10);
-            server.thread_status("worker 0", "VmRSS:")[0]
-                .trim_end_matches(" kB")
-                .parse::<usize>()
-                .unwrap()
-                >> 10
+            server.resident_mebibytes()
         };
         let resident = (0..10).map(sample).collect();
         (clients.into_iter().flat_map(|client| client.join().unwrap()).collect(), resident)

@@ -4,7 +4,6 @@ use std::{
     env, fs,
     io::{self, BufRead, BufReader, Write},
     process::{Child, Command, ExitStatus, Stdio},
-    sync::Mutex,
     thread,
     time::Duration,
 };
@@ -42,9 +41,6 @@ impl Server {
     }
 
     pub fn try_to_start(command: &mut Command) -> Option<Server> {
-        // The hub's client gives up on a file that another process is downloading.
-        static STARTING: Mutex<()> = Mutex::new(());
-        let _alone = STARTING.lock();
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
         let url = lines.find_map(|line| line.strip_prefix("listening on ").map(String::from));
@@ -70,6 +66,10 @@ impl Server {
 
     pub fn send(&self, body: impl Into<Body>) -> Response {
         self.client.post(format!("{}/v1/embeddings", self.url)).body(body).send().unwrap()
+    }
+
+    pub fn chat(&self, body: &Value) -> Response {
+        self.client.post(format!("{}/v1/chat/completions", self.url)).json(body).send().unwrap()
     }
 
     pub fn ask(&self, input: impl Into<Value>) -> (u16, Value) {
@@ -114,6 +114,14 @@ impl Server {
             .collect()
     }
 
+    pub fn resident_mebibytes(&self) -> usize {
+        self.thread_status("worker 0", "VmRSS:")[0]
+            .trim_end_matches(" kB")
+            .parse::<usize>()
+            .unwrap()
+            >> 10
+    }
+
     pub fn terminate(&self) {
         let kill =
             Command::new("sh").args(["-c", &format!("kill -TERM {}", self.process.id())]).status();
@@ -138,4 +146,14 @@ pub fn answer(response: Response) -> (u16, Value) {
 pub fn embeddings(answer: &Value) -> Vec<Vec<f32>> {
     let items = answer["data"].as_array().unwrap().iter();
     items.map(|item| serde_json::from_value(item["embedding"].clone()).unwrap()).collect()
+}
+
+#[track_caller]
+pub fn assert_refusal((status, body): (u16, Value), wanted: u16, cause: &str) {
+    let error = body["error"].as_object().unwrap();
+    assert_eq!(Vec::from_iter(error.keys()), ["code", "message", "param", "type"]);
+    assert!(
+        status == wanted && error["message"].as_str().unwrap().contains(cause),
+        "{status} {body}"
+    );
 }

@@ -9,6 +9,7 @@ mod few;
 mod forward;
 #[cfg(target_arch = "x86_64")]
 mod narrow;
+pub mod paged;
 mod scores;
 
 use super::{
@@ -96,7 +97,10 @@ fn dense<T: Real>(output: Output<'_>) -> Result<&mut [T]> {
 }
 
 fn not_dense() -> Error {
-    error!(Argument, "the outputs of attention must be dense, and in the compute dtype")
+    error!(
+        Argument,
+        "the outputs of attention and its pools of pages must be dense, and have their stated dtypes"
+    )
 }
 
 /// Cuts scratch into rooms of these lengths, each starting at a cache line.

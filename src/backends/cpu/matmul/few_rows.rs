@@ -19,8 +19,8 @@ use super::{
 use crate::{
     backends::cpu::{
         memory::{
-            AHEAD_BYTES, CACHE_LINE, Grid, GridMut, Purpose, STREAMS, Scratch, in_rows_of, pieces,
-            prefetch,
+            CACHE_LINE, Grid, GridMut, Purpose, STREAMS, Scratch, in_rows_of, pieces, prefetch,
+            weights_ahead,
         },
         simd::{Isa, Real, Wide, vectorize},
     },
@@ -81,7 +81,11 @@ fn multiply_as<T: Real, W: Lane<T>>(product: &Product<T>, a: Grid, mut c: GridMu
             let (bytes, beta) = (size_of_val(panels[0]), product.beta_at(terms.start));
             for (strip, rows) in pieces(m, tile::ROWS).enumerate() {
                 // Several strips share out the fetching of the next slab.
-                let start = if strips == 1 { AHEAD_BYTES } else { bytes + strip * bytes / strips };
+                let start = if strips == 1 {
+                    weights_ahead(product.isa.tile_lanes::<u8>())
+                } else {
+                    bytes + strip * bytes / strips
+                };
                 let slab =
                     Slab { panels, ahead: [start, (lanes * size_of::<W>()).div_ceil(strips)] };
                 let a = a.rows(rows.clone()).columns(terms.clone());

@@ -11,6 +11,12 @@ pub const STREAMS: usize = 4;
 /// How far ahead of each it is then best asked for.
 pub const AHEAD_BYTES: usize = 512;
 
+/// As [`AHEAD_BYTES`], for a product's weights. A core with vectors of 64 bytes has more reads in flight: a Zen 5 reads a fifth faster so.
+#[inline(always)]
+pub const fn weights_ahead(vector_bytes: usize) -> usize {
+    if vector_bytes == CACHE_LINE { 4 * AHEAD_BYTES } else { AHEAD_BYTES }
+}
+
 /// Those of one core, or a size that few cores are below where the system does not tell.
 pub fn second_level_bytes() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| level_bytes(2).unwrap_or(512 << 10));

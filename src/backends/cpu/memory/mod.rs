@@ -17,7 +17,7 @@ mod widen;
 pub use arrange::*;
 pub(crate) use caches::{
     AHEAD_BYTES, CACHE_LINE, Prefetcher, STREAMS, Walk, last_level_bytes, prefetch, prefetch_bytes,
-    second_level_bytes,
+    second_level_bytes, weights_ahead,
 };
 pub use convert::{clear, convert, in_rows_of, reserve_conversion};
 pub(super) use grid::with_width;

@@ -7,7 +7,7 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::real::{Real, Vector};
 
-/// `T` itself, or 16 bits.
+/// `T` itself, 16 bits, or a byte of a key-value cache.
 pub trait Stored<T: Real>: Pod {
     /// The first so many values as `V` has lanes, which are 4, 8 or 16.
     fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[Self]) -> V;
@@ -63,6 +63,23 @@ impl<T: Real> Stored<T> for f16 {
     #[inline(always)]
     fn widened(self) -> T {
         T::of(self.to_f32().into())
+    }
+}
+
+impl Stored<f32> for i8 {
+    #[inline(always)]
+    fn load<S: Simd, V: Vector<S, Element = f32>>(simd: S, values: &[i8]) -> V {
+        let values = &values[..V::LEN];
+        V::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| values[lane].into(),
+        )
+    }
+
+    #[inline(always)]
+    fn widened(self) -> f32 {
+        self.into()
     }
 }
 

@@ -3,7 +3,7 @@
 
 #define OTHER ((int)OPERANDS - 2)
 #define PANELS ((int)OPERANDS - 1)
-#define NIBBLES 0x0f0f0f0fu
+#define EACH_BYTE 0x01010101u
 #define SHARED_WORDS (JOB == Multiplying ? BAND * THREADS / 2 : 1)
 
 // `sum` plus the products of four signed bytes with four others.
@@ -20,23 +20,53 @@ typedef struct {
     int lane;
 } Block;
 
-// 32 weights: each is its code times the step of its half, plus the lowest.
+// 32 weights: each is its code times the step of its half, plus the floor of its half.
 typedef struct {
     u32 codes[8];
-    float steps[2], lowest;
+    float steps[2], floors[2];
 } Unpacked;
 
-INLINE u32 word_of(Block block, int index) {
-    return ((GLOBAL const u32*)block.start)[index * PANEL + block.lane];
+INLINE u16 half_of(const Call* call, Block block, int index) {
+    return ((GLOBAL const u16*)block.start)[(2 * (int)BLOCK_WORDS + index) * PANEL + block.lane];
 }
 
-INLINE float half_of(const Call* call, Block block, int index) {
-    return from_f16(((GLOBAL const u16*)block.start)[(2 * (int)BLOCK_WORDS + index) * PANEL + block.lane]);
+// A `Field` of `base/blocks.rs` is one word, which `quantized.rs` packs.
+#define PART(field, byte) ((int)((field) >> 8 * (byte)) & 255)
+#define MASK(field) ((1u << PART(field, 0)) - 1)
+
+// The bits of a field from the start of its number `index` on, to the end of their word or half.
+INLINE u32 bits_from(const Call* call, Block block, u64 field, int index) {
+    int run = PART(field, 1), span = PART(field, 2), byte = (index >> span << run) + (index & ((1 << run) - 1));
+    int bit = ((int)(field >> 32) & 0xffff) + 8 * byte + ((index & ((1 << span) - 1)) >> run) * PART(field, 3);
+    if (bit < (int)FIRST_WORD_BIT) return half_of(call, block, bit / 16) >> bit % 16;
+    bit -= (int)FIRST_WORD_BIT;
+    return ((GLOBAL const u32*)block.start)[bit / 32 * PANEL + block.lane] >> bit % 32;
+}
+
+INLINE float integer_of(const Call* call, Block block, u64 low, u64 high, int index) {
+    u32 bits = bits_from(call, block, low, index) & MASK(low);
+    if (MASK(high)) bits |= (bits_from(call, block, high, index) & MASK(high)) << PART(low, 0);
+    return (float)((int)(bits ^ PART(low, 7)) - PART(low, 6));
+}
+
+// Four neighbouring numbers of a field, each in its own byte.
+INLINE u32 four_of(const Call* call, Block block, u64 field, int index) {
+    u32 bits = bits_from(call, block, field, index);
+    return (PART(field, 1) == 0 ? (bits & 15) * 0x00204081u : bits) & MASK(field) * EACH_BYTE;
+}
+
+INLINE u32 levels_of(const Call* call, u32 codes) {
+    u32 levels = 0;
+    UNROLL for (int shift = 0; shift < 32; shift += 8) {
+        u32 code = codes >> shift;
+        levels |= ((u32)(((code & 8) ? LEVELS_HIGH : LEVELS_LOW) >> 8 * (code & 7)) & 255) << shift;
+    }
+    return levels;
 }
 
 // Subtracts from each byte, none of which is above 127, with no borrow from the next.
 INLINE u32 lowered(u32 bytes, u32 by) {
-    return ((bytes | 0x80808080u) - by * 0x01010101u) ^ 0x80808080u;
+    return ((bytes | 0x80808080u) - by * EACH_BYTE) ^ 0x80808080u;
 }
 
 INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
@@ -46,39 +76,24 @@ INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
     Block block = {call->buffers[PANELS] + OFFSET(PANELS) + start, (int)(column % PANEL)};
     Unpacked weights;
     UNROLL for (int four = 0; four < 8; four++) {
-        u32 codes;
-        if (ENCODING == IN_Q8_0) {
-            codes = word_of(block, four);
-        } else if (ENCODING == IN_Q4_0) {
-            codes = lowered((word_of(block, four % 4) >> four / 4 * 4) & NIBBLES, 8);
-        } else if (ENCODING == IN_Q4_K) {
-            codes = (word_of(block, 3 + own / 2 * 8 + four) >> own % 2 * 4) & NIBBLES;
-        } else {
-            u32 low = word_of(block, own / 4 * 16 + own % 2 * 8 + four) >> own % 4 / 2 * 4;
-            u32 high = word_of(block, 32 + own / 4 * 8 + four) >> own % 4 * 2;
-            codes = lowered((low & NIBBLES) | (high & 0x03030303u) << 4, 32);
-        }
+        u32 codes = four_of(call, block, CODES_LOW, own * GROUP_TERMS + 4 * four);
+        if (MASK(CODES_HIGH)) codes |= four_of(call, block, CODES_HIGH, own * GROUP_TERMS + 4 * four) << PART(CODES_LOW, 0);
+        if (LEVELS_LOW != 0) codes = levels_of(call, codes);
+        else if (PART(CODES_LOW, 7) == 0) codes = lowered(codes, PART(CODES_LOW, 6));
         weights.codes[four] = codes;
     }
-    float scale = half_of(call, block, 0);
-    weights.steps[0] = weights.steps[1] = scale, weights.lowest = 0.0f;
+    float d = from_f16(half_of(call, block, 0)), m = FLOOR_KIND == 0 ? 0.0f : from_f16(half_of(call, block, 1));
     UNROLL for (int which = 0; which < 2; which++) {
-        if (ENCODING == IN_Q4_K) {
-            u32 six = word_of(block, which) >> own % 4 * 8, rest = word_of(block, 2) >> (own % 4 * 8 + 4 * which);
-            six = own < 4 ? six & 63 : (rest & 15) | ((six >> 2) & 48);
-            if (which == 0) weights.steps[0] = weights.steps[1] = scale * (float)six;
-            else weights.lowest = -half_of(call, block, 1) * (float)six;
-        } else if (ENCODING == IN_Q6_K) {
-            u32 steps = word_of(block, 48 + own / 2) << (24 - 8 * (own % 2 * 2 + which));
-            weights.steps[which] = scale * (float)((int)steps >> 24);
-        }
+        int sub = SUB_BLOCKS == 2 ? 2 * own + which : own;
+        weights.steps[which] = SCALES_LOW == 0 ? d : d * integer_of(call, block, SCALES_LOW, SCALES_HIGH, sub);
+        weights.floors[which] = FLOOR_KIND == 2 ? -m * integer_of(call, block, FLOORS_LOW, FLOORS_HIGH, sub) : m;
     }
     return weights;
 }
 
 INLINE float plain_weight(const Call* call, u64 column, u64 term) {
-    u64 at = ENCODING == IN_BF16 ? ((column / PANEL * ((TERMS + 1) / 2) + term / 2) * PANEL + column % PANEL) * 2 + term % 2
-                                 : (column / PANEL * TERMS + term) * PANEL + column % PANEL;
+    u64 at = HAS_PAIRS ? ((column / PANEL * ((TERMS + 1) / 2) + term / 2) * PANEL + column % PANEL) * 2 + term % 2
+                       : (column / PANEL * TERMS + term) * PANEL + column % PANEL;
     return real_f32(load(call, PANELS, (i64)at));
 }
 
@@ -108,8 +123,9 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             codes |= ((u32)code & 255) << 8 * byte, total += code;
         }
         rounded[four] = codes;
+        if (four % 4 == 3) rounded[9 + four / 4] = as_uint((float)total * scale), total = 0;
     }
-    rounded[8] = as_uint(scale), rounded[9] = as_uint((float)total * scale);
+    rounded[8] = as_uint(scale);
 }
 #elif JOB == Multiplying
 #define SPAN (THREADS / PANEL)
@@ -138,7 +154,8 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
                 int dots[2] = {0, 0};
                 UNROLL for (int four = 0; four < 8; four++) dots[four / 4] = add_bytes(dots[four / 4], weights.codes[four], terms[four]);
                 float both = fma((float)dots[0], weights.steps[0], (float)dots[1] * weights.steps[1]);
-                sums[row] += fma(both, as_float(terms[8]), weights.lowest * as_float(terms[9]));
+                float floors = FLOOR_KIND == 0 ? 0.0f : fma(weights.floors[0], as_float(terms[9]), weights.floors[1] * as_float(terms[10]));
+                sums[row] += fma(both, as_float(terms[8]), floors);
             }
         }
     }
@@ -163,9 +180,10 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (BLOCK_GROUPS > 0) {
         Unpacked weights = unpack(call, column, first / GROUP_TERMS);
         UNROLL for (int four = 0; four < 8; four++) {
-            if (four == (int)(first % GROUP_TERMS / 4)) codes = weights.codes[four], unit = weights.steps[four / 4];
+            if (four == (int)(first % GROUP_TERMS / 4)) {
+                codes = weights.codes[four], unit = weights.steps[four / 4], lowest = weights.floors[four / 4];
+            }
         }
-        lowest = weights.lowest;
     }
     for (int byte = 0; byte < 4 && first + byte < TERMS; byte++) {
         float weight = BLOCK_GROUPS == 0 ? plain_weight(call, column, first + byte)

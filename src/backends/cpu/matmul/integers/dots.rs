@@ -1,7 +1,7 @@
 //! Dot products of bytes, with the best instructions that the processor has.
 //!
 //! The loops are over indices: an adaptor that the compiler leaves out of line halves the speed.
-#![allow(unsafe_code)]
+#![allow(unsafe_code, clippy::needless_range_loop)]
 
 use fearless_simd::prelude::*;
 
@@ -14,8 +14,26 @@ pub trait Dots<S: Simd>: Copy {
     fn simd(self) -> S;
 
     /// In each lane, `start` plus the products of the bytes of its codes with those of the terms. The codes
-    /// have `BITS` bits, and at most 8 words. No term is -128, except under [`run_exactly`].
-    fn add<const BITS: u32>(self, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s;
+    /// have this many `bits`, and at most 8 words. No term is -128, except under [`run_exactly`].
+    fn add(self, bits: usize, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s;
+
+    /// [`Dots::add`] for each of `R` rows with each of `P` vectors of columns.
+    #[inline(always)]
+    fn add_tile<const P: usize, const R: usize>(
+        self,
+        bits: usize,
+        starts: [i32; R],
+        codes: [&[S::i32s]; P],
+        terms: [&[i32]; R],
+    ) -> [[S::i32s; P]; R] {
+        let mut sums = [[codes[0][0]; P]; R];
+        for row in 0..R {
+            for at in 0..P {
+                sums[row][at] = self.add(bits, starts[row], codes[at], terms[row]);
+            }
+        }
+        sums
+    }
 }
 
 pub trait Task {
@@ -93,7 +111,7 @@ impl<S: Simd> Dots<S> for Portable<S> {
     }
 
     #[inline(always)]
-    fn add<const BITS: u32>(self, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s {
+    fn add(self, _: usize, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s {
         let mut sum = S::i32s::splat(self.0, start);
         for at in 0..codes.len() {
             let (codes, terms) = (codes[at], terms[at]);
@@ -108,7 +126,10 @@ impl<S: Simd> Dots<S> for Portable<S> {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::{asm, x86_64::*};
+    use std::{
+        arch::{asm, x86_64::*},
+        sync::atomic::{Ordering, compiler_fence},
+    };
 
     use fearless_simd::{Avx2, Avx512, i32x8, i32x16, prelude::*};
 
@@ -127,15 +148,11 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const BITS: u32>(
-            self,
-            start: i32,
-            codes: &[i32x8<Avx2>],
-            terms: &[i32],
-        ) -> i32x8<Avx2> {
+        fn add(self, bits: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
             // So many pairs fit in 16 bits.
             let run =
-                if BITS == 8 { 1 } else { (i16::MAX as usize / (2 * 127)) / ((1 << BITS) - 1) };
+                if bits == 8 { 1 } else { (i16::MAX as usize / (2 * 127)) / ((1 << bits) - 1) };
+            let run = 1 << run.min(codes.len()).ilog2();
             // SAFETY: the token proves that the processor has AVX2.
             unsafe {
                 let mut sum = _mm256_set1_epi32(start);
@@ -145,7 +162,7 @@ mod x86 {
                         let (codes, terms) = (codes[at].into(), _mm256_set1_epi32(terms[at]));
                         pairs = _mm256_add_epi16(
                             pairs,
-                            match BITS {
+                            match bits {
                                 // Its first operand is unsigned, so the signs move to the other.
                                 8 => _mm256_maddubs_epi16(
                                     _mm256_abs_epi8(codes),
@@ -175,17 +192,12 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const BITS: u32>(
-            self,
-            start: i32,
-            codes: &[i32x8<Avx2>],
-            terms: &[i32],
-        ) -> i32x8<Avx2> {
+        fn add(self, _: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
             let (mut low, mut high) = ([codes[0]; 8], [codes[0]; 8]);
             for at in 0..8 {
                 (low[at], high[at]) = (codes[at] & 0x0f0f_0f0f, (codes[at] >> 4u32) & 0x0f0f_0f0f);
             }
-            self.0.add::<4>(start, &low, terms) + (self.0.add::<4>(0, &high, terms) << 4u32)
+            self.0.add(4, start, &low, terms) + (self.0.add(4, 0, &high, terms) << 4u32)
         }
     }
 
@@ -232,12 +244,7 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const BITS: u32>(
-            self,
-            start: i32,
-            codes: &[i32x8<Avx2>],
-            terms: &[i32],
-        ) -> i32x8<Avx2> {
+        fn add(self, _: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
             let mut sum = i32x8::splat(self.0, start).into();
             for at in 0..codes.len() {
                 let (codes, terms) = (codes[at], terms[at]);
@@ -260,19 +267,45 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add<const BITS: u32>(
+        fn add(
             self,
+            _: usize,
             start: i32,
             codes: &[i32x16<Avx512>],
             terms: &[i32],
         ) -> i32x16<Avx512> {
-            let mut sum = i32x16::splat(self.0, start).into();
-            for at in 0..codes.len() {
-                let (codes, terms) = (codes[at], terms[at]);
-                // SAFETY: the token proves that the processor has AVX-512 with VNNI.
-                sum = unsafe { _mm512_dpbusd_epi32(sum, codes.into(), _mm512_set1_epi32(terms)) };
+            self.add_tile(8, [start], [codes], [terms])[0][0]
+        }
+
+        /// The sums take turns, so that no instruction waits for the one before it.
+        #[inline(always)]
+        fn add_tile<const P: usize, const R: usize>(
+            self,
+            _: usize,
+            starts: [i32; R],
+            codes: [&[i32x16<Avx512>]; P],
+            terms: [&[i32]; R],
+        ) -> [[i32x16<Avx512>; P]; R] {
+            let mut sums = [[codes[0][0]; P]; R];
+            for row in 0..R {
+                sums[row] = [i32x16::splat(self.0, starts[row]); P];
             }
-            sum.simd_into(self.0)
+            for word in 0..codes[0].len() {
+                for row in 0..R {
+                    // Or else the compiler loads all terms first, and has to spill the codes.
+                    if const { R > 1 } {
+                        compiler_fence(Ordering::SeqCst);
+                    }
+                    let terms = i32x16::splat(self.0, terms[row][word]).into();
+                    for at in 0..P {
+                        let (sum, codes) = (sums[row][at].into(), codes[at][word].into());
+                        // SAFETY: the token proves that the processor has AVX-512 with VNNI.
+                        sums[row][at] =
+                            unsafe { _mm512_dpbusd_epi32(sum, codes, terms) }.simd_into(self.0);
+                    }
+                }
+            }
+            sums
         }
     }
 }
@@ -303,12 +336,7 @@ mod arm {
         }
 
         #[inline(always)]
-        fn add<const BITS: u32>(
-            self,
-            start: i32,
-            codes: &[i32x4<Neon>],
-            terms: &[i32],
-        ) -> i32x4<Neon> {
+        fn add(self, _: usize, start: i32, codes: &[i32x4<Neon>], terms: &[i32]) -> i32x4<Neon> {
             let mut sum: int32x4_t = i32x4::splat(self.0, start).into();
             for at in 0..codes.len() / 4 {
                 let (codes, terms) = (&codes.as_chunks::<4>().0[at], &terms[4 * at..][..4]);

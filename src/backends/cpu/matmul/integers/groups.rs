@@ -1,20 +1,31 @@
-//! What the bits of each encoding mean, for 32 terms of as many columns as a vector has lanes.
+//! Unpacks 32 terms of as many columns as a vector has lanes, and multiplies them.
+//!
+//! `E` is the discriminant of the encoding. Its layout is then a constant, and only the instructions that it needs are left.
+#![expect(clippy::needless_range_loop, reason = "plain indices keep the vectors in registers")]
 
-use fearless_simd::prelude::*;
+use fearless_simd::{i8x16, prelude::*};
 use half::f16;
 
 use super::{
+    Sums,
     dots::Dots,
     rounding::{SCALE, STARTS, Terms},
 };
 use crate::{
     backends::cpu::simd::Stored,
-    base::{Encoding, PANEL},
+    base::{
+        Encoding, GROUP, PANEL,
+        blocks::{Blocks, Field, Floor, Integers, RUN},
+    },
 };
+
+pub const fn layout(discriminant: usize) -> Blocks {
+    *Encoding::ALL[discriminant].blocks().expect("it has blocks")
+}
 
 /// Some columns of one block of a panel.
 #[derive(Clone, Copy)]
-pub struct Columns<'a, S> {
+pub struct Columns<'a, S, const E: usize> {
     simd: S,
     block: &'a [u8],
     first: usize,
@@ -23,203 +34,183 @@ pub struct Columns<'a, S> {
 pub struct Group<S: Simd> {
     /// In each lane, a byte for each of four terms.
     codes: [S::i32s; 8],
-    /// What the second is for differs.
-    scales: [S::f32s; 2],
+    /// For each of its one or two sub-blocks.
+    steps: [S::f32s; 2],
+    floors: [S::f32s; 2],
 }
 
-pub trait Blocks {
-    const ENCODING: Encoding;
+const EACH_BYTE: i32 = 0x0101_0101;
 
-    fn unpack<S: Simd, D: Dots<S>>(columns: Columns<S>, group: usize) -> Group<S>;
+impl<'a, S: Simd, const E: usize> Columns<'a, S, E> {
+    const LAYOUT: Blocks = layout(E);
 
-    /// `sum` plus the products with one row.
-    fn add<S: Simd, D: Dots<S>>(
-        dots: D,
-        weights: &Group<S>,
-        terms: &Terms,
-        sum: S::f32s,
-    ) -> S::f32s;
-}
-
-const NIBBLES: i32 = 0x0f0f_0f0f;
-
-impl<'a, S: Simd> Columns<'a, S> {
     #[inline(always)]
     pub fn new(simd: S, block: &'a [u8], first: usize) -> Self {
         Columns { simd, block, first }
     }
 
     #[inline(always)]
-    fn word(self, index: usize) -> S::i32s {
-        let bytes = &self.block[4 * (index * PANEL + self.first)..][..S::u8s::LEN];
-        S::u8s::from_slice(self.simd, bytes).bitcast()
+    pub fn unpack<D: Dots<S>>(self, group: usize) -> Group<S> {
+        let (layout, zeros) = (Self::LAYOUT, S::i32s::splat(self.simd, 0));
+        let d = self.float(0);
+        let mut unpacked = Group { codes: [zeros; 8], steps: [d; 2], floors: [d; 2] };
+        for quad in 0..8 {
+            unpacked.codes[quad] = self.codes::<D>(group * GROUP + quad / 4 * RUN, quad % 4);
+        }
+        for sub in 0..GROUP / layout.sub_len {
+            let index = group * (GROUP / layout.sub_len) + sub;
+            if let Some(scales) = layout.scales {
+                unpacked.steps[sub] = d * self.integer(scales, index);
+            }
+            match layout.floor {
+                Floor::Zero => {}
+                Floor::OfBlock => unpacked.floors[sub] = self.float(1),
+                Floor::OfSubBlock(floors) => {
+                    unpacked.floors[sub] = -self.float(1) * self.integer(floors, index)
+                }
+            }
+        }
+        unpacked
     }
 
-    /// The word's bits from the `lowest` on, as far as the mask has them.
+    /// Four codes of the run that starts with the `first`. They are too high by the offset that `rounding` makes up for.
     #[inline(always)]
-    fn bits(self, index: usize, lowest: usize, mask: i32) -> S::i32s {
-        (self.word(index) >> lowest as u32) & mask
+    fn codes<D: Dots<S>>(self, first: usize, quad: usize) -> S::i32s {
+        let Integers { low, high, .. } = Self::LAYOUT.codes;
+        let mut codes = self.four(low, first, quad);
+        if const { Self::LAYOUT.codes.high.run == 1 } {
+            // Four neighbouring bits. The product has each of them in its own byte.
+            let bits = self.word_from(high.bit(first) + 4 * quad, 0) & 15;
+            codes |= (bits * (0x0020_4081 << low.width)) & (EACH_BYTE << low.width);
+        } else if const { Self::LAYOUT.codes.high.width > 0 } {
+            codes |= self.four(high, first, quad) << low.width as u32;
+        }
+        if const { Self::LAYOUT.levels.is_some() } {
+            let levels =
+                i8x16::from_slice(self.simd, &const { Self::LAYOUT.levels }.unwrap_or_default());
+            codes = S::i8s::block_splat(levels)
+                .swizzle_dyn_within_blocks(codes.bitcast::<S::u8s>())
+                .bitcast();
+        }
+        if const { Self::LAYOUT.has_byte_codes() && !D::TAKES_SIGNED } {
+            codes ^ (EACH_BYTE << 7)
+        } else {
+            codes
+        }
     }
 
     #[inline(always)]
-    fn half(self, encoding: Encoding, index: usize) -> S::f32s {
-        let start = (4 * encoding.parts()[0] + 2 * index) * PANEL + 2 * self.first;
+    fn four(self, field: Field, first: usize, quad: usize) -> S::i32s {
+        // A run starts at a word, so only the place within a byte is left to shift.
+        let bit = field.bit(first);
+        (self.word_from(bit / 8 * 8, quad) >> (bit % 8) as u32)
+            & EACH_BYTE.wrapping_mul(field.mask().into())
+    }
+
+    #[inline(always)]
+    fn integer(self, Integers { low, high, flip, zero }: Integers, index: usize) -> S::f32s {
+        let mut bits = self.number(low, index);
+        if high.width > 0 {
+            bits |= self.number(high, index) << low.width as u32;
+        }
+        ((bits ^ i32::from(flip)) - i32::from(zero)).to_float()
+    }
+
+    #[inline(always)]
+    fn number(self, field: Field, index: usize) -> S::i32s {
+        let (bit, mask) = (field.bit(index), i32::from(field.mask()));
+        if field.first >= 8 * Self::LAYOUT.first_word() {
+            return self.word_from(bit, 0) & mask;
+        }
+        let (halves, mut words) = (self.halves(bit / 16), [0; PANEL]);
+        for lane in 0..S::i32s::LEN {
+            words[lane] = i32::from(halves[lane].to_bits());
+        }
+        (S::i32s::from_slice(self.simd, &words[..S::i32s::LEN]) >> (bit % 16) as u32) & mask
+    }
+
+    /// The word that holds this bit of a file's block, or one that comes `later`, shifted down to that bit.
+    #[inline(always)]
+    fn word_from(self, bit: usize, later: usize) -> S::i32s {
+        let bit = bit - 8 * Self::LAYOUT.first_word();
+        let bytes = &self.block[4 * ((bit / 32 + later) * PANEL + self.first)..][..S::u8s::LEN];
+        S::u8s::from_slice(self.simd, bytes).bitcast::<S::i32s>() >> (bit % 32) as u32
+    }
+
+    #[inline(always)]
+    fn halves(self, index: usize) -> [f16; PANEL] {
+        let start = (4 * Self::LAYOUT.words() + 2 * index) * PANEL + 2 * self.first;
         let mut halves = [f16::ZERO; PANEL];
-        let halves = &mut halves[..S::f32s::LEN];
-        bytemuck::cast_slice_mut(halves).copy_from_slice(&self.block[start..][..2 * S::f32s::LEN]);
-        <f16 as Stored<f32>>::load(self.simd, halves)
+        bytemuck::cast_slice_mut(&mut halves[..S::f32s::LEN])
+            .copy_from_slice(&self.block[start..][..2 * S::f32s::LEN]);
+        halves
+    }
+
+    #[inline(always)]
+    fn float(self, index: usize) -> S::f32s {
+        <f16 as Stored<f32>>::load(self.simd, &self.halves(index))
     }
 }
 
-/// `array::from_fn` is not always inlined, and the vector instructions in it would then be calls.
+/// Adds the products of `R` rows with `P` panels to their sums, which start at this stream and lane.
 #[inline(always)]
-fn each<V: Copy, const N: usize>(make: impl Fn(usize) -> V) -> [V; N] {
-    let mut all = [make(0); N];
-    for (index, one) in all.iter_mut().enumerate().skip(1) {
-        *one = make(index);
-    }
-    all
-}
-
-#[inline(always)]
-fn float(terms: &Terms, at: usize) -> f32 {
-    f32::from_bits(terms[at].cast_unsigned())
-}
-
-pub struct Q8_0;
-
-impl Blocks for Q8_0 {
-    const ENCODING: Encoding = Encoding::Q8_0;
-
-    #[inline(always)]
-    fn unpack<S: Simd, D: Dots<S>>(columns: Columns<S>, _: usize) -> Group<S> {
-        let flip = if D::TAKES_SIGNED { 0 } else { 0x8080_8080u32.cast_signed() };
-        let codes = each(
-            #[inline(always)]
-            |quad| columns.word(quad) ^ flip,
-        );
-        Group { codes, scales: [columns.half(Self::ENCODING, 0); 2] }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd, D: Dots<S>>(
-        dots: D,
-        weights: &Group<S>,
-        terms: &Terms,
-        sum: S::f32s,
-    ) -> S::f32s {
-        let start = if D::TAKES_SIGNED { 0 } else { terms[STARTS] };
-        let dot: S::f32s = dots.add::<8>(start, &weights.codes, terms).to_float();
-        dot.mul_add(weights.scales[0] * float(terms, SCALE), sum)
-    }
-}
-
-pub struct Q4_0;
-
-impl Blocks for Q4_0 {
-    const ENCODING: Encoding = Encoding::Q4_0;
-
-    #[inline(always)]
-    fn unpack<S: Simd, D: Dots<S>>(columns: Columns<S>, _: usize) -> Group<S> {
-        let codes = each(
-            #[inline(always)]
-            |quad| columns.bits(quad % 4, quad / 4 * 4, NIBBLES),
-        );
-        Group { codes, scales: [columns.half(Self::ENCODING, 0); 2] }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd, D: Dots<S>>(
-        dots: D,
-        weights: &Group<S>,
-        terms: &Terms,
-        sum: S::f32s,
-    ) -> S::f32s {
-        let dot: S::f32s = dots.add::<4>(terms[STARTS], &weights.codes, terms).to_float();
-        dot.mul_add(weights.scales[0] * float(terms, SCALE), sum)
-    }
-}
-
-pub struct Q4K;
-
-impl Blocks for Q4K {
-    const ENCODING: Encoding = Encoding::Q4_K;
-
-    /// The scales are the step and the floor.
-    #[inline(always)]
-    fn unpack<S: Simd, D: Dots<S>>(columns: Columns<S>, group: usize) -> Group<S> {
-        let (first, byte) = (3 + group / 2 * 8, group % 4 * 8);
-        let codes = each(
-            #[inline(always)]
-            |quad| columns.bits(first + quad, group % 2 * 4, NIBBLES),
-        );
-        let [step, depth] = each(
-            #[inline(always)]
-            |which| {
-                let six = match group {
-                    ..4 => columns.bits(which, byte, 63),
-                    _ => columns.bits(2, byte + 4 * which, 15) | columns.bits(which, byte + 2, 48),
-                };
-                six.to_float::<S::f32s>() * columns.half(Self::ENCODING, which)
-            },
-        );
-        Group { codes, scales: [step, -depth] }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd, D: Dots<S>>(
-        dots: D,
-        weights: &Group<S>,
-        terms: &Terms,
-        sum: S::f32s,
-    ) -> S::f32s {
-        let (dot, [step, floor]) = (dots.add::<4>(0, &weights.codes, terms), weights.scales);
-        sum + dot
-            .to_float::<S::f32s>()
-            .mul_add(step * float(terms, SCALE), floor * float(terms, STARTS))
-    }
-}
-
-pub struct Q6K;
-
-impl Blocks for Q6K {
-    const ENCODING: Encoding = Encoding::Q6_K;
-
-    /// The scales are those of the group's halves.
-    #[inline(always)]
-    fn unpack<S: Simd, D: Dots<S>>(columns: Columns<S>, group: usize) -> Group<S> {
-        let (half, quarter) = (group / 4, group % 4);
-        let (low, high) = (16 * half + quarter % 2 * 8, 32 + 8 * half);
-        let codes = each(
-            #[inline(always)]
-            |quad| {
-                columns.bits(low + quad, quarter / 2 * 4, NIBBLES)
-                    | columns.bits(high + quad, 2 * quarter, 0x0303_0303) << 4u32
-            },
-        );
-        let scales = each(
-            #[inline(always)]
-            |which| {
-                let byte = (group % 2 * 2 + which) as u32;
-                let step = columns.word(48 + group / 2) << (24 - 8 * byte) >> 24u32;
-                step.to_float::<S::f32s>() * columns.half(Self::ENCODING, 0)
-            },
-        );
-        Group { codes, scales }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd, D: Dots<S>>(
-        dots: D,
-        weights: &Group<S>,
-        terms: &Terms,
-        sum: S::f32s,
-    ) -> S::f32s {
-        let first: S::f32s = dots.add::<6>(terms[STARTS], &weights.codes[..4], terms).to_float();
-        let second: S::f32s =
-            dots.add::<6>(terms[STARTS + 1], &weights.codes[4..], &terms[4..]).to_float();
+pub fn add<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
+    dots: D,
+    weights: &[Group<S>; P],
+    rows: &[Terms; R],
+    sums: &mut [Sums; R],
+    [stream, lane]: [usize; 2],
+) {
+    let has_two = const { layout(E).sub_len < GROUP };
+    let first = dots_of::<S, D, E, P, R>(dots, weights, rows, 0);
+    let second = if const { layout(E).sub_len < GROUP } {
+        dots_of::<S, D, E, P, R>(dots, weights, rows, 1)
+    } else {
         first
-            .mul_add(weights.scales[0], second * weights.scales[1])
-            .mul_add(float(terms, SCALE), sum)
+    };
+    for row in 0..R {
+        let float = |at: usize| f32::from_bits(rows[row][at].cast_unsigned());
+        for at in 0..P {
+            let (Group { steps, floors, .. }, sums) =
+                (&weights[at], &mut sums[row][stream + at][lane..][..S::f32s::LEN]);
+            let (mut sum, dot) =
+                (S::f32s::from_slice(dots.simd(), sums), first[row][at].to_float::<S::f32s>());
+            if const { layout(E).has_floor() } {
+                for sub in 0..1 + usize::from(has_two) {
+                    sum = floors[sub].mul_add(float(STARTS + sub), sum);
+                }
+            }
+            match has_two {
+                true => dot
+                    .mul_add(steps[0], second[row][at].to_float::<S::f32s>() * steps[1])
+                    .mul_add(float(SCALE), sum),
+                false => dot.mul_add(steps[0] * float(SCALE), sum),
+            }
+            .store_slice(sums);
+        }
     }
+}
+
+/// The integer dot products of one sub-block.
+#[inline(always)]
+fn dots_of<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
+    dots: D,
+    weights: &[Group<S>; P],
+    rows: &[Terms; R],
+    sub: usize,
+) -> [[S::i32s; P]; R] {
+    let (words, bits) = const {
+        (layout(E).sub_len / 4, if layout(E).has_byte_codes() { 8 } else { layout(E).codes.bits() })
+    };
+    let (mut starts, mut codes, mut terms) = ([0; R], [&[][..]; P], [&[][..]; R]);
+    for at in 0..P {
+        codes[at] = &weights[at].codes[sub * words..][..words];
+    }
+    for row in 0..R {
+        terms[row] = &rows[row][sub * words..][..words];
+        if const { !(layout(E).has_floor() || layout(E).has_byte_codes() && D::TAKES_SIGNED) } {
+            starts[row] = rows[row][STARTS + sub];
+        }
+    }
+    dots.add_tile(bits, starts, codes, terms)
 }

@@ -12,13 +12,14 @@ use std::slice;
 
 use dots::{Dots, Task};
 use fearless_simd::prelude::*;
-use groups::{Blocks, Q4_0, Q4K, Q6K, Q8_0};
+use groups::{Columns, Group, layout};
+use rounding::Terms;
 pub use rounding::{Rounded, Rounding};
 
 use super::encoded::Encoded;
 use crate::{
     backends::cpu::{
-        memory::{AHEAD_BYTES, GridMut, Purpose, STREAMS, Scratch, pieces, prefetch_bytes},
+        memory::{GridMut, Purpose, STREAMS, Scratch, pieces, prefetch_bytes, weights_ahead},
         simd::Isa,
     },
     base::{Encoding, GROUP, PANEL, Result},
@@ -36,100 +37,139 @@ pub fn reserve() -> Result<()> {
 
 /// `c = a b`, where `c` has dense rows of `f32`s.
 pub fn multiply(isa: Isa, a: Rounded, b: Encoded, c: GridMut) {
-    match b.encoding {
-        Encoding::Q8_0 => dots::run(isa, Product(Q8_0, a, b, c)),
-        Encoding::Q4_0 => dots::run(isa, Product(Q4_0, a, b, c)),
-        Encoding::Q4_K => dots::run(isa, Product(Q4K, a, b, c)),
-        Encoding::Q6_K => dots::run(isa, Product(Q6K, a, b, c)),
-        _ => unreachable!("the others have no scale for each block"),
+    macro_rules! one_of {
+        ($($name:ident)*) => {
+            match b.encoding {
+                $(Encoding::$name => dots::run(isa, Product::<{ Encoding::$name as usize }>(a, b, c)),)*
+                _ => unreachable!("the others have no scale for each block"),
+            }
+        };
     }
+    one_of!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS)
 }
 
-struct Product<'a, B>(B, Rounded<'a>, Encoded<'a>, GridMut<'a>);
+/// `E` is the discriminant of the encoding.
+struct Product<'a, const E: usize>(Rounded<'a>, Encoded<'a>, GridMut<'a>);
 
-impl<B: Blocks> Task for Product<'_, B> {
+impl<const E: usize> Task for Product<'_, E> {
     #[inline(always)]
     fn run<S: Simd, D: Dots<S>>(self, dots: D) {
-        let (Product(_, a, b, mut c), mut scratch) = (self, Scratch::new(Purpose::Operand));
+        let (Product(a, b, mut c), mut scratch) = (self, Scratch::new(Purpose::Operand));
         let [m, n] = c.size();
-        let (count, share) = (n.div_ceil(PANEL), n.div_ceil(PANEL * STREAMS));
         for rows in pieces(m, m.div_ceil(m.div_ceil(BAND))) {
             let (a, sums) = (a.from([rows.start, 0]), scratch.get::<Sums>(rows.len()));
-            for first in 0..share {
-                let own = (first..count).step_by(share);
-                let mut panels = [&[][..]; STREAMS];
-                let streams =
-                    panels.iter_mut().zip(own.clone()).map(|(to, at)| *to = b.panel(at)).count();
+            for first in 0..n.div_ceil(PANEL * STREAMS) {
+                let (panels, streams) = side_by_side(b, first);
                 sums.fill(Sums::default());
                 match sums {
                     // Compiled on its own, it has no loop over the rows.
-                    [only] => add_panels::<S, D, B, true>(
+                    [only] => add_panels::<S, D, E, true>(
                         dots,
                         a,
                         &panels[..streams],
                         slice::from_mut(only),
                     ),
-                    _ => add_panels::<S, D, B, false>(dots, a, &panels[..streams], sums),
+                    _ => add_panels::<S, D, E, false>(dots, a, &panels[..streams], sums),
                 }
-                for (row, sums) in rows.clone().zip(&*sums) {
-                    let (lines, rest) = c.row::<f32>(row).as_chunks_mut();
-                    for (at, sums) in own.clone().zip(sums) {
-                        match lines.get_mut(at) {
-                            Some(line) => *line = *sums,
-                            None => rest.copy_from_slice(&sums[..rest.len()]),
-                        }
-                    }
-                }
+                store(sums, first, c.rows(rows.clone()));
+            }
+        }
+    }
+}
+
+/// Distant panels, starting with the `first`, and how many they are. Each stream runs through panels that follow each other in memory.
+fn side_by_side<'a>(b: Encoded<'a>, first: usize) -> ([&'a [u8]; STREAMS], usize) {
+    let (count, mut panels) = (b.size()[1].div_ceil(PANEL), [&[][..]; STREAMS]);
+    let own = (first..count).step_by(count.div_ceil(STREAMS));
+    let streams = panels.iter_mut().zip(own).map(|(to, at)| *to = b.panel(at)).count();
+    (panels, streams)
+}
+
+#[inline(always)]
+fn store(sums: &[Sums], first: usize, mut c: GridMut) {
+    let count = c.size()[1].div_ceil(PANEL);
+    for (row, sums) in sums.iter().enumerate() {
+        let (lines, rest) = c.row::<f32>(row).as_chunks_mut();
+        for (stream, sums) in sums.iter().enumerate() {
+            let at = first + stream * count.div_ceil(STREAMS);
+            match lines.get_mut(at) {
+                Some(line) => *line = *sums,
+                None if at < count => rest.copy_from_slice(&sums[..rest.len()]),
+                None => {}
             }
         }
     }
 }
 
 #[inline(always)]
-fn add_panels<S: Simd, D: Dots<S>, B: Blocks, const IS_ALONE: bool>(
+#[expect(clippy::needless_range_loop, reason = "plain indices keep the vectors in registers")]
+fn add_panels<S: Simd, D: Dots<S>, const E: usize, const IS_ALONE: bool>(
     dots: D,
     a: Rounded,
     panels: &[&[u8]],
     sums: &mut [Sums],
 ) {
-    let groups = B::ENCODING.block_len() / GROUP;
-    for block in 0..panels[0].len() / (PANEL * B::ENCODING.block_bytes()) {
-        // One row spends most of its time on unpacking, whose shifts are quicker as constants.
-        if const { IS_ALONE && B::ENCODING.block_len() == 8 * GROUP } {
-            macro_rules! each {
-                ($($group:literal)*) => {$(add_group::<S, D, B>(dots, a, panels, [block, $group], sums);)*};
-            }
-            each!(0 1 2 3 4 5 6 7);
-        } else {
-            for group in 0..groups {
-                add_group::<S, D, B>(dots, a, panels, [block, group], sums);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn add_group<S: Simd, D: Dots<S>, B: Blocks>(
-    dots: D,
-    a: Rounded,
-    panels: &[&[u8]],
-    [block, group]: [usize; 2],
-    sums: &mut [Sums],
-) {
-    let (bytes, groups) = (PANEL * B::ENCODING.block_bytes(), B::ENCODING.block_len() / GROUP);
+    let (bytes, groups) = const { (PANEL * layout(E).bytes, layout(E).len / GROUP) };
     let (simd, lanes, share) = (dots.simd(), S::f32s::LEN, bytes.div_ceil(groups));
-    let rows = a.group(block * groups + group, sums.len());
-    for (stream, panel) in panels.iter().enumerate().take(STREAMS) {
-        let block = &panel[block * bytes..][..bytes];
-        // The groups of one block read it in no order, so all of the next is asked for.
-        let ahead = block.as_ptr().wrapping_add(AHEAD_BYTES.max(bytes) + group * share);
-        prefetch_bytes(ahead, share);
-        for first in (0..PANEL / lanes).map(|vector| vector * lanes) {
-            let weights = B::unpack::<S, D>(groups::Columns::new(simd, block, first), group);
-            for row in 0..sums.len() {
-                let (terms, sums) = (&rows[row], &mut sums[row][stream][first..][..lanes]);
-                B::add(dots, &weights, terms, S::f32s::from_slice(simd, sums)).store_slice(sums);
+    for index in 0..panels[0].len() / bytes * groups {
+        let (rows, group) = (a.group(index, sums.len()), index % groups);
+        macro_rules! unpack {
+            ($stream:expr, $lane:expr) => {{
+                let block = &panels[$stream][index / groups * bytes..][..bytes];
+                if $lane == 0 {
+                    // The groups of one block read it in no order, so all of the next is asked for.
+                    prefetch_bytes(
+                        block
+                            .as_ptr()
+                            .wrapping_add(weights_ahead(4 * lanes).max(bytes) + group * share),
+                        share,
+                    );
+                }
+                Columns::<S, E>::new(simd, block, $lane).unpack::<D>(group)
+            }};
+        }
+        if const { S::f32s::LEN == PANEL && !IS_ALONE } {
+            // With 32 registers, two panels share the loads of several rows, whose sums do not wait for each other.
+            for first in (0..panels.len().min(STREAMS).div_ceil(2)).map(|pair| 2 * pair) {
+                // Where there is no second panel, the first stands in.
+                let (weights, place) = (
+                    [unpack!(first, 0), unpack!((first + 1).min(panels.len() - 1), 0)],
+                    [first, 0],
+                );
+                let done = match const { layout(E).sub_len == GROUP } {
+                    true => add_rows::<S, D, E, 2, 4>(dots, &weights, rows, sums, place),
+                    false => add_rows::<S, D, E, 2, 2>(dots, &weights, rows, sums, place),
+                };
+                add_rows::<S, D, E, 2, 1>(dots, &weights, &rows[done..], &mut sums[done..], place);
+            }
+        } else {
+            for stream in 0..panels.len().min(STREAMS) {
+                for lane in (0..PANEL / lanes).map(|vector| vector * lanes) {
+                    add_rows::<S, D, E, 1, 1>(
+                        dots,
+                        &[unpack!(stream, lane)],
+                        rows,
+                        sums,
+                        [stream, lane],
+                    );
+                }
             }
         }
     }
+}
+
+/// Multiplies `R` rows at a time by `P` panels, whose sums start at this stream and lane. Returns the number of rows that it has done.
+#[inline(always)]
+fn add_rows<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
+    dots: D,
+    weights: &[Group<S>; P],
+    rows: &[Terms],
+    sums: &mut [Sums],
+    [stream, lane]: [usize; 2],
+) -> usize {
+    let (rows, sums) = (rows.as_chunks::<R>().0, sums.as_chunks_mut::<R>().0);
+    for tile in 0..rows.len().min(sums.len()) {
+        groups::add::<S, D, E, P, R>(dots, weights, &rows[tile], &mut sums[tile], [stream, lane]);
+    }
+    rows.len() * R
 }

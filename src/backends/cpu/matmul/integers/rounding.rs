@@ -9,7 +9,7 @@ use crate::{
         memory::{Grid, GridMut, convert},
         simd::vectorize,
     },
-    base::{Encoding, GROUP, LEAST_PEAK, Result},
+    base::{Encoding, GROUP, LEAST_PEAK, Result, blocks::Blocks},
     memory::HostBuffer,
     table::Input,
 };
@@ -24,7 +24,7 @@ pub type Terms = [i32; 11];
 pub const SCALE: usize = 8;
 
 /// For codes of weights that are too high by some offset, what each dot product starts from to make up
-/// for that: one for the group, or one for each half. For `Q4_K`, the bits of the group's sum.
+/// for that: one for each sub-block. Where the weights have a floor, the bits of the sum of its terms instead.
 pub const STARTS: usize = 9;
 
 /// All rows, group after group.
@@ -45,10 +45,10 @@ impl Rounding {
     pub fn of(cpu: &Cpu, a: &Input, encoding: Encoding) -> Result<Rounding> {
         let [height, k] = Grid::plane(a, 0).size();
         let size @ [groups, rows] = [k / GROUP, a.len() / k];
-        let offset = match encoding {
-            Encoding::Q8_0 => dots::offset_of_bytes(cpu.isa),
-            Encoding::Q6_K => 32,
-            _ => 8,
+        let layout = encoding.blocks().expect("it has blocks");
+        let offset = match layout.has_byte_codes() {
+            true => dots::offset_of_bytes(cpu.isa),
+            false => layout.codes.zero.into(),
         };
         let mut buffer = cpu.buffer::<Terms>(groups * rows)?;
         let runs = buffer.as_mut_slice::<Terms>(groups * rows).chunks_mut(RUN * rows);
@@ -65,7 +65,7 @@ impl Rounding {
                         &staged[..len]
                     };
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
-                        terms[group * rows + plane * height + row] = round(simd, values, encoding, offset);
+                        terms[group * rows + plane * height + row] = round(simd, values, layout, offset);
                     }
                 }
             });
@@ -92,7 +92,7 @@ impl<'a> Rounded<'a> {
 }
 
 #[inline(always)]
-fn round<S: Simd>(simd: S, values: &[f32; GROUP], encoding: Encoding, offset: i32) -> Terms {
+fn round<S: Simd>(simd: S, values: &[f32; GROUP], layout: &Blocks, offset: i32) -> Terms {
     let [low, high] =
         [f32x16::from_slice(simd, &values[..16]), f32x16::from_slice(simd, &values[16..])];
     // As integers, NaN is above every number.
@@ -105,13 +105,14 @@ fn round<S: Simd>(simd: S, values: &[f32; GROUP], encoding: Encoding, offset: i3
     let (first, second) = low.saturating_narrow(high).split();
     let codes = first.saturating_narrow(second).bitcast::<i32x8<S>>();
 
-    let sums = [low.reduce_sum(), high.reduce_sum()];
-    let total = sums[0].wrapping_add(sums[1]);
-    let starts = match encoding {
-        Encoding::Q4_K => [(total as f32 * scale).to_bits().cast_signed(), 0],
-        Encoding::Q6_K => [sums[0].wrapping_mul(-offset), sums[1].wrapping_mul(-offset)],
-        _ => [total.wrapping_mul(-offset), 0],
+    let sums = match layout.sub_len {
+        GROUP => [(low + high).reduce_sum(), 0],
+        _ => [low.reduce_sum(), high.reduce_sum()],
     };
+    let starts = sums.map(|sum| match layout.has_floor() {
+        true => (sum as f32 * scale).to_bits().cast_signed(),
+        false => sum.wrapping_mul(-offset),
+    });
     let mut terms = Terms::default();
     codes.store_slice(&mut terms[..SCALE]);
     terms[SCALE..].copy_from_slice(&[scale.to_bits().cast_signed(), starts[0], starts[1]]);

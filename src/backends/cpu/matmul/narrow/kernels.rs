@@ -146,7 +146,7 @@ impl Task for Portably<'_> {
                     // SAFETY: the tile has this row, with as many words as the panel.
                     let terms = unsafe { start.cast::<[i32; WORDS]>().add(group).read_unaligned() };
                     let sums = &mut sums[first..][..lanes];
-                    (S::i32s::from_slice(simd, sums) + dots.add::<8>(0, &codes, &terms))
+                    (S::i32s::from_slice(simd, sums) + dots.add(8, 0, &codes, &terms))
                         .store_slice(sums);
                 }
             }

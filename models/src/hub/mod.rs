@@ -1,0 +1,49 @@
+//! A model's files, from a folder or from Hugging Face's hub.
+//!
+//! A `model` is a folder, or else `owner/name` on the hub. A file is downloaded only if the cache lacks it. The cache is that of
+//! Python's `huggingface_hub`, and so are the variables `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_ENDPOINT`
+//! and `HF_HUB_DISABLE_PROGRESS_BARS`.
+
+#[cfg(feature = "hub")]
+mod download;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+
+/// The path of one of a model's files.
+pub fn file(model: &str, file: &str) -> Result<PathBuf> {
+    optional_file(model, file)?.with_context(|| match is_local(model) {
+        true => format!("there is no {}", Path::new(model).join(file).display()),
+        #[cfg(feature = "hub")]
+        false if download::is_offline() => {
+            format!("the cache has no {file} of {model}, and HF_HUB_OFFLINE is set")
+        }
+        false => format!("{model} is no folder, and the hub has no {file} of it"),
+    })
+}
+
+/// As [`file()`], for a file that the model may lack. A failed download is still an error.
+///
+/// With `HF_HUB_OFFLINE`, a file that is not in the cache counts as absent, as it does for `transformers`.
+pub fn optional_file(model: &str, file: &str) -> Result<Option<PathBuf>> {
+    ensure!(
+        !file.contains(['\\', ':']) && file.split('/').all(|part| !["", ".."].contains(&part)),
+        "{file:?} is outside the model's folder"
+    );
+    if is_local(model) {
+        let path = Path::new(model).join(file);
+        // A dangling link is a file that cannot be read, and not an absent one.
+        return Ok(path.symlink_metadata().is_ok().then_some(path));
+    }
+    #[cfg(feature = "hub")]
+    return download::file(model, file)
+        .with_context(|| format!("{model} is no folder, and its {file} cannot be downloaded"));
+    #[cfg(not(feature = "hub"))]
+    anyhow::bail!("{model} is no folder, and downloads need the feature `hub`")
+}
+
+fn is_local(model: &str) -> bool {
+    let is_hub_name = model.split('/').count() == 2 && model.starts_with(char::is_alphanumeric);
+    Path::new(model).is_dir() || !is_hub_name
+}
