@@ -19,8 +19,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 FIXTURES = Path(__file__).parent / "fixtures"
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 TEMPLATES = [
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    ),
     # Python's methods, a namespace, loop controls, and the whitespace around blocks.
     """{%- set seen = namespace(count=0) %}
     {% for m in messages[::-1] %}

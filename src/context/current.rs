@@ -33,6 +33,11 @@ pub fn device() -> Result<Device> {
     with_session("device", |session| Ok(session.device.clone()))
 }
 
+/// The context's thread budget.
+pub(crate) fn threads() -> Result<usize> {
+    with_session("threads", |session| Ok(session.threads))
+}
+
 /// Whether the device computes in the host's memory, so that reading a result costs no wait.
 pub(crate) fn is_on_host() -> Result<bool> {
     with_session("is_on_host", |session| Ok(session.transfers.device.is_none()))

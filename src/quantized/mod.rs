@@ -2,28 +2,23 @@
 
 mod encode;
 mod fit;
+mod pack;
 mod precision;
 
 use std::{fmt, ops::Range};
 
 use encode::TinyScales;
+use pack::Fill;
 use precision::{Errors, Magnitude};
 
 use crate::{
     base::{DType, Encoding, PANEL, Result, Shape, ensure, error},
     blob::{AsView, Blob, Frozen, PackedMatrix, View},
-    context::{Context, Device},
     expr::{Expr, compose, range},
 };
 
-/// About so many weights are converted at once.
-const BAND_WEIGHTS: usize = 1 << 16;
-
-/// Sets the bytes of these rows, as a file holds them.
-type Fill<'a> = &'a mut dyn FnMut(Range<usize>, &mut [u8]) -> Result<()>;
-
 /// Gives the floats of these rows. It may be asked for them twice.
-type Read<'r, 'a> = &'r mut dyn FnMut(Range<usize>) -> Result<Expr<'a>>;
+type Read<'r, 'a> = &'r mut (dyn FnMut(Range<usize>) -> Result<Expr<'a>> + Send);
 
 /// The doc test of one method, which has a `(3, 64)` matrix `w` of halves.
 macro_rules! example {
@@ -136,39 +131,13 @@ impl Quantized {
         assemble().map_err(|error| error.during("Quantized::from_bytes"))
     }
 
-    /// Has `fill` give one band of rows after another. It runs on the CPU.
+    /// Has `fill` give one band of rows after another.
     pub(crate) fn assemble(shape: &Shape, encoding: Encoding, fill: Fill) -> Result<Quantized> {
         ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
-        let ([rows, row_bytes], dtype) = (measure(shape, encoding)?, encoding.dtype());
-        let (terms, panel_bytes) = (shape[1], encoding.panel_bytes(shape[1]));
-        let height = BAND_WEIGHTS.div_ceil(terms).next_multiple_of(PANEL);
+        let ([rows, _], terms) = (measure(shape, encoding)?, shape[1]);
         let extents = encoding.panels_shape([rows, terms]);
-        let panels = Blob::from_bytes(extents.into(), dtype, |panels| {
-            let mut band = bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes)
-                .map_err(|()| error!(OutOfMemory, "the system refused a band of its rows"))?;
-            Context::builder(Device::cpu()).threads(1).build()?.run(|| {
-                for (first, panels) in
-                    (0..).step_by(height).zip(panels.chunks_mut(height / PANEL * panel_bytes))
-                {
-                    let band = &mut band[..height.min(rows - first) * row_bytes];
-                    fill(first..rows.min(first + height), band)?;
-                    if let Some(row) =
-                        band.chunks(row_bytes).position(|row| !encode::is_finite(encoding, row))
-                    {
-                        let row = first + row;
-                        return Err(error!(
-                            Argument,
-                            "row {row} has a weight that is not finite, or too large for {encoding}"
-                        ));
-                    }
-                    for (rows, panel) in
-                        band.chunks(PANEL * row_bytes).zip(panels.chunks_mut(panel_bytes))
-                    {
-                        encoding.interleave(rows, row_bytes, panel);
-                    }
-                }
-                Ok(())
-            })
+        let panels = Blob::from_bytes(extents.into(), encoding.dtype(), |panels| {
+            pack::all([rows, terms], encoding, fill, panels)
         })?;
         Ok(Quantized(PackedMatrix { encoding, shape: [rows, terms], panels: panels.into() }))
     }

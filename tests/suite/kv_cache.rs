@@ -185,7 +185,7 @@ fn a_step_writes_its_pools_in_place_and_finds_an_earlier_plan() {
         (0..40)
             .try_for_each(|id| layer.step(&mut cache, &mut [(&mut sequence, &[id])]).map(drop))?;
         let stats = current::stats()?;
-        assert!(stats.plans_made == 0 && stats.bytes_cached < 50_000, "{stats:?}");
+        assert!(stats.plans == 0 && stats.bytes_cached < 50_000, "{stats:?}");
         Ok(())
     });
 }

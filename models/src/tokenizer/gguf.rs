@@ -1,10 +1,10 @@
 //! The tokenizer that the metadata of a GGUF file describes.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 
 use anyhow::{Context as _, Error, Result, bail, ensure};
 use blobmath::{DType, io};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use crate::settings::{Metadata, Settings, texts};
@@ -17,7 +17,6 @@ const UNKNOWN: f32 = 2.0;
 const CONTROL: f32 = 3.0;
 const USERS: f32 = 4.0;
 
-type Vocabulary<'a> = BTreeMap<&'a str, u32>;
 type Merges<'a> = Vec<(&'a str, &'a str)>;
 
 /// A `tokenizer.json`. Its large parts are borrowed, since a tree of JSON values would take ten times their size.
@@ -32,8 +31,13 @@ struct File<'a> {
 struct Model<'a> {
     #[serde(flatten)]
     options: Map<String, Value>,
-    vocab: Vocabulary<'a>,
+    #[serde(serialize_with = "with_ids")]
+    vocab: &'a [String],
     merges: Merges<'a>,
+}
+
+fn with_ids<S: Serializer>(tokens: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(tokens.iter().zip(0u32..))
 }
 
 pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
@@ -51,7 +55,6 @@ pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
         }
         _ => bail!("its tokenizer.ggml.{key} must have a number for each token"),
     };
-    let vocab: Vocabulary = tokens.iter().map(String::as_str).zip(0..).collect();
 
     let is_llama_3 = ["llama3", "llama-v3", "llama-bpe"].contains(&cutting);
     let (mut steps, merges) = match model {
@@ -59,7 +62,7 @@ pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
             texts(metadata, "tokenizer.ggml.merges")?,
             if is_llama_3 { "llama3" } else { cutting },
         ),
-        "llama" => of_pieces(&vocab, &for_each_token("scores")?, is_set("add_space_prefix", true)),
+        "llama" => of_pieces(tokens, &for_each_token("scores")?, is_set("add_space_prefix", true)),
         other => bail!(
             "its tokenizer is {other:?}, but must be gpt2 or llama: give its tokenizer.json instead"
         ),
@@ -87,7 +90,8 @@ pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
     }
     let mut steps: Map<_, _> = tokenizers::canonicalize_str(&steps.to_string())?.parse()?;
     let options = serde_json::from_value(steps.remove("model").unwrap_or_default())?;
-    let file = serde_json::to_string(&File { steps, model: Model { options, vocab, merges } })?;
+    let file =
+        serde_json::to_string(&File { steps, model: Model { options, vocab: tokens, merges } })?;
     tokenizers::from_json(&file).map_err(Error::from_boxed)
 }
 
@@ -130,23 +134,23 @@ fn of_bytes<'a>(merges: &'a [String], cutting: &str) -> Result<(Value, Merges<'a
 
 /// SentencePiece merges the neighbours that make the piece of the highest score.
 fn of_pieces<'a>(
-    vocabulary: &Vocabulary<'a>,
+    tokens: &'a [String],
     scores: &[f32],
     adds_space: bool,
 ) -> Result<(Value, Merges<'a>)> {
     const LONGEST: usize = 1024;
     ensure!(
-        vocabulary.keys().all(|token| token.len() <= LONGEST),
+        tokens.iter().all(|token| token.len() <= LONGEST),
         "a token has more than {LONGEST} bytes"
     );
-    let mut ranked = Vec::from_iter(vocabulary.iter().map(|(&token, &id)| (token, id as usize)));
-    ranked.sort_by(|&(_, a), &(_, b)| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
+    let known: HashSet<&str> = tokens.iter().map(String::as_str).collect();
+    let mut ranked = Vec::from_iter(tokens.iter().zip(0usize..));
+    ranked.sort_by(|&(_, a), &(_, b)| f32::total_cmp(&scores[b], &scores[a]));
     let cuts = ranked
         .iter()
         .flat_map(|&(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    let merges = cuts
-        .filter(|(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right))
-        .collect();
+    let merges =
+        cuts.filter(|(left, right)| known.contains(left) && known.contains(right)).collect();
 
     let replacing = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let prefix = adds_space.then(|| json!({"type": "Prepend", "prepend": "▁"}));
