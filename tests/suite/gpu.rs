@@ -54,9 +54,21 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
         + rows.clone().attention(&rows, &rows, Attend::new().causal()).mean(..);
     values.extend(eval_all([both.grad(&image), both.grad(&weights), both.grad(&x), both])?);
     let (weights, inputs) = (Expr::from(noise([3, 256], F32)) / 16, noise([2, 256], F32));
-    for encoding in [Encoding::F16, Encoding::Q6_K] {
+    for encoding in [Encoding::F16, Encoding::Q5_K, Encoding::Q6_K] {
         let weights = Quantized::new(weights.clone().eval()?, encoding)?;
         values.extend(eval_all([weights.linear(&inputs).relu(), weights.take(&[2])])?);
+    }
+    let tokens = noise([20, 2, 5], F32);
+    for cache_dtype in [F16, I8] {
+        let mut cache = nn::KvCache::new(1, [1, 5], cache_dtype, 64)?;
+        let (mut first, mut second) = (cache.sequence(&[]), cache.sequence(&[]));
+        values.extend(cache.step(
+            &mut [(&mut first, &[0; 18]), (&mut second, &[1; 2])],
+            |step| {
+                let keys = tokens.expr().slice(1, ..1);
+                Ok([step.attend(&tokens, &keys, &keys, Some(17))])
+            },
+        )?);
     }
     Ok(values
         .into_iter()

@@ -120,10 +120,10 @@ fn texts_share_their_common_pages_also_after_one_has_ended() -> Result<()> {
     drop([sequence, second]);
     assert_eq!((cache.available(), cache.sequence(&first).tokens().len()), (128, 48));
 
-    // The end of the oldest text is overwritten first.
+    // The ends of texts are overwritten first, and the lookup above has made all of `first` but its last page recent.
     let mut third = cache.sequence(&[]);
     layer.step(&mut cache, &mut [(&mut third, &text(3, 80))])?;
-    assert_eq!([first, other].map(|it| cache.sequence(&it).tokens().len()), [32, 48]);
+    assert_eq!([first, other].map(|it| cache.sequence(&it).tokens().len()), [48, 32]);
     Ok(())
 }
 

@@ -93,7 +93,7 @@ fn the_checks_of_every_operation_refuse_a_broken_call() -> Result<()> {
     super::conformance(&device)?;
     let tally = lock(&tally);
     assert!(tally.values().all(|&[refused, accepted]| refused > 0 && accepted == 0), "{tally:?}");
-    // The CPU has 37 kernels that the cases reach. Softmax, the norm and the triangle have two names, and the convolution three.
-    assert_eq!(tally.len(), 42, "{:?}", tally.keys());
+    // The CPU has 39 kernels that the cases reach. Softmax, the norm and the triangle have two names, and the convolution three.
+    assert_eq!(tally.len(), 44, "{:?}", tally.keys());
     Ok(())
 }
