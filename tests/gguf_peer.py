@@ -53,7 +53,7 @@ def write(folder: Path) -> None:
     file.add_array("nested", [[1, 2], [3]])
     file.add_tensor("F32", weights())
     file.add_tensor("ids", np.arange(6, dtype=np.int32).reshape(1, 2, 3))
-    for kind in (Type[name] for name in QUANTISED + RANDOM):
+    for kind in (getattr(Type, name) for name in QUANTISED + RANDOM):
         blocks = any_blocks(kind) if kind.name in RANDOM else gguf.quantize(weights(), kind)
         file.add_tensor(kind.name, blocks, raw_dtype=kind)
         file.add_tensor(f"{kind.name} values", gguf.dequantize(blocks, kind))

@@ -111,11 +111,13 @@ fn a_gguf_file_has_its_own_tokenizer_and_template() {
         Blob,
         io::{GgufWriter, Value::Texts},
     };
-    let tokens = ["<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁a", "ab", "<", "s", ">", "s>"]
-        .map(String::from);
+    let pieces = ["<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁a", "ab", "<", "s", ">", "s>"];
+    let other_bytes =
+        (0..=255u8).filter(|it| ![0xC3, 0xA9].contains(it)).map(|it| format!("<0x{it:02X}>"));
+    let tokens = Vec::from_iter(pieces.map(String::from).into_iter().chain(other_bytes));
     let ones = |shape: &[usize]| Blob::full(shape, 1f32).unwrap();
     let (vector, matrix, table, mut file) =
-        (ones(&[2]), ones(&[2, 2]), ones(&[12, 2]), GgufWriter::new());
+        (ones(&[2]), ones(&[2, 2]), ones(&[266, 2]), GgufWriter::new());
     file.blob("token_embd.weight", &table).blob("output_norm.weight", &vector);
     for part in
         "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down".split(' ')
@@ -132,15 +134,16 @@ fn a_gguf_file_has_its_own_tokenizer_and_template() {
     for (key, size) in sizes.as_object().unwrap() {
         file.metadata(format!("llama.{key}"), Blob::full([], size.as_f64().unwrap()).unwrap());
     }
-    let (folder, list) =
-        (tempfile::tempdir().unwrap(), |all: [i32; 12]| Blob::from_vec([12], all.into()).unwrap());
+    let (folder, list) = (tempfile::tempdir().unwrap(), |own: [i32; 12], rest: i32| {
+        Blob::from_vec([266], [&own[..], &[rest; 254]].concat()).unwrap()
+    });
     let path = folder.path().join("model.gguf");
     file.metadata("general.architecture", "llama")
         .metadata("tokenizer.chat_template", "{{ bos_token }}{{ messages[0].content }}")
         .metadata("tokenizer.ggml.model", "llama")
-        .metadata("tokenizer.ggml.tokens", Texts(tokens.into()))
-        .metadata("tokenizer.ggml.scores", list([0, 0, 0, 0, 0, 0, -2, -1, 0, 0, 0, 0]))
-        .metadata("tokenizer.ggml.token_type", list([3, 6, 6, 1, 1, 1, 1, 1, 1, 1, 1, 1]))
+        .metadata("tokenizer.ggml.tokens", Texts(tokens))
+        .metadata("tokenizer.ggml.scores", list([0, 0, 0, 0, 0, 0, -2, -1, 0, 0, 0, 0], 0))
+        .metadata("tokenizer.ggml.token_type", list([3, 6, 6, 1, 1, 1, 1, 1, 1, 1, 1, 1], 6))
         .metadata("tokenizer.ggml.bos_token_id", Blob::full([], 0u32).unwrap())
         .save(&path)
         .unwrap();
