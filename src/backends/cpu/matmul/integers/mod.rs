@@ -8,7 +8,7 @@ pub mod dots;
 mod groups;
 mod rounding;
 
-use std::slice;
+use std::array;
 
 use dots::{Dots, Task};
 use fearless_simd::prelude::*;
@@ -27,6 +27,9 @@ use crate::{
 
 /// The rows that meet a group once it is unpacked.
 const BAND: usize = 64;
+
+/// The groups that one row reads from a stream at a time. They are whole blocks of any type.
+const RUN: usize = 8;
 
 /// Those of one row with each of the panels that go side by side.
 type Sums = [[f32; PANEL]; STREAMS];
@@ -62,14 +65,8 @@ impl<const E: usize> Task for Product<'_, E> {
                 let (panels, streams) = side_by_side(b, first);
                 sums.fill(Sums::default());
                 match sums {
-                    // Compiled on its own, it has no loop over the rows.
-                    [only] => add_panels::<S, D, E, true>(
-                        dots,
-                        a,
-                        &panels[..streams],
-                        slice::from_mut(only),
-                    ),
-                    _ => add_panels::<S, D, E, false>(dots, a, &panels[..streams], sums),
+                    [only] => add_one_row::<S, D, E>(dots, a, &panels[..streams], only),
+                    _ => add_panels::<S, D, E>(dots, a, &panels[..streams], sums),
                 }
                 store(sums, first, c.rows(rows.clone()));
             }
@@ -101,9 +98,44 @@ fn store(sums: &[Sums], first: usize, mut c: GridMut) {
     }
 }
 
+/// One row waits only for memory, which is quicker if each stream is read for a run of groups before the next.
+#[inline(always)]
+fn add_one_row<S: Simd, D: Dots<S>, const E: usize>(
+    dots: D,
+    a: Rounded,
+    panels: &[&[u8]],
+    sums: &mut Sums,
+) {
+    let (bytes, groups) = const { (PANEL * layout(E).bytes, layout(E).len / GROUP) };
+    let (lanes, share, sums) = (S::f32s::LEN, bytes.div_ceil(groups), array::from_mut(sums));
+    for run in pieces(panels[0].len() / bytes * groups, RUN) {
+        for (stream, panel) in panels.iter().enumerate().take(STREAMS) {
+            let blocks = &panel[run.start / groups * bytes..];
+            for lane in (0..PANEL / lanes).map(|vector| vector * lanes) {
+                for at in 0..run.len() {
+                    if lane == 0 {
+                        let later =
+                            |runs: usize| blocks.as_ptr().wrapping_add((runs * RUN + at) * share);
+                        prefetch_bytes(later(1), share);
+                        // A Zen 5 reads faster if it is asked twice than if it is asked once, at either distance.
+                        if const { S::f32s::LEN == PANEL } {
+                            prefetch_bytes(later(3), share);
+                        }
+                    }
+                    let block = &blocks[at / groups * bytes..][..bytes];
+                    let weights =
+                        Columns::<S, E>::new(dots.simd(), block, lane).unpack::<D>(at % groups);
+                    let terms = array::from_ref(&a.group(run.start + at, 1)[0]);
+                    groups::add::<S, D, E, 1, 1>(dots, &[weights], terms, sums, [stream, lane]);
+                }
+            }
+        }
+    }
+}
+
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain indices keep the vectors in registers")]
-fn add_panels<S: Simd, D: Dots<S>, const E: usize, const IS_ALONE: bool>(
+fn add_panels<S: Simd, D: Dots<S>, const E: usize>(
     dots: D,
     a: Rounded,
     panels: &[&[u8]],
@@ -128,7 +160,7 @@ fn add_panels<S: Simd, D: Dots<S>, const E: usize, const IS_ALONE: bool>(
                 Columns::<S, E>::new(simd, block, $lane).unpack::<D>(group)
             }};
         }
-        if const { S::f32s::LEN == PANEL && !IS_ALONE } {
+        if const { S::f32s::LEN == PANEL } {
             // With 32 registers, two panels share the loads of several rows, whose sums do not wait for each other.
             for first in (0..panels.len().min(STREAMS).div_ceil(2)).map(|pair| 2 * pair) {
                 // Where there is no second panel, the first stands in.
