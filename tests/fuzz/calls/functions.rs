@@ -66,7 +66,7 @@ macro_rules! functions {
 
 fn encoding(o: &Options) -> Encoding {
     use Encoding::*;
-    [F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q6_K][(o.count % 5 + o.shape.len()) % 7]
+    [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K][(o.count % 7 + o.shape.len()) % 9]
 }
 
 /// Most often with rows that the blocks divide.

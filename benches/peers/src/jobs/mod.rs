@@ -5,9 +5,10 @@ mod models;
 
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, optim::Optimizer, *};
+use blobmath_models::ResNet;
 use models::{Mixture, Recommender, Tagger};
 
-use crate::{networks::DistilGpt2, noise, resnet::ResNet, row::Bench};
+use crate::{networks::DistilGpt2, noise, row::Bench};
 
 const BATCHES: usize = 4;
 const CLASSES: usize = 10;
@@ -161,7 +162,7 @@ fn distilgpt2(bench: &Bench) -> Result<()> {
 fn resnet18(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("job: ResNet-18 from a .pth") else { return Ok(()) };
     let (mut model, x, labels) =
-        (ResNet::new()?, noise([16, 3, 224, 224], F32)?, integers([16], 0, 1000)?);
+        (ResNet::new(18, 1000)?, noise([16, 3, 224, 224], F32)?, integers([16], 0, 1000)?);
     model.load(bench.export("resnet18.pth")?)?;
     let mut sgd = Optimizer::sgd(&model, 1e-3)?.momentum(0.9)?;
     let step = |_| sgd.step(&mut model, |model| model.forward(x.expr()).cross_entropy(1, &labels));
