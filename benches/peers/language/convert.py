@@ -31,6 +31,16 @@ FILE_TYPES = {
 }
 
 
+class Override(ctypes.Structure):
+    """llama.cpp's `llama_model_tensor_override`. A list of them ends with an empty one."""
+
+    _fields_ = [("pattern", ctypes.c_char_p), ("type", ctypes.c_int)]
+
+
+# Its mix would give this matrix more bits, and in a small model no other has rows that Q2_K divides.
+Q2_K_DOWN = (Override * 2)(Override(b"ffn_down", gguf.GGMLQuantizationType.Q2_K))
+
+
 def file_of(model: Path, weights: str, folder: Path) -> Path:
     """Makes it unless it is there."""
     path, partial = folder / f"{weights}.gguf", folder / f"{weights}.partial"
@@ -47,6 +57,8 @@ def file_of(model: Path, weights: str, folder: Path) -> Path:
             options.token_embedding_type = options.output_tensor_type = (
                 gguf.GGMLQuantizationType.Q6_K
             )
+        if weights == "q2k":
+            options.tt_overrides = ctypes.cast(Q2_K_DOWN, type(options.tt_overrides))
         source = bytes(file_of(model, "bf16", folder))
         if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp cannot make {weights}")
