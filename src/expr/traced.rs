@@ -46,7 +46,7 @@ impl<'a> Traced<'a> {
     ///
     /// # Errors
     ///
-    /// Those of `build` and of its expressions. A placeholder has no value, so `build` cannot evaluate it.
+    /// Any error that `build` returns or that one of its expressions holds. A placeholder has no value, so `build` cannot evaluate it.
     #[track_caller]
     pub fn new<'x, M: Many<Item = Expr<'x>>>(
         examples: M,

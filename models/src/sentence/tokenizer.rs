@@ -69,7 +69,7 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
-    /// Of a long text, it reads only about as much as the model takes.
+    /// The token ids of a text, cut to the model's length. A long text is tokenised only a little past that length.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let enough = self.truncation.max_length + SPARE_TOKENS;
         let mut bytes = 8 * enough;

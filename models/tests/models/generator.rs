@@ -5,7 +5,7 @@ use blobmath_models::{Finish, Refusal, Sampling};
 
 use crate::*;
 
-/// Of various lengths and options. Some share a prefix, and all repeat themselves, so that there is something to guess.
+/// A request whose length and options vary with `index`. Some prompts share a prefix, and all repeat themselves, so that speculation has guesses.
 fn request(index: usize) -> Request {
     let len = [5, 300, 40, 90, 17][index % 5];
     let mut request = Request::new((0..len).map(|at| (at % 23 * (1 + index % 3)) as u32).collect());

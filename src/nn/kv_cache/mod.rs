@@ -124,8 +124,8 @@ impl KvCache {
     ///
     /// # Errors
     ///
-    /// Those of `forward` and its expressions, `OutOfMemory` if the cache is full, and `Argument` for a sequence of another
-    /// cache or one with no new token. No sequence has then gained a token.
+    /// Any error from `forward` or from evaluating its expressions. `OutOfMemory` if the cache is full, and `Argument` for a sequence
+    /// of another cache or one with no new token. After an error, no sequence has gained a token.
     #[track_caller]
     pub fn step<'e, R: Many<Item = Expr<'e>>>(
         &mut self,

@@ -17,7 +17,7 @@ use crate::{Result, base::lock, expr::op::PAGE};
 pub struct KvSequence {
     pub(super) owner: Arc<Mutex<Pages>>,
     tokens: Vec<u32>,
-    /// Those of its tokens, then any that are reserved.
+    /// The pages that hold its tokens, followed by any pages that are reserved for later tokens.
     pub(super) pages: Vec<u32>,
     /// For each full page, the prefix that it ends.
     prefixes: Vec<Prefix>,

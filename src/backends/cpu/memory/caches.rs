@@ -11,7 +11,7 @@ pub const STREAMS: usize = 4;
 /// How far ahead of each it is then best asked for.
 pub const AHEAD_BYTES: usize = 512;
 
-/// As [`AHEAD_BYTES`], for a product's weights. A core with vectors of 64 bytes has more reads in flight: a Zen 5 reads a fifth faster so.
+/// The prefetch distance in bytes for a product's weights. A core with 64-byte vectors keeps more reads in flight, and a Zen 5 gains a fifth from the longer distance.
 #[inline(always)]
 pub const fn weights_ahead(vector_bytes: usize) -> usize {
     if vector_bytes == CACHE_LINE { 4 * AHEAD_BYTES } else { AHEAD_BYTES }

@@ -31,7 +31,7 @@ const BAND: usize = 64;
 /// The groups that one row reads from a stream at a time. They are whole blocks of any type.
 const RUN: usize = 8;
 
-/// Those of one row with each of the panels that go side by side.
+/// The running sums of one row, for each of the panels that are read side by side.
 type Sums = [[f32; PANEL]; STREAMS];
 
 pub fn reserve() -> Result<()> {
