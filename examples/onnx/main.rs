@@ -12,6 +12,7 @@ use blobmath::{
     Blob, Context, DType, Device, Precision, Result, current, io,
     nn::Parameters,
     onnx::{Extent, Model, Port},
+    optim::Optimizer,
 };
 use clap::Parser;
 
@@ -39,9 +40,15 @@ struct Options {
     /// Show the calls, time and rate of each operation
     #[arg(long)]
     profile: bool,
-    /// Time runs for two seconds. Without --inputs, the inputs are ones, and each dynamic axis has length 1
+    /// Print the median time of a run. Without --inputs, the inputs are ones, and each dynamic axis has length 1
     #[arg(long)]
     bench: bool,
+    /// How long --bench keeps running
+    #[arg(long, default_value_t = 2.0)]
+    seconds: f64,
+    /// Make each run a training step: AdamW on the mean square of the first output. The only output is that loss
+    #[arg(long)]
+    train: bool,
 }
 
 fn main() -> ExitCode {
@@ -66,25 +73,38 @@ fn run(options: &Options) -> Result<()> {
         .pin()?;
     let started = Instant::now();
     let mut model = Model::open(&options.model)?;
-    model.prepare(options.precision)?;
+    let mut optimizer = if options.train {
+        model.set_training(true);
+        Some(Optimizer::adamw(&model, 1e-5)?)
+    } else {
+        model.prepare(options.precision)?;
+        None
+    };
     let loading = started.elapsed();
     println!("{model}");
     let inputs = match &options.inputs {
         Some(path) => io::load_npz(path)?,
-        None if options.bench || options.profile => {
+        None if options.bench || options.profile || options.train => {
             model.inputs().iter().map(ones).collect::<Result<BTreeMap<_, _>>>()?
         }
         None => return Ok(()),
     };
 
-    let names = Vec::from_iter(model.outputs().iter().map(Port::name));
-    let timed_run = || -> Result<(Vec<Blob>, Duration)> {
+    let names = Vec::from_iter(model.outputs().iter().map(|port| port.name().to_owned()));
+    let mut timed_run = || -> Result<(Vec<Blob>, Duration)> {
         let started = Instant::now();
-        let outputs = model.run(&inputs, names.clone())?;
+        let outputs = match &mut optimizer {
+            None => model.run(&inputs, Vec::from_iter(&names))?,
+            Some(optimizer) => vec![optimizer.step(&mut model, |model| {
+                let first = names.first().map_or("", String::as_str);
+                model.expressions(&inputs, [first]).map(|[y]| y.square().mean(..)).into()
+            })?],
+        };
         current::synchronize().map(|()| (outputs, started.elapsed()))
     };
     let (outputs, first) = timed_run()?;
-    let outputs = Vec::from_iter(names.iter().zip(outputs));
+    let labels = if options.train { &[String::from("loss")][..] } else { &names };
+    let outputs = Vec::from_iter(labels.iter().zip(outputs));
     for (name, blob) in &outputs {
         println!("{}: {} {}", name.escape_debug(), blob.dtype(), blob.shape());
     }
@@ -93,13 +113,15 @@ fn run(options: &Options) -> Result<()> {
         io::save_npz(path, outputs)?;
     }
     if options.profile {
+        // An optimiser allocates its state in the first step, so the second step has another plan.
+        timed_run()?;
         current::reset_stats()?;
         timed_run()?;
         println!("{}", current::stats()?);
     }
     if options.bench {
         let (started, mut times) = (Instant::now(), Vec::new());
-        while times.len() < 5 || started.elapsed() < Duration::from_secs(2) {
+        while times.len() < 3 || started.elapsed().as_secs_f64() < options.seconds {
             times.push(timed_run()?.1);
         }
         times.sort();
