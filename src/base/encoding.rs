@@ -13,6 +13,9 @@ use std::fmt;
 
 use super::DType;
 
+/// A convolution with fewer terms in each sum multiplies in `f32`, whatever precision is allowed.
+pub(crate) const LEAST_NARROW_TERMS: usize = 48;
+
 /// The rows in a panel.
 pub(crate) const PANEL: usize = 16;
 
@@ -169,6 +172,15 @@ impl Encoding {
     pub(crate) fn suits_convolution(self, channels: usize) -> bool {
         self == Encoding::BF16 && channels.is_multiple_of(2)
             || self == Encoding::I8 && channels.is_multiple_of(GROUP)
+    }
+
+    /// Whether a convolution gains from this narrow encoding, given a group's outputs, channels and taps. With few
+    /// of them, rounding and gathering the patches takes longer than the faster products save.
+    pub(crate) fn pays_in_convolution(self, [outputs, channels, taps]: [usize; 3]) -> bool {
+        self.suits_convolution(channels)
+            && outputs >= 12
+            && channels >= 16
+            && channels.saturating_mul(taps) >= LEAST_NARROW_TERMS
     }
 
     /// Fills a panel from up to 16 of a file's rows, each of `row_len` bytes.

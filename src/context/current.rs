@@ -14,12 +14,17 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+use std::sync::Arc;
+
 use super::{
-    Device, Session, Stats,
+    Context, Device, Session, Stats,
     caller::{Caller, enter_label, enter_precision},
     with_session,
 };
-use crate::base::{Precision, Result};
+use crate::{
+    base::{Precision, Result},
+    memory::Cache,
+};
 
 /// The device that operations run on.
 ///
@@ -31,6 +36,23 @@ use crate::base::{Precision, Result};
 /// ```
 pub fn device() -> Result<Device> {
     with_session("device", |session| Ok(session.device.clone()))
+}
+
+/// Runs `work` on one thread of the CPU and in full precision, whatever the context is, but within its memory limit.
+#[cfg_attr(not(feature = "onnx"), expect(dead_code))]
+pub(crate) fn on_host<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    let mut host = Context(Some(with_session("on_host", Session::take_serial_host)?));
+    let result = host.run(|| with_precision(Precision::F32, work));
+    with_session("on_host", |session| {
+        session.serial_host.set(host.0);
+        Ok(())
+    })?;
+    result
+}
+
+/// The cache of the context's buffers.
+pub(crate) fn cache() -> Result<Arc<Cache>> {
+    with_session("cache", |session| Ok(session.transfers.cache.clone()))
 }
 
 /// The context's thread budget.

@@ -38,6 +38,8 @@ pub(crate) struct Session {
     /// The thread budget.
     pub(super) threads: usize,
     host: OnceCell<Box<Session>>,
+    /// See [`Session::take_serial_host`].
+    pub(super) serial_host: Cell<Option<Box<Session>>>,
 }
 
 impl Session {
@@ -82,6 +84,7 @@ impl Session {
             profiler,
             threads: 1,
             host: OnceCell::new(),
+            serial_host: Cell::new(None),
         }
     }
 
@@ -91,14 +94,23 @@ impl Session {
         if let Some(host) = self.host.get() {
             return Ok(host);
         }
+        let host = self.open_host(self.threads, self.profiler.clone())?;
+        Ok(self.host.get_or_init(|| host))
+    }
+
+    /// One thread of the CPU, which shares only the memory limit. The caller puts it back in `serial_host` after use.
+    pub(super) fn take_serial_host(&self) -> Result<Box<Session>> {
+        self.serial_host.take().map_or_else(|| self.open_host(1, None), Ok)
+    }
+
+    fn open_host(&self, threads: usize, profiler: Option<Profiler>) -> Result<Box<Session>> {
         let (device, cache) = (Device::cpu(), self.transfers.cache.clone());
-        let setup = Setup { ordinal: 0, threads: self.threads, cache };
+        let setup = Setup { ordinal: 0, threads, cache };
         let mut table = registry::open_for_front_end(&device, &setup)?;
-        if let Some(profiler) = &self.profiler {
-            table = Box::new(Watched { table, profiler: profiler.clone() });
+        if let Some(profiler) = profiler {
+            table = Box::new(Watched { table, profiler });
         }
-        let host = Session::new(device, table, setup.cache, 0, None, Precision::F32, false);
-        Ok(self.host.get_or_init(|| Box::new(host)))
+        Ok(Box::new(Session::new(device, table, setup.cache, 0, None, Precision::F32, false)))
     }
 
     /// The precision of `with_precision`, or outside it the context's own.

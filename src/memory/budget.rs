@@ -37,6 +37,8 @@ pub(crate) trait Store: Send {
 
 pub(crate) struct Budget {
     limit: usize,
+    /// Whether the user has set the limit, so that no allowance may pass it.
+    is_strict: bool,
     /// Whether its stores hold many small allocations, which stay resident after they are freed.
     has_small_items: bool,
     /// The sum of all quotas. It grows only under the lock of `members`.
@@ -51,6 +53,8 @@ pub(crate) struct Account {
     budget: Arc<Budget>,
     /// The bytes in the store.
     pub held: usize,
+    /// The bytes that it may hold outside the budget.
+    pub allowance: usize,
     quota: usize,
     is_member: bool,
 }
@@ -59,6 +63,7 @@ impl Budget {
     fn new(limit: usize) -> Budget {
         Budget {
             limit,
+            is_strict: false,
             has_small_items: false,
             assigned: AtomicUsize::new(0),
             clock: AtomicU64::new(0),
@@ -70,11 +75,13 @@ impl Budget {
     pub fn of_host() -> Result<Arc<Budget>> {
         static HOST: LazyLock<Result<Arc<Budget>, String>> = LazyLock::new(|| {
             let variable = env::var_os("BLOBMATH_CACHE_MIB").unwrap_or_default();
-            let limit = match variable.to_string_lossy().trim() {
-                "" => DEFAULT_CACHED_BYTES,
-                text => text.parse::<usize>().map_err(|_| text)?.saturating_mul(1 << 20),
-            };
-            Ok(Arc::new(Budget::new(limit)))
+            Ok(Arc::new(match variable.to_string_lossy().trim() {
+                "" => Budget::new(DEFAULT_CACHED_BYTES),
+                text => {
+                    let limit = text.parse::<usize>().map_err(|_| text)?.saturating_mul(1 << 20);
+                    Budget { is_strict: true, ..Budget::new(limit) }
+                }
+            }))
         });
         HOST.clone().map_err(|text| {
             error!(Argument, "BLOBMATH_CACHE_MIB is {text:?}, but must be a whole number from 0 up")
@@ -142,10 +149,10 @@ impl Budget {
         evicted = Vec::new();
         while own.account(self).is_overdrawn() {
             let candidates = stores.iter_mut().filter_map(|other| {
-                let is_large = other.account(self).held > spared;
+                let is_large = other.account(self).charged() > spared;
                 Some((other.last_use(self).filter(|_| is_large)?, other))
             });
-            let own_use = own.last_use(self).filter(|_| own.account(self).held > spared);
+            let own_use = own.last_use(self).filter(|_| own.account(self).charged() > spared);
             let oldest = candidates.min_by_key(|(last_use, _)| *last_use);
             match oldest.filter(|(last_use, _)| own_use.is_none_or(|own| *last_use <= own)) {
                 Some((_, other)) => {
@@ -169,15 +176,27 @@ impl Budget {
 
 impl Account {
     pub fn new(budget: Arc<Budget>) -> Account {
-        Account { budget, held: 0, quota: 0, is_member: false }
+        Account { budget, held: 0, allowance: 0, quota: 0, is_member: false }
     }
 
     pub fn budget(&self) -> &Arc<Budget> {
         &self.budget
     }
 
+    /// The most that the store can hold.
     pub fn limit(&self) -> usize {
-        self.budget.limit
+        self.budget.limit.saturating_add(self.allowed())
+    }
+
+    #[inline]
+    fn allowed(&self) -> usize {
+        if self.budget.is_strict { 0 } else { self.allowance }
+    }
+
+    /// The bytes that count towards the budget.
+    #[inline]
+    fn charged(&self) -> usize {
+        self.held.saturating_sub(self.allowed())
     }
 
     /// A timestamp for [`Store::last_use`].
@@ -188,20 +207,20 @@ impl Account {
 
     #[inline]
     pub fn is_overdrawn(&self) -> bool {
-        self.held > self.quota
+        self.held > self.quota && self.charged() > self.quota
     }
 
     /// Takes unassigned bytes until the quota is `spare` above what is held, or none are left.
     fn raise_quota(&mut self, spare: usize) {
         let Budget { limit, assigned, .. } = &*self.budget;
-        let wanted = self.held.saturating_add(spare).saturating_sub(self.quota);
+        let wanted = self.charged().saturating_add(spare).saturating_sub(self.quota);
         let granted = wanted.min(limit - assigned.load(Relaxed));
         assigned.fetch_add(granted, Relaxed);
         self.quota += granted;
     }
 
     pub fn return_unused_quota(&mut self) {
-        let unused = self.quota.saturating_sub(self.held);
+        let unused = self.quota.saturating_sub(self.charged());
         self.budget.assigned.fetch_sub(unused, Relaxed);
         self.quota -= unused;
     }

@@ -1,8 +1,8 @@
 use std::{
     any::Any,
     collections::VecDeque,
-    ptr,
-    sync::{Arc, Mutex},
+    mem, ptr,
+    sync::{Arc, Mutex, Weak},
 };
 
 use super::{Account, Budget, Evicted, MemoryId, Store, pages};
@@ -89,6 +89,8 @@ pub(crate) struct Usage {
     pub live: usize,
     /// The most that has been live at once.
     pub peak: usize,
+    /// The same since [`Allowance::cover`] last began, whatever the user has reset.
+    peak_of_step: usize,
     pub cached: usize,
 }
 
@@ -96,6 +98,7 @@ impl Usage {
     fn grow(&mut self, bytes: usize) {
         self.live += bytes;
         self.peak = self.peak.max(self.live);
+        self.peak_of_step = self.peak_of_step.max(self.live);
     }
 }
 
@@ -221,6 +224,48 @@ impl Cache {
         if let Some(budget) = overdrawn {
             budget.settle(self.state.clone());
         }
+    }
+}
+
+/// Lets a context keep the buffers of a training step beyond the budget, until this is dropped. A step
+/// that passed the budget would otherwise spend half its time in page faults.
+#[derive(Debug, Default)]
+pub(crate) struct Allowance {
+    cache: Weak<Cache>,
+    bytes: usize,
+}
+
+impl Allowance {
+    /// Runs a step on the context that has this cache, and grows to what the step has needed.
+    pub fn cover<R>(&mut self, cache: &Arc<Cache>, step: impl FnOnce() -> R) -> R {
+        if !ptr::eq(self.cache.as_ptr(), &**cache) {
+            *self = Allowance { cache: Arc::downgrade(cache), bytes: 0 };
+        }
+        let before = {
+            let usage = &mut lock(&cache.state).usage;
+            usage.peak_of_step = usage.live;
+            usage.live
+        };
+        let result = step();
+        let needed = cache.usage().peak_of_step.saturating_sub(before);
+        // A block serves only sizes near its own, so the blocks of a step add up to more than its peak.
+        self.resize(cache, self.bytes.max(needed + needed / 4));
+        result
+    }
+
+    fn resize(&mut self, cache: &Cache, bytes: usize) {
+        let mut state = lock(&cache.state);
+        let account = state.account_in(false);
+        account.allowance = account.allowance - mem::replace(&mut self.bytes, bytes) + bytes;
+        let overdrawn = account.is_overdrawn().then(|| account.budget().clone());
+        drop(state);
+        overdrawn.into_iter().for_each(|budget| budget.settle(cache.state.clone()));
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        self.cache.upgrade().into_iter().for_each(|cache| self.resize(&cache, 0));
     }
 }
 

@@ -11,7 +11,7 @@ mod prefetch;
 mod recycler;
 mod storage;
 pub(crate) use budget::{Account, Budget, Evicted, Store};
-pub(crate) use cache::Cache;
+pub(crate) use cache::{Allowance, Cache};
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub(crate) use cache::{Block, Contents, DeviceTerms};
 pub(crate) use device::Transfers;

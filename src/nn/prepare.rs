@@ -38,7 +38,11 @@ pub fn in_precision(model: &mut (impl Parameters + ?Sized), precision: Precision
     pack(model, Some(precision), &|shape| {
         let has_many_terms = shape[1..].iter().product::<usize>() >= LEAST_INT8_TERMS;
         let choices = [(Encoding::I8, has_int8 && has_many_terms), (Encoding::BF16, has_bf16)];
-        choices.into_iter().find(|&(it, has_it)| has_it && fits(it, shape)).map(|it| it.0)
+        let pays = |encoding: Encoding| match shape {
+            [_, _] => fits(encoding, shape),
+            _ => encoding.pays_in_convolution([shape[0], shape[1], shape[2..].iter().product()]),
+        };
+        choices.into_iter().find(|&(it, has_it)| has_it && pays(it)).map(|it| it.0)
     })
 }
 

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use super::{
     call::Call,
-    execute::on_host,
     graph::{Attributes, Dependence, Id, Node, Origin, Program, Step},
     operators::{self, Kind},
     patterns, tensors,
     value::Value,
 };
-use crate::{Blob, DType, Result, eval_all};
+use crate::{Blob, DType, Result, current::on_host, eval_all};
 
 /// Constants of up to this many elements are folded and merged at once. Larger ones are computed when a run first reads them.
 const SMALL: usize = 256;

@@ -3,7 +3,6 @@
 use std::ops::Deref;
 
 use super::{
-    execute::on_host,
     graph::{Attributes, Dependence, Node, Program},
     operators::{Kind, Rule},
     tensors,
@@ -12,7 +11,9 @@ use super::{
 use crate::{
     Blob, DType, Expr, Result, Shape,
     base::{ensure, error},
-    current, eval_all,
+    current,
+    current::on_host,
+    eval_all,
 };
 
 /// Work on tensors of up to this many elements is cheap enough to do twice.

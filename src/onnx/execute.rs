@@ -3,7 +3,7 @@
 //! Nothing is evaluated on the way, unless an operator needs the elements of a value that depends on data. The graph is then
 //! *cut*: all values that later nodes read are evaluated together, so that nothing is computed twice.
 
-use std::{cell::Cell, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     call::Call,
@@ -15,25 +15,16 @@ use super::{
     within,
 };
 use crate::{
-    Blob, Context, Device, Expr, Precision, Result,
+    Blob, Expr, Precision, Result,
     base::{ensure, error},
-    current, eval_all, materialize_all,
+    current::{self, on_host},
+    eval_all, materialize_all,
 };
 
 /// The most iterations of all `Loop`s in one run.
 const MAX_ITERATIONS: usize = 100_000;
 /// Shape arithmetic also gives masks and positions. Up to this many elements of one are computed on the host, and cached.
 const MAX_CACHED: usize = 1 << 16;
-
-/// Runs `work` on this thread alone and in full precision, whatever its context is.
-pub fn on_host<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
-    thread_local!(static HOST: Cell<Option<Context>> = const { Cell::new(None) });
-    let spare = HOST.try_with(Cell::take).ok().flatten();
-    let mut host = spare.map_or_else(|| Context::builder(Device::cpu()).threads(1).build(), Ok)?;
-    let result = host.run(|| current::with_precision(Precision::F32, work));
-    _ = HOST.try_with(|slot| slot.set(Some(host)));
-    result
-}
 
 /// The expressions of the model's outputs at these indices.
 pub fn outputs<'a>(

@@ -29,8 +29,12 @@ impl Optimizer {
         let mut parameters = List::with_capacity(self.slots.len());
         model.visit(&Name::default(), &mut |_, blob| parameters.push(blob));
         let values = values.into_iter().collect();
-        current::operation("backward", || self.add_gradients_of(&parameters, values, replaced))
-            .map(|values| V::collect(values.into_iter()))
+        let (cache, mut allowance) = (current::cache()?, std::mem::take(&mut self.allowance));
+        let values = allowance.cover(&cache, || {
+            current::operation("backward", || self.add_gradients_of(&parameters, values, replaced))
+        });
+        self.allowance = allowance;
+        values.map(|values| V::collect(values.into_iter()))
     }
 
     fn add_gradients_of(

@@ -40,7 +40,7 @@ use crate::{
     Blob, DType, Expr, Many, Result,
     base::ensure,
     current,
-    memory::List,
+    memory::{Allowance, List},
     nn::{Name, Parameters},
 };
 
@@ -76,6 +76,7 @@ pub struct Optimizer {
     last_norm: Option<Norm>,
     /// Whether `gradients_mut` has been called since the last update.
     has_lent_gradients: bool,
+    allowance: Allowance,
 }
 
 impl Optimizer {
@@ -195,6 +196,7 @@ impl Optimizer {
             guard,
             last_norm: None,
             has_lent_gradients: false,
+            allowance: Allowance::default(),
         })
     }
 

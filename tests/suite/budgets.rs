@@ -64,6 +64,24 @@ fn all_contexts_together_cache_512_mib_by_default() {
 }
 
 #[test]
+fn an_optimiser_keeps_the_buffers_of_its_step_beyond_the_default_cap() {
+    alone("", || {
+        let (mut context, mut weights) = (context()?, Blob::full([], 1.0f32)?);
+        let mut sgd = optim::Optimizer::sgd(&weights, 0.0)?;
+        let mut allocations_of_step = || {
+            current::reset_stats()?;
+            sgd.step(&mut weights, |w| (w.broadcast([150 * MIB]) + 0).materialize().mean(..))?;
+            current::stats().map(|it| it.allocations)
+        };
+        let counts = context.run(|| [(); 4].map(|()| allocations_of_step().unwrap()));
+        assert!(counts[3] == 0 && cached(&mut context) > 512 * MIB, "{counts:?}");
+        drop(sgd);
+        assert!(cached(&mut context) <= 512 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
 fn the_cap_follows_the_environment() {
     alone("0", || {
         assert_eq!([use_buffers(3, 100)?, use_buffers(3, 100)?], [3, 3]);

@@ -40,9 +40,8 @@ fn batch_norm<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
         // With the mean folded into the bias, a large mean would swamp that.
         return Ok(vec![finish((x - vector(3)?.detach()) * &scale[0] + vector(2)?)]);
     }
-    let [y, mean, variance] = x.batch_norm_with_statistics(epsilon(call));
-    let (kept, mut outputs) =
-        (call.float("momentum").unwrap_or(0.9), vec![finish(y * vector(1)? + vector(2)?)]);
+    let [y, mean, variance] = x.batch_norm_scaled(epsilon(call), Some([vector(1)?, vector(2)?]));
+    let (kept, mut outputs) = (call.float("momentum").unwrap_or(0.9), vec![finish(y)]);
     for (index, statistic) in [(3, mean), (4, variance)] {
         let old = call.x(index)?;
         let addend = cast(statistic.flatten(0) * (1.0 - kept), old.dtype()?);

@@ -11,8 +11,9 @@ use super::{
 use crate::{
     Blob, DType, Encoding, Expr, Quantized, Result,
     base::ensure,
+    current::on_host,
     f16, keepdims,
-    onnx::{call::Call, execute::on_host, tensors},
+    onnx::{call::Call, tensors},
 };
 
 table! {

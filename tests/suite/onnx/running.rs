@@ -163,3 +163,16 @@ fn a_prepared_model_rounds_its_weights_in_either_layout() {
         });
     }
 }
+
+#[test]
+fn what_follows_from_constants_stays_within_the_memory_limit() -> Result<()> {
+    // Only the value in the middle is large.
+    let model = load(
+        "in x; const image:u8[1,4,4,4]=~; tall = ConvInteger(image, image) pads=[0,0,3000000,0]
+        most = ReduceMax(tall); y = Add(x, most); out y",
+    )?;
+    Context::builder(Device::cpu()).memory_limit(1 << 20).build()?.run(|| {
+        assert_error(run(&model, &filled([], DType::I32, 1)), ErrorKind::OutOfMemory, &["limit"]);
+    });
+    Ok(())
+}

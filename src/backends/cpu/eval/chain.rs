@@ -4,13 +4,14 @@
 //! all their operands at once, which memory serves faster than one after another.
 #![allow(unsafe_code)]
 
+use arrayvec::ArrayVec;
 use fearless_simd::prelude::*;
 
 use super::stream::{Cursor, PACKET, array};
 use crate::{
     backends::cpu::{
         math,
-        memory::pieces,
+        memory::{CACHE_LINE, pieces, prefetch},
         simd::{Isa, Native, Real, lanes, vectorize},
     },
     base::DType,
@@ -110,6 +111,7 @@ impl Link {
 /// The vectors that go through the links together. They leave four of the fewest registers.
 pub const VECTORS: usize = 12;
 const BAND: usize = 6;
+const AHEAD_BYTES: usize = 3072;
 
 /// Runs some chains in one loop, so that the arithmetic of one overlaps the loads of the next.
 ///
@@ -137,10 +139,16 @@ unsafe fn run_on<T: Real>(
     [rows, packets]: [usize; 2],
 ) {
     // Looked up once, since each link would otherwise wait for a chain of loads.
-    let mut operands = List::with_capacity(3 * links.len());
+    let (mut operands, mut cold) =
+        (List::with_capacity(3 * links.len()), ArrayVec::<usize, 6>::new());
     for (slots, count) in links.iter().map(|link| link.slots()) {
         for &slot in &slots[..count] {
             let cursor = &cursors[usize::from(slot)];
+            let is_known =
+                |&at: &usize| operands.get(at).is_some_and(|it: &Operand| it.start == cursor.start);
+            if cursor.is_cold && !cold.iter().any(is_known) {
+                _ = cold.try_push(operands.len());
+            }
             operands.push(Operand {
                 start: cursor.start,
                 row_step: cursor.row_step,
@@ -163,6 +171,11 @@ unsafe fn run_on<T: Real>(
             ($row:expr, $columns:expr, $rows:literal, $vectors:expr) => {{
                 let (mut at, end) = ($columns.start, $columns.end);
                 while at < end {
+                    // The processor does not look ahead through the links, so it would wait for each load.
+                    for operand in cold.iter().map(|&index| &operands[index]).filter(|_| $rows == 1) {
+                        let next = operand.start.wrapping_offset($row * operand.row_step).wrapping_add(at * size_of::<T>() + AHEAD_BYTES);
+                        (0..$vectors * lanes * size_of::<T>()).step_by(CACHE_LINE).for_each(|byte| prefetch(next.wrapping_add(byte)));
+                    }
                     // SAFETY: these rows lie within the band, and the vectors within them.
                     unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, links, operands, $row, at) };
                     at += $vectors * lanes;

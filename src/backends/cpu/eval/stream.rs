@@ -28,6 +28,8 @@ pub struct Cursor {
     /// The size of a lane.
     pub width: u8,
     pub dtype: DType,
+    /// Whether its later packets may lie outside the caches, so that a chain should prefetch them.
+    pub is_cold: bool,
 }
 
 impl Cursor {
@@ -38,6 +40,7 @@ impl Cursor {
         packet_step: 0,
         width: 0,
         dtype: DType::Bool,
+        is_cold: false,
     };
 
     #[inline]
@@ -50,6 +53,7 @@ impl Cursor {
             packet_step,
             width: width as u8,
             dtype,
+            is_cold: false,
         }
     }
 }

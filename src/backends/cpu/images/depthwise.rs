@@ -1,13 +1,13 @@
-//! The depthwise convolution, with vectors across the channels. A last vector overlaps the one before it.
+//! The depthwise convolution and the gradient of its weights, with vectors across the channels. A last vector overlaps the one before it.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::Sliding;
+use super::{Sliding, windows::Windows};
 use crate::backends::cpu::{
-    memory::{prefetch_bytes, second_level_bytes},
-    simd::{Isa, Native, Real, load, vectorize},
+    memory::{Purpose, Scratch, pieces, prefetch_bytes, second_level_bytes},
+    simd::{Isa, Native, Real, Vector, load, vectorize},
 };
 
 /// The number of neighbouring output pixels that share each load of the weights. Their sums and inputs fit 16 registers.
@@ -148,6 +148,59 @@ impl<T: Real> Run<'_, T> {
                 let terms = line.get(at..).unwrap_or_default().iter().zip(weights);
                 sums.iter_mut().zip(terms).for_each(|(sum, (&x, &weight))| *sum += x * weight);
             }
+        }
+    }
+}
+
+/// Sets a row of channels for each tap to what these pixels give, `depth` of them at a time. The channels must fill a vector of `isa`.
+pub fn weight_sums<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    dy: &[T],
+    pixels: Range<usize>,
+    depth: usize,
+    sums: &mut [T],
+) {
+    /// The taps that share each load of the gradient. Their sums hide each other's latency.
+    const TAPS: usize = 9;
+    #[inline(always)]
+    fn add<S: Simd, V: Vector<S>>(
+        simd: S,
+        [image, dy]: [&[V::Element]; 2],
+        [corners, taps]: [&[usize]; 2],
+        sums: &mut [V::Element],
+    ) {
+        let channels = sums.len() / taps.len();
+        let mut offsets = [0; TAPS];
+        offsets[..taps.len()].copy_from_slice(taps);
+        for next in (0..channels).step_by(V::LEN) {
+            let (first, mut totals) =
+                (next.min(channels - V::LEN), [V::splat(simd, Real::of(0.0)); TAPS]);
+            for (&corner, dy) in corners.iter().zip(dy.chunks_exact(channels)) {
+                let (window, dy): (_, V) = (&image[corner + first..], load(simd, dy, first));
+                for tap in 0..TAPS {
+                    totals[tap] = load::<S, V>(simd, window, offsets[tap] & (usize::MAX >> 1))
+                        .mul_add(dy, totals[tap]);
+                }
+            }
+            for (sums, total) in sums.chunks_exact_mut(channels).zip(totals) {
+                sums[next..]
+                    .iter_mut()
+                    .zip(&total.as_slice()[next - first..])
+                    .for_each(|(sum, &total)| *sum += total);
+            }
+        }
+    }
+    let (channels, mut scratch) = (sliding.channels, Scratch::new(Purpose::Operand));
+    sums.fill(T::default());
+    for some in pieces(pixels.len(), depth).map(|it| pixels.start + it.start..pixels.start + it.end)
+    {
+        let (dy, windows) =
+            (&dy[some.start * channels..], Windows::new(sliding, some, &mut scratch));
+        let (image, taps) =
+            (windows.values_from(0), windows.terms_by_tap(sliding, 0..sliding.taps()));
+        for (taps, sums) in taps.as_slice().chunks(TAPS).zip(sums.chunks_mut(TAPS * channels)) {
+            vectorize!(isa, simd => add::<_, Native<_, T>>(simd, [image, dy], [windows.corners.as_slice(), taps], sums));
         }
     }
 }

@@ -8,6 +8,7 @@
 mod dense;
 mod depthwise;
 mod exact;
+mod packing;
 mod patches;
 mod per_channel;
 mod phases;
@@ -17,6 +18,7 @@ mod resize;
 mod sweep;
 mod weight_sums;
 mod weights;
+mod windows;
 mod winograd;
 
 use std::ops::Range;
@@ -36,7 +38,7 @@ use super::{
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Convolution, DType, Precision, Result, Track},
+    base::{Convolution, DType, Encoding, Precision, Result, Track},
     expr::op::{Convolve, MaxPool, MaxPoolBackward, QuantizedConvolve},
     table::{Call, Input, Output, Program},
 };
@@ -45,6 +47,8 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Sliding<'a, T> {
     image: &'a [T],
+    /// Whether each channel is a plane instead. Only `windows` reads such an image.
+    is_planar: bool,
     /// The channels in one element of `image`. There are several if it holds words of bf16 or of bytes.
     packing: usize,
     /// The scale of each image, if it has been rounded to bytes.
@@ -68,6 +72,7 @@ impl<T> Sliding<'_, T> {
         let (image, scales, exact_padding) = (&[], &[], None);
         Sliding {
             image,
+            is_planar: false,
             packing: 1,
             scales,
             exact_padding,
@@ -150,12 +155,17 @@ fn convolve_as<T: Real>(
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (channels, outputs) =
         (a.shape()[1], if form == Convolution::Transposed { x[1] } else { y[1] });
-    let size = [usize::MAX, outputs / groups, channels / groups * w[2] * w[3]];
-    let arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]).unless_thin(size);
+    let arithmetic = match Encoding::BF16.pays_in_convolution([
+        outputs / groups,
+        channels / groups,
+        w[2] * w[3],
+    ]) {
+        true => Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]),
+        false => Arithmetic::Floats,
+    };
     let tracks = window.tracks(x, y);
     let blank = Sliding::<T>::new(arithmetic, [channels, outputs, groups], tracks);
-    // The gradient of the weights sums over pixels, so words of channels are of no use to it.
-    blank.over(cpu, a, form != Convolution::Weights, &mut |sliding| match form {
+    blank.over(cpu, a, form, &mut |sliding| match form {
         Convolution::Forward => {
             sweep(cpu, &sliding, &Method::choose(cpu, &sliding, Taps::all(b))?, epilogue, output)
         }
@@ -173,7 +183,7 @@ pub fn convolve_quantized(cpu: &Cpu, op: &QuantizedConvolve, call: Call) -> Resu
         (encoded(&op.weights, panels), op.convolve.window.tracks(x.shape(), output.shape()));
     let arithmetic = Arithmetic::of_encoded(cpu.isa, precision, x.dtype(), weights.encoding);
     let blank = Sliding::<f32>::new(arithmetic, [x.shape()[1], op.weights.rows, 1], tracks);
-    blank.over(cpu, x, true, &mut |sliding| {
+    blank.over(cpu, x, Convolution::Forward, &mut |sliding| {
         sweep(
             cpu,
             &sliding,
@@ -189,18 +199,28 @@ impl<T: Real> Sliding<'_, T> {
         if self.exact_padding.is_some() { DType::I32 } else { T::DTYPE }
     }
 
-    /// Has `work` slide over `image`. If it `may_pack` and the arithmetic is narrow, a window of several taps gets
+    /// Has `work` slide over `image`. If the arithmetic is narrow, a window of several taps gets
     /// the image rounded once. Otherwise the tiles round each patch.
     fn over(
         self,
         cpu: &Cpu,
         image: &Input,
-        may_pack: bool,
+        form: Convolution,
         work: &mut dyn FnMut(Sliding<T>) -> Result<()>,
     ) -> Result<()> {
         self.arithmetic.reserve()?;
         let packing = self.arithmetic.terms_in_word();
-        let packs = may_pack
+        // A picture comes in planes, and interleaving its few channels would take as long as the convolution.
+        if let Some(image) = image.as_slice::<T>()
+            && let planar = (Sliding { image, is_planar: true, ..self })
+            && (2..points::LANES).contains(&self.channels)
+            && (self.groups, form == Convolution::Transposed) == (1, false)
+            && windows::suits(&planar)
+        {
+            return work(planar);
+        }
+        // The gradient of the weights sums over pixels, so words of channels are of no use to it.
+        let packs = form != Convolution::Weights
             && (self.taps() > 1 || image.dtype() == DType::BF16)
             && (self.channels / self.groups).is_multiple_of(packing);
         match self.arithmetic {

@@ -1,11 +1,16 @@
 //! The general convolution: a product whose left factor has a row for each pixel, with all that lies
-//! under the window. A few such rows at a time are gathered in the first-level cache.
+//! under the window. Tiles of floats read those rows through `windows`. For other tiles, a few rows at a
+//! time are gathered in the first-level cache.
 
 use std::ops::Range;
 
 use half::bf16;
 
-use super::{Sliding, weights::Packed};
+use super::{
+    Sliding,
+    weights::Packed,
+    windows::{self, Windows},
+};
 use crate::{
     backends::cpu::{
         matmul::tile,
@@ -22,11 +27,16 @@ const BAND_BYTES: usize = 16 << 10;
 /// this much room after its end.
 pub const SLACK: usize = 32;
 
-pub fn reserve() -> Result<()> {
-    Purpose::Operand.reserve::<u8>(3 * BAND_BYTES)
+/// For blocks of this many pixels.
+pub fn reserve<T: Real>(sliding: &Sliding<T>, pixels: usize) -> Result<()> {
+    match windows::suits(sliding) {
+        true => Purpose::Operand.reserve::<T>(windows::room(sliding, pixels)),
+        false => Purpose::Operand.reserve::<u8>(3 * BAND_BYTES),
+    }
 }
 
-/// The last slab also fetches what lies `beside` the sums: see `Prefetcher::beside`.
+/// The `outputs` are some of one group, or whole groups. The last slab also fetches what lies `beside` the sums:
+/// see `Prefetcher::beside`.
 pub fn multiply<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -35,13 +45,63 @@ pub fn multiply<T: Real>(
     mut sums: GridMut,
     beside: isize,
 ) {
-    let (each, mut scratch) = (sliding.outputs / sliding.groups, Scratch::new(Purpose::Operand));
-    let (group, first) = (outputs.start / each, outputs.start % each);
+    let each = sliding.outputs / sliding.groups;
+    // Each group, its own outputs, and their columns among the sums.
+    let groups = pieces(outputs.len(), each).map(|columns| {
+        let first = outputs.start + columns.start;
+        (first / each, first % each..first % each + columns.len(), columns)
+    });
+    if !windows::suits(sliding) || in_place(sliding).is_some() {
+        return groups.for_each(|(group, own, columns)| {
+            multiply_dense(
+                isa,
+                sliding,
+                (weights, group),
+                [pixels.clone(), own],
+                sums.columns(columns),
+                beside,
+            )
+        });
+    }
+    let mut scratch = Scratch::new(Purpose::Operand);
+    let windows = Windows::new(sliding, pixels.clone(), &mut scratch);
     for terms in weights.slabs() {
-        let panels = weights.panels(group, &terms, &(first..first + outputs.len()));
+        let (scale, offsets) = (
+            [1.0, f64::from(terms.start > 0)].map(T::of),
+            windows.terms_by_tap(sliding, terms.clone()),
+        );
+        for (group, own, columns) in groups.clone() {
+            let patches = (
+                windows.values_from(group * sliding.channels / sliding.groups),
+                [&windows.corners, &offsets],
+            );
+            let ahead = &mut weights.after(pixels.len(), group, &terms, &own);
+            tile::multiply_indirect(
+                isa,
+                scale,
+                patches,
+                &weights.panels(group, &terms, &own),
+                sums.columns(columns),
+                ahead,
+            );
+        }
+    }
+}
+
+/// One group's sums, from patches with dense rows.
+fn multiply_dense<T: Real>(
+    isa: Isa,
+    sliding: &Sliding<T>,
+    (weights, group): (&Packed<T>, usize),
+    [pixels, outputs]: [Range<usize>; 2],
+    mut sums: GridMut,
+    beside: isize,
+) {
+    let mut scratch = Scratch::new(Purpose::Operand);
+    for terms in weights.slabs() {
+        let panels = weights.panels(group, &terms, &outputs);
         let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
-        let ahead =
-            &mut weights.after(pixels.len(), group, &terms, &(first..first + outputs.len()));
+        let ahead = &mut weights.after(pixels.len(), group, &terms, &outputs);
         ahead.beside = if terms.end == sliding.terms() { beside } else { 0 };
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
@@ -105,7 +165,8 @@ fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
         .iter()
         .all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
     let len = sliding.channels / sliding.packing;
-    is_plain.then(|| as_terms(sliding, sliding.image, [sliding.image.len() / len, len]))
+    (is_plain && !sliding.is_planar)
+        .then(|| as_terms(sliding, sliding.image, [sliding.image.len() / len, len]))
 }
 
 /// Fills `band` with a row for each pixel. The terms go tap by tap, and within each through the group's channels.
@@ -179,16 +240,16 @@ fn copy_run<T: Real>(from: &[T], to: &mut [T], len: usize) {
 
 /// What lies outside the row is padding.
 #[inline(never)]
-fn copy_clipped<T: Real>(row: &[T], from: isize, padding: T, to: &mut [T]) {
+pub fn copy_clipped<T: Real>(row: &[T], from: isize, padding: T, to: &mut [T]) {
     let [start, end] = [from, from + to.len() as isize].map(|at| at.clamp(0, row.len() as isize));
     if to.len() <= 8 {
         return (from..)
             .zip(to)
             .for_each(|(at, to)| *to = row.get(at as usize).copied().unwrap_or(padding));
     }
-    to.fill(padding);
-    if start < end {
-        to[(start - from) as usize..(end - from) as usize]
-            .copy_from_slice(&row[start as usize..end as usize]);
-    }
+    let (before, rest) = to.split_at_mut((start - from).clamp(0, to.len() as isize) as usize);
+    let (inside, after) = rest.split_at_mut((end - start) as usize);
+    before.fill(padding);
+    inside.copy_from_slice(&row[start as usize..end as usize]);
+    after.fill(padding);
 }

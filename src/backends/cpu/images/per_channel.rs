@@ -1,4 +1,4 @@
-//! Max pooling with its gradient, and the gradient of depthwise weights, with vectors across the channels.
+//! Max pooling and its gradient, with vectors across the channels.
 //!
 //! A last vector overlaps the one before it. Fewer channels than a vector has go one by one.
 
@@ -23,10 +23,10 @@ const VECTOR_BYTES: usize = 64;
 struct Inside {
     /// How many there are, down and across.
     counts: [usize; 2],
-    /// Where the first lies in the batch, and its weights.
-    starts: [usize; 2],
-    /// The distances to the next down and across, and from one row of weights to the next.
-    steps: [usize; 3],
+    /// Where the first lies in the batch.
+    start: usize,
+    /// The distances to the next down and across.
+    steps: [usize; 2],
 }
 
 impl Inside {
@@ -34,38 +34,29 @@ impl Inside {
     fn at<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> Inside {
         let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let (rows, columns) = (down.taps_inside(row), across.taps_inside(column));
-        // Where no tap lies inside nothing is read, and a pooling has no weights. Such places may wrap.
+        // Where no tap lies inside nothing is read. Such places may wrap.
         let top = (image * down.extent).wrapping_add_signed(down.under(row, rows.start));
         let pixel = top
             .wrapping_mul(across.extent)
             .wrapping_add_signed(across.under(column, columns.start));
         Inside {
             counts: [rows.len(), columns.len()],
-            starts: [
-                pixel.wrapping_mul(channels),
-                (rows.start * across.taps + columns.start).wrapping_mul(channels),
-            ],
-            steps: [
-                down.dilation.wrapping_mul(sliding.row_len()),
-                across.dilation * channels,
-                across.taps * channels,
-            ],
+            start: pixel.wrapping_mul(channels),
+            steps: [down.dilation.wrapping_mul(sliding.row_len()), across.dilation * channels],
         }
     }
 
-    /// Visits where one channel lies under each tap, and where its weight does.
+    /// Visits where one channel lies under each tap.
     #[inline(always)]
-    fn for_each(&self, channel: usize, channels: usize, mut visit: impl FnMut(usize, usize)) {
-        let (mut start, mut weights) =
-            (self.starts[0].wrapping_add(channel), self.starts[1].wrapping_add(channel));
+    fn for_each(&self, channel: usize, mut visit: impl FnMut(usize)) {
+        let mut start = self.start.wrapping_add(channel);
         for _ in 0..self.counts[0] {
-            let (mut at, mut weight) = (start, weights);
+            let mut at = start;
             for _ in 0..self.counts[1] {
-                visit(at, weight);
-                (at, weight) = (at + self.steps[1], weight.wrapping_add(channels));
+                visit(at);
+                at += self.steps[1];
             }
-            (start, weights) =
-                (start.wrapping_add(self.steps[0]), weights.wrapping_add(self.steps[2]));
+            start = start.wrapping_add(self.steps[0]);
         }
     }
 }
@@ -138,9 +129,8 @@ impl<T: Real> Stretch<'_, T> {
                 let mut totals = [V::splat(simd, T::of(f64::NEG_INFINITY)); N];
                 inside.for_each(
                     first,
-                    0,
                     #[inline(always)]
-                    |at, _| {
+                    |at| {
                         for (index, total) in totals.iter_mut().enumerate() {
                             *total =
                                 maximum(*total, load(simd, image, at + (pixel + index) * step));
@@ -158,7 +148,7 @@ impl<T: Real> Stretch<'_, T> {
     fn one_by_one(self, maxima: &mut [T]) {
         maxima.fill(T::of(f64::NEG_INFINITY));
         for channel in 0..self.channels {
-            self.inside.for_each(channel, 0, |at, _| {
+            self.inside.for_each(channel, |at| {
                 let pixels = self.image[at..].iter().step_by(self.step);
                 for (best, &x) in maxima[channel..].iter_mut().step_by(self.channels).zip(pixels) {
                     *best = if beats(x, *best) { x } else { *best };
@@ -199,15 +189,13 @@ impl<T: Real> Stretch<'_, T> {
                 let first = first + pixel * step;
                 inside.for_each(
                     first,
-                    0,
                     #[inline(always)]
-                    |at, _| greatest = maximum(greatest, load(simd, image, at)),
+                    |at| greatest = maximum(greatest, load(simd, image, at)),
                 );
                 inside.for_each(
                     first,
-                    0,
                     #[inline(always)]
-                    |at, _| {
+                    |at| {
                         let (x, dx): (V, _) =
                             (load(simd, image, at), &mut dx[at - skipped..][..V::LEN]);
                         let wins = x.simd_eq(greatest) | x.is_nan();
@@ -224,53 +212,12 @@ impl<T: Real> Stretch<'_, T> {
         for (index, &dy) in dy.iter().enumerate() {
             let (first, mut winner) =
                 (index / self.channels * self.step + index % self.channels, None);
-            self.inside.for_each(first, 0, |at, _| {
+            self.inside.for_each(first, |at| {
                 winner = winner
                     .filter(|&best: &usize| !beats(self.image[at], self.image[best]))
                     .or(Some(at))
             });
             winner.into_iter().for_each(|at| dx[at - skipped] += dy);
-        }
-    }
-
-    /// Adds what these positions give to the weights.
-    #[inline(always)]
-    fn add_to_weights<S: Simd, V: SimdFloat<S, Element = T>>(
-        self,
-        simd: S,
-        dy: &[T],
-        sums: &mut [T],
-    ) {
-        let Stretch { image, channels, step, inside } = self;
-        for first in (0..channels - channels % V::LEN).step_by(V::LEN) {
-            inside.for_each(
-                first,
-                channels,
-                #[inline(always)]
-                |at, weight| {
-                    let mut total = V::splat(simd, T::default());
-                    for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
-                        total = load::<S, V>(simd, image, at + pixel * step)
-                            .mul_add(load::<S, V>(simd, dy, first), total);
-                    }
-                    (load::<S, V>(simd, sums, weight) + total)
-                        .store_slice(&mut sums[weight..][..V::LEN]);
-                },
-            );
-        }
-        for channel in channels - channels % V::LEN..channels {
-            inside.for_each(
-                channel,
-                channels,
-                #[inline(always)]
-                |at, weight| {
-                    let pairs = dy[channel..]
-                        .iter()
-                        .step_by(channels)
-                        .zip(image[at..].iter().step_by(step));
-                    sums[weight] += pairs.fold(T::default(), |total, (&dy, &x)| total + x * dy);
-                },
-            );
         }
     }
 }
@@ -317,20 +264,4 @@ pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx
             vectorize!(isa, simd, Long => stretch.route::<_, Long<_, T>>(simd, dy, dx, skipped, is_tiled))
         }
     })
-}
-
-/// Adds what some pixels give to the weights of a depthwise convolution.
-pub fn add_weight_sums<T: Real>(
-    isa: Isa,
-    sliding: &Sliding<T>,
-    pixels: Range<usize>,
-    dy: &[T],
-    sums: &mut [T],
-) {
-    with_upstream(
-        sliding,
-        pixels,
-        dy,
-        |stretch, dy| vectorize!(isa, simd, Long => stretch.add_to_weights::<_, Long<_, T>>(simd, dy, sums)),
-    )
 }

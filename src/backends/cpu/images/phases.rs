@@ -1,14 +1,19 @@
 //! The transposed convolution. The elements that lie a stride apart meet the same taps, so each such
 //! phase is a plain convolution with some of the weights, in reverse.
 
+use std::ops::Range;
+
 use super::{
     Sliding,
-    dense::as_image,
-    sweep::{Method, finish, sweep},
+    sweep::{Method, sweep},
     weights::Taps,
 };
 use crate::{
-    backends::cpu::{Cpu, memory::greatest_common_divisor, simd::Real},
+    backends::cpu::{
+        Cpu,
+        memory::{Purpose, Scratch, greatest_common_divisor},
+        simd::{Real, vectorize_plainly},
+    },
     base::{Result, Track},
     memory::List,
     table::{Input, Output, Program},
@@ -16,7 +21,7 @@ use crate::{
 
 /// Along one axis.
 #[derive(Clone, Copy)]
-struct Phase {
+pub struct Phase {
     start: usize,
     /// Over the transposed convolution's input. It may have no taps.
     track: Track,
@@ -43,6 +48,13 @@ impl Phase {
     }
 }
 
+/// The phases that have taps. A block of the result takes some pixels of each, so the image is read once, and the epilogue
+/// finds the sums in the cache.
+pub struct Phases<'a, T> {
+    pub all: List<([Phase; 2], Sliding<'a, T>, Method<'a, T>)>,
+    strides: [usize; 2],
+}
+
 /// The tracks of `whole` are those of the convolution that this is the transpose of.
 pub fn transposed<T: Real>(
     cpu: &Cpu,
@@ -51,53 +63,94 @@ pub fn transposed<T: Real>(
     epilogue: Option<Program>,
     output: &mut Output,
 ) -> Result<()> {
-    let [down, across] = whole.tracks;
+    let ([down, across], strides) = (whole.tracks, whole.tracks.map(|it| it.stride));
     let along = |track: Track| {
-        (0..track.stride.min(track.extent)).map(move |start| Phase::new(track, start))
+        let all = (0..track.stride.min(track.extent)).map(move |start| Phase::new(track, start));
+        all.filter(|it| it.track.taps > 0)
     };
-    let phases = || along(down).flat_map(|rows| along(across).map(move |columns| [rows, columns]));
-    let is_single = [down.stride, across.stride] == [1, 1];
-    let run = |phase: [Phase; 2], epilogue, output: &mut Output| {
+    let (mut all, columns) = (List::new(), List::from_iter(along(across)));
+    for phase in along(down).flat_map(|rows| columns.iter().map(move |&columns| [rows, columns])) {
         let sliding = Sliding { tracks: phase.map(|it| it.track), ..whole };
         let (first, steps) = (phase.map(|it| it.first_tap), phase.map(|it| it.tap_step));
-        let method =
-            Method::choose(cpu, &sliding, Taps { weights, is_transposed: true, first, steps })?;
-        sweep(cpu, &sliding, &method, epilogue, output)
-    };
-    if is_single {
-        return run([down, across].map(|track| Phase::new(track, 0)), epilogue, output);
-    }
-
-    // All are computed before any is written, so that a failure leaves the output as it was.
-    let ([n, channels, ..], len) = (output.shape().dims::<4>()?, output.len());
-    let shape =
-        |[rows, columns]: [Phase; 2]| [n, channels, rows.track.positions, columns.track.positions];
-    let mut buffer = cpu.buffer::<T>(len)?;
-    let mut rest = buffer.as_mut_slice::<T>(len);
-    for phase in phases() {
-        let sums = next_part(&mut rest, shape(phase));
-        match phase.iter().any(|it| it.track.taps == 0) {
-            true => sums.fill(T::default()),
-            false => as_image(sums, shape(phase), |sums| run(phase, None, sums))?,
+        let taps = Taps { weights, is_transposed: true, first, steps };
+        if strides == [1, 1] {
+            return sweep(cpu, &sliding, &Method::choose(cpu, &sliding, taps)?, epilogue, output);
         }
+        all.push((phase, sliding, Method::for_any_pixels(cpu, &sliding, taps)?));
     }
-    let mut rest = buffer.as_mut_slice::<T>(len);
-    for phase @ [rows, columns] in phases() {
-        let sums = next_part(&mut rest, shape(phase));
-        let [_, _, height, width] = shape(phase);
-        let extras = epilogue.iter().flat_map(|program| program.inputs);
-        let extras: List<_> =
-            extras.map(|it| it.picked(2, rows.start, down.stride, height)).collect();
-        let extras: List<_> =
-            extras.iter().map(|it| it.picked(3, columns.start, across.stride, width)).collect();
-        let mut output = output.picked_mut(2, rows.start, down.stride, height);
-        let output = output.picked_mut(3, columns.start, across.stride, width);
-        let epilogue = epilogue.map(|program| Program { inputs: &extras, ..program });
-        as_image(sums, shape(phase), |sums| finish(cpu, sums, epilogue, output))?;
-    }
-    Ok(())
+    let tracks = whole.tracks.map(|it| Track { extent: it.positions, positions: it.extent, ..it });
+    sweep(
+        cpu,
+        &Sliding { tracks, ..whole },
+        &Method::Phases(Phases { all, strides }),
+        epilogue,
+        output,
+    )
 }
 
-fn next_part<'a, T>(rest: &mut &'a mut [T], shape: [usize; 4]) -> &'a mut [T] {
-    rest.split_off_mut(..shape.iter().product()).expect("the phases make up the output")
+impl<T: Real> Phases<'_, T> {
+    /// The number of phases, with or without taps.
+    pub fn count(&self, whole: &Sliding<T>) -> usize {
+        self.strides
+            .iter()
+            .zip(whole.tracks)
+            .map(|(&stride, track)| stride.min(track.positions))
+            .product()
+    }
+
+    /// The most pixels that one phase has among this many consecutive ones of the result.
+    pub fn most_pixels(&self, whole: &Sliding<T>, pixels: usize) -> usize {
+        let rows = pixels / whole.tracks[1].positions + 2;
+        pixels.min(pixels / self.strides[1] + rows + 2)
+    }
+
+    /// `sums` has a row of these `outputs` for each pixel.
+    pub fn sum(
+        &self,
+        cpu: &Cpu,
+        whole: &Sliding<T>,
+        [pixels, outputs]: [Range<usize>; 2],
+        sums: &mut [T],
+    ) {
+        let ([height, width], len) = (whole.tracks.map(|it| it.positions), outputs.len());
+        if self.all.len() < self.count(whole) {
+            sums.fill(T::default());
+        }
+        let mut scratch = Scratch::new(Purpose::PartialSums);
+        for ([rows, columns], sliding, method) in self.all.iter() {
+            let own_before = |pixel: usize| {
+                let [image, row, column] =
+                    [pixel / width / height, pixel / width % height, pixel % width];
+                let before =
+                    |at: usize, start: usize, stride| at.saturating_sub(start).div_ceil(stride);
+                let in_row = if row % self.strides[0] == rows.start {
+                    before(column, columns.start, self.strides[1])
+                } else {
+                    0
+                };
+                image * sliding.pixels()
+                    + before(row, rows.start, self.strides[0]) * columns.track.positions
+                    + in_row
+            };
+            let own = own_before(pixels.start)..own_before(pixels.end);
+            if own.is_empty() {
+                continue;
+            }
+            let own_sums = scratch.get::<T>(own.len() * len);
+            method.sum(cpu, sliding, [own.clone(), outputs.clone()], own_sums);
+            let mut own_sums = own_sums.chunks_exact(len);
+            vectorize_plainly!(
+                cpu.isa,
+                for (image, row, places) in sliding.runs(own.clone()) {
+                    let first = (image * height + rows.start + row * self.strides[0]) * width
+                        + columns.start;
+                    for (place, from) in places.zip(&mut own_sums) {
+                        let to =
+                            &mut sums[(first + place * self.strides[1] - pixels.start) * len..];
+                        to.iter_mut().zip(from).for_each(|(to, &from)| *to = from);
+                    }
+                }
+            );
+        }
+    }
 }

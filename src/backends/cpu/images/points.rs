@@ -9,12 +9,30 @@ pub const LANES: usize = 16;
 /// How much of each tap goes into each point, along one axis.
 const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 
-/// One point of the weights, for one channel.
+/// From nine rows of outputs, one for each tap, to a row for each point. A row has at most 64 elements.
 #[inline(always)]
-pub fn mix_taps<'a, T: Real>(point: usize, row_of: impl Fn(usize) -> &'a [T], mixed: &mut [T]) {
-    mixed.fill(T::default());
-    for (tap, share) in (0..9).map(|tap| (tap, share(point, tap))).filter(|it| it.1 != 0.0) {
-        mixed.iter_mut().zip(row_of(tap)).for_each(|(sum, &weight)| *sum += weight * T::of(share));
+pub fn mix_taps<'a, T: Real>(taps: &[T], mut points: impl Iterator<Item = &'a mut [T]>) {
+    #[inline(always)]
+    fn mix<T: Real>(shares: [f64; 3], [a, b, c]: [&[T]; 3], mixed: &mut [T]) {
+        let [x, y, z] = shares.map(T::of);
+        match shares {
+            [1.0, ..] => mixed.iter_mut().zip(a).for_each(|(to, &a)| *to = a),
+            [.., 1.0] => mixed.iter_mut().zip(c).for_each(|(to, &c)| *to = c),
+            _ => mixed
+                .iter_mut()
+                .zip(a)
+                .zip(b)
+                .zip(c)
+                .for_each(|(((to, &a), &b), &c)| *to = a * x + b * y + c * z),
+        }
+    }
+    let (width, mut line) = (taps.len() / 9, [T::default(); 3 * 64]);
+    let line = &mut line[..3 * width];
+    for down in SHARES {
+        mix(down, [taps, &taps[3 * width..], &taps[6 * width..]], line);
+        for (across, point) in SHARES.into_iter().zip(&mut points) {
+            mix(across, [line, &line[width..], &line[2 * width..]], point);
+        }
     }
 }
 

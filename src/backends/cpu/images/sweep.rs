@@ -6,9 +6,11 @@ use std::ops::Range;
 use super::{
     Sliding,
     dense::{Dense, as_image},
-    depthwise, patches, per_channel, points, redo,
+    depthwise, patches, per_channel,
+    phases::Phases,
+    points, redo,
     weights::{Packed, Taps},
-    winograd,
+    windows, winograd,
 };
 use crate::{
     backends::cpu::{
@@ -38,16 +40,23 @@ pub enum Method<'a, T> {
     /// With a row of weights for each tap.
     Depthwise(Dense<'a, T>),
     Greatest,
+    /// A transposed convolution with a stride.
+    Phases(Phases<'a, T>),
 }
 
 impl<'a, T: Real> Method<'a, T> {
     pub fn choose(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>) -> Result<Self> {
-        Ok(match sliding {
-            _ if sliding.is_depthwise() => Method::Depthwise(taps.rows(cpu, sliding)?),
-            _ if winograd::suits(sliding) && !redo::is_sparse(sliding, &taps) => {
-                Method::Winograd(Packed::new(cpu, sliding, taps, true)?, taps)
-            }
-            _ => Method::Patches(Packed::new(cpu, sliding, taps, false)?),
+        match winograd::suits(sliding) && !redo::is_sparse(sliding, &taps) {
+            true => Ok(Method::Winograd(Packed::new(cpu, sliding, taps, true)?, taps)),
+            false => Method::for_any_pixels(cpu, sliding, taps),
+        }
+    }
+
+    /// Not Winograd's method, whose blocks must be pairs of rows.
+    pub fn for_any_pixels(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>) -> Result<Self> {
+        Ok(match sliding.is_depthwise() {
+            true => Method::Depthwise(taps.rows(cpu, sliding)?),
+            false => Method::Patches(Packed::new(cpu, sliding, taps, false)?),
         })
     }
 
@@ -56,9 +65,14 @@ impl<'a, T: Real> Method<'a, T> {
         match self {
             Method::Patches(_) | Method::Winograd(..) => cost::<T>(
                 pixels,
-                sliding.outputs,
+                (sliding.outputs / sliding.groups).max(points::LANES) * sliding.groups,
                 sliding.terms() / sliding.arithmetic.terms_in_word(),
             ),
+            Method::Phases(phases) => phases
+                .all
+                .iter()
+                .map(|(_, own, method)| method.cost(own))
+                .fold(pixels * sliding.outputs / 4, usize::saturating_add),
             _ => (pixels * sliding.outputs).saturating_mul(sliding.taps() + 2) / 8,
         }
     }
@@ -66,20 +80,41 @@ impl<'a, T: Real> Method<'a, T> {
     /// The pixels and the channels of a block. Its pixels follow each other within runs of `len`.
     fn block(&self, sliding: &Sliding<T>, len: usize, threads: usize) -> [usize; 2] {
         let (outputs, runs) = (sliding.outputs, sliding.images() * sliding.pixels() / len);
-        let multiplies = matches!(self, Method::Patches(_) | Method::Winograd(..));
-        let can_narrow = multiplies && sliding.groups == 1;
+        let multiplies = !sliding.is_depthwise() && !matches!(self, Method::Greatest);
+        let (can_narrow, each) = (multiplies && sliding.groups == 1, outputs / sliding.groups);
         let width = |strips: usize| match can_narrow {
             true => {
                 outputs.div_ceil(strips).next_multiple_of(tile::widest_panel::<T>()).min(outputs)
             }
-            false => outputs / if multiplies { sliding.groups } else { 1 },
+            false if multiplies && each > tile::widest_panel::<T>() => each,
+            // Narrow groups share their cache lines.
+            false => outputs,
         };
         // With bf16, a slab and the one that is being fetched must both fit the cache.
         let halves = u32::from(sliding.arithmetic == Arithmetic::Bf16);
         let mut strips = outputs.div_ceil(block_width::<T>(false) >> halves);
         let (most, unit) = match self {
             Method::Winograd(..) => winograd::block(sliding),
-            Method::Patches(_) => ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), tile::ROWS),
+            Method::Patches(_) => {
+                let (most, row) =
+                    ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), sliding.tracks[1].positions);
+                match windows::suits(sliding) && windows::room(sliding, most) > 0 {
+                    // Whole rows share their padded copy.
+                    true => match windows::pixels_at_once(sliding, LEAST_PIXELS, 2 * most) {
+                        most if row <= most => (most, row),
+                        most => (most, tile::ROWS),
+                    },
+                    false => (most, tile::ROWS),
+                }
+            }
+            Method::Phases(phases) => {
+                let least =
+                    if multiplies { LEAST_PIXELS.saturating_mul(phases.count(sliding)) } else { 1 };
+                let most =
+                    least.clamp(4 * BLOCK / width(strips), 32 * BLOCK / width(strips)).max(1);
+                let rows = sliding.tracks[0].stride.saturating_mul(sliding.tracks[1].positions);
+                (most, if rows <= 2 * most { rows } else { 1 })
+            }
             Method::Depthwise(_) => match sliding.tracks[1].positions {
                 row if row * outputs <= 4 * BLOCK => (2 * BLOCK / outputs + 1, row),
                 _ => (2 * BLOCK / outputs + 1, depthwise::PIXELS),
@@ -112,7 +147,12 @@ impl<'a, T: Real> Method<'a, T> {
         let pitch = self.pitch(block[1]);
         Purpose::Sums.reserve::<T>(block[0] * pitch)?;
         match self {
-            Method::Patches(_) => patches::reserve(),
+            Method::Patches(_) => patches::reserve(sliding, block[0]),
+            Method::Phases(phases) => {
+                let own = [phases.most_pixels(sliding, block[0]), block[1]];
+                Purpose::PartialSums.reserve::<T>(own[0] * own[1])?;
+                phases.all.iter().try_for_each(|(_, sliding, method)| method.reserve(sliding, own))
+            }
             Method::Winograd(..) => {
                 winograd::reserve::<T>(winograd::at_once(sliding), [sliding.channels, pitch])
             }
@@ -120,7 +160,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    fn sum(
+    pub fn sum(
         &self,
         cpu: &Cpu,
         sliding: &Sliding<T>,
@@ -138,6 +178,7 @@ impl<'a, T: Real> Method<'a, T> {
             Method::Depthwise(weights) => {
                 depthwise::multiply(cpu.isa, sliding, weights.values(), pixels, sums)
             }
+            Method::Phases(phases) => phases.sum(cpu, sliding, [pixels, outputs], sums),
             Method::Greatest => per_channel::greatest(cpu.isa, sliding, pixels, sums),
         }
     }
@@ -195,12 +236,14 @@ pub fn sweep<T: Real>(
                 && pitch == width
                 && output.view().has_dense_rows()
                 && output.view().dtype() == sliding.sum_dtype();
-            if is_direct && (sliding.arithmetic.is_narrow() || output.flattened().is_some()) {
+            let takes_any_rows =
+                sliding.arithmetic.is_narrow() && matches!(method, Method::Patches(_));
+            if is_direct && (takes_any_rows || output.flattened().is_some()) {
                 if let Method::Patches(weights) = method {
                     let beside = Prefetcher::distance_to(output.view(), extras.iter().map(part));
                     patches::multiply(cpu.isa, sliding, weights, ranges, output.reborrow(), beside);
                 } else {
-                    let mut flat = output.flattened().expect("only patches are narrow");
+                    let mut flat = output.flattened().expect("only patches take any rows");
                     method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
                 }
                 if let Some(machine) = &mut machine {
@@ -223,7 +266,7 @@ pub fn sweep<T: Real>(
 }
 
 /// Runs an epilogue on sums that are all in memory.
-pub fn finish(cpu: &Cpu, sums: &Input, epilogue: Option<Program>, output: Output) -> Result<()> {
+fn finish(cpu: &Cpu, sums: &Input, epilogue: Option<Program>, output: Output) -> Result<()> {
     let copy = &[Step::new(Op::Copy, sums.dtype(), &[Arg::Product])];
     let Program { steps, scalars, inputs } =
         epilogue.unwrap_or(Program { steps: copy, scalars: &[], inputs: &[] });

@@ -8,10 +8,12 @@ use std::ops::Range;
 use super::{
     Sliding,
     dense::copy,
+    depthwise,
     patches::{self, SLACK},
-    per_channel,
     points::{POINTS, share},
-    redo, winograd,
+    redo,
+    windows::{self, Windows},
+    winograd,
 };
 use crate::{
     backends::cpu::{
@@ -21,7 +23,7 @@ use crate::{
             narrow::{Left, MicroKernel},
             tile,
         },
-        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, clear, convert, permuted, pieces},
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert, permuted, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
     base::{DType, Encoding, Result},
@@ -33,15 +35,18 @@ const MAX_PARTS: usize = 64;
 const MAX_BYTES: usize = 2 << 20;
 /// The pixels of a part, at least.
 const LEAST_PIXELS: usize = 1024;
-/// The rows of a band, the pixels of one product, and the terms of the patches in it.
+/// The rows of a task, for Winograd's method and in bf16.
 const BAND: usize = 128;
+/// The most pixels and terms of one product of floats, and its most outputs.
 const DEPTH: usize = 192;
-const WIDTH: usize = 96;
+const WIDTH: usize = 256;
 /// The pixels and the terms of one product in bf16.
 const NARROW_DEPTH: usize = 256;
 const NARROW_WIDTH: usize = 128;
 /// The squares of one product of Winograd's.
 const SQUARES: usize = 48;
+/// With fewer squares, turning the points back into taps takes longer than Winograd's method saves.
+const LEAST_SQUARES: usize = 128;
 const LANES: usize = 16;
 
 pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Output) -> Result<()> {
@@ -49,61 +54,89 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
     let (pixels, channels, terms) =
         (sliding.images() * sliding.pixels(), sliding.channels, sliding.terms());
     let parts = Parts { cpu, pixels, cost: cost::<T>(pixels, outputs, terms) };
-    let by_taps = |values: &mut [T], output: &mut Output| {
-        let values = Output::over(values, &[height, width, each, outputs])?;
-        copy(cpu, &permuted(&values, [3, 2, 0, 1]), output.reborrow())
+    // The sums have a row of outputs for each term. These go channel by channel, or else tap by tap.
+    let store = |sums: &mut [T], is_by_channel: bool, output: &mut Output| {
+        let (shape, order) = match is_by_channel {
+            true => ([each, height, width, outputs], [3, 0, 1, 2]),
+            false => ([height, width, each, outputs], [3, 2, 0, 1]),
+        };
+        let sums = Output::over(sums, &shape)?;
+        copy(cpu, &permuted(&sums, order), output.reborrow())
     };
 
-    if sliding.is_depthwise() {
-        let mut sums = parts.sum(pixels, [1, 1], output.len(), &|pixels, _, sums: &mut [T]| {
-            sums.fill(T::default());
-            per_channel::add_weight_sums(isa, sliding, pixels, dy, sums)
-        })?;
-        return by_taps(sums.as_mut_slice(output.len()), output);
-    }
-    if winograd::suits(sliding) && sliding.outputs.is_multiple_of(super::points::LANES) {
+    let squares = sliding.images() * winograd::squares(sliding).iter().product::<usize>();
+    if winograd::suits(sliding) && outputs.is_multiple_of(LANES) && squares >= LEAST_SQUARES {
         let band = BAND.min(channels);
         winograd::reserve::<T>(SQUARES, [band, outputs])?;
         Purpose::Sums.reserve::<T>(band * SQUARES)?;
-        let squares = sliding.images() * winograd::squares(sliding).iter().product::<usize>();
-        let points =
-            parts.sum(squares, [1, channels], POINTS * outputs, &|some, channels, sums| {
-                of_points(isa, sliding, dy, [some, channels], sums)
-            })?;
+        let points = parts.sum(
+            squares,
+            [1, channels, BAND],
+            POINTS * outputs,
+            &|some, channels, sums| of_points(isa, sliding, dy, [some, channels], sums),
+        )?;
         let mut taps = cpu.buffer::<T>(output.len())?;
         let (points, taps) = (
             points.as_slice::<T>(POINTS * channels * outputs),
             taps.as_mut_slice::<T>(output.len()),
         );
-        cpu.for_each_item(taps.chunks_mut(channels * outputs), output.len(), |tap, sums| {
-            sums.fill(T::default());
-            for (points, sums) in
-                points.chunks(POINTS * band * outputs).zip(sums.chunks_mut(band * outputs))
-            {
-                for (point, values) in points.chunks(sums.len()).enumerate() {
-                    let share = share(point, tap);
-                    if share != 0.0 {
-                        add_scaled(isa, T::of(share), values, sums);
-                    }
+        cpu.for_each_item(taps.chunks_mut(9 * outputs), output.len(), |channel, taps| {
+            let first = channel - channel % band;
+            let (start, step) = (
+                (first * POINTS + channel - first) * outputs,
+                band.min(channels - first) * outputs,
+            );
+            taps.fill(T::default());
+            for (tap, sums) in taps.chunks_mut(outputs).enumerate() {
+                for (point, share) in
+                    (0..POINTS).map(|it| (it, share(it, tap))).filter(|it| it.1 != 0.0)
+                {
+                    add_scaled(isa, T::of(share), &points[start + point * step..], sums);
                 }
             }
         });
         if !redo::spoils_weights(taps, sliding.image, dy) {
-            return by_taps(taps, output);
+            return store(taps, true, output);
         }
     }
 
+    if !sliding.arithmetic.is_narrow() {
+        let has_windows = windows::suits(sliding);
+        let depth = windows::pixels_at_once(sliding, windows::LEAST_PIXELS, DEPTH);
+        Purpose::Operand.reserve::<T>(if has_windows {
+            windows::room(sliding, depth)
+        } else {
+            depth * (DEPTH + SLACK)
+        })?;
+        Purpose::SecondOperand.reserve::<T>(depth * WIDTH)?;
+        let narrower = isa.with_vectors_within(channels * size_of::<T>());
+        let mut sums = match narrower.filter(|_| sliding.is_depthwise() && has_windows) {
+            Some(isa) => {
+                parts.sum(pixels, [1, 1, 1], output.len(), &|pixels, _, sums: &mut [T]| {
+                    depthwise::weight_sums(isa, sliding, dy, pixels, depth, sums)
+                })?
+            }
+            None => {
+                let bands = terms.div_ceil(DEPTH).max(if pixels < 2 * LEAST_PIXELS {
+                    cpu.threads_for(parts.cost)
+                } else {
+                    1
+                });
+                let band = terms.div_ceil(bands).next_multiple_of(tile::ROWS);
+                parts.sum(pixels, [1, terms, band], outputs, &|pixels, terms, sums| {
+                    of_patches(isa, sliding, dy, [pixels, terms], depth, sums)
+                })?
+            }
+        };
+        return store(sums.as_mut_slice(output.len()), has_windows, output);
+    }
+
     let padded = terms.next_multiple_of(LANES);
-    Purpose::Operand.reserve::<T>(BAND * (DEPTH + LANES))?;
-    Purpose::Sums.reserve::<T>(WIDTH * BAND)?;
+    Purpose::Operand.reserve::<u32>(NARROW_DEPTH / 2 * NARROW_WIDTH)?;
     Purpose::SecondOperand.reserve::<T>(NARROW_DEPTH * (NARROW_WIDTH + SLACK + LANES))?;
-    let rows = [sliding.groups, outputs / sliding.groups];
-    let mut sums = parts.sum(pixels, rows, padded, &|pixels, outputs, sums| match sliding
-        .arithmetic
-        .is_narrow()
-    {
-        true => of_narrow_patches(isa, sliding, dy, [pixels, outputs], sums),
-        false => of_patches(isa, sliding, dy, [pixels, outputs], sums),
+    let rows = [sliding.groups, outputs / sliding.groups, BAND];
+    let mut sums = parts.sum(pixels, rows, padded, &|pixels, outputs, sums| {
+        of_narrow_patches(isa, sliding, dy, [pixels, outputs], sums)
     })?;
     let sums = sums.as_mut_slice::<T>(outputs * padded);
     (1..outputs).for_each(|row| sums.copy_within(row * padded..row * padded + terms, row * terms));
@@ -121,11 +154,11 @@ struct Parts<'a> {
 type Task<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>, &mut [T]) + Sync);
 
 impl Parts<'_> {
-    /// Sums over `count` items, for so many groups of so many rows of `row_len`.
+    /// Sums over `count` items, for `groups` groups of `rows` rows of `row_len`. A task takes a `band` of rows.
     fn sum<T: Real>(
         &self,
         count: usize,
-        [groups, rows]: [usize; 2],
+        [groups, rows, band]: [usize; 3],
         row_len: usize,
         task: Task<T>,
     ) -> Result<HostBuffer> {
@@ -137,7 +170,7 @@ impl Parts<'_> {
         let tasks = all.chunks_mut(rows * row_len).enumerate().flat_map(|(index, sums)| {
             let (part, first) = (index / groups, index % groups * rows);
             let items = count * part / parts..count * (part + 1) / parts;
-            let bands = pieces(rows, BAND).zip(sums.chunks_mut(BAND * row_len));
+            let bands = pieces(rows, band).zip(sums.chunks_mut(band * row_len));
             bands.map(move |(band, sums)| {
                 (items.clone(), first + band.start..first + band.end, sums)
             })
@@ -157,78 +190,65 @@ fn add_scaled<T: Real>(isa: Isa, factor: T, values: &[T], sums: &mut [T]) {
     )
 }
 
-/// A row for each output, with its terms padded to whole vectors.
+/// A row of all outputs for each of these terms: the transposed patches times the result's gradient, `depth` pixels at a time.
 fn of_patches<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
     dy: &[T],
-    [pixels, outputs]: [Range<usize>; 2],
+    [pixels, terms]: [Range<usize>; 2],
+    depth: usize,
     sums: &mut [T],
 ) {
-    let (group, height) = (outputs.start / (sliding.outputs / sliding.groups), outputs.len());
-    let dy = Grid::dense(dy, [dy.len() / sliding.outputs, sliding.outputs]).columns(outputs);
-    let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);
-    let (mut left, mut right) =
-        (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
-    // The left factor must be transposed, so that is the smaller of the two.
-    if sliding.terms() < height.min(WIDTH) && tile::has_whole_vectors::<T>(isa, dy) {
-        let (terms, mut scratch) = (sliding.terms(), Scratch::new(Purpose::Sums));
-        let mut turned = GridMut::dense(scratch.get::<T>(terms * height), [terms, height]);
-        for some in pieces(pixels.len(), DEPTH) {
-            let (scale, whole) =
-                ([1.0, f64::from(some.start > 0)].map(T::of), terms.next_multiple_of(8));
-            let (some, pitch) = (pixels.start + some.start..pixels.start + some.end, whole + SLACK);
-            let band = right.get::<T>(some.len() * pitch);
-            patches::gather(isa, sliding, group, [some.clone(), 0..terms], band);
-            let mut a = GridMut::dense(left.get::<T>(whole * some.len()), [whole, some.len()]);
-            convert(
-                isa,
-                Grid::dense(band, [some.len(), pitch]).columns(0..whole).t(),
-                a.reborrow(),
-            );
-            let b = tile::Panels::in_place(isa, dy.rows(some));
-            tile::multiply(
-                isa,
-                scale,
-                a.view().rows(0..terms),
-                &b,
-                turned.reborrow(),
-                &mut Prefetcher::none(),
-            );
-        }
-        clear(sums.reborrow());
-        return convert(isa, turned.view().t(), sums.columns(0..terms));
-    }
-    for some in pieces(pixels.len(), DEPTH) {
+    let (outputs, [channels, each]) =
+        (sliding.outputs, [sliding.channels, sliding.outputs].map(|it| it / sliding.groups));
+    let mut sums = GridMut::dense(sums, [terms.len(), outputs]);
+    let [mut left, mut right] = [Purpose::Operand, Purpose::SecondOperand].map(Scratch::new);
+    for some in pieces(pixels.len(), depth) {
         let scale = [1.0, f64::from(some.start > 0)].map(T::of);
         let some = pixels.start + some.start..pixels.start + some.end;
-        let mut a =
-            GridMut::dense(left.get::<T>(height * (DEPTH + LANES)), [height, DEPTH + LANES]);
-        convert(isa, dy.rows(some.clone()).t(), a.columns(0..some.len()));
-        for terms in pieces(sliding.terms(), WIDTH) {
-            // The lanes past the last term hold anything, and their sums are dropped.
-            let whole = terms.len().next_multiple_of(LANES);
-            let pitch = (whole + SLACK) | LANES;
-            let band = right.get::<T>(some.len() * pitch);
+        let mut multiply = |group: usize, patches: (&[T], [&tile::Offsets; 2])| {
+            for columns in
+                pieces(each, WIDTH).map(|it| group * each + it.start..group * each + it.end)
+            {
+                let (size, rest) =
+                    ([some.len(), columns.len()], &dy[some.start * outputs + columns.start..]);
+                let in_place = tile::Panels::strided(isa, rest, size, outputs)
+                    .filter(|_| each <= tile::widest_panel::<T>());
+                let b = in_place.unwrap_or_else(|| {
+                    let slab = Grid::dense(dy, [dy.len() / outputs, outputs])
+                        .part([some.start, columns.start], size);
+                    tile::Panels::pack(isa, sliding.arithmetic, slab, right.get(depth * WIDTH))
+                });
+                tile::multiply_indirect(
+                    isa,
+                    scale,
+                    patches,
+                    &b,
+                    sums.columns(columns),
+                    &mut Prefetcher::none(),
+                );
+            }
+        };
+        if windows::suits(sliding) {
+            let windows = Windows::new(sliding, some.clone(), &mut left);
+            let rows = windows.terms_by_channel(sliding, terms.clone());
+            (0..sliding.groups).for_each(|group| {
+                multiply(group, (windows.values_from(group * channels), [&rows, &windows.corners]))
+            });
+            continue;
+        }
+        let pitch = terms.len() + SLACK;
+        let [rows, corners] = [(terms.len(), 1), (some.len(), pitch)]
+            .map(|(len, step)| tile::Offsets::new((0..len).map(|at| at * step).collect()));
+        for group in 0..sliding.groups {
+            let band = left.get::<T>(some.len() * pitch);
             patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
-            let b = tile::Panels::in_place(
-                isa,
-                Grid::dense(band, [some.len(), pitch]).columns(0..whole),
-            );
-            let c = sums.columns(terms.start..terms.start + whole);
-            tile::multiply(
-                isa,
-                scale,
-                a.view().columns(0..some.len()),
-                &b,
-                c,
-                &mut Prefetcher::none(),
-            );
+            multiply(group, (band, [&rows, &corners]));
         }
     }
 }
 
-/// As [`of_patches`], in bf16.
+/// In bf16: a row for each of these outputs, with its terms padded to whole vectors.
 fn of_narrow_patches<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -237,7 +257,6 @@ fn of_narrow_patches<T: Real>(
     sums: &mut [T],
 ) {
     const PACKED_WORDS: usize = NARROW_DEPTH / 2 * NARROW_WIDTH;
-    const { assert!(PACKED_WORDS <= BAND * (DEPTH + LANES)) };
     let (group, height) = (outputs.start / (sliding.outputs / sliding.groups), outputs.len());
     let dy = Grid::dense(dy, [dy.len() / sliding.outputs, sliding.outputs]).columns(outputs);
     let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use super::{Sliding, dense::Dense, points};
+use super::{Sliding, dense::Dense, packing, points};
 use crate::{
     backends::cpu::{
         Cpu,
         matmul::{Arithmetic, Encoded, narrow, tile},
-        memory::{Prefetcher, Purpose, Scratch, permuted, pieces, round_to_bf16},
-        simd::{Isa, Real, vectorize_plainly},
+        memory::{Prefetcher, permuted, pieces},
+        simd::{Isa, Real},
     },
     base::{DType, Encoding, PANEL, Result},
-    memory::{HostBuffer, List, PackedKey},
+    memory::{HostBuffer, PackedKey},
     table::Input,
 };
 
@@ -68,7 +68,7 @@ impl<'a> Taps<'a> {
         along(0, tap / width) * self.weights.shape()[3] + along(1, tap % width)
     }
 
-    /// The weights as `(height, width, outputs, channels)`. There must be one group.
+    /// The weights as `(height, width, outputs, channels)`. Their first axis runs through all groups, and their second through one.
     pub fn by_tap(&self) -> Input<'a> {
         permuted(self.weights, if self.is_transposed { [2, 3, 1, 0] } else { [2, 3, 0, 1] })
     }
@@ -103,21 +103,22 @@ pub struct Packed<'a, T> {
 
 impl<'a, T: Real> Packed<'a, T> {
     pub fn new(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>, is_winograd: bool) -> Result<Self> {
-        let width = tile::panel_width::<T>(cpu.isa);
+        let outputs = sliding.outputs / sliding.groups;
+        // Few outputs get one narrow panel.
+        let width = tile::panel_width::<T>(cpu.isa).min(outputs.next_multiple_of(PANEL));
         let (matrices, terms) = match is_winograd {
             true => (points::POINTS, sliding.channels),
             false => (sliding.groups, sliding.terms()),
         };
-        let padded_columns = (sliding.outputs / sliding.groups).next_multiple_of(if is_winograd {
-            width.max(points::LANES)
-        } else {
-            width
-        });
+        let padded_columns =
+            outputs.next_multiple_of(if is_winograd { width.max(points::LANES) } else { width });
         let (isa, arithmetic, values) = (cpu.isa, sliding.arithmetic, Dense::InPlace(&[]));
         let blank =
             Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
         let len = (matrices * blank.words(terms)).saturating_mul(padded_columns);
-        let make = || blank.fill(cpu, sliding, taps, is_winograd, len);
+        let panels =
+            packing::Panels { is_winograd, terms, depth: blank.depth(), width, padded_columns };
+        let make = || panels.pack(cpu, sliding, taps, len);
 
         let method = isize::from(taps.is_transposed) + 2 * isize::from(is_winograd);
         let dtype = if arithmetic.is_narrow() { DType::BF16 } else { T::DTYPE };
@@ -159,90 +160,6 @@ impl<'a, T: Real> Packed<'a, T> {
         self.arithmetic.slab_depth(self.terms)
     }
 
-    fn fill(
-        &self,
-        cpu: &Cpu,
-        sliding: &Sliding<T>,
-        taps: Taps,
-        is_winograd: bool,
-        len: usize,
-    ) -> Result<HostBuffer> {
-        // Either order takes plain transposes, and leaves the outputs of a term next to each other.
-        let order = if taps.is_transposed { [0, 2, 3, 1] } else { [1, 2, 3, 0] };
-        let (source, all_taps) = (
-            Dense::<T>::of(cpu, taps.weights, order)?,
-            taps.weights.shape()[2..].iter().product::<usize>(),
-        );
-        let [channels, outputs] =
-            [sliding.channels, sliding.outputs].map(|count| count / sliding.groups);
-        let (source, &Packed { padded_columns, width, .. }) = (source.values(), self);
-        let row = |group: usize, tap: usize, channel: usize| match taps.is_transposed {
-            true => {
-                &source[((group * channels + channel) * all_taps + taps.number(sliding, tap))
-                    * outputs..][..outputs]
-            }
-            false => {
-                &source[(channel * all_taps + taps.number(sliding, tap)) * sliding.outputs
-                    + group * outputs..][..outputs]
-            }
-        };
-
-        let mut buffer = cpu.buffer::<T>(len)?;
-        Purpose::Sums.reserve::<T>(padded_columns)?;
-        let matrices = buffer
-            .as_mut_slice::<T>(len)
-            .chunks_mut(self.words(self.terms) * padded_columns)
-            .enumerate();
-        let slabs = matrices.flat_map(|(matrix, values)| {
-            let slabs = values.chunks_mut(self.words(self.depth()) * padded_columns);
-            self.slabs().zip(slabs).map(move |(terms, slab)| (matrix, terms, slab))
-        });
-        cpu.for_each_item(
-            slabs.collect::<List<_>>().into_iter(),
-            len,
-            |_, (matrix, terms, slab)| {
-                if self.arithmetic.is_narrow() {
-                    let row = |term: usize| row(matrix, term / channels, term % channels);
-                    return pack_pairs(
-                        cpu.isa,
-                        terms.map(row),
-                        bytemuck::cast_slice_mut(slab),
-                        padded_columns,
-                    );
-                }
-                let mut scratch = Scratch::new(Purpose::Sums);
-                let (padded, depth) = (scratch.get::<T>(padded_columns), terms.len());
-                padded.fill(T::default());
-                vectorize_plainly!(
-                    cpu.isa,
-                    for (index, term) in terms.enumerate() {
-                        match is_winograd {
-                            true => points::mix_taps(
-                                matrix,
-                                |tap| row(0, tap, term),
-                                &mut padded[..outputs],
-                            ),
-                            false => padded[..outputs].copy_from_slice(row(
-                                matrix,
-                                term / channels,
-                                term % channels,
-                            )),
-                        }
-                        for (panel, from) in padded.chunks_exact(width).enumerate() {
-                            let to = &mut slab[(panel * depth + index) * width..][..width];
-                            to.as_chunks_mut::<4>()
-                                .0
-                                .iter_mut()
-                                .zip(from.as_chunks().0)
-                                .for_each(|(to, from)| *to = *from);
-                        }
-                    }
-                )
-            },
-        );
-        Ok(buffer)
-    }
-
     pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
         pieces(self.terms, self.depth())
     }
@@ -262,6 +179,10 @@ impl<'a, T: Real> Packed<'a, T> {
             None if self.arithmetic.is_narrow() => {
                 let bytes = bytemuck::cast_slice(self.from(matrix, terms, columns));
                 tile::Panels::Narrow(Encoded::new(Encoding::BF16, bytes, size))
+            }
+            None if self.width < tile::panel_width::<T>(self.isa) => {
+                tile::Panels::strided(self.isa, self.from(matrix, terms, columns), size, self.width)
+                    .expect("the panel is padded")
             }
             None => tile::Panels::packed(self.from(matrix, terms, columns), size, self.width),
         }
@@ -297,33 +218,4 @@ impl<'a, T: Real> Packed<'a, T> {
             + columns.start * self.words(terms.len());
         &self.values.values()[start..]
     }
-}
-
-/// Rounds the rows of a slab, each of which holds the outputs of one term, into panels of pairs of bf16.
-fn pack_pairs<'a, T: Real>(
-    isa: Isa,
-    mut rows: impl ExactSizeIterator<Item = &'a [T]>,
-    slab: &mut [u32],
-    padded_columns: usize,
-) {
-    let (words, lines) = (rows.len().div_ceil(2), slab.as_chunks_mut::<PANEL>().0);
-    let bits = |value: T| round_to_bf16(value.to_f64() as f32).to_bits();
-    vectorize_plainly!(
-        isa,
-        for word in 0..words {
-            let (even, odd) = (rows.next().unwrap_or_default(), rows.next().unwrap_or_default());
-            for (panel, first) in (0..padded_columns).step_by(PANEL).enumerate() {
-                let line = &mut lines[panel * words + word];
-                let [even, odd] = [even, odd].map(|row| row.get(first..).unwrap_or_default());
-                if let (Some(even), Some(odd)) =
-                    (even.first_chunk::<PANEL>(), odd.first_chunk::<PANEL>())
-                {
-                    (0..PANEL).for_each(|at| line[at] = bits(even[at]) >> 16 | bits(odd[at]));
-                    continue;
-                }
-                let of = |row: &[T], at: usize| row.get(at).map_or(0, |&value| bits(value));
-                (0..PANEL).for_each(|at| line[at] = of(even, at) >> 16 | of(odd, at));
-            }
-        }
-    )
 }

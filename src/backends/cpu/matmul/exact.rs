@@ -12,7 +12,7 @@ use crate::{
         simd::Isa,
         threads::Tiling,
     },
-    base::{DType, Encoding, Result},
+    base::{DType, Encoding, PANEL, Result},
     expr::op::IntMatmul,
     table::{Call, Input, Output, Program},
 };
@@ -42,7 +42,13 @@ fn multiply(
 ) -> Result<()> {
     let (isa, [m, k], shares_b) = (cpu.isa, Grid::plane(a, 0).size(), is_shared(b));
     let kept = shares_b.then(|| Encoded::kept(cpu, b, DType::I8)).flatten();
-    let tiling = Tiling::new(output.shape(), if kept.is_some() { KEPT_BLOCK } else { BLOCK });
+    // With few rows, the product is bound by reading `b`.
+    let (n, [most_rows, most_columns]) =
+        (output.len() / m, if kept.is_some() { KEPT_BLOCK } else { BLOCK });
+    let cost = cost::<u8>(m, n, k).max(n.saturating_mul(k) / 2);
+    let strips = if m <= most_rows { cpu.threads_for(cost) } else { 1 };
+    let columns = n.div_ceil(strips).next_multiple_of(PANEL).min(most_columns);
+    let tiling = Tiling::new(output.shape(), [most_rows, columns]);
     let ([height, width], depth) = (tiling.block_size(), Arithmetic::Int8.slab_depth(k));
     let room = Encoded::words(Encoding::I8, [depth, width]);
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
@@ -51,7 +57,6 @@ fn multiply(
     Arithmetic::Int8.reserve()?;
     Purpose::SecondOperand.reserve::<u32>(room)?;
     Purpose::Sums.reserve::<i32>(height * width)?;
-    let cost = cost::<u8>(m, output.len() / m, k);
     cpu.for_each_block(output, &tiling, cost, &|blocks| {
         let [mut panels, mut sums] = [Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
         let mut machine = epilogue.as_ref().map(Machine::new);

@@ -7,7 +7,7 @@ pub use super::registers::ROWS;
 use super::{
     Arithmetic, Encoded, narrow,
     pack::pack,
-    registers::{Tiles, kernel, packing_kernel, vectors_for},
+    registers::{Tiles, indirect, kernel, packing_kernel, vectors_for},
 };
 use crate::{
     backends::cpu::{
@@ -15,6 +15,7 @@ use crate::{
         simd::{Isa, Real},
     },
     base::Encoding,
+    memory::List,
 };
 
 #[inline]
@@ -77,6 +78,29 @@ impl<'a, T: Real> Panels<'a, T> {
 
     pub fn packed(panels: &'a [T], size: [usize; 2], width: usize) -> Self {
         Panels::Floats(FloatPanels::packed(panels, size, width))
+    }
+
+    /// Rows that start `stride` elements apart, if `values` reaches the whole vectors that cover each.
+    pub fn strided(
+        isa: Isa,
+        values: &'a [T],
+        size @ [depth, n]: [usize; 2],
+        stride: usize,
+    ) -> Option<Self> {
+        let end = depth
+            .saturating_sub(1)
+            .checked_mul(stride)?
+            .checked_add(n.next_multiple_of(isa.tile_lanes::<T>()))?;
+        let (start, width, row_stride) = (values.as_ptr(), panel_width::<T>(isa), stride as isize);
+        let panels = FloatPanels {
+            start,
+            size,
+            width,
+            row_stride,
+            panel_stride: width,
+            borrow: PhantomData,
+        };
+        (end <= values.len()).then_some(Panels::Floats(panels))
     }
 
     /// Its rows must be whole vectors.
@@ -182,6 +206,57 @@ pub fn multiply<T: Real>(
     }
 }
 
+/// Offsets into a slice, with the greatest of them.
+pub struct Offsets {
+    all: List<usize>,
+    greatest: usize,
+}
+
+impl Offsets {
+    pub fn new(all: List<usize>) -> Offsets {
+        Offsets { greatest: all.iter().copied().fold(0, usize::max), all }
+    }
+
+    pub fn as_slice(&self) -> &[usize] {
+        &self.all
+    }
+}
+
+/// As [`multiply`] by panels of floats, where the element of `a` at a row and a term lies in `values` at the sum of their offsets.
+pub fn multiply_indirect<T: Real>(
+    isa: Isa,
+    scale: [T; 2],
+    (values, [rows, terms]): (&[T], [&Offsets; 2]),
+    b: &Panels<T>,
+    c: GridMut,
+    prefetcher: &mut Prefetcher,
+) {
+    let (Panels::Floats(b), [m, n]) = (b, c.size()) else {
+        unreachable!("narrow tiles take dense rows")
+    };
+    assert!(rows.greatest.saturating_add(terms.greatest) < values.len());
+    let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
+    let all = tiles_at(scale, (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]), b, c, width);
+    let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
+    let tall = if m % ROWS > ROWS / 2 { m } else { m - m % ROWS };
+    for some in [0..tall, tall..m] {
+        for (first, panels, columns) in [(0, whole, width), (whole, rest.min(1), rest)] {
+            if some.is_empty() || panels == 0 {
+                continue;
+            }
+            let c = all
+                .c
+                .wrapping_offset(some.start as isize * all.c_stride)
+                .wrapping_add(first * width);
+            let tiles =
+                Tiles { b: all.b.wrapping_add(first * b.panel_stride), c, panels, columns, ..all };
+            let run = indirect::kernel(some.len(), (columns + lanes - 1) >> lanes.ilog2());
+            // SAFETY: as in `multiply`, and no sum of two offsets lies outside `values`.
+            unsafe { run(isa, &tiles, [&rows.all[some.clone()], &terms.all], prefetcher) };
+        }
+    }
+}
+
 /// As [`multiply`] for more rows than a strip has, by whole panels that are not packed yet. The
 /// first strip packs them on its way, which costs it next to nothing.
 pub fn pack_and_multiply<T: Real>(
@@ -224,17 +299,29 @@ fn runs(rows: usize) -> [(usize, usize); 3] {
 /// No tiles yet, at the corner of operands that fit each other.
 #[inline]
 fn tiles<T: Real>(
-    [alpha, beta]: [T; 2],
+    scale: [T; 2],
     a: Grid,
     b: &FloatPanels<T>,
     c: GridMut,
     width: usize,
 ) -> Tiles<T> {
+    tiles_at(scale, (start_of(a), a.strides()[0], a.size()), b, c, width)
+}
+
+/// The same, from the start, the row stride and the size of `a`.
+#[inline]
+fn tiles_at<T: Real>(
+    [alpha, beta]: [T; 2],
+    (a, a_stride, a_size): (*const T, isize, [usize; 2]),
+    b: &FloatPanels<T>,
+    c: GridMut,
+    width: usize,
+) -> Tiles<T> {
     let (c, [depth, n]) = (c.into_view(), b.size);
-    assert!(a.size() == [c.size()[0], depth] && c.size()[1] == n && b.width == width);
+    assert!(a_size == [c.size()[0], depth] && c.size()[1] == n && b.width == width);
     Tiles {
-        a: start_of(a),
-        a_stride: a.strides()[0],
+        a,
+        a_stride,
         b: b.start,
         b_stride: b.row_stride,
         panel_stride: b.panel_stride,

@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use crate::{
-    base::DType,
+    base::{DType, LEAST_NARROW_TERMS},
     expr::{graph::Operation, plan::values::Role},
     table::{Matmul, Query, Spec},
 };
@@ -41,7 +41,9 @@ impl Lowering<'_, '_> {
             let factors = match value.role {
                 _ if !rounds(value.node) => 0,
                 Role::Apply(Operation::Dot) => 2,
-                Role::Call(traits) => traits.factors.into(),
+                Role::Call(traits) if value.terms as usize >= LEAST_NARROW_TERMS => {
+                    traits.factors.into()
+                }
                 _ => 0,
             };
             for (position, &arg) in value.args.iter().enumerate() {

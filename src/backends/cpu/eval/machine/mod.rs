@@ -256,7 +256,11 @@ impl<'a> Machine<'a> {
                 cursor.start,
                 grid.strides().map(|it| it * dtype.size() as isize),
             ));
-            cursors[slot] = cursor;
+            // An epilogue finds its product in the cache.
+            let is_cold = grid.size()[0] * grid.size()[1] >= compiled.tile_len()
+                && (grid.size()[0] == 1 || grid.strides()[0] != 0)
+                && (!compiled.reads_product || compiled.inputs.contains(&slot));
+            cursors[slot] = Cursor { is_cold, ..cursor };
             Some(())
         };
         let holds_product =

@@ -5,6 +5,7 @@
 mod assembly;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub mod indirect;
 mod terms;
 mod unit;
 
@@ -25,6 +26,11 @@ pub const ROWS: usize = 6;
 #[inline(always)]
 pub const fn vectors_for(f32_lanes: usize) -> usize {
     if f32_lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
+}
+
+/// Whether a tile of this many vectors can run on portable vectors of this width. No code is made for the others.
+const fn is_portable(f32_lanes: usize, vectors: usize) -> bool {
+    vectors <= vectors_for(f32_lanes) && (f32_lanes < 16 || cfg!(target_arch = "x86"))
 }
 
 /// Some strips of rows of `a` and `c`, and the panels that they meet.
@@ -91,9 +97,7 @@ unsafe fn run_portably<S: Simd, T: Real, const R: usize, const N: usize, const P
     tiles: &Tiles<T>,
     prefetcher: &mut Prefetcher,
 ) {
-    // A constant, so no code is made for the tiles that never come here.
-    if const { N <= vectors_for(S::f32s::LEN) && (S::f32s::LEN < 16 || cfg!(target_arch = "x86")) }
-    {
+    if const { is_portable(S::f32s::LEN, N) } {
         let unit = Portable::<S, Native<S, T>>::new(simd);
         // SAFETY: the caller vouches for the tiles.
         unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, prefetcher) }
@@ -118,14 +122,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
                 .c
                 .wrapping_offset(first_row * tiles.c_stride)
                 .wrapping_add(panel * tiles.columns);
-            for row in 0..R {
-                let end = c
-                    .wrapping_offset(row as isize * tiles.c_stride)
-                    .wrapping_add(tiles.columns - 1);
-                for line in 0..(N * size_of::<U::Register>()).div_ceil(CACHE_LINE) {
-                    prefetch(end.wrapping_byte_sub(line * CACHE_LINE));
-                }
-            }
+            prefetch_sums::<T, U, R, N>(tiles, c);
             // With nothing else to fetch, each panel fetches one row of the next strip.
             let next_row =
                 tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
@@ -147,14 +144,33 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
                 // The tests are known in each arm, so the stores of a full tile have none between them.
                 match (tiles.beta != T::default(), tiles.columns - (N - 1) * U::LANES) {
                     (false, last) if last == U::LANES && R == ROWS => {
-                        store(unit, tiles, sums, c, false, last)
+                        store(unit, tiles, sums, c, false, [R, last])
                     }
                     (true, last) if last == U::LANES && R == ROWS => {
-                        store(unit, tiles, sums, c, true, last)
+                        store(unit, tiles, sums, c, true, [R, last])
                     }
-                    (reads_c, last) => store(unit, tiles, sums, c, reads_c, last),
+                    (reads_c, last) => store(unit, tiles, sums, c, reads_c, [R, last]),
                 }
             }
+        }
+    }
+}
+
+/// Prefetches the elements of `c` that a tile will store to: this tile's if its sums take long enough to
+/// hide the wait, and otherwise those of a later strip.
+#[inline(always)]
+fn prefetch_sums<T: Real, U: Unit<T>, const R: usize, const N: usize>(tiles: &Tiles<T>, c: *mut T) {
+    let strips = match tiles.depth * tiles.panels * N {
+        ..128 => 4,
+        128..512 => 2,
+        _ => isize::from(tiles.depth < 128),
+    };
+    for row in 0..R as isize {
+        let end = c
+            .wrapping_offset((strips * R as isize + row) * tiles.c_stride)
+            .wrapping_add(tiles.columns - 1);
+        for line in 0..(N * size_of::<U::Register>()).div_ceil(CACHE_LINE) {
+            prefetch(end.wrapping_byte_sub(line * CACHE_LINE));
         }
     }
 }
@@ -232,7 +248,7 @@ unsafe fn add_term<T: Real, U: Unit<T>, const R: usize, const N: usize, const PA
 
 /// # Safety
 ///
-/// As for [`run`], with `c` at the columns of one of the tiles, whose last vector has `last_len`.
+/// As for [`run`], with `c` at the columns of one of the tiles, which has these `rows`, and whose last vector has `last_len`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
 unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
@@ -241,12 +257,15 @@ unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
     sums: [[U::Register; N]; R],
     c: *mut T,
     reads_c: bool,
-    last_len: usize,
+    [rows, last_len]: [usize; 2],
 ) {
     let lanes = U::LANES;
     let (alpha, beta, one) =
         (unit.splat(tiles.alpha), unit.splat(tiles.beta), unit.splat(T::of(1.0)));
     for row in 0..R {
+        if row == rows {
+            break;
+        }
         for vector in 0..N {
             let sum = unit.mul(sums[row][vector], alpha);
             let start =
