@@ -1,8 +1,6 @@
 """What the cases share: their types, and how each peer is started with the right threads."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy.typing as npt
@@ -17,22 +15,12 @@ def tensors(*arrays: Array) -> list[torch.Tensor]:
     return [torch.from_numpy(array).clone() for array in arrays]
 
 
-@contextlib.contextmanager
-def on_cores(count: int | None = None) -> Iterator[None]:
-    """OpenMP has bound this thread to one core, which the threads of another peer would inherit."""
-    bound = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(os.getppid()))[:count])
-    yield
-    os.sched_setaffinity(0, bound)
-
-
 def onnx_session(model: str) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    with on_cores():
-        return onnxruntime.InferenceSession(model, options)
+    return onnxruntime.InferenceSession(model, options)
 
 
 def openvino_call(model: str, x: Array) -> Callable[[], Any]:
@@ -40,9 +28,8 @@ def openvino_call(model: str, x: Array) -> Callable[[], Any]:
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
-    with on_cores():
-        request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-        request.infer([x])
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request.infer([x])
     return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
@@ -53,7 +40,7 @@ def jax_steps(
     decay: float = 0.0,
     most: float | None = None,
 ) -> Callable[[], Any]:
-    """Adam's whole step as one compiled call, which updates its state in place."""
+    """Adam's whole step as one compiled call, which updates its state in place. XLA has a thread for each core of the process."""
     import jax
     import jax.numpy as jnp
 
@@ -75,12 +62,10 @@ def jax_steps(
         )
         return (weights, means, squares, count + 1), loss
 
-    # XLA has a thread for each core that it may use when it starts.
-    with on_cores(torch.get_num_threads()):
-        inputs = [jnp.array(array) for array in batch]
-        zeros = [[jnp.zeros_like(array) for array in initial] for _ in range(2)]
-        state = ([jnp.array(array) for array in initial], *zeros, jnp.float32(0))
-        compiled = jax.jit(advance, donate_argnums=0).lower(state, *inputs).compile()
+    inputs = [jnp.array(array) for array in batch]
+    zeros = [[jnp.zeros_like(array) for array in initial] for _ in range(2)]
+    state = ([jnp.array(array) for array in initial], *zeros, jnp.float32(0))
+    compiled = jax.jit(advance, donate_argnums=0).lower(state, *inputs).compile()
 
     def step() -> Any:
         nonlocal state

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-# OpenBLAS starts its threads here, before PyTorch binds this one to a core that they would inherit.
-import numpy as np
+import cores
 
 # isort: split
 import extensions
@@ -19,6 +18,7 @@ import imported
 import jobs
 import models
 import numexpr
+import numpy as np
 import operators
 import precisions
 import torch
@@ -228,7 +228,8 @@ def main() -> None:
             operands = (load(index, *it) for index, it in enumerate(request["operands"]))
             peers = CASES[request["case"]](*operands)
             for name, call in peers.items():
-                result = call()
+                with cores.of_peer(name):
+                    result = call()
                 is_tensor = isinstance(result, torch.Tensor)
                 np.asarray(result.double() if is_tensor else result, np.float64).tofile(name)
             print(json.dumps(list(peers)), flush=True)
@@ -237,10 +238,11 @@ def main() -> None:
         elif "download" in request:
             print(json.dumps(model_folder(request["download"])), flush=True)
         else:
-            call, start = peers[request["peer"]], time.perf_counter()
-            for _ in range(request["times"]):
-                call()
-            print(time.perf_counter() - start, flush=True)
+            with cores.of_peer(request["peer"]):
+                call, start = peers[request["peer"]], time.perf_counter()
+                for _ in range(request["times"]):
+                    call()
+                print(time.perf_counter() - start, flush=True)
 
 
 if __name__ == "__main__":

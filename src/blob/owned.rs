@@ -125,8 +125,16 @@ impl Blob {
     }
 
     #[inline(always)]
-    pub(crate) fn unwritten_vector(len: usize, dtype: DType) -> Result<Blob> {
-        Ok(Blob::holding(Storage::new(dtype, len)?, dtype, Layout::vector(len)))
+    pub(crate) fn unwritten_vector(
+        len: usize,
+        dtype: DType,
+        arena: Option<&std::sync::Arc<crate::memory::Arena>>,
+    ) -> Result<Blob> {
+        let storage = match arena {
+            Some(arena) => Storage::in_arena(dtype, len, arena)?,
+            None => Storage::new(dtype, len)?,
+        };
+        Ok(Blob::holding(storage, dtype, Layout::vector(len)))
     }
 
     #[inline]

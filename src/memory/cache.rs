@@ -120,6 +120,10 @@ impl Cache {
         self.limit - self.usage().live
     }
 
+    pub fn has_limit(&self) -> bool {
+        self.limit < usize::MAX
+    }
+
     pub fn usage(&self) -> Usage {
         lock(&self.state).usage
     }

@@ -5,10 +5,11 @@ use std::{any::Any, ops::RangeInclusive, ptr::NonNull, slice, sync::Arc};
 use bytemuck::Pod;
 
 use super::{
+    Arena,
     cache::{ALIGNMENT, Block, Cache, Contents},
     pages::{ask_for_huge_pages, populate},
 };
-use crate::base::{Element, Result, error};
+use crate::base::{Element, Result, error, lock};
 
 /// A smaller buffer is not worth a system call. A larger one is mostly huge pages, and may never be used in full.
 const POPULATED_BYTES: RangeInclusive<usize> = 128 << 10..=6 << 20;
@@ -22,6 +23,8 @@ pub(crate) struct HostBuffer {
 
 enum Owner {
     Cache(Block, Arc<Cache>),
+    /// With the start of its range there.
+    Arena(Arc<Arena>, usize),
     /// Aligned for its own element type only.
     Foreign(Box<dyn Any + Send + Sync>),
     /// The buffer is empty, or its owner has been taken.
@@ -65,6 +68,18 @@ impl HostBuffer {
             start,
             capacity: block.capacity,
             owner: Owner::Cache(block, cache.clone()),
+        })
+    }
+
+    /// At least `bytes` bytes of an arena, with arbitrary contents, if it has room.
+    pub fn in_arena(arena: &Arc<Arena>, bytes: usize) -> Option<HostBuffer> {
+        let range = arena.take(bytes)?;
+        // SAFETY: the range lies within the arena's buffer, and is ours alone until we give it back.
+        let start = unsafe { arena.buffer.start.add(range.start) };
+        Some(HostBuffer {
+            start,
+            capacity: range.len(),
+            owner: Owner::Arena(arena.clone(), range.start),
         })
     }
 
@@ -121,8 +136,10 @@ impl HostBuffer {
 
 impl Drop for HostBuffer {
     fn drop(&mut self) {
-        if let Owner::Cache(block, cache) = &mut self.owner {
-            cache.give_back(std::mem::take(block));
+        match &mut self.owner {
+            Owner::Cache(block, cache) => cache.give_back(std::mem::take(block)),
+            Owner::Arena(arena, start) => lock(&arena.ranges).give_back(*start),
+            Owner::Foreign(_) | Owner::Nobody => {}
         }
     }
 }

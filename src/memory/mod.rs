@@ -1,5 +1,6 @@
 //! Buffers, the cache that recycles them, and the record of where a blob's current copies are.
 
+mod arena;
 mod budget;
 mod cache;
 mod device;
@@ -10,6 +11,7 @@ mod pages;
 mod prefetch;
 mod recycler;
 mod storage;
+pub(crate) use arena::{Arena, Ranges};
 pub(crate) use budget::{Account, Budget, Evicted, Store};
 pub(crate) use cache::{Allowance, Cache};
 #[cfg(any(feature = "cuda", feature = "opencl"))]

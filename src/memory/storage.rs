@@ -108,6 +108,15 @@ impl Storage {
         Ok(storage.holding(buffer))
     }
 
+    /// Storage of numbers with arbitrary contents, in an arena if that has room.
+    pub fn in_arena(dtype: DType, len: usize, arena: &Arc<super::Arena>) -> Result<Storage> {
+        let storage = Storage::new(dtype, len)?;
+        Ok(match HostBuffer::in_arena(arena, storage.bytes).filter(|_| dtype != DType::Bool) {
+            Some(buffer) => storage.holding(buffer),
+            None => storage,
+        })
+    }
+
     /// Host storage whose bytes `fill` sets. Any byte but 0 then counts as a true `bool`.
     pub fn from_bytes(
         dtype: DType,

@@ -5,6 +5,7 @@
 //! strided or narrow into dense scratch.
 
 mod attention;
+mod epilogue;
 mod eval;
 #[cfg(feature = "fft")]
 mod fourier;

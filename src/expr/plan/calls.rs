@@ -15,6 +15,8 @@ pub struct Plan {
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
     pub slots: usize,
+    /// 0 if it has no arena.
+    pub arena_bytes: usize,
     /// Whether its operands are large enough to push the plan and the graph out of the caches.
     pub evicts_itself: bool,
     pub has_loop: bool,
@@ -27,6 +29,8 @@ pub enum Instruction {
         slot: u32,
         dtype: DType,
         len: usize,
+        /// Whether it lies in the plan's arena.
+        is_in_arena: bool,
     },
     Free(u32),
     Call(Box<Call>),

@@ -28,7 +28,7 @@ pub fn run(
     let new_state = || {
         inputs[..body.carries]
             .iter()
-            .map(|it| Blob::unwritten_vector(it.len(), it.dtype()))
+            .map(|it| Blob::unwritten_vector(it.len(), it.dtype(), None))
             .collect::<Result<List<_>>>()
     };
     let (mut state, mut next, unwritten) = (new_state()?, new_state()?, new_state()?);

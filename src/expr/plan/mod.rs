@@ -6,6 +6,7 @@
 //! programs, `order` moves calls where that saves memory, and `slots` places their results in memory.
 
 mod ahead;
+mod arena;
 mod cache;
 mod calls;
 mod emit;
@@ -100,6 +101,9 @@ fn make(
     let mut plan = slots::place(emit::emit(&values, fused), &values)?;
     if results == Results::Given {
         slots::give_results(&mut plan);
+    }
+    if session.transfers.device.is_none() && !session.transfers.cache.has_limit() {
+        arena::assign(&mut plan);
     }
     Ok(Arc::new(plan))
 }

@@ -18,7 +18,7 @@ use crate::{
     blob::{Blob, View, ViewMut, launch},
     context::{Caller, Session},
     expr::{Expr, graph::Operation},
-    memory::{Access, Few, List, Recycler},
+    memory::{Access, Arena, Few, List, Recycler},
     table::{Call, Eval, Input, Matmul, Output, Pass, Primitive, Program, Query},
 };
 
@@ -102,17 +102,22 @@ pub fn replay(
 
 impl<'a, 'd> Replay<'a, 'd> {
     fn execute_all(&mut self) -> Result<()> {
-        let Plan { instructions, evicts_itself, .. } = self.plan;
+        let Plan { instructions, evicts_itself, arena_bytes, .. } = self.plan;
+        // If the system refuses that much at once, separate buffers may still fit.
+        let arena = (*arena_bytes > 0)
+            .then(|| Arena::new(&self.session.transfers.cache, *arena_bytes).ok())
+            .flatten();
         for (index, instruction) in instructions.iter().enumerate() {
             if *evicts_itself {
                 ahead::prefetch_calls(&instructions[index..], self.trace);
             }
             match instruction {
-                &Instruction::Allocate { slot, dtype, len } => {
+                &Instruction::Allocate { slot, dtype, len, is_in_arena } => {
+                    let arena = arena.as_ref().filter(|_| is_in_arena);
                     // Made after its memory, the blob is written there and not copied.
                     let memory = Box::new_uninit_in(Recycler);
                     self.slots[slot as usize] =
-                        Some(Box::write(memory, Blob::unwritten_vector(len, dtype)?));
+                        Some(Box::write(memory, Blob::unwritten_vector(len, dtype, arena)?));
                 }
                 Instruction::Free(slot) => self.slots[*slot as usize] = None,
                 Instruction::Call(call) => self.call(call)?,

@@ -74,7 +74,7 @@ pub fn place(
             let slot = vacant.pop().unwrap_or(slots);
             let (dtype, len) = size(id);
             (slot_of[id as usize], slots) = (slot, slots.max(slot + 1));
-            instructions.push(Instruction::Allocate { slot, dtype, len });
+            instructions.push(Instruction::Allocate { slot, dtype, len, is_in_arena: false });
         }
 
         let outputs = call.outputs.iter_mut().map(|(output, _)| output);
@@ -110,6 +110,7 @@ pub fn place(
         layouts,
         parameters,
         slots: slots as usize,
+        arena_bytes: 0,
         evicts_itself,
         has_loop,
         results,

@@ -121,8 +121,13 @@ impl Compiled {
             is_copy: is_copy(program),
             reads_product: false,
         };
-        // Chains take no 16-bit floats.
-        let has_halves = compiled.held.iter().any(|dtype| is_half(*dtype));
+        // Chains read no 16-bit floats. A result that is only written is rounded afterwards.
+        let is_read = |slot: usize| {
+            slot >= first_input
+                || slot >= FIRST_OUTPUT && program.uses(Arg::Output((slot - FIRST_OUTPUT) as u16))
+        };
+        let has_halves =
+            compiled.held.iter().enumerate().any(|(slot, &dtype)| is_half(dtype) && is_read(slot));
         let mut states = step_states(steps, results, !has_halves);
         // For each slot, the last value that reads it.
         let mut last_readers = List::repeat(None, compiled.slots + 6 * steps.len());
@@ -201,11 +206,6 @@ impl Compiled {
         compiled.widest = dtypes.map(|dtype| dtype.size()).fold(1, usize::max);
         compiled.assign_registers(&last_readers);
         compiled
-    }
-
-    /// Whether the first output is read as it was before the call.
-    pub fn reads_destination(&self) -> bool {
-        self.outputs[0].is_read
     }
 
     fn new_slot(&mut self) -> u16 {

@@ -64,7 +64,7 @@ macro_rules! with_cheap_ops {
             Div => |x, y| x / y;
             Maximum => |x, y| math::maximum(x, y);
             Minimum => |x, y| math::minimum(x, y);
-            Clamp => |x, low, high| math::minimum(math::maximum(x, low), high);
+            Clamp => |x, low, high| math::clamp(x, low, high);
             MulAdd => |x, y, z| x * y + z;
             MulAddMul => |x, y, z, w| x * y + z * w;
         }

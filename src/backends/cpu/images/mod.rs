@@ -5,14 +5,15 @@
 //! shares those blocks out and finishes them. A transposed convolution is a plain one for each of its
 //! `phases`. The method and the order of each sum follow from the shapes of one image alone.
 
+mod channelwise;
 mod dense;
-mod depthwise;
+mod depthwise_weights;
 mod exact;
 mod packing;
 mod patches;
-mod per_channel;
 mod phases;
 mod points;
+mod pool_gradient;
 mod redo;
 mod resize;
 mod sweep;
@@ -23,6 +24,7 @@ mod winograd;
 
 use std::ops::Range;
 
+use channelwise::Channelwise;
 use dense::{CHANNELS_LAST, Dense, write_dense};
 pub use exact::int_conv;
 use half::bf16;
@@ -246,7 +248,8 @@ pub fn max_pool(cpu: &Cpu, &MaxPool { window, .. }: &MaxPool, call: Call) -> Res
     let tracks = window.tracks(input.shape(), output.shape());
     with_real!(input.dtype(), T => {
         let image = Dense::<T>::of(cpu, input, CHANNELS_LAST)?;
-        sweep(cpu, &each_channel(image.values(), input, tracks), &Method::Greatest, epilogue, output)
+        let sliding = each_channel(image.values(), input, tracks);
+        sweep(cpu, &sliding, &Method::Channelwise(Channelwise::new(cpu, &sliding, None)?), epilogue, output)
     })
 }
 
@@ -259,7 +262,7 @@ pub fn max_pool_backward(cpu: &Cpu, op: &MaxPoolBackward, call: Call) -> Result<
         write_dense(cpu, &mut permuted_mut(output, CHANNELS_LAST), &|dx: &mut [T]| {
             let cost = dy.values().len().saturating_mul(sliding.taps());
             cpu.for_each_item(dx.chunks_mut(dx.len() / sliding.images()), cost, |image, dx| {
-                per_channel::route(cpu.isa, &sliding, image, dy.values(), dx)
+                pool_gradient::route(cpu.isa, &sliding, image, dy.values(), dx)
             })
         })
     })

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     backends::cpu::{
+        epilogue::Prefix,
         matmul::tile,
         memory::{Grid, GridMut, Purpose, Scratch, pieces},
         simd::{Isa, Real, vectorize_plainly},
@@ -42,6 +43,7 @@ pub fn multiply<T: Real>(
     sliding: &Sliding<T>,
     weights: &Packed<T>,
     [pixels, outputs]: [Range<usize>; 2],
+    prefix: &Prefix,
     mut sums: GridMut,
     beside: isize,
 ) {
@@ -58,6 +60,7 @@ pub fn multiply<T: Real>(
                 sliding,
                 (weights, group),
                 [pixels.clone(), own],
+                &prefix.columns(columns.clone()),
                 sums.columns(columns),
                 beside,
             )
@@ -79,6 +82,7 @@ pub fn multiply<T: Real>(
             tile::multiply_indirect(
                 isa,
                 scale,
+                &prefix.only_if(terms.end == sliding.terms()).columns(columns.clone()),
                 patches,
                 &weights.panels(group, &terms, &own),
                 sums.columns(columns),
@@ -94,6 +98,7 @@ fn multiply_dense<T: Real>(
     sliding: &Sliding<T>,
     (weights, group): (&Packed<T>, usize),
     [pixels, outputs]: [Range<usize>; 2],
+    prefix: &Prefix,
     mut sums: GridMut,
     beside: isize,
 ) {
@@ -103,11 +108,14 @@ fn multiply_dense<T: Real>(
         let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
         let ahead = &mut weights.after(pixels.len(), group, &terms, &outputs);
         ahead.beside = if terms.end == sliding.terms() { beside } else { 0 };
+        // Images of bytes get their scales first.
+        let prefix = prefix.only_if(terms.end == sliding.terms() && sliding.scales.is_empty());
         if let Some(all) = in_place(sliding) {
             let corner = [pixels.start, group * sliding.terms() + terms.start];
-            tile::multiply(
+            tile::multiply_then(
                 isa,
                 scale,
+                prefix,
                 all.part(corner, [pixels.len(), terms.len()]),
                 &panels,
                 sums.reborrow(),
@@ -130,7 +138,15 @@ fn multiply_dense<T: Real>(
                 band,
             );
             let band = as_terms(sliding, band, [rows.len(), pitch]).columns(0..terms.len());
-            tile::multiply(isa, scale, band, &panels, sums.rows(rows), ahead);
+            tile::multiply_then(
+                isa,
+                scale,
+                &prefix.rows(rows.clone()),
+                band,
+                &panels,
+                sums.rows(rows),
+                ahead,
+            );
         }
     }
     if !sliding.scales.is_empty() {
@@ -141,6 +157,7 @@ fn multiply_dense<T: Real>(
                 sums.row::<T>(row).iter_mut().for_each(|sum| *sum *= scale);
             }
         );
+        prefix.apply::<T>(isa, sums);
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     backends::cpu::{
         Cpu,
+        epilogue::Prefix,
         memory::{Purpose, Scratch, greatest_common_divisor},
         simd::{Real, vectorize_plainly},
     },
@@ -137,7 +138,7 @@ impl<T: Real> Phases<'_, T> {
                 continue;
             }
             let own_sums = scratch.get::<T>(own.len() * len);
-            method.sum(cpu, sliding, [own.clone(), outputs.clone()], own_sums);
+            method.sum(cpu, sliding, [own.clone(), outputs.clone()], &Prefix::NONE, own_sums);
             let mut own_sums = own_sums.chunks_exact(len);
             vectorize_plainly!(
                 cpu.isa,

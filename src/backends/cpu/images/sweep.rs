@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use super::{
     Sliding,
-    dense::{Dense, as_image},
-    depthwise, patches, per_channel,
+    channelwise::{self, Channelwise},
+    dense::as_image,
+    patches,
     phases::Phases,
     points, redo,
     weights::{Packed, Taps},
@@ -15,11 +16,12 @@ use super::{
 use crate::{
     backends::cpu::{
         Cpu,
-        eval::{self, Compiled, Machine},
+        epilogue::{Epilogue, Prefix},
+        eval,
         matmul::{Arithmetic, block_width, cost, tile},
         memory::{
             Grid, GridMut, MergedAxis, Prefetcher, Purpose, Scratch, arrange_all, arrange_mut,
-            convert, innermost, merge,
+            innermost, merge,
         },
         simd::Real,
         threads::Tiling,
@@ -37,9 +39,7 @@ const LEAST_PIXELS: usize = 96;
 pub enum Method<'a, T> {
     Patches(Packed<'a, T>),
     Winograd(Packed<'a, T>, Taps<'a>),
-    /// With a row of weights for each tap.
-    Depthwise(Dense<'a, T>),
-    Greatest,
+    Channelwise(Channelwise<'a, T>),
     /// A transposed convolution with a stride.
     Phases(Phases<'a, T>),
 }
@@ -55,7 +55,9 @@ impl<'a, T: Real> Method<'a, T> {
     /// Not Winograd's method, whose blocks must be pairs of rows.
     pub fn for_any_pixels(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>) -> Result<Self> {
         Ok(match sliding.is_depthwise() {
-            true => Method::Depthwise(taps.rows(cpu, sliding)?),
+            true => {
+                Method::Channelwise(Channelwise::new(cpu, sliding, Some(taps.rows(cpu, sliding)?))?)
+            }
             false => Method::Patches(Packed::new(cpu, sliding, taps, false)?),
         })
     }
@@ -80,7 +82,7 @@ impl<'a, T: Real> Method<'a, T> {
     /// The pixels and the channels of a block. Its pixels follow each other within runs of `len`.
     fn block(&self, sliding: &Sliding<T>, len: usize, threads: usize) -> [usize; 2] {
         let (outputs, runs) = (sliding.outputs, sliding.images() * sliding.pixels() / len);
-        let multiplies = !sliding.is_depthwise() && !matches!(self, Method::Greatest);
+        let multiplies = !sliding.is_depthwise() && !matches!(self, Method::Channelwise(_));
         let (can_narrow, each) = (multiplies && sliding.groups == 1, outputs / sliding.groups);
         let width = |strips: usize| match can_narrow {
             true => {
@@ -93,20 +95,13 @@ impl<'a, T: Real> Method<'a, T> {
         // With bf16, a slab and the one that is being fetched must both fit the cache.
         let halves = u32::from(sliding.arithmetic == Arithmetic::Bf16);
         let mut strips = outputs.div_ceil(block_width::<T>(false) >> halves);
+        let is_padded = windows::suits(sliding) && windows::room(sliding, 1) > 0;
         let (most, unit) = match self {
             Method::Winograd(..) => winograd::block(sliding),
-            Method::Patches(_) => {
-                let (most, row) =
-                    ((2 * BLOCK / width(strips)).max(LEAST_PIXELS), sliding.tracks[1].positions);
-                match windows::suits(sliding) && windows::room(sliding, most) > 0 {
-                    // Whole rows share their padded copy.
-                    true => match windows::pixels_at_once(sliding, LEAST_PIXELS, 2 * most) {
-                        most if row <= most => (most, row),
-                        most => (most, tile::ROWS),
-                    },
-                    false => (most, tile::ROWS),
-                }
-            }
+            Method::Patches(_) => match (2 * BLOCK / width(strips)).max(LEAST_PIXELS) {
+                most if is_padded => windows::block(sliding, LEAST_PIXELS, 2 * most, tile::ROWS),
+                most => (most, tile::ROWS),
+            },
             Method::Phases(phases) => {
                 let least =
                     if multiplies { LEAST_PIXELS.saturating_mul(phases.count(sliding)) } else { 1 };
@@ -115,11 +110,10 @@ impl<'a, T: Real> Method<'a, T> {
                 let rows = sliding.tracks[0].stride.saturating_mul(sliding.tracks[1].positions);
                 (most, if rows <= 2 * most { rows } else { 1 })
             }
-            Method::Depthwise(_) => match sliding.tracks[1].positions {
+            Method::Channelwise(_) => match sliding.tracks[1].positions {
                 row if row * outputs <= 4 * BLOCK => (2 * BLOCK / outputs + 1, row),
-                _ => (2 * BLOCK / outputs + 1, depthwise::PIXELS),
+                _ => (2 * BLOCK / outputs + 1, channelwise::PIXELS),
             },
-            Method::Greatest => ((BLOCK / outputs).max(8), 4),
         };
         let height = |bands: usize| len.div_ceil(bands).next_multiple_of(unit);
         let mut bands = len.div_ceil(most);
@@ -160,26 +154,25 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
+    /// Winograd's method and the phases take no prefix.
     pub fn sum(
         &self,
         cpu: &Cpu,
         sliding: &Sliding<T>,
         [pixels, outputs]: [Range<usize>; 2],
+        prefix: &Prefix,
         sums: &mut [T],
     ) {
         match self {
             Method::Patches(weights) => {
                 let sums = GridMut::over(sums, sliding.sum_dtype(), [pixels.len(), outputs.len()]);
-                patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], sums, 0)
+                patches::multiply(cpu.isa, sliding, weights, [pixels, outputs], prefix, sums, 0)
             }
             Method::Winograd(weights, taps) => {
                 winograd::multiply(cpu.isa, sliding, (weights, taps), [pixels, outputs], sums)
             }
-            Method::Depthwise(weights) => {
-                depthwise::multiply(cpu.isa, sliding, weights.values(), pixels, sums)
-            }
+            Method::Channelwise(method) => method.run(cpu.isa, sliding, pixels, prefix, sums),
             Method::Phases(phases) => phases.sum(cpu, sliding, [pixels, outputs], sums),
-            Method::Greatest => per_channel::greatest(cpu.isa, sliding, pixels, sums),
         }
     }
 }
@@ -219,46 +212,46 @@ pub fn sweep<T: Real>(
     let (extras, mut output) = (arrange_all(extras, &groups), arrange_mut(output, &groups));
     let tiling = Tiling::new(output.shape(), method.block(sliding, len, cpu.threads_for(cost)));
 
-    let epilogue = epilogue.map(|program| Compiled::new(cpu.isa, &program));
-    epilogue.iter().try_for_each(Compiled::reserve)?;
-    let may_overwrite = !epilogue.as_ref().is_some_and(Compiled::reads_destination);
+    let may_overwrite = !epilogue.is_some_and(|it| it.uses(Arg::Output(0)));
+    let takes_prefix = matches!(method, Method::Patches(_) | Method::Channelwise(_))
+        && sliding.sum_dtype() == T::DTYPE;
+    let epilogue = Epilogue::new(cpu.isa, epilogue, takes_prefix.then_some(T::DTYPE), |at| {
+        Grid::plane(&extras[at], 0)
+    })?;
     method.reserve(sliding, tiling.block_size())?;
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
-        let (mut machine, mut scratch) =
-            (epilogue.as_ref().map(Machine::new), Scratch::new(Purpose::Sums));
+        let (mut rest, mut scratch) = (epilogue.rest(), Scratch::new(Purpose::Sums));
         for (block, mut output) in blocks {
             let (first, size @ [height, width]) = (tiling.first_row(block), block.size);
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
-            let part = |input| Grid::plane(input, block.plane).part(block.corner, size);
+            let part = |at: usize| Grid::plane(&extras[at], block.plane).part(block.corner, size);
+            let prefix = &epilogue.prefix(part);
             // Fetching the output's memory then overlaps the arithmetic.
             let pitch = method.pitch(width);
             let is_direct = may_overwrite
                 && pitch == width
                 && output.view().has_dense_rows()
                 && output.view().dtype() == sliding.sum_dtype();
-            let takes_any_rows =
-                sliding.arithmetic.is_narrow() && matches!(method, Method::Patches(_));
-            if is_direct && (takes_any_rows || output.flattened().is_some()) {
-                if let Method::Patches(weights) = method {
-                    let beside = Prefetcher::distance_to(output.view(), extras.iter().map(part));
-                    patches::multiply(cpu.isa, sliding, weights, ranges, output.reborrow(), beside);
-                } else {
-                    let mut flat = output.flattened().expect("only patches take any rows");
-                    method.sum(cpu, sliding, ranges, GridMut::row(&mut flat, 0));
-                }
-                if let Some(machine) = &mut machine {
-                    machine.run(extras.iter().map(part), None, &mut [output]);
-                }
-                continue;
-            }
-            let sums = scratch.get::<T>(height * pitch);
-            method.sum(cpu, sliding, ranges, sums);
-            let sums = GridMut::over(sums, sliding.sum_dtype(), [height, pitch])
-                .into_view()
-                .columns(0..width);
-            match &mut machine {
-                Some(machine) => machine.run(extras.iter().map(part), Some(sums), &mut [output]),
-                None => convert(cpu.isa, sums, output),
+            if is_direct && let Method::Patches(weights) = method {
+                let beside = Prefetcher::distance_to(output.view(), (0..extras.len()).map(part));
+                patches::multiply(
+                    cpu.isa,
+                    sliding,
+                    weights,
+                    ranges,
+                    prefix,
+                    output.reborrow(),
+                    beside,
+                );
+                rest.run(part, None, output);
+            } else if is_direct && let Some(mut flat) = output.flattened() {
+                method.sum(cpu, sliding, ranges, prefix, GridMut::row(&mut flat, 0));
+                rest.run(part, None, output);
+            } else {
+                let sums = scratch.get::<T>(height * pitch);
+                method.sum(cpu, sliding, ranges, prefix, sums);
+                let sums = GridMut::over(sums, sliding.sum_dtype(), [height, pitch]).into_view();
+                rest.run(part, Some(sums.columns(0..width)), output);
             }
         }
     });

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::{
     Sliding,
     dense::copy,
-    depthwise,
+    depthwise_weights,
     patches::{self, SLACK},
     points::{POINTS, share},
     redo,
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     backends::cpu::{
         Cpu,
+        epilogue::Prefix,
         matmul::{
             Encoded, cost,
             narrow::{Left, MicroKernel},
@@ -109,11 +110,13 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
             depth * (DEPTH + SLACK)
         })?;
         Purpose::SecondOperand.reserve::<T>(depth * WIDTH)?;
-        let narrower = isa.with_vectors_within(channels * size_of::<T>());
-        let mut sums = match narrower.filter(|_| sliding.is_depthwise() && has_windows) {
+        let mut sums = match isa
+            .with_vectors_within(channels * size_of::<T>())
+            .filter(|_| sliding.is_depthwise() && has_windows)
+        {
             Some(isa) => {
                 parts.sum(pixels, [1, 1, 1], output.len(), &|pixels, _, sums: &mut [T]| {
-                    depthwise::weight_sums(isa, sliding, dy, pixels, depth, sums)
+                    depthwise_weights::sum(isa, sliding, dy, pixels, depth, sums)
                 })?
             }
             None => {
@@ -222,6 +225,7 @@ fn of_patches<T: Real>(
                 tile::multiply_indirect(
                     isa,
                     scale,
+                    &Prefix::NONE,
                     patches,
                     &b,
                     sums.columns(columns),
@@ -273,7 +277,13 @@ fn of_narrow_patches<T: Real>(
             patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
             let band = Grid::dense(band, [some.len(), pitch]).columns(0..terms.len());
             let panels = Encoded::pack(isa, Encoding::BF16, band, packed.get(PACKED_WORDS));
-            left.multiply(scale, panels, sums.columns(terms), &mut Prefetcher::none());
+            left.multiply(
+                scale,
+                &Prefix::NONE,
+                panels,
+                sums.columns(terms),
+                &mut Prefetcher::none(),
+            );
         }
     }
 }

@@ -32,13 +32,27 @@ pub fn pixels_at_once<T>(sliding: &Sliding<T>, least: usize, mut most: usize) ->
     most
 }
 
+/// The pixels of a block, from `least` to about `most`, and what they are a multiple of: whole rows, which share
+/// more of their copy, or else `strip`.
+pub fn block<T>(sliding: &Sliding<T>, least: usize, most: usize, strip: usize) -> (usize, usize) {
+    let ([down, across], most) = (sliding.tracks, most.max(least));
+    let cached =
+        CACHED_BYTES / size_of::<T>() / reach(&across, across.positions) / sliding.channels;
+    match (cached + down.stride).saturating_sub(reach(&down, 1)) / down.stride {
+        rows if across.positions <= most && (rows > 0 || across.positions <= least) => {
+            ((rows * across.positions).clamp(least, most), across.positions)
+        }
+        _ => (pixels_at_once(sliding, least, most), strip),
+    }
+}
+
 /// The most elements that the copy for this many consecutive pixels takes.
 pub fn room<T>(sliding: &Sliding<T>, pixels: usize) -> usize {
     let [down, across] = sliding.tracks;
     if sliding.tracks.iter().all(|it| is_inside(it, &(0..it.positions))) {
         return 0;
     }
-    let rows = (pixels / across.positions + 2).min(sliding.images() * down.positions);
+    let rows = pixels / across.positions + 2;
     let rectangles = rows.min(pixels / sliding.pixels() + 4);
     let height = (rows * down.stride)
         .saturating_add(rectangles.saturating_mul(reach(&down, 1).saturating_sub(down.stride)));

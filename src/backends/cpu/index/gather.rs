@@ -4,7 +4,10 @@ use super::{BLOCK, CHUNK, Resolver, by_rows, columns_of, part};
 use crate::{
     backends::cpu::{
         Cpu,
-        memory::{Grid, GridMut, arrange, arrange_mut, convert, pick_rows, pieces, with_width},
+        memory::{
+            Grid, GridMut, Purpose, Scratch, arrange, arrange_mut, convert, pick_rows, pieces,
+            with_width,
+        },
         simd::Isa,
         threads::Tiling,
     },
@@ -13,9 +16,12 @@ use crate::{
     table::Call,
 };
 
+/// The columns that are picked from before they are transposed together: a cache line of floats.
+const TURNED: usize = 16;
+
 pub fn gather(cpu: &Cpu, &Gather { bounds, .. }: &Gather, call: Call) -> Result<()> {
     let ([source, index], mut output) = call.operands();
-    Resolver::reserve(false)?;
+    Resolver::reserve(false).and(Purpose::Sums.reserve::<u64>(TURNED * CHUNK))?;
     let (count, cost) = (source.shape()[0], output.len() + 2 * index.len());
     let copy = with_width!(source.dtype(), W => copy::<W>);
     let run = |resolver: &mut Resolver, source: Grid, first: usize, mut output: GridMut| {
@@ -58,7 +64,24 @@ fn goes_by_columns(source: Grid, output: Grid) -> bool {
 }
 
 fn copy<W: Pod>(isa: Isa, source: Grid, picks: &[usize], mut output: GridMut) {
-    if goes_by_columns(source, output.view()) || output.size()[1] < 8 {
+    let [rows, columns] = output.size();
+    if source.t().has_dense_rows()
+        && !output.view().t().has_dense_rows()
+        && rows.min(columns) >= TURNED / 2
+    {
+        // Written column by column, each element would go to another cache line.
+        let mut scratch = Scratch::new(Purpose::Sums);
+        for some in pieces(columns, TURNED) {
+            let mut turned = GridMut::over(
+                scratch.get::<W>(some.len() * rows),
+                source.dtype(),
+                [some.len(), rows],
+            )
+            .t();
+            copy::<W>(isa, source.columns(some.clone()), picks, turned.reborrow());
+            convert(isa, turned.view(), output.columns(some));
+        }
+    } else if goes_by_columns(source, output.view()) || output.size()[1] < 8 {
         let (source, mut output) = (source.t(), output.t());
         for column in 0..source.size()[0] {
             if source.has_dense_rows() && output.view().has_dense_rows() {

@@ -37,6 +37,12 @@ pub fn minimum<S, V: Lanes<S>>(x: V, y: V) -> V {
     (x.simd_lt(y) | x.is_nan()).select(x, y)
 }
 
+/// NaN if any of the three is.
+#[inline(always)]
+pub fn clamp<S, V: Lanes<S>>(x: V, low: V, high: V) -> V {
+    minimum(maximum(x, low), high)
+}
+
 /// `x * y`, but 0 where either is 0, even if the other is infinite or NaN.
 #[inline(always)]
 pub fn mul_or_zero<S, V: Lanes<S>>(x: V, y: V) -> V {

@@ -1,7 +1,5 @@
 //! One call: which way round it is computed, and how its blocks are shared out and finished.
 
-use std::ops::Range;
-
 use super::{
     Arithmetic,
     blocking::{DEPTH, Needs, block_size, cost},
@@ -18,13 +16,13 @@ use super::{
 use crate::{
     backends::cpu::{
         Cpu,
-        eval::{Compiled, Machine},
+        epilogue::{Epilogue, Prefix, Rest},
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, convert},
         simd::Real,
         threads::{Block, Tiling},
     },
     base::{DType, Result},
-    table::{Input, Output, Program},
+    table::{Arg, Input, Output, Program},
 };
 
 /// Up to this many rows, a product takes as long as reading its packed weights from memory.
@@ -71,10 +69,10 @@ struct Strategy<'a, T> {
 impl Call<'_> {
     pub fn run<T: Real>(&self, output: &mut Output) -> Result<()> {
         let (cpu, [m, n]) = (self.cpu, Grid::plane(output, 0).size());
-        let epilogue = self.epilogue.map(|program| Compiled::new(cpu.isa, &program));
-        epilogue.iter().try_for_each(Compiled::reserve)?;
         self.arithmetic.reserve()?;
-        let mut strategy = Strategy::<T>::choose(self, output, epilogue.as_ref());
+        let mut strategy = Strategy::<T>::choose(self, output);
+        let input = |at: usize| strategy.turned(Grid::plane(&self.extras[at], 0));
+        let epilogue = Epilogue::new(cpu.isa, self.epilogue, Some(T::DTYPE), input)?;
         let Strategy { terms, is_gemv, in_place, .. } = strategy;
         let (size, planes) = (strategy.orient([m, n]), output.len() / (m * n));
         let words = terms.div_ceil(self.arithmetic.terms_in_word());
@@ -111,15 +109,17 @@ impl Call<'_> {
             runs::reserve_for_packed::<T>(block[0], terms)?;
         }
         cpu.for_each_block(output, &tiling, cost, &|blocks| {
-            let mut machine = epilogue.as_ref().map(Machine::new);
-            blocks.for_each(|(block, output)| strategy.run_block(block, output, machine.as_mut()));
+            let mut rest = epilogue.rest();
+            blocks.for_each(|(block, output)| {
+                strategy.run_block(block, output, &epilogue, &mut rest)
+            });
         });
         Ok(())
     }
 }
 
 impl<'a, T: Real> Strategy<'a, T> {
-    fn choose(call: &'a Call<'a>, output: &Output, epilogue: Option<&Compiled>) -> Self {
+    fn choose(call: &'a Call<'a>, output: &Output) -> Self {
         let [a, c] = [call.a, output].map(|operand| Grid::plane(operand, 0));
         let ([m, n], terms) = (c.size(), if call.alpha == 0.0 { 0 } else { a.size()[1] });
         let (plain, packed) = match call.b {
@@ -144,13 +144,18 @@ impl<'a, T: Real> Strategy<'a, T> {
         let is_gemv = c.size()[0] == 1
             && !call.arithmetic.is_narrow()
             && wide_factor.is_some_and(gemv::suits);
-        let in_place = c.has_rows_of::<T>() && !epilogue.is_some_and(Compiled::reads_destination);
+        let in_place =
+            c.has_rows_of::<T>() && !call.epilogue.is_some_and(|it| it.uses(Arg::Output(0)));
         let is_kept = plain.is_none();
         Strategy { call, terms, flips, is_gemv, in_place, is_kept, packed, partials: None }
     }
 
     fn orient(&self, [down, across]: [usize; 2]) -> [usize; 2] {
         if self.flips { [across, down] } else { [down, across] }
+    }
+
+    fn turned<'g>(&self, grid: Grid<'g>) -> Grid<'g> {
+        if self.flips { grid.t() } else { grid }
     }
 
     fn product(&self, Block { plane, corner, size, .. }: Block) -> Product<'a, T> {
@@ -186,32 +191,32 @@ impl<'a, T: Real> Strategy<'a, T> {
             b,
             depth,
             beside: 0,
+            prefix: Prefix::NONE,
         }
     }
 
-    fn run_block(&self, block: Block, output: GridMut, mut machine: Option<&mut Machine>) {
-        let (mut product, mut output) =
-            (self.product(block), if self.flips { output.t() } else { output });
-        let extras = |rows: Range<usize>| {
-            let part = move |input| Grid::plane(input, block.plane).part(block.corner, block.size);
-            self.call
-                .extras
-                .iter()
-                .map(part)
-                .map(move |grid| if self.flips { grid.t() } else { grid }.rows(rows.clone()))
+    fn run_block(&self, block: Block, output: GridMut, epilogue: &Epilogue, rest: &mut Rest) {
+        let extras = self.call.extras;
+        let part = |at: usize| {
+            self.turned(Grid::plane(&extras[at], block.plane).part(block.corner, block.size))
         };
+        let mut product = Product { prefix: epilogue.prefix(part), ..self.product(block) };
+        let mut output = if self.flips { output.t() } else { output };
         if self.in_place && product.arithmetic.is_narrow() {
-            product.beside = Prefetcher::distance_to(output.view(), extras(0..output.size()[0]));
+            product.beside = Prefetcher::distance_to(output.view(), (0..extras.len()).map(part));
         }
         let multiply = |c: GridMut, finish: Finish| match &self.partials {
-            Some(partials) => partials.join::<T>(product.isa, self.orient(block.corner), c, finish),
+            Some(partials) => {
+                partials.join::<T>(product.isa, self.orient(block.corner), c, &mut |rows, mut c| {
+                    product.prefix.rows(rows.clone()).apply::<T>(product.isa, c.reborrow());
+                    finish(rows, c)
+                })
+            }
             None => runs::multiply(&product, c, finish),
         };
         if self.in_place {
             return multiply(output, &mut |rows, c| {
-                if let Some(machine) = &mut machine {
-                    machine.run(extras(rows), None, &mut [c]);
-                }
+                rest.run(|at| part(at).rows(rows.clone()), None, c)
             });
         }
 
@@ -221,11 +226,8 @@ impl<'a, T: Real> Strategy<'a, T> {
         if self.call.beta != 0.0 {
             convert(product.isa, output.view(), sums.reborrow());
         }
-        multiply(sums, &mut |rows, sums| match &mut machine {
-            Some(machine) => {
-                machine.run(extras(rows.clone()), Some(sums.view()), &mut [output.rows(rows)])
-            }
-            None => convert(product.isa, sums.view(), output.rows(rows)),
+        multiply(sums, &mut |rows, sums| {
+            rest.run(|at| part(at).rows(rows.clone()), Some(sums.view()), output.rows(rows.clone()))
         });
     }
 }

@@ -4,10 +4,9 @@ use super::{Arithmetic, Encoded, as_tall, blocking::cost, is_shared, narrow};
 use crate::{
     backends::cpu::{
         Cpu,
-        eval::{Compiled, Machine},
+        epilogue::{Epilogue, Prefix},
         memory::{
-            Grid, GridMut, Prefetcher, Purpose, Scratch, arrange, arrange_all, arrange_mut,
-            convert, pieces,
+            Grid, GridMut, Prefetcher, Purpose, Scratch, arrange, arrange_all, arrange_mut, pieces,
         },
         simd::Isa,
         threads::Tiling,
@@ -52,14 +51,13 @@ fn multiply(
     let ([height, width], depth) = (tiling.block_size(), Arithmetic::Int8.slab_depth(k));
     let room = Encoded::words(Encoding::I8, [depth, width]);
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
-    let epilogue = epilogue.map(|program| Compiled::new(isa, &program));
-    epilogue.iter().try_for_each(Compiled::reserve)?;
+    let epilogue = Epilogue::new(isa, epilogue, None, |at| Grid::plane(&extras[at], 0))?;
     Arithmetic::Int8.reserve()?;
     Purpose::SecondOperand.reserve::<u32>(room)?;
     Purpose::Sums.reserve::<i32>(height * width)?;
     cpu.for_each_block(output, &tiling, cost, &|blocks| {
         let [mut panels, mut sums] = [Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
-        let mut machine = epilogue.as_ref().map(Machine::new);
+        let mut rest = epilogue.rest();
         for (block, output) in blocks {
             let a = Grid::plane(a, block.plane).rows(block.rows());
             let columns = block.corner[1]..block.corner[1] + block.size[1];
@@ -72,15 +70,19 @@ fn multiply(
                     continue;
                 }
                 let b = Encoded::pack(isa, Encoding::I8, b.rows(terms), panels.get(room));
-                narrow::multiply(isa, scale, a, b, sums.reborrow(), &mut Prefetcher::none());
+                narrow::multiply(
+                    isa,
+                    scale,
+                    &Prefix::NONE,
+                    a,
+                    b,
+                    sums.reborrow(),
+                    &mut Prefetcher::none(),
+                );
             }
-            let part = |input| Grid::plane(input, block.plane).part(block.corner, block.size);
-            match &mut machine {
-                Some(machine) => {
-                    machine.run(extras.iter().map(part), Some(sums.view()), &mut [output])
-                }
-                None => convert(isa, sums.view(), output),
-            }
+            let part =
+                |at: usize| Grid::plane(&extras[at], block.plane).part(block.corner, block.size);
+            rest.run(part, Some(sums.view()), output);
         }
     });
     Ok(())
@@ -100,6 +102,12 @@ fn by_kept(isa: Isa, scale: [f32; 2], a: Grid, b: Encoded, mut sums: GridMut) {
             next if next.is_empty() => Prefetcher::none(),
             next => narrow::prefetcher_of(isa, b.part(0..k, next), a.size()[0]),
         };
-        left.multiply(scale, b.part(0..k, columns.clone()), sums.columns(columns), &mut ahead);
+        left.multiply(
+            scale,
+            &Prefix::NONE,
+            b.part(0..k, columns.clone()),
+            sums.columns(columns),
+            &mut ahead,
+        );
     }
 }

@@ -10,6 +10,7 @@ use super::{
     tile::{self, Panels},
 };
 use crate::backends::cpu::{
+    epilogue::Prefix,
     memory::{Grid, GridMut, Prefetcher, Scratch},
     simd::{Isa, Real},
 };
@@ -97,6 +98,7 @@ impl<'a, T: Real> Slab<'a, T> {
         &self,
         isa: Isa,
         scale: [T; 2],
+        prefix: &Prefix,
         a: Grid,
         mut c: GridMut,
         mut prefetcher: Prefetcher,
@@ -105,7 +107,15 @@ impl<'a, T: Real> Slab<'a, T> {
         for panels in self.0.iter().flatten() {
             let columns = first..first + panels.columns();
             first = columns.end;
-            tile::multiply(isa, scale, a, panels, c.columns(columns), &mut prefetcher);
+            tile::multiply_then(
+                isa,
+                scale,
+                &prefix.columns(columns.clone()),
+                a,
+                panels,
+                c.columns(columns),
+                &mut prefetcher,
+            );
         }
     }
 }

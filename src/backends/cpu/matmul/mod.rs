@@ -16,7 +16,7 @@ mod integers;
 pub mod narrow;
 mod pack;
 mod product;
-mod registers;
+pub mod registers;
 mod runs;
 mod split;
 pub mod tile;

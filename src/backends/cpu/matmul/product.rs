@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::{Arithmetic, factor::Factor};
 use crate::backends::cpu::{
+    epilogue::Prefix,
     memory::{Grid, GridMut},
     simd::{Isa, Real},
 };
 
-/// `c = alpha a b + beta c`, where `c` has dense rows of `T`.
+/// `c = alpha a b + beta c` and then the prefix, where `c` has dense rows of `T`.
 #[derive(Clone, Copy)]
 pub struct Product<'a, T> {
     pub isa: Isa,
@@ -22,6 +23,7 @@ pub struct Product<'a, T> {
     pub depth: usize,
     /// What the last slab fetches for the epilogue: see `Prefetcher::beside`.
     pub beside: isize,
+    pub prefix: Prefix<'a>,
 }
 
 /// Takes some rows of `c` once they are complete.
@@ -32,9 +34,14 @@ impl<T: Real> Product<'_, T> {
         self.a.size()[1]
     }
 
-    /// The product of some terms alone, for some columns.
+    /// The product of some terms alone, for some columns, and without the prefix.
     pub fn part(&self, terms: Range<usize>, columns: Range<usize>) -> Self {
-        Product { a: self.a.columns(terms.clone()), b: self.b.part(terms, columns), ..*self }
+        Product {
+            a: self.a.columns(terms.clone()),
+            b: self.b.part(terms, columns),
+            prefix: Prefix::NONE,
+            ..*self
+        }
     }
 
     /// The factor of `c` when the terms from `first` on are added to it.

@@ -55,6 +55,7 @@ pub fn multiply<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finish) {
         _ if few_rows::suits(product, m) => few_rows::multiply(product, c.reborrow()),
         _ => return tiled::multiply(product, c, finish),
     }
+    product.prefix.apply::<T>(product.isa, c.reborrow());
     finish(0..m, c);
 }
 

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     backends::cpu::{
+        epilogue::Prefix,
         memory::{Grid, GridMut, Prefetcher},
         simd::{Isa, Real},
     },
@@ -170,12 +171,27 @@ pub fn multiply<T: Real>(
     c: GridMut,
     prefetcher: &mut Prefetcher,
 ) {
+    multiply_then(isa, scale, &Prefix::NONE, a, b, c, prefetcher)
+}
+
+/// As [`multiply`], and applies the prefix to the result.
+#[inline]
+pub fn multiply_then<T: Real>(
+    isa: Isa,
+    scale: [T; 2],
+    prefix: &Prefix,
+    a: Grid,
+    b: &Panels<T>,
+    c: GridMut,
+    prefetcher: &mut Prefetcher,
+) {
     let b = match b {
         Panels::Floats(panels) => panels,
         &Panels::Narrow(panels) => {
             return narrow::multiply(
                 isa,
                 scale.map(|it| it.to_f64() as f32),
+                prefix,
                 a,
                 panels,
                 c,
@@ -184,7 +200,7 @@ pub fn multiply<T: Real>(
         }
     };
     let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
-    let ([m, n], mut all) = (c.size(), tiles(scale, a, b, c, width));
+    let ([m, n], mut all) = (c.size(), tiles(scale, prefix, a, b, c, width));
     let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
     for (strips, rows) in runs(m) {
         for (first, panels, columns) in [(0, whole, width), (whole, rest.min(1), rest)] {
@@ -193,11 +209,20 @@ pub fn multiply<T: Real>(
             }
             let (b, c) =
                 (all.b.wrapping_add(first * b.panel_stride), all.c.wrapping_add(first * width));
-            let some = Tiles { b, c, strips, panels, columns, ..all };
+            let some = Tiles {
+                b,
+                c,
+                strips,
+                panels,
+                columns,
+                prefix: all.prefix.at([0, first * width]),
+                ..all
+            };
             // SAFETY: `tiles` checked the sizes, these lie within them, and `c` came as a `GridMut`.
             // The vectors cover `columns` and no more than a panel's width.
             unsafe { kernel(rows, (columns + lanes - 1) >> lanes.ilog2())(isa, &some, prefetcher) };
         }
+        all.prefix = all.prefix.at([strips * rows, 0]);
         let rows = (strips * rows) as isize;
         (all.a, all.c) = (
             all.a.wrapping_offset(rows * all.a_stride),
@@ -217,15 +242,20 @@ impl Offsets {
         Offsets { greatest: all.iter().copied().fold(0, usize::max), all }
     }
 
+    pub fn greatest(&self) -> usize {
+        self.greatest
+    }
+
     pub fn as_slice(&self) -> &[usize] {
         &self.all
     }
 }
 
-/// As [`multiply`] by panels of floats, where the element of `a` at a row and a term lies in `values` at the sum of their offsets.
+/// As [`multiply_then`] by panels of floats, where the element of `a` at a row and a term lies in `values` at the sum of their offsets.
 pub fn multiply_indirect<T: Real>(
     isa: Isa,
     scale: [T; 2],
+    prefix: &Prefix,
     (values, [rows, terms]): (&[T], [&Offsets; 2]),
     b: &Panels<T>,
     c: GridMut,
@@ -236,7 +266,14 @@ pub fn multiply_indirect<T: Real>(
     };
     assert!(rows.greatest.saturating_add(terms.greatest) < values.len());
     let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
-    let all = tiles_at(scale, (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]), b, c, width);
+    let all = tiles_at(
+        scale,
+        prefix,
+        (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]),
+        b,
+        c,
+        width,
+    );
     let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
     let tall = if m % ROWS > ROWS / 2 { m } else { m - m % ROWS };
     for some in [0..tall, tall..m] {
@@ -248,8 +285,14 @@ pub fn multiply_indirect<T: Real>(
                 .c
                 .wrapping_offset(some.start as isize * all.c_stride)
                 .wrapping_add(first * width);
-            let tiles =
-                Tiles { b: all.b.wrapping_add(first * b.panel_stride), c, panels, columns, ..all };
+            let tiles = Tiles {
+                b: all.b.wrapping_add(first * b.panel_stride),
+                c,
+                panels,
+                columns,
+                prefix: all.prefix.at([some.start, first * width]),
+                ..all
+            };
             let run = indirect::kernel(some.len(), (columns + lanes - 1) >> lanes.ilog2());
             // SAFETY: as in `multiply`, and no sum of two offsets lies outside `values`.
             unsafe { run(isa, &tiles, [&rows.all[some.clone()], &terms.all], prefetcher) };
@@ -257,11 +300,12 @@ pub fn multiply_indirect<T: Real>(
     }
 }
 
-/// As [`multiply`] for more rows than a strip has, by whole panels that are not packed yet. The
+/// As [`multiply_then`] for more rows than a strip has, by whole panels that are not packed yet. The
 /// first strip packs them on its way, which costs it next to nothing.
 pub fn pack_and_multiply<T: Real>(
     isa: Isa,
     scale: [T; 2],
+    prefix: &Prefix,
     [a, b]: [Grid; 2],
     mut c: GridMut,
     packed: &mut [T],
@@ -269,15 +313,22 @@ pub fn pack_and_multiply<T: Real>(
 ) {
     let (m, size @ [depth, n], width) = (c.size()[0], b.size(), panel_width::<T>(isa));
     assert!(n.is_multiple_of(width));
-    let strip =
-        tiles(scale, a.rows(0..ROWS), &FloatPanels::in_place(isa, b), c.rows(0..ROWS), width);
+    let strip = tiles(
+        scale,
+        &prefix.rows(0..ROWS),
+        a.rows(0..ROWS),
+        &FloatPanels::in_place(isa, b),
+        c.rows(0..ROWS),
+        width,
+    );
     let strip =
         Tiles { copy: packed[..depth * n].as_mut_ptr(), strips: 1, panels: n / width, ..strip };
     // SAFETY: `tiles` checked the sizes, `c` came as a `GridMut`, and the copy has room for all panels.
     unsafe { packing_kernel(width / isa.tile_lanes::<T>())(isa, &strip, prefetcher) };
-    multiply(
+    multiply_then(
         isa,
         scale,
+        &prefix.rows(ROWS..m),
         a.rows(ROWS..m),
         &Panels::packed(packed, size, width),
         c.rows(ROWS..m),
@@ -300,18 +351,20 @@ fn runs(rows: usize) -> [(usize, usize); 3] {
 #[inline]
 fn tiles<T: Real>(
     scale: [T; 2],
+    prefix: &Prefix,
     a: Grid,
     b: &FloatPanels<T>,
     c: GridMut,
     width: usize,
 ) -> Tiles<T> {
-    tiles_at(scale, (start_of(a), a.strides()[0], a.size()), b, c, width)
+    tiles_at(scale, prefix, (start_of(a), a.strides()[0], a.size()), b, c, width)
 }
 
 /// The same, from the start, the row stride and the size of `a`.
 #[inline]
 fn tiles_at<T: Real>(
     [alpha, beta]: [T; 2],
+    prefix: &Prefix,
     (a, a_stride, a_size): (*const T, isize, [usize; 2]),
     b: &FloatPanels<T>,
     c: GridMut,
@@ -334,5 +387,6 @@ fn tiles_at<T: Real>(
         columns: width,
         alpha,
         beta,
+        prefix: prefix.raw(c.size()),
     }
 }

@@ -89,7 +89,8 @@ fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, 
                     _ => Prefetcher::none(),
                 },
             };
-            slab.multiply(isa, scale, band, c.rows(rows.clone()), prefetcher);
+            let prefix = product.prefix.only_if(terms.end == k).rows(rows.clone());
+            slab.multiply(isa, scale, &prefix, band, c.rows(rows.clone()), prefetcher);
             if terms.end == k && (rows.end == m || (rows.end - finished) * n >= LEAST_FINISHED) {
                 finish(finished..rows.end, c.rows(finished..rows.end));
                 finished = rows.end;
@@ -114,14 +115,15 @@ fn by_columns<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut, finish: Fi
         for columns in pieces(n, width) {
             let next =
                 if columns.end < n { part(terms.start, columns.end) } else { part(terms.end, 0) };
+            let prefix = product.prefix.only_if(terms.end == k).columns(columns.clone());
             let (b, c, mut prefetcher) =
                 (part(terms.start, columns.start), c.columns(columns), Prefetcher::of(next));
             if !reads_in_place && b.has_rows_of::<T>() && b.size()[1] == width {
                 let packed = b_scratch.get(terms.len() * width);
-                tile::pack_and_multiply(isa, scale, [a, b], c, packed, &mut prefetcher);
+                tile::pack_and_multiply(isa, scale, &prefix, [a, b], c, packed, &mut prefetcher);
             } else {
                 Slab::of(isa, product.arithmetic, b, reads_in_place, &mut b_scratch)
-                    .multiply(isa, scale, a, c, prefetcher);
+                    .multiply(isa, scale, &prefix, a, c, prefetcher);
             }
         }
     }
@@ -156,7 +158,9 @@ fn by_panels<T: Real>(product: &Product<T>, b: Encoded, mut c: GridMut, finish: 
                 );
                 let panels = part(terms.start, columns.start).widened(isa, &mut b_scratch);
                 let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
-                tile::multiply(isa, scale, a, &panels, c, &mut prefetcher);
+                let prefix =
+                    product.prefix.only_if(terms.end == k).rows(rows.clone()).columns(columns);
+                tile::multiply_then(isa, scale, &prefix, a, &panels, c, &mut prefetcher);
             }
         }
         finish(rows.clone(), c.rows(rows));
@@ -202,7 +206,9 @@ fn by_narrow_panels<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finis
                 };
                 let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
                 prefetcher.beside = if terms.end == k { product.beside } else { 0 };
-                left.multiply(scale, panels, c, &mut prefetcher);
+                let prefix =
+                    product.prefix.only_if(terms.end == k).rows(rows.clone()).columns(columns);
+                left.multiply(scale, &prefix, panels, c, &mut prefetcher);
             }
         }
         finish(rows.clone(), c.rows(rows));

@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use crate::{
     backends::cpu::{
         Cpu,
-        eval::{Compiled, Machine},
+        epilogue::Epilogue,
         memory::{
             Grid, GridMut, MergedAxes, MergedAxis, Purpose, Scratch, arrange, arrange_all,
             arrange_mut, convert, innermost, merge,
@@ -48,16 +48,14 @@ pub fn multiply<T: Real>(
     let turned = [a, b].map(|factor| Turned::of(&batch, &lanes, [factor].into_iter()));
     let factors = [arrange(a, &turned[0].groups), arrange(b, &turned[1].groups)];
     let (extras, mut output) = (arrange_all(extras, &c.groups), arrange_mut(output, &c.groups));
-    let epilogue = epilogue.map(|program| Compiled::new(cpu.isa, &program));
-    epilogue.iter().try_for_each(Compiled::reserve)?;
+    let epilogue = Epilogue::new(cpu.isa, epilogue, None, |at| Grid::plane(&extras[at], 0))?;
     Purpose::Operand.reserve::<T>(LANES * MOST_ELEMENTS)?;
     let (tiling, cost) = (
         Tiling::new(output.shape(), [LANES, m * n]),
         output.len() * (k + 8) / 4 + a.len() + b.len(),
     );
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
-        let (mut machine, mut scratch) =
-            (epilogue.as_ref().map(Machine::new), Scratch::new(Purpose::Operand));
+        let (mut epilogue, mut scratch) = (epilogue.rest(), Scratch::new(Purpose::Operand));
         let (left, rest) = scratch.get::<T>(LANES * MOST_ELEMENTS).split_at_mut(LANES * m * k);
         let (right, sums) = rest.split_at_mut(LANES * k * n);
         for (block, output) in blocks {
@@ -78,11 +76,11 @@ pub fn multiply<T: Real>(
             let steps = [turned[0].steps([m, k]), turned[1].steps([k, n]), c.steps([m, n])];
             vectorize!(cpu.isa, simd => side_by_side(simd, [m, k, n], steps, [left, right], sums));
             let sums = Grid::dense(sums, [m * n, LANES]).t().rows(0..block.size[0]);
-            let part = |extra| Grid::plane(extra, block.plane).rows(block.rows());
-            match &mut machine {
-                Some(machine) => machine.run(extras.iter().map(part), Some(sums), &mut [output]),
-                None => convert(cpu.isa, sums, output),
-            }
+            epilogue.run(
+                |at| Grid::plane(&extras[at], block.plane).rows(block.rows()),
+                Some(sums),
+                output,
+            );
         }
     });
     Ok(true)

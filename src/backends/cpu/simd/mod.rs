@@ -8,6 +8,7 @@ mod foundation;
 mod integer;
 mod isa;
 mod lanes;
+mod raw;
 mod real;
 mod stored;
 
@@ -20,6 +21,7 @@ pub(super) use integer::with_integer;
 pub use isa::Isa;
 pub(super) use isa::{vectorize, vectorize_lanes, vectorize_plainly};
 pub use lanes::{Lanes, Mask};
+pub use raw::read_vector;
 pub(super) use real::with_real;
 pub use real::{Native, Real, Vector, Wide, lanes, load};
 pub use stored::Stored;

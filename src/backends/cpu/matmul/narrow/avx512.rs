@@ -10,7 +10,7 @@ use super::{
     store::Target,
 };
 use crate::{
-    backends::cpu::simd::Isa,
+    backends::cpu::{matmul::registers::Place, simd::Isa},
     base::{Encoding, PANEL},
 };
 
@@ -20,7 +20,14 @@ pub fn kernel(isa: Isa, encoding: Encoding) -> Option<MicroKernel> {
         Encoding::I8 => (isa.dot_units.vnni, run_tile::<true>),
         _ => (isa.dot_units.bf16, run_tile::<false>),
     };
-    has_it.then_some(MicroKernel { isa, encoding, tile: [6, 4], offset: UNSIGNED, run_tile })
+    (has_it && isa.foundation.is_some()).then_some(MicroKernel {
+        isa,
+        encoding,
+        tile: [6, 4],
+        offset: UNSIGNED,
+        applies_prefix: true,
+        run_tile,
+    })
 }
 
 /// # Safety
@@ -102,22 +109,7 @@ unsafe fn sum<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
                 $($(out($register) sums[$row][$panel],)*)*
                 options(nostack, readonly),
             );
-            // A copy, which the stores cannot change.
-            let (target, panel_bytes) = (*target, tile.panel_bytes);
-            let last_mask = ((1u32 << (target.columns - (PANELS - 1) * PANEL)) - 1) as u16;
-            macro_rules! store_all {
-                ($is_exact:literal, $reads_c:expr) => {{$($(
-                    if $row < ROWS && $panel < PANELS {
-                        let mask = if $panel + 1 == PANELS { last_mask } else { u16::MAX };
-                        store::<BYTES, $is_exact>(&target, [$row, $panel, panel_bytes], mask, $reads_c, sums[$row][$panel]);
-                    }
-                )*)*}};
-            }
-            match target.scale[1] != 0.0 {
-                reads_c if BYTES && target.is_exact => store_all!(true, reads_c),
-                true => store_all!(false, true),
-                false => store_all!(false, false),
-            }
+            store::<BYTES, ROWS, PANELS>(tile, target, sums);
         }};
     }
     // SAFETY: this reads the tile's words and writes its target. The caller vouches for both and for the instruction.
@@ -134,47 +126,68 @@ unsafe fn sum<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
     }
 }
 
-/// As [`Target::store`], for one vector of sums that is still in its register.
+/// As [`Target::store`], for sums that are still in their registers. It also applies the prefix.
 ///
 /// # Safety
 ///
-/// The target must have this row, and the columns of this panel that are in the mask.
-#[inline]
-#[target_feature(enable = "avx512f")]
-unsafe fn store<const BYTES: bool, const IS_EXACT: bool>(
+/// As for [`sum`].
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
+unsafe fn store<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
+    tile: &Tile,
     target: &Target,
-    [row, panel, panel_bytes]: [usize; 3],
-    mask: __mmask16,
-    reads_c: bool,
-    sums: __m512i,
+    sums: [[__m512i; 4]; 6],
 ) {
-    let (c, [alpha, beta]) = (target.row(row).wrapping_add(panel * PANEL), target.scale);
-    // SAFETY: the caller vouches for these elements, and with bytes for their start and their scales.
+    let (&Target { start, stride, corner, scale: [alpha, beta], .. }, last_len) =
+        (target, target.columns - (PANELS - 1) * PANEL);
+    // SAFETY: the caller vouches for AVX-512F, for the tile's elements and addends, and with bytes for their starts and scales.
     unsafe {
-        let old = if reads_c { _mm512_maskz_loadu_ps(mask, c) } else { _mm512_setzero_ps() };
-        let product = if BYTES {
-            let sums = _mm512_add_epi32(sums, _mm512_set1_epi32(*target.row_starts.add(row)));
-            if IS_EXACT {
-                return _mm512_mask_storeu_epi32(
-                    c.cast(),
-                    mask,
-                    _mm512_add_epi32(sums, _mm512_castps_si512(old)),
-                );
+        let (unit, mut values) =
+            (tile.isa.foundation.unwrap_unchecked(), [[_mm512_setzero_ps(); PANELS]; ROWS]);
+        if BYTES && target.is_exact {
+            for row in 0..ROWS {
+                let offset = _mm512_set1_epi32(*target.row_starts.add(row));
+                for panel in 0..PANELS {
+                    let c = start.offset(row as isize * stride).add(panel * PANEL).cast::<i32>();
+                    let mask = if panel + 1 == PANELS {
+                        ((1u32 << last_len) - 1) as u16
+                    } else {
+                        u16::MAX
+                    };
+                    let old = _mm512_maskz_loadu_epi32(if beta == 0.0 { 0 } else { mask }, c);
+                    _mm512_mask_storeu_epi32(
+                        c,
+                        mask,
+                        _mm512_add_epi32(_mm512_add_epi32(sums[row][panel], offset), old),
+                    );
+                }
             }
-            let scales = _mm512_loadu_ps(target.column_scales.add(panel * panel_bytes).cast());
-            let scaled = _mm512_mul_ps(
-                _mm512_cvtepi32_ps(sums),
-                _mm512_mul_ps(scales, _mm512_set1_ps(alpha)),
-            );
-            _mm512_mul_ps(scaled, _mm512_set1_ps(*target.row_scales.add(row)))
-        } else {
-            _mm512_mul_ps(_mm512_castsi512_ps(sums), _mm512_set1_ps(alpha))
-        };
-        let sum = if reads_c {
-            _mm512_add_ps(_mm512_mul_ps(old, _mm512_set1_ps(beta)), product)
-        } else {
-            product
-        };
-        _mm512_mask_storeu_ps(c, mask, sum);
+            return;
+        }
+        for row in 0..ROWS {
+            for panel in 0..PANELS {
+                values[row][panel] = if BYTES {
+                    let sums = _mm512_add_epi32(
+                        sums[row][panel],
+                        _mm512_set1_epi32(*target.row_starts.add(row)),
+                    );
+                    let scales =
+                        _mm512_loadu_ps(target.column_scales.add(panel * tile.panel_bytes).cast());
+                    let scaled = _mm512_mul_ps(
+                        _mm512_cvtepi32_ps(sums),
+                        _mm512_mul_ps(scales, _mm512_set1_ps(alpha)),
+                    );
+                    _mm512_mul_ps(scaled, _mm512_set1_ps(*target.row_scales.add(row)))
+                } else {
+                    _mm512_mul_ps(_mm512_castsi512_ps(sums[row][panel]), _mm512_set1_ps(alpha))
+                };
+            }
+        }
+        Place { start, stride, corner, rows: ROWS, last_len }.store(
+            unit,
+            values,
+            beta,
+            &target.prefix,
+        );
     }
 }

@@ -34,6 +34,8 @@ pub struct MicroKernel {
     pub tile: [usize; 2],
     /// By how much it takes the bytes of `b` too high. Some lower them as they load them.
     pub offset: i32,
+    /// Whether it applies the target's prefix, whose addends must then reach the tile.
+    pub applies_prefix: bool,
     /// Computes one tile, with the sums as its scratch.
     ///
     /// # Safety
@@ -92,7 +94,14 @@ impl MicroKernel {
     pub(super) fn portable(isa: Isa, is_exact: bool) -> MicroKernel {
         let (encoding, mut offset) = (Encoding::I8, 0);
         run_dots(isa, is_exact, &mut offset);
-        MicroKernel { isa, encoding, tile: [32, 1], offset, run_tile: run_portably }
+        MicroKernel {
+            isa,
+            encoding,
+            tile: [32, 1],
+            offset,
+            applies_prefix: false,
+            run_tile: run_portably,
+        }
     }
 
     #[inline(always)]

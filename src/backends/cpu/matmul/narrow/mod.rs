@@ -30,6 +30,7 @@ use store::Target;
 use super::encoded::Encoded;
 use crate::{
     backends::cpu::{
+        epilogue::{Prefix, RawPrefix},
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, Walk, pieces},
         simd::Isa,
     },
@@ -39,11 +40,12 @@ use crate::{
 /// The rows that are rounded at once. It is a multiple of each micro-kernel's.
 pub const BAND: usize = 96;
 
-/// `c = alpha a b + beta c`, where `c` has dense rows of `f32`s. If they are `i32`s, the factors are bytes
-/// without scales, `alpha` is 1, and `beta` is 0 or 1.
+/// `c = alpha a b + beta c` and then the prefix, where `c` has dense rows of `f32`s. If they are `i32`s, the factors are bytes
+/// without scales, `alpha` is 1, `beta` is 0 or 1, and there is no prefix.
 pub fn multiply(
     isa: Isa,
     [alpha, beta]: [f32; 2],
+    prefix: &Prefix,
     a: Grid,
     b: Encoded,
     mut c: GridMut,
@@ -56,7 +58,13 @@ pub fn multiply(
         let b = b.slab(terms.clone(), k, 0..b.size()[1]);
         for rows in pieces(m, BAND) {
             let left = Left::new(kernel, a.rows(rows.clone()).columns(terms.clone()), &mut scratch);
-            left.multiply(scale, b, c.rows(rows), prefetcher);
+            left.multiply(
+                scale,
+                &prefix.only_if(terms.end == k).rows(rows.clone()),
+                b,
+                c.rows(rows),
+                prefetcher,
+            );
         }
     }
 }
@@ -73,7 +81,34 @@ pub fn prefetcher_of(isa: Isa, next: Encoded, rows: usize) -> Prefetcher {
 
 impl Left<'_> {
     /// As [`multiply`], for these rows.
-    pub fn multiply(&self, scale: [f32; 2], b: Encoded, c: GridMut, prefetcher: &mut Prefetcher) {
+    pub fn multiply(
+        &self,
+        scale: [f32; 2],
+        prefix: &Prefix,
+        b: Encoded,
+        mut c: GridMut,
+        prefetcher: &mut Prefetcher,
+    ) {
+        let in_registers = self.kernel.applies_prefix;
+        self.run_tiles(
+            scale,
+            prefix.only_if(in_registers).raw(c.size()),
+            b,
+            c.reborrow(),
+            prefetcher,
+        );
+        prefix.only_if(!in_registers).apply::<f32>(self.kernel.isa, c);
+    }
+
+    /// The prefix must be one for `c`.
+    fn run_tiles(
+        &self,
+        scale: [f32; 2],
+        prefix: RawPrefix<f32>,
+        b: Encoded,
+        c: GridMut,
+        prefetcher: &mut Prefetcher,
+    ) {
         let (kernel, c, [m, n]) = (self.kernel, c.view(), c.size());
         let (terms_in_word, [height, panels]) = (kernel.terms_in_word(), kernel.tile);
         let (words, last_panel) = (self.rows.size()[1] / terms_in_word, b.panel((n - 1) / PANEL));
@@ -91,6 +126,8 @@ impl Left<'_> {
             columns: 0,
             scale,
             is_exact,
+            prefix,
+            corner: [0; 2],
             row_scales: self.scales.as_ptr(),
             row_starts: self.starts.as_ptr(),
             column_scales,
@@ -107,7 +144,8 @@ impl Left<'_> {
             let mut first = 0;
             while first < n {
                 let skipped = first / PANEL * panel_bytes;
-                own.start = target.row(rows.start).wrapping_add(first);
+                (own.start, own.corner) =
+                    (target.row(rows.start).wrapping_add(first), [rows.start, first]);
                 (own.columns, own.column_scales) =
                     ((n - first).min(panels * PANEL), column_scales.wrapping_add(skipped));
                 (tile.b, tile.size) =

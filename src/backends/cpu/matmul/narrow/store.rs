@@ -8,6 +8,7 @@ use fearless_simd::{f32x16, i32x16, prelude::*};
 use super::kernels::{Sums, Tile};
 use crate::{
     backends::cpu::{
+        epilogue::RawPrefix,
         memory::prefetch,
         simd::{Vector, vectorize},
     },
@@ -26,6 +27,9 @@ pub struct Target {
     pub scale: [f32; 2],
     /// Whether the elements are `i32`s. They then get no scales, and `beta` is 0 or 1.
     pub is_exact: bool,
+    /// For a kernel that applies it, with the row and the column at which the tile starts in it.
+    pub prefix: RawPrefix<f32>,
+    pub corner: [usize; 2],
     pub row_scales: *const f32,
     pub row_starts: *const i32,
     /// The first panel's scales. Each later panel's scales lie one panel further on.

@@ -56,6 +56,7 @@ fn check<A: Element, C: Element + bytemuck::Pod>(
             for beta in [0.0, 1.0] {
                 left.multiply(
                     [1.0, beta],
+                    &Prefix::NONE,
                     panels,
                     GridMut::dense(&mut c, [m, n]),
                     &mut Prefetcher::none(),

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 
 use super::{Tiles, assembly, run_on, terms::Terms, unit::Unit};
 use crate::backends::cpu::{
+    math,
     memory::Prefetcher,
     simd::{Foundation, Lanes, Real},
 };
@@ -42,6 +43,21 @@ impl<T: Real> Unit<T> for Foundation {
         let mask = mask_of(values);
         // SAFETY: there is a `Foundation`, and the mask keeps the store within `values`.
         unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr().cast(), mask, register) }
+    }
+
+    #[inline(always)]
+    fn add(self, x: __m512, y: __m512) -> __m512 {
+        (self.vector::<T>(x) + self.vector(y)).0
+    }
+
+    #[inline(always)]
+    fn relu(self, x: __m512) -> __m512 {
+        math::relu(self.vector::<T>(x)).0
+    }
+
+    #[inline(always)]
+    fn clamp(self, x: __m512, [low, high]: [T; 2]) -> __m512 {
+        math::clamp(self.vector(x), Foundation::splat(self, low), Foundation::splat(self, high)).0
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::slice;
 use fearless_simd::prelude::*;
 
 use super::{
-    ROWS, Tiles, prefetch_sums, store,
+    ROWS, Tiles,
     unit::{Portable, Unit},
 };
 use crate::backends::cpu::{
@@ -79,7 +79,6 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
     [rows, terms]: [&[usize]; 2],
     prefetcher: &mut Prefetcher,
 ) {
-    let (reads_c, last_len) = (tiles.beta != T::default(), tiles.columns - (N - 1) * U::LANES);
     for (strip, rows) in rows.chunks(R).enumerate() {
         // A short strip repeats its last row, and drops those sums.
         let mut starts = [tiles.a; R];
@@ -87,11 +86,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
             *start = start.wrapping_add(rows[row.min(rows.len() - 1)]);
         }
         for panel in 0..tiles.panels {
-            let c = tiles
-                .c
-                .wrapping_offset((strip * R) as isize * tiles.c_stride)
-                .wrapping_add(panel * tiles.columns);
-            prefetch_sums::<T, U, R, N>(tiles, c);
+            let place = tiles.place::<U, R, N>([strip * R, panel], rows.len());
             let mut b = tiles.b.wrapping_add(panel * tiles.panel_stride);
             let (mut ahead, step) = prefetcher.next_walk().unwrap_or((b.cast(), 0));
             let mut sums = [[unit.splat(T::default()); N]; R];
@@ -117,12 +112,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
                 (b, ahead) = (b.wrapping_offset(tiles.b_stride), ahead.wrapping_offset(step / 4));
             }
             // SAFETY: the caller vouches for these rows of `c`.
-            unsafe {
-                match reads_c {
-                    false if rows.len() == R => store(unit, tiles, sums, c, false, [R, last_len]),
-                    _ => store(unit, tiles, sums, c, reads_c, [rows.len(), last_len]),
-                }
-            }
+            unsafe { tiles.store(unit, sums, place) };
         }
     }
 }

@@ -6,17 +6,20 @@ mod assembly;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod indirect;
+mod store;
 mod terms;
 mod unit;
 
 use std::slice;
 
 use fearless_simd::prelude::*;
+pub use store::Place;
 use terms::Terms;
-use unit::{Portable, Unit};
+pub use unit::{Portable, Unit};
 
 use crate::backends::cpu::{
-    memory::{CACHE_LINE, Prefetcher, prefetch},
+    epilogue::RawPrefix,
+    memory::{Prefetcher, prefetch},
     simd::{Isa, Native, Real, vectorize},
 };
 
@@ -51,6 +54,54 @@ pub struct Tiles<T> {
     pub columns: usize,
     pub alpha: T,
     pub beta: T,
+    pub prefix: RawPrefix<T>,
+}
+
+impl<T: Real> Tiles<T> {
+    /// Where the tile at this row and panel goes. This also prefetches those elements if the tile's sums take long enough to
+    /// hide the wait, and otherwise a later strip's.
+    #[inline(always)]
+    fn place<U: Unit<T>, const R: usize, const N: usize>(
+        &self,
+        [row, panel]: [usize; 2],
+        rows: usize,
+    ) -> Place<T> {
+        let corner = [row, panel * self.columns];
+        let start = self.c.wrapping_offset(row as isize * self.c_stride).wrapping_add(corner[1]);
+        let place = Place {
+            start,
+            stride: self.c_stride,
+            corner,
+            rows,
+            last_len: self.columns - (N - 1) * U::LANES,
+        };
+        let strips = match self.depth * self.panels * N {
+            ..128 => 4,
+            128..512 => 2,
+            _ => usize::from(self.depth < 128),
+        };
+        place.prefetch::<U, R, N>(strips, &self.prefix);
+        place
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Place::store`].
+    #[inline(always)]
+    unsafe fn store<U: Unit<T>, const R: usize, const N: usize>(
+        &self,
+        unit: U,
+        mut sums: [[U::Register; N]; R],
+        place: Place<T>,
+    ) {
+        if self.alpha != T::of(1.0) {
+            for sum in sums.as_flattened_mut() {
+                *sum = unit.mul(*sum, unit.splat(self.alpha));
+            }
+        }
+        // SAFETY: the caller vouches for the place.
+        unsafe { place.store(unit, sums, self.beta, &self.prefix) }
+    }
 }
 
 type Kernel<T> = unsafe fn(Isa, &Tiles<T>, &mut Prefetcher);
@@ -72,7 +123,7 @@ pub fn packing_kernel<T: Real>(vectors: usize) -> Kernel<T> {
 
 /// # Safety
 ///
-/// `a`, `b`, `c` and, if it `PACKS`, `copy` must reach all the tiles, and the last two have no other
+/// `a`, `b`, the prefix, `c` and, if it `PACKS`, `copy` must reach all the tiles, and the last two have no other
 /// user. The strips must have `R` rows, and `N` vectors must be the fewest that cover the `columns`.
 unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     isa: Isa,
@@ -118,11 +169,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
     for strip in 0..tiles.strips {
         let first_row = (strip * R) as isize;
         for panel in 0..tiles.panels {
-            let c = tiles
-                .c
-                .wrapping_offset(first_row * tiles.c_stride)
-                .wrapping_add(panel * tiles.columns);
-            prefetch_sums::<T, U, R, N>(tiles, c);
+            let place = tiles.place::<U, R, N>([strip * R, panel], R);
             // With nothing else to fetch, each panel fetches one row of the next strip.
             let next_row =
                 tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
@@ -139,38 +186,7 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
                 ahead_step,
             };
             // SAFETY: the caller vouches for the tiles, and this is one of them.
-            unsafe {
-                let sums = accumulate::<T, U, R, N, PACKS>(unit, terms);
-                // The tests are known in each arm, so the stores of a full tile have none between them.
-                match (tiles.beta != T::default(), tiles.columns - (N - 1) * U::LANES) {
-                    (false, last) if last == U::LANES && R == ROWS => {
-                        store(unit, tiles, sums, c, false, [R, last])
-                    }
-                    (true, last) if last == U::LANES && R == ROWS => {
-                        store(unit, tiles, sums, c, true, [R, last])
-                    }
-                    (reads_c, last) => store(unit, tiles, sums, c, reads_c, [R, last]),
-                }
-            }
-        }
-    }
-}
-
-/// Prefetches the elements of `c` that a tile will store to: this tile's if its sums take long enough to
-/// hide the wait, and otherwise those of a later strip.
-#[inline(always)]
-fn prefetch_sums<T: Real, U: Unit<T>, const R: usize, const N: usize>(tiles: &Tiles<T>, c: *mut T) {
-    let strips = match tiles.depth * tiles.panels * N {
-        ..128 => 4,
-        128..512 => 2,
-        _ => isize::from(tiles.depth < 128),
-    };
-    for row in 0..R as isize {
-        let end = c
-            .wrapping_offset((strips * R as isize + row) * tiles.c_stride)
-            .wrapping_add(tiles.columns - 1);
-        for line in 0..(N * size_of::<U::Register>()).div_ceil(CACHE_LINE) {
-            prefetch(end.wrapping_byte_sub(line * CACHE_LINE));
+            unsafe { tiles.store(unit, accumulate::<T, U, R, N, PACKS>(unit, terms), place) };
         }
     }
 }
@@ -242,41 +258,6 @@ unsafe fn add_term<T: Real, U: Unit<T>, const R: usize, const N: usize, const PA
         let weight = unit.splat(weight);
         for vector in 0..N {
             sums[vector] = unit.mul_add(weight, factors[vector], sums[vector]);
-        }
-    }
-}
-
-/// # Safety
-///
-/// As for [`run`], with `c` at the columns of one of the tiles, which has these `rows`, and whose last vector has `last_len`.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
-unsafe fn store<T: Real, U: Unit<T>, const R: usize, const N: usize>(
-    unit: U,
-    tiles: &Tiles<T>,
-    sums: [[U::Register; N]; R],
-    c: *mut T,
-    reads_c: bool,
-    [rows, last_len]: [usize; 2],
-) {
-    let lanes = U::LANES;
-    let (alpha, beta, one) =
-        (unit.splat(tiles.alpha), unit.splat(tiles.beta), unit.splat(T::of(1.0)));
-    for row in 0..R {
-        if row == rows {
-            break;
-        }
-        for vector in 0..N {
-            let sum = unit.mul(sums[row][vector], alpha);
-            let start =
-                c.wrapping_offset(row as isize * tiles.c_stride).wrapping_add(vector * lanes);
-            let len = if vector + 1 < N { lanes } else { last_len };
-            // SAFETY: these columns are within the row, which has no other user.
-            let c = unsafe { slice::from_raw_parts_mut(start, len) };
-            // Both terms round before they are added, as those of an expression do.
-            let sum =
-                if reads_c { unit.mul_add(one, unit.mul(beta, unit.load(c)), sum) } else { sum };
-            unit.store(sum, c);
         }
     }
 }

@@ -6,7 +6,10 @@ use std::marker::PhantomData;
 use fearless_simd::prelude::*;
 
 use super::terms::Terms;
-use crate::backends::cpu::simd::{Real, Vector};
+use crate::backends::cpu::{
+    math,
+    simd::{Real, Vector},
+};
 
 /// Some vector unit that this processor has, working on `T`.
 pub trait Unit<T>: Copy {
@@ -18,7 +21,10 @@ pub trait Unit<T>: Copy {
     fn load(self, values: &[T]) -> Self::Register;
     /// Stores as many lanes as `values` has room for.
     fn store(self, register: Self::Register, values: &mut [T]);
+    fn add(self, x: Self::Register, y: Self::Register) -> Self::Register;
     fn mul(self, x: Self::Register, y: Self::Register) -> Self::Register;
+    fn relu(self, x: Self::Register) -> Self::Register;
+    fn clamp(self, x: Self::Register, bounds: [T; 2]) -> Self::Register;
     fn mul_add(self, x: Self::Register, y: Self::Register, z: Self::Register) -> Self::Register;
 
     /// Fills in the sums of six rows, if there is assembly for so many. Returns whether it did.
@@ -68,6 +74,21 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Unit<T> for Portable<S, V> 
             true => register.store_slice(values),
             false => register.store_partial(values),
         }
+    }
+
+    #[inline(always)]
+    fn add(self, x: V, y: V) -> V {
+        x + y
+    }
+
+    #[inline(always)]
+    fn relu(self, x: V) -> V {
+        math::relu(x)
+    }
+
+    #[inline(always)]
+    fn clamp(self, x: V, [low, high]: [T; 2]) -> V {
+        math::clamp(x, self.splat(low), self.splat(high))
     }
 
     #[inline(always)]

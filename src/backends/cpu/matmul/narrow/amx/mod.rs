@@ -85,7 +85,14 @@ fn kernel_on<R: Registers + Default>(isa: Isa, encoding: Encoding) -> MicroKerne
     }
     let run_tile =
         if encoding == Encoding::I8 { run_tile::<R, true> } else { run_tile::<R, false> };
-    MicroKernel { isa, encoding, tile: [2 * SIDE, 2], offset: UNSIGNED, run_tile }
+    MicroKernel {
+        isa,
+        applies_prefix: false,
+        encoding,
+        tile: [2 * SIDE, 2],
+        offset: UNSIGNED,
+        run_tile,
+    }
 }
 
 /// # Safety

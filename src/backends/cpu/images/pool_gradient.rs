@@ -1,4 +1,4 @@
-//! Max pooling and its gradient, with vectors across the channels.
+//! The gradient of max pooling, with vectors across the channels.
 //!
 //! A last vector overlaps the one before it. Fewer channels than a vector has go one by one.
 
@@ -6,16 +6,14 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::Sliding;
+use super::{Sliding, channelwise::beats};
 use crate::backends::cpu::{
     math::maximum,
     simd::{Isa, Real, Vector, load, vectorize},
 };
 use crate::base::Track;
 
-/// The number of neighbouring output pixels that are computed together, to hide the latency of each comparison.
-const PIXELS: usize = 4;
-/// Those of the widest vector.
+/// The bytes of the widest vector.
 const VECTOR_BYTES: usize = 64;
 
 /// The taps that lie inside at one position.
@@ -85,27 +83,6 @@ fn for_each_stretch<T>(
     }
 }
 
-pub fn greatest<T: Real>(
-    isa: Isa,
-    sliding: &Sliding<T>,
-    pixels: Range<usize>,
-    mut maxima: &mut [T],
-) {
-    let (image, channels, step) =
-        (sliding.image, sliding.channels, sliding.tracks[1].stride * sliding.channels);
-    for_each_stretch(sliding, pixels, |inside, len| {
-        let maxima = maxima.split_off_mut(..len * channels).expect("there is a row for each pixel");
-        let stretch = Stretch { image, channels, step, inside };
-        match len {
-            _ if size_of::<T>() * channels < VECTOR_BYTES => stretch.one_by_one(maxima),
-            PIXELS.. => {
-                vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, PIXELS>(simd, maxima))
-            }
-            _ => vectorize!(isa, simd, Long => stretch.fold::<_, Long<_, T>, 1>(simd, maxima)),
-        }
-    })
-}
-
 #[derive(Clone, Copy)]
 struct Stretch<'a, T> {
     image: &'a [T],
@@ -116,47 +93,6 @@ struct Stretch<'a, T> {
 }
 
 impl<T: Real> Stretch<'_, T> {
-    #[inline(always)]
-    fn fold<S: Simd, V: SimdFloat<S, Element = T>, const N: usize>(
-        self,
-        simd: S,
-        maxima: &mut [T],
-    ) {
-        let Stretch { image, channels, step, inside } = self;
-        let len = maxima.len() / channels;
-        for pixel in (0..len).step_by(N).map(|pixel| pixel.min(len - N)) {
-            for first in (0..channels).step_by(V::LEN).map(|first| first.min(channels - V::LEN)) {
-                let mut totals = [V::splat(simd, T::of(f64::NEG_INFINITY)); N];
-                inside.for_each(
-                    first,
-                    #[inline(always)]
-                    |at| {
-                        for (index, total) in totals.iter_mut().enumerate() {
-                            *total =
-                                maximum(*total, load(simd, image, at + (pixel + index) * step));
-                        }
-                    },
-                );
-                for index in 0..N {
-                    totals[index]
-                        .store_slice(&mut maxima[(pixel + index) * channels + first..][..V::LEN]);
-                }
-            }
-        }
-    }
-
-    fn one_by_one(self, maxima: &mut [T]) {
-        maxima.fill(T::of(f64::NEG_INFINITY));
-        for channel in 0..self.channels {
-            self.inside.for_each(channel, |at| {
-                let pixels = self.image[at..].iter().step_by(self.step);
-                for (best, &x) in maxima[channel..].iter_mut().step_by(self.channels).zip(pixels) {
-                    *best = if beats(x, *best) { x } else { *best };
-                }
-            });
-        }
-    }
-
     /// Adds each position's gradient to its winner, or if it `is_alone` on its elements sets them all.
     /// `dx` starts so many elements into the batch.
     #[inline(always)]
@@ -220,12 +156,6 @@ impl<T: Real> Stretch<'_, T> {
             winner.into_iter().for_each(|at| dx[at - skipped] += dy);
         }
     }
-}
-
-/// Whether a later element takes the place of the greatest so far.
-#[inline(always)]
-fn beats<T: Real>(later: T, best: T) -> bool {
-    later > best || later.to_f64().is_nan() && !best.to_f64().is_nan()
 }
 
 /// Visits the stretches of some pixels, each with its part of the gradient of all results.

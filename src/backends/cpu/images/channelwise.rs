@@ -1,0 +1,247 @@
+//! Windows over each channel by itself: the depthwise convolution, and max pooling.
+//!
+//! Vectors run across the channels, and a last vector overlaps the one before it. A strip of pixels goes through its
+//! windows column by column. A column that lies outside the image is read from a buffer of padding, so the inner loop has no tests.
+#![allow(unsafe_code)]
+
+use std::{hint::select_unpredictable, ops::Range};
+
+use fearless_simd::prelude::*;
+
+use super::{Sliding, dense::Dense};
+use crate::{
+    backends::cpu::{
+        Cpu,
+        epilogue::{Prefix, RawPrefix},
+        math::maximum,
+        matmul::registers::{Place, Portable},
+        memory::{CACHE_LINE, GridMut, prefetch, second_level_bytes},
+        simd::{Isa, Native, Real, read_vector, vectorize},
+    },
+    base::Result,
+    memory::HostBuffer,
+};
+
+/// The neighbouring pixels that share each load of the weights. Their sums hide each other's latency.
+pub const PIXELS: usize = 7;
+
+/// A wider window may be nearly all padding, which only the scalar loop skips.
+const MOST_COLUMNS: usize = 1 << 12;
+
+pub struct Channelwise<'a, T> {
+    /// A row of channels for each tap. A pooling has none.
+    weights: Option<Dense<'a, T>>,
+    /// Padding for one pixel under each row of taps, as far apart as in the image.
+    padding: (HostBuffer, usize),
+}
+
+impl<'a, T: Real> Channelwise<'a, T> {
+    /// Without `weights` it takes the greatest element.
+    pub fn new(cpu: &Cpu, sliding: &Sliding<T>, weights: Option<Dense<'a, T>>) -> Result<Self> {
+        let down = sliding.tracks[0];
+        let (rows, step) = (down.taps.min(down.extent.div_ceil(down.dilation)), row_step(sliding));
+        let len = (rows - 1) * step + sliding.channels;
+        let mut buffer = cpu.buffer::<T>(len)?;
+        let value = T::of(if weights.is_some() { 0.0 } else { f64::NEG_INFINITY });
+        buffer
+            .as_mut_slice::<T>(len)
+            .chunks_mut(step)
+            .for_each(|row| row[..sliding.channels].fill(value));
+        Ok(Channelwise { weights, padding: (buffer, len) })
+    }
+
+    /// `results` has a row of channels for each pixel.
+    pub fn run(
+        &self,
+        isa: Isa,
+        sliding: &Sliding<T>,
+        pixels: Range<usize>,
+        prefix: &Prefix,
+        results: &mut [T],
+    ) {
+        let size = [pixels.len(), sliding.channels];
+        let isa_for_vectors = isa.with_vectors_within(sliding.channels * size_of::<T>());
+        match (isa_for_vectors.filter(|_| sliding.tracks[1].taps <= MOST_COLUMNS), &self.weights) {
+            (Some(isa), Some(_)) => {
+                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, false>(simd, sliding, pixels, prefix.raw(size), results))
+            }
+            (Some(isa), None) => {
+                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, true>(simd, sliding, pixels, RawPrefix::NONE, results));
+                prefix.apply::<T>(isa, GridMut::dense(results, size));
+            }
+            (None, _) => {
+                self.one_by_one(sliding, pixels, results);
+                prefix.apply::<T>(isa, GridMut::dense(results, size));
+            }
+        }
+    }
+
+    /// The prefix must be one for the results.
+    #[inline(always)]
+    fn by_vectors<S: Simd, V: SimdFloat<S, Element = T>, const POOLS: bool>(
+        &self,
+        simd: S,
+        sliding: &Sliding<T>,
+        pixels: Range<usize>,
+        prefix: RawPrefix<T>,
+        results: &mut [T],
+    ) {
+        let ([down, across], channels, row_len) =
+            (sliding.tracks, sliding.channels, sliding.row_len());
+        let (weights, padding) = (
+            self.weights.as_ref().map_or(&[][..], Dense::values),
+            self.padding.0.as_slice::<T>(self.padding.1),
+        );
+        assert!(
+            channels >= V::LEN
+                && results.len() == pixels.len() * channels
+                && (POOLS || weights.len() == sliding.taps() * channels)
+        );
+        let (row_step, unit, mut done) = (row_step(sliding), Portable::<S, V>::new(simd), 0);
+        // The processor does not foresee the rows that the next run of pixels reads.
+        let fetched_rows = if size_of_val(sliding.image) > second_level_bytes() / 2 {
+            down.stride.min(down.taps).min(2)
+        } else {
+            0
+        };
+        let fetched_bytes = PIXELS * across.stride.min(2) * size_of::<V>();
+        for (image, row, columns) in sliding.runs(pixels) {
+            let rows = down.taps_inside(row);
+            let span = rows.len().saturating_sub(1) * row_step;
+            let top = &sliding.image[sliding.row_start(image, row, rows.start).unwrap_or(0)..]
+                [..span + row_len];
+            assert!(span + channels <= padding.len());
+            for strip in columns.clone().step_by(PIXELS) {
+                let (left, count, mut next) =
+                    (across.under(strip, 0), PIXELS.min(columns.end - strip), 0);
+                while next < channels {
+                    let first = next.min(channels - V::LEN);
+                    let later = top
+                        .as_ptr()
+                        .wrapping_add(span)
+                        .wrapping_offset(left.wrapping_mul(channels as isize))
+                        .wrapping_byte_add(next / V::LEN * fetched_bytes);
+                    for below in 1..fetched_rows + 1 {
+                        (0..fetched_bytes / CACHE_LINE + 1).for_each(|line| {
+                            prefetch(
+                                later
+                                    .wrapping_add(below * row_len)
+                                    .wrapping_byte_add(line * CACHE_LINE),
+                            )
+                        });
+                    }
+                    let mut totals =
+                        [[V::splat(simd, T::of(if POOLS { f64::NEG_INFINITY } else { 0.0 }))];
+                            PIXELS];
+                    let (mut column, mut weight) = (
+                        left as usize,
+                        weights.as_ptr().wrapping_add(rows.start * across.taps * channels + first),
+                    );
+                    for _ in 0..across.taps {
+                        // A column in the padding on the left has wrapped, and so is beyond the extent too.
+                        let (mut starts, mut start) = (
+                            [top.as_ptr(); PIXELS],
+                            top.as_ptr().wrapping_add(column.wrapping_mul(channels)),
+                        );
+                        for own in &mut starts {
+                            (*own, start) =
+                                (start, start.wrapping_add(across.stride.wrapping_mul(channels)));
+                        }
+                        if column >= across.extent
+                            || column + (PIXELS - 1) * across.stride >= across.extent
+                        {
+                            for (pixel, own) in starts.iter_mut().enumerate() {
+                                *own = select_unpredictable(
+                                    column.wrapping_add(pixel * across.stride) < across.extent,
+                                    *own,
+                                    padding.as_ptr(),
+                                );
+                            }
+                        }
+                        let (mut at, mut tap_weight) = (first, weight);
+                        for _ in 0..rows.len() {
+                            // SAFETY: each start is a pixel of the top row or the padding, and both have `span` elements more
+                            // than that pixel's channels. The weights have these channels for each tap.
+                            unsafe {
+                                let factor = if POOLS {
+                                    totals[0][0]
+                                } else {
+                                    read_vector(simd, tap_weight)
+                                };
+                                for ([total], start) in totals.iter_mut().zip(starts) {
+                                    let x: V = read_vector(simd, start.add(at));
+                                    *total = if POOLS {
+                                        maximum(*total, x)
+                                    } else {
+                                        x.mul_add(factor, *total)
+                                    };
+                                }
+                            }
+                            (at, tap_weight) =
+                                (at + row_step, tap_weight.wrapping_add(across.taps * channels));
+                        }
+                        (column, weight) =
+                            (column.wrapping_add(across.dilation), weight.wrapping_add(channels));
+                    }
+                    let start = results.as_mut_ptr().wrapping_add(done * channels + first);
+                    let place = Place {
+                        start,
+                        stride: channels as isize,
+                        corner: [done, first],
+                        rows: PIXELS,
+                        last_len: V::LEN,
+                    };
+                    // SAFETY: the results and the prefix have these channels of `count` pixels.
+                    unsafe {
+                        match count {
+                            PIXELS => place.store(unit, totals, T::default(), &prefix),
+                            rows => {
+                                Place { rows, ..place }.store(unit, totals, T::default(), &prefix)
+                            }
+                        }
+                    }
+                    next += V::LEN;
+                }
+                done += count;
+            }
+        }
+    }
+
+    fn one_by_one(&self, sliding: &Sliding<T>, pixels: Range<usize>, results: &mut [T]) {
+        let ([down, across], channels) = (sliding.tracks, sliding.channels);
+        let weights = self.weights.as_ref().map(Dense::values);
+        results.fill(T::of(if weights.is_some() { 0.0 } else { f64::NEG_INFINITY }));
+        let positions = sliding
+            .runs(pixels)
+            .flat_map(|(image, row, columns)| columns.map(move |column| (image, row, column)));
+        for ((image, row, column), totals) in positions.zip(results.chunks_exact_mut(channels)) {
+            for tap_row in down.taps_inside(row) {
+                let line =
+                    &sliding.image[sliding.row_start(image, row, tap_row).expect("it is inside")..];
+                for tap in across.taps_inside(column) {
+                    let terms = totals
+                        .iter_mut()
+                        .zip(&line[across.under(column, tap) as usize * channels..]);
+                    match weights {
+                        Some(all) => terms
+                            .zip(&all[(tap_row * across.taps + tap) * channels..])
+                            .for_each(|((sum, &x), &weight)| *sum += x * weight),
+                        None => terms
+                            .for_each(|(best, &x)| *best = if beats(x, *best) { x } else { *best }),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// From a row of taps to the next, where two can lie inside.
+fn row_step<T>(sliding: &Sliding<T>) -> usize {
+    sliding.tracks[0].dilation.min(sliding.tracks[0].extent) * sliding.row_len()
+}
+
+/// Whether a later element takes the place of the greatest so far.
+#[inline(always)]
+pub fn beats<T: Real>(later: T, best: T) -> bool {
+    later > best || later.to_f64().is_nan() && !best.to_f64().is_nan()
+}
