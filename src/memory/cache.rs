@@ -89,7 +89,7 @@ pub(crate) struct Usage {
     pub live: usize,
     /// The most that has been live at once.
     pub peak: usize,
-    /// The same since [`Allowance::cover`] last began, whatever the user has reset.
+    /// The same since the last [`Allowance::begin_step`], whatever the user has reset.
     peak_of_step: usize,
     pub cached: usize,
 }
@@ -240,21 +240,22 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
-    /// Runs a step on the context that has this cache, and grows to what the step has needed.
-    pub fn cover<R>(&mut self, cache: &Arc<Cache>, step: impl FnOnce() -> R) -> R {
+    /// Starts to measure a step on the context that has this cache. Returns the bytes in use now.
+    pub fn begin_step(&mut self, cache: &Arc<Cache>) -> usize {
         if !ptr::eq(self.cache.as_ptr(), &**cache) {
             *self = Allowance { cache: Arc::downgrade(cache), bytes: 0 };
         }
-        let before = {
-            let usage = &mut lock(&cache.state).usage;
-            usage.peak_of_step = usage.live;
-            usage.live
-        };
-        let result = step();
+        let usage = &mut lock(&cache.state).usage;
+        usage.peak_of_step = usage.live;
+        usage.live
+    }
+
+    /// Grows to what the step has needed beyond the bytes that were in use `before` it.
+    pub fn end_step(&mut self, before: usize) {
+        let Some(cache) = &self.cache.upgrade() else { return };
         let needed = cache.usage().peak_of_step.saturating_sub(before);
         // A block serves only sizes near its own, so the blocks of a step add up to more than its peak.
         self.resize(cache, self.bytes.max(needed + needed / 4));
-        result
     }
 
     fn resize(&mut self, cache: &Cache, bytes: usize) {

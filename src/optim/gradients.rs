@@ -29,11 +29,10 @@ impl Optimizer {
         let mut parameters = List::with_capacity(self.slots.len());
         model.visit(&Name::default(), &mut |_, blob| parameters.push(blob));
         let values = values.into_iter().collect();
-        let (cache, mut allowance) = (current::cache()?, std::mem::take(&mut self.allowance));
-        let values = allowance.cover(&cache, || {
-            current::operation("backward", || self.add_gradients_of(&parameters, values, replaced))
-        });
-        self.allowance = allowance;
+        let live = self.allowance.begin_step(&current::cache()?);
+        let values =
+            current::operation("backward", || self.add_gradients_of(&parameters, values, replaced));
+        self.allowance.end_step(live);
         values.map(|values| V::collect(values.into_iter()))
     }
 

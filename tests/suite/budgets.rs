@@ -70,11 +70,13 @@ fn an_optimiser_keeps_the_buffers_of_its_step_beyond_the_default_cap() {
         let mut sgd = optim::Optimizer::sgd(&weights, 0.0)?;
         let mut allocations_of_step = || {
             current::reset_stats()?;
-            sgd.step(&mut weights, |w| (w.broadcast([150 * MIB]) + 0).materialize().mean(..))?;
+            sgd.step(&mut weights, |w| {
+                w.expr() * Expr::from(0).cast(F32).broadcast([150 * MIB]).cumsum(0).index(0, 1)
+            })?;
             current::stats().map(|it| it.allocations)
         };
-        let counts = context.run(|| [(); 4].map(|()| allocations_of_step().unwrap()));
-        assert!(counts[3] == 0 && cached(&mut context) > 512 * MIB, "{counts:?}");
+        let counts = context.run(|| [(); 3].map(|()| allocations_of_step().unwrap()));
+        assert!(counts[2] == 0 && cached(&mut context) > 512 * MIB, "{counts:?}");
         drop(sgd);
         assert!(cached(&mut context) <= 512 * MIB);
         Ok(())

@@ -52,6 +52,6 @@ fn each_lower_simd_level_conforms() {
     for (level, name) in levels.into_iter().take_while(|(_, name)| !best.contains(name)) {
         let cap = [("BLOBMATH_SIMD", level)];
         assert!(default_context(&cap).contains(name));
-        rerun(&cap, &["cpu_conforms", "sampled_errors", "repeatable::"]);
+        rerun(&cap, &["cpu_conforms", "sampled_errors", "repeatable::", "kernel_choices::"]);
     }
 }

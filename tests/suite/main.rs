@@ -36,6 +36,7 @@ mod headers;
 mod heap;
 mod images;
 mod indexing;
+mod kernel_choices;
 mod kv_cache;
 mod layer_fixtures;
 mod library;

@@ -89,10 +89,10 @@ fn a_convolution_in_bf16_and_its_gradients_are_those_of_the_rounded_factors() ->
     let layers: [(&[usize], &[usize], _); 7] = [
         (&[2, 32, 9, 10], &[48, 32, 3, 3], slide().padding(1)),
         (&[1, 80, 6, 7], &[300, 80, 3, 3], slide().stride(2).padding(1)),
-        (&[3, 17, 8, 8], &[19, 17, 3, 2], slide().dilation(2)),
-        (&[2, 600, 5, 5], &[20, 600, 1, 1], slide()),
-        (&[2, 24, 7, 7], &[16, 24, 1, 1], slide().stride(2)),
-        (&[1, 28, 40, 40], &[32, 14, 2, 2], slide().groups(2)),
+        (&[3, 18, 8, 8], &[22, 18, 3, 2], slide().dilation(2)),
+        (&[2, 600, 5, 5], &[50, 600, 1, 1], slide()),
+        (&[2, 48, 7, 7], &[64, 48, 1, 1], slide().stride(2)),
+        (&[1, 32, 40, 40], &[32, 16, 2, 2], slide().groups(2)),
         (&[2, 16, 50], &[24, 16, 5], slide().stride(3).padding(2)),
     ];
     for (image, weights, slide) in layers {

@@ -203,7 +203,8 @@ fn cross_entropy<'a>(
     // The kernels have the classes on axis 1.
     let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
     let widened = |x: Expr<'a>| if x.own_dtype() == wide { x.fixed() } else { x.cast(wide) };
-    let logits = widened(logits).reshape([outer, classes, inner]);
+    let as_given = logits.reshape([outer, classes, inner]);
+    let logits = widened(as_given.clone());
     let weights = labels.weights.map(|weights| widened(weights).reshape([classes, 1]));
     let reduced = |terms: Expr<'a>, count: Expr<'a>| match labels.reduction {
         Reduction::Mean => (0 - terms.sum(..)) / count,
@@ -226,8 +227,14 @@ fn cross_entropy<'a>(
         let suits_kernel =
             scores == Scores::Logits && outer * inner > 0 && labels.reduction != Reduction::None;
         match weights.or_else(|| (!suits_kernel).then(|| Expr::from(1).cast(wide))) {
-            Some(weights) => with_weights(logs(), values, labels.options, share, weights)
-                .map(|[terms, total]| reduced(terms, total))?,
+            Some(weights) => with_weights(
+                if scores == Scores::Logits { logs() } else { as_given },
+                values,
+                labels.options,
+                share,
+                weights,
+            )
+            .map(|[terms, total]| reduced(terms, total))?,
             None => {
                 let alpha = share * (classes - 1) as f64 / classes as f64;
                 let [loss] = Expr::call(
@@ -270,11 +277,14 @@ fn with_weights<'a>(
     )?;
     let own_weights = counts.clone().select(own_weights, 0);
     let total = own_weights.clone().sum(..).detach();
+    // Where only the labels' elements count, the others are not even widened.
+    let wide = logs.own_dtype().compute();
+    let widened = |x: Expr<'a>| if x.own_dtype() == wide { x } else { x.cast(wide) };
     let terms = if share == 0.0 {
-        own_weights.mul_or_zero(logs.gather_along(1, Bounds::Clip, picks)?)
+        own_weights.mul_or_zero(widened(logs.gather_along(1, Bounds::Clip, picks)?))
     } else {
-        let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(logs.own_dtype());
-        weighted_logs(logs, targets, share, Some(counts.select(weights, 0)))
+        let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(wide);
+        weighted_logs(widened(logs), targets, share, Some(counts.select(weights, 0)))
     };
     Ok([terms, total.clone().eq(0).select(1, total)])
 }

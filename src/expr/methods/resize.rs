@@ -64,12 +64,19 @@ impl Expr<'_> {
 }
 
 impl Expr<'_> {
+    /// Whether it is an array in memory, and not a step.
+    pub(crate) fn is_stored(&self) -> bool {
+        matches!(self.0.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
+    }
+
     /// The kernels go plane by plane, which suits stored images. Those that are computed mostly lie
     /// with their channels last, and stay so in the composition.
     pub(super) fn resized(self, operation: impl Definition, size: &Shape) -> Result<Self> {
         let image = self.extents()?;
-        let is_stored = matches!(self.0.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..));
-        if is_stored && self.own_dtype().is_float() && !image.contains(&0) && image[2..] != size[..]
+        if self.is_stored()
+            && self.own_dtype().is_float()
+            && !image.contains(&0)
+            && image[2..] != size[..]
         {
             return Ok(Expr::call(operation, [self]));
         }

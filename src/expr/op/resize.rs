@@ -87,6 +87,19 @@ fn resized(inputs: &[Spec], size: &Shape) -> Result<Few<Spec>> {
 
 fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>> {
     let (image, dtype) = (x.extents()?, x.own_dtype());
+    let pairs = || image[2..].iter().zip(size);
+    if how == Resize::Nearest
+        && x.is_stored()
+        && pairs().all(|(&from, &to)| from > 0 && to.is_multiple_of(from))
+    {
+        // The gradient of a broadcast is a sum, for which the image need not be transposed.
+        let with = |extents: &mut dyn Iterator<Item = usize>| {
+            Shape::of(image[..2].iter().copied().chain(extents))
+        };
+        let x = x.reshape(with(&mut pairs().flat_map(|(&from, _)| [from, 1])));
+        let x = x.broadcast(with(&mut pairs().flat_map(|(&from, &to)| [from, to / from])));
+        return Ok(x.reshape(with(&mut size.iter().copied())));
+    }
     // With the channels last, what is taken is runs of memory.
     let mut x = x.fixed().move_axis(1, -1);
     for axis in (1..=size.len()).rev().filter(|&axis| image[axis + 1] != size[axis - 1]) {

@@ -104,6 +104,8 @@ impl Compiled {
         results: &[u16],
         stored: &[DType],
     ) -> Compiled {
+        let steps = without_final_roundings(program.steps, results, stored);
+        let program = &Program { steps: steps.as_ref().map_or(program.steps, |it| it), ..*program };
         let Program { steps, scalars, inputs } = *program;
         let first_input = FIRST_OUTPUT + results.len();
         let mut compiled = Compiled {
@@ -267,6 +269,25 @@ impl Compiled {
         2 + program.inputs.len()
             + program.steps.iter().map(|step| step.op().cost().max(1) as usize).sum::<usize>()
     }
+}
+
+/// Storing an `f32` as a 16-bit float rounds it, so a cast that is only stored becomes a copy. `None` if there is no such cast.
+fn without_final_roundings(
+    steps: &[Step],
+    results: &[u16],
+    stored: &[DType],
+) -> Option<List<Step>> {
+    let mut changed = None::<List<Step>>;
+    for (&result, &dtype) in results.iter().zip(stored).filter(|it| is_half(*it.1)) {
+        let step = steps[usize::from(result)];
+        let is_only_stored = results.iter().filter(|&&it| it == result).count() == 1
+            && steps.iter().all(|it| !it.args().contains(&Arg::Step(result)));
+        if (step.op(), step.dtype()) == (Op::Cast(dtype), DType::F32) && is_only_stored {
+            changed.get_or_insert_with(|| steps.iter().copied().collect())[usize::from(result)] =
+                Step::new(Op::Copy, DType::F32, step.args());
+        }
+    }
+    changed
 }
 
 #[derive(Clone, Copy, Default)]

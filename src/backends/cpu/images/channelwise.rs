@@ -15,8 +15,8 @@ use crate::{
         epilogue::{Prefix, RawPrefix},
         math::maximum,
         matmul::registers::{Place, Portable},
-        memory::{CACHE_LINE, GridMut, prefetch, second_level_bytes},
-        simd::{Isa, Native, Real, read_vector, vectorize},
+        memory::{CACHE_LINE, GridMut, pieces, prefetch, second_level_bytes},
+        simd::{Isa, Native, Real, read_vector, vectorize, vectorize_plainly},
     },
     base::Result,
     memory::HostBuffer,
@@ -25,7 +25,10 @@ use crate::{
 /// The neighbouring pixels that share each load of the weights. Their sums hide each other's latency.
 pub const PIXELS: usize = 7;
 
-/// A wider window may be nearly all padding, which only the scalar loop skips.
+/// A multiple of the counts of channels that fill no vector, and of a vector's lanes.
+const PERIOD: usize = 24;
+
+/// A wider window may be nearly all padding, which only `along_rows` skips.
 const MOST_COLUMNS: usize = 1 << 12;
 
 pub struct Channelwise<'a, T> {
@@ -70,7 +73,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
                 prefix.apply::<T>(isa, GridMut::dense(results, size));
             }
             (None, _) => {
-                self.one_by_one(sliding, pixels, results);
+                self.along_rows(isa, sliding, pixels, results);
                 prefix.apply::<T>(isa, GridMut::dense(results, size));
             }
         }
@@ -207,32 +210,81 @@ impl<'a, T: Real> Channelwise<'a, T> {
         }
     }
 
-    fn one_by_one(&self, sliding: &Sliding<T>, pixels: Range<usize>, results: &mut [T]) {
+    /// For channels that fill no vector. Each tap in turn passes over a run of pixels.
+    fn along_rows(
+        &self,
+        isa: Isa,
+        sliding: &Sliding<T>,
+        pixels: Range<usize>,
+        mut results: &mut [T],
+    ) {
         let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let weights = self.weights.as_ref().map(Dense::values);
         results.fill(T::of(if weights.is_some() { 0.0 } else { f64::NEG_INFINITY }));
-        let positions = sliding
-            .runs(pixels)
-            .flat_map(|(image, row, columns)| columns.map(move |column| (image, row, column)));
-        for ((image, row, column), totals) in positions.zip(results.chunks_exact_mut(channels)) {
+        // Without a stride, the channels of neighbouring pixels follow each other, and can share vectors.
+        let (is_flat, step) =
+            (across.stride == 1 && PERIOD.is_multiple_of(channels), across.stride * channels);
+        let together = if is_flat { usize::MAX } else { 1 };
+        for (image, row, columns) in sliding.runs(pixels) {
             for tap_row in down.taps_inside(row) {
-                let line =
-                    &sliding.image[sliding.row_start(image, row, tap_row).expect("it is inside")..];
-                for tap in across.taps_inside(column) {
-                    let terms = totals
-                        .iter_mut()
-                        .zip(&line[across.under(column, tap) as usize * channels..]);
-                    match weights {
-                        Some(all) => terms
-                            .zip(&all[(tap_row * across.taps + tap) * channels..])
-                            .for_each(|((sum, &x), &weight)| *sum += x * weight),
-                        None => terms
-                            .for_each(|(best, &x)| *best = if beats(x, *best) { x } else { *best }),
+                let line = &sliding.image
+                    [sliding.row_start(image, row, tap_row).expect("it is inside")..]
+                    [..sliding.row_len()];
+                for some in pieces(columns.len(), together.min(columns.len())) {
+                    let [first, last] = [some.start, some.end - 1].map(|at| columns.start + at);
+                    let totals = &mut results[some.start * channels..some.end * channels];
+                    for tap in across.taps_inside(last).start..across.taps_inside(first).end {
+                        let under = across.under(first, tap);
+                        let (totals, line) = (
+                            &mut totals[(-under).max(0) as usize * step..],
+                            &line[under.max(0) as usize * channels..],
+                        );
+                        let weights = weights.map(|all| {
+                            &all[(tap_row * across.taps + tap) * channels..][..channels]
+                        });
+                        fold_tap(isa, totals, line, weights);
                     }
                 }
             }
+            results = &mut results[columns.len() * channels..];
         }
     }
+}
+
+/// Goes on while both slices last. The `weights` repeat.
+#[inline]
+fn fold_tap<T: Real>(isa: Isa, totals: &mut [T], image: &[T], weights: Option<&[T]>) {
+    let Some(weights) = weights else {
+        return totals
+            .iter_mut()
+            .zip(image)
+            .for_each(|(best, &x)| *best = if beats(x, *best) { x } else { *best });
+    };
+    let whole = if PERIOD.is_multiple_of(weights.len()) {
+        totals.len().min(image.len()) / PERIOD * PERIOD
+    } else {
+        0
+    };
+    if whole > 0 {
+        let mut repeated = [T::default(); PERIOD];
+        repeated.iter_mut().zip(weights.iter().cycle()).for_each(|(to, &weight)| *to = weight);
+        vectorize_plainly!(
+            isa,
+            for (sums, image) in
+                totals.as_chunks_mut::<PERIOD>().0.iter_mut().zip(image.as_chunks::<PERIOD>().0)
+            {
+                *sums = std::array::from_fn(
+                    #[inline(always)]
+                    |at| sums[at] + image[at] * repeated[at],
+                );
+            }
+        );
+    }
+    totals[whole..]
+        .iter_mut()
+        .zip(&image[whole..])
+        .zip(weights.iter().cycle())
+        .for_each(|((sum, &x), &weight)| *sum += x * weight);
 }
 
 /// From a row of taps to the next, where two can lie inside.

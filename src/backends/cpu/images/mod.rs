@@ -9,6 +9,7 @@ mod channelwise;
 mod dense;
 mod depthwise_weights;
 mod exact;
+mod few_outputs;
 mod packing;
 mod patches;
 mod phases;
@@ -109,8 +110,11 @@ impl<T> Sliding<'_, T> {
         self.taps() * (self.channels / self.groups)
     }
 
+    /// Channels that fill no vector need neighbouring pixels to share one, so with a stride they count as any other groups.
     fn is_depthwise(&self) -> bool {
-        self.groups == self.channels && self.groups == self.outputs && self.groups > 1
+        self.groups == self.channels
+            && self.groups == self.outputs
+            && (self.channels >= 4 || self.tracks[1].stride == 1)
     }
 
     /// Consecutive pixels of the whole batch, as runs within one row: its image, its number, and the columns.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::{
     Sliding,
     channelwise::{self, Channelwise},
-    dense::as_image,
-    patches,
+    dense::{Dense, as_image},
+    few_outputs, patches,
     phases::Phases,
     points, redo,
     weights::{Packed, Taps},
@@ -40,6 +40,7 @@ pub enum Method<'a, T> {
     Patches(Packed<'a, T>),
     Winograd(Packed<'a, T>, Taps<'a>),
     Channelwise(Channelwise<'a, T>),
+    FewOutputs(Dense<'a, T>),
     /// A transposed convolution with a stride.
     Phases(Phases<'a, T>),
 }
@@ -58,6 +59,9 @@ impl<'a, T: Real> Method<'a, T> {
             true => {
                 Method::Channelwise(Channelwise::new(cpu, sliding, Some(taps.rows(cpu, sliding)?))?)
             }
+            false if few_outputs::suits(sliding) => {
+                Method::FewOutputs(few_outputs::rows(cpu, sliding, taps)?)
+            }
             false => Method::Patches(Packed::new(cpu, sliding, taps, false)?),
         })
     }
@@ -70,6 +74,7 @@ impl<'a, T: Real> Method<'a, T> {
                 (sliding.outputs / sliding.groups).max(points::LANES) * sliding.groups,
                 sliding.terms() / sliding.arithmetic.terms_in_word(),
             ),
+            Method::FewOutputs(_) => cost::<T>(pixels, 2 * sliding.outputs, sliding.terms()),
             Method::Phases(phases) => phases
                 .all
                 .iter()
@@ -98,7 +103,9 @@ impl<'a, T: Real> Method<'a, T> {
         let is_padded = windows::suits(sliding) && windows::room(sliding, 1) > 0;
         let (most, unit) = match self {
             Method::Winograd(..) => winograd::block(sliding),
-            Method::Patches(_) => match (2 * BLOCK / width(strips)).max(LEAST_PIXELS) {
+            Method::Patches(_) | Method::FewOutputs(_) => match (2 * BLOCK / width(strips))
+                .max(LEAST_PIXELS)
+            {
                 most if is_padded => windows::block(sliding, LEAST_PIXELS, 2 * most, tile::ROWS),
                 most => (most, tile::ROWS),
             },
@@ -141,7 +148,7 @@ impl<'a, T: Real> Method<'a, T> {
         let pitch = self.pitch(block[1]);
         Purpose::Sums.reserve::<T>(block[0] * pitch)?;
         match self {
-            Method::Patches(_) => patches::reserve(sliding, block[0]),
+            Method::Patches(_) | Method::FewOutputs(_) => patches::reserve(sliding, block[0]),
             Method::Phases(phases) => {
                 let own = [phases.most_pixels(sliding, block[0]), block[1]];
                 Purpose::PartialSums.reserve::<T>(own[0] * own[1])?;
@@ -154,7 +161,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// Winograd's method and the phases take no prefix.
+    /// Only patches and channelwise windows take a prefix.
     pub fn sum(
         &self,
         cpu: &Cpu,
@@ -170,6 +177,9 @@ impl<'a, T: Real> Method<'a, T> {
             }
             Method::Winograd(weights, taps) => {
                 winograd::multiply(cpu.isa, sliding, (weights, taps), [pixels, outputs], sums)
+            }
+            Method::FewOutputs(weights) => {
+                few_outputs::multiply(cpu.isa, sliding, weights.values(), pixels, sums)
             }
             Method::Channelwise(method) => method.run(cpu.isa, sliding, pixels, prefix, sums),
             Method::Phases(phases) => phases.sum(cpu, sliding, [pixels, outputs], sums),

@@ -152,6 +152,13 @@ impl<'a, T: Real> Windows<'a, T> {
         offsets([down, across, sliding.channels / sliding.groups], self.steps, terms)
     }
 
+    /// The first term of each run of `len`, counted tap by tap. A run is one tap or a row of taps.
+    pub fn run_starts(&self, sliding: &Sliding<T>, len: usize) -> Offsets {
+        let [down, across] =
+            [sliding.tracks[0].taps, sliding.tracks[1].taps * sliding.channels / len];
+        offsets([down, across, 1], self.steps, 0..down * across)
+    }
+
     /// Some terms of a group, counted channel by channel, as the weights have them.
     pub fn terms_by_channel(&self, sliding: &Sliding<T>, terms: Range<usize>) -> Offsets {
         let ([down, across], [row, column, channel]) =

@@ -5,9 +5,7 @@ use crate::{
     backends::cpu::{
         Cpu,
         epilogue::{Epilogue, Prefix},
-        memory::{
-            Grid, GridMut, Prefetcher, Purpose, Scratch, arrange, arrange_all, arrange_mut, pieces,
-        },
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, pieces},
         simd::Isa,
         threads::Tiling,
     },
@@ -27,10 +25,9 @@ pub fn int_matmul(cpu: &Cpu, _: &IntMatmul, call: Call) -> Result<()> {
         return multiply(cpu, [a, b], epilogue, &mut output);
     }
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
-    let groups = as_tall(a, extras, &output);
-    let inputs = &arrange_all(extras, &groups);
-    let epilogue = epilogue.map(|program| Program { inputs, ..program });
-    multiply(cpu, [&arrange(a, &groups), b], epilogue, &mut arrange_mut(&mut output, &groups))
+    as_tall(cpu, a, extras, &mut output, &|a, inputs, output| {
+        multiply(cpu, [a, b], epilogue.map(|program| Program { inputs, ..program }), output)
+    })
 }
 
 fn multiply(

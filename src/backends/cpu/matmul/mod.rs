@@ -32,10 +32,9 @@ pub use exact::int_matmul;
 use integers::Rounding;
 
 use super::{
-    Cpu,
+    Cpu, eval,
     memory::{
-        Grid, GridMut, MergedAxes, MergedAxis, Prefetcher, arrange, arrange_all, arrange_mut,
-        innermost, merge,
+        Grid, GridMut, MergedAxis, Prefetcher, arrange, arrange_all, arrange_mut, innermost, merge,
     },
     simd::{Real, with_real},
 };
@@ -43,6 +42,11 @@ use crate::{
     base::{Precision, Result, Scalar},
     table::{Arg, Input, MatmulCall, Op, Output, Program, Step},
 };
+
+/// A product with fewer rows waits for `b`.
+const SHORT_ROWS: usize = 24;
+/// The most elements of `a` that are copied for that reason.
+const MOST_COPIED: usize = 1 << 20;
 
 pub fn matmul(
     cpu: &Cpu,
@@ -101,8 +105,7 @@ pub fn matmul(
     if rank == 2 || !shares_b {
         return run(a, extras, &mut output);
     }
-    let groups = as_tall(a, extras, &output);
-    run(&arrange(a, &groups), &arrange_all(extras, &groups), &mut arrange_mut(&mut output, &groups))
+    as_tall(cpu, a, extras, &mut output, &run)
 }
 
 /// `x` by a quantised matrix.
@@ -115,15 +118,14 @@ pub fn linear(
     output: &mut Output,
 ) -> Result<()> {
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
-    let groups = as_tall(x, extras, output);
-    let (a, extras) = (&arrange(x, &groups), &arrange_all(extras, &groups));
     let arithmetic = Arithmetic::of_encoded(cpu.isa, precision, x.dtype(), b.encoding);
     let has_groups = b.encoding.has_blocks() && !arithmetic.is_narrow();
-    let rounding = has_groups.then(|| Rounding::of(cpu, a, b.encoding)).transpose()?;
-    let b = Right::Quantized(b, rounding.as_ref().map(Rounding::rows));
-    let call =
-        Call { cpu, arithmetic, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras };
-    call.run::<f32>(&mut arrange_mut(output, &groups))
+    as_tall(cpu, x, extras, output, &|a, extras, output| {
+        let rounding = has_groups.then(|| Rounding::of(cpu, a, b.encoding)).transpose()?;
+        let b = Right::Quantized(b, rounding.as_ref().map(Rounding::rows));
+        Call { cpu, arithmetic, alpha: 1.0, beta: 0.0, a, b, shares_b: true, epilogue, extras }
+            .run::<f32>(output)
+    })
 }
 
 /// Whether all matrices of a batch are the same one.
@@ -132,13 +134,33 @@ fn is_shared(b: &Input) -> bool {
     (0..b.shape().len() - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1)
 }
 
-/// A batch that shares `b` is one tall product, as far as its axes merge.
-fn as_tall(a: &Input, extras: &[Input], output: &Output) -> MergedAxes {
-    let last = output.shape().len() - 1;
-    let mut groups = merge(0..last, output.shape(), extras.iter().chain([a, output]));
+/// Takes `a`, the epilogue's inputs and the output.
+type Run<'r> = &'r dyn Fn(&Input, &[Input], &mut Output) -> Result<()>;
+
+/// A batch that shares `b` is one tall product, as far as its axes merge. If only `a` would leave many short products, it is copied first.
+fn as_tall(cpu: &Cpu, a: &Input, extras: &[Input], output: &mut Output, run: Run) -> Result<()> {
+    let (shape, last) = (output.shape(), output.shape().len() - 1);
+    let mut groups = merge(0..last, shape, extras.iter().chain([a, output]));
     let rows = innermost(&mut groups);
+    let dense_rows =
+        || innermost(&mut merge(0..last, shape, extras.iter().chain([&**output]))).extent(shape);
+    if !groups.is_empty()
+        && rows.extent(shape) < SHORT_ROWS
+        && dense_rows() >= 4 * rows.extent(shape)
+        && a.dtype() == a.dtype().compute()
+        && a.dtype().is_float()
+        && !a.layout().is_dense()
+        && a.len() <= MOST_COPIED
+    {
+        return with_real!(a.dtype(), T => {
+            let mut buffer = cpu.buffer::<T>(a.len())?;
+            let mut copy = Output::over(buffer.as_mut_slice::<T>(a.len()), a.shape())?;
+            eval::copy(cpu, a, copy.reborrow())?;
+            as_tall(cpu, &copy, extras, output, run)
+        });
+    }
     groups.extend([rows, MergedAxis::single(last)]);
-    groups
+    run(&arrange(a, &groups), &arrange_all(extras, &groups), &mut arrange_mut(output, &groups))
 }
 
 /// The short way for one slab of whole vectors that is read in place. Returns whether it applied.

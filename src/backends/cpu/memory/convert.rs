@@ -183,6 +183,9 @@ fn count<T: Pod>(
 /// Sets every byte of a grid of numbers to zero.
 pub fn clear(mut grid: GridMut) {
     with_width!(grid.view().dtype(), W => for row in 0..grid.size()[0] {
-        grid.line::<W>(row).for_each(|element| *element = 0);
+        match grid.view().has_dense_rows() {
+            true => grid.row::<W>(row).fill(0),
+            false => grid.line::<W>(row).for_each(|element| *element = 0),
+        }
     });
 }

@@ -3,7 +3,8 @@
 pub fn round_to_bf16(x: f32) -> f32 {
     const QUIET: u32 = 0x0040_0000;
     let bits = x.to_bits();
-    let rounded =
-        if x.is_nan() { bits | QUIET } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+    // With masks, since the compiler does not vectorise a choice here.
+    let is_nan = u32::from((bits & 0x7fff_ffff) as i32 > 0x7f80_0000).wrapping_neg();
+    let rounded = bits.wrapping_add((0x7fff + (bits >> 16 & 1)) & !is_nan) | QUIET & is_nan;
     f32::from_bits(rounded & 0xffff_0000)
 }

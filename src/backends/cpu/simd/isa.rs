@@ -14,6 +14,8 @@ pub struct Isa {
     /// AVX-512F, which some processors have below the level of that name.
     pub foundation: Option<Foundation>,
     pub dot_units: DotUnits,
+    /// Whether streaming stores slow down when they go to several places in turn. On a Zen 5 they take up to four times as long.
+    pub prefers_one_stream: bool,
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     is_capped: bool,
 }
@@ -41,6 +43,8 @@ impl Isa {
         let units = if is_capped { DotUnits::default() } else { DotUnits::detect() };
         Ok(Isa {
             dot_units: DotUnits { amx: units.amx && name != "avx512", ..units },
+            // Only AMD's processors, from Zen 4 on, have that fast instruction.
+            prefers_one_stream: DotUnits::detect().bf16_is_fast,
             level: capped.unwrap_or(best),
             foundation: Foundation::detect().filter(|_| !is_capped),
             is_capped,
@@ -65,7 +69,7 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     pub fn baseline(self) -> Isa {
         let level = Level::Sse2(self.level.as_sse2().expect("x86-64 has SSE2"));
-        Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true }
+        Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true, ..self }
     }
 
     /// The best level whose vectors have at most `bytes` bytes, if there is one.

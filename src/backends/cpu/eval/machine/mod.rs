@@ -154,6 +154,8 @@ impl<'a> Machine<'a> {
         let copies_halves = self.compiled.is_copy && first.dtype() != first.dtype().compute();
         if !self.streams
             || copies_halves
+            || self.compiled.isa.prefers_one_stream
+                && !self.compiled.outputs.iter().any(|it| it.is_read)
             || !ascend()
             || len < 64 * TILE_BYTES / self.compiled.widest
         {
