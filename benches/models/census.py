@@ -59,9 +59,10 @@ def exported(seed: int) -> Iterator[Case]:
         try:
             if not Files.of(case).inputs.exists():
                 in_own_process(export, case)
+        except RuntimeError as error:
+            print(f"{case}: PyTorch cannot export it ({error})", flush=True)
+        else:
             yield case
-        except Exception as error:
-            print(f"{case}: PyTorch cannot export it ({type(error).__name__})", flush=True)
 
 
 def time_peers(job: Job, peers: list[Peer], known: dict[object, Timing]) -> dict[str, Timing]:
@@ -72,8 +73,8 @@ def time_peers(job: Job, peers: list[Peer], known: dict[object, Timing]) -> dict
         try:
             known[key] = known.get(key) or in_own_process(time_peer, peer, job)
             timings[peer.__name__] = known[key]
-        except Exception as error:
-            print(f"{job.case}: {peer.__name__} fails ({type(error).__name__})", flush=True)
+        except RuntimeError as error:
+            print(f"{job.case}: {peer.__name__} fails ({error})", flush=True)
     return timings
 
 

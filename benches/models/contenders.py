@@ -120,11 +120,14 @@ def silence() -> None:
 
 
 def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
-    """The process is forked from one that has imported the libraries but never used them."""
+    """The process is forked from one that has imported the libraries but never used them. Any error becomes a RuntimeError."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(LIBRARIES.split())
     with ProcessPoolExecutor(1, context, initializer=silence) as process:
-        return process.submit(function, *arguments).result()
+        call = process.submit(function, *arguments)
+        if error := call.exception():
+            raise RuntimeError(type(error).__name__)
+        return call.result()
 
 
 def run_example(example: Path, job: Job, *flags: str | Path) -> tuple[str, float]:
@@ -133,7 +136,9 @@ def run_example(example: Path, job: Job, *flags: str | Path) -> tuple[str, float
     command += ["--inputs", Files.of(job.case).inputs, "--precision", job.precision]
     command += ["--threads", str(job.threads), *["--train"] * job.trains]
     peak = 0.0
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         # The peak that `wait4` reports would include the memory of this process, which it was forked from.
         while process.poll() is None:
             peak = max(peak, resident_mib("VmHWM", process.pid))

@@ -28,11 +28,11 @@ class Files:
         return self.folder / "inputs.npz"
 
 
-@torch.no_grad()
 def export(case: Case) -> None:
     """The exporter for inference folds batch norms into convolutions. The one for training keeps them."""
     files, model, x = Files.of(case), case.model(), case.input()
     files.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_grad_enabled(False)
     calibrate(model, x)
     for trains in (False, True):
         write = functools.partial(

@@ -19,11 +19,46 @@ MOST_FLOPS = 10e9
 BATCH_FLOPS = 12e9
 VOCABULARY = 8000
 
-TEXT = """albert bert bloom convbert deberta-v2 distilbert electra gemma gpt2 gpt_neox granite llama
-    mobilebert modernbert mpnet olmo2 opt phi qwen2 qwen3 roberta roformer squeezebert starcoder2
-    t5""".split()
-SOUND = """audio-spectrogram-transformer data2vec-audio hubert sew speech_to_text unispeech wav2vec2
-    wav2vec2-bert wav2vec2-conformer wavlm whisper""".split()
+TEXT = [
+    "albert",
+    "bert",
+    "bloom",
+    "convbert",
+    "deberta-v2",
+    "distilbert",
+    "electra",
+    "gemma",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mobilebert",
+    "modernbert",
+    "mpnet",
+    "olmo2",
+    "opt",
+    "phi",
+    "qwen2",
+    "qwen3",
+    "roberta",
+    "roformer",
+    "squeezebert",
+    "starcoder2",
+    "t5",
+]
+SOUND = [
+    "audio-spectrogram-transformer",
+    "data2vec-audio",
+    "hubert",
+    "sew",
+    "speech_to_text",
+    "unispeech",
+    "wav2vec2",
+    "wav2vec2-bert",
+    "wav2vec2-conformer",
+    "wavlm",
+    "whisper",
+]
 # The libraries take turns in this order.
 SOURCES = ["timm", "text", "torchvision", "timm", "sound", "timm", "text"]
 

@@ -87,18 +87,21 @@ fn resized(inputs: &[Spec], size: &Shape) -> Result<Few<Spec>> {
 
 fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>> {
     let (image, dtype) = (x.extents()?, x.own_dtype());
-    let pairs = || image[2..].iter().zip(size);
-    if how == Resize::Nearest
-        && x.is_stored()
-        && pairs().all(|(&from, &to)| from > 0 && to.is_multiple_of(from))
-    {
-        // The gradient of a broadcast is a sum, for which the image need not be transposed.
-        let with = |extents: &mut dyn Iterator<Item = usize>| {
-            Shape::of(image[..2].iter().copied().chain(extents))
-        };
-        let x = x.reshape(with(&mut pairs().flat_map(|(&from, _)| [from, 1])));
-        let x = x.broadcast(with(&mut pairs().flat_map(|(&from, &to)| [from, to / from])));
-        return Ok(x.reshape(with(&mut size.iter().copied())));
+    let has_small_factors = image[2..]
+        .iter()
+        .zip(size)
+        .all(|(&from, &to)| from > 0 && to.is_multiple_of(from) && to <= 4 * from);
+    if how == Resize::Nearest && has_small_factors && dtype.is_float() && x.is_stored() {
+        // The gradient adds up a few stepped slices, for which the image need not be transposed.
+        let axes = || (2..).zip(size.iter().zip(&image[2..]).map(|(to, from)| to / from));
+        let y = axes().fold(x.clone().detach(), |y, (axis, factor)| y.repeat(axis, factor));
+        return Ok(y.with_grad([&x], |dy| {
+            [axes().fold(dy, |dy, (axis, factor)| {
+                let phase =
+                    |first: usize| dy.clone().slice(axis, first..).step(axis, factor as isize);
+                (1..factor).fold(phase(0), |sum, first| sum + phase(first))
+            })]
+        }));
     }
     // With the channels last, what is taken is runs of memory.
     let mut x = x.fixed().move_axis(1, -1);

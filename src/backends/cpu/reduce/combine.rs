@@ -9,7 +9,7 @@ use crate::{
     backends::cpu::{
         math,
         memory::{Grid, pieces},
-        simd::{Isa, Native, Real, Vector, fold_vectors, vectorize, vectorize_plainly},
+        simd::{Isa, Native, Real, Vector, fold_vectors, load, vectorize, vectorize_plainly},
     },
     base::{Element, Scalar},
 };
@@ -110,16 +110,20 @@ fn fold_row<S: Simd, V: Vector<S>>(
     if size_of_val(x) >= LONG_ROW_BYTES {
         // What is left must fill a vector.
         let len = x.len() - V::LEN;
-        let ((xs, _), (ys, rest)) = (quarters(&x[..len], V::LEN), quarters(&y[..len], V::LEN));
+        let ((xs, _), (ys, rest)) =
+            (quarters(&x[..len], 2 * V::LEN), quarters(&y[..len], 2 * V::LEN));
         for run in pieces(xs[0].len(), RUN * V::LEN) {
             let pairs = |quarter: usize| {
                 let [x, y] = [&xs[quarter][run.clone()], &ys[quarter][run.clone()]];
-                x.chunks_exact(V::LEN).zip(y.chunks_exact(V::LEN))
+                x.chunks_exact(2 * V::LEN).zip(y.chunks_exact(2 * V::LEN))
             };
             let mut chains = [identity; 4];
             for ((a, b), (c, d)) in pairs(0).zip(pairs(1)).zip(pairs(2).zip(pairs(3))) {
                 for (chain, (x, y)) in chains.iter_mut().zip([a, b, c, d]) {
-                    *chain = join(*chain, term(V::from_slice(simd, x), V::from_slice(simd, y)));
+                    // Two vectors join each other first, since a maximum has a long latency.
+                    let first = term(load(simd, x, 0), load(simd, y, 0));
+                    let second = term(load(simd, x, V::LEN), load(simd, y, V::LEN));
+                    *chain = join(*chain, join(first, second));
                 }
             }
             total = join(total, join(join(chains[0], chains[1]), join(chains[2], chains[3])));

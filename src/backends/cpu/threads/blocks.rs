@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Below this, handing work to another core costs more than it saves.
-const LEAST_SHARED_COST: usize = 60_000;
+const LEAST_SHARED_COST: usize = 30_000;
 
 /// More tasks than threads let those who start late or run slowly take fewer.
 const TASKS_PER_THREAD: usize = 4;

@@ -28,7 +28,9 @@ pub struct Target {
     /// Whether the elements are `i32`s. They then get no scales, and `beta` is 0 or 1.
     pub is_exact: bool,
     /// For a kernel that applies it, with the row and the column at which the tile starts in it.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub prefix: RawPrefix<f32>,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub corner: [usize; 2],
     pub row_scales: *const f32,
     pub row_starts: *const i32,
