@@ -30,7 +30,15 @@ fn image_axes(call: &Call) -> Result<Axes> {
 
 fn window(call: &Call) -> Result<Window> {
     ensure!(call.ints("kernel_shape").is_some(), Format, "the attribute kernel_shape is missing");
-    Window::new(call, image_of(&call.x(0)?.shape()?)?, None)
+    let shape = call.x(0)?.shape()?;
+    let window = Window::new(call, image_of(&shape)?, None)?;
+    // No weights bound a pooling's window, so its padded input has to be within a tensor's limit.
+    let mut padded = shape.to_vec();
+    for (axis, len) in padded[2..].iter_mut().enumerate() {
+        *len = len.saturating_add(window.before[axis]).saturating_add(window.after[axis]);
+    }
+    tensors::checked_len(&padded)?;
+    Ok(window)
 }
 
 fn pool(call: &Call, window: &Window) -> Pool {

@@ -80,6 +80,12 @@ fn endless_loops_and_absurd_shapes_end() {
     );
     let absurd = load("in x; const shape:i64[2]=1e9,1e9; y = Expand(x, shape); out y").unwrap();
     assert_error(run(&absurd, &filled([1], DType::F32, 1)), ErrorKind::Shape, &["Expand", "limit"]);
+    for pool in ["AveragePool", "MaxPool", "LpPool"] {
+        let node = format!("{pool}(x) kernel_shape=[2,2147483647] auto_pad=SAME_UPPER");
+        let absurd = load(&format!("in x; y = {node}; out y")).unwrap();
+        let x = filled([1, 4, 4, 4], DType::F32, 1);
+        assert_error(run(&absurd, &x), ErrorKind::Shape, &[pool, "limit"]);
+    }
 }
 
 #[test]
