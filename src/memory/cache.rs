@@ -89,7 +89,7 @@ pub(crate) struct Usage {
     pub live: usize,
     /// The most that has been live at once.
     pub peak: usize,
-    /// The same since the last [`Allowance::begin_step`], whatever the user has reset.
+    /// The most that has been live at once since the last [`Allowance::begin_step`], whatever the user has reset.
     peak_of_step: usize,
     pub cached: usize,
 }

@@ -98,7 +98,7 @@ impl Epilogue {
     }
 }
 
-/// The program without its first `taken` steps, and without the inputs that only those read.
+/// The program without its first `taken` steps, and without the inputs that only the dropped steps read.
 fn compile_rest(isa: Isa, program: Program, taken: usize) -> (Compiled, List<usize>) {
     if taken == 0 {
         return (Compiled::new(isa, &program), (0..program.inputs.len()).collect());
@@ -127,7 +127,8 @@ pub struct Rest<'a> {
 }
 
 impl Rest<'_> {
-    /// Sets `output` from the `sums`, or without those from the sums that it holds. `part` gives the same block of each input.
+    /// Sets `output` from `sums`. If `sums` is `None`, the sums are already in `output`.
+    /// `part` gives the same block of each input.
     #[inline]
     pub fn run<'g>(
         &mut self,

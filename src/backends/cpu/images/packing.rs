@@ -16,7 +16,7 @@ use crate::{
     memory::{HostBuffer, List},
 };
 
-/// The rows that are transposed at once, about.
+/// About how many rows are transposed at once.
 const ROWS: usize = 128;
 
 /// There is a matrix for each group, or for each point of Winograd's. Each is cut into slabs of terms, and those into panels of outputs.
@@ -155,7 +155,7 @@ fn transpose<T: Real>(
     }
 }
 
-/// A call of `memcpy` would take longer than so short a row.
+/// Copies a short row inline, which is faster than a call of `memcpy`.
 #[inline(always)]
 fn copy_row<T: Real>(from: &[T], to: &mut [T]) {
     to.as_chunks_mut::<4>().0.iter_mut().zip(from.as_chunks().0).for_each(|(to, from)| *to = *from);

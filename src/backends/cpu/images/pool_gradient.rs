@@ -93,15 +93,17 @@ struct Stretch<'a, T> {
 }
 
 impl<T: Real> Stretch<'_, T> {
-    /// Adds each position's gradient to its winner, or if it `is_alone` on its elements sets them all.
-    /// `dx` starts so many elements into the batch.
+    /// Adds each output's gradient to the input element that was the maximum of its window. `dx` is the gradient of one
+    /// image, and `image_start` is the index of that image's first element in the batch.
+    ///
+    /// `is_alone` says that each input element lies in exactly one window. `dx` is then overwritten, and need not start as zeros.
     #[inline(always)]
     fn route<S: Simd, V: SimdFloat<S, Element = T>>(
         self,
         simd: S,
         dy: &[T],
         dx: &mut [T],
-        skipped: usize,
+        image_start: usize,
         is_alone: bool,
     ) {
         let Stretch { image, channels, step, inside } = self;
@@ -133,7 +135,7 @@ impl<T: Real> Stretch<'_, T> {
                     #[inline(always)]
                     |at| {
                         let (x, dx): (V, _) =
-                            (load(simd, image, at), &mut dx[at - skipped..][..V::LEN]);
+                            (load(simd, image, at), &mut dx[at - image_start..][..V::LEN]);
                         let wins = x.simd_eq(greatest) | x.is_nan();
                         let so_far = if is_alone { zero } else { V::from_slice(simd, dx) };
                         (so_far + wins.select(left, zero)).store_slice(dx);
@@ -144,7 +146,7 @@ impl<T: Real> Stretch<'_, T> {
         }
     }
 
-    fn route_one_by_one(self, dy: &[T], dx: &mut [T], skipped: usize) {
+    fn route_one_by_one(self, dy: &[T], dx: &mut [T], image_start: usize) {
         for (index, &dy) in dy.iter().enumerate() {
             let (first, mut winner) =
                 (index / self.channels * self.step + index % self.channels, None);
@@ -153,7 +155,7 @@ impl<T: Real> Stretch<'_, T> {
                     .filter(|&best: &usize| !beats(self.image[at], self.image[best]))
                     .or(Some(at))
             });
-            winner.into_iter().for_each(|at| dx[at - skipped] += dy);
+            winner.into_iter().for_each(|at| dx[at - image_start] += dy);
         }
     }
 }
@@ -175,9 +177,9 @@ fn with_upstream<T>(
     })
 }
 
-/// Sets one image of a max pooling's gradient, from that of all its results.
+/// Sets one image of a max pooling's gradient, from the gradient `dy` of the whole batch's outputs.
 pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx: &mut [T]) {
-    let (pixels, skipped) =
+    let (pixels, image_start) =
         (image * sliding.pixels()..(image + 1) * sliding.pixels(), image * dx.len());
     let is_narrow = size_of::<T>() * sliding.channels < VECTOR_BYTES;
     let tiles = |it: &Track| {
@@ -189,9 +191,9 @@ pub fn route<T: Real>(isa: Isa, sliding: &Sliding<T>, image: usize, dy: &[T], dx
         dx.fill(T::default());
     }
     with_upstream(sliding, pixels, dy, |stretch, dy| match is_narrow {
-        true => stretch.route_one_by_one(dy, dx, skipped),
+        true => stretch.route_one_by_one(dy, dx, image_start),
         false => {
-            vectorize!(isa, simd, Long => stretch.route::<_, Long<_, T>>(simd, dy, dx, skipped, is_tiled))
+            vectorize!(isa, simd, Long => stretch.route::<_, Long<_, T>>(simd, dy, dx, image_start, is_tiled))
         }
     })
 }

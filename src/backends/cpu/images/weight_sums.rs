@@ -38,8 +38,9 @@ const MAX_BYTES: usize = 2 << 20;
 const LEAST_PIXELS: usize = 1024;
 /// The rows of a task, for Winograd's method and in bf16.
 const BAND: usize = 128;
-/// The most pixels and terms of one product of floats, and its most outputs.
+/// The most pixels, and the most terms, in one product of floats.
 const DEPTH: usize = 192;
+/// The most output channels in one product of floats.
 const WIDTH: usize = 256;
 /// The pixels and the terms of one product in bf16.
 const NARROW_DEPTH: usize = 256;

@@ -43,9 +43,9 @@ use crate::{
     table::{Arg, Input, MatmulCall, Op, Output, Program, Step},
 };
 
-/// A product with fewer rows waits for `b`.
+/// A product with fewer rows than this is bound by reading `b`.
 const SHORT_ROWS: usize = 24;
-/// The most elements of `a` that are copied for that reason.
+/// The most elements of `a` that are copied to merge such short products into a tall one.
 const MOST_COPIED: usize = 1 << 20;
 
 pub fn matmul(

@@ -43,7 +43,7 @@ impl Isa {
         let units = if is_capped { DotUnits::default() } else { DotUnits::detect() };
         Ok(Isa {
             dot_units: DotUnits { amx: units.amx && name != "avx512", ..units },
-            // Only AMD's processors, from Zen 4 on, have that fast instruction.
+            // Only AMD's processors, from Zen 4 on, have a fast bf16 dot product, so that flag identifies them.
             prefers_one_stream: DotUnits::detect().bf16_is_fast,
             level: capped.unwrap_or(best),
             foundation: Foundation::detect().filter(|_| !is_capped),
