@@ -212,8 +212,8 @@ impl Encoding {
         #[inline(always)]
         fn copy<const N: usize>(from: &[u8], part: Part, row: &mut [u8]) {
             let to = row[part.in_row..].as_chunks_mut::<N>().0[..part.count].iter_mut();
-            to.zip(from.chunks(PANEL * part.pitch))
-                .for_each(|(to, from)| to.copy_from_slice(&from[..N]));
+            let (from, step) = (from.as_chunks::<N>().0, PANEL * part.pitch / N);
+            to.enumerate().for_each(|(at, to)| *to = from[at * step]);
         }
         for (index, row) in (first..).zip(rows.chunks_mut(row_len)) {
             self.for_each_part(row_len, |part| {

@@ -51,6 +51,7 @@ fn each_kind_of_convolution_is_exact_with_its_epilogues_and_gradients() {
     ] {
         let (x, w, bias) = (whole(image), whole(weights), whole([weights[0], 1, 1]));
         let bias = (&bias * 2 + 1).eval().unwrap();
+        let mean = (&bias * 3 - 1).eval().unwrap();
         let dy = whole(x.conv(&w, slide).shape().unwrap());
         assert_as_reference(name, || {
             // A pooling leaves the channels last, as a layer before would.
@@ -59,6 +60,8 @@ fn each_kind_of_convolution_is_exact_with_its_epilogues_and_gradients() {
             let epilogues = [
                 (x.conv(&w, slide) + &bias).relu(),
                 (last.clone().conv(&w, slide) + &bias + shortcut).clamp(-3, 7),
+                // A batch norm. Its factors are odd, so no two steps can change places.
+                ((last.clone().conv(&w, slide) + &bias - &mean) * &bias + &mean + &dy).relu(),
                 (last.conv(&w, slide) + &bias).abs() * &bias,
             ];
             let pooled =
@@ -80,6 +83,8 @@ fn each_kind_of_product_applies_a_bias_a_shortcut_and_an_activation() {
                 eval_all(vec![
                     (dot(&a, &b) + &bias + &shortcut).relu(),
                     (&shortcut + dot(&a, &b)).clamp(-3, 7) * &bias,
+                    (&shortcut * (dot(&a, &b) - &bias) + &bias + &shortcut - &bias) * &bias,
+                    &bias - dot(&a, &b),
                     (dot(&a, &b) + &bias).cast(BF16),
                 ])
             });
@@ -92,6 +97,7 @@ fn an_activation_in_registers_keeps_nan() {
     let (a, b) = (filled([7, 1], F32, 1), blob([1, 3], F32, [NAN, -1.0, 9.0]));
     assert_expr((dot(&a, &b) + filled([3], F32, 0)).relu(), [NAN, 0.0, 9.0].repeat(7));
     assert_expr(dot(&a, &b).clamp(0, 6), [NAN, 0.0, 6.0].repeat(7));
+    assert_expr(dot(&a, &b).clamp(0, NAN), [NAN; 21]);
 }
 
 #[test]

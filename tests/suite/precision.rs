@@ -86,7 +86,8 @@ fn a_row_by_kept_weights_depends_on_neither_its_batch_nor_the_threads() -> Resul
 #[test]
 fn a_convolution_in_bf16_and_its_gradients_are_those_of_the_rounded_factors() -> Result<()> {
     let slide = Slide::new;
-    let layers: [(&[usize], &[usize], _); 7] = [
+    let layers: [(&[usize], &[usize], _); 8] = [
+        (&[1, 48, 9, 23], &[54, 16, 3, 3], slide().groups(3).padding(1)),
         (&[2, 32, 9, 10], &[48, 32, 3, 3], slide().padding(1)),
         (&[1, 80, 6, 7], &[300, 80, 3, 3], slide().stride(2).padding(1)),
         (&[3, 18, 8, 8], &[22, 18, 3, 2], slide().dilation(2)),

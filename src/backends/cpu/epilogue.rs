@@ -1,9 +1,7 @@
 //! The element-wise work that follows a product or a convolution.
 //!
-//! It mostly starts by adding a bias or a shortcut, and then applying a ReLU or a clamp. Kernels apply that *prefix* to sums
-//! that are still in their registers. The rest runs as a program over a block of sums while that is in the cache.
-
-use std::ops::Range;
+//! It mostly starts with plain arithmetic, such as a bias, a batch norm or a shortcut, and then a ReLU or a clamp. Kernels apply that
+//! *prefix* to sums that are still in their registers. The rest runs as a program over a block of sums while that is in the cache.
 
 use arrayvec::ArrayVec;
 
@@ -22,13 +20,28 @@ use crate::{
 pub enum Activation<T> {
     Identity,
     Relu,
+    /// Neither bound is NaN.
     Clamp([T; 2]),
 }
 
+/// What a prefix does to the sums with one of its operands.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Combine {
+    Add,
+    Subtract,
+    Multiply,
+}
+
+/// Enough for a bias, a batch norm and a shortcut.
+const MOST_OPERANDS: usize = 5;
+
+/// The operands of a prefix for one block of sums. Each has the block's size and dense rows.
+pub type Operands<'a> = ArrayVec<(Combine, Grid<'a>), MOST_OPERANDS>;
+
 pub struct Epilogue {
     isa: Isa,
-    /// The numbers of the inputs that the prefix adds, in order.
-    addends: ArrayVec<usize, 2>,
+    /// The numbers of the inputs that the prefix reads, in order.
+    operands: ArrayVec<(Combine, usize), MOST_OPERANDS>,
     activation: Activation<f64>,
     /// With the numbers of the inputs that it reads.
     rest: Option<(Compiled, List<usize>)>,
@@ -45,7 +58,7 @@ impl Epilogue {
     ) -> Result<Epilogue> {
         let mut epilogue = Epilogue {
             isa,
-            addends: ArrayVec::new(),
+            operands: ArrayVec::new(),
             activation: Activation::Identity,
             rest: None,
         };
@@ -56,23 +69,47 @@ impl Epilogue {
             && epilogue.activation == Activation::Identity
             && later.iter().all(|it| !it.args().contains(&value))
         {
-            let can_add = |at: u16| {
-                let grid = input(at.into());
-                grid.dtype() == step.dtype() && grid.has_dense_rows() && grid.start().is_some()
+            let mut combine = |operands: &[(Combine, u16)]| {
+                let suits = |&(_, at): &(Combine, u16)| {
+                    let grid = input(at.into());
+                    grid.dtype() == step.dtype() && grid.has_dense_rows() && grid.start().is_some()
+                };
+                let fits = operands.len() <= epilogue.operands.remaining_capacity()
+                    && operands.iter().all(suits);
+                if fits {
+                    epilogue.operands.extend(operands.iter().map(|&(how, at)| (how, at.into())));
+                }
+                fits
             };
-            match (step.op(), step.args()) {
-                (Op::Add, &[x, Arg::Input(at)] | &[Arg::Input(at), x])
-                    if x == value && !epilogue.addends.is_full() && can_add(at) =>
-                {
-                    epilogue.addends.push(at.into())
+            let is_taken = match (step.op(), step.args()) {
+                (Op::Add, &[x, Arg::Input(y)] | &[Arg::Input(y), x]) if x == value => {
+                    combine(&[(Combine::Add, y)])
                 }
-                (Op::Relu, &[x]) if x == value => epilogue.activation = Activation::Relu,
+                (Op::Sub, &[x, Arg::Input(y)]) if x == value => combine(&[(Combine::Subtract, y)]),
+                (Op::Mul, &[x, Arg::Input(y)] | &[Arg::Input(y), x]) if x == value => {
+                    combine(&[(Combine::Multiply, y)])
+                }
+                (
+                    Op::MulAdd,
+                    &[x, Arg::Input(y), Arg::Input(z)] | &[Arg::Input(y), x, Arg::Input(z)],
+                ) if x == value => combine(&[(Combine::Multiply, y), (Combine::Add, z)]),
+                (Op::Relu, &[x]) if x == value => {
+                    epilogue.activation = Activation::Relu;
+                    true
+                }
                 (Op::Clamp, &[x, Arg::Scalar(low), Arg::Scalar(high)]) if x == value => {
-                    epilogue.activation = Activation::Clamp(
-                        [low, high].map(|at| scalars[usize::from(at)].cast(step.dtype()).to_f64()),
-                    )
+                    let bounds =
+                        [low, high].map(|at| scalars[usize::from(at)].cast(step.dtype()).to_f64());
+                    let are_numbers = !bounds.iter().any(|bound| bound.is_nan());
+                    if are_numbers {
+                        epilogue.activation = Activation::Clamp(bounds);
+                    }
+                    are_numbers
                 }
-                _ => break,
+                _ => false,
+            };
+            if !is_taken {
+                break;
             }
             (taken, value) = (taken + 1, Arg::Step(taken as u16));
         }
@@ -82,11 +119,12 @@ impl Epilogue {
     }
 
     /// For the block of sums whose inputs `part` gives.
-    pub fn prefix<'g>(&self, part: impl Fn(usize) -> Grid<'g>) -> Prefix<'g> {
-        Prefix {
-            addends: [0, 1].map(|at| self.addends.get(at).map(|&input| part(input))),
-            activation: self.activation,
-        }
+    pub fn operands<'g>(&self, part: impl Fn(usize) -> Grid<'g>) -> Operands<'g> {
+        self.operands.iter().map(|&(how, at)| (how, part(at))).collect()
+    }
+
+    pub fn prefix<'g>(&self, operands: &'g Operands<'g>) -> Prefix<'g> {
+        Prefix { operands, corner: [0; 2], activation: self.activation }
     }
 
     /// Each thread needs its own.
@@ -146,69 +184,91 @@ impl Rest<'_> {
     }
 }
 
-/// The prefix of an epilogue, for one block of sums.
+/// The prefix of an epilogue, for some sums of one block. `T` is the type of its bounds.
 #[derive(Clone, Copy)]
-pub struct Prefix<'a> {
-    /// Each has the size of the sums and dense rows.
-    addends: [Option<Grid<'a>>; 2],
-    activation: Activation<f64>,
+pub struct Prefix<'a, T = f64> {
+    operands: &'a [(Combine, Grid<'a>)],
+    /// The row and the column of the operands that belong to the first sum.
+    corner: [usize; 2],
+    pub activation: Activation<T>,
 }
 
-impl Prefix<'_> {
-    pub const NONE: Prefix<'static> =
-        Prefix { addends: [None; 2], activation: Activation::Identity };
+impl<'a, T> Prefix<'a, T> {
+    pub const NONE: Self =
+        Prefix { operands: &[], corner: [0; 2], activation: Activation::Identity };
 
+    /// The same prefix for the sums from this row and column on.
+    #[inline(always)]
+    pub fn at(self, [row, column]: [usize; 2]) -> Self {
+        Prefix { corner: [self.corner[0] + row, self.corner[1] + column], ..self }
+    }
+
+    /// Each operand's address at this row and column, and its row stride. [`Prefix::checked`] shows how far they reach.
+    #[inline(always)]
+    pub fn operands_at(
+        &self,
+        [row, column]: [usize; 2],
+    ) -> impl Iterator<Item = (Combine, (*const T, isize))> {
+        let [row, column] = [self.corner[0] + row, self.corner[1] + column];
+        self.operands.iter().map(move |&(how, grid)| {
+            let (start, stride) = (grid.address().cast_const().cast::<T>(), grid.strides()[0]);
+            (how, (start.wrapping_offset(row as isize * stride).wrapping_add(column), stride))
+        })
+    }
+
+    #[inline(always)]
+    pub fn has_operands(&self) -> bool {
+        !self.operands.is_empty()
+    }
+}
+
+impl<'a> Prefix<'a> {
     /// Only the last slab of a product gets the prefix.
     #[inline]
     pub fn only_if(&self, is_last: bool) -> &Self {
         if is_last { self } else { &Prefix::NONE }
     }
 
+    /// The prefix as an inner loop takes it. Panics unless the operands are `T`s that reach sums of this size.
     #[inline]
-    pub fn rows(&self, rows: Range<usize>) -> Self {
-        Prefix { addends: self.addends.map(|it| it.map(|it| it.rows(rows.clone()))), ..*self }
-    }
-
-    #[inline]
-    pub fn columns(&self, columns: Range<usize>) -> Self {
-        Prefix { addends: self.addends.map(|it| it.map(|it| it.columns(columns.clone()))), ..*self }
-    }
-
-    /// Panics unless the addends are `T`s of this size.
-    #[inline]
-    pub fn raw<T: Real>(&self, size: [usize; 2]) -> RawPrefix<T> {
-        let mut raw = RawPrefix::NONE;
-        for grid in self.addends.iter().flatten() {
-            assert!(grid.size() == size && grid.has_rows_of::<T>());
-            raw.addends[raw.count] = (grid.address().cast_const().cast(), grid.strides()[0]);
-            raw.count += 1;
+    pub fn checked<T: Real>(&self, size: [usize; 2]) -> Prefix<'a, T> {
+        for (_, grid) in self.operands {
+            assert!(
+                (0..2).all(|it| self.corner[it] + size[it] <= grid.size()[it])
+                    && grid.has_rows_of::<T>()
+            );
         }
-        raw.activation = match self.activation {
+        let activation = match self.activation {
             Activation::Identity => Activation::Identity,
             Activation::Relu => Activation::Relu,
             Activation::Clamp(bounds) => Activation::Clamp(bounds.map(T::of)),
         };
-        raw
+        Prefix { operands: self.operands, corner: self.corner, activation }
     }
 
     /// For a kernel that has stored its sums without it.
     #[inline]
     pub fn apply<T: Real>(&self, isa: Isa, sums: GridMut) {
-        if self.addends[0].is_some() || self.activation != Activation::Identity {
+        if self.has_operands() || self.activation != Activation::Identity {
             self.apply_by_rows::<T>(isa, sums);
         }
     }
 
     fn apply_by_rows<T: Real>(&self, isa: Isa, mut sums: GridMut) {
-        let (zero, activation) = (T::default(), self.raw::<T>(sums.size()).activation);
+        let (zero, activation) = (T::default(), self.checked::<T>(sums.size()).activation);
         vectorize_plainly!(
             isa,
             for row in 0..sums.size()[0] {
                 let sums = sums.row::<T>(row);
-                for addend in self.addends.iter().flatten() {
-                    sums.iter_mut()
-                        .zip(addend.row::<T>(row))
-                        .for_each(|(sum, &addend)| *sum += addend);
+                for (how, operand) in self.operands {
+                    let pairs = sums
+                        .iter_mut()
+                        .zip(&operand.row::<T>(self.corner[0] + row)[self.corner[1]..]);
+                    match how {
+                        Combine::Add => pairs.for_each(|(x, &y)| *x += y),
+                        Combine::Subtract => pairs.for_each(|(x, &y)| *x = *x - y),
+                        Combine::Multiply => pairs.for_each(|(x, &y)| *x *= y),
+                    }
                 }
                 match activation {
                     Activation::Identity => {}
@@ -217,53 +277,12 @@ impl Prefix<'_> {
                     }
                     Activation::Clamp([low, high]) => {
                         for x in sums {
-                            let is_nan = |x: T| x.partial_cmp(&x).is_none();
-                            let raised = if (*x > low) | is_nan(*x) { *x } else { low };
-                            *x = if (raised < high) | is_nan(raised) { raised } else { high };
+                            let raised = if *x <= low { low } else { *x };
+                            *x = if raised >= high { high } else { raised };
                         }
                     }
                 }
             }
         )
-    }
-}
-
-/// A prefix as an inner loop takes it.
-#[derive(Clone, Copy)]
-pub struct RawPrefix<T> {
-    /// The start and the row stride of each.
-    addends: [(*const T, isize); 2],
-    count: usize,
-    pub activation: Activation<T>,
-}
-
-impl<T> RawPrefix<T> {
-    pub const NONE: Self = RawPrefix {
-        addends: [(std::ptr::null(), 0); 2],
-        count: 0,
-        activation: Activation::Identity,
-    };
-
-    /// Whether an addend has more than one row, unlike a bias.
-    #[inline(always)]
-    pub fn has_shortcut(&self) -> bool {
-        self.addends[0].1 | self.addends[1].1 != 0
-    }
-
-    /// The start of each addend at this row and column, and its row stride.
-    #[inline(always)]
-    pub fn addends_at(&self, [row, column]: [usize; 2]) -> impl Iterator<Item = (*const T, isize)> {
-        self.addends.iter().take(self.count).map(move |&(start, stride)| {
-            (start.wrapping_offset(row as isize * stride).wrapping_add(column), stride)
-        })
-    }
-
-    /// The same prefix for the sums from this row and column on.
-    #[inline(always)]
-    pub fn at(mut self, [row, column]: [usize; 2]) -> Self {
-        self.addends.iter_mut().for_each(|(start, stride)| {
-            *start = start.wrapping_offset(row as isize * *stride).wrapping_add(column)
-        });
-        self
     }
 }

@@ -4,7 +4,7 @@ use super::{
     Cpu,
     index::Resolved,
     matmul::{self, Encoded},
-    memory::{Grid, convert, pieces},
+    memory::{Grid, GridMut, convert, pieces},
     threads::Tiling,
 };
 use crate::{
@@ -33,21 +33,26 @@ pub fn dequantize(cpu: &Cpu, Dequantize(op): &Dequantize, call: Call) -> Result<
     let rows = Resolved::rows(cpu, index, Bounds::Clip, count)?;
     let (tiling, cost) = (Tiling::new(output.shape(), [PANEL, terms]), 2 * output.len());
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
-        let (mut bytes, mut values) = ([0; 4 * RUN], [0.0; RUN]);
+        let (mut words, mut values) = ([0u32; RUN], [0.0; RUN]);
         for (block, mut output) in blocks {
-            for run in pieces(terms, RUN) {
-                let (bytes, values) =
-                    (&mut bytes[..encoding.row_bytes(run.len())], &mut values[..run.len()]);
-                for (to, &row) in rows[block.corner[0]..][..block.size[0]].iter().enumerate() {
+            for (to, &row) in rows[block.corner[0]..][..block.size[0]].iter().enumerate() {
+                for run in pieces(terms, RUN) {
+                    let bytes =
+                        &mut bytemuck::cast_slice_mut(&mut words)[..encoding.row_bytes(run.len())];
                     let (header, blocks) = bytes.split_at_mut(encoding.header_bytes());
                     header.copy_from_slice(
                         &matrix.header(row / PANEL)[row % PANEL * header.len()..][..header.len()],
                     );
                     let panel = matrix.part(run.clone(), 0..count).panel(row / PANEL);
                     encoding.separate(panel, row % PANEL, blocks.len(), blocks);
-                    decode(encoding, bytes, values);
                     let size = [1, run.len()];
-                    convert(cpu.isa, Grid::dense(values, size), output.part([to, run.start], size));
+                    let floats = if encoding.has_blocks() {
+                        decode(encoding, bytes, &mut values[..run.len()]);
+                        Grid::dense(&values[..run.len()], size)
+                    } else {
+                        GridMut::over(&mut words, encoding.dtype(), size).into_view()
+                    };
+                    convert(cpu.isa, floats, output.part([to, run.start], size));
                 }
             }
         }

@@ -137,6 +137,11 @@ fn is_column_major(matrices: &Link) -> bool {
 /// For the value at position 0, the lower bound at 1, or the upper at 2.
 pub fn clamped(point: Point, position: usize) -> Expr {
     let [x, low, high] = [0, 1, 2].map(|position| point.arg(position));
+    if position == 0 && low.0.constant.is_some() && high.0.constant.is_some() {
+        // Nested selects need no arrays of bools. This is the gradient of ReLU6 and hardswish.
+        let below_high = x.clone().lt(high).select(point.dy, 0);
+        return summed_to(x.gt(low).select(below_high, 0), &point.x.0.shape);
+    }
     let (is_open, is_closed) = (low.clone().lt(&high), low.clone().eq(&high));
     // A bound that is an array shares a tie. At a bare number, the gradient is 0.
     let [at_low, at_high] = [&low, &high]

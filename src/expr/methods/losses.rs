@@ -202,10 +202,9 @@ fn cross_entropy<'a>(
 
     // The kernels have the classes on axis 1.
     let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
-    let widened = |x: Expr<'a>| if x.own_dtype() == wide { x.fixed() } else { x.cast(wide) };
     let as_given = logits.reshape([outer, classes, inner]);
-    let logits = widened(as_given.clone());
-    let weights = labels.weights.map(|weights| widened(weights).reshape([classes, 1]));
+    let logits = as_given.clone().with_dtype(wide);
+    let weights = labels.weights.map(|weights| weights.with_dtype(wide).reshape([classes, 1]));
     let reduced = |terms: Expr<'a>, count: Expr<'a>| match labels.reduction {
         Reduction::Mean => (0 - terms.sum(..)) / count,
         Reduction::Sum => 0 - terms.sum(..),
@@ -219,7 +218,7 @@ fn cross_entropy<'a>(
             Argument,
             "probabilities have no label to ignore"
         );
-        let targets = widened(labels.values).reshape([outer, classes, inner]);
+        let targets = labels.values.with_dtype(wide).reshape([outer, classes, inner]);
         reduced(weighted_logs(logs(), targets, share, weights), (outer * inner).max(1).into())
     } else {
         let values = labels.values.fixed().reshape([outer, inner]);
@@ -279,12 +278,11 @@ fn with_weights<'a>(
     let total = own_weights.clone().sum(..).detach();
     // Where only the labels' elements count, the others are not even widened.
     let wide = logs.own_dtype().compute();
-    let widened = |x: Expr<'a>| if x.own_dtype() == wide { x } else { x.cast(wide) };
     let terms = if share == 0.0 {
-        own_weights.mul_or_zero(widened(logs.gather_along(1, Bounds::Clip, picks)?))
+        own_weights.mul_or_zero(logs.gather_along(1, Bounds::Clip, picks)?.with_dtype(wide))
     } else {
         let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(wide);
-        weighted_logs(widened(logs), targets, share, Some(counts.select(weights, 0)))
+        weighted_logs(logs.with_dtype(wide), targets, share, Some(counts.select(weights, 0)))
     };
     Ok([terms, total.clone().eq(0).select(1, total)])
 }

@@ -1,11 +1,12 @@
 //! Products of integers, and the steps that read a packed matrix. `Quantized` and prepared weights hold those.
 
 use crate::{
-    base::{DType, Result, Shape, ensure, keepdims},
+    base::{Bounds, DType, Result, Shape, ensure, keepdims},
     blob::{Frozen, PackedMatrix},
     context::{Caller, current::with_precision},
     expr::{
         Expr, compose,
+        compose::positions,
         graph::{Builder, Kind, Link, Operation, Typing},
         op::{Convolve, Dequantize, IntMatmul, Linear, QuantizedConvolve},
     },
@@ -88,11 +89,13 @@ impl<'a> Expr<'a> {
     /// Rows of this table, if it has been prepared.
     pub(super) fn prepared_rows(&self, ids: &Self) -> Option<Result<Self>> {
         let frozen = frozen(&self.0, false).filter(|frozen| frozen.shape.len() == 2)?;
-        Some(
-            ids.clone()
-                .rows_of_packed(&frozen.matrix)
-                .map(|rows| rows.with_dtype(self.own_dtype())),
-        )
+        let (matrix, count) = (&frozen.matrix, frozen.shape[0]);
+        let rows = || match ids.extents()?.count()? / 2 > count {
+            // Decoding a row takes several times as long as copying it, so a small table is decoded once.
+            true => positions(count)?.rows_of_packed(matrix)?.gather(0, Bounds::Check, ids.clone()),
+            false => ids.clone().rows_of_packed(matrix),
+        };
+        Some(rows().map(|rows| rows.with_dtype(self.own_dtype())))
     }
 
     /// Runs a step that takes and gives `f32`s, and keeps this dtype.

@@ -138,8 +138,13 @@ fn clip<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         true => call.operand(index).map(Some),
         false => Ok(call.float(name).map(Expr::from)),
     };
-    let x = bound(1, "min")?.into_iter().fold(call.x(0)?, Expr::maximum);
-    Ok(bound(2, "max")?.into_iter().fold(x, Expr::minimum))
+    let x = call.x(0)?;
+    Ok(match (bound(1, "min")?, bound(2, "max")?) {
+        (Some(low), Some(high)) => x.clamp(low, high),
+        (Some(low), None) => x.maximum(low),
+        (None, Some(high)) => x.minimum(high),
+        (None, None) => x,
+    })
 }
 
 fn is_inf<'a>(call: &Call<'a>) -> Result<Expr<'a>> {

@@ -1,6 +1,6 @@
 //! Gathers, scatters, and the operators whose result's size depends on the data.
 
-use super::{along, cast, positions, table};
+use super::{along, cast, positions, shapes::expanded, table};
 use crate::{
     Blob, DType, Expr, Order, Reducer, Result, Shape,
     base::{ensure, error},
@@ -17,6 +17,7 @@ table! {
     "Scatter", "xcx", "axis", One(scatter_elements);
     "ScatterElements", "xcx", "axis reduction=none|add|mul|max|min|mean", One(scatter_elements);
     "ScatterND", "xcx", "reduction=none|add|mul|max|min|mean", One(scatter_nd);
+    "fused.IndexPut", "xxhh*", "", One(index_put);
     "TensorScatter", "xxc", "axis mode=linear|circular", One(tensor_scatter);
     "OneHot", "chc", "axis", One(one_hot);
     "ReverseSequence", "xc", "batch_axis=0|1 time_axis=0|1", One(reverse_sequence);
@@ -135,6 +136,44 @@ fn scatter_nd<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     );
     let places = places.unsqueeze(1).broadcast(values.shape()?);
     Ok(scattered(call, rows, 0, places, values).reshape(shape))
+}
+
+/// The inputs are the data, the updates, a shape, and for each of the first axes the indices that expand to that shape.
+/// Indices that count through a range along their own axis assign to a slice, which needs no index for each element.
+fn index_put<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
+    let ((x, shape), (values, own)) = (call.shaped(0)?, call.shaped(1)?);
+    let (depth, target) = (call.inputs.len() - 3, call.integers(2)?);
+    ensure!(depth <= shape.len(), Shape, "there are {depth} indices, but the data is {shape}");
+    let (mut indices, mut ranges) = (Vec::new(), Vec::new());
+    for axis in 0..depth {
+        let (index, extents) = call.shaped(3 + axis)?;
+        let (index, all) = (expanded(index, &target)?, call.integers(3 + axis)?);
+        let (listed, start) =
+            (index.shape()?, all.first().and_then(|&it| usize::try_from(it).ok()));
+        let runs_along_axis = all.len() == 1
+            || (extents.len() + axis).checked_sub(depth).is_some_and(|it| extents[it] == all.len());
+        let is_range = listed.len() == depth
+            && listed[axis] == all.len()
+            && own.starts_with(&listed)
+            && runs_along_axis
+            && all.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]));
+        let range = start.filter(|_| is_range).map(|start| start..start.saturating_add(all.len()));
+        ranges.extend(range.filter(|it| it.end <= shape[axis]));
+        indices.push(wrapped(index, shape[axis]));
+    }
+    let is_slice =
+        ranges.len() == depth && own[depth..] == shape[depth..] && x.dtype()? == values.dtype()?;
+    if !is_slice {
+        return Ok(x.scatter_at(indices, values));
+    }
+    let (mut outer, mut part) = (Vec::new(), x);
+    for (axis, range) in ranges.into_iter().enumerate().filter(|it| it.1.len() < shape[it.0]) {
+        outer.push((part.clone(), axis as isize, range.start));
+        part = part.slice(axis as isize, range);
+    }
+    Ok(outer
+        .into_iter()
+        .rfold(values, |values, (x, axis, start)| x.slice_scatter(axis, start, values)))
 }
 
 fn tensor_scatter<'a>(call: &Call<'a>) -> Result<Expr<'a>> {

@@ -162,7 +162,12 @@ fn transpose<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 }
 
 fn expand<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
-    let ((x, old), mut shape) = (call.shaped(0)?, tensors::extents(&call.integers(1)?)?);
+    expanded(call.x(0)?, &call.integers(1)?)
+}
+
+/// `x` and the shape broadcast together.
+pub fn expanded<'a>(x: Expr<'a>, shape: &[i64]) -> Result<Expr<'a>> {
+    let (old, mut shape) = (x.shape()?, tensors::extents(shape)?);
     shape.splice(..0, old[..old.len().saturating_sub(shape.len())].iter().copied());
     shape
         .iter_mut()

@@ -9,7 +9,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI};
 
 use super::{
     build::Builder,
-    graph::{Attribute, Attributes, Id, Node, Origin, Program},
+    graph::{Attribute, Attributes, Dependence, Id, Node, Origin, Program},
     tensors,
 };
 use crate::{Blob, Result};
@@ -33,6 +33,7 @@ pub fn replace(builder: &mut Builder, node: &Node, used: &[bool]) -> Result<Opti
         "Sub" => graph.softmax(node),
         "Add" => graph.rotary(node),
         "Where" => graph.angle(node),
+        "ScatterND" => graph.index_put(node),
         "Conv" => graph.integer_conv(node),
         "MatMul" | "Gemm" => match graph.attention(node) {
             Some(attention) => return attention.add(builder, node).map(Some),
@@ -254,6 +255,28 @@ impl<'p> Patterns<'p> {
             (are_parts && is_dense(a) && is_dense(b))
                 .then(|| Fused("fused.Rotary", inputs, joined.attributes.0.clone()))
         })
+    }
+
+    /// PyTorch's `x[i, j] = values`, which expands the indices of each axis to one shape and stacks them.
+    fn index_put(self, node: &Node) -> Option<Fused> {
+        let stacked = self.made_by(node.input(1)?, "Concat")?;
+        let expanded = |id: &Option<Id>| {
+            let column = self.made_by((*id)?, "Unsqueeze")?;
+            let is_last = match column.attributes.ints("axes") {
+                Some(axes) => axes == [-1],
+                None => self.element(column.input(1)?)? == -1.0,
+            };
+            pair(self.made_by(column.input(0)?, "Expand")?).filter(|_| is_last)
+        };
+        let parts: Vec<[Id; 2]> = stacked.inputs.iter().map(expanded).collect::<Option<_>>()?;
+        let shape = parts.first()?[1];
+        let is_known = |&id: &Id| *self.0.dependence(id) != Dependence::Data;
+        let fits = stacked.attributes.int("axis") == Some(-1)
+            && node.attributes.text("reduction").is_none_or(|it| it == "none")
+            && parts.iter().all(|part| part[1] == shape && is_known(&part[0]));
+        let inputs =
+            [node.input(0)?, node.input(2)?, shape].into_iter().chain(parts.iter().map(|it| it[0]));
+        fits.then(|| Fused("fused.IndexPut", inputs.map(Some).collect(), Vec::new()))
     }
 
     /// `atan2`, as `atan(y / x)` and half a turn where `x` is negative.

@@ -135,3 +135,22 @@ fn the_angle_of_a_point_is_0_at_the_origin() {
         Ok(())
     });
 }
+
+#[test]
+fn an_assignment_to_a_slice_or_to_listed_places() {
+    for (rows, columns) in [
+        ("i64[2,1]=1,2", "i64[3]=3,4,5"),
+        ("i64[2,1]=0,1", "i64[3]=0,2,4"),
+        ("i64[2,1]=-2,-1", "i64[3]=0,1,2"),
+        ("i64[1,3]=0,1,2", "i64[2,1]=0,1"),
+    ] {
+        let lines = format!(
+            "const rows:{rows} columns:{columns} size:i64[2]=2,3 square:i64[3]=6,6,-1 origin:i64[2]=0,0
+            data = Reshape(x, square); part = Slice(data, origin, size); values = Neg(part)
+            i = Expand(rows, size); j = Expand(columns, size); a = Unsqueeze(i, last); b = Unsqueeze(j, last)
+            places = Concat(a, b) axis=-1; y = ScatterND(data, places, values)"
+        );
+        check("IndexPut", true, &lines);
+        check("IndexPut", false, &format!("{lines} reduction=add"));
+    }
+}

@@ -11,7 +11,7 @@ use super::stream::{Cursor, PACKET, array};
 use crate::{
     backends::cpu::{
         math,
-        memory::{CACHE_LINE, pieces, prefetch},
+        memory::{pieces, prefetch_bytes},
         simd::{Isa, Native, Real, lanes, vectorize},
     },
     base::DType,
@@ -174,7 +174,7 @@ unsafe fn run_on<T: Real>(
                     // The processor does not look ahead through the links, so it would wait for each load.
                     for operand in cold.iter().map(|&index| &operands[index]).filter(|_| $rows == 1) {
                         let next = operand.start.wrapping_offset($row * operand.row_step).wrapping_add(at * size_of::<T>() + AHEAD_BYTES);
-                        (0..$vectors * lanes * size_of::<T>()).step_by(CACHE_LINE).for_each(|byte| prefetch(next.wrapping_add(byte)));
+                        prefetch_bytes(next, $vectors * lanes * size_of::<T>());
                     }
                     // SAFETY: these rows lie within the band, and the vectors within them.
                     unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, links, operands, $row, at) };

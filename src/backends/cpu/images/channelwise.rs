@@ -12,10 +12,10 @@ use super::{Sliding, dense::Dense};
 use crate::{
     backends::cpu::{
         Cpu,
-        epilogue::{Prefix, RawPrefix},
+        epilogue::Prefix,
         math::maximum,
         matmul::registers::{Place, Portable},
-        memory::{CACHE_LINE, GridMut, pieces, prefetch, second_level_bytes},
+        memory::{CACHE_LINE, GridMut, pieces, prefetch_bytes, second_level_bytes},
         simd::{Isa, Native, Real, read_vector, vectorize, vectorize_plainly},
     },
     base::Result,
@@ -66,10 +66,10 @@ impl<'a, T: Real> Channelwise<'a, T> {
         let isa_for_vectors = isa.with_vectors_within(sliding.channels * size_of::<T>());
         match (isa_for_vectors.filter(|_| sliding.tracks[1].taps <= MOST_COLUMNS), &self.weights) {
             (Some(isa), Some(_)) => {
-                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, false>(simd, sliding, pixels, prefix.raw(size), results))
+                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, false>(simd, sliding, pixels, prefix.checked(size), results))
             }
             (Some(isa), None) => {
-                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, true>(simd, sliding, pixels, RawPrefix::NONE, results));
+                vectorize!(isa, simd => self.by_vectors::<_, Native<_, T>, true>(simd, sliding, pixels, Prefix::NONE, results));
                 prefix.apply::<T>(isa, GridMut::dense(results, size));
             }
             (None, _) => {
@@ -86,7 +86,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
         simd: S,
         sliding: &Sliding<T>,
         pixels: Range<usize>,
-        prefix: RawPrefix<T>,
+        prefix: Prefix<T>,
         results: &mut [T],
     ) {
         let ([down, across], channels, row_len) =
@@ -125,13 +125,10 @@ impl<'a, T: Real> Channelwise<'a, T> {
                         .wrapping_offset(left.wrapping_mul(channels as isize))
                         .wrapping_byte_add(next / V::LEN * fetched_bytes);
                     for below in 1..fetched_rows + 1 {
-                        (0..fetched_bytes / CACHE_LINE + 1).for_each(|line| {
-                            prefetch(
-                                later
-                                    .wrapping_add(below * row_len)
-                                    .wrapping_byte_add(line * CACHE_LINE),
-                            )
-                        });
+                        prefetch_bytes(
+                            later.wrapping_add(below * row_len),
+                            fetched_bytes + CACHE_LINE,
+                        );
                     }
                     let mut totals =
                         [[V::splat(simd, T::of(if POOLS { f64::NEG_INFINITY } else { 0.0 }))];

@@ -22,13 +22,15 @@ use crate::{
     base::Result,
 };
 
+pub const MOST_OUTPUTS: usize = 4;
+
 /// The pixels that share each load of the weights.
 const PIXELS: usize = 6;
 
 /// Adding a vector's lanes up takes as long as a few products, so the sums must be long.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
     sliding.groups == 1
-        && sliding.outputs <= 4
+        && sliding.outputs <= MOST_OUTPUTS
         && sliding.channels.is_multiple_of(LANES)
         && sliding.terms() >= 64
         && windows::suits(sliding)

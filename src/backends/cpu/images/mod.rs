@@ -35,16 +35,19 @@ use weights::{Packed, Taps};
 
 use super::{
     Cpu,
-    matmul::{Arithmetic, narrow::RoundedImages},
+    matmul::{Arithmetic, narrow::RoundedImages, tile},
     memory::permuted_mut,
     quantized::encoded,
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Convolution, DType, Encoding, Precision, Result, Track},
+    base::{Convolution, DType, Encoding, LEAST_NARROW_TERMS, Precision, Result, Track},
     expr::op::{Convolve, MaxPool, MaxPoolBackward, QuantizedConvolve},
     table::{Call, Input, Output, Program},
 };
+
+/// With more outputs in a group, gathering patches of bf16 costs little, and the dense tiles fetch the weights better.
+const MOST_INDIRECT_OUTPUTS: usize = 48;
 
 /// A dense image with its channels last, and a window that slides over it.
 #[derive(Clone, Copy)]
@@ -59,6 +62,8 @@ struct Sliding<'a, T> {
     /// For an exact convolution of bytes, the word that lies outside the image. Its sums are `i32`s.
     exact_padding: Option<T>,
     arithmetic: Arithmetic,
+    /// Whether the tiles of this arithmetic can read patches in place.
+    has_indirect_tiles: bool,
     channels: usize,
     outputs: usize,
     groups: usize,
@@ -80,6 +85,7 @@ impl<T> Sliding<'_, T> {
             scales,
             exact_padding,
             arithmetic,
+            has_indirect_tiles: !arithmetic.is_narrow(),
             channels,
             outputs,
             groups,
@@ -87,9 +93,14 @@ impl<T> Sliding<'_, T> {
         }
     }
 
+    /// The elements of one pixel.
+    fn pixel_len(&self) -> usize {
+        self.channels / self.packing
+    }
+
     /// The elements of one row of an image.
     fn row_len(&self) -> usize {
-        self.tracks[1].extent * (self.channels / self.packing)
+        self.tracks[1].extent * self.pixel_len()
     }
 
     fn images(&self) -> usize {
@@ -161,11 +172,16 @@ fn convolve_as<T: Real>(
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (channels, outputs) =
         (a.shape()[1], if form == Convolution::Transposed { x[1] } else { y[1] });
-    let arithmetic = match Encoding::BF16.pays_in_convolution([
-        outputs / groups,
-        channels / groups,
-        w[2] * w[3],
-    ]) {
+    let group @ [group_outputs, group_channels, taps] =
+        [outputs / groups, channels / groups, w[2] * w[3]];
+    // Where nothing is gathered, narrow groups gain too.
+    let gains_in_place = tile::takes_indirect_pairs(cpu.isa)
+        && form != Convolution::Weights
+        && Encoding::BF16.suits_convolution(group_channels)
+        && group_outputs > few_outputs::MOST_OUTPUTS
+        && taps > 1
+        && group_channels.saturating_mul(taps) >= LEAST_NARROW_TERMS;
+    let arithmetic = match Encoding::BF16.pays_in_convolution(group) || gains_in_place {
         true => Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]),
         false => Arithmetic::Floats,
     };
@@ -232,7 +248,10 @@ impl<T: Real> Sliding<'_, T> {
         match self.arithmetic {
             Arithmetic::Bf16 if packs => {
                 let pairs = Dense::<bf16>::of(cpu, image, CHANNELS_LAST)?;
-                work(Sliding { image: bytemuck::cast_slice(pairs.values()), packing, ..self })
+                let has_indirect_tiles = tile::takes_indirect_pairs(cpu.isa)
+                    && self.outputs / self.groups <= MOST_INDIRECT_OUTPUTS;
+                let image = bytemuck::cast_slice(pairs.values());
+                work(Sliding { image, packing, has_indirect_tiles, ..self })
             }
             Arithmetic::Int8 if packs => {
                 let floats = Dense::<f32>::of(cpu, image, CHANNELS_LAST)?;

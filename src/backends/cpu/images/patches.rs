@@ -1,5 +1,5 @@
 //! The general convolution: a product whose left factor has a row for each pixel, with all that lies
-//! under the window. Tiles of floats read those rows through `windows`. For other tiles, a few rows at a
+//! under the window. Indirect tiles read those rows through `windows`. For other tiles, a few rows at a
 //! time are gathered in the first-level cache.
 
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::{
     backends::cpu::{
         epilogue::Prefix,
         matmul::tile,
-        memory::{Grid, GridMut, Purpose, Scratch, pieces},
+        memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, pieces},
         simd::{Isa, Real, vectorize_plainly},
     },
     base::Result,
@@ -60,7 +60,7 @@ pub fn multiply<T: Real>(
                 sliding,
                 (weights, group),
                 [pixels.clone(), own],
-                &prefix.columns(columns.clone()),
+                &prefix.at([0, columns.start]),
                 sums.columns(columns),
                 beside,
             )
@@ -71,18 +71,22 @@ pub fn multiply<T: Real>(
     for terms in weights.slabs() {
         let (scale, offsets) = (
             [1.0, f64::from(terms.start > 0)].map(T::of),
-            windows.terms_by_tap(sliding, terms.clone()),
+            windows
+                .terms_by_tap(sliding, terms.start / sliding.packing..terms.end / sliding.packing),
         );
         for (group, own, columns) in groups.clone() {
             let patches = (
-                windows.values_from(group * sliding.channels / sliding.groups),
+                windows.values_from(group * sliding.pixel_len() / sliding.groups),
                 [&windows.corners, &offsets],
             );
-            let ahead = &mut weights.after(pixels.len(), group, &terms, &own);
+            let ahead = &mut match sliding.arithmetic.is_narrow() {
+                true => Prefetcher::none(),
+                false => weights.after(pixels.len(), group, &terms, &own),
+            };
             tile::multiply_indirect(
                 isa,
                 scale,
-                &prefix.only_if(terms.end == sliding.terms()).columns(columns.clone()),
+                &prefix.only_if(terms.end == sliding.terms()).at([0, columns.start]),
                 patches,
                 &weights.panels(group, &terms, &own),
                 sums.columns(columns),
@@ -141,7 +145,7 @@ fn multiply_dense<T: Real>(
             tile::multiply_then(
                 isa,
                 scale,
-                &prefix.rows(rows.clone()),
+                &prefix.at([rows.start, 0]),
                 band,
                 &panels,
                 sums.rows(rows),
@@ -181,7 +185,7 @@ fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
         .tracks
         .iter()
         .all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
-    let len = sliding.channels / sliding.packing;
+    let len = sliding.pixel_len();
     (is_plain && !sliding.is_planar)
         .then(|| as_terms(sliding, sliding.image, [sliding.image.len() / len, len]))
 }
@@ -196,7 +200,7 @@ pub fn gather<T: Real>(
     band: &mut [T],
 ) {
     let (columns, channels, pitch) =
-        (sliding.tracks[1], sliding.channels / sliding.packing, band.len() / pixels.len());
+        (sliding.tracks[1], sliding.pixel_len(), band.len() / pixels.len());
     // The taps whose channels follow each other in memory make one run.
     let joined = if columns.dilation == 1 && sliding.groups == 1 { columns.taps } else { 1 };
     let (each, row_len) = (channels / sliding.groups, sliding.row_len() as isize);

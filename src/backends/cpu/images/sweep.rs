@@ -235,7 +235,8 @@ pub fn sweep<T: Real>(
             let (first, size @ [height, width]) = (tiling.first_row(block), block.size);
             let ranges = [first..first + height, block.corner[1]..block.corner[1] + width];
             let part = |at: usize| Grid::plane(&extras[at], block.plane).part(block.corner, size);
-            let prefix = &epilogue.prefix(part);
+            let operands = epilogue.operands(part);
+            let prefix = &epilogue.prefix(&operands);
             // Fetching the output's memory then overlaps the arithmetic.
             let pitch = method.pitch(width);
             let is_direct = may_overwrite

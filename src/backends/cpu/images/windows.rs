@@ -19,8 +19,8 @@ const MOST_BYTES: usize = 2 << 20;
 
 /// Whether the copies are small, and no larger than the patches themselves. A wide dilation makes them larger.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
-    let patches = (4 * LEAST_PIXELS * sliding.channels).saturating_mul(sliding.taps());
-    !sliding.arithmetic.is_narrow()
+    let patches = (4 * LEAST_PIXELS * sliding.pixel_len()).saturating_mul(sliding.taps());
+    sliding.has_indirect_tiles
         && room(sliding, LEAST_PIXELS) <= patches.min(MOST_BYTES / size_of::<T>())
 }
 
@@ -37,7 +37,7 @@ pub fn pixels_at_once<T>(sliding: &Sliding<T>, least: usize, mut most: usize) ->
 pub fn block<T>(sliding: &Sliding<T>, least: usize, most: usize, strip: usize) -> (usize, usize) {
     let ([down, across], most) = (sliding.tracks, most.max(least));
     let cached =
-        CACHED_BYTES / size_of::<T>() / reach(&across, across.positions) / sliding.channels;
+        CACHED_BYTES / size_of::<T>() / reach(&across, across.positions) / sliding.pixel_len();
     match (cached + down.stride).saturating_sub(reach(&down, 1)) / down.stride {
         rows if across.positions <= most && (rows > 0 || across.positions <= least) => {
             ((rows * across.positions).clamp(least, most), across.positions)
@@ -58,7 +58,7 @@ pub fn room<T>(sliding: &Sliding<T>, pixels: usize) -> usize {
         .saturating_add(rectangles.saturating_mul(reach(&down, 1).saturating_sub(down.stride)));
     height
         .saturating_mul(reach(&across, pixels.min(across.positions)))
-        .saturating_mul(sliding.channels)
+        .saturating_mul(sliding.pixel_len())
 }
 
 /// From the first tap of a position to the last tap of `count` positions.
@@ -110,7 +110,7 @@ impl<'a, T: Real> Windows<'a, T> {
             ],
         };
         let (pixel_len, channel_step) =
-            if sliding.is_planar { (1, height * width) } else { (sliding.channels, 1) };
+            if sliding.is_planar { (1, height * width) } else { (sliding.pixel_len(), 1) };
         let (row_len, mut corners, mut top) =
             (width * pixel_len, List::with_capacity(pixels.len()), 0);
         for (it, height) in rectangles.iter().zip(heights()) {
@@ -132,7 +132,7 @@ impl<'a, T: Real> Windows<'a, T> {
         let values = match is_in_place {
             true => sliding.image,
             false => {
-                let copy = scratch.get::<T>(height * width * sliding.channels);
+                let copy = scratch.get::<T>(height * width * sliding.pixel_len());
                 copy_padded(sliding, &rectangles, [height, width], copy);
                 copy
             }
@@ -141,15 +141,15 @@ impl<'a, T: Real> Windows<'a, T> {
         Windows { values, corners: Offsets::new(corners), steps }
     }
 
-    /// The elements from this channel on.
+    /// The elements from this channel on, or from this word if the image holds words.
     pub fn values_from(&self, channel: usize) -> &'a [T] {
         &self.values[channel * self.steps[2]..]
     }
 
-    /// Some terms of a group, counted tap by tap, and within each tap through the channels.
+    /// Some terms of a group, counted tap by tap, and within each tap through the channels or their words.
     pub fn terms_by_tap(&self, sliding: &Sliding<T>, terms: Range<usize>) -> Offsets {
         let [down, across] = sliding.tracks.map(|it| it.taps);
-        offsets([down, across, sliding.channels / sliding.groups], self.steps, terms)
+        offsets([down, across, sliding.pixel_len() / sliding.groups], self.steps, terms)
     }
 
     /// The first term of each run of `len`, counted tap by tap. A run is one tap or a row of taps.
@@ -190,8 +190,8 @@ fn copy_padded<T: Real>(
     copy: &mut [T],
 ) {
     let ([down, across], pixel_len) =
-        (sliding.tracks, if sliding.is_planar { 1 } else { sliding.channels });
-    let (planes, row_len) = (sliding.channels / pixel_len, across.extent * pixel_len);
+        (sliding.tracks, if sliding.is_planar { 1 } else { sliding.pixel_len() });
+    let (planes, row_len) = (sliding.pixel_len() / pixel_len, across.extent * pixel_len);
     for (plane, stack) in copy.chunks_exact_mut(height * width * pixel_len).enumerate() {
         let mut rows = stack.chunks_exact_mut(width * pixel_len);
         for it in rectangles {

@@ -43,6 +43,13 @@ pub fn clamp<S, V: Lanes<S>>(x: V, low: V, high: V) -> V {
     minimum(maximum(x, low), high)
 }
 
+/// As [`clamp`], with half the work, for bounds that are not NaN.
+#[inline(always)]
+pub fn clamp_to_numbers<S, V: Lanes<S>>(x: V, low: V, high: V) -> V {
+    let raised = x.simd_le(low).select(low, x);
+    raised.simd_ge(high).select(high, raised)
+}
+
 /// `x * y`, but 0 where either is 0, even if the other is infinite or NaN.
 #[inline(always)]
 pub fn mul_or_zero<S, V: Lanes<S>>(x: V, y: V) -> V {

@@ -200,7 +200,8 @@ impl<'a, T: Real> Strategy<'a, T> {
         let part = |at: usize| {
             self.turned(Grid::plane(&extras[at], block.plane).part(block.corner, block.size))
         };
-        let mut product = Product { prefix: epilogue.prefix(part), ..self.product(block) };
+        let operands = epilogue.operands(part);
+        let mut product = Product { prefix: epilogue.prefix(&operands), ..self.product(block) };
         let mut output = if self.flips { output.t() } else { output };
         if self.in_place && product.arithmetic.is_narrow() {
             product.beside = Prefetcher::distance_to(output.view(), (0..extras.len()).map(part));
@@ -208,7 +209,7 @@ impl<'a, T: Real> Strategy<'a, T> {
         let multiply = |c: GridMut, finish: Finish| match &self.partials {
             Some(partials) => {
                 partials.join::<T>(product.isa, self.orient(block.corner), c, &mut |rows, mut c| {
-                    product.prefix.rows(rows.clone()).apply::<T>(product.isa, c.reborrow());
+                    product.prefix.at([rows.start, 0]).apply::<T>(product.isa, c.reborrow());
                     finish(rows, c)
                 })
             }

@@ -110,7 +110,7 @@ impl<'a, T: Real> Slab<'a, T> {
             tile::multiply_then(
                 isa,
                 scale,
-                &prefix.columns(columns.clone()),
+                &prefix.at([0, columns.start]),
                 a,
                 panels,
                 c.columns(columns),

@@ -144,6 +144,25 @@ impl<'a, T: Real> FloatPanels<'a, T> {
         FloatPanels { start, size, width, row_stride, panel_stride, borrow: PhantomData }
     }
 
+    /// Four panels of bf16 count as one, with a row for each pair of terms.
+    #[cfg(target_arch = "x86_64")]
+    fn of_pairs(panels: Encoded<'a>) -> Self {
+        use crate::base::PANEL;
+
+        let ([terms, n], start) = (panels.size(), panels.panel(0).as_ptr().cast());
+        let last = bytemuck::cast_slice::<u8, T>(panels.panel((n - 1) / PANEL));
+        assert!(panels.encoding == Encoding::BF16 && last.len() == terms / 2 * PANEL);
+        let (size, panel_stride) = ([terms / 2, n], 4 * panels.panel_bytes() / size_of::<T>());
+        FloatPanels {
+            start,
+            size,
+            width: 4 * PANEL,
+            row_stride: PANEL as isize,
+            panel_stride,
+            borrow: PhantomData,
+        }
+    }
+
     fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
         assert!(has_whole_vectors::<T>(isa, slab));
         let (size, width) = (slab.size(), panel_width::<T>(isa));
@@ -199,35 +218,36 @@ pub fn multiply_then<T: Real>(
             );
         }
     };
-    let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
-    let ([m, n], mut all) = (c.size(), tiles(scale, prefix, a, b, c, width));
-    let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
-    for (strips, rows) in runs(m) {
-        for (first, panels, columns) in [(0, whole, width), (whole, rest.min(1), rest)] {
-            if strips == 0 || panels == 0 {
-                continue;
-            }
-            let (b, c) =
-                (all.b.wrapping_add(first * b.panel_stride), all.c.wrapping_add(first * width));
-            let some = Tiles {
-                b,
-                c,
-                strips,
-                panels,
-                columns,
-                prefix: all.prefix.at([0, first * width]),
-                ..all
-            };
+    let ([m, n], mut all) = (c.size(), tiles(scale, prefix, a, b, c, panel_width::<T>(isa)));
+    for (strips, rows) in runs(m).into_iter().filter(|it| it.0 > 0) {
+        for_each_width(isa, &Tiles { strips, ..all }, n, |some, vectors| {
             // SAFETY: `tiles` checked the sizes, these lie within them, and `c` came as a `GridMut`.
-            // The vectors cover `columns` and no more than a panel's width.
-            unsafe { kernel(rows, (columns + lanes - 1) >> lanes.ilog2())(isa, &some, prefetcher) };
+            unsafe { kernel(rows, vectors)(isa, some, prefetcher) }
+        });
+        all.skip_rows(strips * rows);
+    }
+}
+
+/// Visits the whole panels among `n` columns and then the last, narrower one, each with the fewest vectors that cover a row.
+#[inline(always)]
+fn for_each_width<T: Real>(
+    isa: Isa,
+    all: &Tiles<T>,
+    n: usize,
+    mut visit: impl FnMut(&Tiles<T>, usize),
+) {
+    let (lanes, width) = (isa.tile_lanes::<T>(), all.columns);
+    let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
+    for (first, panels, columns) in [(0, whole, width), (whole, rest.min(1), rest)] {
+        if panels > 0 {
+            let (b, c) =
+                (all.b.wrapping_add(first * all.panel_stride), all.c.wrapping_add(first * width));
+            let prefix = all.prefix.at([0, first * width]);
+            visit(
+                &Tiles { b, c, panels, columns, prefix, ..*all },
+                (columns + lanes - 1) >> lanes.ilog2(),
+            );
         }
-        all.prefix = all.prefix.at([strips * rows, 0]);
-        let rows = (strips * rows) as isize;
-        (all.a, all.c) = (
-            all.a.wrapping_offset(rows * all.a_stride),
-            all.c.wrapping_offset(rows * all.c_stride),
-        );
     }
 }
 
@@ -251,7 +271,13 @@ impl Offsets {
     }
 }
 
-/// As [`multiply_then`] by panels of floats, where the element of `a` at a row and a term lies in `values` at the sum of their offsets.
+/// Whether [`multiply_indirect`] takes panels of bf16. With AMX, gathering the rows for its tiles is faster.
+pub fn takes_indirect_pairs(isa: Isa) -> bool {
+    isa.dot_units.bf16 && !isa.dot_units.amx
+}
+
+/// As [`multiply_then`], where the element of `a` at a row and a term lies in `values` at the sum of their offsets. If the
+/// panels are bf16, each element is a pair of terms.
 pub fn multiply_indirect<T: Real>(
     isa: Isa,
     scale: [T; 2],
@@ -261,42 +287,24 @@ pub fn multiply_indirect<T: Real>(
     c: GridMut,
     prefetcher: &mut Prefetcher,
 ) {
-    let (Panels::Floats(b), [m, n]) = (b, c.size()) else {
-        unreachable!("narrow tiles take dense rows")
+    let (b, kernel): (_, fn(usize, usize) -> indirect::Kernel<T>) = match *b {
+        Panels::Floats(panels) => (panels, indirect::kernel),
+        #[cfg(target_arch = "x86_64")]
+        Panels::Narrow(panels) if takes_indirect_pairs(isa) => {
+            (FloatPanels::of_pairs(panels), indirect::kernel_for_pairs)
+        }
+        Panels::Narrow(_) => unreachable!("these tiles take dense rows"),
     };
     assert!(rows.greatest.saturating_add(terms.greatest) < values.len());
-    let (lanes, width) = (isa.tile_lanes::<T>(), panel_width::<T>(isa));
-    let all = tiles_at(
-        scale,
-        prefix,
-        (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]),
-        b,
-        c,
-        width,
-    );
-    let (whole, rest) = (n >> width.ilog2(), n & (width - 1));
+    let ([m, n], a) = (c.size(), (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]));
+    let mut all = tiles_at(scale, prefix, a, &b, c, panel_width::<T>(isa));
     let tall = if m % ROWS > ROWS / 2 { m } else { m - m % ROWS };
-    for some in [0..tall, tall..m] {
-        for (first, panels, columns) in [(0, whole, width), (whole, rest.min(1), rest)] {
-            if some.is_empty() || panels == 0 {
-                continue;
-            }
-            let c = all
-                .c
-                .wrapping_offset(some.start as isize * all.c_stride)
-                .wrapping_add(first * width);
-            let tiles = Tiles {
-                b: all.b.wrapping_add(first * b.panel_stride),
-                c,
-                panels,
-                columns,
-                prefix: all.prefix.at([some.start, first * width]),
-                ..all
-            };
-            let run = indirect::kernel(some.len(), (columns + lanes - 1) >> lanes.ilog2());
-            // SAFETY: as in `multiply`, and no sum of two offsets lies outside `values`.
-            unsafe { run(isa, &tiles, [&rows.all[some.clone()], &terms.all], prefetcher) };
-        }
+    for rows in [&rows.all[..tall], &rows.all[tall..]].into_iter().filter(|it| !it.is_empty()) {
+        for_each_width(isa, &all, n, |some, vectors| {
+            // SAFETY: as in `multiply`, and no sum of two offsets lies outside `values`. The kernel is for this processor and these panels.
+            unsafe { kernel(rows.len(), vectors)(isa, some, [rows, &terms.all], prefetcher) }
+        });
+        all.skip_rows(rows.len());
     }
 }
 
@@ -315,7 +323,7 @@ pub fn pack_and_multiply<T: Real>(
     assert!(n.is_multiple_of(width));
     let strip = tiles(
         scale,
-        &prefix.rows(0..ROWS),
+        prefix,
         a.rows(0..ROWS),
         &FloatPanels::in_place(isa, b),
         c.rows(0..ROWS),
@@ -328,7 +336,7 @@ pub fn pack_and_multiply<T: Real>(
     multiply_then(
         isa,
         scale,
-        &prefix.rows(ROWS..m),
+        &prefix.at([ROWS, 0]),
         a.rows(ROWS..m),
         &Panels::packed(packed, size, width),
         c.rows(ROWS..m),
@@ -349,27 +357,27 @@ fn runs(rows: usize) -> [(usize, usize); 3] {
 
 /// No tiles yet, at the corner of operands that fit each other.
 #[inline]
-fn tiles<T: Real>(
+fn tiles<'a, T: Real>(
     scale: [T; 2],
-    prefix: &Prefix,
+    prefix: &Prefix<'a>,
     a: Grid,
     b: &FloatPanels<T>,
     c: GridMut,
     width: usize,
-) -> Tiles<T> {
+) -> Tiles<'a, T> {
     tiles_at(scale, prefix, (start_of(a), a.strides()[0], a.size()), b, c, width)
 }
 
 /// The same, from the start, the row stride and the size of `a`.
 #[inline]
-fn tiles_at<T: Real>(
+fn tiles_at<'a, T: Real>(
     [alpha, beta]: [T; 2],
-    prefix: &Prefix,
+    prefix: &Prefix<'a>,
     (a, a_stride, a_size): (*const T, isize, [usize; 2]),
     b: &FloatPanels<T>,
     c: GridMut,
     width: usize,
-) -> Tiles<T> {
+) -> Tiles<'a, T> {
     let (c, [depth, n]) = (c.into_view(), b.size);
     assert!(a_size == [c.size()[0], depth] && c.size()[1] == n && b.width == width);
     Tiles {
@@ -387,6 +395,6 @@ fn tiles_at<T: Real>(
         columns: width,
         alpha,
         beta,
-        prefix: prefix.raw(c.size()),
+        prefix: prefix.checked(c.size()),
     }
 }

@@ -89,7 +89,7 @@ fn by_rows<T: Real>(product: &Product<T>, reads_in_place: bool, mut c: GridMut, 
                     _ => Prefetcher::none(),
                 },
             };
-            let prefix = product.prefix.only_if(terms.end == k).rows(rows.clone());
+            let prefix = product.prefix.only_if(terms.end == k).at([rows.start, 0]);
             slab.multiply(isa, scale, &prefix, band, c.rows(rows.clone()), prefetcher);
             if terms.end == k && (rows.end == m || (rows.end - finished) * n >= LEAST_FINISHED) {
                 finish(finished..rows.end, c.rows(finished..rows.end));
@@ -115,7 +115,7 @@ fn by_columns<T: Real>(product: &Product<T>, b: Grid, mut c: GridMut, finish: Fi
         for columns in pieces(n, width) {
             let next =
                 if columns.end < n { part(terms.start, columns.end) } else { part(terms.end, 0) };
-            let prefix = product.prefix.only_if(terms.end == k).columns(columns.clone());
+            let prefix = product.prefix.only_if(terms.end == k).at([0, columns.start]);
             let (b, c, mut prefetcher) =
                 (part(terms.start, columns.start), c.columns(columns), Prefetcher::of(next));
             if !reads_in_place && b.has_rows_of::<T>() && b.size()[1] == width {
@@ -158,8 +158,7 @@ fn by_panels<T: Real>(product: &Product<T>, b: Encoded, mut c: GridMut, finish: 
                 );
                 let panels = part(terms.start, columns.start).widened(isa, &mut b_scratch);
                 let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
-                let prefix =
-                    product.prefix.only_if(terms.end == k).rows(rows.clone()).columns(columns);
+                let prefix = product.prefix.only_if(terms.end == k).at([rows.start, columns.start]);
                 tile::multiply_then(isa, scale, &prefix, a, &panels, c, &mut prefetcher);
             }
         }
@@ -206,8 +205,7 @@ fn by_narrow_panels<T: Real>(product: &Product<T>, mut c: GridMut, finish: Finis
                 };
                 let c = c.part([rows.start, columns.start], [rows.len(), columns.len()]);
                 prefetcher.beside = if terms.end == k { product.beside } else { 0 };
-                let prefix =
-                    product.prefix.only_if(terms.end == k).rows(rows.clone()).columns(columns);
+                let prefix = product.prefix.only_if(terms.end == k).at([rows.start, columns.start]);
                 left.multiply(scale, &prefix, panels, c, &mut prefetcher);
             }
         }

@@ -40,11 +40,12 @@ impl Isa {
             }
         };
         let is_capped = capped.is_some();
-        let units = if is_capped { DotUnits::default() } else { DotUnits::detect() };
+        let found = DotUnits::detect();
+        let units = if is_capped { DotUnits::default() } else { found };
         Ok(Isa {
             dot_units: DotUnits { amx: units.amx && name != "avx512", ..units },
             // Only AMD's processors, from Zen 4 on, have a fast bf16 dot product, so that flag identifies them.
-            prefers_one_stream: DotUnits::detect().bf16_is_fast,
+            prefers_one_stream: found.bf16_is_fast,
             level: capped.unwrap_or(best),
             foundation: Foundation::detect().filter(|_| !is_capped),
             is_capped,

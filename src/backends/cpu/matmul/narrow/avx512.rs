@@ -140,7 +140,7 @@ unsafe fn store<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
 ) {
     let (&Target { start, stride, corner, scale: [alpha, beta], .. }, last_len) =
         (target, target.columns - (PANELS - 1) * PANEL);
-    // SAFETY: the caller vouches for AVX-512F, for the tile's elements and addends, and with bytes for their starts and scales.
+    // SAFETY: the caller vouches for AVX-512F, for the tile's elements and operands, and with bytes for their starts and scales.
     unsafe {
         let (unit, mut values) =
             (tile.isa.foundation.unwrap_unchecked(), [[_mm512_setzero_ps(); PANELS]; ROWS]);

@@ -34,7 +34,7 @@ pub struct MicroKernel {
     pub tile: [usize; 2],
     /// By how much it takes the bytes of `b` too high. Some lower them as they load them.
     pub offset: i32,
-    /// Whether it applies the target's prefix, whose addends must then reach the tile.
+    /// Whether it applies the target's prefix, whose operands must then reach the tile.
     pub applies_prefix: bool,
     /// Computes one tile, with the sums as its scratch.
     ///

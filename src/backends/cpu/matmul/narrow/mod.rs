@@ -30,7 +30,7 @@ use store::Target;
 use super::encoded::Encoded;
 use crate::{
     backends::cpu::{
-        epilogue::{Prefix, RawPrefix},
+        epilogue::Prefix,
         memory::{Grid, GridMut, Prefetcher, Purpose, Scratch, Walk, pieces},
         simd::Isa,
     },
@@ -60,7 +60,7 @@ pub fn multiply(
             let left = Left::new(kernel, a.rows(rows.clone()).columns(terms.clone()), &mut scratch);
             left.multiply(
                 scale,
-                &prefix.only_if(terms.end == k).rows(rows.clone()),
+                &prefix.only_if(terms.end == k).at([rows.start, 0]),
                 b,
                 c.rows(rows),
                 prefetcher,
@@ -92,7 +92,7 @@ impl Left<'_> {
         let in_registers = self.kernel.applies_prefix;
         self.run_tiles(
             scale,
-            prefix.only_if(in_registers).raw(c.size()),
+            prefix.only_if(in_registers).checked(c.size()),
             b,
             c.reborrow(),
             prefetcher,
@@ -104,7 +104,7 @@ impl Left<'_> {
     fn run_tiles(
         &self,
         scale: [f32; 2],
-        prefix: RawPrefix<f32>,
+        prefix: Prefix<f32>,
         b: Encoded,
         c: GridMut,
         prefetcher: &mut Prefetcher,

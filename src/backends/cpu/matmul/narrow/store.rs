@@ -8,7 +8,7 @@ use fearless_simd::{f32x16, i32x16, prelude::*};
 use super::kernels::{Sums, Tile};
 use crate::{
     backends::cpu::{
-        epilogue::RawPrefix,
+        epilogue::Prefix,
         memory::prefetch,
         simd::{Vector, vectorize},
     },
@@ -19,7 +19,7 @@ use crate::{
 ///
 /// A sum of bytes first gets its row's start added, and is multiplied by the scales of its column and its row.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub struct Target<'a> {
     pub start: *mut f32,
     pub stride: isize,
     pub columns: usize,
@@ -29,7 +29,7 @@ pub struct Target {
     pub is_exact: bool,
     /// For a kernel that applies it, with the row and the column at which the tile starts in it.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub prefix: RawPrefix<f32>,
+    pub prefix: Prefix<'a, f32>,
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub corner: [usize; 2],
     pub row_scales: *const f32,
@@ -38,7 +38,7 @@ pub struct Target {
     pub column_scales: *const u8,
 }
 
-impl Target {
+impl Target<'_> {
     #[inline(always)]
     pub fn row(&self, row: usize) -> *mut f32 {
         self.start.wrapping_offset(row as isize * self.stride)

@@ -57,7 +57,12 @@ impl<T: Real> Unit<T> for Foundation {
 
     #[inline(always)]
     fn clamp(self, x: __m512, [low, high]: [T; 2]) -> __m512 {
-        math::clamp(self.vector(x), Foundation::splat(self, low), Foundation::splat(self, high)).0
+        math::clamp_to_numbers(
+            self.vector(x),
+            Foundation::splat(self, low),
+            Foundation::splat(self, high),
+        )
+        .0
     }
 
     #[inline(always)]

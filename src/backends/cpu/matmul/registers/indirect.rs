@@ -17,15 +17,51 @@ use crate::backends::cpu::{
 };
 
 /// Takes the offsets of the rows, then those of the terms.
-type Kernel<T> = unsafe fn(Isa, &Tiles<T>, [&[usize]; 2], &mut Prefetcher);
+pub type Kernel<T> = unsafe fn(Isa, &Tiles<T>, [&[usize]; 2], &mut Prefetcher);
+
+macro_rules! table {
+    ($run:ident) => { const { &table!($run: 3, ROWS) } };
+    ($run:ident: $($rows:expr),*) => {
+        [$([$run::<T, $rows, 1> as Kernel<T>, $run::<T, $rows, 2>, $run::<T, $rows, 3>, $run::<T, $rows, 4>]),*]
+    };
+}
 
 /// For strips of at most `rows` rows.
 pub fn kernel<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
-    macro_rules! table {
-        ($($rows:expr),*) => { [$([run::<T, $rows, 1>, run::<T, $rows, 2>, run::<T, $rows, 3>, run::<T, $rows, 4>]),*] };
+    table!(run)[usize::from(rows > 3)][vectors - 1]
+}
+
+/// As [`kernel`], for operands whose elements are pairs of bf16. Each vector of a row of `b` lies in its own quarter of the panel.
+#[cfg(target_arch = "x86_64")]
+pub fn kernel_for_pairs<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
+    if const { size_of::<T>() != 4 } {
+        unreachable!("the sums of bf16 are `f32`s")
+    } else {
+        table!(run_pairs)[usize::from(rows > 3)][vectors - 1]
     }
-    let table: &[[Kernel<T>; 4]; 2] = const { &table!(3, ROWS) };
-    table[usize::from(rows > 3)][vectors - 1]
+}
+
+/// # Safety
+///
+/// As for [`run`]. The processor must have `vdpbf16ps`.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bf16")]
+unsafe fn run_pairs<T: Real, const R: usize, const N: usize>(
+    isa: Isa,
+    tiles: &Tiles<T>,
+    offsets: [&[usize]; 2],
+    prefetcher: &mut Prefetcher,
+) {
+    use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+
+    let token = isa.foundation.expect("`vdpbf16ps` implies AVX-512F");
+    // SAFETY: both vector types are 64 plain bytes.
+    let pairs = |vector| unsafe { std::mem::transmute::<__m512, __m512bh>(vector) };
+    let add_dot = |a, b, sum| _mm512_dpbf16_ps(sum, pairs(b), pairs(a));
+    // SAFETY: the caller vouches for the tiles.
+    unsafe {
+        run_with::<T, _, R, N>(token, tiles, offsets, prefetcher, tiles.panel_stride / 4, add_dot)
+    }
 }
 
 /// # Safety
@@ -76,8 +112,34 @@ unsafe fn run_portably<S: Simd, T: Real, const R: usize, const N: usize>(
 unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
     unit: U,
     tiles: &Tiles<T>,
+    offsets: [&[usize]; 2],
+    prefetcher: &mut Prefetcher,
+) {
+    // SAFETY: the caller vouches for the tiles.
+    unsafe {
+        run_with::<T, U, R, N>(
+            unit,
+            tiles,
+            offsets,
+            prefetcher,
+            U::LANES,
+            #[inline(always)]
+            |a, b, sum| unit.mul_add(a, b, sum),
+        )
+    }
+}
+
+/// # Safety
+///
+/// As for [`run_on`], where the vectors of a row of `b` lie `vector_stride` elements apart.
+#[inline(always)]
+unsafe fn run_with<T: Real, U: Unit<T>, const R: usize, const N: usize>(
+    unit: U,
+    tiles: &Tiles<T>,
     [rows, terms]: [&[usize]; 2],
     prefetcher: &mut Prefetcher,
+    vector_stride: usize,
+    mul_add: impl Fn(U::Register, U::Register, U::Register) -> U::Register,
 ) {
     for (strip, rows) in rows.chunks(R).enumerate() {
         // A short strip repeats its last row, and drops those sums.
@@ -98,15 +160,15 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
                 let mut factors = sums[0];
                 for (vector, factor) in factors.iter_mut().enumerate() {
                     // SAFETY: the caller vouches for a row of `b` for each term.
-                    *factor = unit
-                        .load(unsafe { slice::from_raw_parts(b.add(vector * U::LANES), U::LANES) });
+                    *factor = unit.load(unsafe {
+                        slice::from_raw_parts(b.add(vector * vector_stride), U::LANES)
+                    });
                 }
                 for row in 0..R {
                     // SAFETY: the caller vouches for the sum of these two offsets.
                     let weight = unit.splat(unsafe { *starts[row].add(term) });
                     for vector in 0..N {
-                        sums[row][vector] =
-                            unit.mul_add(weight, factors[vector], sums[row][vector]);
+                        sums[row][vector] = mul_add(weight, factors[vector], sums[row][vector]);
                     }
                 }
                 (b, ahead) = (b.wrapping_offset(tiles.b_stride), ahead.wrapping_offset(step / 4));

@@ -18,7 +18,7 @@ use terms::Terms;
 pub use unit::{Portable, Unit};
 
 use crate::backends::cpu::{
-    epilogue::RawPrefix,
+    epilogue::Prefix,
     memory::{Prefetcher, prefetch},
     simd::{Isa, Native, Real, vectorize},
 };
@@ -37,7 +37,7 @@ const fn is_portable(f32_lanes: usize, vectors: usize) -> bool {
 }
 
 /// Some strips of rows of `a` and `c`, and the panels that they meet.
-pub struct Tiles<T> {
+pub struct Tiles<'a, T> {
     pub a: *const T,
     pub a_stride: isize,
     pub b: *const T,
@@ -54,10 +54,17 @@ pub struct Tiles<T> {
     pub columns: usize,
     pub alpha: T,
     pub beta: T,
-    pub prefix: RawPrefix<T>,
+    pub prefix: Prefix<'a, T>,
 }
 
-impl<T: Real> Tiles<T> {
+impl<T: Real> Tiles<'_, T> {
+    #[inline]
+    pub fn skip_rows(&mut self, rows: usize) {
+        self.prefix = self.prefix.at([rows, 0]);
+        self.a = self.a.wrapping_offset(rows as isize * self.a_stride);
+        self.c = self.c.wrapping_offset(rows as isize * self.c_stride);
+    }
+
     /// Where the tile at this row and panel goes. This also prefetches those elements if the tile's sums take long enough to
     /// hide the wait, and otherwise a later strip's.
     #[inline(always)]

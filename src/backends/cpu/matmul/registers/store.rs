@@ -6,7 +6,7 @@ use std::slice;
 
 use super::unit::Unit;
 use crate::backends::cpu::{
-    epilogue::{Activation, RawPrefix},
+    epilogue::{Activation, Combine, Prefix},
     memory::{CACHE_LINE, prefetch},
     simd::Real,
 };
@@ -29,14 +29,14 @@ impl<T: Real> Place<T> {
     ///
     /// # Safety
     ///
-    /// These elements must have no other user, and the prefix's addends must reach them too. There must be a row.
+    /// These elements must have no other user, and the prefix's operands must reach them too. There must be a row.
     #[inline(always)]
     pub unsafe fn store<U: Unit<T>, const R: usize, const N: usize>(
         self,
         unit: U,
         mut sums: [[U::Register; N]; R],
         beta: T,
-        prefix: &RawPrefix<T>,
+        prefix: &Prefix<T>,
     ) {
         let len = |vector: usize| if vector + 1 < N { U::LANES } else { self.last_len };
         let at = |(start, stride): (*const T, isize), row: usize, vector: usize| {
@@ -61,8 +61,14 @@ impl<T: Real> Place<T> {
             // Both terms round before they are added, as those of an expression do.
             each!(|sum, old in own| unit.add(unit.mul(unit.splat(beta), old), sum));
         }
-        for addend in prefix.addends_at(self.corner) {
-            each!(|sum, other in addend| unit.add(sum, other));
+        for (how, operand) in prefix.operands_at(self.corner) {
+            if how == Combine::Multiply {
+                each!(|sum, other in operand| unit.mul(sum, other));
+            } else {
+                // The product with 1 or -1 is exact, so one loop adds and subtracts.
+                let sign = unit.splat(T::of(if how == Combine::Add { 1.0 } else { -1.0 }));
+                each!(|sum, other in operand| unit.mul_add(other, sign, sum));
+            }
         }
         match prefix.activation {
             Activation::Identity => {}
@@ -80,12 +86,12 @@ impl<T: Real> Place<T> {
         }
     }
 
-    /// Prefetches what a tile that lies `strips` tiles further down will store to, and its addends but for a bias.
+    /// Prefetches what a tile that lies `strips` tiles further down will store to, and the prefix's operands that have more than one row.
     #[inline(always)]
     pub fn prefetch<U: Unit<T>, const R: usize, const N: usize>(
         self,
         strips: usize,
-        prefix: &RawPrefix<T>,
+        prefix: &Prefix<T>,
     ) {
         let (last, lines) = (
             (N - 1) * U::LANES + self.last_len - 1,
@@ -98,8 +104,8 @@ impl<T: Real> Place<T> {
             ),
             [R, lines],
         );
-        if prefix.has_shortcut() {
-            prefetch_addends(
+        if prefix.has_operands() {
+            prefetch_operands(
                 prefix,
                 [self.corner[0] + strips * R, self.corner[1] + last],
                 [R, lines],
@@ -108,13 +114,12 @@ impl<T: Real> Place<T> {
     }
 }
 
-/// Inlined, its addresses would be worked out at the start of each call, whether or not there is an addend.
+/// Inlined, its addresses would be worked out at the start of each call, whether or not there is an operand.
 #[inline(never)]
-fn prefetch_addends<T>(prefix: &RawPrefix<T>, last_of_first_row: [usize; 2], size: [usize; 2]) {
-    prefix
-        .addends_at(last_of_first_row)
-        .filter(|it| it.1 != 0)
-        .for_each(|end| prefetch_rows(end, size));
+fn prefetch_operands<T>(prefix: &Prefix<T>, last_of_first_row: [usize; 2], size: [usize; 2]) {
+    for (_, end) in prefix.operands_at(last_of_first_row).filter(|(_, (_, stride))| *stride != 0) {
+        prefetch_rows(end, size);
+    }
 }
 
 /// The last `lines` cache lines of each row, from the end of the first row.

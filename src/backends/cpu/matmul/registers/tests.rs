@@ -27,7 +27,7 @@ fn check<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
         *element = 2.0 * (0..depth).map(term).sum::<f64>() + beta * *element;
     }
     let tiles = Tiles {
-        prefix: RawPrefix::NONE,
+        prefix: Prefix::NONE,
         a: a.as_ptr(),
         a_stride: depth as isize,
         b: b.as_ptr(),

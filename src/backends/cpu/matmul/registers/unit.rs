@@ -24,6 +24,7 @@ pub trait Unit<T>: Copy {
     fn add(self, x: Self::Register, y: Self::Register) -> Self::Register;
     fn mul(self, x: Self::Register, y: Self::Register) -> Self::Register;
     fn relu(self, x: Self::Register) -> Self::Register;
+    /// Neither bound is NaN.
     fn clamp(self, x: Self::Register, bounds: [T; 2]) -> Self::Register;
     fn mul_add(self, x: Self::Register, y: Self::Register, z: Self::Register) -> Self::Register;
 
@@ -88,7 +89,7 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Unit<T> for Portable<S, V> 
 
     #[inline(always)]
     fn clamp(self, x: V, [low, high]: [T; 2]) -> V {
-        math::clamp(x, self.splat(low), self.splat(high))
+        math::clamp_to_numbers(x, self.splat(low), self.splat(high))
     }
 
     #[inline(always)]
