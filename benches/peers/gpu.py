@@ -1,15 +1,19 @@
 """PyTorch's times for the rows of `devices --bench`. Usage: gpu.py [DEVICE [--small]]"""
 
+import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import models
 import torch
 import torch.nn.functional as F
 import twins
+
+PRECISIONS = ["f32", "tf32", "bf16"]
 
 
 def report(name: str, work: Callable[[], object]) -> None:
@@ -24,7 +28,7 @@ def report(name: str, work: Callable[[], object]) -> None:
     seconds(1)
     calls = min(max(int(0.03 / seconds(1)), 1), 300)
     print(
-        f"{name:<30}{statistics.median(seconds(calls) for _ in range(11)) * 1e6:>10.1f} µs",
+        f"{name:<34}{statistics.median(seconds(calls) for _ in range(11)) * 1e6:>10.1f} µs",
         flush=True,
     )
 
@@ -62,11 +66,41 @@ def training_steps() -> dict[str, tuple[Callable[[], torch.nn.Module], torch.Ten
     }
 
 
+def set_precision(precision: str) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "f32"
+
+
+def in_precision(device: str, precision: str, work: Callable[[], object]) -> Callable[[], object]:
+    """Each call enters autocast anew, since that caches the weights that it has cast."""
+    set_precision(precision)
+    if precision != "bf16":
+        return work
+    return cast(Callable[[], object], torch.autocast(torch.device(device).type, torch.bfloat16)(work))
+
+
+def report_layers(side: int) -> None:
+    """With operands of bf16, PyTorch picks flash attention and cuDNN's kernels for the tensor cores."""
+    for precision in PRECISIONS:
+        set_precision(precision)
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        x = torch.rand(4, 8, side // 2, 64, dtype=dtype)
+        report(f"attention {precision}", partial(F.scaled_dot_product_attention, x, x, x, is_causal=True))
+        image, filters = (
+            torch.rand(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+            for shape in [(side // 128, 128, 28, 28), (128, 128, 3, 3)]
+        )
+        report(f"convolution {precision}", partial(F.conv2d, image, filters, padding=1))
+    query, keys = (torch.rand(shape, dtype=torch.bfloat16) for shape in [(1, 32, 1, 128), (1, 8, side, 128)])
+    report("decoding's attention", partial(F.scaled_dot_product_attention, query, keys, keys, enable_gqa=True))
+    weights = torch.rand(4 * side, side, dtype=torch.bfloat16)
+    for name, rows in ("decoding", 1), ("prompt", side // 8 + 64):
+        report(f"{name} BF16", partial(F.linear, torch.rand(rows, side, dtype=torch.bfloat16), weights))
+
+
 def main(device: str = "cuda", small: str = "") -> None:
     torch.set_default_device(device)
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cudnn.benchmark = True
+    set_precision("f32")
     side, size = (256, 4 << 20) if small else (4096, 1 << 30)
     for dtype in torch.float32, torch.float16, torch.bfloat16:
         a, c = torch.rand(2, side, side, dtype=dtype)
@@ -75,15 +109,16 @@ def main(device: str = "cuda", small: str = "") -> None:
         x, y = torch.rand(2, size // dtype.itemsize // 1024, 1024, dtype=dtype)
         for name, work in streaming(x, y).items():
             report(f"{name} {dtype}", work)
-    x = torch.rand(4, 8, side // 2, 64)
-    report("causal attention", partial(F.scaled_dot_product_attention, x, x, x, is_causal=True))
+    report_layers(side)
     cases = training_steps()
     # A default device slows each call down.
     torch.set_default_device(None)
-    for is_compiled in False, True:
+    for precision, is_compiled in itertools.product(PRECISIONS, (False, True)):
         for name, (make, batch, labels) in cases.items():
-            step = models.steps(make().to(device), batch, labels, is_compiled)
-            report(f"{name} step{', compiled' if is_compiled else ''}", step)
+            model = make().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            step = models.steps(model, batch, labels, is_compiled)
+            label = f"{name} step {precision}{', compiled' if is_compiled else ''}"
+            report(label, in_precision(device, precision, step))
 
 
 if __name__ == "__main__":

@@ -72,9 +72,7 @@ pub fn run(small: bool) -> Result<()> {
             model.forward(x).cross_entropy(-1, Labels::new(labels).bounds(Bounds::Clip))
         },
     )?;
-    let x = noise([4, 8, side / 2, 64], F32)?;
-    let time = median(|| x.attention(&x, &x, Attend::new().causal()).eval().map(drop))?;
-    report("causal attention", time, x.shape().to_string());
+    layers(side)?;
 
     let (x, mut y) = (noise([16], F32)?, noise([16], F32)?);
     let launches = || {
@@ -84,6 +82,39 @@ pub fn run(small: bool) -> Result<()> {
         Ok(start.elapsed().as_secs_f64() / 500.0)
     };
     report("a launch", median_of(launches)?, "of the host's time".into());
+    Ok(())
+}
+
+/// With `side` at 4,096, these are layers of ResNet-50 and of a language model of 8 billion weights.
+fn layers(side: usize) -> Result<()> {
+    let heads = noise([4, 8, side / 2, 64], F32)?;
+    let (image, filters) = (noise([side / 128, 128, 28, 28], F32)?, noise([128, 128, 3, 3], F32)?);
+    for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
+        current::with_precision(precision, || {
+            let time = median(|| {
+                heads.attention(&heads, &heads, Attend::new().causal()).eval().map(drop)
+            })?;
+            report(&format!("attention {precision}"), time, format!("causal, {}", heads.shape()));
+            let time = median(|| image.conv(&filters, Slide::new().padding(1)).eval().map(drop))?;
+            report(&format!("convolution {precision}"), time, format!("3x3, {}", image.shape()));
+            Ok::<_, Error>(())
+        })?;
+    }
+    let (query, keys) = (noise([1, 32, 1, 128], BF16)?, noise([1, 8, side, 128], BF16)?);
+    let time = median(|| query.attention(&keys, &keys, Attend::new()).eval().map(drop))?;
+    report("decoding's attention", time, keys.shape().to_string());
+    let (weights, prompt) = (noise([4 * side, side], F32)?, noise([side / 8 + 64, side], F32)?);
+    for encoding in [Encoding::BF16, Encoding::Q4_K] {
+        let weights = Quantized::new(&weights, encoding)?;
+        for (name, x) in [("decoding", prompt.slice(0, ..1)?), ("prompt", prompt.view())] {
+            let product = || current::with_precision(Precision::Bf16, || weights.linear(&x).eval());
+            report(
+                &format!("{name} {encoding}"),
+                median(|| product().map(drop))?,
+                x.shape().to_string(),
+            );
+        }
+    }
     Ok(())
 }
 

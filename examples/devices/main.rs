@@ -21,7 +21,13 @@ struct Options {
     /// Compare every kernel of this device with the reference
     #[arg(long, value_name = "DEVICE")]
     check: Option<Device>,
-    /// Time products, streaming work, training steps, attention and a launch on this device
+    /// Check only one of this many equal samples of the cases
+    #[arg(long, default_value_t = 1, requires = "check")]
+    parts: usize,
+    /// Which of those samples to check, counted from 0
+    #[arg(long, default_value_t = 0, requires = "parts")]
+    part: usize,
+    /// Time products, streaming work, training steps, layers of large models and a launch on this device
     #[arg(long, value_name = "DEVICE")]
     bench: Option<Device>,
     /// Time 4 MiB and 256³ instead of 1 GiB and 4096³, for a slow device
@@ -39,12 +45,12 @@ fn main() -> ExitCode {
     )
 }
 
-fn run(Options { check, bench, small }: Options) -> Result<()> {
+fn run(Options { check, parts, part, bench, small }: Options) -> Result<()> {
     if check.is_none() && bench.is_none() {
         return list();
     }
     if let Some(device) = check {
-        let cases = kernels::conformance(&device)?;
+        let cases = kernels::conformance_part(&device, part, parts)?;
         println!("{device} ({}) agrees with reference in all {cases} cases", device.describe());
     }
     if let Some(device) = bench {

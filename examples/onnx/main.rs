@@ -2,14 +2,14 @@
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     time::{Duration, Instant},
 };
 
 use anstream::{eprintln, println};
 use blobmath::{
-    Blob, Context, DType, Device, Precision, Result, current, io,
+    Blob, Context, DType, Device, Error, ErrorKind, Precision, Result, current, io,
     nn::Parameters,
     onnx::{Extent, Model, Port},
     optim::Optimizer,
@@ -37,6 +37,9 @@ struct Options {
     /// f32, bf16 or int8
     #[arg(long, default_value = "f32")]
     precision: Precision,
+    /// Also run the model on the CPU in f32, and fail if an output differs by more than this share of its norm
+    #[arg(long, value_name = "SHARE", conflicts_with = "train")]
+    compare: Option<f64>,
     /// Show the calls, time and rate of each operation
     #[arg(long)]
     profile: bool,
@@ -84,7 +87,7 @@ fn run(options: &Options) -> Result<()> {
     println!("{model}");
     let inputs = match &options.inputs {
         Some(path) => io::load_npz(path)?,
-        None if options.bench || options.profile || options.train => {
+        None if options.bench || options.profile || options.train || options.compare.is_some() => {
             model.inputs().iter().map(ones).collect::<Result<BTreeMap<_, _>>>()?
         }
         None => return Ok(()),
@@ -109,6 +112,9 @@ fn run(options: &Options) -> Result<()> {
         println!("{}: {} {}", name.escape_debug(), blob.dtype(), blob.shape());
     }
     println!("loaded in {}, first run in {}", milliseconds(loading), milliseconds(first));
+    if let Some(share) = options.compare {
+        Context::new(Device::cpu())?.run(|| compare(&options.model, &inputs, &outputs, share))?;
+    }
     if let Some(path) = &options.outputs {
         io::save_npz(path, outputs)?;
     }
@@ -126,6 +132,30 @@ fn run(options: &Options) -> Result<()> {
         }
         times.sort();
         println!("median {}", milliseconds(times[times.len() / 2]));
+    }
+    Ok(())
+}
+
+fn compare(
+    file: &Path,
+    inputs: &BTreeMap<String, Blob>,
+    outputs: &[(&String, Blob)],
+    most: f64,
+) -> Result<()> {
+    let names = Vec::from_iter(outputs.iter().map(|it| it.0));
+    for ((name, got), expected) in outputs.iter().zip(Model::open(file)?.run(inputs, names)?) {
+        let [got, expected] = [got, &expected].map(|it| it.cast(DType::F64));
+        let difference = (got - &expected).norm(.., 2.0).item()?;
+        let share =
+            if difference == 0.0 { 0.0 } else { difference / expected.norm(.., 2.0).item()? };
+        let verdict = format!(
+            "{} differs from the CPU's f32 by {share:.1e} of its norm",
+            name.escape_debug()
+        );
+        if share.is_nan() || share > most {
+            return Err(Error::new(ErrorKind::Device, verdict));
+        }
+        println!("{verdict}");
     }
     Ok(())
 }

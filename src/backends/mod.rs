@@ -7,6 +7,7 @@ mod blas_layout;
 mod cpu;
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 mod gpu;
+mod pieces;
 #[forbid(unsafe_code)]
 mod reference;
 mod shared;

@@ -35,18 +35,23 @@ pub struct Harness {
     device: Device,
     /// The table under test, then `reference`.
     contexts: [Context; 2],
+    /// It runs the cases whose number leaves the first of these when divided by the second.
+    part: [usize; 2],
+    drawn: usize,
     cases: usize,
     failures: Vec<String>,
 }
 
 impl Harness {
-    pub fn new(device: &Device) -> Result<Harness> {
+    pub fn new(device: &Device, part: [usize; 2]) -> Result<Harness> {
         let open = |device| Context::builder(device).seed(0x0123_4567_89ab_cdef).build();
         let contexts = [open(device.clone())?, open("reference".parse()?)?];
         Ok(Harness {
             dice: Dice(1),
             device: device.clone(),
             contexts,
+            part,
+            drawn: 0,
             cases: 0,
             failures: Vec::new(),
         })
@@ -115,6 +120,10 @@ impl Harness {
         outputs: &[&Operand],
         call: Call,
     ) {
+        self.drawn += 1;
+        if self.drawn % self.part[1] != self.part[0] {
+            return;
+        }
         let [tested, reference] = &mut self.contexts;
         let mut outcome = || {
             let mut copies = || {

@@ -111,9 +111,12 @@ pub struct Operand {
     pub blob: Blob,
     shape: Shape,
     placement: Placement,
+    /// The elements before and after a dense operand.
+    margin: usize,
 }
 
-const MARGIN: usize = 19;
+/// Kernels take vectors only from operands that are aligned, as most real ones are.
+const MARGINS: [usize; 3] = [16, 16, 19];
 
 impl Operand {
     pub fn new(
@@ -125,8 +128,9 @@ impl Operand {
     ) -> Operand {
         let (mut stored, last) = (shape.clone(), shape.len().saturating_sub(1));
         let placement = if shape.is_empty() { Placement::Dense } else { placement };
+        let margin = dice.pick(&MARGINS);
         match placement {
-            Placement::Dense => stored = [shape.iter().product::<usize>() + 2 * MARGIN].into(),
+            Placement::Dense => stored = [shape.iter().product::<usize>() + 2 * margin].into(),
             Placement::Transposed => stored.0.swap(last.saturating_sub(1), last),
             Placement::Padded => stored.0[last] += 3,
             Placement::Scrambled(axis) => {
@@ -139,17 +143,17 @@ impl Operand {
         let blob = with_element!(dtype, T => {
             Blob::from_vec(stored, (0..len).map(|_| T::from_scalar(values.draw(dice, dtype))).collect::<Vec<T>>())
         });
-        Operand { blob: blob.expect("the data has the shape's length"), shape, placement }
+        Operand { blob: blob.expect("the data has the shape's length"), shape, placement, margin }
     }
 }
 
 /// The steps from the whole blob to the operand, which are the same for both kinds of view.
 macro_rules! place {
     ($operand:expr, $whole:expr) => {{
-        let (shape, whole) = (&$operand.shape, $whole);
+        let (shape, margin, whole) = (&$operand.shape, $operand.margin, $whole);
         match $operand.placement {
             Placement::Dense => {
-                whole.slice(0, MARGIN..MARGIN + shape.iter().product::<usize>())?.reshape(shape)
+                whole.slice(0, margin..margin + shape.iter().product::<usize>())?.reshape(shape)
             }
             Placement::Transposed => whole.swap_axes(shape.len().saturating_sub(2) as isize, -1),
             Placement::Padded => whole.slice(-1, 1..1 + shape[shape.len() - 1]),

@@ -28,7 +28,7 @@
 
 mod conformance;
 
-pub use conformance::conformance;
+pub use conformance::{conformance, conformance_part};
 
 pub use crate::{
     base::{Combine, Convolution, Scalar, Window},

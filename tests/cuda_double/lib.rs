@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `DOUBLE_DRIVER`, `DOUBLE_CAPABILITY` | the driver's version, as 12040; the first device's capability, as 90 |
 //! | `DOUBLE_FAULT` | a file: while it holds a number, launches and waits fail with that status |
+//! | `DOUBLE_FAILS_CHECKS` | the bits of the checks that the self-test reports as failed |
 //! | `DOUBLE_SPOILS_CAPTURES` | that each capture fails as it ends |
 //! | `DOUBLE_SKIPS_PRODUCTS` | that products are checked, but not computed |
 #![allow(non_snake_case)]
@@ -263,6 +264,11 @@ export! {
         // SAFETY: these point to the arguments, which start with a buffer, and to their size.
         let [first_buffer, size] = [arguments, size].map(|address| unsafe { *ptr::with_exposed_provenance(address) });
         assert!(matches!(*driver.get(function), Object::Module(wanted) if wanted == size), "wrong size of arguments");
+        // Only the self-test has one buffer and one word.
+        if size == 16 {
+            let failures = setting("DOUBLE_FAILS_CHECKS", 0).to_le_bytes().repeat(256);
+            driver.memory(stream, first_buffer, failures.len(), true).copy_from_slice(&failures);
+        }
         driver.give(stream, move |driver| {
             driver.get(function);
             driver.memory(stream, first_buffer, 1, false);

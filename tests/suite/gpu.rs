@@ -54,10 +54,16 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
         + rows.clone().attention(&rows, &rows, Attend::new().causal()).mean(..);
     values.extend(eval_all([both.grad(&image), both.grad(&weights), both.grad(&x), both])?);
     let (weights, inputs) = (Expr::from(noise([3, 256], F32)) / 16, noise([2, 256], F32));
-    for encoding in [Encoding::F16, Encoding::Q5_K, Encoding::Q6_K] {
+    for encoding in [Encoding::F16, Encoding::BF16, Encoding::Q5_K, Encoding::Q6_K] {
         let weights = Quantized::new(weights.clone().eval()?, encoding)?;
         values.extend(eval_all([weights.linear(&inputs).relu(), weights.take(&[2])])?);
     }
+    let history = long.slice(0, ..260 * 9)?.reshape([260, 9])?;
+    values.push(
+        (x.expr().slice(0, ..2).slice(1, ..9) / 4)
+            .attention(&history, &history, Attend::new().causal())
+            .eval()?,
+    );
     let tokens = noise([20, 2, 5], F32);
     for cache_dtype in [F16, I8] {
         let mut cache = nn::KvCache::new(1, [1, 5], cache_dtype, 64)?;
@@ -76,10 +82,31 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
         .collect())
 }
 
-#[test]
-#[ignore = "the other tests here run it"]
-fn each_kernel_on_opencl() {
-    let results = |device: &str| on(&device.parse().unwrap(), 1, || each_kernel(F32));
+/// The kernels that small calls reach only under [`FORCED`]: those around plain GEMMs, and the multi-tensor update.
+pub fn each_forced_kernel() -> Result<Vec<Blob>> {
+    let (image, weights, rows) =
+        (noise([2, 3, 4, 3], F32), noise([5, 3, 2, 2], F32), noise([2, 5, 3], F32));
+    let (features, keys) =
+        (image.conv(&weights, Slide::new().padding(1)), rows.expr().slice(0, ..1));
+    let loss =
+        features.square().mean(..) + rows.attention(&keys, &keys, Attend::new().causal()).mean(..);
+    let mut values =
+        Vec::from(eval_all([loss.grad(&image), loss.grad(&weights), loss.grad(&rows), loss])?);
+    // These are exact in bf16 and as bytes.
+    let [weights, x] = [3, 73].map(|rows| (noise([rows, 32], F32).sign() * 127).eval());
+    let packed = Quantized::new(weights?, Encoding::Q8_0)?;
+    values.push(packed.linear(x?).eval()?);
+    let mut vectors = [1030, 7, 16].map(|len| noise([len], F32));
+    let factor = filled([1], F32, 3);
+    update_all(vectors.each_mut(), |all| all.map(|it| it * &factor + 1))?;
+    Ok(values.into_iter().chain(vectors).collect())
+}
+
+pub const FORCED: [(&str, &str); 2] =
+    [("BLOBMATH_VIA_GEMM", "always"), ("BLOBMATH_SPECIALIZE", "always")];
+
+fn compare_on_opencl(kernels: fn() -> Result<Vec<Blob>>) {
+    let results = |device: &str| on(&device.parse().unwrap(), 1, kernels);
     println!("{}", "opencl".parse::<Device>().unwrap().describe());
     for (got, expected) in results("opencl").into_iter().zip(results("reference")) {
         println!(
@@ -90,8 +117,16 @@ fn each_kernel_on_opencl() {
     }
 }
 
-fn each_kernel_with(variables: &[(&str, &str)]) -> String {
-    rerun(variables, &["--ignored", "each_kernel_on_opencl"])
+#[test]
+#[ignore = "the other tests here run it"]
+fn each_kernel_on_opencl() {
+    compare_on_opencl(|| each_kernel(F32));
+}
+
+#[test]
+#[ignore = "the other tests here run it"]
+fn each_forced_kernel_on_opencl() {
+    compare_on_opencl(each_forced_kernel);
 }
 
 #[test]
@@ -100,7 +135,8 @@ fn specialised_kernels_give_the_bits_of_the_general_ones() {
         return skip("there is no OpenCL device");
     }
     let [general, specialised] = ["never", "always"].map(|when| {
-        let output = each_kernel_with(&[("BLOBMATH_SPECIALIZE", when)]);
+        let output =
+            rerun(&[("BLOBMATH_SPECIALIZE", when)], &["--ignored", "each_kernel_on_opencl"]);
         output.lines().filter(|line| line.starts_with("bits")).map(String::from).collect::<Vec<_>>()
     });
     assert!(general.len() > 10);
@@ -116,16 +152,36 @@ fn oclgrind_finds_no_race_and_no_stray_access() {
     let folder = tempfile::tempdir().unwrap();
     let log = folder.path().join("log");
     fs::write(folder.path().join("oclgrind.icd"), library).unwrap();
-    let output = each_kernel_with(&[
+    let variables = [
         ("OCL_ICD_VENDORS", folder.path().to_str().unwrap()),
         ("OCLGRIND_LOG", log.to_str().unwrap()),
         ("OCLGRIND_DATA_RACES", "1"),
         ("OCLGRIND_CHECK_API", "1"),
         // As written: Oclgrind lacks intrinsics that LLVM's optimiser and inliner bring in.
         ("OCLGRIND_BUILD_OPTIONS", "-cl-opt-disable -Dalways_inline=unused"),
-    ]);
-    assert!(output.contains("Oclgrind Simulator"), "{output}");
-    assert_eq!(fs::read_to_string(log).unwrap(), "");
+    ];
+    for (test, more) in
+        [("each_kernel_on_opencl", &[][..]), ("each_forced_kernel_on_opencl", &FORCED)]
+    {
+        let output = rerun(&[&variables[..], more].concat(), &["--ignored", test]);
+        assert!(output.contains("Oclgrind Simulator"), "{output}");
+        assert_eq!(fs::read_to_string(&log).unwrap(), "", "{test}");
+    }
+}
+
+#[test]
+fn a_multi_tensor_update_reaches_each_element_of_each_array() {
+    // There are more arrays than OpenCL's arguments have room for, and enough elements to compile a kernel at once.
+    let updated = || {
+        let len = |at: usize| if at.is_multiple_of(20) { 1 << 24 } else { 1 + at * at % 1100 };
+        let mut all: [_; 60] = std::array::from_fn(|at| filled([len(at)], U8, at as f64));
+        update_all(all.each_mut(), |all| all.map(|it| it * 3 + 1))?;
+        for (at, array) in all.iter().enumerate() {
+            assert!(array.as_slice::<u8>()? == vec![3 * at as u8 + 1; len(at)], "array {at}");
+        }
+        Ok(())
+    };
+    on_gpus(|device| on(device, 1, updated));
 }
 
 #[test]

@@ -64,6 +64,19 @@ const PREPARATIONS: [(Preparation, f64); 7] = [
 ];
 
 #[test]
+fn many_lookups_in_a_small_table_give_the_rows_of_single_ones() {
+    on_present_devices(|| {
+        let (mut table, ids) =
+            (Embedding::new(3, 33)?, blob([9], I32, [2, 0, 1, 1, 2, 2, 0, 1, 0]));
+        table.quantize(Encoding::BF16)?;
+        let one_by_one = (0..9).map(|at| table.forward(ids.expr().slice(0, at..at + 1)));
+        assert!(bits(table.forward(&ids).eval()?) == bits(concat(0, one_by_one).eval()?));
+        assert_error(table.forward(&ids + 1).eval(), ErrorKind::Index, &["3"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_prepared_model_gives_nearly_the_same_on_every_device() {
     on_present_devices(|| {
         let (mut exact, images) = (Model::new()?, noise([2, 3, 7, 6], F32));

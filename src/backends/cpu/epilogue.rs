@@ -266,7 +266,7 @@ impl<'a> Prefix<'a> {
                         .zip(&operand.row::<T>(self.corner[0] + row)[self.corner[1]..]);
                     match how {
                         Combine::Add => pairs.for_each(|(x, &y)| *x += y),
-                        Combine::Subtract => pairs.for_each(|(x, &y)| *x = *x - y),
+                        Combine::Subtract => pairs.for_each(|(x, &y)| *x -= y),
                         Combine::Multiply => pairs.for_each(|(x, &y)| *x *= y),
                     }
                 }

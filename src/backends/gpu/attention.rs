@@ -3,12 +3,14 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
-    catalogue::ATTENTION,
+    catalogue::{ATTENTION, FEW_QUERIES, Kernel},
     code::{self, Code},
+    few_queries::FewQueries,
     launch::Launch,
     matmul::SIDE,
     reduce::Fold,
     source::Stage,
+    via_gemm,
 };
 use crate::{
     backends::shared::Attended,
@@ -17,16 +19,37 @@ use crate::{
     table::{Arg, Call, Input, Op, Step},
 };
 
+/// Up to this many queries of a head, a square of 64 rows would be nearly empty.
+pub const FEW: usize = 4;
+
 pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
     let (results, kept) = (by_heads(&call.outputs[0])?, Operand::of(&call.outputs[1])?);
-    let attended = Attended::new(attention, call.inputs, call.inputs.get(3));
-    run(gpu, &attended, Stage::Results, [results.clone(), results, kept], &[])
+    let attended = &Attended::new(attention, call.inputs, call.inputs.get(3));
+    let [q, v] = [attended.queries, &attended.values].map(Input::shape);
+    if q[2] <= FEW && attention.dropout.is_none() {
+        let sizes = FewQueries {
+            rows: q[0] * q[1] * q[2],
+            keys: v[2],
+            value_width: v[3],
+            real: kept.dtype,
+        };
+        return sizes.run(gpu, &|scratch, run| {
+            let first = [results.clone(), scratch.unwrap_or_else(|| results.clone()), kept.clone()];
+            run(&mut Arranged::new(attended, operands(attended, first, &[])?)
+                .launch(&FEW_QUERIES, Stage::Results))
+        });
+    }
+    let redoes = via_gemm::attention::suits(gpu, attended, call.precision);
+    if redoes {
+        via_gemm::attention::forward(gpu, attended, call.precision, [&results, &kept])?;
+    }
+    by_squares(gpu, attended, (Stage::Results, redoes), [results.clone(), results, kept], &[])
 }
 
 pub fn backward(
     gpu: &Gpu,
     op: &AttentionBackward,
-    Call { inputs, outputs, .. }: Call,
+    Call { inputs, outputs, precision, .. }: Call,
 ) -> Result<()> {
     let (call, upstream) = (&Attended::new(&op.attention, inputs, inputs.get(6)), &inputs[3]);
     let (results, kept) = (by_heads(&inputs[4])?, Operand::of(&inputs[5])?);
@@ -46,10 +69,14 @@ pub fn backward(
         &[3],
     )?;
 
-    let [dq, dk, dv] = [by_heads(&outputs[0])?, by_heads(&outputs[1])?, by_heads(&outputs[2])?];
-    let more = [upstream, dots];
-    run(gpu, call, Stage::OfQueries, [dq.clone(), dq, kept.clone()], &more)?;
-    run(gpu, call, Stage::OfKeys, [dk, dv, kept], &more)
+    let gradients = [by_heads(&outputs[0])?, by_heads(&outputs[1])?, by_heads(&outputs[2])?];
+    let (more, redoes) = ([upstream, dots], via_gemm::attention::suits(gpu, call, precision));
+    if redoes {
+        via_gemm::attention::backward(gpu, call, precision, &gradients, &kept, &more)?;
+    }
+    let [dq, dk, dv] = gradients;
+    by_squares(gpu, call, (Stage::OfQueries, redoes), [dq.clone(), dq, kept.clone()], &more)?;
+    by_squares(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
 }
 
 /// An operand that has its heads after its positions, as the kernels see it.
@@ -59,51 +86,85 @@ fn by_heads<'a>(input: &'a Input) -> Result<Operand<'a>> {
     Ok(operand)
 }
 
-/// The operands are in the order of `source/attention.cl`.
-fn run<'a>(
+/// If it `redoes`, the outputs are already there, and it computes only the squares that are not finite.
+fn by_squares<'a>(
     gpu: &Gpu,
     call: &'a Attended,
-    stage: Stage,
+    (stage, redoes): (Stage, bool),
     first: [Operand<'a>; 3],
     last: &[Operand<'a>],
 ) -> Result<()> {
-    let ([q, v], real) = ([call.queries, &call.values].map(Input::shape), first[0].dtype);
-    let mut operands = Operands::from_iter(first);
-    for input in [call.queries, &call.keys, &call.values, call.mask.unwrap_or(call.queries)] {
-        operands.push(Operand::of(input)?);
-    }
-    operands.extend(last.iter().cloned());
+    let [q, v] = [call.queries, &call.values].map(Input::shape);
     let (own, columns) = match stage {
         Stage::Results => (q, v[3]),
         Stage::OfQueries => (q, q[3]),
         Stage::OfKeys => (v, q[3].max(v[3])),
     };
-    let sets: [Axes; 4] = std::array::from_fn(|axis| {
-        Axis::of(&operands, axis, [q[0], q[1], q[2], v[2]][axis]).into()
-    });
-    Launch::new(&ATTENTION, &operands, &sets)
-        .real(real)
-        .writes(if stage == Stage::Results { 0b101 } else { 0b11 })
-        .variant("STAGE", stage as u64)
+    Arranged::new(call, operands(call, first, last)?)
+        .launch(&ATTENTION, stage)
         .variant("SPAN", 16)
-        .variant("ALONG", 1)
-        .constant("IS_CAUSAL", call.scoring.is_causal)
-        .constant("HAS_MASK", call.mask.is_some())
-        .constant("HAS_DROPOUT", call.scoring.dropout.is_some())
-        .constant("WIDTH", q[3] as u64)
-        .constant("VALUE_WIDTH", v[3] as u64)
+        .variant("REDOES", redoes.into())
         .constant("ACROSS", columns.div_ceil(SIDE) as u64)
-        .constant("KEY_HEADS", v[1] as u64)
-        .constant("SHARING", (q[1] / v[1]) as u64)
-        .count("QUERY_COUNT", q[2])
-        .count("KEY_COUNT", v[2])
-        .value(
-            "DROP_SEED",
-            call.scoring
-                .dropout
-                .map_or(0, |it| u64::from(it.seed[0]) | u64::from(it.seed[1]) << 32),
-        )
-        .value("DROP_THRESHOLD", call.scoring.dropout.map_or(0, |it| it.threshold.into()))
-        .value("SCALE", code::float(call.scoring.scale, real))
         .run(gpu, own[0] * own[1] * own[2].div_ceil(SIDE) * columns.div_ceil(SIDE))
+}
+
+/// In the order of `source/scores.cl`, with the call's inputs between the `first` and the `last`.
+pub fn operands<'a>(
+    call: &'a Attended,
+    first: [Operand<'a>; 3],
+    last: &[Operand<'a>],
+) -> Result<Operands<'a>> {
+    let inputs = [call.queries, &call.keys, &call.values, call.mask.unwrap_or(call.queries)];
+    first
+        .into_iter()
+        .map(Ok)
+        .chain(inputs.map(Operand::of))
+        .chain(last.iter().cloned().map(Ok))
+        .collect()
+}
+
+/// What `source/scores.cl` reads.
+pub struct Arranged<'a> {
+    call: &'a Attended<'a>,
+    operands: Operands<'a>,
+    sets: [Axes; 4],
+}
+
+impl<'a> Arranged<'a> {
+    pub fn new(call: &'a Attended<'a>, operands: Operands<'a>) -> Self {
+        let [q, v] = [call.queries, &call.values].map(Input::shape);
+        let sets = std::array::from_fn(|axis| {
+            Axis::of(&operands, axis, [q[0], q[1], q[2], v[2]][axis]).into()
+        });
+        Arranged { call, operands, sets }
+    }
+
+    pub fn launch(&self, kernel: &'static Kernel, stage: Stage) -> Launch<'_> {
+        let (call, mut launch) = (self.call, Launch::new(kernel, &self.operands, &self.sets));
+        let ([q, v], real) =
+            ([call.queries, &call.values].map(Input::shape), call.queries.dtype().compute());
+        let dropout = call.scoring.dropout;
+        launch
+            .real(real)
+            .writes(if stage == Stage::Results { 0b111 } else { 0b11 })
+            .cost_of_each(q[3] + v[3])
+            .variant("STAGE", stage as u64)
+            .variant("ALONG", 1)
+            .constant("IS_CAUSAL", call.scoring.is_causal)
+            .constant("HAS_MASK", call.mask.is_some())
+            .constant("HAS_DROPOUT", dropout.is_some())
+            .constant("WIDTH", q[3] as u64)
+            .constant("VALUE_WIDTH", v[3] as u64)
+            .constant("KEY_HEADS", v[1] as u64)
+            .constant("SHARING", (q[1] / v[1]) as u64)
+            .count("QUERY_COUNT", q[2])
+            .count("KEY_COUNT", v[2])
+            .value(
+                "DROP_SEED",
+                dropout.map_or(0, |it| u64::from(it.seed[0]) | u64::from(it.seed[1]) << 32),
+            )
+            .value("DROP_THRESHOLD", dropout.map_or(0, |it| it.threshold.into()))
+            .value("SCALE", code::float(call.scoring.scale, real));
+        launch
+    }
 }

@@ -50,6 +50,27 @@ impl<'a> Operand<'a> {
         }
     }
 
+    pub fn stride(&self, axis: usize) -> isize {
+        self.strides.get(axis).copied().unwrap_or(0)
+    }
+
+    pub fn with_strides(&self, strides: &[isize]) -> Operand<'a> {
+        Operand { strides: Dims::from_slice(strides), ..*self }
+    }
+
+    /// From this position along an axis on.
+    pub fn from(&self, axis: usize, position: usize) -> Operand<'a> {
+        let offset = self.offset.wrapping_add_signed(position as isize * self.stride(axis));
+        Operand { offset, ..self.clone() }
+    }
+
+    /// With its last two axes exchanged.
+    pub fn t(mut self) -> Operand<'a> {
+        let rank = self.strides.len();
+        self.strides.swap(rank - 2, rank - 1);
+        self
+    }
+
     /// As unsigned integers of the same size, for work that only moves elements.
     pub fn into_bits(self) -> Operand<'a> {
         let by_size = [DType::U8, DType::U16, DType::U32, DType::U64];
@@ -66,8 +87,7 @@ pub struct Axis {
 
 impl Axis {
     pub fn of(operands: &[Operand], axis: usize, extent: usize) -> Axis {
-        let stride = |operand: &Operand| operand.strides.get(axis).copied().unwrap_or(0);
-        Axis { extent, strides: operands.iter().map(stride).collect() }
+        Axis { extent, strides: operands.iter().map(|it| it.stride(axis)).collect() }
     }
 
     /// How far apart an operand's neighbours lie. Where it has none, that is furthest of all.

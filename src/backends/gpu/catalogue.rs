@@ -26,11 +26,14 @@ kernels! {
     TRANSPOSE: "program" "transpose";
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
     MATMUL: "program" "squares" "matmul";
-    CONVOLVE: "program" "squares" "windows" "convolve";
+    CONVOLVE: "program" "squares" "windows" "patches" "convolve";
+    UNFOLD: "windows" "patches" "unfold";
     QUANTIZED: "program" "quantized";
     POOL: "program" "windows" "pool";
-    ATTENTION: "teams" "squares" "attention";
-    PAGED: "paged";
+    ATTENTION: "teams" "squares" "scores" "attention";
+    WEIGH: "teams" "scores" "weigh";
+    FEW_QUERIES: "scores" "strided_keys" "few_queries";
+    PAGED: "paged" "few_queries";
     WRITE_PAGES: "write_pages";
     ROWS: "quads" "teams" "rows";
     RANDOM: "random";

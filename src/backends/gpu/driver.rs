@@ -24,6 +24,12 @@ pub struct DeviceProperties {
     pub has_f64: bool,
     /// Whether [`Stream::multiply`] ever does.
     pub has_blas: bool,
+    /// Whether plain products take factors of bf16.
+    pub has_bf16: bool,
+    /// The most that a kernel's arguments may take.
+    pub argument_bytes: usize,
+    /// Whether a kernel may declare its buffers as an array in front of its words, and so index them.
+    pub has_pointers_in_structs: bool,
     /// The source that fits the kernels to this driver's language.
     pub prelude: &'static str,
 }
@@ -40,6 +46,11 @@ pub trait Driver: Send + Sync {
 
     /// Compiles a source whose kernel is called `run`.
     fn compile(&self, source: &str) -> Result<Arc<Object>>;
+
+    /// The kernel for a source, if it is on the disk and so needs no compiling.
+    fn load_stored(&self, _source: &dyn Fn() -> String) -> Option<Arc<Object>> {
+        None
+    }
 
     fn stream(&self) -> Result<Arc<dyn Stream>>;
 }

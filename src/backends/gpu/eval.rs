@@ -4,10 +4,10 @@ use smallvec::SmallVec;
 
 use super::{
     Gpu,
-    axes::{Axes, Operand, Operands},
+    axes::{Axes, Axis, Operand, Operands},
     catalogue::{EVAL, PASS, TRANSPOSE},
     code::Code,
-    launch::Launch,
+    launch::{Launch, MAX_MEMBER_LEN, Member},
 };
 use crate::{
     base::Result,
@@ -34,23 +34,74 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
         gpu.require_dtypes(Some(&code), &operands)?;
         ready.push((code, operands));
     }
+    // An optimiser has a pass for each parameter. Those that differ only in their buffers and lengths share a launch.
+    let mut batches = Vec::<(Form, Vec<Member>)>::new();
     for (pass, (code, operands)) in passes.iter().zip(&ready) {
-        let (shape, outputs) = (pass.outputs[0].shape(), pass.outputs.len());
+        let shape = pass.outputs[0].shape();
         let mut outer = Axes::following(operands, 0, shape, 0..shape.len());
         let columns = outer.pop(operands.len());
-        let quads = outer.count() * columns.extent.div_ceil(4);
-        Launch::new(&PASS, operands, &[Axes::default(), outer, columns.into()])
-            .program(code, 0)
-            .quads()
-            .writes((1 << outputs) - 1)
-            .constant("OUTPUTS", outputs as u64)
-            .constant(
-                "RESULTS",
-                pass.results.iter().rfold(0, |word, &step| word << 6 | u64::from(step)),
-            )
-            .run_threads(gpu, quads)?;
+        if !outer.0.is_empty() || columns.extent > MAX_MEMBER_LEN {
+            run_pass((pass, code), operands, [outer, columns.into()], |it, quads| {
+                it.run_threads(gpu, quads)
+            })?;
+            continue;
+        }
+        let member = Member { operands, len: columns.extent as u32 };
+        let form = Form { pass, code, columns };
+        match batches
+            .iter_mut()
+            .find(|(other, members)| other.fits(&form, [members[0].operands, operands]))
+        {
+            Some((_, members)) => members.push(member),
+            None => batches.push((form, vec![member])),
+        }
+    }
+    for (form, members) in &batches {
+        let run = |member: &Member, extent, launch: &dyn Fn(&mut Launch, usize) -> Result<()>| {
+            let sets = [Axes::default(), Axis { extent, ..form.columns.clone() }.into()];
+            run_pass((form.pass, form.code), member.operands, sets, launch)
+        };
+        let alone =
+            |it: &Member| run(it, it.len as usize, &|launch, quads| launch.run_threads(gpu, quads));
+        // The members have lengths of their own, so the launch's is the same each time.
+        run(&members[0], 4, &|launch, _| launch.run_members(gpu, members, &alone))?;
     }
     Ok(())
+}
+
+/// A pass over vectors.
+struct Form<'a> {
+    pass: &'a EvalPass<'a>,
+    code: &'a Code,
+    columns: Axis,
+}
+
+impl Form<'_> {
+    /// Whether one kernel serves both passes, which have these operands.
+    fn fits(&self, other: &Form, [own, others]: [&[Operand]; 2]) -> bool {
+        let kind = |it: &Operand| (it.dtype, it.offset, it.buffer.is_some());
+        (&self.code.steps, &self.code.scalars) == (&other.code.steps, &other.code.scalars)
+            && (self.pass.results, &self.columns.strides)
+                == (other.pass.results, &other.columns.strides)
+            && own.iter().map(kind).eq(others.iter().map(kind))
+    }
+}
+
+/// `run` gets the launch and the number of its quads.
+fn run_pass(
+    (pass, code): (&EvalPass, &Code),
+    operands: &[Operand],
+    [outer, columns]: [Axes; 2],
+    run: impl FnOnce(&mut Launch, usize) -> Result<()>,
+) -> Result<()> {
+    let (quads, outputs) = (outer.count() * columns.count().div_ceil(4), pass.outputs.len());
+    let (sets, results) = (
+        [Axes::default(), outer, columns],
+        pass.results.iter().rfold(0, |word, &step| word << 6 | u64::from(step)),
+    );
+    let mut launch = Launch::new(&PASS, operands, &sets);
+    launch.program(code, 0).quads().writes((1 << outputs) - 1);
+    run(launch.constant("OUTPUTS", outputs as u64).constant("RESULTS", results), quads)
 }
 
 /// Sets the first operand, following it through memory.

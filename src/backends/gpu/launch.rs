@@ -1,5 +1,7 @@
 //! One launch of one kernel: its operands, its axes and its named settings.
 
+use std::ptr;
+
 use smallvec::SmallVec;
 
 use super::{
@@ -9,6 +11,7 @@ use super::{
     code::Code,
     driver::{Object, THREADS},
     refuse_after_fork,
+    source::Signature,
 };
 use crate::{
     base::{DType, Result, ensure, error},
@@ -18,6 +21,9 @@ use crate::{
 /// With the buffers, these fill the 1,024 bytes of arguments that every OpenCL device takes.
 pub const MAX_WORDS: usize = 112;
 pub const MAX_BUFFERS: usize = 16;
+/// The members of a multi-tensor launch, and the elements of each. Their groups of threads then fit a grid.
+const MAX_MEMBERS: usize = 1024;
+pub const MAX_MEMBER_LEN: usize = 1 << 30;
 /// What stands for the dtype of a counter.
 pub const COUNTER: u64 = 15;
 
@@ -42,6 +48,13 @@ pub struct Launch<'a> {
     /// A bit for each operand that is written.
     writes: u64,
     sets: &'a [Axes],
+    cost_of_each: usize,
+}
+
+/// One array of a multi-tensor launch. Its operands are vectors, and differ from the launch's only in their buffers.
+pub struct Member<'a> {
+    pub operands: &'a [Operand<'a>],
+    pub len: u32,
 }
 
 impl<'a> Launch<'a> {
@@ -55,6 +68,7 @@ impl<'a> Launch<'a> {
             operands,
             writes: 1,
             sets,
+            cost_of_each: 1,
         }
     }
 
@@ -65,6 +79,12 @@ impl<'a> Launch<'a> {
 
     pub fn writes(&mut self, operands: u64) -> &mut Self {
         self.writes = operands;
+        self
+    }
+
+    /// The multiply-adds for each element of the sets, which decide how soon the launch gets a kernel of its own.
+    pub fn cost_of_each(&mut self, cost: usize) -> &mut Self {
+        self.cost_of_each = cost;
         self
     }
 
@@ -132,17 +152,13 @@ impl<'a> Launch<'a> {
         let mut words = self.words(work <= i32::MAX as usize);
         let spilled =
             (words.len() > MAX_WORDS).then(|| gpu.scratch(words.len(), DType::U64)).transpose()?;
-        let hardware = &queue.hardware;
+        let (hardware, work) = (&queue.hardware, work.saturating_mul(self.cost_of_each));
         let module = hardware
             .making_room(|| hardware.modules.find(&hardware.driver, self, words.len(), work))?;
 
         let mut buffers = SmallVec::<[&Object; MAX_BUFFERS]>::new();
         for (index, operand) in self.operands.iter().enumerate() {
-            buffers.push(match operand.buffer {
-                Some(buffer) if self.writes >> index & 1 == 1 => queue.write(buffer)?,
-                Some(buffer) => queue.read(buffer)?,
-                None => buffers[0],
-            });
+            buffers.push(self.memory_of(gpu, index, operand)?.unwrap_or_else(|| buffers[0]));
         }
         buffers.resize(module.signature.buffers, buffers[0]);
         if let Some(spilled) = &spilled {
@@ -152,6 +168,72 @@ impl<'a> Launch<'a> {
         words.resize(module.signature.words, 0);
         hardware
             .making_room(|| queue.stream.launch(module.kernel.clone(), groups, &buffers, &words))
+    }
+
+    /// Runs as many members in each launch as a kernel's arguments have room for. Only a specialised kernel can do that,
+    /// so until it is compiled, each member runs `alone`.
+    pub fn run_members(
+        &mut self,
+        gpu: &Gpu,
+        members: &[Member],
+        alone: &dyn Fn(&Member) -> Result<()>,
+    ) -> Result<()> {
+        refuse_after_fork()?;
+        let (hardware, own_words, count) =
+            (&gpu.queue.hardware, self.words(true), self.operands.len());
+        let address = |operand: &Operand| operand.buffer.map(ptr::from_ref);
+        let varies = |&index: &usize| {
+            members.iter().any(|it| address(&it.operands[index]) != address(&self.operands[index]))
+        };
+        let varying = Vec::from_iter((0..count).filter(varies));
+        let room = (hardware.driver.properties().argument_bytes / 8)
+            .saturating_sub(count + own_words.len());
+        for members in members.chunks((room / (varying.len() + 1)).clamp(1, MAX_MEMBERS)) {
+            let signature = Signature {
+                is_specialised: true,
+                has_words_in_memory: false,
+                buffers: count,
+                words: own_words.len() + members.len(),
+                members: members.len(),
+                varying: varying.iter().map(|index| 1 << index).sum(),
+            };
+            let work = members.iter().map(|it| it.len as usize).sum();
+            let find =
+                || hardware.modules.find_specialised(&hardware.driver, self, signature, work);
+            let kernel = if members.len() > 1 { hardware.making_room(find)? } else { None };
+            let Some(kernel) = kernel else {
+                members.iter().try_for_each(alone)?;
+                continue;
+            };
+            let (mut buffers, mut words, mut groups) = (Vec::new(), own_words.clone(), 0);
+            let of_members =
+                members.iter().flat_map(|it| varying.iter().map(|&at| (at, &it.operands[at])));
+            for (index, operand) in members[0].operands.iter().enumerate().chain(of_members) {
+                buffers.push(self.memory_of(gpu, index, operand)?.unwrap_or_else(|| buffers[0]));
+            }
+            for member in members {
+                words.push(u64::from(member.len) << 32 | u64::from(groups));
+                groups += member.len.div_ceil(4 * THREADS as u32);
+            }
+            hardware.making_room(|| {
+                gpu.queue.stream.launch(kernel.clone(), groups, &buffers, &words)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The memory of the operand at this index, once earlier users allow this launch. A counter has none.
+    fn memory_of<'o>(
+        &self,
+        gpu: &Gpu,
+        index: usize,
+        operand: &Operand<'o>,
+    ) -> Result<Option<&'o Object>> {
+        let memory = |buffer| match self.writes >> index & 1 {
+            1 => gpu.queue.write(buffer),
+            _ => gpu.queue.read(buffer),
+        };
+        operand.buffer.map(memory).transpose()
     }
 
     pub fn operand_count(&self) -> usize {

@@ -41,13 +41,10 @@ pub fn takes_dtypes(query: Query) -> bool {
 
 pub fn matmul(gpu: &Gpu, call: MatmulCall) -> Result<()> {
     let (rank, real) = (call.output.shape().len(), call.a.dtype().compute());
-    let (mut a, mut b) = (Operand::of(call.a)?, Operand::of(call.b)?);
-    a.strides.insert(rank - 1, 0);
-    b.strides.swap(rank - 2, rank - 1);
-    b.strides.insert(rank - 2, 0);
     let terms = if call.alpha == 0.0 { 0 } else { call.a.shape()[rank - 1] };
     let shape = call.output.shape().iter().copied().chain([terms]).collect();
-    let product = Product { gpu, factors: [a, b], shape, precision: call.precision };
+    let product =
+        Product::new(gpu, [Operand::of(call.a)?, Operand::of(call.b)?], shape, call.precision);
 
     let operands = Operand::all(&call.output, call.epilogue.map_or(&[], |program| program.inputs))?;
     let alpha = if terms == 0 { 1.0 } else { call.alpha };
@@ -79,6 +76,23 @@ pub fn matmul(gpu: &Gpu, call: MatmulCall) -> Result<()> {
     }
     let operands: Operands = operands.iter().cloned().chain([sums]).collect();
     eval::run(gpu, &finish(operands.len() - 1)?, &operands, call.output.shape())
+}
+
+/// Sets `sums` to the product, or `adds` that to them, with no scratch. `shape` is `(batch.., m, n, k)`.
+pub fn plain(
+    gpu: &Gpu,
+    factors: [Operand; 2],
+    sums: &Operand,
+    shape: &[usize],
+    adds: bool,
+    precision: Precision,
+) -> Result<()> {
+    let (product, beta) =
+        (Product::new(gpu, factors, Dims::from_slice(shape), precision), adds.into());
+    if product.by_vendor(sums, 1.0, beta)? {
+        return Ok(());
+    }
+    product.by_squares(&scaling(sums.dtype, 1.0, beta, PRODUCT), slice::from_ref(sums))
 }
 
 /// An epilogue on a 16-bit output that needs no `f32` copy of the product: the library adds a bias of that
@@ -121,6 +135,19 @@ pub fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
 }
 
 impl<'a> Product<'a> {
+    /// The factors are `(batch.., m, k)` and `(batch.., k, n)`.
+    fn new(
+        gpu: &'a Gpu,
+        [mut a, b]: [Operand<'a>; 2],
+        shape: Dims<usize>,
+        precision: Precision,
+    ) -> Self {
+        let (rank, mut b) = (shape.len() - 1, b.t());
+        a.strides.insert(rank - 1, 0);
+        b.strides.insert(rank - 2, 0);
+        Product { gpu, factors: [a, b], shape, precision }
+    }
+
     fn size(&self) -> [usize; 3] {
         *self.shape.last_chunk().expect("a product has three axes")
     }

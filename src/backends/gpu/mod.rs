@@ -12,6 +12,7 @@ mod code;
 pub(crate) mod cuda;
 mod driver;
 mod eval;
+mod few_queries;
 mod index;
 mod launch;
 mod matmul;
@@ -26,10 +27,12 @@ mod random;
 mod reduce;
 mod rows;
 mod select;
+mod self_test;
 mod sort;
 mod source;
 mod teams;
 mod vendor;
+mod via_gemm;
 mod windows;
 
 use std::{
@@ -59,6 +62,8 @@ struct Hardware {
     driver: Arc<dyn Driver>,
     memory: MemoryId,
     modules: Modules,
+    /// What `BLOBMATH_VIA_GEMM` has chosen.
+    via_gemm: Option<bool>,
     /// Those of its contexts.
     caches: Mutex<Vec<Weak<Cache>>>,
     /// Limits the device memory in all those caches.
@@ -69,7 +74,10 @@ impl Hardware {
     fn new(driver: Arc<dyn Driver>) -> Result<Arc<Hardware>> {
         let (memory, caches) = (MemoryId::unique(), Mutex::default());
         let budget = Budget::of_device(driver.properties().memory);
-        Ok(Arc::new(Hardware { driver, memory, modules: Modules::new()?, caches, budget }))
+        let via_gemm = setting("BLOBMATH_VIA_GEMM", [("always", true), ("never", false)])?;
+        let modules = Modules::new()?;
+        self_test::run(&*driver)?;
+        Ok(Arc::new(Hardware { driver, memory, modules, via_gemm, caches, budget }))
     }
 
     /// Frees the device memory that any context has cached.

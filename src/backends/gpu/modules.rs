@@ -3,7 +3,8 @@
 //! Compiling takes longer than thousands of small launches. So each kernel has a general module,
 //! which reads dtypes, ranks and the program as data. A specialisation that has done enough work gets a
 //! module of its own, from the same source with those as constants. Both give the same bits,
-//! so the general one serves until the other has been compiled in the background.
+//! so the general one serves small launches until the other has been compiled in the background. A large
+//! launch waits for its own module, which compiles sooner than the general one and runs several times as fast.
 
 use std::{
     collections::HashMap,
@@ -22,7 +23,7 @@ use super::{
     setting,
     source::{self, Signature},
 };
-use crate::base::{DType, Result, lock};
+use crate::base::{DType, ErrorKind, Result, lock};
 
 const MAX_SPECIALISATIONS: usize = 1024;
 /// What a launch counts for by itself, in elements.
@@ -65,6 +66,8 @@ struct Slot {
     compiling: Mutex<()>,
     /// It stays set if compiling in the background fails, and the general module stays in use.
     is_ordered: AtomicBool,
+    /// Whether a large launch has failed to compile it, so that later ones do not try again.
+    has_failed: AtomicBool,
 }
 
 pub struct Module {
@@ -90,33 +93,58 @@ impl Modules {
         words: usize,
         work: usize,
     ) -> Result<Module> {
-        let source = |signature| source::assemble(driver.properties(), launch, signature);
-        let visit = |is_specialised| {
-            let signature = Signature::new(launch, words, is_specialised);
-            (signature, self.visit(Key::new(launch, signature), work))
-        };
-        let own = (self.when == When::AfterEnoughWork).then(|| visit(true));
-        if let Some((signature, (_, slot))) = &own
-            && let Some(kernel) = slot.kernel.get()
-        {
-            return Ok(Module { kernel: kernel.clone(), signature: *signature });
+        let signature = Signature::new(launch, words, true);
+        if let Some(kernel) = self.find_specialised(driver, launch, signature, work)? {
+            return Ok(Module { kernel, signature });
         }
+        let signature = Signature::new(launch, words, false);
+        let source = || source::assemble(driver.properties(), launch, signature);
+        let slot = self.visit(Key::new(launch, signature), work).1;
+        Ok(Module { kernel: slot.get_or_compile(|| driver.compile(&source()))?, signature })
+    }
 
-        let (signature, (_, slot)) = visit(self.when == When::Always);
-        let kernel = slot.get_or_compile(|| driver.compile(&source(signature)))?;
-        if let Some((signature, (WORK_TO_SPECIALISE.., slot))) = own
-            && !slot.is_ordered.swap(true, Relaxed)
+    /// The launch's own kernel, if that is ready or is worth waiting for.
+    pub fn find_specialised(
+        &self,
+        driver: &Arc<dyn Driver>,
+        launch: &Launch,
+        signature: Signature,
+        work: usize,
+    ) -> Result<Option<Arc<Object>>> {
+        if self.when == When::Never {
+            return Ok(None);
+        }
+        let (earlier_work, slot) = self.visit(Key::new(launch, signature), work);
+        let source = || source::assemble(driver.properties(), launch, signature);
+        let compiled = || slot.get_or_compile(|| driver.compile(&source()));
+        if self.when == When::Always || slot.kernel.get().is_some() {
+            return compiled().map(Some);
+        }
+        if work >= WORK_TO_SPECIALISE && !slot.has_failed.load(Relaxed) {
+            return match compiled() {
+                Err(error) if error.kind() != ErrorKind::OutOfMemory => {
+                    slot.has_failed.store(true, Relaxed);
+                    Ok(None)
+                }
+                outcome => outcome.map(Some),
+            };
+        }
+        if earlier_work == 0
+            && let Some(kernel) = driver.load_stored(&source)
         {
+            return Ok(Some(slot.kernel.get_or_init(|| kernel).clone()));
+        }
+        if earlier_work >= WORK_TO_SPECIALISE && !slot.is_ordered.swap(true, Relaxed) {
             let is_started = background::start(|| {
-                let (driver, slot, source) = (driver.clone(), slot.clone(), source(signature));
+                let (driver, slot, source) = (driver.clone(), slot.clone(), source());
                 move || drop(slot.get_or_compile(|| driver.compile(&source)))
             });
             slot.is_ordered.store(is_started, Relaxed);
         }
-        Ok(Module { kernel, signature })
+        Ok(None)
     }
 
-    /// Counts work for a specialisation, and returns its total and the place for its kernel.
+    /// Counts work for a specialisation, and returns its total before this work and the place for its kernel.
     fn visit(&self, key: Key, work: usize) -> (usize, Arc<Slot>) {
         // Unloading a kernel waits for the device, so these are dropped after the lock.
         let mut evicted = Vec::new();
@@ -128,9 +156,10 @@ impl Modules {
         }
         *clock += 1;
         let entry = known.entry(key).or_default();
+        let earlier = entry.work;
         (entry.work, entry.last_use) =
-            (entry.work.saturating_add(work).saturating_add(LAUNCH_WORK), *clock);
-        (entry.work, entry.slot.clone())
+            (earlier.saturating_add(work).saturating_add(LAUNCH_WORK), *clock);
+        (earlier, entry.slot.clone())
     }
 }
 

@@ -106,6 +106,10 @@ pub(super) fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
             largest_allocation: bytes(device.max_mem_alloc_size().map_err(failed)?),
             has_f64: device.double_fp_config().is_ok_and(|config| config != 0),
             has_blas: false,
+            // Our tiled kernel takes any dtype.
+            has_bf16: true,
+            argument_bytes: 1024,
+            has_pointers_in_structs: false,
             prelude: include_str!("source/opencl.cl"),
         },
         context: Context::from_device(device).map_err(failed)?,

@@ -4,11 +4,11 @@ use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
     catalogue::{PAGED, WRITE_PAGES},
-    driver::THREADS,
+    few_queries::FewQueries,
     launch::Launch,
 };
 use crate::{
-    base::{Result, ensure},
+    base::{DType, Result, ensure},
     expr::op::{PAGE, PagedAttention, WritePages},
     table::{Call, Input},
 };
@@ -30,21 +30,35 @@ pub fn write(gpu: &Gpu, op: &WritePages, call: Call) -> Result<()> {
 
 pub fn attend(gpu: &Gpu, op: &PagedAttention, call: Call) -> Result<()> {
     let (inputs, ([], output)) = (call.inputs, call.operands());
-    let mut operands = Operands::from_iter([Operand::of(&output)?, Operand::of(&inputs[2])?]);
-    for input in inputs[..2].iter().chain(&inputs[3..]) {
-        operands.push(dense(input)?);
-    }
     let ([tokens, heads, value_width], [_, key_heads, width, _]) =
         (output.shape().dims()?, inputs[0].shape().dims()?);
-    Launch::new(&PAGED, &operands, &sets(&operands, output.shape()))
-        .variant("PAGE", PAGE as u64)
-        .constant("HEADS", heads as u64)
-        .constant("KEY_HEADS", key_heads as u64)
-        .constant("WIDTH", width as u64)
-        .constant("VALUE_WIDTH", value_width as u64)
-        .value("SCALE", op.scale.to_bits().into())
-        .count("WINDOW", op.window)
-        .run(gpu, tokens * heads * value_width.div_ceil(THREADS))
+    let sizes = FewQueries {
+        rows: tokens * heads,
+        keys: op.most_pages * PAGE,
+        value_width,
+        real: DType::F32,
+    };
+    sizes.run(gpu, &|scratch, run| {
+        let results = Operand::of(&output)?;
+        let mut operands = Operands::from_iter([
+            results.clone(),
+            scratch.unwrap_or(results),
+            Operand::of(&inputs[2])?,
+        ]);
+        for input in inputs[..2].iter().chain(&inputs[3..]) {
+            operands.push(dense(input)?);
+        }
+        run(Launch::new(&PAGED, &operands, &sets(&operands, output.shape()))
+            .writes(0b11)
+            .cost_of_each(op.most_pages * PAGE)
+            .variant("PAGE", PAGE as u64)
+            .constant("HEADS", heads as u64)
+            .constant("KEY_HEADS", key_heads as u64)
+            .constant("WIDTH", width as u64)
+            .constant("VALUE_WIDTH", value_width as u64)
+            .value("SCALE", op.scale.to_bits().into())
+            .count("WINDOW", op.window))
+    })
 }
 
 fn dense<'a>(input: &'a Input) -> Result<Operand<'a>> {

@@ -8,6 +8,7 @@ use super::{
     launch::Launch,
     matmul::scaling,
     source::Job,
+    via_gemm,
 };
 use crate::{
     base::{
@@ -33,7 +34,18 @@ pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<
     launch(matrix, Job::Decoding, &operands, &sets, None).run_threads(gpu, sets[1].count() * quads)
 }
 
+/// Writes all weights of a matrix as dense floats, with a row for each term.
+pub fn expand(gpu: &Gpu, matrix: &Linear, panels: Operand, weights: &Operand) -> Result<()> {
+    let operands = [weights.clone(), weights.clone(), panels];
+    launch(matrix, Job::Expanding, &operands, &Default::default(), None)
+        .cost_of_each(GROUP)
+        .run_threads(gpu, matrix.rows * matrix.terms.div_ceil(GROUP))
+}
+
 pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
+    if via_gemm::linear::suits(gpu, call.inputs[0].len() / op.terms) {
+        return via_gemm::linear::run(gpu, op, call);
+    }
     let (epilogue, ([x, panels], output)) = (call.epilogue(), call.operands());
     let (matrix, epilogue) = (op, epilogue.as_ref());
     let (rank, rows) = (x.shape().len(), x.len() / matrix.terms);
@@ -55,7 +67,10 @@ pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     epilogue.map_or(Ok(()), |epilogue| code.append(epilogue, FIRST_RESULT))?;
     let operands = Operand::all(&output, epilogue.map_or(&[], |it| it.inputs))?;
     let operands: Operands = operands.into_iter().chain([factor, panels]).collect();
-    launch(matrix, Job::Multiplying, &operands, &sets(&operands, output.shape()), Some(&code))
+    let job = if scratch.is_some() { Job::MultiplyingBlocks } else { Job::MultiplyingFloats };
+    launch(matrix, job, &operands, &sets(&operands, output.shape()), Some(&code))
+        .constant("BAND_ROWS", rows.next_power_of_two().min(BAND) as u64)
+        .cost_of_each(matrix.terms)
         .run(gpu, rows.div_ceil(BAND) * matrix.rows.div_ceil(PANEL))
 }
 

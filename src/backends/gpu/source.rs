@@ -86,8 +86,10 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug)]
 pub enum Job {
     Rounding,
-    Multiplying,
+    MultiplyingBlocks,
+    MultiplyingFloats,
     Decoding,
+    Expanding,
 }
 
 /// What `source/random.cl` draws.
@@ -110,6 +112,9 @@ pub struct Signature {
     pub has_words_in_memory: bool,
     pub buffers: usize,
     pub words: usize,
+    /// The arrays of a multi-tensor launch, and otherwise 0. Each adds a word, and a buffer for each bit of `varying`.
+    pub members: usize,
+    pub varying: u64,
 }
 
 impl Signature {
@@ -117,12 +122,9 @@ impl Signature {
         let has_words_in_memory = words > MAX_WORDS;
         let (buffers, words) =
             if is_specialised { (launch.operand_count(), words) } else { (MAX_BUFFERS, MAX_WORDS) };
-        match has_words_in_memory {
-            true => {
-                Signature { is_specialised, has_words_in_memory, buffers: MAX_BUFFERS, words: 1 }
-            }
-            false => Signature { is_specialised, has_words_in_memory, buffers, words },
-        }
+        let (buffers, words) =
+            if has_words_in_memory { (MAX_BUFFERS, 1) } else { (buffers, words) };
+        Signature { is_specialised, has_words_in_memory, buffers, words, members: 0, varying: 0 }
     }
 
     pub fn compiles_in(self, binding: Binding) -> bool {
@@ -130,13 +132,19 @@ impl Signature {
     }
 }
 
-pub fn assemble(properties: &DeviceProperties, launch: &Launch, signature: Signature) -> String {
+/// For a text that needs only the prelude and `values.cl`.
+pub fn standalone(properties: &DeviceProperties, text: &str) -> String {
     let mut source = Source::default();
     source.define("HAS_F64", u8::from(properties.has_f64));
     source.define_constants();
+    source.0 + properties.prelude + text!("values") + text
+}
+
+pub fn assemble(properties: &DeviceProperties, launch: &Launch, signature: Signature) -> String {
+    let mut source = Source::default();
     source.define_launch(launch, signature);
-    source.0 += properties.prelude;
-    source.0 += text!("values");
+    source.define_members(properties, signature);
+    source.0 += &standalone(properties, "");
     // The launch's own type comes last, and so stays defined.
     let mut reals = [(DType::F32, "float", "x##f"), (DType::F64, "double", "x")];
     reals.rotate_left(usize::from(launch.real == DType::F32));
@@ -179,7 +187,16 @@ impl Source {
         self.define_variants("", &Task::ALL);
         self.define_variants("FOR_", &Sweep::ALL);
         self.define_variants("", &Kind::ALL);
-        self.define_variants("", &[Job::Rounding, Job::Multiplying, Job::Decoding]);
+        self.define_variants(
+            "",
+            &[
+                Job::Rounding,
+                Job::MultiplyingBlocks,
+                Job::MultiplyingFloats,
+                Job::Decoding,
+                Job::Expanding,
+            ],
+        );
         self.define("LEAST_PEAK", format_args!("{LEAST_PEAK:e}f"));
         self.define_variants("", &[Stage::Results, Stage::OfQueries, Stage::OfKeys]);
         self.define_variants(
@@ -201,6 +218,25 @@ impl Source {
         ] {
             self.define(name, value);
         }
+    }
+
+    /// How `source/entry.cl` reaches the buffers of a multi-tensor launch.
+    fn define_members(&mut self, properties: &DeviceProperties, signature: Signature) {
+        let each = signature.varying.count_ones() as usize;
+        let count = signature.members * each;
+        self.define("MEMBERS", signature.members);
+        self.define("VARYING", signature.varying);
+        self.define("EACH_MEMBER", each);
+        if properties.has_pointers_in_structs && count > 0 {
+            self.define("MORE_FIELDS", format_args!("GLOBAL u8* more[{count}];"));
+            self.define("MORE_PARAMETERS", "");
+            return self.define("MORE_BUFFER(index)", "arguments.more[index]");
+        }
+        let list = |item: fn(usize) -> String| (0..count).map(item).collect::<String>();
+        self.define("MORE_FIELDS", "");
+        self.define("MORE_PARAMETERS", list(|at| format!("GLOBAL u8* more_{at}, ")));
+        let choices = list(|at| format!("index == {at} ? more_{at} : "));
+        self.define("MORE_BUFFER(index)", format_args!("({choices}buffer_0)"));
     }
 
     fn define_launch(&mut self, launch: &Launch, signature: Signature) {
@@ -226,7 +262,7 @@ impl Source {
             self.define("WORDS_IN_MEMORY", "");
         }
         let buffers = || (0..signature.buffers).map(|index| format!("buffer_{index},"));
-        for (name, times) in [("UNROLL", ""), ("UNROLL_SOME", "4")] {
+        for (name, times) in [("UNROLL", ""), ("UNROLL_SOME", "4"), ("UNROLL_MORE", "16")] {
             let times = if signature.is_specialised { times } else { "1" };
             self.define(name, format_args!("_Pragma(\"unroll {times}\")"));
         }

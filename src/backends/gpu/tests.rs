@@ -13,7 +13,7 @@ impl Driver for Limited {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<Object>> {
-        assert!(bytes <= LARGEST);
+        assert!(bytes <= self.1.largest_allocation);
         self.0.allocate(bytes)
     }
 
@@ -27,11 +27,62 @@ impl Driver for Limited {
     }
 }
 
-#[test]
-fn only_what_the_device_lacks_is_refused() -> Result<()> {
+fn skips() -> bool {
     if opencl::count() == 0 {
         assert!(std::env::var_os("BLOBMATH_NO_SKIPS").is_none(), "there is no OpenCL device");
         println!("skipped: there is no OpenCL device");
+    }
+    opencl::count() == 0
+}
+
+/// Its pieces are small, so each of these calls takes several. Its library declines each product, which our tiles then do.
+#[test]
+fn large_calls_go_via_gemm_in_pieces() -> Result<()> {
+    if skips() {
+        return Ok(());
+    }
+    let connect = |ordinal| -> Result<Arc<dyn Driver>> {
+        let driver = opencl::connect(ordinal)?;
+        let (has_f64, has_blas, largest_allocation) = (false, true, 300_000);
+        let properties = DeviceProperties {
+            has_f64,
+            has_blas,
+            largest_allocation,
+            ..driver.properties().clone()
+        };
+        Ok(Arc::new(Limited(driver, properties)))
+    };
+    let device =
+        crate::context::register("small", move |setup| Gpu::open("small", setup, connect))?;
+    let noise = |shape: &[usize]| Blob::gaussian(shape, 0, 0.3);
+    let (image, weights) = (noise(&[2, 48, 12, 11])?, noise(&[50, 48, 3, 3])?);
+    let (x, packed) = (noise(&[75, 200])?, Quantized::new(noise(&[230, 200])?, Encoding::BF16)?);
+    let (q, k, mut v) =
+        (noise(&[1, 4, 90, 100])?, noise(&[1, 2, 130, 100])?, noise(&[1, 2, 130, 100])?);
+    // One plane has NaN in a masked value, and so is computed again.
+    v.as_mut_slice::<f32>()?[5 * 100] = f32::NAN;
+    let is_seen = range(0, 130, 1, 1).ne(5).eval()?;
+    let all = || {
+        let features = image.conv(&weights, Slide::new().padding(1));
+        let attended = q.attention(&k, &v, Attend::new().causal().mask(&is_seen));
+        let loss = features.clone().sin().sum(..) + attended.clone().sin().sum(..);
+        let gradients = [&image, &weights, &q, &k, &v].map(|it| loss.grad(it));
+        let results = [features, attended, packed.linear(&x)].into_iter().chain(gradients);
+        eval_all(Vec::from_iter(results))?
+            .iter()
+            .map(|it| it.to_vec::<f32>())
+            .collect::<Result<Vec<_>>>()
+    };
+    let (got, expected) = (Context::new(device)?.run(all)?, Context::new(Device::cpu())?.run(all)?);
+    for (index, (got, expected)) in got.iter().zip(expected).enumerate() {
+        assert!(got.iter().zip(expected).all(|(x, y)| (x - y).abs() < 2e-4), "result {index}");
+    }
+    Ok(())
+}
+
+#[test]
+fn only_what_the_device_lacks_is_refused() -> Result<()> {
+    if skips() {
         return Ok(());
     }
     let connect = |ordinal| -> Result<Arc<dyn Driver>> {

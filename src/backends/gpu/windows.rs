@@ -8,6 +8,7 @@ use super::{
     launch::Launch,
     matmul::SIDE,
     reduce::Fold,
+    via_gemm,
 };
 use crate::{
     base::{Convolution, DType, Reducer, Result, Track, Window},
@@ -22,7 +23,7 @@ const ENOUGH_SUMS: usize = 1 << 21;
 const LEAST_TERMS: usize = 128;
 
 /// What `source/windows.cl` reads.
-struct Sliding<'a> {
+pub struct Sliding<'a> {
     form: Convolution,
     tracks: [Track; 2],
     real: DType,
@@ -32,7 +33,7 @@ struct Sliding<'a> {
 }
 
 impl<'a> Sliding<'a> {
-    fn new(
+    pub fn new(
         form: Convolution,
         tracks: [Track; 2],
         inputs: [&'a Input; 2],
@@ -63,6 +64,21 @@ impl<'a> Sliding<'a> {
         Ok(Sliding { form, tracks, real, code, operands, sets })
     }
 
+    /// With the settings of `source/patches.cl`, for weights of this shape.
+    pub fn convolution(
+        &self,
+        kernel: &'static Kernel,
+        weights: &[usize],
+        groups: usize,
+        rows: usize,
+    ) -> Launch<'_> {
+        let mut launch = self.launch(kernel, groups, rows);
+        launch
+            .constant("GROUP_CHANNELS", weights[1] as u64)
+            .constant("GROUP_OUTPUTS", (weights[0] / groups) as u64);
+        launch
+    }
+
     fn launch(&self, kernel: &'static Kernel, groups: usize, rows: usize) -> Launch<'_> {
         let ([down, across], mut launch) =
             (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
@@ -87,20 +103,30 @@ impl<'a> Sliding<'a> {
     }
 }
 
-pub fn convolve(
-    gpu: &Gpu,
-    &Convolve { form, window, groups, .. }: &Convolve,
-    call: Call,
-) -> Result<()> {
-    let (epilogue, ([a, b], ref output)) = (call.epilogue(), call.operands());
-    let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
-    let (channels, outputs, taps, real) = (w[1], w[0] / groups, w[2] * w[3], a.dtype().compute());
+/// The rows, the columns and the terms of each group's product, given the two inputs and the output.
+fn product_size(&Convolve { form, groups, .. }: &Convolve, operands: [&Input; 3]) -> [usize; 3] {
+    let [x, w, y] = form.roles(operands).map(Input::shape);
+    let (channels, outputs, taps) = (w[1], w[0] / groups, w[2] * w[3]);
     let (elements, positions) = (x[0] * x[2] * x[3], y[0] * y[2] * y[3]);
-    let [rows, columns, terms] = match form {
+    match form {
         Convolution::Forward => [positions, outputs, taps * channels],
         Convolution::Transposed => [elements, channels, taps * outputs],
         Convolution::Weights => [taps * channels, outputs, positions],
-    };
+    }
+}
+
+pub fn convolve(
+    gpu: &Gpu,
+    op @ &Convolve { form, window, groups, .. }: &Convolve,
+    call: Call,
+) -> Result<()> {
+    let size @ [rows, columns, terms] =
+        product_size(op, [&call.inputs[0], &call.inputs[1], &call.outputs[0]]);
+    if via_gemm::convolution::suits(gpu, groups, size) {
+        return via_gemm::convolution::run(gpu, op, size, call);
+    }
+    let (epilogue, ([a, b], ref output)) = (call.epilogue(), call.operands());
+    let ([x, w, y], real) = (form.roles([a, b, output]).map(Input::shape), a.dtype().compute());
     let most_parts = if form == Convolution::Weights { ENOUGH_SUMS / output.len() } else { 1 };
     let part_terms = terms.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_TERMS);
     let (parts, is_narrow) = (terms.div_ceil(part_terms), columns <= NARROW);
@@ -117,9 +143,8 @@ pub fn convolve(
         epilogue,
         (target.clone(), output.shape()),
     )?;
-    let mut launch = sliding.launch(&CONVOLVE, groups, rows);
-    launch.variant("IS_NARROW", is_narrow.into());
-    launch.constant("GROUP_CHANNELS", channels as u64).constant("GROUP_OUTPUTS", outputs as u64);
+    let mut launch = sliding.convolution(&CONVOLVE, w, groups, rows);
+    launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(terms);
     launch.count("TERMS", terms).count("PARTS", parts).count("PART_TERMS", part_terms);
     match is_narrow {
         true => launch.run_threads(gpu, parts * output.len())?,

@@ -303,9 +303,14 @@ pub(super) fn cases(harness: &mut Harness) {
         let widths = [(); 2].map(|()| harness.dice.pick(&[1, 3, 8, 16, 17, 32]));
         attention(harness, [queries, keys], widths);
     }
-    for (lengths, widths) in
-        [([400, 200], [4, 3]), ([130, 260], [8, 8]), ([2, 400], [16, 16]), ([7, 9], [70, 130])]
-    {
+    for (lengths, widths) in [
+        ([400, 200], [4, 3]),
+        ([130, 260], [8, 8]),
+        ([2, 400], [16, 16]),
+        ([1, 700], [64, 64]),
+        ([3, 260], [9, 300]),
+        ([7, 9], [70, 130]),
+    ] {
         attention(harness, lengths, widths);
     }
 }

@@ -23,6 +23,9 @@ pub fn check(harness: &mut Harness) {
             quantized(harness, encoding, batch, [rows, terms]);
         }
     }
+    for encoding in [Encoding::F32, Encoding::F16, Encoding::BF16, Encoding::Q8_0] {
+        many_rows(harness, encoding);
+    }
 }
 
 fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
@@ -37,6 +40,26 @@ fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
         let product = dot(a.cast(F32), b.cast(F32).t());
         update(c, |c| if adds { c + product } else { product.relu() })
     });
+}
+
+/// A GPU may round both factors of so many rows to bf16, so these are exact in that type and as bytes.
+fn many_rows(harness: &mut Harness, encoding: Encoding) {
+    let (signs, terms) = (Values::Whole(-1, 2), 67usize.next_multiple_of(encoding.block_len()));
+    let [x, weights] =
+        [&[3, 27, terms][..], &[37, terms]].map(|it| harness.input(it, DType::F32, signs));
+    let (y, has_tail) =
+        (harness.output([3, 27, 37], DType::F32, Values::SMALL), harness.dice.below(2) == 0);
+    harness.case(
+        format_args!("many rows by {encoding}"),
+        Match::Exact,
+        [&x, &weights],
+        [&y],
+        |[x, weights], [y]| {
+            let matrix = Quantized::new((weights * 127).eval()?, encoding)?;
+            let product = matrix.linear(x * 127);
+            assign(y, if has_tail { product.relu() } else { product })
+        },
+    );
 }
 
 fn quantized(

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use crate::{
     common::*,
     environment::{default_context, rerun},
+    gpu::FORCED,
 };
 
 const USUAL_FILES: [&str; 3] = ["libcuda.so.1", "libcublas.so.12", "libcublas.so.13"];
@@ -49,7 +50,7 @@ impl Double {
         let shown = double.describe(&[("DOUBLE_DRIVER", &format!("{major}990"))]);
         let is_present = shown.contains(&format!("NVRTC {major}."));
         if !is_present {
-            skip(&format!("NVRTC {major} is not on the library path: {shown}"));
+            skip(&format!("NVRTC {major} is not installed: {shown}"));
         }
         is_present.then_some(double)
     }
@@ -99,9 +100,14 @@ fn assert_all_kernels_are_among(sources: &[String]) {
             "{name}"
         );
     }
-    for (names, kinds) in
-        [(&["TASK", "STAGES"][..], 10), (&["STAGE"], 3), (&["JOB"], 3), (&["FORM", "IS_NARROW"], 6)]
-    {
+    for (names, kinds) in [
+        (&["TASK", "STAGES"][..], 10),
+        (&["STAGE", "REDOES"], 6),
+        (&["STAGE", "SCORE_PITCH"], 2),
+        (&["JOB"], 5),
+        (&["JOINS", "KEYS_ARE_ROWS"], 4),
+        (&["FORM", "IS_NARROW"], 6),
+    ] {
         let kind = |source: &String| {
             let value = |name| {
                 Some(source.split_once(&format!("#define {name} "))?.1.lines().next()?.into())
@@ -117,6 +123,7 @@ fn assert_all_kernels_are_among(sources: &[String]) {
 fn every_general_kernel_compiles_to_a_cubin() {
     let Some(double) = Double::with_nvrtc(13) else { return };
     double.run_without_leaks(&[("BLOBMATH_SPECIALIZE", "never")], "every_kernel");
+    double.run_without_leaks(&[FORCED[0], ("BLOBMATH_SPECIALIZE", "never")], "every_forced_kernel");
     assert_all_kernels_are_among(&double.compiled_sources());
 }
 
@@ -124,7 +131,10 @@ fn every_general_kernel_compiles_to_a_cubin() {
 fn every_specialised_kernel_compiles_to_a_cubin() {
     let Some(double) = Double::with_nvrtc(13) else { return };
     double.run_without_leaks(&[("BLOBMATH_SPECIALIZE", "always")], "every_kernel_for_f32");
-    assert_all_kernels_are_among(&double.compiled_sources());
+    double.run_without_leaks(&FORCED, "every_forced_kernel");
+    let sources = double.compiled_sources();
+    assert_all_kernels_are_among(&sources);
+    assert!(sources.iter().any(|it| it.contains("#define MEMBERS 3\n")));
 }
 
 #[test]
@@ -135,6 +145,10 @@ fn the_host_code_satisfies_the_double() {
     double.run_without_leaks(&[general], "the_precision_picks");
     double.run_without_leaks(&[], "idle_caches_make_room");
     double.run_without_leaks(&[], "a_launch_does_not_wait");
+    double.run_without_leaks(&[], "a_large_launch_waits");
+    double.run_without_leaks(&[general], "large_calls_reach_cublas");
+    double.run_without_leaks(&[general], "no_step_waits");
+    double.run_without_leaks(&[FORCED[1]], "one_launch_updates");
     double.run(&[], "only_a_sticky_error_loses_the_device");
 
     let graphs = [general, ("BLOBMATH_CUDA_GRAPHS", "on")];
@@ -181,9 +195,50 @@ fn libraries_are_chosen_for_the_driver_and_the_device() {
 }
 
 #[test]
+fn nvrtc_opens_from_a_wheel_with_no_library_path() {
+    let Some(double) = Double::with_nvrtc(13) else { return };
+    let shown = double.describe(&[]);
+    let found = Path::new(shown.split(", from ").nth(1).unwrap().split(" and ").next().unwrap());
+    if !found.is_absolute() {
+        return skip("NVRTC is on the library path, and not in a wheel");
+    }
+    // Opening compiles a kernel, for which NVRTC must find its own second library.
+    let (environment, driver) =
+        (tempfile::tempdir().unwrap(), double.folder.path().to_str().unwrap());
+    let wheel = environment.path().join("lib/python3.99/site-packages/nvidia/cu13");
+    fs::create_dir_all(&wheel)
+        .and_then(|()| symlink(found.parent().unwrap(), wheel.join("lib")))
+        .unwrap();
+    let root = environment.path().to_str().unwrap();
+    for variable in ["VIRTUAL_ENV", "CONDA_PREFIX", "BLOBMATH_CUDA_PATH"] {
+        let folders =
+            if variable == "BLOBMATH_CUDA_PATH" { format!("{driver}:{root}") } else { root.into() };
+        let bare =
+            [("LD_LIBRARY_PATH", driver), ("VIRTUAL_ENV", ""), ("BLOBMATH_KERNEL_CACHE", "off")];
+        let shown = double.describe(&[&bare[..], &[(variable, &folders)]].concat());
+        assert!(shown.contains(&format!("from {}/lib/libnvrtc.so.13", wheel.display())), "{shown}");
+    }
+    let shown = double.describe(&[("BLOBMATH_CUDA_PATH", "/nowhere:/else")]);
+    assert!(
+        shown.contains("libnvrtc.so.13 was not found") && shown.contains("under /nowhere, /else"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn a_device_that_fails_its_self_test_is_refused() {
+    let Some(double) = Double::with_nvrtc(13) else { return };
+    let shown = double.describe(&[("DOUBLE_FAILS_CHECKS", "34")]);
+    let expected = "Test Double, sm_90 is refused, since it gives wrong results for warp shuffles, dot products of bytes:";
+    assert!(shown.contains(expected), "{shown}");
+}
+
+#[test]
 fn auto_says_why_it_passes_a_gpu_over() {
     let double = Double::as_files(&["libcuda.so.1", "libnvrtc.so.12", "libnvrtc.so.13"]);
-    let variables = double.variables(&[("BLOBMATH_DEVICE", "auto")]);
+    let folder = double.folder.path().to_str().unwrap();
+    let variables =
+        double.variables(&[("BLOBMATH_DEVICE", "auto"), ("BLOBMATH_CUDA_PATH", folder)]);
     let output = rerun(&variables, &["--ignored", "show_the_default_context"]);
     for part in ["`auto` passes over a GPU", "no NVRTC suits", "too old to have nvrtcVersion"] {
         assert_eq!(output.lines().filter(|line| line.contains(part)).count(), 1, "{output}");

@@ -8,11 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use blobmath::{DType::*, ErrorKind, *};
+use blobmath::{DType::*, ErrorKind, nn::*, optim::Optimizer, *};
 use libloading::Library;
 
 use super::cuda;
-use crate::{common::*, gpu::each_kernel};
+use crate::{
+    common::*,
+    gpu::{each_forced_kernel, each_kernel},
+};
 
 /// How often this thread has called a function of the double.
 fn calls(function: &CStr) -> u64 {
@@ -53,6 +56,113 @@ fn every_kernel_for_f32() {
 #[ignore = "needs the double"]
 fn every_kernel_for_f64() {
     on(&cuda(0), 1, || each_kernel(F64).and_then(|_| current::synchronize()));
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn every_forced_kernel() {
+    on(&cuda(0), 1, || {
+        let (mut cache, tokens) = (KvCache::new(1, [1, 5], F16, 512)?, noise([260, 1, 5], F32));
+        let mut sequence = cache.sequence(&[]);
+        // So few queries split their keys.
+        cache.step(&mut [(&mut sequence, &[0; 260])], |it| {
+            Ok([it.attend(&tokens, &tokens, &tokens, None)])
+        })?;
+        each_forced_kernel().and_then(|_| current::synchronize())
+    });
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn a_large_launch_waits_for_its_own_kernel_alone() {
+    let is_specialised = |file: std::io::Result<fs::DirEntry>| {
+        let text = String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).into_owned();
+        text.contains("\"convolve.cl\"").then(|| text.contains("#define IS_SPECIALISED 1"))
+    };
+    let (x, w) = (whole([4, 32, 32, 32], F32), whole([16, 32, 3, 3], F32));
+    on(&cuda(0), 1, || x.conv(&w, Slide::new()).eval());
+    let files = fs::read_dir(env::var("BLOBMATH_KERNEL_CACHE").unwrap()).unwrap();
+    assert_eq!(Vec::from_iter(files.filter_map(is_specialised)), [true]);
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn large_calls_reach_cublas() {
+    let (x, image, filters) =
+        (whole([73, 32], F32), whole([1, 48, 16, 16], F32), whole([48, 48, 3, 3], F32));
+    let (weights, heads) = on(&Device::cpu(), 1, || {
+        Ok((Quantized::new(&x, Encoding::Q4_0)?, whole([4, 128, 64], BF16)))
+    });
+    on(&cuda(0), 1, || {
+        let products = |result: Expr| {
+            // The double's first function calls its second.
+            count([c"cublasGemmStridedBatchedEx"], || result.eval().map(drop))[0]
+        };
+        assert_eq!(products(weights.linear(&x)), 1);
+        assert_eq!(products(weights.linear(x.slice(0, ..72)?)), 0);
+        assert_eq!(products(image.conv(&filters, Slide::new().padding(1))), 1);
+        assert_eq!(products(image.conv(filters.slice(0, ..8)?, Slide::new())), 0);
+        assert_eq!(products(heads.attention(&heads, &heads, Attend::new())), 2);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn no_step_waits_for_the_device() {
+    on(&cuda(0), 1, || {
+        let (mut weights, rows, mut state) =
+            (noise([3, 3], F32), noise([4, 2, 3], F32), noise([8, 3], F32));
+        let (mut sgd, tokens) =
+            (Optimizer::sgd(&weights, 0.1)?.clip_norm(1.0)?, noise([5, 1, 32], F32));
+        let packed = on(&Device::cpu(), 1, || {
+            let matrix = |encoding| Quantized::new(noise([3, 32], F32), encoding);
+            Ok([
+                matrix(Encoding::Q5_0)?,
+                matrix(Encoding::I8)?,
+                Quantized::from_bytes([1, 32], Encoding::IQ4_NL, &[0; 18])?,
+            ])
+        });
+        let mut cache = KvCache::new(1, [1, 32], I8, 128)?;
+        let (mut first, mut second) = (cache.sequence(&[]), cache.sequence(&[]));
+        let mut step = |at: usize| {
+            sgd.step(&mut weights, |w| {
+                let ([last], []) = scan([rows.expr().index(0, 0)], [&rows], |[h], [x]| {
+                    ([(h.matmul(w) + x).tanh()], [])
+                });
+                last.sum(..)
+            })?;
+            update(&mut state, |state| state.slice_scatter(0, at, &weights))?;
+            cache
+                .step(&mut [(&mut first, &[0; 3]), (&mut second, &[1; 2])], |step| {
+                    let attended = step.attend(&tokens, &tokens, &tokens, None);
+                    Ok(packed.each_ref().map(|it| it.linear(&attended)))
+                })
+                .map(drop)
+        };
+        step(0)?;
+        // The verdict on an update is read four updates later, so these three have nothing to wait for.
+        let waits = [c"cuStreamSynchronize", c"cuCtxSynchronize", c"cuEventSynchronize"];
+        assert_eq!(count(waits, || (1..4).try_for_each(&mut step)), [0; 3]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn one_launch_updates_all_parameters() {
+    on(&cuda(0), 1, || {
+        let mut model = Vec::from_iter((2..152).map(|len| noise([len], F32)));
+        let mut adam = Optimizer::adam(&model, 0.1)?;
+        let mut launches = 0;
+        for _ in 0..2 {
+            adam.backward(&model, concat(0, &model).square().sum(..))?;
+            [launches] = count([c"cuLaunchKernel"], || adam.update(&mut model));
+        }
+        // The check for NaN takes one launch for each gradient, and a few more.
+        assert!(launches < model.len() as u64 + 10, "{launches}");
+        Ok(())
+    });
 }
 
 #[test]

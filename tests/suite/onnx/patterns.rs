@@ -147,7 +147,8 @@ fn an_assignment_to_a_slice_or_to_listed_places() {
         let lines = format!(
             "const rows:{rows} columns:{columns} size:i64[2]=2,3 square:i64[3]=6,6,-1 origin:i64[2]=0,0
             data = Reshape(x, square); part = Slice(data, origin, size); values = Neg(part)
-            i = Expand(rows, size); j = Expand(columns, size); a = Unsqueeze(i, last); b = Unsqueeze(j, last)
+            all = Shape(part); both = Slice(all, start, early); i = Expand(rows, both); j = Expand(columns, both)
+            a = Unsqueeze(i, last); b = Unsqueeze(j, last)
             places = Concat(a, b) axis=-1; y = ScatterND(data, places, values)"
         );
         check("IndexPut", true, &lines);

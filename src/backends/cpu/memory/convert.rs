@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use super::{
     grid::{Grid, GridMut, with_width},
     moves::{copy_lines, copy_rows, copy_stepped, fill_rows},
-    pieces::pieces,
+    pieces,
     scratch::{Purpose, Scratch},
     transpose,
     transpose::Transposable,

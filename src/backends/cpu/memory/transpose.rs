@@ -7,7 +7,7 @@ use fearless_simd::{prelude::*, u8x16, u16x8, u32x4, u64x2};
 use super::{
     caches::prefetch,
     grid::{Grid, GridMut},
-    pieces::pieces,
+    pieces,
 };
 use crate::{
     backends::cpu::simd::{Isa, vectorize},

@@ -5,6 +5,7 @@
 use std::{
     ffi::{c_char, c_void},
     mem,
+    path::Path,
 };
 
 use libloading::Library;
@@ -32,6 +33,12 @@ pub enum Unusable {
     Lacks(&'static str),
 }
 
+/// Loads a library that another one will ask for by name. If that fails, the other one reports it.
+pub fn keep_loaded(file: &Path) {
+    // SAFETY: NVIDIA's libraries are safe to load.
+    mem::forget(unsafe { Library::new(file) });
+}
+
 macro_rules! libraries {
     ($($Api:ident { $($function:ident($($Argument:ty),*);)* })*) => {$(
         pub struct $Api {
@@ -40,7 +47,7 @@ macro_rules! libraries {
 
         impl $Api {
             /// The file stays loaded for good.
-            pub fn load(file: &str) -> Result<$Api, Unusable> {
+            pub fn load(file: &Path) -> Result<$Api, Unusable> {
                 // SAFETY: NVIDIA's libraries are safe to load, and each function has its declared type.
                 unsafe {
                     let library = Library::new(file).map_err(Unusable::Missing)?;

@@ -1,8 +1,11 @@
 //! Which of the installed libraries suit this driver and this device.
 
-use std::{error::Error as _, fmt};
+use std::{error::Error as _, fmt, path::PathBuf};
 
-use super::api::{BlasApi, DriverApi, NvrtcApi, Unusable};
+use super::{
+    api::{BlasApi, DriverApi, NvrtcApi, Unusable},
+    search::{self, Wanted},
+};
 use crate::base::{Error, Result, error};
 
 /// The major versions whose functions `api.rs` declares, newest first.
@@ -39,26 +42,28 @@ impl fmt::Display for Unusable {
 }
 
 pub fn driver() -> Result<DriverApi, Unusable> {
-    DriverApi::load(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })
+    DriverApi::load(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.as_ref())
 }
 
-pub fn nvrtc(major: i32) -> Result<NvrtcApi, Unusable> {
-    NvrtcApi::load(&match cfg!(windows) {
-        true => format!("nvrtc64_{major}0_0.dll"),
-        false => format!("libnvrtc.so.{major}"),
-    })
+/// With its path.
+pub fn nvrtc(major: i32) -> Result<(NvrtcApi, PathBuf), String> {
+    let [file, companion] = match cfg!(windows) {
+        true => [format!("nvrtc64_{major}0_0.dll"), format!("nvrtc-builtins64_{major}")],
+        false => [format!("libnvrtc.so.{major}"), format!("libnvrtc-builtins.so.{major}")],
+    };
+    search::find(&Wanted { file, companion }, NvrtcApi::load)
 }
 
-/// With its major version.
-pub fn blas(driver: Version, capability: Capability) -> Result<(BlasApi, i32)> {
+/// With its major version and its path.
+pub fn blas(driver: Version, capability: Capability) -> Result<(BlasApi, i32, PathBuf)> {
     let mut reasons = Vec::new();
     for major in driver.majors().filter(|&major| major < 13 || capability >= FIRST_OF_CUDA_13) {
-        let file = match cfg!(windows) {
-            true => format!("cublas64_{major}.dll"),
-            false => format!("libcublas.so.{major}"),
-        };
-        match BlasApi::load(&file) {
-            Ok(api) => return Ok((api, major)),
+        let [file, companion] = ["cublas", "cublasLt"].map(|name| match cfg!(windows) {
+            true => format!("{name}64_{major}.dll"),
+            false => format!("lib{name}.so.{major}"),
+        });
+        match search::find(&Wanted { file, companion }, BlasApi::load) {
+            Ok((api, path)) => return Ok((api, major, path)),
             Err(reason) => reasons.push(format!("version {major}: {reason}")),
         }
     }
@@ -73,7 +78,8 @@ pub fn none_suits(
 ) -> Error {
     error!(
         Device,
-        "no {library} suits sm_{capability} and a driver for CUDA {driver}: put one on the library path ({})",
-        reasons.join("; ")
+        "no {library} suits sm_{capability} and a driver for CUDA {driver} ({}). {}, or install NVIDIA's wheel or toolkit",
+        reasons.join("; "),
+        search::places()
     )
 }

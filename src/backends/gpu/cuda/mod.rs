@@ -10,6 +10,7 @@ mod graphs;
 mod libraries;
 mod nvrtc;
 mod objects;
+mod search;
 mod staging;
 mod stream;
 mod work;
@@ -18,6 +19,7 @@ use std::{ffi::CStr, sync::Arc};
 
 use blas::BlasLibrary;
 use context::{Context, DRIVER, call};
+use libraries::Version;
 use nvrtc::Compiler;
 use objects::{Allocation, Module};
 use stream::CudaStream;
@@ -70,7 +72,10 @@ fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
     }
     let capability = 10 * major + minor;
     let compiler = Compiler::choose(version, capability)?;
-    let (blas, blas_major) = libraries::blas(version, capability)?;
+    let (blas, blas_major, blas_path) = libraries::blas(version, capability)?;
+    let takes_large_arguments = version >= Version(12, 1)
+        && compiler.version >= Version(12, 1)
+        && compiler.capability() >= 70;
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
     Ok(Arc::new(Cuda {
         properties: DeviceProperties {
@@ -79,11 +84,15 @@ fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
                 format!("driver for CUDA {version}"),
                 compiler.to_string(),
                 format!("cuBLAS {blas_major}"),
+                format!("from {} and {}", compiler.path.display(), blas_path.display()),
             ],
             memory,
             largest_allocation: usize::MAX,
             has_f64: true,
             has_blas: true,
+            has_bf16: capability >= 80,
+            argument_bytes: if takes_large_arguments { 32_764 } else { 4096 },
+            has_pointers_in_structs: true,
             prelude: include_str!("../source/cuda.cl"),
         },
         uses_graphs: setting("BLOBMATH_CUDA_GRAPHS", [("on", true), ("off", false)])?
@@ -105,6 +114,10 @@ impl Driver for Cuda {
 
     fn compile(&self, source: &str) -> Result<Arc<Object>> {
         Ok(Arc::new(Module::load(self.context, &self.compiler.compile(source)?)?))
+    }
+
+    fn load_stored(&self, source: &dyn Fn() -> String) -> Option<Arc<Object>> {
+        Some(Arc::new(Module::load(self.context, &self.compiler.stored(&source())?).ok()?))
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {

@@ -1,7 +1,7 @@
 //! From source to something that the driver loads.
 #![allow(unsafe_code)]
 
-use std::{ffi::CString, fmt, ptr};
+use std::{ffi::CString, fmt, path::PathBuf, ptr};
 
 use super::{
     api::{NvrtcApi, RawProgram, SUCCESS, Status},
@@ -15,7 +15,8 @@ const OPTIONS: [&str; 3] = ["--fmad=false", "--std=c++17", "-w"];
 
 pub struct Compiler {
     api: NvrtcApi,
-    version: Version,
+    pub path: PathBuf,
+    pub version: Version,
     target: Target,
     disk: Option<Disk>,
 }
@@ -52,7 +53,7 @@ impl Compiler {
     }
 
     fn new(major: i32, driver: Version, device: Capability) -> Result<Compiler, String> {
-        let api = libraries::nvrtc(major).map_err(|why| why.to_string())?;
+        let (api, path) = libraries::nvrtc(major)?;
         let (mut version, mut count) = (Version(0, 0), 0);
         // SAFETY: the list has the length that was just asked for. A failure leaves it empty.
         let known = unsafe {
@@ -71,18 +72,32 @@ impl Compiler {
             }
             (_, None) => return Err("it has dropped this GPU".into()),
         };
-        Ok(Compiler { api, version, target, disk: Disk::of_user() })
+        Ok(Compiler { api, path, version, target, disk: Disk::of_user() })
+    }
+
+    /// The oldest architecture that its code runs on.
+    pub fn capability(&self) -> Capability {
+        let (Target::Cubin(capability) | Target::Ptx(capability)) = self.target;
+        capability
+    }
+
+    fn key(&self, source: &str) -> String {
+        format!("// {self}, {OPTIONS:?}\n{source}")
+    }
+
+    /// What an earlier compilation has left on the disk.
+    pub fn stored(&self, source: &str) -> Option<Image> {
+        self.disk.as_ref()?.read(&self.key(source)).map(Image)
     }
 
     pub fn compile(&self, source: &str) -> Result<Image> {
-        let key = format!("// {self}, {OPTIONS:?}\n{source}");
-        if let Some(image) = self.disk.as_ref().and_then(|disk| disk.read(&key)) {
-            return Ok(Image(image));
+        if let Some(image) = self.stored(source) {
+            return Ok(image);
         }
         let image = self.compile_anew(source)?;
         if let Some(disk) = &self.disk {
             // A folder that cannot be written only costs time.
-            let _ = disk.write(&key, &image);
+            let _ = disk.write(&self.key(source), &image);
         }
         Ok(Image(image))
     }

@@ -1,33 +1,12 @@
 // A group owns a square of one head's output. It meets the other side a square of scores at a time,
-// which stays in its threads' registers. Set `i` is every operand's axis `i`.
+// which stays in its threads' registers.
 //
 //   stage       rows      meets     output
 //   Results     queries   keys      the results, and what is `KEPT` of each query
 //   OfQueries   queries   keys      their gradient
 //   OfKeys      keys      queries   their gradient, and that of the values
 
-enum { OUTPUT, OF_VALUES, KEPT, QUERIES, KEYS, VALUES, MASK, UPSTREAM, DOTS };
-
-#define NOTHING (-(real)as_float(0x7f800000u))
-#define OWNS_KEYS (STAGE == OfKeys)
 #define OWN_ROWS (OWNS_KEYS ? KEY_COUNT : QUERY_COUNT)
-
-typedef struct {
-    u64 image, head, key_head;
-} Head;
-
-INLINE i64 place_in(const Call* call, int operand, Head head, u64 row, u64 column) {
-    bool is_shared = operand == KEYS || operand == VALUES || (OWNS_KEYS && operand <= OF_VALUES);
-    return place(call, 0, operand, head.image) + place(call, 1, operand, is_shared ? head.key_head : head.head)
-           + place(call, 2, operand, row) + place(call, 3, operand, column);
-}
-
-INLINE real element(const Call* call, int operand, Head head, u64 row, u64 column) {
-    u64 rows = operand == KEYS || operand == VALUES ? KEY_COUNT : QUERY_COUNT;
-    u64 columns = operand == VALUES || operand == UPSTREAM ? VALUE_WIDTH : WIDTH;
-    if (row >= rows || (operand != KEPT && column >= columns)) return 0;
-    return R(real)(load(call, operand, place_in(call, operand, head, row, column)));
-}
 
 // A masked key has the weight 0, and must not reach a result whatever it holds. So a thread that meets
 // infinity or NaN marks the group, which from then on leaves out the terms that have a factor of 0. The
@@ -79,45 +58,19 @@ INLINE void add_weighted(const Call* call, LOCAL real* a, Head head, const real*
     }
 }
 
-INLINE real scored(const Call* call, Head head, u64 query, u64 key, real product) {
-    if (query >= QUERY_COUNT || key >= KEY_COUNT) return NOTHING;
-    if (IS_CAUSAL && key + QUERY_COUNT > query + KEY_COUNT) return NOTHING;
-    real score = product * R(real)(SCALE);
-    if (!HAS_MASK) return score;
-    u64 mask = load(call, MASK, place_in(call, MASK, head, query, key));
-    if (DTYPE(MASK) == Bool) return mask ? score : NOTHING;
-    return R(real)(mask) == NOTHING ? NOTHING : score + R(real)(mask);
-}
-
-// The hash of `DropMask`.
-INLINE u32 mixed(u32 x) {
-    x = (x ^ x >> 16) * 0x7feb352du;
-    x = (x ^ x >> 15) * 0x846ca68bu;
-    return x ^ x >> 16;
-}
-
-// `value`, or 0 if dropout takes this weight out.
-INLINE real dropped(const Call* call, Head head, u64 query, u64 key, real value) {
-    if (!HAS_DROPOUT) return value;
-    u32 row = (u32)((head.image * KEY_HEADS * SHARING + head.head) * QUERY_COUNT + query);
-    u32 start = mixed(mixed(row + (u32)DROP_SEED) ^ (u32)(DROP_SEED >> 32));
-    return mixed((u32)key * 0x9e3779b9u + start) >= (u32)DROP_THRESHOLD ? value : C(0.0);
-}
-
-// Joins a value over the threads that share a row.
-INLINE real over_row(const Call* call, LOCAL u64* shared, real value, bool adds) {
-    UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
-        real other = R(real)(from_partner(call, shared, gap, R(value)(value), sizeof(real) > 4));
-        value = adds ? value + other : fmax(value, other);
-    }
-    return value;
-}
-
 INLINE void store_square(const Call* call, int operand, Head head, u64 top, u64 left, u64 width, const real* sums) {
     EACH_SUM {
         u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
         if (row >= OWN_ROWS || column >= width) continue;
         store(call, operand, place_in(call, operand, head, row, column), R(value)(sums[sum]));
+    }
+}
+
+// Marks the group if its square of an output holds infinity or NaN.
+INLINE void note_square(const Call* call, LOCAL real* slabs, int operand, Head head, u64 top, u64 left, u64 width) {
+    for (int sum = 0; sum < 16; sum++) {
+        u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
+        if (row < OWN_ROWS && column < width) noted(slabs, R(real)(load(call, operand, place_in(call, operand, head, row, column))));
     }
 }
 
@@ -135,6 +88,14 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (IS_CAUSAL && !OWNS_KEYS && top + SIDE < QUERY_COUNT) end = reach > QUERY_COUNT ? reach - QUERY_COUNT : 0;
 
     if (THREAD == 0) MARK(slabs) = 0;
+#if REDOES
+    // Plain products have made the outputs, and only squares that are not finite are computed again.
+    BARRIER();
+    note_square(call, slabs, OUTPUT, head, top, left, STAGE == Results ? VALUE_WIDTH : WIDTH);
+    if (OWNS_KEYS) note_square(call, slabs, OF_VALUES, head, top, left, VALUE_WIDTH);
+    BARRIER();
+    if (MARK(slabs) == 0) return;
+#endif
     real sums[16], scores[16];
 #if STAGE == Results
     real greatest[4], totals[4];
@@ -160,9 +121,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         real total = over_row(call, shared, totals[row], true), factor = total == 0 ? C(0.0) : 1 / total;
         UNROLL for (int sum = 4 * row; sum < 4 * row + 4; sum++) sums[sum] = total == 0 ? C(0.0) : sums[sum] * factor;
         u64 query = top + ROW_OF(4 * row);
-        if (left + COLUMN_OF(0) > 0 || query >= QUERY_COUNT) continue;
-        store(call, KEPT, place_in(call, KEPT, head, query, 0), R(value)(total == 0 ? C(0.0) : greatest[row]));
-        store(call, KEPT, place_in(call, KEPT, head, query, 1), R(value)(factor));
+        if (left + COLUMN_OF(0) == 0 && query < QUERY_COUNT) keep(call, head, query, greatest[row], total);
     }
     store_square(call, OUTPUT, head, top, left, VALUE_WIDTH, sums);
 #else
@@ -176,11 +135,8 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             EACH_SUM {
                 u64 row = top + ROW_OF(sum), column = first + COLUMN_OF(sum), query = OWNS_KEYS ? column : row;
                 u64 key = OWNS_KEYS ? row : column;
-                real score = scored(call, head, query, key, scores[sum]), slope = dropped(call, head, query, key, slopes[sum]);
-                real weight = exp(score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
-                scores[sum] = score == NOTHING ? C(0.0) : weight;
-                slopes[sum] = R(mul_or_zero)(scores[sum], slope - element(call, DOTS, head, query, 0)) * R(real)(SCALE);
-                scores[sum] = dropped(call, head, query, key, scores[sum]);
+                scores[sum] = scored(call, head, query, key, scores[sum]);
+                through_softmax(call, head, query, key, scores + sum, slopes + sum);
             }
             add_weighted(call, slabs, head, slopes, OWNS_KEYS ? QUERIES : KEYS, first, left, sums);
 #if OWNS_KEYS

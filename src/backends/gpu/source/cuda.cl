@@ -7,6 +7,8 @@ typedef unsigned long long u64;
 typedef long long i64;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+// The compiler otherwise saves registers for a full multiprocessor, and so waits for each load before it issues the next.
+#define KERNEL_THAT_LOADS_AHEAD extern "C" __global__ __launch_bounds__(THREADS, 2) void
 #define INLINE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL

@@ -12,6 +12,7 @@ typedef ulong u64;
 typedef long i64;
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#define KERNEL_THAT_LOADS_AHEAD KERNEL
 #define INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local

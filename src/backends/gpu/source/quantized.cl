@@ -4,15 +4,8 @@
 #define OTHER ((int)OPERANDS - 2)
 #define PANELS ((int)OPERANDS - 1)
 #define EACH_BYTE 0x01010101u
-#define SHARED_WORDS (JOB == Multiplying ? BAND * THREADS / 2 : 1)
-
-// `sum` plus the products of four signed bytes with four others.
-#ifndef HAS_ADD_BYTES
-INLINE int add_bytes(int sum, u32 a, u32 b) {
-    UNROLL for (int byte = 0; byte < 4; byte++) sum += ((int)(a << 8 * byte) >> 24) * ((int)(b << 8 * byte) >> 24);
-    return sum;
-}
-#endif
+#define SHARED_WORDS (JOB == MultiplyingBlocks ? BAND * THREADS / 2 : JOB == MultiplyingFloats ? 2 * THREADS : 1)
+#define EACH_ROW UNROLL for (int row = 0; row < (int)BAND_ROWS; row++)
 
 // One column of one block.
 typedef struct {
@@ -91,6 +84,10 @@ INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
     return weights;
 }
 
+INLINE float decoded(u32 codes, int byte, float unit, float lowest) {
+    return unit * (float)((int)(codes << (24 - 8 * byte)) >> 24) + lowest;
+}
+
 INLINE float plain_weight(const Call* call, u64 column, u64 term) {
     u64 at = HAS_PAIRS ? ((column / PANEL * ((TERMS + 1) / 2) + term / 2) * PANEL + column % PANEL) * 2 + term % 2
                        : (column / PANEL * TERMS + term) * PANEL + column % PANEL;
@@ -127,11 +124,10 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     }
     rounded[8] = as_uint(scale);
 }
-#elif JOB == Multiplying
+#elif JOB == MultiplyingBlocks
 #define SPAN (THREADS / PANEL)
 #define TEAM (THREAD % PANEL)
 #define MEMBER (THREAD / PANEL)
-#define EACH_ROW UNROLL for (int row = 0; row < BAND; row++)
 
 // A group of threads takes a band of rows and one panel. A team shares the terms of one column, in the
 // same way for any number of rows.
@@ -140,33 +136,104 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 top = band * BAND, column = (GROUP - band * across) * PANEL + TEAM;
     float sums[BAND];
     EACH_ROW sums[row] = 0.0f;
-    if (BLOCK_GROUPS == 0) {
-        UNROLL_SOME for (u64 term = MEMBER; term < TERMS; term += SPAN) {
-            float weight = plain_weight(call, column, term);
-            EACH_ROW if (top + row < ROWS) sums[row] = fma(element(call, top + row, term), weight, sums[row]);
-        }
-    } else {
-        for (u64 group = MEMBER; group < TERMS / GROUP_TERMS; group += SPAN) {
-            Unpacked weights = unpack(call, column, group);
-            EACH_ROW if (top + row < ROWS) {
-                u64 at = ((top + row) * (TERMS / GROUP_TERMS) + group) * ROUNDED_WORDS;
-                GLOBAL const u32* terms = (GLOBAL const u32*)call->buffers[OTHER] + at;
-                int dots[2] = {0, 0};
-                UNROLL for (int four = 0; four < 8; four++) dots[four / 4] = add_bytes(dots[four / 4], weights.codes[four], terms[four]);
-                float both = fma((float)dots[0], weights.steps[0], (float)dots[1] * weights.steps[1]);
-                float floors = FLOOR_KIND == 0 ? 0.0f : fma(weights.floors[0], as_float(terms[9]), weights.floors[1] * as_float(terms[10]));
-                sums[row] += fma(both, as_float(terms[8]), floors);
-            }
+    for (u64 group = MEMBER; group < TERMS / GROUP_TERMS; group += SPAN) {
+        Unpacked weights = unpack(call, column, group);
+        EACH_ROW if (top + row < ROWS) {
+            u64 at = ((top + row) * (TERMS / GROUP_TERMS) + group) * ROUNDED_WORDS;
+            GLOBAL const u32* terms = (GLOBAL const u32*)call->buffers[OTHER] + at;
+            int dots[2] = {0, 0};
+            UNROLL for (int four = 0; four < 8; four++) dots[four / 4] = add_bytes(dots[four / 4], weights.codes[four], terms[four]);
+            float both = fma((float)dots[0], weights.steps[0], (float)dots[1] * weights.steps[1]);
+            float floors = FLOOR_KIND == 0 ? 0.0f : fma(weights.floors[0], as_float(terms[9]), weights.floors[1] * as_float(terms[10]));
+            sums[row] += fma(both, as_float(terms[8]), floors);
         }
     }
     LOCAL float* parts = (LOCAL float*)shared;
     EACH_ROW parts[row * THREADS + THREAD] = sums[row];
     BARRIER();
     // Each member finishes one row.
-    if (MEMBER >= BAND || top + MEMBER >= ROWS || column >= COLUMNS) return;
+    if (MEMBER >= (int)BAND_ROWS || top + MEMBER >= ROWS || column >= COLUMNS) return;
     float total = 0.0f;
     for (int member = 0; member < SPAN; member++) total += parts[MEMBER * THREADS + member * PANEL + TEAM];
     finish(call, 0, top + MEMBER, column, 0, total);
+}
+#elif JOB == MultiplyingFloats
+// A line of a panel has one term of its 16 columns, or a pair of terms in bf16. Four threads share a line, and each loads
+// its four columns as one vector. Memory reaches its full speed only with 64 bytes in flight for each thread.
+#define LOADS_AHEAD
+#define SPAN (THREADS / 4)
+#define IS_HALF (DTYPE(PANELS) == F16)
+#define EACH_TURN UNROLL for (int turn = 0; turn < (IS_HALF ? 8 : 4); turn++)
+#define EACH_COLUMN UNROLL for (int at = 0; at < 4; at++)
+
+typedef struct ALIGNED(8) { u32 words[2]; } FourHalves;
+typedef struct ALIGNED(16) { u32 words[4]; } FourWords;
+
+// The word of each of four columns: an `f32` or a pair of bf16.
+INLINE FourWords load_columns(const Call* call, u64 index) {
+    GLOBAL const u8* start = call->buffers[PANELS] + OFFSET(PANELS) * size_of(DTYPE(PANELS));
+    if (!IS_HALF) return ((GLOBAL const FourWords*)start)[index];
+    FourHalves halves = ((GLOBAL const FourHalves*)start)[index];
+    FourWords wide;
+    EACH_COLUMN wide.words[at] = as_uint(from_f16((u16)(halves.words[at / 2] >> 16 * (at % 2))));
+    return wide;
+}
+
+// A group of threads takes a band of rows and one panel, whose lines it shares out in the same way for any number of rows.
+INLINE void body(const Call* call, LOCAL u64* shared) {
+    u64 across = (COLUMNS + PANEL - 1) / PANEL, band = divide(call, GROUP, across), panel = GROUP - band * across;
+    u64 top = band * BAND, lines = HAS_PAIRS ? (TERMS + 1) / 2 : TERMS;
+    float sums[BAND][4];
+    EACH_ROW EACH_COLUMN sums[row][at] = 0.0f;
+    for (u64 first = THREAD / 4; first < lines; first += (IS_HALF ? 8 : 4) * SPAN) {
+        // A turn past the end loads the first line again, so that no branch stands between the loads.
+        FourWords weights[8];
+        EACH_TURN {
+            u64 line = first + turn * SPAN;
+            weights[turn] = load_columns(call, (panel * lines + (line < lines ? line : first)) * 4 + THREAD % 4);
+        }
+        EACH_TURN EACH_ROW {
+            u64 line = first + turn * SPAN, own = top + row < ROWS ? top + row : top;
+            u64 term = (line < lines ? line : first) * (HAS_PAIRS ? 2 : 1);
+            bool has_second = HAS_PAIRS && term + 1 < TERMS;
+            float x = element(call, own, term), y = HAS_PAIRS ? element(call, own, term + has_second) : 0.0f;
+            EACH_COLUMN {
+                u32 word = weights[turn].words[at];
+                if (line < lines) sums[row][at] = fma(x, as_float(HAS_PAIRS ? word << 16 : word), sums[row][at]);
+                if (line < lines && has_second) sums[row][at] = fma(y, as_float(word & 0xffff0000u), sums[row][at]);
+            }
+        }
+    }
+    // Each 16 threads finish one row.
+    LOCAL float* parts = (LOCAL float*)shared;
+    float total = 0.0f;
+    UNROLL_LARGE for (int row = 0; row < (int)BAND_ROWS; row++) {
+        BARRIER();
+        EACH_COLUMN parts[4 * THREAD + at] = sums[row][at];
+        BARRIER();
+        if (THREAD / PANEL == row) {
+            UNROLL_MORE for (int member = 0; member < SPAN; member++) total += parts[member * PANEL + THREAD % PANEL];
+        }
+    }
+    u64 row = top + THREAD / PANEL, column = panel * PANEL + THREAD % PANEL;
+    if (THREAD / PANEL < BAND && row < ROWS && column < COLUMNS) finish(call, 0, row, column, 0, total);
+}
+#elif JOB == Expanding
+// A thread writes a group of weights of one column. Its neighbours take the next columns.
+INLINE void body(const Call* call, LOCAL u64* shared) {
+    u64 group = divide(call, WORKER, COLUMNS), column = WORKER - group * COLUMNS, first = group * GROUP_TERMS;
+    if (first >= TERMS) return;
+    if (BLOCK_GROUPS == 0) {
+        UNROLL_MORE for (int at = 0; at < GROUP_TERMS; at++) {
+            if (first + at < TERMS) store(call, 0, (i64)((first + at) * COLUMNS + column), value_f32(plain_weight(call, column, first + at)));
+        }
+        return;
+    }
+    Unpacked weights = unpack(call, column, group);
+    UNROLL for (int at = 0; at < GROUP_TERMS; at++) {
+        float weight = decoded(weights.codes[at / 4], at % 4, weights.steps[at / 16], weights.floors[at / 16]);
+        store(call, 0, (i64)((first + at) * COLUMNS + column), value_f32(weight));
+    }
 }
 #else
 // A thread writes four weights of one row.
@@ -186,8 +253,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         }
     }
     for (int byte = 0; byte < 4 && first + byte < TERMS; byte++) {
-        float weight = BLOCK_GROUPS == 0 ? plain_weight(call, column, first + byte)
-                                         : unit * (float)((int)(codes << (24 - 8 * byte)) >> 24) + lowest;
+        float weight = BLOCK_GROUPS == 0 ? plain_weight(call, column, first + byte) : decoded(codes, byte, unit, lowest);
         store(call, 0, place(call, 1, 0, row) + place(call, 2, 0, first + byte), value_f32(weight));
     }
 }

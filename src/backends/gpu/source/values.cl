@@ -35,6 +35,14 @@ INLINE u16 to_bf16(float x) {
 }
 #endif
 
+// `sum` plus the products of four signed bytes with four others.
+#ifndef HAS_ADD_BYTES
+INLINE int add_bytes(int sum, u32 a, u32 b) {
+    for (int byte = 0; byte < 4; byte++) sum += ((int)(a << 8 * byte) >> 24) * ((int)(b << 8 * byte) >> 24);
+    return sum;
+}
+#endif
+
 // From a value to its element's bits, in the low end.
 INLINE u64 narrow(int dtype, u64 value) {
     if (dtype == F16) return to_f16(as_float((u32)value));

@@ -1,0 +1,134 @@
+// Attention for one query at a time, as decoding needs it. The file before this one says where the keys and values lie.
+//
+// The keys are cut into chunks at multiples of `THREADS`. Each chunk gives a softmax of its own, and those are merged
+// in order. One group of threads does all that, unless it `SPLITS`: then each chunk has a group, and a second launch,
+// which `JOINS`, merges what they have stored. Both ways give the same bits.
+
+#define LOADS_AHEAD
+// Operand 1 holds, for each chunk of each query, the greatest score, the total and a row of sums.
+#define PARTIALS 1
+#define PARTIAL_AT(row, chunk) ((i64)(((row) * CHUNKS + (chunk)) * (VALUE_WIDTH + 2)))
+#define SLAB (64 / (int)sizeof(real))
+#define SHARED_WORDS (JOINS ? 1 : THREADS + (KEYS_ARE_ROWS ? SLAB + 2 : 3) * THREADS * sizeof(real) / 8)
+// `COLUMN_SPAN` threads share a value, and several such slices of the group take turns with the keys.
+#define SLICES (THREADS / (int)COLUMN_SPAN)
+
+// The greatest score, the total of the exponentials below it, and one column of the values that they have weighted.
+typedef struct {
+    real greatest, total, sum;
+} Running;
+
+INLINE real centre_of(real greatest) {
+    return greatest > NOTHING ? greatest : C(0.0);
+}
+
+INLINE Running merged(Running a, Running b) {
+    real greatest = fmax(a.greatest, b.greatest);
+    real x = exp(a.greatest - centre_of(greatest)), y = exp(b.greatest - centre_of(greatest));
+    Running both = {greatest, a.total * x + b.total * y, R(mul_or_zero)(a.sum, x) + R(mul_or_zero)(b.sum, y)};
+    return both;
+}
+
+#if JOINS
+INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 row, u64 chunk, u64 column) {
+    i64 at = PARTIAL_AT(row, chunk);
+    Running stored = {
+        R(real)(load(call, PARTIALS, at)), R(real)(load(call, PARTIALS, at + 1)), R(real)(load(call, PARTIALS, at + 2 + column)),
+    };
+    return stored;
+}
+#else
+// All threads call this together, for a chunk of which the query sees a key.
+INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 row, u64 chunk, u64 column) {
+    LOCAL u64* places = shared;
+    LOCAL real *weights = (LOCAL real*)(shared + THREADS), *parts = weights + THREADS;
+    u64 first = chunk * THREADS, own = first + THREAD;
+    // A thread whose key is not seen repeats one that is.
+    u64 position = own < query.start ? query.start : own < query.end ? own : query.end - 1;
+    int count = query.end - first < THREADS ? (int)(query.end - first) : THREADS;
+    BARRIER();
+    places[THREAD] = locate(call, query, position);
+    BARRIER();
+
+    // Each thread sums one key's terms in their order, as the tiles of the backward pass do: with huge scores, another
+    // rounding would give that pass other weights.
+    real product = 0;
+#if KEYS_ARE_ROWS
+    // A slab of all keys passes through local memory, so that neighbouring threads read neighbouring elements.
+    for (u64 start = 0; start < WIDTH; start += SLAB) {
+        u64 term = start + THREAD % SLAB;
+        UNROLL for (int pass = 0; pass < SLAB; pass++) {
+            int key = pass * (THREADS / SLAB) + THREAD / SLAB;
+            parts[key * (SLAB + 1) + THREAD % SLAB] = key_element(call, query, places[key], term < WIDTH ? term : 0);
+        }
+        BARRIER();
+        UNROLL for (int at = 0; at < SLAB; at++) {
+            if (start + at < WIDTH) product = fma(query_element(call, query, start + at), parts[THREAD * (SLAB + 1) + at], product);
+        }
+        BARRIER();
+    }
+#else
+    UNROLL_MORE for (u64 term = 0; term < WIDTH; term++) {
+        product = fma(query_element(call, query, term), key_element(call, query, places[THREAD], term), product);
+    }
+#endif
+    real score = position == own ? score_of(call, query, places[THREAD], product) : NOTHING;
+    weights[THREAD] = score;
+    BARRIER();
+
+    Running running = {NOTHING, 0, 0};
+    if (THREAD < 16) {
+        real greatest = NOTHING;
+        UNROLL for (int key = 0; key < THREADS; key += 16) greatest = fmax(greatest, weights[key + THREAD]);
+        parts[THREAD] = greatest;
+    }
+    BARRIER();
+    UNROLL for (int part = 0; part < 16; part++) running.greatest = fmax(running.greatest, parts[part]);
+    weights[THREAD] = exp(score - centre_of(running.greatest));
+    BARRIER();
+
+    real total = 0, sum = 0;
+    for (int start = THREAD / (int)COLUMN_SPAN; start < count; start += 16 * SLICES) {
+        real values[16];
+        UNROLL for (int turn = 0; turn < 16; turn++) {
+            values[turn] = value_element(call, query, places[(start + turn * SLICES) & (THREADS - 1)], column);
+        }
+        UNROLL for (int turn = 0; turn < 16; turn++) {
+            real weight = start + turn * SLICES < THREADS ? weights[start + turn * SLICES] : C(0.0);
+            // A masked key has the weight 0, and must not reach the result whatever it holds.
+            total += weight, sum = fma(weight, weight == 0 ? C(0.0) : values[turn], sum);
+        }
+    }
+    parts[THREAD] = sum, parts[THREADS + THREAD] = total;
+    BARRIER();
+    for (int at = THREAD % (int)COLUMN_SPAN; at < THREADS; at += (int)COLUMN_SPAN) {
+        running.sum += parts[at], running.total += parts[THREADS + at];
+    }
+    return running;
+}
+#endif
+
+INLINE void body(const Call* call, LOCAL u64* shared) {
+    u64 across = (VALUE_WIDTH + THREADS - 1) / THREADS, line = divide(call, GROUP, across);
+    u64 row = SPLITS ? divide(call, line, CHUNKS) : line, own = line - row * CHUNKS;
+    u64 column = (GROUP - line * across) * THREADS + THREAD % (int)COLUMN_SPAN;
+    Query query = query_at(call, row);
+    u64 start = query.start / THREADS, end = (query.end + THREADS - 1) / THREADS;
+    if (end > CHUNKS) end = CHUNKS;
+    if (SPLITS && own > start) start = own;
+    if (SPLITS && own + 1 < end) end = own + 1;
+
+    Running all = {NOTHING, 0, 0};
+    for (u64 chunk = start; chunk < end; chunk++) {
+        all = merged(all, of_chunk(call, shared, query, row, chunk, column < VALUE_WIDTH ? column : 0));
+    }
+    if (THREAD >= (int)COLUMN_SPAN || column >= VALUE_WIDTH) return;
+    if (!SPLITS) {
+        deliver(call, query, column, all.total == 0 ? C(0.0) : all.sum / all.total, all.greatest, all.total);
+        return;
+    }
+    store(call, PARTIALS, PARTIAL_AT(row, own) + 2 + column, R(value)(all.sum));
+    if (column > 0) return;
+    store(call, PARTIALS, PARTIAL_AT(row, own), R(value)(all.greatest));
+    store(call, PARTIALS, PARTIAL_AT(row, own) + 1, R(value)(all.total));
+}

@@ -1,0 +1,53 @@
+//! Many rows by packed weights, which are decoded a band of columns at a time.
+
+use super::with_sums;
+use crate::{
+    backends::{
+        gpu::{Gpu, axes::Operand, code::Code, eval, matmul, quantized},
+        pieces::pieces,
+    },
+    base::{DType, PANEL, Result},
+    expr::op::Linear,
+    table::Call,
+};
+
+/// Decoding a weight costs about as much as multiplying it by 30 rows. The limit is higher, so that a row's bits do not
+/// depend on the size of a batch of sequences that are being generated.
+const MOST_OWN_ROWS: usize = 72;
+
+pub fn suits(gpu: &Gpu, rows: usize) -> bool {
+    rows > MOST_OWN_ROWS && gpu.goes_via_gemm(true)
+}
+
+pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
+    let (precision, epilogue, ([x, panels], output)) =
+        (call.precision, call.epilogue(), call.operands());
+    let (rows, columns, terms) = (x.len() / op.terms, op.rows, op.terms);
+    // With blocks, `x` would be rounded to bytes otherwise, which loses more than bf16 does.
+    let own_dtype = if op.encoding.has_blocks() { DType::BF16 } else { DType::F32 };
+    let dtype = gpu.factor_dtype(own_dtype, precision);
+    let band = (4 * gpu.piece_len()).div_ceil(terms).next_multiple_of(PANEL).min(columns);
+    let (left, right) = (gpu.scratch(x.len(), dtype)?, gpu.scratch(band * terms, dtype)?);
+    let copy = [Operand::dense(&left, dtype, x.shape()), Operand::of(x)?];
+    eval::run(gpu, &Code::copy(DType::F32), &copy, x.shape())?;
+
+    let strides = Operand::dense(&left, dtype, output.shape()).strides;
+    with_sums(gpu, (&output, epilogue), DType::F32, &strides, |sums| {
+        let sums = sums.with_strides(&[columns as isize, 1]);
+        pieces(columns, band).try_for_each(|band| {
+            let (part, weights) = (
+                Linear { rows: band.len(), ..*op },
+                Operand::dense(&right, dtype, &[terms, band.len()]),
+            );
+            quantized::expand(
+                gpu,
+                &part,
+                Operand::of(panels)?.from(0, band.start / PANEL),
+                &weights,
+            )?;
+            let factors = [Operand::dense(&left, dtype, &[rows, terms]), weights];
+            let shape = [rows, band.len(), terms];
+            matmul::plain(gpu, factors, &sums.from(1, band.start), &shape, false, precision)
+        })
+    })
+}

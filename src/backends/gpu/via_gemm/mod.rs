@@ -1,0 +1,72 @@
+//! Large calls as plain matrix products, which cuBLAS runs on the tensor cores.
+//!
+//! Their factors are first laid out as matrices, a bounded piece at a time. That costs a few passes over memory, so
+//! each file here says from what size on it pays. Those sizes come from counting instructions and bytes.
+
+pub mod attention;
+pub mod convolution;
+pub mod linear;
+
+use super::{
+    Gpu,
+    axes::{Operand, Operands},
+    code::FIRST_RESULT,
+    eval,
+    matmul::scaling,
+};
+use crate::{
+    base::{DType, Precision, Result},
+    table::{Input, Program},
+};
+
+/// The multiply-adds that make up for the extra launches.
+const LEAST_WORK: usize = 1 << 22;
+
+/// Rows of a multiple of this many elements suit the fastest kernels of cuBLAS.
+const ALIGNMENT: usize = 8;
+
+impl Gpu {
+    fn goes_via_gemm(&self, pays: bool) -> bool {
+        let hardware = &self.queue.hardware;
+        hardware.via_gemm.unwrap_or(pays && hardware.driver.properties().has_blas)
+    }
+
+    /// The elements of a piece of scores, which should stay in a large GPU's last cache. Pieces of a factor are four times as large.
+    fn piece_len(&self) -> usize {
+        (self.queue.hardware.driver.properties().largest_allocation / 64).clamp(1, 1 << 23)
+    }
+
+    /// The dtype in which a factor of `dtype` is laid out.
+    fn factor_dtype(&self, dtype: DType, precision: Precision) -> DType {
+        let may_be_bf16 = dtype == DType::BF16 || dtype == DType::F32 && precision.allows_bf16();
+        match (may_be_bf16, self.queue.hardware.driver.properties().has_bf16) {
+            (true, true) => DType::BF16,
+            (true, false) => DType::F32,
+            (false, _) => dtype,
+        }
+    }
+}
+
+/// Has `multiply` make the sums, and sets the output from them. The sums lie with these `strides` along the output's
+/// axes, in the output itself if that lies so too and nothing follows.
+fn with_sums(
+    gpu: &Gpu,
+    (output, epilogue): (&Input, Option<Program>),
+    real: DType,
+    strides: &[isize],
+    multiply: impl FnOnce(Operand) -> Result<()>,
+) -> Result<()> {
+    let operands = Operand::all(output, epilogue.map_or(&[], |it| it.inputs))?;
+    let lies_so =
+        |axis: usize| output.shape()[axis] == 1 || output.strides()[axis] == strides[axis];
+    if epilogue.is_none() && output.dtype() == real && (0..strides.len()).all(lies_so) {
+        return multiply(operands[0].clone());
+    }
+    let mut code = scaling(real, 1.0, 0.0, operands.len());
+    epilogue.map_or(Ok(()), |epilogue| code.append(&epilogue, FIRST_RESULT))?;
+    let scratch = gpu.scratch(output.len(), real)?;
+    let sums = Operand::dense(&scratch, real, &[]).with_strides(strides);
+    multiply(sums.clone())?;
+    let operands: Operands = operands.iter().cloned().chain([sums]).collect();
+    eval::run(gpu, &code, &operands, output.shape())
+}
