@@ -56,11 +56,15 @@ class Outcome:
 
 def exported(seed: int) -> Iterator[Case]:
     for case in draw(seed):
+        files = Files.of(case)
+        files.folder.mkdir(parents=True, exist_ok=True)
         try:
-            if not Files.of(case).inputs.exists():
+            if not (files.inputs.exists() or files.failure.exists()):
                 in_own_process(export, case)
         except RuntimeError as error:
-            print(f"{case}: PyTorch cannot export it ({error})", flush=True)
+            files.failure.write_text(str(error))
+        if files.failure.exists():
+            print(f"{case}: PyTorch cannot export it ({files.failure.read_text()})", flush=True)
         else:
             yield case
 

@@ -5,9 +5,10 @@ import functools
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 from torch.onnx import OnnxExporterError, TrainingMode
-from zoo import Case, calibrate
+from zoo import Case, batch_norms, calibrate
 
 FOLDER = Path(__file__).parent / "target"
 
@@ -27,11 +28,15 @@ class Files:
     def inputs(self) -> Path:
         return self.folder / "inputs.npz"
 
+    @property
+    def failure(self) -> Path:
+        """Names the error of an export that failed, so that later runs need not try it again."""
+        return self.folder / "failure.txt"
+
 
 def export(case: Case) -> None:
-    """The exporter for inference folds batch norms into convolutions. The one for training keeps them."""
+    """Both files keep their batch norms as nodes. Only the one for inference has its constants folded."""
     files, model, x = Files.of(case), case.model(), case.input()
-    files.folder.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     calibrate(model, x)
     for trains in (False, True):
@@ -47,6 +52,11 @@ def export(case: Case) -> None:
         try:
             write(dynamo=False, training=TrainingMode.PRESERVE, do_constant_folding=not trains)
         except OnnxExporterError:
+            # The newer exporter would write batch norms that use their running statistics in training.
+            if trains and batch_norms(model):
+                raise
             write(dynamo=True, optimize=not trains)
+    # An exporter can write a graph whose shapes do not fit together.
+    onnxruntime.InferenceSession(files.model(trains=False)).run(None, {"x": x.numpy()})
     # Written last, to mark the export as complete.
     np.savez(files.inputs, x=x.numpy())

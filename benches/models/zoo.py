@@ -147,9 +147,13 @@ class FirstOutput(torch.nn.Module):
         return y if isinstance(y, torch.Tensor) else y[0]
 
 
+def batch_norms(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [it for it in model.modules() if hasattr(it, "running_var")]
+
+
 def calibrate(model: torch.nn.Module, x: torch.Tensor) -> None:
     """Gives batch norms the statistics of a batch. With their defaults, a deep network's values vanish or explode."""
-    norms = [it for it in model.modules() if hasattr(it, "running_var")]
+    norms = batch_norms(model)
     for norm in norms:
         norm.momentum = 1.0  # type: ignore[assignment]
     if norms:

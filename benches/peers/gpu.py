@@ -75,7 +75,9 @@ def in_precision(device: str, precision: str, work: Callable[[], object]) -> Cal
     set_precision(precision)
     if precision != "bf16":
         return work
-    return cast(Callable[[], object], torch.autocast(torch.device(device).type, torch.bfloat16)(work))
+    return cast(
+        Callable[[], object], torch.autocast(torch.device(device).type, torch.bfloat16)(work)
+    )
 
 
 def report_layers(side: int) -> None:
@@ -84,17 +86,27 @@ def report_layers(side: int) -> None:
         set_precision(precision)
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         x = torch.rand(4, 8, side // 2, 64, dtype=dtype)
-        report(f"attention {precision}", partial(F.scaled_dot_product_attention, x, x, x, is_causal=True))
+        report(
+            f"attention {precision}",
+            partial(F.scaled_dot_product_attention, x, x, x, is_causal=True),
+        )
         image, filters = (
             torch.rand(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
             for shape in [(side // 128, 128, 28, 28), (128, 128, 3, 3)]
         )
         report(f"convolution {precision}", partial(F.conv2d, image, filters, padding=1))
-    query, keys = (torch.rand(shape, dtype=torch.bfloat16) for shape in [(1, 32, 1, 128), (1, 8, side, 128)])
-    report("decoding's attention", partial(F.scaled_dot_product_attention, query, keys, keys, enable_gqa=True))
+    query, keys = (
+        torch.rand(shape, dtype=torch.bfloat16) for shape in [(1, 32, 1, 128), (1, 8, side, 128)]
+    )
+    report(
+        "decoding's attention",
+        partial(F.scaled_dot_product_attention, query, keys, keys, enable_gqa=True),
+    )
     weights = torch.rand(4 * side, side, dtype=torch.bfloat16)
     for name, rows in ("decoding", 1), ("prompt", side // 8 + 64):
-        report(f"{name} BF16", partial(F.linear, torch.rand(rows, side, dtype=torch.bfloat16), weights))
+        report(
+            f"{name} BF16", partial(F.linear, torch.rand(rows, side, dtype=torch.bfloat16), weights)
+        )
 
 
 def main(device: str = "cuda", small: str = "") -> None:
