@@ -128,6 +128,8 @@ def main(device: str = "cuda", small: str = "") -> None:
     for precision, is_compiled in itertools.product(PRECISIONS, (False, True)):
         for name, (make, batch, labels) in cases.items():
             model = make().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            # All cases compile the same function, and would soon reach its limit of recompilations.
+            torch.compiler.reset()
             step = models.steps(model, batch, labels, is_compiled)
             label = f"{name} step {precision}{', compiled' if is_compiled else ''}"
             report(label, in_precision(device, precision, step))
