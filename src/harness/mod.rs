@@ -35,7 +35,7 @@ pub struct Harness {
     device: Device,
     /// The table under test, then `reference`.
     contexts: [Context; 2],
-    /// It runs the cases whose number leaves the first of these when divided by the second.
+    /// `[part, parts]`: only the cases with `number % parts == part` run.
     part: [usize; 2],
     drawn: usize,
     cases: usize,

@@ -1,8 +1,7 @@
 //! Attention for one query at a time. Where the queries are too few to fill a device, their keys are split among groups of threads.
 
 use super::{Gpu, axes::Operand, driver::THREADS, launch::Launch};
-use crate::base::DType;
-use crate::base::Result;
+use crate::base::{DType, Result};
 
 /// With this many queries and heads, one group of threads for each fills a large device.
 const ENOUGH_ROWS: usize = 1024;
@@ -12,7 +11,7 @@ const MOST_CHUNKS: usize = 1 << 16;
 pub struct FewQueries {
     /// The queries of all heads.
     pub rows: usize,
-    /// The most that any query has.
+    /// The most keys that any query sees.
     pub keys: usize,
     pub value_width: usize,
     pub real: DType,

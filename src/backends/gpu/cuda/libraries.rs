@@ -78,7 +78,7 @@ pub fn none_suits(
 ) -> Error {
     error!(
         Device,
-        "no {library} suits sm_{capability} and a driver for CUDA {driver} ({}). {}, or install NVIDIA's wheel or toolkit",
+        "no {library} suits sm_{capability} and a driver for CUDA {driver} ({}): install NVIDIA's wheel or toolkit. {}",
         reasons.join("; "),
         search::places()
     )

@@ -26,7 +26,7 @@ const BELOW_A_ROOT: &[&str] = if cfg!(windows) {
 
 pub struct Wanted {
     pub file: String,
-    /// How the name starts of a file that the library loads by name, and which lies beside it.
+    /// The library loads a second one from its own folder. This is the start of that file's name.
     pub companion: String,
 }
 

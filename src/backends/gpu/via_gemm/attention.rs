@@ -136,7 +136,7 @@ struct Plan<'a> {
     gpu: &'a Gpu,
     call: &'a Attended<'a>,
     precision: Precision,
-    /// That of the factors, and that of the sums.
+    /// The dtypes of the factors and of the sums.
     dtype: DType,
     real: DType,
     sharing: usize,
@@ -214,9 +214,9 @@ struct Piece<'a> {
     plan: &'a Plan<'a>,
     planes: Range<usize>,
     queries: Range<usize>,
-    /// Of each plane.
+    /// The rows of scores in each plane.
     rows: usize,
-    /// Its queries see no others than this many first keys.
+    /// Its queries see only the keys before this position.
     keys: usize,
 }
 

@@ -47,8 +47,8 @@ impl Gpu {
     }
 }
 
-/// Has `multiply` make the sums, and sets the output from them. The sums lie with these `strides` along the output's
-/// axes, in the output itself if that lies so too and nothing follows.
+/// Has `multiply` write the sums with these `strides`, and applies the epilogue. If the output has the same strides and
+/// dtype and there is no epilogue, the sums go straight into it. Otherwise they go through scratch.
 fn with_sums(
     gpu: &Gpu,
     (output, epilogue): (&Input, Option<Program>),
