@@ -92,7 +92,7 @@ pub fn each_forced_kernel() -> Result<Vec<Blob>> {
         features.square().mean(..) + rows.attention(&keys, &keys, Attend::new().causal()).mean(..);
     let mut values =
         Vec::from(eval_all([loss.grad(&image), loss.grad(&weights), loss.grad(&rows), loss])?);
-    // These are exact in bf16 and as bytes.
+    // The weights and the input hold only -127, 0 and 127, which neither bf16 nor rounding to bytes changes.
     let [weights, x] = [3, 73].map(|rows| (noise([rows, 32], F32).sign() * 127).eval());
     let packed = Quantized::new(weights?, Encoding::Q8_0)?;
     values.push(packed.linear(x?).eval()?);

@@ -35,25 +35,29 @@ fn skips() -> bool {
     opencl::count() == 0
 }
 
-/// Its pieces are small, so each of these calls takes several. Its library declines each product, which our tiles then do.
+/// Registers the OpenCL device under `name`, without `f64` and with buffers of at most `BYTES`.
+fn limited_device<const BYTES: usize, const HAS_BLAS: bool>(name: &'static str) -> Result<Device> {
+    let connect = |ordinal| -> Result<Arc<dyn Driver>> {
+        let driver = opencl::connect(ordinal)?;
+        let properties = DeviceProperties {
+            has_f64: false,
+            has_blas: HAS_BLAS,
+            largest_allocation: BYTES,
+            ..driver.properties().clone()
+        };
+        Ok(Arc::new(Limited(driver, properties)))
+    };
+    crate::context::register(name, move |setup| Gpu::open(name, setup, connect))
+}
+
+/// The device's buffers are small, so each call is cut into several pieces. It claims to have a BLAS but declines every
+/// product, so our tiled kernel multiplies the pieces.
 #[test]
 fn large_calls_go_via_gemm_in_pieces() -> Result<()> {
     if skips() {
         return Ok(());
     }
-    let connect = |ordinal| -> Result<Arc<dyn Driver>> {
-        let driver = opencl::connect(ordinal)?;
-        let (has_f64, has_blas, largest_allocation) = (false, true, 300_000);
-        let properties = DeviceProperties {
-            has_f64,
-            has_blas,
-            largest_allocation,
-            ..driver.properties().clone()
-        };
-        Ok(Arc::new(Limited(driver, properties)))
-    };
-    let device =
-        crate::context::register("small", move |setup| Gpu::open("small", setup, connect))?;
+    let device = limited_device::<300_000, true>("small")?;
     let noise = |shape: &[usize]| Blob::gaussian(shape, 0, 0.3);
     let (image, weights) = (noise(&[2, 48, 12, 11])?, noise(&[50, 48, 3, 3])?);
     let (x, packed) = (noise(&[75, 200])?, Quantized::new(noise(&[230, 200])?, Encoding::BF16)?);
@@ -85,17 +89,7 @@ fn only_what_the_device_lacks_is_refused() -> Result<()> {
     if skips() {
         return Ok(());
     }
-    let connect = |ordinal| -> Result<Arc<dyn Driver>> {
-        let driver = opencl::connect(ordinal)?;
-        let properties = DeviceProperties {
-            has_f64: false,
-            largest_allocation: LARGEST,
-            ..driver.properties().clone()
-        };
-        Ok(Arc::new(Limited(driver, properties)))
-    };
-    let device =
-        crate::context::register("narrow", move |setup| Gpu::open("narrow", setup, connect))?;
+    let device = limited_device::<LARGEST, false>("narrow")?;
     let (mut narrow, mut wide) = (Blob::full([2], 3f32)?, Blob::full([2], 3f64)?);
     Context::new(device)?.pin()?;
     scale(2, &mut narrow)?;

@@ -42,7 +42,8 @@ fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
     });
 }
 
-/// A GPU may round both factors of so many rows to bf16, so these are exact in that type and as bytes.
+/// With more than 72 rows, a GPU may round the input and the weights to bf16. So both hold only -127, 0 and 127, which
+/// neither bf16 nor rounding to bytes changes.
 fn many_rows(harness: &mut Harness, encoding: Encoding) {
     let (signs, terms) = (Values::Whole(-1, 2), 67usize.next_multiple_of(encoding.block_len()));
     let [x, weights] =
