@@ -5,11 +5,11 @@ mod caller;
 pub mod current;
 mod device;
 mod profile;
+mod profiled;
 mod registry;
 mod session;
 mod slot;
 mod stats;
-mod watched;
 
 use std::fmt;
 

@@ -6,13 +6,13 @@ use std::{
 };
 
 use super::{
-    Caller, ContextBuilder, Device, Stats, caller::scoped_precision, profile::Profiler, registry,
-    watched::Watched,
+    Caller, ContextBuilder, Device, Stats, caller::scoped_precision, profile::Profiler,
+    profiled::ProfiledKernels, registry,
 };
 use crate::{
     base::{Precision, Result},
     memory::{Cache, Transfers},
-    table::{Call, Checked, Fusion, Gatherer, Kernels, Opcodes, Query, Setup, ShortWay},
+    table::{Call, Checked, Fusion, GraphCapture, Kernels, Opcodes, Query, Setup, ShortWay},
 };
 
 /// The inside of a context, as an operation sees it.
@@ -32,7 +32,7 @@ pub(crate) struct Session {
     precision: Precision,
     table: Box<dyn Kernels>,
     short_way: Option<Box<dyn ShortWay>>,
-    pub gatherer: Option<Arc<dyn Gatherer>>,
+    pub graph_capture: Option<Arc<dyn GraphCapture>>,
     kernel_calls: Cell<u64>,
     profiler: Option<Profiler>,
     /// The thread budget.
@@ -59,9 +59,9 @@ impl Session {
     ) -> Session {
         let profiler = profile.then(Profiler::default);
         let short_way = table.short_way().filter(|_| !profile);
-        let gatherer = table.gatherer().filter(|_| !profile);
+        let graph_capture = table.graph_capture().filter(|_| !profile);
         if let Some(profiler) = &profiler {
-            table = Box::new(Watched { table, profiler: profiler.clone() });
+            table = Box::new(ProfiledKernels { table, profiler: profiler.clone() });
         }
         if cfg!(debug_assertions) {
             table = Box::new(Checked::new(table));
@@ -78,7 +78,7 @@ impl Session {
             cores,
             precision,
             short_way,
-            gatherer,
+            graph_capture,
             table,
             kernel_calls: Cell::new(0),
             profiler,
@@ -108,7 +108,7 @@ impl Session {
         let setup = Setup { ordinal: 0, threads, cache };
         let mut table = registry::open_for_front_end(&device, &setup)?;
         if let Some(profiler) = profiler {
-            table = Box::new(Watched { table, profiler });
+            table = Box::new(ProfiledKernels { table, profiler });
         }
         Ok(Box::new(Session::new(device, table, setup.cache, 0, None, Precision::F32, false)))
     }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, Call, Fusion, Gatherer, Images, Input, Kernels, Output, OutputDType, Pass, Program,
+    Arg, Call, Fusion, GraphCapture, Images, Input, Kernels, Output, OutputDType, Pass, Program,
     Programs, Query, ShortWay, Spec, Step,
 };
 use crate::{
@@ -45,7 +45,7 @@ impl Kernels for Checked {
         None
     }
 
-    fn gatherer(&self) -> Option<Arc<dyn Gatherer>> {
+    fn graph_capture(&self) -> Option<Arc<dyn GraphCapture>> {
         None
     }
 

@@ -82,7 +82,7 @@ pub trait Kernels: Send {
     }
 
     #[doc(hidden)]
-    fn gatherer(&self) -> Option<Arc<dyn Gatherer>> {
+    fn graph_capture(&self) -> Option<Arc<dyn GraphCapture>> {
         None
     }
 }
@@ -106,7 +106,7 @@ impl Opcodes {
 }
 
 /// A table that may hold the calls of a cached plan back, and give them to its device as one.
-pub trait Gatherer: Send + Sync {
+pub trait GraphCapture: Send + Sync {
     fn begin(&self);
 
     /// Follows each `begin`, also where a call between them has failed.

@@ -17,7 +17,7 @@ pub use call::{Call, Query};
 pub(crate) use contract::{Checked, exactly, require};
 pub(crate) use example::example;
 pub use kernels::{Fusion, Kernels, Setup};
-pub(crate) use kernels::{Gatherer, Opcodes};
+pub(crate) use kernels::{GraphCapture, Opcodes};
 pub(crate) use meaning::{compare, is_nan};
 pub use op::Op;
 pub use operand::{Input, Output};

@@ -86,7 +86,7 @@ pub trait Stream: Any + Send + Sync {
 
     fn synchronize(&self) -> Result<()>;
 
-    /// Whether it wants the next two calls, which are those of a [`Gatherer`](crate::kernels::Gatherer).
+    /// Whether it wants the next two calls, which are those of a [`GraphCapture`](crate::kernels::GraphCapture).
     fn gathers_plans(&self) -> bool {
         false
     }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::{DType, ErrorKind, Result, ensure, lock},
     memory::{Block, Cache, Contents, DeviceBuffer, DeviceTerms, Memory, MemoryId},
-    table::{Gatherer, Setup},
+    table::{GraphCapture, Setup},
 };
 
 /// One context's way to its device.
@@ -157,7 +157,7 @@ impl Memory for Queue {
     }
 }
 
-impl Gatherer for Queue {
+impl GraphCapture for Queue {
     fn begin(&self) {
         self.stream.begin_plan();
     }

@@ -50,7 +50,7 @@ use super::shared::kernels;
 use crate::{
     base::{Combine, Encoding, ErrorKind, Result, error, lock},
     memory::{Budget, Cache, Memory, MemoryId},
-    table::{Call, Eval, Fusion, Gatherer, Kernels, Matmul, Op, Query, Setup},
+    table::{Call, Eval, Fusion, GraphCapture, Kernels, Matmul, Op, Query, Setup},
 };
 
 pub(crate) struct Gpu {
@@ -174,7 +174,7 @@ impl Kernels for Gpu {
         self.queue.stream.synchronize()
     }
 
-    fn gatherer(&self) -> Option<Arc<dyn Gatherer>> {
+    fn graph_capture(&self) -> Option<Arc<dyn GraphCapture>> {
         self.queue.stream.gathers_plans().then(|| self.queue.clone() as _)
     }
 

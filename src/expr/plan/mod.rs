@@ -42,12 +42,13 @@ pub fn run(
         planned(session, keeper, roots, arguments, destinations, Results::New)?;
     let mut replay = || replay::replay(session, &plan, &trace, arguments.views, destinations);
     // A loop may make any number of launches, which are not worth holding back.
-    let Some(gatherer) = session.gatherer.as_ref().filter(|_| !is_new && !plan.has_loop) else {
+    let Some(graph_capture) = session.graph_capture.as_ref().filter(|_| !is_new && !plan.has_loop)
+    else {
         return replay();
     };
-    gatherer.begin();
+    graph_capture.begin();
     let results = replay();
-    gatherer.end().and(results)
+    graph_capture.end().and(results)
 }
 
 /// Where a plan puts the roots that come after its destinations.

@@ -3,7 +3,7 @@
 use fearless_simd::Level;
 
 #[cfg(target_arch = "x86_64")]
-use super::Foundation;
+use super::Avx512F;
 use super::dot_units::DotUnits;
 use crate::base::{Result, error};
 
@@ -12,7 +12,7 @@ use crate::base::{Result, error};
 pub struct Isa {
     pub level: Level,
     /// AVX-512F, which some processors have below the level of that name.
-    pub foundation: Option<Foundation>,
+    pub avx512f: Option<Avx512F>,
     pub dot_units: DotUnits,
     /// Whether streaming stores slow down when they go to several places in turn. On a Zen 5 they take up to four times as long.
     pub prefers_one_stream: bool,
@@ -47,7 +47,7 @@ impl Isa {
             // Only AMD's processors, from Zen 4 on, have a fast bf16 dot product, so that flag identifies them.
             prefers_one_stream: found.bf16_is_fast,
             level: capped.unwrap_or(best),
-            foundation: Foundation::detect().filter(|_| !is_capped),
+            avx512f: Avx512F::detect().filter(|_| !is_capped),
             is_capped,
         })
     }
@@ -57,7 +57,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) if self.foundation.is_some() => "AVX2 with AVX-512F",
+            Level::Avx2(_) if self.avx512f.is_some() => "AVX2 with AVX-512F",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(_) => "AVX2",
             _ if cfg!(target_arch = "x86_64") => "SSE2",
@@ -70,7 +70,7 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     pub fn baseline(self) -> Isa {
         let level = Level::Sse2(self.level.as_sse2().expect("x86-64 has SSE2"));
-        Isa { level, foundation: None, dot_units: DotUnits::default(), is_capped: true, ..self }
+        Isa { level, avx512f: None, dot_units: DotUnits::default(), is_capped: true, ..self }
     }
 
     /// The best level whose vectors have at most `bytes` bytes, if there is one.
@@ -93,7 +93,7 @@ impl Isa {
     #[inline]
     pub fn tile_lanes<T>(self) -> usize {
         let bytes = match self.level {
-            _ if self.foundation.is_some() => 64,
+            _ if self.avx512f.is_some() => 64,
             #[cfg(target_arch = "x86")]
             Level::Avx512(_) => 64,
             #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
@@ -106,11 +106,11 @@ impl Isa {
 
 #[cfg(not(target_arch = "x86_64"))]
 #[derive(Clone, Copy)]
-pub enum Foundation {}
+pub enum Avx512F {}
 
 #[cfg(not(target_arch = "x86_64"))]
-impl Foundation {
-    fn detect() -> Option<Foundation> {
+impl Avx512F {
+    fn detect() -> Option<Avx512F> {
         None
     }
 }
@@ -155,7 +155,7 @@ pub(crate) use vectorize;
 #[cfg(target_arch = "x86_64")]
 macro_rules! vectorize_lanes {
     ($isa:expr, $simd:pat, $Long:ident => $body:expr) => {
-        match ($isa.foundation, $isa.level.as_avx2()) {
+        match ($isa.avx512f, $isa.level.as_avx2()) {
             (Some(token), _) => token.vectorize(#[inline(always)] || {
                 use $crate::backends::cpu::simd::Register as $Long;
                 let $simd = token;

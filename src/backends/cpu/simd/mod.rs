@@ -1,10 +1,10 @@
 //! SIMD levels, and the number types that kernels are written over.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512f;
 mod constants;
 mod dot_units;
 mod fold;
-#[cfg(target_arch = "x86_64")]
-mod foundation;
 mod integer;
 mod isa;
 mod lanes;
@@ -12,10 +12,10 @@ mod raw;
 mod real;
 mod stored;
 
+#[cfg(target_arch = "x86_64")]
+pub use avx512f::{Avx512F, Register};
 pub use constants::Constants;
 pub use fold::fold_vectors;
-#[cfg(target_arch = "x86_64")]
-pub use foundation::{Foundation, Register};
 pub use integer::Integer;
 pub(super) use integer::with_integer;
 pub use isa::Isa;

@@ -20,7 +20,7 @@ pub fn kernel(isa: Isa, encoding: Encoding) -> Option<MicroKernel> {
         Encoding::I8 => (isa.dot_units.vnni, run_tile::<true>),
         _ => (isa.dot_units.bf16, run_tile::<false>),
     };
-    (has_it && isa.foundation.is_some()).then_some(MicroKernel {
+    (has_it && isa.avx512f.is_some()).then_some(MicroKernel {
         isa,
         encoding,
         tile: [6, 4],
@@ -143,7 +143,7 @@ unsafe fn store<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
     // SAFETY: the caller vouches for AVX-512F, for the tile's elements and operands, and with bytes for their starts and scales.
     unsafe {
         let (unit, mut values) =
-            (tile.isa.foundation.unwrap_unchecked(), [[_mm512_setzero_ps(); PANELS]; ROWS]);
+            (tile.isa.avx512f.unwrap_unchecked(), [[_mm512_setzero_ps(); PANELS]; ROWS]);
         if BYTES && target.is_exact {
             for row in 0..ROWS {
                 let offset = _mm512_set1_epi32(*target.row_starts.add(row));

@@ -1,4 +1,4 @@
-//! Tiles on the foundation of AVX-512.
+//! GEMM micro-kernels that need only AVX-512F.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -7,7 +7,7 @@ use super::{Tiles, assembly, run_on, terms::Terms, unit::Unit};
 use crate::backends::cpu::{
     math,
     memory::Prefetcher,
-    simd::{Foundation, Lanes, Real},
+    simd::{Avx512F, Lanes, Real},
 };
 
 /// # Safety
@@ -15,7 +15,7 @@ use crate::backends::cpu::{
 /// As for [`super::run`].
 #[target_feature(enable = "avx512f")]
 pub unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
-    token: Foundation,
+    token: Avx512F,
     tiles: &Tiles<T>,
     prefetcher: &mut Prefetcher,
 ) {
@@ -23,25 +23,25 @@ pub unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     unsafe { run_on::<T, _, R, N, PACKS>(token, tiles, prefetcher) }
 }
 
-impl<T: Real> Unit<T> for Foundation {
+impl<T: Real> Unit<T> for Avx512F {
     type Register = __m512;
     const LANES: usize = 64 / size_of::<T>();
 
     #[inline(always)]
     fn splat(self, value: T) -> __m512 {
-        Foundation::splat(self, value).0
+        Avx512F::splat(self, value).0
     }
 
     #[inline(always)]
     fn load(self, values: &[T]) -> __m512 {
-        // SAFETY: there is a `Foundation`, and the mask keeps the load within `values`.
+        // SAFETY: the `Avx512F` token exists, and the mask keeps the load within `values`.
         unsafe { _mm512_maskz_loadu_ps(mask_of(values), values.as_ptr().cast()) }
     }
 
     #[inline(always)]
     fn store(self, register: __m512, values: &mut [T]) {
         let mask = mask_of(values);
-        // SAFETY: there is a `Foundation`, and the mask keeps the store within `values`.
+        // SAFETY: the `Avx512F` token exists, and the mask keeps the store within `values`.
         unsafe { _mm512_mask_storeu_ps(values.as_mut_ptr().cast(), mask, register) }
     }
 
@@ -59,8 +59,8 @@ impl<T: Real> Unit<T> for Foundation {
     fn clamp(self, x: __m512, [low, high]: [T; 2]) -> __m512 {
         math::clamp_to_numbers(
             self.vector(x),
-            Foundation::splat(self, low),
-            Foundation::splat(self, high),
+            Avx512F::splat(self, low),
+            Avx512F::splat(self, high),
         )
         .0
     }
@@ -79,7 +79,7 @@ impl<T: Real> Unit<T> for Foundation {
     unsafe fn sum_full_tile<const PACKS: bool>(self, terms: Terms<T>, sums: &mut [__m512]) -> bool {
         let is_full = sums.len() == 24;
         if is_full {
-            // SAFETY: there is a `Foundation`, and the caller vouches for the terms.
+            // SAFETY: the `Avx512F` token exists, and the caller vouches for the terms.
             sums.copy_from_slice(unsafe { assembly::avx512::<T, PACKS>(terms) }.as_flattened());
         }
         is_full

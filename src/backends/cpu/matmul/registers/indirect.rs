@@ -54,7 +54,7 @@ unsafe fn run_pairs<T: Real, const R: usize, const N: usize>(
 ) {
     use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
 
-    let token = isa.foundation.expect("`vdpbf16ps` implies AVX-512F");
+    let token = isa.avx512f.expect("`vdpbf16ps` implies AVX-512F");
     // SAFETY: both vector types are 64 plain bytes.
     let pairs = |vector| unsafe { std::mem::transmute::<__m512, __m512bh>(vector) };
     let add_dot = |a, b, sum| _mm512_dpbf16_ps(sum, pairs(b), pairs(a));
@@ -75,7 +75,7 @@ unsafe fn run<T: Real, const R: usize, const N: usize>(
     prefetcher: &mut Prefetcher,
 ) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(token) = isa.foundation {
+    if let Some(token) = isa.avx512f {
         return token.vectorize(
             #[inline(always)]
             // SAFETY: the caller vouches for the tiles.

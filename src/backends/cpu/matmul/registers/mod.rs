@@ -138,7 +138,7 @@ unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     prefetcher: &mut Prefetcher,
 ) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(token) = isa.foundation {
+    if let Some(token) = isa.avx512f {
         // SAFETY: the token shows AVX-512F, and the caller vouches for the tiles.
         return unsafe { avx512::run::<T, R, N, PACKS>(token, tiles, prefetcher) };
     }

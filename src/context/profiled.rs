@@ -8,12 +8,12 @@ use crate::{
     table::{Arg, Call, Input, Kernels, Programs},
 };
 
-pub struct Watched {
+pub struct ProfiledKernels {
     pub table: Box<dyn Kernels>,
     pub profiler: Profiler,
 }
 
-impl Kernels for Watched {
+impl Kernels for ProfiledKernels {
     fn base(&self) -> Option<&dyn Kernels> {
         Some(&*self.table)
     }

@@ -1,4 +1,4 @@
-//! Vectors on the foundation of AVX-512.
+//! Vectors of 512 bits that need only AVX-512F.
 //!
 //! The AVX-512 level of `fearless_simd` starts at Ice Lake. Products and the long functions need less,
 //! and without this they would run at half their width on Skylake and Cascade Lake.
@@ -13,10 +13,10 @@ use super::{
 
 /// Shows that the processor has AVX-512F, as does each value that is made from one.
 #[derive(Clone, Copy)]
-pub struct Foundation(());
+pub struct Avx512F(());
 
 /// 64 bytes of `T`.
-pub type Zmm<T> = Register<Foundation, T>;
+pub type Zmm<T> = Register<Avx512F, T>;
 
 /// It names its token as the vectors of other levels do.
 #[derive(Clone, Copy)]
@@ -46,9 +46,9 @@ macro_rules! apply {
     };
 }
 
-impl Foundation {
-    pub fn detect() -> Option<Foundation> {
-        is_x86_feature_detected!("avx512f").then_some(Foundation(()))
+impl Avx512F {
+    pub fn detect() -> Option<Avx512F> {
+        is_x86_feature_detected!("avx512f").then_some(Avx512F(()))
     }
 
     /// Compiles `body`, which must be `#[inline(always)]`, for AVX-512F.
@@ -156,7 +156,7 @@ macro_rules! comparisons {
 
 const TO_NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-impl<T: Real> Lanes<Foundation> for Zmm<T> {
+impl<T: Real> Lanes<Avx512F> for Zmm<T> {
     type Element = T;
     type Mask = ZmmMask<T>;
     type Bits = ZmmBits<T>;
@@ -164,7 +164,7 @@ impl<T: Real> Lanes<Foundation> for Zmm<T> {
 
     #[inline(always)]
     fn all(self, value: f64) -> Self {
-        Foundation(()).splat(T::of(value))
+        Avx512F(()).splat(T::of(value))
     }
 
     #[inline(always)]
@@ -213,7 +213,7 @@ impl<T: Real> Lanes<Foundation> for Zmm<T> {
     }
 }
 
-impl<T: Real> Mask<Foundation, Zmm<T>> for ZmmMask<T> {
+impl<T: Real> Mask<Avx512F, Zmm<T>> for ZmmMask<T> {
     #[inline(always)]
     fn select(self, if_so: Zmm<T>, if_not: Zmm<T>) -> Zmm<T> {
         let (clear, set) = (if_not.0, if_so.0);
