@@ -1,10 +1,8 @@
 //! The training step and the main kernels, on the default context: for telling whether a change
 //! helped. `benches/peers` compares with other libraries.
 
-#[path = "../../examples/train/model.rs"]
-mod model;
-
 use blobmath::*;
+use blobmath_examples::train::model;
 use criterion::{Criterion, Throughput};
 
 /// Sets its second argument from its first.

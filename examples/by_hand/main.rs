@@ -1,12 +1,11 @@
 //! Training without `grad`, `nn` or `optim`: blobs, free functions and expressions alone.
 
-mod model;
-
 use anstream::println;
 use blobmath::{Blob, DType, Result, sample_gaussian};
+use blobmath_examples::by_hand::model::Mlp;
 
 fn main() -> Result<()> {
-    let mut model = model::Mlp::new([4, 32, 32, 4], DType::F32)?;
+    let mut model = Mlp::new([4, 32, 32, 4], DType::F32)?;
     let mut points = Blob::zeros([128, 4], DType::F32)?;
     for step in 1..=1000 {
         // The task is to find a point's greatest coordinate.

@@ -1,24 +1,18 @@
 //! Trains a convolutional network to tell images apart. `model.rs` is the part to read first.
 
-#[expect(dead_code, reason = "only `train` has checkpoints")]
-#[path = "../train/data.rs"]
-mod data;
-#[path = "../train/idx.rs"]
-mod idx;
-mod model;
-
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use anstream::{eprintln, println};
 use blobmath::{nn::Parameters, optim::Optimizer, *};
+use blobmath_examples::{
+    Fallible,
+    cnn::model::Cnn,
+    train::data::{Dataset, Split},
+};
 use clap::Parser;
-use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
-use model::Cnn;
 
 const BATCH: usize = 64;
-
-type Fallible<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Trains a convolutional network, by default on the UCI optical digits (Alpaydin and Kaynak, CC BY 4.0).
 #[derive(Parser)]

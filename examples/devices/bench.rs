@@ -4,11 +4,10 @@ use std::{iter, time::Instant};
 
 use anstream::println;
 use blobmath::{DType::*, nn::Parameters, optim::Optimizer, *};
-
-use crate::{
-    cnn::Cnn,
-    gpt::{CONTEXT, Gpt},
-    model::{Mlp, RATE},
+use blobmath_examples::{
+    cnn::model::Cnn,
+    gpt::model::{CONTEXT, Gpt},
+    train::model::{Mlp, RATE},
 };
 
 /// Sets its second argument from its first.

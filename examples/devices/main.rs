@@ -1,12 +1,6 @@
 //! Lists the devices of this machine, checks one, or times one.
 
 mod bench;
-#[path = "../cnn/model.rs"]
-mod cnn;
-#[path = "../gpt/model.rs"]
-mod gpt;
-#[path = "../train/model.rs"]
-mod model;
 
 use std::process::ExitCode;
 

@@ -1,8 +1,5 @@
 //! Trains a small GPT on the letters of a text, and has it write. `model.rs` is the part to read first.
 
-mod model;
-#[path = "../train/report.rs"]
-mod report;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -15,17 +12,18 @@ use std::{
 };
 
 use blobmath::{nn::Parameters, optim::Optimizer, *};
+use blobmath_examples::{
+    Fallible,
+    gpt::model::{CONTEXT, Gpt},
+    train::report::Report,
+};
 use clap::Parser;
 use indicatif::ProgressBar;
-use model::{CONTEXT, Gpt};
-use report::Report;
 use text::Text;
 
 const BATCH: usize = 12;
 /// The steps between two reports, each of which also saves.
 const ROUND: u64 = 100;
-
-type Fallible<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Trains a GPT of four layers to continue a text letter by letter, and prints a sample.
 #[derive(Parser)]

@@ -7,9 +7,8 @@ use blobmath::{
     data::{Dataset, Loader, from_fn},
     sample_uniform,
 };
+use blobmath_examples::{Fallible, gpt::model::CONTEXT};
 use unicode_normalization::UnicodeNormalization;
-
-use crate::{Fallible, model::CONTEXT};
 
 pub struct Text {
     /// In ascending order. An id is a position here.

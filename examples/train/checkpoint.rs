@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, io::Write, path::Path};
 
 use blobmath::{AsView, Blob, DType, Shape, current, io, nn::Parameters, optim::Optimizer};
-
-use crate::{
+use blobmath_examples::{
     Fallible,
-    model::{Mlp, RATE},
-    ranks::Ranks,
+    train::model::{Mlp, RATE},
 };
+
+use crate::ranks::Ranks;
 
 const VERSION: u64 = 1;
 

@@ -11,7 +11,8 @@ use blobmath::{
     data::{Dataset as _, Loader},
 };
 
-use crate::{Fallible, idx};
+use super::idx;
+use crate::Fallible;
 
 /// Images as rows, and their labels.
 pub struct Split {
@@ -20,6 +21,7 @@ pub struct Split {
 }
 
 impl Split {
+    #[expect(clippy::len_without_is_empty, reason = "a split is never empty")]
     pub fn len(&self) -> usize {
         self.labels.len()
     }
@@ -35,7 +37,6 @@ pub struct Dataset {
     pub test: Split,
     pub classes: usize,
     /// The shape that each row had as an image.
-    #[allow(dead_code, reason = "only `cnn` needs it")]
     pub image: Shape,
     /// Tells these training images and labels from others.
     pub fingerprint: u64,

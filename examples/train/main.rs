@@ -1,11 +1,7 @@
 //! Trains a multilayer perceptron to tell images apart. `model.rs` is the part to read first.
 
 mod checkpoint;
-mod data;
-mod idx;
-mod model;
 mod ranks;
-mod report;
 #[cfg(test)]
 mod tests;
 
@@ -20,18 +16,21 @@ use std::{
 };
 
 use blobmath::{Blob, Context, DType, Device, current, data::Loader, update};
+use blobmath_examples::{
+    Fallible,
+    train::{
+        data::{Dataset, Split},
+        model::Mlp,
+        report::Report,
+    },
+};
 use checkpoint::State;
 use clap::{CommandFactory, FromArgMatches, Parser};
-use data::{Dataset, Split};
 use indicatif::{ProgressBar, ProgressStyle};
-use model::Mlp;
 use ranks::Ranks;
-use report::Report;
 
 const HIDDEN: [usize; 2] = [256, 128];
 const BATCH: usize = 128;
-
-type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 
 /// Trains a multilayer perceptron, by default on the UCI optical digits (Alpaydin and Kaynak, CC BY 4.0).
 #[derive(Parser)]

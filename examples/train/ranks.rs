@@ -5,8 +5,7 @@ use std::{num::NonZeroUsize, thread};
 #[cfg(feature = "mpi")]
 use blobmath::collective::Team;
 use blobmath::{AsViewMut, Blob, Device, Reducer, Result, scale};
-
-use crate::Fallible;
+use blobmath_examples::Fallible;
 
 pub struct Ranks(Option<Team>);
 

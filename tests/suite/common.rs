@@ -47,7 +47,7 @@ pub fn python(script: &str, task: &str, folder: &std::path::Path) -> Option<Stri
         skip("python3 lacks numpy, gguf, ml_dtypes or safetensors");
         return None;
     }
-    let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(script);
+    let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(script);
     let output =
         std::process::Command::new("python3").arg(script).arg(task).arg(folder).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -1,14 +1,11 @@
-//! The targets of `tests/fuzz/`, on seeded bytes.
-
-#[path = "../fuzz/calls/mod.rs"]
-mod calls;
-#[cfg(feature = "io")]
-#[path = "../fuzz/parsers.rs"]
-mod parsers;
+//! The fuzzers' checks, on seeded bytes.
 
 use std::{collections::BTreeMap, env, thread};
 
 use blobmath::*;
+use blobmath_tests::calls;
+#[cfg(feature = "io")]
+use blobmath_tests::parsers;
 
 use crate::common::{register, *};
 

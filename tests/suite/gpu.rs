@@ -249,7 +249,7 @@ fn top_k_keeps_the_first_of_ties_and_needs_little_scratch() {
 
 #[test]
 fn no_kernel_uses_a_word_that_opencl_reserves() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/backends/gpu/source");
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../src/backends/gpu/source");
     let Ok(files) = fs::read_dir(folder) else {
         return skip("the sources are not on this machine");
     };

@@ -8,7 +8,7 @@ use blobmath::{DType::*, io::Archive, nn::*, optim::Optimizer, *};
 use crate::common::*;
 
 fn path(name: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/pt").join(name)
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("fixtures/pt").join(name)
 }
 
 #[test]

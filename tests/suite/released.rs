@@ -10,7 +10,7 @@ use crate::common::*;
 
 #[test]
 fn the_files_of_45fe099_open_whole() -> Result<()> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/45fe099");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/45fe099");
     let assert_transposed = |got: &Blob, dtype| {
         assert!(got.dtype() == dtype && got.shape() == [3, 2], "{got:?}");
         assert_eq!(bits(got), bits(m(dtype).t()));
@@ -43,7 +43,7 @@ fn the_files_of_d2c5fa2_open_whole() -> Result<()> {
     }
     parameters!(Run { net, adam });
 
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/d2c5fa2");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/d2c5fa2");
     let mut net = Net { linear: Linear::new(3, 2)?, norm: BatchNorm::new(2)? };
     net.set_dtype(BF16)?;
     let mut run = Run { adam: Optimizer::adam(&net, 0.1)?, net };

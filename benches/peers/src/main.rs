@@ -4,23 +4,15 @@
 //! standard output, and a line for people on standard error.
 #![cfg_attr(not(feature = "crates"), allow(dead_code))]
 
-#[path = "../../../examples/by_hand/model.rs"]
-mod by_hand;
-#[path = "../../../examples/cnn/model.rs"]
-mod cnn;
 #[cfg(feature = "crates")]
 mod elementwise;
 mod extensions;
-#[path = "../../../examples/gpt/model.rs"]
-mod gpt;
 mod imported;
 mod jobs;
 mod layers;
 mod limits;
 #[cfg(feature = "crates")]
 mod minilm;
-#[path = "../../../examples/train/model.rs"]
-mod model;
 mod models;
 mod networks;
 mod operators;

@@ -3,10 +3,9 @@
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, optim::Optimizer, *};
 use blobmath_models::ResNet;
+use blobmath_examples::{cnn::model::Cnn, gpt::model::{CONTEXT, Gpt}};
 
 use crate::{
-    cnn::Cnn,
-    gpt::{CONTEXT, Gpt},
     noise,
     row::Bench,
     values,

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use blobmath::{DType::*, current::with_precision, nn::Parameters, optim::Optimizer, *};
 use blobmath_models::{Bert, ResNet};
+use blobmath_examples::gpt::model::Gpt;
 
 use crate::{
-    gpt::Gpt,
     limits,
     networks::{Dino, DistilGpt2, ResNet50, Whisper, embed_texts},
     noise,

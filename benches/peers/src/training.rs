@@ -8,11 +8,10 @@ use candle_core::{Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, loss::cross_entropy};
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
+use blobmath_examples::{by_hand::model::{self as by_hand, Parameter}, train::model::{Mlp, RATE}};
 
 use crate::{
-    by_hand::{self, Parameter},
     limits::in_parallel,
-    model::{Mlp, RATE},
     noise,
     products::widen,
     row::{Bench, timer},

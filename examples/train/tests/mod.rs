@@ -1,12 +1,10 @@
 use std::{fs, path::Path};
 
 use blobmath::{Result, assign, nn::Parameters};
+use blobmath_examples::by_hand::model as by_hand;
 use flate2::{Compression, write::GzEncoder};
 
 use super::*;
-
-#[path = "../../by_hand/model.rs"]
-mod by_hand;
 
 #[cfg(feature = "mpi")]
 mod together;

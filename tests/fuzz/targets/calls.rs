@@ -1,7 +1,6 @@
 #![no_main]
 
-#[path = "../calls/mod.rs"]
-mod calls;
+use blobmath_tests::calls;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     calls::check(&blobmath::Device::cpu(), bytes);

@@ -1,7 +1,6 @@
 #![no_main]
 
-#[path = "../onnx/mod.rs"]
-mod onnx;
+use blobmath_tests::onnx;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     onnx::check(bytes);

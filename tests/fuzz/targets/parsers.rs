@@ -1,9 +1,8 @@
 #![no_main]
 
-#[path = "../parsers.rs"]
-mod parsers;
-
 use std::{fs, path::Path};
+
+use blobmath_tests::parsers;
 
 libfuzzer_sys::fuzz_target!(init: seed_the_corpus(), |bytes: &[u8]| {
     parsers::check(bytes);

@@ -30,7 +30,7 @@ impl Double {
     fn as_files(files: &[&str]) -> Double {
         let folder = tempfile::tempdir().unwrap();
         let within = |name| folder.path().join(name).display().to_string();
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda_double/lib.rs");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/cuda_double/lib.rs");
         let mut rustc = Command::new("rustc");
         rustc.args(["--edition=2024", "--crate-type=cdylib", "--deny=warnings", source, "-o"]);
         assert!(rustc.arg(within("double")).status().unwrap().success());
@@ -91,7 +91,7 @@ impl Double {
 /// Each file of kernels is in these sources, and so is each value of each setting that picks other code.
 fn assert_all_kernels_are_among(sources: &[String]) {
     for file in
-        fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/backends/gpu/source")).unwrap()
+        fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../src/backends/gpu/source")).unwrap()
     {
         let name = file.unwrap().file_name().into_string().unwrap();
         let is_prelude = ["cuda.cl", "opencl.cl"].contains(&&name[..]);

@@ -1,16 +1,14 @@
 //! ONNX models, written from text. `tests/onnx` checks each operator against the standard's cases and ONNX Runtime.
 
 mod files;
-#[path = "../../fuzz/onnx/mod.rs"]
-mod fuzz;
 mod patterns;
 mod running;
 mod training;
 
 use blobmath::{onnx::Model, *};
-use fuzz::text;
+use blobmath_tests::onnx::{self as fuzz, text};
 
-const CLASSIFIER: &str = "tests/fixtures/onnx/classifier.onnx";
+const CLASSIFIER: &str = "fixtures/onnx/classifier.onnx";
 
 fn load(lines: &str) -> Result<Model> {
     Model::from_bytes(&text::model(lines, &[]))

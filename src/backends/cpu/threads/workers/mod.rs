@@ -5,6 +5,8 @@
 //! claimed. Helpers are jobs of one private rayon pool that linger for the next call, then leave.
 
 mod board;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod loom_tests;
 
 use std::{
     hint, process,

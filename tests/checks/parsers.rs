@@ -1,11 +1,9 @@
 //! Any bytes, to each of our parsers. None may panic, and what one accepts must survive a round trip.
 
-#[path = "../../examples/train/idx.rs"]
-mod idx;
-
 use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
 
 use blobmath::*;
+use blobmath_examples::train::idx;
 
 /// An input for each parser to accept.
 pub fn samples() -> [Vec<u8>; 11] {

@@ -1,9 +1,6 @@
-//! The figures of `docs/distributed.md`: `cargo bench --features mpi --bench collective`.
+//! The figures of `docs/distributed.md`: `cargo bench -p blobmath-benches --features mpi --bench collective`.
 //!
 //! It starts itself on two ranks, unless `mpiexec` has started it on more than one.
-
-#[path = "../examples/train/model.rs"]
-mod model;
 
 use std::{env, process::Command, time::Instant};
 
@@ -15,7 +12,7 @@ use blobmath::{
     },
     *,
 };
-use model::Mlp;
+use blobmath_examples::train::model::{self, Mlp};
 
 const ROUNDS: usize = 15;
 

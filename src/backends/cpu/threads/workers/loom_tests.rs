@@ -1,7 +1,7 @@
-//! The hand-off between a caller and its helpers, under each order of events that loom can make.
-#![cfg(target_arch = "x86_64")]
+//! Model checks of the hand-off between a caller and its helper threads, under each interleaving that loom can make.
 
-#[path = "../../src/backends/cpu/threads/workers/board.rs"]
+#[expect(clippy::duplicate_mod, reason = "this copy is compiled against loom's atomics")]
+#[path = "board.rs"]
 mod board;
 
 use std::{
