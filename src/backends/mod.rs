@@ -49,7 +49,11 @@ impl Table {
 
 fn on_the_host<K: Kernels + 'static>(name: &'static str, open: fn(&Setup) -> Result<K>) -> Table {
     Table::new(name, move |setup| {
-        ensure!(setup.ordinal() == 0, Device, "there is only one {name}");
+        ensure!(
+            setup.ordinal() == 0,
+            Device,
+            "there is only one {name} device, whose ordinal is 0"
+        );
         open(setup)
     })
 }

@@ -1,6 +1,8 @@
+//! Small integer helpers that the back ends share.
+
 use std::ops::Range;
 
-/// `0..len` in pieces of `step`, the last perhaps shorter.
+/// Splits `0..len` into ranges of length `step`. The last range may be shorter.
 #[inline]
 pub fn pieces(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let piece =

@@ -1,4 +1,4 @@
-//! What the built-in tables have in common: their dispatch, and the operands of attention.
+//! Code that the built-in kernel tables share: the dispatch of calls to kernels, and the operands of attention.
 
 use crate::{
     base::Result,
@@ -6,9 +6,10 @@ use crate::{
     table::{Call, Input},
 };
 
-/// Gives a table `has_kernel` and `dispatch`, from one line for each operation.
+/// Implements `has_kernel` and `dispatch` for a kernel table, from a list with one line for each operation.
 ///
-/// `Sort.axis_last` hands the kernel operands whose axis has been moved. `if` adds a condition.
+/// A suffix, as in `Sort.axis_last`, moves the operation's axis to that place in the operands before the kernel runs.
+/// An `if` clause restricts the kernel to operations that satisfy a condition.
 macro_rules! kernels {
     ($Table:ty: $($(#[$needs:meta])? $Op:ident $(.$turn:ident)? $(if $accepts:expr)? => $kernel:expr,)*) => {
         impl $Table {
@@ -20,7 +21,7 @@ macro_rules! kernels {
                 false
             }
 
-            /// `otherwise` gets the calls that have no kernel here.
+            /// Runs the kernel for `call`. Calls that have no kernel in this table go to `otherwise`.
             #[inline(always)]
             fn dispatch(&self, call: Call, otherwise: fn(Call) -> Result<()>) -> Result<()> {
                 use $crate::backends::shared::op;
@@ -41,7 +42,7 @@ macro_rules! kernels {
 }
 pub(super) use kernels;
 
-/// Gives a closure in that list the types of its arguments.
+/// Returns its argument. It only tells the compiler the argument types of a closure in a `kernels!` list.
 #[inline(always)]
 pub fn typed<T, O>(
     kernel: impl Fn(&T, &O, Call) -> Result<()>,
@@ -56,7 +57,7 @@ pub mod op {
     };
 }
 
-/// The inputs of attention, with only the keys that count.
+/// The inputs of attention, with the keys and values sliced to the range that is attended to.
 pub struct Attended<'a> {
     pub scoring: &'a Attention,
     pub queries: &'a Input<'a>,

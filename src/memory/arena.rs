@@ -1,7 +1,8 @@
-//! One buffer for all the scratch of a plan, whatever its sizes.
+//! An arena: one buffer that holds all the scratch of a plan, whatever the sizes of its parts.
 //!
-//! The cache serves a request only with a block of about its size. A network whose layers all differ would thus cycle through
-//! several times the memory that it needs at once, and push its own values out of the processor's caches.
+//! The buffer cache serves a request only with a block of about the requested size. Without an arena, a network whose
+//! layers all differ in size would cycle through several times the memory that it needs at once, and push its own
+//! values out of the processor's caches.
 
 use std::{
     ops::Range,
@@ -11,7 +12,8 @@ use std::{
 use super::{Cache, HostBuffer, List, cache::ALIGNMENT};
 use crate::base::{Result, lock};
 
-/// The ranges that are in use, in ascending order. A new one takes the lowest gap that it fits.
+/// A first-fit allocator of byte ranges. It lists the ranges in use in ascending order, and a new range takes the
+/// lowest gap that is large enough.
 pub(crate) struct Ranges(List<Range<usize>>);
 
 impl Ranges {
@@ -43,7 +45,7 @@ impl Ranges {
 }
 
 pub(crate) struct Arena {
-    /// Only the parts reach its contents.
+    /// Its contents are accessed only through the buffers that [`HostBuffer::in_arena`] cuts from it.
     pub(super) buffer: HostBuffer,
     pub(super) ranges: Mutex<Ranges>,
 }
@@ -54,7 +56,7 @@ impl Arena {
         Ok(Arc::new(Arena { buffer, ranges: Mutex::new(Ranges::new()) }))
     }
 
-    /// A range that no other part has, unless the arena is too full.
+    /// Reserves a range of at least `bytes` bytes that overlaps no other. Returns `None` if the arena is too full.
     pub(super) fn take(&self, bytes: usize) -> Option<Range<usize>> {
         let mut ranges = lock(&self.ranges);
         let range = ranges.take(bytes);

@@ -1,8 +1,8 @@
-//! A process-wide limit on memory that many stores keep for reuse.
+//! Process-wide limits on the memory that caches keep for reuse.
 //!
-//! Each store has a quota, and touches nothing shared while it stays within it. A store that has
-//! gone over its quota calls [`Budget::settle`]. That gives it unassigned bytes, then quota that
-//! other stores do not use, and then evicts whatever has waited longest in any store.
+//! Each cache (a [`Store`]) has a quota, and touches no shared state while it stays within that quota. A store that has
+//! exceeded its quota calls [`Budget::settle`]. That call first gives it unassigned bytes, then quota that other stores
+//! do not use, and finally evicts the least recently used items of any store.
 
 use std::{
     env,
@@ -19,17 +19,17 @@ use crate::base::{Result, error, lock};
 const DEFAULT_CACHED_BYTES: usize = 512 << 20;
 /// The limit on the cached plans of all contexts and the recycled lists of all threads.
 const BOOKKEEPING_BYTES: usize = 128 << 20;
-/// A quota grows by at least this share of the limit, so that a store settles rarely.
+/// A quota grows by at least `limit / GRANTS` bytes at a time, so that a store rarely has to call [`Budget::settle`].
 const GRANTS: usize = 1024;
 
-/// What a store has evicted. It is dropped after all locks are released, since that may free lists
+/// The item that a store has evicted. It is dropped after all locks are released, because dropping it may free lists
 /// into another store.
 pub(crate) type Evicted = Box<dyn Send>;
 
-/// Keeps memory for reuse, and can give it up at any time, on any thread.
+/// A cache that keeps memory for reuse, and can give that memory up at any time, on any thread.
 pub(crate) trait Store: Send {
     fn account(&mut self, budget: &Budget) -> &mut Account;
-    /// The [`Account::now`] of the last use of what [`Store::evict`] would remove.
+    /// When the item that [`Store::evict`] would remove was last used, as a timestamp from [`Account::now`].
     fn last_use(&self, budget: &Budget) -> Option<u64>;
     /// Removes the least recently used item, and subtracts it from [`Account::held`].
     fn evict(&mut self, budget: &Budget) -> Evicted;
@@ -37,7 +37,7 @@ pub(crate) trait Store: Send {
 
 pub(crate) struct Budget {
     limit: usize,
-    /// Whether the user has set the limit, so that no allowance may pass it.
+    /// Whether the user has set the limit. If so, no allowance may exceed it.
     is_strict: bool,
     /// Whether its stores hold many small allocations, which stay resident after they are freed.
     has_small_items: bool,
@@ -53,7 +53,7 @@ pub(crate) struct Account {
     budget: Arc<Budget>,
     /// The bytes in the store.
     pub held: usize,
-    /// The bytes that it may hold outside the budget.
+    /// The extra bytes that the store may hold without counting towards the budget.
     pub allowance: usize,
     quota: usize,
     is_member: bool,
@@ -102,7 +102,7 @@ impl Budget {
         &BOOKKEEPING
     }
 
-    /// Brings an overdrawn store back within its quota. The caller must not hold the store's lock.
+    /// Brings a store that has exceeded its quota back within it. The caller must not hold the store's lock.
     #[cold]
     pub fn settle(&self, store: Arc<Mutex<dyn Store>>) {
         // These two are declared first so that they are dropped after the locks.
@@ -129,7 +129,7 @@ impl Budget {
             .filter_map(Weak::upgrade)
             .filter(|it| !Arc::ptr_eq(it, &store))
             .collect();
-        // A store that is locked is in use, and may be waiting for a device.
+        // Skip any store that is locked: it is in use, and its owner may be waiting for a device.
         let mut stores = Vec::from_iter(others.iter().filter_map(|other| match other.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -142,8 +142,8 @@ impl Budget {
             }
         }
 
-        // Small stores are spared, so that one context with ever-changing shapes does not keep the
-        // others cold. Together they hold at most a quarter of the limit.
+        // Nothing is evicted from other small stores, so that one context with ever-changing shapes does not keep
+        // emptying the other contexts' caches. Together the spared stores hold at most a quarter of the limit.
         let spared = self.limit / (4 * members.len()).max(32);
         let mut freed = 0;
         evicted = Vec::new();
@@ -183,7 +183,7 @@ impl Account {
         &self.budget
     }
 
-    /// The most that the store can hold.
+    /// The most bytes that the store can hold.
     pub fn limit(&self) -> usize {
         self.budget.limit.saturating_add(self.allowed())
     }
@@ -210,7 +210,8 @@ impl Account {
         self.held > self.quota && self.charged() > self.quota
     }
 
-    /// Takes unassigned bytes until the quota is `spare` above what is held, or none are left.
+    /// Takes unassigned bytes from the budget until the quota exceeds the charged bytes by `spare`, or until none are
+    /// left.
     fn raise_quota(&mut self, spare: usize) {
         let Budget { limit, assigned, .. } = &*self.budget;
         let wanted = self.charged().saturating_add(spare).saturating_sub(self.quota);
@@ -226,7 +227,7 @@ impl Account {
     }
 }
 
-/// A store declares its account last, so that its contents have been freed by now.
+/// A store declares its account as its last field, so the store's contents have been freed before this runs.
 impl Drop for Account {
     fn drop(&mut self) {
         self.budget.assigned.fetch_sub(self.quota, Relaxed);

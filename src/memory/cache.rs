@@ -1,3 +1,5 @@
+//! The caching allocator of one context, for host and device buffers.
+
 use std::{
     any::Any,
     collections::VecDeque,
@@ -8,11 +10,11 @@ use std::{
 use super::{Account, Budget, Evicted, MemoryId, Store, pages};
 use crate::base::{ErrorKind, Result, ensure, lock};
 
-/// A cache line, so that no vector load of an aligned row straddles two.
+/// Host buffers are aligned to a cache line, so that no vector load from an aligned row straddles two lines.
 pub(super) const ALIGNMENT: usize = 64;
 const MAX_CACHED_BLOCKS: usize = 1024;
 
-/// Initialised memory.
+/// One allocation of initialised memory, on the host or on a device.
 #[derive(Default)]
 pub(crate) struct Block {
     pub capacity: usize,
@@ -20,7 +22,7 @@ pub(crate) struct Block {
 }
 
 pub(crate) enum Contents {
-    /// With room to align its start.
+    /// Host memory, with extra bytes so that its start can be aligned.
     Host(Vec<u8>),
     /// An allocation of the back end's own type.
     #[cfg_attr(not(any(feature = "cuda", feature = "opencl")), expect(dead_code))]
@@ -46,7 +48,7 @@ impl Block {
     }
 }
 
-/// A block that no context will ask for again soon. Dropping it returns its pages to the system.
+/// A block that no context will request again soon. Dropping it returns its pages to the operating system.
 struct Discarded(Block);
 
 impl Drop for Discarded {
@@ -57,15 +59,15 @@ impl Drop for Discarded {
     }
 }
 
-/// One context's blocks: counts those in use, and keeps returned ones for the next request, within
-/// the budgets that it shares with all other contexts.
+/// The caching allocator of one context. It counts the blocks in use, and keeps returned blocks for later requests,
+/// within the budgets that it shares with all other contexts.
 pub(crate) struct Cache {
     limit: usize,
     state: Arc<Mutex<State>>,
 }
 
 struct State {
-    /// Least recently returned first, each with the time of its return.
+    /// The cached blocks, least recently returned first, each with the time of its return.
     free: VecDeque<(Block, u64)>,
     usage: Usage,
     is_closed: bool,
@@ -74,12 +76,13 @@ struct State {
     device: Option<Account>,
 }
 
-/// How a device's blocks are kept.
+/// The rules for caching a device's blocks.
 #[derive(Clone, Copy)]
 pub(crate) struct DeviceTerms {
-    /// In bytes.
+    /// The size of the device's largest allocation, in bytes.
     pub largest_block: usize,
-    /// Whether the same requests should get the same blocks, in whatever order those came back.
+    /// Whether the same requests should get the same blocks, in whatever order the blocks were returned. CUDA graphs
+    /// benefit when addresses repeat.
     pub repeats_choices: bool,
 }
 
@@ -87,9 +90,10 @@ pub(crate) struct DeviceTerms {
 pub(crate) struct Usage {
     pub allocations: u64,
     pub live: usize,
-    /// The most that has been live at once.
+    /// The most bytes that have been live at once.
     pub peak: usize,
-    /// The most that has been live at once since the last [`Allowance::begin_step`], whatever the user has reset.
+    /// The most bytes that have been live at once since the last [`Allowance::begin_step`]. A reset of the statistics
+    /// by the user does not affect it.
     peak_of_step: usize,
     pub cached: usize,
 }
@@ -115,7 +119,7 @@ impl Cache {
         Ok(Cache { limit, state: Arc::new(Mutex::new(state)) })
     }
 
-    /// The bytes that the memory limit leaves beside the blocks in use.
+    /// The bytes that can still be allocated under the memory limit.
     pub fn available(&self) -> usize {
         self.limit - self.usage().live
     }
@@ -128,13 +132,13 @@ impl Cache {
         lock(&self.state).usage
     }
 
-    /// Counts allocations and the peak from now.
+    /// Restarts the count of allocations and the measurement of the peak.
     pub fn reset_usage(&self) {
         let usage = &mut lock(&self.state).usage;
         (usage.allocations, usage.peak) = (0, usage.live);
     }
 
-    /// All contexts on the device share `budget`.
+    /// Sets the rules for caching the device's blocks. All contexts on the device share `budget`.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn set_terms(&self, terms: DeviceTerms, budget: &Arc<Budget>) {
         let mut state = lock(&self.state);
@@ -142,7 +146,7 @@ impl Cache {
         state.device.get_or_insert_with(|| Account::new(budget.clone()));
     }
 
-    /// Frees what is cached in this memory.
+    /// Frees all cached blocks that lie in `memory`.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
     pub fn free_in(&self, memory: MemoryId) {
         let mut state = lock(&self.state);
@@ -151,7 +155,7 @@ impl Cache {
         }
     }
 
-    /// Frees what is cached, and from now on whatever comes back.
+    /// Frees all cached blocks. Blocks that are returned afterwards are freed at once.
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.is_closed = true;
@@ -162,8 +166,8 @@ impl Cache {
         state.device.iter_mut().for_each(Account::return_unused_quota);
     }
 
-    /// A block of at least `bytes` in this memory, or the host's if `None`, and whether it is fresh
-    /// from `allocate`, which takes its capacity.
+    /// Returns a block of at least `bytes` bytes in `memory` (host memory if `None`), and whether it is newly
+    /// allocated. If no cached block fits, `allocate` is called with the capacity of the new block.
     pub fn take(
         &self,
         memory: Option<MemoryId>,
@@ -231,8 +235,8 @@ impl Cache {
     }
 }
 
-/// Lets a context keep the buffers of a training step beyond the budget, until this is dropped. A step
-/// that passed the budget would otherwise spend half its time in page faults.
+/// Lets a context keep the buffers of one training step cached beyond the budget, until this value is dropped. A step
+/// that exceeds the budget would otherwise spend half its time in page faults.
 #[derive(Debug, Default)]
 pub(crate) struct Allowance {
     cache: Weak<Cache>,
@@ -240,7 +244,7 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
-    /// Starts to measure a step on the context that has this cache. Returns the bytes in use now.
+    /// Starts measuring a step on the context that owns `cache`. Returns the bytes that are currently in use.
     pub fn begin_step(&mut self, cache: &Arc<Cache>) -> usize {
         if !ptr::eq(self.cache.as_ptr(), &**cache) {
             *self = Allowance { cache: Arc::downgrade(cache), bytes: 0 };
@@ -250,11 +254,11 @@ impl Allowance {
         usage.live
     }
 
-    /// Grows to what the step has needed beyond the bytes that were in use `before` it.
+    /// Grows the allowance to cover the step's peak usage, less the bytes that were in use `before` the step.
     pub fn end_step(&mut self, before: usize) {
         let Some(cache) = &self.cache.upgrade() else { return };
         let needed = cache.usage().peak_of_step.saturating_sub(before);
-        // A block serves only sizes near its own, so the blocks of a step add up to more than its peak.
+        // A block serves only requests near its own size, so the blocks of a step add up to more than its peak.
         self.resize(cache, self.bytes.max(needed + needed / 4));
     }
 
@@ -320,7 +324,7 @@ impl Store for State {
     }
 }
 
-/// Rounds up by an eighth at most, so that shapes which change a little share blocks.
+/// Rounds a size up by at most an eighth, so that shapes which differ only a little can reuse the same blocks.
 fn size_class(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(ALIGNMENT))
 }

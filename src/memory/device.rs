@@ -1,3 +1,5 @@
+//! The traits through which a kernel table exposes device memory, and the counting of transfers.
+
 use std::{
     any::Any,
     cell::Cell,
@@ -11,9 +13,9 @@ use std::{
 use super::{Cache, recycler};
 use crate::base::{DType, Result};
 
-/// An address space other than the host's, as one kernel table reaches it.
+/// A device's address space, in which a kernel table allocates buffers and to which it uploads data.
 ///
-/// A blob keeps one copy for each [`MemoryId`], so tables that report the same id share copies.
+/// A blob keeps one copy for each [`MemoryId`], so kernel tables that report the same id share copies.
 ///
 /// ```
 /// # use std::{any::Any, sync::{Arc, Mutex}};
@@ -55,28 +57,29 @@ use crate::base::{DType, Result};
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Memory: Send + Sync {
-    /// The address space.
+    /// Returns the identity of this address space.
     fn id(&self) -> MemoryId;
 
-    /// A buffer of `bytes` initialised bytes, which may be none.
+    /// Allocates a buffer of `bytes` initialised bytes. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn DeviceBuffer>>;
 
-    /// Copies `bytes` to the start of a buffer of this address space, and is done with `bytes`
-    /// when it returns.
+    /// Copies `bytes` to the start of the buffer `to`, which belongs to this address space. The implementation must not
+    /// read `bytes` after it returns.
     fn upload(&self, bytes: &[u8], to: &dyn DeviceBuffer) -> Result<()>;
 
-    /// Lets the next download of a buffer wait only for the work that is queued now, and tells whether it can.
+    /// Arranges for the next download of a buffer to wait only for the work that is already queued, and not for later
+    /// work. Returns whether the device supports this. The default returns `false`.
     fn prepare_download(&self, _buffer: &dyn DeviceBuffer) -> Result<bool> {
         Ok(false)
     }
 }
 
-/// An allocation in a [`Memory`]. A table gets its own type back by downcasting.
+/// An allocation in a [`Memory`]. A kernel table recovers its own buffer type by downcasting.
 ///
-/// It owns its device, its ordering and its release: any thread may read or drop it, also after
-/// the context that made it is gone.
+/// A buffer keeps its device alive, orders its own accesses and releases itself. Any thread may read or drop it, even
+/// after the context that made it is gone.
 pub trait DeviceBuffer: Any + Send + Sync {
-    /// Waits for the last write, then fills `bytes` from the start of the buffer.
+    /// Waits for the last write to the buffer, then fills `bytes` from the start of the buffer.
     fn download(&self, bytes: &mut [u8]) -> Result<()>;
 }
 
@@ -85,7 +88,7 @@ pub trait DeviceBuffer: Any + Send + Sync {
 pub struct MemoryId(u64);
 
 impl MemoryId {
-    /// An id that differs from all others.
+    /// Returns a new id that differs from all others in the process.
     ///
     /// ```
     /// # use blobmath::kernels::MemoryId;
@@ -97,10 +100,10 @@ impl MemoryId {
     }
 }
 
-/// A context's way to its memories, which counts what moves between them.
+/// A context's access to host and device memory. It counts the bytes that are copied between the two.
 pub(crate) struct Transfers {
     pub cache: Arc<Cache>,
-    /// `None` where the table computes in the host's memory.
+    /// `None` if the kernel table computes in host memory.
     pub device: Option<Arc<dyn Memory>>,
     pub uploaded: Cell<u64>,
     pub downloaded: Cell<u64>,
@@ -119,19 +122,20 @@ impl Transfers {
         Ok(())
     }
 
-    /// Bools arrive as 0 or 1, whatever the device held.
+    /// Copies a device buffer to the host. Bools arrive as 0 or 1, whatever the device held.
     pub fn download(&self, from: &dyn DeviceBuffer, dtype: DType, bytes: &mut [u8]) -> Result<()> {
         Transfers::download_counting(&self.downloaded, from, dtype, bytes)
     }
 
-    /// As [`Transfers::download`], adding the bytes to this `counter`.
+    /// Like [`Transfers::download`], but adds the number of bytes to `counter`.
     pub fn download_counting(
         counter: &Cell<u64>,
         from: &dyn DeviceBuffer,
         dtype: DType,
         bytes: &mut [u8],
     ) -> Result<()> {
-        // The buffer may be a user's, which may fail or panic after it has written.
+        // The buffer may be implemented by a user, and may fail or panic after writing to `bytes`. The bools must be
+        // made valid even then.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| from.download(bytes)));
         dtype.make_valid(bytes);
         outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
@@ -142,7 +146,7 @@ impl Transfers {
 
 impl Drop for Transfers {
     fn drop(&mut self) {
-        // Blobs that outlive the context keep the cache alive, but nothing can take from it again.
+        // Blobs that outlive the context keep the cache alive, but nothing can allocate from it again.
         self.cache.close();
         recycler::release();
     }

@@ -1,4 +1,4 @@
-//! A list that is nearly always short.
+//! A small vector, for lists that are nearly always short.
 
 use std::ops::Deref;
 
@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 
 use super::List;
 
-/// Up to three items lie inline, and more in recycled memory.
+/// A list that stores up to three items inline, and more in a [`List`].
 pub(crate) enum Few<T> {
     Inline(ArrayVec<T, 3>),
     More(List<T>),
@@ -15,7 +15,7 @@ pub(crate) enum Few<T> {
 impl<T> Few<T> {
     pub const EMPTY: Few<T> = Few::Inline(ArrayVec::new_const());
 
-    /// Takes the last item out.
+    /// Removes and returns the last item.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
         match self {

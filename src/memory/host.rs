@@ -1,3 +1,4 @@
+//! Buffers in host memory, which come from a context's cache, an arena or a user's `Vec`.
 #![allow(unsafe_code)]
 
 use std::{any::Any, ops::RangeInclusive, ptr::NonNull, slice, sync::Arc};
@@ -11,7 +12,8 @@ use super::{
 };
 use crate::base::{Element, Result, error, lock};
 
-/// A smaller buffer is not worth a system call. A larger one is mostly huge pages, and may never be used in full.
+/// The sizes of new buffers whose pages are pre-faulted. A smaller buffer is not worth a system call. A larger buffer
+/// consists mostly of huge pages, and may never be used in full.
 const POPULATED_BYTES: RangeInclusive<usize> = 128 << 10..=6 << 20;
 
 /// Initialised host memory that releases itself, on any thread and after its context is gone.
@@ -23,9 +25,9 @@ pub(crate) struct HostBuffer {
 
 enum Owner {
     Cache(Block, Arc<Cache>),
-    /// With the start of its range there.
+    /// An arena, and the offset at which the buffer's range starts in it.
     Arena(Arc<Arena>, usize),
-    /// Aligned for its own element type only.
+    /// A user's vector, which is aligned only for its own element type.
     Foreign(Box<dyn Any + Send + Sync>),
     /// The buffer is empty, or its owner has been taken.
     Nobody,
@@ -33,11 +35,11 @@ enum Owner {
 
 // SAFETY: `start` points into memory that `owner` holds, and every owner is `Send`.
 unsafe impl Send for HostBuffer {}
-// SAFETY: a shared reference reads, or gives out a raw pointer whose users state why they may use it.
+// SAFETY: a shared reference only reads, or gives out a raw pointer whose users state why their access is sound.
 unsafe impl Sync for HostBuffer {}
 
 impl HostBuffer {
-    /// At least `bytes` bytes, holding whatever their last user left unless `zeroed`.
+    /// Allocates at least `bytes` bytes. Unless `zeroed` is set, they hold whatever their last user left.
     pub fn allocate(cache: &Arc<Cache>, bytes: usize, zeroed: bool) -> Result<HostBuffer> {
         if bytes == 0 {
             return Ok(HostBuffer {
@@ -48,7 +50,9 @@ impl HostBuffer {
         }
         let (mut block, fresh) = cache.take(None, bytes, |capacity| {
             let memory = bytemuck::allocation::try_zeroed_vec(capacity + ALIGNMENT);
-            memory.map(Contents::Host).map_err(|()| error!(OutOfMemory, "the system refused them"))
+            memory
+                .map(Contents::Host)
+                .map_err(|()| error!(OutOfMemory, "the system refused the allocation"))
         })?;
         let Contents::Host(memory) = &mut block.contents else {
             unreachable!("a host block was asked for")
@@ -71,7 +75,7 @@ impl HostBuffer {
         })
     }
 
-    /// At least `bytes` bytes of an arena, with arbitrary contents, if it has room.
+    /// Takes at least `bytes` bytes with arbitrary contents from an arena. Returns `None` if the arena has no room.
     pub fn in_arena(arena: &Arc<Arena>, bytes: usize) -> Option<HostBuffer> {
         let range = arena.take(bytes)?;
         // SAFETY: the range lies within the arena's buffer, and is ours alone until we give it back.
@@ -86,8 +90,8 @@ impl HostBuffer {
     /// Working memory for `len` values of `T`, with arbitrary contents.
     pub fn scratch<T: Pod>(cache: &Arc<Cache>, len: usize) -> Result<HostBuffer> {
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
-        let bytes =
-            bytes.ok_or_else(|| error!(OutOfMemory, "scratch for {len} values overflows"))?;
+        let bytes = bytes
+            .ok_or_else(|| error!(OutOfMemory, "the size of scratch for {len} values overflows"))?;
         HostBuffer::allocate(cache, bytes, false)
     }
 
@@ -96,12 +100,12 @@ impl HostBuffer {
         HostBuffer { start, capacity, owner: Owner::Foreign(Box::new(data)) }
     }
 
-    /// Whether [`HostBuffer::into_vec`] gives a vector.
+    /// Whether [`HostBuffer::into_vec`] would return a vector.
     pub fn is_vec<T: Element>(&self) -> bool {
         matches!(&self.owner, Owner::Foreign(owner) if owner.is::<Vec<T>>())
     }
 
-    /// The vector that this buffer was made from.
+    /// Returns the vector that this buffer was made from, if there is one and its element type is `T`.
     pub fn into_vec<T: Element>(mut self) -> Option<Vec<T>> {
         match &mut self.owner {
             Owner::Foreign(owner) => owner.downcast_mut().map(std::mem::take),
@@ -118,7 +122,7 @@ impl HostBuffer {
         self.capacity
     }
 
-    /// The first `len` values, of a buffer that is never written through [`HostBuffer::start`].
+    /// The first `len` values. The buffer must never be written through [`HostBuffer::start`].
     pub fn as_slice<T: Pod>(&self, len: usize) -> &[T] {
         // SAFETY: `capacity` initialised bytes lie at `start`. Only `Storage` writes through `&self`,
         // and it keeps those buffers to itself.
@@ -126,7 +130,7 @@ impl HostBuffer {
         bytemuck::cast_slice(&bytes[..len * size_of::<T>()])
     }
 
-    /// The first `len` values. Whoever stores bools here must write only 0 and 1.
+    /// The first `len` values, for writing. A caller that stores bools must write only 0 and 1.
     pub fn as_mut_slice<T: Pod>(&mut self, len: usize) -> &mut [T] {
         // SAFETY: `capacity` initialised bytes lie at `start`, and `&mut self` excludes other users.
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.capacity) };

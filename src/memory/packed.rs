@@ -1,29 +1,32 @@
+//! Copies of a blob's weights that are pre-packed into panels for the CPU's matmul and convolution kernels.
+
 use std::{any::Any, sync::OnceLock};
 
 use super::{HostBuffer, Transfers};
 use crate::base::{DType, Result};
 
-/// Copies of a blob in the order in which the CPU's products read it.
+/// Copies of a blob, packed in the order in which the CPU's matmul kernels read it.
 #[derive(Default)]
 pub(crate) struct PackedCopies {
-    /// There is room for two: a matrix, and its transpose for the backward pass.
+    /// There is room for two copies: a matrix, and its transpose for the backward pass.
     slots: [OnceLock<(PackedKey, Parts)>; 2],
-    /// Present if the plain elements have been dropped.
+    /// The compressed copy, if the blob's plain elements have been dropped.
     pub(super) only_copy: Option<Box<dyn Compressed>>,
 }
 
-/// A form of a blob's elements from which they can be had again.
+/// A compressed representation from which a blob's elements can be decoded.
 pub(crate) trait Compressed: Any + Send + Sync {
-    /// Sets all elements, in their stored order.
+    /// Decodes all elements into `bytes`, in the blob's storage order.
     fn decode(&self, dtype: DType, bytes: &mut [u8]) -> Result<()>;
 
     fn evict(&mut self, transfers: &Transfers) -> Result<()>;
 }
 
-/// A transposed convolution packs the taps of each phase by themselves.
+/// The parts of one packed copy. There is usually one, but a transposed convolution packs the filter taps of each
+/// stride phase separately.
 type Parts = Box<[OnceLock<HostBuffer>]>;
 
-/// Which elements a copy holds, and in panels of what width.
+/// Identifies a packed copy: which elements it holds, and how they are packed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PackedKey {
     pub offset: usize,
@@ -32,8 +35,8 @@ pub(crate) struct PackedKey {
     pub panel_width: usize,
     /// The dtype of the packed elements.
     pub dtype: DType,
-    /// For the weights of a convolution: the extents and the strides of the taps, the steps between those of a
-    /// phase, and then the groups and a number for the method.
+    /// For the weights of a convolution, four pairs: the filter's height and width, the strides of those two axes, the
+    /// steps between the taps of one stride phase, and finally the group count and a number for the algorithm.
     pub window: [[isize; 2]; 4],
 }
 
@@ -47,7 +50,8 @@ impl PackedCopies {
         self.only_copy.as_deref()
     }
 
-    /// The copy for `key`, made now if there is room and memory for it.
+    /// Returns the copy for `key`, and calls `pack` to make it on first use. Returns `None` if both slots hold other
+    /// keys, or if there is no memory for the copy.
     pub fn get_or_pack(
         &self,
         key: PackedKey,
@@ -56,7 +60,7 @@ impl PackedCopies {
         self.part_or_pack(key, [0, 1], pack)
     }
 
-    /// The same, for one part of a copy that has up to `count`.
+    /// Like [`PackedCopies::get_or_pack`], for part `index` of a copy that has up to `count` parts.
     pub fn part_or_pack(
         &self,
         key: PackedKey,
@@ -67,7 +71,8 @@ impl PackedCopies {
             let (held, parts) =
                 slot.get_or_init(|| (key, (0..count).map(|_| OnceLock::new()).collect()));
             if *held == key {
-                // Packing may wait for helpers, so it holds no lock. Another thread may be quicker.
+                // Packing may wait for helper threads, so it runs without a lock. If another thread finishes first,
+                // that thread's copy is used.
                 return parts[index]
                     .get()
                     .or_else(|| pack().map(|it| parts[index].get_or_init(|| it)));

@@ -1,4 +1,5 @@
-//! Advice to the system about pages. Outside Linux, these functions do nothing.
+//! Advice to the operating system about memory pages (`madvise`, `malloc_trim`). Outside Linux, these functions do
+//! nothing.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,29 +10,30 @@ use rustix::mm::{Advice, madvise};
 /// Trimming walks the whole heap, so it waits until this many bytes have been freed.
 const TRIM_BYTES: usize = 4 << 20;
 
-/// A large operand spans more small pages than the processor can keep the addresses of.
+/// Requests transparent huge pages, because a large operand spans more small pages than the TLB can hold.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn ask_for_huge_pages(memory: &mut [u8]) {
     #[cfg(target_os = "linux")]
     if let pages @ [_, ..] = whole_pages(memory, 2 << 20) {
-        // SAFETY: the range is that of `pages`, and this advice changes no contents.
+        // SAFETY: the range is exactly the slice `pages`, and this advice changes no contents.
         let _ = unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxHugepage) };
     }
 }
 
-/// Has the system map new memory in one call, which is quicker than a fault for each page. Kernels before Linux 5.14 refuse.
+/// Pre-faults new memory in one system call, which is faster than a page fault for each page. Linux kernels before 5.14
+/// refuse the call.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn populate(memory: &mut [u8]) {
     #[cfg(target_os = "linux")]
     if let pages @ [_, ..] = whole_pages(memory, rustix::param::page_size()) {
-        // SAFETY: the range is that of `pages`, and this advice changes no contents.
+        // SAFETY: the range is exactly the slice `pages`, and this advice changes no contents.
         let _ =
             unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxPopulateWrite) };
     }
 }
 
-/// Returns the pages of memory that is about to be freed to the system. The allocator would keep
-/// those of a buffer under 32 MiB resident, for the thread that allocated it.
+/// Returns the pages of `memory`, which is about to be freed, to the operating system. The allocator would otherwise
+/// keep the pages of a buffer under 32 MiB resident, for the thread that allocated it.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn discard(memory: &mut [u8]) {
     #[cfg(target_os = "linux")]
@@ -42,8 +44,8 @@ pub fn discard(memory: &mut [u8]) {
     }
 }
 
-/// Counts small allocations that have been freed for good. Once they add up, glibc is asked to
-/// return the free pages of its heap, which it otherwise does only at the heap's end.
+/// Records that `freed` bytes of small allocations have been freed for good. Once the total reaches [`TRIM_BYTES`],
+/// glibc is asked to release the free pages of its heap. By itself it releases only the pages at the heap's end.
 pub fn trim_heap_after(freed: usize) {
     static FREED: AtomicUsize = AtomicUsize::new(0);
     if FREED.fetch_add(freed, Relaxed) + freed >= TRIM_BYTES {

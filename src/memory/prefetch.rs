@@ -1,9 +1,9 @@
-//! Asks for memory before it is needed.
+//! Software prefetching. Outside x86-64, these functions do nothing.
 #![cfg_attr(target_arch = "x86_64", allow(unsafe_code))]
 
 pub const CACHE_LINE: usize = 64;
 
-/// Asks for a cache line, at any address.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch<T>(address: *const T) {
@@ -14,13 +14,13 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
-/// Asks for `bytes` bytes from any address, a line at a time.
+/// Prefetches `bytes` bytes from `start`, one cache line at a time. The addresses need not be valid.
 #[inline(always)]
 pub fn prefetch_bytes<T>(start: *const T, bytes: usize) {
     (0..bytes).step_by(CACHE_LINE).for_each(|at| prefetch(start.wrapping_byte_add(at)));
 }
 
-/// Asks for all of a value, wherever it starts within a line.
+/// Prefetches all of a value, wherever it starts within a cache line.
 #[inline(always)]
 pub fn prefetch_value<T: ?Sized>(value: &T) {
     prefetch_bytes(std::ptr::from_ref(value).cast::<u8>(), size_of_val(value) + CACHE_LINE - 1);

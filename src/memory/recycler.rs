@@ -1,7 +1,8 @@
-//! An allocator for what a call builds and drops again, so that a warm call leaves the heap alone.
+//! A free-list allocator for the temporary data that a call builds and drops, so that a warm call makes no heap
+//! allocations.
 //!
-//! A thread keeps two short lists of free blocks for each size class, which need no lock. Further
-//! lists go to its [`Overflow`], which counts towards the process's budget and can be evicted.
+//! Each thread keeps two short lists of free blocks for each size class, and uses them without a lock. Further lists go
+//! to the thread's [`Overflow`], which counts towards the process's budget and can be evicted.
 #![allow(unsafe_code)]
 
 use std::{
@@ -21,24 +22,24 @@ use allocator_api2::{
 use super::{Account, Budget, Evicted, Store};
 use crate::base::lock;
 
-/// The most bytes in one list. A larger block goes to the overflow alone.
+/// The most bytes in one free list. A larger block goes to the overflow as a list of its own.
 const LIST_BYTES: usize = 64 << 10;
-/// What an overflow keeps of each size class, and so the largest block that is recycled.
+/// The most bytes that an overflow keeps of each size class. This is also the largest block that is recycled.
 const KEPT_BYTES: usize = 4 << 20;
-/// The classes are multiples of this up to [`SMALL`], and then powers of two.
+/// The size classes are multiples of `STEP` up to [`SMALL`], and powers of two above that.
 const STEP: usize = 32;
 const SMALL: usize = 256;
 const CLASSES: usize = SMALL / STEP + (KEPT_BYTES / SMALL).ilog2() as usize;
 const ALIGNMENT: usize = 16;
 
-/// Keeps freed blocks for the thread that frees them.
+/// An allocator that keeps freed blocks for reuse by the thread that frees them.
 #[derive(Clone, Copy)]
 pub(crate) struct Recycler;
 
 /// Each free block starts with the address of the next.
 type Next = Option<NonNull<u8>>;
 
-/// Owns free blocks of one class.
+/// A linked list that owns free blocks of one size class.
 struct FreeList {
     first: Cell<Next>,
     bytes: Cell<usize>,
@@ -50,7 +51,8 @@ unsafe impl Send for FreeList {}
 
 struct FreeLists {
     current: [FreeList; CLASSES],
-    /// A full list or an empty one, so that use near the end of `current` takes no lock.
+    /// For each class, a list that is either full or empty. It avoids taking a lock each time `current` alternates
+    /// around being full or empty.
     spare: [FreeList; CLASSES],
     overflow: RefCell<Option<Arc<Mutex<Overflow>>>>,
 }
@@ -78,10 +80,10 @@ const fn empty_lists() -> [FreeList; CLASSES] {
     lists
 }
 
-/// Frees the calling thread's blocks, if it has had enough of them for an overflow.
+/// Frees the calling thread's cached blocks, if the thread has cached enough to have an overflow.
 pub(super) fn release() {
     let _ = FREE.try_with(|free| {
-        // It is dropped last, since that trims the heap.
+        // The overflow is dropped last, because dropping it trims the heap.
         if let Some(_overflow) = free.overflow.take() {
             for list in free.current.iter().chain(&free.spare) {
                 FreeList::new(list.class).swap(list);
@@ -90,7 +92,7 @@ pub(super) fn release() {
     });
 }
 
-/// The class that serves `wanted`, and the layout of its blocks.
+/// The size class that serves `wanted`, and the layout of that class's blocks. `None` if such blocks are not recycled.
 #[inline(always)]
 fn class_of(wanted: Layout) -> Option<(usize, Layout)> {
     let (class, size) = match wanted.size() {
@@ -110,7 +112,7 @@ impl FreeList {
         FreeList { first: Cell::new(None), bytes: Cell::new(0), class }
     }
 
-    /// `size` is that of the class.
+    /// Takes the first block off the list. `size` is the block size of the list's class.
     #[inline(always)]
     fn pop(&self, size: usize) -> Next {
         let block = self.first.get()?;
@@ -122,10 +124,10 @@ impl FreeList {
 
     /// # Safety
     ///
-    /// The caller gives up `block`, which `Global` allocated in the layout of this list's class.
+    /// The caller gives up `block`, which `Global` must have allocated with the layout of this list's class.
     #[inline(always)]
     unsafe fn push(&self, block: NonNull<u8>, size: usize) {
-        // SAFETY: the block is the list's now, and any class has room for an address.
+        // SAFETY: the list owns the block from here on, and a block of any class has room for an address.
         unsafe { block.cast::<Next>().write(self.first.replace(Some(block))) };
         self.bytes.set(self.bytes.get() + size);
     }
@@ -145,7 +147,7 @@ impl Drop for FreeList {
         };
         let layout = Layout::from_size_align(size, ALIGNMENT).expect("a class has a layout");
         while let Some(block) = self.pop(size) {
-            // SAFETY: the list owned it, and this is the layout of its class.
+            // SAFETY: the list owned the block, and this is the layout of its class.
             unsafe { Global.deallocate(block, layout) };
         }
     }
@@ -174,7 +176,7 @@ impl FreeLists {
         let (current, full) = (&self.current[class], FreeList::new(class));
         full.swap(&self.spare[class]);
         current.swap(&self.spare[class]);
-        // SAFETY: the caller promises it, and both lists are of that class.
+        // SAFETY: the caller gives up a block of this class, and both lists belong to that class.
         unsafe { if size > LIST_BYTES { &full } else { current }.push(block, size) };
         if full.first.get().is_some() {
             let overflow = self.overflow.borrow_mut().get_or_insert_with(Overflow::new).clone();
@@ -224,7 +226,7 @@ impl Store for Overflow {
     }
 }
 
-// SAFETY: each block is one of `Global`, in the layout of its class, and has one owner at a time.
+// SAFETY: each block comes from `Global`, has the layout of its class, and has one owner at a time.
 unsafe impl Allocator for Recycler {
     #[inline(always)]
     fn allocate(&self, wanted: Layout) -> Result<NonNull<[u8]>, AllocError> {
@@ -261,7 +263,7 @@ unsafe impl Allocator for Recycler {
     }
 }
 
-/// A vector in recycled memory.
+/// A vector that allocates from the [`Recycler`].
 pub(crate) struct List<T>(Vec<T, Recycler>);
 
 impl<T> List<T> {

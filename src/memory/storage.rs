@@ -1,3 +1,4 @@
+//! The storage behind a blob, which tracks its copies on the host and on devices and moves data between them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -13,45 +14,46 @@ use std::{
 use super::{Compressed, DeviceBuffer, HostBuffer, Memory, MemoryId, PackedCopies, Transfers};
 use crate::base::{DType, Element, Result, lock};
 
-/// A blob's elements, and which memories hold a current copy of them.
+/// A blob's elements, with a record of which memories hold a current (up-to-date) copy.
 ///
-/// Through `&self` copies are added, never changed or freed: one is filled under the mutex and then
+/// Through `&self`, copies can be added but never changed or freed: a new copy is filled under the mutex and then
 /// published. Only `&mut self` makes copies stale, and their allocations are kept for reuse.
 pub(crate) struct Storage {
     dtype: DType,
     bytes: usize,
     host: Option<HostBuffer>,
-    /// The host's buffer where a reader had to make it. Writers spare themselves this cell's atomics.
+    /// The host buffer, if it had to be allocated through `&self`. Writers use `host` instead, which avoids this cell's
+    /// atomic operations.
     late_host: OnceLock<Box<HostBuffer>>,
     host_is_current: AtomicBool,
     replicas: Mutex<Vec<Replica>>,
-    /// Present if the owner asked for them.
+    /// The packed copies, if the blob's owner asked to keep any.
     packed: Option<Box<PackedCopies>>,
-    /// Whether it reads as zeros until it is first written. If not, it reads as any valid elements.
+    /// Whether the storage reads as zeros until it is first written. If not, it reads as arbitrary valid elements.
     starts_as_zeros: bool,
-    /// Present if its first elements are made only when something reads them.
+    /// The lazy initialiser, if the initial elements are computed only when something reads them.
     recipe: Option<Box<Recipe>>,
-    /// Its name in a model, for errors.
+    /// The blob's name in a model, for error messages.
     name: OnceLock<Box<Mutex<String>>>,
-    /// A mark that any write clears, and that is otherwise 0.
+    /// A nonzero mark that `Blob::stamp` gives to a group of blobs. Any write resets it to 0.
     pub stamp: u64,
 }
 
-/// Sets all the bytes of a storage of this dtype.
+/// A lazy initialiser, which sets all the bytes of a storage of the given dtype.
 pub(crate) type Recipe = Arc<dyn Fn(DType, &mut [u8]) -> Result<()> + Send + Sync + RefUnwindSafe>;
 
 struct Replica {
     memory: MemoryId,
     buffer: Arc<dyn DeviceBuffer>,
     is_current: bool,
-    /// Whether its download has been prepared since its last write.
+    /// Whether [`Memory::prepare_download`] has succeeded for this copy since it was last written.
     is_prepared: bool,
 }
 
 /// Whether a write needs the old contents.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
-    /// It sets every element and reads none.
+    /// The write sets every element and reads none.
     Overwrite,
     Update,
 }
@@ -87,7 +89,7 @@ impl Storage {
         Ok(Storage { starts_as_zeros: true, ..Storage::new(dtype, len)? })
     }
 
-    /// Elements that take no memory and no time until they are read.
+    /// Storage that `recipe` initialises on the first read. Until then it takes no memory and no time.
     pub fn deferred(dtype: DType, len: usize, recipe: Recipe) -> Result<Storage> {
         Ok(Storage { recipe: Some(Box::new(recipe)), ..Storage::new(dtype, len)? })
     }
@@ -97,7 +99,7 @@ impl Storage {
         self.recipe.as_deref().filter(|_| self.host().is_none() && lock(&self.replicas).is_empty())
     }
 
-    /// Empty unless a model has named it.
+    /// The blob's name, which is empty unless a model has set it.
     pub fn name(&self) -> MutexGuard<'_, String> {
         lock(self.name.get_or_init(Box::default))
     }
@@ -108,7 +110,8 @@ impl Storage {
         Ok(storage.holding(buffer))
     }
 
-    /// Storage of numbers with arbitrary contents, in an arena if that has room.
+    /// Storage with arbitrary contents, placed in `arena` if that has room. Bools never go there, because an arbitrary
+    /// byte is not a valid `bool`.
     pub fn in_arena(dtype: DType, len: usize, arena: &Arc<super::Arena>) -> Result<Storage> {
         let storage = Storage::new(dtype, len)?;
         Ok(match HostBuffer::in_arena(arena, storage.bytes).filter(|_| dtype != DType::Bool) {
@@ -136,7 +139,7 @@ impl Storage {
         Ok(Storage::new(T::DTYPE, data.len())?.holding(HostBuffer::from_vec(data)))
     }
 
-    /// Its elements are decoded on the host when something first reads them.
+    /// Storage that holds only a compressed copy. Its elements are decoded on the host when something first reads them.
     pub fn compressed(dtype: DType, len: usize, copy: Box<dyn Compressed>) -> Result<Storage> {
         let packed = Some(Box::new(PackedCopies::of_only_copy(copy)));
         Ok(Storage { packed, ..Storage::new(dtype, len)? })
@@ -151,7 +154,7 @@ impl Storage {
         Storage { host: Some(buffer), host_is_current: true.into(), ..self }
     }
 
-    /// Takes out the vector that this storage was made from, if that is current.
+    /// Takes out the vector that this storage was made from, if that vector still holds the current copy.
     pub fn take_vec<T: Element>(&mut self) -> Option<Vec<T>> {
         if !(*self.host_is_current.get_mut() && self.host.as_ref()?.is_vec::<T>()) {
             return None;
@@ -200,7 +203,7 @@ impl Storage {
         Ok(replicas[index].buffer.clone())
     }
 
-    /// Has `memory` prepare the download of its copy, if that is current.
+    /// Asks `memory` to prepare the download of the copy that it holds, if that copy is current.
     pub fn prepare_download(&self, memory: &dyn Memory) -> Result<()> {
         for replica in
             lock(&self.replicas).iter_mut().filter(|it| it.is_current && it.memory == memory.id())
@@ -210,7 +213,7 @@ impl Storage {
         Ok(())
     }
 
-    /// The host's buffer, for a write that [`Storage::commit`] will follow.
+    /// Returns the host buffer for a write. The caller must call [`Storage::commit`] after writing.
     #[inline]
     pub fn for_host_write(&mut self, access: Access, transfers: &Transfers) -> Result<NonNull<u8>> {
         match access {
@@ -222,7 +225,7 @@ impl Storage {
         }
     }
 
-    /// The buffer in `memory`, for a write that [`Storage::commit`] will follow.
+    /// Returns the buffer in `memory` for a write. The caller must call [`Storage::commit`] after writing.
     pub fn for_device_write(
         &mut self,
         access: Access,
@@ -237,7 +240,7 @@ impl Storage {
         Ok(replicas[index].buffer.clone())
     }
 
-    /// Records that the copy in `written`, or the host's if `None`, is now the only current one.
+    /// Records that the copy in the memory `written` (the host if `None`) is the only current copy.
     #[inline]
     pub fn commit(&mut self, written: Option<MemoryId>) {
         (*self.host_is_current.get_mut(), self.stamp) = (written.is_none(), 0);
@@ -264,13 +267,17 @@ impl Storage {
         }
     }
 
-    /// Frees every copy but the host's.
+    /// Frees every copy but the host's. If the storage has a compressed copy, only that is kept.
     pub fn evict(&mut self, transfers: &Transfers) -> Result<()> {
         let Some(copy) = self.packed.as_mut().and_then(|packed| packed.only_copy.as_mut()) else {
             return self.keep_only_host(transfers);
         };
         copy.evict(transfers)?;
-        let copy = self.packed.take().and_then(|packed| packed.only_copy).expect("it was there");
+        let copy = self
+            .packed
+            .take()
+            .and_then(|packed| packed.only_copy)
+            .expect("the compressed copy was found above");
         Storage::compressed(self.dtype, self.len(), copy).map(|storage| *self = storage)
     }
 
@@ -281,7 +288,7 @@ impl Storage {
         Ok(())
     }
 
-    /// Keeps the first elements and makes new ones zero.
+    /// Changes the length to `len`. Existing elements are kept as far as they fit, and new elements are zero.
     pub fn resize(&mut self, len: usize, transfers: &Transfers) -> Result<()> {
         let bytes = self.dtype.size_of(len)?;
         if bytes == self.bytes {
@@ -301,7 +308,7 @@ impl Storage {
         Ok(())
     }
 
-    /// `replicas` is the locked list, which makes this the only thread that fills a copy.
+    /// Makes the host's copy current. The caller holds the lock on `replicas`, so no other thread is filling a copy.
     #[cold]
     fn fill_host(
         &self,
@@ -312,8 +319,8 @@ impl Storage {
             return Ok(start);
         }
         let start = self.host_buffer(transfers)?.start();
-        // SAFETY: a stale copy has no readers: `&mut self` made it stale, and `current_host` has
-        // given it to nobody since. The lock keeps other fillers out.
+        // SAFETY: a stale copy has no readers: `&mut self` made it stale, and `current_host` has given it to nobody
+        // since. The lock keeps other threads from filling it at the same time.
         let bytes = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.bytes) };
         match replicas.iter().find(|replica| replica.is_current) {
             Some(source) => {
@@ -353,7 +360,7 @@ impl Storage {
         HostBuffer::allocate(&transfers.cache, self.bytes, self.dtype == DType::Bool)
     }
 
-    /// False for scratch before its first write, of which nothing need be kept.
+    /// Whether there are contents to preserve. This is false for scratch before its first write.
     #[inline]
     fn has_values(&mut self) -> bool {
         *self.host_is_current.get_mut()
@@ -369,7 +376,7 @@ impl Storage {
     }
 }
 
-/// The index of the replica in `memory`, which starts stale if it is new.
+/// Returns the index of the replica in `memory`. If there is none, a stale replica is allocated.
 fn replica_in(replicas: &mut Vec<Replica>, memory: &dyn Memory, bytes: usize) -> Result<usize> {
     if let Some(index) = replicas.iter().position(|replica| replica.memory == memory.id()) {
         return Ok(index);

@@ -1,8 +1,7 @@
-//! The tuned table: SIMD chosen at run time, and threads.
+//! The `cpu` kernel table: multi-threaded kernels whose SIMD level is chosen at run time.
 //!
-//! Every kernel has the same outline. It regroups its operands' axes into a stack of matrices
-//! (`memory`), cuts the output into blocks that threads share (`threads`), and brings whatever is
-//! strided or narrow into dense scratch.
+//! Every kernel has the same outline. It regroups its operands' axes into a stack of matrices (`memory`), cuts the
+//! output into blocks that threads share (`threads`), and copies any strided or 16-bit data into contiguous scratch.
 
 mod attention;
 mod epilogue;

@@ -1,4 +1,5 @@
-//! The rows of a quantised matrix as floats. Its products are in `matmul`.
+//! The entry points for quantised matrices: dequantising rows to floats, and the linear layer, whose kernels are in
+//! `matmul`.
 
 use super::{
     Cpu,
@@ -13,7 +14,7 @@ use crate::{
     table::{Call, Input},
 };
 
-/// The weights that are decoded at once: whole blocks of any encoding.
+/// The number of weights that are decoded at once. It is a multiple of every encoding's block size.
 const RUN: usize = 256;
 
 pub fn linear(cpu: &Cpu, op: &Linear, call: Call) -> Result<()> {
@@ -29,14 +30,14 @@ pub fn encoded<'a>(op: &Linear, panels: &'a Input) -> Encoded<'a> {
 pub fn dequantize(cpu: &Cpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
     let ([panels, index], mut output) = call.operands();
     let matrix = encoded(op, panels);
-    let (encoding, [terms, count]) = (matrix.encoding, matrix.size());
+    let (encoding, [depth, count]) = (matrix.encoding, matrix.size());
     let rows = Resolved::rows(cpu, index, Bounds::Clip, count)?;
-    let (tiling, cost) = (Tiling::new(output.shape(), [PANEL, terms]), 2 * output.len());
+    let (tiling, cost) = (Tiling::new(output.shape(), [PANEL, depth]), 2 * output.len());
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
         let (mut words, mut values) = ([0u32; RUN], [0.0; RUN]);
         for (block, mut output) in blocks {
             for (to, &row) in rows[block.corner[0]..][..block.size[0]].iter().enumerate() {
-                for run in pieces(terms, RUN) {
+                for run in pieces(depth, RUN) {
                     let bytes =
                         &mut bytemuck::cast_slice_mut(&mut words)[..encoding.row_bytes(run.len())];
                     let (header, blocks) = bytes.split_at_mut(encoding.header_bytes());

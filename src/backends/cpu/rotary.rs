@@ -1,4 +1,4 @@
-//! Rotary embeddings.
+//! Rotary position embeddings (RoPE).
 
 use super::{
     Cpu,
@@ -15,7 +15,7 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// The elements of a block, unless one row has more.
+/// The number of elements in a block, unless a single row is longer.
 const BLOCK: usize = 1 << 11;
 
 pub fn rotate(cpu: &Cpu, &Rotary { pairs }: &Rotary, call: Call) -> Result<()> {
@@ -42,7 +42,9 @@ fn run<T: Real>(
         let mut scratch = Scratch::new(Purpose::Operand);
         for (block, mut output) in blocks {
             let mut rooms = scratch.get::<T>(4 * len).chunks_mut(len);
-            let mut room = |size| GridMut::dense(rooms.next().expect("each operand has one"), size);
+            let mut room = |size| {
+                GridMut::dense(rooms.next().expect("the scratch has a part for each operand"), size)
+            };
             let staged = inputs.map(|input| {
                 let grid = Grid::plane(input, block.plane)
                     .rows(block.corner[0]..block.corner[0] + block.size[0]);

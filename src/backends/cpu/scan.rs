@@ -1,4 +1,5 @@
-//! Running sums, products and extremes. Totals have 64 bits, so sums of `f32` do not drift.
+//! Scans: cumulative sums, products, maxima and minima. Sums and products accumulate in 64 bits, so that sums of `f32`
+//! do not drift.
 
 use bytemuck::cast_slice_mut;
 
@@ -20,14 +21,14 @@ const TILE: usize = 2048;
 /// The most lines that are scanned side by side.
 const LINES: usize = 256;
 
-/// Some steps of some lines, in their lane type.
+/// A range of positions from several lines, converted to their compute type.
 struct Tile<'a> {
     values: &'a mut [u64],
     /// Rows, then columns.
     size: [usize; 2],
     /// Whether each column is a line, rather than each row.
     is_across: bool,
-    /// One for each line. They are not read in a line's first tile.
+    /// The running total of each line. The first tile of a line initialises it.
     totals: &'a mut [u64],
     is_first: bool,
 }
@@ -40,7 +41,8 @@ pub fn scan(cpu: &Cpu, &Scan { reducer, .. }: &Scan, call: Call) -> Result<()> {
     let (dtype, last) = (output.dtype().compute(), groups.len() - 1);
     let (lines, len) = (output.shape()[last - 1], output.shape()[last]);
     let [between, along] = [last - 1, last].map(|axis| output.strides()[axis].unsigned_abs());
-    // Each total waits for the one before, which takes longer than to turn the lines by their sides.
+    // Each total depends on the previous one. That latency costs more than transposing the lines and scanning them side
+    // by side.
     let is_across = lines >= 8;
     let side_by_side =
         if between < along { LINES } else { (TILE / len).clamp(1, LINES).next_multiple_of(16) };
@@ -122,8 +124,8 @@ fn run<T: Lane, Total: Lane, C: Combine>(isa: Isa, tile: Tile) {
     }
     for (row, kept) in rows.zip(totals) {
         let (mut total, (pairs, rest)) = (*kept, row.as_chunks_mut::<2>());
-        // Each total waits for the one before, so a pair is joined first. Only a product might then
-        // overflow where it would not have.
+        // Each total depends on the previous one, so combining a pair first halves the latency. Products do not do
+        // this, because a pair might overflow where the sequential product would not.
         for [a, b] in pairs {
             let (first, second) = (widen(*a), widen(*b));
             let middle = C::two(total, first);

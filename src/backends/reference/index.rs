@@ -1,3 +1,5 @@
+//! Reference kernels for gather and scatter along the first axis.
+
 use super::{Reference, collect};
 use crate::{
     base::{Bounds, Combine, Result, error, sort_positions_by_key},
@@ -49,6 +51,8 @@ pub fn scatter(
 fn rows(index: &Input, bounds: Bounds, count: usize) -> Result<Vec<usize>> {
     collect(index.len(), |i| {
         let value = index.get(i)?;
-        bounds.resolve(value, count).ok_or_else(|| error!(Index, "{value} is outside 0..{count}"))
+        bounds
+            .resolve(value, count)
+            .ok_or_else(|| error!(Index, "index {value} is outside 0..{count}"))
     })
 }

@@ -1,4 +1,5 @@
-//! Plain loops in `f64`: the oracle for every other table, and the kernel contract as code.
+//! The `reference` kernel table: plain loops in `f64`. It is the oracle against which every other table is tested, and
+//! it states the kernel contract as code.
 //!
 //! Its working copies come from the heap, so a context's memory limit does not count them.
 
@@ -19,7 +20,8 @@ use crate::{
 
 pub(crate) struct Reference;
 
-// It has only what cannot be decomposed, so that each decomposition is its operation's oracle.
+// This table has kernels only for operations that cannot be decomposed. Every other operation runs as its
+// decomposition, which thereby serves as that operation's oracle.
 kernels! { Reference:
     Eval => |_, _, call| program::passes(call),
     Matmul => |_, op, call| matmul(op.of(call)),
@@ -80,7 +82,7 @@ fn collect<T>(len: usize, mut item: impl FnMut(usize) -> Result<T>) -> Result<Ve
     let mut items = Vec::new();
     items
         .try_reserve_exact(len)
-        .map_err(|_| error!(OutOfMemory, "the system refused {len} values"))?;
+        .map_err(|_| error!(OutOfMemory, "the system refused memory for {len} values"))?;
     for index in 0..len {
         items.push(item(index)?);
     }

@@ -1,4 +1,4 @@
-//! Programs, one element at a time.
+//! The reference interpreter of element-wise programs, which computes one element at a time.
 
 use crate::{
     base::{Result, Scalar, error},
@@ -30,7 +30,7 @@ impl<'a> Interpreter<'a> {
         Interpreter { program, results: Vec::new() }
     }
 
-    /// The program's value at the element that comes `index`th in row-major order.
+    /// Evaluates the program for the element at row-major position `index`.
     pub fn value(
         &mut self,
         index: usize,

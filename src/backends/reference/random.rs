@@ -1,3 +1,5 @@
+//! The reference kernel for random sampling, on a scalar Philox generator.
+
 use std::f64::consts::TAU;
 
 use super::{Reference, collect};

@@ -1,3 +1,5 @@
+//! The reference kernel for reductions.
+
 use std::cmp::Ordering;
 
 use super::program::Interpreter;
@@ -26,7 +28,7 @@ pub fn reduce(
     Ok(())
 }
 
-/// Turns a row-major index over some axes into one over the whole shape.
+/// Converts a row-major index over `axes` into a row-major index over the whole shape.
 fn spread(mut index: usize, axes: &[usize], shape: &[usize]) -> usize {
     let mut whole = 0;
     for &axis in axes.iter().rev() {
@@ -57,7 +59,7 @@ fn fold(
 }
 
 fn mean(terms: impl Iterator<Item = f64>, count: f64) -> f64 {
-    // The sum of the shares is less accurate, but cannot overflow where the mean does not.
+    // The fallback sums `term / (2 * count)`. That is less accurate, but cannot overflow unless the mean does.
     let mut halves = 0.0;
     let total = sum(terms.inspect(|term| halves += term / (2.0 * count)));
     if total.is_finite() {
@@ -69,14 +71,14 @@ fn mean(terms: impl Iterator<Item = f64>, count: f64) -> f64 {
     }
 }
 
-/// The first NaN or else the first extreme, after its position.
+/// Returns the position and the value of the first NaN, or else of the first maximum or minimum.
 fn extreme(side: Ordering, values: impl Iterator<Item = Scalar>) -> (u64, Scalar) {
     let beats = |new, best| !is_nan(best) && (is_nan(new) || compare(new, best) == Some(side));
     let best = (0..).zip(values).reduce(|best, new| if beats(new.1, best.1) { new } else { best });
     best.unwrap_or((0, Scalar::Float(f64::NAN)))
 }
 
-/// Adds pairwise, like a binary counter: each carry joins two sums of equally many terms.
+/// Pairwise summation. It works like a binary counter: each carry adds two partial sums of equally many terms.
 pub fn sum(terms: impl Iterator<Item = f64>) -> f64 {
     let mut partials = [0.0; 64];
     let mut depth = 0;

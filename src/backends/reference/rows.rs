@@ -1,4 +1,4 @@
-//! The kernels that work on one line of elements at a time.
+//! Reference kernels for softmax, layer norm and cross-entropy, which work on one line of elements at a time.
 
 use super::{Reference, collect, floats, reduce::sum};
 use crate::{
@@ -19,11 +19,12 @@ pub fn softmax(_: &Reference, &Softmax { axis, log }: &Softmax, call: Call) -> R
 pub fn layer_norm(_: &Reference, &Norm { eps, .. }: &Norm, call: Call) -> Result<()> {
     let last = call.outputs.shape().len() - 1;
     map_lines(call, last, |_, line| {
-        // In this unit no square overflows or vanishes. It is a power of two, so no digit is lost.
+        // After division by `unit`, no square overflows or underflows. `unit` is a power of two, so the division is
+        // exact.
         let largest = line.iter().fold(eps.sqrt(), |most, x| most.max(x.abs()));
         let unit = largest.log2().clamp(-1000.0, 1000.0).floor().exp2();
         line.iter_mut().for_each(|x| *x /= unit);
-        // The second round takes out what the first mean's rounding has left.
+        // The second pass removes the rounding error of the first mean.
         for _ in 0..2 {
             let mean = sum(line.iter().copied()) / line.len() as f64;
             line.iter_mut().for_each(|x| *x -= mean);
@@ -35,13 +36,13 @@ pub fn layer_norm(_: &Reference, &Norm { eps, .. }: &Norm, call: Call) -> Result
 }
 
 pub fn softmax_grad(_: &Reference, _: &SoftmaxGrad, call: Call) -> Result<()> {
-    let targets = Targets::of(&call).expect("it is a loss");
+    let targets = Targets::of(&call).expect("a loss call has targets");
     let classes = classes(&targets)?;
     map_lines(call, 1, |row, line| subtract_target(&targets, classes[row], line))
 }
 
 pub fn cross_entropy(_: &Reference, _: &CrossEntropy, call: Call) -> Result<()> {
-    let targets = Targets::of(&call).expect("it is a loss");
+    let targets = Targets::of(&call).expect("a loss call has targets");
     let (logits, mut outputs) = (&call.inputs[0], call.outputs.into_iter());
     let (mut loss, grad) = (outputs.next().expect("a call has an output"), outputs.next());
     let classes = classes(&targets)?;
@@ -68,7 +69,8 @@ pub fn cross_entropy(_: &Reference, _: &CrossEntropy, call: Call) -> Result<()> 
 
 fn log_softmax(line: &mut [f64]) {
     let max = line.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    // The 1 of the first maximum stays out of the sum, where it would swallow small terms.
+    // The first maximum contributes exactly 1. It is left out of the sum, where it would swamp small terms, and `ln_1p`
+    // adds it back.
     let first = line.iter().position(|&x| x - max == 0.0);
     let others = line.iter().enumerate().filter(|&(k, _)| Some(k) != first);
     let log_total = sum(others.map(|(_, x)| (x - max).exp())).ln_1p();

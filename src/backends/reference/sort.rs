@@ -1,3 +1,5 @@
+//! Reference kernels for sorting by key and for top-k.
+
 use std::cmp::Ordering;
 
 use super::{Reference, collect, scalars};

@@ -1,11 +1,11 @@
-//! The kernels of `cast`. A 16-bit float is an `f32` before it and after it.
+//! The step kernels of `cast`. A 16-bit float is held as an `f32`, both as a cast's input and as its result.
 
 use fearless_simd::{f32x16, i32x16, prelude::*, u8x32};
 use half::f16;
 
 use super::{
     lane_ops::{lanes, moving, packets},
-    stream::{Kernel, PACKET, Stream, array},
+    stream::{PACKET, StepKernel, Stream, array},
 };
 use crate::{
     backends::cpu::{
@@ -16,7 +16,7 @@ use crate::{
     table::Op,
 };
 
-pub fn kernel(from: DType, to: DType) -> Kernel {
+pub fn kernel(from: DType, to: DType) -> StepKernel {
     use DType::*;
     match (from, to) {
         (F32, BF16) => lanes!(f32, |x| round_to_bf16(x)),
@@ -43,14 +43,14 @@ pub fn kernel(from: DType, to: DType) -> Kernel {
         (_, F64) if from != F64 => {
             with_integer!(from, I => packets!(I, |x| to_floats::<_, f64>(x)))
         }
-        _ if from.size() == to.size() => {
-            with_width!(from, W => moving::<W>(Op::Copy)).expect("it moves")
-        }
+        _ if from.size() == to.size() => with_width!(from, W => moving::<W>(Op::Copy))
+            .expect("`Copy` has a kernel for every width"),
         _ => with_integer!(from, I => with_width!(to, W => resizing::<I, W>())),
     }
 }
 
-/// Quantised models do this after each layer, and the compiler leaves [`to_integers`] scalar for bytes.
+/// Casts `f32` to `i8` or `u8`. This has its own kernel because quantised models do it after each layer, and the
+/// compiler does not vectorise [`to_integers`] for bytes.
 fn to_bytes<const LEAST: i32>(isa: Isa, stream: &Stream) {
     vectorize!(isa, simd => stream.map_packets::<f32, u8, 1>(#[inline(always)] |[x]| {
         let whole: i32x16<_> = f32x16::simd_from(simd, x).to_int_precise();
@@ -60,9 +60,10 @@ fn to_bytes<const LEAST: i32>(isa: Isa, stream: &Stream) {
     }))
 }
 
-/// Only widening depends on the sign.
-fn resizing<I: Integer, W: Integer>() -> Kernel {
-    fn each<I: Integer, W: Integer>() -> Kernel {
+/// The kernel that casts between integers of different widths. Only widening depends on the sign, so signed and
+/// unsigned types share the narrowing kernels.
+fn resizing<I: Integer, W: Integer>() -> StepKernel {
+    fn each<I: Integer, W: Integer>() -> StepKernel {
         lanes!(I, |x| x.cast::<W>())
     }
     if const { I::BITS < W::BITS } {
@@ -70,24 +71,26 @@ fn resizing<I: Integer, W: Integer>() -> Kernel {
     } else if const { I::BITS > W::BITS } {
         each::<I::Unsigned, W>()
     } else {
-        unreachable!("that is a copy")
+        unreachable!("a cast between equal widths is a copy")
     }
 }
 
-/// The sum of this and a whole number of up to a third of it has that number in its lowest bits.
+/// The magic number for converting between floats and integers. Adding it to a whole number of at most a third of its
+/// size leaves that number in the lowest bits of the sum.
 #[inline(always)]
 fn shift<F: Real>() -> F {
     F::of((3u64 << (F::FRACTION_BITS - 1)) as f64)
 }
 
-/// Whether `f64` and its [`shift`] hold them all.
+/// Whether all of these integers are small enough to convert through the `f64` [`shift`].
 #[inline(always)]
 pub fn are_small<I: Integer>(x: [I; PACKET]) -> bool {
     let offset = u64::from(I::IS_SIGNED) << 49;
     x.iter().fold(0, |bits, x| bits | x.bits().wrapping_add(offset)) >> 50 == 0
 }
 
-/// Before AVX-512, no vector instruction converts 64 bits. Those must be small.
+/// Converts an integer to a float. Before AVX-512, no vector instruction converts 64-bit integers, so they go through
+/// [`shift`] and must pass [`are_small`].
 #[inline(always)]
 pub fn from_small<I: Integer, F: Real>(x: I) -> F {
     match I::BITS {
@@ -98,7 +101,7 @@ pub fn from_small<I: Integer, F: Real>(x: I) -> F {
     }
 }
 
-/// The low bits of a small whole number.
+/// Converts a float that holds a small whole number to an integer, keeping its low bits.
 #[inline(always)]
 pub fn whole_bits<F: Real, I: Integer>(x: F) -> I {
     (x + shift::<F>()).as_whole().minus(shift::<F>().as_whole()).cast()
@@ -116,7 +119,7 @@ fn to_floats<I: Integer, F: Real>(x: [I; PACKET]) -> [F; PACKET] {
     }
 }
 
-/// As `as`, whose tests of the range would keep it from vectors.
+/// Converts floats to integers with the same results as `as`, whose own range checks would prevent vectorisation.
 #[inline(always)]
 fn to_integers<F: Real, I: Integer>(x: [F; PACKET]) -> [I; PACKET] {
     #[inline(always)]
@@ -147,7 +150,7 @@ fn to_integers<F: Real, I: Integer>(x: [F; PACKET]) -> [I; PACKET] {
             |at| saturated(wide[at]),
         );
     }
-    // What is large, or not a number, leaves other bits than those of a small one.
+    // A large value or a NaN gives bits that `are_small` rejects, so such packets take the scalar path.
     let whole: [I; PACKET] = array(
         #[inline(always)]
         |at| whole_bits(wide[at].truncated()),
@@ -160,7 +163,7 @@ fn one_by_one<A: Element, B: Element>(x: [A; PACKET]) -> [B; PACKET] {
     x.map(|x| B::from_scalar(x.to_scalar()))
 }
 
-fn to_half<A: Element + bytemuck::Pod>(dtype: DType) -> Kernel {
+fn to_half<A: Element + bytemuck::Pod>(dtype: DType) -> StepKernel {
     #[inline(never)]
     fn run<A: Element + bytemuck::Pod>(isa: Isa, stream: &Stream, dtype: DType) {
         vectorize_plainly!(
@@ -178,7 +181,8 @@ fn to_half<A: Element + bytemuck::Pod>(dtype: DType) -> Kernel {
     }
 }
 
-/// With fewer bits, of which the last is set if any was lost. So rounding it to 16 meets no false tie.
+/// Converts to `f32` with round-to-odd: low bits are dropped, and the last kept bit is set if any dropped bit was.
+/// Rounding that result to a 16-bit float then has no double-rounding error.
 #[inline(always)]
 fn odd_if_inexact<A: Element>(x: A) -> f32 {
     let odd = |bits: u64, lost: u64| (bits | ((bits & lost) + lost)) & !lost;
@@ -188,7 +192,7 @@ fn odd_if_inexact<A: Element>(x: A) -> f32 {
         Scalar::UInt(x) if size_of::<A>() == 8 => within_f64(x),
         x => x.to_f64(),
     };
-    // Even the subnormal `f32`s hold 16 bits, as far down as any `bf16` reaches.
+    // Even subnormal `f32`s can hold these 16 bits, over the whole range of `bf16`.
     f64::from_bits(odd(x.to_bits(), (1 << 37) - 1)) as f32
 }
 

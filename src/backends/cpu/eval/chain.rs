@@ -1,7 +1,7 @@
-//! Runs of plain arithmetic, interpreted on a few vectors that never leave the registers.
+//! Chains: runs of cheap arithmetic steps, interpreted on a few vectors that stay in the processor's registers.
 //!
-//! Such steps cost less than a store and a load between them would. Taken together, they also read
-//! all their operands at once, which memory serves faster than one after another.
+//! Each of these steps costs less than storing and reloading its result would. A chain also reads all its operands at
+//! once, which memory serves faster than one operand after another.
 #![allow(unsafe_code)]
 
 use arrayvec::ArrayVec;
@@ -19,7 +19,8 @@ use crate::{
     table::{Arg, Op, Step},
 };
 
-/// What becomes of the running value `x`. The numbers are the slots of `y` and `z`.
+/// One instruction of a chain, which updates the running value `x`. The numbers are the slots of the operands `y` and
+/// `z`.
 #[derive(Clone, Copy)]
 pub enum Link {
     /// `y`
@@ -55,7 +56,8 @@ pub enum Link {
 use Link::*;
 
 impl Link {
-    /// The links of a step whose argument at `running` is the value so far, if it has any.
+    /// Translates a step into one or two links. Its argument at position `running` is the chain's running value.
+    /// Returns `None` if a chain cannot compute the step.
     pub fn of(step: &Step, args: [u16; 4], running: usize) -> Option<[Option<Link>; 2]> {
         if !matches!(step.dtype(), DType::F32 | DType::F64) {
             return None;
@@ -108,17 +110,18 @@ impl Link {
     }
 }
 
-/// The vectors that go through the links together. They leave four of the fewest registers.
+/// The number of vectors that go through the links together. This leaves four registers free on the SIMD levels that
+/// have only 16.
 pub const VECTORS: usize = 12;
 const BAND: usize = 6;
 const AHEAD_BYTES: usize = 3072;
 
-/// Runs some chains in one loop, so that the arithmetic of one overlaps the loads of the next.
+/// Runs several chains in one loop, so that the arithmetic of one chain overlaps the loads of the next.
 ///
 /// # Safety
 ///
-/// As for [`Stream::new`](super::stream::Stream::new), with the cursors that the links store to as
-/// results, and the others as arguments. All must have this `width`, which is that of `f32` or `f64`.
+/// As for [`Stream::new`](super::stream::Stream::new), where the cursors that the links store to count as results, and
+/// the others as arguments. All must have lanes of `width` bytes, the size of `f32` or `f64`.
 pub unsafe fn run(isa: Isa, links: &[Link], width: u8, cursors: &[Cursor], extent: [usize; 2]) {
     // SAFETY: the caller vouches for the cursors.
     unsafe {
@@ -138,7 +141,7 @@ unsafe fn run_on<T: Real>(
     cursors: &[Cursor],
     [rows, packets]: [usize; 2],
 ) {
-    // Looked up once, since each link would otherwise wait for a chain of loads.
+    // The operands are looked up once here, since each link would otherwise wait for a series of dependent loads.
     let (mut operands, mut cold) =
         (List::with_capacity(3 * links.len()), ArrayVec::<usize, 6>::new());
     for (slots, count) in links.iter().map(|link| link.slots()) {
@@ -166,17 +169,19 @@ unsafe fn run_on<T: Real>(
         let (lanes, len) = (lanes::<_, T>(simd), packets * PACKET);
         let long = len - len % (VECTORS * lanes);
         let middling = len - (len - long) % (4 * lanes);
-        // Runs over these lanes of so many rows, counted from the cursors', in steps of so many vectors.
+        // Runs the links over the lanes `$columns` of `$rows` rows, `$vectors` vectors per row at a time. The first row
+        // is `$row`, counted from the operands' current row.
         macro_rules! cover {
             ($row:expr, $columns:expr, $rows:literal, $vectors:expr) => {{
                 let (mut at, end) = ($columns.start, $columns.end);
                 while at < end {
-                    // The processor does not look ahead through the links, so it would wait for each load.
+                    // The processor does not speculate far enough through the interpreter, so without a prefetch it
+                    // would stall on each load.
                     for operand in cold.iter().map(|&index| &operands[index]).filter(|_| $rows == 1) {
                         let next = operand.start.wrapping_offset($row * operand.row_step).wrapping_add(at * size_of::<T>() + AHEAD_BYTES);
                         prefetch_bytes(next, $vectors * lanes * size_of::<T>());
                     }
-                    // SAFETY: these rows lie within the band, and the vectors within them.
+                    // SAFETY: these rows lie within the band, and the vectors lie within the rows.
                     unsafe { follow::<_, T, { $rows * $vectors }, $vectors>(simd, links, operands, $row, at) };
                     at += $vectors * lanes;
                 }
@@ -190,7 +195,8 @@ unsafe fn run_on<T: Real>(
                 advance(operands, 1);
             }
         }
-        // The short ends of several rows go together. Narrower vectors come in fours anyway.
+        // The short tails of several rows are processed together. Vectors of four lanes or fewer always come in groups
+        // of four, so they need no single-vector pass.
         let is_whole = height == BAND as isize;
         for row in -height..0 {
             match is_whole {
@@ -208,18 +214,19 @@ unsafe fn run_on<T: Real>(
     });
 }
 
-/// One row of what a link reads or writes.
+/// The current row of an operand that a link reads or writes.
 #[derive(Clone, Copy)]
 struct Operand {
     start: *mut u8,
     row_step: isize,
-    /// Whether all its lanes have one value.
+    /// Whether the row is one value broadcast to all lanes.
     repeats: bool,
 }
 
 /// # Safety
 ///
-/// As for [`run`], with `N` vectors of `T` in rows of `WIDTH`, from lane `at` of `row` on. The operands are those of the links' slots, in order.
+/// As for [`run`], for `N` vectors of `T`, `WIDTH` to a row, starting at lane `at` of `row`. `operands` must have one
+/// entry for each slot that the links use, in order.
 #[inline(always)]
 unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     simd: S,
@@ -228,7 +235,7 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     row: isize,
     at: usize,
 ) {
-    // Vectors are read and written as they are, since slices would bring a test for null each.
+    // Vectors are read and written through raw pointers, since each slice would add a null check.
     const { assert!(size_of::<Native<S, T>>() == Native::<S, T>::LEN * size_of::<T>()) };
     let mut values = [Native::<S, T>::splat(simd, T::default()); N];
 
@@ -243,7 +250,8 @@ unsafe fn follow<S: Simd, T: Real, const N: usize, const WIDTH: usize>(
     let mut operands = operands.iter();
     let mut next = || *operands.next().expect("each slot has an operand");
 
-    // Sets each `x`. There is one loop for operands that repeat a value, and one for the others.
+    // Updates every vector `x` of the running value. It generates one loop for broadcast operands and one for the
+    // others.
     macro_rules! each {
         ($x:ident $(, $operand:ident)* => $value:expr) => { each!(@bind [$($operand)*] [] $x => $value) };
         (@bind [$next:ident $($later:ident)*] [$($bound:tt)*] $x:ident => $value:expr) => {{

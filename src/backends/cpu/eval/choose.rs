@@ -1,6 +1,6 @@
-//! The kernel of each step.
+//! Selects the kernel for each step of a program.
 
-use super::{cast, float_ops, integer_ops, lane_ops, stream::Kernel};
+use super::{cast, float_ops, integer_ops, lane_ops, stream::StepKernel};
 use crate::{
     backends::cpu::{
         memory::with_width,
@@ -11,10 +11,10 @@ use crate::{
 };
 
 #[inline]
-pub fn kernel(step: &Step, scalars: &[Scalar]) -> Kernel {
+pub fn kernel(step: &Step, scalars: &[Scalar]) -> StepKernel {
     let (op, dtype) = (step.op(), step.dtype());
     let found = match (op, step.args()) {
-        // Its constant comes cast already.
+        // `Constant::new` has already cast the scalar, so a copy is enough.
         (Op::Cast(_), [Arg::Scalar(_)]) => {
             with_width!(step.result_dtype(), W => lane_ops::moving::<W>(Op::Copy))
         }
@@ -31,10 +31,10 @@ pub fn kernel(step: &Step, scalars: &[Scalar]) -> Kernel {
     found.unwrap_or_else(|| unreachable!("{op:?} does not take {dtype}"))
 }
 
-/// One that also takes and gives 16-bit floats as they are stored, if there is one.
+/// Returns a kernel for `step` that can also read and write 16-bit floats directly, if there is one.
 #[inline]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn half_kernel(isa: Isa, step: &Step) -> Option<Kernel> {
+pub fn half_kernel(isa: Isa, step: &Step) -> Option<StepKernel> {
     #[cfg(target_arch = "x86_64")]
     if step.dtype() == DType::F32 {
         return super::half_ops::kernel(isa, step.op());
@@ -42,7 +42,8 @@ pub fn half_kernel(isa: Isa, step: &Step) -> Option<Kernel> {
     None
 }
 
-/// If `step` selects between floats by the order of two of their dtype, the step that compares those.
+/// If `step` is a float `select` whose condition is a `<`, `<=`, `>` or `>=` on the same dtype, returns the index of
+/// that comparison step.
 #[inline]
 pub fn test_of(steps: &[Step], step: &Step) -> Option<usize> {
     let (Op::Select, DType::F32 | DType::F64, Arg::Step(test)) =
@@ -55,8 +56,9 @@ pub fn test_of(steps: &[Step], step: &Step) -> Option<usize> {
         .then_some(test)
 }
 
-/// The two as one kernel, which needs no bools, and a step that has its four arguments.
-pub fn choice_by(test: &Step, select: &Step) -> (Step, Kernel) {
+/// Fuses a comparison and a `select` into one kernel, which needs no intermediate bools. Also returns a placeholder
+/// step that carries the kernel's four arguments.
+pub fn choice_by(test: &Step, select: &Step) -> (Step, StepKernel) {
     let (swaps, or_equal) =
         (matches!(test.op(), Op::Gt | Op::Ge), matches!(test.op(), Op::Le | Op::Ge));
     let [low, high] = [swaps, !swaps].map(|position| test.args()[usize::from(position)]);

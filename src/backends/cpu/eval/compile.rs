@@ -1,11 +1,12 @@
-//! From a program to kernels and the registers that they work in.
+//! Compiles an element-wise program into a list of kernels, and allocates the registers that they work in. A register
+//! here is a scratch buffer that holds one tile.
 
 use std::ops::Range;
 
 use super::{
     chain::Link,
     choose::{self, choice_by, half_kernel, test_of},
-    stream::{Kernel, PACKET},
+    stream::{PACKET, StepKernel},
 };
 use crate::{
     backends::cpu::simd::Isa,
@@ -14,8 +15,8 @@ use crate::{
     table::{Arg, EvalPass, Input, Op, Program, Step},
 };
 
-/// The slots that hold values are numbered: this one, the outputs as they were, the inputs, then
-/// constants and results.
+/// Slots are numbered in this order: the matmul result that an epilogue reads (`PRODUCT`), the old values of the
+/// outputs, the inputs, and then the constants and the results of steps.
 pub const PRODUCT: usize = 0;
 pub const FIRST_OUTPUT: usize = 1;
 
@@ -25,45 +26,45 @@ pub struct Compiled {
     pub(super) code: List<Work>,
     pub(super) links: List<Link>,
     pub(super) constants: List<(usize, Constant)>,
-    /// In the order in which the code sets them.
+    /// The results of steps, in the order in which the code computes them.
     pub(super) values: List<Value>,
     pub(super) outputs: List<Target>,
     pub(super) inputs: Range<usize>,
     /// For the slot of each operand, the dtype in which the code reads it.
     pub(super) held: List<DType>,
-    /// The bytes of the widest lane.
+    /// The size of the widest lane, in bytes.
     pub(super) widest: usize,
     pub(super) slots: usize,
     pub(super) registers: usize,
-    /// The program's value is its only input, as it is.
+    /// Whether the program only copies its single input.
     pub is_copy: bool,
     pub(super) reads_product: bool,
 }
 
-/// A result that leaves the processor's registers.
+/// A step's result that is stored to memory, rather than passed on within a chain.
 pub(super) struct Value {
     pub slot: u16,
     pub register: u16,
     pub dtype: DType,
-    /// The output that it can be written straight to, as nothing reads that afterwards.
+    /// The output that this value can be written to directly, because no later step reads that output's old contents.
     pub output: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Target {
-    /// One of the program's values.
+    /// The index of the output's value in `Compiled::values`.
     pub value: usize,
     pub is_read: bool,
 }
 
 pub(super) enum Work {
-    /// With the slots of its arguments and of its result.
-    Kernel(Kernel, [u16; 4], u16),
-    /// Some of the program's links, on lanes of this width.
+    /// One step's kernel, with the slots of its arguments and of its result.
+    Kernel(StepKernel, [u16; 4], u16),
+    /// A range of `Compiled::links`, and the width of their lanes in bytes.
     Chains(Range<usize>, u8),
 }
 
-/// A scalar as the bits of its lane, repeated to fill 64.
+/// A scalar, stored as the bits of one lane repeated to fill a `u64`.
 #[derive(Clone, Copy)]
 pub(super) struct Constant {
     bits: u64,
@@ -84,7 +85,7 @@ impl Constant {
         Constant { bits, dtype }
     }
 
-    /// Enough for a packet of any lane.
+    /// Enough repetitions of the constant for a whole packet of any lane width.
     #[inline]
     pub fn packet(self) -> [u64; PACKET] {
         [self.bits; PACKET]
@@ -92,12 +93,13 @@ impl Constant {
 }
 
 impl Compiled {
-    /// For one output, which gets the program's value.
+    /// Compiles a program with one output, which receives the value of the last step.
     pub fn new(isa: Isa, program: &Program) -> Compiled {
         Compiled::with_results(isa, program, &[program.steps.len() as u16 - 1], &[program.dtype()])
     }
 
-    /// For an output for each of these steps, which is `stored` in that dtype or computes in it.
+    /// Compiles a program with one output for each step in `results`. `stored` gives each output's dtype, or the dtype
+    /// that it computes in.
     pub fn with_results(
         isa: Isa,
         program: &Program,
@@ -123,7 +125,8 @@ impl Compiled {
             is_copy: is_copy(program),
             reads_product: false,
         };
-        // Chains read no 16-bit floats. A result that is only written is rounded afterwards.
+        // Chains cannot read 16-bit floats. A 16-bit output that is only written does not prevent chaining, since it is
+        // rounded afterwards.
         let is_read = |slot: usize| {
             slot >= first_input
                 || slot >= FIRST_OUTPUT && program.uses(Arg::Output((slot - FIRST_OUTPUT) as u16))
@@ -131,7 +134,7 @@ impl Compiled {
         let has_halves =
             compiled.held.iter().enumerate().any(|(slot, &dtype)| is_half(dtype) && is_read(slot));
         let mut states = step_states(steps, results, !has_halves);
-        // For each slot, the last value that reads it.
+        // For each slot, the index of the last value whose computation reads it.
         let mut last_readers = List::repeat(None, compiled.slots + 6 * steps.len());
         for (index, step) in steps.iter().enumerate() {
             if states[index].is_absorbed {
@@ -142,7 +145,8 @@ impl Compiled {
             let (step, mut args) = (choice.as_ref().map_or(step, |(step, _)| step), [0; 4]);
             for (position, &arg) in step.args().iter().enumerate() {
                 args[position] = match arg {
-                    // A step that is chained to this one has no slot.
+                    // The result of a step that is chained to this one stays in the processor's registers, and has no
+                    // slot.
                     Arg::Step(index) if states[usize::from(index)].is_chained => continue,
                     Arg::Step(index) => compiled.values[states[usize::from(index)].value].slot,
                     Arg::Scalar(index) => {
@@ -157,8 +161,8 @@ impl Compiled {
             }
             let (continues, goes_on) =
                 (index > 0 && states[index - 1].is_chained, states[index].is_chained);
-            // A chain keeps constants in registers, which pays even for one such step. And the chains
-            // of several outputs are one loop.
+            // A chain keeps constants in the processor's registers, which pays even for a single `MulAddMul` step. It
+            // also pays with several outputs, whose chains run as one loop.
             let pays = !has_halves && (step.op() == Op::MulAddMul || results.len() > 1);
             let output = results.iter().position(|&result| usize::from(result) == index);
             let narrow = output
@@ -166,7 +170,7 @@ impl Compiled {
                 .filter(|&it| is_half(it) && states[index].uses == 1);
             let held = |arg: &Arg| slot_of(*arg, first_input).map(|slot| compiled.held[slot]);
             let needs_halves = narrow.is_some() || step.args().iter().filter_map(held).any(is_half);
-            // A counter may come as what this step would make of it.
+            // A counter input may already be held as `I32`, and then this cast is only a copy.
             let is_made =
                 step.op() == Op::Cast(DType::I32) && held(&step.args()[0]) == Some(DType::I32);
             let result = step.result_dtype();
@@ -221,7 +225,7 @@ impl Compiled {
         slot
     }
 
-    /// Adds a step to the chain whose value so far is `running`, or starts one with it.
+    /// Appends a step to the chain whose running value is `running`. If that is `None`, the step starts a new chain.
     fn extend_chain(&mut self, step: &Step, args: [u16; 4], running: Option<Arg>, goes_on: bool) {
         let (first_link, width) = (self.links.len(), step.dtype().size() as u8);
         let running =
@@ -241,8 +245,8 @@ impl Compiled {
         }
     }
 
-    /// A value keeps its register until after its last reader is made, or without one to the end. So
-    /// it never shares one with its own arguments, whose lanes may have another width.
+    /// Allocates registers. A value keeps its register until its last reader has been computed, or to the end if it has
+    /// no reader. So a value never shares a register with its own arguments, whose lanes may have another width.
     fn assign_registers(&mut self, last_readers: &[Option<usize>]) {
         if let [_] = self.values[..] {
             self.registers = 1;
@@ -264,14 +268,15 @@ impl Compiled {
         }
     }
 
-    /// The cycles that eight elements take, roughly.
+    /// A rough estimate of the cycles that the program takes for eight elements.
     pub fn cost(program: &Program) -> usize {
         2 + program.inputs.len()
             + program.steps.iter().map(|step| step.op().cost().max(1) as usize).sum::<usize>()
     }
 }
 
-/// Storing an `f32` as a 16-bit float rounds it, so a cast that is only stored becomes a copy. `None` if there is no such cast.
+/// Replaces each cast to a 16-bit float whose result is only stored by a copy, because storing an `f32` as a 16-bit
+/// float already rounds it. Returns `None` if there is no such cast.
 fn without_final_roundings(
     steps: &[Step],
     results: &[u16],
@@ -293,11 +298,11 @@ fn without_final_roundings(
 #[derive(Clone, Copy, Default)]
 struct StepState {
     uses: u16,
-    /// Whether it forms a chain with the next step, which alone uses it.
+    /// Whether the step forms a chain with the next step, which is its only user.
     is_chained: bool,
-    /// Whether it is a comparison that the `select` which alone uses it makes for itself.
+    /// Whether the step is a comparison that is fused into a `select`, its only user.
     is_absorbed: bool,
-    /// Unless it is chained, the value that it sets.
+    /// The index of the step's result in `Compiled::values`, unless the step is chained.
     value: usize,
 }
 
@@ -321,7 +326,7 @@ fn step_states(steps: &[Step], results: &[u16], may_chain: bool) -> List<StepSta
     states
 }
 
-/// The argument that a chain loads, if it starts with this step.
+/// The position of the argument that a chain loads first, if the chain starts with this step.
 fn first_loaded(step: &Step) -> usize {
     usize::from(matches!(step.args(), [Arg::Scalar(_), _, ..]))
 }
@@ -330,15 +335,15 @@ fn has_links(step: &Step) -> bool {
     Link::of(step, [0; 4], first_loaded(step)).is_some()
 }
 
-/// Whether the program's value is its only input, as it is.
+/// Whether the program only copies its single input.
 #[inline]
 pub fn is_copy(program: &Program) -> bool {
     matches!(program.steps, [only] if only.op() == Op::Copy && only.args() == [Arg::Input(0)])
 }
 
-/// Whether these agree in all that [`Compiled::with_results`] looks at.
+/// Whether two passes agree in everything that [`Compiled::with_results`] reads, and so can share compiled code.
 pub fn compile_alike(a: &EvalPass, b: &EvalPass) -> bool {
-    // The two zeros are equal, but not alike.
+    // Compare the bits too, because 0.0 and -0.0 are equal but give different constants.
     let bits = |&scalar: &Scalar| (scalar, scalar.to_f64().to_bits());
     let kind = |input: &Input| (input.dtype(), input.is_counter());
     (a.program.steps, a.results) == (b.program.steps, b.results)
@@ -360,8 +365,9 @@ fn slot_of(operand: Arg, first_input: usize) -> Option<usize> {
     }
 }
 
-/// Operands are read in the dtype that they compute in. But a 16-bit float stays one if all its readers
-/// can take that, and a counter comes as `I32` if they all cast it to that.
+/// Chooses the dtype in which the code reads each operand. This is normally the dtype that the operand computes in. But
+/// a 16-bit float is not widened if all its readers have 16-bit kernels, and a counter is generated as `I32` if all its
+/// readers cast it to `I32`.
 fn held_dtypes(isa: Isa, program: &Program, stored: &[DType]) -> List<DType> {
     let inputs =
         program.inputs.iter().map(|it| if it.is_counter() { DType::I32 } else { it.dtype() });

@@ -1,4 +1,5 @@
-//! One step over dense operands, which has nothing to compile, arrange or stage.
+//! The fast path for a program of one step over contiguous operands, which needs no compilation, axis merging or
+//! staging.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -7,7 +8,7 @@ use super::{
     choose,
     compile::Constant,
     float_ops, lane_ops,
-    stream::{Cursor, Kernel, PACKET, Stream},
+    stream::{Cursor, PACKET, StepKernel, Stream},
 };
 use crate::{
     backends::cpu::{
@@ -17,7 +18,7 @@ use crate::{
     table::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
 };
 
-/// Returns whether it applied.
+/// Runs the program if it qualifies for the fast path, and returns whether it did.
 #[inline]
 pub fn run(isa: Isa, program: &Program, output: &mut Output) -> bool {
     let ([step], Some(target)) = (program.steps, cursor_over(output)) else { return false };
@@ -58,7 +59,7 @@ impl<T: Pow> ShortWayFor<T> for Isa {
         let cursor =
             |start: *const T, advances| Cursor::new(start.cast_mut().cast(), T::DTYPE, 0, advances);
         let (len, target) = (output.len(), cursor(output.as_mut_ptr(), true));
-        // Each is made where it stays: a copy would wait for the stores of its narrow fields.
+        // Each cursor and constant is built in place: copying a cursor would stall on the stores of its small fields.
         let mut constants = [const { MaybeUninit::<[T; PACKET]>::uninit() }; 4];
         let mut own = [const { MaybeUninit::<Cursor>::uninit() }; 4];
         let mut cursors = [&Cursor::UNSET; 4];
@@ -78,7 +79,7 @@ impl<T: Pow> ShortWayFor<T> for Isa {
         }
         let kernel = float_ops::kernel::<T>(*op)
             .or_else(|| lane_ops::moving::<<T::Whole as Integer>::Unsigned>(*op));
-        let kernel = kernel.expect("the step gives floats");
+        let kernel = kernel.expect("a step on the fast path has a float kernel");
         // SAFETY: each cursor spans `len` lanes of a slice or repeats a constant.
         unsafe { run_kernel(*self, kernel, cursors, &target, len) };
     }
@@ -88,7 +89,13 @@ impl<T: Pow> ShortWayFor<T> for Isa {
 ///
 /// As for [`Stream::new`], with `len` lanes.
 #[inline(always)]
-unsafe fn run_kernel(isa: Isa, kernel: Kernel, args: [&Cursor; 4], target: &Cursor, len: usize) {
+unsafe fn run_kernel(
+    isa: Isa,
+    kernel: StepKernel,
+    args: [&Cursor; 4],
+    target: &Cursor,
+    len: usize,
+) {
     // SAFETY: the caller vouches for the cursors.
     unsafe {
         kernel(isa, &Stream::new(args, target, [1, len / PACKET]));
@@ -106,20 +113,26 @@ pub fn cursor_over(operand: &Input) -> Option<Cursor> {
     Some(Cursor::new(first, dtype, 0, true))
 }
 
-/// Takes the lanes after the last whole packet through packets of their own.
+/// Runs the kernel on the lanes after the last whole packet, by copying them through temporary packets.
 ///
 /// # Safety
 ///
 /// As for [`Stream::new`], with `len` lanes.
 #[inline(never)]
-unsafe fn run_on_rest(isa: Isa, kernel: Kernel, mut args: [Cursor; 4], target: Cursor, len: usize) {
+unsafe fn run_on_rest(
+    isa: Isa,
+    kernel: StepKernel,
+    mut args: [Cursor; 4],
+    target: Cursor,
+    len: usize,
+) {
     let rest = |cursor: Cursor| {
         let width = usize::from(cursor.width);
         (cursor.start.wrapping_add((len - len % PACKET) * width), len % PACKET * width)
     };
     let [mut result, mut packets @ ..] = [[0u64; PACKET]; 5];
     let result = Cursor { start: result.as_mut_ptr().cast(), ..target };
-    // SAFETY: the caller vouches for the lanes, and a packet here has room for the widest.
+    // SAFETY: the caller vouches for the lanes, and each temporary packet has room for the widest lane type.
     unsafe {
         for (arg, packet) in
             args.iter_mut().zip(&mut packets).filter(|(arg, _)| arg.packet_step > 0)

@@ -1,18 +1,19 @@
-//! Integer division, for which no level has a vector instruction.
+//! Integer division, for which no SIMD level has a vector instruction.
 //!
-//! One divisor for all lanes becomes a multiplication, as Granlund and Montgomery showed (1994). Else
-//! floats divide: their rounding never reaches the next whole number while they hold the dividend.
+//! Division by one divisor for all lanes becomes a multiplication, following Granlund and Montgomery (1994). Otherwise
+//! the lanes are divided as floats. As long as the float type holds the dividend exactly, rounding never carries the
+//! quotient to the next whole number.
 
 use super::{
     cast::{are_small, from_small, whole_bits},
-    stream::{Kernel, PACKET, Stream, array},
+    stream::{PACKET, StepKernel, Stream, array},
 };
 use crate::{
     backends::cpu::simd::{Integer, Isa, Real, vectorize_plainly},
     table::Op,
 };
 
-pub fn kernel<T: Integer>(op: Op) -> Kernel {
+pub fn kernel<T: Integer>(op: Op) -> StepKernel {
     match op {
         Op::Div => |isa, stream| divide::<T>(isa, stream, Op::Div),
         Op::FloorDiv => |isa, stream| divide::<T>(isa, stream, Op::FloorDiv),
@@ -48,7 +49,8 @@ fn divide<T: Integer>(isa: Isa, stream: &Stream, op: Op) {
         );
     };
     let (factor, shift) = reciprocal(divisor);
-    // As an argument the factor is loaded for each vector, which lets the compiler keep it narrow.
+    // The multiplier is passed as a stream argument and reloaded for each vector, which stops the compiler from
+    // widening it.
     macro_rules! each {
         (|$x:ident, $factor:ident| $result:expr) => {
             stream.with_second(factor, |stream| {
@@ -62,7 +64,7 @@ fn divide<T: Integer>(isa: Isa, stream: &Stream, op: Op) {
             })
         };
     }
-    // The complement of a negative number is not negative, and its quotient is that of the floor.
+    // For a negative `x`, the complement `!x` is not negative, and `!(!x / divisor)` is the floored quotient.
     let floored = |x: T, factor| times(x ^ x.sign_mask(), factor, shift) ^ x.sign_mask();
     if gives_rest {
         each!(|x, factor| x.minus(floored(x, factor).times(divisor)))
@@ -77,10 +79,11 @@ fn divide<T: Integer>(isa: Isa, stream: &Stream, op: Op) {
     }
 }
 
-/// The factor and the shift for a divisor of 2 or more.
+/// The magic multiplier and the shift that replace division by `divisor`, which must be 2 or more.
 fn reciprocal<T: Integer>(divisor: T) -> (T, u32) {
     let (divisor, shift) = (u128::from(divisor.bits()), (divisor.bits() - 1).ilog2());
-    // Without a sign it has a bit too many, which `times` adds by itself.
+    // For an unsigned type the multiplier needs one more bit than the type has. `times` adds that top bit's
+    // contribution itself.
     let factor = match T::IS_SIGNED {
         true => (1u128 << (T::BITS + shift)).div_ceil(divisor),
         false => (((2 << shift) - divisor) << T::BITS) / divisor + 1,
@@ -88,7 +91,8 @@ fn reciprocal<T: Integer>(divisor: T) -> (T, u32) {
     (T::of(factor as u64), shift)
 }
 
-/// Both count as unsigned. With a signed `T`, `x` is at most the magnitude of the least.
+/// Divides `x` by multiplying it with the result of [`reciprocal`]. Both `x` and `factor` are read as unsigned. With a
+/// signed `T`, `x` must be at most the magnitude of `T`'s minimum.
 #[inline(always)]
 fn times<T: Integer>(x: T, factor: T, shift: u32) -> T {
     let x = x.cast::<T::Unsigned>();

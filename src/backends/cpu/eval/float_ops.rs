@@ -1,10 +1,10 @@
-//! The kernels that take floats and give floats.
+//! The step kernels from floats to floats.
 
 use fearless_simd::prelude::*;
 
 use super::{
     lane_ops::{lanes, moving, packets},
-    stream::Kernel,
+    stream::StepKernel,
 };
 use crate::{
     backends::cpu::{
@@ -25,22 +25,22 @@ macro_rules! vectors {
     };
 }
 
-/// For the functions that arithmetic bounds.
+/// Like `vectors!`, for compute-bound functions such as `exp`.
 macro_rules! long {
     (|$($arg:ident),*| $result:expr) => {
         vectors!(vectorize_lanes, |$($arg),*| $result)
     };
 }
 
-/// `x < y` or `x <= y`, and a `select` between two more by that.
-pub fn choice<T: Pow>(or_equal: bool) -> Kernel {
+/// The fused kernel of `select(x < y, if_so, if_not)`, or of the same with `<=`.
+pub fn choice<T: Pow>(or_equal: bool) -> StepKernel {
     match or_equal {
         true => vectors!(|x, y, if_so, if_not| x.simd_le(y).select(if_so, if_not)),
         false => vectors!(|x, y, if_so, if_not| x.simd_lt(y).select(if_so, if_not)),
     }
 }
 
-/// Calls a macro with the opcodes that take little longer than their operands take to load.
+/// Invokes the macro `$then` with the list of cheap opcodes, which take little longer than loading their operands.
 macro_rules! with_cheap_ops {
     ($then:ident) => {
         $then! {
@@ -74,8 +74,8 @@ macro_rules! with_cheap_ops {
 #[cfg(target_arch = "x86_64")]
 pub(super) use with_cheap_ops;
 
-/// For the powers that need no logarithm.
-pub fn power<T: Pow>(exponent: f64) -> Option<Kernel> {
+/// The kernel of `pow` for a constant exponent that needs no logarithm, or `None` for any other exponent.
+pub fn power<T: Pow>(exponent: f64) -> Option<StepKernel> {
     Some(match exponent {
         1.0 => moving::<<T::Whole as Integer>::Unsigned>(Op::Copy)?,
         2.0 => kernel::<T>(Op::Square)?,
@@ -89,7 +89,7 @@ pub fn power<T: Pow>(exponent: f64) -> Option<Kernel> {
     })
 }
 
-pub fn kernel<T: Pow>(op: Op) -> Option<Kernel> {
+pub fn kernel<T: Pow>(op: Op) -> Option<StepKernel> {
     macro_rules! cheap {
         ($($op:ident => |$($arg:ident),*| $result:expr;)*) => {
             match op {

@@ -1,12 +1,12 @@
-//! The cheap opcodes on 16-bit floats, which widen and narrow in registers. A pass through scratch for
-//! each operand would take several times as long as the arithmetic.
+//! Step kernels for the cheap opcodes on 16-bit floats, which convert to and from `f32` in registers. Converting each
+//! operand through scratch would take several times as long as the arithmetic.
 #![allow(unsafe_code)]
 
 use fearless_simd::{Avx2, f32x16, prelude::*};
 
 use super::{
     float_ops::with_cheap_ops,
-    stream::{Kernel, PACKET, Stream, array},
+    stream::{PACKET, StepKernel, Stream, array},
 };
 use crate::{
     backends::cpu::{
@@ -20,8 +20,9 @@ use crate::{
 
 type Packet = f32x16<Avx2>;
 
-/// A kernel whose operands are each `F32`, `F16` or `BF16`, with the bits of that for `F32` alone.
-pub fn kernel(isa: Isa, op: Op) -> Option<Kernel> {
+/// Returns a kernel whose operands may each be `F32`, `F16` or `BF16`. Its results are bit-identical to those of the
+/// `F32` kernel with separate conversions.
+pub fn kernel(isa: Isa, op: Op) -> Option<StepKernel> {
     macro_rules! cheap {
         ($($op:ident => |$($arg:ident),*| $result:expr;)*) => {
             match op {
@@ -40,7 +41,7 @@ pub fn kernel(isa: Isa, op: Op) -> Option<Kernel> {
 
 const SIGN: u16 = 0x8000;
 
-/// Keeps the first bits, and then flips the second.
+/// Computes `x & kept ^ flipped` on the bits of each value, where the two masks are written for 16-bit floats.
 fn change_sign(isa: Isa, stream: &Stream, [kept, flipped]: [u16; 2]) {
     let ([from], to) = stream.dtypes();
     if from != to {
@@ -82,7 +83,7 @@ fn copy_sign(isa: Isa, stream: &Stream) {
     );
 }
 
-/// What the way through `f32` would do to a NaN.
+/// Returns a function that makes a signalling NaN quiet, as a round trip through `f32` would.
 #[inline(always)]
 fn quieting(dtype: DType) -> impl Fn(u16) -> u16 + Copy {
     let (infinity, quiet) =
@@ -92,7 +93,7 @@ fn quieting(dtype: DType) -> impl Fn(u16) -> u16 + Copy {
 }
 
 fn token(isa: Isa) -> Avx2 {
-    isa.level.as_avx2().expect("no other level is given these kernels")
+    isa.level.as_avx2().expect("the 16-bit kernels are chosen only with AVX2")
 }
 
 #[inline(always)]
@@ -103,7 +104,7 @@ fn map<const N: usize>(isa: Isa, stream: &Stream, compute: impl Fn([Packet; N]) 
     avx2.vectorize(
         #[inline(always)]
         move || {
-            // Copies, which no store can reach.
+            // With local copies, the compiler knows that no store can change these values.
             let (from, to, compute) = (from, to, compute);
             stream.for_each(
                 widths,
@@ -112,7 +113,7 @@ fn map<const N: usize>(isa: Isa, stream: &Stream, compute: impl Fn([Packet; N]) 
                 stream.all(),
                 #[inline(always)]
                 move |place| {
-                    // SAFETY: the stream vouches for these packets, of these dtypes, and there is a token.
+                    // SAFETY: the stream vouches for these packets and their dtypes, and the token proves AVX2.
                     unsafe {
                         let args = array(
                             #[inline(always)]

@@ -1,16 +1,16 @@
-//! The kernels of integers and bools, each at its own width.
+//! The step kernels for integers and bools. Each type computes at its own width.
 
 use super::{
     division,
     lane_ops::{equality, lanes, moving, order, packets},
-    stream::{Kernel, PACKET, Stream, array},
+    stream::{PACKET, StepKernel, Stream, array},
 };
 use crate::{
     backends::cpu::simd::{Integer, Isa, vectorize_plainly},
     table::Op,
 };
 
-pub fn kernel<T: Integer>(op: Op) -> Option<Kernel> {
+pub fn kernel<T: Integer>(op: Op) -> Option<StepKernel> {
     Some(match op {
         Op::Abs | Op::Relu if !T::IS_SIGNED => moving::<T::Unsigned>(Op::Copy)?,
         Op::Abs if const { T::IS_SIGNED } => {
@@ -29,7 +29,7 @@ pub fn kernel<T: Integer>(op: Op) -> Option<Kernel> {
     })
 }
 
-fn without_sign<T: Integer>(op: Op) -> Option<Kernel> {
+fn without_sign<T: Integer>(op: Op) -> Option<StepKernel> {
     Some(match op {
         Op::Floor | Op::Ceil | Op::Round | Op::Trunc => moving::<T>(Op::Copy)?,
         Op::IsNan | Op::IsInf => lanes!(T, |_x| 0u8),
@@ -56,7 +56,7 @@ fn is_within<T: Integer>(count: T) -> bool {
 }
 
 fn shift_right<T: Integer>(isa: Isa, stream: &Stream) {
-    // One count for all lanes is one instruction, at any width.
+    // Shifting all lanes by the same count takes one instruction, at any lane width.
     match stream.uniform::<T>(1).filter(|&count| is_within(count)).map(T::cast::<u32>) {
         Some(count) => vectorize_plainly!(
             isa,
@@ -66,14 +66,14 @@ fn shift_right<T: Integer>(isa: Isa, stream: &Stream) {
             )
         ),
         None => {
-            let each: Kernel =
+            let each: StepKernel =
                 lanes!(T, |x, y| if is_within(y) { x.right(y.cast()) } else { x.sign_mask() });
             each(isa, stream)
         }
     }
 }
 
-/// By squaring. A negative power is 0, but for one of 1 or -1.
+/// Exponentiation by squaring. A negative exponent gives 0, unless the base is 1 or -1.
 #[inline(always)]
 fn power<T: Integer>(x: [T; PACKET], y: [T; PACKET]) -> [T; PACKET] {
     let is_unit = |x: T| (x == T::ONE) | (x == !T::ZERO);

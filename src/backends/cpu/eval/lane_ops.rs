@@ -1,10 +1,10 @@
-//! The kernels that are written lane by lane, for the compiler to vectorise. Bools are bytes here.
+//! Step kernels that are written lane by lane, for the compiler to vectorise. They treat bools as bytes.
 
 use std::ops::Sub;
 
 use bytemuck::Pod;
 
-use super::stream::{Kernel, Stream};
+use super::stream::{StepKernel, Stream};
 use crate::{
     backends::cpu::simd::{Isa, Real},
     table::Op,
@@ -20,7 +20,7 @@ macro_rules! lanes {
     };
 }
 
-/// The same for whole packets.
+/// Like `lanes!`, but the closure gets and returns whole packets.
 macro_rules! packets {
     ($T:ty, |$($arg:ident),*| $result:expr) => {
         |isa, stream| $crate::backends::cpu::simd::vectorize_plainly!(
@@ -32,8 +32,8 @@ macro_rules! packets {
 
 pub(super) use {lanes, packets};
 
-/// The kernels that only move lanes of the width of `W`.
-pub fn moving<W: Pod>(op: Op) -> Option<Kernel> {
+/// The kernels of `Copy` and `Select`, which only move bits, for any lane type as wide as `W`.
+pub fn moving<W: Pod>(op: Op) -> Option<StepKernel> {
     Some(match op {
         Op::Copy => lanes!(W, |x| x),
         Op::Select => {
@@ -43,7 +43,7 @@ pub fn moving<W: Pod>(op: Op) -> Option<Kernel> {
     })
 }
 
-pub fn equality<T: Pod + PartialEq>(op: Op) -> Option<Kernel> {
+pub fn equality<T: Pod + PartialEq>(op: Op) -> Option<StepKernel> {
     Some(match op {
         Op::Eq => lanes!(T, |x, y| u8::from(x == y)),
         Op::Ne => lanes!(T, |x, y| u8::from(x != y)),
@@ -51,9 +51,9 @@ pub fn equality<T: Pod + PartialEq>(op: Op) -> Option<Kernel> {
     })
 }
 
-pub fn order<T: Pod + PartialOrd>(op: Op) -> Option<Kernel> {
+pub fn order<T: Pod + PartialOrd>(op: Op) -> Option<StepKernel> {
     fn swapped<T: Pod + PartialOrd>(op: Op, isa: Isa, stream: &Stream) {
-        order::<T>(op).expect("a comparison")(isa, &stream.swapped());
+        order::<T>(op).expect("`Lt` and `Le` have kernels")(isa, &stream.swapped());
     }
     Some(match op {
         Op::Lt => lanes!(T, |x, y| u8::from(x < y)),
@@ -66,7 +66,7 @@ pub fn order<T: Pod + PartialOrd>(op: Op) -> Option<Kernel> {
 
 /// The kernels that take floats and give bools.
 #[expect(clippy::eq_op, reason = "NaN is what differs from itself, and inf - inf is NaN")]
-pub fn testing<T: Real + Sub<Output = T>>(op: Op) -> Option<Kernel> {
+pub fn testing<T: Real + Sub<Output = T>>(op: Op) -> Option<StepKernel> {
     Some(match op {
         Op::IsNan => lanes!(T, |x| u8::from(x != x)),
         Op::IsFinite => lanes!(T, |x| u8::from(x - x == T::zeroed())),

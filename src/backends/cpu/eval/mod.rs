@@ -1,7 +1,8 @@
-//! Element-wise programs.
+//! Evaluates fused element-wise programs.
 //!
-//! A program runs one tile at a time, each step as a tight loop over the tile, so that its
-//! intermediate values stay in the first-level cache.
+//! A program runs one tile at a time, each step as a tight loop over the tile, so that its intermediate values stay in
+//! the L1 cache. A *lane* is one element, and a *packet* is 16 lanes. A *counter* is an input with no memory behind it,
+//! whose values follow from their indices, as with `arange`.
 
 mod cast;
 mod chain;
@@ -39,7 +40,7 @@ use crate::{
     table::{Arg, EvalCall, EvalPass, Input, Op, Output, Program, Step},
 };
 
-/// Elements in a block, which is the least that a thread takes.
+/// The number of elements in a block, which is the smallest unit of work for a thread.
 const BLOCK: usize = 1 << 14;
 
 const LONG_ROW: usize = 512;
@@ -66,7 +67,7 @@ pub fn eval(cpu: &Cpu, EvalCall { program, mut output }: EvalCall) -> Result<()>
     Ok(())
 }
 
-/// From an input of its shape, whose dtype computes as its own does.
+/// Copies `input` to `output`. The two have the same shape, and dtypes that compute in the same type.
 pub fn copy(cpu: &Cpu, input: &Input, output: Output) -> Result<()> {
     let steps = &[Step::new(Op::Copy, input.dtype(), &[Arg::Input(0)])];
     eval(
@@ -84,7 +85,7 @@ pub fn clear(cpu: &Cpu, output: Output) -> Result<()> {
     eval(cpu, EvalCall { program: Program { steps, scalars, inputs: &[] }, output })
 }
 
-/// A program that reads no operand has one value.
+/// Runs a program that reads no operand: computes its single value once, and fills the output with it.
 fn fill(cpu: &Cpu, program: &Program, mut output: Output) -> Result<()> {
     let (dtype, mut word) = (output.dtype(), [0u64]);
     small::reserve()?;
@@ -110,7 +111,8 @@ fn fill(cpu: &Cpu, program: &Program, mut output: Output) -> Result<()> {
 }
 
 pub fn eval_all(cpu: &Cpu, passes: &mut [EvalPass]) -> Result<()> {
-    // An optimiser has one program for all its parameters, so a run of alike passes is compiled once.
+    // An optimiser applies one program to all its parameters, so consecutive identical passes share their compiled
+    // code.
     let (mut programs, mut numbers) = (List::new(), List::with_capacity(passes.len()));
     let mut last_compiled = None;
     for pass in &*passes {
@@ -177,14 +179,14 @@ fn bytes_in_memory(inputs: &[Input], outputs: &[Output]) -> usize {
 #[derive(Clone, Copy)]
 enum Order {
     Plain,
-    /// Some operand runs down the rows.
+    /// Some operand is transposed: its smallest stride leads from one row to the next.
     Crossed,
-    /// The rows are an outer axis, since the inner ones are short.
+    /// The rows are an outer axis, because the inner axes are short.
     Interleaved,
 }
 
-/// Follows the first output through memory. If another operand runs along another axis, that one becomes the
-/// rows, so that a square of the two is near in both.
+/// Merges and orders the axes to follow the first output through memory. If another operand has its smallest stride
+/// along a different axis, that axis becomes the rows, so that a tile has good locality in both operands.
 fn choose_axes(inputs: &[Input], outputs: &[Output]) -> (MergedAxes, Order) {
     let (output, operands) = (&outputs[0], inputs.iter().chain(outputs.iter().map(|it| &**it)));
     let order = in_memory_order(0..output.shape().len(), output);
@@ -196,14 +198,15 @@ fn choose_axes(inputs: &[Input], outputs: &[Output]) -> (MergedAxes, Order) {
         (0..groups.len()).filter(nearer).min_by_key(|&index| groups[index].stride(input))
     };
     let crossing = operands.clone().find_map(runs_along);
-    // Long rows are read as well in any order, and more of them make larger blocks.
+    // Long rows are read equally fast in any order, and the longest axis gives the most rows and so the largest blocks.
     let longest = (0..groups.len()).max_by_key(|&index| groups[index].extent(output.shape()));
     let extent = |index: usize| groups[index].extent(output.shape());
     let (inner, width) = (crossing.or(groups.len().checked_sub(1)), columns.extent(output.shape()));
-    // Only a plane that is transposed in squares gains anything from its size.
+    // Only a plane that is transposed in square tiles gains anything from its size, so other planes count as small up
+    // to a higher limit.
     let is_small = |rows: usize| {
-        let has_squares = crossing.is_some() && rows >= 4;
-        rows * width < SMALL_PLANE * if has_squares { 1 } else { 4 }
+        let has_tiles = crossing.is_some() && rows >= 4;
+        rows * width < SMALL_PLANE * if has_tiles { 1 } else { 4 }
     };
     let (rows, order) = match (inner, longest) {
         (Some(inner), Some(longest))

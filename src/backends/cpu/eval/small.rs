@@ -1,4 +1,5 @@
-//! Programs over a few elements, which take less time to interpret than to compile and arrange.
+//! The fast path for programs over few elements, where interpreting takes less time than compiling the program and
+//! merging axes.
 #![allow(unsafe_code)]
 
 use std::{mem::MaybeUninit, slice};
@@ -19,7 +20,7 @@ use crate::{
     table::{Arg, Input, Output, Program},
 };
 
-/// The most elements, and the most for all registers together.
+/// The limits of this path: the elements of an operand, and the elements of all registers together.
 const MOST: [usize; 2] = [512, 8192];
 
 #[inline]
@@ -27,7 +28,7 @@ pub fn suits(program: &Program, len: usize, outputs: usize) -> bool {
     len <= MOST[0] && registers(program, outputs) * len.next_multiple_of(PACKET) <= MOST[1]
 }
 
-/// One for each output, input and step.
+/// The number of registers: one for each output, input and step.
 #[inline]
 fn registers(program: &Program, outputs: usize) -> usize {
     outputs + program.inputs.len() + program.steps.len()
@@ -38,7 +39,7 @@ pub fn reserve() -> Result<()> {
     Purpose::Registers.reserve::<u64>(MOST[1])
 }
 
-/// Each output gets the value of its step among the `results`.
+/// Runs the program. Output `i` receives the value of step `results[i]`.
 pub fn run(isa: Isa, program: &Program, results: &[u16], outputs: &mut [Output]) {
     let len = outputs[0].len();
     if let [output] = outputs
@@ -48,7 +49,7 @@ pub fn run(isa: Isa, program: &Program, results: &[u16], outputs: &mut [Output])
         if output.layout().is_dense() {
             return gather(isa, &program.inputs[0], GridMut::plane_or_row(output, 0));
         }
-        // In their own dtype, 16-bit floats keep every bit.
+        // Copying in the operand's own dtype preserves every bit of a 16-bit float.
         let mut scratch = Scratch::new(Purpose::Registers);
         let mut values = GridMut::over(scratch.get::<u64>(len), output.dtype(), [1, len]);
         gather(isa, &program.inputs[0], values.reborrow());
@@ -61,7 +62,7 @@ pub fn run(isa: Isa, program: &Program, results: &[u16], outputs: &mut [Output])
     }
 }
 
-/// Shows the program's value as one dense row.
+/// Evaluates the program, and passes its value to `visit` as one contiguous row.
 pub fn with_value(isa: Isa, program: &Program, len: usize, visit: &mut dyn FnMut(Grid)) {
     if is_copy(program) && cursor_over(&program.inputs[0]).is_some() {
         return visit(Grid::plane_or_row(&program.inputs[0], 0));
@@ -81,7 +82,7 @@ fn value_of<'a>(steps: &'a mut [u64], program: &Program, step: usize, len: usize
     GridMut::over(register, program.steps[step].result_dtype(), [1, len]).into_view()
 }
 
-/// Returns the registers of the steps. The outputs are only read.
+/// Runs all steps, and returns the registers that hold their results. The outputs are only read.
 fn interpret<'a>(
     isa: Isa,
     program: &Program,
@@ -92,7 +93,7 @@ fn interpret<'a>(
     let first_input = outputs.len();
     let (words, first_step) = (len.next_multiple_of(PACKET), first_input + program.inputs.len());
     let memory = scratch.get::<u64>(registers(program, first_input) * words).as_mut_ptr();
-    // SAFETY: there is room for each register, and no two slices of one are in use at once.
+    // SAFETY: there is room for each register, and no two slices of the same register are in use at once.
     let register =
         |index: usize| unsafe { slice::from_raw_parts_mut(memory.add(index * words), words) };
     let cursor = |index: usize, dtype| {
@@ -101,7 +102,7 @@ fn interpret<'a>(
     let stage = |index: usize, operand: &Input| {
         cursor_over(operand).filter(|_| words == len).unwrap_or_else(|| {
             let (dtype, register) = (operand.dtype().compute(), register(index));
-            // What an earlier call left past the end might send a function its slow way.
+            // Clear the padding: stale values from an earlier call could send a function down its slow path.
             register[(words - PACKET) * dtype.size() / 8..][..PACKET].fill(0);
             gather(isa, operand, GridMut::over(register, dtype, [1, len]));
             cursor(index, dtype)
@@ -160,7 +161,7 @@ fn gather(isa: Isa, operand: &Input, to: GridMut) {
     }
 }
 
-/// The other way round.
+/// The inverse of [`gather`]: copies a contiguous row to an output, in row-major order.
 #[inline]
 fn scatter(isa: Isa, from: Grid, output: &mut Output) {
     let size @ [rows, columns] = Grid::plane_or_row(output, 0).size();

@@ -1,4 +1,4 @@
-//! The loop that every element-wise kernel is made of.
+//! The inner loop that all element-wise kernels share.
 #![allow(unsafe_code)]
 
 use std::{mem::MaybeUninit, ops::Range};
@@ -13,19 +13,20 @@ use crate::{
 /// Kernels take this many elements at a time, and never a remainder.
 pub const PACKET: usize = 16;
 
-/// Narrow lanes go so many bytes at a time where a row has them. An argument that repeats has as many.
+/// Kernels for 8-bit and 16-bit lanes process this many bytes at a time, if a row is long enough. A broadcast argument
+/// must therefore be repeated over this many bytes.
 pub const RUN_BYTES: usize = 64;
 
-/// One step of a program, for one lane type.
-pub type Kernel = fn(Isa, &Stream);
+/// The kernel of one step of a program, for one lane type.
+pub type StepKernel = fn(Isa, &Stream);
 
-/// Where the packets of one argument or result lie. Steps are in bytes, and 0 repeats.
+/// The location of the packets of one argument or result. Steps are in bytes, and a step of 0 broadcasts.
 #[derive(Clone, Copy)]
 pub struct Cursor {
     pub start: *mut u8,
     pub row_step: isize,
     pub packet_step: u8,
-    /// The size of a lane.
+    /// The size of a lane in bytes.
     pub width: u8,
     pub dtype: DType,
     /// Whether its later packets may lie outside the caches, so that a chain should prefetch them.
@@ -33,7 +34,7 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// Has a width that no kernel accepts.
+    /// A placeholder for an unused argument. No kernel accepts its width of 0.
     pub const UNSET: Cursor = Cursor {
         start: std::ptr::null_mut(),
         row_step: 0,
@@ -66,7 +67,7 @@ pub struct Stream<'a> {
     packets: usize,
 }
 
-/// Where some lanes of the first `N` arguments and of the result lie.
+/// Pointers to the current lanes of the first `N` arguments and of the result.
 pub struct Place<const N: usize> {
     pub args: [*const u8; N],
     pub result: *mut u8,
@@ -75,10 +76,10 @@ pub struct Place<const N: usize> {
 impl<'a> Stream<'a> {
     /// # Safety
     ///
-    /// Each cursor that is not unset must reach `rows` times `packets` packets of initialised lanes,
-    /// which no other thread writes. Those of `result` must be writable and have no other user,
-    /// except as the same packets of an argument. One that does not advance must reach [`RUN_BYTES`]
-    /// of each row, or as many as a row has.
+    /// Each cursor that is not unset must cover `rows` times `packets` packets of initialised lanes, which no other
+    /// thread writes. The packets of `result` must be writable, and nothing else may use them, except an argument that
+    /// covers exactly the same packets. A cursor that does not advance must cover [`RUN_BYTES`] bytes of each row, or
+    /// the whole row if that is shorter.
     #[inline]
     pub unsafe fn new(
         args: [&'a Cursor; 4],
@@ -88,20 +89,20 @@ impl<'a> Stream<'a> {
         Stream { args, result, rows, packets }
     }
 
-    /// The same with the first two arguments exchanged.
+    /// This stream with its first two arguments swapped.
     #[inline]
     pub fn swapped(&self) -> Stream<'a> {
         let [x, y, z, w] = self.args;
         Stream { args: [y, x, z, w], ..*self }
     }
 
-    /// A step that takes the result as its arguments.
+    /// A stream that updates the result in place: all its arguments are this stream's result.
     #[inline]
     pub fn on_result(&self) -> Stream<'a> {
         Stream { args: [self.result; 4], ..*self }
     }
 
-    /// Has `run` see `value` as the second argument.
+    /// Calls `run` with this stream, but with `value` broadcast as the second argument.
     #[inline]
     pub fn with_second<T: Pod>(&self, value: T, run: impl FnOnce(&Stream)) {
         let mut values = [value; RUN_BYTES];
@@ -115,7 +116,7 @@ impl<'a> Stream<'a> {
         run(&Stream { args: [self.args[0], &cursor, self.args[2], self.args[3]], ..*self })
     }
 
-    /// The value of an argument that has but one.
+    /// The value of argument `arg`, if it is one value broadcast to all lanes.
     #[inline]
     pub fn uniform<T: Pod>(&self, arg: usize) -> Option<T> {
         let cursor = self.args[arg];
@@ -126,14 +127,14 @@ impl<'a> Stream<'a> {
             .then(|| unsafe { cursor.start.cast::<T>().read() })
     }
 
-    /// Those of the first `N` arguments, and that of the result.
+    /// The dtypes of the first `N` arguments, and the dtype of the result.
     #[inline]
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub fn dtypes<const N: usize>(&self) -> ([DType; N], DType) {
         (array(|arg| self.args[arg].dtype), self.result.dtype)
     }
 
-    /// Sets each vector of the result from `N` arguments of its type.
+    /// Computes each vector of the result from the vectors of `N` arguments of the same type.
     #[inline(always)]
     pub fn map_vectors<S, V: Lanes<S>, const N: usize>(&self, _: S, compute: impl Fn([V; N]) -> V) {
         let width = size_of::<V::Element>();
@@ -148,8 +149,8 @@ impl<'a> Stream<'a> {
             V::LEN,
             self.all(),
             #[inline(always)]
-            // SAFETY: `new` vouches for these lanes, any bits are floats, and a vector has nothing
-            // else but the token, of which the caller has one.
+            // SAFETY: `new` vouches for these lanes, and any bits are valid floats. Besides its lanes, a vector holds
+            // only the SIMD token, and the caller has such a token.
             |place| unsafe { place.result.cast::<V>().write_unaligned(compute(place.read())) },
         );
     }
@@ -189,7 +190,8 @@ impl<'a> Stream<'a> {
         );
     }
 
-    /// Takes each lane of the second argument where the first, a byte, is not 0, and else of the third.
+    /// Selects each lane from the second argument where the first argument, a byte, is not 0, and otherwise from the
+    /// third.
     #[inline(always)]
     pub fn select<T: Pod>(&self) {
         self.lane_by_lane::<T, T, 3>(
@@ -210,7 +212,7 @@ impl<'a> Stream<'a> {
         );
     }
 
-    /// No argument is wider than a `T`.
+    /// Computes each lane of the result by calling `compute`. No argument may be wider than `T`.
     #[inline(always)]
     fn lane_by_lane<T, R: Pod, const N: usize>(
         &self,
@@ -252,8 +254,8 @@ impl<'a> Stream<'a> {
         0..self.packets
     }
 
-    /// Visits so many `lanes` at a time. There is a copy of this for each of some hundred kernels,
-    /// so all that is not the loop itself is left to functions that they share.
+    /// Calls `visit` for each group of `lanes` lanes. Each of several hundred kernels inlines this function, so
+    /// everything but the loop itself is left to functions that the kernels share.
     #[inline(always)]
     pub fn for_each<const N: usize>(
         &self,
@@ -276,7 +278,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// The bytes from so many `lanes` of each argument to the next. Panics if a width is another.
+    /// For each argument, the distance in bytes from one group of `lanes` lanes to the next. Panics if a cursor does
+    /// not have the expected width.
     #[inline]
     fn steps<const N: usize>(
         &self,
@@ -314,22 +317,22 @@ impl<const N: usize> Place<N> {
 
     /// # Safety
     ///
-    /// Each argument must reach a valid `T`.
+    /// Each argument must point to a valid `T`.
     #[inline(always)]
     unsafe fn read<T: Copy>(&self) -> [T; N] {
         array(
             #[inline(always)]
-            // SAFETY: the caller vouches for it.
+            // SAFETY: the caller vouches that each argument points to a valid `T`.
             |arg| unsafe { self.args[arg].cast::<T>().read_unaligned() },
         )
     }
 }
 
-/// `array::from_fn`, but sure to be inlined, and so compiled for the caller's SIMD level.
+/// Like `array::from_fn`, but always inlined, so that it is compiled for the caller's SIMD level.
 #[inline(always)]
 pub fn array<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
     let (mut items, mut index) = (MaybeUninit::<[T; N]>::uninit(), 0);
-    // SAFETY: each item is written, in its place, before they are read.
+    // SAFETY: every item is written, within the array, before the array is read.
     unsafe {
         while index < N {
             items.as_mut_ptr().cast::<T>().add(index).write(item(index));

@@ -1,35 +1,37 @@
-//! How a block is cut into the tiles that a machine takes.
+//! Cuts a block into the tiles that a `Machine` processes one at a time.
 
 use super::stream::{PACKET, RUN_BYTES};
 use crate::backends::cpu::memory::{CACHE_LINE, STREAMS, pieces};
 
-/// Those of a tile of the widest lane.
+/// The size of a tile in bytes, for the program's widest lane type.
 pub const TILE_BYTES: usize = 4096;
 
-/// Those of a strand in a tile, for the widest lane. With more, the others' lines would stop coming.
+/// The bytes that one tile takes from each strand, for the widest lane type. With more, the cache lines of the other
+/// strands would stop arriving in the meantime.
 pub const STRAND_BYTES: usize = 512;
 
-/// Rows that are no multiple of a packet and shorter than this are strung together.
+/// Rows that are shorter than this, and not a multiple of a packet, are concatenated within a tile.
 const NARROW: usize = 4 * PACKET;
 
 pub struct Tiles {
-    /// That of the block.
+    /// The rows and columns of the block.
     pub size: [usize; 2],
-    /// The bytes of the widest lane.
+    /// The size of the widest lane, in bytes.
     pub widest: usize,
     /// The elements that a register holds.
     pub len: usize,
-    /// The bytes of an element of an operand that runs down the rows, if there is one.
+    /// The element size in bytes of a transposed operand, if there is one.
     pub crossing: Option<usize>,
-    /// If more than 1, the rows, which all go into each tile.
+    /// If more than 1, the number of rows, all of which go into each tile.
     pub strands: usize,
-    /// If the code is one loop that needs no register, whether its operands need none either. At most
-    /// they need a run for each row.
+    /// `Some` if the code is one loop whose results need no register. The flag says whether the operands need no
+    /// register either. If they do, they need at most [`RUN_BYTES`] for each row.
     pub one_loop: Option<bool>,
 }
 
 impl Tiles {
-    /// Gives the corner and the size of each, and how many of its first columns an earlier one has had.
+    /// Calls `run` with each tile's corner, its size, and the number of its leading columns that an earlier tile has
+    /// already covered.
     #[inline]
     pub fn for_each(&self, run: &mut dyn FnMut([usize; 2], [usize; 2], usize)) {
         let ([rows, columns], len) = (self.size, self.len);
@@ -48,7 +50,7 @@ impl Tiles {
             Some(true) if even == columns => [rows, even],
             Some(_) => [tallest, even],
             None => {
-                // What crosses the tiles is read in whole cache lines.
+                // Make the tiles tall enough to read a transposed operand in whole cache lines.
                 let least = self
                     .crossing
                     .map_or(1, |bytes| (CACHE_LINE / bytes).min(rows.next_power_of_two()));

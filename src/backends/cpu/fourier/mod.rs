@@ -1,4 +1,4 @@
-//! Fourier transforms, on `rustfft` and `realfft`. Threads share the signals.
+//! Fourier transforms, built on `rustfft` and `realfft`. The signals of a batch are divided among threads.
 
 mod plans;
 
@@ -18,7 +18,7 @@ use crate::{
     table::{Call, Output},
 };
 
-/// The points of one task, if its rows are short.
+/// Short signals are grouped into tasks of about this many points.
 const TASK_POINTS: usize = 1 << 11;
 /// The number of neighbouring columns that are gathered at once, for a transform along a strided axis.
 const COLUMNS: usize = 8;
@@ -42,8 +42,9 @@ fn run_as<T: Number>(cpu: &Cpu, operation: &Fourier, call: Call) -> Result<()> {
         return Ok(());
     }
     let (plan, scale) =
-        (Plan::<T>::find(transform, len), T::from_f64(scale).expect("it is a float"));
-    let (job, cost) = (Job { cpu, operation, scale, failure: FirstError::default() }, 8 * x.len());
+        (Plan::<T>::find(transform, len), T::from_f64(scale).expect("`T` is a float type"));
+    let (job, cost) =
+        (FourierJob { cpu, operation, scale, failure: FirstError::default() }, 8 * x.len());
     if let (Plan::Complex(fft), 2..) = (&*plan, inner) {
         let shape = [x.len() / (2 * len * inner), len, 2 * inner];
         cpu.for_each_block(
@@ -89,14 +90,14 @@ fn run_as<T: Number>(cpu: &Cpu, operation: &Fourier, call: Call) -> Result<()> {
     job.failure.finish().map_err(|(_, error)| error)
 }
 
-struct Job<'a, T> {
+struct FourierJob<'a, T> {
     cpu: &'a Cpu,
     operation: &'a Fourier,
     scale: T,
     failure: FirstError,
 }
 
-impl<T: Number> Job<'_, T> {
+impl<T: Number> FourierJob<'_, T> {
     fn with_scratch(
         &self,
         [first, second]: [usize; 2],
@@ -122,14 +123,14 @@ impl<T: Number> Job<'_, T> {
                 })
             }
             Plan::Halved(fft, twiddles) => return self.halved(&**fft, twiddles, x, y),
-            // These two overwrite their input, so they get a copy of each row.
+            // The two odd-length transforms overwrite their input, so they get a copy of each row.
             Plan::FromOdd(fft) => {
                 self.with_scratch([bins, fft.get_scratch_len()], |row, scratch| {
                     let row = &mut cast_slice_mut(row)[..len];
                     for (x, y) in x.chunks(len).zip(cast_slice_mut(y).chunks_mut(bins)) {
                         row.copy_from_slice(x);
                         fft.process_with_scratch(row, y, scratch)
-                            .expect("the lengths are the plan's");
+                            .expect("the lengths match the plan");
                     }
                 })
             }
@@ -138,7 +139,7 @@ impl<T: Number> Job<'_, T> {
                     row.copy_from_slice(x);
                     row[0].im = T::zero();
                     fft.process_with_scratch(row, y, scratch)
-                        .expect("the lengths are the plan's, and the first frequency is real");
+                        .expect("the lengths match the plan, and the DC bin is real");
                 }
             }),
         }
@@ -157,7 +158,7 @@ impl<T: Number> Job<'_, T> {
         let scratch = fft.get_immutable_scratch_len().max(fft.get_outofplace_scratch_len());
         let points = x.len().min(y.len());
         self.with_scratch([points + 1, scratch], |spectra, scratch| {
-            // The first frequency is mixed too, so that the loop has whole vectors, and is then replaced.
+            // `untangle` also processes the DC bin, so that its loop has whole vectors. That bin is then overwritten.
             if self.operation.transform == Transform::RealForward {
                 fft.process_immutable_with_scratch(x, &mut spectra[..points], scratch);
                 spectra[points] = spectra[0];
@@ -176,7 +177,8 @@ impl<T: Number> Job<'_, T> {
         });
     }
 
-    /// Mixes each frequency with the conjugate of its mirror image.
+    /// Converts between the spectra of a real signal and of the half-length complex signal, by combining each frequency
+    /// bin with the conjugate of its mirror bin.
     fn untangle(
         &self,
         from: &[Complex<T>],

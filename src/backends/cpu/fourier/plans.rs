@@ -1,4 +1,4 @@
-//! What a transform of one length works out once, and the cache of that.
+//! FFT plans, which hold what is precomputed for one transform length, and the process-wide cache of plans.
 
 use std::{
     any::Any,
@@ -22,8 +22,9 @@ static PLANS: Mutex<Vec<Kept>> = Mutex::new(Vec::new());
 
 pub enum Plan<T> {
     Complex(Arc<dyn Fft<T>>),
-    /// A real signal of even length is transformed as a complex signal of half the length. The twiddles convert between the two spectra.
-    /// `realfft` works so too, but without SIMD in that step, which then takes longer than the transform.
+    /// A real signal of even length is transformed as a complex signal of half the length. The twiddle factors convert
+    /// between the two spectra. `realfft` does the same, but without SIMD in the conversion, which then takes longer
+    /// than the transform.
     Halved(Arc<dyn Fft<T>>, Vec<Complex<T>>),
     FromOdd(RealToComplexOdd<T>),
     ToOdd(ComplexToRealOdd<T>),
@@ -36,7 +37,7 @@ impl<T: FftNum> Plan<T> {
             let twiddle = |at: usize| {
                 let (sine, cosine) = libm::sincos(TAU * at as f64 / len as f64);
                 let [re, im] = [1.0 - sine, sign * cosine]
-                    .map(|it| T::from_f64(it / 2.0).expect("it is a float"));
+                    .map(|it| T::from_f64(it / 2.0).expect("`T` is a float type"));
                 Complex { re, im }
             };
             Plan::Halved(planner.plan_fft(len / 2, direction), (0..len / 2).map(twiddle).collect())
@@ -60,7 +61,11 @@ impl<T: FftNum> Plan<T> {
         let mut plans = lock(&PLANS);
         if let Some(at) = plans.iter().position(is_it) {
             plans[at..].rotate_left(1);
-            return plans[plans.len() - 1].2.clone().downcast().expect("its type was checked");
+            return plans[plans.len() - 1]
+                .2
+                .clone()
+                .downcast()
+                .expect("the plan's type was checked");
         }
         drop(plans);
         let (plan, mut plans) = (Arc::new(Plan::new(transform, len)), lock(&PLANS));

@@ -1,4 +1,5 @@
-//! An index for each element, along the last axis.
+//! `take_along` and `scatter_along` on the last axis, with one index for each element (PyTorch's `gather` and
+//! `scatter`).
 
 use bytemuck::Pod;
 
@@ -19,17 +20,17 @@ use crate::{
     table::{Call, Input},
 };
 
-/// A chunk of some lines, in the order of its memory.
+/// A rectangle of at most [`CHUNK`] indices from one or more lines, visited in memory order.
 #[derive(Clone, Copy)]
 struct Tile {
     corner: [usize; 2],
     size: [usize; 2],
-    /// Whether neighbours are of different lines.
+    /// Whether indices that are adjacent in memory belong to different lines.
     is_across: bool,
 }
 
 impl Tile {
-    /// Those of `index`, so that each line's come in their order.
+    /// The tiles that cover `index`. Within each line, the indices come in their original order.
     fn all(index: Grid) -> impl Iterator<Item = Tile> {
         let ([lines, len], [between, along]) =
             (index.size(), index.strides().map(isize::unsigned_abs));
@@ -49,7 +50,7 @@ impl Tile {
         if self.is_across { part.t() } else { part }
     }
 
-    /// Gives each item with the number of its line.
+    /// Calls `visit` with the line number, the resolved index and the value of each element.
     #[inline(always)]
     fn for_each<T>(
         self,
@@ -77,7 +78,8 @@ fn reserve() -> Result<()> {
     Resolver::reserve(false).and(Purpose::Sums.reserve::<u64>(CHUNK))
 }
 
-/// Blocks of whole lines. Those that lie side by side fill cache lines.
+/// Cuts the output into blocks of whole lines. If the lines interleave in memory, a block has enough of them to fill
+/// cache lines.
 fn tiling(output: &Input, len: usize) -> Tiling {
     let [between, along] = Grid::plane(output, 0).strides().map(isize::unsigned_abs);
     let least = if between < along { CHUNK / 4 } else { 1 };

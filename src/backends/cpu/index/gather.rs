@@ -1,3 +1,5 @@
+//! Gathers rows by index along the first axis, as PyTorch's `index_select` does.
+
 use bytemuck::Pod;
 
 use super::{BLOCK, CHUNK, Resolver, by_rows, columns_of, part};
@@ -16,7 +18,7 @@ use crate::{
     table::Call,
 };
 
-/// The columns that are picked from before they are transposed together: a cache line of floats.
+/// The number of columns that are gathered into scratch and then transposed together: one cache line of `f32`s.
 const TURNED: usize = 16;
 
 pub fn gather(cpu: &Cpu, &Gather { bounds, .. }: &Gather, call: Call) -> Result<()> {
@@ -56,7 +58,7 @@ pub fn gather(cpu: &Cpu, &Gather { bounds, .. }: &Gather, call: Call) -> Result<
     Ok(())
 }
 
-/// Whether it is quicker to go through one column after another.
+/// Whether gathering column by column is faster than gathering row by row.
 fn goes_by_columns(source: Grid, output: Grid) -> bool {
     let [down, across] = source.strides().map(isize::unsigned_abs);
     let has_slices = source.has_dense_rows() && output.has_dense_rows();
@@ -69,7 +71,8 @@ fn copy<W: Pod>(isa: Isa, source: Grid, picks: &[usize], mut output: GridMut) {
         && !output.view().t().has_dense_rows()
         && rows.min(columns) >= TURNED / 2
     {
-        // Written column by column, each element would go to another cache line.
+        // Writing the output column by column would touch a different cache line with each element, so gather into
+        // scratch and transpose.
         let mut scratch = Scratch::new(Purpose::Sums);
         for some in pieces(columns, TURNED) {
             let mut turned = GridMut::over(

@@ -1,4 +1,4 @@
-//! Reading and writing rows by index.
+//! Indexing kernels: gather, scatter, one-hot encoding, and identity and triangular matrices.
 
 mod along;
 mod gather;
@@ -19,14 +19,15 @@ use super::{
 };
 use crate::table::Input;
 
-/// The elements that a block's rows hold at most.
+/// The base size of a block in elements. The kernels cut their work into small multiples of it.
 const BLOCK: usize = 4096;
 
-/// Axis 0 as the rows of each plane.
+/// Merges the axes of two operands so that axis 0 becomes the rows of each plane.
 fn by_rows(table: &Input, other: &Input) -> MergedAxes {
     let axes = in_memory_order(1..table.shape().len(), table);
     let mut groups = merge(axes, table.shape(), [table, other].into_iter());
-    // A short innermost axis would make each plane cost more to start on than to finish.
+    // If the innermost axis is short, setting up each plane would cost more than processing it. The longest axis then
+    // becomes the columns.
     let extent = |index: usize| groups[index].extent(table.shape());
     let longest = (0..groups.len()).max_by_key(|&index| extent(index));
     let is_short = |_: &usize| extent(groups.len() - 1) * other.shape()[0] < SMALL_PLANE;

@@ -1,4 +1,4 @@
-//! Results that are mostly zeros.
+//! Kernels whose results are largely zeros: `eye`, `one_hot`, and the upper or lower triangle of a matrix.
 
 use std::ops::Range;
 
@@ -43,10 +43,11 @@ pub fn one_hot(cpu: &Cpu, _: &OneHot, call: Call) -> Result<()> {
     }
     groups.push(MergedAxis::default());
     let labels = arrange(labels, &groups);
-    *groups.last_mut().expect("it was just added") = MergedAxis::single(last);
+    *groups.last_mut().expect("a group was just pushed") = MergedAxis::single(last);
     let mut output = arrange_mut(&mut output, &groups);
     let (classes, set) = (output.shape()[groups.len() - 1], with_width!(dtype, W => set::<W>));
-    // Long rows are cleared past the caches, and short ones just before they get their ones.
+    // Long rows are cleared up front, which can use non-temporal stores. Short rows are cleared block by block, just
+    // before their ones are set.
     let is_cleared = classes * dtype.size() >= 1024;
     if is_cleared {
         eval::clear(cpu, output.reborrow())?;
@@ -75,7 +76,8 @@ pub fn triangle(cpu: &Cpu, &Triangle { offset, keeps_upper }: &Triangle, call: C
     let [rows, columns] = Grid::plane(input, 0).size();
     let (tiling, dtype) =
         (Tiling::new(input.shape(), [(4 * BLOCK / columns).max(16), columns]), output.dtype());
-    // The first column that is upper, for each row, and the first row for which that is past a column.
+    // `border(row)` is the first column of the upper part in that row. `past(column)` is the first row whose border
+    // lies beyond that column.
     let border = |row: usize| {
         (row as isize + offset + isize::from(!keeps_upper)).clamp(0, columns as isize) as usize
     };

@@ -1,4 +1,4 @@
-//! Indices and labels of any dtype and strides, as row numbers.
+//! Resolves indices and labels of any dtype and strides to `usize` row numbers.
 
 use std::ops::Range;
 
@@ -19,10 +19,10 @@ use crate::{
 /// Stands for an index that selects nothing.
 pub const NO_ROW: usize = usize::MAX;
 
-/// So many are resolved at once, in the first-level cache.
+/// The number of indices that are resolved at once, small enough for the L1 cache.
 pub const CHUNK: usize = 1024;
 
-/// One thread's room for a chunk.
+/// Resolves one chunk of indices at a time, in the calling thread's scratch.
 pub struct Resolver {
     isa: Isa,
     bounds: Bounds,
@@ -39,12 +39,13 @@ impl Resolver {
         if second { Purpose::PartialSums } else { Purpose::SecondOperand }
     }
 
-    /// Among `count` rows. A thread can have a first and a `second` at once.
+    /// A resolver for indices into `count` rows. A thread can use two resolvers at once, if one of them is the
+    /// `second`.
     pub fn new(isa: Isa, bounds: Bounds, count: usize, second: bool) -> Resolver {
         Resolver { isa, bounds, count, scratch: Scratch::new(Resolver::purpose(second)) }
     }
 
-    /// At most a chunk, in row-major order.
+    /// Resolves at most [`CHUNK`] indices, and returns the row numbers in row-major order.
     pub fn resolve<'a>(&'a mut self, index: Grid<'a>) -> &'a [usize] {
         let Resolver { isa, bounds, count, .. } = *self;
         resolve(isa, index, count, self.scratch.get(2 * CHUNK), &|value| {
@@ -53,7 +54,7 @@ impl Resolver {
     }
 }
 
-/// `otherwise` gets all values unless they are integers in `0..count`.
+/// Resolves a chunk of indices. Unless they are all integers in `0..count`, each of them goes through `otherwise`.
 fn resolve<'a>(
     isa: Isa,
     index: Grid<'a>,
@@ -66,7 +67,7 @@ fn resolve<'a>(
     let index = index.flattened().unwrap_or_else(|| {
         let mut dense = GridMut::over(dense, dtype, index.size());
         convert(isa, index, dense.reborrow());
-        dense.into_view().flattened().expect("it is dense")
+        dense.into_view().flattened().expect("the copy is contiguous")
     });
     let rows = &mut cast_slice_mut::<_, usize>(rows)[..len];
     if dtype.is_integer() {
@@ -95,22 +96,22 @@ fn resolve<'a>(
     rows
 }
 
-/// Some of a vector of indices.
+/// The elements `range` of a vector of indices, as one row.
 pub fn part<'a>(index: &'a Input, range: Range<usize>) -> Grid<'a> {
     Grid::plane_or_row(index, 0).columns(range)
 }
 
-/// All at once, for kernels that take them in any order.
+/// All the indices of an operand, resolved up front for kernels that need random access to them.
 pub struct Resolved(HostBuffer, usize);
 
 impl Resolved {
-    /// Among `count` rows.
+    /// Resolves indices into `count` rows.
     pub fn rows(cpu: &Cpu, index: &Input, bounds: Bounds, count: usize) -> Result<Self> {
         Resolved::new(cpu, index, count, &|value| bounds.resolve(value, count))
     }
 
     pub fn classes(cpu: &Cpu, targets: &Targets, count: usize) -> Result<Self> {
-        // An ignored label may be among the classes.
+        // If the ignored label is also a valid class, every label must go through `class_of`.
         let plain = targets.ignored().is_none_or(|it| it < 0 || it as u64 >= count as u64);
         Resolved::new(cpu, targets.labels(), if plain { count } else { 0 }, &|label| {
             targets.class_of(label)
@@ -135,7 +136,7 @@ impl Resolved {
                     let part = grid.rows(band.clone()).columns(columns);
                     let resolved = resolve(cpu.isa, part, count, scratch.get(2 * CHUNK), otherwise);
                     rest.split_off_mut(..resolved.len())
-                        .expect("all were counted")
+                        .expect("the buffer has room for every index")
                         .copy_from_slice(resolved);
                 }
             }

@@ -1,3 +1,5 @@
+//! Scatters rows by index along the first axis. A *move* combines one source row into one output row.
+
 use bytemuck::Pod;
 
 use super::{BLOCK, CHUNK, Resolved, Resolver, by_rows, columns_of, part};
@@ -18,7 +20,8 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// The rows that the moves of a call go to and, unless each has that of its own number, come from.
+/// The indices of a scatter: each move's target row, and optionally its source row. Without `sources`, move `i` reads
+/// source row `i`.
 #[derive(Clone, Copy)]
 struct Indices<'a> {
     bounds: Bounds,
@@ -26,7 +29,7 @@ struct Indices<'a> {
     sources: Option<&'a Input<'a>>,
 }
 
-/// Some moves, as one block of the output sees them.
+/// A chunk of moves with resolved indices, to be applied to one block of the output.
 #[derive(Clone, Copy)]
 struct Moves<'a> {
     isa: Isa,
@@ -36,7 +39,7 @@ struct Moves<'a> {
     first: usize,
 }
 
-type Kernel = fn(Moves, Grid, GridMut);
+type ScatterKernel = fn(Moves, Grid, GridMut);
 
 pub fn slice_scatter(
     cpu: &Cpu,
@@ -54,7 +57,7 @@ pub fn scatter(cpu: &Cpu, &Scatter { combine, bounds, .. }: &Scatter, call: Call
     if combine == base::Combine::Max {
         return keep_greatest(cpu, indices, source, output);
     }
-    let kernel: Kernel = match source.dtype() {
+    let kernel: ScatterKernel = match source.dtype() {
         dtype if combine == base::Combine::Replace => {
             with_width!(dtype, W => |moves, source, output| moves.make(source, output, |_, new: W| new))
         }
@@ -74,7 +77,7 @@ fn add_floats(moves: Moves, source: Grid, output: GridMut) {
 
 fn keep_greatest(cpu: &Cpu, indices: Indices, source: &Input, output: Output) -> Result<()> {
     type Max = Extreme<true>;
-    let kernel: Kernel = match source.dtype() {
+    let kernel: ScatterKernel = match source.dtype() {
         DType::F32 => |moves, source, output| moves.make(source, output, Max::two::<f32>),
         DType::F64 => |moves, source, output| moves.make(source, output, Max::two::<f64>),
         DType::I64 => |moves, source, output| moves.make(source, output, Max::two::<i64>),
@@ -83,13 +86,14 @@ fn keep_greatest(cpu: &Cpu, indices: Indices, source: &Input, output: Output) ->
     run(cpu, indices, source, output, kernel)
 }
 
-/// Each thread owns some columns, or else some rows, and looks through all moves for its own.
+/// Runs a scatter. Each thread owns some columns or some rows of the output, and scans all moves for the ones that
+/// write to its part.
 fn run(
     cpu: &Cpu,
     indices: Indices,
     source: &Input,
     mut output: Output,
-    kernel: Kernel,
+    kernel: ScatterKernel,
 ) -> Result<()> {
     [false, true].into_iter().try_for_each(Resolver::reserve)?;
     let (Indices { bounds, targets, sources }, counts) =
@@ -131,7 +135,7 @@ fn run(
     Ok(())
 }
 
-/// Whether it is quicker to go through one column after another.
+/// Whether scattering column by column is faster than scattering row by row.
 fn goes_by_columns(output: Grid) -> bool {
     let [down, across] = output.strides().map(isize::unsigned_abs);
     output.size()[1] == 1 || down < across
@@ -172,7 +176,7 @@ impl Moves<'_> {
                     .for_each(|(old, new)| *old = combine(*old, new));
             }
         } else {
-            // The processor cannot guess which row comes next.
+            // The hardware prefetcher cannot predict the next target row, so prefetch it.
             let mut later = moves.clone().skip(2);
             vectorize_plainly!(
                 isa,
@@ -190,9 +194,9 @@ impl Moves<'_> {
     }
 }
 
-/// 16-bit rows are summed in `f32` and rounded once.
+/// Scatter-add for 16-bit floats. The rows are summed in `f32` and rounded once.
 fn add_halves(cpu: &Cpu, indices: Indices, source: &Input, mut output: Output) -> Result<()> {
-    // Sorting a move takes as long as widening some hundred elements.
+    // Sorting one move takes as long as widening a few hundred elements, so sort only if there are few moves.
     if output.len() + source.len() > 256 * indices.targets.len() {
         return add_sorted(cpu, indices, source, output);
     }
@@ -206,7 +210,7 @@ fn add_halves(cpu: &Cpu, indices: Indices, source: &Input, mut output: Output) -
     eval::copy(cpu, &sums, output.reborrow())
 }
 
-/// Brings the moves to one row together, and touches no other row.
+/// Scatter-add for 16-bit floats that sorts the moves by target row, and touches only the rows that are targets.
 fn add_sorted(cpu: &Cpu, indices: Indices, source: &Input, mut output: Output) -> Result<()> {
     let (Indices { bounds, targets, sources }, count) = (indices, output.shape()[0]);
     let targets = Resolved::rows(cpu, targets, bounds, count)?;
@@ -223,14 +227,14 @@ fn add_sorted(cpu: &Cpu, indices: Indices, source: &Input, mut output: Output) -
     let tiling = Tiling::new(output.shape(), [count.div_ceil(cpu.threads_for(cost)), BLOCK]);
     cpu.for_each_block(&mut output, &tiling, cost, &|blocks| {
         for (block, output) in blocks {
-            add_narrow_rows(cpu.isa, columns_of(&source, block), output, block.corner[0], moves)
+            add_half_rows(cpu.isa, columns_of(&source, block), output, block.corner[0], moves)
         }
     });
     Ok(())
 }
 
-/// `output` starts at row `first` of the one that the sorted `moves` speak of.
-fn add_narrow_rows(isa: Isa, source: Grid, mut output: GridMut, first: usize, moves: &[Entry]) {
+/// Applies the sorted `moves` to one block. `output` starts at row `first` of the whole output, which the moves index.
+fn add_half_rows(isa: Isa, source: Grid, mut output: GridMut, first: usize, moves: &[Entry]) {
     let [rows, width] = output.size();
     let [start, end] =
         [first, first + rows].map(|row| moves.partition_point(|&[to, _]| to < row as u64));

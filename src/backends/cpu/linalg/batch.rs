@@ -1,4 +1,4 @@
-//! Running a kernel on each matrix of a batch.
+//! Runs a kernel on each matrix of a batch.
 
 use super::{Cpu, Number, take, team::Team};
 use crate::{
@@ -8,12 +8,12 @@ use crate::{
     table::{Call, Primitive},
 };
 
-/// The operations that one task has at least, if its matrices are small.
+/// Small matrices are grouped into tasks of at least this many floating-point operations.
 const TASK_FLOPS: usize = 1 << 16;
 
-/// A kernel for one matrix, which gets scratch, its inputs and its outputs. The message of an `Argument` error completes
-/// a sentence about the matrix.
-type Kernel<'k, T, const I: usize, const O: usize> =
+/// A kernel for one matrix. It gets its threads, scratch, inputs and outputs. The message of an `Argument` error is
+/// appended to "the matrix", so it reads like "is singular".
+type MatrixKernel<'k, T, const I: usize, const O: usize> =
     &'k (dyn Fn(Team, &mut [T], [&[T]; I], [&mut [T]; O]) -> Result<()> + Sync);
 
 pub struct Batch<'a> {
@@ -32,7 +32,7 @@ impl<'a> Batch<'a> {
         Batch { cpu, call, operation, size: *size, leading: leading.into() }
     }
 
-    /// The columns of the last input.
+    /// The number of right-hand sides: the columns of the last input.
     pub fn right_sides(&self) -> usize {
         self.call.inputs().last().map_or(0, |b| b.shape()[b.shape().len() - 1])
     }
@@ -41,7 +41,7 @@ impl<'a> Batch<'a> {
     pub fn each<T: Number, const I: usize, const O: usize>(
         self,
         scratch: usize,
-        kernel: Kernel<T, I, O>,
+        kernel: MatrixKernel<T, I, O>,
     ) -> Result<()> {
         let (cpu, count) = (self.cpu, self.leading.iter().product::<usize>());
         let flops = self.operation.flops(&self.call.input_specs()).unwrap_or(0.0) as usize;
@@ -54,7 +54,7 @@ impl<'a> Batch<'a> {
         }
         let (input_lens, output_lens) =
             (inputs.map(|it| it.len() / count), outputs.each_ref().map(|it| it.len() / count));
-        // A small matrix takes much longer than its operations say.
+        // A small matrix takes much longer than its flop count suggests, so add an overhead.
         let each = flops / count + 64 * input_lens[0] + 256;
         let (per_task, is_shared) = (TASK_FLOPS.div_ceil(each), count >= cpu.threads);
         let tasks = (0..count).step_by(per_task).map(|first| {

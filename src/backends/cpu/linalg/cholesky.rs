@@ -1,4 +1,4 @@
-//! The Cholesky factorisation, by recursion on halves.
+//! The Cholesky factorisation, which recursively splits the matrix in half.
 
 use std::mem::MaybeUninit;
 
@@ -26,7 +26,7 @@ const TINY: usize = 12;
 /// The size of the blocks that `faer` factors.
 const BLOCK: usize = 64;
 
-/// Reads the lower triangle of `a`. Both matrices lie by rows.
+/// Computes the Cholesky factor `l` from the lower triangle of `a`. Both matrices are row-major.
 pub fn factor<T: Number>(team: Team, n: usize, a: &[T], l: &mut [T]) -> Result<()> {
     for (row, (from, to)) in a.chunks_exact(n).zip(l.chunks_exact_mut(n)).enumerate() {
         to.iter_mut()
@@ -73,7 +73,7 @@ fn by_loops<T: Number>(l: &mut [T], n: usize) -> Result<()> {
     Ok(())
 }
 
-/// `a` starts at row `first` of the whole.
+/// Factors the diagonal block `a` in place. It starts at row `first` of the whole matrix, which errors report.
 fn by_halves<T: Number>(team: Team, a: MatMut<T>, first: usize) -> Result<()> {
     let n = a.nrows();
     if n <= BLOCK {
@@ -109,7 +109,7 @@ fn by_halves<T: Number>(team: Team, a: MatMut<T>, first: usize) -> Result<()> {
     by_halves(team, bottom, first + half)
 }
 
-/// `faer`'s vector code needs the block by columns.
+/// Factors a small block with `faer`, on a column-major copy because `faer`'s SIMD code needs that layout.
 #[inline(never)]
 fn block<T: Number>(mut a: MatMut<T>, first: usize) -> Result<()> {
     let (n, mut elements, mut workspace) =

@@ -1,7 +1,7 @@
-//! The shortest of the best solutions of a system.
+//! The minimum-norm least-squares solution of a linear system.
 //!
-//! A QR factorisation reduces it to a square triangle. That is solved as it stands if it clearly has full rank, and otherwise by
-//! its singular values.
+//! A QR factorisation reduces the system to a square triangular matrix. If that matrix clearly has full rank, it is
+//! solved by substitution, and otherwise through its SVD.
 
 use faer::{Accum, MatMut, MatRef, Par, linalg::matmul::matmul, reborrow::*};
 
@@ -17,13 +17,13 @@ use crate::{base::Result, expr::op::Triangular};
 /// The estimate of the condition number may be too low by this factor.
 const MARGIN: f64 = 4.0;
 
-/// For `m` equations, `n` unknowns and `k` right sides.
+/// The elements of scratch for `m` equations, `n` unknowns and `k` right-hand sides.
 pub fn scratch([m, n, k]: [usize; 3]) -> usize {
     let (long, short) = (m.max(n), m.min(n));
     qr::scratch([long, short]) + long * k + short * (3 * short + k + 2)
 }
 
-/// Singular values up to `rtol` times the greatest count as 0. All matrices lie by rows.
+/// Solves the system. Singular values up to `rtol` times the largest count as 0. All matrices are row-major.
 pub fn solve<T: Number>(
     team: Team,
     mut scratch: &mut [T],
@@ -84,10 +84,11 @@ fn multiply<T: Number>(product: MatMut<T>, a: MatRef<T>, b: MatRef<T>) {
     matmul(product, Accum::Replace, a, b, T::of(1.0), Par::Seq);
 }
 
-/// The greatest singular value of an upper triangle over the least, by power iterations. It is not finite if the triangle is singular.
+/// Estimates the condition number of an upper triangular matrix (its largest singular value over its smallest) by power
+/// iteration. The result is not finite if the matrix is singular.
 fn condition<T: Number>(r: MatRef<T>, [x, y]: [&mut [T]; 2]) -> f64 {
     let n = x.len();
-    // How much `step` stretches, for the direction where that is most.
+    // Estimates the square root of the largest eigenvalue of the linear map `step`.
     let mut greatest = |step: &dyn Fn(&mut [T], &mut [T])| {
         x.iter_mut().zip(1..).for_each(|(it, at)| {
             *it = T::of((f64::from(at * 97 % 1009).powi(2) * 0.618).fract() - 0.45)

@@ -1,6 +1,6 @@
-//! The LU factorisation with partial pivoting, and what follows from it.
+//! The LU factorisation with partial pivoting, and the solver, inverse and determinant that use it.
 //!
-//! A matrix that lies by rows is its transpose by columns. That transpose is what is factored: `P Aᵀ = L U`.
+//! A row-major matrix, read as column-major, is its own transpose. That transpose is what gets factored: `P Aᵀ = L U`.
 
 use faer::{Accum, MatMut, MatRef, Par, linalg::matmul::matmul, reborrow::*};
 
@@ -14,7 +14,8 @@ use crate::{backends::cpu::simd::vectorize_plainly, base::Result, expr::op::Tria
 const PANEL: usize = 16;
 const UNIT_LOWER: Triangular = Triangular { is_lower: true, has_unit_diagonal: true };
 
-/// Step `i` swaps row `i` with the row that lies `pivots[i]` below it. A pivot may be 0.
+/// Factors `a`. Step `i` swaps row `i` with row `i + pivots[i]`. A singular matrix is not an error here: a diagonal
+/// element of `U` may be 0.
 pub fn factor<T: Number>(team: Team, a: &[T], factors: &mut [T], pivots: &mut [T]) -> Result<()> {
     factors.copy_from_slice(a);
     if pivots.len() <= 4 {
@@ -74,8 +75,9 @@ fn panel<T: Number>(mut a: MatMut<T>, pivots: &mut [T]) {
             (0..a.ncols()).for_each(|it| column_mut(a.rb_mut(), it).swap(at, at + offset));
         }
         let (done, mut rest) = a.rb_mut().split_at_col_mut(at + 1);
-        let (&mut pivot, multipliers) =
-            column_mut(done, at)[at..].split_first_mut().expect("it is not wide");
+        let (&mut pivot, multipliers) = column_mut(done, at)[at..]
+            .split_first_mut()
+            .expect("a panel has at least as many rows as columns");
         if !pivot.is_zero() {
             multipliers.iter_mut().for_each(|it| *it /= pivot);
         }
@@ -97,7 +99,7 @@ impl<'a, T: Number> Factors<'a, T> {
         Factors { lu: by_rows(factors, pivots.len(), pivots.len()).transpose(), pivots }
     }
 
-    /// `A x = b` or `Aᵀ x = b`, where both lie by rows.
+    /// Solves `A x = b`, or `Aᵀ x = b` if `is_transposed`. Both `b` and `x` are row-major.
     pub fn solve(&self, team: Team, is_transposed: bool, b: &[T], x: &mut [T]) -> Result<()> {
         require_regular(self.lu)?;
         let (lu, n) = (self.lu, self.pivots.len());
@@ -126,7 +128,8 @@ impl<'a, T: Number> Factors<'a, T> {
         x.fill(T::of(0.0));
         x.iter_mut().step_by(n + 1).for_each(|it| *it = T::of(1.0));
         team.strips(by_rows_mut(x, n, n), 2 * n * n, &|first, mut x| {
-            // The identity's columns are 0 above the diagonal, and stay so in the first solution.
+            // The identity is 0 above the diagonal, and the forward substitution leaves those zeros, so it can skip the
+            // rows above `first`.
             substitute(
                 lu.get(first.., first..),
                 Triangular::LOWER,
@@ -139,7 +142,7 @@ impl<'a, T: Number> Factors<'a, T> {
         Ok(())
     }
 
-    /// The sign, and the determinant or the logarithm of its absolute value.
+    /// Returns the determinant's sign, and either the determinant or the logarithm of its absolute value.
     pub fn determinant(&self, is_logarithm: bool) -> [f64; 2] {
         // The exponent is kept apart, so that no partial product overflows.
         let (mut product, mut exponent) = (1.0, 0);
@@ -161,7 +164,7 @@ impl<'a, T: Number> Factors<'a, T> {
     }
 }
 
-/// Swaps rows of a matrix that has `n` of them, and lies by rows.
+/// Swaps rows of a row-major matrix that has `n` rows.
 fn exchange<T>(x: &mut [T], n: usize, swaps: impl Iterator<Item = (usize, usize)>) {
     let len = x.len() / n;
     for (row, other) in swaps.filter(|(row, other)| row != other) {

@@ -1,7 +1,7 @@
-//! Factorisations and solvers, on `faer`.
+//! Matrix factorisations and solvers, built on `faer`.
 //!
-//! `faer` always runs on one thread. Threads share the matrices of a batch, or strips of one large matrix. The strips'
-//! borders follow from the shapes, so the bits do not depend on the thread count.
+//! Each call of `faer` runs on one thread. Our threads divide up the matrices of a batch, or the strips of one large
+//! matrix. The strips' borders depend only on the shapes, so results are bit-identical for any thread count.
 
 mod batch;
 mod cholesky;
@@ -49,7 +49,7 @@ trait Number:
 {
     fn of(value: f64) -> Self;
 
-    /// Orders absolute values, with NaN above infinity.
+    /// An integer key that orders values by magnitude, with NaN above infinity.
     type Rank: Ord + Copy + Default;
     fn rank(self) -> Self::Rank;
 
@@ -168,26 +168,26 @@ fn by_columns_mut<T>(values: &mut [T], rows: usize, columns: usize) -> MatMut<'_
     MatMut::from_column_major_slice_mut(values, rows, columns)
 }
 
-/// A column of a matrix that lies by columns.
+/// Column `at` of a column-major matrix, as a slice.
 #[inline(always)]
 fn column<T>(matrix: MatRef<'_, T>, at: usize) -> &[T] {
-    matrix.col(at).try_as_col_major().expect("it lies by columns").as_slice()
+    matrix.col(at).try_as_col_major().expect("the matrix is column-major").as_slice()
 }
 
 #[inline(always)]
 fn column_mut<T>(matrix: MatMut<'_, T>, at: usize) -> &mut [T] {
-    matrix.col_mut(at).try_as_col_major_mut().expect("it lies by columns").as_slice_mut()
+    matrix.col_mut(at).try_as_col_major_mut().expect("the matrix is column-major").as_slice_mut()
 }
 
 /// Takes the next `len` elements of scratch.
 fn take<'s, T>(scratch: &mut &'s mut [T], len: usize) -> &'s mut [T] {
-    scratch.split_off_mut(..len).expect("the scratch was measured")
+    scratch.split_off_mut(..len).expect("enough scratch was reserved")
 }
 
-/// The scratch that a function of `faer` asks for.
+/// Allocates the workspace that a `faer` function requests.
 fn workspace(request: StackReq) -> Result<MemBuffer> {
     MemBuffer::try_new(request)
-        .map_err(|_| error!(OutOfMemory, "there is no memory for its workspace"))
+        .map_err(|_| error!(OutOfMemory, "the system refused memory for the workspace"))
 }
 
 /// `y -= factor * x`
@@ -205,7 +205,7 @@ fn dot<T: Number>(x: &[T], y: &[T]) -> T {
         for (x, y) in xs.iter().zip(ys) {
             (0..8).for_each(|lane| lanes[lane] += x[lane] * y[lane]);
         }
-        // Otherwise the compiler vectorises the loop to suit this sum, with half the lanes.
+        // Without `black_box`, the compiler vectorises the loop to suit this final sum, with half as many lanes.
         let [a, b, c, d, e, f, g, h] = std::hint::black_box(lanes);
         sum = ((a + e) + (c + g)) + ((b + f) + (d + h));
     }
@@ -229,7 +229,7 @@ fn require_regular<T: Number>(triangle: MatRef<T>) -> Result<()> {
     Ok(())
 }
 
-/// Replaces `x` by the solution of a triangular system.
+/// Solves a triangular system in place: `x` holds the right-hand sides before, and the solution after.
 fn substitute<T: Number>(a: MatRef<T>, triangle: Triangular, x: MatMut<T>) {
     match (triangle.is_lower, triangle.has_unit_diagonal) {
         (true, false) => solve_lower_triangular_in_place(a, x, Par::Seq),

@@ -1,6 +1,7 @@
-//! Householder's QR factorisation, in the blocked form of `faer`.
+//! The Householder QR factorisation, stored in `faer`'s blocked format.
 //!
-//! `faer`'s own factorisation takes a column below `16 ε · rows` of its norm for 0, which in `f32` drops real data of a tall matrix.
+//! `faer`'s own factorisation is not used. It treats the rest of a column as 0 once that falls below `16 ε · rows`
+//! times the column's norm, which in `f32` drops real data from a tall matrix.
 
 use faer::{
     Accum, ColMut, Conj, MatMut, MatRef, Par,
@@ -29,7 +30,7 @@ use crate::{backends::cpu::simd::vectorize_plainly, base::Result};
 /// The width of the panels that plain loops factor.
 const PANEL: usize = 8;
 
-/// How many reflections are applied as one.
+/// The number of Householder reflections that are applied together as one block.
 fn block([m, n]: [usize; 2]) -> usize {
     match m.min(n) {
         _ if m * n <= 48 * 48 => 1,
@@ -41,7 +42,7 @@ fn block([m, n]: [usize; 2]) -> usize {
     }
 }
 
-/// The elements that [`Qr::new`] needs, with the matrix itself.
+/// The elements of scratch that [`Qr::new`] needs, including the matrix itself.
 pub fn scratch([m, n]: [usize; 2]) -> usize {
     m * n + block([m, n]) * m.min(n)
 }
@@ -70,14 +71,15 @@ pub fn decompose<T: Number>(
 
 pub struct Qr<'a, T> {
     team: Team<'a>,
-    /// `R` in the upper triangle, and the reflections' vectors below it, whose first elements are 1.
+    /// `R` in the upper triangle, and the Householder vectors below it. The leading 1 of each vector is not stored.
     pub packed: MatRef<'a, T>,
-    /// An upper triangle `T` for each block of vectors `V`, whose reflections together are `I - V T⁻¹ Vᵀ`.
+    /// For each block of Householder vectors `V`, the upper triangular `T` such that the block's reflections together
+    /// equal `I - V T⁻¹ Vᵀ`.
     factors: MatRef<'a, T>,
 }
 
 impl<'a, T: Number> Qr<'a, T> {
-    /// Factors a matrix that lies by columns, in place.
+    /// Factors a column-major matrix in place.
     pub fn new<'s: 'a>(
         team: Team<'a>,
         mut a: MatMut<'a, T>,
@@ -107,12 +109,13 @@ impl<'a, T: Number> Qr<'a, T> {
         Ok(Qr { team, packed: a.into_const(), factors: factors.into_const() })
     }
 
-    /// Multiplies a matrix that lies by columns by the square `Q`, or by its transpose.
+    /// Multiplies the column-major matrix `x` from the left by the square `Q`, or by its transpose, in place.
     pub fn apply(&self, is_transposed: bool, x: MatMut<T>) -> Result<()> {
         self.reflect_all(is_transposed, false, x)
     }
 
-    /// Later reflections leave the earlier columns of an identity as they are, and so skip them.
+    /// Applies all reflections to `x`. If `x` starts as an identity, later reflections leave its earlier columns
+    /// unchanged, so those columns are skipped.
     fn reflect_all(&self, is_transposed: bool, is_identity: bool, mut x: MatMut<T>) -> Result<()> {
         let (block, count) = self.factors.shape();
         let blocks = count.div_ceil(block);
@@ -143,7 +146,8 @@ impl<'a, T: Number> Qr<'a, T> {
     }
 }
 
-/// Reflects the columns from `at` on, so that this one is 0 below the diagonal. Gives the reflection's `tau`.
+/// Reflects the columns from `at` onwards so that column `at` becomes 0 below the diagonal. Returns the reflection's
+/// `tau`.
 #[inline(always)]
 fn eliminate<T: Number>(a: MatMut<T>, at: usize) -> T {
     let (own, rest) = a.get_mut(at.., at..).split_at_col_mut(1);
@@ -192,11 +196,12 @@ fn by_halves<T: Number>(team: Team, mut a: MatMut<T>, mut factor: MatMut<T>) -> 
     Ok(())
 }
 
-/// Replaces a column by its length, with the sign that LAPACK gives it, and by the tail of the vector `v` whose reflection
-/// `I - v vᵀ / tau` maps it to that. Gives `tau`.
+/// Computes the Householder reflection `I - v vᵀ / tau` that zeroes all but the first element of `column`, and returns
+/// `tau`. The first element becomes the column's norm, with the sign that LAPACK gives it. The other elements become
+/// the tail of `v`.
 #[inline(always)]
 fn reflection<T: Number>(column: &mut [T]) -> T {
-    let (head, tail) = column.split_first_mut().expect("it starts on the diagonal");
+    let (head, tail) = column.split_first_mut().expect("the column includes its diagonal element");
     let (first, squares): (f64, f64) = ((*head).into(), dot(tail, tail).into());
     if !(1e-30..1e30).contains(&squares) || first.abs() > 1e15 {
         return if tail.is_empty() {
@@ -212,7 +217,7 @@ fn reflection<T: Number>(column: &mut [T]) -> T {
     T::of(length / (first + length))
 }
 
-/// The inner product of `x` and a reflection's vector, which is a 1 and then `tail`.
+/// The dot product of `x` and a Householder vector, which is a 1 followed by `tail`.
 #[inline(always)]
 fn product<T: Number>(tail: &[T], x: &[T]) -> T {
     dot(tail, &x[1..]) + x[0]

@@ -1,4 +1,4 @@
-//! Singular values, and the eigenvalues of symmetric matrices.
+//! The singular value decomposition (SVD), and the eigendecomposition of symmetric matrices.
 
 use faer::{
     Auto, ColMut, MatMut, MatRef, Par, Spec,
@@ -21,8 +21,8 @@ use crate::{
 /// The smallest number of rows for which divide and conquer is faster than QR iterations.
 const LEAST_DIVIDED: usize = 48;
 
-/// Divides the values by a power of two that brings the greatest near 1, since iterations square them. Gives that power, or
-/// `None` if a value is not finite.
+/// Divides the values by a power of two that brings the largest magnitude near 1, because the iterations square them.
+/// Returns that power, or `None` if a value is not finite.
 pub fn normalise<T: Number>(team: Team, values: &mut [T]) -> Option<f64> {
     let greatest = vectorize_plainly!(
         team.cpu.isa,
@@ -50,7 +50,8 @@ pub fn fill_with_nan<'a, T: Number>(outputs: impl IntoIterator<Item = &'a mut [T
     Ok(())
 }
 
-/// Reads the lower triangle of `a`. It and the `vectors` lie by rows.
+/// Computes the eigenvalues, and optionally the eigenvectors, from the lower triangle of `a`. Both `a` and `vectors`
+/// are row-major.
 pub fn eigh<T: Number>(
     team: Team,
     mut scratch: &mut [T],
@@ -88,7 +89,8 @@ pub fn eigh<T: Number>(
     Ok(())
 }
 
-/// With vectors, `is_full` says whether both sets are square.
+/// The elements of scratch that [`svd()`] needs. `is_full` is `None` if no singular vectors are wanted, and otherwise
+/// says whether `u` and `vh` are both square.
 pub fn svd_scratch([m, n]: [usize; 2], is_full: Option<bool>) -> usize {
     let (long, short) = (m.max(n), m.min(n));
     qr::scratch([long, short])
@@ -96,7 +98,7 @@ pub fn svd_scratch([m, n]: [usize; 2], is_full: Option<bool>) -> usize {
         + is_full.map_or(0, |is_full| m * if is_full { m } else { short })
 }
 
-/// `a`, `u` and `vh` lie by rows.
+/// Computes the singular values `s`, and optionally the singular vectors. `a`, `u` and `vh` are row-major.
 pub fn svd<T: Number>(
     team: Team,
     mut scratch: &mut [T],
@@ -105,7 +107,7 @@ pub fn svd<T: Number>(
     s: &mut [T],
     vectors: Option<(bool, [&mut [T]; 2])>,
 ) -> Result<()> {
-    // A wide matrix by rows is its tall transpose by columns.
+    // Work on a tall column-major matrix. A wide row-major matrix, read as column-major, is already its tall transpose.
     let (tall, short) = (take(&mut scratch, m * n), m.min(n));
     if m > n {
         team.transpose(a, [m, n], tall)
@@ -129,7 +131,8 @@ pub fn svd<T: Number>(
     Ok(())
 }
 
-/// A matrix that is much taller than wide has the singular values of its `R`.
+/// The SVD of a matrix with at least as many rows as columns. A much taller matrix is first reduced by QR, since `R`
+/// has the same singular values.
 fn of_tall<T: Number>(
     team: Team,
     mut scratch: &mut [T],
@@ -159,7 +162,7 @@ pub fn triangle<'s, T: Number>(a: MatRef<T>, scratch: &mut &'s mut [T]) -> MatRe
     r.into_const()
 }
 
-/// `faer`'s decomposition of a matrix that is not wide, without its own QR factorisation.
+/// Calls `faer`'s SVD on a tall or square matrix, with `faer`'s own preliminary QR factorisation turned off.
 pub fn directly<T: Number>(
     a: MatRef<T>,
     s: &mut [T],

@@ -1,4 +1,4 @@
-//! The threads that work on one matrix.
+//! Divides the work on one matrix among threads.
 
 use faer::MatMut;
 
@@ -11,20 +11,21 @@ use crate::{
     base::Result,
 };
 
-/// Less work than this is one strip.
+/// Work of fewer flops than this is not split into strips.
 const LEAST_SPLIT_FLOPS: usize = 1 << 21;
-/// Each strip packs the other factor of its products anew, so narrow ones waste time.
+/// The target width of a strip. Each strip repacks the other operand of its matmuls, so narrow strips waste time.
 const STRIP: usize = 256;
 
 #[derive(Clone, Copy)]
 pub struct Team<'a> {
     pub cpu: &'a Cpu,
-    /// False if the other threads have matrices of their own.
+    /// False if the other threads are busy with other matrices of the batch.
     pub has_helpers: bool,
 }
 
 impl Team<'_> {
-    /// Cuts a matrix into strips of columns. One column takes `flops_each` operations. `work` also gets a strip's first column.
+    /// Cuts a matrix into strips of columns, and calls `work` with each strip's first column index and the strip
+    /// itself. One column takes `flops_each` floating-point operations.
     pub fn strips<T: Number>(
         self,
         matrix: MatMut<T>,
@@ -38,8 +39,10 @@ impl Team<'_> {
         let width = columns.div_ceil((columns / (2 * STRIP)).max(1) * 2).next_multiple_of(16);
         let mut rest = Some(matrix);
         let strips = (0..columns).step_by(width).map(|first| {
-            let (strip, others) =
-                rest.take().expect("it is put back").split_at_col_mut(width.min(columns - first));
+            let (strip, others) = rest
+                .take()
+                .expect("each strip puts the remaining columns back")
+                .split_at_col_mut(width.min(columns - first));
             rest = Some(others);
             (first, strip)
         });
@@ -50,7 +53,7 @@ impl Team<'_> {
         failure.finish().map_err(|(_, error)| error)
     }
 
-    /// From a matrix of this size by rows to the same by columns.
+    /// Copies a row-major matrix of this size to column-major order.
     pub fn transpose<T: Number>(self, from: &[T], [rows, columns]: [usize; 2], to: &mut [T]) {
         if rows * columns > 256 {
             return convert(

@@ -1,3 +1,5 @@
+//! Activation functions and their derivatives.
+
 use super::*;
 use crate::table::Op;
 
@@ -71,6 +73,6 @@ pub fn silu_grad<S, V: Lanes<S>>(x: V) -> V {
 /// `ln(eˣ + eʸ)`
 #[inline(always)]
 pub fn log_add_exp<S, V: Lanes<S>>(x: V, y: V) -> V {
-    // Two equal infinities have no difference.
+    // The difference of two equal infinities is NaN, so equal arguments use 0 instead.
     maximum(x, y) + softplus(x.simd_eq(y).select(x.all(0.0), -(x - y).abs()))
 }

@@ -1,3 +1,5 @@
+//! The error function and the normal distribution.
+
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use super::*;
@@ -5,13 +7,13 @@ use super::*;
 #[inline(always)]
 pub fn erf<S, V: Lanes<S>>(x: V) -> V {
     let near_zero = x.mul_add(polynomial(x * x, V::Element::ERF_TAIL), x);
-    // Beyond 6 the result is 1, and a larger square would only send `exp` its slow way.
+    // Beyond 6 the result is 1, and a larger square would only send `exp` down its slow path.
     let size = at_most(x.abs(), 6.0);
     let further_out = x.all(1.0) - exp(-(size * size)) * scaled_erfc(size);
     size.simd_lt(x.all(1.0)).select(near_zero, further_out.copysign(x))
 }
 
-/// The normal distribution `Φ(x)`, accurate also in its lower tail, and `exp(-x² / 2)`.
+/// Returns the standard normal CDF `Φ(x)`, which is accurate in its lower tail too, and `exp(-x² / 2)`.
 #[inline(always)]
 pub fn normal<S, V: Lanes<S>>(x: V) -> (V, V) {
     let bell = exp(x * x * x.all(-0.5));

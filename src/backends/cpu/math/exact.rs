@@ -1,11 +1,13 @@
-//! What works on the exact values of floats, lane by lane.
+//! Float operations that depend on exact values: remainders, floor division and `nextafter`. They are written lane by
+//! lane.
 
 use crate::backends::cpu::simd::{Integer, Real};
 
 /// As C's `fmod`.
 #[inline(always)]
 pub fn fmod<T: Real, const N: usize>(x: [T; N], y: [T; N]) -> [T; N] {
-    // Up to this, a rounded quotient is the right one or the next, and what either leaves is exact.
+    // Below this limit, the rounded quotient is either right or one too large, and the remainder is exact in both
+    // cases.
     let limit = T::of((1u64 << T::FRACTION_BITS) as f64);
     let (mut rests, mut holds, zero) = (x, true, T::default());
     for lane in 0..N {
@@ -23,14 +25,14 @@ fn one_by_one<T: Real, const N: usize>(x: [T; N], y: [T; N]) -> [T; N] {
     std::array::from_fn(|lane| T::of(x[lane].to_f64() % y[lane].to_f64()))
 }
 
-/// Whether the quotient that leaves `rest` is above the floor.
+/// Whether the truncated quotient, whose remainder is `rest`, is one above the floored quotient.
 #[inline(always)]
 fn is_one_over<T: Real>(rest: T, y: T) -> bool {
     let zero = T::default();
     (rest < zero) & (y > zero) | (rest > zero) & (y < zero)
 }
 
-/// With the sign of `y`.
+/// The remainder with the sign of `y`, as Python's `%`.
 #[inline(always)]
 pub fn remainder<T: Real, const N: usize>(x: [T; N], y: [T; N]) -> [T; N] {
     let mut rests = fmod(x, y);
@@ -41,7 +43,7 @@ pub fn remainder<T: Real, const N: usize>(x: [T; N], y: [T; N]) -> [T; N] {
     rests
 }
 
-/// The quotient that belongs to that.
+/// The floored quotient that matches [`remainder`], as Python's `//`.
 #[inline(always)]
 pub fn floor_divide<T: Real, const N: usize>(x: [T; N], y: [T; N]) -> [T; N] {
     let mut results = fmod(x, y);

@@ -1,24 +1,28 @@
+//! The exponential function, `expm1` and `tanh`.
+
 use std::f64::consts::LOG2_E;
 
 use super::*;
 
 #[inline(always)]
 pub fn exp<S, V: Lanes<S>>(x: V) -> V {
-    // Both ways give the same bits, so a lane's result does not depend on its neighbours.
+    // The fast and slow paths give the same bits, so a lane's result does not depend on its neighbours.
     if x.abs().simd_lt(x.all(V::Element::EXP_NORMAL)).all_true() {
         let (n, rest) = split(x);
         return (rest + x.all(1.0)) * two_to_the(n);
     }
     let [low, high] = V::Element::EXP_RANGE;
-    // A product that underflows is slow, and masks bring many such lanes.
+    // A multiplication that underflows is slow, and masked scores produce many such lanes, so they are replaced by 0
+    // first.
     let vanishes = x.simd_lt(x.all(low));
     let (n, rest) = split(vanishes.select(x.all(0.0), at_most(x, high)));
-    // In two factors, since 2ⁿ itself may be beyond the normal range.
+    // Scale in two steps, since 2ⁿ itself may be outside the normal range.
     let half = round_product(n, 0.5);
     vanishes.select(x.all(0.0), (rest + x.all(1.0)) * two_to_the(half) * two_to_the(n - half))
 }
 
-/// `eˣ` for an `x` of at most about 0, or else 0 where a product with it might be subnormal.
+/// `eˣ` for an `x` of at most about 0. Returns 0 where the result is so small that multiplying by it might give a
+/// subnormal.
 #[inline(always)]
 pub fn exp_or_zero<S, V: Lanes<S>>(x: V) -> V {
     let (rest, scale) = exp_in_parts(x);
@@ -40,10 +44,10 @@ pub fn tanh<S, V: Lanes<S>>(x: V) -> V {
     (grown / (grown + x.all(2.0))).copysign(x)
 }
 
-/// From here on `e⁻ˣ` vanishes beside 1, even in `f64`.
+/// From this `x` upwards, `e⁻ˣ` is lost in rounding when added to 1, even in `f64`.
 const SATURATED: f64 = 40.0;
 
-/// `rest` and `scale` such that `eˣ = scale (1 + rest)`, where that is normal.
+/// Returns `rest` and `scale` such that `eˣ = scale (1 + rest)`, provided that `eˣ` is a normal float.
 #[inline(always)]
 pub(super) fn exp_in_parts<S, V: Lanes<S>>(x: V) -> (V, V) {
     let (n, rest) = split(x);
@@ -59,7 +63,7 @@ fn split<S, V: Lanes<S>>(x: V) -> (V, V) {
     (n, (r * r).mul_add(polynomial(r, V::Element::EXPM1_TAIL), r))
 }
 
-/// For a whole `n` whose power is normal.
+/// `2ⁿ`, for a whole `n` for which the result is a normal float.
 #[inline(always)]
 pub(super) fn two_to_the<S, V: Lanes<S>>(n: V) -> V {
     // The sum has the biased exponent in its lowest bits.

@@ -1,7 +1,9 @@
+//! The exact GELU, with a fast path for `f32`.
+
 use super::*;
 use crate::base::{DType, Element};
 
-/// Up to this size, `f32` takes the short way.
+/// `f32` takes the fast path for `x >= -NEAR`, and clamps `|x|` to `NEAR` in the tail.
 const NEAR: f64 = 6.0;
 /// `log₂(2 Φ(-x)) / x`, from 0 to `NEAR`
 const LOG2_NORMAL: &[f64] = &[
@@ -37,7 +39,7 @@ pub fn gelu<S, V: Lanes<S>>(x: V) -> V {
     let n = log2_tail.round_ties_even();
     let (r, scaled) = (log2_tail - n, size * two_to_the(n));
     let near = (-scaled * r).mul_add(in_two_chains(r, EXP2_TAIL), relu(x) - scaled);
-    // As in `unless_far_out`, a NaN must count as far.
+    // As in `unless_far_out`, the test is written so that a NaN takes the slow path.
     let is_near = x.simd_ge(x.all(-NEAR));
     if is_near.all_true() { near } else { is_near.select(near, finite_below(x) * normal(x).0) }
 }

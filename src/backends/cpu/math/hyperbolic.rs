@@ -1,3 +1,5 @@
+//! `sinh`, `cosh` and the inverse hyperbolic functions.
+
 use std::f64::consts::{E, LN_2};
 
 use super::*;
@@ -17,10 +19,11 @@ pub fn cosh<S, V: Lanes<S>>(x: V) -> V {
     unless_far_out(x, power.mul_add(x.all(0.5), x.all(0.5) / power))
 }
 
-/// Half of `exp(|x|)` where that exponential nears its overflow, and elsewhere `near`.
+/// Returns `exp(|x|) / 2` in the lanes where `exp(|x|)` is close to overflow or beyond, and `near` in the others.
 #[inline(always)]
 fn unless_far_out<S, V: Lanes<S>>(x: V, near: V) -> V {
-    // Not whether any is far: for NEON that compiles to a maximum, which a signalling NaN spoils.
+    // Test whether all lanes are near, not whether any is far. On NEON the second test compiles to a maximum, which a
+    // signalling NaN makes wrong.
     let is_near = x.abs().simd_le(x.all(V::Element::EXP_NORMAL));
     if is_near.all_true() {
         return near;

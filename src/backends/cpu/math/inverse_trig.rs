@@ -1,3 +1,5 @@
+//! The inverse trigonometric functions and `hypot`.
+
 use std::f64::consts::{FRAC_PI_2, PI};
 
 use super::*;
@@ -16,7 +18,7 @@ pub fn acos<S, V: Lanes<S>>(x: V) -> V {
     is_small.select(x.all(FRAC_PI_2) - angle, angle.mul_add(x.all(2.0), start))
 }
 
-/// Whether `|x|` is at most 1/2, and its inverse sine if so, or else half its inverse cosine.
+/// Returns whether `|x| <= 1/2`, and an angle: `asin(|x|)` in that case, and `acos(|x|) / 2` otherwise.
 #[inline(always)]
 fn reduced_asin<S, V: Lanes<S>>(x: V) -> (V::Mask, V) {
     let is_small = x.abs().simd_le(x.all(0.5));
@@ -35,7 +37,7 @@ pub fn atan<S, V: Lanes<S>>(x: V) -> V {
 pub fn atan2<S, V: Lanes<S>>(y: V, x: V) -> V {
     let is_steep = y.abs().simd_gt(x.abs());
     let (low, high) = (is_steep.select(x, y).abs(), is_steep.select(y, x).abs());
-    // Two zeros or two infinities have no quotient.
+    // The quotient of two zeros or two infinities is NaN, so use 0 and 1 for them.
     let angle = odd_series(low.simd_eq(high).select(relu_grad(high), low / high), ATAN_TAIL);
     let angle = is_steep.select(x.all(FRAC_PI_2) - angle, angle);
     x.all(1.0).copysign(x).simd_lt(x.all(0.0)).select(x.all(PI) - angle, angle).copysign(y)

@@ -1,3 +1,5 @@
+//! Logarithms.
+
 use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E, LOG10_E};
 
 use super::*;
@@ -39,13 +41,14 @@ fn log_to<S, V: Lanes<S>>(base: Base, x: V) -> V {
 #[inline(always)]
 pub fn log1p<S, V: Lanes<S>>(x: V) -> V {
     let sum = x + x.all(1.0);
-    // To first order, what the rounding of the sum took from the logarithm.
+    // A first-order correction for the rounding error of `1 + x`.
     let lost = (x - (sum - x.all(1.0))) / sum;
     let result = log(sum) + lost.abs().simd_lt(x.all(f64::INFINITY)).select(lost, x.all(0.0));
     x.simd_eq(x.all(0.0)).select(x, result)
 }
 
-/// A subnormal times a power of two, and that power. Other numbers stay.
+/// Multiplies subnormal lanes by a power of two that makes them normal. Returns the result and that power's exponent,
+/// which is 0 for the unchanged lanes.
 #[inline(always)]
 pub(super) fn made_normal<S, V: Lanes<S>>(x: V) -> (V, V) {
     let is_normal = x.simd_ge(x.all(V::Element::MIN_NORMAL));
@@ -53,7 +56,8 @@ pub(super) fn made_normal<S, V: Lanes<S>>(x: V) -> (V, V) {
     (lifted, is_normal.select(x.all(0.0), x.all(V::Element::FRACTION_BITS.into())))
 }
 
-/// `x / 2ˡⁱᶠᵗ = 2ⁿ (1 + f)`, with `1 + f` between √½ and √2, for a positive, normal `x`.
+/// Returns `n` and `f` such that `x / 2ˡⁱᶠᵗ = 2ⁿ (1 + f)`, with `1 + f` between √½ and √2. `x` must be positive and
+/// normal.
 #[inline(always)]
 pub(super) fn exponent_and_fraction<S, V: Lanes<S>>(x: V, lift: V) -> (V, V) {
     let border = x.all(FRAC_1_SQRT_2).to_bits();
@@ -64,7 +68,7 @@ pub(super) fn exponent_and_fraction<S, V: Lanes<S>>(x: V, lift: V) -> (V, V) {
     (biased - x.all(whole + V::Element::EXPONENT_BIAS) - lift, f)
 }
 
-/// The logarithm of that.
+/// The logarithm of `x / 2ˡⁱᶠᵗ`, for a positive, normal `x`.
 #[inline(always)]
 fn log_of_scaled<S, V: Lanes<S>>(base: Base, x: V, lift: V) -> V {
     let (n, f) = exponent_and_fraction(x, lift);

@@ -1,4 +1,4 @@
-//! Vector maths, written once for `f32` and `f64`. `docs/accuracy.md` has the measured errors.
+//! Vectorised maths functions, each written once for `f32` and `f64`. `docs/accuracy.md` has the measured errors.
 
 mod activation;
 mod erf;
@@ -37,7 +37,7 @@ pub fn minimum<S, V: Lanes<S>>(x: V, y: V) -> V {
     (x.simd_lt(y) | x.is_nan()).select(x, y)
 }
 
-/// NaN if any of the three is.
+/// Clamps `x` to `low..=high`. The result is NaN if any of the three arguments is.
 #[inline(always)]
 pub fn clamp<S, V: Lanes<S>>(x: V, low: V, high: V) -> V {
     minimum(maximum(x, low), high)
@@ -63,34 +63,36 @@ pub fn div_or_zero<S, V: Lanes<S>>(x: V, y: V) -> V {
     x.simd_eq(x.all(0.0)).select(x.all(0.0), x / y)
 }
 
-/// Keeps NaN.
+/// `min(x, limit)`, but a NaN in `x` stays NaN.
 #[inline(always)]
 fn at_most<S, V: Lanes<S>>(x: V, limit: f64) -> V {
     x.simd_gt(x.all(limit)).select(x.all(limit), x)
 }
 
-/// Keeps NaN.
+/// `max(x, limit)`, but a NaN in `x` stays NaN.
 #[inline(always)]
 fn at_least<S, V: Lanes<S>>(x: V, limit: f64) -> V {
     x.simd_lt(x.all(limit)).select(x.all(limit), x)
 }
 
-/// `x` as the factor of something that is 0 far below, where infinity would make NaN of that.
+/// Clamps `x` from below. Use it to multiply `x` by a function that is 0 for very negative `x`, where `-∞ * 0` would
+/// give NaN.
 #[inline(always)]
 fn finite_below<S, V: Lanes<S>>(x: V) -> V {
     at_least(x, -1e30)
 }
 
-/// The same, for something that is 0 at both ends.
+/// Like [`finite_below`], for a function that is 0 at both ends.
 #[inline(always)]
 fn finite<S, V: Lanes<S>>(x: V) -> V {
     at_most(finite_below(x), 1e30)
 }
 
-/// Horner's rule, highest power first.
+/// Evaluates a polynomial by Horner's rule. The coefficients start with the highest power.
 #[inline(always)]
 fn polynomial<S, V: Lanes<S>>(x: V, coefficients: &[f64]) -> V {
-    // A long one would wait for its own steps, so all but its last few are two chains in `x²`.
+    // A long polynomial is bound by the latency of its dependent steps, so all but its last few coefficients run as two
+    // independent chains in `x²`.
     let chained = if coefficients.len() > 10 { (coefficients.len() - 3) & !1 } else { 0 };
     let mut sum = if chained > 0 {
         in_two_chains(x, &coefficients[..chained])
@@ -110,20 +112,21 @@ fn odd_series<S, V: Lanes<S>>(a: V, tail: Polynomial) -> V {
     (a * square).mul_add(polynomial(square, tail[usize::from(size_of::<V::Element>() == 8)]), a)
 }
 
-/// The least power of two from which on all floats are whole.
+/// The smallest power of two above which all floats are whole numbers.
 #[inline(always)]
 fn first_without_fraction<T: Constants>() -> f64 {
     (1u64 << T::FRACTION_BITS) as f64
 }
 
-/// `x * factor`, rounded to a whole number by pushing its fraction out. It must be small.
+/// Rounds `x * factor` to a whole number, by adding and subtracting a large constant. The product must be small
+/// compared with that constant.
 #[inline(always)]
 fn round_product<S, V: Lanes<S>>(x: V, factor: f64) -> V {
     let shift = x.all(1.5 * first_without_fraction::<V::Element>());
     x.mul_add(x.all(factor), shift) - shift
 }
 
-/// As [`polynomial`], for an even number of coefficients, in half the time from end to end.
+/// Like [`polynomial`], for an even number of coefficients. Two independent chains in `x²` halve the latency.
 #[inline(always)]
 fn in_two_chains<S, V: Lanes<S>>(x: V, coefficients: &[f64]) -> V {
     let (square, mut odd, mut even) = (x * x, x.all(coefficients[0]), x.all(coefficients[1]));

@@ -1,3 +1,5 @@
+//! The power function.
+
 use std::f64::consts::{LN_2, LOG2_E};
 
 use fearless_simd::prelude::*;
@@ -13,7 +15,7 @@ pub trait Pow: Real {
     fn pow<S: Simd>(simd: S, x: Wide<S, Self>, y: Wide<S, Self>) -> Wide<S, Self>;
 }
 
-/// `x` to the power of a half, which is not `sqrt` at -0 and -∞.
+/// `pow(x, 0.5)`, which differs from `sqrt` at -0 and -∞.
 #[inline(always)]
 pub fn root<S: Simd, V: Vector<S>>(x: V) -> V {
     x.simd_eq(x.all(f64::NEG_INFINITY)).select(x.abs(), x.sqrt() + x.all(0.0))
@@ -22,7 +24,7 @@ pub fn root<S: Simd, V: Vector<S>>(x: V) -> V {
 impl Pow for f32 {
     #[inline(always)]
     fn pow<S: Simd>(_: S, x: Wide<S, f32>, y: Wide<S, f32>) -> Wide<S, f32> {
-        // The exponential multiplies the logarithm's error, so both run in f64.
+        // The exponential amplifies the logarithm's error, so both run in `f64`.
         let (lifted, lift) = made_normal(x.abs());
         let (n, f) = exponent_and_fraction(lifted, lift);
         let n = x
@@ -37,7 +39,7 @@ impl Pow for f32 {
     }
 }
 
-/// `(2ⁿ (1 + f))ʸ` to 32 bits, by Taylor's series, where an `f32` can hold that.
+/// Computes `(2ⁿ (1 + f))ʸ` to 32 bits of precision by Taylor series, for results within the range of `f32`.
 #[inline(always)]
 fn to_half_the_digits<S: Simd, V: Vector<S>>(n: V, f: V, y: V) -> V {
     const ATANH: [f64; 7] =
@@ -61,8 +63,8 @@ fn to_half_the_digits<S: Simd, V: Vector<S>>(n: V, f: V, y: V) -> V {
 }
 
 impl Pow for f64 {
-    /// There is no wider type to hide the logarithm's error in, so it is a sum of two. That takes fused
-    /// multiply-adds, without which the scalar library serves.
+    /// There is no wider type to absorb the logarithm's error, so the logarithm is a double-double (a sum of two
+    /// floats). That needs fused multiply-adds. Without them, the scalar `powf` is used.
     #[inline(always)]
     fn pow<S: Simd>(simd: S, x: Wide<S, f64>, y: Wide<S, f64>) -> Wide<S, f64> {
         #[cfg(target_arch = "x86_64")]
@@ -75,7 +77,7 @@ impl Pow for f64 {
         let [high, low] = log_in_two(x.abs());
         let product = y * high;
         let size = exp_of_two(product, y.mul_add(low, y.mul_sub(high, product)));
-        // At 0 and ∞ the sums are NaN, but the plain logarithm is exact.
+        // At 0 and ∞ the double-double sums are NaN, but the plain logarithm is exact.
         let is_usual =
             x.abs().simd_gt(x.all(0.0)) & x.is_finite() & product.abs().simd_lt(x.all(800.0));
         let size =
@@ -84,7 +86,7 @@ impl Pow for f64 {
     }
 }
 
-/// `size` is `|x|ʸ`, where nothing special applies.
+/// Applies the signs and special cases of C's `pow`. `size` is `|x|ʸ` in the lanes where no special case applies.
 #[inline(always)]
 fn with_special_cases<S: Simd, V: Vector<S>>(x: V, y: V, size: V) -> V {
     let (zero, one, half) = (x.all(0.0), x.all(1.0), y * y.all(0.5));
@@ -95,14 +97,14 @@ fn with_special_cases<S: Simd, V: Vector<S>>(x: V, y: V, size: V) -> V {
     is_one.select(one, is_complex.select(x.all(f64::NAN), is_odd.select(size.copysign(x), size)))
 }
 
-/// The sum, and what its rounding loses. `large` has the greater magnitude, or is 0.
+/// Fast2Sum: returns the rounded sum and its rounding error. `large` must have the greater magnitude, or be 0.
 #[inline(always)]
 fn sum_in_two<S: Simd, V: Vector<S>>(large: V, small: V) -> [V; 2] {
     let sum = large + small;
     [sum, large - sum + small]
 }
 
-/// `ln x` to about 64 bits, for a positive, finite `x`.
+/// `ln x` as a double-double with about 64 bits of precision, for a positive, finite `x`.
 #[inline(always)]
 fn log_in_two<S: Simd, V: Vector<S>>(x: V) -> [V; 2] {
     /// `(2 atanh(s) - 2s - 2s³ / 3) / s⁵` in `s²`, by Taylor's series.
@@ -128,16 +130,17 @@ fn log_in_two<S: Simd, V: Vector<S>>(x: V) -> [V; 2] {
     let factor_low = factor_low + x.all(f64::EPSILON / 6.0);
     let tail = cube * factor;
     let tail_low = cube.mul_add(factor_low, cube_low.mul_add(factor, cube.mul_sub(factor, tail)));
-    // The slope of `2 atanh(s)` is `2 / (1 - s²)`.
-    let slope = square.mul_add(square.mul_add(two, two), two);
+    // The derivative of `2 atanh(s)` is `2 / (1 - s²)`.
+    let derivative = square.mul_add(square.mul_add(two, two), two);
 
     let [high, low] = V::Element::LN_2;
     let [near, near_low] = sum_in_two(s + s, tail);
     let [all, all_low] = sum_in_two(n * x.all(high), near);
-    sum_in_two(all, n.mul_add(x.all(low), s_low.mul_add(slope, tail_low) + near_low + all_low))
+    sum_in_two(all, n.mul_add(x.all(low), s_low.mul_add(derivative, tail_low) + near_low + all_low))
 }
 
-/// Rounds but once, so that exact powers come out so.
+/// The exponential of the double-double `x + x_low`. It rounds only once, so that exactly representable powers come out
+/// exact.
 #[inline(always)]
 fn exp_of_two<S: Simd, V: Vector<S>>(x: V, x_low: V) -> V {
     let ([high, low], n) = (V::Element::LN_2, round_product(x, LOG2_E));

@@ -1,3 +1,5 @@
+//! The trigonometric functions.
+
 use std::f64::consts::FRAC_2_PI;
 
 use super::*;
@@ -9,7 +11,7 @@ fn sin_near_zero<S, V: Lanes<S>>(t: V) -> V {
     t * polynomial(t * t, V::Element::SIN_TURNS)
 }
 
-/// The cosine and sine of `turns` whole circles, for `turns` in `[0, 1]`. Folding is exact.
+/// The cosine and sine of `2π * turns`, for `turns` in `[0, 1]`. The range reduction is exact.
 #[inline(always)]
 pub fn point_on_circle<S, V: Lanes<S>>(turns: V) -> (V, V) {
     let t = turns - round_product(turns, 1.0);
@@ -35,11 +37,11 @@ pub fn tan<S, V: Lanes<S>>(x: V) -> V {
     where_reduced_well(x, sine, result, f64::tan)
 }
 
-/// The sine of `x` plus so many quarter turns.
+/// The sine of `x` plus `shift` quarter turns.
 #[inline(always)]
 fn shifted_sine<S, V: Lanes<S>>(x: V, shift: f64, scalar: fn(f64) -> f64) -> V {
     let (quarters, sine, cosine) = reduced(x);
-    // From -2 to 2.
+    // The quadrant, reduced to the range from -2 to 2.
     let quadrant = quarters + x.all(shift);
     let quadrant = round_product(quadrant, 0.25).mul_add(x.all(-4.0), quadrant);
     let upper = quadrant.abs().simd_eq(x.all(1.0)).select(cosine, sine);
@@ -47,7 +49,7 @@ fn shifted_sine<S, V: Lanes<S>>(x: V, shift: f64, scalar: fn(f64) -> f64) -> V {
     where_reduced_well(x, result, result, scalar)
 }
 
-/// The nearest number of quarter turns, and the sine and the cosine of what those leave.
+/// Range reduction: returns the nearest whole number of quarter turns, and the sine and cosine of the remaining angle.
 #[inline(always)]
 fn reduced<S, V: Lanes<S>>(x: V) -> (V, V, V) {
     let (quarters, mut r) = (round_product(x, FRAC_2_PI), x);
@@ -60,8 +62,8 @@ fn reduced<S, V: Lanes<S>>(x: V) -> (V, V, V) {
     (quarters, sine, cosine)
 }
 
-/// The scalar function takes the lanes where the reduction of `x` loses digits: far out, and where
-/// a `factor` of the result is next to a zero.
+/// Returns `result`, but recomputes it with the `scalar` function in the lanes where the range reduction loses
+/// precision: where `x` is large, or where `factor`, a factor of the result, is close to zero.
 #[inline(always)]
 fn where_reduced_well<S, V: Lanes<S>>(x: V, factor: V, result: V, scalar: fn(f64) -> f64) -> V {
     let limit = x.all((1u64 << V::Element::FRACTION_BITS.div_ceil(2)) as f64);

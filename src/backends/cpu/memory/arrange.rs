@@ -1,4 +1,6 @@
-//! Regrouping axes, so that neither rank nor a transpose costs anything by itself.
+//! Merges and reorders the axes of operands, so that neither a high rank nor a transpose costs anything by itself.
+//!
+//! An *arranged* operand is a stack of matrices, called *planes*: its last two axes are the rows and the columns.
 
 use std::cmp::Reverse;
 
@@ -10,10 +12,10 @@ use crate::{
     table::{Input, Output},
 };
 
-/// A plane of fewer elements takes longer to start on than to compute.
+/// For a plane with fewer elements than this, the set-up takes longer than the computation.
 pub const SMALL_PLANE: usize = 256;
 
-/// Axes that every operand steps through as one, outermost first. With none, it has extent 1.
+/// A group of axes, outermost first, that every operand can step through as a single axis. An empty group has length 1.
 #[derive(Clone, Default)]
 pub struct MergedAxis(SmallVec<[u8; 16]>);
 
@@ -31,26 +33,26 @@ impl MergedAxis {
         self.0.iter().map(|&axis| shape[usize::from(axis)]).product()
     }
 
-    /// The distance between neighbours in `operand`, whatever its direction.
+    /// The absolute stride of this merged axis in `operand`.
     pub fn stride(&self, operand: &Input) -> usize {
         self.0.last().map_or(0, |&axis| operand.strides()[usize::from(axis)].unsigned_abs())
     }
 }
 
-/// The axes of an arranged operand, outermost first. Axes of extent 1 may be in none.
+/// The axes of an arranged operand, outermost first. Original axes of length 1 may be left out of all groups.
 pub type MergedAxes = SmallVec<[MergedAxis; 6]>;
 
 /// The inputs of a program, arranged.
 pub type Inputs<'a> = List<Input<'a>>;
 
-/// `axes` in the order in which `leader` lies in memory.
+/// Sorts `axes` by their absolute strides in `leader`, largest first.
 pub fn in_memory_order(axes: impl IntoIterator<Item = usize>, leader: &Input) -> Dims<usize> {
     let mut axes: Dims<usize> = axes.into_iter().collect();
     sort_positions_by_key(&mut axes, |axis| Reverse(leader.strides()[axis].unsigned_abs()));
     axes
 }
 
-/// Merges neighbours among `axes` wherever the strides of all operands allow it.
+/// Merges consecutive entries of `axes` wherever the strides of all operands allow it.
 pub fn merge<'a>(
     axes: impl IntoIterator<Item = usize>,
     shape: &[usize],
@@ -73,7 +75,7 @@ pub fn merge<'a>(
     groups
 }
 
-/// At least two groups that keep the elements of `operand` in row-major order.
+/// Merges the axes of `operand` without reordering them, and pads the result to at least two groups.
 pub fn in_logical_order(operand: &Input) -> MergedAxes {
     let mut groups = merge(0..operand.shape().len(), operand.shape(), [operand].into_iter());
     while groups.len() < 2 {
@@ -82,9 +84,11 @@ pub fn in_logical_order(operand: &Input) -> MergedAxes {
     groups
 }
 
-/// The last axis as the columns of each plane. The others are merged for all these operands, in the
-/// order in which the first lies in memory. The rows are the innermost of those, unless that has fewer
-/// than `least` and another has more: then the planes interleave, which is returned too.
+/// Arranges operands for a kernel that works along the last axis, which becomes the columns of each plane.
+///
+/// The other axes are merged for all `operands`, in the memory order of the first operand. The innermost merged axis
+/// becomes the rows, unless it is shorter than `least` and another is longer. In that case the longest becomes the
+/// rows, and the planes interleave in memory, which the returned flag reports.
 pub fn as_lines(operands: &[&Input], least: usize) -> (MergedAxes, bool) {
     let (shape, last) = (operands[0].shape(), operands[0].shape().len() - 1);
     let mut groups = merge(in_memory_order(0..last, operands[0]), shape, operands.iter().copied());
@@ -100,7 +104,7 @@ pub fn as_lines(operands: &[&Input], least: usize) -> (MergedAxes, bool) {
     (groups, outer.is_some())
 }
 
-/// Takes out the innermost group, or makes an empty one.
+/// Removes and returns the innermost group, or returns an empty group if there is none.
 pub fn innermost(groups: &mut MergedAxes) -> MergedAxis {
     groups.pop().unwrap_or_default()
 }

@@ -1,29 +1,32 @@
-//! The processor's caches: their size, and asking for memory before it is needed.
+//! The sizes of the processor's caches, and software prefetching for the matmul micro-kernels.
 
 use std::{fs, ops::Range, ptr, sync::LazyLock};
 
 use super::grid::Grid;
 pub(crate) use crate::memory::{CACHE_LINE, prefetch, prefetch_bytes};
 
-/// One core reads memory half as fast again from so many places at once as from one.
+/// The number of memory streams to read at once. One core reads 1.5 times as fast from this many streams as from one.
 pub const STREAMS: usize = 4;
 
-/// How far ahead of each it is then best asked for.
+/// The best prefetch distance in bytes for each of those streams.
 pub const AHEAD_BYTES: usize = 512;
 
-/// The prefetch distance in bytes for a product's weights. A core with 64-byte vectors keeps more reads in flight, and a Zen 5 gains a fifth from the longer distance.
+/// The prefetch distance in bytes for a matmul's weights. A core with 64-byte vectors keeps more reads in flight, and a
+/// Zen 5 gains a fifth from the longer distance.
 #[inline(always)]
 pub const fn weights_ahead(vector_bytes: usize) -> usize {
     if vector_bytes == CACHE_LINE { 4 * AHEAD_BYTES } else { AHEAD_BYTES }
 }
 
-/// Those of one core, or a size that few cores are below where the system does not tell.
+/// The size of one core's L2 cache in bytes. If the system does not report it, this is a size that few cores fall
+/// below.
 pub fn second_level_bytes() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| level_bytes(2).unwrap_or(512 << 10));
     *BYTES
 }
 
-/// Those that a core shares, or a size that few processors are above.
+/// The size of the L3 cache that a core shares, in bytes. If the system does not report it, this is a size that few
+/// processors exceed.
 pub fn last_level_bytes() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| level_bytes(3).unwrap_or(64 << 20));
     *BYTES
@@ -34,22 +37,24 @@ fn level_bytes(level: usize) -> Option<usize> {
     Some(1024 * text.ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()?)
 }
 
-/// Memory that is needed next, as walks that tiles take on the side: one step for every four terms.
+/// Describes the memory that a matmul needs next, divided into *walks*. Each tile prefetches along one walk while it
+/// computes, advancing one step for every four iterations along K.
 pub struct Prefetcher {
     start: *const u8,
     step: isize,
-    /// From the start of a walk to that of the next one, and of the fourth after.
+    /// The byte offsets from the start of a walk to the start of the next walk, and to the start of the walk `period`
+    /// later.
     offsets: [isize; 2],
     walks: Range<usize>,
-    /// For the tiles of narrow factors: the walks between two steps of the second offset, and the distance
-    /// between the four addresses that each step fetches.
+    /// For bf16 and int8 tiles: `period` is the number of walks after which the second offset applies, and `spread` is
+    /// the distance between the four addresses that each step prefetches.
     period: usize,
     spread: isize,
-    /// If not 0, narrow tiles also fetch what lies this many bytes from their elements of `c`.
+    /// If not 0, bf16 and int8 tiles also prefetch the memory this many bytes away from their elements of `c`.
     pub beside: isize,
 }
 
-/// Four addresses to prefetch with each word of a tile's terms.
+/// Four addresses, `spread` bytes apart, that a bf16 or int8 tile prefetches for each 32-bit word along K.
 pub struct Walk {
     pub start: *const u8,
     pub step: isize,
@@ -57,7 +62,8 @@ pub struct Walk {
 }
 
 impl Prefetcher {
-    /// For [`Prefetcher::beside`]: the distance from `c` to the first input of its epilogue that lies alike, or 0.
+    /// The value for [`Prefetcher::beside`]: the byte distance from `c` to the first epilogue input with the same dtype
+    /// and strides, or 0 if there is none.
     pub fn distance_to<'g>(c: Grid, mut inputs: impl Iterator<Item = Grid<'g>>) -> isize {
         let alike = inputs.find(|it| (it.dtype(), it.strides()) == (c.dtype(), c.strides()));
         alike.map_or(0, |it| it.address().addr().wrapping_sub(c.address().addr()).cast_signed())
@@ -76,7 +82,7 @@ impl Prefetcher {
         }
     }
 
-    /// `grid` has a row for each term. It gives nothing unless its rows or its columns are dense.
+    /// Prefetches `grid`, whose rows run along K. Prefetches nothing unless its rows or its columns are contiguous.
     pub fn of(grid: Grid) -> Prefetcher {
         let ([rows, columns], size) = (grid.size(), grid.dtype().size());
         let Some(start) = grid.start().filter(|_| rows > 0 && columns > 0) else {
@@ -85,7 +91,7 @@ impl Prefetcher {
         let [down, across] = grid.strides().map(|stride| stride * size as isize);
         let (offsets, walks) = match grid.strides() {
             [1, _] => ([across, 4 * across], columns),
-            // Four walks for each line of a row.
+            // Four walks for each cache line of a row.
             [_, 1] => (
                 [down, CACHE_LINE as isize],
                 4 * (start.addr() % CACHE_LINE + columns * size).div_ceil(CACHE_LINE),
@@ -95,11 +101,11 @@ impl Prefetcher {
         Prefetcher { start, step: 4 * down, offsets, walks: 0..walks, ..Prefetcher::none() }
     }
 
-    /// All of `values` in their order, while so many rows meet as many others in panels of so many terms.
-    pub fn along<T>(values: &[T], rows: usize, terms: usize) -> Prefetcher {
-        // Few rows have few tiles to spread the work over.
+    /// Prefetches all of `values` in order, while `rows` rows are multiplied by equally large panels of this `depth`.
+    pub fn along<T>(values: &[T], rows: usize, depth: usize) -> Prefetcher {
+        // With few rows there are few tiles to spread the prefetches over, so each step is longer.
         let step = if rows < 48 { CACHE_LINE } else { CACHE_LINE / 2 };
-        let walk = (terms / 4).max(1) * step;
+        let walk = (depth / 4).max(1) * step;
         let (offsets, walks) =
             ([1, 4].map(|walks| (walks * walk) as isize), size_of_val(values).div_ceil(walk));
         Prefetcher {
@@ -111,9 +117,9 @@ impl Prefetcher {
         }
     }
 
-    /// So many panels like the `first`, which lie so many bytes apart, for tiles of so many terms.
-    pub fn of_panels(first: &[u8], [count, distance]: [usize; 2], terms: usize) -> Prefetcher {
-        let step = first.len().div_ceil(terms);
+    /// Prefetches `count` panels of the size of `first`, which lie `distance` bytes apart, from tiles of this `depth`.
+    pub fn of_panels(first: &[u8], [count, distance]: [usize; 2], depth: usize) -> Prefetcher {
+        let step = first.len().div_ceil(depth);
         let offsets = [first.len() / 4, distance].map(|bytes| bytes as isize);
         Prefetcher {
             start: first.as_ptr(),
@@ -124,18 +130,19 @@ impl Prefetcher {
         }
     }
 
-    /// `count` panels of narrow factors like the `first`, which lie `distance` bytes apart. Each four of them
-    /// are fetched side by side, during as many tiles as `strips`. A word has `terms_in_word` terms.
+    /// Prefetches `count` bf16 or int8 panels of the size of `first`, which lie `distance` bytes apart. Each group of
+    /// four panels is fetched side by side, spread over `strips` tiles. A 32-bit word holds `values_per_word`
+    /// consecutive values along K.
     pub fn of_narrow_panels(
         first: &[u8],
         [count, distance]: [usize; 2],
-        [strips, terms_in_word]: [usize; 2],
+        [strips, values_per_word]: [usize; 2],
     ) -> Prefetcher {
         let step = CACHE_LINE.div_ceil(strips);
         let offsets = [first.len() / strips, 4 * distance].map(|bytes| bytes as isize);
         Prefetcher {
             start: first.as_ptr(),
-            step: (step * 4 / terms_in_word) as isize,
+            step: (step * 4 / values_per_word) as isize,
             offsets,
             walks: 0..strips * count.div_ceil(4),
             period: strips,
@@ -144,11 +151,11 @@ impl Prefetcher {
         }
     }
 
-    /// As [`Prefetcher::next_walk`], for a tile that takes a step with each word of this many terms. After the
-    /// last walk, it stays at `idle`.
+    /// Like [`Prefetcher::next_walk`], for a tile that takes one step for each word of `values_per_word` values. After
+    /// the last walk, `walk` stays at the address `idle`.
     #[inline(always)]
-    pub fn next_narrow_walk(&mut self, terms_in_word: usize, idle: *const u8, walk: &mut Walk) {
-        // Field by field, since a copy of the whole would wait for all stores of the tile before.
+    pub fn next_narrow_walk(&mut self, values_per_word: usize, idle: *const u8, walk: &mut Walk) {
+        // Set the fields one by one, since copying a whole `Walk` would wait for all stores of the previous tile.
         (walk.start, walk.step, walk.spread) = (idle, 0, 0);
         if let Some(number) = self.walks.next() {
             let [within, outer] =
@@ -156,11 +163,11 @@ impl Prefetcher {
             walk.start = self.start.wrapping_offset(
                 within as isize * self.offsets[0] + outer as isize * self.offsets[1],
             );
-            (walk.step, walk.spread) = (self.step * terms_in_word as isize / 4, self.spread);
+            (walk.step, walk.spread) = (self.step * values_per_word as isize / 4, self.spread);
         }
     }
 
-    /// Where the next walk starts, and its step in bytes.
+    /// Returns the start of the next walk and its step in bytes, or `None` after the last walk.
     #[inline(always)]
     pub fn next_walk(&mut self) -> Option<(*const u8, isize)> {
         let walk = self.walks.next()?;

@@ -1,4 +1,4 @@
-//! Copies between grids of any strides, which may widen or narrow on the way.
+//! Copies between grids of any strides, and converts between 16-bit floats and `f32` where the dtypes differ.
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
@@ -20,17 +20,17 @@ use crate::{
 /// Rows shorter than this are not worth a loop each.
 const SHORT_ROW: usize = 8;
 
-/// The elements that pass through scratch at once.
+/// The size of each of the two conversion buffers, in `u64` words.
 const TILE: usize = 1024;
 
-/// Any kernel that converts must call this first.
+/// Reserves this thread's scratch for [`convert`]. Any kernel that converts must call this first.
 #[inline]
 pub fn reserve_conversion() -> Result<()> {
     Purpose::Conversion.reserve::<u64>(2 * TILE)
 }
 
-/// Copies `from` to a grid of the same size. The dtypes are the same, or one computes as the other.
-/// A counter may also go to `I32`.
+/// Copies `from` to a grid of the same size. The dtypes must be equal, or one must be a 16-bit float and the other
+/// `f32`. A counter may also be copied to `I32`.
 pub fn convert(isa: Isa, from: Grid, to: GridMut) {
     let [rows, columns] = to.size();
     assert!(
@@ -59,7 +59,7 @@ pub fn convert(isa: Isa, from: Grid, to: GridMut) {
     }
 }
 
-/// `grid` itself if it has dense rows of `T`, or else a copy in `room`.
+/// Returns `grid` itself if its rows are contiguous slices of `T`, and otherwise a copy in `room`.
 #[inline]
 pub fn in_rows_of<'a, T: Element + Pod>(isa: Isa, grid: Grid<'a>, room: &'a mut [T]) -> Grid<'a> {
     if grid.has_rows_of::<T>() {
@@ -70,7 +70,7 @@ pub fn in_rows_of<'a, T: Element + Pod>(isa: Isa, grid: Grid<'a>, room: &'a mut 
     staged.into_view()
 }
 
-/// `to` has its shorter stride along the rows.
+/// The body of [`convert`], once the grids are oriented so that the smaller stride of `to` runs along its rows.
 fn convert_oriented(isa: Isa, from: Grid, mut to: GridMut) {
     let [rows, columns] = to.size();
     if from.dtype() == to.view().dtype() {
@@ -85,7 +85,8 @@ fn convert_oriented(isa: Isa, from: Grid, mut to: GridMut) {
     }
 }
 
-/// The elements move as 16 bits, and change their dtype in dense memory.
+/// Converts strided data tile by tile. The elements are copied to or from contiguous scratch in their own dtype, and
+/// converted there.
 fn convert_through_scratch(isa: Isa, from: Grid, mut to: GridMut) {
     let [rows, columns] = to.size();
     let [down, across] = from.strides().map(isize::unsigned_abs);
@@ -101,7 +102,8 @@ fn convert_through_scratch(isa: Isa, from: Grid, mut to: GridMut) {
                 convert(isa, from, dense.reborrow());
                 from = dense.into_view();
             }
-            let (from, dtype) = (from.flattened().expect("it is dense"), to.view().dtype());
+            let (from, dtype) =
+                (from.flattened().expect("the tile is contiguous"), to.view().dtype());
             if let Some(to) = to.flattened() {
                 convert_row(isa, from, to);
             } else {
@@ -130,7 +132,7 @@ fn copy<W: Transposable>(isa: Isa, mut from: Grid, mut to: GridMut) {
             }
         ),
         _ if from.t().has_dense_rows() && rows.min(columns) >= W::SIDE.max(4) => {
-            transpose::in_squares::<W>(isa, from.t(), to)
+            transpose::in_tiles::<W>(isa, from.t(), to)
         }
         _ if copy_stepped(isa, from, to.reborrow()) => {}
         _ => copy_one_by_one::<W>(from, to),
@@ -142,7 +144,7 @@ fn copy_one_by_one<W: Pod>(from: Grid, mut to: GridMut) {
     if columns >= 2 * SHORT_ROW || rows <= columns {
         return copy_lines::<W>(from, to);
     }
-    // A band stays in the first-level cache while its columns take turns.
+    // A band of rows stays in the L1 cache while its columns are copied one after another.
     for band in pieces(rows, 256) {
         copy_lines::<W>(from.rows(band.clone()).t(), to.rows(band).t());
     }

@@ -1,8 +1,8 @@
-//! Strided matrices: how the kernels reach memory.
+//! Grids: the strided matrix views through which the CPU kernels access memory.
 //!
-//! A grid reaches only its own elements, never the gaps between them, and checks every index.
-//! Elements are seen as any plain type of their size. Bools are written only through
-//! [`GridMut::as_bits`], which leaves each 0 or 1.
+//! A grid accesses only its own elements, never the gaps between them, and checks every index. Elements can be viewed
+//! as any `Pod` type of their size. Bools are written only through [`GridMut::as_bits`], which leaves each of them 0 or
+//! 1.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, ops::Range, slice};
@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Grid<'a> {
-    /// The first element. For a counter, the address that it would have in a buffer at 0.
+    /// The address of the first element. A counter (an `arange` with no memory behind it) stores its first value here.
     start: *mut u8,
     dtype: DType,
     is_counter: bool,
@@ -31,11 +31,11 @@ unsafe impl Send for Grid<'_> {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Grid<'_> {}
 
-/// A grid with sole access to its elements, each of which it reaches once.
+/// A grid with exclusive access to its elements. No two of its positions refer to the same element.
 pub struct GridMut<'a>(Grid<'a>, PhantomData<&'a mut [u8]>);
 
 impl<'a> Grid<'a> {
-    /// One matrix of an operand of rank 2 or more, counting its leading axes in row-major order.
+    /// Matrix number `index` of an operand of rank 2 or more. The leading axes are counted in row-major order.
     #[inline]
     pub fn plane(input: &'a Input, mut index: usize) -> Grid<'a> {
         let (shape, strides) = (input.shape(), input.strides());
@@ -53,7 +53,7 @@ impl<'a> Grid<'a> {
         Grid::within(input, offset, size, [strides[leading], strides[leading + 1]])
     }
 
-    /// As [`Grid::plane`], for any rank.
+    /// Like [`Grid::plane`], for any rank. A contiguous operand or a vector becomes a single row.
     #[inline]
     pub fn plane_or_row(input: &'a Input, index: usize) -> Grid<'a> {
         match (&input.shape()[..], input.strides()) {
@@ -63,7 +63,7 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// A matrix, or a vector as a column.
+    /// Views a matrix as it is, and a vector as a single column.
     #[inline]
     pub fn by_first_axis(input: &'a Input) -> Grid<'a> {
         if input.shape().len() == 1 {
@@ -73,7 +73,7 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// An operand without gaps, as one row in the order of its memory.
+    /// Views an operand without gaps as one row, in memory order.
     #[inline]
     fn flat(input: &'a Input) -> Grid<'a> {
         Grid::within(input, input.offset() as isize, [1, input.len()], [input.len() as isize, 1])
@@ -91,7 +91,7 @@ impl<'a> Grid<'a> {
         Grid { start, dtype, is_counter, size, strides, borrow: PhantomData }
     }
 
-    /// `0..len` as one row.
+    /// A counter with the values `0..len`, as one row.
     pub fn counter(len: usize) -> Grid<'a> {
         let (start, dtype) = (std::ptr::null_mut(), DType::I64);
         Grid {
@@ -104,7 +104,7 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// Row-major at the start of `values`.
+    /// A row-major grid over the start of `values`.
     #[inline]
     pub fn dense<T: Element>(values: &'a [T], size: [usize; 2]) -> Grid<'a> {
         Grid::over(values.as_ptr().cast_mut().cast(), size_of_val(values), T::DTYPE, size)
@@ -142,13 +142,13 @@ impl<'a> Grid<'a> {
         self.strides
     }
 
-    /// The first element, if there is memory behind this grid.
+    /// The address of the first element, or `None` for a counter.
     #[inline]
     pub fn start(self) -> Option<*mut u8> {
         (!self.is_counter).then_some(self.start)
     }
 
-    /// Tells one part of an operand from another.
+    /// An address that identifies this part of an operand, even for a counter.
     #[inline]
     pub fn address(self) -> *mut u8 {
         self.start
@@ -160,26 +160,26 @@ impl<'a> Grid<'a> {
         self.is_counter.then_some(self.start.addr() as i64)
     }
 
-    /// Whether each row is a slice.
+    /// Whether each row is contiguous in memory.
     #[inline]
     pub fn has_dense_rows(self) -> bool {
         (self.strides[1] == 1 || self.size[1] <= 1) && !self.is_counter
     }
 
-    /// Whether its columns run along memory, rather than its rows.
+    /// Whether the grid is transposed: the step between rows is nonzero, and smaller than the step between columns.
     #[inline]
     pub fn is_crossed(self) -> bool {
         let [down, across] = self.strides.map(isize::unsigned_abs);
         self.size[0] > 1 && (1..across).contains(&down)
     }
 
-    /// Whether each row is a slice of `T`s as they are.
+    /// Whether each row is contiguous and has the dtype of `T`.
     #[inline]
     pub fn has_rows_of<T: Element>(self) -> bool {
         self.dtype == T::DTYPE && self.has_dense_rows()
     }
 
-    /// All elements as one row, if they lie row-major and without gaps.
+    /// All elements as one row, if they are row-major and contiguous.
     #[inline]
     pub fn flattened(self) -> Option<Grid<'a>> {
         let [rows, columns] = self.size;
@@ -187,7 +187,7 @@ impl<'a> Grid<'a> {
         dense.then_some(Grid { size: [1, rows * columns], strides: [0, 1], ..self })
     }
 
-    /// All elements as one row, if one stride leads through them in row-major order.
+    /// All elements as one row, if a single stride steps through them in row-major order.
     #[inline]
     pub fn as_line(self) -> Option<Grid<'a>> {
         let ([rows, columns], [down, across]) = (self.size, self.strides);
@@ -199,7 +199,7 @@ impl<'a> Grid<'a> {
         })
     }
 
-    /// A dense grid's elements in rows of another length.
+    /// Reshapes a contiguous grid to `size`.
     #[inline]
     pub fn reshaped(self, size: [usize; 2]) -> Grid<'a> {
         assert!(
@@ -208,10 +208,12 @@ impl<'a> Grid<'a> {
         Grid { size, strides: [size[1] as isize, 1], ..self }
     }
 
-    /// One row as so many, each a part of it.
+    /// Splits a single row into `rows` consecutive rows of equal length.
     #[inline]
     pub fn folded(self, rows: usize) -> Grid<'a> {
-        let ([1, len], step) = (self.size, self.strides[1]) else { panic!("it must be one row") };
+        let ([1, len], step) = (self.size, self.strides[1]) else {
+            panic!("only a grid of one row can be folded")
+        };
         Grid { size: [rows, len / rows], strides: [step * (len / rows) as isize, step], ..self }
     }
 
@@ -221,13 +223,13 @@ impl<'a> Grid<'a> {
         Grid { size: [rows, self.size[1]], strides: [0, self.strides[1]], ..self.rows(0..1) }
     }
 
-    /// Its first element in each place.
+    /// Broadcasts the first element to `size`.
     #[inline]
     pub fn repeated(self, size: [usize; 2]) -> Grid<'a> {
         Grid { size, strides: [0; 2], ..self.part([0; 2], [1; 2]) }
     }
 
-    /// The same, with bools as `u8`s.
+    /// This grid, with bools viewed as `u8`s.
     #[inline]
     pub fn as_bits(self) -> Grid<'a> {
         Grid { dtype: if self.dtype == DType::Bool { DType::U8 } else { self.dtype }, ..self }
@@ -242,7 +244,7 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// With its columns in the reverse order.
+    /// This grid with its columns in reverse order.
     #[inline]
     pub fn mirrored(self) -> Grid<'a> {
         let last = self.columns(self.size[1].saturating_sub(1)..self.size[1]);
@@ -271,11 +273,11 @@ impl<'a> Grid<'a> {
         self.part([0, columns.start], [self.size[0], columns.len()])
     }
 
-    /// One of the dense rows.
+    /// One row as a slice. The rows must be contiguous.
     #[inline(always)]
     pub fn row<T: Pod>(self, row: usize) -> &'a [T] {
         assert!(self.has_dense_rows());
-        // SAFETY: the row's elements are neighbours, and this grid borrows them.
+        // SAFETY: the row's elements are contiguous, and this grid borrows them.
         unsafe { slice::from_raw_parts(self.row_start(row), self.size[1]) }
     }
 
@@ -284,7 +286,7 @@ impl<'a> Grid<'a> {
         with_width!(self.dtype, W => bytemuck::cast_slice(self.row::<W>(row)))
     }
 
-    /// All the dense rows.
+    /// Iterates over the rows as slices. The rows must be contiguous.
     #[inline(always)]
     pub fn each_row<T: Pod>(self) -> impl Iterator<Item = &'a [T]> {
         assert!(self.has_dense_rows() && size_of::<T>() == self.dtype.size());
@@ -299,7 +301,7 @@ impl<'a> Grid<'a> {
         })
     }
 
-    /// A row of any stride.
+    /// Iterates over the elements of a row, which may have any stride.
     #[inline(always)]
     pub fn line<T: Pod>(self, row: usize) -> impl ExactSizeIterator<Item = T> + use<'a, T> {
         let start = self.row_start::<T>(row);
@@ -338,7 +340,7 @@ impl<'a> GridMut<'a> {
         GridMut(Grid::plane(output, plane).part(corner, size), PhantomData)
     }
 
-    /// An output of rank 2.
+    /// The grid of an output of rank 2.
     #[inline]
     pub fn matrix(output: &'a mut Output) -> GridMut<'a> {
         GridMut(Grid::plane(output, 0), PhantomData)
@@ -356,7 +358,7 @@ impl<'a> GridMut<'a> {
         GridMut(Grid::by_first_axis(output), PhantomData)
     }
 
-    /// Each operand as one row, if they all lie in the same order and without gaps.
+    /// Views each operand as one row, if all have the same memory order and no gaps.
     #[inline]
     pub fn flat(
         outputs: &'a mut [Output],
@@ -365,7 +367,7 @@ impl<'a> GridMut<'a> {
         let (output, outputs) = (&outputs[0], &*outputs);
         let (shape, strides) = (output.shape(), output.strides());
         let axes = || (0..shape.len()).filter(|&axis| shape[axis] != 1);
-        // An output reaches no element twice, so it has no gaps if it spans no more than its length.
+        // An output never overlaps itself, so it has no gaps if its span in memory equals its length.
         let span = axes().try_fold(1, |span, axis| {
             Some(span + (shape[axis].checked_sub(1)?) * usize::try_from(strides[axis]).ok()?)
         });
@@ -379,13 +381,13 @@ impl<'a> GridMut<'a> {
         applies.then(|| (outputs.collect(), inputs.iter().map(Grid::flat)))
     }
 
-    /// Row-major at the start of `values`.
+    /// A row-major grid over the start of `values`.
     #[inline]
     pub fn dense<T: Element + Pod>(values: &'a mut [T], size: [usize; 2]) -> GridMut<'a> {
         GridMut::over(values, T::DTYPE, size)
     }
 
-    /// Row-major at the start of `memory`, whatever type that has.
+    /// A row-major grid of `dtype` over the start of `memory`, whatever the type `T` is.
     #[inline]
     pub fn over<T: Pod>(memory: &'a mut [T], dtype: DType, size: [usize; 2]) -> GridMut<'a> {
         GridMut(
@@ -419,7 +421,7 @@ impl<'a> GridMut<'a> {
         self.0.flattened().map(|grid| GridMut(grid, PhantomData))
     }
 
-    /// As one row.
+    /// The main diagonal, as one row.
     pub fn diagonal(self) -> GridMut<'a> {
         let ([rows, columns], [down, across]) = (self.0.size, self.0.strides);
         GridMut(
@@ -470,33 +472,33 @@ impl<'a> GridMut<'a> {
         GridMut(self.0.columns(columns), PhantomData)
     }
 
-    /// Parts of at most so many rows, which may go to different threads.
+    /// Splits the grid into parts of at most `height` rows, which may go to different threads.
     #[inline]
     pub fn bands(self, height: usize) -> impl Iterator<Item = GridMut<'a>> {
         super::pieces(self.0.size[0], height)
             .map(move |rows| GridMut(self.0.rows(rows), PhantomData))
     }
 
-    /// As [`GridMut::bands`], of at most so many columns.
+    /// Like [`GridMut::bands`], for parts of at most `width` columns.
     #[inline]
     pub fn strips(self, width: usize) -> impl Iterator<Item = GridMut<'a>> {
         self.t().bands(width).map(GridMut::t)
     }
 
-    /// The same, with bools as `u8`s.
+    /// This grid, with bools viewed as `u8`s.
     ///
     /// # Safety
     ///
-    /// Those must be left 0 or 1.
+    /// The caller must leave each bool 0 or 1.
     #[inline]
     pub unsafe fn into_bits(self) -> GridMut<'a> {
         GridMut(self.0.as_bits(), PhantomData)
     }
 
-    /// Has `write` set these elements, with bools as `u8`s of which any but 0 means true.
+    /// Calls `write` with this grid, with bools viewed as `u8`s. Afterwards, any nonzero bool is set to 1.
     #[inline(always)]
     pub fn as_bits(&mut self, write: impl FnOnce(GridMut)) {
-        /// Acts even if `write` panics.
+        /// Sets each nonzero byte to 1 when dropped, so the bools are valid even if `write` panics.
         struct MakeValid<'a>(GridMut<'a>);
 
         impl Drop for MakeValid<'_> {
@@ -523,7 +525,7 @@ impl<'a> GridMut<'a> {
     #[inline(always)]
     pub fn row<T: Pod>(&mut self, row: usize) -> &mut [T] {
         assert!(self.0.has_dense_rows() && self.0.dtype != DType::Bool);
-        // SAFETY: the row's elements are neighbours, and `&mut self` has sole access to them.
+        // SAFETY: the row's elements are contiguous, and `&mut self` has exclusive access to them.
         unsafe { slice::from_raw_parts_mut(self.0.row_start(row), self.0.size[1]) }
     }
 
@@ -538,13 +540,13 @@ impl<'a> GridMut<'a> {
     pub fn line<T: Pod>(&mut self, row: usize) -> impl ExactSizeIterator<Item = &mut T> {
         assert!(self.0.dtype != DType::Bool);
         let (start, stride) = (self.0.row_start::<T>(row), self.0.strides[1]);
-        // SAFETY: each column is another element of the row, to which `&mut self` has sole access.
+        // SAFETY: each column is a different element of the row, to which `&mut self` has exclusive access.
         (0..self.0.size[1])
             .map(move |column| unsafe { &mut *start.offset(column as isize * stride) })
     }
 }
 
-/// The distance between the addresses of neighbours.
+/// The change of address for a stride of 1: the element size, or 1 for a counter.
 #[inline]
 fn unit(dtype: DType, is_counter: bool) -> isize {
     if is_counter { 1 } else { dtype.size() as isize }

@@ -1,5 +1,5 @@
-//! Sixteen `F32`s, `F16`s or `BF16`s to and from registers, with AVX2. `half` has some of these
-//! instructions too, but makes a call for every eight values.
+//! AVX2 loads and stores of sixteen `F32`, `F16` or `BF16` values, which are `f32` in registers. The `half` crate uses
+//! some of the same instructions, but makes a function call for every eight values.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -11,7 +11,7 @@ use crate::base::DType;
 
 const LEN: usize = 16;
 
-/// Converts as many as fill whole packets, and returns their number.
+/// Converts as many values as fill whole packets of 16, and returns their number.
 #[inline]
 pub fn convert(
     avx2: Avx2,
@@ -35,7 +35,7 @@ pub fn convert(
             (DType::BF16, DType::F32) => run(avx2, DType::BF16, source, DType::F32, target),
             (DType::F32, DType::F16) => run(avx2, DType::F32, source, DType::F16, target),
             (DType::F32, DType::BF16) => run(avx2, DType::F32, source, DType::BF16, target),
-            _ => unreachable!("neither of {from} and {to} computes as the other"),
+            _ => unreachable!("expected a 16-bit float and f32, but found {from} and {to}"),
         },
     );
     len - len % LEN
@@ -43,7 +43,7 @@ pub fn convert(
 
 /// # Safety
 ///
-/// There must be so many of this dtype at `from`.
+/// `from` must point to `LEN` values of `dtype`.
 #[inline(always)]
 pub unsafe fn load(_: Avx2, from: *const u8, dtype: DType) -> [f32; LEN] {
     // SAFETY: the caller vouches for a packet of this dtype.
@@ -72,11 +72,11 @@ pub unsafe fn load(_: Avx2, from: *const u8, dtype: DType) -> [f32; LEN] {
 
 /// # Safety
 ///
-/// There must be room for so many of this dtype at `to`.
+/// `to` must have room for `LEN` values of `dtype`.
 #[inline(always)]
 pub unsafe fn store(_: Avx2, packet: [f32; LEN], to: *mut u8, dtype: DType) {
     let [low, high]: [__m256; 2] = bytemuck::cast(packet);
-    // SAFETY: the caller vouches for a packet of this dtype, and there is a token.
+    // SAFETY: the caller vouches for a packet of this dtype, and the token proves AVX2.
     unsafe {
         match dtype {
             DType::F16 => {
@@ -102,7 +102,7 @@ pub unsafe fn store(_: Avx2, packet: [f32; LEN], to: *mut u8, dtype: DType) {
     }
 }
 
-/// Rounds what is not NaN, into the low half of each lane.
+/// Rounds each lane to `bf16`, and leaves the bits in the low half of the lane. No lane may be NaN.
 #[inline(always)]
 unsafe fn to_bf16(x: __m256) -> __m256i {
     // SAFETY: the caller vouches for AVX2.

@@ -1,4 +1,4 @@
-//! How the kernels reach memory: strided matrices, copies between them, scratch and prefetching.
+//! Memory access for the CPU kernels: strided matrices, copies between them, scratch and prefetching.
 
 mod arrange;
 mod caches;

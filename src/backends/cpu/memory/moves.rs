@@ -1,4 +1,4 @@
-//! The inner loops of copies that are not one run of memory.
+//! The inner loops of strided copies.
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
@@ -12,10 +12,12 @@ use crate::{
     base::DType,
 };
 
-/// Grids of one size and width, of which the second has no other user. Steps are in bytes.
+/// A copy between two grids of the same size and element width, with exclusive access to the target. `from` and `to`
+/// each hold a start address and a row step in bytes.
 #[derive(Clone, Copy)]
 struct Rows<'a> {
-    /// With the number of the source's rows, those of them that are copied, if not all in their order.
+    /// For a gather: the indices of the source rows to copy, and the source's row count. `None` copies all rows in
+    /// order.
     picks: Option<(&'a [usize], usize)>,
     from: (*const u8, isize),
     to: (*mut u8, isize),
@@ -32,7 +34,10 @@ impl<'a> Rows<'a> {
         assert!(from.size() == to.size() && from.dtype() == to.dtype());
         assert!(to.has_dense_rows() && to.dtype() != DType::Bool);
         let place = |grid: Grid| {
-            (grid.start().expect("no counter is copied"), grid.strides()[0] * width as isize)
+            (
+                grid.start().expect("the grid is in memory, not a counter"),
+                grid.strides()[0] * width as isize,
+            )
         };
         let ((start, step), [count, columns]) = (place(from), to.size());
         Rows {
@@ -60,14 +65,15 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// Moves of the greatest power of two that a row has room for. The last overlaps the one before.
+    /// Copies or fills each row with moves whose size is the largest supported power of two that fits the row. The last
+    /// move overlaps the one before it.
     ///
     /// # Safety
     ///
-    /// Each row of the source must have an element if this `FILLS`, and else be dense.
+    /// If `FILLS` is set, each source row must have at least one element. Otherwise the source rows must be contiguous.
     #[inline(always)]
     unsafe fn run<const FILLS: bool>(self) {
-        // SAFETY: the caller vouches for the source, and each size is at most a row's.
+        // SAFETY: the caller vouches for the source, and each move size is at most the size of a row.
         unsafe {
             match self.bytes {
                 0 => {}
@@ -114,14 +120,14 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// An element of this width, as often as fills a word.
+/// Reads an element of `width` bytes, and repeats it to fill a `u64`.
 ///
 /// # Safety
 ///
-/// There must be one at `element`.
+/// `element` must point to an element of that width.
 #[inline(always)]
 unsafe fn repeated(element: *const u8, width: usize) -> u64 {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for the element.
     unsafe {
         match width {
             1 => u64::from(element.read()) * 0x0101_0101_0101_0101,
@@ -132,13 +138,13 @@ unsafe fn repeated(element: *const u8, width: usize) -> u64 {
     }
 }
 
-/// Both have dense rows.
+/// Copies between two grids whose rows are contiguous.
 pub fn copy_rows(isa: Isa, from: Grid, to: GridMut) {
     assert!(from.has_dense_rows());
     copy_dense(isa, Rows::new(from, to));
 }
 
-/// Sets each dense row of `to` to the dense row of `from` that is picked for it.
+/// Copies row `picks[i]` of `from` to row `i` of `to`. Both grids must have contiguous rows.
 pub fn pick_rows(isa: Isa, from: Grid, picks: &[usize], to: GridMut) {
     assert!(from.has_dense_rows() && from.size()[1] == to.size()[1]);
     assert!(from.dtype() == to.view().dtype());
@@ -155,7 +161,7 @@ fn copy_dense(isa: Isa, rows: Rows) {
         match rows.bytes {
             ..256 => vectorize_plainly!(isa, rows.run::<false>()),
             bytes => {
-                // The processor cannot guess where a picked row starts.
+                // The hardware prefetcher cannot predict where a gathered row starts, so prefetch it.
                 let mut ahead = rows.starts().skip(4).take_while(|_| rows.picks.is_some());
                 for (from, to) in rows.starts() {
                     if let Some((later, _)) = ahead.next() {
@@ -168,20 +174,20 @@ fn copy_dense(isa: Isa, rows: Rows) {
     }
 }
 
-/// Sets each dense row of `to` to the first element of that of `from`.
+/// Fills each contiguous row of `to` with the first element of the matching row of `from`.
 pub fn fill_rows(isa: Isa, from: Grid, to: GridMut) {
     let rows = Rows::new(from, to);
-    // SAFETY: where a row of `to` has elements, so has that of `from`.
+    // SAFETY: the grids have the same size, so if a row of `to` has elements, so has the matching row of `from`.
     vectorize_plainly!(isa, unsafe { rows.run::<true>() });
 }
 
-/// Along the rows, of any strides.
+/// Copies element by element along the rows, for any strides.
 pub fn copy_lines<W: Pod>(from: Grid, to: GridMut) {
     let to = to.into_view();
     assert!(from.size() == to.size() && from.dtype() == to.dtype());
     assert!(size_of::<W>() == to.dtype().size() && to.dtype() != DType::Bool);
     let [source, target] =
-        [from, to].map(|it| it.start().expect("no counter is copied").cast::<W>());
+        [from, to].map(|it| it.start().expect("the grid is in memory, not a counter").cast::<W>());
     let ([rows, columns], [from, to]) = (to.size(), [from, to].map(Grid::strides));
     for row in 0..rows as isize {
         let (mut source, mut target) =
@@ -196,7 +202,7 @@ pub fn copy_lines<W: Pod>(from: Grid, to: GridMut) {
     }
 }
 
-/// Copies by shuffles if `from` has short steps along long rows. Returns whether it has.
+/// Copies with vector shuffles if `from` has long rows with a small stride. Returns whether it did the copy.
 #[inline]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn copy_stepped(isa: Isa, from: Grid, to: GridMut) -> bool {
@@ -207,7 +213,7 @@ pub fn copy_stepped(isa: Isa, from: Grid, to: GridMut) -> bool {
         && step * rows.width <= 16
         && rows.bytes > 32
     {
-        // SAFETY: these are its conditions.
+        // SAFETY: the condition above checks everything that `stepped::copy` requires.
         unsafe { stepped::copy(rows, step) };
         return true;
     }
@@ -223,7 +229,8 @@ mod stepped {
 
     pub const MOST: usize = 8;
 
-    /// For each width and step, the shuffles that take 16 bytes of elements from so many times 16.
+    /// For each element width and step, the shuffle masks that collect 16 bytes of elements from `step` vectors of 16
+    /// bytes.
     static SHUFFLES: [[[[u8; 16]; MOST]; MOST + 1]; 4] = {
         let (mut all, mut index) = ([[[[0x80; 16]; MOST]; MOST + 1]; 4], 0);
         while index < 4 * MOST * 16 {
@@ -237,12 +244,12 @@ mod stepped {
 
     /// # Safety
     ///
-    /// The processor must have AVX2. The source's elements must be `step` apart, which is at most 16
-    /// bytes, and a row must have more than 32.
+    /// The processor must have AVX2. The source's elements must be `step` elements apart, which must be at most 16
+    /// bytes, and a row must have more than 32 bytes.
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(rows: Rows, step: usize) {
         let shuffles = &SHUFFLES[rows.width.ilog2() as usize][step];
-        // SAFETY: the caller vouches for all of it.
+        // SAFETY: the caller vouches for AVX2, the step and the rows.
         unsafe {
             let in_order = |x| _mm256_castpd_si256(_mm256_permute4x64_pd::<0xd8>(x));
             let pair = |from: *const u8| [load_with_gaps(from), load_with_gaps(from.add(32))];
@@ -264,7 +271,7 @@ mod stepped {
 
     /// # Safety
     ///
-    /// As for [`copy`], with a shuffle for each step.
+    /// As for [`copy`], where the step is the number of `shuffles`.
     #[inline(always)]
     unsafe fn copy_shuffled(rows: Rows, shuffles: &[[u8; 16]]) {
         let (step, mut masks) = (shuffles.len(), [bytemuck::Zeroable::zeroed(); MOST]);
@@ -290,17 +297,17 @@ mod stepped {
 
     /// # Safety
     ///
-    /// As for [`copy`]. `gather` may load `step` times 32 bytes, and gives the elements among them.
+    /// As for [`copy`]. `gather` may load `step` times 32 bytes, and returns the source elements among them.
     #[inline(always)]
     unsafe fn copy_by(rows: Rows, step: usize, gather: impl Fn(*const u8) -> __m256i) {
-        // The loads of the last vector end at the last element, which goes by itself.
+        // The last element is copied separately, so that the last vector's loads do not run past it.
         let end = rows.bytes - rows.width;
         for (from, to) in rows.starts() {
             // SAFETY: all that is loaded lies between the first and the last element of the row.
             unsafe {
                 let mut at = 0;
                 while at < end - 32 {
-                    // The next tile's first lines arrive while this one is computed.
+                    // The next tile's first cache lines arrive while this tile is computed.
                     prefetch(from.wrapping_add(at * step + 2048));
                     _mm256_storeu_si256(to.add(at).cast(), gather(from.add(at * step)));
                     at += 32;
@@ -313,8 +320,8 @@ mod stepped {
         }
     }
 
-    /// Another view may be writing the gaps. To Rust, assembly gives any bytes for them, where its own
-    /// load would be a race.
+    /// Loads 32 bytes, including the gaps between elements, which another view may be writing. A load in Rust would be
+    /// a data race, whereas inline assembly counts as returning arbitrary bytes for the gaps.
     ///
     /// # Safety
     ///
@@ -323,7 +330,7 @@ mod stepped {
     #[target_feature(enable = "avx2")]
     unsafe fn load_with_gaps(from: *const u8) -> __m256i {
         let all;
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller vouches that 32 bytes are mapped at `from`.
         unsafe {
             asm!(
                 "vmovdqu {all}, [{from}]",
@@ -336,7 +343,7 @@ mod stepped {
 
     /// # Safety
     ///
-    /// As for [`load_with_gaps`], with 16 bytes at each.
+    /// As for [`load_with_gaps`], with 16 bytes at each of `low` and `high`.
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn load_halves_with_gaps(low: *const u8, high: *const u8) -> __m256i {

@@ -1,6 +1,7 @@
 //! Working memory for kernels.
 //!
-//! A kernel reserves what it needs before it writes anything, so that running out is an error.
+//! A kernel reserves all the scratch that it needs before it writes any output, so that running out of memory is an
+//! error that leaves the output unchanged.
 
 use std::{cell::Cell, mem, sync::Mutex};
 
@@ -13,10 +14,10 @@ use crate::{
     memory::HostBuffer,
 };
 
-/// Above this, a [`ThreadScratch`] comes from the context's cache, where it counts.
+/// Above this size, a [`ThreadScratch`] comes from the context's cache, where it counts towards the memory limit.
 const MAX_LOCAL_BYTES: usize = 1 << 20;
 
-/// A thread has one buffer for each, which has one user at a time.
+/// What a scratch buffer is for. Each thread has one buffer for each purpose, and a buffer has one user at a time.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Conversion,
@@ -24,7 +25,7 @@ pub enum Purpose {
     Operand,
     SecondOperand,
     Sums,
-    /// The left factor of a product, in bf16 or as bytes.
+    /// The left operand of a matmul, converted to bf16 or int8.
     Narrow,
     PartialSums,
 }
@@ -53,7 +54,7 @@ impl Reserved {
         RESERVED.get()
     }
 
-    /// Gives this thread as much.
+    /// Reserves the same amounts on the calling thread.
     pub fn mirror(self) -> Result<()> {
         (0..PURPOSES).try_for_each(|purpose| reserve(purpose, self.0[purpose]))
     }
@@ -75,7 +76,7 @@ fn grow(purpose: usize, bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Memory that a thread keeps from call to call, for needs that do not grow with the operands.
+/// A thread-local buffer that is kept from call to call, for scratch whose size does not grow with the operands.
 pub struct Scratch(Purpose, Vec<u8>);
 
 impl Scratch {
@@ -118,7 +119,7 @@ pub struct ThreadScratch {
 }
 
 impl ThreadScratch {
-    /// Room for `len` values of `T` on each thread that `tasks` tasks can occupy.
+    /// Reserves `len` values of `T` for each thread that can take part in `tasks` tasks.
     pub fn reserve<T: Pod>(cpu: &Cpu, len: usize, tasks: usize) -> Result<ThreadScratch> {
         let is_local = len <= MAX_LOCAL_BYTES / size_of::<T>();
         Purpose::Operand.reserve::<T>(if is_local { len } else { 0 })?;
@@ -138,7 +139,7 @@ impl ThreadScratch {
 }
 
 impl Cpu {
-    /// Room for `len` values of `T`, from the context's cache.
+    /// Allocates scratch for `len` values of `T` from the context's cache.
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer> {
         HostBuffer::scratch::<T>(&self.cache, len)
     }

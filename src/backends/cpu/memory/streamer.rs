@@ -1,4 +1,4 @@
-//! Stores that go past the caches, so that the lines are not read first.
+//! Non-temporal (streaming) stores, which bypass the caches, so that the target's cache lines are not read first.
 #![allow(unsafe_code)]
 
 use super::{
@@ -8,11 +8,12 @@ use super::{
 };
 use crate::backends::cpu::simd::Isa;
 
-/// All that it has stored has arrived once it is dropped.
+/// A guard for non-temporal stores. Dropping it issues a fence, after which all its stores are visible.
 pub struct Streamer;
 
 impl Streamer {
-    /// Short rows have too few whole cache lines, unless they have nothing else.
+    /// Whether streaming to `output` pays. Short rows have too few whole cache lines, unless they consist only of whole
+    /// lines.
     #[inline]
     pub fn suits(output: &GridMut) -> bool {
         let (grid, width) = (output.view(), output.view().dtype().size());
@@ -21,7 +22,8 @@ impl Streamer {
             && (bytes >= 512 || (bytes | step | grid.address().addr()).is_multiple_of(CACHE_LINE))
     }
 
-    /// As [`convert`] within one dtype, past the caches where the source is dense or one value.
+    /// Like [`convert`] within one dtype. It uses non-temporal stores if the source's rows are contiguous or each
+    /// broadcast one value.
     pub fn convert(isa: Isa, from: Grid, mut to: GridMut) {
         let (dtype, mut pattern, streamer) = (from.dtype(), [0u64; 512], Streamer);
         let len = size_of_val(&pattern) / dtype.size();
@@ -49,12 +51,13 @@ impl Streamer {
         }
     }
 
-    /// Both have dense rows of one dtype. Meanwhile it asks for the first two places `ahead`, half a
-    /// line for each line that it stores: more would hold the stores up.
+    /// Copies between grids of one dtype whose rows are contiguous. Meanwhile it prefetches from the first two
+    /// addresses of `ahead`, half a cache line from each for every line that it stores. More prefetching would delay
+    /// the stores.
     ///
     /// # Safety
     ///
-    /// Nothing may use the elements of `to` until this is dropped.
+    /// Nothing may use the elements of `to` until this `Streamer` is dropped.
     #[inline]
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, unused_mut))]
     pub unsafe fn copy(
@@ -68,7 +71,7 @@ impl Streamer {
         if isa.level.as_avx2().is_some() {
             let (to, mut ahead) = (to.into_view(), [ahead.next(), ahead.next()]);
             assert!(from.dtype() == to.dtype() && from.size() == to.size() && to.has_dense_rows());
-            // SAFETY: `to` came as a `GridMut` of the source's dtype and size, and there is AVX2.
+            // SAFETY: `to` came as a `GridMut` of the source's dtype and size, and the processor has AVX2.
             return unsafe { stream_rows(from, to, &mut ahead) };
         }
         convert(isa, from, to);
@@ -107,7 +110,7 @@ unsafe fn stream_rows(from: Grid, to: Grid, ahead: &mut [Option<*const u8>; 2]) 
 
 /// # Safety
 ///
-/// `to` must have room for as many bytes, which have no other user until a fence.
+/// `to` must have room for `from.len()` bytes, which nothing else may use until a store fence.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -118,7 +121,7 @@ unsafe fn stream(from: &[u8], to: *mut u8, ahead: &mut [Option<*const u8>; 2]) {
     let first = (to.addr().wrapping_neg() % CACHE_LINE).min(from.len());
     let (lines, rest) = from[first..].as_chunks::<CACHE_LINE>();
     let places = ahead.map(|place| place.unwrap_or(from.as_ptr()));
-    // SAFETY: all this lies within the two, and the whole lines are aligned.
+    // SAFETY: all accesses lie within `from` and `to`, and the whole cache lines of `to` are aligned.
     unsafe {
         for (index, line) in lines.iter().enumerate() {
             for (half, place) in places.into_iter().enumerate() {

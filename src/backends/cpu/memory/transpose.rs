@@ -1,4 +1,4 @@
-//! Transposing copies, in squares whose rows are 128-bit vectors or, with AVX2, cache lines.
+//! Transposing copies, in square tiles whose rows are 128-bit vectors or, with AVX2, cache lines.
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
@@ -29,8 +29,9 @@ macro_rules! transposable {
 
 transposable!(u8: u8x16, u16: u16x8, u32: u32x4, u64: u64x2);
 
-/// Writes the transpose of `from` to `to`, which has room for a square. The last ones overlap.
-pub fn in_squares<W: Transposable>(isa: Isa, from: Grid, to: GridMut) {
+/// Writes the transpose of `from` to `to`, which must be at least one tile tall and wide. The tiles at the edges
+/// overlap their neighbours.
+pub fn in_tiles<W: Transposable>(isa: Isa, from: Grid, to: GridMut) {
     let to = to.into_view();
     let fits = |grid: Grid| grid.has_dense_rows() && grid.dtype().size() == size_of::<W>();
     assert!(fits(from) && fits(to) && to.dtype() != DType::Bool && from.t().size() == to.size());
@@ -39,7 +40,7 @@ pub fn in_squares<W: Transposable>(isa: Isa, from: Grid, to: GridMut) {
     let side =
         |grid: Grid| (grid.start().expect("dense rows have memory").cast::<W>(), grid.strides()[0]);
     let pair = Pair { from: side(from), to: side(to), tall, wide };
-    // SAFETY: the pair is these grids, of which `to` came as a `GridMut`.
+    // SAFETY: `pair` describes these two grids, and `to` came as a `GridMut`.
     unsafe {
         match tall.min(wide) < 4 * W::SIDE {
             true => vectorize!(isa, simd => pair.in_runs(simd)),
@@ -48,9 +49,10 @@ pub fn in_squares<W: Transposable>(isa: Isa, from: Grid, to: GridMut) {
     }
 }
 
-/// The start and the stride of a matrix and of its transpose, which has no other user, and the size of that.
+/// The source and the target of a transpose, each as a start address and a row stride, and the target's size. Nothing
+/// else may use the target.
 ///
-/// Its methods take it by value: behind a reference it would be loaded again after each store.
+/// The methods take `self` by value: behind a reference, the fields would be loaded again after each store.
 #[derive(Clone, Copy)]
 struct Pair<W> {
     from: (*mut W, isize),
@@ -60,7 +62,7 @@ struct Pair<W> {
 }
 
 impl<W: Transposable> Pair<W> {
-    /// Where an element of the target lies in both.
+    /// The source and target addresses of the target's element at `row` and `column`.
     #[inline(always)]
     fn at(self, row: usize, column: usize) -> (*const W, *mut W) {
         let ((from, from_stride), (to, to_stride)) = (self.from, self.to);
@@ -72,15 +74,16 @@ impl<W: Transposable> Pair<W> {
 
     /// # Safety
     ///
-    /// The pair must be as it is described, with room for a square.
+    /// The pair must describe a valid source and an exclusively borrowed target, at least one tile tall and wide.
     #[inline(always)]
     unsafe fn square_near<S: Simd>(self, simd: S, row: usize, column: usize) {
         let (from, to) = self.at(row.min(self.tall - W::SIDE), column.min(self.wide - W::SIDE));
-        // SAFETY: both squares lie within their matrices.
+        // SAFETY: both tiles lie within their matrices.
         unsafe { square(simd, from, self.from.1, to, self.to.1) }
     }
 
-    /// For a narrow pair: runs along the longer side, each short enough to leave its lines in the cache.
+    /// Transposes a thin matrix in runs along its longer side. Each run is short enough for its cache lines to stay in
+    /// the cache.
     ///
     /// # Safety
     ///
@@ -98,7 +101,7 @@ impl<W: Transposable> Pair<W> {
                 let corner = |along| if is_wide { [across, along] } else { [along, across] };
                 let ([row, column], [last_row, last_column]) = (corner(run.start), corner(length));
                 let (mut from, mut to) = self.at(row, column);
-                // SAFETY: so many squares fit the run, and the caller vouches for the pair.
+                // SAFETY: the loop covers only whole tiles within the run, and the caller vouches for the pair.
                 unsafe {
                     for _ in 0..run.len() / W::SIDE {
                         square(simd, from, self.from.1, to, self.to.1);
@@ -112,7 +115,8 @@ impl<W: Transposable> Pair<W> {
         }
     }
 
-    /// A band is one cache line of the target wide, so each line is finished once it is begun.
+    /// Transposes in bands that are one cache line of the target wide, so that each line is written completely once it
+    /// is begun.
     ///
     /// # Safety
     ///
@@ -130,7 +134,7 @@ impl<W: Transposable> Pair<W> {
             {
                 while first + line <= self.tall {
                     let (from, to) = self.at(first, band.start);
-                    // SAFETY: so many lanes come with AVX2, and both squares lie within their matrices.
+                    // SAFETY: eight or more `f32` lanes imply AVX2, and both tiles lie within their matrices.
                     unsafe {
                         match size_of::<W>() {
                             4 => avx2::square(from.cast(), self.from.1, to.cast(), self.to.1),
@@ -140,7 +144,7 @@ impl<W: Transposable> Pair<W> {
                     first += line;
                 }
             }
-            // For the rows below these, which a later call will want.
+            // Prefetch the source of the rows below this target, which a later call will need.
             band.clone().for_each(|column| prefetch(self.at(self.tall + line - 1, column).0));
             for row in (first..self.tall).step_by(W::SIDE) {
                 for column in band.clone().step_by(W::SIDE) {
@@ -154,7 +158,7 @@ impl<W: Transposable> Pair<W> {
 
 /// # Safety
 ///
-/// Each pointer must start `SIDE` rows of `SIDE` elements, those of `to` with no other user.
+/// Each pointer must point to `SIDE` rows of `SIDE` elements, and nothing else may use the elements of `to`.
 #[inline(always)]
 unsafe fn square<S: Simd, W: Transposable>(
     simd: S,
@@ -193,12 +197,13 @@ mod avx2 {
 
     use crate::backends::cpu::memory::prefetch;
 
-    /// Whole lines are read and written at once, as those of a wide matrix may evict each other.
+    /// Transposes a tile of 16 by 16. It reads and writes whole cache lines at once, because the lines of a wide matrix
+    /// may evict each other.
     ///
     /// # Safety
     ///
-    /// The processor must have AVX2. Each pointer must start 16 rows of 16 elements, those of `to`
-    /// with no other user.
+    /// The processor must have AVX2. Each pointer must point to 16 rows of 16 elements, and nothing else may use the
+    /// elements of `to`.
     #[inline(always)]
     pub unsafe fn square(from: *const f32, from_stride: isize, to: *mut f32, to_stride: isize) {
         // SAFETY: the caller vouches for the processor and the rows.
@@ -213,7 +218,7 @@ mod avx2 {
                     let to = to.offset((4 * quarter + row) as isize * to_stride);
                     _mm256_storeu_ps(to, left[row]);
                     _mm256_storeu_ps(to.add(8), right[row]);
-                    // For the next band.
+                    // Prefetch the target of the next band.
                     prefetch(to.wrapping_add(16));
                 }
             }
@@ -248,11 +253,12 @@ mod avx2 {
         }
     }
 
-    /// Four columns of eight rows. The loads put rows into both halves, so no shuffle crosses them.
+    /// Loads eight rows of four elements, and returns the four columns. The loads fill both 128-bit halves of each
+    /// vector, so no shuffle has to cross the halves.
     ///
     /// # Safety
     ///
-    /// The processor must have AVX2, and `from` must start eight rows of four elements.
+    /// The processor must have AVX2, and `from` must point to eight rows of four elements.
     #[inline(always)]
     unsafe fn columns(from: *const f32, stride: isize) -> [__m256; 4] {
         // SAFETY: the caller vouches for the processor and the rows.

@@ -1,4 +1,4 @@
-//! 16-bit floats, which compute as `f32`.
+//! Conversions between 16-bit floats and `f32`, the type that they compute in.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{backends::cpu::simd::Isa, base::DType};
 
-/// Widens or narrows one dense row.
+/// Converts one contiguous row from 16-bit floats to `f32`, or the reverse.
 pub fn convert_row(isa: Isa, from: Grid, mut to: GridMut) {
     let dtype = to.view().dtype();
     let target = with_width!(dtype, W => cast_slice_mut(to.row::<W>(0)));

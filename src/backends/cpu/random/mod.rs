@@ -1,4 +1,4 @@
-//! Sampling. An element's words follow from its index, so any block can be drawn by any thread.
+//! Random sampling. An element's random words depend only on its index, so any thread can generate any block.
 
 mod philox;
 
@@ -21,7 +21,7 @@ use crate::{
 
 const _: () = assert!(cfg!(target_endian = "little"), "pairs of words are read as single words");
 
-/// The elements that are drawn at once.
+/// The number of elements that are sampled at once.
 const BLOCK: usize = 2048;
 
 pub fn random(
@@ -69,7 +69,7 @@ pub fn random(
     Ok(())
 }
 
-/// Fills `output` with what `shape` makes of the draws: values of `dtype`, as `T`s.
+/// Fills `output` with samples. `shape` turns the random words into values of `dtype`, which it writes as `T`s.
 fn draw<T: Pod>(
     cpu: &Cpu,
     philox: Philox,
@@ -116,7 +116,7 @@ fn fractions<T: Real>(pairs: &[u64], values: &mut [T]) {
     }
 }
 
-/// Turns each pair of fractions into a pair of Gaussian values.
+/// The Box-Muller transform: turns each pair of uniform values in `[0, 1)` into a pair of Gaussian values.
 #[inline(always)]
 fn box_muller<S: Simd, T: Real>(simd: S, mean: T, std: T, values: &mut [T]) {
     let lanes = lanes::<S, T>(simd);
@@ -132,7 +132,8 @@ fn box_muller<S: Simd, T: Real>(simd: S, mean: T, std: T, values: &mut [T]) {
     }
 }
 
-/// Each entry has its index in place of the last bits of its draw.
+/// Makes a random permutation by sorting random 64-bit keys. Each entry stores its index in place of the low bits of
+/// its key.
 fn permutation(cpu: &Cpu, philox: Philox, output: &mut Output) -> Result<()> {
     let (len, mask) = (output.len(), output.len().next_power_of_two() as u64 - 1);
     let mut buffer = cpu.buffer::<[u64; 2]>(len)?;
@@ -155,7 +156,7 @@ fn permutation(cpu: &Cpu, philox: Philox, output: &mut Output) -> Result<()> {
     Ok(())
 }
 
-/// Orders the few entries that differ only in their indices by their whole draws.
+/// Reorders the few entries whose truncated keys are equal, by their full 64-bit keys.
 fn break_ties(entries: &mut [u64], mask: u64, draw: impl Fn(u64) -> u64) {
     for next in 1..entries.len() {
         let mut at = next;

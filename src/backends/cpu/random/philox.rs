@@ -1,17 +1,18 @@
-//! Philox4x32-10, with one block in each 64-bit lane, where a 32-bit product has room.
+//! The vectorised Philox4x32-10 generator. Each 64-bit lane works on one block, so the product of two 32-bit words fits
+//! in the lane.
 
 use fearless_simd::prelude::*;
 
 use crate::backends::cpu::simd::{Isa, vectorize};
 
-/// [`Philox::fill`] takes multiples of this many pairs of words.
+/// [`Philox::fill`] fills slices whose length is a multiple of this.
 pub const BATCH: usize = 32;
 
 const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];
 const KEY_STEPS: [u64; 2] = [0x9E37_79B9, 0xBB67_AE85];
 const LOW: u64 = 0xFFFF_FFFF;
 
-/// The words of one call.
+/// The stream of random 32-bit words for one call.
 #[derive(Clone, Copy)]
 pub struct Philox {
     pub isa: Isa,
@@ -20,7 +21,8 @@ pub struct Philox {
 }
 
 impl Philox {
-    /// Sets `pairs` to the words from block `first` on, two in each, the earlier one low.
+    /// Fills `pairs` with the words from block `first` onwards. Each `u64` holds two words, the earlier one in its low
+    /// half.
     pub fn fill(self, first: u64, pairs: &mut [u64]) {
         vectorize!(self.isa, simd => self.fill_at(simd, first, pairs));
     }

@@ -1,4 +1,4 @@
-//! How two values of each lane type become one, and a whole row of them.
+//! The binary operations of reductions (sum, product, maximum and minimum), and the loops that fold a row with them.
 
 use std::ops::{Add as _, Mul as _};
 
@@ -45,7 +45,8 @@ macro_rules! lanes {
 lanes!(f32, f64: NEG_INFINITY INFINITY add mul fold_float_rows);
 lanes!(u8, i8, u16, i16, u32, i32, i64, u64: MIN MAX wrapping_add wrapping_mul fold_integer_rows);
 
-/// The order does not matter here, so the compiler vectorises a plain loop.
+/// Folds each row of integers into its total. The order of operations does not matter, so the compiler vectorises a
+/// plain loop.
 #[inline(never)]
 fn fold_integer_rows<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
     let rows = totals.iter_mut().zip(values.each_row::<T>());
@@ -60,7 +61,7 @@ fn fold_integer_rows<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [
                 }
                 (*total, row) = (sum, rest);
             }
-            // The first run is short, since that settles most rows of bools.
+            // The first run is short, because it already decides `any` or `all` for most rows of bools.
             let mut len = if may_settle { 32 } else { usize::MAX / 2 };
             while !row.is_empty() && !C::is_settled(*total) {
                 let (some, rest) = row.split_at(if row.len() < 2 * len { row.len() } else { len });
@@ -85,10 +86,10 @@ fn fold_float_rows<T: Lane + Real, C: Combine>(isa: Isa, values: Grid, totals: &
     });
 }
 
-/// Memory serves a row of so many faster as four quarters at once.
+/// A row of at least this many bytes is read faster as four streams, one for each quarter.
 const LONG_ROW_BYTES: usize = 32 << 10;
 
-/// Each of whole `units`, and what they leave.
+/// Splits a row into four equal parts whose length is a multiple of `unit`, and the remainder.
 #[inline(always)]
 fn quarters<T>(row: &[T], unit: usize) -> ([&[T]; 4], &[T]) {
     let len = row.len() / (4 * unit) * unit;
@@ -96,7 +97,7 @@ fn quarters<T>(row: &[T], unit: usize) -> ([&[T]; 4], &[T]) {
     ([part(0), part(1), part(2), part(3)], &row[4 * len..])
 }
 
-/// As [`fold_vectors`], at any length.
+/// Like [`fold_vectors`], but reads a long row as four streams.
 #[inline(always)]
 fn fold_row<S: Simd, V: Vector<S>>(
     [mut x, mut y]: [&[V::Element]; 2],
@@ -104,11 +105,11 @@ fn fold_row<S: Simd, V: Vector<S>>(
     term: impl Fn(V, V) -> V + Copy,
     join: impl Fn(V, V) -> V + Copy,
 ) -> V {
-    /// So many vectors of each quarter are joined before they join the total.
+    /// This many vectors of each quarter are combined before their result is added to the total.
     const RUN: usize = 64;
     let (simd, mut total) = (identity.token(), identity);
     if size_of_val(x) >= LONG_ROW_BYTES {
-        // What is left must fill a vector.
+        // Hold back one vector's worth, because the remainder must fill at least one vector.
         let len = x.len() - V::LEN;
         let ((xs, _), (ys, rest)) =
             (quarters(&x[..len], 2 * V::LEN), quarters(&y[..len], 2 * V::LEN));
@@ -120,7 +121,7 @@ fn fold_row<S: Simd, V: Vector<S>>(
             let mut chains = [identity; 4];
             for ((a, b), (c, d)) in pairs(0).zip(pairs(1)).zip(pairs(2).zip(pairs(3))) {
                 for (chain, (x, y)) in chains.iter_mut().zip([a, b, c, d]) {
-                    // Two vectors join each other first, since a maximum has a long latency.
+                    // Combine two vectors with each other first, since a maximum has a long latency.
                     let first = term(load(simd, x, 0), load(simd, y, 0));
                     let second = term(load(simd, x, V::LEN), load(simd, y, V::LEN));
                     *chain = join(*chain, join(first, second));
@@ -133,12 +134,13 @@ fn fold_row<S: Simd, V: Vector<S>>(
     join(total, fold_vectors([x, y], identity, term, join))
 }
 
-/// Whether a row does, at any level.
+/// Whether each row fills at least one vector, at every SIMD level.
 pub fn fills_a_vector(values: Grid) -> bool {
     values.size()[1] * values.dtype().size() >= 64
 }
 
-/// Adds the sum of each row of `x * y` to its total, with the bits that the stored products would give.
+/// Adds the sum of each row of `x * y` to that row's total. The result is bit-identical to storing the products and
+/// then summing them.
 #[inline(never)]
 pub fn add_products<T: Real + Lane>(isa: Isa, [x, y]: [Grid; 2], totals: &mut [T]) {
     vectorize!(isa, simd => for ((total, x), y) in totals.iter_mut().zip(x.each_row()).zip(y.each_row()) {
@@ -157,7 +159,7 @@ fn fold_in_order<T: Lane, C: Combine>(mut total: T, values: &[T]) -> T {
 }
 
 pub trait Combine: Sync + 'static {
-    /// Whether a scan may join neighbours first.
+    /// Whether a scan may reassociate the operation by combining two neighbours first.
     const REGROUPS: bool;
     fn identity<T: Lane>() -> T;
     fn two<T: Lane>(a: T, b: T) -> T;
@@ -167,7 +169,7 @@ pub trait Combine: Sync + 'static {
         false
     }
     fn vectors<S: Simd, V: Vector<S>>(a: V, b: V) -> V;
-    /// All lanes of one vector.
+    /// Reduces all lanes of one vector to a scalar.
     fn across<S: Simd, V: Vector<S>>(lanes: V) -> V::Element;
 }
 

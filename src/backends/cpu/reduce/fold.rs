@@ -14,9 +14,9 @@ use crate::{
     memory::List,
 };
 
-/// One reducer on one lane type. `totals` are the bytes of one running total for each output.
+/// One reducer for one lane type. Each `totals` argument holds one running total for each output, as bytes.
 pub trait Fold: Sync {
-    /// The bytes of a total.
+    /// The size of one total in bytes.
     fn width(&self) -> usize;
     fn reset(&self, totals: &mut [u8]);
     /// Folds each row into its total. `first` is the position of the first column.
@@ -24,17 +24,17 @@ pub trait Fold: Sync {
     /// Folds each column into its total. `first` is the position of the first row.
     fn columns(&self, isa: Isa, values: Grid, first: usize, totals: &mut [u8]);
     fn merge(&self, totals: &mut [u8], later: &[u8]);
-    /// Whether no further value can change any of them.
+    /// Whether no further value can change any of the totals.
     fn are_settled(&self, totals: &[u8]) -> bool;
     fn finish(&self, isa: Isa, totals: &mut [u8], output: GridMut);
 }
 
-/// A mean is a sum here.
+/// Selects the fold for a reducer and a lane type. A mean gets the fold of a sum, and the caller divides.
 pub fn select(reducer: Reducer, lane: DType) -> &'static dyn Fold {
     match (lane, reducer.needs_an_element()) {
         (DType::F32, false) => arithmetic::<f32>(reducer),
         (DType::F64, false) => arithmetic::<f64>(reducer),
-        // Wrapping arithmetic has the same bits with and without a sign.
+        // Wrapping arithmetic gives the same bits for signed and unsigned integers.
         (_, false) => arithmetic::<i64>(reducer),
         (DType::F32, true) => extreme::<f32, false>(reducer),
         (DType::F64, true) => extreme::<f64, false>(reducer),
@@ -69,7 +69,7 @@ fn combine_each<T: Lane, C: Combine>(totals: &mut [T], values: &[T]) {
     }
 }
 
-/// A fold whose totals are values.
+/// The fold of a sum, product, maximum or minimum, whose totals have the lane type.
 struct Values<T, C>(PhantomData<(T, C)>);
 
 impl<T: Lane, C: Combine> Fold for Values<T, C> {
@@ -113,7 +113,7 @@ fn fold_any_columns<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T
     let Some(flat) = values.flattened().filter(|_| is_narrow) else {
         return fold_columns::<T, C>(isa, values, totals);
     };
-    // Narrow rows would leave vectors half empty, so several are strung into one.
+    // Narrow rows would leave vectors half empty, so several rows are concatenated into one.
     let mut wide = List::repeat(C::identity::<T>(), strung * columns);
     fold_columns::<T, C>(
         isa,
@@ -141,7 +141,8 @@ fn fold_columns<T: Lane, C: Combine>(isa: Isa, values: Grid, totals: &mut [T]) {
     });
 }
 
-/// A fold whose totals are the bits of the best value so far, and then one more than its position.
+/// The fold of `argmax` or `argmin`. Each total holds the bits of the best value so far, and its position plus one (0
+/// before the first value).
 struct Positions<T, C>(PhantomData<(T, C)>);
 
 impl<T: Lane, C: Combine> Positions<T, C> {
@@ -150,7 +151,7 @@ impl<T: Lane, C: Combine> Positions<T, C> {
         cast_slice(total)[0]
     }
 
-    /// Of equals, and of NaNs, the first stays.
+    /// Whether `by` should replace the best value so far. Among equal values, and among NaNs, the first wins.
     #[inline(always)]
     fn is_beaten(total: &[u64; 2], by: T) -> bool {
         let best = Self::best(total);
@@ -229,14 +230,14 @@ impl<T: Lane, C: Combine> Fold for Positions<T, C> {
     }
 }
 
-/// Of the first value that is NaN or equals `best`.
+/// The position of the first value that is NaN or equals `best`.
 #[inline(never)]
 fn position_of<T: Lane>(isa: Isa, row: &[T], best: T) -> usize {
     let is_best = |&value: &T| (value == best) | value.is_nan();
     const RUN: usize = 32;
     let mut skipped = 0;
     if row.len() < RUN {
-        // A search that stops would be mispredicted.
+        // Scan the whole row without branches, since an early exit would be mispredicted.
         return (0..row.len())
             .rev()
             .fold(0, |first, at| select_unpredictable(is_best(&row[at]), at, first));
@@ -253,7 +254,7 @@ fn position_of<T: Lane>(isa: Isa, row: &[T], best: T) -> usize {
     skipped + row[skipped..].iter().position(is_best).unwrap_or(0)
 }
 
-/// The same for each column.
+/// Like [`position_of`] for each column: finds the first row whose value is NaN or equals that column's best.
 #[inline(never)]
 fn rows_of<T: Lane>(isa: Isa, values: Grid, bests: &[T], rows: &mut [u16]) {
     vectorize_plainly!(

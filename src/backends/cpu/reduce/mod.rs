@@ -1,8 +1,8 @@
-//! Reductions of a program's values.
+//! Reductions over the values of an element-wise program.
 //!
-//! The reduced axes are cut into pieces, whose results join pairwise. Where there are too few
-//! outputs to share among threads, runs of pieces become segments of their own. All these borders
-//! follow from the shape and the strides alone.
+//! The reduced axes are cut into pieces, whose results are combined pairwise. If there are too few outputs to divide
+//! among threads, the pieces are grouped into segments that run in parallel. All these borders depend only on the shape
+//! and the strides, and never on the thread count.
 
 mod combine;
 mod fold;
@@ -33,13 +33,14 @@ use crate::{
     table::{Arg, Input, Op, Program, ReduceCall},
 };
 
-/// The elements of a piece, for all outputs of a block.
+/// The base number of elements in a piece, counted over all outputs of a block.
 const PIECE: usize = 16384;
 
-/// So many pieces are folded one after another.
+/// Up to this many pieces are folded sequentially. More are split in half and combined pairwise.
 const SERIAL_PIECES: usize = 8;
 
-/// How many parts a large reduction has at least, and so how many threads it can use.
+/// The number of parts that a large reduction is cut into, if it has fewer output blocks. This bounds how many threads
+/// it can then use.
 const PARTS: usize = 64;
 
 pub fn reduce(
@@ -78,8 +79,10 @@ pub fn reduce(
         && inner(&reduced) * inner(&kept) < PIECE / 8
         && output.len() * count > PIECE / 8
     {
-        let longest =
-            reduced.iter().max_by_key(|group| group.extent(shape)).expect("there are two");
+        let longest = reduced
+            .iter()
+            .max_by_key(|group| group.extent(shape))
+            .expect("there are at least two reduced groups");
         let order = in_memory_order(0..shape.len(), leader.unwrap_or(&output));
         return stages::longest_first(
             cpu,
@@ -90,7 +93,8 @@ pub fn reduce(
     }
     let inner_reduced = innermost(&mut reduced);
     let (extent, depth) = (|index: usize| kept[index].extent(shape), inner_reduced.extent(shape));
-    // Where a plane would take longer to start on than to fold, the outputs of a block lie apart.
+    // If a plane would take longer to set up than to fold, a block takes its outputs from the longest kept axis instead
+    // of the innermost.
     let outer = (0..kept.len()).max_by_key(|&index| extent(index)).filter(|&longest| {
         let inner = extent(kept.len() - 1);
         inner * depth < 2 * SMALL_PLANE && extent(longest) > 4 * inner
@@ -98,12 +102,12 @@ pub fn reduce(
     let inner_kept = outer.map(|index| kept.remove(index)).unwrap_or_else(|| innermost(&mut kept));
     let outputs = inner_kept.extent(shape);
     let is_nearer = |leader| inner_reduced.stride(leader) <= inner_kept.stride(leader);
-    // Short rows that must be copied anyway are turned on the way, so that they fill vectors.
+    // Short rows that must be copied anyway are transposed by the copy, so that they fill vectors.
     let is_strided = |input: &Input| inner_reduced.stride(input) > 1;
     let turns = depth < 32 && outputs >= 32 && (depth < 8 || leader.is_some_and(is_strided));
     let along_rows = outputs == 1 || depth > 1 && !turns && leader.is_none_or(is_nearer);
 
-    // What passes through scratch stays in the first-level cache.
+    // Pieces that pass through scratch are smaller, so that they stay in the L1 cache.
     let is_staged = |input: &Input| {
         input.dtype() != program.dtype()
             || if along_rows { &inner_reduced } else { &inner_kept }.stride(input) != 1
@@ -144,14 +148,14 @@ pub fn reduce(
     let pieces = plan.pieces();
     let mut segments = (PARTS / tiling.count()).min(pieces / SERIAL_PIECES).max(1);
     let block_bytes = tiling.block_size()[1] * plan.fold.width();
-    // Each halving of the pieces takes one more set of totals, and so does a mean that overflows.
+    // Each level of the pairwise recursion needs one more set of totals, and so does recomputing a mean that overflows.
     let sums_bytes = block_bytes * (pieces.max(1).ilog2() as usize + 3);
     plan.compiled.reserve()?;
     Purpose::Operand
         .reserve::<u8>(tiling.block_size()[1] * piece_len.min(depth) * plan.dtype.size())?;
     Purpose::Sums.reserve::<u8>(sums_bytes)?;
     if segments > 1 && plan.dtype == DType::Bool && tiling.count() == 1 {
-        // If the first piece settles it, no other is read.
+        // If the first piece already decides `any` or `all`, no other piece is read.
         let mut scratch = Scratch::new(Purpose::Sums);
         let totals = scratch.get(block_bytes);
         plan.worker().fold(tiling.block(0), 0..1, totals, &mut []);
@@ -202,7 +206,7 @@ pub fn reduce(
     Ok(())
 }
 
-/// The two inputs, if this is a sum of their products.
+/// If the reduction sums the element-wise product of two inputs (a dot product), returns the indices of those inputs.
 fn factors(reducer: Reducer, program: &Program) -> Option<[usize; 2]> {
     let ([step], Reducer::Sum | Reducer::Mean) = (program.steps, reducer) else { return None };
     match (step.op(), step.args()) {
@@ -221,11 +225,11 @@ struct Plan<'a> {
     inputs: &'a [Input<'a>],
     dtype: DType,
     factors: Option<[usize; 2]>,
-    /// Whether the innermost reduced axis is the one that runs along memory.
+    /// Whether the innermost reduced axis runs along the rows that are folded, rather than down the columns.
     along_rows: bool,
-    /// The product of the outer reduced axes.
+    /// The product of the lengths of the outer reduced axes.
     planes: usize,
-    /// The extent of the innermost reduced axis.
+    /// The length of the innermost reduced axis.
     depth: usize,
     piece_len: usize,
 }
@@ -249,7 +253,7 @@ struct Worker<'a> {
     plan: &'a Plan<'a>,
     machine: Machine<'a>,
     values: Scratch,
-    /// A factor for each value.
+    /// If set, each value is multiplied by this before it is folded.
     scale: Option<f64>,
 }
 
@@ -275,8 +279,8 @@ impl Worker<'_> {
         self.plan.fold.merge(totals, later);
     }
 
-    /// Turns sums into means. Where one is not finite it may have overflowed, so the values are
-    /// added again in a larger unit.
+    /// Turns sums into means. A sum that is not finite may have overflowed, so the values are then scaled down and
+    /// summed again.
     fn divide<T: Real>(&mut self, block: Block, totals: &mut [u8], spare: &mut [u8]) {
         const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
         let (count, (scaled, spare)) =
@@ -314,7 +318,7 @@ impl Worker<'_> {
             return with_real!(plan.dtype, T => add_products::<T>(plan.cpu.isa, pair, cast_slice_mut(totals)));
         }
         let as_it_is = plan.inputs.first().filter(|_| plan.compiled.is_copy).map(part);
-        // Narrow rows fill vectors only if they can be strung together.
+        // Narrow rows fill vectors only if they are contiguous, so that they can be concatenated.
         let is_wide = |grid: &Grid| plan.along_rows || outputs >= 16 || grid.flattened().is_some();
         let values = match as_it_is.filter(is_ready).filter(is_wide) {
             Some(grid) => grid,

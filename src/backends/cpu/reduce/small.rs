@@ -1,4 +1,4 @@
-//! Reductions of a few elements, which take less time to fold than to arrange.
+//! The fast path for reductions of few elements, where folding takes less time than merging axes would.
 
 use super::fold;
 use crate::{
@@ -13,7 +13,8 @@ use crate::{
 
 const MOST: usize = 512;
 
-/// Returns whether it applied: the axes must be neighbours, and the output dense.
+/// Runs the reduction if it qualifies for the fast path, and returns whether it did. The reduced axes must be adjacent,
+/// and the output contiguous.
 #[inline]
 pub fn reduce(
     cpu: &Cpu,
@@ -51,7 +52,7 @@ pub fn reduce(
         }
     });
     if reducer == Reducer::Mean {
-        // A sum that may have overflowed is left to the long way.
+        // A sum that may have overflowed is left to the general path.
         let is_finite = with_real!(dtype, T => bytemuck::cast_slice_mut::<_, T>(totals).iter_mut().all(|total| {
             *total = T::of(total.to_f64() / depth as f64);
             total.is_finite()

@@ -1,4 +1,5 @@
-//! Sums of squares: the plain sum, and a second, rescaled one only if some result needs it.
+//! Sums of squares. The plain sum comes first, and a rescaled sum follows only if some result overflowed or is too
+//! small to be accurate.
 
 use super::reduce;
 use crate::{
@@ -63,12 +64,12 @@ fn run<T: Real>(
     eval::copy(cpu, &results, call.output)
 }
 
-/// The sums of the squares of the program's values, each times `scale`, in row-major order.
+/// Multiplies the program's values by `scale`, and returns the sums of their squares in row-major order.
 fn sums<T: Real>(cpu: &Cpu, call: &ReduceCall, scale: Option<f64>) -> Result<HostBuffer> {
     let &ReduceCall { program, shape, axes, ref output, .. } = call;
     let mut steps: List<Step> = program.steps.iter().copied().collect();
     let mut value = Arg::Step(steps.len() as u16 - 1);
-    // The square of an input as it is has the quickest loop.
+    // Squaring an input directly, with no copy step before it, gets the fastest loop.
     if eval::is_copy(&program) {
         (value, _) = (Arg::Input(0), steps.pop());
     }

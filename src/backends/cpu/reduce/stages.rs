@@ -1,4 +1,4 @@
-//! Reductions whose planes would be tiny, as two steps with scratch between them.
+//! Two-stage reductions through scratch, for layouts in which a single stage would have tiny planes.
 
 use std::slice;
 
@@ -12,7 +12,8 @@ use crate::{
     table::{Arg, Input, Op, Output, Program, ReduceCall, Step},
 };
 
-/// For an output whose axes lie otherwise than in this order, which is that of the inputs.
+/// Reduces into scratch whose axes have the inputs' memory `order`, then copies that to an output with a different
+/// order.
 pub fn in_another_order(
     cpu: &Cpu,
     ReduceCall { reducer, program, shape, axes, output }: ReduceCall,
@@ -24,7 +25,7 @@ pub fn in_another_order(
     })
 }
 
-/// For reduced axes that do not merge.
+/// For reduced axes that cannot be merged: reduces the `longest` group into scratch first, and then the rest.
 pub fn longest_first(
     cpu: &Cpu,
     ReduceCall { reducer, program, shape, axes, output }: ReduceCall,
@@ -48,7 +49,7 @@ pub fn longest_first(
     )
 }
 
-/// A reduction without an output.
+/// The first stage: a reduction that has no output yet.
 struct Partial<'a> {
     reducer: Reducer,
     program: Program<'a>,
@@ -57,7 +58,8 @@ struct Partial<'a> {
 }
 
 impl Partial<'_> {
-    /// Runs it into scratch of this shape, whose axes lie in this order, and has `finish` go on from there.
+    /// Reduces into scratch of shape `left`, whose axes lie in memory in `order`. Then calls `finish` with that scratch
+    /// and the output.
     fn then(
         self,
         cpu: &Cpu,
@@ -71,7 +73,8 @@ impl Partial<'_> {
         let (mut buffer, extents) =
             (cpu.buffer::<u8>(bytes)?, Shape::of(order.iter().map(|&axis| left[axis])));
         let mut results = Output::over_bytes(buffer.as_mut_slice(bytes), dtype, &extents)?;
-        let place = |axis| order.iter().position(|&it| it == axis).expect("each axis is there");
+        let place =
+            |axis| order.iter().position(|&it| it == axis).expect("`order` lists every axis");
         let back: MergedAxes = (0..order.len()).map(place).map(MergedAxis::single).collect();
         let mut results = arrange_mut(&mut results, &back);
         reduce(cpu, ReduceCall { reducer, program, shape, axes, output: results.reborrow() })?;

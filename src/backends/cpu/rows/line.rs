@@ -1,6 +1,6 @@
-//! A run of vectors that is either one long row, or as many short rows as there are lanes.
+//! A `Line` is a sequence of vectors that holds either one long row, or several short rows with one row in each lane.
 //!
-//! Statistics are vectors in both cases, so one kernel serves the two.
+//! Row statistics are vectors in both cases, so the same kernel serves both layouts.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -21,7 +21,7 @@ pub struct Line<'a, S, T, V> {
     /// The rows of the block that this line holds, the first in lane 0.
     pub rows: Range<usize>,
     is_one_row: bool,
-    /// The distance between vectors.
+    /// The distance between consecutive vectors, in elements.
     step: usize,
     vectors: usize,
 }
@@ -49,7 +49,7 @@ pub fn for_each_line<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
 }
 
 impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
-    /// Where element `k` of the row in `lane` lies in `x` and `y`.
+    /// The index in `x` and `y` of element `k` of the row in `lane`.
     #[inline(always)]
     pub fn position(&self, lane: usize, k: usize) -> usize {
         if self.is_one_row { k } else { k * self.step + lane }
@@ -63,7 +63,7 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     /// `y = f(x)`
     #[inline(always)]
     pub fn map(&mut self, f: impl Fn(V) -> V) {
-        // The last vector of a row overlaps the one before, which is harmless as `x` stays as it is.
+        // The last vector of a row overlaps the one before it, which is harmless because `x` is not modified.
         let (x, last) = (self.x, self.x.len() - V::LEN);
         let y = &mut self.y[..x.len()];
         for vector in 0..self.vectors {
@@ -102,7 +102,7 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
     /// Writes `exp(x - max)`, and returns the maximum and the sum of what it wrote.
     #[inline(always)]
     pub fn exponentials(&mut self) -> (V, V) {
-        // The maximum may pass over a NaN, but the sum will not.
+        // The maximum may ignore a NaN, but the sum will propagate it.
         let max = self.max();
         self.map(
             #[inline(always)]
@@ -118,8 +118,8 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
         )
     }
 
-    /// After [`Line::exponentials`], their `total` without the 1 of the maximum. Beside that 1, small
-    /// terms have lost their digits, so they are added again.
+    /// Returns the `total` of [`Line::exponentials`] minus the 1 that the maximum contributes. If the other terms are
+    /// small, adding them to that 1 has lost their digits, so they are summed again without it.
     #[inline(always)]
     pub fn sum_beside_the_greatest(&self, total: V) -> V {
         let (one, is_small) = (total.all(1.0), total.simd_lt(total.all(2.0)));
@@ -134,7 +134,7 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Line<'_, S, T, V> {
         is_small.select(others, total - one)
     }
 
-    /// The greatest `x` of each row. NaN may or may not show.
+    /// The maximum of `x` in each row. A NaN may or may not propagate.
     #[inline(always)]
     pub fn max(&self) -> V {
         let max = self.fold(

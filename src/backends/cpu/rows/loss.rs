@@ -1,3 +1,5 @@
+//! The cross-entropy loss and its gradient.
+
 use std::sync::Mutex;
 
 use fearless_simd::prelude::*;
@@ -21,7 +23,7 @@ use crate::{
 };
 
 pub fn cross_entropy(cpu: &Cpu, _: &CrossEntropy, call: Call) -> Result<()> {
-    let targets = Targets::of(&call).expect("it is a loss");
+    let targets = Targets::of(&call).expect("a loss call has targets");
     let (logits, mut outputs) = (&call.inputs[0], call.outputs.into_iter());
     let (mut loss, grad) = (outputs.next().expect("a call has an output"), outputs.next());
     let mean = with_real!(logits.dtype(), T => mean_loss::<T>(cpu, logits, &targets, grad)?);
@@ -29,7 +31,7 @@ pub fn cross_entropy(cpu: &Cpu, _: &CrossEntropy, call: Call) -> Result<()> {
 }
 
 pub fn softmax_grad(cpu: &Cpu, _: &SoftmaxGrad, call: Call) -> Result<()> {
-    let targets = Targets::of(&call).expect("it is a loss");
+    let targets = Targets::of(&call).expect("a loss call has targets");
     let (probs, ([], mut grad)) = (call.source(), call.operands());
     with_real!(grad.dtype(), T => subtract_targets::<T>(cpu, probs, &targets, &mut grad))
 }
@@ -57,7 +59,7 @@ fn mean_loss<T: Real>(
             let (max, total) = line.exponentials();
             let rest = line.sum_beside_the_greatest(total);
             let log_total = math::log1p(rest);
-            // Minus the log-probability is the gap below the maximum plus `log_total`.
+            // The negative log-probability of `x` is `max - x + log_total`.
             let gaps = if off == 0.0 { max } else { line.sum_of(line.x, #[inline(always)] |x| max - x) };
             let (scale, shift) = (total.recip() * T::of(1.0 / counted), total.all(off / counted));
             line.update(#[inline(always)] |y| y * scale - shift);
@@ -68,7 +70,8 @@ fn mean_loss<T: Real>(
                     continue;
                 };
                 line.y[at] = match line.x[at] == max[lane] {
-                    // This probability may be too near 1 to subtract from.
+                    // This probability may be so near 1 that subtracting the target would cancel, so use the other
+                    // classes' sum instead.
                     true => T::of((1.0 - on - rest[lane].to_f64() / total[lane].to_f64()) / counted),
                     false => line.y[at] - T::of((on - off) / counted),
                 };
@@ -104,7 +107,7 @@ fn subtract_targets<T: Real>(
     let (probs, grad) = (probs.map(|it| arrange(it, &groups)), &mut arrange_mut(grad, &groups));
     let probs = probs.as_ref();
     let is_crossed = |operand: &Input| Grid::plane(operand, 0).is_crossed();
-    // What runs down the rows is read a cache line at a time.
+    // Make the blocks tall enough to read a transposed operand in whole cache lines.
     let least = if is_crossed(grad) || probs.is_some_and(is_crossed) { 16 } else { 1 };
     let width = grad.shape()[groups.len() - 1].min(BLOCK / least);
     let tiling = Tiling::new(grad.shape(), [BLOCK / width, width]);
@@ -146,7 +149,8 @@ fn subtract_targets<T: Real>(
     Ok(())
 }
 
-/// The lanes of `line` that hold a row of the block, each with its class unless it is ignored.
+/// Iterates over the lanes of `line` that hold a row of the block, each with its class (`None` if its label is
+/// ignored).
 #[inline(always)]
 fn labelled<'a, S, T, V>(
     line: &Line<S, T, V>,

@@ -29,7 +29,7 @@ fn run<T: Real>(cpu: &Cpu, norm: Norm, source: Option<&Input>, mut output: Outpu
         vectorize!(cpu.isa, simd, Long => for_each_line::<_, T, Long<_, T>>(simd, x, y, #[inline(always)] |mut line| {
             let ([mean, rest], scale, is_accurate) = norm.statistics(&line, len);
             line.map(#[inline(always)] |x| (x - mean - rest) * scale);
-            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.carefully(x, y, step, len, false));
+            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.slow_path(x, y, step, len, false));
         }));
     })
 }
@@ -54,12 +54,13 @@ fn run_backward<T: Real>(
             let shift = norm.mean(&line, line.y, len);
             let along = line.sum_of_pairs(#[inline(always)] |x, dy| (x - mean - rest) * scale * dy) / T::of(len as f64);
             line.combine(#[inline(always)] |x, dy| is_accurate.select((dy - shift - (x - mean - rest) * scale * along) * scale, dy));
-            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.carefully(x, y, step, len, true));
+            redo_where_inaccurate(&mut line, is_accurate, |x, y, step| norm.slow_path(x, y, step, len, true));
         }));
     })
 }
 
-/// `redo` gets each such row's `x` and `y` from its first element on, and the distance to the next.
+/// Calls `redo` for each row whose statistics are inaccurate. It gets `x` and `y` from the row's first element onwards,
+/// and the stride between the row's elements.
 #[inline(always)]
 fn redo_where_inaccurate<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
     line: &mut Line<S, T, V>,
@@ -95,7 +96,8 @@ impl Norm {
         }
     }
 
-    /// Each row's mean as a sum of two, its scale, and whether they can be trusted.
+    /// Returns each row's mean (as a rough value and a correction), its reciprocal standard deviation, and whether
+    /// those are accurate.
     #[inline(always)]
     fn statistics<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
         self,
@@ -111,7 +113,8 @@ impl Norm {
         let (mut variance, mut rest) = (squares / T::of(len as f64), line.all(0.0));
         let mut is_centred = (mean * mean).simd_le(variance * T::of(16.0));
         if !is_centred.all_true() {
-            // The rounding of a mean that swamps the spread would show.
+            // If the mean is much larger than the standard deviation, its rounding error would show, so compute a
+            // correction.
             rest = is_centred.select(
                 rest,
                 line.sum_of(
@@ -131,20 +134,20 @@ impl Norm {
                 | variance.simd_eq(line.all(0.0));
         }
         let spread = variance + variance.all(self.eps);
-        // Otherwise squares have overflowed or vanished.
+        // If `spread` is outside this range, the squares have overflowed or underflowed.
         let is_accurate =
             is_centred & spread.simd_ge(spread.all(T::MIN_NORMAL * 1e12)) & spread.is_finite();
         ([mean, rest], spread.sqrt().recip(), is_accurate)
     }
 
-    /// One row of `len` values that lie `step` apart, in `f64`, whatever their size and their mean.
-    /// Going backward, `y` comes with the gradient.
+    /// The slow path: normalises one row of `len` values that lie `step` apart, in `f64`, for any magnitude and mean.
+    /// In the backward pass, `y` holds the upstream gradient on entry.
     #[inline(never)]
-    fn carefully<T: Real>(self, x: &[T], y: &mut [T], step: usize, len: usize, is_backward: bool) {
+    fn slow_path<T: Real>(self, x: &[T], y: &mut [T], step: usize, len: usize, is_backward: bool) {
         let x = &x[..(len - 1) * step + 1];
         let largest =
             x.iter().step_by(step).fold(self.eps.sqrt(), |most, x| most.max(x.to_f64().abs()));
-        // A power of two, so that no digit is lost. Infinity and NaN give NaN in any case.
+        // Scale by a power of two, which is exact. Infinity and NaN give NaN in any case.
         let unit = 2f64.powi(-(largest.log2().clamp(-1000.0, 1000.0) as i32));
         let count = len as f64;
         let rough = if self.centres { sum(x, step, |x| x * unit) / count } else { 0.0 };
@@ -152,7 +155,7 @@ impl Norm {
         let centred = |x: f64| x * unit - rough - rest;
         let variance = sum(x, step, |x| centred(x) * centred(x)) / count;
         let deviation = variance.sqrt().hypot(self.eps.sqrt() * unit);
-        // In this unit `eps` may vanish, but a constant row must still give zeros.
+        // After scaling, `eps` may underflow to 0, but a constant row must still give zeros.
         let scale = 1.0
             / if self.eps > 0.0 {
                 deviation.clamp(f64::MIN_POSITIVE, f64::INFINITY)
@@ -181,7 +184,7 @@ impl Norm {
     }
 }
 
-/// In blocks, each with four sums whose additions overlap.
+/// Sums `term` over every `step`th value. It works in blocks, each with four accumulators whose additions overlap.
 #[inline(always)]
 fn sum<T: Real>(values: &[T], step: usize, term: impl Fn(f64) -> f64) -> f64 {
     let block = |values: &[T]| {

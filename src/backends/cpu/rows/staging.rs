@@ -1,4 +1,4 @@
-//! Hands blocks of rows to a kernel, in the compute type and laid out for vectors.
+//! Passes blocks of rows to a row kernel, converted to the compute type and laid out for SIMD.
 
 use crate::{
     backends::cpu::{
@@ -14,15 +14,15 @@ use crate::{
     table::{Input, Output},
 };
 
-/// Shorter rows stand side by side, one in each lane. Only the length decides, so a row's bits do
-/// not depend on its strides or its neighbours.
+/// Rows shorter than this are processed side by side, one in each lane. Only the length decides, so the bits of a row's
+/// result do not depend on its strides or its neighbours.
 pub const SHORTEST_ALONE: usize = 32;
 
-/// Rows that stand side by side come in multiples of this, the most lanes of any level.
+/// Side-by-side rows are padded to a multiple of this, the largest lane count of any SIMD level.
 const LANES: usize = 16;
 
-/// Sets its second grid from its first, both of which may have spare rows after the block's.
-pub type Kernel<'a> = &'a (dyn Fn(Block, Grid, GridMut) + Sync);
+/// A kernel that computes its second grid from its first. Both grids may have padding rows after the block's rows.
+pub type RowKernel<'a> = &'a (dyn Fn(Block, Grid, GridMut) + Sync);
 
 pub struct Rows<'a> {
     cpu: &'a Cpu,
@@ -32,7 +32,7 @@ pub struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    /// The rows along `axis`, in the row-major order of the other axes.
+    /// Prepares to process the rows along `axis`, in the row-major order of the other axes.
     pub fn new(
         cpu: &'a Cpu,
         axis: usize,
@@ -53,7 +53,7 @@ impl<'a> Rows<'a> {
         let len = shape[axis];
         let height = match len {
             ..SHORTEST_ALONE => (2048 / len).next_multiple_of(LANES),
-            // Strided rows are read a cache line of neighbours at a time.
+            // A block has at least `LANES` rows, so that strided rows are read in whole cache lines.
             SHORTEST_ALONE..=4096 => (4096 / len).max(LANES),
             _ if len <= 1 << 16
                 && operands.clone().any(|it| it.strides()[axis].unsigned_abs() > 4) =>
@@ -67,36 +67,38 @@ impl<'a> Rows<'a> {
         Rows { cpu, groups, tiling, cost: shape.iter().product::<usize>().saturating_mul(2) }
     }
 
-    /// Without a `source`, the kernel reads the output.
+    /// Runs `kernel` from `source` to `output`. Without a `source`, the kernel reads the output's old values.
     pub fn map<T: Real>(
         &self,
         source: Option<&Input>,
         output: &mut Output,
-        kernel: Kernel,
+        kernel: RowKernel,
     ) -> Result<()> {
         self.run::<T>(source, None, output, kernel)
     }
 
-    /// The kernel's first grid holds the `values`, and its second starts out as `dy`.
+    /// Runs a backward kernel. Its first grid holds `values`, and its second grid starts out as the upstream gradient
+    /// `dy`.
     pub fn backward<T: Real>(
         cpu: &Cpu,
         axis: usize,
         values: &Input,
         dy: Option<&Input>,
         output: &mut Output,
-        kernel: Kernel,
+        kernel: RowKernel,
     ) -> Result<()> {
         let rows = Rows::over(cpu, axis, [values, output].into_iter().chain(dy));
         rows.run::<T>(Some(values), Some(dy), output, kernel)
     }
 
-    /// With a `start`, the kernel's second grid holds that, or else the output as it was.
+    /// If `start` is `Some`, the kernel's second grid is initialised: from the inner operand if there is one, and
+    /// otherwise from the output's old values.
     fn run<T: Real>(
         &self,
         source: Option<&Input>,
         start: Option<Option<&Input>>,
         output: &mut Output,
-        kernel: Kernel,
+        kernel: RowKernel,
     ) -> Result<()> {
         let source = source.map(|source| arrange(source, &self.groups));
         let start = start.map(|start| start.map(|start| arrange(start, &self.groups)));
@@ -116,8 +118,8 @@ impl<'a> Rows<'a> {
         Ok(())
     }
 
-    /// What the kernel writes is dropped.
-    pub fn visit<T: Real>(&self, source: &Input, kernel: Kernel) -> Result<()> {
+    /// Runs `kernel` over `source`, and discards what it writes.
+    pub fn visit<T: Real>(&self, source: &Input, kernel: RowKernel) -> Result<()> {
         let (source, scratch) = (arrange(source, &self.groups), self.scratch::<T>(false)?);
         self.cpu.for_each_range(self.tiling.count(), self.cost, &|indices| {
             scratch.with(|scratch: &mut [T]| {
@@ -145,7 +147,7 @@ impl<'a> Rows<'a> {
         start: Option<Option<Grid>>,
         output: Option<GridMut>,
         scratch: &mut [T],
-        kernel: Kernel,
+        kernel: RowKernel,
     ) {
         let (isa, rows) = (self.cpu.isa, 0..block.size[0]);
         let (before, after) = scratch.split_at_mut(scratch.len() / 2);
@@ -180,7 +182,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// `axis` as the columns, after the others in row-major order.
+/// Merges the axes so that `axis` becomes the columns, and the other axes precede it in row-major order.
 pub fn around<'o>(
     axis: usize,
     operands: impl Iterator<Item = &'o Input<'o>> + Clone,

@@ -1,7 +1,7 @@
 //! Vectors of 512 bits that need only AVX-512F.
 //!
-//! The AVX-512 level of `fearless_simd` starts at Ice Lake. Products and the long functions need less,
-//! and without this they would run at half their width on Skylake and Cascade Lake.
+//! The AVX-512 level of `fearless_simd` starts at Ice Lake. Matmuls and long functions such as `exp` need only
+//! AVX-512F, and without this module they would run at half the vector width on Skylake and Cascade Lake.
 #![allow(unsafe_code)]
 
 use std::{arch::x86_64::*, marker::PhantomData, ops};
@@ -11,35 +11,36 @@ use super::{
     real::Real,
 };
 
-/// Shows that the processor has AVX-512F, as does each value that is made from one.
+/// A token that proves that the processor has AVX-512F. Every vector made from the token proves the same.
 #[derive(Clone, Copy)]
 pub struct Avx512F(());
 
-/// 64 bytes of `T`.
+/// A 512-bit vector of `T`.
 pub type Zmm<T> = Register<Avx512F, T>;
 
-/// It names its token as the vectors of other levels do.
+/// The type behind [`Zmm`]. It takes its token as a type parameter, as the vectors of other SIMD levels do.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Register<S, T>(pub __m512, PhantomData<(S, T)>);
 
-/// The same as unsigned integers.
+/// The bits of a [`Zmm`], as unsigned integers of the width of `T`.
 #[derive(Clone, Copy)]
 pub struct ZmmBits<T>(__m512i, PhantomData<T>);
 
-/// A bit for each lane. Those beyond the last lane mean nothing.
+/// A mask with one bit for each lane. The bits beyond the last lane are meaningless.
 #[derive(Clone, Copy)]
 pub struct ZmmMask<T>(u16, PhantomData<T>);
 
-/// Evaluates the first for lanes of 4 bytes and the second for those of 8, where a token or a vector is at hand.
+/// Evaluates `$single` for 4-byte lanes and `$double` for 8-byte lanes. Use it only where a token or a vector proves
+/// AVX-512F.
 macro_rules! by_size {
     ($single:expr, $double:expr) => {
-        // SAFETY: these intrinsics touch no memory, and the token or vector shows AVX-512F.
+        // SAFETY: these intrinsics touch no memory, and the token or vector proves AVX-512F.
         unsafe { if const { size_of::<T>() == 4 } { $single } else { $double } }
     };
 }
 
-/// Applies the intrinsic for `f32` or that for `f64` to vectors, and gives a register.
+/// Applies the `f32` or the `f64` intrinsic to vectors, and evaluates to an `__m512`.
 macro_rules! apply {
     ($single:expr, $double:expr; $($x:expr),*) => {
         by_size!($single($($x.0),*), _mm512_castpd_ps($double($(_mm512_castps_pd($x.0)),*)))
@@ -58,7 +59,7 @@ impl Avx512F {
         fn enabled(body: impl FnOnce()) {
             body();
         }
-        // SAFETY: there is a token.
+        // SAFETY: `self` proves AVX-512F.
         unsafe { enabled(body) }
     }
 
@@ -169,13 +170,13 @@ impl<T: Real> Lanes<Avx512F> for Zmm<T> {
 
     #[inline(always)]
     fn as_mut_slice(&mut self) -> &mut [T] {
-        // SAFETY: the register is so many floats, and is aligned for them.
+        // SAFETY: the register holds `LEN` values of `T`, and is aligned for them.
         unsafe { std::slice::from_raw_parts_mut((&raw mut self.0).cast(), Self::LEN) }
     }
 
     #[inline(always)]
     fn to_bits(self) -> ZmmBits<T> {
-        // SAFETY: a vector shows AVX-512F.
+        // SAFETY: having a vector proves AVX-512F.
         ZmmBits(unsafe { _mm512_castps_si512(self.0) }, PhantomData)
     }
 

@@ -1,3 +1,5 @@
+//! The constants and polynomial coefficients of the vector maths, for `f32` and `f64`.
+
 /// What the functions of `math` need to know about a float type.
 ///
 /// Polynomials list their highest power first. `backends/cpu/simd/fit_polynomials.py` makes them.
@@ -8,11 +10,11 @@ pub trait Constants {
     const MIN_NORMAL: f64;
     /// `ln 2`, split so that the first part times any exponent is exact.
     const LN_2: [f64; 2];
-    /// `π / 2`, split so that the first two parts times a number of half the bits are exact.
+    /// `π / 2`, split so that each of the first two parts times a number with half the significand's bits is exact.
     const HALF_PI: [f64; 3];
-    /// `exp` has a normal result within plus or minus this.
+    /// `exp(x)` is a normal float if `|x|` is below this.
     const EXP_NORMAL: f64;
-    /// `exp` is 0 below the first and infinite above the second.
+    /// `exp` is 0 below the first bound and infinite above the second.
     const EXP_RANGE: [f64; 2];
     /// `erfc` is 0 above this.
     const ERFC_LIMIT: f64;
@@ -22,13 +24,13 @@ pub trait Constants {
     const LOG_TAIL: &[f64];
     /// `erf(x) / x - 1` in `x²`, for `|x| <= 1`
     const ERF_TAIL: &[f64];
-    /// `erfc(x) exp(x²) (x + 2)` in `(x - 2) / (x + 2)`, from 0 to the limit
+    /// `erfc(x) exp(x²) (x + 2)` in `(x - 2) / (x + 2)`, for `x` from 0 to `ERFC_LIMIT`
     const SCALED_ERFC: &[f64];
     /// `sin(2πt) / t` in `t²`, for `|t| <= 1/4`
     const SIN_TURNS: &[f64];
     /// `(sin(r) - r) / r³` in `r²`, for `|r| <= π / 4`
     const SIN_TAIL: &[f64];
-    /// `(cos(r) - 1 + r² / 2) / r⁴`, likewise
+    /// `(cos(r) - 1 + r² / 2) / r⁴` in `r²`, for `|r| <= π / 4`
     const COS_TAIL: &[f64];
 }
 

@@ -1,4 +1,4 @@
-//! Finds the instructions for dot products of bf16 pairs and of bytes.
+//! Detects the processor's dot-product instructions for bf16 and int8.
 #![cfg_attr(target_arch = "x86_64", allow(unsafe_code))]
 
 /// Each flag is set only if the processor reports the instructions. All of them need AVX-512.
@@ -11,7 +11,7 @@ pub struct DotUnits {
     pub bf16: bool,
     /// Whether `vdpbf16ps` is faster than `f32` arithmetic. On Intel's processors it is half as fast.
     pub bf16_is_fast: bool,
-    /// AMX for bf16 and bytes. The system has yet to allow it.
+    /// AMX for bf16 and int8. The process must still get the operating system's permission to use it.
     pub amx: bool,
 }
 
@@ -22,7 +22,7 @@ impl DotUnits {
 
         /// AMX-BF16, AMX-TILE and AMX-INT8, in EDX of leaf 7.
         const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-        // A virtual machine takes microseconds for each CPUID.
+        // The result is cached, because each CPUID takes microseconds in a virtual machine.
         static FOUND: LazyLock<DotUnits> = LazyLock::new(|| {
             if !is_x86_feature_detected!("avx512bw") || !is_x86_feature_detected!("avx512vl") {
                 return DotUnits::default();

@@ -1,12 +1,14 @@
+//! The vectorised loop that folds a slice, which reductions and row kernels share.
+
 use fearless_simd::prelude::*;
 
 use super::{Real, Vector};
 
-/// So many vectors are joined before their result joins the total.
+/// This many vectors are combined before their result is added to the total.
 const BLOCK: usize = 256;
 
-/// Joins the `term` of all pairs of values, lane by lane. They must fill at least one vector. For a
-/// single slice, give it twice.
+/// Folds `term(x, y)` over two slices with `join`, lane by lane. The slices must fill at least one vector. To fold a
+/// single slice, pass it twice.
 #[inline(always)]
 pub fn fold_vectors<S: Simd, V: Vector<S>>(
     [x, y]: [&[V::Element]; 2],

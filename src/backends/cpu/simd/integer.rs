@@ -1,4 +1,4 @@
-//! What kernels need of an integer type. All arithmetic wraps.
+//! The trait that integer kernels are generic over. All its arithmetic wraps.
 
 use std::ops::{BitAnd, BitOr, BitXor, Not};
 
@@ -15,7 +15,7 @@ pub trait Integer:
     + BitOr<Output = Self>
     + BitXor<Output = Self>
 {
-    /// What wraps has the same bits with and without a sign, so the two share those kernels.
+    /// The unsigned type of the same width. Wrapping operations give the same bits for both, so they share kernels.
     type Unsigned: Integer;
     const BITS: u32;
     const IS_SIGNED: bool;
@@ -24,16 +24,16 @@ pub trait Integer:
     const RANGE: [Self; 2];
 
     fn of(bits: u64) -> Self;
-    /// With its sign extended.
+    /// The value as 64 bits, sign-extended if the type is signed.
     fn bits(self) -> u64;
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     /// The upper half of the product.
     fn high_product(self, other: Self) -> Self;
-    /// Towards zero, and 0 for a divisor of 0.
+    /// Division that rounds towards zero, and gives 0 for a divisor of 0.
     fn over(self, other: Self) -> Self;
-    /// The count must be below the width.
+    /// Shifts left. Here and in `right`, `count` must be less than the type's width in bits.
     fn left(self, count: u32) -> Self;
     fn right(self, count: u32) -> Self;
 
@@ -42,7 +42,7 @@ pub trait Integer:
         T::of(self.bits())
     }
 
-    /// All ones if it is negative, and else 0.
+    /// All ones if the value is negative, and otherwise 0.
     #[inline(always)]
     fn sign_mask(self) -> Self {
         if Self::IS_SIGNED { self.right(Self::BITS - 1) } else { Self::ZERO }

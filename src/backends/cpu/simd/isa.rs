@@ -1,4 +1,4 @@
-//! The choice of SIMD level.
+//! Chooses the SIMD level at run time, and dispatches to the code that is compiled for it.
 
 use fearless_simd::Level;
 
@@ -11,7 +11,7 @@ use crate::base::{Result, error};
 #[derive(Clone, Copy)]
 pub struct Isa {
     pub level: Level,
-    /// AVX-512F, which some processors have below the level of that name.
+    /// The AVX-512F token. Some processors have AVX-512F without reaching the AVX-512 level of `fearless_simd`.
     pub avx512f: Option<Avx512F>,
     pub dot_units: DotUnits,
     /// Whether streaming stores slow down when they go to several places in turn. On a Zen 5 they take up to four times as long.
@@ -83,13 +83,13 @@ impl Isa {
         (bytes >= self.tile_lanes::<u8>()).then_some(self)
     }
 
-    /// Whether the user has asked for no more than this level has.
+    /// Whether the user has capped the SIMD level with `BLOBMATH_SIMD`.
     #[cfg(target_arch = "x86_64")]
     pub fn is_capped(self) -> bool {
         self.is_capped
     }
 
-    /// How many `T`s a vector of a product's tile holds.
+    /// The number of `T`s in one vector of a matmul tile.
     #[inline]
     pub fn tile_lanes<T>(self) -> usize {
         let bytes = match self.level {
@@ -115,9 +115,9 @@ impl Avx512F {
     }
 }
 
-/// Compiles the body once for each level, and runs the one for `$isa` with its token in `$simd`.
-/// `$Long<_, T>` names the vector for long functions, which is [`Wide`](super::Wide) except on SSE2:
-/// four copies of each would cost that rare level more build time than the other two together.
+/// Compiles the body once for each SIMD level, and runs the version for `$isa` with its token in `$simd`. `$Long<_, T>`
+/// names the vector type for long functions such as `exp`. It is [`Wide`](super::Wide) except on SSE2, where four
+/// copies of each function would cost that rare level more build time than the other two levels together.
 ///
 /// Whatever the body calls must be `#[inline(always)]` to get that level's instructions.
 #[cfg(target_arch = "x86_64")]
@@ -150,8 +150,8 @@ macro_rules! vectorize {
 
 pub(crate) use vectorize;
 
-/// As [`vectorize!`], for a body that needs no more of `$Long` than [`Lanes`](super::Lanes). It gets 512
-/// bits on every processor with AVX-512F.
+/// Like [`vectorize!`], for a body that uses only the [`Lanes`](super::Lanes) methods of `$Long`. The body gets 512-bit
+/// vectors on every processor with AVX-512F.
 #[cfg(target_arch = "x86_64")]
 macro_rules! vectorize_lanes {
     ($isa:expr, $simd:pat, $Long:ident => $body:expr) => {
@@ -172,8 +172,8 @@ pub(crate) use vectorize as vectorize_lanes;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use vectorize_lanes;
 
-/// As [`vectorize!`], for loops that memory bounds or that seldom run. The compiler vectorises them
-/// for AVX2 and for the baseline only, since each level costs build time.
+/// Like [`vectorize!`], for loops that are memory-bound or seldom run. The compiler vectorises them only for AVX2 and
+/// the baseline, since each level costs build time.
 macro_rules! vectorize_plainly {
     ($isa:expr, $body:expr) => {{
         #[cfg(target_arch = "x86_64")]

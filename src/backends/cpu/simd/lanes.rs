@@ -1,4 +1,5 @@
-//! What the vector maths asks of a vector, so that it also runs on those that `fearless_simd` lacks.
+//! The vector operations that the maths functions need, as a trait of our own, so that they also run on vector types
+//! that `fearless_simd` lacks.
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
@@ -6,8 +7,8 @@ use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdMask};
 
 use super::real::{Real, Vector};
 
-/// `LEN` floats and nothing else, at the level whose token is `S`. Methods mean what they do in
-/// `fearless_simd`.
+/// A vector that holds `LEN` floats and nothing else, at the SIMD level whose token is `S`. The methods have the same
+/// meaning as in `fearless_simd`.
 pub trait Lanes<S>:
     Copy
     + Neg<Output = Self>

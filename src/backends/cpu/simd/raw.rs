@@ -5,14 +5,15 @@ use fearless_simd::prelude::*;
 
 use super::Vector;
 
-/// Going through a slice would cost a test for null.
+/// Loads a vector through a raw pointer. Going through a slice would add a null check.
 ///
 /// # Safety
 ///
-/// A vector's elements must lie at `start`.
+/// `start` must point to `V::LEN` elements.
 #[inline(always)]
 pub unsafe fn read_vector<S: Simd, V: Vector<S>>(_: S, start: *const V::Element) -> V {
     const { assert!(size_of::<V>() == V::LEN * size_of::<V::Element>()) };
-    // SAFETY: the caller vouches for the elements. A vector has nothing else but the token, of which there is one.
+    // SAFETY: the caller vouches for the elements. Besides its lanes, a vector holds only the SIMD token, and the
+    // caller has passed such a token.
     unsafe { start.cast::<V>().read_unaligned() }
 }

@@ -8,15 +8,16 @@ use crate::base::{Element, Scalar};
 
 /// `f32` or `f64`.
 pub trait Real: SimdFloatElement + Element + Pod + Constants {
-    /// 512 bits at any level. Where that is several registers, their long chains of arithmetic overlap.
+    /// A vector of 512 bits at any SIMD level. Where that takes several registers, their long dependency chains
+    /// overlap.
     type Wide<S: Simd>: SimdFloat<S, Element = Self>;
 
-    /// The signed integer of its width.
+    /// The signed integer of the same width.
     type Whole: Integer;
 
     fn truncated(self) -> Self;
     fn floored(self) -> Self;
-    /// Ties go to even.
+    /// Rounds to the nearest whole number, with ties to even.
     fn rounded(self) -> Self;
     /// `self * factor + term`, rounded once.
     fn fused(self, factor: Self, term: Self) -> Self;
@@ -131,7 +132,7 @@ pub trait Vector<S: Simd>: SimdFloat<S, Element: Real> {
     /// Stores as many lanes as `values` has room for.
     #[inline(always)]
     fn store_partial(self, values: &mut [Self::Element]) {
-        // A loop over all lanes unrolls; one over `values` would become a call of `memcpy`.
+        // A loop over all lanes is unrolled, whereas a loop over `values` would become a call of `memcpy`.
         for lane in 0..Self::LEN {
             if let Some(value) = values.get_mut(lane) {
                 *value = self[lane];

@@ -1,4 +1,4 @@
-//! Floats as memory holds them, which widen as they are loaded into a register.
+//! Storage types that are widened to the compute type as they are loaded into a register.
 #![cfg_attr(target_arch = "aarch64", allow(unsafe_code))]
 
 use bytemuck::Pod;
@@ -7,9 +7,9 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::real::{Real, Vector};
 
-/// `T` itself, 16 bits, or a byte of a key-value cache.
+/// A type that is loaded as `T`: `T` itself, a 16-bit float, or the `i8` of a quantised key-value cache.
 pub trait Stored<T: Real>: Pod {
-    /// The first so many values as `V` has lanes, which are 4, 8 or 16.
+    /// Loads and widens the first `V::LEN` values. `V::LEN` is 4, 8 or 16.
     fn load<S: Simd, V: Vector<S, Element = T>>(simd: S, values: &[Self]) -> V;
     fn widened(self) -> T;
 }
@@ -100,7 +100,7 @@ mod x86 {
     fearless_simd::kernel!(
         #[inline(always)]
         pub fn from_bf16(_avx2: Avx2, narrow: &[bf16], wide: &mut [f32]) {
-            // One shuffle moves each value to the top of its lane. A byte of 0x80 asks for a zero.
+            // One shuffle moves each value to the top of its lane. An index byte of 0x80 produces a zero.
             let places =
                 cast([0u32, 1, 2, 3, 4, 5, 6, 7].map(|lane| 0x0100_8080 + lane * 0x0202_0000));
             for (wide, &narrow) in
@@ -124,7 +124,7 @@ mod x86 {
     );
 }
 
-/// The intrinsic is not stable in the oldest Rust that the crate supports.
+/// Uses inline assembly, because the intrinsic is not stable in the oldest Rust that the crate supports.
 #[cfg(target_arch = "aarch64")]
 #[inline(always)]
 fn from_f16_by_neon(narrow: &[f16], wide: &mut [f32]) {
@@ -140,10 +140,10 @@ fn from_f16_by_neon(narrow: &[f16], wide: &mut [f32]) {
     }
 }
 
-/// Calls `$function::<$T, W>` with the `W` of `$dtype`, which computes in `$T`.
+/// Calls `$function::<$T, W>`, where `W` is the storage type of `$dtype` and `$T` is its compute type.
 macro_rules! with_stored {
     ($dtype:expr, $function:ident::<$T:ty>($($argument:expr),*)) => {
-        // A constant, so no code is made that widens to `f64`.
+        // The condition is a constant, so no code is generated for widening to `f64`.
         if const { size_of::<$T>() == 8 } {
             $function::<$T, $T>($($argument),*)
         } else {

@@ -1,4 +1,4 @@
-//! The few least of many keys.
+//! Partial selection for top-k: finds the `k` smallest keys of a line that is much longer than `k`.
 
 use super::{
     Entry,
@@ -12,12 +12,13 @@ use crate::{
     memory::List,
 };
 
-/// The keys that are made at once.
+/// The number of keys that are encoded at once.
 const CHUNK: usize = 2048;
-/// Those that are tested at once.
+/// The number of keys that are compared at once.
 const RUN: usize = 16;
 
-/// The least of each of so many groups bounds the `k` least of all well.
+/// The number of groups that the keys are dealt into. The `k`th smallest of the groups' minima is a tight upper bound
+/// on the `k` smallest keys.
 fn groups(k: usize) -> usize {
     (2 * k).next_multiple_of(RUN)
 }
@@ -26,12 +27,12 @@ pub fn suits(k: usize, len: usize) -> bool {
     groups(k) <= (len / 4).min(CHUNK) || k <= len / 16
 }
 
-/// The words that [`positions`] needs.
+/// The number of `u64` words of scratch that [`positions`] needs.
 pub fn room(k: usize) -> usize {
     2 * CHUNK + 2 * (2 * k + 2 * RUN)
 }
 
-/// Of the `k` least keys of a line, least first.
+/// Returns the positions of the `k` smallest keys of a line, smallest key first.
 pub fn positions<'a, K: Integer>(
     isa: Isa,
     coding: Coding<K>,
@@ -68,7 +69,7 @@ pub fn positions<'a, K: Integer>(
         bound = kth_least(least, k, &mut room[..groups]);
     }
 
-    // Equal keys count only until there are enough of them, since the earlier ones win.
+    // Earlier keys win ties, so once `k` keys equal the limit, later equal keys are skipped.
     let mut best = Best { k, room: bytemuck::cast_slice_mut(&mut room[..4 * k + 4 * RUN]), len: 0 };
     let (mut ties, mut limit) = (0, Some(bound));
     for (chunk, columns) in pieces(len, CHUNK).enumerate() {
@@ -101,7 +102,11 @@ pub fn positions<'a, K: Integer>(
 fn kth_least<K: Integer>(keys: &[K], k: usize, room: &mut [u64]) -> K {
     if keys.len() <= 2 * RUN {
         let is_enough = |bound: &&K| keys.iter().filter(|key| key <= bound).count() >= k;
-        return *keys.iter().filter(is_enough).min().expect("the greatest is enough");
+        return *keys
+            .iter()
+            .filter(is_enough)
+            .min()
+            .expect("the largest key bounds at least `k` keys");
     }
     room.iter_mut().zip(keys).for_each(|(to, key)| *to = key.bits());
     K::of(*room.select_nth_unstable(k - 1).1)
@@ -122,7 +127,7 @@ fn next_at_most<K: Integer>(isa: Isa, keys: &[K], most: K) -> Option<usize> {
     keys[skipped..].iter().position(|&key| key <= most).map(|at| skipped + at)
 }
 
-/// The `k` least entries so far, among others that are dropped whenever the room is used up.
+/// The candidates for the `k` smallest entries. Whenever `room` fills up, all but the `k` smallest are dropped.
 struct Best<'a> {
     k: usize,
     room: &'a mut [Entry],
@@ -130,7 +135,7 @@ struct Best<'a> {
 }
 
 impl Best<'_> {
-    /// If it drops any, it returns the greatest key that it keeps.
+    /// Adds a candidate. If that causes entries to be dropped, returns the largest key that is kept.
     #[inline]
     fn add(&mut self, entry: Entry) -> Option<u64> {
         self.room[self.len] = entry;

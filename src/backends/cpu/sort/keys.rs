@@ -1,4 +1,4 @@
-//! Elements of any dtype, as unsigned integers of their width in the same order.
+//! Encodes elements of any dtype as sort keys: unsigned integers of the same width that have the same order.
 
 use crate::{
     backends::cpu::{
@@ -8,12 +8,13 @@ use crate::{
     base::{DType, Order},
 };
 
-/// NaN is the greatest, and -0 equals 0.
+/// The mapping from elements to keys for one dtype and sort order. NaN counts as the greatest value, and -0 equals 0.
 #[derive(Clone, Copy)]
 pub struct Coding<K> {
     /// The bits of a float's infinity, or 0 for an integer.
     infinity: K,
-    /// What is flipped last: a sign, or all for a descending order.
+    /// The bits that are flipped in the last step: the sign bit of a signed type, and in addition all bits for a
+    /// descending order.
     flip: K,
 }
 
@@ -39,7 +40,7 @@ impl<K: Integer> Coding<K> {
         K::BITS > 8 && self.infinity != K::ZERO
     }
 
-    /// The other bits of a float count the wrong way where it is negative.
+    /// Inverts the magnitude bits of a negative float, which would otherwise sort in the wrong direction.
     #[inline(always)]
     fn unfolded(bits: K) -> K {
         bits ^ K::ZERO.minus(bits.right(Self::TOP)).right(1)
@@ -47,7 +48,7 @@ impl<K: Integer> Coding<K> {
 
     #[inline(always)]
     fn of_float(self, bits: K) -> K {
-        // Masks from the top bit of a difference, since few levels compare unsigned lanes.
+        // Build the masks from the top bit of a difference, since few SIMD levels can compare unsigned lanes.
         let (most, mask) = (K::RANGE[1].right(1), |x: K| K::ZERO.minus(x.right(Self::TOP)));
         let (is_nan, is_zero) =
             (mask(self.infinity.minus(bits & most)), mask((bits & most).minus(K::ONE)));
@@ -60,8 +61,8 @@ impl<K: Integer> Coding<K> {
         if self.is_float() { self.of_float(bits) } else { bits ^ self.flip }
     }
 
-    /// Fills `keys` from a grid, row by row. Returns whether [`Coding::decode`] gives the same bits
-    /// back, as it does but for NaN and -0.
+    /// Fills `keys` from a grid, row by row. Returns whether [`Coding::decode`] restores the exact bits, which it does
+    /// for all values except NaN and -0.
     pub fn encode(self, isa: Isa, from: Grid, keys: &mut [K]) -> bool {
         convert(isa, from, GridMut::over(keys, from.dtype(), from.size()));
         self.encode_in_place(isa, &mut keys[..from.size()[0] * from.size()[1]])
@@ -97,7 +98,7 @@ impl<K: Integer> Coding<K> {
     }
 }
 
-/// Stops soon where they are not.
+/// Whether the keys are already in ascending order. It stops soon after the first pair that is out of order.
 #[inline(never)]
 pub fn ascend<K: Integer>(isa: Isa, keys: &[K]) -> bool {
     let (mut rest, mut holds) = (keys, true);

@@ -1,4 +1,4 @@
-//! Sorts and top-k along the last axis.
+//! `sort`, `argsort` and `top_k` along the last axis.
 
 use std::ops::Range;
 
@@ -27,9 +27,10 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// The outputs are the first elements in this order, then their positions, as far as they are wanted.
+/// The sort order, and which outputs are wanted. The outputs are the leading sorted values and then their positions,
+/// and either may be absent.
 #[derive(Clone, Copy)]
-struct Job {
+struct SortJob {
     order: Order,
     wants_values: bool,
     wants_positions: bool,
@@ -37,21 +38,21 @@ struct Job {
 
 pub fn top_k(cpu: &Cpu, _: &TopK, call: Call) -> Result<()> {
     let (input, [values, indices]) = (&call.inputs[0], call.into_outputs());
-    let job = Job { order: Order::Descending, wants_values: true, wants_positions: true };
+    let job = SortJob { order: Order::Descending, wants_values: true, wants_positions: true };
     run(cpu, job, input, &mut [values, indices])
 }
 
 pub fn sort(cpu: &Cpu, &Sort { order, .. }: &Sort, call: Call) -> Result<()> {
     let ([input], output) = call.operands();
-    run(cpu, Job { order, wants_values: true, wants_positions: false }, input, &mut [output])
+    run(cpu, SortJob { order, wants_values: true, wants_positions: false }, input, &mut [output])
 }
 
 pub fn argsort(cpu: &Cpu, &ArgSort { order, .. }: &ArgSort, call: Call) -> Result<()> {
     let ([input], output) = call.operands();
-    run(cpu, Job { order, wants_values: false, wants_positions: true }, input, &mut [output])
+    run(cpu, SortJob { order, wants_values: false, wants_positions: true }, input, &mut [output])
 }
 
-fn run(cpu: &Cpu, job: Job, input: &Input, outputs: &mut [Output]) -> Result<()> {
+fn run(cpu: &Cpu, job: SortJob, input: &Input, outputs: &mut [Output]) -> Result<()> {
     let (groups, interleaves) = as_lines(&[input, &outputs[0], &outputs[outputs.len() - 1]], LINES);
     let input = arrange(input, &groups);
     let mut outputs: List<_> =
@@ -85,10 +86,10 @@ fn run(cpu: &Cpu, job: Job, input: &Input, outputs: &mut [Output]) -> Result<()>
 
 struct Sorter<'a> {
     isa: Isa,
-    /// Present if its threads have no other line to take.
+    /// Set if there is only one block, so that the sort of a line may use all threads.
     cpu: Option<&'a Cpu>,
-    job: Job,
-    /// Whether few of many are wanted.
+    job: SortJob,
+    /// Whether `k` is so much smaller than the line that partial selection (`best`) is used.
     picks: bool,
     scratch: &'a mut [u64],
 }
@@ -110,7 +111,8 @@ fn run_block<K: Integer + Keyed>(
 }
 
 impl Sorter<'_> {
-    /// Returns whether it could.
+    /// Sorts up to [`LINES`] lines at once, one in each lane. Returns false if the values could not be restored from
+    /// their keys (NaN or -0), and then the caller must sort each line alone.
     fn side_by_side<K: Integer>(
         &mut self,
         method: Method,
@@ -208,10 +210,10 @@ impl Sorter<'_> {
     }
 }
 
-/// Sets these rows of the outputs, from a row of `positions` for each of `input`.
+/// Writes `rows` of the outputs. `positions` has one row of sorted positions for each row of `input`.
 fn write<K: Integer>(
     isa: Isa,
-    job: Job,
+    job: SortJob,
     input: Grid,
     positions: Grid,
     rows: Range<usize>,
@@ -232,7 +234,7 @@ fn write<K: Integer>(
     }
 }
 
-fn write_in_order(isa: Isa, job: Job, line: Grid, row: usize, outputs: &mut [GridMut]) {
+fn write_in_order(isa: Isa, job: SortJob, line: Grid, row: usize, outputs: &mut [GridMut]) {
     if job.wants_values {
         convert(isa, line, outputs[0].rows(row..row + 1));
     }

@@ -1,4 +1,4 @@
-//! Sorting, top-k and searching. Elements of any dtype become integers in the same order first.
+//! Sorting, top-k and binary search. Elements of any dtype are first encoded as integer keys with the same order.
 
 mod best;
 mod keys;
@@ -24,7 +24,7 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// With ties to break, it sorts by the values first.
+/// Sorts keys and values together by the keys. If the values break ties, a stable sort by the values comes first.
 pub fn by_key(
     cpu: &Cpu,
     &SortByKey { order, values_break_ties }: &SortByKey,

@@ -1,10 +1,11 @@
-//! Sorts short lines side by side, one in each lane, by comparisons that do not depend on the keys.
+//! Sorts short lines side by side, one in each lane, with a fixed sequence of comparisons that does not depend on the
+//! keys.
 
 use crate::backends::cpu::simd::{Integer, Isa, vectorize, vectorize_plainly};
 
 pub const LINES: usize = 16;
 
-/// How some lines are sorted side by side.
+/// The algorithm for sorting lines side by side: [`sort`], [`places`] or [`least`].
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
     Sort,
@@ -13,14 +14,15 @@ pub enum Method {
 }
 
 impl Method {
-    /// For the first `k` of so many keys of this width, if that is quicker than one line at a time.
+    /// Chooses the algorithm for the first `k` of `len` keys of `width` bytes. Returns `None` if sorting one line at a
+    /// time is faster.
     pub fn choose(
         [lines, len]: [usize; 2],
         width: usize,
         k: usize,
         wants_positions: bool,
     ) -> Option<Method> {
-        // The fewer bytes they have, the fewer lines make up for the empty lanes.
+        // The narrower the keys, the fewer lines it takes to make up for the unused lanes.
         match lines >= (1 + width).min(LINES / 2) {
             false => None,
             _ if !wants_positions => {
@@ -32,7 +34,7 @@ impl Method {
     }
 }
 
-/// Whether each line does already.
+/// Whether every line is already in ascending order.
 pub fn ascend<K: Integer>(isa: Isa, keys: &[[K; LINES]]) -> bool {
     let in_order = |pair: &[[K; LINES]]| {
         (0..LINES).fold(true, |all, lane| all & (pair[0][lane] <= pair[1][lane]))
@@ -40,14 +42,14 @@ pub fn ascend<K: Integer>(isa: Isa, keys: &[[K; LINES]]) -> bool {
     vectorize_plainly!(isa, keys.windows(2).all(in_order))
 }
 
-/// The positions of the least keys, one after another.
+/// Finds the positions of each line's smallest keys in ascending order, with one pass over the keys for each.
 pub fn least<K: Integer>(isa: Isa, keys: &[[K; LINES]], positions: &mut [[K; LINES]]) {
     let mut last = [[K::ZERO; LINES]; 2];
     vectorize_plainly!(
         isa,
         for positions in positions {
             let (mut best, mut place) = ([K::RANGE[1]; LINES], [K::ZERO; LINES]);
-            // From the end, so that the first of equals stays.
+            // Scan from the end, so that the first of several equal keys wins.
             for (at, keys) in keys.iter().enumerate().rev() {
                 let at = K::of(at as u64);
                 for lane in 0..LINES {
@@ -63,7 +65,7 @@ pub fn least<K: Integer>(isa: Isa, keys: &[[K; LINES]], positions: &mut [[K; LIN
     );
 }
 
-/// Where a stable sort puts each key: the number of those that go before it.
+/// Computes each key's rank in a stable sort, by counting the keys that go before it.
 pub fn places<K: Integer>(isa: Isa, keys: &[[K; LINES]], places: &mut [[K; LINES]]) {
     vectorize_plainly!(
         isa,
@@ -84,7 +86,7 @@ pub fn places<K: Integer>(isa: Isa, keys: &[[K; LINES]], places: &mut [[K; LINES
     );
 }
 
-/// Batcher's merge exchange, as in Knuth's section 5.2.2.
+/// Batcher's merge-exchange sorting network, from section 5.2.2 of Knuth's *The Art of Computer Programming*.
 pub fn sort<W: Ord + Copy>(isa: Isa, keys: &mut [[W; LINES]]) {
     let (len, top) = (keys.len(), keys.len().next_power_of_two() / 2);
     let mut run = top;

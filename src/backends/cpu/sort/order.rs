@@ -1,4 +1,4 @@
-//! The positions that sort one line of keys.
+//! The argsort of one line of keys.
 
 use bytemuck::cast_slice_mut;
 
@@ -16,12 +16,13 @@ fn is_packed(width: usize, len: usize) -> bool {
     width <= 4 && u32::try_from(len).is_ok()
 }
 
-/// The words that [`positions`] needs for keys of so many bytes.
+/// The number of `u64` words of scratch that [`positions`] needs for `len` keys of `width` bytes.
 pub fn room(width: usize, len: usize) -> usize {
     len.saturating_mul(if is_packed(width, len) { 2 } else { 4 })
 }
 
-/// Writes them to the start of `room`, unless the keys ascend already. With a `cpu`, it uses threads.
+/// Writes the positions that sort `keys` to the start of `room`, and returns them. Returns `None` if the keys are
+/// already in ascending order. It uses several threads if `cpu` is given.
 pub fn positions<'a, K: Integer>(
     isa: Isa,
     cpu: Option<&Cpu>,
@@ -42,7 +43,7 @@ pub fn positions<'a, K: Integer>(
                 sorted,
             );
         } else {
-            // The high byte travels with the position.
+            // The key's high byte is packed with the position, for the second pass.
             by_byte(
                 all.clone().map(|(key, _)| key as u8),
                 all.clone().map(|(key, at)| (key as u8, at << 8 | key >> 8)),
@@ -72,7 +73,7 @@ pub fn positions<'a, K: Integer>(
     Some(&mut room[..len])
 }
 
-/// A counting sort of `items`, whose bytes are those of `bytes` in any order.
+/// A stable counting sort of `items` by their byte. `bytes` must yield the same bytes as `items`, in any order.
 #[inline(always)]
 fn by_byte(
     bytes: impl Iterator<Item = u8>,

@@ -1,7 +1,7 @@
-//! A stable sort of keyed entries: each thread radix-sorts a run, then all merge them.
+//! A stable parallel sort of keyed entries: each thread radix-sorts one run, and then all threads merge the runs.
 //!
-//! The leading digits come first, so that a run soon falls into parts that fit the caches, and into
-//! ones that are so short that their other digits never count.
+//! The radix sort starts with the most significant digit. A run thus soon splits into parts that fit the caches, and
+//! then into parts so short that their remaining digits need no pass.
 
 use std::{hint::select_unpredictable, mem};
 
@@ -13,12 +13,12 @@ use crate::{
     memory::{HostBuffer, List},
 };
 
-/// A key, and what moves with it.
+/// A key and its payload.
 pub type Entry = [u64; 2];
 
 const MAX_DIGIT_BITS: u32 = 11;
 
-/// So few entries are left to an insertion sort.
+/// Parts of up to this many entries are left to an insertion sort.
 const FEW: usize = 16;
 
 pub trait Keyed: Pod + Send + Sync {
@@ -39,7 +39,7 @@ impl<K: Integer> Keyed for K {
     }
 }
 
-/// Entries, and as much room again to sort them in.
+/// A buffer of entries, with as much spare room again for sorting them.
 pub struct Entries {
     buffer: HostBuffer,
     len: usize,
@@ -61,14 +61,15 @@ impl Entries {
     }
 }
 
-/// With a `cpu`, it uses threads. So many low bits of the keys ascend already, and need no pass.
+/// Sorts `entries`, on several threads if `cpu` is given. The entries must already be ordered by the low `sorted_bits`
+/// bits of their keys, which therefore need no pass.
 pub fn sort<E: Keyed>(cpu: Option<&Cpu>, entries: &mut [E], spare: &mut [E], sorted_bits: u32) {
     let (len, cost) = (entries.len(), entries.len().saturating_mul(8));
     let Some(cpu) = cpu.filter(|cpu| cpu.threads_for(cost) > 1) else {
         return sort_run(entries, spare, sorted_bits, false);
     };
     let piece = len.div_ceil(cpu.threads_for(cost));
-    // Each round of merging changes sides, and the last must end in `entries`.
+    // Each round of merging moves the data to the other buffer, and the last round must end in `entries`.
     let starts_in_spare = len.div_ceil(piece).next_power_of_two().ilog2() % 2 == 1;
     let runs = entries.chunks_mut(piece).zip(spare.chunks_mut(piece));
     cpu.for_each_item(runs, cost, |_, (run, spare)| {
@@ -130,7 +131,8 @@ fn sort_run<E: Keyed>(entries: &mut [E], spare: &mut [E], sorted_bits: u32, ends
     }
 }
 
-/// Most entries are in their places, or one away, which takes no branch.
+/// An insertion sort. Most entries are already in place or one position away, and those cases are handled without a
+/// branch.
 fn insert_each<E: Keyed>(entries: &mut [E]) {
     let Some(&(mut greatest)) = entries.first() else { return };
     for mut at in 1..entries.len() {
@@ -147,7 +149,7 @@ fn insert_each<E: Keyed>(entries: &mut [E]) {
     }
 }
 
-/// Fills `to` with the merge of two sorted runs, from its entry number `skipped` on.
+/// Fills `to` with part of the merge of two sorted runs, starting at entry `skipped` of the merged sequence.
 fn merge_from<E: Keyed>(early: &[E], late: &[E], skipped: usize, to: &mut [E]) {
     let (mut low, mut high) = (skipped.saturating_sub(late.len()), skipped.min(early.len()));
     while low < high {

@@ -1,4 +1,4 @@
-//! Binary searches, some side by side so that their loads overlap.
+//! `searchsorted`: binary searches, several of which run side by side so that their loads overlap.
 
 use std::hint::select_unpredictable;
 
@@ -70,8 +70,8 @@ fn find<K: Integer>(
         let probe = coding.key(sorted.get(0, at));
         (probe < key) | (side == Side::Right) & (probe == key)
     };
-    // The answers are among `count` positions from `start` on. Values that are near each other, as
-    // sorted ones are, share most of the way.
+    // All answers lie among the `count` positions from `start` onwards. Values that are close together, as sorted
+    // values are, share most steps of the search, so those steps are done once.
     let (mut start, mut count) = (0, sorted.size()[1] + 1);
     while count > 1
         && let [first, last] = [least, most].map(|key| goes_before(start + count / 2 - 1, key))

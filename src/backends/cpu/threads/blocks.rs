@@ -1,7 +1,7 @@
-//! Cutting work into pieces for threads.
+//! Cuts work into tasks for threads.
 //!
-//! Costs are rough counts of cycles. They decide how many threads take part, and so must never
-//! decide the order of any arithmetic.
+//! A `cost` is a rough count of cycles. It decides how many threads take part, so it must never decide the order of any
+//! arithmetic.
 #![allow(unsafe_code)]
 
 use std::{ops::Range, sync::Mutex};
@@ -22,13 +22,13 @@ use crate::{
 /// Below this, handing work to another core costs more than it saves.
 const LEAST_SHARED_COST: usize = 30_000;
 
-/// More tasks than threads let those who start late or run slowly take fewer.
+/// With more tasks than threads, a thread that starts late or runs slowly can take fewer tasks.
 const TASKS_PER_THREAD: usize = 4;
 
 /// A rectangle in one matrix of a stack.
 #[derive(Clone, Copy)]
 pub struct Block {
-    /// Its number in the tiling.
+    /// The block's index in its tiling.
     pub index: usize,
     pub plane: usize,
     pub corner: [usize; 2],
@@ -61,12 +61,13 @@ impl Tiling {
         Tiling { planes: leading.iter().product(), matrix, block, counts, planes_first: false }
     }
 
-    /// Has the same block of all planes come before the next, for planes that interleave in memory.
+    /// If set, blocks are ordered so that one position is visited in all planes before the next position. This suits
+    /// planes that interleave in memory.
     pub fn planes_first(self, planes_first: bool) -> Tiling {
         Tiling { planes_first, ..self }
     }
 
-    /// Blocks of about `len` elements, of whole rows where these are shorter.
+    /// Cuts `shape` into blocks of about `len` elements. Rows shorter than `len` are kept whole.
     pub fn by_length(shape: &[usize], len: usize) -> Tiling {
         Tiling::new(shape, [len / shape[shape.len() - 1].max(1), len])
     }
@@ -98,13 +99,13 @@ impl Tiling {
         self.first_row(block) * self.matrix[1] + block.corner[1]
     }
 
-    /// The number of a block's first row in the whole stack.
+    /// The index of a block's first row in the whole stack.
     pub fn first_row(&self, block: Block) -> usize {
         block.plane * self.matrix[0] + block.corner[0]
     }
 }
 
-/// One task's share of some outputs. It iterates over the first.
+/// One task's share of the blocks of one or more outputs. As an iterator, it yields the blocks of the first output.
 pub struct Blocks<'a> {
     outputs: &'a [Output<'a>],
     tiling: &'a Tiling,
@@ -122,7 +123,7 @@ impl<'a> Iterator for Blocks<'a> {
 }
 
 impl<'a> Blocks<'a> {
-    /// Each block with its part of every output.
+    /// Iterates over the blocks, each with its part of every output.
     pub fn of_all(mut self) -> impl Iterator<Item = (Block, List<GridMut<'a>>)> {
         std::iter::from_fn(move || {
             let block = self.tiling.block(self.indices.next()?);
@@ -130,28 +131,29 @@ impl<'a> Blocks<'a> {
         })
     }
 
-    /// For the block that was just taken from `indices`.
+    /// Returns one output's part of `block`, which must have just been taken from `indices`.
     #[inline]
     fn claim(&self, output: usize, block: Block) -> GridMut<'a> {
-        // SAFETY: `for_each_block_of_all` holds the only borrow of the outputs and gives each index
-        // to one task; blocks do not overlap, and an output reaches each element once.
+        // SAFETY: `for_each_block_of_all` holds the only borrow of the outputs and gives each index to one task. Blocks
+        // do not overlap, and an output never overlaps itself.
         unsafe { GridMut::claim(&self.outputs[output], block.plane, block.corner, block.size) }
     }
 }
 
 impl Cpu {
-    /// How many threads work of this cost is worth.
+    /// The number of threads that are worth using for work of this cost.
     #[inline]
     pub fn threads_for(&self, cost: usize) -> usize {
         self.threads.min(cost / (LEAST_SHARED_COST / 2)).max(1)
     }
 
-    /// What the caches can keep of a call's operands. Two cores may not share their last level.
+    /// The bytes of a call's operands that the caches can hold. Several threads count twice, since two cores may have
+    /// separate last-level caches.
     pub fn cached_bytes(&self) -> usize {
         last_level_bytes() * self.threads.min(2)
     }
 
-    /// Shares `0..count` out in ranges.
+    /// Splits `0..count` into ranges, and runs `work` on them in parallel.
     pub fn for_each_range(&self, count: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         let threads = self.threads_for(cost).min(count);
         if threads <= 1 {
@@ -160,7 +162,7 @@ impl Cpu {
         let tasks = count.min(threads * TASKS_PER_THREAD);
         let border = |task: usize| count / tasks * task + count % tasks * task / tasks;
         let run = |task: usize| work(border(task)..border(task + 1));
-        // A helper that cannot get the caller's scratch leaves its tasks to the caller.
+        // A helper thread that cannot reserve as much scratch as the caller leaves its tasks to the caller.
         let (reserved, declined) =
             (Reserved::by_this_thread(), Mutex::new(SmallVec::<[usize; 16]>::new()));
         self.workers.run(threads, tasks as u32, &|task| match reserved.mirror() {
@@ -170,7 +172,7 @@ impl Cpu {
         lock(&declined).drain(..).for_each(run);
     }
 
-    /// Shares the blocks of an arranged output out.
+    /// Runs `work` in parallel on the blocks of an arranged output.
     pub fn for_each_block(
         &self,
         output: &mut Output,
@@ -181,7 +183,7 @@ impl Cpu {
         self.for_each_block_of_all(std::slice::from_mut(output), tiling, cost, work);
     }
 
-    /// As [`Cpu::for_each_block`], for outputs of one shape.
+    /// Like [`Cpu::for_each_block`], for several outputs of the same shape.
     pub fn for_each_block_of_all(
         &self,
         outputs: &mut [Output],
@@ -199,14 +201,15 @@ impl Cpu {
         });
     }
 
-    /// Sets each element of `output`, as its bits, from its row-major index.
+    /// Sets the bits of each element of `output` to `value(index)`, where `index` is the element's row-major index.
     pub fn fill_by_index<W: Pod>(&self, output: &mut Output, value: impl Fn(usize) -> W + Sync) {
         self.for_each_line(output, &|first, mut line| {
             line.line(0).zip(first..).for_each(|(element, index)| *element = value(index));
         });
     }
 
-    /// Shares out the bits of `output` as runs along its last axis, each with its first row-major index.
+    /// Runs `work` in parallel on runs of `output` along its last axis. Each call gets the row-major index of the run's
+    /// first element, and the run with bools viewed as `u8`s.
     fn for_each_line(&self, output: &mut Output, work: &(dyn Fn(usize, GridMut) + Sync)) {
         let groups = in_logical_order(output);
         let mut output = arrange_mut(output, &groups);
@@ -226,7 +229,8 @@ impl Cpu {
         });
     }
 
-    /// Shares the items of an iterator out, such as the chunks of a slice, with their numbers.
+    /// Runs `work` in parallel on the items of an iterator, such as the chunks of a slice. Each call gets an item's
+    /// index and the item.
     pub fn for_each_item<I>(&self, items: I, cost: usize, work: impl Fn(usize, I::Item) + Sync)
     where
         I: ExactSizeIterator + Send,

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use crate::base::{Error, Result, lock};
 
-/// Keeps the error with the lowest position, so that the choice does not depend on the threads.
+/// Keeps the error with the lowest position, so that the reported error does not depend on thread timing.
 #[derive(Default)]
 pub struct FirstError(Mutex<Option<(usize, Error)>>);
 

@@ -1,4 +1,4 @@
-//! Cutting a call into tasks, and sharing those with helper threads.
+//! Cuts a call into tasks, and shares the tasks with helper threads.
 
 mod blocks;
 #[cfg(any(feature = "fft", feature = "linalg"))]

@@ -1,4 +1,4 @@
-//! Joins short rows into long ones, since each row pays for the start of every loop.
+//! Joins short rows into long ones, because every step's loop has a start-up cost for each row.
 
 use super::{Feeds, Machine};
 use crate::{
@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl<'a> Machine<'a> {
-    /// How many short rows to take as one, if the only operands that are no lines repeat one row, as a bias does.
+    /// How many short rows to join into one, or `None` if joining is impossible or gains nothing. Each operand must
+    /// either be one evenly strided line, or repeat a single row as a bias does.
     pub(super) fn rows_to_join(&self, feeds: &Feeds, outputs: &[GridMut]) -> Option<usize> {
         const ROUND: usize = chain::VECTORS * PACKET;
         let ([rows, columns], len) = (outputs[0].size(), self.compiled.tile_len());
@@ -56,7 +57,8 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// These rows of an input as one line. It stays in its register for later runs on the same rows.
+    /// Copies the broadcast `rows` of an input into a register as one line. The copy is reused by later runs on the
+    /// same rows.
     fn repeat(&mut self, slot: usize, rows: Grid) -> Grid<'a> {
         let (compiled, dtype, size) = (self.compiled, rows.dtype(), rows.size());
         let index = compiled.inputs.end + compiled.registers + slot - compiled.inputs.start;

@@ -1,4 +1,5 @@
-//! Runs compiled programs over grids.
+//! The machine that runs a compiled program over strided matrices, one tile at a time. Its registers are scratch
+//! buffers that each hold one tile.
 #![allow(unsafe_code)]
 
 mod joined;
@@ -19,10 +20,10 @@ use crate::{
     memory::List,
 };
 
-/// With more registers than this, whole ones would crowd the first-level cache.
+/// With more registers than this, full-size tiles would crowd the L1 cache, so the tiles are halved.
 const FEW_REGISTERS: usize = 7;
 
-/// A cache line more than a tile, so that registers fall into different sets.
+/// A register is one cache line larger than a tile, so that different registers map to different cache sets.
 const REGISTER_WORDS: usize = (TILE_BYTES + CACHE_LINE) / 8;
 
 /// One thread's registers for one program.
@@ -33,28 +34,31 @@ pub struct Machine<'a> {
     /// Three groups: a staging register for each operand, the code's registers, and a register for each input's repeated row.
     registers: *mut u64,
     cursors: List<Cursor>,
-    /// Whether the operands are more than the caches hold.
+    /// Whether the operands are too large for the caches.
     streams: bool,
     binding: Binding,
-    /// The inputs whose row is repeated in a register: the slot, the row's address, and the rows and the columns.
+    /// The inputs whose broadcast row has been repeated in a register. Each entry has the slot, the row's address, and
+    /// the number of rows and columns.
     repeated: List<(usize, *mut u8, [usize; 2])>,
 }
 
-/// How the operands of a run meet the code, in tiles of one size.
+/// Where the code finds each operand of a run, for tiles of one size.
 struct Binding {
     size: [usize; 2],
     finished: usize,
     is_stranded: bool,
-    /// The slots that lie in an operand, each with that one's start and its steps in bytes.
+    /// The slots that are read or written in place, each with its operand's start address and strides in bytes.
     placed: List<(usize, *mut u8, [isize; 2])>,
-    /// The feeds that are staged, by their numbers, each with the start of what its register holds.
+    /// The feeds that are copied into a register: each one's index, and the address of the tile that the register
+    /// holds.
     staged: List<(usize, Option<*mut u8>)>,
-    /// A bit for each output that is staged to be read, and one for each that is copied from a register.
+    /// Two bit sets: the outputs whose old values are staged in a register, and the outputs whose results are copied
+    /// out of a register.
     staged_outputs: u64,
     copied_outputs: u64,
 }
 
-/// The operands that a program reads, after their slots.
+/// The operands that a program reads, each paired with its slot.
 type Feeds<'a> = [(usize, Grid<'a>)];
 
 impl Compiled {
@@ -67,7 +71,8 @@ impl Compiled {
         (self.inputs.end + self.registers + self.inputs.len()) * REGISTER_WORDS
     }
 
-    /// The elements of a tile. Chains keep most values out of the registers, so the registers do not crowd the cache.
+    /// The number of elements in a tile. Code that consists only of chains keeps most values in the processor's
+    /// registers, so it gets full-size tiles however many scratch registers it has.
     fn tile_len(&self) -> usize {
         let is_crowded = self.inputs.end + self.registers > FEW_REGISTERS
             && !matches!(self.code[..], [Work::Chains(..)]);
@@ -110,12 +115,13 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// For operands that the caches could not keep anyway.
+    /// Sets whether the operands are too large for the caches. If so, the machine may use non-temporal stores.
     pub fn streaming(self, streams: bool) -> Self {
         Machine { streams, ..self }
     }
 
-    /// Sets `outputs` from `inputs` of their size. Without a `product`, an epilogue finds it in its output.
+    /// Computes `outputs` from `inputs`, which all have the same size. If `product` is `None`, an epilogue reads the
+    /// matmul result from its first output.
     #[inline]
     pub fn run<'g>(
         &mut self,
@@ -129,7 +135,7 @@ impl<'a> Machine<'a> {
             .for_each(|feed| feeds.push(feed as (usize, Grid)));
         assert!(feeds.len() == self.compiled.inputs.len());
         feeds.extend(product.map(|product| (PRODUCT, product)));
-        // Short rows would each pay for the start of every loop.
+        // Merge rows where possible, because every step's loop has a start-up cost for each row.
         let grids = || feeds.iter().map(|feed| feed.1).chain(outputs.iter().map(GridMut::view));
         if outputs[0].size()[0] == 1 {
             return self.run_line(&feeds, outputs);
@@ -140,17 +146,20 @@ impl<'a> Machine<'a> {
                 None => self.run_feeds(&feeds, outputs, 1),
             };
         }
-        feeds.iter_mut().for_each(|feed| feed.1 = feed.1.as_line().expect("all are lines"));
+        feeds.iter_mut().for_each(|feed| {
+            feed.1 = feed.1.as_line().expect("every operand was checked to be one line")
+        });
         let mut outputs: List<_> = outputs.iter_mut().filter_map(GridMut::as_line).collect();
         self.run_line(&feeds, &mut outputs);
     }
 
-    /// Memory serves several places at once faster than one, so a long line is cut into strands.
+    /// Runs the program over operands of one row. Memory serves several streams at once faster than one, so a long row
+    /// is cut into strands that are processed in turn.
     #[inline]
     fn run_line(&mut self, feeds: &Feeds, outputs: &mut [GridMut]) {
         let (first, len) = (outputs[0].view(), outputs[0].size()[1]);
         let ascend = || feeds.iter().all(|feed| feed.1.strides()[1] >= 0);
-        // As a step, this would make a signalling NaN quiet.
+        // Copying 16-bit floats through a step kernel would make a signalling NaN quiet.
         let copies_halves = self.compiled.is_copy && first.dtype() != first.dtype().compute();
         if !self.streams
             || copies_halves
@@ -164,7 +173,7 @@ impl<'a> Machine<'a> {
         let read = self.compiled.outputs.iter().filter(|it| it.is_read).count()
             + feeds.iter().filter(|it| it.1.start().is_some() && it.1.strides()[1] != 0).count();
         let strands = STREAMS.checked_div(read).unwrap_or(1).max(1);
-        // Each starts with a cache line of the output, and in another set of lines than the others.
+        // Each strand starts on a cache line of the output, and in a different cache set from the other strands.
         let head = first.address().addr().wrapping_neg() % CACHE_LINE / first.dtype().size();
         let unit = STRAND_BYTES / self.compiled.widest;
         let end = head + strands * unit * (((len - head) / (strands * unit) - 1) | 1);
@@ -181,7 +190,8 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Each tile takes a little of so many rows, its `strands`.
+    /// Runs the program tile by tile. If `strands` is more than 1, the rows are the strands of one line, and each tile
+    /// takes a short piece of every row.
     fn run_feeds(&mut self, feeds: &Feeds, outputs: &mut [GridMut], strands: usize) {
         let (compiled, size) = (self.compiled, outputs[0].size());
         let values = || compiled.outputs.iter().map(|target| &compiled.values[target.value]);
@@ -238,7 +248,8 @@ impl<'a> Machine<'a> {
         });
     }
 
-    /// The first `finished` columns of each tile stay as they are.
+    /// Decides which operands are used in place and which go through registers, for tiles of this `size`. The first
+    /// `finished` columns of each tile are already computed, and must not be written.
     fn bind(
         &mut self,
         feeds: &Feeds,
@@ -258,7 +269,7 @@ impl<'a> Machine<'a> {
                 cursor.start,
                 grid.strides().map(|it| it * dtype.size() as isize),
             ));
-            // An epilogue finds its product in the cache.
+            // An epilogue's matmul result is still in the cache, so it needs no prefetching.
             let is_cold = grid.size()[0] * grid.size()[1] >= compiled.tile_len()
                 && (grid.size()[0] == 1 || grid.strides()[0] != 0)
                 && (!compiled.reads_product || compiled.inputs.contains(&slot));
@@ -322,7 +333,7 @@ impl<'a> Machine<'a> {
         for at in 0..self.binding.staged.len() {
             let (index, held) = &mut self.binding.staged[at];
             let (slot, tile) = (feeds[*index].0, feeds[*index].1.part(corner, size));
-            // A broadcast may make a tile the same as the one before.
+            // With a broadcast, this tile may be the same as the previous one, which is already staged.
             if held.replace(tile.address()) != Some(tile.address()) {
                 self.stage(slot, tile);
             }
@@ -335,10 +346,10 @@ impl<'a> Machine<'a> {
         };
         let cursor = |slot: u16| &self.cursors[usize::from(slot)];
         for work in compiled.code.iter() {
-            // SAFETY: the code takes only operands, constants and earlier results, all of which were
-            // just set for this tile. A result is a register that none of its arguments is in, or an
-            // output, which is ours alone and as an argument has the same cursor. Chains take one
-            // float dtype. Kernels that give bools give 0 or 1.
+            // SAFETY: the code reads only operands, constants and earlier results, all of which were just set for this
+            // tile. A result is either a register that holds none of its arguments, or an output, to which we have
+            // exclusive access and which has the same cursor when it is also an argument. All operands of a chain have
+            // one float dtype. Kernels that produce bools write 0 or 1.
             unsafe {
                 match work {
                     Work::Kernel(kernel, args, result) => kernel(
@@ -401,7 +412,7 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Brings a tile into the register of its slot. What repeats along an axis is brought once.
+    /// Copies a tile into the register of its slot. Values that are broadcast along an axis are copied only once.
     fn stage(&mut self, slot: usize, grid: Grid) {
         let (isa, dtype, [rows, columns]) =
             (self.compiled.isa, self.compiled.held[slot], grid.size());
@@ -416,13 +427,13 @@ impl<'a> Machine<'a> {
             Cursor::new(start, dtype, if down { size[1] as isize } else { 0 }, across);
     }
 
-    /// A register that is to hold a tile of this size. It must not be asked for again while it is in use.
+    /// Returns register `index`, to hold a tile of this size. The caller must not request it again while it is in use.
     #[inline]
     fn register(&self, index: usize, dtype: DType, [rows, columns]: [usize; 2]) -> &'a mut [u64] {
         assert!(rows * columns * dtype.size() <= TILE_BYTES);
         assert!(index * REGISTER_WORDS < self.compiled.register_words());
-        // SAFETY: `new` made room for this register. Its users in this module write to it only between
-        // streams, and never ask for one twice.
+        // SAFETY: `new` made room for this register. Its users in this module write to it only while no `Stream` is
+        // running, and never hold two slices of one register.
         unsafe {
             slice::from_raw_parts_mut(self.registers.add(index * REGISTER_WORDS), TILE_BYTES / 8)
         }
@@ -435,7 +446,7 @@ impl Compiled {
     }
 }
 
-/// The numbers of those that are set.
+/// Iterates over the indices of the set bits.
 #[inline]
 fn bits(mut set: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -450,7 +461,7 @@ fn is_direct(grid: Grid, dtype: DType) -> bool {
     grid.has_dense_rows() && grid.dtype() == dtype
 }
 
-/// A cursor over the tile itself, if kernels that take this dtype can work on it where it is.
+/// Returns a cursor over the tile's own memory, if kernels for `dtype` can work on the tile in place.
 #[inline]
 fn in_place(tile: Grid, dtype: DType) -> Option<Cursor> {
     let [rows, columns] = tile.size();

@@ -1,6 +1,6 @@
-//! The hand-off: how a caller's tasks reach helpers, and how it learns that they are done.
+//! The lock-free hand-off: how a caller's tasks reach helper threads, and how the caller learns that they are done.
 //!
-//! The atomics come from the parent module, so that `tests/suite/hand_off.rs` can give it loom's.
+//! The atomics come from the parent module, so that `tests/hand_off/models.rs` can substitute loom's atomics.
 #![allow(unsafe_code)]
 
 use std::{
@@ -15,7 +15,7 @@ use super::{
     hint, lock, thread,
 };
 
-pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
+pub type TaskFn<'a> = &'a (dyn Fn(usize) + Sync);
 
 #[derive(Default)]
 pub struct Board {
@@ -27,21 +27,22 @@ pub struct Board {
 
 #[derive(Default)]
 struct Offer {
-    /// The unclaimed tasks: their start in the high half, their end in the low.
+    /// The range of unclaimed tasks, with its start in the high 32 bits and its end in the low 32 bits.
     unclaimed: AtomicU64,
-    /// Points to the caller's [`Task`], for those who hold a claim.
+    /// Points to the caller's [`TaskFn`]. Only a thread that has claimed a task may follow the pointer.
     task: AtomicPtr<()>,
 }
 
-/// Keeps what a thread spins on away from what others write: each meeting moves a line between cores.
+/// Gives a value its own cache line, so that a thread spinning on it is not disturbed by writes to other fields. False
+/// sharing would move the line between cores each time.
 #[derive(Default)]
 #[repr(align(128))]
 struct OwnLine<T>(T);
 
 impl Board {
-    /// Runs `task` for each index below `count`. It calls `announce` once they are on offer, unless
-    /// the board is taken, as it is for a nested call.
-    pub fn share(&self, count: u32, task: Task, announce: impl FnOnce()) {
+    /// Runs `task` for each index below `count`, and calls `announce` once helpers can claim the tasks. If the board is
+    /// already in use, as in a nested call, the caller runs all tasks itself and does not call `announce`.
+    pub fn share(&self, count: u32, task: TaskFn, announce: impl FnOnce()) {
         if self.in_use.swap(true, Acquire) {
             return (0..count as usize).for_each(task);
         }
@@ -50,8 +51,8 @@ impl Board {
 
         let round = Round { board: self, count: count.into() };
         announce();
-        // The caller takes from the front and helpers from the back, so from call to call the same
-        // data tends to meet the same core's cache.
+        // The caller takes tasks from the front and helpers from the back, so from call to call the same data tends to
+        // stay in the same core's cache.
         while let Some((index, _)) = self.claim(|word| word + (1 << 32)) {
             task(index);
         }
@@ -67,7 +68,7 @@ impl Board {
         while let Some((_, end)) = self.claim(|word| word - 1) {
             // SAFETY: the claim acquired the caller's store of this pointer, and the caller keeps
             // the task alive until `finished_by_helpers` counts this claim.
-            let task = unsafe { *self.offer.0.task.load(Relaxed).cast::<Task>() };
+            let task = unsafe { *self.offer.0.task.load(Relaxed).cast::<TaskFn>() };
             if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| task(end - 1))) {
                 *lock(&self.helper_panic) = Some(payload);
             }
@@ -79,7 +80,7 @@ impl Board {
         finished > 0
     }
 
-    /// Takes a task off one end, and returns the range as it was before.
+    /// Claims a task at one end of the unclaimed range, and returns the range as it was before the claim.
     fn claim(&self, shrink: impl Fn(u64) -> u64) -> Option<(usize, usize)> {
         let halves = |word: u64| ((word >> 32) as usize, word as u32 as usize);
         let take = |word| (halves(word).0 < halves(word).1).then(|| shrink(word));
@@ -87,18 +88,18 @@ impl Board {
     }
 }
 
-/// Withdraws the unclaimed tasks and waits for the claimed ones, also when the caller unwinds.
+/// A guard that withdraws the unclaimed tasks and waits for the claimed ones, even if the caller unwinds.
 struct Round<'a> {
     board: &'a Board,
     count: u64,
 }
 
 impl Round<'_> {
-    /// Returns a helper's panic.
+    /// Ends the round, and returns the payload of a helper's panic if there was one.
     fn close(&self) -> Option<Box<dyn Any + Send>> {
         let board = self.board;
         let claimed = self.count - u64::from(board.offer.0.unclaimed.swap(0, Relaxed) as u32);
-        // Never rayon's waiting, which steals jobs: one would run under the caller's context.
+        // Spin rather than wait through rayon, which steals jobs: a stolen job would run under the caller's context.
         let mut spins = 0u32;
         while board.finished_by_helpers.0.load(Acquire) < claimed as usize {
             spins = spins.saturating_add(1);

@@ -1,4 +1,4 @@
-//! Sharing one call's tasks with helper threads.
+//! Shares one call's tasks with helper threads.
 //!
 //! A fork-join into a sleeping pool costs tens of microseconds, more than many whole calls. So the
 //! caller offers its tasks, starts on them itself, and waits only for those that a helper has
@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use board::{Board, Task};
+use board::{Board, TaskFn};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::base::{cores, lock};
@@ -24,10 +24,11 @@ use crate::base::{cores, lock};
 /// Long enough to bridge the small serial calls between two large ones in a training step.
 const LINGER: Duration = Duration::from_micros(200);
 
-/// So often an idle helper looks for tasks before it looks at the clock and at the other callers.
+/// An idle helper polls for tasks this many times between checks of the clock and of the number of busy threads.
 const SPINS: usize = 128;
 
-/// Callers and helpers at work in the whole process. Helpers come only while cores are left over.
+/// The number of callers and helpers at work in the whole process. Helpers are started only while there are spare
+/// cores.
 static BUSY: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts one thread as [`BUSY`].
@@ -46,7 +47,7 @@ impl Drop for Busy {
     }
 }
 
-/// What one table shares with its helpers.
+/// The state that one kernel table shares with its helper threads.
 #[derive(Default)]
 pub struct Workers {
     board: Board,
@@ -55,7 +56,7 @@ pub struct Workers {
 
 impl Workers {
     /// Runs `task` for each index below `count`, on at most `threads` threads.
-    pub fn run(self: &Arc<Self>, threads: usize, count: u32, task: Task) {
+    pub fn run(self: &Arc<Self>, threads: usize, count: u32, task: TaskFn) {
         let mut _caller = None;
         self.board.share(count, task, || {
             _caller = Some(Busy::new());
@@ -71,7 +72,7 @@ impl Workers {
             self.helpers.fetch_add(1, Relaxed);
             let (workers, busy, callers_core) = (self.clone(), Busy::new(), cores::current());
             pool.spawn(move || {
-                // In a virtual machine, Linux often wakes a thread on the core of its waker.
+                // In a virtual machine, Linux often wakes a thread on the core of the thread that woke it.
                 cores::leave(callers_core);
                 workers.linger();
                 workers.helpers.fetch_sub(1, Relaxed);
@@ -95,7 +96,8 @@ impl Workers {
     }
 }
 
-/// The pool, unless it cannot start or this is the child of a fork, where its threads are gone.
+/// Returns the thread pool, or `None` if it cannot start or this process is the child of a fork, where the pool's
+/// threads are gone.
 fn pool() -> Option<&'static ThreadPool> {
     static POOL: OnceLock<(u32, Option<ThreadPool>)> = OnceLock::new();
     let (creator, pool) = POOL.get_or_init(|| {
