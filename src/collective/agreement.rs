@@ -1,6 +1,8 @@
-//! Before any data moves, the ranks make sure that they all mean the same call and can all make it.
+//! Before any data moves, the ranks check that they are all making the same call, and that each has prepared it
+//! successfully.
 //!
-//! That takes one small reduction, of a digest. Only if it shows a difference do they trade words.
+//! The check is one small all-reduce of a hash of the call. The ranks exchange text descriptions only if it reveals a
+//! mismatch or a failure.
 
 use mpi::{collective::SystemOperation, traits::*};
 
@@ -10,11 +12,11 @@ use crate::{
     blob::View,
 };
 
-/// The bytes that a rank has to explain itself.
+/// The size in bytes of the text that each rank sends to describe its call or its error.
 const STATEMENT: usize = 400;
 const LEAVING: &str = "leaving";
 
-/// What a rank was asked, in words.
+/// A text description of the call that a rank is making.
 pub struct Request {
     call: String,
     dtypes: Vec<String>,
@@ -30,7 +32,8 @@ impl Request {
         Request { call, dtypes, shapes }
     }
 
-    /// `prepared`, if all ranks have this request and have prepared it. Otherwise all get an error.
+    /// Returns `prepared` if all ranks have the same request and all have prepared it. Otherwise every rank gets an
+    /// error.
     pub fn settle<T>(&self, link: &Link, prepared: Result<T>) -> Result<T> {
         require_running()?;
         if let Some(rank) = link.leaver.get() {
@@ -52,7 +55,7 @@ impl Request {
         )))
     }
 
-    /// The first thing on which the ranks differ. All of them find the same one.
+    /// Builds an error for the first mismatch between the ranks. Every rank finds the same mismatch.
     fn difference(&self, link: &Link) -> Error {
         let calls = statements(link, &self.call);
         if let Some(rank) = calls.iter().position(|call| call == LEAVING) {
@@ -84,7 +87,7 @@ impl Request {
     }
 }
 
-/// Those that preparing a call can give.
+/// The kinds of error that preparing a call can return.
 const KINDS: [ErrorKind; 5] = [
     ErrorKind::Device,
     ErrorKind::Shape,
@@ -97,7 +100,7 @@ fn position_of_kind(error: &Error) -> i64 {
     KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0) as i64
 }
 
-/// Meets the other ranks, in whatever call they are, for the last time.
+/// Tells the other ranks that this rank is leaving, by joining the agreement of whichever call they are in.
 pub fn leave(link: &Link) {
     let request = Request { call: LEAVING.into(), dtypes: Vec::new(), shapes: Vec::new() };
     let _ = request.settle(link, Ok(()));
@@ -107,7 +110,7 @@ fn has_left(rank: usize) -> Error {
     error!(Device, "rank {rank} has left the team")
 }
 
-/// FNV-1a, which unlike the standard library's hash is the same in every build.
+/// Hashes with FNV-1a, which unlike the standard library's hash is the same in every build.
 fn digest<'a>(words: impl Iterator<Item = &'a String>) -> i64 {
     let bytes = words.flat_map(|word| word.bytes().chain([0]));
     bytes.fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| {
@@ -121,7 +124,7 @@ fn greatest<const N: usize>(link: &Link, own: [i64; N]) -> [i64; N] {
     all
 }
 
-/// What each rank says.
+/// Gathers one string from each rank.
 fn statements(link: &Link, own: &str) -> Vec<String> {
     let (mut own, mut all) = (own.as_bytes().to_vec(), vec![0; STATEMENT * link.place.size]);
     own.resize(STATEMENT, 0);

@@ -1,4 +1,4 @@
-//! A communicator of our own, and the messages of bytes that go over it.
+//! A private MPI communicator, and the broadcast and all-gather of raw bytes over it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -19,7 +19,8 @@ use mpi::{
 
 use crate::base::{Result, ensure};
 
-/// The most bytes in one message. MPI counts in 32 bits, and a piece of this size stays in the caches.
+/// The maximum size of one message in bytes. MPI's counts are 32-bit, and a message of this size stays in the CPU
+/// caches.
 pub const PIECE: usize = 4 << 20;
 
 pub struct Place {
@@ -33,7 +34,7 @@ pub struct Link {
     pub place_on_host: Place,
     /// The first rank that is known to have dropped its team.
     pub leaver: Cell<Option<usize>>,
-    /// Present if we started MPI. It comes last, so that it is dropped last.
+    /// Set if this crate initialised MPI. It is the last field, so that it is dropped last.
     _universe: Option<Rc<Universe>>,
 }
 
@@ -54,7 +55,7 @@ impl Link {
         require_thread()?;
         ensure!(!theirs.test_inter(), Argument, "it is an inter-communicator: merge it first");
         let communicator = theirs.duplicate();
-        // The bindings drop MPI's statuses, so an inherited handler that returns would hide a failure.
+        // The bindings ignore MPI's status codes, so an inherited error handler that returns would hide failures.
         // SAFETY: the communicator is alive, and the handler is a predefined one.
         unsafe { ffi::MPI_Comm_set_errhandler(communicator.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL) };
         let place =
@@ -73,7 +74,7 @@ impl Link {
         bytes.chunks_mut(PIECE).for_each(|piece| root.broadcast_into(piece));
     }
 
-    /// `all` has room for each rank's `own`.
+    /// Gathers each rank's `own` into `all`, which must have room for the bytes of all ranks.
     pub fn all_gather(&self, own: &[u8], all: &mut [u8]) {
         if own.len() <= PIECE && i32::try_from(all.len()).is_ok() {
             return self.communicator.all_gather_into(own, all);
@@ -89,7 +90,7 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // Freeing a communicator after the application has ended MPI would abort the process.
+        // Freeing a communicator after the application has finalised MPI would abort the process.
         if environment::is_finalized() {
             mem::forget(mem::replace(&mut self.communicator, SimpleCommunicator::world()));
         }
@@ -109,11 +110,12 @@ pub fn require_running() -> Result<()> {
 fn require_thread() -> Result<()> {
     static USER: OnceLock<ThreadId> = OnceLock::new();
     let (this, mut is_main) = (thread::current().id(), 0);
-    // SAFETY: MPI is running, and lets any thread ask this.
+    // SAFETY: MPI is running, and allows any thread to call this function.
     unsafe { ffi::MPI_Is_thread_main(&mut is_main) };
     let may_call = match environment::threading_support() {
         Threading::Single | Threading::Funneled => is_main != 0,
-        // Any one thread at a time, which only keeping to one can ensure.
+        // MPI allows any thread, but only one at a time. The only way to guarantee that is to always use the same
+        // thread.
         Threading::Serialized => *USER.get_or_init(|| this) == this,
         Threading::Multiple => true,
     };

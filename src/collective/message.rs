@@ -1,4 +1,4 @@
-//! Operands as the dense runs of host memory that MPI takes.
+//! Packs operands into the contiguous host memory that MPI needs, and unpacks the results.
 #![allow(unsafe_code)]
 
 use std::{mem, slice};
@@ -10,10 +10,10 @@ use crate::{
     expr::assign,
 };
 
-/// Some operands, one after another in their logical order.
+/// One or more operands, concatenated, each in row-major order.
 pub struct Message<'a> {
     parts: Vec<ViewMut<'a>>,
-    /// Holds them, unless there is one that can travel from where it is.
+    /// A packed copy of the operands. It is `None` if there is a single operand that can be sent in place.
     packed: Option<Blob>,
 }
 
@@ -23,7 +23,8 @@ impl<'a> Message<'a> {
         Message::new(vec![view], dtype)
     }
 
-    /// Small operands share a message. Which do follows from shapes and dtypes, as ranks may differ in all else.
+    /// Groups operands into messages, so that small operands share one. The grouping depends only on shapes and dtypes,
+    /// because everything else may differ between ranks.
     pub fn all(
         views: &'a mut [ViewMut],
         in_transit: impl Fn(DType) -> DType,
@@ -52,7 +53,7 @@ impl<'a> Message<'a> {
         Ok(messages)
     }
 
-    /// All that can fail happens here, before the ranks agree to go ahead.
+    /// Everything that can fail happens here, before the ranks agree to go ahead.
     fn new(parts: Vec<ViewMut<'a>>, dtype: DType) -> Result<Message<'a>> {
         let is_ready =
             matches!(&parts[..], [only] if only.dtype() == dtype && only.layout().is_dense());
@@ -66,7 +67,7 @@ impl<'a> Message<'a> {
         self.packed.as_mut().map_or_else(|| self.parts[0].reborrow(), Blob::view_mut)
     }
 
-    /// For MPI, which stores nothing here but other ranks' elements of the same dtype.
+    /// The raw bytes for MPI, which only ever overwrites them with other ranks' elements of the same dtype.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
         let whole = self.whole();
         with_element!(whole.dtype(), T => {
@@ -77,7 +78,7 @@ impl<'a> Message<'a> {
         })
     }
 
-    /// Writes what has arrived to the operands.
+    /// Copies the received data back to the operands.
     pub fn deliver(self) -> Result<()> {
         let (Some(packed), mut start) = (self.packed, 0) else { return Ok(()) };
         for mut part in self.parts {
@@ -90,7 +91,7 @@ impl<'a> Message<'a> {
     }
 }
 
-/// On the thread's device, so that a GPU sends one buffer to the host rather than many.
+/// Packs the operands on the thread's device, so that a GPU downloads one buffer rather than many.
 fn pack(parts: &[ViewMut], dtype: DType) -> Result<Blob> {
     let (mut packed, mut start) = (Blob::zeros([parts.iter().map(ViewMut::len).sum()], dtype)?, 0);
     for part in parts {

@@ -1,4 +1,4 @@
-//! Collective operations among processes, over MPI. Needs the feature `mpi`.
+//! Collective operations between processes over MPI, like `torch.distributed`. Needs the feature `mpi`.
 //!
 //! ```
 //! # use blobmath::*;
@@ -9,15 +9,15 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! Every rank makes the same calls in the same order, on operands of the same shapes and dtypes.
-//! Their strides and devices may differ. What is on a GPU goes by way of the host.
+//! Every rank must make the same calls in the same order, on operands of the same shapes and dtypes. Strides and
+//! devices may differ between ranks. Data on a GPU is staged through the host.
 //!
 //! # Errors
 //!
-//! Each call first has the ranks compare what they were asked. If they differ, if one has a bad
-//! argument or no memory, or if one has dropped its [`Team`], all get an error and nothing is
-//! written. Where the ranks differ, its kind is `Shape`, `DType` or `Argument`, and where one has
-//! left, `Device`. If a process dies or the network fails, MPI ends the whole job.
+//! Each call starts with the ranks comparing their arguments. If the calls differ, if a rank has a bad argument or is
+//! out of memory, or if a rank has dropped its [`Team`], every rank gets an error and nothing is written. The error's
+//! kind is `Shape`, `DType` or `Argument` if the calls differ, and `Device` if a rank has left. If a process dies or
+//! the network fails, MPI aborts the whole job.
 
 mod agreement;
 mod link;
@@ -39,13 +39,14 @@ use crate::{
     blob::{AsView, AsViewMut, Blob, View, ViewMut},
 };
 
-/// Some processes that compute together. It stays on the thread that made it.
+/// A group of processes that compute together, like PyTorch's `ProcessGroup`. It stays on the thread that created it.
 ///
-/// Making it and dropping it are collective too: they wait for the other ranks.
+/// Creating and dropping a team are collective operations too: they wait for the other ranks.
 pub struct Team(Link);
 
 impl Team {
-    /// All processes of the job. It starts MPI if nobody has, and then the last such team ends it.
+    /// Creates a team of all processes in the job. If MPI is not yet initialised, this initialises it, and MPI is then
+    /// finalised when the last team is dropped.
     ///
     /// ```
     /// # use blobmath::*;
@@ -56,12 +57,13 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// `Device` once MPI has ended, since it cannot start again, and on a thread that may not use it.
+    /// `Device` if MPI has been finalised, since it cannot be initialised again, or if this thread may not call MPI.
     pub fn world() -> Result<Team> {
         Link::world().map(Team).map_err(|error| error.during("world"))
     }
 
-    /// The processes of a communicator that the application has. Its own messages are not disturbed.
+    /// Creates a team from one of the application's communicators. The team uses a duplicate, so the application's own
+    /// messages are not disturbed.
     ///
     /// ```
     /// # use blobmath::{collective::{Team, mpi}, *};
@@ -78,7 +80,7 @@ impl Team {
         Link::of(communicator).map(Team).map_err(|error| error.during("Team::of"))
     }
 
-    /// This process's number, from 0.
+    /// This process's rank, counting from 0, like `torch.distributed.get_rank`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -92,7 +94,7 @@ impl Team {
         self.0.place.rank
     }
 
-    /// The number of processes.
+    /// The number of processes, like `torch.distributed.get_world_size`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -104,7 +106,7 @@ impl Team {
         self.0.place.size
     }
 
-    /// This process's number among those on its host, by which it can pick a GPU.
+    /// This process's rank among the processes on its host, like `LOCAL_RANK` under `torchrun`. Use it to pick a GPU.
     ///
     /// ```
     /// # use blobmath::*;
@@ -116,7 +118,7 @@ impl Team {
         self.0.place_on_host.rank
     }
 
-    /// The number of processes that share this host's cores.
+    /// The number of the team's processes on this host, which share its cores.
     ///
     /// ```
     /// # use blobmath::*;
@@ -129,10 +131,11 @@ impl Team {
         self.0.place_on_host.size
     }
 
-    /// Sets each element to the `Sum`, `Mean`, `Max` or `Min` of that element on all ranks.
+    /// Replaces each element with its `Sum`, `Mean`, `Max` or `Min` over all ranks, like
+    /// `torch.distributed.all_reduce`.
     ///
-    /// 16-bit floats add in `f32` and round once. Integers wrap at their own width, and have no
-    /// `Mean`; bools have only `Max` and `Min`. NaN propagates.
+    /// 16-bit floats are added in `f32` and rounded once. Integers wrap at their own width, and do not support `Mean`.
+    /// Bools support only `Max` and `Min`. NaN propagates.
     ///
     /// ```
     /// # use blobmath::*;
@@ -151,8 +154,8 @@ impl Team {
             .map_err(|error| error.during("all_reduce"))
     }
 
-    /// [`Team::all_reduce`] on each of a list, such as a model's gradients. The small ones travel
-    /// together, in messages of some MiB.
+    /// Applies [`Team::all_reduce`] to each blob in a list, such as a model's gradients. Small blobs are bucketed into
+    /// messages of a few MiB.
     ///
     /// ```
     /// # use blobmath::*;
@@ -176,7 +179,7 @@ impl Team {
         self.reduce(reducer, &mut views).map_err(|error| error.during("all_reduce_many"))
     }
 
-    /// Gives every rank the elements of the rank `root`.
+    /// Copies `blob` from rank `root` to every other rank, like `torch.distributed.broadcast`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -194,8 +197,11 @@ impl Team {
         self.spread(root, blob.as_view_mut()).map_err(|error| error.during("broadcast"))
     }
 
-    /// `all[r]` becomes the `own` of rank `r`. The shape of `all` is the size followed by that of
-    /// `own`, or [agrees](crate#rules-that-hold-everywhere) with that.
+    /// Gathers `own` from every rank, so that `all[r]` holds the `own` of rank `r`, like
+    /// `torch.distributed.all_gather_into_tensor`.
+    ///
+    /// The shape of `all` must be the number of ranks followed by the shape of `own`, or must
+    /// [agree](crate#rules-that-hold-everywhere) with that shape.
     ///
     /// ```
     /// # use blobmath::*;
@@ -266,7 +272,7 @@ impl Team {
 }
 
 impl Drop for Team {
-    /// Ranks that still wait in a call get an error, rather than waiting for ever.
+    /// Tells the other ranks, so that any that are waiting in a call get an error instead of hanging.
     fn drop(&mut self) {
         agreement::leave(&self.0);
     }

@@ -1,7 +1,7 @@
-//! How elements of different ranks combine.
+//! The reduction operators of all-reduce.
 //!
-//! MPI's own sum serves `f32` and `f64`. Its other operations differ among libraries on NaN, on
-//! overflow and on unsigned integers, so those are functions of ours that it calls.
+//! Sums of `f32` and `f64` use MPI's built-in sum. MPI libraries differ in how their other operators treat NaN,
+//! overflow and unsigned integers, so all other reductions are user-defined MPI operators.
 #![allow(unsafe_code)]
 
 use std::{
@@ -28,7 +28,7 @@ use crate::{
 pub struct Reduction {
     reducer: Reducer,
     ranks: usize,
-    /// Where a piece's result arrives.
+    /// Receives the result for one piece of a message.
     scratch: Blob,
 }
 
@@ -142,7 +142,8 @@ impl Rule for Least {
     }
 }
 
-/// Between two zeros or two NaNs the bits decide, so that ranks which meet them in another order agree.
+/// Returns the maximum or the minimum. Ties between two zeros or two NaNs are broken by their bits, so that ranks get
+/// the same result whatever order they combine values in.
 fn extreme<T: Element + PartialOrd>(wanted: Ordering, x: T, y: T) -> T {
     let is_nan = |it: T| it.partial_cmp(&it).is_none();
     let by_value =
@@ -157,14 +158,14 @@ fn extreme<T: Element + PartialOrd>(wanted: Ordering, x: T, y: T) -> T {
 
 /// # Safety
 ///
-/// As MPI calls it: both buffers hold `len` valid `T`s, and are apart.
+/// Both buffers must hold `len` valid `T`s and must not overlap, as is the case when MPI calls this function.
 unsafe extern "C" fn combine<T: Element + PartialOrd, R: Rule>(
     others: *mut c_void,
     totals: *mut c_void,
     len: *mut c_int,
     _: *mut MPI_Datatype,
 ) {
-    // SAFETY: the caller's promise. MPI's own buffers need not be aligned.
+    // SAFETY: the caller guarantees that the buffers are valid. MPI's own buffers need not be aligned.
     unsafe {
         for index in 0..*len as usize {
             let (other, total) = (others.cast::<T>().add(index), totals.cast::<T>().add(index));

@@ -1,3 +1,5 @@
+//! Configures and opens a context.
+
 use std::{
     env,
     hash::{BuildHasher, RandomState},
@@ -11,10 +13,10 @@ use crate::{
     table::Setup,
 };
 
-/// More than this cannot help, and would only overflow the arithmetic that splits work.
+/// More threads than this cannot help, and could overflow the arithmetic that splits work.
 const MAX_THREADS: usize = 4096;
 
-/// The settings of a [`Context`] that is yet to be built.
+/// Configures a [`Context`] before it is built.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ContextBuilder {
@@ -42,7 +44,7 @@ impl ContextBuilder {
         }
     }
 
-    /// The settings of a thread that pinned nothing.
+    /// The default settings for a thread that has not pinned a context, taken from environment variables.
     pub(super) fn from_environment() -> Result<Self> {
         let variable = |name| {
             Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|it| !it.is_empty())
@@ -57,8 +59,8 @@ impl ContextBuilder {
         Ok(builder.threads(threads.ok_or_else(refusal)?))
     }
 
-    /// How many threads one call may use, the caller included. By default there is one for each
-    /// core. Results do not depend on it.
+    /// Sets how many threads one call may use, including the caller, like `torch.set_num_threads`. The default is one
+    /// for each core. Results do not depend on the thread count.
     ///
     /// ```
     /// # use blobmath::*;
@@ -70,7 +72,8 @@ impl ContextBuilder {
         ContextBuilder { threads: Some(threads), ..self }
     }
 
-    /// Seeds the generator, which otherwise seeds itself from the system.
+    /// Seeds the random number generator, like `torch.manual_seed`. By default the seed comes from the operating
+    /// system.
     ///
     /// ```
     /// # use blobmath::*;
@@ -82,8 +85,8 @@ impl ContextBuilder {
         ContextBuilder { seed: Some(seed), ..self }
     }
 
-    /// [`Context::pin`] also binds the thread to these cores, and their number becomes the default
-    /// thread budget. Helper threads are shared, and not bound to them. Linux only.
+    /// Makes [`Context::pin`] also bind the thread to these cores, whose number becomes the default thread budget.
+    /// Helper threads are shared between contexts, and are not bound. Linux only.
     ///
     /// ```
     /// # use blobmath::*;
@@ -97,8 +100,8 @@ impl ContextBuilder {
         ContextBuilder { cores: Some(cores.into()), ..self }
     }
 
-    /// The bytes that this context may have allocated at once, its cache included. The header of a
-    /// file that it opens must also fit.
+    /// Limits the bytes that this context may have allocated at once, including its buffer cache. The header of any
+    /// file that it opens must also fit within the limit.
     ///
     /// ```
     /// # use blobmath::*;
@@ -110,8 +113,9 @@ impl ContextBuilder {
         ContextBuilder { memory_limit: bytes, ..self }
     }
 
-    /// Lets products, convolutions and attention round their `f32` factors, forward and backward. No model
-    /// code changes, and weights, norms, losses and optimisers stay `f32`.
+    /// Lets matrix products, convolutions and attention round their `f32` operands, in both the forward and the
+    /// backward pass, much like `torch.set_float32_matmul_precision`. Model code needs no changes, and weights, norms,
+    /// losses and optimisers stay in `f32`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -124,8 +128,8 @@ impl ContextBuilder {
         ContextBuilder { precision, ..self }
     }
 
-    /// Has [`Stats`](crate::Stats) list the calls, the time, and the GFLOP/s or GB/s of each operation.
-    /// On a GPU, each operation then waits for its kernels.
+    /// Turns on profiling: [`Stats`](crate::Stats) then lists the call count, the time, and the GFLOP/s or GB/s of each
+    /// operation. On a GPU, each operation then waits for its kernels to finish.
     ///
     /// ```
     /// # use blobmath::*;
@@ -138,8 +142,9 @@ impl ContextBuilder {
         ContextBuilder { profile: on, ..self }
     }
 
-    /// Makes it an error for an expression to give a NaN. The error names the first operation, forward or
-    /// backward, that made it. Each evaluation then runs twice, so this is for debugging.
+    /// Makes it an error for an expression to produce a NaN, much like `torch.autograd.detect_anomaly`. The error names
+    /// the first operation, forward or backward, that produced the NaN. Each evaluation then runs twice, so use this
+    /// only for debugging.
     ///
     /// ```
     /// # use blobmath::*;
@@ -152,7 +157,7 @@ impl ContextBuilder {
         ContextBuilder { checks_nan: on, ..self }
     }
 
-    /// Opens the device.
+    /// Opens the device and builds the context.
     ///
     /// ```
     /// # use blobmath::*;
@@ -162,7 +167,7 @@ impl ContextBuilder {
     ///
     /// # Errors
     ///
-    /// `Argument` for no threads or no cores, and `Device` if it cannot be opened.
+    /// `Argument` if the thread count is 0 or the list of cores is empty, and `Device` if the device cannot be opened.
     pub fn build(self) -> Result<Context> {
         let device = self.device.clone();
         let explain = |error: Error| match error.kind() {
@@ -186,7 +191,7 @@ impl ContextBuilder {
         let cache = Arc::new(Cache::new(self.memory_limit)?);
         let setup = Setup { ordinal: 0, threads: threads.min(MAX_THREADS), cache };
         let table = registry::open_for_front_end(&self.device, &setup)?;
-        // The standard library draws its hash keys from the system.
+        // The standard library seeds its hash keys from the operating system.
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         let mut session = Session::new(
             self.device,

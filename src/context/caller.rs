@@ -1,4 +1,4 @@
-//! The place in the user's program that errors and the profile speak of, and the precision that holds there.
+//! Tracks the location in the user's code that errors and the profile report, and the precision in effect there.
 
 use std::{cell::Cell, fmt, panic::Location};
 
@@ -8,9 +8,10 @@ use crate::base::Precision;
 pub struct Caller {
     pub location: &'static Location<'static>,
     pub label: Option<&'static str>,
-    /// Present inside `with_precision`.
+    /// Set inside `with_precision`.
     pub precision: Option<Precision>,
-    /// The user's call that this is a part of. In a backward pass, the forward call whose gradient it is.
+    /// The name of the user's call that this step is part of. In a backward pass, it names the forward call that is
+    /// being differentiated.
     pub name: Option<&'static str>,
     pub is_backward: bool,
 }
@@ -19,15 +20,15 @@ pub struct Caller {
 struct Scope {
     precision: Option<Precision>,
     label: Option<&'static str>,
-    /// The user's own call, while the operations that it is composed of are built.
+    /// The name and location of the user's call, while the operations that it is composed of are being built.
     outer: Option<(&'static str, &'static Location<'static>)>,
-    /// The forward call, while its gradient is built.
+    /// The name of the forward call, while its gradient is being built.
     gradient_of: Option<&'static str>,
 }
 
 thread_local!(static SCOPE: Cell<Scope> = const { Cell::new(Scope { precision: None, label: None, outer: None, gradient_of: None }) });
 
-/// Brings the earlier scope back when it is dropped.
+/// A guard that restores the previous scope when it is dropped.
 pub struct Entered(Scope);
 
 impl Caller {
@@ -45,7 +46,8 @@ impl Caller {
         Caller { location, label, precision, name, is_backward: gradient_of.is_some() }
     }
 
-    /// Has what follows count as this caller's call of `name`, unless it is part of another call.
+    /// Attributes the operations that follow to this caller's call of `name`, unless they are already part of an
+    /// enclosing call.
     pub fn enter(self, name: &'static str) -> Entered {
         let outer = SCOPE.get().outer.or(Some((name, self.location)));
         let (Caller { precision, label, .. }, gradient_of) =
@@ -53,14 +55,14 @@ impl Caller {
         Entered(SCOPE.replace(Scope { precision, label, outer, gradient_of }))
     }
 
-    /// Has what follows count as the gradient of this caller's step, which is called `name`.
+    /// Attributes the operations that follow to the gradient of this caller's step, which is called `name`.
     pub fn enter_backward(self, name: &'static str) -> Entered {
         let Caller { precision, label, location, .. } = self;
         let (outer, gradient_of) = (Some(("grad", location)), self.name.or(Some(name)));
         Entered(SCOPE.replace(Scope { precision, label, outer, gradient_of }))
     }
 
-    /// The name of the user's call, of which the operation `own` may be a part.
+    /// Returns the name of the enclosing user call, or `own` if the operation is not part of one.
     pub fn operation(own: &'static str) -> &'static str {
         SCOPE.get().outer.map_or(own, |(name, _)| name)
     }

@@ -1,6 +1,6 @@
-//! The calling thread's context.
+//! Reads and changes the state of the calling thread's context: its device, random generator, precision and statistics.
 //!
-//! Each function fails only if that context cannot be opened or reached, or its device fails.
+//! These functions fail only if the context cannot be opened or accessed, or if its device fails.
 //!
 //! ```
 //! # use blobmath::*;
@@ -38,7 +38,7 @@ pub fn device() -> Result<Device> {
     with_session("device", |session| Ok(session.device.clone()))
 }
 
-/// Runs `work` on one thread of the CPU and in full precision, whatever the context is, but within its memory limit.
+/// Runs `work` on one CPU thread in full precision, whatever the context's device, but within its memory limit.
 #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
 pub(crate) fn on_host<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     let mut host = Context(Some(with_session("on_host", Session::take_serial_host)?));
@@ -50,7 +50,7 @@ pub(crate) fn on_host<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     result
 }
 
-/// The cache of the context's buffers.
+/// The context's buffer cache.
 pub(crate) fn cache() -> Result<Arc<Cache>> {
     with_session("cache", |session| Ok(session.transfers.cache.clone()))
 }
@@ -60,12 +60,12 @@ pub(crate) fn threads() -> Result<usize> {
     with_session("threads", |session| Ok(session.threads))
 }
 
-/// Whether the device computes in the host's memory, so that reading a result costs no wait.
+/// Whether the device computes in host memory, so that reading a result needs no synchronisation.
 pub(crate) fn is_on_host() -> Result<bool> {
     with_session("is_on_host", |session| Ok(session.transfers.device.is_none()))
 }
 
-/// As [`Device::describe`], with this context's own thread budget.
+/// Describes the current device like [`Device::describe`], but with this context's thread budget.
 ///
 /// ```
 /// # use blobmath::*;
@@ -76,7 +76,7 @@ pub fn describe() -> Result<String> {
     with_session("describe", |session| Ok(session.describe()))
 }
 
-/// Restarts the generator from `seed`.
+/// Restarts the random number generator from `seed`, like `torch.manual_seed`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -92,7 +92,7 @@ pub fn seed(seed: u64) -> Result<()> {
     set_rng_state([seed, 0])
 }
 
-/// The generator's seed and position, for a checkpoint.
+/// Returns the generator's seed and position, to save in a checkpoint, like `torch.get_rng_state`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -105,7 +105,7 @@ pub fn rng_state() -> Result<[u64; 2]> {
     with_session("rng_state", |session| Ok(session.generator.get()))
 }
 
-/// Puts the generator where [`rng_state`] found it.
+/// Restores a generator state that [`rng_state`] returned, like `torch.set_rng_state`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -120,7 +120,7 @@ pub fn set_rng_state(state: [u64; 2]) -> Result<()> {
     })
 }
 
-/// Waits until the device has finished all work so far.
+/// Waits until the device has finished all queued work, like `torch.cuda.synchronize`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -134,7 +134,7 @@ pub fn synchronize() -> Result<()> {
     with_session("synchronize", Session::synchronize)
 }
 
-/// The counts since the context was built.
+/// Returns the context's statistics since it was built or since [`reset_stats`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -146,7 +146,7 @@ pub fn stats() -> Result<Stats> {
     with_session("stats", |session| Ok(session.stats()))
 }
 
-/// Starts the counts, the peak and the profile anew, as after a warm-up.
+/// Resets the counters, the peak memory and the profile, for example after a warm-up.
 ///
 /// ```
 /// # use blobmath::*;
@@ -162,8 +162,9 @@ pub fn reset_stats() -> Result<()> {
     })
 }
 
-/// Has the profile show `label`, in place of source lines, for the functions that `work` calls and
-/// the expressions that it builds. The innermost label counts. This cannot fail.
+/// Makes the profile show `label` instead of source lines, for the functions that `work` calls and the expressions that
+/// it builds, like `torch.profiler.record_function`. If labels are nested, the innermost one applies. This function
+/// cannot fail.
 ///
 /// ```
 /// # use blobmath::*;
@@ -180,8 +181,9 @@ pub fn label<R>(label: &'static str, work: impl FnOnce() -> R) -> R {
 
 /// Sets the precision of the functions that `work` calls, and of the expressions that it builds or evaluates.
 ///
-/// An expression keeps the precision that it was built under, and so does its gradient. So this also exempts
-/// a part of a model from the [context's precision](crate::ContextBuilder::precision). The innermost call counts.
+/// An expression keeps the precision that it was built under, and so does its gradient. You can therefore use this to
+/// exempt part of a model from the [context's precision](crate::ContextBuilder::precision). If calls are nested, the
+/// innermost one applies.
 ///
 /// ```
 /// # use blobmath::*;
@@ -196,13 +198,13 @@ pub fn with_precision<R>(precision: Precision, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Whether the device multiplies bf16 factors faster than `f32` ones, wherever they are stored as bf16.
+/// Whether the device's matrix products are faster when their operands are stored as bf16 rather than `f32`.
 pub(crate) fn has_bf16_products() -> Result<bool> {
     with_session("has_bf16_products", |session| Ok(session.fusion.narrow_factors))
 }
 
-/// Has errors and the profile speak of `work` as one operation, called `name`, at the caller's line.
-/// For one that gives an expression, use [`compose`](crate::compose).
+/// Makes errors and the profile report `work` as one operation called `name`, at the caller's line. For an operation
+/// that returns an expression, use [`compose`](crate::compose).
 #[track_caller]
 pub(crate) fn operation<T>(name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let caller = Caller::here();
@@ -210,7 +212,7 @@ pub(crate) fn operation<T>(name: &'static str, work: impl FnOnce() -> Result<T>)
     work().map_err(|error| error.of_call(Caller::operation(name), caller.location))
 }
 
-/// The generator's state, for one draw of the caller's own. The generator moves on.
+/// Returns the generator's state, for the caller to sample from once, and advances the generator.
 pub(crate) fn next_rng_state() -> Result<[u64; 2]> {
     with_session("rng_state", |session| Ok(session.next_draw()))
 }

@@ -1,3 +1,5 @@
+//! Names, parses and lists devices.
+
 use std::{
     borrow::Cow,
     cell::RefCell,
@@ -10,11 +12,11 @@ use std::{
 use super::{ContextBuilder, registry};
 use crate::base::{Error, Result, ensure, error};
 
-/// A registered kernel table and an ordinal.
+/// A device to compute on, like `torch.device`: the name of a registered kernel table, and an ordinal.
 ///
 /// It parses from and prints as `cpu`, `reference`, `blas`, `cuda:0`, `opencl:1` or a
-/// [registered](crate::kernels::register) name. `auto` parses to the fastest one present.
-/// If that passes over a GPU which does not open, it says why on standard error, once.
+/// [registered](crate::kernels::register) name. `auto` parses to the fastest available device. If `auto` skips a GPU
+/// that fails to open, it prints the reason to standard error, once.
 ///
 /// ```
 /// # use blobmath::Device;
@@ -28,7 +30,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// The tuned CPU table.
+    /// The CPU, with the optimised kernels.
     ///
     /// ```
     /// # use blobmath::*;
@@ -38,7 +40,7 @@ impl Device {
         Device { name: "cpu".into(), ordinal: 0 }
     }
 
-    /// Those that can be opened on this machine.
+    /// Lists the devices that can be opened on this machine.
     ///
     /// ```
     /// # use blobmath::*;
@@ -65,7 +67,8 @@ impl Device {
         ContextBuilder::new(self.clone()).open().is_ok()
     }
 
-    /// For people: `AMD EPYC, AVX2, 2 threads`. For a device that cannot be opened, the reason.
+    /// Returns a human-readable description, such as `AMD EPYC, AVX2, 2 threads`. If the device cannot be opened,
+    /// returns the reason instead.
     ///
     /// ```
     /// # use blobmath::*;
@@ -79,11 +82,12 @@ impl Device {
             .map_or_else(|error| error.to_string(), |session| session.describe())
     }
 
-    /// The names of [`Device::all`], for the end of an error's text.
+    /// Lists the names of [`Device::all`], to append to an error message.
     pub(super) fn those_present() -> String {
         thread_local!(static LISTING: RefCell<()> = const { RefCell::new(()) });
         LISTING.with(|listing| {
-            // Listing opens each table, and a user's factory may ask for a device that is absent.
+            // Guard against recursion: listing opens each kernel table, and a user's factory may itself ask for a
+            // missing device.
             let Ok(_once) = listing.try_borrow_mut() else { return String::new() };
             let names: Vec<String> = Device::all().iter().map(Device::to_string).collect();
             format!("present: {}", names.join(", "))

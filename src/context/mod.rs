@@ -1,4 +1,4 @@
-//! Devices, and the context that ties one to a thread.
+//! Devices, and the per-thread context that operations run in.
 
 mod builder;
 mod caller;
@@ -24,11 +24,11 @@ pub use stats::Stats;
 
 use crate::base::Result;
 
-/// A device's kernel table with a thread budget, a generator and a buffer cache.
+/// The environment that operations run in: a device's kernel table, a thread budget, a random number generator and a
+/// buffer cache.
 ///
-/// Every operation runs on the context of the thread that calls it. A thread that has pinned none
-/// gets a default one of its own: the CPU with all its cores, or what `BLOBMATH_DEVICE` and
-/// `BLOBMATH_THREADS` say.
+/// Every operation runs in the context of the thread that calls it. A thread that has not pinned a context gets its own
+/// default one: the CPU with all its cores, unless `BLOBMATH_DEVICE` or `BLOBMATH_THREADS` says otherwise.
 ///
 /// ```
 /// # use blobmath::*;
@@ -40,7 +40,7 @@ use crate::base::Result;
 pub struct Context(Option<Box<Session>>);
 
 impl Context {
-    /// A context on `device` with the default settings.
+    /// Creates a context on `device` with the default settings.
     ///
     /// ```
     /// # use blobmath::*;
@@ -51,12 +51,12 @@ impl Context {
     ///
     /// # Errors
     ///
-    /// `Device` if it cannot be opened.
+    /// `Device` if the device cannot be opened.
     pub fn new(device: Device) -> Result<Context> {
         Context::builder(device).build()
     }
 
-    /// Starts a context on `device` with settings of your own.
+    /// Returns a builder for a context on `device` with custom settings.
     ///
     /// ```
     /// # use blobmath::*;

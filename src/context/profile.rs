@@ -1,4 +1,4 @@
-//! The time that each kernel takes, and the work that it does in that time.
+//! The profiler: records the time, floating-point operations and bytes of each kernel call, and prints them as a table.
 
 use std::{
     cmp::Reverse,
@@ -11,12 +11,13 @@ use std::{
 use super::Caller;
 use crate::base::{lock, sort_positions_by_key};
 
-/// From here on, calls with new shapes share a row, so that a long run takes no more memory.
+/// Once the profile has this many rows, calls with new shapes share a row, so that a long run does not keep using more
+/// memory.
 const MAX_ROWS: usize = 1024;
-/// The rows that are printed. The rest are summed up.
+/// The number of rows that are printed. The remaining rows are summed into one line.
 const SHOWN_ROWS: usize = 40;
 
-/// What one call of a kernel does.
+/// The work that one kernel call does.
 pub struct Work {
     pub kernel: &'static str,
     pub shapes: String,
@@ -49,7 +50,7 @@ pub struct Profiler(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     profile: Profile,
-    /// The operation that is under way, and whom its kernels are put down to.
+    /// The operation in progress, and the caller that its kernels are attributed to.
     operation: &'static str,
     caller: Option<Caller>,
 }

@@ -1,4 +1,4 @@
-//! The table of a context that profiles: it times each call, and says what work that was.
+//! The kernel table wrapper that a profiling context uses. It times each call and records how much work the call did.
 
 use std::time::Instant;
 
@@ -40,7 +40,8 @@ fn work_of(call: &Call) -> Work {
     Work { kernel: call.name(), shapes, flops: operation.flops(&inputs).unwrap_or(0.0), bytes }
 }
 
-/// One pass over each operand, and another over an output that is read. What a broadcast repeats counts once.
+/// Estimates the bytes that a call moves: one pass over each operand, plus a second pass over any output that is also
+/// read. Broadcast elements count once.
 fn bytes_of_operands(call: &Call) -> f64 {
     let reads = call.passes.iter().flat_map(|pass| {
         (0..pass.results.len()).map(|output| pass.program.uses(Arg::Output(output as u16)))

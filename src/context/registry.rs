@@ -1,4 +1,4 @@
-//! Kernel tables by name.
+//! The registry of kernel tables, which maps each device name to a factory.
 
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
@@ -14,17 +14,17 @@ type Factory = Arc<dyn Fn(&Setup) -> Result<Box<dyn Kernels>> + Send + Sync>;
 pub(crate) struct Table {
     pub first: Device,
     pub factory: Factory,
-    /// How many of its devices are worth trying to open.
+    /// The number of the table's devices that are worth trying to open.
     pub count: fn() -> usize,
-    /// Whether the machine has its first device, and that is faster than the CPU.
+    /// Whether the table's first device is present and is faster than the CPU.
     pub is_accelerator: fn() -> bool,
 }
 
-/// The tables that print their ordinal even where it is 0.
+/// The tables whose devices print their ordinal even when it is 0.
 pub(super) const GPU_TABLES: [&str; 2] = ["cuda", "opencl"];
 
 fn tables() -> MutexGuard<'static, Vec<Table>> {
-    // The back ends lie above this layer, and give `built_in` themselves.
+    // The back ends are in a higher layer than this module, so they implement `Table::built_in` themselves.
     static TABLES: LazyLock<Mutex<Vec<Table>>> = LazyLock::new(|| Mutex::new(Table::built_in()));
     lock(&TABLES)
 }
@@ -43,7 +43,7 @@ impl Table {
     }
 }
 
-/// The first device of the table of this name, whether it opens or not.
+/// The first device of the kernel table called `name`, whether or not it can be opened.
 pub(super) fn named(name: &str) -> Option<Device> {
     tables()
         .iter()
@@ -51,7 +51,7 @@ pub(super) fn named(name: &str) -> Option<Device> {
         .map(|table| table.first.clone())
 }
 
-/// The devices that may open.
+/// The devices that are worth trying to open.
 pub(super) fn candidates() -> impl Iterator<Item = Device> {
     let tables = tables().clone();
     tables.into_iter().flat_map(|table| {
@@ -59,7 +59,7 @@ pub(super) fn candidates() -> impl Iterator<Item = Device> {
     })
 }
 
-/// Those that would be faster than the CPU, fastest first.
+/// The devices that are expected to be faster than the CPU, fastest first.
 pub(super) fn accelerators() -> impl Iterator<Item = Device> {
     let tables = tables().clone();
     tables.into_iter().filter(|table| (table.is_accelerator)()).map(|table| table.first)
@@ -103,9 +103,11 @@ pub fn register<K: Kernels + 'static>(
     Ok(tables[tables.len() - 1].first.clone())
 }
 
-/// Opens the table of `device` for the context that `setup` comes from, for another table to wrap.
+/// Opens the kernel table of `device` so that another table can wrap it. `setup` is what the wrapper's factory received
+/// from its context.
 ///
-/// A call that is not in this table's memory, or is larger than its `Fusion` allows, is an `Argument` error.
+/// The returned table checks each call. A call whose operands are not in the table's memory, or that is larger than its
+/// `Fusion` allows, is an `Argument` error.
 ///
 /// ```
 /// # use blobmath::{kernels::*, *};
@@ -124,7 +126,7 @@ pub fn register<K: Kernels + 'static>(
 ///
 /// # Errors
 ///
-/// Whatever its factory returns.
+/// Any error that the table's factory returns.
 pub fn open(device: &Device, setup: &Setup) -> Result<Box<dyn Kernels>> {
     Ok(Box::new(Checked::new(open_for_front_end(device, setup)?)))
 }

@@ -15,18 +15,18 @@ use crate::{
     table::{Call, Checked, Fusion, GraphCapture, Kernels, Opcodes, Query, Setup, ShortWay},
 };
 
-/// The inside of a context, as an operation sees it.
+/// The internal state of a context, which operations use to run their kernels.
 pub(crate) struct Session {
     pub device: Device,
     pub fusion: Fusion,
     pub opcodes: Opcodes,
-    /// The cache of the planner, whose type this layer does not know.
+    /// The planner's cache. It is type-erased because the planner is in a higher layer.
     pub plans: RefCell<Option<Box<dyn Any + Send>>>,
     pub plans_made: Cell<u64>,
     /// Whether a NaN in the value of an expression is an error.
     pub checks_nan: bool,
     pub transfers: Transfers,
-    /// The seed, then the position.
+    /// The random number generator's seed and position.
     pub generator: Cell<[u64; 2]>,
     pub(super) cores: Option<Vec<usize>>,
     precision: Precision,
@@ -43,7 +43,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// One thread of the CPU, for work that comes up while the thread's own context is busy.
+    /// Opens a single-threaded CPU session, for work that is needed while the thread's own context is busy.
     pub fn spare() -> Result<Session> {
         ContextBuilder::new(Device::cpu()).threads(1).seed(0).open()
     }
@@ -88,8 +88,8 @@ impl Session {
         }
     }
 
-    /// The CPU, for the operations that this session's table leaves to it. It shares the thread budget, the
-    /// memory limit and the profile, and its calls and downloads count in this session's stats.
+    /// The CPU session for operations that fall back to the host. It shares this session's thread budget, memory limit
+    /// and profile, and its calls and downloads count in this session's stats.
     pub fn host(&self) -> Result<&Session> {
         if let Some(host) = self.host.get() {
             return Ok(host);
@@ -98,7 +98,8 @@ impl Session {
         Ok(self.host.get_or_init(|| host))
     }
 
-    /// One thread of the CPU, which shares only the memory limit. The caller puts it back in `serial_host` after use.
+    /// Takes a single-threaded CPU session that shares only this session's memory limit. The caller puts it back in
+    /// `serial_host` after use.
     pub(super) fn take_serial_host(&self) -> Result<Box<Session>> {
         self.serial_host.take().map_or_else(|| self.open_host(1, None), Ok)
     }
@@ -113,7 +114,7 @@ impl Session {
         Ok(Box::new(Session::new(device, table, setup.cache, 0, None, Precision::F32, false)))
     }
 
-    /// The precision of `with_precision`, or outside it the context's own.
+    /// The precision set by an enclosing `with_precision`, or else the context's own precision.
     #[inline]
     pub fn precision(&self) -> Precision {
         scoped_precision().unwrap_or(self.precision)
@@ -135,13 +136,13 @@ impl Session {
         self.short_way.is_some()
     }
 
-    /// The short way, if there is one, for one call.
+    /// Returns the table's fast path, if it has one, and counts one kernel call.
     #[inline]
     pub fn launch_short(&self) -> Option<&(dyn ShortWay + 'static)> {
         self.short_way.as_deref().inspect(|_| self.kernel_calls.update(|calls| calls + 1))
     }
 
-    /// Gives the generator's state, and moves it on.
+    /// Returns the generator's state, and advances the generator.
     pub fn next_draw(&self) -> [u64; 2] {
         let [seed, position] = self.generator.get();
         self.generator.replace([seed, position.wrapping_add(1)])
@@ -168,7 +169,7 @@ impl Session {
         operation(self)
     }
 
-    /// Has the profile put the next kernels down to another line than the operation's own.
+    /// Makes the profile attribute the next kernels to `caller` instead of the operation's own source line.
     #[inline]
     pub fn attribute(&self, caller: impl FnOnce() -> Caller) {
         if let Some(profiler) = &self.profiler {

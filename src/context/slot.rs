@@ -1,4 +1,4 @@
-//! The place where each thread keeps its context.
+//! The thread-local slot that holds each thread's context.
 
 use std::{
     cell::{Cell, RefCell},
@@ -10,9 +10,9 @@ use super::{ContextBuilder, Session};
 use crate::base::{Error, Result, cores, ensure, error};
 
 struct Slot {
-    /// Borrowed for the length of each operation.
+    /// Borrowed for the duration of each operation.
     session: RefCell<Option<Box<Session>>>,
-    /// How many calls of `Context::run` are under way.
+    /// The number of `Context::run` calls in progress.
     loans: Cell<usize>,
 }
 
@@ -64,7 +64,7 @@ fn unreachable_context(reason: &str) -> Error {
 }
 
 pub(super) fn pin(mut session: Option<Box<Session>>) -> Result<()> {
-    // The old context is dropped after the slot is free again, since its table may call operations.
+    // Drop the old context only after the slot is released, since dropping its kernel table may call operations.
     with_slot(|slot, held| {
         ensure!(
             slot.loans.get() == 0,
@@ -79,11 +79,11 @@ pub(super) fn pin(mut session: Option<Box<Session>>) -> Result<()> {
     })
 }
 
-/// A session that has traded places with the thread's until this is dropped.
+/// A guard that swaps a session with the thread's own, and swaps them back when it is dropped.
 pub(super) struct Loan<'a>(&'a mut Option<Box<Session>>);
 
 impl<'a> Loan<'a> {
-    /// `None` where the slot cannot be reached, in which case each operation will say why.
+    /// Returns `None` if the slot cannot be accessed. Each operation then returns an error that gives the reason.
     pub fn new(session: &'a mut Option<Box<Session>>) -> Option<Loan<'a>> {
         trade(session, 1).ok().map(|()| Loan(session))
     }

@@ -2,28 +2,31 @@ use std::fmt;
 
 use super::profile::Profile;
 
-/// Counts since the context was built or [reset](crate::current::reset_stats). It prints as a table,
-/// with the calls, time, rate, shapes and source line of each kernel when [profiling](crate::ContextBuilder::profile).
+/// A context's statistics since it was built or [reset](crate::current::reset_stats).
+///
+/// It prints as a table. With [profiling](crate::ContextBuilder::profile) on, the table also lists the call count,
+/// time, throughput, shapes and source line of each kernel.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Calls of the table's compute entries.
+    /// The number of kernel calls.
     pub kernel_calls: u64,
-    /// Evaluations of expressions that found no plan to replay, and made one.
+    /// The number of plans made, which is the number of expression evaluations that missed the plan cache.
     pub plans: u64,
-    /// Buffers that the cache could not serve.
+    /// The number of buffers that were newly allocated because the cache had none to reuse.
     pub allocations: u64,
-    /// The bytes of this context's buffers that are in use.
+    /// The bytes of this context's buffers that are in use, like `torch.cuda.memory_allocated`.
     pub bytes_live: u64,
-    /// The most that have been in use at once.
+    /// The peak of `bytes_live`, like `torch.cuda.max_memory_allocated`.
     pub bytes_peak: u64,
-    /// The bytes of those that wait for their next use.
+    /// The bytes of unused buffers that the cache keeps for reuse.
     pub bytes_cached: u64,
     /// The bytes copied from the host to a device.
     pub bytes_uploaded: u64,
-    /// The bytes copied from a device to the host, which waited for all of the device's work.
+    /// The bytes copied from a device to the host synchronously, after waiting for all of the device's work.
     pub bytes_downloaded: u64,
-    /// The bytes copied to the host beside later work, such as an optimiser's verdicts on its gradients.
+    /// The bytes copied to the host asynchronously, while later work runs. An example is the result of an optimiser's
+    /// gradient check.
     pub bytes_downloaded_async: u64,
     pub(super) profile: Profile,
 }

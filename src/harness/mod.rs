@@ -1,4 +1,4 @@
-//! Runs one call on two tables and compares what they leave in memory.
+//! The differential test harness: runs the same call on two kernel tables and compares their outputs.
 
 mod operand;
 
@@ -13,27 +13,27 @@ use crate::{
     context::{Context, Device},
 };
 
-/// Lengths on both sides of the widths of vectors, tiles and blocks.
+/// Lengths just below, at and just above the widths of vectors, tiles and blocks.
 pub const BORDERS: [usize; 27] = [
     1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 127, 129, 255, 257,
     511, 513, 1025,
 ];
 
-/// How many failures the verdict spells out.
+/// The maximum number of failures that the final error lists.
 const LISTED: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Match {
     /// Equal values. Any NaN equals any other, and -0 equals 0.
     Exact,
-    /// Within some roundings of the result, or of 1 where that is larger.
+    /// Equal within a few rounding errors, relative to the larger of the result's magnitude and 1.
     Close,
 }
 
 pub struct Harness {
     pub dice: Dice,
     device: Device,
-    /// The table under test, then `reference`.
+    /// The context of the table under test, then the context of `reference`.
     contexts: [Context; 2],
     /// `[part, parts]`: only the cases with `number % parts == part` run.
     part: [usize; 2],
@@ -57,7 +57,8 @@ impl Harness {
         })
     }
 
-    /// `count` shapes around the borders, a few that threads share, and an empty one.
+    /// Returns `count` random shapes with sizes from `BORDERS`, a few shapes large enough to use several threads, and
+    /// an empty shape.
     pub fn shapes(&mut self, count: usize, ranks: RangeInclusive<usize>) -> Vec<Shape> {
         let small = (0..count).map(|_| self.dice.shape(ranks.clone(), &BORDERS));
         small.chain([[3000, 10], [130, 259], [2, 9001], [0, 4]].map(Shape::from)).collect()
@@ -171,7 +172,7 @@ impl Harness {
 
 type Call<'a> = &'a dyn Fn(&[View], &mut [ViewMut]) -> Result<()>;
 
-/// Compares whole blobs, so that a write beside the output shows too.
+/// Compares the whole blobs, so that a write outside the output view is detected too.
 fn compare(wanted: Match, got: &Blob, expected: &Blob) -> Result<()> {
     let tolerance = match (wanted, got.dtype()) {
         (Match::Close, DType::F16) => 1e-3,

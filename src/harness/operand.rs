@@ -1,4 +1,4 @@
-//! Seeded operands, each somewhere inside a larger blob.
+//! Seeded random test operands, each of which is a view into a larger blob.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use crate::{
     blob::{Blob, View, ViewMut},
 };
 
-/// SplitMix64. The cases must not depend on the generator of a table under test.
+/// A SplitMix64 generator. The cases must not depend on the generator of the kernel table under test.
 pub struct Dice(pub u64);
 
 impl Dice {
@@ -30,7 +30,8 @@ impl Dice {
         self.pick(&[DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16])
     }
 
-    /// Up to `rank` small axes, one of which may be as long as one of `lengths`.
+    /// A random shape whose rank is in the range `rank`. One axis takes its size from `lengths`, and the others are
+    /// short.
     pub fn shape(&mut self, rank: std::ops::RangeInclusive<usize>, lengths: &[usize]) -> Shape {
         let rank = *rank.start() + self.below(rank.count());
         let long = self.below(rank.max(1));
@@ -39,14 +40,14 @@ impl Dice {
     }
 }
 
-/// What an operand holds.
+/// The kind of values that an operand holds.
 #[derive(Clone, Copy)]
 pub enum Values {
-    /// The whole numbers from the first up to the second. Sums and products of small ones are exact.
+    /// Integers from the first bound up to, but excluding, the second. Sums and products of small integers are exact.
     Whole(i64, i64),
     /// Fractions between -4 and 4.
     Moderate,
-    /// Moderate ones, among zeros, NaN, infinities and the ends of each dtype's range.
+    /// Moderate values mixed with zeros, NaN, infinities and the extremes of each dtype's range.
     Special,
     Nan,
 }
@@ -92,18 +93,18 @@ impl Values {
     }
 }
 
-/// How an operand lies in its blob.
+/// How an operand is laid out in its blob.
 #[derive(Clone, Copy, Debug)]
 pub enum Placement {
-    /// Row-major, between two margins.
+    /// Row-major, with a margin before and after.
     Dense,
-    /// With the last two axes exchanged.
+    /// With the last two axes swapped.
     Transposed,
     /// With a margin around the last axis.
     Padded,
-    /// With this axis moved to the end, reversed and stepped.
+    /// With this axis stored last, reversed, and with a step of 2.
     Scrambled(usize),
-    /// One element repeats along this axis. For inputs only.
+    /// Broadcast along this axis. For inputs only.
     Repeated(usize),
 }
 
@@ -111,11 +112,12 @@ pub struct Operand {
     pub blob: Blob,
     shape: Shape,
     placement: Placement,
-    /// The elements before and after a dense operand.
+    /// The number of elements before, and also after, a dense operand.
     margin: usize,
 }
 
-/// Kernels take vectors only from operands that are aligned, as most real ones are.
+/// Most margins keep the operand aligned, as most real operands are, because kernels use vector loads only on aligned
+/// operands.
 const MARGINS: [usize; 3] = [16, 16, 19];
 
 impl Operand {
@@ -147,7 +149,7 @@ impl Operand {
     }
 }
 
-/// The steps from the whole blob to the operand, which are the same for both kinds of view.
+/// Slices the operand out of the whole blob. It is a macro because the steps are the same for `View` and `ViewMut`.
 macro_rules! place {
     ($operand:expr, $whole:expr) => {{
         let (shape, margin, whole) = (&$operand.shape, $operand.margin, $whole);
@@ -168,7 +170,7 @@ impl Operand {
         place!(self, self.blob.view())?.broadcast(&self.shape)
     }
 
-    /// The operand's place in `copy`, which is a copy of its blob.
+    /// Returns the operand's view into `copy`, which is a copy of its blob.
     pub fn place_in<'a>(&self, copy: &'a mut Blob) -> Result<ViewMut<'a>> {
         place!(self, copy.view_mut())
     }

@@ -1,9 +1,9 @@
-//! The contract between the front end and a device, for those who write a kernel table.
+//! The interface for writing your own back end, or wrapping an existing one, as a kernel table.
 //!
 //! ```
 //! use blobmath::{kernels::*, *};
 //!
-//! /// The CPU's table, but it refuses to sort.
+//! /// Wraps the CPU's kernel table, but refuses to sort.
 //! struct NoSorting(Box<dyn Kernels>);
 //!
 //! impl Kernels for NoSorting {
@@ -37,10 +37,11 @@ pub use crate::{
     table::{Arg, Call, Fusion, Input, Kernels, Op, Output, Pass, Program, Query, Setup, Step},
 };
 
-/// The operations that a table is asked to run. Each has its parameters, and its docs state its operands.
+/// The operations that a kernel table is asked to run. Each type holds an operation's parameters, and its docs describe
+/// the operands.
 ///
-/// Those that say so have no decomposition, so a table without a base needs a kernel for them. The
-/// operations on quantised matrices are not listed, since the layout of those is private.
+/// Some operations have no decomposition, and their docs say so. A table without a base needs a kernel for each of
+/// them. Operations on quantised matrices are not listed, since their memory layout is private.
 pub mod op {
     pub use crate::{
         expr::op::{

@@ -1,4 +1,5 @@
-//! The two things that a table is given: a question, and a call.
+//! The two requests that a kernel table receives: a `Query` asks whether it supports an operation, and a `Call` runs
+//! one.
 
 use std::{
     any::{Any, TypeId},
@@ -11,7 +12,7 @@ use crate::{
     memory::{Few, List},
 };
 
-/// Asks a table whether it has a kernel for an operation on some inputs.
+/// Asks a kernel table whether it has a kernel for an operation with given input shapes and dtypes.
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
     pub(crate) operation: &'a dyn Any,
@@ -20,7 +21,7 @@ pub struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    /// The operation, if it is a `T`: one of [`op`](crate::kernels::op), an [`Op`](super::Op), or a
+    /// Returns the operation if it is a `T`: a type from [`op`](crate::kernels::op), an [`Op`](super::Op), or a
     /// [`CustomOp`](crate::CustomOp).
     ///
     #[doc = example!(query: "assert!(query.operation::<op::Norm>().is_some_and(|norm| !norm.centres));")]
@@ -29,7 +30,7 @@ impl<'a> Query<'a> {
         self.operation.downcast_ref()
     }
 
-    /// The input at `position`, if there is one. An opcode has none.
+    /// Returns the shape and dtype of the input at `position`, if there is one. A query about an opcode has no inputs.
     ///
     #[doc = example!(query: "assert_eq!(query.input(0).unwrap().shape, [2]);")]
     pub fn input(&self, position: usize) -> Option<Spec> {
@@ -37,9 +38,9 @@ impl<'a> Query<'a> {
     }
 }
 
-/// An operation with its operands. A table can run it or hand it on, but cannot change it.
+/// An operation together with its operands. A kernel table can run the call or forward it, but cannot change it.
 ///
-/// All that the operation's docs state has been checked, and at least one output has elements.
+/// Every requirement in the operation's docs has already been checked, and at least one output is not empty.
 pub struct Call<'a> {
     pub(crate) operation: &'a dyn Primitive,
     pub(crate) inputs: &'a [Input<'a>],
@@ -50,7 +51,8 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// The operation, if it is a `T`: one of [`op`](crate::kernels::op), or a [`CustomOp`](crate::CustomOp).
+    /// Returns the operation if it is a `T`: a type from [`op`](crate::kernels::op), or a
+    /// [`CustomOp`](crate::CustomOp).
     ///
     #[doc = example!(softmax: "assert_eq!(call.operation::<op::Softmax>().unwrap().axis, 0);")]
     #[inline]
@@ -58,14 +60,14 @@ impl<'a> Call<'a> {
         (self.operation as &dyn Any).downcast_ref()
     }
 
-    /// The operation's name, as errors and the profile give it.
+    /// The operation's name, as it appears in errors and in the profile.
     ///
     #[doc = example!(softmax: r#"assert_eq!(call.name(), "softmax");"#)]
     pub fn name(&self) -> &'static str {
         self.operation.name()
     }
 
-    /// The operation's inputs, without those that are [in place](Call::in_place).
+    /// The operation's inputs, except for the [in-place](Call::in_place) inputs.
     ///
     #[doc = example!(softmax: "assert_eq!(call.inputs()[0].as_slice(), Some(&[1.0, 2.0][..]));")]
     #[inline]
@@ -73,21 +75,23 @@ impl<'a> Call<'a> {
         self.inputs
     }
 
-    /// How many of the operation's first inputs are its first outputs, as those are before the call.
+    /// The number of in-place inputs. If it is `n`, the operation's first `n` inputs are the values that its first `n`
+    /// outputs hold before the call.
     ///
     #[doc = example!(softmax: "assert_eq!(call.in_place(), 0);")]
     pub fn in_place(&self) -> usize {
         self.in_place
     }
 
-    /// How coarsely a product, a convolution or attention may round its `f32` factors. A table may ignore it.
+    /// How coarsely a matrix product, convolution or attention may round its `f32` operands. A kernel table may ignore
+    /// this setting.
     ///
     #[doc = example!(softmax: "assert_eq!(call.precision(), Precision::F32);")]
     pub fn precision(&self) -> Precision {
         self.precision
     }
 
-    /// The element-wise programs. The operation's docs say what they are for.
+    /// The element-wise programs that the call carries. The operation's docs say what they compute.
     ///
     #[doc = example!(eval: "assert_eq!(call.passes().len(), 1);")]
     #[inline]
@@ -111,7 +115,7 @@ impl<'a> Call<'a> {
         self.outputs().next().expect("a call has an output")
     }
 
-    /// The error of a table that has no kernel for this call.
+    /// Builds the error that a kernel table returns when it has no kernel for this call.
     ///
     #[doc = example!(softmax: "assert_eq!(call.unsupported().kind(), ErrorKind::Unsupported);")]
     #[cold]
@@ -120,7 +124,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// For the built-in tables, which rely on the contract.
+/// Helpers for the built-in kernel tables, which assume that the call satisfies its contract.
 impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn new(
@@ -138,7 +142,7 @@ impl<'a> Call<'a> {
         (self.operation as &dyn Any).type_id()
     }
 
-    /// The last `N` inputs, and the first output.
+    /// Returns the last `N` inputs and the first output.
     #[inline(always)]
     pub(crate) fn operands<const N: usize>(self) -> (&'a [Input<'a>; N], Output<'a>) {
         (self.inputs.last_chunk().expect("the inputs were checked"), self.outputs.first())
@@ -149,7 +153,7 @@ impl<'a> Call<'a> {
         std::array::from_fn(|_| outputs.next().expect("the outputs were checked"))
     }
 
-    /// The first input, unless it is in place.
+    /// The first input, or `None` if the call runs in place.
     #[inline]
     pub(crate) fn source(&self) -> Option<&'a Input<'a>> {
         self.inputs.first().filter(|_| self.in_place == 0)
@@ -160,7 +164,8 @@ impl<'a> Call<'a> {
         self.passes.first().map(|pass| pass.program)
     }
 
-    /// The specs of all inputs: those in place, those in memory, or the one that a program computes.
+    /// The specs of all inputs, in order: the in-place inputs, the inputs in memory, and the input that a program
+    /// computes.
     pub(crate) fn input_specs(&self) -> Few<Spec> {
         let reduces = matches!(self.operation.traits().programs, Programs::Input(_));
         let computed = self.passes.iter().filter(|_| reduces);
@@ -170,7 +175,7 @@ impl<'a> Call<'a> {
         in_place.chain(self.inputs).map(Input::spec).chain(computed).collect()
     }
 
-    /// Runs a kernel that works along the first axis.
+    /// Swaps `axis` to the front, and runs a kernel that works along the first axis.
     pub(crate) fn axis_first(
         self,
         axis: usize,
@@ -179,13 +184,13 @@ impl<'a> Call<'a> {
         self.swapped(axis, 0, run)
     }
 
-    /// Runs a kernel that works along the last axis.
+    /// Swaps `axis` to the end, and runs a kernel that works along the last axis.
     pub(crate) fn axis_last(self, axis: usize, run: impl FnOnce(Call) -> Result<()>) -> Result<()> {
         let last = self.outputs[0].shape().len() - 1;
         self.swapped(axis, last, run)
     }
 
-    /// Vectors of indices stay as they are.
+    /// Runs the call with axes `a` and `b` swapped. Inputs of rank 1, which are index vectors, are left unchanged.
     fn swapped(self, a: usize, b: usize, run: impl FnOnce(Call) -> Result<()>) -> Result<()> {
         if a == b {
             return run(self);

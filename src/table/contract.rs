@@ -1,7 +1,8 @@
 //! Checks a call against its operation's contract.
 //!
-//! The built-in kernels rely on the contract to stay within their operands. A wrapper may hand a call to a
-//! table that it was not planned for, so its calls are always checked. Debug builds check all calls.
+//! The built-in kernels rely on the contract to stay within the bounds of their operands. A wrapper may forward a call
+//! to a kernel table that the call was not planned for, so calls from wrappers are always checked. Debug builds check
+//! all calls.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::{
     memory::Memory,
 };
 
-/// Returns an error that quotes the first of these promises that does not hold.
+/// Checks each condition in turn, and returns an error that quotes the first one that is false.
 macro_rules! require {
     ($($promise:expr),+ $(,)?) => {{$(
         $crate::base::ensure!($promise, Argument, "the call breaks `{}`", stringify!($promise));
@@ -27,14 +28,14 @@ pub fn exactly<const N: usize>(inputs: &[Spec]) -> Result<&[Spec; N]> {
     inputs.try_into().map_err(|_| error!(Argument, "it has {} inputs, but takes {N}", inputs.len()))
 }
 
-/// A table that refuses calls which break the contract.
+/// A wrapper around a kernel table that rejects calls which violate their contract.
 pub struct Checked {
     table: Box<dyn Kernels>,
     fusion: Fusion,
     is_on_host: bool,
 }
 
-// It has no `base`, which would be a way around the checks. So it must name each method.
+// `Checked` exposes no `base`, because that would let callers bypass the checks. So it must implement every method.
 #[warn(clippy::missing_trait_methods)]
 impl Kernels for Checked {
     fn base(&self) -> Option<&dyn Kernels> {

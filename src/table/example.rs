@@ -1,6 +1,6 @@
-//! Doc tests for what exists only inside a kernel.
+//! Generates doc tests for types that exist only while a kernel runs, such as `Call` and `Input`.
 
-/// Shows one line, and runs it in a table that is given one call.
+/// Builds a doc test that shows one line of code, and runs it inside a hidden kernel table that receives one call.
 macro_rules! example {
     (eval: $code:literal) => {
         example!(run after "let program = call.passes()[0].program;\n", for "axpy(3, [1.0, 2.0], &mut [10.0, 20.0])": $code)

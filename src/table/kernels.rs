@@ -1,3 +1,5 @@
+//! The `Kernels` trait that every back end implements, and the settings that a kernel table exchanges with its context.
+
 use std::{fmt, sync::Arc};
 
 use super::{Call, Op, Query, ShortWay};
@@ -6,14 +8,16 @@ use crate::{
     memory::{Cache, Memory},
 };
 
-/// A device's kernels. Each context opens a table of its own, and calls it from one thread at a time.
+/// A kernel table: the set of kernels that runs operations on one device.
 ///
-/// Every method forwards to [`Kernels::base`] by default. A kernel must not call the crate's operations:
-/// they answer with a `Device` error.
+/// Each context opens its own table, and calls it from one thread at a time.
+///
+/// Every method forwards to [`Kernels::base`] by default. A kernel must not call the crate's operations: if it does,
+/// they return a `Device` error.
 ///
 /// ```
 /// # use blobmath::{kernels::*, *};
-/// /// Copies, and does nothing else.
+/// /// Supports copies and nothing else.
 /// struct Copier;
 ///
 /// impl Kernels for Copier {
@@ -34,35 +38,35 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Kernels: Send {
-    /// The table that serves whatever this one does not override.
+    /// The kernel table that handles every method which this table does not override.
     fn base(&self) -> Option<&dyn Kernels> {
         None
     }
 
-    /// The hardware, for people.
+    /// A human-readable description of the hardware.
     fn describe(&self) -> String {
         self.base().map_or_else(|| "a user's own kernel table".into(), Kernels::describe)
     }
 
-    /// Where operands must be, or `None` for the host's memory. Asked once.
+    /// The memory that operands must be in, or `None` for host memory. The context calls this method once.
     fn memory(&self) -> Option<Arc<dyn Memory>> {
         self.base()?.memory()
     }
 
-    /// How much work one call may carry. Asked once.
+    /// How much fused work one call may carry. The context calls this method once.
     fn fusion(&self) -> Fusion {
         self.base().map_or(Fusion::NONE, Kernels::fusion)
     }
 
-    /// Whether it has a kernel for this operation on these inputs. Without a base, the default is no.
+    /// Whether the table has a kernel for this operation on these inputs. Without a base, the default is `false`.
     ///
-    /// An operation that it does not support is decomposed into others. One that has no decomposition comes
-    /// to [`Kernels::run`] all the same. The answer to a query must not change.
+    /// An unsupported operation is decomposed into other operations. If it has no decomposition, it is passed to
+    /// [`Kernels::run`] anyway. The same query must always get the same answer.
     fn supports(&self, query: Query) -> bool {
         self.base().is_some_and(|base| base.supports(query))
     }
 
-    /// Runs a call. If it fails, it must do so before it writes, unless the device itself has failed.
+    /// Runs a call. A call that fails must do so before it writes any output, unless the device itself has failed.
     /// Without a base, the default is an `Unsupported` error.
     fn run(&self, call: Call) -> Result<()> {
         match self.base() {
@@ -87,7 +91,7 @@ pub trait Kernels: Send {
     }
 }
 
-/// The opcodes that a table gets as they are.
+/// The set of opcodes that a kernel table receives directly, without decomposition.
 #[derive(Clone, Copy)]
 pub struct Opcodes(u128);
 
@@ -105,33 +109,34 @@ impl Opcodes {
     }
 }
 
-/// A table that may hold the calls of a cached plan back, and give them to its device as one.
+/// Lets a kernel table defer the calls of a cached plan, and submit them to its device as one graph.
 pub trait GraphCapture: Send + Sync {
     fn begin(&self);
 
-    /// Follows each `begin`, also where a call between them has failed.
+    /// Called once after each `begin`, even if a call in between has failed.
     fn end(&self) -> Result<()>;
 }
 
-/// How much work a table takes in one call. The planner splits whatever is larger.
+/// The limits on how much work a kernel table accepts in one call. The planner splits anything larger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fusion {
     pub(crate) steps: usize,
     pub(crate) inputs: usize,
     pub(crate) epilogues: bool,
-    /// Whether it multiplies in bf16 where the precision allows, and so gains from factors that are stored as bf16.
+    /// Whether the table multiplies in bf16 when the precision allows it, and so benefits from matmul operands that are
+    /// stored as bf16.
     pub(crate) narrow_factors: bool,
 }
 
 impl Fusion {
-    /// Programs of one step, and products without an epilogue.
+    /// No fusion: each program has one step, and matrix products have no epilogue.
     pub const NONE: Fusion =
         Fusion { steps: 1, inputs: 4, epilogues: false, narrow_factors: false };
 
-    /// Programs of any size, also as epilogues.
+    /// Full fusion: programs may have any size, and may be used as epilogues.
     pub const ALL: Fusion = Fusion { steps: 8192, inputs: 8192, epilogues: true, ..Fusion::NONE };
 
-    /// Limits the steps and the inputs of a program, but not below those of [`Fusion::NONE`].
+    /// Limits the number of steps and inputs in a program. Neither limit can go below its value in [`Fusion::NONE`].
     ///
     /// ```
     /// # use blobmath::kernels::Fusion;
@@ -147,7 +152,7 @@ impl Fusion {
         }
     }
 
-    /// Says whether products take an epilogue.
+    /// Sets whether matrix products accept an epilogue, which is an element-wise program applied to their result.
     ///
     /// ```
     /// # use blobmath::kernels::Fusion;
@@ -159,7 +164,7 @@ impl Fusion {
     }
 }
 
-/// What a context tells the table that it opens.
+/// The settings that a context passes to the kernel table that it opens.
 #[derive(Clone)]
 pub struct Setup {
     pub(crate) ordinal: usize,

@@ -1,4 +1,4 @@
-//! What each opcode means, on single values.
+//! The reference semantics of each opcode, on scalar values.
 
 use std::{
     cmp::Ordering,
@@ -8,7 +8,7 @@ use std::{
 use super::Op;
 use crate::base::{DType, Scalar};
 
-/// `None` if either is NaN.
+/// Compares two scalars. Returns `None` if either is NaN.
 pub fn compare(x: Scalar, y: Scalar) -> Option<Ordering> {
     match (x, y) {
         (Scalar::Float(x), Scalar::Float(y)) => x.partial_cmp(&y),
@@ -21,7 +21,7 @@ pub fn is_nan(x: Scalar) -> bool {
 }
 
 impl Op {
-    /// Its value for arguments of `dtype`. Those past its arity are ignored.
+    /// Evaluates the opcode on arguments of `dtype`. Arguments beyond its arity are ignored.
     pub(crate) fn apply(self, dtype: DType, args: [Scalar; 4]) -> Scalar {
         let [x, y, z, _] = args;
         let extreme = |side, x, y| if is_nan(x) || compare(x, y) == Some(side) { x } else { y };
@@ -59,7 +59,8 @@ impl Op {
         }
     }
 
-    /// Its value for arguments that are all constants, unless `dtype` cannot hold one of them or it.
+    /// Constant folding: evaluates the opcode if all its arguments are constants. Returns `None` if `dtype` cannot hold
+    /// an argument or the result.
     pub(crate) fn fold(
         self,
         dtype: DType,
@@ -119,7 +120,8 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
     let [height, slope] = Op::STANH;
     let sigmoid = |x: f64| x.min(0.0).exp() / (1.0 + (-x.abs()).exp());
     let normal = |x: f64| libm::erfc(-x * FRAC_1_SQRT_2) / 2.0;
-    // Times something that is 0 at that end, infinity would give NaN rather than the limit.
+    // Some activations multiply `x` by a function that tends to 0 as `x` goes to infinity. Clamping `x` to a finite
+    // value on that side gives the limit, where infinity times 0 would give NaN.
     let (factor, finite) = (x.clamp(f64::MIN, f64::INFINITY), x.clamp(f64::MIN, f64::MAX));
     let is_one_over = || x % y != 0.0 && (x % y).signum() * y < 0.0;
     match op {
@@ -163,7 +165,7 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Pow => x.powf(y),
         Op::MulAdd => round(x * y) + z,
         Op::MulAddMul => round(x * y) + round(z * w),
-        // Far below 0, `libm` gives a number.
+        // For large negative inputs, `libm` returns a number instead of NaN.
         Op::Acosh if x < 1.0 => f64::NAN,
         Op::FloorDiv if y == 0.0 => x / y,
         Op::FloorDiv => {

@@ -1,4 +1,4 @@
-//! What a kernel table is, and the calls that it gets.
+//! The kernel table interface: the `Kernels` trait that back ends implement, and the calls that they receive.
 
 mod call;
 mod contract;

@@ -1,3 +1,5 @@
+//! The opcodes of element-wise programs, with their arities, dtypes and costs.
+
 use crate::base::{DType, Result, ensure};
 
 /// The dtypes that an opcode's operands may have.
@@ -14,22 +16,22 @@ macro_rules! opcodes {
     ($($(#[$doc:meta])* $op:ident: $name:literal, $arity:literal, $domain:ident $(= $value:expr)?;)*) => {
         /// An element-wise function of the arguments `x`, `y`, `z` and `w`, in that order.
         ///
-        /// Each arithmetic operation within one rounds by itself: none is a fused multiply-add.
-        /// Integers wrap at their own width. Those from `Tan` on are decomposed for a table that does not
+        /// Each arithmetic operation within an opcode is rounded separately: there is no fused multiply-add. Integers
+        /// wrap at their own width. The opcodes from `Tan` onwards are decomposed for a kernel table that does not
         /// [support](super::Kernels::supports) them.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Op {
-            /// Converts as Rust's `as` does. To a bool, `x != 0`. To a 16-bit float, it rounds once.
+            /// Converts like Rust's `as`. A cast to bool gives `x != 0`, and a cast to a 16-bit float rounds only once.
             Cast(DType),
             $($(#[$doc])* $op,)*
         }
 
         impl Op {
-            /// Every opcode but `Cast`.
+            /// Every opcode except `Cast`.
             pub(crate) const ALL: &[Op] = &[$(Op::$op),*];
 
-            /// Its position in [`Op::ALL`]. A cast comes after all of those.
+            /// The opcode's index in [`Op::ALL`]. `Cast` gets the index after the last entry.
             #[inline]
             pub(crate) fn number(self) -> usize {
                 enum Number {
@@ -41,7 +43,7 @@ macro_rules! opcodes {
                 }
             }
 
-            /// What it gives for floats, where the list says so.
+            /// The opcode's function on floats, if its entry in the `opcodes!` list gives one.
             pub(super) fn listed_value(self) -> Option<fn(f64, f64) -> f64> {
                 match self {
                     $($(Op::$op => Some($value),)?)*
@@ -49,7 +51,8 @@ macro_rules! opcodes {
                 }
             }
 
-            /// Inlined, the one field that a caller takes is a lookup in a table, not a jump.
+            /// The opcode's name, arity and domain. Once this is inlined, reading one field compiles to a table lookup
+            /// rather than a jump.
             #[inline(always)]
             fn signature(self) -> (&'static str, usize, Domain) {
                 match self {
@@ -112,7 +115,7 @@ opcodes! {
     Relu: "relu", 1, Numbers;
     /// `ln(1 + eˣ)`, without overflow.
     Softplus: "softplus", 1, Floats;
-    /// `x Φ(x)`, with the normal distribution `Φ`.
+    /// `x Φ(x)`, where `Φ` is the standard normal CDF.
     Gelu: "gelu", 1, Floats;
     /// `x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2`
     GeluTanh: "gelu_tanh", 1, Floats;
@@ -120,15 +123,15 @@ opcodes! {
     Silu: "silu", 1, Floats;
     /// `1 - x²`
     TanhGrad: "tanh_grad", 1, Floats;
-    /// The slope of `Stanh` where its output is `x`.
+    /// The derivative of `Stanh`, given its output `x`.
     StanhGrad: "stanh_grad", 1, Floats;
     /// `x (1 - x)`
     SigmoidGrad: "sigmoid_grad", 1, Floats;
     /// 1 where `x > 0`, else 0.
     ReluGrad: "relu_grad", 1, Numbers;
-    /// The slope of `Gelu` at `x`.
+    /// The derivative of `Gelu` at `x`.
     GeluGrad: "gelu_grad", 1, Floats;
-    /// The slope of `Silu` at `x`.
+    /// The derivative of `Silu` at `x`.
     SiluGrad: "silu_grad", 1, Floats;
     /// `!x`
     Not: "not", 1, Bools;
@@ -142,9 +145,9 @@ opcodes! {
     Div: "div", 2, Numbers;
     /// `xʸ`, with the special cases of C's `pow`.
     Pow: "pow", 2, Floats;
-    /// The greater, or NaN if either is.
+    /// The greater of `x` and `y`, or NaN if either is NaN.
     Maximum: "maximum", 2, Any;
-    /// The lesser, or NaN if either is.
+    /// The lesser of `x` and `y`, or NaN if either is NaN.
     Minimum: "minimum", 2, Any;
     /// `x == y`
     Eq: "eq", 2, Any;
@@ -164,7 +167,7 @@ opcodes! {
     Or: "or", 2, Bools;
     /// `minimum(maximum(x, y), z)`
     Clamp: "clamp", 3, Any;
-    /// `y` where the bool `x` holds, else `z`.
+    /// `y` where the bool `x` is true, else `z`.
     Select: "select", 3, Any;
     /// `x * y + z`
     MulAdd: "multiply-add", 3, Numbers;
@@ -184,9 +187,9 @@ opcodes! {
     BitOr: "or", 2, Integers;
     /// `x ^ y`.
     BitXor: "xor", 2, Integers;
-    /// `x << y`. A count that is negative, or not below the width, shifts all bits out.
+    /// `x << y`. A shift count that is negative, or at least the bit width, shifts all bits out.
     Shl: "shl", 2, Integers;
-    /// `x >> y`, which keeps the sign. Counts are as for `Shl`.
+    /// `x >> y`, which keeps the sign. Out-of-range shift counts behave as in `Shl`.
     Shr: "shr", 2, Integers;
     /// `x * y`, but 0 where either is 0, even if the other is infinite or NaN.
     MulOrZero: "mul", 2, Floats = |x, y| if x == 0.0 || y == 0.0 { 0.0 } else { x * y };
@@ -218,13 +221,13 @@ opcodes! {
     Trunc: "trunc", 1, Numbers = |x, _| x.trunc();
     /// `x / y`, rounded down. Integers give 0 where `y` is 0.
     FloorDiv: "floor_divide", 2, Numbers;
-    /// What that leaves, with the sign of `y`. Integers give 0 where `y` is 0.
+    /// The remainder of `FloorDiv`, which has the sign of `y`. Integers give 0 where `y` is 0.
     Remainder: "remainder", 2, Numbers;
-    /// `xʸ`. A negative power is 0, but for one of 1 or -1.
+    /// `xʸ` for integers. A negative exponent gives 0, unless `x` is 1 or -1.
     IntegerPow: "pow", 2, Integers;
     /// `ln(eˣ + eʸ)`, without overflow.
     LogAddExp: "logaddexp", 2, Floats;
-    /// The neighbour of `x` towards `y`, as C's `nextafter`.
+    /// The next float after `x` in the direction of `y`, like C's `nextafter`.
     NextAfter: "nextafter", 2, Floats = libm::nextafter;
     /// Whether `x` is infinite.
     IsInf: "is_inf", 1, Any;
@@ -233,7 +236,7 @@ opcodes! {
 }
 
 impl Op {
-    /// `[a, b]` of `stanh(x) = a tanh(b x)`.
+    /// The constants `[a, b]` in `stanh(x) = a tanh(b x)`.
     pub(crate) const STANH: [f64; 2] = [1.715_904_7, 0.666_666_67];
 
     /// The number of arguments.
@@ -262,7 +265,7 @@ impl Op {
         }
     }
 
-    /// Whether a table may lack it.
+    /// Whether the opcode can be decomposed into others, so that a kernel table need not support it.
     #[inline]
     pub(crate) fn has_decomposition(self) -> bool {
         (Op::Tan.number()..Op::ALL.len()).contains(&self.number())
@@ -274,7 +277,7 @@ impl Op {
         matches!(self, IsNan | IsFinite | IsInf | Signbit | Eq | Ne | Lt | Le | Gt | Ge)
     }
 
-    /// The cycles that eight elements take, roughly.
+    /// The approximate cost in cycles for eight elements.
     #[inline]
     pub(crate) fn cost(self) -> u32 {
         match self {

@@ -23,15 +23,15 @@ use crate::{
 /// Where an operand's elements are.
 #[derive(Clone)]
 pub(crate) enum Place {
-    /// The start of the buffer that the layout counts from.
+    /// The start of the host buffer, which the layout's offset is relative to.
     Host(NonNull<u8>),
     Device(Arc<dyn DeviceBuffer>),
-    /// Nowhere: each element is its own position.
+    /// No memory: the value of each element is its own position.
     Positions,
 }
 
-/// An operand that a kernel reads, current in its table's memory.
-// Not `Clone`: an `Output` derefs to one, and a copy could then be read while the output is written.
+/// An operand that a kernel reads. Its data is up to date in the kernel table's memory.
+// Not `Clone`: an `Output` derefs to an `Input`, so a clone could be read while the output is being written.
 pub struct Input<'a> {
     place: Place,
     dtype: DType,
@@ -44,8 +44,8 @@ unsafe impl Send for Input<'_> {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Input<'_> {}
 
-/// An operand that a kernel writes. It overlaps no other operand, and no two of its indices share
-/// an element. It reads as an [`Input`] does.
+/// An operand that a kernel writes. It overlaps no other operand, and no two of its indices refer to the same element.
+/// It derefs to an [`Input`] for reading.
 #[derive(Debug)]
 pub struct Output<'a>(Input<'a>, PhantomData<&'a mut ()>);
 
@@ -64,7 +64,7 @@ impl<'a> Input<'a> {
         Input { packed, ..self }
     }
 
-    /// Present if its blob asked for `keep_packed`.
+    /// The packed copies of the operand's blob, if `keep_packed` is set on that blob.
     pub(crate) fn packed(&self) -> Option<&'a PackedCopies> {
         self.packed
     }
@@ -77,7 +77,7 @@ impl<'a> Input<'a> {
         self.layout.shape()
     }
 
-    /// The distance between neighbours along each axis, in elements. It may be zero or negative.
+    /// The stride of each axis, in elements, like PyTorch's `Tensor.stride()`. A stride may be zero or negative.
     ///
     #[doc = example!(eval: "assert_eq!(program.inputs[0].strides(), [1]);")]
     #[inline]
@@ -85,7 +85,7 @@ impl<'a> Input<'a> {
         self.layout.strides()
     }
 
-    /// Where the first element lies in [`Input::device_buffer`], in elements.
+    /// The offset of the first element in [`Input::device_buffer`], in elements, like PyTorch's `storage_offset()`.
     ///
     #[doc = example!(eval: "assert_eq!(program.inputs[0].offset(), 0);")]
     pub fn offset(&self) -> usize {
@@ -115,15 +115,15 @@ impl<'a> Input<'a> {
         self.len() == 0
     }
 
-    /// Whether this is the counter of a `range`: an `I64` operand without memory, whose elements
-    /// are the offset plus each index times its stride. Only programs have such inputs.
+    /// Whether this is the counter of a `range`: an `I64` operand without memory. The value of an element is the offset
+    /// plus the sum of each index times its stride. Only programs have counters as inputs.
     ///
     #[doc = example!(eval: "assert!(!program.inputs[0].is_counter());")]
     pub fn is_counter(&self) -> bool {
         matches!(self.place, Place::Positions)
     }
 
-    /// The buffer, for a table with a [`Memory`](crate::kernels::Memory) of its own.
+    /// The device buffer, for a kernel table that has its own [`Memory`](crate::kernels::Memory).
     ///
     #[doc = example!(eval: "assert!(call.output().device_buffer().is_none());")]
     pub fn device_buffer(&self) -> Option<&dyn DeviceBuffer> {
@@ -133,12 +133,12 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// As [`Input::as_slice`], whatever the dtype.
+    /// Like [`Input::as_slice`], but returns the bytes for any dtype.
     pub(crate) fn as_bytes(&self) -> Option<&[u8]> {
         with_element!(self.dtype, T => self.as_slice::<T>().map(bytemuck::cast_slice))
     }
 
-    /// The elements, if they are `T`s on the host that lie row-major and without gaps.
+    /// Returns the elements as a slice, if they are on the host, have type `T`, and are contiguous in row-major order.
     ///
     #[doc = example!(eval: "assert_eq!(program.inputs[0].as_slice(), Some(&[1.0, 2.0][..]));")]
     #[inline]
@@ -149,20 +149,20 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// [`Input::as_slice`], for as long as the elements are borrowed.
+    /// Like [`Input::as_slice`], but the slice lives as long as the borrow of the elements.
     pub(crate) fn into_slice<T: Element>(self) -> Option<&'a [T]> {
         // SAFETY: as in `as_slice`. No `Output` gives up its `Input` by value.
         self.dense_start::<T>()
             .map(|start| unsafe { slice::from_raw_parts(start.as_ptr(), self.len()) })
     }
 
-    /// The element that comes `index`th in row-major order.
+    /// Returns the element at `index` in row-major order.
     ///
     #[doc = example!(eval: "assert_eq!(program.inputs[0].get(1)?, Scalar::Float(2.0));")]
     ///
     /// # Errors
     ///
-    /// `Index` past the end, and `Device` where the elements are not on the host.
+    /// `Index` if `index` is out of range, and `Device` if the elements are not on the host.
     pub fn get(&self, index: usize) -> Result<Scalar> {
         if self.is_counter() {
             return Ok(Scalar::Int(self.position(index)? as i64));
@@ -178,7 +178,7 @@ impl<'a> Input<'a> {
         for (index, to) in
             (0..self.len()).step_by(run / self.dtype.size()).zip(bytes.chunks_exact_mut(run))
         {
-            // SAFETY: a run is one element, or all of a dense layout.
+            // SAFETY: a run is either one element or the whole of a dense layout.
             to.copy_from_slice(unsafe {
                 slice::from_raw_parts(self.address(index)?.as_ptr(), run)
             });
@@ -199,7 +199,7 @@ impl<'a> Input<'a> {
         (0..self.len()).try_for_each(|index| visit(self.get(index)?))
     }
 
-    /// Whether this is a vector of `T`s on the host, none less than the one before.
+    /// Whether this is a vector of `T`s on the host that is sorted in non-decreasing order.
     pub(crate) fn plainly_ascends<T: Element + PartialOrd>(&self) -> bool {
         let (Ok(first), &[step]) = (self.address(0), self.strides()) else { return false };
         // SAFETY: the layout reaches these elements.
@@ -209,7 +209,8 @@ impl<'a> Input<'a> {
 
     /// Whether these are integers on the host that all lie in `0..n`.
     pub(crate) fn is_plainly_below(&self, n: usize) -> bool {
-        // Where no value and no distance to the last is negative, neither is the union of their bits.
+        // An index is in range if neither it nor `last - index` is negative. So it is enough to OR all these values
+        // together and test the sign bit.
         macro_rules! by {
             ($T:ty) => {{
                 let last = (n as i128 - 1).min(<$T>::MAX.into()) as $T;
@@ -225,7 +226,8 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// That of the `bits` of all elements, which are read as `T`s in the order of their memory.
+    /// The bitwise OR of `bits(element)` over all elements, which are read as `T`s in memory order. Returns `None`
+    /// unless they are on the host.
     #[inline(always)]
     fn union_of<T: Pod + BitOr<Output = T>>(&self, bits: impl Fn(T) -> T) -> Option<T> {
         assert!(size_of::<T>() == self.dtype.size());
@@ -234,7 +236,7 @@ impl<'a> Input<'a> {
             // SAFETY: the layout reaches these elements, which `self` borrows.
             let element = |at: usize| unsafe { start.add(first).offset(at as isize * step).read() };
             union = match step {
-                // One core reads memory faster from several places at once.
+                // A core reads memory faster from several streams at once, so read the four quarters side by side.
                 1 => (0..len % 4).map(|at| element(len - 1 - at)).fold(
                     (0..len / 4).fold(union, |union, at| {
                         let of = |part: usize| {
@@ -256,7 +258,7 @@ impl<'a> Input<'a> {
         &self.layout
     }
 
-    /// The start of the buffer that the layout counts from.
+    /// The start of the host buffer, which the layout's offset is relative to.
     #[inline]
     pub(crate) fn host_start(&self) -> Option<NonNull<u8>> {
         match self.place {
@@ -265,7 +267,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// The same elements with one axis for each group of axes, if the strides allow it.
+    /// A view of the same elements with each group of axes merged into one axis, if the strides allow it.
     #[inline]
     pub(crate) fn grouped<'g>(
         &self,
@@ -288,7 +290,7 @@ impl<'a> Input<'a> {
         Input { place: self.place.clone(), layout: self.layout.swapped(a, b).into(), ..*self }
     }
 
-    /// `len` elements along `axis`, `step` apart, which must lie within it.
+    /// A view of `len` elements along `axis`, from `start` and `step` apart. They must all be within the axis.
     pub(crate) fn picked(&self, axis: usize, start: usize, step: usize, len: usize) -> Input<'_> {
         assert!(len > 0 && start + (len - 1) * step < self.shape()[axis]);
         let layout = self.layout.picked(axis, start, step as isize, len).into();
@@ -299,7 +301,7 @@ impl<'a> Input<'a> {
     fn dense_start<T: Element>(&self) -> Option<NonNull<T>> {
         let start =
             self.host_start().filter(|_| self.dtype == T::DTYPE && self.layout.is_dense())?;
-        // SAFETY: the offset is that of the first element, or 0 where there is none.
+        // SAFETY: the offset points to the first element, or is 0 if there are no elements.
         Some(unsafe { start.cast().add(self.layout.offset()) })
     }
 
@@ -321,14 +323,15 @@ impl<'a> Input<'a> {
 impl<'a> Output<'a> {
     /// # Safety
     ///
-    /// As for [`Input::new`]; and nothing else may use the elements during `'a`, and `layout` must
-    /// reach each once.
+    /// The requirements of [`Input::new`] apply. In addition, nothing else may use the elements during `'a`, and
+    /// `layout` must reach each element only once.
     #[inline]
     pub(crate) unsafe fn new(place: Place, dtype: DType, layout: LayoutRef<'a>) -> Output<'a> {
         Output(Input { place, dtype, layout, packed: None }, PhantomData)
     }
 
-    /// The elements, if they are `T`s on the host that lie row-major and without gaps.
+    /// Returns the elements as a mutable slice, if they are on the host, have type `T`, and are contiguous in row-major
+    /// order.
     ///
     #[doc = example!(eval: "assert_eq!(call.output().as_mut_slice(), Some(&mut [10.0, 20.0][..]));")]
     #[inline]
@@ -336,7 +339,7 @@ impl<'a> Output<'a> {
         self.reborrow().into_mut_slice()
     }
 
-    /// Sets the element that comes `index`th in row-major order, converting as `cast` does.
+    /// Sets the element at `index` in row-major order. The value is converted as `cast` would convert it.
     ///
     #[doc = example!(eval: "call.output().set(0, Scalar::Int(7))?; assert_eq!(call.output().get(0)?, Scalar::Float(7.0));")]
     ///
@@ -350,14 +353,14 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// The reverse of [`Input::pack`].
+    /// Copies `bytes` into the elements in row-major order: the inverse of [`Input::pack`].
     pub(crate) fn unpack(&mut self, bytes: &mut [u8]) -> Result<()> {
         self.dtype.make_valid(bytes);
         let run = self.bytes_per_run();
         for (index, from) in
             (0..self.len()).step_by(run / self.dtype.size()).zip(bytes.chunks_exact(run))
         {
-            // SAFETY: a run is one element, or all of a dense layout, and has no other user.
+            // SAFETY: a run is either one element or the whole of a dense layout, and it has no other user.
             unsafe { slice::from_raw_parts_mut(self.address(index)?.as_ptr(), run) }
                 .copy_from_slice(from);
         }
@@ -381,7 +384,7 @@ impl<'a> Output<'a> {
         Output(Input { layout: self.layout.swapped(a, b).into(), ..self.0 }, PhantomData)
     }
 
-    /// As [`Input::grouped`].
+    /// The mutable version of [`Input::grouped`].
     #[inline]
     pub(crate) fn grouped_mut<'g>(
         &mut self,
@@ -392,14 +395,14 @@ impl<'a> Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// Row-major over all of `values`, which a kernel has made for itself.
+    /// Wraps all of `values`, a kernel's own scratch memory, as a row-major output.
     pub(crate) fn over<T: Element>(values: &'a mut [T], shape: &[usize]) -> Result<Output<'a>> {
         let layout = Layout::over(shape.into(), values.len())?.into();
         // SAFETY: the layout reaches each of these elements once, and they are borrowed for `'a`.
         Ok(unsafe { Output::new(Place::Host(NonNull::from(values).cast()), T::DTYPE, layout) })
     }
 
-    /// The same for elements of any dtype, which must be aligned. What is there already is made valid.
+    /// Like `over`, for any dtype. `bytes` must be aligned for `dtype`, and its contents are first made valid for it.
     pub(crate) fn over_bytes(
         bytes: &'a mut [u8],
         dtype: DType,
@@ -411,13 +414,13 @@ impl<'a> Output<'a> {
 
     /// # Safety
     ///
-    /// Windows that are in use at once must share no element, and meanwhile `self` must not be read.
+    /// Windows that are in use at the same time must not overlap, and `self` must not be read while any is in use.
     pub(crate) unsafe fn window<'w>(&'w self, relayout: &'w Relayout) -> Output<'w> {
         let layout = relayout.apply_to_output(&self.0.layout);
         Output(Input { place: self.0.place.clone(), layout, ..self.0 }, PhantomData)
     }
 
-    /// As [`Input::picked`], with a `step` of at least 1.
+    /// The mutable version of [`Input::picked`]. `step` must be at least 1.
     pub(crate) fn picked_mut(
         &mut self,
         axis: usize,
@@ -439,7 +442,7 @@ impl<'a> Deref for Output<'a> {
     }
 }
 
-/// Sole access to the outputs of a call. Unlike a `&mut [Output]`, it cannot exchange them.
+/// Exclusive access to the outputs of a call. Unlike a `&mut [Output]`, it does not allow swapping or replacing them.
 pub(crate) struct Outputs<'a>(&'a [Output<'a>]);
 
 impl<'a> Outputs<'a> {
@@ -453,13 +456,13 @@ impl<'a> Outputs<'a> {
         Outputs(self.0)
     }
 
-    /// Each comes once, and `self` is gone, so each has sole access to its elements.
+    /// Consumes `self` and yields each output once, so each has exclusive access to its elements.
     #[inline(always)]
     pub fn into_iter(self) -> impl ExactSizeIterator<Item = Output<'a>> {
         self.0.iter().map(|output| Output(output.0.reborrow(), PhantomData))
     }
 
-    /// The shape of the first.
+    /// The shape of the first output.
     #[inline(always)]
     pub fn shape(&self) -> &'a Shape {
         self.0[0].shape()

@@ -1,4 +1,4 @@
-//! What tables, the planner and the profile know about an operation.
+//! The `Primitive` trait: what kernel tables, the planner and the profiler know about an operation.
 
 use std::{any::Any, fmt::Debug, ops::Range};
 
@@ -11,7 +11,7 @@ use crate::{
 /// The shape and the dtype of an input or an output.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
-    /// The extents.
+    /// The size of each axis.
     pub shape: Shape,
     /// The type of the elements.
     pub dtype: DType,
@@ -37,41 +37,42 @@ impl Spec {
     }
 }
 
-/// An operation that a table can run. Its fields are its parameters.
+/// An operation that a kernel table can run. The fields of the implementing type are the operation's parameters.
 ///
-/// A plan depends only on the traits and on the specs of the outputs. Each replay takes the parameters
-/// from its own graph, as it does scalars.
+/// A plan depends only on the operation's traits and output specs. Each replay takes the parameters from its own graph,
+/// just as it takes the scalars.
 pub(crate) trait Primitive: Any + Debug + Send + Sync {
-    /// For errors and the profile.
+    /// The name that appears in errors and in the profile.
     fn name(&self) -> &'static str;
 
     fn traits(&self) -> Traits;
 
-    /// Checks the inputs, and gives the outputs. It is the shape rule of a node and the contract of a call.
+    /// Checks the input specs and returns the output specs. This is both the shape inference for a graph node and the
+    /// contract of a call.
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>>;
 
-    /// Present if the last input holds indices, which are then checked before each call.
+    /// Returns `Some` if the last input holds indices, which are then checked before each call.
     fn indices(&self, _first_input: &Shape) -> Option<Indices> {
         None
     }
 
-    /// For [`FirstInput::UpdatesSlice`]: the axis, and the positions that are written. With `None`, it writes only
-    /// elements that hold nothing yet, which an error need not put back.
+    /// For [`FirstInput::UpdatesSlice`]: the axis, and the range of positions that the kernel writes. `None` means that
+    /// the kernel writes only unused elements, which need not be restored after an error.
     fn written_slice(&self, _last_input: &Shape) -> Option<(usize, Range<usize>)> {
         None
     }
 
-    /// Its floating-point operations, if those limit its speed. Otherwise memory does.
+    /// The number of floating-point operations, if the operation is compute-bound. `None` means it is memory-bound.
     fn flops(&self, _inputs: &[Spec]) -> Option<f64> {
         None
     }
 
-    /// The bytes that it moves, unless it makes one pass over each operand.
+    /// The number of bytes that the operation moves. `None` means it makes one pass over each operand.
     fn bytes(&self, _inputs: &[Spec]) -> Option<f64> {
         None
     }
 
-    /// For [`Traits::has_host_kernel`].
+    /// The host kernel of an operation that sets [`Traits::has_host_kernel`].
     fn run_on_host(&self, call: Call) -> Result<()> {
         Err(call.unsupported())
     }
@@ -80,26 +81,27 @@ pub(crate) trait Primitive: Any + Debug + Send + Sync {
 /// How an operation is planned and called.
 #[derive(Clone, Copy, Hash)]
 pub(crate) struct Traits {
-    /// How many of its first inputs have one dtype. Bare scalars among them take that dtype.
+    /// The number of leading inputs that must share one dtype. Bare scalars among them take that dtype.
     pub shared: u8,
     pub needs_floats: bool,
-    /// Whether the shared inputs are rounded to their dtype. Otherwise a 16-bit one may come as `f32`.
+    /// Whether the shared inputs must be rounded to their dtype. Otherwise a 16-bit input may be passed as `f32`.
     pub rounds_inputs: bool,
-    /// How many of its first inputs it only multiplies, so that they may come as bf16 if the precision allows.
+    /// The number of leading inputs that are used only as matmul operands. They may be passed as bf16 if the precision
+    /// allows it.
     pub factors: u8,
     pub output_dtype: OutputDType,
     pub first_input: FirstInput,
     pub programs: Programs,
     pub images: Images,
-    /// Whether the last output is left out where nothing reads it.
+    /// Whether the last output is omitted when nothing reads it.
     pub has_optional_output: bool,
-    /// Whether it is decomposed unless it is a result, so that it fuses with its reader.
+    /// Whether the operation is decomposed so that it fuses with its consumer, unless it is a result of the evaluation.
     pub prefers_to_fuse: bool,
-    /// Whether it brings its own kernel for the host, whose operands must be dense.
+    /// Whether the operation brings its own host kernel, whose operands must be dense.
     pub has_host_kernel: bool,
-    /// Whether the CPU's table runs it for a table that does not support it.
+    /// Whether the CPU's kernel table runs the operation when the context's table does not support it.
     pub falls_back_to_host: bool,
-    /// Whether it is a loop, which the replay runs itself. An output that nothing reads gets no elements.
+    /// Whether the operation is a loop, which the replay runs itself. An output that nothing reads is left empty.
     pub is_loop: bool,
 }
 
@@ -120,22 +122,22 @@ impl Traits {
         is_loop: false,
     };
     pub const FLOATS: Traits = Traits { needs_floats: true, ..Traits::ANY_DTYPE };
-    /// For a function of each row of floats.
+    /// The traits of an operation that transforms each row of floats, such as softmax.
     pub const ROWS: Traits = Traits { first_input: FirstInput::MayOverwrite, ..Traits::FLOATS };
     pub const MOVES: Traits = Traits { output_dtype: OutputDType::Moves, ..Traits::ANY_DTYPE };
     pub const OWN_DTYPE: Traits =
         Traits { output_dtype: OutputDType::OwnDType, ..Traits::ANY_DTYPE };
-    /// For an operation that only the CPU has a kernel for, whatever the context's device.
+    /// The traits of an operation that always runs on the CPU, whatever the context's device.
     pub const ON_HOST: Traits =
         Traits { shared: 0, has_host_kernel: true, falls_back_to_host: true, ..Traits::OWN_DTYPE };
 }
 
-/// What an output's dtype may be. Between kernels, a computed 16-bit float is kept as an `f32`.
+/// Which dtypes an output may have. Between kernels, a computed 16-bit float is kept as an `f32`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum OutputDType {
-    /// Any dtype that computes alike.
+    /// Any dtype that has the same compute dtype as the one that `infer` gives.
     Wide,
-    /// The dtype of the shared inputs, whose elements it only moves.
+    /// The dtype of the shared inputs, because the operation only moves their elements.
     Moves,
     /// The dtype of the first input, which the planner widens to `f32` if it is a 16-bit float.
     Accumulates,
@@ -148,9 +150,9 @@ pub(crate) enum FirstInput {
     Read,
     /// The kernel can run in place.
     MayOverwrite,
-    /// The kernel always runs in place. Where the input must stay, it gets a copy.
+    /// The kernel always runs in place. If the input must be preserved, the kernel gets a copy.
     Updates,
-    /// As `Updates`, within [`Primitive::written_slice`].
+    /// Like `Updates`, but the kernel writes only within [`Primitive::written_slice`].
     UpdatesSlice,
 }
 
@@ -164,11 +166,11 @@ impl FirstInput {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Programs {
     None,
-    /// One computes the only input, which is reduced along these axes.
+    /// One program computes the only input, which is then reduced along these axes.
     Input(AxisSet),
-    /// One may go on from the result.
+    /// An optional program, the epilogue, is applied to the operation's result.
     Epilogue,
-    /// They compute the outputs.
+    /// The programs compute the outputs.
     Outputs,
 }
 
@@ -177,16 +179,16 @@ pub(crate) enum Images {
     No,
     /// Operands of rank 3 get a height of 1.
     Reads,
-    /// As `Reads`, and the kernel is fastest where its output has the channels last in memory.
+    /// Like `Reads`, and the kernel is fastest when its output is channels-last in memory.
     Writes,
 }
 
-/// What the elements of an operand must be.
+/// The constraints on an operand that holds indices.
 pub(crate) struct Indices {
-    /// For errors.
+    /// What errors call an index.
     pub name: &'static str,
     pub bounds: Bounds,
-    /// They select from `0..count`.
+    /// Valid indices lie in `0..count`.
     pub count: usize,
     pub ignored: Option<i64>,
 }

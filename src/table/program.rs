@@ -1,3 +1,5 @@
+//! Element-wise programs: the fused sequences of opcodes that calls carry.
+
 use super::{Input, Op, example::example};
 use crate::base::{DType, Scalar, Shape};
 
@@ -11,9 +13,9 @@ pub enum Arg {
     Scalar(u16),
     /// The result of this earlier step.
     Step(u16),
-    /// The product's element. Only in an epilogue.
+    /// The element of the matrix product or other main result. Occurs only in an epilogue.
     Product,
-    /// The element of this output of the [`Pass`], as it was before the call. Never in a reduction.
+    /// The element of this output of the [`Pass`], as it was before the call. Never occurs in a reduction.
     Output(u16),
 }
 
@@ -38,7 +40,7 @@ impl Step {
         self
     }
 
-    /// The function.
+    /// The opcode.
     ///
     #[doc = example!(eval: "assert_eq!(program.steps[0].op(), Op::MulAdd);")]
     #[inline]
@@ -46,8 +48,8 @@ impl Step {
         self.op
     }
 
-    /// The dtype of the arguments, a `Select`'s condition aside. It is never a 16-bit float: those
-    /// are read as `F32`, and are `F32` again after the rounding of a `Cast`.
+    /// The dtype of the arguments, except for the condition of a `Select`. It is never a 16-bit float: 16-bit inputs
+    /// are read as `F32`, and a `Cast` to a 16-bit float rounds the value but keeps it as `F32`.
     ///
     #[doc = example!(eval: "assert_eq!(program.steps[0].dtype(), DType::F64);")]
     #[inline]
@@ -60,7 +62,7 @@ impl Step {
         if self.op == Op::Select && position == 0 { DType::Bool } else { self.dtype }
     }
 
-    /// The dtype of the result, which is never a 16-bit float either.
+    /// The dtype of the result, which is never a 16-bit float.
     ///
     #[doc = example!(eval: "assert_eq!(program.steps[0].result_dtype(), DType::F64);")]
     #[inline]
@@ -68,7 +70,7 @@ impl Step {
         self.op.result_dtype(self.dtype).compute()
     }
 
-    /// As many arguments as the opcode takes.
+    /// The arguments. Their number is the opcode's arity.
     ///
     #[doc = example!(eval: "assert_eq!(program.steps[0].args(), [Arg::Scalar(0), Arg::Input(0), Arg::Output(0)]);")]
     #[inline]
@@ -77,18 +79,18 @@ impl Step {
     }
 }
 
-/// An element-wise computation, whose value is that of its last step.
+/// An element-wise computation. Its value is the result of its last step.
 ///
-/// Scalars are parameters, so a table that compiles programs can key them by their steps and
-/// their operands' dtypes alone.
+/// Scalars are run-time parameters, so a kernel table that compiles programs can key them by their steps and their
+/// operands' dtypes alone.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Program<'a> {
-    /// At least one.
+    /// The steps, in order. There is at least one.
     pub steps: &'a [Step],
-    /// Each has a value of the dtype of the steps that use it.
+    /// The scalar arguments. Each holds a value of the dtype of the steps that use it.
     pub scalars: &'a [Scalar],
-    /// All are broadcast to the shape that the program runs over.
+    /// The array arguments. All are broadcast to the shape that the program runs over.
     pub inputs: &'a [Input<'a>],
 }
 
@@ -109,16 +111,16 @@ impl Program<'_> {
     }
 }
 
-/// One loop of a program over some elements.
+/// One element-wise loop: a program, the shape that it runs over, and the steps whose results are stored.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Pass<'a> {
-    /// Each output after the first counts as one of its inputs against the table's [`Fusion`](super::Fusion).
+    /// The program. Each output after the first counts as an input towards the table's [`Fusion`](super::Fusion) limit.
     pub program: Program<'a>,
-    /// What it runs over.
+    /// The shape that the program runs over.
     pub shape: &'a Shape,
-    /// For each of its 1 to 32 outputs, the step that gives the value, in the output's compute dtype. No
-    /// two are the same, and a single one is the last step.
+    /// For each of the 1 to 32 outputs, the index of the step that computes it, in the output's compute dtype. The
+    /// indices are distinct. A single output always comes from the last step.
     pub results: &'a [u16],
 }
 

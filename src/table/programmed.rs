@@ -1,4 +1,5 @@
-//! The three operations that the planner knows by name, and that every table must run.
+//! `Eval`, `Reduce` and `Matmul`: the three operations that the planner handles specially, and that every kernel table
+//! must run.
 
 use super::{
     Call, Input, Output, Primitive, Program, Programs, Spec, Traits, exactly, example::example,
@@ -11,8 +12,8 @@ use crate::{
 
 /// Element-wise work: copies, casts, AXPY, broadcasts and fused expressions.
 ///
-/// It has no inputs of its own. Each [pass](Call::passes) writes as many of the outputs as it has results.
-/// No pass reads what another writes, and a failure must come before any of them writes.
+/// The call has no inputs of its own. Each [pass](Call::passes) writes one output for each of its results. No pass
+/// reads what another pass writes, and a failure must occur before any pass writes.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Eval;
@@ -31,19 +32,19 @@ impl Primitive for Eval {
     }
 }
 
-/// Folds the values of its one [pass](Call::passes) along some axes. Sums are pairwise or blocked.
+/// Reduces the values of its single [pass](Call::passes) along some axes. Sums are pairwise or blocked.
 ///
-/// The output has extent 1 on those axes. `Sum` and `Prod` fold floats, `I64` or `U64`. An arg form has
-/// one axis, and `Max`, `Min` and the arg forms have no empty one.
+/// The output has size 1 on the reduced axes. `Sum` and `Prod` take floats, `I64` or `U64`. `ArgMax` and `ArgMin`
+/// reduce exactly one axis. For `Max`, `Min`, `ArgMax` and `ArgMin`, no reduced axis is empty.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduce {
-    /// The fold.
+    /// The kind of reduction.
     pub reducer: Reducer,
     pub(crate) axes: AxisSet,
 }
 
 impl Reduce {
-    /// The axes to fold, ascending.
+    /// The axes to reduce, in ascending order.
     ///
     #[doc = example!(reduce: "assert!(call.operation::<op::Reduce>().unwrap().axes().eq([0]));")]
     pub fn axes(&self) -> impl Iterator<Item = usize> + use<> {
@@ -73,17 +74,17 @@ impl Primitive for Reduce {
     }
 }
 
-/// `output = epilogue(alpha a b + beta output)`, for each matrix of a batch.
+/// A batched matrix product: `output = epilogue(alpha a b + beta output)` for each matrix of the batch.
 ///
-/// The inputs are the floats `a` of `(batch.., m, k)` and `b` of `(batch.., k, n)`. They differ in dtype
-/// only if the table supports that, and are then `F32`, `F16` or `BF16`. The epilogue is the one
-/// [pass](Call::passes), if there is one. It reads the product as [`Arg::Product`](super::Arg::Product).
+/// The inputs are floats: `a` has shape `(batch.., m, k)` and `b` has shape `(batch.., k, n)`. Their dtypes differ only
+/// if the kernel table supports that, and are then `F32`, `F16` or `BF16`. If the call has a [pass](Call::passes), that
+/// pass is the epilogue. It reads the product as [`Arg::Product`](super::Arg::Product).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Matmul {
-    /// Where it is 0, or `k` is, the factors are not read and their product counts as 0.
+    /// Scales the product. If `alpha` or `k` is 0, `a` and `b` are not read and their product counts as 0.
     pub alpha: f64,
-    /// Where it is 0, the output is not read. It is 0 wherever there is an epilogue.
+    /// Scales the old output. If `beta` is 0, the output is not read. It is always 0 when there is an epilogue.
     pub beta: f64,
 }
 
@@ -109,7 +110,7 @@ impl Primitive for Matmul {
     }
 }
 
-/// An [`Eval`] with one output. The built-in kernels also give these to each other.
+/// An [`Eval`] with one output. The built-in kernels also use it to call each other.
 pub(crate) struct EvalCall<'a> {
     pub program: Program<'a>,
     pub output: Output<'a>,
@@ -141,7 +142,7 @@ pub(crate) struct MatmulCall<'a> {
 }
 
 impl Eval {
-    /// Runs `one` where there is a single output, and else `many`.
+    /// Runs `one` if the call has a single output, and `many` otherwise.
     #[inline(always)]
     pub(crate) fn with(
         call: Call,

@@ -1,9 +1,9 @@
-//! Numbers that the CPU's kernels share with the decompositions of their opcodes.
+//! Polynomial coefficients and constants that the CPU's kernels share with the decompositions of the same opcodes.
 
 /// The coefficients for `f32` and for `f64`, highest power first, from `backends/cpu/simd/fit_polynomials.py`.
 pub type Polynomial = [&'static [f64]; 2];
 
-/// `(atan(a) - a) / a³` in `a²`, for `|a| <= 1`
+/// Approximates `(atan(a) - a) / a³` as a polynomial in `a²`, for `|a| <= 1`.
 pub const ATAN_TAIL: Polynomial = [
     &[
         -0.00238699732,
@@ -40,7 +40,7 @@ pub const ATAN_TAIL: Polynomial = [
     ],
 ];
 
-/// `(asin(t) - t) / t³` in `t²`, for `|t| <= 1/2`
+/// Approximates `(asin(t) - t) / t³` as a polynomial in `t²`, for `|t| <= 1/2`.
 pub const ASIN_TAIL: Polynomial = [
     &[0.0380850236, 0.0265545422, 0.0450013801, 0.0749885507, 0.166666724],
     &[
@@ -59,7 +59,7 @@ pub const ASIN_TAIL: Polynomial = [
     ],
 ];
 
-/// `(asinh(t) - t) / t³` in `t²`, for `|t| <= 1`
+/// Approximates `(asinh(t) - t) / t³` as a polynomial in `t²`, for `|t| <= 1`.
 pub const ASINH_TAIL: Polynomial = [
     &[
         0.000871529981,
@@ -94,5 +94,5 @@ pub const ASINH_TAIL: Polynomial = [
     ],
 ];
 
-/// 1 vanishes beside this even in `f64`, and its square is still an `f32`.
+/// Large enough that adding 1 has no effect even in `f64`, yet small enough that its square fits in an `f32`.
 pub const LARGE: f64 = 1e17;

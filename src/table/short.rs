@@ -1,11 +1,11 @@
-//! The short way of a small call, which has no `Call`: making one takes longer than its kernel.
+//! The fast path for small calls. It builds no `Call`, because building one takes longer than running the kernel.
 
 use super::{Arg, Op};
 
-/// Beyond this many elements the `Call` is lost in the work, and threads may be worth it.
+/// Above this number of elements, the cost of building a `Call` is negligible, and threads may be worthwhile.
 pub const MAX_SHORT_LEN: usize = 4096;
 
-/// One step whose operands are floats on the host, of one length and without gaps.
+/// A single step whose operands are contiguous floats on the host, all of the same length.
 pub struct ShortStep<'a, T> {
     pub op: Op,
     pub args: &'a [Arg],
@@ -14,7 +14,8 @@ pub struct ShortStep<'a, T> {
     pub output: &'a mut [T],
 }
 
-/// Only `cpu` and `blas` have one. A user's wrapper never gets it, since it must see every call.
+/// The fast path of a kernel table. Only `cpu` and `blas` have one. A user's wrapper never inherits it, since a wrapper
+/// must see every call.
 pub trait ShortWay: ShortWayFor<f32> + ShortWayFor<f64> + Send {}
 
 pub trait ShortWayFor<T> {

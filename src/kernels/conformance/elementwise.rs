@@ -1,4 +1,4 @@
-//! The cases of `Eval` and `Reduce`.
+//! Conformance cases for `Eval` and `Reduce`.
 
 use crate::{
     base::{AxisSet, DType, Reducer, Shape},

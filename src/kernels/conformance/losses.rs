@@ -1,4 +1,4 @@
-//! The cases of `CrossEntropy` and `SoftmaxGrad`.
+//! Conformance cases for `CrossEntropy` and `SoftmaxGrad`.
 
 use crate::{
     base::{Bounds, DType, Loss, Shape},
@@ -34,7 +34,7 @@ fn losses(harness: &mut Harness, shape: Shape) {
         [&grad, &mean],
         |[x, labels], [grad, mean]| {
             copy(cross_entropy(options, x, labels, grad)?, mean)?;
-            // A mean's gradient is small, and would be close to anything else that is.
+            // The gradient of a mean is small enough that any small value would pass the tolerance, so scale it up.
             update(grad, |grad| grad * labels.len().min(1000))
         },
     );

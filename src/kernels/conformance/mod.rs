@@ -1,6 +1,7 @@
-//! Checks any kernel table against `reference`, on seeded cases around every tile and lane border.
+//! The conformance suite: checks any kernel table against `reference`, on seeded cases with sizes around every tile and
+//! vector width.
 //!
-//! Most operations have their cases in their own files. Those here need the free functions.
+//! Most operations define their cases in their own files. The cases here are the ones that need the free functions.
 
 mod elementwise;
 mod losses;
@@ -18,10 +19,10 @@ use crate::{
     harness::Harness,
 };
 
-/// Runs several thousand calls on `device` and on `reference`, and returns how many there were.
+/// Checks the kernels of `device` against `reference` on several thousand cases, and returns the number of cases.
 ///
-/// They cover every operation, opcode and dtype, with special values and with operands that are
-/// transposed, stepped, reversed or broadcast. The memory around each output must stay untouched.
+/// The cases cover every operation, opcode and dtype, with special values and with operands that are transposed,
+/// strided, reversed or broadcast. The memory around each output must stay untouched.
 ///
 /// ```
 /// # use blobmath::*;
@@ -31,13 +32,15 @@ use crate::{
 ///
 /// # Errors
 ///
-/// `Device` if it cannot be opened, or if any case fails or differs. The text lists the first few.
+/// `Device` if the device cannot be opened, or if any case fails or gives a different result. The message lists the
+/// first few failures.
 pub fn conformance(device: &Device) -> Result<usize> {
     conformance_part(device, 0, 1)
 }
 
-/// Runs one of `parts` equal samples of the cases of [`conformance`], counted from 0. That suits a device on which
-/// most cases compile a kernel: each part can have a process of its own.
+/// Splits the cases of [`conformance`] into `parts` equal shards, and runs shard number `part`, counting from 0.
+///
+/// This is useful on a device where most cases compile a kernel, since each shard can run in its own process.
 ///
 /// ```
 /// # use blobmath::*;

@@ -1,4 +1,4 @@
-//! The cases of attention to a key-value cache.
+//! Conformance cases for paged attention over a key-value cache.
 
 use crate::{
     base::DType,
@@ -15,7 +15,7 @@ pub fn check(harness: &mut Harness) {
         let (width, window) =
             ([16, 5, 80, 2][case % 4], [None, None, Some(3), Some(21), None][case % 5]);
         let long = if case == 0 { 300 } else { harness.dice.pick(&[1, 16, 40]) };
-        // The new tokens of two sequences, in each of two steps.
+        // The number of new tokens for each of two sequences, in each of two steps.
         let steps = [[long, 3], [1, 19]];
         let tokens = steps.as_flattened().iter().sum::<usize>();
         let [q, k, v] = [heads, key_heads, key_heads]

@@ -1,4 +1,4 @@
-//! The cases of `Matmul`. Factors are small whole numbers, so any order of summation is exact.
+//! Conformance cases for `Matmul`. The operands hold small integers, so any order of summation is exact.
 
 use crate::{
     base::DType,
@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub fn check(harness: &mut Harness) {
-    // Every height of a tile, against widths around each number of vectors.
+    // Test every tile height, with widths around each multiple of the vector width.
     for m in 1..=13 {
         BORDERS[..20].iter().for_each(|&n| in_every_transpose(harness, [m, n, 1 + (m + n) % 9]));
     }

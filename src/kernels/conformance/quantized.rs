@@ -1,4 +1,4 @@
-//! The cases of products with 16-bit and quantised weights.
+//! Conformance cases for matrix products with 16-bit and quantised weights.
 
 use crate::{
     base::{DType, Encoding, Shape},
@@ -16,7 +16,7 @@ pub fn check(harness: &mut Harness) {
     for encoding in Encoding::ALL {
         let unit = encoding.block_len();
         let batches = [&[][..], &[5], &[67], &[1], &[2], &[3], &[4], &[2, 7]];
-        // The later encodings share their loops over rows with the earlier ones.
+        // The encodings after `I8` share their row loops with the earlier encodings, so they need fewer batch shapes.
         for batch in &batches[..if encoding as u8 <= Encoding::I8 as u8 { 8 } else { 3 }] {
             let rows = harness.dice.pick(&[1, 15, 16, 17, 40, 70]);
             let terms = harness.dice.pick(&[1usize, 33, 290, 600]).next_multiple_of(unit);
@@ -43,7 +43,7 @@ fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
 }
 
 /// With more than 72 rows, a GPU may round the input and the weights to bf16. So both hold only -127, 0 and 127, which
-/// neither bf16 nor rounding to bytes changes.
+/// are exact in bf16 and in int8.
 fn many_rows(harness: &mut Harness, encoding: Encoding) {
     let (signs, terms) = (Values::Whole(-1, 2), 67usize.next_multiple_of(encoding.block_len()));
     let [x, weights] =
@@ -79,7 +79,7 @@ fn quantized(
     let dtype = harness.dice.pick(&[DType::F32, DType::F32, DType::BF16]);
     let (y, has_tail) =
         (harness.output(shape(rows), dtype, Values::SMALL), harness.dice.below(3) > 0);
-    // Tables may round `x` for `I8` in any way.
+    // For `I8`, a kernel table may round `x` however it likes, so the results cannot be compared.
     if encoding != Encoding::I8 {
         harness.case(
             format_args!("linear by {encoding}"),
@@ -107,13 +107,14 @@ fn quantized(
     );
 }
 
-/// Any bits, but for exponents that keep a long sum near 1. The least scales are subnormal.
+/// Generates encoded weights with random bits, except that the exponents are limited to keep a long sum near 1. The
+/// smallest scales are subnormal.
 fn any_blocks(harness: &mut Harness, encoding: Encoding, [rows, terms]: [usize; 2]) -> Vec<u8> {
     let row_bytes = encoding.row_bytes(terms);
     let mut bytes = Vec::from_iter((0..rows * row_bytes).map(|_| harness.dice.bits() as u8));
     let scaled_alike = if encoding == Encoding::I8 { row_bytes } else { encoding.block_bytes() };
     for block in bytes.chunks_mut(scaled_alike) {
-        // The last byte of a float has its sign and the top of its exponent.
+        // The last byte of a float holds its sign and the high bits of its exponent.
         let [kept, set] = match encoding {
             Encoding::F32 | Encoding::BF16 => [0x80, 0x3b],
             Encoding::F16 => [0x9f, 0],

@@ -1,4 +1,4 @@
-//! The cases of the free functions that sample, index and sort.
+//! Conformance cases for the free functions that sample, index and sort.
 
 use crate::{
     base::{Bounds, DType, Order, Shape, sort_positions_by_key},

@@ -1,4 +1,4 @@
-//! Breaks each call that the conformance cases make, and expects the contract's checks to refuse it.
+//! Corrupts each call that the conformance cases make, and expects the contract checks to reject it.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +12,7 @@ use crate::{
     table::{Call, Checked, Input, Kernels, Output, Outputs, Programs},
 };
 
-/// For each operation, how many broken calls were refused and how many were not.
+/// For each operation, the number of corrupted calls that were rejected and the number that were accepted.
 type Tally = Arc<Mutex<BTreeMap<&'static str, [usize; 2]>>>;
 
 struct Breaker {
@@ -48,7 +48,7 @@ impl Kernels for Breaker {
         let mut other = [0u8; 5];
         let other = Output::over(&mut other, &[1, 1, 1, 1, 1, 1, 5])?;
 
-        // One operand too many, and one of a rank that no case has.
+        // Try an extra input, and then an output of a rank that no case uses.
         let more = Vec::from_iter(inputs.iter().chain([&*other]).map(Input::reborrow));
         try_with(&more, passes, &mut Vec::from_iter(call.outputs()));
         let mut swapped = [0u8; 5];
@@ -58,7 +58,7 @@ impl Kernels for Breaker {
             try_with(inputs, passes, &mut outputs);
         }
         drop(outputs);
-        // An output that is too short, and one of another dtype.
+        // Try an output that is too short, and then an output of the wrong dtype.
         if let Some(axis) = shape.iter().position(|&extent| extent > 1).filter(|_| in_place == 0) {
             let mut output = call.output();
             try_with(
@@ -73,7 +73,7 @@ impl Kernels for Breaker {
             let output = Output::over_bytes(bytemuck::cast_slice_mut(&mut words), dtype, &shape)?;
             try_with(inputs, passes, &mut [output]);
         }
-        // A missing input or program.
+        // Try a missing input or program.
         if let [_, others @ ..] = inputs {
             try_with(&others[..others.len().min(1)], passes, &mut Vec::from_iter(call.outputs()));
         } else if operation.traits().programs != Programs::None {
@@ -93,7 +93,8 @@ fn the_checks_of_every_operation_refuse_a_broken_call() -> Result<()> {
     super::conformance(&device)?;
     let tally = lock(&tally);
     assert!(tally.values().all(|&[refused, accepted]| refused > 0 && accepted == 0), "{tally:?}");
-    // The CPU has 39 kernels that the cases reach. Softmax, the norm and the triangle have two names, and the convolution three.
+    // The cases reach 39 of the CPU's kernels. The softmax, norm and triangle kernels each have two names, and the
+    // convolution kernel has three.
     assert_eq!(tally.len(), 44, "{:?}", tally.keys());
     Ok(())
 }
