@@ -1,4 +1,4 @@
-//! Attention and its gradients.
+//! Launches the attention kernels, forward and backward.
 
 use super::{
     Gpu,
@@ -19,7 +19,7 @@ use crate::{
     table::{Arg, Call, Input, Op, Step},
 };
 
-/// Up to this many queries of a head, a square of 64 rows would be nearly empty.
+/// With at most this many queries per head, a tile of 64 rows would be nearly empty, so `few_queries` is used.
 pub const FEW: usize = 4;
 
 pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
@@ -79,14 +79,16 @@ pub fn backward(
     by_squares(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
 }
 
-/// An operand that has its heads after its positions, as the kernels see it.
+/// Swaps an operand from `(batch, positions, heads, ..)` to the `(batch, heads, positions, ..)` order that the kernels
+/// use.
 fn by_heads<'a>(input: &'a Input) -> Result<Operand<'a>> {
     let mut operand = Operand::of(input)?;
     operand.strides.swap(1, 2);
     Ok(operand)
 }
 
-/// If it `redoes`, the outputs are already there, and it computes only the squares that are not finite.
+/// Runs the tiled attention kernel. If `redoes` is set, the outputs have already been computed, and the kernel
+/// recomputes only the tiles that hold infinity or NaN.
 fn by_squares<'a>(
     gpu: &Gpu,
     call: &'a Attended,
@@ -108,7 +110,7 @@ fn by_squares<'a>(
         .run(gpu, own[0] * own[1] * own[2].div_ceil(SIDE) * columns.div_ceil(SIDE))
 }
 
-/// In the order of `source/scores.cl`, with the call's inputs between the `first` and the `last`.
+/// Lists the operands in the order that `source/scores.cl` expects: `first`, then the call's inputs, then `last`.
 pub fn operands<'a>(
     call: &'a Attended,
     first: [Operand<'a>; 3],
@@ -123,7 +125,7 @@ pub fn operands<'a>(
         .collect()
 }
 
-/// What `source/scores.cl` reads.
+/// The operands, axis sets and settings that `source/scores.cl` reads.
 pub struct Arranged<'a> {
     call: &'a Attended<'a>,
     operands: Operands<'a>,

@@ -1,4 +1,6 @@
-//! Operands, and the sets of axes along which a kernel walks them.
+//! Kernel operands, and the axis sets that a kernel iterates over.
+//!
+//! An *axis set* (`Axes`) is a list of axes that a kernel addresses with one flat row-major index.
 
 use smallvec::SmallVec;
 
@@ -10,11 +12,11 @@ use crate::{
 
 #[derive(Clone)]
 pub struct Operand<'a> {
-    /// `None` for the counter of a range.
+    /// `None` for the counter of a `range`, which has no memory.
     pub buffer: Option<&'a Buffer>,
     pub dtype: DType,
     pub offset: usize,
-    /// Along axes beyond these it repeats.
+    /// The operand is broadcast along any axis beyond the end of this list.
     pub strides: Dims<isize>,
 }
 
@@ -24,7 +26,7 @@ impl<'a> Operand<'a> {
     pub fn of(input: &'a Input) -> Result<Operand<'a>> {
         let buffer = input.device_buffer().map(|buffer| own(buffer)).transpose()?;
         ensure!(buffer.is_some() || input.is_counter(), Device, "an operand is not on the device");
-        // A user's table may have allocated it.
+        // Check the size, because a user's kernel table may have allocated the buffer.
         let end = input.layout().end().saturating_mul(input.dtype().size());
         ensure!(
             buffer.is_none_or(|it: &Buffer| end <= it.capacity()),
@@ -39,7 +41,7 @@ impl<'a> Operand<'a> {
         [first].into_iter().chain(others).map(Operand::of).collect()
     }
 
-    /// Row-major from the start of `buffer`.
+    /// A row-major operand that starts at the beginning of `buffer`.
     pub fn dense(buffer: &'a Buffer, dtype: DType, shape: &[usize]) -> Operand<'a> {
         let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>() as isize;
         Operand {
@@ -58,20 +60,20 @@ impl<'a> Operand<'a> {
         Operand { strides: Dims::from_slice(strides), ..*self }
     }
 
-    /// From this position along an axis on.
+    /// The part of the operand that starts at `position` along `axis`.
     pub fn from(&self, axis: usize, position: usize) -> Operand<'a> {
         let offset = self.offset.wrapping_add_signed(position as isize * self.stride(axis));
         Operand { offset, ..self.clone() }
     }
 
-    /// With its last two axes exchanged.
+    /// The operand with its last two axes swapped.
     pub fn t(mut self) -> Operand<'a> {
         let rank = self.strides.len();
         self.strides.swap(rank - 2, rank - 1);
         self
     }
 
-    /// As unsigned integers of the same size, for work that only moves elements.
+    /// Reinterprets the elements as unsigned integers of the same size, for kernels that only move them.
     pub fn into_bits(self) -> Operand<'a> {
         let by_size = [DType::U8, DType::U16, DType::U32, DType::U64];
         Operand { dtype: by_size[self.dtype.size().ilog2() as usize], ..self }
@@ -81,7 +83,7 @@ impl<'a> Operand<'a> {
 #[derive(Clone)]
 pub struct Axis {
     pub extent: usize,
-    /// One for each operand.
+    /// The stride of each operand along this axis.
     pub strides: SmallVec<[isize; 5]>,
 }
 
@@ -90,7 +92,8 @@ impl Axis {
         Axis { extent, strides: operands.iter().map(|it| it.stride(axis)).collect() }
     }
 
-    /// How far apart an operand's neighbours lie. Where it has none, that is furthest of all.
+    /// The absolute stride of an operand along this axis, or `usize::MAX` if it is broadcast or the axis has at most
+    /// one element.
     pub fn distance(&self, operand: usize) -> usize {
         match self.strides[operand].unsigned_abs() {
             distance if distance > 0 && self.extent > 1 => distance,
@@ -99,12 +102,12 @@ impl Axis {
     }
 }
 
-/// Outermost first.
+/// An axis set, with the outermost axis first.
 #[derive(Clone, Default)]
 pub struct Axes(pub SmallVec<[Axis; 3]>);
 
 impl Axes {
-    /// These axes in this order, merged wherever the strides of all operands allow it.
+    /// Takes `axes` in the given order, and merges adjacent axes wherever the strides of all operands allow it.
     pub fn of(
         operands: &[Operand],
         shape: &[usize],
@@ -124,7 +127,7 @@ impl Axes {
         merged
     }
 
-    /// As [`Axes::of`], in the order in which operand `leader` lies in memory.
+    /// Like [`Axes::of`], but sorts the axes into the memory order of operand `leader`.
     pub fn following(
         operands: &[Operand],
         leader: usize,
@@ -140,7 +143,7 @@ impl Axes {
         self.0.iter().map(|axis| axis.extent).product()
     }
 
-    /// How far an operand's element lies from its first, at this row-major index.
+    /// The offset of an operand's element from its first element, at a row-major `index` into this set.
     pub fn place(&self, operand: usize, mut index: usize) -> isize {
         let along = |axis: &Axis| {
             let position = index % axis.extent;
@@ -150,7 +153,7 @@ impl Axes {
         self.0.iter().rev().map(along).sum()
     }
 
-    /// Takes the innermost axis out, or makes one of extent 1.
+    /// Removes and returns the innermost axis, or returns an axis of size 1 if the set is empty.
     pub fn pop(&mut self, operands: usize) -> Axis {
         self.0
             .pop()

@@ -1,4 +1,4 @@
-//! Threads that compile while their caller goes on.
+//! Background threads that compile kernels while the caller continues.
 
 use std::{
     cell::RefCell,
@@ -9,19 +9,20 @@ use std::{
 
 use super::process::{delay_exit, refuse_after_fork};
 
-/// As a main thread has, since compilers recurse deeply.
+/// The stack size of a typical main thread, since compilers recurse deeply.
 const STACK_BYTES: usize = 8 << 20;
-/// For each calling thread.
+/// The maximum number of background threads for each calling thread.
 static MOST_AT_ONCE: LazyLock<usize> = LazyLock::new(|| {
     thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, 4)
 });
 
-/// A thread waits for its own as it ends. `exit` does that before it destroys any library's statics.
+/// The background threads that one thread has started. That thread joins them when it ends, and `exit` does so before
+/// it destroys any library's statics.
 struct Started(Vec<JoinHandle<()>>);
 
 thread_local!(static STARTED: RefCell<Started> = const { RefCell::new(Started(Vec::new())) });
 
-/// Runs the job that `prepare` gives on a new thread, and tells whether it could for now.
+/// Runs the closure that `prepare` returns on a new thread. Returns false if no thread can be started at the moment.
 pub fn start<Job: FnOnce() + Send + 'static>(prepare: impl FnOnce() -> Job) -> bool {
     let start = |started: &RefCell<Started>| {
         let threads = &mut started.borrow_mut().0;
@@ -43,7 +44,7 @@ pub fn start<Job: FnOnce() + Send + 'static>(prepare: impl FnOnce() -> Job) -> b
 impl Drop for Started {
     fn drop(&mut self) {
         let threads = mem::take(&mut self.0);
-        // Windows runs this under its loader's lock, which a thread needs in order to end.
+        // Do not join on Windows: it runs this destructor under the loader lock, which a thread needs in order to exit.
         if cfg!(unix) && refuse_after_fork().is_ok() {
             threads.into_iter().for_each(|thread| drop(thread.join()));
         } else {

@@ -1,4 +1,4 @@
-//! The kernels, and the files of `source/` that each is made of.
+//! The list of GPU kernels, with the files in `source/` that make up each kernel.
 
 pub struct Kernel {
     pub name: &'static str,
@@ -11,7 +11,7 @@ macro_rules! kernels {
     )*};
 }
 
-/// The directive makes a compiler's errors name the file.
+/// Includes a source file. The `#line` directive makes compiler errors name that file.
 macro_rules! text {
     ($file:literal) => {
         concat!("#line 1 \"", $file, ".cl\"\n", include_str!(concat!("source/", $file, ".cl")))

@@ -1,4 +1,4 @@
-//! A program in the form that `source/program.cl` runs.
+//! Encodes an element-wise program as the bytecode that `source/program.cl` runs.
 
 use smallvec::SmallVec;
 
@@ -9,7 +9,8 @@ use crate::{
 
 pub const MAX_STEPS: usize = 32;
 pub const MAX_INPUTS: usize = 12;
-/// The slots: the output, the inputs, this one, then the steps' results and the scalars.
+/// The slot that holds the matrix product in an epilogue. The slots are, in order: the output, the inputs, the product,
+/// the steps' results, and the scalars.
 pub const PRODUCT: usize = 1 + MAX_INPUTS;
 pub const FIRST_RESULT: usize = PRODUCT + 1;
 const FIRST_SCALAR: usize = FIRST_RESULT + MAX_STEPS;
@@ -18,10 +19,10 @@ const FIRST_SCALAR: usize = FIRST_RESULT + MAX_STEPS;
 pub struct Code {
     pub steps: SmallVec<[u64; 16]>,
     pub scalars: SmallVec<[u64; 16]>,
-    /// A bit for each operand that is read.
+    /// A bit mask of the operands that the program reads.
     pub reads: u64,
     pub uses_f64: bool,
-    /// The outputs after the first, which take the first slots of the inputs.
+    /// The number of outputs after the first. They occupy the first input slots.
     more_outputs: usize,
 }
 
@@ -36,19 +37,19 @@ impl Code {
         code.append(&pass.program, 0).map(|()| code)
     }
 
-    /// For steps that are known to be few.
+    /// Encodes steps without checking the limits, so the caller must know that they fit.
     pub fn from_steps(steps: &[Step], scalars: &[Scalar], product: usize) -> Code {
         let mut code = Code::default();
         code.push(steps, scalars, product);
         code
     }
 
-    /// Its value is its only input.
+    /// A program that copies its only input.
     pub fn copy(dtype: DType) -> Code {
         Code::from_steps(&[Step::new(Op::Copy, dtype, &[Arg::Input(0)])], &[], 0)
     }
 
-    /// Adds a program that finds its product in the slot `product`.
+    /// Appends a program, whose `Arg::Product` reads the slot `product`.
     pub fn append(&mut self, program: &Program, product: usize) -> Result<()> {
         ensure!(
             self.steps.len() + program.steps.len() <= MAX_STEPS
@@ -81,7 +82,7 @@ impl Code {
                     }
                 };
                 self.reads |= if slot < FIRST_RESULT { 1 << slot } else { 0 };
-                // Spare arguments repeat the last, so that none is a slot without a value.
+                // Unused arguments repeat the last real argument, so that none refers to an uninitialised slot.
                 bytes[position..4].fill(slot as u8);
             }
             let opcode = Op::ALL.iter().position(|&op| op == step.op()).unwrap_or(Op::ALL.len());
@@ -93,7 +94,7 @@ impl Code {
     }
 }
 
-/// A scalar as the kernels hold a value of `dtype`.
+/// Encodes a scalar as the 64-bit word that the kernels use for a value of `dtype`.
 pub fn value(scalar: Scalar, dtype: DType) -> u64 {
     match scalar.cast(dtype.compute()) {
         Scalar::Bool(x) => x.into(),

@@ -1,4 +1,4 @@
-//! What the table asks of CUDA or OpenCL. Any thread may use or drop any of these objects.
+//! The interface that the GPU kernel table needs from CUDA or OpenCL. Any thread may use or drop any of these objects.
 
 use std::{any::Any, sync::Arc};
 
@@ -7,47 +7,49 @@ use crate::{
     base::{DType, Error, Precision, Result, error},
 };
 
-/// The threads in a group, for every kernel.
+/// The number of threads in a work-group (a CUDA block), for every kernel.
 pub const THREADS: usize = 256;
 
-/// Some versions of cuBLAS give wrong results beyond this, which is the most that a grid's depth holds.
+/// The largest batch for one GEMM call. Some versions of cuBLAS give wrong results above this, which is the limit of a
+/// grid's z dimension.
 pub const MAX_BATCH: usize = 65_535;
 
 #[derive(Clone)]
 pub struct DeviceProperties {
     pub name: String,
-    /// What else people may need to know of it.
+    /// Further details to show in the device's description.
     pub remarks: Vec<String>,
-    /// In bytes, as is the next.
+    /// The total memory in bytes. `largest_allocation` is in bytes too.
     pub memory: usize,
     pub largest_allocation: usize,
     pub has_f64: bool,
-    /// Whether [`Stream::multiply`] ever does.
+    /// Whether the driver has a BLAS library. Without one, [`Stream::multiply`] always returns false.
     pub has_blas: bool,
-    /// Whether plain products take factors of bf16.
+    /// Whether plain matrix products accept bf16 operands.
     pub has_bf16: bool,
-    /// The most that a kernel's arguments may take.
+    /// The maximum total size of a kernel's arguments.
     pub argument_bytes: usize,
-    /// Whether a kernel may declare its buffers as an array in front of its words, and so index them.
+    /// Whether a kernel's argument struct may hold an array of buffer pointers before its words, so that the kernel can
+    /// index its buffers.
     pub has_pointers_in_structs: bool,
-    /// The source that fits the kernels to this driver's language.
+    /// The source code that adapts the shared kernels to this driver's language.
     pub prelude: &'static str,
 }
 
-/// Device memory or a compiled kernel, of the driver's own type.
+/// A type-erased driver object, such as device memory or a compiled kernel.
 pub type Object = dyn Any + Send + Sync;
 
-/// One device.
+/// A connection to one device.
 pub trait Driver: Send + Sync {
     fn properties(&self) -> &DeviceProperties;
 
-    /// At least one byte, with any contents. Exhausted memory is an `OutOfMemory` error.
+    /// Allocates uninitialised memory. `bytes` must be at least 1. Exhausted memory is an `OutOfMemory` error.
     fn allocate(&self, bytes: usize) -> Result<Box<Object>>;
 
-    /// Compiles a source whose kernel is called `run`.
+    /// Compiles source code whose entry point is called `run`.
     fn compile(&self, source: &str) -> Result<Arc<Object>>;
 
-    /// The kernel for a source, if it is on the disk and so needs no compiling.
+    /// Loads the kernel for a source from the disk cache, if it is there, without compiling.
     fn load_stored(&self, _source: &dyn Fn() -> String) -> Option<Arc<Object>> {
         None
     }
@@ -55,16 +57,17 @@ pub trait Driver: Send + Sync {
     fn stream(&self) -> Result<Arc<dyn Stream>>;
 }
 
-/// Work that runs in order. Only `download` and `synchronize` must wait for it.
+/// An in-order queue of work. Only `download` and `synchronize` have to wait for the work to finish.
 pub trait Stream: Any + Send + Sync {
     fn clear(&self, memory: &Object, bytes: usize) -> Result<()>;
 
-    /// Is done with `bytes` when it returns.
+    /// Copies `bytes` to the device. The caller may reuse `bytes` as soon as this returns.
     fn upload(&self, bytes: &[u8], to: &Object) -> Result<()>;
 
     fn download(&self, from: &Object, bytes: &mut [u8]) -> Result<()>;
 
-    /// The kernel takes a pointer for each buffer, then the words as one argument.
+    /// Launches `groups` work-groups. The kernel takes a pointer for each buffer, followed by all the words as one
+    /// argument.
     fn launch(
         &self,
         kernel: Arc<Object>,
@@ -73,20 +76,22 @@ pub trait Stream: Any + Send + Sync {
         words: &[u64],
     ) -> Result<()>;
 
-    /// Has the vendor's library do all of these or none, and tells which. An empty list only starts the library.
+    /// Runs either all of the GEMMs or none with the vendor's library, and returns whether it ran them. An empty list
+    /// only initialises the library.
     fn multiply(&self, _: &[Gemm]) -> Result<bool> {
         Ok(false)
     }
 
-    /// Records an event, which is reached when all that this stream has been given so far is done.
+    /// Records an event that completes when all work enqueued on this stream so far has finished.
     fn record(&self) -> Result<Box<Object>>;
 
-    /// Holds later work back until an event of any of this device's streams is reached.
+    /// Makes later work on this stream wait for an event, which may come from any stream of the device.
     fn wait_for(&self, event: &Object) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
 
-    /// Whether it wants the next two calls, which are those of a [`GraphCapture`](crate::kernels::GraphCapture).
+    /// Whether the stream needs `begin_plan` and `end_plan`, which implement
+    /// [`GraphCapture`](crate::kernels::GraphCapture).
     fn gathers_plans(&self) -> bool {
         false
     }
@@ -98,7 +103,7 @@ pub trait Stream: Any + Send + Sync {
     }
 }
 
-/// `c = alpha a b + beta c` for a batch of column-major matrices, as BLAS takes it.
+/// A BLAS-style GEMM: `c = alpha a b + beta c` for a batch of column-major matrices.
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Gemm<'a> {
     /// `[m, n, k]`
@@ -107,11 +112,11 @@ pub struct Gemm<'a> {
     pub alpha: f64,
     pub beta: f64,
     pub precision: Precision,
-    /// `a`, `b`, and `c`, which is not transposed.
+    /// `a`, `b` and `c`. `c` is never transposed.
     pub matrices: [Matrix<'a>; 3],
 }
 
-/// Distances are in elements.
+/// One matrix of a GEMM. The offset and the strides are in elements.
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Matrix<'a> {
     pub memory: &'a Object,

@@ -1,4 +1,4 @@
-//! Element-wise programs.
+//! Launches element-wise programs.
 
 use smallvec::SmallVec;
 
@@ -14,10 +14,10 @@ use crate::{
     table::{EvalCall, EvalPass},
 };
 
-/// The side of the squares of `source/transpose.cl`.
+/// The side length of the tiles in `source/transpose.cl`.
 const SIDE: usize = 32;
 const MAX_TURNS: usize = 4;
-/// With fewer quads than this, a large device has a thread to spare for each.
+/// With fewer quads than this, a large device has enough threads to give each quad its own.
 const MANY_QUADS: usize = 1 << 19;
 
 pub fn eval(gpu: &Gpu, EvalCall { program, output }: EvalCall) -> Result<()> {
@@ -25,7 +25,7 @@ pub fn eval(gpu: &Gpu, EvalCall { program, output }: EvalCall) -> Result<()> {
 }
 
 pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
-    // What may refuse a pass comes before any of them writes.
+    // Run every check that can reject a pass before any pass writes.
     let mut ready = SmallVec::<[(Code, Operands); 8]>::new();
     for pass in passes {
         let operands = pass.outputs.iter().map(|output| &**output).chain(pass.program.inputs);
@@ -34,7 +34,8 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
         gpu.require_dtypes(Some(&code), &operands)?;
         ready.push((code, operands));
     }
-    // An optimiser has a pass for each parameter. Those that differ only in their buffers and lengths share a launch.
+    // An optimiser has one pass for each parameter. Passes that differ only in their buffers and lengths share a
+    // multi-tensor launch.
     let mut batches = Vec::<(Form, Vec<Member>)>::new();
     for (pass, (code, operands)) in passes.iter().zip(&ready) {
         let shape = pass.outputs[0].shape();
@@ -63,13 +64,13 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
         };
         let alone =
             |it: &Member| run(it, it.len as usize, &|launch, quads| launch.run_threads(gpu, quads));
-        // The members have lengths of their own, so the launch's is the same each time.
+        // Each member carries its own length, so the launch's length is a fixed placeholder.
         run(&members[0], 4, &|launch, _| launch.run_members(gpu, members, &alone))?;
     }
     Ok(())
 }
 
-/// A pass over vectors.
+/// A pass whose operands are all one-dimensional, so that it can join a multi-tensor launch.
 struct Form<'a> {
     pass: &'a EvalPass<'a>,
     code: &'a Code,
@@ -77,7 +78,7 @@ struct Form<'a> {
 }
 
 impl Form<'_> {
-    /// Whether one kernel serves both passes, which have these operands.
+    /// Whether the same kernel can run both passes, given the operands of each.
     fn fits(&self, other: &Form, [own, others]: [&[Operand]; 2]) -> bool {
         let kind = |it: &Operand| (it.dtype, it.offset, it.buffer.is_some());
         (&self.code.steps, &self.code.scalars) == (&other.code.steps, &other.code.scalars)
@@ -87,7 +88,7 @@ impl Form<'_> {
     }
 }
 
-/// `run` gets the launch and the number of its quads.
+/// Sets up the launch of one pass, and calls `run` with the launch and its number of quads.
 fn run_pass(
     (pass, code): (&EvalPass, &Code),
     operands: &[Operand],
@@ -104,7 +105,7 @@ fn run_pass(
     run(launch.constant("OUTPUTS", outputs as u64).constant("RESULTS", results), quads)
 }
 
-/// Sets the first operand, following it through memory.
+/// Evaluates `code` into the first operand, iterating in that operand's memory order.
 pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Result<()> {
     let mut outer = Axes::following(operands, 0, shape, 0..shape.len());
     let columns = outer.pop(operands.len());
@@ -137,7 +138,7 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
         .run(gpu, squares)
 }
 
-/// The quads for each thread. Memory reaches its full speed only with enough bytes asked for at once.
+/// The number of quads for each thread. Memory reaches its full bandwidth only with enough bytes in flight.
 fn turns(operands: &[Operand], quads: usize) -> usize {
     let widest = operands.iter().map(|operand| operand.dtype.size()).max().unwrap_or(1);
     if quads < MANY_QUADS { 1 } else { (size_of::<f32>() / widest).clamp(1, MAX_TURNS) }

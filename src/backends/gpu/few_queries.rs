@@ -1,23 +1,25 @@
-//! Attention for one query at a time. Where the queries are too few to fill a device, their keys are split among groups of threads.
+//! Attention for one query at a time, as in decoding. If there are too few queries to fill a device, each query's keys
+//! are split among several work-groups.
 
 use super::{Gpu, axes::Operand, driver::THREADS, launch::Launch};
 use crate::base::{DType, Result};
 
-/// With this many queries and heads, one group of threads for each fills a large device.
+/// With this many rows (queries times heads), one work-group per row fills a large device.
 const ENOUGH_ROWS: usize = 1024;
-/// Bounds the scratch for the results of the chunks.
+/// Limits the scratch memory for the chunks' partial results.
 const MOST_CHUNKS: usize = 1 << 16;
 
 pub struct FewQueries {
-    /// The queries of all heads.
+    /// The number of queries, summed over all heads.
     pub rows: usize,
-    /// The most keys that any query sees.
+    /// The largest number of keys that any query attends to.
     pub keys: usize,
     pub value_width: usize,
     pub real: DType,
 }
 
-/// Takes the scratch operand, if there is one, and a function that adds the remaining settings and runs the launch.
+/// A callback that builds the launch. It receives the scratch operand, if there is one, and a function that adds the
+/// remaining settings and runs the launch.
 pub type Describe<'a> =
     &'a dyn Fn(Option<Operand>, &dyn Fn(&mut Launch) -> Result<()>) -> Result<()>;
 
@@ -26,7 +28,7 @@ impl FewQueries {
         let FewQueries { rows, keys, value_width, real } = self;
         let chunks = keys.div_ceil(THREADS);
         let splits = chunks > 1 && rows < ENOUGH_ROWS && rows * chunks <= MOST_CHUNKS;
-        // A growing cache keeps its scratch until its length doubles.
+        // Round up, so that a growing key-value cache reuses the same scratch size until its length doubles.
         let room = || gpu.scratch(rows * chunks.next_power_of_two() * (value_width + 2), real);
         let scratch = splits.then(room).transpose()?;
         let phase = |splits: bool, joins: bool| {

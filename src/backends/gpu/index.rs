@@ -1,4 +1,4 @@
-//! Reading and writing rows by index.
+//! Gather and scatter: reading and writing rows by index.
 
 use super::{
     Gpu,

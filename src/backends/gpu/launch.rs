@@ -1,4 +1,6 @@
-//! One launch of one kernel: its operands, its axes and its named settings.
+//! Describes and runs one kernel launch: its operands, its axis sets and its named settings.
+//!
+//! Everything but the buffers is passed to the kernel as an array of 64-bit *words*.
 
 use std::ptr;
 
@@ -18,47 +20,50 @@ use crate::{
     memory::Memory,
 };
 
-/// With the buffers, these fill the 1,024 bytes of arguments that every OpenCL device takes.
+/// Together with the buffer pointers, this many words fill the 1,024 bytes of arguments that every OpenCL device
+/// accepts.
 pub const MAX_WORDS: usize = 112;
 pub const MAX_BUFFERS: usize = 16;
-/// The members of a multi-tensor launch, and the elements of each. Their groups of threads then fit a grid.
+/// The limits on the number of members in a multi-tensor launch, and on the elements of each member. Within them, the
+/// work-groups fit in one grid.
 const MAX_MEMBERS: usize = 1024;
 pub const MAX_MEMBER_LEN: usize = 1 << 30;
-/// What stands for the dtype of a counter.
+/// The dtype code of a `range` counter.
 pub const COUNTER: u64 = 15;
 
 /// When a setting gets its value.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Binding {
-    /// When any kernel is compiled.
+    /// At compile time, for both general and specialised kernels.
     Variant,
-    /// When a specialised kernel is compiled. A general one reads it at run time.
+    /// At compile time for a specialised kernel. A general kernel reads the setting at run time.
     Constant,
     Value,
 }
 
 pub struct Launch<'a> {
     pub kernel: &'static Kernel,
-    /// What the kernel's `real` stands for.
+    /// The float type that `real` stands for in the kernel's source.
     pub real: DType,
-    /// Each launch of a kernel has the same ones in the same order. They are its first words.
+    /// The named settings, which are the first words. Every launch of a kernel has the same names in the same order.
     pub settings: SmallVec<[(&'static str, Binding, u64); 40]>,
     pub code: Option<&'a Code>,
     operands: &'a [Operand<'a>],
-    /// A bit for each operand that is written.
+    /// A bit mask of the operands that the kernel writes.
     writes: u64,
     sets: &'a [Axes],
     cost_of_each: usize,
 }
 
-/// One array of a multi-tensor launch. Its operands are vectors, and differ from the launch's only in their buffers.
+/// One tensor of a multi-tensor launch. Its operands are vectors, and differ from the launch's operands only in their
+/// buffers.
 pub struct Member<'a> {
     pub operands: &'a [Operand<'a>],
     pub len: u32,
 }
 
 impl<'a> Launch<'a> {
-    /// It writes the first operand.
+    /// Starts a launch, which by default writes only the first operand.
     pub fn new(kernel: &'static Kernel, operands: &'a [Operand<'a>], sets: &'a [Axes]) -> Self {
         Launch {
             kernel,
@@ -82,19 +87,21 @@ impl<'a> Launch<'a> {
         self
     }
 
-    /// The multiply-adds for each element of the sets, which decide how soon the launch gets a kernel of its own.
+    /// Sets the multiply-adds per element of the axis sets. This cost decides how soon the launch gets a specialised
+    /// kernel.
     pub fn cost_of_each(&mut self, cost: usize) -> &mut Self {
         self.cost_of_each = cost;
         self
     }
 
-    /// The kernel itself loads the operands of `unread`.
+    /// Attaches a program. `unread` is a bit mask of the slots that the kernel fills itself, so the program does not
+    /// load them.
     pub fn program(&mut self, code: &'a Code, unread: u64) -> &mut Self {
         self.code = Some(code);
         self.constant("STEPS", code.steps.len() as u64).constant("READS", code.reads & !unread)
     }
 
-    /// The settings of `source/quads.cl`.
+    /// Adds the settings of `source/quads.cl`.
     pub fn quads(&mut self) -> &mut Self {
         let columns = &self.sets[2].0[0];
         let is_vector = |(index, operand): &(usize, &Operand)| {
@@ -170,8 +177,8 @@ impl<'a> Launch<'a> {
             .making_room(|| queue.stream.launch(module.kernel.clone(), groups, &buffers, &words))
     }
 
-    /// Runs as many members in each launch as a kernel's arguments have room for. Only a specialised kernel can do that,
-    /// so until it is compiled, each member runs `alone`.
+    /// Runs a multi-tensor launch, with as many members in each launch as fit in a kernel's arguments. Only a
+    /// specialised kernel can do that, so until it is compiled, each member runs separately through `alone`.
     pub fn run_members(
         &mut self,
         gpu: &Gpu,
@@ -222,7 +229,8 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    /// The memory of the operand at this index, once earlier users allow this launch. A counter has none.
+    /// Returns the memory of the operand at `index`, after ordering this launch behind the buffer's earlier users. A
+    /// counter has no memory.
     fn memory_of<'o>(
         &self,
         gpu: &Gpu,
@@ -240,7 +248,7 @@ impl<'a> Launch<'a> {
         self.operands.len()
     }
 
-    /// Adds the settings of `source/operands.cl`, and lays all words out.
+    /// Adds the settings of `source/operands.cl`, and lays out all the words.
     fn words(&mut self, is_small: bool) -> SmallVec<[u64; MAX_WORDS]> {
         const OWN_SETTINGS: usize = 8;
         let mut words = SmallVec::from_elem(0, self.settings.len() + OWN_SETTINGS);

@@ -1,5 +1,5 @@
-//! Matrix products: by the vendor's library where there is one that takes the layout, as a
-//! reduction where the output is too thin for squares, and otherwise by our tiled kernel.
+//! Matrix products. They use the vendor's library if there is one and it accepts the layout, a reduction if the output
+//! is too thin for tiles, and otherwise our tiled kernel.
 
 use std::slice;
 
@@ -18,20 +18,20 @@ use crate::{
     table::{Arg, MatmulCall, Op, Program, Query, Step},
 };
 
-/// The side of the squares of `source/squares.cl`.
+/// The side length of the output tiles in `source/tiles.cl`.
 pub const SIDE: usize = 64;
 
 struct Product<'a> {
     gpu: &'a Gpu,
-    /// Each is strided over `shape`.
+    /// The operands A and B, each with a stride for every axis of `shape`.
     factors: [Operand<'a>; 2],
     /// `(batch.., m, n, k)`
     shape: Dims<usize>,
     precision: Precision,
 }
 
-/// Factors may differ in dtype for up to 16 rows or columns. With more, a cast costs little beside the
-/// product, which a vendor's library can then take.
+/// The operands may differ in dtype only for up to 16 rows or columns. With more, a cast is cheap compared with the
+/// product, and lets the vendor's library do the product.
 pub fn takes_dtypes(query: Query) -> bool {
     query.input(0).zip(query.input(1)).is_some_and(|(a, b)| {
         let [terms, columns] = *b.shape.last_chunk().expect("a factor has matrices");
@@ -78,7 +78,8 @@ pub fn matmul(gpu: &Gpu, call: MatmulCall) -> Result<()> {
     eval::run(gpu, &finish(operands.len() - 1)?, &operands, call.output.shape())
 }
 
-/// Sets `sums` to the product, or `adds` that to them, with no scratch. `shape` is `(batch.., m, n, k)`.
+/// Writes the matrix product to `sums`, or adds it to `sums` if `adds` is set, using no scratch memory. `shape` is
+/// `(batch.., m, n, k)`.
 pub fn plain(
     gpu: &Gpu,
     factors: [Operand; 2],
@@ -95,15 +96,16 @@ pub fn plain(
     product.by_squares(&scaling(sums.dtype, 1.0, beta, PRODUCT), slice::from_ref(sums))
 }
 
-/// An epilogue on a 16-bit output that needs no `f32` copy of the product: the library adds a bias of that
-/// dtype before it rounds, and ReLU gives the same before or after rounding, but for the sign of a zero.
+/// An epilogue of a bias and an optional ReLU on a 16-bit output, which needs no `f32` copy of the product. The library
+/// adds a bias of the output's dtype before it rounds, and ReLU gives the same result before or after rounding, except
+/// for the sign of a zero.
 struct Layer<'a> {
     bias: Operand<'a>,
     has_relu: bool,
 }
 
 impl<'a> Layer<'a> {
-    /// The operands are the output and the epilogue's inputs.
+    /// Recognises such an epilogue. `operands` holds the output, followed by the epilogue's inputs.
     fn of(epilogue: &Program, operands: &[Operand<'a>]) -> Option<Layer<'a>> {
         let (dtype, mut value) = (operands[0].dtype, Arg::Product);
         let (mut added, mut has_relu) = (None, false);
@@ -123,7 +125,7 @@ impl<'a> Layer<'a> {
     }
 }
 
-/// `alpha product + beta output`, with the product in this slot.
+/// A program that computes `alpha product + beta output`, reading the product from the slot `product`.
 pub fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
     let args = [Arg::Scalar(0), Arg::Product, Arg::Scalar(1), Arg::Output(0)];
     let op = if beta == 0.0 { Op::Mul } else { Op::MulAddMul };
@@ -135,7 +137,7 @@ pub fn scaling(real: DType, alpha: f64, beta: f64, product: usize) -> Code {
 }
 
 impl<'a> Product<'a> {
-    /// The factors are `(batch.., m, k)` and `(batch.., k, n)`.
+    /// `a` has shape `(batch.., m, k)` and `b` has shape `(batch.., k, n)`.
     fn new(
         gpu: &'a Gpu,
         [mut a, b]: [Operand<'a>; 2],
@@ -152,7 +154,7 @@ impl<'a> Product<'a> {
         *self.shape.last_chunk().expect("a product has three axes")
     }
 
-    /// The batch's axes, then those of `m`, `n` and `k`.
+    /// Returns the batch axes, and the `m`, `n` and `k` axes.
     fn axes(&self, operands: &[Operand]) -> (Axes, [Axis; 3]) {
         let batch = self.shape.len() - 3;
         let own =
@@ -206,7 +208,7 @@ impl<'a> Product<'a> {
         Calls::new(&self.gpu.queue, &operands, self.axes(&operands), scalars, self.precision)
     }
 
-    /// Whether the vendor's library has done it.
+    /// Tries the vendor's library, and returns whether it computed the product.
     fn by_vendor(&self, c: &Operand<'a>, alpha: f64, beta: f64) -> Result<bool> {
         self.vendor_calls(c, [alpha, beta])?.map_or(Ok(false), |calls| calls.run())
     }

@@ -1,4 +1,4 @@
-//! Device buffers, and the order of the streams that use them.
+//! Device buffers, and the synchronisation of the streams that use them.
 
 use std::{
     cell::Cell,
@@ -18,11 +18,11 @@ use crate::{
     table::{GraphCapture, Setup},
 };
 
-/// One context's way to its device.
+/// One context's handle to its device: its stream and its buffer cache.
 pub struct Queue {
     pub hardware: Arc<Hardware>,
     pub stream: Arc<dyn Stream>,
-    /// Makes the downloads that must not wait for later work on `stream`. It is opened at its first use.
+    /// A second stream, for downloads that must not wait for later work on `stream`. It is created on first use.
     download_stream: Mutex<Option<Arc<dyn Stream>>>,
     cache: Arc<Cache>,
 }
@@ -33,19 +33,20 @@ pub struct Buffer {
     cache: Arc<Cache>,
 }
 
-/// It keeps its users through the cache, so the next owner's first write waits for them too.
+/// Device memory and its users. The users are remembered while it is in the cache, so the next owner's first write
+/// waits for them too.
 struct Allocation {
     memory: Box<Object>,
     users: Mutex<Users>,
 }
 
-/// No event is recorded while one stream uses a buffer. When another comes, it waits for all that
-/// these have been given by then, which includes their use.
+/// The streams that use a buffer. No event is recorded while only one stream uses it. When another stream needs the
+/// buffer, it waits for all the work enqueued on these streams so far, which includes their use of the buffer.
 struct Users {
     writer: Arc<dyn Stream>,
     /// Other streams that have waited for the writer.
     readers: SmallVec<[Arc<dyn Stream>; 2]>,
-    /// For a download that has been prepared: the stream that makes it, and an event after the last write.
+    /// For a prepared download: the stream that will run it, and an event recorded after the last write.
     prepared: Option<(Arc<dyn Stream>, Box<Object>)>,
 }
 
@@ -88,7 +89,7 @@ impl Queue {
         };
         let take = || self.cache.take(Some(self.hardware.memory), bytes.max(1), allocate);
         let (block, _) = match take() {
-            // The context's own limit is no reason to empty the others' caches.
+            // Empty all contexts' caches only if the device ran out of memory, not if this context hit its own limit.
             Err(error) if error.kind() == ErrorKind::OutOfMemory && has_asked_device.get() => {
                 self.hardware.trim_caches();
                 take()?
@@ -98,7 +99,8 @@ impl Queue {
         Ok(Buffer { block, cache: self.cache.clone() })
     }
 
-    /// The buffer's memory, for work that this queue's stream is given next.
+    /// Returns the buffer's memory, for the next work on this queue's stream to read. The stream first waits for the
+    /// buffer's last writer.
     pub fn read<'a>(&self, buffer: &'a Buffer) -> Result<&'a Object> {
         let allocation = buffer.allocation();
         let mut users = lock(&allocation.users);
@@ -109,7 +111,7 @@ impl Queue {
         Ok(&*allocation.memory)
     }
 
-    /// As [`Queue::read`], for work that writes.
+    /// Like [`Queue::read`], but for work that writes, so the stream also waits for the buffer's readers.
     pub fn write<'a>(&self, buffer: &'a Buffer) -> Result<&'a Object> {
         let allocation = buffer.allocation();
         let mut users = lock(&allocation.users);
@@ -122,7 +124,7 @@ impl Queue {
 }
 
 impl Gpu {
-    /// Room for `len` elements of `dtype`.
+    /// Allocates a scratch buffer for `len` elements of `dtype`.
     pub(super) fn scratch(&self, len: usize, dtype: DType) -> Result<Buffer> {
         self.queue.buffer(dtype.size_of(len)?)
     }
@@ -219,7 +221,7 @@ impl Users {
 impl Drop for Allocation {
     fn drop(&mut self) {
         if refuse_after_fork().is_ok() {
-            // A stream that has failed uses nothing any more.
+            // Ignore errors: a stream that has failed no longer uses any memory.
             lock(&self.users).streams().for_each(|user| drop(user.synchronize()));
         }
     }

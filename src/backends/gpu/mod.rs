@@ -1,7 +1,11 @@
-//! One table for every GPU, over a thin driver.
+//! The GPU back end: one kernel table for every GPU, on top of a thin driver for CUDA or OpenCL.
 //!
-//! The kernels in `source/` are written in the common part of CUDA C and OpenCL C. A file here for
-//! each family turns a call into a `Launch`, and `modules` finds or compiles its kernel.
+//! The kernels in `source/` are written in the common subset of CUDA C and OpenCL C. Each family of operations has a
+//! file here that turns a call into a `Launch`, and `modules` finds or compiles the kernel for it.
+//!
+//! The code uses OpenCL's terms: a *work-group* is a CUDA block, and *local memory* is CUDA's shared memory. A *quad*
+//! is four consecutive elements that one thread handles. A *team* is the part of a work-group that cooperates on one
+//! row or one reduction result.
 
 mod attention;
 mod axes;
@@ -57,16 +61,16 @@ pub(crate) struct Gpu {
     queue: Arc<Queue>,
 }
 
-/// What all contexts on one device share, for the life of the process.
+/// The state that all contexts on one device share, for the life of the process.
 struct Hardware {
     driver: Arc<dyn Driver>,
     memory: MemoryId,
     modules: Modules,
-    /// What `BLOBMATH_VIA_GEMM` has chosen.
+    /// The setting of `BLOBMATH_VIA_GEMM`, if any.
     via_gemm: Option<bool>,
-    /// Those of its contexts.
+    /// The buffer caches of the device's contexts.
     caches: Mutex<Vec<Weak<Cache>>>,
-    /// Limits the device memory in all those caches.
+    /// Limits the total device memory in those caches.
     budget: Arc<Budget>,
 }
 
@@ -86,7 +90,7 @@ impl Hardware {
         caches.iter().for_each(|cache| cache.free_in(self.memory));
     }
 
-    /// For work of the driver's own, which needs memory too.
+    /// Runs a driver call that needs device memory. If it runs out of memory, frees the caches and retries once.
     fn making_room<R>(&self, work: impl Fn() -> Result<R>) -> Result<R> {
         match work() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => self.trim_caches(),
@@ -97,7 +101,7 @@ impl Hardware {
 }
 
 impl Gpu {
-    /// `connect` is called once for each device of the driver called `name`.
+    /// Opens a device of the driver called `name`. `connect` is called only once for each device.
     fn open(
         name: &'static str,
         setup: &Setup,
@@ -156,13 +160,13 @@ impl Kernels for Gpu {
     }
 
     fn fusion(&self) -> Fusion {
-        // A product puts its own scaling in front of an epilogue.
+        // Reserve one step, because a matrix product puts its own scaling step before the epilogue.
         Fusion::ALL.programs(code::MAX_STEPS - 1, code::MAX_INPUTS)
     }
 
     fn supports(&self, query: Query) -> bool {
         match query.operation::<Op>() {
-            // The others would slow the compilation of every general module.
+            // Supporting the decomposable opcodes would slow down the compilation of every general module.
             Some(op) => !op.has_decomposition(),
             None if query.operation.is::<Matmul>() => matmul::takes_dtypes(query),
             None => Gpu::has_kernel(query),
@@ -183,7 +187,7 @@ impl Kernels for Gpu {
     }
 }
 
-/// What an environment variable chooses, unless it is absent or empty.
+/// Parses an environment variable that has two choices. Returns `None` if it is unset or empty.
 fn setting<T>(variable: &str, choices: [(&str, T); 2]) -> Result<Option<T>> {
     let (value, [first, second]) =
         (env::var_os(variable).unwrap_or_default(), [choices[0].0, choices[1].0]);

@@ -1,10 +1,12 @@
-//! The compiled kernels of one device.
+//! The cache of compiled kernels for one device.
 //!
-//! Compiling takes longer than thousands of small launches. So each kernel has a general module,
-//! which reads dtypes, ranks and the program as data. A specialisation that has done enough work gets a
-//! module of its own, from the same source with those as constants. Both give the same bits,
-//! so the general one serves small launches until the other has been compiled in the background. A large
-//! launch waits for its own module, which compiles sooner than the general one and runs several times as fast.
+//! Compiling takes longer than thousands of small launches. So each kernel has a general module, which reads dtypes,
+//! ranks and the program as data. Once a specialisation has done enough work, it gets its own module, compiled from the
+//! same source with those values as constants.
+//!
+//! Both modules give bit-identical results, so the general module serves small launches while the specialised module
+//! compiles in the background. A large launch waits for its specialised module, which compiles faster than the general
+//! module and runs several times as fast.
 
 use std::{
     collections::HashMap,
@@ -26,7 +28,7 @@ use super::{
 use crate::base::{DType, ErrorKind, Result, lock};
 
 const MAX_SPECIALISATIONS: usize = 1024;
-/// What a launch counts for by itself, in elements.
+/// The fixed cost that each launch adds to the work count, in elements.
 const LAUNCH_WORK: usize = 1 << 16;
 const WORK_TO_SPECIALISE: usize = 256 * LAUNCH_WORK;
 
@@ -35,7 +37,7 @@ pub struct Modules {
     specialisations: Mutex<Specialisations>,
 }
 
-/// When a specialisation gets its module.
+/// When to compile specialised modules.
 #[derive(Clone, Copy, PartialEq)]
 enum When {
     Always,
@@ -62,11 +64,12 @@ struct Specialisation {
 #[derive(Default)]
 struct Slot {
     kernel: OnceLock<Arc<Object>>,
-    /// Held while a caller compiles, so that others wait for that kernel and for no other.
+    /// Held while a caller compiles, so that other callers wait only if they need the same kernel.
     compiling: Mutex<()>,
-    /// It stays set if compiling in the background fails, and the general module stays in use.
+    /// Whether a background compilation has been started. It stays set if that fails, so the general module stays in
+    /// use.
     is_ordered: AtomicBool,
-    /// Whether a large launch has failed to compile it, so that later ones do not try again.
+    /// Whether compiling for a large launch has failed, so that later launches do not try again.
     has_failed: AtomicBool,
 }
 
@@ -85,7 +88,7 @@ impl Modules {
         })
     }
 
-    /// The module for a launch of so many words, which does so much work.
+    /// Returns the module to use for a launch, given its number of argument words and its amount of work.
     pub fn find(
         &self,
         driver: &Arc<dyn Driver>,
@@ -103,7 +106,7 @@ impl Modules {
         Ok(Module { kernel: slot.get_or_compile(|| driver.compile(&source()))?, signature })
     }
 
-    /// The launch's own kernel, if that is ready or is worth waiting for.
+    /// Returns the launch's specialised kernel, if it is ready or is worth waiting for.
     pub fn find_specialised(
         &self,
         driver: &Arc<dyn Driver>,
@@ -144,9 +147,9 @@ impl Modules {
         Ok(None)
     }
 
-    /// Counts work for a specialisation, and returns its total before this work and the place for its kernel.
+    /// Adds to a specialisation's work count. Returns the previous count, and the slot for its kernel.
     fn visit(&self, key: Key, work: usize) -> (usize, Arc<Slot>) {
-        // Unloading a kernel waits for the device, so these are dropped after the lock.
+        // Unloading a kernel waits for the device, so evicted entries are dropped after the lock is released.
         let mut evicted = Vec::new();
         let Specialisations { known, clock } = &mut *lock(&self.specialisations);
         if known.len() >= MAX_SPECIALISATIONS {

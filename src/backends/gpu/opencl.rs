@@ -1,4 +1,4 @@
-//! The OpenCL driver, loaded at run time.
+//! The OpenCL back end. The OpenCL library is loaded at run time.
 #![allow(unsafe_code)]
 
 use std::{
@@ -33,11 +33,12 @@ use crate::{
     table::Setup,
 };
 
-/// An upload up to this size is copied, so that the caller need not wait for the queue.
+/// An upload up to this size is copied to a staging buffer, so that the caller need not wait for the queue.
 const MAX_STAGED_BYTES: usize = 1 << 20;
 const MAX_STAGED_UPLOADS: usize = 64;
 
-/// GPUs first. They are listed once, since some drivers give none to threads that ask together.
+/// All devices, GPUs first. They are listed only once, since some drivers report no devices to threads that query
+/// concurrently.
 static DEVICES: LazyLock<Result<Vec<Device>, ClError>> = LazyLock::new(|| {
     refuse_after_fork().map_err(|_| ClError(CL_DEVICE_NOT_AVAILABLE))?;
     let ids = get_platforms()?
@@ -55,7 +56,7 @@ pub fn count() -> usize {
     DEVICES.as_ref().map_or(0, Vec::len)
 }
 
-/// Whether the first device is a real GPU. One that runs on the CPU is slower than the `cpu` table.
+/// Whether the first device is a real GPU. An OpenCL device that runs on the CPU is slower than the `cpu` kernel table.
 pub fn has_gpu() -> bool {
     DEVICES.as_ref().is_ok_and(|devices| devices.first().is_some_and(is_gpu))
 }
@@ -136,7 +137,7 @@ struct OpenCl {
     options: &'static str,
 }
 
-/// Arguments are part of a kernel object, so one thread at a time sets them and launches.
+/// A kernel object stores its arguments, so only one thread at a time may set them and launch it.
 type SharedKernel = Mutex<Kernel>;
 
 impl Driver for OpenCl {
@@ -145,7 +146,7 @@ impl Driver for OpenCl {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<Object>> {
-        // SAFETY: no host memory is lent.
+        // SAFETY: no host pointer is passed.
         let buffer = unsafe {
             Buffer::<u8>::create(&self.context, CL_MEM_READ_WRITE, bytes, ptr::null_mut())
         };
@@ -158,7 +159,7 @@ impl Driver for OpenCl {
             error!(Device, "a kernel does not compile; try a newer driver: {log}")
         })?;
         let kernel = Kernel::create(&program, "run").map_err(failed)?;
-        // A kernel that needs many registers may get fewer threads than the device's most.
+        // A kernel that needs many registers may be limited to a smaller work-group than the device's maximum.
         let threads = kernel.get_work_group_size(self.device.id()).map_err(failed)?;
         ensure!(
             threads >= THREADS,
@@ -178,14 +179,14 @@ impl Driver for OpenCl {
 
 struct InOrder {
     queue: CommandQueue,
-    /// Uploads that may be under way, oldest first, each with the bytes that it reads.
+    /// Uploads that may still be in flight, oldest first, each with the bytes that it reads.
     staged: Mutex<VecDeque<(Event, Box<[u8]>)>>,
 }
 
 impl Stream for InOrder {
     fn clear(&self, memory: &Object, bytes: usize) -> Result<()> {
         let (buffer, pattern) = (own::<Buffer<u8>>(memory)?.get(), ptr::from_ref(&0u8).cast());
-        // SAFETY: the pattern is one byte, which is copied at once. OpenCL checks the range.
+        // SAFETY: the pattern is one byte, which is copied before the call returns. OpenCL checks the range.
         let event = unsafe {
             opencl3::command_queue::enqueue_fill_buffer(
                 self.queue.get(),
@@ -268,9 +269,9 @@ impl Stream for InOrder {
     }
 
     fn record(&self) -> Result<Box<Object>> {
-        // SAFETY: it names no event.
+        // SAFETY: the wait list is empty.
         let marker = unsafe { self.queue.enqueue_marker_with_wait_list(&[]) }.map_err(failed)?;
-        // Another queue may wait for an event only once that has been flushed.
+        // Another queue may wait for an event only after the event's own queue has been flushed.
         self.queue.flush().map_err(failed)?;
         Ok(Box::new(marker))
     }

@@ -1,4 +1,4 @@
-//! Attention to the pages of a key-value cache, and the writing of those pages.
+//! Paged attention over a key-value cache, and the kernel that writes new tokens into its pages.
 
 use super::{
     Gpu,
@@ -66,7 +66,7 @@ fn dense<'a>(input: &'a Input) -> Result<Operand<'a>> {
     Operand::of(input)
 }
 
-/// The tokens, the heads, and the elements of a head.
+/// Three axis sets: the tokens, the heads, and the elements of a head.
 fn sets(operands: &[Operand], shape: &[usize]) -> [Axes; 3] {
     [0, 1, 2].map(|axis| Axis::of(operands, axis, shape[axis]).into())
 }

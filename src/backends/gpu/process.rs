@@ -1,4 +1,4 @@
-//! What a fork and the end of the process mean for a driver.
+//! Protects the GPU drivers against `fork`, and against the process exiting during a compilation.
 #![allow(unsafe_code)]
 
 use std::{
@@ -14,7 +14,8 @@ use crate::base::{Result, ensure};
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 static RUNNING: RwLock<()> = RwLock::new(());
 
-/// A driver's threads do not survive a fork, so a call in the child would hang or fail obscurely.
+/// Returns an error in a forked child. A driver's threads do not survive a fork, so a call would hang or fail
+/// obscurely.
 pub fn refuse_after_fork() -> Result<()> {
     #[cfg(unix)]
     {
@@ -33,7 +34,8 @@ pub fn refuse_after_fork() -> Result<()> {
     Ok(())
 }
 
-/// Holds `exit` back, which would destroy a compiler's statics under it. `None` once that has begun.
+/// Returns a guard that blocks `exit`, which would otherwise destroy a compiler's statics while it runs. Returns `None`
+/// if the process is already exiting.
 pub fn delay_exit() -> Option<RwLockReadGuard<'static, ()>> {
     extern "C" fn at_exit() {
         if refuse_after_fork().is_ok() {

@@ -1,4 +1,4 @@
-//! Products with a quantised matrix, and its rows.
+//! Matrix products with quantised weights, and dequantisation of their rows.
 
 use super::{
     Gpu,
@@ -19,10 +19,10 @@ use crate::{
     table::Call,
 };
 
-/// The rows of `x` that one group of threads takes.
+/// The number of rows of `x` that one work-group handles.
 const BAND: usize = 8;
 
-/// The words of a rounded group: its codes, its scale and the sum of each half.
+/// The 32-bit words in one quantised group of `x`: its int8 codes, its scale, and the sum of each half.
 const ROUNDED_WORDS: usize = GROUP / 4 + 3;
 
 pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {
@@ -34,7 +34,7 @@ pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<
     launch(matrix, Job::Decoding, &operands, &sets, None).run_threads(gpu, sets[1].count() * quads)
 }
 
-/// Writes all weights of a matrix as dense floats, with a row for each term.
+/// Decodes all weights of a matrix into dense floats, with one row for each position along K.
 pub fn expand(gpu: &Gpu, matrix: &Linear, panels: Operand, weights: &Operand) -> Result<()> {
     let operands = [weights.clone(), weights.clone(), panels];
     launch(matrix, Job::Expanding, &operands, &Default::default(), None)
@@ -74,12 +74,12 @@ pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
         .run(gpu, rows.div_ceil(BAND) * matrix.rows.div_ceil(PANEL))
 }
 
-/// For an operand that the kernel finds its own way through.
+/// Zeroes the strides of an operand whose addresses the kernel computes itself.
 fn unstrided(operand: Operand, rank: usize) -> Operand {
     Operand { strides: std::iter::repeat_n(0, rank).collect(), ..operand }
 }
 
-/// No batch, the rows, and the last axis.
+/// Three axis sets: an empty batch, the rows, and the last axis.
 fn sets(operands: &[Operand], shape: &[usize]) -> [Axes; 3] {
     let last = shape.len() - 1;
     [
@@ -115,7 +115,8 @@ fn launch<'a>(
     launch
 }
 
-/// Gives the kernel the layout of `base/blocks.rs`. Floats get that of `Q8_0`, which is not read.
+/// Passes the block layout from `base/blocks.rs` to the kernel. Float encodings get the layout of `Q8_0`, which the
+/// kernel then ignores.
 fn describe_blocks(launch: &mut Launch, encoding: Encoding) {
     let layout = encoding.blocks().or(Encoding::Q8_0.blocks()).expect("it has blocks");
     let field = |it: Field| {

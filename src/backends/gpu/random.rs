@@ -1,4 +1,4 @@
-//! Sampling.
+//! Random sampling with the Philox generator.
 
 use super::{
     Gpu,

@@ -1,4 +1,4 @@
-//! Reductions. A long one is cut into segments, whose totals are reduced in turn.
+//! Reductions. A long reduction is split into segments, whose partial results are then reduced in turn.
 
 use smallvec::smallvec;
 
@@ -16,10 +16,11 @@ use crate::{
     table::ReduceCall,
 };
 
-/// So many groups keep a large device busy. It is not asked, so that the bits follow the shape alone.
+/// This many work-groups keep a large device busy. It is a constant rather than a device query, so that the bits of a
+/// result depend only on the shape.
 const ENOUGH_GROUPS: usize = 2048;
 
-/// No sum of values in this unit overflows.
+/// A scale so large that no sum of values divided by it can overflow.
 const UNIT: f64 = 2.0 * (1u64 << 63) as f64;
 
 pub fn reduce(gpu: &Gpu, squares: Option<SumSquares>, call: ReduceCall) -> Result<()> {
@@ -39,9 +40,9 @@ pub struct Fold {
     reducer: Reducer,
     /// Present for a sum of squares.
     squares: Option<SumSquares>,
-    /// That of the values.
+    /// The compute dtype of the values being reduced.
     dtype: DType,
-    /// The values for each result, if the operand holds the totals of their segments.
+    /// If the operand holds the partial results of segments, the number of original values behind each result.
     joined: Option<usize>,
 }
 
@@ -50,7 +51,7 @@ impl Fold {
         Fold { reducer, squares: None, dtype: dtype.compute(), joined: None }
     }
 
-    /// Sets the first operand.
+    /// Reduces the values of `code` along `axes`, into the first operand.
     pub fn run(
         self,
         gpu: &Gpu,
@@ -111,7 +112,7 @@ impl Fold {
             return launch(operands, &sets);
         }
 
-        // A segment's total may be two or three numbers: see `source/reduce.cl`.
+        // A segment's partial result may consist of two or three numbers: see `source/reduce.cl`.
         let dtype = if self.reducer.gives_position() { DType::U64 } else { self.dtype };
         let is_pair = self.reducer.gives_position() || self.reducer == Reducer::Mean;
         let width = if self.squares.is_some() { 3 } else { 1 + usize::from(is_pair) };

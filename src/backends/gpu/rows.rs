@@ -1,4 +1,4 @@
-//! Softmax, the norms, their gradients, and the losses.
+//! Launches the row-wise kernel: softmax, the norms, their gradients, and the losses.
 
 use super::{
     Gpu,
@@ -17,8 +17,8 @@ use crate::{
     table::{Arg, Call, Input, Op, Output, Step},
 };
 
-/// With fewer groups than this, long rows are split until there are so many. It is not asked of the
-/// device, so that the bits follow the shape alone.
+/// With fewer work-groups than this, long rows are split to reach this number. It is a constant rather than a device
+/// query, so that the bits of a result depend only on the shape.
 const ENOUGH_GROUPS: usize = 512;
 
 struct Rows<'a> {
@@ -28,13 +28,13 @@ struct Rows<'a> {
     output: Option<&'a Output<'a>>,
     eps: f64,
     centres: bool,
-    /// The gradient that a backward task starts from.
+    /// The upstream gradient of a backward operation.
     upstream: Option<&'a Input<'a>>,
     targets: Option<&'a Targets<'a>>,
 }
 
 impl<'a> Rows<'a> {
-    /// Without a `source` it reads the output.
+    /// Without a `source`, the operation runs in place on the output.
     fn new(task: Task, axis: usize, source: Option<&'a Input>, output: &'a Output) -> Self {
         Rows {
             task,
@@ -48,7 +48,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// The call's first input is the gradient, and its last holds the values.
+    /// The call's first input is the upstream gradient, and its last input holds the values from the forward pass.
     fn backward(task: Task, axis: usize, call: &'a Call) -> Self {
         let output = &call.outputs[0];
         Rows {
@@ -57,7 +57,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Those before the results.
+    /// The passes over a row that come before the final pass, which writes the results.
     fn sweeps(&self) -> &'static [Sweep] {
         use Sweep::*;
         match (self.task, self.centres) {
@@ -74,7 +74,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// `scratch` is for cross-entropy: each row's loss, and the count of the rows that are not ignored.
+    /// `scratch` is used only by cross-entropy. It holds each row's loss, and the number of rows that are not ignored.
     fn run(&self, gpu: &Gpu, scratch: &[Operand<'a>]) -> Result<()> {
         let (shape, dtype) = (self.source.shape(), self.source.dtype());
         let mut operands = Operand::all(self.source, &[])?;
@@ -214,7 +214,7 @@ pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
     Fold::new(Reducer::Sum, real).run(gpu, &Code::copy(real), &operands, &[labels.len()], &[0])
 }
 
-/// The ignored label and the labels' dtype, if that can hold it.
+/// The ignored label and the labels' dtype, if that dtype can represent the label.
 fn ignored_label(targets: &Targets) -> Option<(Scalar, DType)> {
     let dtype = targets.labels().dtype();
     Some((Scalar::Int(targets.ignored()?).exactly_as(dtype)?, dtype))

@@ -1,4 +1,4 @@
-//! The greatest few of each row, without sorting all of it: each round keeps the best of each chunk.
+//! Top-k selection without a full sort: each round sorts chunks of a row and keeps the largest entries of each chunk.
 
 use super::{
     Gpu,
@@ -9,16 +9,17 @@ use super::{
 };
 use crate::base::{DType, Result};
 
-/// The entries that a group sorts at once. They take half of the least local memory that OpenCL allows.
+/// The number of entries that a work-group sorts at once. They fill half of the local memory that OpenCL guarantees.
 const CAPACITY: usize = 1024;
 const LEAST_CHUNK: usize = 4;
 
-/// Whether each round leaves a quarter at most, or there is only one.
+/// Whether selection applies: either one round is enough, or each round keeps at most a quarter of the entries.
 pub fn suits(len: usize, kept: usize) -> bool {
     len <= CAPACITY || kept <= CAPACITY / 4
 }
 
-/// The `kept` first entries of each row, in descending order. The sets count the rows, and the elements of each.
+/// Returns the `kept` largest entries of each row, in descending order. The two axis sets index the rows, and the
+/// elements of a row.
 pub fn greatest(gpu: &Gpu, source: Operand, sets: [Axes; 2], kept: usize) -> Result<Buffer> {
     let (rows, len) = (sets[0].count(), sets[1].count());
     let round = |source: Operand, sets: &[Axes], len: usize| -> Result<(Buffer, usize)> {

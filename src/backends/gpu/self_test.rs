@@ -1,6 +1,7 @@
 //! Checks a device's prelude against known values, once, when the device is first opened.
 //!
-//! The prelude's instructions differ for each driver and generation of GPU, and a wrong one would spoil results without any error.
+//! The prelude's instructions differ for each driver and GPU generation, and a wrong instruction would silently corrupt
+//! results.
 
 use half::{bf16, f16};
 
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::base::{Result, ensure};
 
-/// In the order of the bits of `source/self_test.cl`.
+/// The name of each check, in the order of the failure bits in `source/self_test.cl`.
 const CHECKS: [&str; 7] = [
     "kernel arguments",
     "warp shuffles",
@@ -24,7 +25,8 @@ const CHECKS: [&str; 7] = [
 
 const ARGUMENT: u64 = 0x0123_4567_89ab_cdef;
 
-/// Ties in both 16-bit types, the borders of overflow and underflow in `f16`, and the ends of the range.
+/// Edge cases: rounding ties in both 16-bit types, the overflow and underflow thresholds of `f16`, and the extremes of
+/// `f32`.
 const EDGES: [f32; 10] = [
     -0.0,
     1.0 + 1.0 / 2048.0,
@@ -60,12 +62,13 @@ pub fn run(driver: &dyn Driver) -> Result<()> {
     Ok(())
 }
 
-/// One thread's failures, which stay set if the kernel does not run; its two inputs; and its expected results.
+/// One thread's column of the table: its failure bits, its two inputs, and its expected results. The failure bits start
+/// out set, in case the kernel does not run.
 fn column(thread: usize) -> [u32; 8] {
     let [mixed, y] = [0x9e37_79b9u32, 0x85eb_ca6b].map(|it| it.wrapping_mul(thread as u32 + 1));
     let exponent = 100 + thread as u32 % 48;
     let x = EDGES.get(thread).map_or(mixed & 0x807f_ffff | exponent << 23, |it| it.to_bits());
-    // The bits of a NaN are not promised, so the `f16` in `y` is made finite.
+    // The bits of a NaN are unspecified, so make the `f16` in `y` finite.
     let y = if f16::from_bits(y as u16).is_nan() { y ^ 0x0400 } else { y };
     let bytes = x.to_le_bytes().into_iter().zip(y.to_le_bytes());
     let dot: i32 = bytes.map(|(x, y)| i32::from(x as i8) * i32::from(y as i8)).sum();

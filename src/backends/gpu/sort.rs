@@ -1,4 +1,4 @@
-//! Stable sorts, as merge sorts of entries: each a `u64` key, then a position.
+//! Stable merge sorts. They sort *entries*, each of which is a `u64` key followed by a position.
 
 use std::mem;
 
@@ -18,7 +18,7 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// Runs of this length are sorted by counting.
+/// The first pass sorts runs of this length, by counting the entries that come before each entry.
 const FIRST_RUN: usize = 32;
 
 pub fn by_key(
@@ -48,7 +48,7 @@ pub fn top_k(gpu: &Gpu, _: &TopK, call: Call) -> Result<()> {
     let rows = input.len() / len;
     let entries = if select::suits(len, kept) {
         let source = Operand::of(input)?;
-        // The first operand of that kernel has no strides.
+        // The selection kernel's first operand has no strides.
         let sets =
             rows_of(input, &[Operand { strides: Dims::new(), ..source.clone() }, source.clone()]);
         let buffer = select::greatest(gpu, source, sets, kept)?;
@@ -66,19 +66,19 @@ pub fn top_k(gpu: &Gpu, _: &TopK, call: Call) -> Result<()> {
 #[derive(Clone, Copy)]
 pub enum Key {
     Rank(Order),
-    /// The one of so many rows that an index selects.
+    /// The row that an index selects, given the bounds mode and the number of rows.
     Row(Bounds, usize),
 }
 
-/// Rows of entries.
+/// A device buffer that holds rows of entries.
 pub struct Entries<'a> {
     gpu: &'a Gpu,
     buffer: Buffer,
-    /// As much room again, for those that are to be sorted.
+    /// A second buffer of the same size for the merge passes. It is `None` if the entries are not going to be sorted.
     spare: Option<Buffer>,
     rows: usize,
     len: usize,
-    /// Whether there is an order, which the next sort keeps among equal keys.
+    /// Whether the entries have been sorted before, in which case the next sort keeps that order among equal keys.
     is_sorted: bool,
 }
 
@@ -138,7 +138,7 @@ impl<'a> Entries<'a> {
         self.pick(operands, rows_of(output, operands))
     }
 
-    /// The operands are those of `source/pick.cl`. The sets count the rows, and the picks in each.
+    /// Runs `source/pick.cl` on its operands. The two axis sets index the rows, and the picked entries of a row.
     pub fn pick(&self, operands: &[Operand], sets: [Axes; 2]) -> Result<()> {
         let width = sets[1].count();
         Launch::new(&PICK, operands, &sets)

@@ -1,4 +1,4 @@
-//! Puts a kernel's source together.
+//! Assembles a kernel's source code from `#define`s, the driver's prelude and the files in `source/`.
 
 use std::fmt::{Debug, Write};
 
@@ -13,7 +13,7 @@ use crate::{
     table::Op,
 };
 
-/// What `source/rows.cl` does.
+/// The operation that `source/rows.cl` performs.
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
     Softmax,
@@ -39,7 +39,7 @@ impl Task {
     ];
 }
 
-/// The passes of `source/rows.cl` over a row, in their order.
+/// The passes that `source/rows.cl` makes over a row, in order.
 #[derive(Clone, Copy, Debug)]
 pub enum Sweep {
     Greatest,
@@ -74,7 +74,8 @@ impl Sweep {
     };
 }
 
-/// What `source/attention.cl` computes.
+/// What `source/attention.cl` computes: the forward results, the gradient of the queries, or the gradients of the keys
+/// and values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
     Results,
@@ -82,7 +83,7 @@ pub enum Stage {
     OfKeys,
 }
 
-/// What `source/quantized.cl` does.
+/// The operation that `source/quantized.cl` performs.
 #[derive(Clone, Copy, Debug)]
 pub enum Job {
     Rounding,
@@ -92,7 +93,7 @@ pub enum Job {
     Expanding,
 }
 
-/// What `source/random.cl` draws.
+/// The distribution that `source/random.cl` samples from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Uniform,
@@ -112,7 +113,8 @@ pub struct Signature {
     pub has_words_in_memory: bool,
     pub buffers: usize,
     pub words: usize,
-    /// The arrays of a multi-tensor launch, and otherwise 0. Each adds a word, and a buffer for each bit of `varying`.
+    /// The number of tensors in a multi-tensor launch, and otherwise 0. Each adds one word, and one buffer for each bit
+    /// set in `varying`.
     pub members: usize,
     pub varying: u64,
 }
@@ -132,7 +134,7 @@ impl Signature {
     }
 }
 
-/// For a text that needs only the prelude and `values.cl`.
+/// Assembles a source that needs only the prelude and `values.cl`.
 pub fn standalone(properties: &DeviceProperties, text: &str) -> String {
     let mut source = Source::default();
     source.define("HAS_F64", u8::from(properties.has_f64));
@@ -145,7 +147,8 @@ pub fn assemble(properties: &DeviceProperties, launch: &Launch, signature: Signa
     source.define_launch(launch, signature);
     source.define_members(properties, signature);
     source.0 += &standalone(properties, "");
-    // The launch's own type comes last, and so stays defined.
+    // `real.cl` is included once for each float type. The launch's own type comes last, so that it stays defined as
+    // `real`.
     let mut reals = [(DType::F32, "float", "x##f"), (DType::F64, "double", "x")];
     reals.rotate_left(usize::from(launch.real == DType::F32));
     for (dtype, name, constant) in
@@ -171,7 +174,7 @@ impl Source {
         writeln!(self.0, "#define {name} {value}").expect("a string takes any text");
     }
 
-    /// Each variant's name stands for its position, which is its discriminant too.
+    /// Defines each variant's name as its position in the list, which is also its discriminant.
     fn define_variants(&mut self, prefix: &str, variants: &[impl Debug]) {
         for (index, variant) in variants.iter().enumerate() {
             self.define(format_args!("{prefix}{variant:?}"), index);
@@ -220,7 +223,7 @@ impl Source {
         }
     }
 
-    /// How `source/entry.cl` reaches the buffers of a multi-tensor launch.
+    /// Defines the macros through which `source/entry.cl` accesses the buffers of a multi-tensor launch.
     fn define_members(&mut self, properties: &DeviceProperties, signature: Signature) {
         let each = signature.varying.count_ones() as usize;
         let count = signature.members * each;
@@ -242,7 +245,7 @@ impl Source {
     fn define_launch(&mut self, launch: &Launch, signature: Signature) {
         for (index, &(name, binding, value)) in launch.settings.iter().enumerate() {
             match binding {
-                // Bare, so that `#if` takes it.
+                // A plain number without a cast, so that `#if` can evaluate it.
                 Binding::Variant => self.define(name, value),
                 _ if signature.compiles_in(binding) => {
                     self.define(name, format_args!("((u64){value:#x})"))

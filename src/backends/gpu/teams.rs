@@ -1,22 +1,23 @@
-//! How threads share the items of a reduction or of a row-wise kernel.
+//! Divides each work-group into *teams* of threads. A team cooperates on one item: a reduction result or a row.
 
 use super::{driver::THREADS, launch::Launch};
 
-/// The quads that a member should have, so that joining the members' totals costs little beside them.
+/// The number of quads that each thread of a team should have, so that combining the threads' totals is cheap in
+/// comparison.
 pub const SHARE: usize = 8;
-/// So many neighbours read a whole line of memory with a quad each.
+/// This many adjacent threads, reading one quad each, cover a whole cache line.
 const LINE: usize = 8;
 
 /// The settings of `source/teams.cl`.
 pub struct Teams {
     pub items: usize,
-    /// The members of a team.
+    /// The number of threads in a team.
     pub span: usize,
     along: bool,
 }
 
 impl Teams {
-    /// An item's quads lie `along` memory, or else across the items.
+    /// `along` says that an item's quads are adjacent in memory. Otherwise neighbouring items are adjacent.
     pub fn new(items: usize, quads: usize, along: bool) -> Teams {
         let side_by_side = if along { 1 } else { items.min(32).next_power_of_two() };
         let wanted = quads.div_ceil(SHARE).max(quads.min(LINE));

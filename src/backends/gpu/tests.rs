@@ -1,4 +1,5 @@
-//! Devices with limits that no machine at hand has: a real one that states them.
+//! Tests of device limits that the available hardware lacks. They wrap a real OpenCL device so that it reports those
+//! limits.
 
 use super::{driver::*, *};
 use crate::*;
@@ -18,7 +19,7 @@ impl Driver for Limited {
     }
 
     fn compile(&self, source: &str) -> Result<Arc<Object>> {
-        // Any use of the type is then an error.
+        // Make any use of `double` a compile error.
         self.0.compile(&format!("#define double @\n{source}"))
     }
 
@@ -63,7 +64,7 @@ fn large_calls_go_via_gemm_in_pieces() -> Result<()> {
     let (x, packed) = (noise(&[75, 200])?, Quantized::new(noise(&[230, 200])?, Encoding::BF16)?);
     let (q, k, mut v) =
         (noise(&[1, 4, 90, 100])?, noise(&[1, 2, 130, 100])?, noise(&[1, 2, 130, 100])?);
-    // One plane has NaN in a masked value, and so is computed again.
+    // One plane has a NaN in a masked value, so the tiled kernel recomputes it.
     v.as_mut_slice::<f32>()?[5 * 100] = f32::NAN;
     let is_seen = range(0, 130, 1, 1).ne(5).eval()?;
     let all = || {

@@ -1,4 +1,5 @@
-//! A product as calls of the vendor's library, which takes one axis of batches and column-major matrices.
+//! Turns a matrix product into calls to the vendor's BLAS, which supports only one batch axis and column-major
+//! matrices.
 
 use smallvec::SmallVec;
 
@@ -12,7 +13,8 @@ use crate::{
     base::{Precision, Result},
 };
 
-/// Beyond so many calls, our own kernel's one launch is quicker unless each has this many multiply-adds.
+/// With more than `FEW_CALLS` calls, a single launch of our own kernel is faster, unless each call has at least
+/// `WORK_OF_A_CALL` multiply-adds.
 const FEW_CALLS: usize = 64;
 const WORK_OF_A_CALL: usize = 1 << 24;
 
@@ -22,8 +24,8 @@ pub struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    /// For `c = alpha a b + beta c`, if the library takes these layouts. The axes are the batch's,
-    /// then those of `m`, `n` and `k`.
+    /// Builds the calls for `c = alpha a b + beta c`, if the library accepts these layouts. The axes are the batch
+    /// axes, followed by the `m`, `n` and `k` axes.
     pub fn new(
         queue: &'a Queue,
         operands: &[Operand<'a>; 3],
@@ -79,15 +81,16 @@ impl<'a> Calls<'a> {
         Ok(gemms.map(|gemms| Calls { queue, gemms }))
     }
 
-    /// Starts the library, which may need memory, so that it cannot fail for that after the output is written.
+    /// Initialises the library, which may need memory, so that initialisation cannot fail after the output has been
+    /// written.
     pub fn prepare(&self) -> Result<()> {
         self.queue.hardware.making_room(|| self.queue.stream.multiply(&[]).map(drop))
     }
 
-    /// Whether the library has done it.
+    /// Runs the calls, and returns whether the library accepted them.
     pub fn run(&self) -> Result<bool> {
         let multiply = || self.queue.stream.multiply(&self.gemms);
-        // A second try must not add to an output twice.
+        // Retry after running out of memory only if that cannot add to an output twice.
         if self.gemms.len() == 1 || self.gemms.iter().all(|gemm| gemm.beta == 0.0) {
             return self.queue.hardware.making_room(multiply);
         }

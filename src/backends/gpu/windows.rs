@@ -1,4 +1,4 @@
-//! Convolutions and poolings.
+//! Launches the sliding-window kernels: convolutions and max pooling.
 
 use super::{
     Gpu,
@@ -16,13 +16,14 @@ use crate::{
     table::{Arg, Call, Input, Op, Program, Step},
 };
 
-/// Up to so many columns, each sum has a thread of its own.
+/// With at most this many output columns, each output element gets its own thread instead of using tiles.
 const NARROW: usize = 4;
-/// The weights' terms are cut until there are about so many sums, if the parts keep so many terms.
+/// Split-K for the weight gradient: K is split until there are about `ENOUGH_SUMS` partial sums, as long as each part
+/// keeps a depth of at least `LEAST_DEPTH`.
 const ENOUGH_SUMS: usize = 1 << 21;
 const LEAST_TERMS: usize = 128;
 
-/// What `source/windows.cl` reads.
+/// The operands, axis sets and settings that `source/windows.cl` reads.
 pub struct Sliding<'a> {
     form: Convolution,
     tracks: [Track; 2],
@@ -51,7 +52,8 @@ impl<'a> Sliding<'a> {
             epilogue.iter().flat_map(|program| program.inputs).chain(inputs).map(Operand::of);
         let operands = [Ok(output)].into_iter().chain(others).collect::<Result<Operands>>()?;
         let axis = |axis: usize| Axis::of(&operands, axis, shape[axis]);
-        // The last set only makes the launch count as large where any index that it divides is.
+        // The last set is never indexed. It only makes the launch count as large, and so use 64-bit division, whenever
+        // an index that the kernel divides is large.
         let padded = tracks.iter().map(|it| it.extent + it.padding as usize);
         let largest = inputs.iter().map(|it| it.len()).chain(padded).max().unwrap_or(1);
         let more = Axis::of(&operands, 4, largest.div_ceil(shape.iter().product()));
@@ -64,7 +66,7 @@ impl<'a> Sliding<'a> {
         Ok(Sliding { form, tracks, real, code, operands, sets })
     }
 
-    /// With the settings of `source/patches.cl`, for weights of this shape.
+    /// A launch with the settings of `source/patches.cl`, for weights of this shape.
     pub fn convolution(
         &self,
         kernel: &'static Kernel,
@@ -83,7 +85,7 @@ impl<'a> Sliding<'a> {
         let ([down, across], mut launch) =
             (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
         launch.real(self.real).program(&self.code, 1 << PRODUCT).variant("FORM", self.form as u64);
-        // What belongs to a layer is compiled in, and what belongs to its input is not.
+        // The layer's parameters are compiled into specialised kernels. The sizes of its input are run-time values.
         for (name, value) in [
             ("GROUPS", groups),
             ("TAPS_DOWN", down.taps),
@@ -103,7 +105,7 @@ impl<'a> Sliding<'a> {
     }
 }
 
-/// The rows, the columns and the terms of each group's product, given the two inputs and the output.
+/// The `[m, n, k]` of each group's matrix product, given the two inputs and the output.
 fn product_size(&Convolve { form, groups, .. }: &Convolve, operands: [&Input; 3]) -> [usize; 3] {
     let [x, w, y] = form.roles(operands).map(Input::shape);
     let (channels, outputs, taps) = (w[1], w[0] / groups, w[2] * w[3]);
@@ -164,7 +166,7 @@ pub fn convolve(
     )
 }
 
-/// With an `upstream` gradient, it is the backward pass.
+/// Runs max pooling, or its backward pass if the call has an upstream gradient.
 pub fn max_pool(gpu: &Gpu, window: Window, call: Call) -> Result<()> {
     let (epilogue, upstream) =
         (call.epilogue(), call.source().filter(|_| call.operation::<MaxPoolBackward>().is_some()));

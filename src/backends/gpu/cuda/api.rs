@@ -1,5 +1,5 @@
-//! The functions that we use of NVIDIA's three libraries, as `cuda.h`, `nvrtc.h` and `cublas_api.h`
-//! of CUDA 12 and 13 declare them. Their enums are plain integers here, since later versions add values.
+//! Bindings for the functions that we use from the CUDA driver, NVRTC and cuBLAS, as declared in `cuda.h`, `nvrtc.h`
+//! and `cublas_api.h` of CUDA 12 and 13. Enums are plain integers here, since later versions add values.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::{
@@ -13,12 +13,12 @@ use libloading::Library;
 pub type Status = i32;
 pub const SUCCESS: Status = 0;
 
-/// Of device memory.
+/// An address in device memory.
 pub type Address = u64;
 
 macro_rules! handles {
     ($($Handle:ident)*) => {$(
-        /// A pointer that only its library follows, and that any thread may use.
+        /// An opaque pointer that only its library dereferences. Any thread may use it.
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
         #[repr(transparent)]
         pub struct $Handle(usize);
@@ -27,13 +27,13 @@ macro_rules! handles {
 
 handles!(RawContext RawStream RawEvent RawModule RawFunction RawGraph RawExecutable RawProgram RawBlas);
 
-/// Why a library is of no use.
+/// The reason why a library cannot be used.
 pub enum Unusable {
     Missing(libloading::Error),
     Lacks(&'static str),
 }
 
-/// Loads a library that another one will ask for by name. If that fails, the other one reports it.
+/// Preloads a library that another library will load by name. Failure is ignored, since the other library reports it.
 pub fn keep_loaded(file: &Path) {
     // SAFETY: NVIDIA's libraries are safe to load.
     mem::forget(unsafe { Library::new(file) });
@@ -46,7 +46,7 @@ macro_rules! libraries {
         }
 
         impl $Api {
-            /// The file stays loaded for good.
+            /// Loads the library and looks up its functions. The library is never unloaded.
             pub fn load(file: &Path) -> Result<$Api, Unusable> {
                 // SAFETY: NVIDIA's libraries are safe to load, and each function has its declared type.
                 unsafe {
@@ -103,7 +103,7 @@ libraries! {
         cuStreamEndCapture(RawStream, &mut RawGraph);
         cuGraphDestroy(RawGraph);
         cuGraphInstantiateWithFlags(&mut RawExecutable, RawGraph, u64);
-        // The last is room for an enum and two pointers.
+        // The last argument is space for the result info: an enum and two pointers.
         cuGraphExecUpdate_v2(RawExecutable, RawGraph, &mut [usize; 3]);
         cuGraphLaunch(RawExecutable, RawStream);
         cuGraphExecDestroy(RawExecutable);
@@ -132,7 +132,8 @@ libraries! {
         cublasSetStream_v2(RawBlas, RawStream);
         cublasSetMathMode(RawBlas, i32);
         cublasSetWorkspace_v2(RawBlas, Address, usize);
-        // Two transposes, m, n and k, and alpha. Each matrix is its address, type and leading dimension.
+        // The arguments start with two transpose flags, m, n, k and alpha. Each matrix is passed as its address, type
+        // and leading dimension.
         cublasGemmEx(
             RawBlas, i32, i32, i32, i32, i32, *const c_void,
             Address, i32, i32,

@@ -1,4 +1,5 @@
-//! Products by cuBLAS. Factors are rounded only if the precision allows it, and sums never are.
+//! Matrix products with cuBLAS. Operands are rounded only if the precision allows it, and accumulation never uses
+//! reduced precision.
 #![allow(unsafe_code)]
 
 use std::{env, ffi::c_void, ptr, sync::Arc};
@@ -15,7 +16,7 @@ use crate::{
 
 const NOT_INITIALIZED: Status = 1;
 const ALLOC_FAILED: Status = 3;
-/// The GPU or the library lacks this kind of product, as older ones do for `bf16`.
+/// The statuses that mean the GPU or the library does not support this kind of GEMM, such as `bf16` on older ones.
 const DECLINED: [Status; 2] = [8, 15];
 const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
 const COMPUTE_32F: i32 = 68;
@@ -24,7 +25,7 @@ const COMPUTE_64F: i32 = 70;
 const COMPUTE_32F_FAST_16BF: i32 = 75;
 const COMPUTE_32F_FAST_TF32: i32 = 77;
 const DEFAULT_ALGORITHM: i32 = -1;
-/// What cuBLAS's manual recommends from Hopper on.
+/// The workspace size that the cuBLAS manual recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub struct BlasLibrary {
@@ -34,14 +35,15 @@ pub struct BlasLibrary {
 
 impl BlasLibrary {
     pub fn new(api: BlasApi) -> BlasLibrary {
-        // Only 0 has a documented meaning. Others can turn TF32 on, which the pedantic type rules out.
+        // Only the value 0 has a documented meaning. Other values can force TF32 on, which the pedantic compute type
+        // prevents.
         let may_force_tf32 = env::var_os("NVIDIA_TF32_OVERRIDE").is_some_and(|value| value != "0");
         let compute_type_of_f32 = if may_force_tf32 { COMPUTE_32F_PEDANTIC } else { COMPUTE_32F };
         BlasLibrary { api, compute_type_of_f32 }
     }
 }
 
-/// A [`Gemm`] that borrows nothing.
+/// An owned version of [`Gemm`], with raw device addresses instead of borrows.
 #[derive(Clone, PartialEq)]
 pub struct Product {
     pub form: Form,
@@ -50,7 +52,7 @@ pub struct Product {
     scalars: [u64; 2],
 }
 
-/// All by which cuBLAS chooses its kernels.
+/// Everything that affects which kernels cuBLAS chooses for a GEMM.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Form {
     size: [i32; 3],
@@ -69,7 +71,7 @@ struct MatrixForm {
 }
 
 impl Product {
-    /// `None` for dtypes that cuBLAS does not combine.
+    /// Returns `None` for a combination of dtypes that cuBLAS does not support.
     pub fn of(gemm: &Gemm) -> Result<Option<Product>> {
         let [a, b, c] = &gemm.matrices;
         let offset = |matrix: &Matrix| (matrix.offset * matrix.dtype.size()) as Address;
@@ -92,7 +94,7 @@ impl Product {
     }
 }
 
-/// Its stream outlives it, and enters the context for it.
+/// A cuBLAS handle. The stream that owns it outlives it, and enters the CUDA context on its behalf.
 pub struct Blas {
     library: Arc<BlasLibrary>,
     raw: RawBlas,
@@ -108,7 +110,8 @@ fn check(status: Status) -> Result<()> {
 }
 
 impl Blas {
-    /// One that `is_captured` gets a workspace, or else it would put allocations into each graph.
+    /// Creates a handle. If `is_captured` is set, it gets its own workspace, or else cuBLAS would put allocations into
+    /// each captured graph.
     pub fn new(
         library: &Arc<BlasLibrary>,
         context: Context,
@@ -119,9 +122,9 @@ impl Blas {
             is_captured.then(|| Allocation::new(context, WORKSPACE_BYTES)).transpose()?;
         let (api, mut raw) = (&library.api, RawBlas::default());
         let address = workspace.as_ref().map(|workspace| workspace.address);
-        // SAFETY: the driver's streams are the runtime's too, and the workspace outlives the handle.
+        // SAFETY: driver API streams are also valid in the runtime API, and the workspace outlives the handle.
         unsafe {
-            // The context works, so a runtime that cannot start in it lacks memory.
+            // The context is known to work, so if cuBLAS fails to initialise in it, the cause is a lack of memory.
             let status = (api.cublasCreate_v2)(&mut raw);
             check(if status == NOT_INITIALIZED { ALLOC_FAILED } else { status })?;
             let blas = Blas { library: library.clone(), raw, _workspace: workspace };
@@ -135,7 +138,7 @@ impl Blas {
         }
     }
 
-    /// False where cuBLAS declines.
+    /// Enqueues the GEMM. Returns false if cuBLAS does not support it.
     pub fn multiply(&self, product: &Product) -> Result<bool> {
         let Form { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.form;
         let (api, [at_a, at_b, at_c]) = (&self.library.api, product.addresses);
@@ -155,7 +158,7 @@ impl Blas {
         #[rustfmt::skip]
         // SAFETY: the matrices lie within their allocations, and the scalars have the compute type.
         let status = unsafe {
-            // The batched call is known to choose slow kernels for a single long sum.
+            // The batched function is known to choose slow kernels for a single product with a large K.
             if batch == 1 {
                 (api.cublasGemmEx)(
                     self.raw, a.is_transposed.into(), b.is_transposed.into(), m, n, k, alpha,
@@ -177,7 +180,7 @@ impl Blas {
 }
 
 impl MatrixForm {
-    /// As a `cudaDataType`.
+    /// The dtype as a `cudaDataType`.
     fn data_type(self) -> i32 {
         match self.dtype {
             DType::F64 => 1,

@@ -1,4 +1,4 @@
-//! The driver: starting it, calling it, and the context that its calls need.
+//! Initialises the CUDA driver, checks the status of its calls, and manages the CUDA context that they run in.
 #![allow(unsafe_code)]
 
 use std::{
@@ -18,9 +18,9 @@ use crate::{
 };
 
 const OUT_OF_MEMORY: Status = 2;
-/// The library is the toolkit's stub, or there is no device.
+/// The statuses that mean the library is the toolkit's stub, or that there is no device.
 const NO_HARDWARE: [Status; 2] = [34, 100];
-/// After these `cuda.h` says that the process must start again to use CUDA.
+/// The sticky errors, after which `cuda.h` says that the process must restart to use CUDA again.
 const STICKY: [Status; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 /// The first sticky failure.
@@ -34,7 +34,7 @@ pub struct Started {
 
 pub struct Unstarted {
     pub reason: String,
-    /// Whether there is a GPU to be had by mending that.
+    /// Whether a GPU may become usable once the problem is fixed.
     pub may_have_gpu: bool,
 }
 
@@ -72,7 +72,7 @@ pub fn driver() -> Result<&'static Started> {
     DRIVER.as_ref().map_err(|unstarted| error!(Device, "{}", unstarted.reason))
 }
 
-/// Calls the driver. The caller states why the arguments are valid.
+/// Calls a driver function and checks its status. The caller's safety comment states why the arguments are valid.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         $crate::backends::gpu::cuda::context::checked(stringify!($function), |api| {
@@ -127,7 +127,7 @@ fn refuse_after_loss() -> Result<()> {
 #[derive(Clone, Copy)]
 pub struct Context(RawContext);
 
-/// While this lives, its thread's calls go to our context. Then the caller's own is current again.
+/// A guard that makes our context current on this thread. Dropping it restores the context that was current before.
 pub struct Entered(PhantomData<*const ()>);
 
 impl Context {
@@ -137,10 +137,11 @@ impl Context {
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }.map(|()| Context(context))
     }
 
-    /// Every entry and every drop starts with this: the thread may be new, or on another device.
+    /// Makes this context current. Every entry point and destructor starts with this, since the thread may be new, or
+    /// may have another device current.
     pub fn enter(self) -> Result<Entered> {
         refuse_after_fork().and_then(|()| refuse_after_loss())?;
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is retained for the life of the process.
         unsafe { call!(cuCtxPushCurrent_v2(self.0)) }.map(|()| Entered(PhantomData))
     }
 }

@@ -1,6 +1,7 @@
-//! Compiled kernels that outlast the process.
+//! The on-disk cache of compiled kernels.
 //!
-//! A file is its whole key, its image, and a hash of both. One that is damaged or has another key is a miss.
+//! Each file holds its full key, the compiled image, and a hash of both. A file that is damaged or holds a different
+//! key counts as a cache miss.
 
 use std::{
     env,
@@ -50,7 +51,7 @@ impl Disk {
         self.0.join(format!("{:016x}.{EXTENSION}", hash(key.as_bytes())))
     }
 
-    /// Removes our oldest files, and no others.
+    /// Removes the oldest cache files until the rest fit in `bytes`. Other files in the folder are left alone.
     fn shrink_to(&self, bytes: u64) -> io::Result<()> {
         let ours = |entry: DirEntry| {
             let (path, metadata) = (entry.path(), entry.metadata().ok()?);

@@ -8,7 +8,7 @@ use crate::base::Result;
 
 const DISABLE_TIMING: u32 = 2;
 
-/// A point in a stream. Its users have entered the context, until it is dropped too.
+/// A CUDA event, which marks a point in a stream. The CUDA context must be entered whenever it is used or dropped.
 pub struct Event(RawEvent);
 
 impl Event {
@@ -22,9 +22,9 @@ impl Event {
         }
     }
 
-    /// What `stream` is given from now on waits for this.
+    /// Makes all work that is later enqueued on `stream` wait for this event.
     pub fn hold_back(&self, stream: RawStream) -> Result<()> {
-        // SAFETY: both are alive, and the wait outlasts the event's destruction.
+        // SAFETY: the event and the stream are alive, and the wait remains valid after the event is destroyed.
         unsafe { call!(cuStreamWaitEvent(stream, self.0, 0)) }
     }
 

@@ -1,7 +1,7 @@
-//! Runs the work of a plan that comes again as one CUDA graph.
+//! Runs the work of a repeated plan as one CUDA graph.
 //!
-//! The work is gathered first and captured afterwards. So a capture holds nothing but launches, and where
-//! one fails, nothing has run and the work can be issued as usual.
+//! The work is collected first and captured afterwards, so a capture contains only launches. If a capture fails,
+//! nothing has run yet, and the work can be issued in the usual way.
 #![allow(unsafe_code)]
 
 use std::{
@@ -22,16 +22,16 @@ use crate::base::Result;
 const MAX_GRAPHS: usize = 64;
 /// A graph costs about as much to launch as this many kernels.
 const LEAST_WORK: usize = 3;
-/// Other threads may go on allocating.
+/// The capture mode that lets other threads keep allocating during a capture.
 const CAPTURE_THREAD_LOCAL: i32 = 1;
 
-/// Least recently used first. Its stream enters the context for it.
+/// A cache of graphs, least recently used first. The stream that owns it enters the CUDA context on its behalf.
 #[derive(Default)]
 pub struct Graphs(VecDeque<Known>);
 
 struct Known {
     form: u64,
-    /// `None` until the form has come twice. The work keeps the graph's kernels loaded.
+    /// `None` until work of this structure has been seen twice. Holding the work keeps the graph's kernels loaded.
     graph: Option<(Executable, Vec<Work>)>,
 }
 
@@ -54,11 +54,12 @@ impl Graphs {
             },
         };
         let (executable, _) = graph.insert((executable, held));
-        // SAFETY: the graph holds just the work that was asked for, on memory that is alive.
+        // SAFETY: the graph holds exactly the requested work, on memory that is alive.
         unsafe { call!(cuGraphLaunch(executable.0, stream)) }
     }
 
-    /// The place for the graph of this form, unless it is new.
+    /// Records a use of this work's structure, and returns the cache entry for its graph. Returns `None` the first time
+    /// that the structure is seen.
     fn visit(&mut self, work: &[Work]) -> Option<&mut Option<(Executable, Vec<Work>)>> {
         let mut hasher = DefaultHasher::new();
         work.iter().for_each(|work| work.hash_form(&mut hasher));
@@ -78,7 +79,7 @@ impl Captured {
     fn of(stream: RawStream, issue: impl FnOnce() -> Result<()>) -> Result<Captured> {
         let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
         let mut graph = RawGraph::default();
-        // SAFETY: the stream is alive, and its lock keeps other threads from it.
+        // SAFETY: the stream is alive, and its lock keeps other threads from using it.
         let issued = unsafe {
             call!(cuStreamBeginCapture_v2(stream, CAPTURE_THREAD_LOCAL))?;
             let issued = issue();
@@ -89,10 +90,10 @@ impl Captured {
         issued.map(|()| captured)
     }
 
-    /// Changing the arguments of an old graph is quicker than making a new one.
+    /// Makes an executable graph. It updates `old` if possible, since that is faster than instantiating a new graph.
     fn make(self, old: Option<(Executable, Vec<Work>)>) -> Result<Executable> {
         let mut made = RawExecutable::default();
-        // SAFETY: both graphs are alive, and launches under way keep their own arguments.
+        // SAFETY: both graphs are alive, and launches in flight keep their own arguments.
         unsafe {
             if let Some((old, _work)) = old
                 && call!(cuGraphExecUpdate_v2(old.0, self.0, &mut [0; 3])).is_ok()
@@ -113,7 +114,7 @@ impl Drop for Captured {
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        // SAFETY: this owns the graph, and a launch under way runs to its end.
+        // SAFETY: this owns the graph, and a launch in flight still runs to completion.
         let _ = unsafe { call!(cuGraphExecDestroy(self.0)) };
     }
 }

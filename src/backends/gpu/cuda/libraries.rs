@@ -1,4 +1,4 @@
-//! Which of the installed libraries suit this driver and this device.
+//! Chooses versions of NVRTC and cuBLAS that are compatible with the installed driver and the device.
 
 use std::{error::Error as _, fmt, path::PathBuf};
 
@@ -10,10 +10,10 @@ use crate::base::{Error, Result, error};
 
 /// The major versions whose functions `api.rs` declares, newest first.
 const MAJORS: [i32; 2] = [13, 12];
-/// CUDA 13 has dropped the devices before Turing.
+/// CUDA 13 does not support devices older than Turing.
 const FIRST_OF_CUDA_13: Capability = 75;
 
-/// A device's major and minor number as one: 90 for `sm_90`.
+/// A compute capability as one number, such as 90 for `sm_90`.
 pub type Capability = i32;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -26,7 +26,7 @@ impl fmt::Display for Version {
 }
 
 impl Version {
-    /// The libraries that a driver of this version runs: none of a later major version.
+    /// The major versions of the libraries that a driver of this version can run, which are those up to its own.
     pub fn majors(self) -> impl Iterator<Item = i32> {
         MAJORS.into_iter().filter(move |&major| major <= self.0)
     }
@@ -45,7 +45,7 @@ pub fn driver() -> Result<DriverApi, Unusable> {
     DriverApi::load(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }.as_ref())
 }
 
-/// With its path.
+/// Loads NVRTC of the given major version, and also returns its path.
 pub fn nvrtc(major: i32) -> Result<(NvrtcApi, PathBuf), String> {
     let [file, companion] = match cfg!(windows) {
         true => [format!("nvrtc64_{major}0_0.dll"), format!("nvrtc-builtins64_{major}")],
@@ -54,7 +54,7 @@ pub fn nvrtc(major: i32) -> Result<(NvrtcApi, PathBuf), String> {
     search::find(&Wanted { file, companion }, NvrtcApi::load)
 }
 
-/// With its major version and its path.
+/// Loads the newest compatible cuBLAS, and also returns its major version and its path.
 pub fn blas(driver: Version, capability: Capability) -> Result<(BlasApi, i32, PathBuf)> {
     let mut reasons = Vec::new();
     for major in driver.majors().filter(|&major| major < 13 || capability >= FIRST_OF_CUDA_13) {

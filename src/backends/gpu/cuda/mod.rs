@@ -1,4 +1,4 @@
-//! The CUDA driver, NVRTC and cuBLAS, loaded at run time.
+//! The CUDA back end. The driver, NVRTC and cuBLAS are all loaded at run time.
 #![allow(unsafe_code)]
 
 mod api;
@@ -45,7 +45,7 @@ pub fn count() -> usize {
     DRIVER.as_ref().map_or(0, |driver| driver.devices)
 }
 
-/// Whether there is one, even if it cannot be used as things are.
+/// Whether the machine appears to have an NVIDIA GPU, even if it cannot be used at the moment.
 pub fn has_gpu() -> bool {
     DRIVER.as_ref().map_or_else(|unstarted| unstarted.may_have_gpu, |driver| driver.devices > 0)
 }
@@ -62,7 +62,7 @@ fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
     let (version, devices) = context::driver().map(|driver| (driver.version, driver.devices))?;
     ensure!(ordinal < devices, Device, "CUDA has {devices} devices, which count from 0");
     let (mut device, mut name, mut memory, [mut major, mut minor]) = (0, [0u8; 256], 0, [0; 2]);
-    // SAFETY: the name has the room that is stated, and the driver checks the rest.
+    // SAFETY: the name buffer is at least as long as the length passed, and the driver checks the other arguments.
     unsafe {
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         call!(cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, device))?;

@@ -1,4 +1,4 @@
-//! From source to something that the driver loads.
+//! Compiles kernel source with NVRTC into a cubin or PTX that the driver can load.
 #![allow(unsafe_code)]
 
 use std::{ffi::CString, fmt, path::PathBuf, ptr};
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::base::{Result, ensure, error};
 
-/// Each operation rounds by itself, as on every other device.
+/// FMA contraction is off, so that each operation is rounded separately, as on every other device.
 const OPTIONS: [&str; 3] = ["--fmad=false", "--std=c++17", "-w"];
 
 pub struct Compiler {
@@ -23,13 +23,14 @@ pub struct Compiler {
 
 #[derive(Clone, Copy)]
 enum Target {
-    /// Loads in any driver of NVRTC's major version, on its device and those of a later minor number.
+    /// Machine code. It loads in any driver of NVRTC's major version, on this architecture and its later minor
+    /// versions.
     Cubin(Capability),
-    /// The driver finishes it for any later device, unless it is older than NVRTC.
+    /// PTX, which the driver compiles for any later architecture, unless the driver is older than NVRTC.
     Ptx(Capability),
 }
 
-/// A whole cubin, or PTX with its NUL.
+/// A complete cubin, or NUL-terminated PTX.
 pub struct Image(Vec<u8>);
 
 impl Image {
@@ -39,7 +40,7 @@ impl Image {
 }
 
 impl Compiler {
-    /// The newest NVRTC that gives a cubin for the device, or else one that gives PTX.
+    /// Chooses the newest NVRTC that can produce a cubin for the device, or else the newest that can produce PTX.
     pub fn choose(driver: Version, device: Capability) -> Result<Compiler> {
         let (mut reasons, mut second_best) = (Vec::new(), None);
         for major in driver.majors() {
@@ -55,7 +56,7 @@ impl Compiler {
     fn new(major: i32, driver: Version, device: Capability) -> Result<Compiler, String> {
         let (api, path) = libraries::nvrtc(major)?;
         let (mut version, mut count) = (Version(0, 0), 0);
-        // SAFETY: the list has the length that was just asked for. A failure leaves it empty.
+        // SAFETY: the list has the length that NVRTC has just reported. If that query fails, the list is empty.
         let known = unsafe {
             (api.nvrtcVersion)(&mut version.0, &mut version.1);
             (api.nvrtcGetNumSupportedArchs)(&mut count);
@@ -75,7 +76,7 @@ impl Compiler {
         Ok(Compiler { api, path, version, target, disk: Disk::of_user() })
     }
 
-    /// The oldest architecture that its code runs on.
+    /// The oldest architecture that the compiled code runs on.
     pub fn capability(&self) -> Capability {
         let (Target::Cubin(capability) | Target::Ptx(capability)) = self.target;
         capability
@@ -85,7 +86,7 @@ impl Compiler {
         format!("// {self}, {OPTIONS:?}\n{source}")
     }
 
-    /// What an earlier compilation has left on the disk.
+    /// Looks up the compiled image of `source` in the disk cache.
     pub fn stored(&self, source: &str) -> Option<Image> {
         self.disk.as_ref()?.read(&self.key(source)).map(Image)
     }
@@ -96,7 +97,7 @@ impl Compiler {
         }
         let image = self.compile_anew(source)?;
         if let Some(disk) = &self.disk {
-            // A folder that cannot be written only costs time.
+            // Ignore errors: if the cache cannot be written, the only cost is compiling again.
             let _ = disk.write(&self.key(source), &image);
         }
         Ok(Image(image))
@@ -109,7 +110,7 @@ impl Compiler {
             OPTIONS.into_iter().chain([&*target]).map(text).collect::<Result<Vec<_>>>()?;
         let pointers = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         let (source, mut raw, none) = (text(source)?, RawProgram::default(), ptr::null());
-        // SAFETY: all strings end in NUL, and the counts are those of the arrays.
+        // SAFETY: all strings end in NUL, and the counts match the lengths of the arrays.
         let (program, status) = unsafe {
             let status = (api.nvrtcCreateProgram)(
                 &mut raw,

@@ -1,4 +1,4 @@
-//! Device memory and loaded kernels, which release themselves on any thread.
+//! Device allocations and loaded modules, which can be dropped on any thread.
 #![allow(unsafe_code)]
 
 use std::sync::{PoisonError, RwLock};
@@ -10,7 +10,8 @@ use super::{
 };
 use crate::base::Result;
 
-/// Each capture holds this for reading, since a wait for the whole context would spoil it.
+/// Each graph capture holds this lock for reading, because synchronising the whole context would invalidate the
+/// capture.
 pub static CAPTURES: RwLock<()> = RwLock::new(());
 
 pub struct Allocation {
@@ -21,7 +22,7 @@ pub struct Allocation {
 impl Allocation {
     pub fn new(context: Context, bytes: usize) -> Result<Allocation> {
         let (_entered, mut address) = (context.enter()?, 0);
-        // SAFETY: it takes only a size.
+        // SAFETY: the call takes only a size.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes))? };
         Ok(Allocation { context, address })
     }
@@ -30,7 +31,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
-        // SAFETY: this owns the memory, whose users have finished.
+        // SAFETY: this owns the memory, and all work that uses it has finished.
         let _ = unsafe { call!(cuMemFree_v2(self.address)) };
     }
 }
@@ -44,7 +45,7 @@ pub struct Module {
 impl Module {
     pub fn load(context: Context, image: &Image) -> Result<Module> {
         let (_entered, mut loaded) = (context.enter()?, RawModule::default());
-        // SAFETY: an image is a whole cubin, or PTX with its NUL.
+        // SAFETY: an `Image` is a complete cubin, or NUL-terminated PTX.
         unsafe {
             call!(cuModuleLoadData(&mut loaded, image.bytes().as_ptr()))?;
             let mut module = Module { context, module: loaded, function: RawFunction::default() };
@@ -58,7 +59,7 @@ impl Drop for Module {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
         let _no_capture = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: this owns the module, and waits for any launch of it.
+        // SAFETY: this owns the module, and first waits for all of its launches to finish.
         let _ =
             unsafe { call!(cuCtxSynchronize()).and_then(|()| call!(cuModuleUnload(self.module))) };
     }

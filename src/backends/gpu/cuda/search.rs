@@ -1,4 +1,4 @@
-//! Where NVRTC and cuBLAS are looked for. NVIDIA's wheels and conda's packages are not on the loader's path.
+//! Searches for NVRTC and cuBLAS. NVIDIA's wheels and conda's packages are not on the dynamic loader's path.
 
 use std::{
     env, fs,
@@ -7,10 +7,11 @@ use std::{
 
 use super::api::{Unusable, keep_loaded};
 
-/// The user's own list of folders. If it is set, nothing else is searched.
+/// The environment variable for the user's own list of folders. If it is set, nothing else is searched.
 const VARIABLE: &str = "BLOBMATH_CUDA_PATH";
 
-/// Where a toolkit, a Python or a conda environment keeps libraries. A `*` matches any folder.
+/// The subfolders in which a toolkit, a Python installation or a conda environment keeps libraries. A `*` matches any
+/// folder.
 const BELOW_A_ROOT: &[&str] = if cfg!(windows) {
     &[
         "",
@@ -26,11 +27,11 @@ const BELOW_A_ROOT: &[&str] = if cfg!(windows) {
 
 pub struct Wanted {
     pub file: String,
-    /// The library loads a second one from its own folder. This is the start of that file's name.
+    /// The file name prefix of a second library, which this library loads from its own folder.
     pub companion: String,
 }
 
-/// Gives the first copy that `load` accepts, and its path. Otherwise it says why the first copy was unusable.
+/// Returns the first copy that `load` accepts, with its path. Otherwise the error says why the first copy was unusable.
 pub fn find<Api>(
     wanted: &Wanted,
     load: fn(&Path) -> Result<Api, Unusable>,
@@ -56,7 +57,7 @@ pub fn find<Api>(
     Err(reason.unwrap_or_else(|| format!("{} was not found", wanted.file)))
 }
 
-/// For an error: where [`find`] looks, and how to change that.
+/// Describes where [`find`] searches and how to change that, for an error message.
 pub fn places() -> String {
     let roots = Vec::from_iter(roots().iter().map(|it| it.display().to_string())).join(", ");
     match own_roots() {
@@ -72,7 +73,8 @@ fn own_roots() -> Option<Vec<PathBuf>> {
     Some(env::split_paths(&list).filter_map(|it| std::path::absolute(it).ok()).collect())
 }
 
-/// The active environments come before the toolkits. Code is never loaded from a relative path that the user has not named.
+/// The folders to search. Active environments come before toolkits. Code is never loaded from a relative path that the
+/// user has not named.
 fn roots() -> Vec<PathBuf> {
     own_roots().unwrap_or_else(|| {
         let named = |variable| env::var_os(variable).map(PathBuf::from);
@@ -90,7 +92,7 @@ fn roots() -> Vec<PathBuf> {
     })
 }
 
-/// The installation of the first Python on `PATH`. That program is not run.
+/// The installation folder of the first Python on `PATH`, found without running it.
 fn root_of_python() -> Option<PathBuf> {
     let name = if cfg!(windows) { "python.exe" } else { "python3" };
     let folder = env::split_paths(&env::var_os("PATH")?).find(|it| it.join(name).is_file())?;
@@ -104,7 +106,7 @@ fn matching(root: &Path, pattern: &str) -> Vec<PathBuf> {
     })
 }
 
-/// Sorted, so that the choice repeats.
+/// Lists a folder in sorted order, so that the search is deterministic.
 fn entries(folder: &Path) -> Vec<PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths = Vec::from_iter(all.map(|entry| entry.path()));

@@ -1,4 +1,4 @@
-//! One context's stream.
+//! The CUDA implementation of `Stream`, on which a context enqueues its work.
 #![allow(unsafe_code)]
 
 use std::{
@@ -36,26 +36,28 @@ pub struct CudaStream {
     library: Arc<BlasLibrary>,
     uses_graphs: bool,
     state: Mutex<State>,
-    /// Takes milliseconds to make, as a cuBLAS handle does, so both wait for their first use.
+    /// Created on first use, like the cuBLAS handle, because creating either takes milliseconds.
     staging: Mutex<Option<Staging>>,
 }
 
 #[derive(Default)]
 struct State {
     blas: Option<Blas>,
-    /// During a plan: the work that has not been issued yet.
+    /// While a plan is being collected for a graph, the work that has not been issued yet.
     waiting: Option<Vec<Work>>,
-    /// Why some of that could not be issued. Whoever made it go out may be another thread, so the plan reports it.
+    /// The error from issuing some of that work early. Another thread may have forced the work out, so the error is
+    /// kept for the plan to report.
     failure: Option<Error>,
-    /// The products that may wait, since cuBLAS will not decline them.
+    /// The GEMM configurations that cuBLAS has accepted before. Only these can be deferred, since cuBLAS will not
+    /// decline them.
     taken: HashSet<Form>,
     graphs: Graphs,
 }
 
-/// An event that any thread may drop, since it enters its context for that.
+/// An event that any thread may drop, because its destructor enters the CUDA context.
 struct Recorded {
     context: Context,
-    /// Absent only while it is dropped.
+    /// `None` only during the drop.
     event: Option<Event>,
 }
 
@@ -71,13 +73,13 @@ impl Drop for Recorded {
 impl CudaStream {
     pub fn new(context: Context, library: Arc<BlasLibrary>, uses_graphs: bool) -> Result<Self> {
         let (_entered, mut raw) = (context.enter()?, RawStream::default());
-        // SAFETY: it takes only flags.
+        // SAFETY: the call takes only flags.
         unsafe { call!(cuStreamCreate(&mut raw, NON_BLOCKING))? };
         let (state, staging) = Default::default();
         Ok(CudaStream { context, raw, library, uses_graphs, state, staging })
     }
 
-    /// Does something with the stream, after all that waits and outside any capture.
+    /// Runs `action` on the stream, after issuing any deferred work, and outside any graph capture.
     fn in_order<R>(&self, action: impl FnOnce() -> Result<R>) -> Result<R> {
         let _entered = self.context.enter()?;
         let mut state = self.uses_graphs.then(|| lock(&self.state));
@@ -125,7 +127,7 @@ impl State {
 impl Stream for CudaStream {
     fn clear(&self, memory: &Object, bytes: usize) -> Result<()> {
         let address = own::<Allocation>(memory)?.address;
-        // SAFETY: the caller has just allocated so many bytes.
+        // SAFETY: the caller has just allocated at least `bytes` bytes at this address.
         self.in_order(|| unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) })
     }
 
@@ -206,7 +208,7 @@ impl Stream for CudaStream {
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
-        // A stream that has failed uses nothing any more.
+        // Ignore errors: a stream that has failed no longer uses any resources.
         let _ = self.synchronize();
         let parts = (lock(&self.staging).take(), mem::take(&mut *lock(&self.state)));
         let Ok(_entered) = self.context.enter() else { return mem::forget(parts) };

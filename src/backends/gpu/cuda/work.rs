@@ -1,4 +1,4 @@
-//! What a stream computes, in a form that can wait and be compared.
+//! Kernel launches and GEMMs as values, which can be deferred and compared.
 #![allow(unsafe_code)]
 
 use std::{
@@ -26,7 +26,7 @@ pub enum Work {
         groups: u32,
         arguments: Box<[u64]>,
     },
-    /// Of a form that cuBLAS has taken before.
+    /// A GEMM whose configuration cuBLAS has accepted before.
     Product(Product),
 }
 
@@ -52,7 +52,7 @@ impl Work {
         }
     }
 
-    /// All but the addresses and scalars, which a graph can have changed.
+    /// Hashes the structure of the work: everything except the addresses and scalars, which a graph update can change.
     pub fn hash_form(&self, hasher: &mut impl Hasher) {
         match self {
             Work::Launch { kernel, groups, .. } => (kernel.0.function, groups).hash(hasher),
@@ -61,7 +61,7 @@ impl Work {
     }
 }
 
-/// Pointers and words are all 8 bytes, so the arguments have no padding between them.
+/// Launches a kernel. Pointers and words are all 8 bytes, so there is no padding between the arguments.
 pub fn launch(
     stream: RawStream,
     kernel: RawFunction,

@@ -1,16 +1,16 @@
-// A group owns a square of one head's output. It meets the other side a square of scores at a time,
-// which stays in its threads' registers.
+// Tiled attention, in the style of FlashAttention. A work-group owns one tile of one head's output. It loops over the
+// keys (or the queries) one tile of scores at a time, and the scores stay in registers.
 //
-//   stage       rows      meets     output
-//   Results     queries   keys      the results, and what is `KEPT` of each query
-//   OfQueries   queries   keys      their gradient
-//   OfKeys      keys      queries   their gradient, and that of the values
+//   stage       tile rows   loops over   output
+//   Results     queries     keys         the results, and each query's softmax statistics (`KEPT`)
+//   OfQueries   queries     keys         the gradient of the queries
+//   OfKeys      keys        queries      the gradients of the keys and the values
 
 #define OWN_ROWS (OWNS_KEYS ? KEY_COUNT : QUERY_COUNT)
 
-// A masked key has the weight 0, and must not reach a result whatever it holds. So a thread that meets
-// infinity or NaN marks the group, which from then on leaves out the terms that have a factor of 0. The
-// mark is the spare word at the end of the slabs, which `over_row` leaves alone.
+// A masked key has weight 0, and must not affect any result, even if it holds infinity or NaN. So a thread that loads a
+// non-finite value sets a flag for the work-group, which from then on skips every multiplication that has a zero
+// operand. The flag is the padding word at the end of the K blocks, which `over_row` does not overwrite.
 #define MARK(slabs) (slabs)[2 * DEPTH * PITCH - 1]
 
 INLINE real noted(LOCAL real* slabs, real value) {
@@ -32,7 +32,8 @@ INLINE void add_with_care(LOCAL const real* a, real* sums) {
     }
 }
 
-// The dot products of the rows from `top` on of one operand with those from `left` on of another.
+// Computes a tile of dot products, between the rows of `own` that start at `top` and the rows of `other` that start at
+// `left`.
 INLINE void dot_rows(const Call* call, LOCAL real* a, Head head, int own, u64 top, int other, u64 left,
                      u64 width, real* sums) {
     EACH_SUM sums[sum] = 0;
@@ -46,7 +47,7 @@ INLINE void dot_rows(const Call* call, LOCAL real* a, Head head, int own, u64 to
     }
 }
 
-// Adds the product of a square of `weights` with an operand's square at row `top` and column `left`.
+// Adds to `sums` the matrix product of a tile of `weights` and the operand's tile at row `top` and column `left`.
 INLINE void add_weighted(const Call* call, LOCAL real* a, Head head, const real* weights, int operand,
                          u64 top, u64 left, real* sums) {
     UNROLL for (int slab = 0; slab < SIDE / DEPTH; slab++) {
@@ -66,7 +67,7 @@ INLINE void store_square(const Call* call, int operand, Head head, u64 top, u64 
     }
 }
 
-// Marks the group if its square of an output holds infinity or NaN.
+// Sets the work-group's flag if its tile of an output holds infinity or NaN.
 INLINE void note_square(const Call* call, LOCAL real* slabs, int operand, Head head, u64 top, u64 left, u64 width) {
     for (int sum = 0; sum < 16; sum++) {
         u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
@@ -82,14 +83,14 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     Head head;
     head.image = divide(call, plane, heads), head.head = plane - head.image * heads;
     head.key_head = OWNS_KEYS ? head.head : divide(call, head.head, SHARING);
-    // The squares of the other side that any of these rows sees, or is seen by.
+    // The range to loop over: the keys that this tile's queries attend to, or the queries that attend to its keys.
     u64 start = 0, end = OWNS_KEYS ? QUERY_COUNT : KEY_COUNT, reach = top + SIDE + KEY_COUNT;
     if (IS_CAUSAL && OWNS_KEYS && top + QUERY_COUNT > KEY_COUNT) start = top + QUERY_COUNT - KEY_COUNT;
     if (IS_CAUSAL && !OWNS_KEYS && top + SIDE < QUERY_COUNT) end = reach > QUERY_COUNT ? reach - QUERY_COUNT : 0;
 
     if (THREAD == 0) MARK(slabs) = 0;
 #if REDOES
-    // Plain products have made the outputs, and only squares that are not finite are computed again.
+    // GEMMs have already computed the outputs, so recompute only the tiles that hold infinity or NaN.
     BARRIER();
     note_square(call, slabs, OUTPUT, head, top, left, STAGE == Results ? VALUE_WIDTH : WIDTH);
     if (OWNS_KEYS) note_square(call, slabs, OF_VALUES, head, top, left, VALUE_WIDTH);

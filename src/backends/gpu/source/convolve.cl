@@ -1,4 +1,4 @@
-// The product of the factors of `patches.cl`, which are read where they lie.
+// Convolution as an implicit GEMM: multiplies the two matrices that `patches.cl` defines, reading them in place.
 
 INLINE void deliver(const Call* call, u64 part, u64 group, u64 row, u64 column, real sum) {
     u64 pixels = FORM == Transposed ? HEIGHT * WIDTH : POSITIONS_DOWN * POSITIONS_ACROSS;
@@ -9,7 +9,7 @@ INLINE void deliver(const Call* call, u64 part, u64 group, u64 row, u64 column, 
 }
 
 #if IS_NARROW
-// With few columns, squares would be nearly empty. So a thread makes one sum.
+// With few columns, tiles would be nearly empty, so each thread computes one output element.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 line = divide(call, WORKER, GROUPS * COLUMNS), channel = WORKER - line * GROUPS * COLUMNS;
     u64 group = divide(call, channel, COLUMNS), column = channel - group * COLUMNS;

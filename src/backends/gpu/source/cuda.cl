@@ -1,4 +1,4 @@
-// What CUDA C calls the things that it has in common with OpenCL C. NVRTC has no headers.
+// The CUDA C prelude: defines the names that the kernels share with OpenCL C. NVRTC has no headers.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -7,7 +7,8 @@ typedef unsigned long long u64;
 typedef long long i64;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
-// The compiler otherwise saves registers for a full multiprocessor, and so waits for each load before it issues the next.
+// Without the second launch bound, the compiler limits registers to reach full occupancy, and so waits for each load
+// before it issues the next.
 #define KERNEL_THAT_LOADS_AHEAD extern "C" __global__ __launch_bounds__(THREADS, 2) void
 #define INLINE static __device__ __forceinline__
 #define GLOBAL
@@ -20,13 +21,13 @@ typedef long long i64;
 #define BY_VALUE const
 #endif
 
-// So that the arrays of such a loop stay in registers.
+// Unroll large loops too, so that their arrays stay in registers.
 #define UNROLL_LARGE UNROLL
 
 #define THREAD ((int)threadIdx.x)
 #define GROUP ((u64)blockIdx.x)
 #define BARRIER() __syncthreads()
-// So many neighbouring threads trade words without local memory.
+// The threads of a warp can exchange words by shuffles, without local memory.
 #define WARP 32
 #define FROM_NEIGHBOUR(word, distance) __shfl_xor_sync(0xffffffffu, word, distance)
 

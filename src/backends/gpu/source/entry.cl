@@ -1,4 +1,4 @@
-// Every kernel starts here. Its last buffer holds the words if they are too many for an argument.
+// The entry point of every kernel. If the words are too many for one argument, the last buffer holds them.
 
 typedef struct {
     MORE_FIELDS

@@ -1,11 +1,11 @@
-// Operand 0 becomes the program's value. Each thread takes `TURNS` quads.
+// The element-wise kernel: writes the program's value to operand 0. Each thread handles `TURNS` quads.
 
 #define SHARED_WORDS 1
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 first = GROUP * TURNS * THREADS + THREAD, results[MAX_TURNS][4];
     if (first >= QUADS) return;
-    // With no branch and no store between them, the loads of all turns are under way together.
+    // There is no branch or store between the turns, so the loads of all turns are in flight together.
     UNROLL for (int turn = 0; turn < (int)TURNS; turn++) {
         u64 index = first + turn * THREADS;
         run_on_quad(call, quad_at(call, 0, index < QUADS ? index : first), results[turn]);

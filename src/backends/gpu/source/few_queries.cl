@@ -1,19 +1,21 @@
-// Attention for one query at a time, as decoding needs it. The file before this one says where the keys and values lie.
+// Attention for one query at a time, as in decoding. The file included before this one (`strided_keys.cl` or
+// `paged.cl`) locates the keys and values.
 //
-// The keys are cut into chunks at multiples of `THREADS`. Each chunk gives a softmax of its own, and those are merged
-// in order. One group of threads does all that, unless it `SPLITS`: then each chunk has a group, and a second launch,
-// which `JOINS`, merges what they have stored. Both ways give the same bits.
+// The keys are split into chunks at multiples of `THREADS`. Each chunk yields a partial softmax, and the chunks are
+// merged in order. Normally one work-group does all of this. With `SPLITS`, each chunk has its own work-group, and a
+// second launch, with `JOINS`, merges the stored partial results. Both paths give bit-identical results.
 
 #define LOADS_AHEAD
-// Operand 1 holds, for each chunk of each query, the greatest score, the total and a row of sums.
+// For each chunk of each query, operand 1 holds the maximum score, the sum of exponentials, and a row of weighted sums.
 #define PARTIALS 1
 #define PARTIAL_AT(row, chunk) ((i64)(((row) * CHUNKS + (chunk)) * (VALUE_WIDTH + 2)))
 #define SLAB (64 / (int)sizeof(real))
 #define SHARED_WORDS (JOINS ? 1 : THREADS + (KEYS_ARE_ROWS ? SLAB + 2 : 3) * THREADS * sizeof(real) / 8)
-// `COLUMN_SPAN` threads share a value, and several such slices of the group take turns with the keys.
+// A slice of `COLUMN_SPAN` threads reads one value row. The work-group's slices take the keys in turn.
 #define SLICES (THREADS / (int)COLUMN_SPAN)
 
-// The greatest score, the total of the exponentials below it, and one column of the values that they have weighted.
+// The state of an online softmax: the maximum score, the sum of `exp(score - maximum)`, and one column of the values
+// weighted by those exponentials.
 typedef struct {
     real greatest, total, sum;
 } Running;
@@ -38,23 +40,23 @@ INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 ro
     return stored;
 }
 #else
-// All threads call this together, for a chunk of which the query sees a key.
+// All threads of the work-group must call this together, for a chunk in which the query attends to at least one key.
 INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 row, u64 chunk, u64 column) {
     LOCAL u64* places = shared;
     LOCAL real *weights = (LOCAL real*)(shared + THREADS), *parts = weights + THREADS;
     u64 first = chunk * THREADS, own = first + THREAD;
-    // A thread whose key is not seen repeats one that is.
+    // A thread whose key is outside the query's range reads the nearest key inside it instead.
     u64 position = own < query.start ? query.start : own < query.end ? own : query.end - 1;
     int count = query.end - first < THREADS ? (int)(query.end - first) : THREADS;
     BARRIER();
     places[THREAD] = locate(call, query, position);
     BARRIER();
 
-    // Each thread sums one key's terms in their order, as the tiles of the backward pass do: with huge scores, another
-    // rounding would give that pass other weights.
+    // Each thread computes one key's dot product in sequential order, as the tiled backward pass does. With huge
+    // scores, different rounding would give the backward pass different weights.
     real product = 0;
 #if KEYS_ARE_ROWS
-    // A slab of all keys passes through local memory, so that neighbouring threads read neighbouring elements.
+    // One K block of all the keys at a time is staged in local memory, so that global reads are coalesced.
     for (u64 start = 0; start < WIDTH; start += SLAB) {
         u64 term = start + THREAD % SLAB;
         UNROLL for (int pass = 0; pass < SLAB; pass++) {
@@ -95,7 +97,7 @@ INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 ro
         }
         UNROLL for (int turn = 0; turn < 16; turn++) {
             real weight = start + turn * SLICES < THREADS ? weights[start + turn * SLICES] : C(0.0);
-            // A masked key has the weight 0, and must not reach the result whatever it holds.
+            // A masked key has weight 0, and must not affect the result, even if its value is infinity or NaN.
             total += weight, sum = fma(weight, weight == 0 ? C(0.0) : values[turn], sum);
         }
     }

@@ -1,4 +1,4 @@
-// Each thread copies one element. Set 0 is the axis of the rows, and set 1 has those within one.
+// Gathers rows by index. Each thread copies one element. Set 0 is the row axis, and set 1 has the axes within a row.
 
 #define SHARED_WORDS 1
 

@@ -1,4 +1,4 @@
-// Makes an entry, which is a key and a position, for each element of each row of the source.
+// Makes a sort entry, which is a key and a position, for each element of each row of the source.
 
 #define SHARED_WORDS 1
 

@@ -1,4 +1,4 @@
-// Set 0 is the batch, 1 the rows, 2 the columns and 3 the terms.
+// The tiled matrix product. Set 0 is the batch, set 1 the rows (M), set 2 the columns (N), and set 3 the K dimension.
 
 INLINE real element(const Call* call, int factor, int set, u64 batch, u64 line, u64 lines, u64 term) {
     if (line >= lines || term >= TERMS) return 0;

@@ -1,5 +1,5 @@
-// One pass of a stable merge sort of rows of entries, which leaves sorted runs of `RUN`. Each thread
-// finds where its own entry belongs, by counting those that go before it.
+// One pass of a stable merge sort over rows of entries, which produces sorted runs of length `RUN`. Each thread finds
+// the destination of its own entry by counting the entries that sort before it.
 
 #define SHARED_WORDS 1
 
@@ -18,7 +18,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             to += other_key < key || (other_key == key && other < WORKER);
         }
     } else {
-        // Both halves are sorted, so a search counts those of the other half.
+        // Both halves are sorted, so a binary search counts the entries of the other half that sort before this entry.
         bool is_early = WORKER < middle;
         u64 first = is_early ? middle : start, low = first, high = is_early ? end : middle;
         while (low < high) {

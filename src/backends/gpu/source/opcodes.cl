@@ -1,7 +1,7 @@
-// What each opcode does to values of any dtype.
+// The implementation of each opcode, for values of any dtype.
 
 INLINE u64 apply_whole(int op, bool has_sign, u64 x, u64 y, u64 z, u64 w) {
-    // With its top bit flipped, a signed integer orders as an unsigned one.
+    // Flipping the top bit lets signed integers be compared as unsigned integers.
     u64 flip = has_sign ? TOP_BIT : 0;
     bool is_negative = has_sign && (i64)x < 0, is_less = (x ^ flip) < (y ^ flip);
     u64 greater = is_less ? y : x;
@@ -76,7 +76,7 @@ INLINE u64 cast(int dtype, int target, u64 x) {
     return cast_f32(target, whole.is_negative ? -magnitude : magnitude);
 }
 
-// An integer that orders as `x` does. Only NaN and the greatest 64-bit integers give `NONE`.
+// Maps `x` to an unsigned integer with the same sort order. Only NaN and the largest 64-bit integers give `NONE`.
 INLINE u64 rank_of(int dtype, u64 x) {
 #if HAS_F64
     if (dtype == F64) return rank_f64(real_f64(x));
@@ -84,7 +84,7 @@ INLINE u64 rank_of(int dtype, u64 x) {
     return is_float(dtype) ? rank_f32(real_f32(x)) : is_signed(dtype) ? x ^ TOP_BIT : x;
 }
 
-// The position in `0..n` that an index selects, or `NONE`.
+// The position in `0..n` that an index selects under the bounds mode, or `NONE` if it selects nothing.
 INLINE u64 resolve(int bounds, int dtype, u64 index, u64 n) {
     Whole whole = whole_of(dtype, index);
     if (!whole.is_whole || n == 0) return NONE;

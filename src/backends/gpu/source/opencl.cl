@@ -1,4 +1,4 @@
-// What OpenCL C calls the things that it has in common with CUDA C.
+// The OpenCL C prelude: defines the names that the kernels share with CUDA C.
 
 #pragma OPENCL FP_CONTRACT OFF
 #if HAS_F64
@@ -20,16 +20,16 @@ typedef long i64;
 #define BY_VALUE const
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 
-// Left to the compiler: forced, such a loop between barriers takes PoCL a quarter of an hour.
+// Leave large loops to the compiler: when forced to unroll one between barriers, PoCL takes a quarter of an hour.
 #define UNROLL_LARGE
 
 #define THREAD ((int)get_local_id(0))
 #define GROUP ((u64)get_group_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
-// Version 1.2 has no subgroups.
+// OpenCL 1.2 has no subgroups.
 #define WARP 1
 
-// These two need no `cl_khr_fp16`.
+// These two conversions do not need `cl_khr_fp16`.
 INLINE float from_f16(u16 bits) {
     return vload_half(0, (const half*)&bits);
 }

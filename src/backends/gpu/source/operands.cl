@@ -1,4 +1,5 @@
-// How a kernel reaches its operands. `launch.rs` lays the words out and defines the settings.
+// Addressing, loads and stores for a kernel's operands. `launch.rs` lays out the argument words and defines the
+// settings.
 
 #ifdef WORDS_IN_MEMORY
 typedef GLOBAL const u64* Words;
@@ -19,13 +20,13 @@ INLINE u64 divide(const Call* call, u64 x, u64 y) {
     return IS_SMALL ? (u64)((u32)x / (u32)y) : x / y;
 }
 
-// The axes of a set lie innermost first, each as its extent and then each operand's stride.
+// The axes of a set are stored innermost first. Each axis is its size, followed by each operand's stride.
 INLINE Words axes_of(const Call* call, int set) {
     return call->words + ((SETS_AT >> 16 * set) & 0xffff);
 }
 
-// How far an operand's element lies from its first, at this row-major index into a set of axes.
-// The outermost extent is not read, so with one axis any index will do.
+// The offset of an operand's element from its first element, at a row-major `index` into an axis set. The size of the
+// outermost axis is not used, so with a single axis the index may exceed that size.
 INLINE i64 place(const Call* call, int set, int operand, u64 index) {
     int rank = (int)((RANKS >> 8 * set) & 0xff);
     i64 distance = 0;

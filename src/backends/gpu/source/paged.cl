@@ -1,12 +1,13 @@
-// The pools of `expr/op/paged.rs`, for `few_queries.cl`. The sets are the tokens, the heads and the elements of a head.
+// Gives `few_queries.cl` access to the page pools of `expr/op/paged.rs`. The axis sets are the tokens, the heads, and
+// the elements of a head.
 
 #define NOTHING as_float(0xff800000u)
-// A page holds its keys transposed, so neighbouring threads take neighbouring keys.
+// A page holds its keys transposed, so reads are coalesced when adjacent threads take adjacent keys.
 #define KEYS_ARE_ROWS 0
 
 enum { OUTPUT, SCRATCH, QUERIES, KEYS, VALUES, TABLE, SCALES };
 
-// It sees the positions from `start` up to `end`, and its pages are listed in the table from `list` on.
+// A query attends to the positions `start..end`. Its pages are listed in the page table, starting at `list`.
 typedef struct {
     u64 start, end, token, head, list;
 } Query;
@@ -17,13 +18,13 @@ INLINE Query query_at(const Call* call, u64 row) {
     return query;
 }
 
-// A key's place counts the slots of all pages and key heads.
+// Returns a key's location, as a flat index over the slots of all pages and key heads.
 INLINE u64 locate(const Call* call, Query query, u64 position) {
     u64 page = load(call, TABLE, (i64)(query.list + position / PAGE));
     return (page * KEY_HEADS + divide(call, query.head * KEY_HEADS, HEADS)) * PAGE + position % PAGE;
 }
 
-// The scale of a key, or for `which` of 1 that of a value. Only bytes have one.
+// The quantisation scale of a key (`which` = 0) or a value (`which` = 1). Only int8 pools have scales.
 INLINE float scale_of(const Call* call, u64 key, int which) {
     if (OPERANDS <= SCALES) return 1.0f;
     return real_f32(load(call, (int)OPERANDS - 1, (i64)((key / PAGE * 2 + which) * PAGE + key % PAGE)));

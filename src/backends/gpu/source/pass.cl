@@ -1,9 +1,11 @@
-// The first `OUTPUTS` operands each become the value of one step. `RESULTS` has six bits for each.
+// The element-wise kernel for several outputs. Each of the first `OUTPUTS` operands receives the result of one step.
+// `RESULTS` holds the indices of those steps, in six bits each.
 
 #define SHARED_WORDS 1
 
 #if MEMBERS > 0
-// A multi-tensor launch runs the program on several vectors. The last words give each member's length and first group.
+// A multi-tensor launch runs the program on several vectors. The last words give each member's length and first
+// work-group.
 #define MEMBER_WORD(member) (call->words[WORDS - MEMBERS + (member)])
 
 INLINE int member_of(const Call* call) {
@@ -24,7 +26,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (WORKER >= QUADS) return;
     Quad four = quad_at(call, 0, WORKER);
 #endif
-    // An output's old value has been read by the time that its new one takes the place.
+    // An output's old value and its new value share an entry of `values`. The old value is read before it is replaced.
     u64 values[FIRST_RESULT][4], slots[SLOTS];
     UNROLL for (int operand = 0; operand < OPERANDS; operand++) {
         if (IS_READ(operand)) load_quad(call, operand, four, values[operand]);

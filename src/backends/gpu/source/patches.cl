@@ -1,14 +1,15 @@
-// Each form of a convolution is a product for each group. A spot is a tap and one of the group's channels.
+// Defines each variant of a convolution as one matrix product per group. A "spot" is a pair of a kernel tap and one of
+// the group's channels.
 //
-//   form         rows        columns    terms
-//   Forward      positions   outputs    spots of the image
-//   Transposed   elements    channels   spots of the result
-//   Weights      spots       outputs    positions, in `PARTS` that each have an output of their own
+//   variant      rows (M)    columns (N)   depth (K)
+//   Forward      positions   outputs       spots of the image
+//   Transposed   elements    channels      spots of the result
+//   Weights      spots       outputs       positions, split into `PARTS` that each have their own output
 
 #define SPOT_CHANNELS (FORM == Transposed ? GROUP_OUTPUTS : GROUP_CHANNELS)
 #define COLUMNS (FORM == Transposed ? GROUP_CHANNELS : GROUP_OUTPUTS)
 
-// Moves from a position to the element under one of its taps, and tells whether that exists.
+// Maps a window position to the image element under one of its taps. Returns false if that is in the padding.
 INLINE bool to_element(const Call* call, Pixel* pixel, u64 tap) {
     u64 down = divide(call, tap, TAPS_ACROSS), across = tap - down * TAPS_ACROSS;
     pixel->row = pixel->row * (i64)STRIDE_DOWN + (i64)(down * DILATION_DOWN - PADDING_ABOVE);
@@ -16,7 +17,7 @@ INLINE bool to_element(const Call* call, Pixel* pixel, u64 tap) {
     return (u64)pixel->row < HEIGHT && (u64)pixel->column < WIDTH;
 }
 
-// The other way: to the position that has this tap on the element.
+// The inverse: maps an image element to the window position that has this tap on it. Returns false if there is none.
 INLINE bool to_position(const Call* call, Pixel* pixel, u64 tap) {
     u64 down = divide(call, tap, TAPS_ACROSS), across = tap - down * TAPS_ACROSS;
     i64 row = pixel->row + (i64)(PADDING_ABOVE - down * DILATION_DOWN);

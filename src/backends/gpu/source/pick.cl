@@ -1,4 +1,5 @@
-// Writes the positions of the first `WIDTH` entries of each row, or the source's elements there.
+// For the first `WIDTH` sorted entries of each row, writes their positions, or the source's elements at those
+// positions.
 
 #define SHARED_WORDS 1
 

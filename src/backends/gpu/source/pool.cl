@@ -1,13 +1,13 @@
-// Each thread sets one element of a max pooling, or of its gradient. Neighbours take neighbouring channels.
+// Max pooling and its gradient. Each thread computes one element, and adjacent threads take adjacent channels.
 
 #define SHARED_WORDS 1
 
-// The first and the last of some places along one axis.
+// An inclusive range of indices along one axis.
 typedef struct {
     i64 first, last;
 } Span;
 
-// The elements under a position, which lie `dilation` apart.
+// The image elements under a window position, which are `dilation` apart.
 INLINE Span under(const Call* call, i64 position, u64 taps, u64 stride, u64 dilation, u64 padding, u64 extent) {
     i64 first = position * (i64)stride - (i64)padding, last = first + (i64)((taps - 1) * dilation);
     if (first < 0) first += (i64)((divide(call, -first - 1, dilation) + 1) * dilation);
@@ -15,7 +15,7 @@ INLINE Span under(const Call* call, i64 position, u64 taps, u64 stride, u64 dila
     return span;
 }
 
-// The positions whose window reaches over an element.
+// The window positions that span an image element.
 INLINE Span over(const Call* call, i64 element, u64 taps, u64 stride, u64 dilation, u64 padding, u64 count) {
     u64 place = element + padding, reach = (taps - 1) * dilation, last = divide(call, place, stride);
     u64 first = place > reach ? divide(call, place - reach - 1, stride) + 1 : 0;
@@ -26,7 +26,7 @@ INLINE Span over(const Call* call, i64 element, u64 taps, u64 stride, u64 dilati
 #define DOWN(span, place, end) span(call, place, TAPS_DOWN, STRIDE_DOWN, DILATION_DOWN, PADDING_ABOVE, end)
 #define ACROSS(span, place, end) span(call, place, TAPS_ACROSS, STRIDE_ACROSS, DILATION_ACROSS, PADDING_LEFT, end)
 
-// The greatest under a position, and where the first such element or the first NaN lies.
+// Returns the maximum under a window position, and sets `winner` to the index of the first maximum or the first NaN.
 INLINE real greatest(const Call* call, Pixel position, u64 channel, i64* winner) {
     Span rows = DOWN(under, position.row, HEIGHT), columns = ACROSS(under, position.column, WIDTH);
     real best = -(real)as_float(0x7f800000u);

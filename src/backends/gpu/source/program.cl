@@ -1,4 +1,5 @@
-// Programs. The first slots hold the operands' values, and those from `FIRST_RESULT` the steps'.
+// Runs element-wise programs. The first slots hold the operands' values, and the slots from `FIRST_RESULT` onwards hold
+// the steps' results.
 
 #define SLOTS (FIRST_RESULT + MAX_STEPS)
 #define IS_READ(operand) ((READS >> (operand)) & 1)
@@ -8,7 +9,8 @@ INLINE u64 argument(const Call* call, const u64* slots, u64 step, int position) 
     return slot < SLOTS ? slots[slot] : call->words[SCALARS_AT + slot - SLOTS];
 }
 
-// A step is a byte for each of four arguments, its opcode, its dtype, and the target of a cast.
+// A step is encoded with one byte for each of its four arguments, its opcode, its dtype, and the target dtype of a
+// cast.
 INLINE u64 run_step(const Call* call, const u64* slots, u64 step) {
     int op = (int)((step >> 32) & 0xff), dtype = (int)((step >> 40) & 0xff);
     u64 x = argument(call, slots, step, 0), y = argument(call, slots, step, 1);
@@ -26,7 +28,7 @@ INLINE u64 run_program(const Call* call, u64* slots) {
     return slots[FIRST_RESULT + STEPS - 1];
 }
 
-// Loads what the program reads at one index into each of three sets of axes.
+// Loads the operands that the program reads, given one index into each of three axis sets.
 INLINE void load_slots(const Call* call, u64* slots, u64 outer, u64 row, u64 column) {
     UNROLL for (int operand = 0; operand < OPERANDS; operand++) {
         if (!IS_READ(operand)) continue;
@@ -35,7 +37,8 @@ INLINE void load_slots(const Call* call, u64* slots, u64 outer, u64 row, u64 col
     }
 }
 
-// Runs an epilogue at such an index, and stores its value so far beyond the output's element.
+// Runs the epilogue on `product` at the given indices, and stores the result `beyond` elements past the output's
+// element.
 INLINE void finish(const Call* call, u64 outer, u64 row, u64 column, i64 beyond, real product) {
     u64 slots[SLOTS];
     load_slots(call, slots, outer, row, column);

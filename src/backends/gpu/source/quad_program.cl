@@ -1,4 +1,4 @@
-// Runs the program on a quad. All loads come before any arithmetic, so that they are under way together.
+// Runs the program on a quad. All loads come before any arithmetic, so that they are in flight together.
 INLINE void run_on_quad(const Call* call, Quad four, u64* results) {
     u64 values[FIRST_RESULT][4], slots[SLOTS];
     UNROLL for (int operand = 0; operand < OPERANDS; operand++) {

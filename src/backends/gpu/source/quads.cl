@@ -1,4 +1,5 @@
-// Four neighbours along set 2, which has one axis: one vector where `VECTORS` has the operand's bit.
+// A quad is four consecutive elements along set 2, which has a single axis. It is loaded or stored as one vector if the
+// operand's bit is set in `VECTORS`.
 
 typedef struct ALIGNED(4) { u8 lanes[4]; } Quad8;
 typedef struct ALIGNED(8) { u16 lanes[4]; } Quad16;
@@ -8,11 +9,11 @@ typedef struct ALIGNED(16) { u64 lanes[4]; } Quad64;
 // OpenCL C reserves the name `quad`.
 typedef struct {
     u64 outer, row, column;
-    // Fewer than four at the end of a row.
+    // The number of elements, which may be less than four at the end of a row.
     int count;
 } Quad;
 
-// The quads of set 1 and set 2 count in row-major order.
+// `index` counts the quads of set 1 and set 2 in row-major order.
 INLINE Quad quad_at(const Call* call, u64 outer, u64 index) {
     u64 per_row = (COLUMNS + 3) / 4, row = (RANKS >> 8) & 0xff ? divide(call, index, per_row) : 0;
     u64 column = 4 * (index - row * per_row);
@@ -28,7 +29,7 @@ INLINE i64 place_lane(const Call* call, int operand, Quad four, int lane) {
     return place_row(call, operand, four) + place(call, 2, operand, four.column + lane);
 }
 
-// A general kernel goes without vectors, which would multiply its code and the time to compile it.
+// A general kernel uses no vector accesses, which would multiply its code size and compile time.
 #define IS_VECTOR(operand) (IS_SPECIALISED && ((VECTORS >> (operand)) & 1) && four.count == 4)
 #define VECTOR(Type) \
     ((GLOBAL Type*)call->buffers[operand] + ((OFFSET(operand) + place_row(call, operand, four)) >> 2))[four.column / 4]

@@ -1,5 +1,5 @@
-// The panels of `base/encoding.rs`. Set 1 is the rows of the output, and set 2 its columns. The last two
-// operands are the rows of `x`, or their rounding, or the indices; and the panels.
+// Kernels for weights packed in the panels of `base/encoding.rs`. Set 1 is the rows of the output, and set 2 is its
+// columns. The last operand is the panels. The operand before it is `x`, the quantised `x`, or the row indices.
 
 #define OTHER ((int)OPERANDS - 2)
 #define PANELS ((int)OPERANDS - 1)
@@ -13,7 +13,8 @@ typedef struct {
     int lane;
 } Block;
 
-// 32 weights: each is its code times the step of its half, plus the floor of its half.
+// A group of 32 weights, in two halves. Each weight is its code times its half's scale (`steps`), plus its half's
+// offset (`floors`).
 typedef struct {
     u32 codes[8];
     float steps[2], floors[2];
@@ -23,11 +24,11 @@ INLINE u16 half_of(const Call* call, Block block, int index) {
     return ((GLOBAL const u16*)block.start)[(2 * (int)BLOCK_WORDS + index) * PANEL + block.lane];
 }
 
-// A `Field` of `base/blocks.rs` is one word, which `quantized.rs` packs.
+// `quantized.rs` packs each `Field` of `base/blocks.rs` into one word.
 #define PART(field, byte) ((int)((field) >> 8 * (byte)) & 255)
 #define MASK(field) ((1u << PART(field, 0)) - 1)
 
-// The bits of a field from the start of its number `index` on, to the end of their word or half.
+// Returns a field's bits, from the start of its value number `index` to the end of the enclosing word or half-word.
 INLINE u32 bits_from(const Call* call, Block block, u64 field, int index) {
     int run = PART(field, 1), span = PART(field, 2), byte = (index >> span << run) + (index & ((1 << run) - 1));
     int bit = ((int)(field >> 32) & 0xffff) + 8 * byte + ((index & ((1 << span) - 1)) >> run) * PART(field, 3);
@@ -42,7 +43,7 @@ INLINE float integer_of(const Call* call, Block block, u64 low, u64 high, int in
     return (float)((int)(bits ^ PART(low, 7)) - PART(low, 6));
 }
 
-// Four neighbouring numbers of a field, each in its own byte.
+// Returns four consecutive values of a field, one in each byte.
 INLINE u32 four_of(const Call* call, Block block, u64 field, int index) {
     u32 bits = bits_from(call, block, field, index);
     return (PART(field, 1) == 0 ? (bits & 15) * 0x00204081u : bits) & MASK(field) * EACH_BYTE;
@@ -57,7 +58,7 @@ INLINE u32 levels_of(const Call* call, u32 codes) {
     return levels;
 }
 
-// Subtracts from each byte, none of which is above 127, with no borrow from the next.
+// Subtracts `by` from each byte without borrowing from the next byte. No byte may be above 127.
 INLINE u32 lowered(u32 bytes, u32 by) {
     return ((bytes | 0x80808080u) - by * EACH_BYTE) ^ 0x80808080u;
 }
@@ -99,11 +100,11 @@ INLINE float element(const Call* call, u64 row, u64 term) {
 }
 
 #if JOB == Rounding
-// A thread rounds one group of one row.
+// Each thread quantises one group of one row of `x` to int8.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 row = divide(call, WORKER, TERMS / GROUP_TERMS), first = WORKER * GROUP_TERMS - row * TERMS;
     if (row >= ROWS) return;
-    // As integers, NaN is above every number.
+    // Compare the magnitudes as integers, so that NaN is larger than every number.
     u32 highest = 0;
     for (int term = 0; term < GROUP_TERMS; term++) {
         u32 magnitude = as_uint(element(call, row, first + term)) & 0x7fffffffu;
@@ -129,7 +130,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
 #define TEAM (THREAD % PANEL)
 #define MEMBER (THREAD / PANEL)
 
-// A group of threads takes a band of rows and one panel. A team shares the terms of one column, in the
+// A work-group handles a band of rows and one panel. A team of threads splits the K dimension of one column, in the
 // same way for any number of rows.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 across = (COLUMNS + PANEL - 1) / PANEL, band = divide(call, GROUP, across);
@@ -151,15 +152,15 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     LOCAL float* parts = (LOCAL float*)shared;
     EACH_ROW parts[row * THREADS + THREAD] = sums[row];
     BARRIER();
-    // Each member finishes one row.
+    // Each thread of a team reduces and stores one row.
     if (MEMBER >= (int)BAND_ROWS || top + MEMBER >= ROWS || column >= COLUMNS) return;
     float total = 0.0f;
     for (int member = 0; member < SPAN; member++) total += parts[MEMBER * THREADS + member * PANEL + TEAM];
     finish(call, 0, top + MEMBER, column, 0, total);
 }
 #elif JOB == MultiplyingFloats
-// A line of a panel has one term of its 16 columns, or a pair of terms in bf16. Four threads share a line, and each loads
-// its four columns as one vector. Memory reaches its full speed only with 64 bytes in flight for each thread.
+// A line of a panel holds one K position of its 16 columns, or two K positions in bf16. Four threads share a line, and
+// each loads its four columns as one vector. Memory reaches its full bandwidth only with 64 bytes in flight per thread.
 #define LOADS_AHEAD
 #define SPAN (THREADS / 4)
 #define IS_HALF (DTYPE(PANELS) == F16)
@@ -169,7 +170,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
 typedef struct ALIGNED(8) { u32 words[2]; } FourHalves;
 typedef struct ALIGNED(16) { u32 words[4]; } FourWords;
 
-// The word of each of four columns: an `f32` or a pair of bf16.
+// Loads one word for each of four columns. A word is an `f32` or a pair of bf16 values.
 INLINE FourWords load_columns(const Call* call, u64 index) {
     GLOBAL const u8* start = call->buffers[PANELS] + OFFSET(PANELS) * size_of(DTYPE(PANELS));
     if (!IS_HALF) return ((GLOBAL const FourWords*)start)[index];
@@ -179,14 +180,15 @@ INLINE FourWords load_columns(const Call* call, u64 index) {
     return wide;
 }
 
-// A group of threads takes a band of rows and one panel, whose lines it shares out in the same way for any number of rows.
+// A work-group handles a band of rows and one panel. It divides the panel's lines among its threads in the same way for
+// any number of rows.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 across = (COLUMNS + PANEL - 1) / PANEL, band = divide(call, GROUP, across), panel = GROUP - band * across;
     u64 top = band * BAND, lines = HAS_PAIRS ? (TERMS + 1) / 2 : TERMS;
     float sums[BAND][4];
     EACH_ROW EACH_COLUMN sums[row][at] = 0.0f;
     for (u64 first = THREAD / 4; first < lines; first += (IS_HALF ? 8 : 4) * SPAN) {
-        // A turn past the end loads the first line again, so that no branch stands between the loads.
+        // A turn past the end reloads the first line, so that there is no branch between the loads.
         FourWords weights[8];
         EACH_TURN {
             u64 line = first + turn * SPAN;
@@ -204,7 +206,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             }
         }
     }
-    // Each 16 threads finish one row.
+    // Each set of 16 threads reduces and stores one row.
     LOCAL float* parts = (LOCAL float*)shared;
     float total = 0.0f;
     UNROLL_LARGE for (int row = 0; row < (int)BAND_ROWS; row++) {
@@ -219,7 +221,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (THREAD / PANEL < BAND && row < ROWS && column < COLUMNS) finish(call, 0, row, column, 0, total);
 }
 #elif JOB == Expanding
-// A thread writes a group of weights of one column. Its neighbours take the next columns.
+// Each thread decodes one group of weights of one column. Adjacent threads take adjacent columns.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 group = divide(call, WORKER, COLUMNS), column = WORKER - group * COLUMNS, first = group * GROUP_TERMS;
     if (first >= TERMS) return;
@@ -236,7 +238,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     }
 }
 #else
-// A thread writes four weights of one row.
+// Each thread decodes four weights of one row.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 fours = (TERMS + 3) / 4, row = divide(call, WORKER, fours), first = 4 * (WORKER - row * fours);
     if (row >= ROWS) return;

@@ -1,4 +1,4 @@
-// Each thread draws the elements of one block of Philox4x32-10, in the row-major order of set 0.
+// Each thread samples the elements that come from one block of Philox4x32-10, in the row-major order of set 0.
 
 #define SHARED_WORDS 1
 

@@ -1,4 +1,5 @@
-// Compiled for each float type `real`. `R` gives a name that type's suffix, and `C` a constant.
+// Float arithmetic, compiled once for each float type `real`. `R` adds the type's suffix to a name, and `C` adds it to
+// a constant.
 
 INLINE real R(sigmoid)(real x) {
     real small = exp(-fabs(x));
@@ -12,11 +13,11 @@ INLINE real R(normal)(real x) {
 INLINE real R(maximum)(real x, real y) { return x > y || x != x ? x : y; }
 INLINE real R(minimum)(real x, real y) { return x < y || x != x ? x : y; }
 
-// A zero wins against infinity and NaN: either factor of a product, or the dividend.
+// The result is 0 if either factor, or the dividend, is 0, even if the other argument is infinity or NaN.
 INLINE real R(mul_or_zero)(real x, real y) { return x == 0 || y == 0 ? C(0.0) : x * y; }
 INLINE real R(div_or_zero)(real x, real y) { return x == 0 ? C(0.0) : x / y; }
 
-// `x` as the factor of something that is 0 at that end, where infinity would make NaN of it.
+// Clamps `x` before it is multiplied by a function that tends to 0, where infinity times 0 would give NaN.
 INLINE real R(finite_below)(real x) { return R(maximum)(x, C(-1e30)); }
 INLINE real R(finite)(real x) { return R(minimum)(R(finite_below)(x), C(1e30)); }
 
@@ -101,7 +102,7 @@ INLINE u64 R(cast)(int target, real x) {
     return x != x ? 0 : x >= (real)top ? top - 1 : x <= -(real)top ? 0 - top : (u64)(i64)x;
 }
 
-// An integer that orders as `x` does. NaN is the greatest, and -0 equals 0.
+// Maps `x` to an unsigned integer with the same sort order. NaN is the greatest, and -0 equals 0.
 INLINE u64 R(rank)(real x) {
     u64 magnitude = R(value)(fabs(x));
     return x != x ? NONE : x < 0 ? TOP_BIT - magnitude : TOP_BIT + magnitude;

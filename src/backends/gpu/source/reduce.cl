@@ -1,14 +1,15 @@
-// Each team folds one segment of the quads of one item of set 0. Members take them in turn, then
-// join their totals pairwise.
+// Reductions. Each team reduces one segment of the quads of one item of set 0. Its threads take the quads in turn, and
+// then combine their totals pairwise.
 
 #define GIVES_POSITION (REDUCER == ArgMax || REDUCER == ArgMin)
 
 #define IS_PAIR (GIVES_POSITION || REDUCER == Mean || SUMS_SQUARES)
 #define FOLD(op, x, y) apply(op, FOLDED, x, y, 0, 0)
 
-// For an arg form, the value is a merit: the greatest wins, and then the first. In place of a
-// position, a mean has the same sum in a larger `UNIT`, for where the value overflows. So has a sum
-// of squares, and also one of magnified values, for where the squares underflow.
+// A partial result. For `ArgMax` and `ArgMin`, `value` is a sort key: the greatest key wins, and ties go to the first
+// position. For a mean or a sum of squares, `position` instead holds the same sum over values divided by `UNIT`, in
+// case `value` overflows. A sum of squares also keeps `magnified`, the sum over values multiplied by `UNIT`, in case
+// the squares underflow.
 typedef struct {
     u64 value, position, magnified;
 } Total;
@@ -45,7 +46,7 @@ INLINE Total total_of(const Call* call, u64 value, Quad four, int lane) {
     return total;
 }
 
-// The quotient or its root, from whichever of the three sums of squares is in range.
+// Divides by `DIVISOR` and optionally takes the square root, using whichever of the three sums of squares is in range.
 INLINE u64 of_squares(const Call* call, Total total) {
     bool overflows = !FOLD(OP_IsFinite, FOLD(OP_Div, total.value, DIVISOR), 0);
     bool is_tiny = FOLD(OP_Lt, total.value, LEAST_SUM);
@@ -57,7 +58,7 @@ INLINE u64 of_squares(const Call* call, Total total) {
 }
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    // Groups that run at the same time take neighbouring items, which may share lines of memory.
+    // Work-groups that run at the same time take adjacent items, which may share cache lines.
     u64 blocks = (ITEMS + TEAMS - 1) / TEAMS, segment = divide(call, GROUP, blocks);
     u64 block = GROUP - segment * blocks;
     u64 item = block * TEAMS + TEAM, end = (segment + 1) * SEGMENT_QUADS;

@@ -1,6 +1,7 @@
-// Softmax, the norms, their gradients, and the losses.
-// Each team takes one row: an item of set 0, along set 2. Where the row `IS_SPLIT`, it takes one
-// segment, and a launch does only the stage `UNTIL`: it finds the earlier ones' totals in `PARTIALS`.
+// The row-wise kernel: softmax, the norms, their gradients, and the losses.
+//
+// Each team handles one row, which is an item of set 0 and runs along set 2. With `IS_SPLIT`, a team handles one
+// segment of a row, and each launch runs only the stage `UNTIL`. It reads the earlier stages' totals from `PARTIALS`.
 
 #define HAS_LOGARITHM (TASK == LogSoftmax || TASK == CrossEntropy)
 #define HAS_PROBABILITIES (TASK == Softmax || TASK == CrossEntropy)
@@ -11,18 +12,19 @@ enum { SOURCE, OUTPUT, LABELS, LOSSES, COUNTED, UPSTREAM = LABELS };
 #define PARTIALS (OPERANDS - 1)
 
 typedef struct {
-    // This team has the quads from `first` up to `quads`.
+    // This team handles the quads `first..quads`.
     u64 item, first, quads, label;
-    // A thread reads its first `HELD` quads only once.
+    // A thread keeps its first `HELD` quads in registers, so that it reads them only once.
     u64 held[MAX_HELD][4];
-    // Each result is made from `x - centre`, then scaled or shifted.
+    // Each result is computed from `x - centre`, which is then scaled or shifted.
     real centre, scale, shift;
     real gaps;
-    // The sum of the exponentials without the 1 of a maximum, beside which small ones would be lost.
+    // The sum of the exponentials, leaving out the 1 that the maximum contributes. Small terms would be lost if added
+    // to 1.
     real rest;
-    // A norm takes `x` times this power of two, so that no square overflows or vanishes.
+    // A norm multiplies `x` by this power of two, so that no square overflows or underflows.
     real unit;
-    // Going backward: the sum of the upstream gradient, and of its products with the forward results.
+    // For the backward pass: the sum of the upstream gradient, and the sum of its products with the forward results.
     real slopes, products;
     real deviation;
 } Row;
@@ -35,7 +37,7 @@ INLINE real target(const Call* call, const Row* row, u64 k) {
     return R(real)(k == row->label ? AT_LABEL : ELSEWHERE);
 }
 
-// Where the task has probabilities, `x` is the element's exponential by now.
+// Computes one output element. If the operation produces probabilities, `x` already holds the element's exponential.
 INLINE real result(const Call* call, const Row* row, real x, real dy, u64 k) {
     if (TASK == SoftmaxBackward) return R(mul_or_zero)(x, dy - row->products);
     if (TASK == LogSoftmaxBackward) return dy - R(mul_or_zero)(exp(x), row->slopes);
@@ -48,7 +50,8 @@ INLINE real result(const Call* call, const Row* row, real x, real dy, u64 k) {
     real probability = x * row->scale;
     if (TASK == Softmax) return probability;
     real difference = probability - target(call, row, k);
-    // This probability may be too near 1 to subtract from.
+    // This probability may be so close to 1 that subtracting the target would cancel, so compute the difference from
+    // `rest`.
     if (TASK == CrossEntropy && x == 1 && k == row->label) {
         difference = (1 - target(call, row, k)) - row->rest * row->scale;
     }
@@ -101,7 +104,7 @@ INLINE u64 partials_of(const Call* call, const Row* row, int stage) {
     return (row->item * FOR_Results + stage) * SEGMENTS;
 }
 
-// This thread's share of the segments' totals.
+// Combines this thread's share of the segment totals that an earlier launch stored.
 INLINE real recall(const Call* call, const Row* row, int stage) {
     real total = nothing(stage);
     for (u64 segment = MEMBER; row->quads && segment < SEGMENTS; segment += SPAN) {
@@ -110,7 +113,7 @@ INLINE real recall(const Call* call, const Row* row, int stage) {
     return total;
 }
 
-// One stage over this thread's elements.
+// Runs one stage over this thread's elements.
 INLINE real sweep(const Call* call, Row* row, int stage) {
     real total = nothing(stage);
     UNROLL_LARGE for (int turn = 0; turn < (int)HELD; turn++) {
@@ -132,7 +135,7 @@ INLINE real sweep(const Call* call, Row* row, int stage) {
     return total;
 }
 
-// Keeps what later stages need of a stage's total over the whole row.
+// Takes a stage's total over the whole row, and stores what the later stages need.
 INLINE void conclude(const Call* call, Row* row, int stage, real total) {
     switch (stage) {
     case FOR_Greatest: row->centre = total; break;
@@ -148,14 +151,14 @@ INLINE void conclude(const Call* call, Row* row, int stage, real total) {
         break;
     }
     case FOR_Sum: row->centre = total / (real)COLUMNS; break;
-    // What the first mean lost to rounding.
+    // The correction for the rounding error in the first mean.
     case FOR_Residues: row->shift = total / (real)COLUMNS; break;
     case FOR_Slopes: row->slopes = total; break;
     case FOR_Products: row->products = total; break;
     default: {
         row->deviation = hypot(sqrt(total / (real)COLUMNS) / row->unit, sqrt(R(real)(EPS)));
         real deviation = hypot(sqrt(total / (real)COLUMNS), sqrt(R(real)(EPS)) * row->unit);
-        // A constant row gives zeros, even where scaling has left nothing of `eps`.
+        // A constant row gives zeros, even if `eps` has underflowed in the scaling.
         row->scale = R(real)(EPS) > 0 && total == 0 && deviation < C(1e-30) ? C(0.0) : 1 / deviation;
     }
     }
@@ -182,7 +185,8 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         if (!is_ignored) row.label = resolve(BOUNDS, DTYPE(LABELS), label, COLUMNS);
     }
 
-    // Stages after `UNTIL` still join their nothings: PoCL miscompiles barriers that a launch may skip.
+    // Stages after `UNTIL` still combine their identity values, because PoCL miscompiles barriers that a launch may
+    // skip.
     real partial = 0;
     UNROLL for (int stage = 0; stage < FOR_Results; stage++) {
         if (!((STAGES >> stage) & 1)) continue;
@@ -202,7 +206,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         return;
     }
 #if TASK == CrossEntropy
-    // Minus a log-probability is the gap below the maximum, plus the logarithm of the total.
+    // The negative log-probability is the distance below the maximum, plus the logarithm of the sum of exponentials.
     real loss = row.shift + row.gaps;
     u64 counted = IGNORES ? load(call, COUNTED, 0) : ITEMS;
     row.shift = 1 / (real)(counted ? counted : 1);

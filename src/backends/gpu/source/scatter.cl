@@ -1,5 +1,6 @@
-// The moves are entries, sorted by their target row. The threads of the first move to a row make
-// all the moves to it, in their order, so no two write one element and the bits repeat.
+// Scatters rows by index. Each move of a row is an entry, and the entries are sorted by target row. The threads of the
+// first move to a row perform all the moves to that row, in order. So no two threads write the same element, and the
+// result is deterministic.
 
 #define SHARED_WORDS 1
 

@@ -1,4 +1,4 @@
-// The operands of attention, and the arithmetic on one score. Set `i` is every operand's axis `i`.
+// The operands of attention, and the arithmetic on a single score. Set `i` is axis `i` of every operand.
 
 enum { OUTPUT, OF_VALUES, KEPT, QUERIES, KEYS, VALUES, MASK, UPSTREAM, DOTS };
 
@@ -9,7 +9,7 @@ typedef struct {
     u64 image, head, key_head;
 } Head;
 
-// A plane counts through the images and the heads of the queries.
+// `plane` is a flat index over the batch items (`image`) and the query heads.
 INLINE Head head_at(const Call* call, u64 plane) {
     u64 image = divide(call, plane, KEY_HEADS * SHARING), number = plane - image * KEY_HEADS * SHARING;
     Head head = {image, number, divide(call, number, SHARING)};
@@ -39,14 +39,14 @@ INLINE real scored(const Call* call, Head head, u64 query, u64 key, real product
     return R(real)(mask) == NOTHING ? NOTHING : score + R(real)(mask);
 }
 
-// The hash of `DropMask`.
+// The same hash that `DropMask` uses.
 INLINE u32 mixed(u32 x) {
     x = (x ^ x >> 16) * 0x7feb352du;
     x = (x ^ x >> 15) * 0x846ca68bu;
     return x ^ x >> 16;
 }
 
-// `value`, or 0 if dropout takes this weight out.
+// Returns `value`, or 0 if dropout removes this attention weight.
 INLINE real dropped(const Call* call, Head head, u64 query, u64 key, real value) {
     if (!HAS_DROPOUT) return value;
     u32 row = (u32)((head.image * KEY_HEADS * SHARING + head.head) * QUERY_COUNT + query);
@@ -54,13 +54,15 @@ INLINE real dropped(const Call* call, Head head, u64 query, u64 key, real value)
     return mixed((u32)key * 0x9e3779b9u + start) >= (u32)DROP_THRESHOLD ? value : C(0.0);
 }
 
-// What the backward pass needs of a query: the centre of its exponentials, and the factor that makes them weights.
+// Stores the softmax statistics that the backward pass needs for a query: its maximum score, and the reciprocal of its
+// sum of exponentials.
 INLINE void keep(const Call* call, Head head, u64 query, real greatest, real total) {
     store(call, KEPT, place_in(call, KEPT, head, query, 0), R(value)(total == 0 ? C(0.0) : greatest));
     store(call, KEPT, place_in(call, KEPT, head, query, 1), R(value)(total == 0 ? C(0.0) : 1 / total));
 }
 
-// Turns a score into its weight, and the gradient of that weight into the gradient of the product of query and key.
+// The softmax backward pass for one score. Replaces `score` with its attention weight, and replaces `grad`, the
+// gradient of that weight, with the gradient of the query-key dot product.
 INLINE void through_softmax(const Call* call, Head head, u64 query, u64 key, real* score, real* slope) {
     real weight = exp(*score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
     weight = *score == NOTHING ? C(0.0) : weight;
@@ -70,7 +72,7 @@ INLINE void through_softmax(const Call* call, Head head, u64 query, u64 key, rea
 }
 
 #ifdef SPAN
-// Joins a value over the threads that share a row.
+// Reduces a value over the threads that share a row: the sum if `adds` is set, and otherwise the maximum.
 INLINE real over_row(const Call* call, LOCAL u64* shared, real value, bool adds) {
     UNROLL for (int gap = 1; gap < (int)SPAN; gap *= 2) {
         real other = R(real)(from_partner(call, shared, gap, R(value)(value), sizeof(real) > 4));

@@ -1,5 +1,5 @@
-// Sorts chunks of rows in local memory, and writes the first `KEPT` entries of each: a key and a position.
-// A group takes `CAPACITY / CHUNK` chunks, and a row has `CHUNKS`. Spare entries sort last.
+// Top-k: sorts chunks of rows in local memory, and writes the first `KEPT` entries of each chunk. An entry is a key and
+// a position. A work-group handles `CAPACITY / CHUNK` chunks, and a row has `CHUNKS` chunks. Padding entries sort last.
 
 #define SHARED_WORDS (2 * CAPACITY)
 
@@ -24,7 +24,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     }
     BARRIER();
 
-    // A bitonic network: runs of `run` ascend and descend in turn, until one fills its chunk.
+    // A bitonic sorting network: runs of length `run` alternately ascend and descend, until one run fills its chunk.
     for (int run = 2, gap = 1; run <= width;) {
         for (int pair = THREAD; pair < CAPACITY / 2; pair += THREADS) {
             int low = 2 * pair - (pair & (gap - 1)), high = low + gap;

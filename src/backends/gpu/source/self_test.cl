@@ -1,4 +1,4 @@
-// The table of `self_test.rs` has a column for each thread. The first row gets a bit for each check that fails.
+// The table from `self_test.rs` has one column for each thread. Each failed check sets a bit in the first row.
 
 typedef struct {
     u64 words[1];

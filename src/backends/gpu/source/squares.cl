@@ -1,21 +1,21 @@
-// A group computes one square of a product. Slabs of both factors pass through local memory, and
-// each thread keeps 4 by 4 sums.
+// The core of the tiled matrix product. A work-group computes one 64 x 64 output tile. One K block ("slab") of each
+// operand at a time is staged in local memory, and each thread keeps 4 x 4 accumulators.
 
 #define SIDE 64
 #define DEPTH 16
 #define PITCH (SIDE + 1)
 #undef SHARED_WORDS
 #define SHARED_WORDS (2 * DEPTH * PITCH * sizeof(real) / 8)
-// So many terms are added before their sum joins the total.
+// Blocked summation: the accumulators are added to the totals after this many steps along K.
 #define BLOCK 256
 #define EACH_SUM UNROLL for (int sum = 0; sum < 16; sum++)
 
-// A thread's rows and columns lie 16 apart, so that its neighbours' are next to them.
+// A thread's rows and columns are 16 apart, so that adjacent threads handle adjacent columns.
 #define ROW_OF(sum) (THREAD / 16 + (sum) / 4 * 16)
 #define COLUMN_OF(sum) (THREAD % 16 + (sum) % 4 * 16)
 
-// Sets each `line` and `term` of a slab to `value`. Threads follow the factor through memory, which
-// runs along its terms or along its lines.
+// Fills a K block with `value`, an expression in `line` (the row of A or column of B) and `term` (the K index). Threads
+// read the operand in its memory order, which is along K if `along_terms` is set, and otherwise along the lines.
 #define FILL_SLAB(slab, along_terms, value)                            \
     UNROLL for (int pass = 0; pass < SIDE * DEPTH / THREADS; pass++) { \
         int index = pass * THREADS + THREAD;                           \
@@ -30,8 +30,9 @@ INLINE void add_slabs(LOCAL const real* a, LOCAL const real* b, real* sums) {
     }
 }
 
-// Adds the slabs that have just been filled, after which so many terms are `done`. All threads call
-// this together, and those whose sums all lie outside the output skip the arithmetic.
+// Accumulates the product of the K blocks that were just filled. `done` is the number of steps along K that are then
+// complete. All threads must call this together, but a thread whose accumulators are all outside the output skips the
+// arithmetic.
 INLINE void add_in_blocks(LOCAL const real* a, LOCAL const real* b, bool is_inside, u64 done, real* sums,
                           real* totals) {
     BARRIER();

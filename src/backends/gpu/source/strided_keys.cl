@@ -1,8 +1,8 @@
-// The operands of plain attention, for `few_queries.cl`. A key's place is its position.
+// Gives `few_queries.cl` access to the strided operands of ordinary attention. A key's location is just its position.
 
 #define KEYS_ARE_ROWS 1
 
-// It sees the positions from `start` up to `end`.
+// A query attends to the positions `start..end`.
 typedef struct {
     u64 start, end, number;
     Head head;

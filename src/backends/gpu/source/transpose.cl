@@ -1,8 +1,8 @@
-// As `eval`, where operand `CROSSING` lies along the rows (set 1) and the output along the columns.
-// A square of it turns in local memory, so that both are reached in their own order.
+// Like `eval.cl`, for when operand `CROSSING` is contiguous along the rows (set 1) and the output along the columns.
+// Each tile of that operand is transposed in local memory, so that both the reads and the writes are coalesced.
 
 #define SIDE 32
-// One word more keeps a column's words in different banks.
+// One word of padding puts the words of a column in different memory banks.
 #define PITCH (SIDE + 1)
 #define SHARED_WORDS (SIDE * PITCH)
 

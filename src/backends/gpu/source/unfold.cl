@@ -1,5 +1,6 @@
-// Copies a piece of one factor of `patches.cl` into a matrix (im2col), so that a plain GEMM can take it. The matrix has
-// a row for each line, unless the terms are positions: then the lines follow each other in memory, as channels do.
+// im2col: copies a piece of one operand of `patches.cl` into a matrix, for a plain GEMM. The matrix has one row for
+// each line (a row of A or a column of B). For the weight gradient, where K runs over positions, it is transposed, so
+// that the lines are adjacent in memory as channels are.
 
 #define SHARED_WORDS 1
 

@@ -1,5 +1,5 @@
-// A value is a `u64`: an integer extended by its sign, 0 or 1 for a bool, or the bits of a float
-// in its compute type. Where dtypes are constants, the compiler removes all this wrapping.
+// Every value is held in a `u64`: a sign-extended integer, 0 or 1 for a bool, or the bits of a float in its compute
+// type. When the dtypes are constants, the compiler optimises these conversions away.
 
 #define NONE (~(u64)0)
 #define TOP_BIT ((u64)1 << 63)
@@ -16,13 +16,13 @@ INLINE bool is_float(int dtype) {
     return dtype == F16 || dtype == BF16 || dtype == F32 || dtype == F64;
 }
 
-// Brings an integer back into the range of its dtype.
+// Wraps an integer into the range of its dtype.
 INLINE u64 wrap(int dtype, u64 x) {
     int spare = 64 - 8 * size_of(dtype);
     return is_signed(dtype) ? (u64)((i64)(x << spare) >> spare) : x << spare >> spare;
 }
 
-// From an element's bits to its value.
+// Converts an element's stored bits to a value.
 INLINE u64 widen(int dtype, u64 bits) {
     if (dtype == F16) return as_uint(from_f16((u16)bits));
     return dtype == BF16 ? bits << 16 : wrap(dtype, bits);
@@ -35,7 +35,7 @@ INLINE u16 to_bf16(float x) {
 }
 #endif
 
-// `sum` plus the products of four signed bytes with four others.
+// Returns `sum` plus the dot product of two vectors of four signed bytes, like CUDA's `dp4a`.
 #ifndef HAS_ADD_BYTES
 INLINE int add_bytes(int sum, u32 a, u32 b) {
     for (int byte = 0; byte < 4; byte++) sum += ((int)(a << 8 * byte) >> 24) * ((int)(b << 8 * byte) >> 24);
@@ -43,7 +43,7 @@ INLINE int add_bytes(int sum, u32 a, u32 b) {
 }
 #endif
 
-// From a value to its element's bits, in the low end.
+// Converts a value to an element's stored bits, in the low bits of the result.
 INLINE u64 narrow(int dtype, u64 value) {
     if (dtype == F16) return to_f16(as_float((u32)value));
     return dtype == BF16 ? to_bf16(as_float((u32)value)) : value;
@@ -57,7 +57,8 @@ INLINE float odd_float_f32(float x) { return x; }
 INLINE double real_f64(u64 value) { return as_double(value); }
 INLINE u64 value_f64(double x) { return as_ulong(x); }
 
-// An inexact result gets an odd last bit, so that rounding it again to 16 bits meets no false tie.
+// Rounds to odd: an inexact result gets an odd last bit, so that rounding it again to 16 bits causes no double-rounding
+// error.
 INLINE float odd_float_f64(double x) {
     float nearest = (float)x;
     u32 bits = as_uint(nearest);
@@ -66,14 +67,14 @@ INLINE float odd_float_f64(double x) {
 }
 #endif
 
-// As `odd_float_f64`.
+// Converts an integer to a float, rounding to odd as `odd_float_f64` does.
 INLINE float odd_float_of_whole(u64 magnitude) {
     float scale = 1.0f;
     for (; magnitude >> 24; scale *= 2.0f) magnitude = (magnitude >> 1) | (magnitude & 1);
     return scale * (float)(u32)magnitude;
 }
 
-// A whole number: the magnitude, doubled so many times.
+// An integer of any size: `magnitude` times 2 to the power `doublings`.
 typedef struct {
     u64 magnitude;
     int doublings;

@@ -1,11 +1,11 @@
-// What attention does between its products, where those are plain GEMMs. A team takes one row of a piece of the scores.
-// A piece has some planes, one for each image and key head. Their rows go query by query, and within each through
-// the heads that share the plane.
+// The softmax between attention's GEMMs. Each team handles one row of a piece of the scores. A piece has several
+// planes, one for each batch item and key head. The rows of a plane are ordered by query, and then by the heads that
+// share the key head.
 //
-// The forward pass writes the exponentials, which are divided by their total later. The backward pass writes the
-// weights and the gradient of the scores.
+// The forward pass writes the exponentials, which are divided by their sum later. The backward pass writes the
+// attention weights and the gradient of the scores.
 
-// The scratch takes the places of operands that are not read here.
+// The scratch buffers take the operand slots that this kernel does not otherwise use.
 enum { WEIGHTS = OUTPUT, SLOPES = OF_VALUES, PRODUCTS = QUERIES, UPSTREAM_PRODUCTS = KEYS };
 
 INLINE void body(const Call* call, LOCAL u64* shared) {

@@ -1,5 +1,5 @@
-// A window on images. Sets 0 and 1 are every operand's first two axes, and set 2 its last two. The
-// last two operands are those of the call, which a pooling's forward pass has twice.
+// Addressing for sliding windows over images. Sets 0 and 1 are every operand's first two axes, and set 2 is its last
+// two. The last two operands are the call's inputs. The forward pass of a pooling passes its one input twice.
 
 #define FIRST (OPERANDS - 2)
 #define SECOND (OPERANDS - 1)

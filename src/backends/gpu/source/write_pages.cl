@@ -1,4 +1,5 @@
-// Each thread copies one element into a pool of `expr/op/paged.rs`. The sets are the tokens, the heads and the elements of a head.
+// Each thread copies one element into a page pool of `expr/op/paged.rs`. The axis sets are the tokens, the heads, and
+// the elements of a head.
 
 #define SHARED_WORDS 1
 

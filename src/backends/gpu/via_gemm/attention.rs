@@ -1,7 +1,7 @@
-//! Attention as products around `source/weigh.cl`, a piece of the scores at a time.
+//! Attention as GEMMs before and after the softmax in `source/weigh.cl`, one piece of the score matrix at a time.
 //!
-//! A GEMM lets a NaN in a masked value through, since it multiplies that by its weight of 0. So the caller then has the
-//! tiled kernel compute again whatever has come out not finite.
+//! A GEMM propagates a NaN in a masked value, since it multiplies the NaN by a weight of 0. So the caller then has the
+//! tiled kernel recompute any results that are not finite.
 
 use std::ops::Range;
 
@@ -26,13 +26,13 @@ use crate::{
     table::{Arg, Input, Op, Step},
 };
 
-/// The threads that share a row of scores.
+/// The number of threads that share a row of scores.
 const SPAN: usize = 32;
-/// The queries of a piece. With fewer, a causal piece skips more keys, but the products are smaller.
+/// The maximum number of queries in a piece. With fewer, a causal piece skips more keys, but the GEMMs are smaller.
 const MOST_QUERIES: usize = 512;
 
-/// Writing the scores and reading them again takes about as long as our tiles take for widths of 64. So without tensor
-/// cores, only wider heads gain.
+/// Whether to use this path. Writing the scores and reading them back takes about as long as our tiled kernel needs for
+/// a head width of 64. So without tensor cores, only wider heads benefit.
 pub fn suits(gpu: &Gpu, call: &Attended, precision: Precision) -> bool {
     let ([q, v], dtype) = ([call.queries, &call.values].map(Input::shape), call.queries.dtype());
     let has_tensor_cores =
@@ -43,7 +43,7 @@ pub fn suits(gpu: &Gpu, call: &Attended, precision: Precision) -> bool {
     q[2] > attention::FEW && gpu.goes_via_gemm(pays)
 }
 
-/// The outputs have their heads before their positions, as the inputs do.
+/// The forward pass. The head axis of the outputs comes before their position axis, as in the inputs.
 pub fn forward(
     gpu: &Gpu,
     call: &Attended,
@@ -72,7 +72,8 @@ pub fn forward(
     )
 }
 
-/// Sets the gradients of the queries, the keys and the values. `more` is the upstream gradient, and its dot products with the results.
+/// Writes the gradients of the queries, the keys and the values. `more` holds the upstream gradient, and its row-wise
+/// dot products with the forward results.
 pub fn backward(
     gpu: &Gpu,
     call: &Attended,
@@ -105,12 +106,12 @@ pub fn backward(
     })
 }
 
-/// Heads as one matrix for each *plane*, which is an image and a key head. Its rows go position by position, and within
-/// each through the heads that share the key head.
+/// Heads stacked into one matrix for each *plane*, which is a pair of a batch item and a key head. The rows are ordered
+/// by position, and then by the heads that share the key head.
 struct Stacked {
     buffer: Buffer,
     dtype: DType,
-    /// `(images, key heads, positions, sharing heads, width)`
+    /// `(batch, key heads, positions, heads per key head, width)`
     shape: [usize; 5],
 }
 
@@ -119,7 +120,7 @@ impl Stacked {
         Operand::dense(&self.buffer, self.dtype, &self.shape)
     }
 
-    /// An operand of `(images, heads, positions, width)`, over this shape.
+    /// Views an operand of shape `(batch, heads, positions, width)` with the five axes of `self.shape`.
     fn split<'a>(&self, heads: &Operand<'a>) -> Operand<'a> {
         let [image, head, position, element] = [0, 1, 2, 3].map(|axis| heads.stride(axis));
         heads.with_strides(&[image, head * self.shape[3] as isize, position, head, element])
@@ -136,20 +137,20 @@ struct Plan<'a> {
     gpu: &'a Gpu,
     call: &'a Attended<'a>,
     precision: Precision,
-    /// The dtypes of the factors and of the sums.
+    /// `dtype` is the dtype of the GEMM operands, and `real` is the dtype of their results.
     dtype: DType,
     real: DType,
     sharing: usize,
-    /// The planes and the queries of a piece.
+    /// The number of planes and the number of queries in a piece.
     piece: [usize; 2],
-    /// From one row of scores to the next.
+    /// The stride between rows of scores.
     pitch: usize,
 }
 
 impl<'a> Plan<'a> {
     fn new(gpu: &'a Gpu, call: &'a Attended<'a>, precision: Precision) -> Self {
         let ([q, k], own) = ([call.queries, &call.keys].map(Input::shape), call.queries.dtype());
-        // TF32 holds each `f16` exactly, and has the range that small gradients need.
+        // TF32 represents every `f16` exactly, and has the range that small gradients need.
         let (dtype, precision) = match own {
             DType::F16 => (DType::F32, Precision::Tf32),
             _ => (gpu.factor_dtype(own, precision), precision),
@@ -187,7 +188,7 @@ impl<'a> Plan<'a> {
         Ok([staged(self.call.queries)?, staged(&self.call.keys)?, staged(&self.call.values)?])
     }
 
-    /// Room for a piece of scores.
+    /// Allocates a buffer for one piece of scores.
     fn scores(&self, dtype: DType) -> Result<(Buffer, DType)> {
         Ok((
             self.gpu.scratch(self.piece[0] * self.piece[1] * self.sharing * self.pitch, dtype)?,
@@ -195,7 +196,8 @@ impl<'a> Plan<'a> {
         ))
     }
 
-    /// The last queries of each plane come first. They see all keys, so they set all sums over queries, to which the others add.
+    /// Visits the last queries of each plane first. They attend to all keys, so their piece initialises every sum over
+    /// queries, and later pieces add to those sums.
     fn for_each_piece(&self, visit: impl Fn(&Piece) -> Result<()>) -> Result<()> {
         let [q, k] = [self.call.queries, &self.call.keys].map(Input::shape);
         for planes in pieces(k[0] * k[1], self.piece[0]) {
@@ -214,9 +216,9 @@ struct Piece<'a> {
     plan: &'a Plan<'a>,
     planes: Range<usize>,
     queries: Range<usize>,
-    /// The rows of scores in each plane.
+    /// The number of rows of scores in each plane.
     rows: usize,
-    /// Its queries see only the keys before this position.
+    /// The piece's queries attend only to the keys before this position.
     keys: usize,
 }
 
@@ -244,26 +246,26 @@ impl Piece<'_> {
         matmul::plain(self.plan.gpu, factors, sums, &shape, adds, self.plan.precision)
     }
 
-    /// The dot product of each query's row in one operand with each key's row in another.
+    /// Computes the dot product of each query's row in one operand with each key's row in the other.
     fn dot_rows(&self, [queries, keys]: [&Stacked; 2], scores: &Operand) -> Result<()> {
         let factors = [self.of_queries(queries), self.of_keys(keys).t()];
         self.multiply(factors, scores, [self.rows, self.keys, keys.shape[4]], false)
     }
 
-    /// For each query, the keys' rows weighted by its scores.
+    /// For each query, sums the rows that belong to the keys, weighted by the query's scores.
     fn over_keys(&self, scores: Operand, rows: &Stacked, sums: &Stacked) -> Result<()> {
         let size = [self.rows, rows.shape[4], self.keys];
         self.multiply([scores, self.of_keys(rows)], &self.of_queries(sums), size, false)
     }
 
-    /// For each key, the queries' rows weighted by its scores.
+    /// For each key, sums the rows that belong to the queries, weighted by the key's scores.
     fn over_queries(&self, scores: Operand, rows: &Stacked, sums: &Stacked) -> Result<()> {
         let (size, adds) =
             ([self.keys, rows.shape[4], self.rows], self.queries.end < rows.shape[2]);
         self.multiply([scores.t(), self.of_queries(rows)], &self.of_keys(sums), size, adds)
     }
 
-    /// The scratch is in the order of `source/weigh.cl`.
+    /// Runs `source/weigh.cl` on this piece. `scratch` is in the order that the kernel expects.
     fn weigh(
         &self,
         stage: Stage,

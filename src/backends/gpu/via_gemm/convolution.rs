@@ -1,4 +1,4 @@
-//! Any form of a convolution as the product of its unfolded patches (im2col).
+//! A convolution, or either of its gradients, as a GEMM over im2col patches.
 
 use std::ops::Range;
 
@@ -13,10 +13,11 @@ use crate::{
     table::{Call, Input},
 };
 
-/// Unfolding an element costs about as much as 30 of our tiles' multiply-adds, and even in `f32` cuBLAS saves two thirds of each.
+/// Unfolding an element costs about as much as 30 multiply-adds in our tiled kernel, and even in `f32` cuBLAS saves two
+/// thirds of the cost of each multiply-add.
 const LEAST_COLUMNS: usize = 48;
 
-/// The size is that of the product: its rows, columns and terms.
+/// Whether to use this path. `size` is the `[m, n, k]` of the matrix product.
 pub fn suits(gpu: &Gpu, groups: usize, size @ [_, columns, _]: [usize; 3]) -> bool {
     let work = size.into_iter().fold(1, usize::saturating_mul);
     groups == 1 && gpu.goes_via_gemm(columns >= LEAST_COLUMNS && work >= LEAST_WORK)
@@ -33,7 +34,7 @@ pub fn run(
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (real, is_weights) = (a.dtype().compute(), form == Convolution::Weights);
     let dtype = gpu.factor_dtype(if a.dtype() == b.dtype() { a.dtype() } else { real }, precision);
-    // Only the positions grow with the batch, so only they are cut into pieces.
+    // Only the number of positions grows with the batch, so only that dimension is split into pieces.
     let most = |len: usize| (4 * gpu.piece_len() / len).max(1);
     let [height, depth] = match is_weights {
         true => [rows, most(rows.max(columns)).min(terms)],
@@ -46,7 +47,8 @@ pub fn run(
     };
     let buffers = [room(height)?, room(columns)?];
 
-    // Gives some lines and terms of the left factor (0) or the right one (1), with a row for each line.
+    // Unfolds part of the left (0) or right (1) operand, as a matrix of `lines` by `k_range`. A line is a row of the
+    // left operand or a column of the right operand.
     let unfold = |factor: usize, lines: Range<usize>, terms: &Range<usize>| -> Result<Operand> {
         let (buffer, [down, across]): (&Buffer, _) =
             (&buffers[factor], as_stored(lines.len(), terms.len()));

@@ -1,4 +1,4 @@
-//! Many rows by packed weights, which are decoded a band of columns at a time.
+//! Multiplies many rows by packed weights with GEMMs, decoding the weights one band of columns at a time.
 
 use super::with_sums;
 use crate::{
@@ -11,8 +11,9 @@ use crate::{
     table::Call,
 };
 
-/// Decoding a weight costs about as much as multiplying it by 30 rows. The limit is higher, so that a row's bits do not
-/// depend on the size of a batch of sequences that are being generated.
+/// Up to this many rows use the quantised kernel instead. Decoding a weight costs about as much as multiplying it by 30
+/// rows, but the limit is higher so that, during generation, the bits of a row's result do not depend on the batch
+/// size.
 const MOST_OWN_ROWS: usize = 72;
 
 pub fn suits(gpu: &Gpu, rows: usize) -> bool {
@@ -23,7 +24,7 @@ pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     let (precision, epilogue, ([x, panels], output)) =
         (call.precision, call.epilogue(), call.operands());
     let (rows, columns, terms) = (x.len() / op.terms, op.rows, op.terms);
-    // With blocks, `x` would be rounded to bytes otherwise, which loses more than bf16 does.
+    // For block encodings bf16 is acceptable: the quantised kernel would round `x` to int8, which loses more accuracy.
     let own_dtype = if op.encoding.has_blocks() { DType::BF16 } else { DType::F32 };
     let dtype = gpu.factor_dtype(own_dtype, precision);
     let band = (4 * gpu.piece_len()).div_ceil(terms).next_multiple_of(PANEL).min(columns);

@@ -1,7 +1,7 @@
-//! Large calls as plain matrix products, which cuBLAS runs on the tensor cores.
+//! Runs large calls as plain matrix products (GEMMs), which cuBLAS computes on the tensor cores.
 //!
-//! Their factors are first laid out as matrices, a bounded piece at a time. That costs a few passes over memory, so
-//! each file here says from what size on it pays. Those sizes come from counting instructions and bytes.
+//! The operands are first laid out as matrices, one bounded piece at a time. That costs a few passes over memory, so
+//! each file here sets the size above which it pays off. Those sizes come from counting instructions and bytes.
 
 pub mod attention;
 pub mod convolution;
@@ -19,10 +19,10 @@ use crate::{
     table::{Input, Program},
 };
 
-/// The multiply-adds that make up for the extra launches.
+/// The number of multiply-adds needed to make up for the extra launches.
 const LEAST_WORK: usize = 1 << 22;
 
-/// Rows of a multiple of this many elements suit the fastest kernels of cuBLAS.
+/// The fastest cuBLAS kernels need rows whose length is a multiple of this many elements.
 const ALIGNMENT: usize = 8;
 
 impl Gpu {
@@ -31,12 +31,13 @@ impl Gpu {
         hardware.via_gemm.unwrap_or(pays && hardware.driver.properties().has_blas)
     }
 
-    /// The elements of a piece of scores, which should stay in a large GPU's last cache. Pieces of a factor are four times as large.
+    /// The number of elements in a piece of scores, which should fit in a large GPU's last-level cache. Pieces of a
+    /// GEMM operand are four times as large.
     fn piece_len(&self) -> usize {
         (self.queue.hardware.driver.properties().largest_allocation / 64).clamp(1, 1 << 23)
     }
 
-    /// The dtype in which a factor of `dtype` is laid out.
+    /// The dtype in which an operand of `dtype` is laid out for the GEMM.
     fn factor_dtype(&self, dtype: DType, precision: Precision) -> DType {
         let may_be_bf16 = dtype == DType::BF16 || dtype == DType::F32 && precision.allows_bf16();
         match (may_be_bf16, self.queue.hardware.driver.properties().has_bf16) {
