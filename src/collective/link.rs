@@ -53,7 +53,11 @@ impl Link {
     pub fn of(theirs: &impl Communicator) -> Result<Link> {
         require_running()?;
         require_thread()?;
-        ensure!(!theirs.test_inter(), Argument, "it is an inter-communicator: merge it first");
+        ensure!(
+            !theirs.test_inter(),
+            Argument,
+            "the communicator is an inter-communicator: merge it into an intra-communicator first"
+        );
         let communicator = theirs.duplicate();
         // The bindings ignore MPI's status codes, so an inherited error handler that returns would hide failures.
         // SAFETY: the communicator is alive, and the handler is a predefined one.
@@ -122,7 +126,7 @@ fn require_thread() -> Result<()> {
     ensure!(
         may_call,
         Device,
-        "MPI serves another thread: for several, start it yourself with `Threading::Multiple`"
+        "MPI is restricted to another thread: to use it from several threads, initialise it yourself with `Threading::Multiple`"
     );
     Ok(())
 }

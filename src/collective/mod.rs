@@ -255,7 +255,7 @@ impl Team {
             let stacked = Shape::of([self.size()].into_iter().chain(own.shape().iter().copied()));
             DType::require_same(("own", own.dtype()), ("all", all.dtype()))?;
             Shape::require_agreement(
-                ("the stack of each rank's own", &stacked),
+                ("`own` stacked over all ranks", &stacked),
                 ("all", all.shape()),
             )?;
             let dense = if own.layout().is_dense() {

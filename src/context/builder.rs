@@ -172,7 +172,7 @@ impl ContextBuilder {
         let device = self.device.clone();
         let explain = |error: Error| match error.kind() {
             ErrorKind::Device => {
-                error!(Device, "opening {device}: {error}; {}", Device::those_present())
+                error!(Device, "opening {device}: {error}; {}", Device::list_present())
             }
             _ => error.during(format_args!("opening {device}")),
         };

@@ -126,7 +126,7 @@ pub fn set_rng_state(state: [u64; 2]) -> Result<()> {
 /// # use blobmath::*;
 /// let (mut x, start) = (Blob::full([1000], 1f32)?, std::time::Instant::now());
 /// scale(2, &mut x)?;
-/// current::synchronize()?; // or a GPU may still be at it
+/// current::synchronize()?; // otherwise a GPU may still be working
 /// println!("{:?}", start.elapsed());
 /// # Ok::<(), Error>(())
 /// ```

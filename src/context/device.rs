@@ -83,7 +83,7 @@ impl Device {
     }
 
     /// Lists the names of [`Device::all`], to append to an error message.
-    pub(super) fn those_present() -> String {
+    pub(super) fn list_present() -> String {
         thread_local!(static LISTING: RefCell<()> = const { RefCell::new(()) });
         LISTING.with(|listing| {
             // Guard against recursion: listing opens each kernel table, and a user's factory may itself ask for a
@@ -110,7 +110,7 @@ impl FromStr for Device {
             );
             return Ok(Device::fastest());
         }
-        let missing = |what| error!(Device, "device: {text:?} {what}; {}", Device::those_present());
+        let missing = |what| error!(Device, "device: {text:?} {what}; {}", Device::list_present());
         let device = registry::named(name).ok_or_else(|| missing("names no kernel table"))?;
         let ordinal = ordinal.map_or(Ok(0), |ordinal| ordinal.trim().parse());
         Ok(Device {

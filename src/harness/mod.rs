@@ -108,7 +108,7 @@ impl Harness {
         self.run(&name, wanted, &inputs, &outputs, &|inputs, outputs| {
             call(
                 inputs.try_into().expect("one view for each input"),
-                outputs.try_into().expect("and each output"),
+                outputs.try_into().expect("one view for each output"),
             )
         });
     }

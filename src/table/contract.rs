@@ -18,14 +18,16 @@ use crate::{
 /// Checks each condition in turn, and returns an error that quotes the first one that is false.
 macro_rules! require {
     ($($promise:expr),+ $(,)?) => {{$(
-        $crate::base::ensure!($promise, Argument, "the call breaks `{}`", stringify!($promise));
+        $crate::base::ensure!($promise, Argument, "the call violates the requirement `{}`", stringify!($promise));
     )+}};
 }
 pub(crate) use require;
 
 #[inline]
 pub fn exactly<const N: usize>(inputs: &[Spec]) -> Result<&[Spec; N]> {
-    inputs.try_into().map_err(|_| error!(Argument, "it has {} inputs, but takes {N}", inputs.len()))
+    inputs.try_into().map_err(|_| {
+        error!(Argument, "the operation was given {} inputs, but takes {N}", inputs.len())
+    })
 }
 
 /// A wrapper around a kernel table that rejects calls which violate their contract.
@@ -139,7 +141,9 @@ impl Checked {
         require!(call.inputs.is_empty() && count == call.outputs.len());
         let mut rest = &call.outputs[..];
         call.passes.iter().try_for_each(|pass| {
-            let outputs = rest.split_off(..pass.results.len()).expect("they were counted");
+            let outputs = rest
+                .split_off(..pass.results.len())
+                .expect("the results match the outputs in number");
             self.check_pass(pass, outputs, None)
         })
     }

@@ -306,9 +306,9 @@ impl<'a> Input<'a> {
     }
 
     fn position(&self, index: usize) -> Result<usize> {
-        self.layout
-            .position(index)
-            .ok_or_else(|| error!(Index, "{} has no element {index}", self.shape()))
+        self.layout.position(index).ok_or_else(|| {
+            error!(Index, "index {index} is out of range for an operand of shape {}", self.shape())
+        })
     }
 
     fn address(&self, index: usize) -> Result<NonNull<u8>> {

@@ -231,7 +231,7 @@ mod each_rank {
 
         let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).unwrap();
         let elsewhere = thread::spawn(|| Team::world().map(drop)).join().unwrap();
-        assert_error(elsewhere, ErrorKind::Device, &["MPI serves another thread"]);
+        assert_error(elsewhere, ErrorKind::Device, &["MPI is restricted to another thread"]);
         let (world, mut key, nothing) = (universe.world(), 0, std::ptr::null_mut());
         // SAFETY: the communicator is alive, and the functions have MPI's signatures.
         unsafe {

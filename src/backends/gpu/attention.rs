@@ -3,7 +3,7 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
-    catalogue::{ATTENTION, FEW_QUERIES, Kernel},
+    catalogue::{ATTENTION, FEW_QUERIES, KernelSource},
     code::{self, Code},
     few_queries::FewQueries,
     launch::Launch,
@@ -35,7 +35,7 @@ pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
         };
         return sizes.run(gpu, &|scratch, run| {
             let first = [results.clone(), scratch.unwrap_or_else(|| results.clone()), kept.clone()];
-            run(&mut Arranged::new(attended, operands(attended, first, &[])?)
+            run(&mut AttentionOperands::new(attended, operands(attended, first, &[])?)
                 .launch(&FEW_QUERIES, Stage::Results))
         });
     }
@@ -43,7 +43,7 @@ pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
     if redoes {
         via_gemm::attention::forward(gpu, attended, call.precision, [&results, &kept])?;
     }
-    by_squares(gpu, attended, (Stage::Results, redoes), [results.clone(), results, kept], &[])
+    by_tiles(gpu, attended, (Stage::Results, redoes), [results.clone(), results, kept], &[])
 }
 
 pub fn backward(
@@ -75,8 +75,8 @@ pub fn backward(
         via_gemm::attention::backward(gpu, call, precision, &gradients, &kept, &more)?;
     }
     let [dq, dk, dv] = gradients;
-    by_squares(gpu, call, (Stage::OfQueries, redoes), [dq.clone(), dq, kept.clone()], &more)?;
-    by_squares(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
+    by_tiles(gpu, call, (Stage::OfQueries, redoes), [dq.clone(), dq, kept.clone()], &more)?;
+    by_tiles(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
 }
 
 /// Swaps an operand from `(batch, positions, heads, ..)` to the `(batch, heads, positions, ..)` order that the kernels
@@ -89,7 +89,7 @@ fn by_heads<'a>(input: &'a Input) -> Result<Operand<'a>> {
 
 /// Runs the tiled attention kernel. If `redoes` is set, the outputs have already been computed, and the kernel
 /// recomputes only the tiles that hold infinity or NaN.
-fn by_squares<'a>(
+fn by_tiles<'a>(
     gpu: &Gpu,
     call: &'a Attended,
     (stage, redoes): (Stage, bool),
@@ -102,7 +102,7 @@ fn by_squares<'a>(
         Stage::OfQueries => (q, q[3]),
         Stage::OfKeys => (v, q[3].max(v[3])),
     };
-    Arranged::new(call, operands(call, first, last)?)
+    AttentionOperands::new(call, operands(call, first, last)?)
         .launch(&ATTENTION, stage)
         .variant("SPAN", 16)
         .variant("REDOES", redoes.into())
@@ -126,22 +126,22 @@ pub fn operands<'a>(
 }
 
 /// The operands, axis sets and settings that `source/scores.cl` reads.
-pub struct Arranged<'a> {
+pub struct AttentionOperands<'a> {
     call: &'a Attended<'a>,
     operands: Operands<'a>,
     sets: [Axes; 4],
 }
 
-impl<'a> Arranged<'a> {
+impl<'a> AttentionOperands<'a> {
     pub fn new(call: &'a Attended<'a>, operands: Operands<'a>) -> Self {
         let [q, v] = [call.queries, &call.values].map(Input::shape);
         let sets = std::array::from_fn(|axis| {
             Axis::of(&operands, axis, [q[0], q[1], q[2], v[2]][axis]).into()
         });
-        Arranged { call, operands, sets }
+        AttentionOperands { call, operands, sets }
     }
 
-    pub fn launch(&self, kernel: &'static Kernel, stage: Stage) -> Launch<'_> {
+    pub fn launch(&self, kernel: &'static KernelSource, stage: Stage) -> Launch<'_> {
         let (call, mut launch) = (self.call, Launch::new(kernel, &self.operands, &self.sets));
         let ([q, v], real) =
             ([call.queries, &call.values].map(Input::shape), call.queries.dtype().compute());

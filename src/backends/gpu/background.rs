@@ -18,13 +18,13 @@ static MOST_AT_ONCE: LazyLock<usize> = LazyLock::new(|| {
 
 /// The background threads that one thread has started. That thread joins them when it ends, and `exit` does so before
 /// it destroys any library's statics.
-struct Started(Vec<JoinHandle<()>>);
+struct CompilerThreads(Vec<JoinHandle<()>>);
 
-thread_local!(static STARTED: RefCell<Started> = const { RefCell::new(Started(Vec::new())) });
+thread_local!(static STARTED: RefCell<CompilerThreads> = const { RefCell::new(CompilerThreads(Vec::new())) });
 
 /// Runs the closure that `prepare` returns on a new thread. Returns false if no thread can be started at the moment.
-pub fn start<Job: FnOnce() + Send + 'static>(prepare: impl FnOnce() -> Job) -> bool {
-    let start = |started: &RefCell<Started>| {
+pub fn start<Compile: FnOnce() + Send + 'static>(prepare: impl FnOnce() -> Compile) -> bool {
+    let start = |started: &RefCell<CompilerThreads>| {
         let threads = &mut started.borrow_mut().0;
         threads.retain(|thread| !thread.is_finished());
         let job = (threads.len() < *MOST_AT_ONCE).then(prepare)?;
@@ -41,7 +41,7 @@ pub fn start<Job: FnOnce() + Send + 'static>(prepare: impl FnOnce() -> Job) -> b
     STARTED.try_with(start).ok().flatten().is_some()
 }
 
-impl Drop for Started {
+impl Drop for CompilerThreads {
     fn drop(&mut self) {
         let threads = mem::take(&mut self.0);
         // Do not join on Windows: it runs this destructor under the loader lock, which a thread needs in order to exit.

@@ -1,13 +1,13 @@
 //! The list of GPU kernels, with the files in `source/` that make up each kernel.
 
-pub struct Kernel {
+pub struct KernelSource {
     pub name: &'static str,
     pub files: &'static [&'static str],
 }
 
 macro_rules! kernels {
     ($($NAME:ident: $($file:literal)*;)*) => {$(
-        pub static $NAME: Kernel = Kernel { name: stringify!($NAME), files: &[$(text!($file)),*] };
+        pub static $NAME: KernelSource = KernelSource { name: stringify!($NAME), files: &[$(text!($file)),*] };
     )*};
 }
 
@@ -25,12 +25,12 @@ kernels! {
     PASS: "program" "quads" "pass";
     TRANSPOSE: "program" "transpose";
     REDUCE: "program" "quads" "quad_program" "teams" "reduce";
-    MATMUL: "program" "squares" "matmul";
-    CONVOLVE: "program" "squares" "windows" "patches" "convolve";
+    MATMUL: "program" "tiles" "matmul";
+    CONVOLVE: "program" "tiles" "windows" "patches" "convolve";
     UNFOLD: "windows" "patches" "unfold";
     QUANTIZED: "program" "quantized";
     POOL: "program" "windows" "pool";
-    ATTENTION: "teams" "squares" "scores" "attention";
+    ATTENTION: "teams" "tiles" "scores" "attention";
     WEIGH: "teams" "scores" "weigh";
     FEW_QUERIES: "scores" "strided_keys" "few_queries";
     PAGED: "paged" "few_queries";

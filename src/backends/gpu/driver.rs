@@ -91,7 +91,7 @@ pub trait Stream: Any + Send + Sync {
     fn synchronize(&self) -> Result<()>;
 
     /// Whether the stream needs `begin_plan` and `end_plan`, which implement
-    /// [`GraphCapture`](crate::kernels::GraphCapture).
+    /// [`GraphCapture`](crate::table::GraphCapture).
     fn gathers_plans(&self) -> bool {
         false
     }

@@ -36,7 +36,7 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
     }
     // An optimiser has one pass for each parameter. Passes that differ only in their buffers and lengths share a
     // multi-tensor launch.
-    let mut batches = Vec::<(Form, Vec<Member>)>::new();
+    let mut batches = Vec::<(VectorPass, Vec<Member>)>::new();
     for (pass, (code, operands)) in passes.iter().zip(&ready) {
         let shape = pass.outputs[0].shape();
         let mut outer = Axes::following(operands, 0, shape, 0..shape.len());
@@ -48,19 +48,19 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
             continue;
         }
         let member = Member { operands, len: columns.extent as u32 };
-        let form = Form { pass, code, columns };
+        let vector_pass = VectorPass { pass, code, columns };
         match batches
             .iter_mut()
-            .find(|(other, members)| other.fits(&form, [members[0].operands, operands]))
+            .find(|(other, members)| other.fits(&vector_pass, [members[0].operands, operands]))
         {
             Some((_, members)) => members.push(member),
-            None => batches.push((form, vec![member])),
+            None => batches.push((vector_pass, vec![member])),
         }
     }
-    for (form, members) in &batches {
+    for (vector_pass, members) in &batches {
         let run = |member: &Member, extent, launch: &dyn Fn(&mut Launch, usize) -> Result<()>| {
-            let sets = [Axes::default(), Axis { extent, ..form.columns.clone() }.into()];
-            run_pass((form.pass, form.code), member.operands, sets, launch)
+            let sets = [Axes::default(), Axis { extent, ..vector_pass.columns.clone() }.into()];
+            run_pass((vector_pass.pass, vector_pass.code), member.operands, sets, launch)
         };
         let alone =
             |it: &Member| run(it, it.len as usize, &|launch, quads| launch.run_threads(gpu, quads));
@@ -71,15 +71,15 @@ pub fn eval_all(gpu: &Gpu, passes: &[EvalPass]) -> Result<()> {
 }
 
 /// A pass whose operands are all one-dimensional, so that it can join a multi-tensor launch.
-struct Form<'a> {
+struct VectorPass<'a> {
     pass: &'a EvalPass<'a>,
     code: &'a Code,
     columns: Axis,
 }
 
-impl Form<'_> {
+impl VectorPass<'_> {
     /// Whether the same kernel can run both passes, given the operands of each.
-    fn fits(&self, other: &Form, [own, others]: [&[Operand]; 2]) -> bool {
+    fn fits(&self, other: &VectorPass, [own, others]: [&[Operand]; 2]) -> bool {
         let kind = |it: &Operand| (it.dtype, it.offset, it.buffer.is_some());
         (&self.code.steps, &self.code.scalars) == (&other.code.steps, &other.code.scalars)
             && (self.pass.results, &self.columns.strides)
@@ -112,9 +112,9 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
     let crosses = |input: usize| {
         let (index, rows) =
             outer.0.iter().enumerate().min_by_key(|(_, axis)| axis.distance(input))?;
-        let fills_squares = rows.extent.min(columns.extent) >= SIDE / 4;
+        let fills_tiles = rows.extent.min(columns.extent) >= SIDE / 4;
         let is_nearer = rows.distance(input) < columns.strides[input].unsigned_abs();
-        (is_nearer && fills_squares && operands[input].buffer.is_some()).then_some((input, index))
+        (is_nearer && fills_tiles && operands[input].buffer.is_some()).then_some((input, index))
     };
     let Some((crossing, rows)) = (1..operands.len()).find_map(crosses) else {
         let quads = outer.count() * columns.extent.div_ceil(4);
@@ -129,13 +129,13 @@ pub fn run(gpu: &Gpu, code: &Code, operands: &[Operand], shape: &[usize]) -> Res
     };
     let rows = outer.0.remove(rows);
     let (height, width) = (rows.extent, columns.extent);
-    let squares = outer.count() * height.div_ceil(SIDE) * width.div_ceil(SIDE);
+    let tiles = outer.count() * height.div_ceil(SIDE) * width.div_ceil(SIDE);
     Launch::new(&TRANSPOSE, operands, &[outer, rows.into(), columns.into()])
         .program(code, 1 << crossing)
         .constant("CROSSING", crossing as u64)
         .count("ROWS", height)
         .count("COLUMNS", width)
-        .run(gpu, squares)
+        .run(gpu, tiles)
 }
 
 /// The number of quads for each thread. Memory reaches its full bandwidth only with enough bytes in flight.

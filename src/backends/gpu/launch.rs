@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{
     Gpu,
     axes::{Axes, Operand},
-    catalogue::Kernel,
+    catalogue::KernelSource,
     code::Code,
     driver::{Object, THREADS},
     refuse_after_fork,
@@ -42,7 +42,7 @@ pub enum Binding {
 }
 
 pub struct Launch<'a> {
-    pub kernel: &'static Kernel,
+    pub kernel: &'static KernelSource,
     /// The float type that `real` stands for in the kernel's source.
     pub real: DType,
     /// The named settings, which are the first words. Every launch of a kernel has the same names in the same order.
@@ -64,7 +64,11 @@ pub struct Member<'a> {
 
 impl<'a> Launch<'a> {
     /// Starts a launch, which by default writes only the first operand.
-    pub fn new(kernel: &'static Kernel, operands: &'a [Operand<'a>], sets: &'a [Axes]) -> Self {
+    pub fn new(
+        kernel: &'static KernelSource,
+        operands: &'a [Operand<'a>],
+        sets: &'a [Axes],
+    ) -> Self {
         Launch {
             kernel,
             real: DType::F32,
@@ -150,8 +154,12 @@ impl<'a> Launch<'a> {
         refuse_after_fork()?;
         gpu.require_dtypes(self.code, self.operands)?;
         let queue = &*gpu.queue;
-        let too_many =
-            |_| error!(Unsupported, "{groups} groups of threads are more than one launch takes");
+        let too_many = |_| {
+            error!(
+                Unsupported,
+                "the kernel needs {groups} work-groups, which is too many for one launch"
+            )
+        };
         let groups = i32::try_from(groups).map_err(too_many)?.cast_unsigned();
 
         let work = self.sets.iter().fold(1usize, |work, set| work.saturating_mul(set.count()));
@@ -161,7 +169,7 @@ impl<'a> Launch<'a> {
             (words.len() > MAX_WORDS).then(|| gpu.scratch(words.len(), DType::U64)).transpose()?;
         let (hardware, work) = (&queue.hardware, work.saturating_mul(self.cost_of_each));
         let module = hardware
-            .making_room(|| hardware.modules.find(&hardware.driver, self, words.len(), work))?;
+            .retry_on_oom(|| hardware.modules.find(&hardware.driver, self, words.len(), work))?;
 
         let mut buffers = SmallVec::<[&Object; MAX_BUFFERS]>::new();
         for (index, operand) in self.operands.iter().enumerate() {
@@ -174,7 +182,7 @@ impl<'a> Launch<'a> {
         }
         words.resize(module.signature.words, 0);
         hardware
-            .making_room(|| queue.stream.launch(module.kernel.clone(), groups, &buffers, &words))
+            .retry_on_oom(|| queue.stream.launch(module.kernel.clone(), groups, &buffers, &words))
     }
 
     /// Runs a multi-tensor launch, with as many members in each launch as fit in a kernel's arguments. Only a
@@ -207,7 +215,7 @@ impl<'a> Launch<'a> {
             let work = members.iter().map(|it| it.len as usize).sum();
             let find =
                 || hardware.modules.find_specialised(&hardware.driver, self, signature, work);
-            let kernel = if members.len() > 1 { hardware.making_room(find)? } else { None };
+            let kernel = if members.len() > 1 { hardware.retry_on_oom(find)? } else { None };
             let Some(kernel) = kernel else {
                 members.iter().try_for_each(alone)?;
                 continue;
@@ -222,7 +230,7 @@ impl<'a> Launch<'a> {
                 words.push(u64::from(member.len) << 32 | u64::from(groups));
                 groups += member.len.div_ceil(4 * THREADS as u32);
             }
-            hardware.making_room(|| {
+            hardware.retry_on_oom(|| {
                 gpu.queue.stream.launch(kernel.clone(), groups, &buffers, &words)
             })?;
         }

@@ -52,7 +52,7 @@ struct Users {
 
 impl Queue {
     pub fn new(hardware: Arc<Hardware>, setup: &Setup) -> Result<Arc<Queue>> {
-        let stream = hardware.making_room(|| hardware.driver.stream())?;
+        let stream = hardware.retry_on_oom(|| hardware.driver.stream())?;
         let properties = hardware.driver.properties();
         let terms = DeviceTerms {
             largest_block: properties.largest_allocation,
@@ -77,7 +77,7 @@ impl Queue {
         ensure!(
             bytes <= largest,
             OutOfMemory,
-            "{bytes} bytes are needed, but the device's largest buffer has {largest}: split the blob"
+            "{bytes} bytes are needed, but the device's largest buffer has {largest} bytes: split the blob"
         );
         let has_asked_device = Cell::new(false);
         let allocate = |capacity| {
@@ -150,7 +150,7 @@ impl Memory for Queue {
         let stream = match &mut *lock(&self.download_stream) {
             Some(stream) => stream.clone(),
             none => {
-                none.insert(self.hardware.making_room(|| self.hardware.driver.stream())?).clone()
+                none.insert(self.hardware.retry_on_oom(|| self.hardware.driver.stream())?).clone()
             }
         };
         let mut users = lock(&own::<Buffer>(buffer)?.allocation().users);
@@ -184,7 +184,11 @@ impl Buffer {
 
     fn check_transfer(&self, bytes: &[u8]) -> Result<()> {
         let (len, capacity) = (bytes.len(), self.capacity());
-        ensure!(len <= capacity, Argument, "{len} bytes do not fit a buffer of {capacity}");
+        ensure!(
+            len <= capacity,
+            Argument,
+            "{len} bytes do not fit in a buffer of {capacity} bytes"
+        );
         refuse_after_fork()
     }
 }

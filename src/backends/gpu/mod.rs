@@ -91,7 +91,7 @@ impl Hardware {
     }
 
     /// Runs a driver call that needs device memory. If it runs out of memory, frees the caches and retries once.
-    fn making_room<R>(&self, work: impl Fn() -> Result<R>) -> Result<R> {
+    fn retry_on_oom<R>(&self, work: impl Fn() -> Result<R>) -> Result<R> {
         match work() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => self.trim_caches(),
             outcome => return outcome,

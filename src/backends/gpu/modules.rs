@@ -33,13 +33,13 @@ const LAUNCH_WORK: usize = 1 << 16;
 const WORK_TO_SPECIALISE: usize = 256 * LAUNCH_WORK;
 
 pub struct Modules {
-    when: When,
+    policy: SpecialisePolicy,
     specialisations: Mutex<Specialisations>,
 }
 
 /// When to compile specialised modules.
 #[derive(Clone, Copy, PartialEq)]
-enum When {
+enum SpecialisePolicy {
     Always,
     AfterEnoughWork,
     Never,
@@ -68,7 +68,7 @@ struct Slot {
     compiling: Mutex<()>,
     /// Whether a background compilation has been started. It stays set if that fails, so the general module stays in
     /// use.
-    is_ordered: AtomicBool,
+    is_requested: AtomicBool,
     /// Whether compiling for a large launch has failed, so that later launches do not try again.
     has_failed: AtomicBool,
 }
@@ -80,10 +80,12 @@ pub struct Module {
 
 impl Modules {
     pub fn new() -> Result<Modules> {
-        let when =
-            setting("BLOBMATH_SPECIALIZE", [("always", When::Always), ("never", When::Never)])?;
+        let policy = setting(
+            "BLOBMATH_SPECIALIZE",
+            [("always", SpecialisePolicy::Always), ("never", SpecialisePolicy::Never)],
+        )?;
         Ok(Modules {
-            when: when.unwrap_or(When::AfterEnoughWork),
+            policy: policy.unwrap_or(SpecialisePolicy::AfterEnoughWork),
             specialisations: Mutex::default(),
         })
     }
@@ -114,13 +116,13 @@ impl Modules {
         signature: Signature,
         work: usize,
     ) -> Result<Option<Arc<Object>>> {
-        if self.when == When::Never {
+        if self.policy == SpecialisePolicy::Never {
             return Ok(None);
         }
         let (earlier_work, slot) = self.visit(Key::new(launch, signature), work);
         let source = || source::assemble(driver.properties(), launch, signature);
         let compiled = || slot.get_or_compile(|| driver.compile(&source()));
-        if self.when == When::Always || slot.kernel.get().is_some() {
+        if self.policy == SpecialisePolicy::Always || slot.kernel.get().is_some() {
             return compiled().map(Some);
         }
         if work >= WORK_TO_SPECIALISE && !slot.has_failed.load(Relaxed) {
@@ -137,12 +139,12 @@ impl Modules {
         {
             return Ok(Some(slot.kernel.get_or_init(|| kernel).clone()));
         }
-        if earlier_work >= WORK_TO_SPECIALISE && !slot.is_ordered.swap(true, Relaxed) {
+        if earlier_work >= WORK_TO_SPECIALISE && !slot.is_requested.swap(true, Relaxed) {
             let is_started = background::start(|| {
                 let (driver, slot, source) = (driver.clone(), slot.clone(), source());
                 move || drop(slot.get_or_compile(|| driver.compile(&source)))
             });
-            slot.is_ordered.store(is_started, Relaxed);
+            slot.is_requested.store(is_started, Relaxed);
         }
         Ok(None)
     }

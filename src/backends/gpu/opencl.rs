@@ -89,7 +89,7 @@ pub(super) fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
     ensure!(
         threads >= THREADS,
         Device,
-        "{name} has groups of {threads} threads, but the kernels need {THREADS}"
+        "{name} supports work-groups of at most {threads} threads, but the kernels need {THREADS}"
     );
     let floats = device.single_fp_config().map_err(failed)?;
     let rounds_correctly = floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
@@ -123,7 +123,7 @@ fn failed(error: ClError) -> Error {
         CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_INVALID_BUFFER_SIZE | CL_OUT_OF_HOST_MEMORY => {
             error!(
                 OutOfMemory,
-                "the device has no room ({error}): drop or `evict` some blobs, or use smaller ones"
+                "the device is out of memory ({error}): drop or `evict` some blobs, or use smaller ones"
             )
         }
         _ => error!(Device, "OpenCL failed with {error}"),
@@ -164,7 +164,7 @@ impl Driver for OpenCl {
         ensure!(
             threads >= THREADS,
             Device,
-            "{} runs a kernel in groups of {threads} threads, but it needs {THREADS}: use another device",
+            "{} limits a kernel to work-groups of {threads} threads, but the kernel needs {THREADS}: use another device",
             self.properties.name
         );
         Ok(Arc::new(SharedKernel::new(kernel)))

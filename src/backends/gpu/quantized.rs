@@ -7,7 +7,7 @@ use super::{
     code::{Code, FIRST_RESULT, PRODUCT},
     launch::Launch,
     matmul::scaling,
-    source::Job,
+    source::QuantizedOp,
     via_gemm,
 };
 use crate::{
@@ -31,13 +31,14 @@ pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<
     index.strides.push(0);
     let operands = [Operand::of(&output)?, index, unstrided(Operand::of(panels)?, 2)];
     let (sets, quads) = (sets(&operands, output.shape()), matrix.terms.div_ceil(4));
-    launch(matrix, Job::Decoding, &operands, &sets, None).run_threads(gpu, sets[1].count() * quads)
+    launch(matrix, QuantizedOp::Decoding, &operands, &sets, None)
+        .run_threads(gpu, sets[1].count() * quads)
 }
 
 /// Decodes all weights of a matrix into dense floats, with one row for each position along K.
 pub fn expand(gpu: &Gpu, matrix: &Linear, panels: Operand, weights: &Operand) -> Result<()> {
     let operands = [weights.clone(), weights.clone(), panels];
-    launch(matrix, Job::Expanding, &operands, &Default::default(), None)
+    launch(matrix, QuantizedOp::Expanding, &operands, &Default::default(), None)
         .cost_of_each(GROUP)
         .run_threads(gpu, matrix.rows * matrix.terms.div_ceil(GROUP))
 }
@@ -59,7 +60,7 @@ pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     if let Some(scratch) = &scratch {
         let rounded = unstrided(Operand::dense(scratch, DType::U32, &[]), rank);
         let operands = [rounded.clone(), factor, panels.clone()];
-        launch(matrix, Job::Rounding, &operands, &sets(&operands, x.shape()), None)
+        launch(matrix, QuantizedOp::Rounding, &operands, &sets(&operands, x.shape()), None)
             .run_threads(gpu, groups)?;
         factor = rounded;
     }
@@ -67,7 +68,11 @@ pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     epilogue.map_or(Ok(()), |epilogue| code.append(epilogue, FIRST_RESULT))?;
     let operands = Operand::all(&output, epilogue.map_or(&[], |it| it.inputs))?;
     let operands: Operands = operands.into_iter().chain([factor, panels]).collect();
-    let job = if scratch.is_some() { Job::MultiplyingBlocks } else { Job::MultiplyingFloats };
+    let job = if scratch.is_some() {
+        QuantizedOp::MultiplyingBlocks
+    } else {
+        QuantizedOp::MultiplyingFloats
+    };
     launch(matrix, job, &operands, &sets(&operands, output.shape()), Some(&code))
         .constant("BAND_ROWS", rows.next_power_of_two().min(BAND) as u64)
         .cost_of_each(matrix.terms)
@@ -91,7 +96,7 @@ fn sets(operands: &[Operand], shape: &[usize]) -> [Axes; 3] {
 
 fn launch<'a>(
     matrix: &Linear,
-    job: Job,
+    job: QuantizedOp,
     operands: &'a [Operand<'a>],
     sets: &'a [Axes; 3],
     code: Option<&'a Code>,
@@ -118,7 +123,7 @@ fn launch<'a>(
 /// Passes the block layout from `base/blocks.rs` to the kernel. Float encodings get the layout of `Q8_0`, which the
 /// kernel then ignores.
 fn describe_blocks(launch: &mut Launch, encoding: Encoding) {
-    let layout = encoding.blocks().or(Encoding::Q8_0.blocks()).expect("it has blocks");
+    let layout = encoding.blocks().or(Encoding::Q8_0.blocks()).expect("Q8_0 has a block layout");
     let field = |it: Field| {
         let parts =
             [it.width, it.run.ilog2() as usize, it.span().ilog2() as usize, it.step, it.first];

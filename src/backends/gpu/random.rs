@@ -7,7 +7,7 @@ use super::{
     code::float,
     launch::Launch,
     sort::Entries,
-    source::Kind,
+    source::DistributionKind,
 };
 use crate::{
     base::{DType, Result},
@@ -25,15 +25,18 @@ pub fn random(
     let floats = |parameters: [f64; 4]| parameters.map(|x| float(x, dtype));
     let (kind, parameters) = match distribution {
         Distribution::Uniform { low, span, scale, last } => {
-            (Kind::Uniform, floats([low, span, scale, last]))
+            (DistributionKind::Uniform, floats([low, span, scale, last]))
         }
-        Distribution::Gaussian { mean, std } => (Kind::Gaussian, floats([mean, std, 0.0, 0.0])),
+        Distribution::Gaussian { mean, std } => {
+            (DistributionKind::Gaussian, floats([mean, std, 0.0, 0.0]))
+        }
         Distribution::Bernoulli { threshold } => {
-            (Kind::Bernoulli, [threshold, float(1.0, dtype), 0, 0])
+            (DistributionKind::Bernoulli, [threshold, float(1.0, dtype), 0, 0])
         }
-        Distribution::Permutation => (Kind::Permutation, [0; 4]),
+        Distribution::Permutation => (DistributionKind::Permutation, [0; 4]),
     };
-    let draws_pairs = kind == Kind::Permutation || kind != Kind::Bernoulli && dtype == DType::F64;
+    let draws_pairs = kind == DistributionKind::Permutation
+        || kind != DistributionKind::Bernoulli && dtype == DType::F64;
     let draws = if draws_pairs { 2 } else { 4 };
     let draw = |output: Operand| {
         let operands = [output];
@@ -49,7 +52,7 @@ pub fn random(
             .count("ITEMS", len)
             .run_threads(gpu, len.div_ceil(draws))
     };
-    if kind != Kind::Permutation {
+    if kind != DistributionKind::Permutation {
         return draw(Operand::of(&output)?);
     }
     let mut entries = Entries::new(gpu, 1, len)?;

@@ -8,7 +8,7 @@ use super::{
     eval,
     launch::Launch,
     reduce::Fold,
-    source::{Sweep, Task},
+    source::{RowOp, Sweep},
     teams::{SHARE, Teams},
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 const ENOUGH_GROUPS: usize = 512;
 
 struct Rows<'a> {
-    task: Task,
+    task: RowOp,
     axis: usize,
     source: &'a Input<'a>,
     output: Option<&'a Output<'a>>,
@@ -35,7 +35,7 @@ struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// Without a `source`, the operation runs in place on the output.
-    fn new(task: Task, axis: usize, source: Option<&'a Input>, output: &'a Output) -> Self {
+    fn new(task: RowOp, axis: usize, source: Option<&'a Input>, output: &'a Output) -> Self {
         Rows {
             task,
             axis,
@@ -49,7 +49,7 @@ impl<'a> Rows<'a> {
     }
 
     /// The call's first input is the upstream gradient, and its last input holds the values from the forward pass.
-    fn backward(task: Task, axis: usize, call: &'a Call) -> Self {
+    fn backward(task: RowOp, axis: usize, call: &'a Call) -> Self {
         let output = &call.outputs[0];
         Rows {
             upstream: call.source().or(Some(output)),
@@ -61,16 +61,16 @@ impl<'a> Rows<'a> {
     fn sweeps(&self) -> &'static [Sweep] {
         use Sweep::*;
         match (self.task, self.centres) {
-            (Task::Softmax, _) => &[Greatest, Exponentials],
-            (Task::LogSoftmax, _) => &[Greatest, Ties, Exponentials],
-            (Task::CrossEntropy, _) => &[Greatest, Ties, Gaps, Exponentials],
-            (Task::Normalize, true) => &[Largest, Sum, Residues, Squares],
-            (Task::Normalize, false) => &[Largest, Squares],
-            (Task::NormBackward, true) => &[Largest, Sum, Residues, Squares, Slopes, Products],
-            (Task::NormBackward, false) => &[Largest, Squares, Products],
-            (Task::SoftmaxBackward, _) => &[Products],
-            (Task::LogSoftmaxBackward, _) => &[Slopes],
-            (Task::SoftmaxGrad, _) => &[],
+            (RowOp::Softmax, _) => &[Greatest, Exponentials],
+            (RowOp::LogSoftmax, _) => &[Greatest, Ties, Exponentials],
+            (RowOp::CrossEntropy, _) => &[Greatest, Ties, Gaps, Exponentials],
+            (RowOp::Normalize, true) => &[Largest, Sum, Residues, Squares],
+            (RowOp::Normalize, false) => &[Largest, Squares],
+            (RowOp::NormBackward, true) => &[Largest, Sum, Residues, Squares, Slopes, Products],
+            (RowOp::NormBackward, false) => &[Largest, Squares, Products],
+            (RowOp::SoftmaxBackward, _) => &[Products],
+            (RowOp::LogSoftmaxBackward, _) => &[Slopes],
+            (RowOp::SoftmaxGrad, _) => &[],
         }
     }
 
@@ -140,7 +140,7 @@ impl<'a> Rows<'a> {
 }
 
 pub fn softmax(gpu: &Gpu, &Softmax { axis, log }: &Softmax, call: Call) -> Result<()> {
-    let task = if log { Task::LogSoftmax } else { Task::Softmax };
+    let task = if log { RowOp::LogSoftmax } else { RowOp::Softmax };
     Rows::new(task, axis, call.source(), &call.outputs[0]).run(gpu, &[])
 }
 
@@ -149,32 +149,32 @@ pub fn softmax_backward(
     &SoftmaxBackward { axis, log }: &SoftmaxBackward,
     call: Call,
 ) -> Result<()> {
-    let task = if log { Task::LogSoftmaxBackward } else { Task::SoftmaxBackward };
+    let task = if log { RowOp::LogSoftmaxBackward } else { RowOp::SoftmaxBackward };
     Rows::backward(task, axis, &call).run(gpu, &[])
 }
 
 pub fn norm(gpu: &Gpu, &Norm { eps, centres }: &Norm, call: Call) -> Result<()> {
     let last = call.outputs.shape().len() - 1;
-    Rows { eps, centres, ..Rows::new(Task::Normalize, last, call.source(), &call.outputs[0]) }
+    Rows { eps, centres, ..Rows::new(RowOp::Normalize, last, call.source(), &call.outputs[0]) }
         .run(gpu, &[])
 }
 
 pub fn norm_backward(gpu: &Gpu, op: &NormBackward, call: Call) -> Result<()> {
     let (Norm { eps, centres }, last) = (op.norm, call.outputs.shape().len() - 1);
-    Rows { eps, centres, ..Rows::backward(Task::NormBackward, last, &call) }.run(gpu, &[])
+    Rows { eps, centres, ..Rows::backward(RowOp::NormBackward, last, &call) }.run(gpu, &[])
 }
 
 pub fn softmax_grad(gpu: &Gpu, _: &SoftmaxGrad, call: Call) -> Result<()> {
     let targets = Targets::of(&call);
     Rows {
         targets: targets.as_ref(),
-        ..Rows::new(Task::SoftmaxGrad, 1, call.source(), &call.outputs[0])
+        ..Rows::new(RowOp::SoftmaxGrad, 1, call.source(), &call.outputs[0])
     }
     .run(gpu, &[])
 }
 
 pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
-    let targets = &Targets::of(&call).expect("it is a loss");
+    let targets = &Targets::of(&call).expect("a cross-entropy call has targets");
     let (logits, loss, grad) = (&call.inputs[0], &call.outputs[0], call.outputs.get(1));
     let (labels, real, mean) = (targets.labels(), logits.dtype().compute(), Operand::of(loss)?);
     if logits.is_empty() {
@@ -200,7 +200,7 @@ pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
         )?;
     }
     let rows = Rows {
-        task: Task::CrossEntropy,
+        task: RowOp::CrossEntropy,
         axis: 1,
         source: logits,
         output: grad,

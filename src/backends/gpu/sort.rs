@@ -115,7 +115,10 @@ impl<'a> Entries<'a> {
 
     pub fn sort(&mut self) -> Result<()> {
         let (mut run, count) = (FIRST_RUN, self.rows * self.len);
-        let (current, spare) = (&mut self.buffer, self.spare.as_mut().expect("`new` made these"));
+        let (current, spare) = (
+            &mut self.buffer,
+            self.spare.as_mut().expect("`Entries::new` allocates the spare buffer"),
+        );
         while run == FIRST_RUN || run / 2 < self.len {
             Launch::new(
                 &MERGE,

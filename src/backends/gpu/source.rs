@@ -15,7 +15,7 @@ use crate::{
 
 /// The operation that `source/rows.cl` performs.
 #[derive(Clone, Copy, Debug)]
-pub enum Task {
+pub enum RowOp {
     Softmax,
     LogSoftmax,
     Normalize,
@@ -26,16 +26,16 @@ pub enum Task {
     CrossEntropy,
 }
 
-impl Task {
-    pub const ALL: [Task; 8] = [
-        Task::Softmax,
-        Task::LogSoftmax,
-        Task::Normalize,
-        Task::SoftmaxBackward,
-        Task::LogSoftmaxBackward,
-        Task::NormBackward,
-        Task::SoftmaxGrad,
-        Task::CrossEntropy,
+impl RowOp {
+    pub const ALL: [RowOp; 8] = [
+        RowOp::Softmax,
+        RowOp::LogSoftmax,
+        RowOp::Normalize,
+        RowOp::SoftmaxBackward,
+        RowOp::LogSoftmaxBackward,
+        RowOp::NormBackward,
+        RowOp::SoftmaxGrad,
+        RowOp::CrossEntropy,
     ];
 }
 
@@ -85,7 +85,7 @@ pub enum Stage {
 
 /// The operation that `source/quantized.cl` performs.
 #[derive(Clone, Copy, Debug)]
-pub enum Job {
+pub enum QuantizedOp {
     Rounding,
     MultiplyingBlocks,
     MultiplyingFloats,
@@ -95,15 +95,20 @@ pub enum Job {
 
 /// The distribution that `source/random.cl` samples from.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum DistributionKind {
     Uniform,
     Gaussian,
     Bernoulli,
     Permutation,
 }
 
-impl Kind {
-    pub const ALL: [Kind; 4] = [Kind::Uniform, Kind::Gaussian, Kind::Bernoulli, Kind::Permutation];
+impl DistributionKind {
+    pub const ALL: [DistributionKind; 4] = [
+        DistributionKind::Uniform,
+        DistributionKind::Gaussian,
+        DistributionKind::Bernoulli,
+        DistributionKind::Permutation,
+    ];
 }
 
 /// Which settings a kernel has compiled in, and the arguments that it takes.
@@ -187,17 +192,17 @@ impl Source {
         self.define_variants("OP_", Op::ALL);
         self.define_variants("", &[Sum, Mean, Prod, Max, Min, ArgMax, ArgMin]);
         self.define_variants("", &[Bounds::Check, Bounds::Clip, Bounds::Wrap]);
-        self.define_variants("", &Task::ALL);
+        self.define_variants("", &RowOp::ALL);
         self.define_variants("FOR_", &Sweep::ALL);
-        self.define_variants("", &Kind::ALL);
+        self.define_variants("", &DistributionKind::ALL);
         self.define_variants(
             "",
             &[
-                Job::Rounding,
-                Job::MultiplyingBlocks,
-                Job::MultiplyingFloats,
-                Job::Decoding,
-                Job::Expanding,
+                QuantizedOp::Rounding,
+                QuantizedOp::MultiplyingBlocks,
+                QuantizedOp::MultiplyingFloats,
+                QuantizedOp::Decoding,
+                QuantizedOp::Expanding,
             ],
         );
         self.define("LEAST_PEAK", format_args!("{LEAST_PEAK:e}f"));

@@ -29,7 +29,7 @@ impl<'a> Calls<'a> {
     pub fn new(
         queue: &'a Queue,
         operands: &[Operand<'a>; 3],
-        (mut outer, [rows, columns, terms]): (Axes, [Axis; 3]),
+        (mut outer, [rows, columns, depth]): (Axes, [Axis; 3]),
         [alpha, beta]: [f64; 2],
         precision: Precision,
     ) -> Result<Option<Calls<'a>>> {
@@ -38,7 +38,7 @@ impl<'a> Calls<'a> {
             Some(longest) => outer.0.remove(longest),
             None => Axes::default().pop(operands.len()),
         };
-        let work = [&planes, &rows, &columns, &terms].map(|axis| axis.extent);
+        let work = [&planes, &rows, &columns, &depth].map(|axis| axis.extent);
         let is_worth_it = outer.count() <= FEW_CALLS
             || work.into_iter().fold(1, usize::saturating_mul) >= WORK_OF_A_CALL;
         let (true, [Some(a), Some(b), Some(c)]) =
@@ -65,12 +65,12 @@ impl<'a> Calls<'a> {
                 let c = matrix(2, rows, columns).filter(|c| !c.layout.is_transposed)?;
                 let extent = |axis: &Axis| i32::try_from(axis.extent).ok();
                 Some(Gemm {
-                    size: [extent(rows)?, extent(columns)?, extent(&terms)?],
+                    size: [extent(rows)?, extent(columns)?, extent(&depth)?],
                     batch: (planes.extent - first).min(MAX_BATCH) as i32,
                     alpha,
                     beta,
                     precision,
-                    matrices: [matrix(left, rows, &terms)?, matrix(right, &terms, columns)?, c],
+                    matrices: [matrix(left, rows, &depth)?, matrix(right, &depth, columns)?, c],
                 })
             };
             // A row-major `c` is the column-major `cᵀ = bᵀ aᵀ`.
@@ -84,7 +84,7 @@ impl<'a> Calls<'a> {
     /// Initialises the library, which may need memory, so that initialisation cannot fail after the output has been
     /// written.
     pub fn prepare(&self) -> Result<()> {
-        self.queue.hardware.making_room(|| self.queue.stream.multiply(&[]).map(drop))
+        self.queue.hardware.retry_on_oom(|| self.queue.stream.multiply(&[]).map(drop))
     }
 
     /// Runs the calls, and returns whether the library accepted them.
@@ -92,7 +92,7 @@ impl<'a> Calls<'a> {
         let multiply = || self.queue.stream.multiply(&self.gemms);
         // Retry after running out of memory only if that cannot add to an output twice.
         if self.gemms.len() == 1 || self.gemms.iter().all(|gemm| gemm.beta == 0.0) {
-            return self.queue.hardware.making_room(multiply);
+            return self.queue.hardware.retry_on_oom(multiply);
         }
         self.prepare().and_then(|()| multiply())
     }

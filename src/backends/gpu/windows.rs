@@ -3,7 +3,7 @@
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
-    catalogue::{CONVOLVE, Kernel, POOL},
+    catalogue::{CONVOLVE, KernelSource, POOL},
     code::{Code, PRODUCT},
     launch::Launch,
     matmul::SIDE,
@@ -21,7 +21,7 @@ const NARROW: usize = 4;
 /// Split-K for the weight gradient: K is split until there are about `ENOUGH_SUMS` partial sums, as long as each part
 /// keeps a depth of at least `LEAST_DEPTH`.
 const ENOUGH_SUMS: usize = 1 << 21;
-const LEAST_TERMS: usize = 128;
+const LEAST_DEPTH: usize = 128;
 
 /// The operands, axis sets and settings that `source/windows.cl` reads.
 pub struct Sliding<'a> {
@@ -69,7 +69,7 @@ impl<'a> Sliding<'a> {
     /// A launch with the settings of `source/patches.cl`, for weights of this shape.
     pub fn convolution(
         &self,
-        kernel: &'static Kernel,
+        kernel: &'static KernelSource,
         weights: &[usize],
         groups: usize,
         rows: usize,
@@ -81,7 +81,7 @@ impl<'a> Sliding<'a> {
         launch
     }
 
-    fn launch(&self, kernel: &'static Kernel, groups: usize, rows: usize) -> Launch<'_> {
+    fn launch(&self, kernel: &'static KernelSource, groups: usize, rows: usize) -> Launch<'_> {
         let ([down, across], mut launch) =
             (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
         launch.real(self.real).program(&self.code, 1 << PRODUCT).variant("FORM", self.form as u64);
@@ -122,7 +122,7 @@ pub fn convolve(
     op @ &Convolve { form, window, groups, .. }: &Convolve,
     call: Call,
 ) -> Result<()> {
-    let size @ [rows, columns, terms] =
+    let size @ [rows, columns, depth] =
         product_size(op, [&call.inputs[0], &call.inputs[1], &call.outputs[0]]);
     if via_gemm::convolution::suits(gpu, groups, size) {
         return via_gemm::convolution::run(gpu, op, size, call);
@@ -130,8 +130,8 @@ pub fn convolve(
     let (epilogue, ([a, b], ref output)) = (call.epilogue(), call.operands());
     let ([x, w, y], real) = (form.roles([a, b, output]).map(Input::shape), a.dtype().compute());
     let most_parts = if form == Convolution::Weights { ENOUGH_SUMS / output.len() } else { 1 };
-    let part_terms = terms.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_TERMS);
-    let (parts, is_narrow) = (terms.div_ceil(part_terms), columns <= NARROW);
+    let part_depth = depth.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_DEPTH);
+    let (parts, is_narrow) = (depth.div_ceil(part_depth), columns <= NARROW);
 
     let scratch = (parts > 1).then(|| gpu.scratch(parts * output.len(), real)).transpose()?;
     let target = match &scratch {
@@ -146,8 +146,8 @@ pub fn convolve(
         (target.clone(), output.shape()),
     )?;
     let mut launch = sliding.convolution(&CONVOLVE, w, groups, rows);
-    launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(terms);
-    launch.count("TERMS", terms).count("PARTS", parts).count("PART_TERMS", part_terms);
+    launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(depth);
+    launch.count("TERMS", depth).count("PARTS", parts).count("PART_TERMS", part_depth);
     match is_narrow {
         true => launch.run_threads(gpu, parts * output.len())?,
         false => launch.run(gpu, parts * groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE))?,

@@ -19,8 +19,8 @@ pub fn check(harness: &mut Harness) {
         // The encodings after `I8` share their row loops with the earlier encodings, so they need fewer batch shapes.
         for batch in &batches[..if encoding as u8 <= Encoding::I8 as u8 { 8 } else { 3 }] {
             let rows = harness.dice.pick(&[1, 15, 16, 17, 40, 70]);
-            let terms = harness.dice.pick(&[1usize, 33, 290, 600]).next_multiple_of(unit);
-            quantized(harness, encoding, batch, [rows, terms]);
+            let depth = harness.dice.pick(&[1usize, 33, 290, 600]).next_multiple_of(unit);
+            quantized(harness, encoding, batch, [rows, depth]);
         }
     }
     for encoding in [Encoding::F32, Encoding::F16, Encoding::BF16, Encoding::Q8_0] {
@@ -45,9 +45,9 @@ fn mixed(harness: &mut Harness, [m, n, k]: [usize; 3]) {
 /// With more than 72 rows, a GPU may round the input and the weights to bf16. So both hold only -127, 0 and 127, which
 /// are exact in bf16 and in int8.
 fn many_rows(harness: &mut Harness, encoding: Encoding) {
-    let (signs, terms) = (Values::Whole(-1, 2), 67usize.next_multiple_of(encoding.block_len()));
+    let (signs, depth) = (Values::Whole(-1, 2), 67usize.next_multiple_of(encoding.block_len()));
     let [x, weights] =
-        [&[3, 27, terms][..], &[37, terms]].map(|it| harness.input(it, DType::F32, signs));
+        [&[3, 27, depth][..], &[37, depth]].map(|it| harness.input(it, DType::F32, signs));
     let (y, has_tail) =
         (harness.output([3, 27, 37], DType::F32, Values::SMALL), harness.dice.below(2) == 0);
     harness.case(
@@ -67,13 +67,13 @@ fn quantized(
     harness: &mut Harness,
     encoding: Encoding,
     batch: &[usize],
-    size @ [rows, terms]: [usize; 2],
+    size @ [rows, depth]: [usize; 2],
 ) {
     let bytes = any_blocks(harness, encoding, size);
     let matrix = || Quantized::from_bytes(size, encoding, &bytes);
     let shape = |last: usize| Shape::of(batch.iter().copied().chain([last]));
     let (x, bias) = (
-        harness.input(shape(terms), DType::F32, Values::Moderate),
+        harness.input(shape(depth), DType::F32, Values::Moderate),
         harness.input([rows], DType::F32, Values::SMALL),
     );
     let dtype = harness.dice.pick(&[DType::F32, DType::F32, DType::BF16]);
@@ -97,7 +97,7 @@ fn quantized(
         );
     }
     let ids = harness.input(batch, DType::I32, Values::Whole(0, rows as i64));
-    let taken = harness.output(shape(terms), DType::F32, Values::SMALL);
+    let taken = harness.output(shape(depth), DType::F32, Values::SMALL);
     harness.case(
         format_args!("rows of {encoding}"),
         Match::Exact,
@@ -109,8 +109,8 @@ fn quantized(
 
 /// Generates encoded weights with random bits, except that the exponents are limited to keep a long sum near 1. The
 /// smallest scales are subnormal.
-fn any_blocks(harness: &mut Harness, encoding: Encoding, [rows, terms]: [usize; 2]) -> Vec<u8> {
-    let row_bytes = encoding.row_bytes(terms);
+fn any_blocks(harness: &mut Harness, encoding: Encoding, [rows, depth]: [usize; 2]) -> Vec<u8> {
+    let row_bytes = encoding.row_bytes(depth);
     let mut bytes = Vec::from_iter((0..rows * row_bytes).map(|_| harness.dice.bits() as u8));
     let scaled_alike = if encoding == Encoding::I8 { row_bytes } else { encoding.block_bytes() };
     for block in bytes.chunks_mut(scaled_alike) {

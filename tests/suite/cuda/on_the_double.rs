@@ -375,7 +375,7 @@ mod together {
         assert_error(
             Context::new(cuda(1)),
             ErrorKind::Device,
-            &["no NVRTC suits sm_10", "dropped this GPU"],
+            &["no NVRTC suits sm_10", "no longer supports this GPU"],
         );
         let refusal = on(&cuda(0), 1, || Ok(Blob::zeros([1 << 30], U8)));
         assert_error(refusal, ErrorKind::OutOfMemory, &["1073741824 bytes", "evict"]);

@@ -45,8 +45,8 @@ impl BlasLibrary {
 
 /// An owned version of [`Gemm`], with raw device addresses instead of borrows.
 #[derive(Clone, PartialEq)]
-pub struct Product {
-    pub form: Form,
+pub struct BlasGemm {
+    pub config: GemmConfig,
     addresses: [Address; 3],
     /// The bits of `alpha` and `beta`.
     scalars: [u64; 2],
@@ -54,15 +54,15 @@ pub struct Product {
 
 /// Everything that affects which kernels cuBLAS chooses for a GEMM.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct GemmConfig {
     size: [i32; 3],
     batch: i32,
     precision: Precision,
-    matrices: [MatrixForm; 3],
+    matrices: [MatrixConfig; 3],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct MatrixForm {
+struct MatrixConfig {
     dtype: DType,
     is_transposed: bool,
     leading: i32,
@@ -70,14 +70,14 @@ struct MatrixForm {
     misalignment: u8,
 }
 
-impl Product {
+impl BlasGemm {
     /// Returns `None` for a combination of dtypes that cuBLAS does not support.
-    pub fn of(gemm: &Gemm) -> Result<Option<Product>> {
+    pub fn of(gemm: &Gemm) -> Result<Option<BlasGemm>> {
         let [a, b, c] = &gemm.matrices;
         let offset = |matrix: &Matrix| (matrix.offset * matrix.dtype.size()) as Address;
         let start =
             |matrix: &Matrix| own(matrix.memory).map(|it: &Allocation| it.address + offset(matrix));
-        let matrices = gemm.matrices.each_ref().map(|matrix| MatrixForm {
+        let matrices = gemm.matrices.each_ref().map(|matrix| MatrixConfig {
             dtype: matrix.dtype,
             is_transposed: matrix.layout.is_transposed,
             leading: matrix.layout.leading,
@@ -85,8 +85,13 @@ impl Product {
             // Allocations start at multiples of 256.
             misalignment: offset(matrix) as u8,
         });
-        let product = Product {
-            form: Form { size: gemm.size, batch: gemm.batch, precision: gemm.precision, matrices },
+        let product = BlasGemm {
+            config: GemmConfig {
+                size: gemm.size,
+                batch: gemm.batch,
+                precision: gemm.precision,
+                matrices,
+            },
             addresses: [start(a)?, start(b)?, start(c)?],
             scalars: [gemm.alpha, gemm.beta].map(f64::to_bits),
         };
@@ -104,7 +109,9 @@ pub struct Blas {
 fn check(status: Status) -> Result<()> {
     match status {
         SUCCESS => Ok(()),
-        ALLOC_FAILED => Err(error!(OutOfMemory, "cuBLAS has no room: drop or `evict` some blobs")),
+        ALLOC_FAILED => {
+            Err(error!(OutOfMemory, "cuBLAS is out of memory: drop or `evict` some blobs"))
+        }
         _ => Err(error!(Device, "cuBLAS failed with status {status}")),
     }
 }
@@ -139,8 +146,8 @@ impl Blas {
     }
 
     /// Enqueues the GEMM. Returns false if cuBLAS does not support it.
-    pub fn multiply(&self, product: &Product) -> Result<bool> {
-        let Form { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.form;
+    pub fn multiply(&self, product: &BlasGemm) -> Result<bool> {
+        let GemmConfig { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.config;
         let (api, [at_a, at_b, at_c]) = (&self.library.api, product.addresses);
         let wide = product.scalars.map(f64::from_bits);
         let narrow = wide.map(|x| x as f32);
@@ -179,7 +186,7 @@ impl Blas {
     }
 }
 
-impl MatrixForm {
+impl MatrixConfig {
     /// The dtype as a `cudaDataType`.
     fn data_type(self) -> i32 {
         match self.dtype {

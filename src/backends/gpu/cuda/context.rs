@@ -26,20 +26,20 @@ const STICKY: [Status; 13] = [226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 
 /// The first sticky failure.
 static LOSS: OnceLock<String> = OnceLock::new();
 
-pub struct Started {
+pub struct LoadedDriver {
     api: DriverApi,
     pub version: Version,
     pub devices: usize,
 }
 
-pub struct Unstarted {
+pub struct InitFailure {
     pub reason: String,
     /// Whether a GPU may become usable once the problem is fixed.
     pub may_have_gpu: bool,
 }
 
-pub static DRIVER: LazyLock<Result<Started, Unstarted>> = LazyLock::new(|| {
-    let fault = |reason, may_have_gpu| Unstarted { reason, may_have_gpu };
+pub static DRIVER: LazyLock<Result<LoadedDriver, InitFailure>> = LazyLock::new(|| {
+    let fault = |reason, may_have_gpu| InitFailure { reason, may_have_gpu };
     refuse_after_fork().map_err(|error| fault(error.to_string(), false))?;
     let api = libraries::driver().map_err(|why| {
         let reason = format!("install NVIDIA's driver for CUDA 12 or later ({why})");
@@ -56,20 +56,21 @@ pub static DRIVER: LazyLock<Result<Started, Unstarted>> = LazyLock::new(|| {
     };
     if let Some(status) = statuses.into_iter().find(|&status| status != SUCCESS) {
         let name = name_of(&api, status);
-        let reason = format!("CUDA does not start ({name}): check that `nvidia-smi` shows a GPU");
+        let reason =
+            format!("CUDA failed to initialise ({name}): check that `nvidia-smi` shows a GPU");
         return Err(fault(reason, !NO_HARDWARE.contains(&status)));
     }
     let version = Version(version / 1000, version % 1000 / 10);
     match version.majors().next() {
-        Some(_) => Ok(Started { api, version, devices: devices as usize }),
+        Some(_) => Ok(LoadedDriver { api, version, devices: devices as usize }),
         None => {
             Err(fault(format!("the driver is for CUDA {version}: update it to 12 or later"), true))
         }
     }
 });
 
-pub fn driver() -> Result<&'static Started> {
-    DRIVER.as_ref().map_err(|unstarted| error!(Device, "{}", unstarted.reason))
+pub fn driver() -> Result<&'static LoadedDriver> {
+    DRIVER.as_ref().map_err(|init_failure| error!(Device, "{}", init_failure.reason))
 }
 
 /// Calls a driver function and checks its status. The caller's safety comment states why the arguments are valid.
@@ -96,7 +97,7 @@ fn failure(api: &DriverApi, function: &str, status: Status) -> Result<()> {
     if status == OUT_OF_MEMORY {
         Err(error!(
             OutOfMemory,
-            "the device has no room: drop or `evict` some blobs, or use smaller ones"
+            "the device is out of memory: drop or `evict` some blobs, or use smaller ones"
         ))
     } else if STICKY.contains(&status) {
         LOSS.get_or_init(|| what);

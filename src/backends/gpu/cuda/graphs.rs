@@ -27,10 +27,10 @@ const CAPTURE_THREAD_LOCAL: i32 = 1;
 
 /// A cache of graphs, least recently used first. The stream that owns it enters the CUDA context on its behalf.
 #[derive(Default)]
-pub struct Graphs(VecDeque<Known>);
+pub struct Graphs(VecDeque<CachedGraph>);
 
-struct Known {
-    form: u64,
+struct CachedGraph {
+    structure: u64,
     /// `None` until work of this structure has been seen twice. Holding the work keeps the graph's kernels loaded.
     graph: Option<(Executable, Vec<Work>)>,
 }
@@ -62,15 +62,18 @@ impl Graphs {
     /// that the structure is seen.
     fn visit(&mut self, work: &[Work]) -> Option<&mut Option<(Executable, Vec<Work>)>> {
         let mut hasher = DefaultHasher::new();
-        work.iter().for_each(|work| work.hash_form(&mut hasher));
-        let form = hasher.finish();
-        let known =
-            self.0.iter().rposition(|known| known.form == form).and_then(|at| self.0.remove(at));
+        work.iter().for_each(|work| work.hash_structure(&mut hasher));
+        let structure = hasher.finish();
+        let known = self
+            .0
+            .iter()
+            .rposition(|known| known.structure == structure)
+            .and_then(|at| self.0.remove(at));
         let is_known = known.is_some();
         if self.0.len() == MAX_GRAPHS {
             self.0.pop_front();
         }
-        self.0.push_back(known.unwrap_or(Known { form, graph: None }));
+        self.0.push_back(known.unwrap_or(CachedGraph { structure, graph: None }));
         self.0.back_mut().filter(|_| is_known).map(|known| &mut known.graph)
     }
 }

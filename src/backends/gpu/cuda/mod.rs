@@ -47,7 +47,9 @@ pub fn count() -> usize {
 
 /// Whether the machine appears to have an NVIDIA GPU, even if it cannot be used at the moment.
 pub fn has_gpu() -> bool {
-    DRIVER.as_ref().map_or_else(|unstarted| unstarted.may_have_gpu, |driver| driver.devices > 0)
+    DRIVER
+        .as_ref()
+        .map_or_else(|init_failure| init_failure.may_have_gpu, |driver| driver.devices > 0)
 }
 
 struct Cuda {
@@ -60,7 +62,7 @@ struct Cuda {
 
 fn connect(ordinal: usize) -> Result<Arc<dyn Driver>> {
     let (version, devices) = context::driver().map(|driver| (driver.version, driver.devices))?;
-    ensure!(ordinal < devices, Device, "CUDA has {devices} devices, which count from 0");
+    ensure!(ordinal < devices, Device, "CUDA has {devices} devices, numbered from 0");
     let (mut device, mut name, mut memory, [mut major, mut minor]) = (0, [0u8; 256], 0, [0; 2]);
     // SAFETY: the name buffer is at least as long as the length passed, and the driver checks the other arguments.
     unsafe {

@@ -71,7 +71,7 @@ impl Compiler {
             (_, Some(_)) => {
                 return Err("it predates the GPU, and its PTX needs a newer driver".into());
             }
-            (_, None) => return Err("it has dropped this GPU".into()),
+            (_, None) => return Err("it no longer supports this GPU".into()),
         };
         Ok(Compiler { api, path, version, target, disk: Disk::of_user() })
     }

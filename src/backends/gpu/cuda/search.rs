@@ -61,9 +61,9 @@ pub fn find<Api>(
 pub fn places() -> String {
     let roots = Vec::from_iter(roots().iter().map(|it| it.display().to_string())).join(", ");
     match own_roots() {
-        Some(_) => format!("It was looked for under {roots}, which {VARIABLE} names"),
+        Some(_) => format!("Searched under {roots}, as set by {VARIABLE}"),
         None => format!(
-            "It was looked for on the library path, and under {roots}. Set {VARIABLE} to look elsewhere"
+            "Searched the library path, and under {roots}. Set {VARIABLE} to search elsewhere"
         ),
     }
 }

@@ -11,13 +11,13 @@ use smallvec::SmallVec;
 
 use super::{
     api::RawStream,
-    blas::{Blas, BlasLibrary, Form, Product},
+    blas::{Blas, BlasGemm, BlasLibrary, GemmConfig},
     context::{Context, call},
     event::Event,
     graphs::Graphs,
     objects::{Allocation, Module},
     staging::Staging,
-    work::{self, Kernel, Work},
+    work::{self, LoadedKernel, Work},
 };
 use crate::{
     backends::gpu::{
@@ -28,7 +28,7 @@ use crate::{
 };
 
 const NON_BLOCKING: u32 = 1;
-const MAX_TAKEN_FORMS: usize = 4096;
+const MAX_ACCEPTED_CONFIGS: usize = 4096;
 
 pub struct CudaStream {
     context: Context,
@@ -50,7 +50,7 @@ struct State {
     failure: Option<Error>,
     /// The GEMM configurations that cuBLAS has accepted before. Only these can be deferred, since cuBLAS will not
     /// decline them.
-    taken: HashSet<Form>,
+    accepted: HashSet<GemmConfig>,
     graphs: Graphs,
 }
 
@@ -105,22 +105,23 @@ impl State {
         }
     }
 
-    fn multiply(&mut self, stream: RawStream, product: Product) -> Result<bool> {
-        if let Some(waiting) = self.waiting.as_mut().filter(|_| self.taken.contains(&product.form))
+    fn multiply(&mut self, stream: RawStream, product: BlasGemm) -> Result<bool> {
+        if let Some(waiting) =
+            self.waiting.as_mut().filter(|_| self.accepted.contains(&product.config))
         {
-            waiting.push(Work::Product(product));
+            waiting.push(Work::Gemm(product));
             return Ok(true);
         }
         self.issue_waiting(stream);
         self.failure.take().map_or(Ok(()), Err)?;
-        let is_taken = self.blas.as_ref().map_or(Ok(false), |blas| blas.multiply(&product))?;
-        if is_taken && self.waiting.is_some() {
-            if self.taken.len() == MAX_TAKEN_FORMS {
-                self.taken.clear();
+        let is_accepted = self.blas.as_ref().map_or(Ok(false), |blas| blas.multiply(&product))?;
+        if is_accepted && self.waiting.is_some() {
+            if self.accepted.len() == MAX_ACCEPTED_CONFIGS {
+                self.accepted.clear();
             }
-            self.taken.insert(product.form);
+            self.accepted.insert(product.config);
         }
-        Ok(is_taken)
+        Ok(is_accepted)
     }
 }
 
@@ -153,7 +154,7 @@ impl Stream for CudaStream {
         arguments.extend_from_slice(words);
         let module = kernel.downcast::<Module>().map_err(|_| foreign())?;
         if let Some(waiting) = &mut lock(&self.state).waiting {
-            let (kernel, arguments) = (Kernel(module), arguments[..].into());
+            let (kernel, arguments) = (LoadedKernel(module), arguments[..].into());
             waiting.push(Work::Launch { kernel, groups, arguments });
             return Ok(());
         }
@@ -167,8 +168,12 @@ impl Stream for CudaStream {
             state.blas = Some(Blas::new(&self.library, self.context, self.raw, self.uses_graphs)?);
         }
         for (index, gemm) in gemms.iter().enumerate() {
-            if !Product::of(gemm)?.map_or(Ok(false), |it| state.multiply(self.raw, it))? {
-                ensure!(index == 0, Device, "cuBLAS has taken only a part of a batch");
+            if !BlasGemm::of(gemm)?.map_or(Ok(false), |it| state.multiply(self.raw, it))? {
+                ensure!(
+                    index == 0,
+                    Device,
+                    "cuBLAS accepted only part of a batch of matrix products"
+                );
                 return Ok(false);
             }
         }

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     api::{RawFunction, RawStream},
-    blas::{Blas, Product},
+    blas::{Blas, BlasGemm},
     context::call,
     objects::Module,
 };
@@ -22,18 +22,18 @@ use crate::{
 #[derive(PartialEq)]
 pub enum Work {
     Launch {
-        kernel: Kernel,
+        kernel: LoadedKernel,
         groups: u32,
         arguments: Box<[u64]>,
     },
     /// A GEMM whose configuration cuBLAS has accepted before.
-    Product(Product),
+    Gemm(BlasGemm),
 }
 
-pub struct Kernel(pub Arc<Module>);
+pub struct LoadedKernel(pub Arc<Module>);
 
-impl PartialEq for Kernel {
-    fn eq(&self, other: &Kernel) -> bool {
+impl PartialEq for LoadedKernel {
+    fn eq(&self, other: &LoadedKernel) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
@@ -44,19 +44,23 @@ impl Work {
             Work::Launch { kernel, groups, arguments } => {
                 launch(stream, kernel.0.function, *groups, arguments)
             }
-            Work::Product(product) => {
-                let is_taken = blas.map_or(Ok(false), |blas| blas.multiply(product))?;
-                ensure!(is_taken, Device, "cuBLAS declines a product that it has taken before");
+            Work::Gemm(product) => {
+                let is_accepted = blas.map_or(Ok(false), |blas| blas.multiply(product))?;
+                ensure!(
+                    is_accepted,
+                    Device,
+                    "cuBLAS rejected a matrix product that it had accepted before"
+                );
                 Ok(())
             }
         }
     }
 
     /// Hashes the structure of the work: everything except the addresses and scalars, which a graph update can change.
-    pub fn hash_form(&self, hasher: &mut impl Hasher) {
+    pub fn hash_structure(&self, hasher: &mut impl Hasher) {
         match self {
             Work::Launch { kernel, groups, .. } => (kernel.0.function, groups).hash(hasher),
-            Work::Product(product) => product.form.hash(hasher),
+            Work::Gemm(product) => product.config.hash(hasher),
         }
     }
 }

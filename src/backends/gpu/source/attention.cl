@@ -11,10 +11,10 @@
 // A masked key has weight 0, and must not affect any result, even if it holds infinity or NaN. So a thread that loads a
 // non-finite value sets a flag for the work-group, which from then on skips every multiplication that has a zero
 // operand. The flag is the padding word at the end of the K blocks, which `over_row` does not overwrite.
-#define MARK(slabs) (slabs)[2 * DEPTH * PITCH - 1]
+#define MARK(k_blocks) (k_blocks)[2 * DEPTH * PITCH - 1]
 
-INLINE real noted(LOCAL real* slabs, real value) {
-    if (!isfinite(value)) MARK(slabs) = 1;
+INLINE real noted(LOCAL real* k_blocks, real value) {
+    if (!isfinite(value)) MARK(k_blocks) = 1;
     return value;
 }
 
@@ -50,16 +50,16 @@ INLINE void dot_rows(const Call* call, LOCAL real* a, Head head, int own, u64 to
 // Adds to `sums` the matrix product of a tile of `weights` and the operand's tile at row `top` and column `left`.
 INLINE void add_weighted(const Call* call, LOCAL real* a, Head head, const real* weights, int operand,
                          u64 top, u64 left, real* sums) {
-    UNROLL for (int slab = 0; slab < SIDE / DEPTH; slab++) {
+    UNROLL for (int k_block = 0; k_block < SIDE / DEPTH; k_block++) {
         BARRIER();
-        UNROLL for (int sum = slab; sum < 16; sum += 4) a[COLUMN_OF(0) * PITCH + ROW_OF(sum)] = noted(a, weights[sum]);
-        FILL_SLAB(a + DEPTH * PITCH, false, noted(a, element(call, operand, head, top + slab * DEPTH + term, left + line)))
+        UNROLL for (int sum = k_block; sum < 16; sum += 4) a[COLUMN_OF(0) * PITCH + ROW_OF(sum)] = noted(a, weights[sum]);
+        FILL_SLAB(a + DEPTH * PITCH, false, noted(a, element(call, operand, head, top + k_block * DEPTH + term, left + line)))
         BARRIER();
         add_with_care(a, sums);
     }
 }
 
-INLINE void store_square(const Call* call, int operand, Head head, u64 top, u64 left, u64 width, const real* sums) {
+INLINE void store_tile(const Call* call, int operand, Head head, u64 top, u64 left, u64 width, const real* sums) {
     EACH_SUM {
         u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
         if (row >= OWN_ROWS || column >= width) continue;
@@ -68,15 +68,15 @@ INLINE void store_square(const Call* call, int operand, Head head, u64 top, u64 
 }
 
 // Sets the work-group's flag if its tile of an output holds infinity or NaN.
-INLINE void note_square(const Call* call, LOCAL real* slabs, int operand, Head head, u64 top, u64 left, u64 width) {
+INLINE void note_tile(const Call* call, LOCAL real* k_blocks, int operand, Head head, u64 top, u64 left, u64 width) {
     for (int sum = 0; sum < 16; sum++) {
         u64 row = top + ROW_OF(sum), column = left + COLUMN_OF(sum);
-        if (row < OWN_ROWS && column < width) noted(slabs, R(real)(load(call, operand, place_in(call, operand, head, row, column))));
+        if (row < OWN_ROWS && column < width) noted(k_blocks, R(real)(load(call, operand, place_in(call, operand, head, row, column))));
     }
 }
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    LOCAL real* slabs = (LOCAL real*)shared;
+    LOCAL real* k_blocks = (LOCAL real*)shared;
     u64 down = (OWN_ROWS + SIDE - 1) / SIDE, heads = OWNS_KEYS ? KEY_HEADS : KEY_HEADS * SHARING;
     u64 strip = divide(call, GROUP, ACROSS), plane = divide(call, strip, down);
     u64 top = (strip - plane * down) * SIDE, left = (GROUP - strip * ACROSS) * SIDE;
@@ -88,21 +88,21 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (IS_CAUSAL && OWNS_KEYS && top + QUERY_COUNT > KEY_COUNT) start = top + QUERY_COUNT - KEY_COUNT;
     if (IS_CAUSAL && !OWNS_KEYS && top + SIDE < QUERY_COUNT) end = reach > QUERY_COUNT ? reach - QUERY_COUNT : 0;
 
-    if (THREAD == 0) MARK(slabs) = 0;
+    if (THREAD == 0) MARK(k_blocks) = 0;
 #if REDOES
     // GEMMs have already computed the outputs, so recompute only the tiles that hold infinity or NaN.
     BARRIER();
-    note_square(call, slabs, OUTPUT, head, top, left, STAGE == Results ? VALUE_WIDTH : WIDTH);
-    if (OWNS_KEYS) note_square(call, slabs, OF_VALUES, head, top, left, VALUE_WIDTH);
+    note_tile(call, k_blocks, OUTPUT, head, top, left, STAGE == Results ? VALUE_WIDTH : WIDTH);
+    if (OWNS_KEYS) note_tile(call, k_blocks, OF_VALUES, head, top, left, VALUE_WIDTH);
     BARRIER();
-    if (MARK(slabs) == 0) return;
+    if (MARK(k_blocks) == 0) return;
 #endif
     real sums[16], scores[16];
 #if STAGE == Results
     real greatest[4], totals[4];
     EACH_SUM sums[sum] = totals[sum / 4] = 0, greatest[sum / 4] = NOTHING;
     for (u64 first = start; first < end; first += SIDE) {
-        dot_rows(call, slabs, head, QUERIES, top, KEYS, first, WIDTH, scores);
+        dot_rows(call, k_blocks, head, QUERIES, top, KEYS, first, WIDTH, scores);
         EACH_SUM scores[sum] = scored(call, head, top + ROW_OF(sum), first + COLUMN_OF(sum), scores[sum]);
         UNROLL for (int row = 0; row < 4; row++) {
             real* own = scores + 4 * row;
@@ -116,7 +116,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
             }
         }
         EACH_SUM scores[sum] = dropped(call, head, top + ROW_OF(sum), first + COLUMN_OF(sum), scores[sum]);
-        add_weighted(call, slabs, head, scores, VALUES, first, left, sums);
+        add_weighted(call, k_blocks, head, scores, VALUES, first, left, sums);
     }
     UNROLL for (int row = 0; row < 4; row++) {
         real total = over_row(call, shared, totals[row], true), factor = total == 0 ? C(0.0) : 1 / total;
@@ -124,28 +124,28 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         u64 query = top + ROW_OF(4 * row);
         if (left + COLUMN_OF(0) == 0 && query < QUERY_COUNT) keep(call, head, query, greatest[row], total);
     }
-    store_square(call, OUTPUT, head, top, left, VALUE_WIDTH, sums);
+    store_tile(call, OUTPUT, head, top, left, VALUE_WIDTH, sums);
 #else
-    real slopes[16], of_values[16];
+    real grads[16], of_values[16];
     EACH_SUM sums[sum] = of_values[sum] = 0;
     for (u64 sharer = 0; sharer < (OWNS_KEYS ? SHARING : 1); sharer++) {
         if (OWNS_KEYS) head.head = head.key_head * SHARING + sharer;
         for (u64 first = start; first < end; first += SIDE) {
-            dot_rows(call, slabs, head, OWNS_KEYS ? KEYS : QUERIES, top, OWNS_KEYS ? QUERIES : KEYS, first, WIDTH, scores);
-            dot_rows(call, slabs, head, OWNS_KEYS ? VALUES : UPSTREAM, top, OWNS_KEYS ? UPSTREAM : VALUES, first, VALUE_WIDTH, slopes);
+            dot_rows(call, k_blocks, head, OWNS_KEYS ? KEYS : QUERIES, top, OWNS_KEYS ? QUERIES : KEYS, first, WIDTH, scores);
+            dot_rows(call, k_blocks, head, OWNS_KEYS ? VALUES : UPSTREAM, top, OWNS_KEYS ? UPSTREAM : VALUES, first, VALUE_WIDTH, grads);
             EACH_SUM {
                 u64 row = top + ROW_OF(sum), column = first + COLUMN_OF(sum), query = OWNS_KEYS ? column : row;
                 u64 key = OWNS_KEYS ? row : column;
                 scores[sum] = scored(call, head, query, key, scores[sum]);
-                through_softmax(call, head, query, key, scores + sum, slopes + sum);
+                through_softmax(call, head, query, key, scores + sum, grads + sum);
             }
-            add_weighted(call, slabs, head, slopes, OWNS_KEYS ? QUERIES : KEYS, first, left, sums);
+            add_weighted(call, k_blocks, head, grads, OWNS_KEYS ? QUERIES : KEYS, first, left, sums);
 #if OWNS_KEYS
-            add_weighted(call, slabs, head, scores, UPSTREAM, first, left, of_values);
+            add_weighted(call, k_blocks, head, scores, UPSTREAM, first, left, of_values);
 #endif
         }
     }
-    store_square(call, OUTPUT, head, top, left, WIDTH, sums);
-    if (OWNS_KEYS) store_square(call, OF_VALUES, head, top, left, VALUE_WIDTH, of_values);
+    store_tile(call, OUTPUT, head, top, left, WIDTH, sums);
+    if (OWNS_KEYS) store_tile(call, OF_VALUES, head, top, left, VALUE_WIDTH, of_values);
 #endif
 }

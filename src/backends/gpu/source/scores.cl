@@ -63,11 +63,11 @@ INLINE void keep(const Call* call, Head head, u64 query, real greatest, real tot
 
 // The softmax backward pass for one score. Replaces `score` with its attention weight, and replaces `grad`, the
 // gradient of that weight, with the gradient of the query-key dot product.
-INLINE void through_softmax(const Call* call, Head head, u64 query, u64 key, real* score, real* slope) {
+INLINE void through_softmax(const Call* call, Head head, u64 query, u64 key, real* score, real* grad) {
     real weight = exp(*score - element(call, KEPT, head, query, 0)) * element(call, KEPT, head, query, 1);
     weight = *score == NOTHING ? C(0.0) : weight;
-    real centred = dropped(call, head, query, key, *slope) - element(call, DOTS, head, query, 0);
-    *slope = R(mul_or_zero)(weight, centred) * R(real)(SCALE);
+    real centred = dropped(call, head, query, key, *grad) - element(call, DOTS, head, query, 0);
+    *grad = R(mul_or_zero)(weight, centred) * R(real)(SCALE);
     *score = dropped(call, head, query, key, weight);
 }
 

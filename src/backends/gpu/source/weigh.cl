@@ -30,10 +30,10 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     if (MEMBER == 0 && keys > 0) keep(call, head, query, greatest, total);
 #else
     EACH_KEY {
-        real weight = SCORE, slope = R(real)(load(call, UPSTREAM_PRODUCTS, start + key));
-        through_softmax(call, head, query, key, &weight, &slope);
+        real weight = SCORE, grad = R(real)(load(call, UPSTREAM_PRODUCTS, start + key));
+        through_softmax(call, head, query, key, &weight, &grad);
         store(call, WEIGHTS, start + key, R(value)(weight));
-        store(call, SLOPES, start + key, R(value)(slope));
+        store(call, SLOPES, start + key, R(value)(grad));
     }
 #endif
 }

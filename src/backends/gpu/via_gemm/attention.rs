@@ -10,7 +10,7 @@ use crate::{
     backends::{
         gpu::{
             Gpu,
-            attention::{self, Arranged},
+            attention::{self, AttentionOperands},
             axes::Operand,
             catalogue::WEIGH,
             code::Code,
@@ -93,12 +93,12 @@ pub fn backward(
         [plan.scores(narrow)?, plan.scores(narrow)?, plan.scores(wide)?, plan.scores(wide)?];
     plan.for_each_piece(|piece| {
         let scratch = scratch.each_ref().map(|it| piece.scores(it));
-        let [weights, slopes, products, upstream_products] = scratch.clone();
+        let [weights, score_grads, products, upstream_products] = scratch.clone();
         piece.dot_rows([&q, &k], &products)?;
         piece.dot_rows([&upstream, &v], &upstream_products)?;
         piece.weigh(Stage::OfQueries, scratch, kept, more)?;
-        piece.over_keys(slopes.clone(), &k, &dq)?;
-        piece.over_queries(slopes, &q, &dk)?;
+        piece.over_keys(score_grads.clone(), &k, &dq)?;
+        piece.over_queries(score_grads, &q, &dk)?;
         piece.over_queries(weights, &upstream, &dv)
     })?;
     [dq, dk, dv].iter().zip(gradients).try_for_each(|(sums, gradient)| {
@@ -153,7 +153,7 @@ impl<'a> Plan<'a> {
         // TF32 represents every `f16` exactly, and has the range that small gradients need.
         let (dtype, precision) = match own {
             DType::F16 => (DType::F32, Precision::Tf32),
-            _ => (gpu.factor_dtype(own, precision), precision),
+            _ => (gpu.operand_dtype(own, precision), precision),
         };
         let (sharing, pitch) = (q[1] / k[1], k[2].next_multiple_of(ALIGNMENT));
         let rows = gpu.piece_len() / (sharing * pitch);
@@ -273,10 +273,11 @@ impl Piece<'_> {
         kept: &Operand,
         more: &[Operand],
     ) -> Result<()> {
-        let (plan, [weights, slopes, products, upstream_products]) = (self.plan, scratch);
-        let mut operands = attention::operands(plan.call, [weights, slopes, kept.clone()], more)?;
+        let (plan, [weights, score_grads, products, upstream_products]) = (self.plan, scratch);
+        let mut operands =
+            attention::operands(plan.call, [weights, score_grads, kept.clone()], more)?;
         (operands[3], operands[4]) = (products, upstream_products);
-        Arranged::new(plan.call, operands)
+        AttentionOperands::new(plan.call, operands)
             .launch(&WEIGH, stage)
             .variant("SPAN", SPAN as u64)
             .count("FIRST_PLANE", self.planes.start)

@@ -26,21 +26,21 @@ pub fn suits(gpu: &Gpu, groups: usize, size @ [_, columns, _]: [usize; 3]) -> bo
 pub fn run(
     gpu: &Gpu,
     &Convolve { form, window, .. }: &Convolve,
-    [rows, columns, terms]: [usize; 3],
+    [rows, columns, k]: [usize; 3],
     call: Call,
 ) -> Result<()> {
     let (precision, epilogue, ([a, b], ref output)) =
         (call.precision, call.epilogue(), call.operands());
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (real, is_weights) = (a.dtype().compute(), form == Convolution::Weights);
-    let dtype = gpu.factor_dtype(if a.dtype() == b.dtype() { a.dtype() } else { real }, precision);
+    let dtype = gpu.operand_dtype(if a.dtype() == b.dtype() { a.dtype() } else { real }, precision);
     // Only the number of positions grows with the batch, so only that dimension is split into pieces.
     let most = |len: usize| (4 * gpu.piece_len() / len).max(1);
     let [height, depth] = match is_weights {
-        true => [rows, most(rows.max(columns)).min(terms)],
-        false => [most(terms).min(rows), terms],
+        true => [rows, most(rows.max(columns)).min(k)],
+        false => [most(k).min(rows), k],
     };
-    let as_stored = |lines, terms| if is_weights { [terms, lines] } else { [lines, terms] };
+    let as_stored = |lines, k| if is_weights { [k, lines] } else { [lines, k] };
     let room = |lines: usize| {
         let [down, across]: [usize; 2] = as_stored(lines, depth);
         gpu.scratch(down * across.next_multiple_of(ALIGNMENT), dtype)
@@ -49,16 +49,16 @@ pub fn run(
 
     // Unfolds part of the left (0) or right (1) operand, as a matrix of `lines` by `k_range`. A line is a row of the
     // left operand or a column of the right operand.
-    let unfold = |factor: usize, lines: Range<usize>, terms: &Range<usize>| -> Result<Operand> {
+    let unfold = |side: usize, lines: Range<usize>, k_range: &Range<usize>| -> Result<Operand> {
         let (buffer, [down, across]): (&Buffer, _) =
-            (&buffers[factor], as_stored(lines.len(), terms.len()));
+            (&buffers[side], as_stored(lines.len(), k_range.len()));
         let (matrix, pitch) =
             (Operand::dense(buffer, dtype, &[]), across.next_multiple_of(ALIGNMENT));
         Sliding::new(form, window.tracks(x, y), [a, b], None, (matrix.clone(), output.shape()))?
             .convolution(&UNFOLD, w, 1, rows)
-            .constant("IS_LEFT", factor == 0)
+            .constant("IS_LEFT", side == 0)
             .count("FIRST_LINE", lines.start)
-            .count("FIRST_TERM", terms.start)
+            .count("FIRST_TERM", k_range.start)
             .count("MATRIX_ROWS", down)
             .count("MATRIX_COLUMNS", across)
             .count("MATRIX_PITCH", pitch)
@@ -75,12 +75,13 @@ pub fn run(
     };
     with_sums(gpu, (output, epilogue), real, &strides.map(|it| it as isize), |sums| {
         let sums = sums.with_strides(&[columns as isize, 1]);
-        for terms in pieces(terms, depth) {
-            let right = unfold(1, 0..columns, &terms)?.t();
+        for k_range in pieces(k, depth) {
+            let right = unfold(1, 0..columns, &k_range)?.t();
             for rows in pieces(rows, height) {
-                let (shape, sums) = ([rows.len(), columns, terms.len()], sums.from(0, rows.start));
-                let factors = [unfold(0, rows, &terms)?, right.clone()];
-                matmul::plain(gpu, factors, &sums, &shape, terms.start > 0, precision)?;
+                let (shape, sums) =
+                    ([rows.len(), columns, k_range.len()], sums.from(0, rows.start));
+                let factors = [unfold(0, rows, &k_range)?, right.clone()];
+                matmul::plain(gpu, factors, &sums, &shape, k_range.start > 0, precision)?;
             }
         }
         Ok(())

@@ -23,12 +23,12 @@ pub fn suits(gpu: &Gpu, rows: usize) -> bool {
 pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     let (precision, epilogue, ([x, panels], output)) =
         (call.precision, call.epilogue(), call.operands());
-    let (rows, columns, terms) = (x.len() / op.terms, op.rows, op.terms);
+    let (rows, columns, depth) = (x.len() / op.terms, op.rows, op.terms);
     // For block encodings bf16 is acceptable: the quantised kernel would round `x` to int8, which loses more accuracy.
     let own_dtype = if op.encoding.has_blocks() { DType::BF16 } else { DType::F32 };
-    let dtype = gpu.factor_dtype(own_dtype, precision);
-    let band = (4 * gpu.piece_len()).div_ceil(terms).next_multiple_of(PANEL).min(columns);
-    let (left, right) = (gpu.scratch(x.len(), dtype)?, gpu.scratch(band * terms, dtype)?);
+    let dtype = gpu.operand_dtype(own_dtype, precision);
+    let band = (4 * gpu.piece_len()).div_ceil(depth).next_multiple_of(PANEL).min(columns);
+    let (left, right) = (gpu.scratch(x.len(), dtype)?, gpu.scratch(band * depth, dtype)?);
     let copy = [Operand::dense(&left, dtype, x.shape()), Operand::of(x)?];
     eval::run(gpu, &Code::copy(DType::F32), &copy, x.shape())?;
 
@@ -38,7 +38,7 @@ pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
         pieces(columns, band).try_for_each(|band| {
             let (part, weights) = (
                 Linear { rows: band.len(), ..*op },
-                Operand::dense(&right, dtype, &[terms, band.len()]),
+                Operand::dense(&right, dtype, &[depth, band.len()]),
             );
             quantized::expand(
                 gpu,
@@ -46,8 +46,8 @@ pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
                 Operand::of(panels)?.from(0, band.start / PANEL),
                 &weights,
             )?;
-            let factors = [Operand::dense(&left, dtype, &[rows, terms]), weights];
-            let shape = [rows, band.len(), terms];
+            let factors = [Operand::dense(&left, dtype, &[rows, depth]), weights];
+            let shape = [rows, band.len(), depth];
             matmul::plain(gpu, factors, &sums.from(1, band.start), &shape, false, precision)
         })
     })

@@ -38,7 +38,7 @@ impl Gpu {
     }
 
     /// The dtype in which an operand of `dtype` is laid out for the GEMM.
-    fn factor_dtype(&self, dtype: DType, precision: Precision) -> DType {
+    fn operand_dtype(&self, dtype: DType, precision: Precision) -> DType {
         let may_be_bf16 = dtype == DType::BF16 || dtype == DType::F32 && precision.allows_bf16();
         match (may_be_bf16, self.queue.hardware.driver.properties().has_bf16) {
             (true, true) => DType::BF16,
