@@ -1,9 +1,9 @@
-//! Attention and its gradients.
+//! Launches the attention kernels, forward and backward.
 
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
-    catalogue::{ATTENTION, FEW_QUERIES, Kernel},
+    catalogue::{ATTENTION, FEW_QUERIES, KernelSource},
     code::{self, Code},
     few_queries::FewQueries,
     launch::Launch,
@@ -19,7 +19,7 @@ use crate::{
     table::{Arg, Call, Input, Op, Step},
 };
 
-/// Up to this many queries of a head, a square of 64 rows would be nearly empty.
+/// With at most this many queries per head, a tile of 64 rows would be nearly empty, so `few_queries` is used.
 pub const FEW: usize = 4;
 
 pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
         };
         return sizes.run(gpu, &|scratch, run| {
             let first = [results.clone(), scratch.unwrap_or_else(|| results.clone()), kept.clone()];
-            run(&mut Arranged::new(attended, operands(attended, first, &[])?)
+            run(&mut AttentionOperands::new(attended, operands(attended, first, &[])?)
                 .launch(&FEW_QUERIES, Stage::Results))
         });
     }
@@ -43,7 +43,7 @@ pub fn forward(gpu: &Gpu, attention: &Attention, call: Call) -> Result<()> {
     if redoes {
         via_gemm::attention::forward(gpu, attended, call.precision, [&results, &kept])?;
     }
-    by_squares(gpu, attended, (Stage::Results, redoes), [results.clone(), results, kept], &[])
+    by_tiles(gpu, attended, (Stage::Results, redoes), [results.clone(), results, kept], &[])
 }
 
 pub fn backward(
@@ -75,19 +75,21 @@ pub fn backward(
         via_gemm::attention::backward(gpu, call, precision, &gradients, &kept, &more)?;
     }
     let [dq, dk, dv] = gradients;
-    by_squares(gpu, call, (Stage::OfQueries, redoes), [dq.clone(), dq, kept.clone()], &more)?;
-    by_squares(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
+    by_tiles(gpu, call, (Stage::OfQueries, redoes), [dq.clone(), dq, kept.clone()], &more)?;
+    by_tiles(gpu, call, (Stage::OfKeys, redoes), [dk, dv, kept], &more)
 }
 
-/// An operand that has its heads after its positions, as the kernels see it.
+/// Swaps an operand from `(batch, positions, heads, ..)` to the `(batch, heads, positions, ..)` order that the kernels
+/// use.
 fn by_heads<'a>(input: &'a Input) -> Result<Operand<'a>> {
     let mut operand = Operand::of(input)?;
     operand.strides.swap(1, 2);
     Ok(operand)
 }
 
-/// If it `redoes`, the outputs are already there, and it computes only the squares that are not finite.
-fn by_squares<'a>(
+/// Runs the tiled attention kernel. If `redoes` is set, the outputs have already been computed, and the kernel
+/// recomputes only the tiles that hold infinity or NaN.
+fn by_tiles<'a>(
     gpu: &Gpu,
     call: &'a Attended,
     (stage, redoes): (Stage, bool),
@@ -100,7 +102,7 @@ fn by_squares<'a>(
         Stage::OfQueries => (q, q[3]),
         Stage::OfKeys => (v, q[3].max(v[3])),
     };
-    Arranged::new(call, operands(call, first, last)?)
+    AttentionOperands::new(call, operands(call, first, last)?)
         .launch(&ATTENTION, stage)
         .variant("SPAN", 16)
         .variant("REDOES", redoes.into())
@@ -108,7 +110,7 @@ fn by_squares<'a>(
         .run(gpu, own[0] * own[1] * own[2].div_ceil(SIDE) * columns.div_ceil(SIDE))
 }
 
-/// In the order of `source/scores.cl`, with the call's inputs between the `first` and the `last`.
+/// Lists the operands in the order that `source/scores.cl` expects: `first`, then the call's inputs, then `last`.
 pub fn operands<'a>(
     call: &'a Attended,
     first: [Operand<'a>; 3],
@@ -123,23 +125,23 @@ pub fn operands<'a>(
         .collect()
 }
 
-/// What `source/scores.cl` reads.
-pub struct Arranged<'a> {
+/// The operands, axis sets and settings that `source/scores.cl` reads.
+pub struct AttentionOperands<'a> {
     call: &'a Attended<'a>,
     operands: Operands<'a>,
     sets: [Axes; 4],
 }
 
-impl<'a> Arranged<'a> {
+impl<'a> AttentionOperands<'a> {
     pub fn new(call: &'a Attended<'a>, operands: Operands<'a>) -> Self {
         let [q, v] = [call.queries, &call.values].map(Input::shape);
         let sets = std::array::from_fn(|axis| {
             Axis::of(&operands, axis, [q[0], q[1], q[2], v[2]][axis]).into()
         });
-        Arranged { call, operands, sets }
+        AttentionOperands { call, operands, sets }
     }
 
-    pub fn launch(&self, kernel: &'static Kernel, stage: Stage) -> Launch<'_> {
+    pub fn launch(&self, kernel: &'static KernelSource, stage: Stage) -> Launch<'_> {
         let (call, mut launch) = (self.call, Launch::new(kernel, &self.operands, &self.sets));
         let ([q, v], real) =
             ([call.queries, &call.values].map(Input::shape), call.queries.dtype().compute());

@@ -1,4 +1,4 @@
-//! Softmax, the norms, their gradients, and the losses.
+//! Launches the row-wise kernel: softmax, the norms, their gradients, and the losses.
 
 use super::{
     Gpu,
@@ -8,7 +8,7 @@ use super::{
     eval,
     launch::Launch,
     reduce::Fold,
-    source::{Sweep, Task},
+    source::{RowOp, Sweep},
     teams::{SHARE, Teams},
 };
 use crate::{
@@ -17,25 +17,25 @@ use crate::{
     table::{Arg, Call, Input, Op, Output, Step},
 };
 
-/// With fewer groups than this, long rows are split until there are so many. It is not asked of the
-/// device, so that the bits follow the shape alone.
+/// With fewer work-groups than this, long rows are split to reach this number. It is a constant rather than a device
+/// query, so that the bits of a result depend only on the shape.
 const ENOUGH_GROUPS: usize = 512;
 
 struct Rows<'a> {
-    task: Task,
+    task: RowOp,
     axis: usize,
     source: &'a Input<'a>,
     output: Option<&'a Output<'a>>,
     eps: f64,
     centres: bool,
-    /// The gradient that a backward task starts from.
+    /// The upstream gradient of a backward operation.
     upstream: Option<&'a Input<'a>>,
     targets: Option<&'a Targets<'a>>,
 }
 
 impl<'a> Rows<'a> {
-    /// Without a `source` it reads the output.
-    fn new(task: Task, axis: usize, source: Option<&'a Input>, output: &'a Output) -> Self {
+    /// Without a `source`, the operation runs in place on the output.
+    fn new(task: RowOp, axis: usize, source: Option<&'a Input>, output: &'a Output) -> Self {
         Rows {
             task,
             axis,
@@ -48,8 +48,8 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// The call's first input is the gradient, and its last holds the values.
-    fn backward(task: Task, axis: usize, call: &'a Call) -> Self {
+    /// The call's first input is the upstream gradient, and its last input holds the values from the forward pass.
+    fn backward(task: RowOp, axis: usize, call: &'a Call) -> Self {
         let output = &call.outputs[0];
         Rows {
             upstream: call.source().or(Some(output)),
@@ -57,24 +57,24 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Those before the results.
+    /// The passes over a row that come before the final pass, which writes the results.
     fn sweeps(&self) -> &'static [Sweep] {
         use Sweep::*;
         match (self.task, self.centres) {
-            (Task::Softmax, _) => &[Greatest, Exponentials],
-            (Task::LogSoftmax, _) => &[Greatest, Ties, Exponentials],
-            (Task::CrossEntropy, _) => &[Greatest, Ties, Gaps, Exponentials],
-            (Task::Normalize, true) => &[Largest, Sum, Residues, Squares],
-            (Task::Normalize, false) => &[Largest, Squares],
-            (Task::NormBackward, true) => &[Largest, Sum, Residues, Squares, Slopes, Products],
-            (Task::NormBackward, false) => &[Largest, Squares, Products],
-            (Task::SoftmaxBackward, _) => &[Products],
-            (Task::LogSoftmaxBackward, _) => &[Slopes],
-            (Task::SoftmaxGrad, _) => &[],
+            (RowOp::Softmax, _) => &[Greatest, Exponentials],
+            (RowOp::LogSoftmax, _) => &[Greatest, Ties, Exponentials],
+            (RowOp::CrossEntropy, _) => &[Greatest, Ties, Gaps, Exponentials],
+            (RowOp::Normalize, true) => &[Largest, Sum, Residues, Squares],
+            (RowOp::Normalize, false) => &[Largest, Squares],
+            (RowOp::NormBackward, true) => &[Largest, Sum, Residues, Squares, Slopes, Products],
+            (RowOp::NormBackward, false) => &[Largest, Squares, Products],
+            (RowOp::SoftmaxBackward, _) => &[Products],
+            (RowOp::LogSoftmaxBackward, _) => &[Slopes],
+            (RowOp::SoftmaxGrad, _) => &[],
         }
     }
 
-    /// `scratch` is for cross-entropy: each row's loss, and the count of the rows that are not ignored.
+    /// `scratch` is used only by cross-entropy. It holds each row's loss, and the number of rows that are not ignored.
     fn run(&self, gpu: &Gpu, scratch: &[Operand<'a>]) -> Result<()> {
         let (shape, dtype) = (self.source.shape(), self.source.dtype());
         let mut operands = Operand::all(self.source, &[])?;
@@ -140,7 +140,7 @@ impl<'a> Rows<'a> {
 }
 
 pub fn softmax(gpu: &Gpu, &Softmax { axis, log }: &Softmax, call: Call) -> Result<()> {
-    let task = if log { Task::LogSoftmax } else { Task::Softmax };
+    let task = if log { RowOp::LogSoftmax } else { RowOp::Softmax };
     Rows::new(task, axis, call.source(), &call.outputs[0]).run(gpu, &[])
 }
 
@@ -149,32 +149,32 @@ pub fn softmax_backward(
     &SoftmaxBackward { axis, log }: &SoftmaxBackward,
     call: Call,
 ) -> Result<()> {
-    let task = if log { Task::LogSoftmaxBackward } else { Task::SoftmaxBackward };
+    let task = if log { RowOp::LogSoftmaxBackward } else { RowOp::SoftmaxBackward };
     Rows::backward(task, axis, &call).run(gpu, &[])
 }
 
 pub fn norm(gpu: &Gpu, &Norm { eps, centres }: &Norm, call: Call) -> Result<()> {
     let last = call.outputs.shape().len() - 1;
-    Rows { eps, centres, ..Rows::new(Task::Normalize, last, call.source(), &call.outputs[0]) }
+    Rows { eps, centres, ..Rows::new(RowOp::Normalize, last, call.source(), &call.outputs[0]) }
         .run(gpu, &[])
 }
 
 pub fn norm_backward(gpu: &Gpu, op: &NormBackward, call: Call) -> Result<()> {
     let (Norm { eps, centres }, last) = (op.norm, call.outputs.shape().len() - 1);
-    Rows { eps, centres, ..Rows::backward(Task::NormBackward, last, &call) }.run(gpu, &[])
+    Rows { eps, centres, ..Rows::backward(RowOp::NormBackward, last, &call) }.run(gpu, &[])
 }
 
 pub fn softmax_grad(gpu: &Gpu, _: &SoftmaxGrad, call: Call) -> Result<()> {
     let targets = Targets::of(&call);
     Rows {
         targets: targets.as_ref(),
-        ..Rows::new(Task::SoftmaxGrad, 1, call.source(), &call.outputs[0])
+        ..Rows::new(RowOp::SoftmaxGrad, 1, call.source(), &call.outputs[0])
     }
     .run(gpu, &[])
 }
 
 pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
-    let targets = &Targets::of(&call).expect("it is a loss");
+    let targets = &Targets::of(&call).expect("a cross-entropy call has targets");
     let (logits, loss, grad) = (&call.inputs[0], &call.outputs[0], call.outputs.get(1));
     let (labels, real, mean) = (targets.labels(), logits.dtype().compute(), Operand::of(loss)?);
     if logits.is_empty() {
@@ -200,7 +200,7 @@ pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
         )?;
     }
     let rows = Rows {
-        task: Task::CrossEntropy,
+        task: RowOp::CrossEntropy,
         axis: 1,
         source: logits,
         output: grad,
@@ -214,7 +214,7 @@ pub fn cross_entropy(gpu: &Gpu, _: &CrossEntropy, call: Call) -> Result<()> {
     Fold::new(Reducer::Sum, real).run(gpu, &Code::copy(real), &operands, &[labels.len()], &[0])
 }
 
-/// The ignored label and the labels' dtype, if that can hold it.
+/// The ignored label and the labels' dtype, if that dtype can represent the label.
 fn ignored_label(targets: &Targets) -> Option<(Scalar, DType)> {
     let dtype = targets.labels().dtype();
     Some((Scalar::Int(targets.ignored()?).exactly_as(dtype)?, dtype))

@@ -1,4 +1,5 @@
-//! A product as calls of the vendor's library, which takes one axis of batches and column-major matrices.
+//! Turns a matrix product into calls to the vendor's BLAS, which supports only one batch axis and column-major
+//! matrices.
 
 use smallvec::SmallVec;
 
@@ -12,7 +13,8 @@ use crate::{
     base::{Precision, Result},
 };
 
-/// Beyond so many calls, our own kernel's one launch is quicker unless each has this many multiply-adds.
+/// With more than `FEW_CALLS` calls, a single launch of our own kernel is faster, unless each call has at least
+/// `WORK_OF_A_CALL` multiply-adds.
 const FEW_CALLS: usize = 64;
 const WORK_OF_A_CALL: usize = 1 << 24;
 
@@ -22,12 +24,12 @@ pub struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    /// For `c = alpha a b + beta c`, if the library takes these layouts. The axes are the batch's,
-    /// then those of `m`, `n` and `k`.
+    /// Builds the calls for `c = alpha a b + beta c`, if the library accepts these layouts. The axes are the batch
+    /// axes, followed by the `m`, `n` and `k` axes.
     pub fn new(
         queue: &'a Queue,
         operands: &[Operand<'a>; 3],
-        (mut outer, [rows, columns, terms]): (Axes, [Axis; 3]),
+        (mut outer, [rows, columns, depth]): (Axes, [Axis; 3]),
         [alpha, beta]: [f64; 2],
         precision: Precision,
     ) -> Result<Option<Calls<'a>>> {
@@ -36,7 +38,7 @@ impl<'a> Calls<'a> {
             Some(longest) => outer.0.remove(longest),
             None => Axes::default().pop(operands.len()),
         };
-        let work = [&planes, &rows, &columns, &terms].map(|axis| axis.extent);
+        let work = [&planes, &rows, &columns, &depth].map(|axis| axis.extent);
         let is_worth_it = outer.count() <= FEW_CALLS
             || work.into_iter().fold(1, usize::saturating_mul) >= WORK_OF_A_CALL;
         let (true, [Some(a), Some(b), Some(c)]) =
@@ -63,12 +65,12 @@ impl<'a> Calls<'a> {
                 let c = matrix(2, rows, columns).filter(|c| !c.layout.is_transposed)?;
                 let extent = |axis: &Axis| i32::try_from(axis.extent).ok();
                 Some(Gemm {
-                    size: [extent(rows)?, extent(columns)?, extent(&terms)?],
+                    size: [extent(rows)?, extent(columns)?, extent(&depth)?],
                     batch: (planes.extent - first).min(MAX_BATCH) as i32,
                     alpha,
                     beta,
                     precision,
-                    matrices: [matrix(left, rows, &terms)?, matrix(right, &terms, columns)?, c],
+                    matrices: [matrix(left, rows, &depth)?, matrix(right, &depth, columns)?, c],
                 })
             };
             // A row-major `c` is the column-major `cᵀ = bᵀ aᵀ`.
@@ -79,17 +81,18 @@ impl<'a> Calls<'a> {
         Ok(gemms.map(|gemms| Calls { queue, gemms }))
     }
 
-    /// Starts the library, which may need memory, so that it cannot fail for that after the output is written.
+    /// Initialises the library, which may need memory, so that initialisation cannot fail after the output has been
+    /// written.
     pub fn prepare(&self) -> Result<()> {
-        self.queue.hardware.making_room(|| self.queue.stream.multiply(&[]).map(drop))
+        self.queue.hardware.retry_on_oom(|| self.queue.stream.multiply(&[]).map(drop))
     }
 
-    /// Whether the library has done it.
+    /// Runs the calls, and returns whether the library accepted them.
     pub fn run(&self) -> Result<bool> {
         let multiply = || self.queue.stream.multiply(&self.gemms);
-        // A second try must not add to an output twice.
+        // Retry after running out of memory only if that cannot add to an output twice.
         if self.gemms.len() == 1 || self.gemms.iter().all(|gemm| gemm.beta == 0.0) {
-            return self.queue.hardware.making_room(multiply);
+            return self.queue.hardware.retry_on_oom(multiply);
         }
         self.prepare().and_then(|()| multiply())
     }

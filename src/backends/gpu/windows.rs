@@ -1,9 +1,9 @@
-//! Convolutions and poolings.
+//! Launches the sliding-window kernels: convolutions and max pooling.
 
 use super::{
     Gpu,
     axes::{Axes, Axis, Operand, Operands},
-    catalogue::{CONVOLVE, Kernel, POOL},
+    catalogue::{CONVOLVE, KernelSource, POOL},
     code::{Code, PRODUCT},
     launch::Launch,
     matmul::SIDE,
@@ -16,13 +16,14 @@ use crate::{
     table::{Arg, Call, Input, Op, Program, Step},
 };
 
-/// Up to so many columns, each sum has a thread of its own.
+/// With at most this many output columns, each output element gets its own thread instead of using tiles.
 const NARROW: usize = 4;
-/// The weights' terms are cut until there are about so many sums, if the parts keep so many terms.
+/// Split-K for the weight gradient: K is split until there are about `ENOUGH_SUMS` partial sums, as long as each part
+/// keeps a depth of at least `LEAST_DEPTH`.
 const ENOUGH_SUMS: usize = 1 << 21;
-const LEAST_TERMS: usize = 128;
+const LEAST_DEPTH: usize = 128;
 
-/// What `source/windows.cl` reads.
+/// The operands, axis sets and settings that `source/windows.cl` reads.
 pub struct Sliding<'a> {
     form: Convolution,
     tracks: [Track; 2],
@@ -51,7 +52,8 @@ impl<'a> Sliding<'a> {
             epilogue.iter().flat_map(|program| program.inputs).chain(inputs).map(Operand::of);
         let operands = [Ok(output)].into_iter().chain(others).collect::<Result<Operands>>()?;
         let axis = |axis: usize| Axis::of(&operands, axis, shape[axis]);
-        // The last set only makes the launch count as large where any index that it divides is.
+        // The last set is never indexed. It only makes the launch count as large, and so use 64-bit division, whenever
+        // an index that the kernel divides is large.
         let padded = tracks.iter().map(|it| it.extent + it.padding as usize);
         let largest = inputs.iter().map(|it| it.len()).chain(padded).max().unwrap_or(1);
         let more = Axis::of(&operands, 4, largest.div_ceil(shape.iter().product()));
@@ -64,10 +66,10 @@ impl<'a> Sliding<'a> {
         Ok(Sliding { form, tracks, real, code, operands, sets })
     }
 
-    /// With the settings of `source/patches.cl`, for weights of this shape.
+    /// A launch with the settings of `source/patches.cl`, for weights of this shape.
     pub fn convolution(
         &self,
-        kernel: &'static Kernel,
+        kernel: &'static KernelSource,
         weights: &[usize],
         groups: usize,
         rows: usize,
@@ -79,11 +81,11 @@ impl<'a> Sliding<'a> {
         launch
     }
 
-    fn launch(&self, kernel: &'static Kernel, groups: usize, rows: usize) -> Launch<'_> {
+    fn launch(&self, kernel: &'static KernelSource, groups: usize, rows: usize) -> Launch<'_> {
         let ([down, across], mut launch) =
             (self.tracks, Launch::new(kernel, &self.operands, &self.sets));
         launch.real(self.real).program(&self.code, 1 << PRODUCT).variant("FORM", self.form as u64);
-        // What belongs to a layer is compiled in, and what belongs to its input is not.
+        // The layer's parameters are compiled into specialised kernels. The sizes of its input are run-time values.
         for (name, value) in [
             ("GROUPS", groups),
             ("TAPS_DOWN", down.taps),
@@ -103,7 +105,7 @@ impl<'a> Sliding<'a> {
     }
 }
 
-/// The rows, the columns and the terms of each group's product, given the two inputs and the output.
+/// The `[m, n, k]` of each group's matrix product, given the two inputs and the output.
 fn product_size(&Convolve { form, groups, .. }: &Convolve, operands: [&Input; 3]) -> [usize; 3] {
     let [x, w, y] = form.roles(operands).map(Input::shape);
     let (channels, outputs, taps) = (w[1], w[0] / groups, w[2] * w[3]);
@@ -120,7 +122,7 @@ pub fn convolve(
     op @ &Convolve { form, window, groups, .. }: &Convolve,
     call: Call,
 ) -> Result<()> {
-    let size @ [rows, columns, terms] =
+    let size @ [rows, columns, depth] =
         product_size(op, [&call.inputs[0], &call.inputs[1], &call.outputs[0]]);
     if via_gemm::convolution::suits(gpu, groups, size) {
         return via_gemm::convolution::run(gpu, op, size, call);
@@ -128,8 +130,8 @@ pub fn convolve(
     let (epilogue, ([a, b], ref output)) = (call.epilogue(), call.operands());
     let ([x, w, y], real) = (form.roles([a, b, output]).map(Input::shape), a.dtype().compute());
     let most_parts = if form == Convolution::Weights { ENOUGH_SUMS / output.len() } else { 1 };
-    let part_terms = terms.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_TERMS);
-    let (parts, is_narrow) = (terms.div_ceil(part_terms), columns <= NARROW);
+    let part_depth = depth.div_ceil(most_parts.max(1)).next_multiple_of(LEAST_DEPTH);
+    let (parts, is_narrow) = (depth.div_ceil(part_depth), columns <= NARROW);
 
     let scratch = (parts > 1).then(|| gpu.scratch(parts * output.len(), real)).transpose()?;
     let target = match &scratch {
@@ -144,8 +146,8 @@ pub fn convolve(
         (target.clone(), output.shape()),
     )?;
     let mut launch = sliding.convolution(&CONVOLVE, w, groups, rows);
-    launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(terms);
-    launch.count("TERMS", terms).count("PARTS", parts).count("PART_TERMS", part_terms);
+    launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(depth);
+    launch.count("TERMS", depth).count("PARTS", parts).count("PART_TERMS", part_depth);
     match is_narrow {
         true => launch.run_threads(gpu, parts * output.len())?,
         false => launch.run(gpu, parts * groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE))?,
@@ -164,7 +166,7 @@ pub fn convolve(
     )
 }
 
-/// With an `upstream` gradient, it is the backward pass.
+/// Runs max pooling, or its backward pass if the call has an upstream gradient.
 pub fn max_pool(gpu: &Gpu, window: Window, call: Call) -> Result<()> {
     let (epilogue, upstream) =
         (call.epilogue(), call.source().filter(|_| call.operation::<MaxPoolBackward>().is_some()));

@@ -1,4 +1,5 @@
-//! Products by cuBLAS. Factors are rounded only if the precision allows it, and sums never are.
+//! Matrix products with cuBLAS. Operands are rounded only if the precision allows it, and accumulation never uses
+//! reduced precision.
 #![allow(unsafe_code)]
 
 use std::{env, ffi::c_void, ptr, sync::Arc};
@@ -15,7 +16,7 @@ use crate::{
 
 const NOT_INITIALIZED: Status = 1;
 const ALLOC_FAILED: Status = 3;
-/// The GPU or the library lacks this kind of product, as older ones do for `bf16`.
+/// The statuses that mean the GPU or the library does not support this kind of GEMM, such as `bf16` on older ones.
 const DECLINED: [Status; 2] = [8, 15];
 const DISALLOW_REDUCED_PRECISION_REDUCTION: i32 = 16;
 const COMPUTE_32F: i32 = 68;
@@ -24,7 +25,7 @@ const COMPUTE_64F: i32 = 70;
 const COMPUTE_32F_FAST_16BF: i32 = 75;
 const COMPUTE_32F_FAST_TF32: i32 = 77;
 const DEFAULT_ALGORITHM: i32 = -1;
-/// What cuBLAS's manual recommends from Hopper on.
+/// The workspace size that the cuBLAS manual recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub struct BlasLibrary {
@@ -34,33 +35,34 @@ pub struct BlasLibrary {
 
 impl BlasLibrary {
     pub fn new(api: BlasApi) -> BlasLibrary {
-        // Only 0 has a documented meaning. Others can turn TF32 on, which the pedantic type rules out.
+        // Only the value 0 has a documented meaning. Other values can force TF32 on, which the pedantic compute type
+        // prevents.
         let may_force_tf32 = env::var_os("NVIDIA_TF32_OVERRIDE").is_some_and(|value| value != "0");
         let compute_type_of_f32 = if may_force_tf32 { COMPUTE_32F_PEDANTIC } else { COMPUTE_32F };
         BlasLibrary { api, compute_type_of_f32 }
     }
 }
 
-/// A [`Gemm`] that borrows nothing.
+/// An owned version of [`Gemm`], with raw device addresses instead of borrows.
 #[derive(Clone, PartialEq)]
-pub struct Product {
-    pub form: Form,
+pub struct BlasGemm {
+    pub config: GemmConfig,
     addresses: [Address; 3],
     /// The bits of `alpha` and `beta`.
     scalars: [u64; 2],
 }
 
-/// All by which cuBLAS chooses its kernels.
+/// Everything that affects which kernels cuBLAS chooses for a GEMM.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct GemmConfig {
     size: [i32; 3],
     batch: i32,
     precision: Precision,
-    matrices: [MatrixForm; 3],
+    matrices: [MatrixConfig; 3],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct MatrixForm {
+struct MatrixConfig {
     dtype: DType,
     is_transposed: bool,
     leading: i32,
@@ -68,14 +70,14 @@ struct MatrixForm {
     misalignment: u8,
 }
 
-impl Product {
-    /// `None` for dtypes that cuBLAS does not combine.
-    pub fn of(gemm: &Gemm) -> Result<Option<Product>> {
+impl BlasGemm {
+    /// Returns `None` for a combination of dtypes that cuBLAS does not support.
+    pub fn of(gemm: &Gemm) -> Result<Option<BlasGemm>> {
         let [a, b, c] = &gemm.matrices;
         let offset = |matrix: &Matrix| (matrix.offset * matrix.dtype.size()) as Address;
         let start =
             |matrix: &Matrix| own(matrix.memory).map(|it: &Allocation| it.address + offset(matrix));
-        let matrices = gemm.matrices.each_ref().map(|matrix| MatrixForm {
+        let matrices = gemm.matrices.each_ref().map(|matrix| MatrixConfig {
             dtype: matrix.dtype,
             is_transposed: matrix.layout.is_transposed,
             leading: matrix.layout.leading,
@@ -83,8 +85,13 @@ impl Product {
             // Allocations start at multiples of 256.
             misalignment: offset(matrix) as u8,
         });
-        let product = Product {
-            form: Form { size: gemm.size, batch: gemm.batch, precision: gemm.precision, matrices },
+        let product = BlasGemm {
+            config: GemmConfig {
+                size: gemm.size,
+                batch: gemm.batch,
+                precision: gemm.precision,
+                matrices,
+            },
             addresses: [start(a)?, start(b)?, start(c)?],
             scalars: [gemm.alpha, gemm.beta].map(f64::to_bits),
         };
@@ -92,7 +99,7 @@ impl Product {
     }
 }
 
-/// Its stream outlives it, and enters the context for it.
+/// A cuBLAS handle. The stream that owns it outlives it, and enters the CUDA context on its behalf.
 pub struct Blas {
     library: Arc<BlasLibrary>,
     raw: RawBlas,
@@ -102,13 +109,16 @@ pub struct Blas {
 fn check(status: Status) -> Result<()> {
     match status {
         SUCCESS => Ok(()),
-        ALLOC_FAILED => Err(error!(OutOfMemory, "cuBLAS has no room: drop or `evict` some blobs")),
+        ALLOC_FAILED => {
+            Err(error!(OutOfMemory, "cuBLAS is out of memory: drop or `evict` some blobs"))
+        }
         _ => Err(error!(Device, "cuBLAS failed with status {status}")),
     }
 }
 
 impl Blas {
-    /// One that `is_captured` gets a workspace, or else it would put allocations into each graph.
+    /// Creates a handle. If `is_captured` is set, it gets its own workspace, or else cuBLAS would put allocations into
+    /// each captured graph.
     pub fn new(
         library: &Arc<BlasLibrary>,
         context: Context,
@@ -119,9 +129,9 @@ impl Blas {
             is_captured.then(|| Allocation::new(context, WORKSPACE_BYTES)).transpose()?;
         let (api, mut raw) = (&library.api, RawBlas::default());
         let address = workspace.as_ref().map(|workspace| workspace.address);
-        // SAFETY: the driver's streams are the runtime's too, and the workspace outlives the handle.
+        // SAFETY: driver API streams are also valid in the runtime API, and the workspace outlives the handle.
         unsafe {
-            // The context works, so a runtime that cannot start in it lacks memory.
+            // The context is known to work, so if cuBLAS fails to initialise in it, the cause is a lack of memory.
             let status = (api.cublasCreate_v2)(&mut raw);
             check(if status == NOT_INITIALIZED { ALLOC_FAILED } else { status })?;
             let blas = Blas { library: library.clone(), raw, _workspace: workspace };
@@ -135,9 +145,9 @@ impl Blas {
         }
     }
 
-    /// False where cuBLAS declines.
-    pub fn multiply(&self, product: &Product) -> Result<bool> {
-        let Form { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.form;
+    /// Enqueues the GEMM. Returns false if cuBLAS does not support it.
+    pub fn multiply(&self, product: &BlasGemm) -> Result<bool> {
+        let GemmConfig { size: [m, n, k], batch, precision, matrices: [a, b, c] } = product.config;
         let (api, [at_a, at_b, at_c]) = (&self.library.api, product.addresses);
         let wide = product.scalars.map(f64::from_bits);
         let narrow = wide.map(|x| x as f32);
@@ -155,7 +165,7 @@ impl Blas {
         #[rustfmt::skip]
         // SAFETY: the matrices lie within their allocations, and the scalars have the compute type.
         let status = unsafe {
-            // The batched call is known to choose slow kernels for a single long sum.
+            // The batched function is known to choose slow kernels for a single product with a large K.
             if batch == 1 {
                 (api.cublasGemmEx)(
                     self.raw, a.is_transposed.into(), b.is_transposed.into(), m, n, k, alpha,
@@ -176,8 +186,8 @@ impl Blas {
     }
 }
 
-impl MatrixForm {
-    /// As a `cudaDataType`.
+impl MatrixConfig {
+    /// The dtype as a `cudaDataType`.
     fn data_type(self) -> i32 {
         match self.dtype {
             DType::F64 => 1,

@@ -1,4 +1,4 @@
-//! Any form of a convolution as the product of its unfolded patches (im2col).
+//! A convolution, or either of its gradients, as a GEMM over im2col patches.
 
 use std::ops::Range;
 
@@ -13,10 +13,11 @@ use crate::{
     table::{Call, Input},
 };
 
-/// Unfolding an element costs about as much as 30 of our tiles' multiply-adds, and even in `f32` cuBLAS saves two thirds of each.
+/// Unfolding an element costs about as much as 30 multiply-adds in our tiled kernel, and even in `f32` cuBLAS saves two
+/// thirds of the cost of each multiply-add.
 const LEAST_COLUMNS: usize = 48;
 
-/// The size is that of the product: its rows, columns and terms.
+/// Whether to use this path. `size` is the `[m, n, k]` of the matrix product.
 pub fn suits(gpu: &Gpu, groups: usize, size @ [_, columns, _]: [usize; 3]) -> bool {
     let work = size.into_iter().fold(1, usize::saturating_mul);
     groups == 1 && gpu.goes_via_gemm(columns >= LEAST_COLUMNS && work >= LEAST_WORK)
@@ -25,38 +26,39 @@ pub fn suits(gpu: &Gpu, groups: usize, size @ [_, columns, _]: [usize; 3]) -> bo
 pub fn run(
     gpu: &Gpu,
     &Convolve { form, window, .. }: &Convolve,
-    [rows, columns, terms]: [usize; 3],
+    [rows, columns, k]: [usize; 3],
     call: Call,
 ) -> Result<()> {
     let (precision, epilogue, ([a, b], ref output)) =
         (call.precision, call.epilogue(), call.operands());
     let [x, w, y] = form.roles([a, b, output]).map(Input::shape);
     let (real, is_weights) = (a.dtype().compute(), form == Convolution::Weights);
-    let dtype = gpu.factor_dtype(if a.dtype() == b.dtype() { a.dtype() } else { real }, precision);
-    // Only the positions grow with the batch, so only they are cut into pieces.
+    let dtype = gpu.operand_dtype(if a.dtype() == b.dtype() { a.dtype() } else { real }, precision);
+    // Only the number of positions grows with the batch, so only that dimension is split into pieces.
     let most = |len: usize| (4 * gpu.piece_len() / len).max(1);
     let [height, depth] = match is_weights {
-        true => [rows, most(rows.max(columns)).min(terms)],
-        false => [most(terms).min(rows), terms],
+        true => [rows, most(rows.max(columns)).min(k)],
+        false => [most(k).min(rows), k],
     };
-    let as_stored = |lines, terms| if is_weights { [terms, lines] } else { [lines, terms] };
+    let as_stored = |lines, k| if is_weights { [k, lines] } else { [lines, k] };
     let room = |lines: usize| {
         let [down, across]: [usize; 2] = as_stored(lines, depth);
         gpu.scratch(down * across.next_multiple_of(ALIGNMENT), dtype)
     };
     let buffers = [room(height)?, room(columns)?];
 
-    // Gives some lines and terms of the left factor (0) or the right one (1), with a row for each line.
-    let unfold = |factor: usize, lines: Range<usize>, terms: &Range<usize>| -> Result<Operand> {
+    // Unfolds part of the left (0) or right (1) operand, as a matrix of `lines` by `k_range`. A line is a row of the
+    // left operand or a column of the right operand.
+    let unfold = |side: usize, lines: Range<usize>, k_range: &Range<usize>| -> Result<Operand> {
         let (buffer, [down, across]): (&Buffer, _) =
-            (&buffers[factor], as_stored(lines.len(), terms.len()));
+            (&buffers[side], as_stored(lines.len(), k_range.len()));
         let (matrix, pitch) =
             (Operand::dense(buffer, dtype, &[]), across.next_multiple_of(ALIGNMENT));
         Sliding::new(form, window.tracks(x, y), [a, b], None, (matrix.clone(), output.shape()))?
             .convolution(&UNFOLD, w, 1, rows)
-            .constant("IS_LEFT", factor == 0)
+            .constant("IS_LEFT", side == 0)
             .count("FIRST_LINE", lines.start)
-            .count("FIRST_TERM", terms.start)
+            .count("FIRST_TERM", k_range.start)
             .count("MATRIX_ROWS", down)
             .count("MATRIX_COLUMNS", across)
             .count("MATRIX_PITCH", pitch)
@@ -73,12 +75,13 @@ pub fn run(
     };
     with_sums(gpu, (output, epilogue), real, &strides.map(|it| it as isize), |sums| {
         let sums = sums.with_strides(&[columns as isize, 1]);
-        for terms in pieces(terms, depth) {
-            let right = unfold(1, 0..columns, &terms)?.t();
+        for k_range in pieces(k, depth) {
+            let right = unfold(1, 0..columns, &k_range)?.t();
             for rows in pieces(rows, height) {
-                let (shape, sums) = ([rows.len(), columns, terms.len()], sums.from(0, rows.start));
-                let factors = [unfold(0, rows, &terms)?, right.clone()];
-                matmul::plain(gpu, factors, &sums, &shape, terms.start > 0, precision)?;
+                let (shape, sums) =
+                    ([rows.len(), columns, k_range.len()], sums.from(0, rows.start));
+                let factors = [unfold(0, rows, &k_range)?, right.clone()];
+                matmul::plain(gpu, factors, &sums, &shape, k_range.start > 0, precision)?;
             }
         }
         Ok(())
