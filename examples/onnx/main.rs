@@ -22,34 +22,36 @@ use clap::Parser;
 struct Options {
     /// The .onnx file
     model: PathBuf,
-    /// An .npz file with an array for each input, under its name
+    /// An .npz file with one array per input, named as the model's inputs are
     #[arg(long, value_name = "IN.npz")]
     inputs: Option<PathBuf>,
-    /// Save the outputs here, under their names
+    /// Save the outputs to this .npz file, under their names
     #[arg(long, value_name = "OUT.npz", requires = "inputs")]
     outputs: Option<PathBuf>,
-    /// cpu, cuda:0, opencl:0 or auto
+    /// The device to run on: cpu, cuda:0, opencl:0 or auto
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// The most threads to use [default: all cores]
+    /// The maximum number of threads [default: all cores]
     #[arg(long)]
     threads: Option<usize>,
-    /// f32, bf16 or int8
+    /// The precision of matrix products and convolutions: f32, bf16 or int8
     #[arg(long, default_value = "f32")]
     precision: Precision,
-    /// Also run the model on the CPU in f32, and fail if an output differs by more than this share of its norm
+    /// Also run the model on the CPU in f32, and fail if an output's relative error (L2 norm) exceeds this value
     #[arg(long, value_name = "SHARE", conflicts_with = "train")]
     compare: Option<f64>,
-    /// Show the calls, time and rate of each operation
+    /// Print the number of calls, the time and the throughput of each operation
     #[arg(long)]
     profile: bool,
-    /// Print the median time of a run. Without --inputs, the inputs are ones, and each dynamic axis has length 1
+    /// Print the median time of a run. Without --inputs, the inputs are filled with ones, and each dynamic axis has
+    /// length 1
     #[arg(long)]
     bench: bool,
-    /// How long --bench keeps running
+    /// How many seconds --bench keeps running
     #[arg(long, default_value_t = 2.0)]
     seconds: f64,
-    /// Make each run a training step: AdamW on the mean square of the first output. The only output is that loss
+    /// Make each run a training step, with AdamW and the mean square of the first output as the loss. That loss is the
+    /// only output
     #[arg(long)]
     train: bool,
 }
@@ -170,7 +172,7 @@ fn ones(port: &Port) -> Result<(String, Blob)> {
     Ok((port.name().into(), zeros.ones_like().eval()?))
 }
 
-/// With three digits or more.
+/// Formats a duration in milliseconds, with about three significant digits or more.
 fn milliseconds(time: Duration) -> String {
     let ms = time.as_secs_f64() * 1e3;
     format!("{ms:.*} ms", (2.0 - ms.log10().floor()).clamp(1.0, 4.0) as usize)

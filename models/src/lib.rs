@@ -1,10 +1,10 @@
-//! Pretrained models for [`blobmath`], from Hugging Face's hub or from a folder.
+//! Pretrained models for [`blobmath`], loaded from the Hugging Face Hub or from a local folder.
 //!
 //! | type | runs |
 //! |---|---|
 //! | [`LanguageModel`] | Llama, Mistral, Qwen2 and Qwen3, from safetensors or GGUF; a [`Generator`] answers many requests at once |
-//! | [`SentenceTransformer`] | embeddings by BERT, RoBERTa and MPNet |
-//! | [`ResNet`] | image classes |
+//! | [`SentenceTransformer`] | text embeddings with BERT, RoBERTa and MPNet |
+//! | [`ResNet`] | image classification |
 //!
 //! ```no_run
 //! use blobmath_models::{LanguageModel, Message};
@@ -15,8 +15,8 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! Models compute on the calling thread's [`Context`](blobmath::Context), and any number of threads may share one.
-//! A file's option or tensor that is not implemented is an error that names it.
+//! Models compute on the calling thread's [`Context`](blobmath::Context), and any number of threads may share one
+//! model. If a model's files contain an unsupported option or tensor, loading fails with an error that names it.
 
 mod bert;
 pub mod hub;

@@ -1,4 +1,4 @@
-//! ResNets, with the names that torchvision and timm give their weights.
+//! ResNets, with the parameter names of torchvision and timm.
 
 use anyhow::{Context as _, bail};
 use blobmath::{io::Archive, nn::*, *};
@@ -6,7 +6,7 @@ use serde_json::Map;
 
 use crate::{hub, settings::Settings};
 
-/// Each depth with the blocks in each of its four stages. From 50 on, they are bottlenecks.
+/// Each depth, with the number of blocks in each of its four stages. Depths from 50 on use bottleneck blocks.
 const DEPTHS: [(usize, [usize; 4]); 5] = [
     (18, [2, 2, 2, 2]),
     (34, [3, 4, 6, 3]),
@@ -25,7 +25,7 @@ struct Block {
     bn1: BatchNorm,
     conv2: Conv,
     bn2: BatchNorm,
-    /// Only a bottleneck has these two.
+    /// Only a bottleneck block has `conv3` and `bn3`.
     conv3: Option<Conv>,
     bn3: Option<BatchNorm>,
     downsample: Option<(Conv, BatchNorm)>,
@@ -33,7 +33,7 @@ struct Block {
 parameters!(Block { conv1, bn1, conv2, bn2, conv3, bn3, downsample });
 
 impl Block {
-    /// It is a bottleneck if it has more outputs than its inner width.
+    /// Builds a bottleneck block if `outputs` exceeds the inner `width`, and otherwise a basic block.
     fn new([channels, width, outputs]: [usize; 3], stride: usize) -> Result<Block> {
         let (conv1, conv2, conv3) = match outputs > width {
             true => (
@@ -80,13 +80,13 @@ pub struct ResNet {
     layer2: Vec<Block>,
     layer3: Vec<Block>,
     layer4: Vec<Block>,
-    /// From the pooled features to the classes. Replace it to fine-tune for other classes.
+    /// The classifier, which maps the pooled features to logits. Replace it to fine-tune for other classes.
     pub fc: Linear,
 }
 parameters!(ResNet { conv1, bn1, layer1, layer2, layer3, layer4, fc });
 
 impl ResNet {
-    /// With random weights, for training.
+    /// Creates a ResNet with random weights, for training.
     pub fn new(depth: usize, classes: usize) -> anyhow::Result<ResNet> {
         let Some(&(_, counts)) = DEPTHS.iter().find(|it| it.0 == depth) else {
             bail!("the depth is {depth}, but must be 18, 34, 50, 101 or 152")
@@ -115,7 +115,8 @@ impl ResNet {
         })
     }
 
-    /// Loads a model on the hub or in a folder, for inference. Its `model.safetensors` has the names of torchvision, timm or `transformers`.
+    /// Loads a model for inference, from the Hugging Face Hub or a local folder. Its `model.safetensors` may use the
+    /// tensor names of torchvision, timm or `transformers`.
     pub fn open(model: &str) -> anyhow::Result<ResNet> {
         require_resnet(Settings::read_optional(hub::optional_file(model, "config.json")?)?)?;
         let path = hub::file(model, "model.safetensors")?;
@@ -146,7 +147,7 @@ impl ResNet {
             .ok_or_else(|| file.error("id2label", "must name each class from 0 on"))
     }
 
-    /// From `(n, 3, height, width)` to the logits, `(n, classes)`.
+    /// Maps images of shape `(n, 3, height, width)` to logits of shape `(n, classes)`.
     pub fn forward<'a>(&'a self, images: impl Into<Expr<'a>>) -> Expr<'a> {
         let x = self.bn1.forward(self.conv1.forward(images)).relu();
         let x = x.max_pool(Pool::new([3, 3]).stride(2).padding(1));
@@ -155,7 +156,8 @@ impl ResNet {
     }
 }
 
-/// Refuses another family, and a variant whose tensors have the same shapes.
+/// Rejects other model families, and ResNet variants that compute differently although their tensors have the same
+/// shapes.
 fn require_resnet(mut config: Settings) -> anyhow::Result<()> {
     config.only("model_type", "resnet")?;
     if let Some(name) = config.take::<String>("architecture")?
@@ -174,7 +176,7 @@ fn require_resnet(mut config: Settings) -> anyhow::Result<()> {
         .try_for_each(|key| config.only(key, false))
 }
 
-/// Translates a tensor's name in `transformers`. Any other stays as it is.
+/// Translates a `transformers` tensor name to torchvision's. Any other name is returned unchanged.
 fn torchvision_name(name: &str) -> String {
     let next = |number: &str| number.parse::<u8>().map_or(0, |it| usize::from(it) + 1);
     let layer = |kind: &str, number: usize| {

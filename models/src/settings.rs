@@ -12,7 +12,7 @@ pub type Metadata = BTreeMap<String, io::Value>;
 pub fn texts<'a>(metadata: &'a Metadata, key: &str) -> Result<&'a [String]> {
     match metadata.get(key) {
         Some(io::Value::Texts(texts)) => Ok(texts),
-        _ => Err(anyhow!("it has no texts called {key}")),
+        _ => Err(anyhow!("its GGUF metadata has no array of strings called {key}")),
     }
 }
 
@@ -28,7 +28,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("{} is not valid", path.display()))
 }
 
-/// Reading a key removes it, so that [`Settings::finish`] can refuse the keys that nothing has read.
+/// The keys of one config file. Reading a key removes it, so that [`Settings::finish`] can reject the keys that nothing
+/// has read.
 #[derive(Default)]
 pub struct Settings {
     /// Where the keys come from, for error messages.
@@ -46,7 +47,7 @@ impl Settings {
         path.map_or(Ok(Settings::default()), |path| Settings::read(path.as_ref()))
     }
 
-    /// The GGUF keys that start with `prefix`. A flag is 0 or 1, and an array is a placeholder.
+    /// The GGUF keys that start with `prefix`. A bool becomes 0 or 1, and an array becomes a placeholder.
     pub fn of_gguf(metadata: &Metadata, prefix: &str) -> Settings {
         let to_json = |value: &io::Value| match (value.text(), value.number()) {
             (Some(text), _) => text.into(),
@@ -84,7 +85,7 @@ impl Settings {
         }
     }
 
-    /// Refuses any value but the `supported` one. A key that is absent or null passes.
+    /// Rejects any value other than `supported`. A key that is absent or null passes.
     pub fn only(&mut self, key: &str, supported: impl Into<Value>) -> Result<()> {
         let supported = supported.into();
         let Some(value) = self.take::<Value>(key)? else { return Ok(()) };
@@ -94,7 +95,7 @@ impl Settings {
         Err(self.error(key, format_args!("is {value}, but only {supported} is supported")))
     }
 
-    /// Refuses each of these keys unless it is absent, null or empty.
+    /// Rejects each of `keys` unless it is absent, null or empty.
     pub fn forbid(&mut self, keys: &[&str]) -> Result<()> {
         for key in keys {
             match self.values.remove(*key).unwrap_or_default() {
@@ -107,7 +108,7 @@ impl Settings {
         Ok(())
     }
 
-    /// Refuses the keys of a `config.json` that make `transformers` build or load any model differently.
+    /// Rejects the keys of a `config.json` that make `transformers` build or load any model differently.
     pub fn forbid_custom_loading(&mut self) -> Result<()> {
         self.forbid(&[
             "auto_map",
@@ -118,7 +119,7 @@ impl Settings {
         ])
     }
 
-    /// Refuses any key that has not been read, except the `harmless` ones.
+    /// Rejects any key that has not been read, except the keys in `harmless`.
     pub fn finish(mut self, harmless: &[&str]) -> Result<()> {
         let unread = Vec::from_iter(self.values.keys().cloned());
         let unread = unread.iter().map(String::as_str).filter(|key| !harmless.contains(key));

@@ -1,10 +1,10 @@
-//! Ways to name axes.
+//! Lists of axes, as reductions and other operations take them.
 
 use std::ops::RangeFull;
 
 use super::{Dims, Result, Shape, ensure, shape::dims_from};
 
-/// One axis, a list of them, or `..` for all. A negative one counts from the end.
+/// One axis, a list of axes, or `..` for all axes, like PyTorch's `dim` argument. A negative axis counts from the end.
 ///
 /// ```
 /// # use blobmath::*;
@@ -16,12 +16,13 @@ use super::{Dims, Result, Shape, ensure, shape::dims_from};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Axes {
-    /// `None` is all.
+    /// `None` means all axes.
     listed: Option<Dims<isize>>,
     keeps: bool,
 }
 
-/// The same axes, which a reduction keeps with extent 1, so that its result broadcasts against its input.
+/// Makes a reduction keep the reduced axes with size 1, so that its result broadcasts against its input. This is
+/// NumPy's `keepdims=True`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -46,14 +47,14 @@ impl Axes {
             ensure!(
                 !set.contains(axis),
                 Shape,
-                "the axes are {listed:?}, which names one of {shape} twice"
+                "the axes are {listed:?}, which names an axis of {shape} twice"
             );
             set.0 |= AxisSet::of([axis]).0;
         }
         Ok(set)
     }
 
-    /// These axes of `shape`, and what a reduction along them leaves of it.
+    /// Resolves the axes against `shape`. Returns them with the shape that results from reducing along them.
     pub(crate) fn reducing(&self, shape: &Shape) -> Result<(AxisSet, Shape)> {
         let set = self.of(shape)?;
         Ok((set, if self.keeps { set.collapse(shape) } else { set.remove_from(shape) }))
@@ -102,8 +103,8 @@ impl From<Vec<isize>> for Axes {
     }
 }
 
-/// Some axes of a shape. It holds none beyond the limit: a foreign array that has such axes is
-/// refused when it is bound.
+/// A bit set of axes. It cannot hold an axis beyond the maximum rank: a foreign array that has more axes is refused
+/// when it is bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct AxisSet(u32);
 
@@ -121,7 +122,7 @@ impl AxisSet {
         sets.take_while(|&set| set != 0).map(|set| set.trailing_zeros() as usize)
     }
 
-    /// `shape` with extent 1 on these axes.
+    /// Returns `shape` with size 1 on each axis in the set.
     pub fn collapse(self, shape: &[usize]) -> Shape {
         Shape::of((0..shape.len()).map(|axis| if self.contains(axis) { 1 } else { shape[axis] }))
     }
@@ -130,7 +131,7 @@ impl AxisSet {
         Shape::of((0..shape.len()).filter(|&axis| !self.contains(axis)).map(|axis| shape[axis]))
     }
 
-    /// The elements that these axes of `shape` span.
+    /// The product of the sizes that `shape` has on the axes in the set.
     pub fn count_in(self, shape: &[usize]) -> usize {
         self.iter().map(|axis| shape[axis]).product()
     }

@@ -1,24 +1,26 @@
-//! The layout of each of GGUF's block types. Encoders, decoders and the kernels of every device all read it from here.
+//! The bit layout of each GGUF block type. The encoders, the decoders and every device's kernels are driven by this one
+//! description.
 //!
-//! A block is cut into *sub-blocks* of 16 or 32 weights. With `d` and `m` as the block's two `f16`s, a weight is
-//! `d * scale * code + floor`. The `scale` is a small integer for each sub-block, or 1. [`Floor`] says what the floor is.
+//! A block is divided into *sub-blocks* of 16 or 32 weights. If `d` and `m` are the block's two `f16` values, a weight
+//! is `d * scale * code + floor`. `scale` is a small integer per sub-block, or 1. [`Floor`] defines the additive
+//! offset.
 
 use half::f16;
 
 use super::Encoding;
 
-/// The weights that are read or written together.
+/// The number of weights that are read or written together.
 pub const RUN: usize = 16;
 
-/// Where a list of numbers of `width` bits lies in a block.
+/// The position, within a block, of a bit-packed list of `width`-bit numbers.
 ///
-/// The first `run` numbers take the low bits of `run` bytes. The next `run` lie `step` bits further on, and so on until
-/// those bytes are full. Then the next `run` bytes begin.
+/// The first `run` numbers take the low bits of `run` bytes. The next `run` numbers start `step` bits later, and so on
+/// until those bytes are full. The list then continues in the next `run` bytes.
 #[derive(Clone, Copy)]
 pub struct Field {
-    /// In bits from the start of the block.
+    /// The offset of the first number, in bits from the start of the block.
     pub first: usize,
-    /// 1, 2, 4 or 8. It is 0 for a field that is absent.
+    /// Bits per number: 1, 2, 4 or 8, or 0 if the field is absent.
     pub width: usize,
     pub run: usize,
     pub step: usize,
@@ -47,12 +49,12 @@ pub struct Blocks {
     pub len: usize,
     pub sub_len: usize,
     pub bytes: usize,
-    /// The byte at which `d` lies. It is followed by `m`, if there is one.
+    /// The byte offset of `d`. It is followed by `m`, if the block has one.
     pub first_half: usize,
-    /// The 16-bit values from there on. The rest of the block is 32-bit words.
+    /// The number of 16-bit values that start at `first_half`. The rest of the block consists of 32-bit words.
     pub halves: usize,
     pub codes: Integers,
-    /// What each code stands for, unless that is the code itself.
+    /// A lookup table from code to value, or `None` if each code is its own value.
     pub levels: Option<[i8; 16]>,
     pub scales: Option<Integers>,
     pub floor: Floor,
@@ -81,7 +83,7 @@ const fn small(bytes: usize, codes: Integers, floor: Floor) -> Blocks {
     Blocks { len, sub_len: len, bytes, first_half: 0, halves, codes, levels, scales, floor }
 }
 
-/// A block of 256 weights that has sub-blocks of 16, and ends with its halves.
+/// A block of 256 weights with sub-blocks of 16. Its 16-bit values come last.
 const fn fine(bytes: usize, codes: Integers, scales: Integers, floor: Floor) -> Blocks {
     let rest = small(bytes, codes, floor);
     let first_half = bytes - 2 * rest.halves;
@@ -102,7 +104,7 @@ const NON_LINEAR: Option<[i8; 16]> =
     Some([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
 
 impl Encoding {
-    /// `None` for floats and for `I8`.
+    /// The block layout of this encoding, or `None` for floats and `I8`.
     #[inline]
     pub(crate) const fn blocks(self) -> Option<&'static Blocks> {
         macro_rules! layouts {
@@ -147,13 +149,13 @@ impl Encoding {
 impl Field {
     pub const ABSENT: Field = field(0, 0, RUN);
 
-    /// The numbers that fill `run` bytes.
+    /// How many numbers fit in `run` bytes.
     #[inline(always)]
     pub const fn span(self) -> usize {
         self.run * (8 >> (self.width.trailing_zeros() % 4))
     }
 
-    /// The bit of the block at which a number starts. Runs and spans are powers of two.
+    /// The bit offset of number `index` within the block. Runs and spans are powers of two.
     #[inline(always)]
     pub const fn bit(self, index: usize) -> usize {
         let (run, span) = (self.run.trailing_zeros(), self.span().trailing_zeros());
@@ -166,7 +168,7 @@ impl Field {
         ((1u32 << self.width) - 1) as u8
     }
 
-    /// `N` numbers from the `first` on, which is a multiple of `N`.
+    /// Reads `N` numbers starting at index `first`, which must be a multiple of `N`.
     #[inline(always)]
     fn get<const N: usize>(self, block: &[u8], first: usize) -> [u8; N] {
         let (bit, mask) = (self.bit(first), self.mask());
@@ -179,7 +181,7 @@ impl Field {
         }
     }
 
-    /// The inverse of [`Field::get`], where those bits are 0.
+    /// The inverse of [`Field::get`]. The destination bits must be 0.
     #[inline(always)]
     fn put<const N: usize>(self, block: &mut [u8], first: usize, numbers: [u8; N]) {
         let (bit, mask) = (self.bit(first), self.mask());
@@ -198,12 +200,12 @@ impl Integers {
         self.low.width + self.high.width
     }
 
-    /// The least and the greatest.
+    /// The smallest and the largest representable integer.
     pub fn range(self) -> [f32; 2] {
         [0, (1 << self.bits()) - 1].map(|it: i16| f32::from(it - i16::from(self.zero)))
     }
 
-    /// `N` of them from the `first` on, which is a multiple of `N`.
+    /// Reads `N` integers starting at index `first`, which must be a multiple of `N`.
     #[inline]
     fn get<const N: usize>(self, block: &[u8], first: usize) -> [i8; N] {
         let [low, high] = [self.low, self.high].map(|field| field.get::<N>(block, first));
@@ -213,7 +215,7 @@ impl Integers {
         })
     }
 
-    /// The inverse of [`Integers::get`], where those bits are 0.
+    /// The inverse of [`Integers::get`]. The destination bits must be 0.
     #[inline]
     pub fn put<const N: usize>(self, block: &mut [u8], first: usize, integers: [i8; N]) {
         let bits = integers.map(|it| it.cast_unsigned().wrapping_add(self.zero) ^ self.flip);
@@ -235,12 +237,12 @@ impl Blocks {
         !matches!(self.floor, Floor::Zero)
     }
 
-    /// How many of the halves are floats: `d`, and perhaps `m`.
+    /// How many of the 16-bit values are floats: 1 for `d` alone, or 2 for `d` and `m`.
     pub const fn floats(&self) -> usize {
         1 + self.has_floor() as usize
     }
 
-    /// Whether its codes stand for any signed byte.
+    /// Whether the decoded codes need the full range of a signed byte.
     pub const fn has_byte_codes(&self) -> bool {
         self.levels.is_some() || self.codes.bits() == 8
     }

@@ -1,14 +1,14 @@
-//! What the bytes of each encoding stand for, and the rotation of `I8`.
+//! Decodes the bytes of each encoding into floats, and defines the Hadamard rotation that `I8` uses.
 
 use half::{bf16, f16};
 
 use super::{Encoding, GROUP};
 
-/// The code of an `I8` weight is its value plus this, since VNNI multiplies unsigned bytes by signed ones.
+/// An `I8` weight is stored as its value plus this offset, because VNNI multiplies unsigned bytes by signed bytes.
 pub const OFFSET: f32 = 128.0;
 
-/// An `I8` block is multiplied by these signs and by 1/32, and then by the Hadamard matrix. Without the signs,
-/// a block of equal values would end up in one element. The factor keeps the sums from overflowing.
+/// An `I8` block is multiplied by these signs and by 1/32, and then by the Hadamard matrix. Without the signs, a block
+/// of equal values would be concentrated in one element. The factor of 1/32 keeps the sums from overflowing.
 pub const SIGNS: [f32; GROUP] = {
     let (mut signs, mut at) = ([1.0; GROUP], 0);
     while at < GROUP {
@@ -28,7 +28,7 @@ pub fn hadamard(values: &mut [f32; GROUP]) {
     }
 }
 
-/// Turns one row of a file into floats.
+/// Decodes one row from its file layout into floats.
 pub fn decode(encoding: Encoding, bytes: &[u8], values: &mut [f32]) {
     fn each<const BYTES: usize, const LEN: usize>(
         bytes: &[u8],
@@ -60,7 +60,7 @@ pub fn decode(encoding: Encoding, bytes: &[u8], values: &mut [f32]) {
             })
         }
         _ => {
-            let blocks = encoding.blocks().expect("all others have blocks");
+            let blocks = encoding.blocks().expect("every other encoding has a block layout");
             let pairs = bytes.chunks(blocks.bytes).zip(values.chunks_mut(blocks.len));
             pairs.for_each(|(block, values)| blocks.decode(block, values));
         }

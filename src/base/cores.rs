@@ -5,15 +5,15 @@ use std::{sync::LazyLock, thread};
 use super::Result;
 
 struct ProcessCores {
-    /// Empty where the system does not tell.
+    /// Empty if the operating system does not report the core ids.
     ids: Vec<usize>,
     count: usize,
 }
 
 static PROCESS: LazyLock<ProcessCores> = LazyLock::new(|| {
     let ids = system::process_cores();
-    // The standard library knows about container quotas, but reads the calling thread's mask,
-    // which may be a pinned one. So a thread with the process's mask asks.
+    // The standard library knows about container quotas, but it reads the calling thread's affinity mask, and that
+    // thread may be pinned. So ask from a new thread that has the process's mask.
     let ask = || {
         let _ = system::bind(&ids);
         thread::available_parallelism().ok().map(usize::from)
@@ -30,23 +30,23 @@ pub fn count() -> usize {
 
 /// Binds the calling thread to these cores.
 pub fn bind(ids: &[usize]) -> Result<()> {
-    // If this is the main thread, its mask is the process's: read it before it narrows.
+    // The main thread's affinity mask is also the process's mask, so record it before it is restricted.
     LazyLock::force(&PROCESS);
     system::bind(ids)
 }
 
-/// Frees the calling thread from a mask that it inherited from a pinned creator.
+/// Resets the calling thread's affinity to all of the process's cores, in case a pinned thread spawned it.
 pub fn unbind() {
     // Failure costs speed only.
     let _ = system::bind(&PROCESS.ids);
 }
 
-/// The core that the calling thread is on, where the system tells.
+/// The core that the calling thread is running on, if the operating system reports it.
 pub fn current() -> Option<usize> {
     system::current()
 }
 
-/// If the calling thread is on `core`, binds it to all the others.
+/// If the calling thread is on `core`, binds it to all of the process's other cores.
 pub fn leave(core: Option<usize>) {
     if core.is_some() && current() == core {
         let others: Vec<usize> =
@@ -80,7 +80,7 @@ mod system {
         }
         let before = sched_getaffinity(None).map_err(|_| refused())?;
         sched_setaffinity(None, &wanted).map_err(|_| refused())?;
-        // The system drops cores that do not exist without a word.
+        // The kernel silently ignores cores that do not exist.
         if sched_getaffinity(None).ok() != Some(wanted) {
             let _ = sched_setaffinity(None, &before);
             return Err(refused());

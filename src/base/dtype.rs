@@ -1,10 +1,12 @@
+//! [`DType`], the element type of an array, with its names and checks.
+
 use std::{fmt, str::FromStr};
 
 use super::{Convert, Error, Result, Scalar, ensure, error, with_element};
 
-/// The type of a blob's elements.
+/// The type of a blob's elements, like `torch.dtype`.
 ///
-/// It prints as Rust spells it. NumPy's and PyTorch's names parse too.
+/// It prints as the name of the Rust type. Parsing also accepts NumPy's and PyTorch's names.
 ///
 /// ```
 /// # use blobmath::DType;
@@ -33,7 +35,7 @@ pub enum DType {
 use DType::*;
 
 impl DType {
-    /// The bytes of a 1, at the start of a word.
+    /// The bytes of the value 1 in this dtype, placed at the start of a 64-bit word.
     pub(crate) fn bits_of_one(self) -> u64 {
         let mut word = [0; 8];
         with_element!(self, T => {
@@ -42,11 +44,11 @@ impl DType {
         u64::from_ne_bytes(word)
     }
 
-    /// In the order of their discriminants.
+    /// All dtypes, in the order of their discriminants.
     pub(crate) const ALL: [DType; 13] =
         [Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64];
 
-    /// The bytes that one element takes.
+    /// The size of one element in bytes, like NumPy's `itemsize`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -68,7 +70,7 @@ impl DType {
         matches!(self, F16 | BF16 | F32 | F64)
     }
 
-    /// The dtype that arithmetic on this one runs in: `F32` for the 16-bit floats, else itself.
+    /// The dtype that arithmetic on this dtype runs in: `F32` for the 16-bit floats, and otherwise the dtype itself.
     ///
     /// ```
     /// # use blobmath::*;
@@ -79,7 +81,7 @@ impl DType {
         if matches!(self, F16 | BF16) { F32 } else { self }
     }
 
-    /// The bytes that `len` elements take.
+    /// The size of `len` elements in bytes.
     #[inline]
     pub(crate) fn size_of(self, len: usize) -> Result<usize> {
         let bytes = len.checked_mul(self.size()).filter(|&bytes| bytes <= isize::MAX as usize);
@@ -94,7 +96,7 @@ impl DType {
         matches!(self, U8 | U16 | U32 | U64)
     }
 
-    /// The dtype itself for a float, and else the 64-bit integer that holds all its values.
+    /// Floats are unchanged. Any other dtype gives the 64-bit integer type that holds all its values.
     pub(crate) fn widest(self) -> DType {
         match self {
             _ if self.is_float() => self,
@@ -103,7 +105,7 @@ impl DType {
         }
     }
 
-    /// Turns bytes from outside into valid elements: a `bool` may only be 0 or 1.
+    /// Turns untrusted bytes into valid elements: a `bool` may only be 0 or 1.
     pub(crate) fn make_valid(self, bytes: &mut [u8]) {
         if self == Bool {
             bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
@@ -130,7 +132,8 @@ impl DType {
         Ok(())
     }
 
-    /// Checks the dtype of a product's output, which may also be the one that it accumulates in.
+    /// Checks that the output of a matrix product has either the input's dtype or the dtype that the product
+    /// accumulates in.
     pub(crate) fn require_accumulator(input: (&str, DType), output: (&str, DType)) -> Result<()> {
         if output.1 == input.1.compute() { Ok(()) } else { DType::require_same(input, output) }
     }

@@ -1,3 +1,5 @@
+//! [`Element`], the Rust types that a blob can hold, and the conversions between them.
+
 use half::{bf16, f16};
 
 use super::{DType, Scalar};
@@ -5,7 +7,7 @@ use super::{DType, Scalar};
 /// A Rust type that a blob can hold: `bool`, the integers up to 64 bits, [`struct@f16`], [`bf16`],
 /// `f32` and `f64`. Sealed.
 pub trait Element: Copy + Send + Sync + 'static + Convert {
-    /// The tag of this type.
+    /// The [`DType`] that corresponds to this type.
     const DTYPE: DType;
 }
 
@@ -56,7 +58,8 @@ element!(bool, Bool, |x| Scalar::Bool(x), |value| value.to_f64() != 0.0);
 element!(f16, F16, |x| Scalar::Float(x.into()), |value| f16::from_f32(round_to_odd(value)));
 element!(bf16, BF16, |x| Scalar::Float(x.into()), |value| bf16::from_f32(round_to_odd(value)));
 
-/// An inexact result gets an odd last bit, so that rounding it again to 16 bits meets no false tie.
+/// Converts to `f32` with round-to-odd: an inexact result gets an odd last bit. A second rounding to 16 bits then
+/// cannot see a false tie.
 #[inline]
 fn round_to_odd(value: Scalar) -> f32 {
     let nearest = f32::from_scalar(value);

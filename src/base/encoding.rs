@@ -1,31 +1,35 @@
-//! The ways in which a quantised matrix stores its weights, in a file and in memory.
+//! The storage formats of a quantised matrix, in a file and in memory.
 //!
-//! A *block* is some neighbours in a row, laid out as `blocks.rs` says. Its bytes are 32-bit *words*, and 16-bit *halves* that scale
-//! them. A file has row after row. In memory, 16 rows make a *panel*: for each block, the first word of
-//! all 16, then the second and so on, then the halves in the same way. So one vector load meets the
-//! same terms of several rows, on any device, and no sum runs across a vector. A plain float is a block
-//! of one word or one half. The last panel is padded with zeros.
+//! A *block* is a run of consecutive weights in a row, laid out as `blocks.rs` describes. It consists of 32-bit
+//! *words*, and of 16-bit *halves* that hold their scales. A file stores the rows one after another. In memory, 16 rows
+//! are interleaved into a *panel*: for each block come the first words of all 16 rows, then the second words, and so
+//! on, and then the halves in the same way. So on any device, one vector load reads the same K positions of several
+//! rows, and no horizontal sum is needed. A plain float counts as a block of one word or one half. The last panel is
+//! padded with zeros.
 //!
-//! Two encodings lie as the processors' dot products read them. Two neighbouring `BF16` weights share a word,
-//! and a row of odd length is padded with a zero. An `I8` row starts with one more word, which is its scale.
+//! Two encodings are laid out for the processors' dot-product instructions. In `BF16`, two consecutive weights share a
+//! word, and a row of odd length is padded with a zero. In `I8`, each row starts with an extra word that holds its
+//! scale.
 
 use std::fmt;
 
 use super::DType;
 
-/// A convolution with fewer terms in each sum multiplies in `f32`, whatever precision is allowed.
+/// A convolution whose depth K (channels times taps) is below this runs in `f32`, even where bf16 or int8 is allowed.
 pub(crate) const LEAST_NARROW_TERMS: usize = 48;
 
-/// The rows in a panel.
+/// The number of rows in a panel.
 pub(crate) const PANEL: usize = 16;
 
-/// The activations that are rounded with one scale.
+/// The number of activations that share one quantisation scale.
 pub(crate) const GROUP: usize = 32;
 
-/// A group with nothing larger rounds to zeros, since the inverse of its scale might overflow.
+/// A group with no larger magnitude than this is quantised to zeros, because the reciprocal of its scale might
+/// overflow.
 pub(crate) const LEAST_PEAK: f32 = 1e-36;
 
-/// How a [`Quantized`](crate::Quantized) holds its weights. Except for `I8`, each is GGUF's type of that name, bit for bit.
+/// The storage format of the weights in a [`Quantized`](crate::Quantized). Each encoding except `I8` is, bit for bit,
+/// the GGUF type of the same name.
 ///
 /// The read-only types come from files or from [`Quantized::from_bytes`](crate::Quantized::from_bytes). Floats cannot be quantised to them.
 ///
@@ -37,45 +41,45 @@ pub(crate) const LEAST_PEAK: f32 = 1e-36;
 #[non_exhaustive]
 #[expect(non_camel_case_types, reason = "these are GGUF's names")]
 pub enum Encoding {
-    /// Only packed, which is exact.
+    /// 32 bits per weight. The weights are only packed, so nothing is lost.
     F32,
-    /// 16 bits for each weight, up to 65,504.
+    /// 16 bits per weight, for magnitudes up to 65,504.
     F16,
-    /// 16 bits for each weight.
+    /// 16 bits per weight.
     BF16,
-    /// 8.5 bits: blocks of 32 bytes and a scale.
+    /// 8.5 bits per weight: blocks of 32 bytes and a scale.
     Q8_0,
-    /// 4.5 bits: blocks of 32 nibbles and a scale.
+    /// 4.5 bits per weight: blocks of 32 nibbles and a scale.
     Q4_0,
-    /// 4.5 bits: blocks of 256, with a scale and a minimum for every 32.
+    /// 4.5 bits per weight: blocks of 256, with a scale and a minimum for every 32.
     Q4_K,
-    /// 6.56 bits: blocks of 256, with a scale for every 16.
+    /// 6.56 bits per weight: blocks of 256, with a scale for every 16.
     Q6_K,
-    /// 8 bits, with one scale for each row: the fastest for many rows of activations.
+    /// 8 bits per weight, with one scale per row. This is the fastest encoding for large batches of activations.
     ///
-    /// Each block of 32 weights is first rotated by a Hadamard matrix, and so are the activations. That spreads
-    /// their outliers, and leaves the product as it is. GGUF has no such type.
+    /// Each block of 32 weights is first rotated by a Hadamard matrix, and so are the activations. The rotation spreads
+    /// out outliers and does not change the matrix product. GGUF has no such type.
     I8,
-    /// 5 bits: blocks of 32, with a scale and a minimum. Read-only.
+    /// 5 bits per weight: blocks of 32, with a scale and a minimum. Read-only.
     Q4_1,
-    /// 5.5 bits: blocks of 32, with a scale.
+    /// 5.5 bits per weight: blocks of 32, with a scale.
     Q5_0,
-    /// 6 bits: blocks of 32, with a scale and a minimum. Read-only.
+    /// 6 bits per weight: blocks of 32, with a scale and a minimum. Read-only.
     Q5_1,
-    /// 2.63 bits: blocks of 256, with a scale and a minimum for every 16. Read-only.
+    /// 2.63 bits per weight: blocks of 256, with a scale and a minimum for every 16. Read-only.
     Q2_K,
-    /// 3.44 bits: blocks of 256, with a scale for every 16. Read-only.
+    /// 3.44 bits per weight: blocks of 256, with a scale for every 16. Read-only.
     Q3_K,
-    /// 5.5 bits: blocks of 256, with a scale and a minimum for every 32.
+    /// 5.5 bits per weight: blocks of 256, with a scale and a minimum for every 32.
     Q5_K,
-    /// 4.5 bits: blocks of 32, with a scale and 16 unevenly spaced levels. Read-only.
+    /// 4.5 bits per weight: blocks of 32, with a scale and 16 unevenly spaced levels. Read-only.
     IQ4_NL,
-    /// 4.25 bits: blocks of 256, with a scale for every 32 and the levels of `IQ4_NL`. Read-only.
+    /// 4.25 bits per weight: blocks of 256, with a scale for every 32 and the levels of `IQ4_NL`. Read-only.
     IQ4_XS,
 }
 
 impl Encoding {
-    /// In the order of their discriminants.
+    /// All encodings, in the order of their discriminants.
     pub(crate) const ALL: [Encoding; 16] = {
         use Encoding::*;
         [
@@ -84,7 +88,7 @@ impl Encoding {
         ]
     };
 
-    /// The weights in a block, which must divide the length of a row.
+    /// The number of weights in a block. The length of a row must be a multiple of it.
     ///
     /// ```
     /// # use blobmath::*;
@@ -99,7 +103,7 @@ impl Encoding {
         }
     }
 
-    /// The words and the halves in a block.
+    /// The number of 32-bit words and of 16-bit halves in a block.
     #[inline]
     pub(crate) const fn parts(self) -> [usize; 2] {
         match (self, self.blocks()) {
@@ -116,40 +120,40 @@ impl Encoding {
         4 * words + 2 * halves
     }
 
-    /// The bytes of `weights` weights, which are whole blocks.
+    /// The size in bytes of `weights` weights, which must be a whole number of blocks.
     #[inline]
     pub(crate) fn bytes_of(self, weights: usize) -> usize {
         (weights >> self.block_len().ilog2()) * self.block_bytes()
     }
 
-    /// The bytes in front of a row's first block.
+    /// The size of the header that precedes a row's first block.
     #[inline]
     pub(crate) fn header_bytes(self) -> usize {
         if self == Encoding::I8 { size_of::<f32>() } else { 0 }
     }
 
-    /// The bytes of a row of `terms` weights in a file.
-    pub(crate) fn row_bytes(self, terms: usize) -> usize {
-        self.header_bytes() + self.bytes_of(terms)
+    /// The size in bytes of a row of `depth` weights in a file.
+    pub(crate) fn row_bytes(self, depth: usize) -> usize {
+        self.header_bytes() + self.bytes_of(depth)
     }
 
-    /// The bytes that `terms` weights of each row take in a panel, without the header.
+    /// The size in bytes of a panel with `depth` weights per row, without the headers.
     #[inline]
-    pub(crate) fn panel_bytes_of(self, terms: usize) -> usize {
-        PANEL * self.bytes_of(if self == Encoding::BF16 { terms + terms % 2 } else { terms })
+    pub(crate) fn panel_bytes_of(self, depth: usize) -> usize {
+        PANEL * self.bytes_of(if self == Encoding::BF16 { depth + depth % 2 } else { depth })
     }
 
     #[inline]
-    pub(crate) fn panel_bytes(self, terms: usize) -> usize {
-        PANEL * self.header_bytes() + self.panel_bytes_of(terms)
+    pub(crate) fn panel_bytes(self, depth: usize) -> usize {
+        PANEL * self.header_bytes() + self.panel_bytes_of(depth)
     }
 
-    /// The shape of the blob that holds a matrix: its panels, and the elements of each.
-    pub(crate) fn panels_shape(self, [rows, terms]: [usize; 2]) -> [usize; 2] {
-        [rows.div_ceil(PANEL), self.panel_bytes(terms) / self.dtype().size()]
+    /// The shape of the blob that stores a matrix: `[panels, elements per panel]`.
+    pub(crate) fn panels_shape(self, [rows, depth]: [usize; 2]) -> [usize; 2] {
+        [rows.div_ceil(PANEL), self.panel_bytes(depth) / self.dtype().size()]
     }
 
-    /// The dtype of that blob.
+    /// The dtype of the blob that stores the panels.
     pub(crate) fn dtype(self) -> DType {
         match self {
             Encoding::F32 => DType::F32,
@@ -168,14 +172,14 @@ impl Encoding {
         self.block_len() > 1
     }
 
-    /// Whether it can hold the weights of a convolution over this many channels.
+    /// Whether this encoding can hold the weights of a convolution with `channels` input channels.
     pub(crate) fn suits_convolution(self, channels: usize) -> bool {
         self == Encoding::BF16 && channels.is_multiple_of(2)
             || self == Encoding::I8 && channels.is_multiple_of(GROUP)
     }
 
-    /// Whether a convolution gains from this narrow encoding, given a group's outputs, channels and taps. With few
-    /// of them, rounding and gathering the patches takes longer than the faster products save.
+    /// Whether a convolution is faster in this bf16 or int8 encoding, given the outputs, channels and taps of one
+    /// group. In a small convolution, rounding and gathering the im2col patches costs more than the faster GEMM saves.
     pub(crate) fn pays_in_convolution(self, [outputs, channels, taps]: [usize; 3]) -> bool {
         self.suits_convolution(channels)
             && outputs >= 12
@@ -183,7 +187,7 @@ impl Encoding {
             && channels.saturating_mul(taps) >= LEAST_NARROW_TERMS
     }
 
-    /// Fills a panel from up to 16 of a file's rows, each of `row_len` bytes.
+    /// Fills a panel from up to 16 rows in file layout, each `row_len` bytes long.
     pub(crate) fn interleave(self, rows: &[u8], row_len: usize, panel: &mut [u8]) {
         #[inline(always)]
         fn copy<const N: usize>(rows: [&[u8]; PANEL], part: Part, panel: &mut [u8]) {
@@ -207,7 +211,7 @@ impl Encoding {
         });
     }
 
-    /// Fills some of a file's rows from those of a panel, starting with its row `first`.
+    /// The inverse of `interleave`: fills `rows` in file layout from a panel, starting at the panel's row `first`.
     pub(crate) fn separate(self, panel: &[u8], first: usize, row_len: usize, rows: &mut [u8]) {
         #[inline(always)]
         fn copy<const N: usize>(from: &[u8], part: Part, row: &mut [u8]) {
@@ -247,14 +251,14 @@ impl Encoding {
     }
 }
 
-/// `count` neighbouring words or halves of a row, each of `len` bytes.
+/// A run of `count` consecutive words or halves in a row, each `len` bytes long.
 #[derive(Clone, Copy)]
 struct Part {
     in_row: usize,
     in_panel: usize,
     len: usize,
     count: usize,
-    /// The bytes from one row's word or half to the next row's, in the panel.
+    /// The distance in bytes, within the panel, from one row's word or half to the next row's.
     pitch: usize,
 }
 

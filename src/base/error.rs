@@ -1,9 +1,11 @@
+//! The crate's error type, and the `error!` and `ensure!` macros that build it.
+
 use std::{fmt, panic::Location};
 
 /// The result of everything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Its text names the operation, what it got and what it needs.
+/// The error of a failed call. Its message names the operation, what was found and what was expected.
 ///
 /// ```
 /// # use blobmath::*;
@@ -18,7 +20,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    /// Whether the text names the user's line already.
+    /// Whether the message already names the user's source line.
     is_located: bool,
 }
 
@@ -47,7 +49,7 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Makes an error, as a user's own kernel table needs to.
+    /// Creates an error, for example in a custom kernel table.
     ///
     /// ```
     /// # use blobmath::*;
@@ -69,7 +71,7 @@ impl Error {
         self.0.kind
     }
 
-    /// Adds the user's line that is at fault to the text, unless that names one.
+    /// Appends the user's source location to the message, unless the message already has one.
     #[cold]
     pub(crate) fn at(mut self, location: &Location) -> Error {
         if !self.0.is_located {
@@ -78,24 +80,25 @@ impl Error {
         self.located()
     }
 
-    /// Marks a text that names that line.
+    /// Records that the message already names the user's source line.
     pub(crate) fn located(mut self) -> Error {
         self.0.is_located = true;
         self
     }
 
-    /// With the name and the line of the user's call, unless it is an earlier step's error.
+    /// Adds the name and the source location of the user's call. An error from an earlier step already has a location,
+    /// and is left unchanged.
     #[cold]
     pub(crate) fn of_call(self, operation: &str, location: &Location) -> Error {
         match self.0.is_located {
             true => self,
-            // An evaluation inside that call has named it already.
+            // An evaluation inside the call has already added the operation's name.
             false if self.0.message.starts_with(&format!("{operation}: ")) => self.at(location),
             false => self.during(operation).at(location),
         }
     }
 
-    /// Puts what was being done in front of the text.
+    /// Prefixes the message with the name of the operation.
     #[cold]
     #[must_use]
     pub(crate) fn during(mut self, operation: impl fmt::Display) -> Error {

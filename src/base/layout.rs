@@ -1,11 +1,14 @@
+//! [`Layout`]: the shape, strides and offset of an array, and the view operations on them.
+
 use std::ops::{Range, RangeBounds};
 
 use super::{Dims, Result, Shape, ensure, error, shape::dims_from, sort_positions_by_key};
 
-/// Where each element of a shape lies in a buffer, counted in elements.
+/// The shape, strides and offset that locate an array's elements in a buffer. Strides and offset count elements, not
+/// bytes.
 ///
-/// Memory safety rests on this: a derived layout reaches only elements that its parent reaches,
-/// and only [`Layout::broadcast`] makes two indices reach the same one.
+/// Memory safety rests on two invariants: a derived layout reaches only elements that its parent reaches, and only
+/// [`Layout::broadcast`] makes two indices reach the same element.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     shape: Shape,
@@ -16,14 +19,14 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// Row-major from the start of the buffer.
+    /// A contiguous row-major layout at offset 0.
     #[inline]
     pub fn dense(shape: Shape) -> Result<Layout> {
         let len = shape.count()?;
         Ok(Layout::row_major(shape, len))
     }
 
-    /// [`Layout::dense`], over exactly `len` elements.
+    /// Like [`Layout::dense`], but checks that the shape has exactly `len` elements.
     pub fn over(shape: Shape, len: usize) -> Result<Layout> {
         let count = shape.count()?;
         ensure!(count == len, Shape, "{shape} has {count} elements, but the data has {len}");
@@ -44,10 +47,10 @@ impl Layout {
         Layout { shape: [len].into(), strides: dims_from(&[1]), offset: 0, len, dense: true }
     }
 
-    /// Someone else's array, counted from its element with the lowest address.
+    /// The layout of an `ndarray` array, with positions counted from its lowest-addressed element.
     #[cfg(feature = "ndarray")]
     pub fn foreign(shape: &[usize], strides: &[isize]) -> Layout {
-        // A stride that is never taken may be anything, and must not reach any arithmetic.
+        // An axis of size 1 or an empty array may have any stride, so keep that stride out of all arithmetic.
         let is_empty = shape.contains(&0);
         let taken = |(&extent, &stride)| if extent == 1 || is_empty { 0 } else { stride };
         let strides: Dims<isize> = shape.iter().zip(strides).map(taken).collect();
@@ -93,20 +96,20 @@ impl Layout {
         self.len
     }
 
-    /// One past the highest position, or 0 without elements.
+    /// One past the highest position, or 0 for an empty array.
     pub fn end(&self) -> usize {
         let axes = self.shape.iter().zip(&self.strides).filter(|&(_, &stride)| stride > 0);
         let reach = axes.map(|(extent, &stride)| (extent - 1) * stride as usize);
         if self.len == 0 { 0 } else { self.offset + reach.sum::<usize>() + 1 }
     }
 
-    /// Whether the elements lie row-major and without gaps.
+    /// Whether the layout is contiguous and row-major.
     #[inline]
     pub fn is_dense(&self) -> bool {
         self.dense
     }
 
-    /// Whether the two differ in their offsets at most.
+    /// Whether the two layouts have the same shape and strides. Their offsets may differ.
     #[inline]
     pub fn is_parallel_to(&self, other: &Layout) -> bool {
         self.shape == other.shape && self.strides.iter().zip(&other.strides).all(|(a, b)| a == b)
@@ -116,7 +119,7 @@ impl Layout {
         Layout { offset: if self.len == 0 { 0 } else { offset }, ..self.clone() }
     }
 
-    /// Whether both put every index at the same position.
+    /// Whether both layouts map every index to the same position.
     pub fn coincides_with(&self, other: &Layout) -> bool {
         let same_stride =
             |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
@@ -142,7 +145,8 @@ impl Layout {
         Some(position as usize)
     }
 
-    /// Gives all positions, in no particular order, as runs: the first, their number and their step.
+    /// Visits all positions, in no particular order, as evenly spaced runs. `visit` gets each run's start, length and
+    /// step.
     pub fn for_each_run(&self, visit: &mut dyn FnMut(usize, usize, isize)) {
         if self.dense {
             return visit(self.offset, self.len, 1);
@@ -170,7 +174,7 @@ impl Layout {
         }
     }
 
-    /// The transpose of the first axis by all the rest.
+    /// Views the array as a matrix (the first axis by all other axes), and transposes that matrix.
     pub fn transposed(&self) -> Result<Layout> {
         match self.shape.len() {
             0 | 1 => Ok(self.clone()),
@@ -193,8 +197,8 @@ impl Layout {
         Ok(Layout::strided(shape, strides, self.offset))
     }
 
-    /// One axis for each group of axes, which must be stepped through as one, outermost first. Each
-    /// axis must be in one group, or in none if its extent is 1.
+    /// Merges each group of axes, listed outermost first, into one axis. Returns `None` unless a single stride can step
+    /// through each group. Every axis must be in exactly one group, except that axes of size 1 may be left out.
     #[inline]
     pub fn grouped<'g>(&self, groups: impl ExactSizeIterator<Item = &'g [u8]>) -> Option<Layout> {
         let (mut shape, mut strides) =
@@ -235,7 +239,7 @@ impl Layout {
     }
 
     /// The same elements in the same order under `shape`, if strides can express that.
-    /// Its rank may pass the limit, since kernels add axes of their own.
+    /// The rank of `shape` may exceed the maximum, because kernels add axes of their own.
     pub fn try_reshape(&self, shape: &Shape) -> Option<Layout> {
         if shape.count_at_any_rank()? != self.len {
             return None;
@@ -273,7 +277,8 @@ impl Layout {
         Ok(self.narrowed(axis, self.shape.range(axis, range)?))
     }
 
-    /// So many elements of an axis, `step` apart. Panics unless they are distinct and within it.
+    /// Selects `len` elements along `axis`, beginning at `start` and `step` apart. Panics unless they are distinct and
+    /// in bounds.
     pub fn picked(&self, axis: usize, start: usize, step: isize, len: usize) -> Layout {
         if len == 0 {
             return self.narrowed(axis, 0..0);
@@ -288,7 +293,7 @@ impl Layout {
         Layout::strided(shape, strides, offset)
     }
 
-    /// The last two axes become one, along which both grow.
+    /// Replaces the last two axes by their main diagonal.
     pub fn diagonal(&self) -> Layout {
         let (rows, columns) = (self.shape.len() - 2, self.shape.len() - 1);
         let (mut shape, mut strides) = (self.shape.without_axis(columns), dims_from(&self.strides));
@@ -321,7 +326,7 @@ impl Layout {
         Ok(Layout::strided(shape.without_axis(axis), strides, offset))
     }
 
-    /// Undoes a broadcast: axes that repeat one element get extent 1.
+    /// Undoes a broadcast: axes with stride 0 get size 1.
     pub fn without_repeats(&self) -> Layout {
         let extents = self.shape.iter().zip(&self.strides);
         let shape = Shape::of(

@@ -1,24 +1,27 @@
+//! [`LayoutRef`], a layout that is cheap to move.
+
 use std::{cell::RefCell, ops::Deref};
 
 use super::Layout;
 
-/// A layout that is borrowed, or else owned behind a pointer.
+/// A layout that is either borrowed or boxed.
 ///
-/// Views and operands move many times on their way to a kernel. With the layout inside them, those
-/// moves took longer than a small kernel does.
+/// Views and operands are moved many times on their way to a kernel. With an inline layout, the moves would take longer
+/// than a small kernel.
 #[derive(Clone)]
 pub(crate) enum LayoutRef<'a> {
     Borrowed(&'a Layout),
     Owned(Boxed),
 }
 
-/// A box that its thread reuses, so that a view allocates nothing once warm. Empty only while dropped.
+/// A box from a thread-local pool, so that views do not allocate once the pool is warm. It is `None` only during
+/// `drop`.
 pub(crate) struct Boxed(Option<Box<Layout>>);
 
 const MAX_SPARES: usize = 4096;
 
 thread_local! {
-    #[expect(clippy::vec_box, reason = "the boxes are what is kept")]
+    #[expect(clippy::vec_box, reason = "the pool exists to reuse the boxes")]
     static SPARE: RefCell<Vec<Box<Layout>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -46,7 +49,7 @@ impl Deref for Boxed {
 
     #[inline]
     fn deref(&self) -> &Layout {
-        self.0.as_deref().expect("it has not been dropped")
+        self.0.as_deref().expect("the box is empty only during drop")
     }
 }
 

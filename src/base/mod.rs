@@ -1,4 +1,4 @@
-//! The vocabulary that every other layer shares.
+//! The basic types that all other modules share: errors, dtypes, shapes, layouts, encodings and options.
 
 mod axes;
 pub(crate) mod blocks;

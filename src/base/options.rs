@@ -1,18 +1,20 @@
+//! Option types for reductions, indexing, sorting, losses, resizing and scatters.
+
 use super::{DType, Result, Scalar, Shape, ensure};
 
-/// How a reduction combines its elements. NaN propagates through all of them.
+/// How a reduction combines its elements. Every reducer propagates NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reducer {
-    /// 0 for no elements. Integers and bools give `i64`, or `u64` if unsigned.
+    /// The sum, which is 0 for an empty input. Integers and bools give `i64`, or `u64` if unsigned.
     Sum,
-    /// Floats only. NaN for no elements.
+    /// The mean, which is NaN for an empty input. Floats only.
     Mean,
-    /// 1 for no elements. Its dtype is that of `Sum`.
+    /// The product, which is 1 for an empty input. The result has the same dtype as for `Sum`.
     Prod,
-    /// The greatest element. There must be one.
+    /// The largest element. The input must not be empty.
     Max,
-    /// The least element. There must be one.
+    /// The smallest element. The input must not be empty.
     Min,
     /// The `i64` position of the first NaN, or else of the first greatest element.
     ArgMax,
@@ -38,20 +40,20 @@ impl Reducer {
     }
 }
 
-/// What becomes of an index or label outside `0..n`.
+/// How to handle an index or label outside `0..n`, like the `mode` of `numpy.take`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Bounds {
-    /// It is an `Index` error. Negative ones are too.
+    /// Return an `Index` error. A negative index is an error too.
     Check,
-    /// It moves to the nearer end.
+    /// Clamp the index to `0..n`.
     Clip,
-    /// It wraps around, so that -1 is `n - 1`.
+    /// Wrap the index around, so that -1 means `n - 1`.
     Wrap,
 }
 
 impl Bounds {
-    /// The position in `0..n` that `index` selects, if it selects one.
+    /// Returns the position in `0..n` that `index` selects, or `None` if the index is invalid.
     ///
     /// ```
     /// # use blobmath::{Bounds, kernels::Scalar};
@@ -86,12 +88,12 @@ impl Bounds {
     }
 }
 
-/// The direction of a sort. Both are stable.
+/// The direction of a sort. Sorting is stable in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// Least first, NaN last.
+    /// Smallest first, with NaN last.
     Ascending,
-    /// NaN first, then greatest first.
+    /// NaN first, then largest first.
     Descending,
 }
 
@@ -115,7 +117,8 @@ impl Default for Loss {
 }
 
 impl Loss {
-    /// Rows with this label add nothing to the loss, and their gradient is zero.
+    /// Sets a label to ignore, like PyTorch's `ignore_index`. Rows with this label add nothing to the loss, and their
+    /// gradient is zero.
     ///
     /// ```
     /// # use blobmath::*;
@@ -129,7 +132,8 @@ impl Loss {
         Loss { ignored: Some(label), ..self }
     }
 
-    /// The target becomes `1 - alpha` at the label and `alpha / (K - 1)` elsewhere.
+    /// Sets label smoothing: with `K` classes, the target is `1 - alpha` at the label and `alpha / (K - 1)` elsewhere.
+    /// PyTorch's `label_smoothing` differs, because it spreads `alpha` over all `K` classes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -143,7 +147,7 @@ impl Loss {
         Loss { smoothing: alpha, ..self }
     }
 
-    /// For labels outside `0..K`; [`Bounds::Check`] by default.
+    /// Sets how labels outside `0..K` are handled. The default is [`Bounds::Check`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -200,42 +204,45 @@ impl Loss {
     }
 }
 
-/// Where [`searchsorted`](crate::Expr::searchsorted) puts a value among those that equal it.
+/// Where [`searchsorted`](crate::Expr::searchsorted) inserts a value that equals existing elements, like NumPy's
+/// `side`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// Before them.
+    /// Before the equal elements.
     Left,
-    /// After them.
+    /// After the equal elements.
     Right,
 }
 
-/// How [`interpolate`](crate::Expr::interpolate) and [`grid_sample`](crate::Expr::grid_sample) find the values between elements.
-/// These are PyTorch's modes. The nearest ones take any dtype.
+/// The interpolation mode of [`interpolate`](crate::Expr::interpolate) and [`grid_sample`](crate::Expr::grid_sample).
+/// These are PyTorch's modes. The nearest-neighbour modes accept any dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resize {
-    /// Element `i` of `m` is element `floor(i n / m)` of `n`.
+    /// PyTorch's `nearest`: when resizing from `n` to `m` elements, output `i` is input `floor(i * n / m)`.
     Nearest,
-    /// Linear along each axis, with the outer edges of both images in line. It is also PyTorch's `linear` and `trilinear`.
+    /// Linear along each axis, with the outer edges of the input and the output aligned. This also covers PyTorch's
+    /// `linear` and `trilinear`.
     Bilinear,
-    /// As `Bilinear`, with the centres of their corner elements in line: `align_corners`.
+    /// Like `Bilinear`, but aligns the centres of the corner elements, as `align_corners=True` does.
     BilinearCorners,
-    /// The element whose centre is nearest: `nearest-exact`.
+    /// PyTorch's `nearest-exact`: takes the element whose centre is nearest.
     NearestExact,
-    /// As `NearestExact`, with `align_corners`.
+    /// Like `NearestExact`, with `align_corners=True`.
     NearestCorners,
     /// Cubic along each axis, from four neighbours. Its values may leave the range of the input.
     Bicubic,
-    /// As `Bicubic`, with `align_corners`.
+    /// Like `Bicubic`, with `align_corners=True`.
     BicubicCorners,
-    /// As `Bilinear`, but shrinking widens the filter so that no element is skipped: `antialias`. Pillow resizes so.
+    /// Like `Bilinear`, with `antialias=True`: downscaling widens the filter so that no element is skipped. Pillow
+    /// resizes this way.
     BilinearAntialias,
-    /// As `Bicubic`, with `antialias` and Pillow's cubic.
+    /// Like `Bicubic`, with `antialias=True` and Pillow's cubic filter.
     BicubicAntialias,
 }
 
 impl Resize {
-    /// How many neighbours along each axis a value is made of, unless the filter is widened.
+    /// The number of filter taps along each axis, before any widening for antialiasing.
     pub(crate) fn taps(self) -> usize {
         use Resize::*;
         match self {
@@ -254,7 +261,7 @@ impl Resize {
     }
 }
 
-/// What a scatter does with an element and the value that it gets.
+/// How a scatter combines a value with the destination element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Combine {
@@ -262,6 +269,6 @@ pub enum Combine {
     Replace,
     /// The value is added, in the compute dtype and with one rounding.
     Add,
-    /// The greater stays. NaN propagates.
+    /// The larger of the two is kept. NaN propagates.
     Max,
 }

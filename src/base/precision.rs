@@ -1,14 +1,15 @@
-//! How coarsely products may round their factors.
+//! [`Precision`]: how much matrix products may round their operands.
 
 use std::{fmt, str::FromStr};
 
 use super::{Error, Result, error};
 
-/// How coarsely matrix products, convolutions and attention may round their `f32` factors to run faster.
+/// The precision to which matrix products, convolutions and attention may round their `f32` operands in order to run
+/// faster.
 ///
-/// Sums stay `f32`, and so does every other operation. A device that lacks the arithmetic computes in `f32`.
-/// Set it for a [context](crate::ContextBuilder::precision) or for
-/// [a part of a program](crate::current::with_precision), or [prepare](crate::nn::Parameters::prepare) a model in it.
+/// Accumulation stays in `f32`, and so does every other operation. A device without the matching instructions computes
+/// in `f32`. Set the precision for a [context](crate::ContextBuilder::precision) or for [a part of a
+/// program](crate::current::with_precision), or [prepare](crate::nn::Parameters::prepare) a model in it.
 ///
 /// ```
 /// # use blobmath::*;
@@ -18,12 +19,12 @@ use super::{Error, Result, error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Factors are not rounded.
+    /// Operands are not rounded.
     #[default]
     F32,
-    /// Factors keep 11 significant bits, on NVIDIA's tensor cores.
+    /// Operands keep 11 significant bits, on NVIDIA's tensor cores.
     Tf32,
-    /// Factors keep 8 significant bits, as under PyTorch's `autocast`.
+    /// Operands keep 8 significant bits, as under PyTorch's `autocast`.
     Bf16,
     /// Weights that are [prepared](crate::nn::Parameters::prepare) in this precision are multiplied as 8-bit
     /// integers. All other products run as under `Bf16`.

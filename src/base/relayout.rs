@@ -1,24 +1,26 @@
+//! [`Relayout`]: the chain of view operations that a cached plan applies to an operand.
+
 use super::{Layout, LayoutRef, Shape};
 
-/// A change of layout that is worked out once, and then applied to operands at any offset.
+/// A change of layout that is computed once, and then applied to operands at any offset.
 ///
-/// It can only be made by deriving one layout from another. So applied to a layout like the one
-/// that it started from, it reaches no element that this one does not.
+/// It can only be built by deriving one layout from another. So when it is applied to a layout with the original shape
+/// and strides, the result reaches only elements which that layout reaches.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Relayout {
     from: Layout,
     to: Layout,
     is_identity: bool,
-    /// Whether two indices may now reach one element that did not before.
+    /// Whether the change includes a broadcast, so that two indices may reach the same element.
     repeats: bool,
     shifts: Vec<Shift>,
 }
 
-/// A slice whose start is given anew each time.
+/// A slice whose start is supplied each time the relayout is applied.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Shift {
     id: u32,
-    /// The start that the layout was worked out for, and the greatest that fits.
+    /// The start that the layout was computed for, and the largest start that is in bounds.
     starts: [usize; 2],
     stride: isize,
 }
@@ -29,7 +31,7 @@ impl Relayout {
         Relayout { to: from.clone(), from, is_identity: true, repeats: false, shifts: Vec::new() }
     }
 
-    /// The result, for an operand at offset 0. Its offset wraps where it lies before that.
+    /// The resulting layout for an operand at offset 0. A negative offset is stored wrapped around.
     #[inline]
     pub fn result(&self) -> &Layout {
         &self.to
@@ -58,13 +60,13 @@ impl Relayout {
         Relayout { repeats: true, ..self.leading_to(to) }
     }
 
-    /// As [`Layout::picked`].
+    /// See [`Layout::picked`].
     pub fn picked(self, axis: usize, start: usize, step: isize, len: usize) -> Relayout {
         let to = self.to.picked(axis, start, step, len);
         self.leading_to(to)
     }
 
-    /// As [`Relayout::picked`], but [`Relayout::shifted`] asks for the start under this `id`.
+    /// Like [`Relayout::picked`], but with a variable start, which [`Relayout::shifted`] looks up by `id`.
     pub fn sliding(mut self, id: u32, axis: usize, step: isize, len: usize) -> Relayout {
         let span = len.saturating_sub(1) * step.unsigned_abs();
         let (first, stride) = (if step < 0 { span } else { 0 }, self.to.strides()[axis]);
@@ -75,7 +77,7 @@ impl Relayout {
         self.picked(axis, first, step, len)
     }
 
-    /// Whether both reach the same element at each index, whatever the starts of their slices.
+    /// Whether both relayouts reach the same element at each index, wherever their slices start.
     pub fn coincides_with(&self, other: &Relayout) -> bool {
         self.to.coincides_with(&other.to) && self.shifts == other.shifts
     }
@@ -94,7 +96,7 @@ impl Relayout {
         Relayout { is_identity: to == self.from, to, ..self }
     }
 
-    /// [`Relayout::apply`], with each slice at its `start`. Panics unless that fits.
+    /// Like [`Relayout::apply`], but moves each variable slice to `start(id)`. Panics if a slice is out of bounds.
     #[inline(always)]
     pub fn shifted<'a>(
         &'a self,
@@ -106,7 +108,7 @@ impl Relayout {
 
     #[inline(never)]
     fn at_starts(&self, layout: &Layout, start: &dyn Fn(u32) -> usize) -> LayoutRef<'static> {
-        assert!(layout.is_parallel_to(&self.from), "a plan met an operand of another layout");
+        assert!(layout.is_parallel_to(&self.from), "an operand's layout differs from the plan's");
         let mut offset = layout.offset().wrapping_add(self.to.offset());
         for &Shift { id, starts: [first, last], stride } in &self.shifts {
             let start = start(id);
@@ -116,23 +118,27 @@ impl Relayout {
         self.to.at_offset(offset).into()
     }
 
-    /// Panics unless `layout` has the shape and the strides that this was worked out for.
+    /// Applies the change to `layout`. Panics unless `layout` has the shape and strides that the change was computed
+    /// for.
     #[inline(always)]
     fn apply<'a>(&'a self, layout: &'a Layout) -> LayoutRef<'a> {
         if self.is_identity {
             return layout.into();
         }
-        assert!(layout.is_parallel_to(&self.from), "a plan met an operand of another layout");
+        assert!(layout.is_parallel_to(&self.from), "an operand's layout differs from the plan's");
         match layout.offset() {
             0 => (&self.to).into(),
             offset => self.to.at_offset(offset.wrapping_add(self.to.offset())).into(),
         }
     }
 
-    /// As [`Relayout::apply`], for an output.
+    /// Like [`Relayout::apply`], for an output. Panics if there is a broadcast or a variable slice.
     #[inline(always)]
     pub fn apply_to_output<'a>(&'a self, layout: &'a Layout) -> LayoutRef<'a> {
-        assert!(!self.repeats && self.shifts.is_empty(), "an output cannot be broadcast or slide");
+        assert!(
+            !self.repeats && self.shifts.is_empty(),
+            "an output cannot be broadcast or have a variable start"
+        );
         self.apply(layout)
     }
 }

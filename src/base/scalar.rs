@@ -1,3 +1,5 @@
+//! [`Scalar`], a single value of any dtype.
+
 use std::fmt;
 
 use super::{Convert, DType, Result, ensure, with_element};
@@ -17,7 +19,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
-    /// The nearest `f64`.
+    /// Converts the value to the nearest `f64`.
     ///
     /// ```
     /// # use blobmath::kernels::Scalar;
@@ -28,7 +30,7 @@ impl Scalar {
         f64::from_scalar(self)
     }
 
-    /// The value that an element of `dtype` has after a `cast` of this one.
+    /// Converts the value to `dtype`, by the same rules as an array's `cast`.
     ///
     /// ```
     /// # use blobmath::{DType, kernels::Scalar};
@@ -52,12 +54,13 @@ impl Scalar {
         }
     }
 
-    /// A whole number as a value of the type that `dtype` computes in, if that holds it.
+    /// Converts a whole number to the compute dtype of `dtype`. Returns `None` if that would change its value.
     pub(crate) fn exactly_as(self, dtype: DType) -> Option<Scalar> {
         Some(self.cast(dtype.compute())).filter(|converted| converted.to_whole() == self.to_whole())
     }
 
-    /// The value as it enters arithmetic with an operand of `dtype`.
+    /// Converts the value for arithmetic with an operand of `dtype`. Unless `dtype` is a float, the conversion must be
+    /// exact.
     #[inline]
     pub(crate) fn beside(self, dtype: DType) -> Result<Scalar> {
         let converted = self.cast(dtype.compute());

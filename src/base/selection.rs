@@ -1,10 +1,10 @@
-//! The checks of arguments that select from a shape, which views and expressions share.
+//! Checks of axis, range and index arguments against a shape. Views and expressions share them.
 
 use std::ops::{Bound, Range, RangeBounds};
 
 use super::{Result, Shape, ensure};
 
-/// The one extent of a `reshape` or a `split` that follows from the others, as -1 does in NumPy.
+/// Marks the one size in a `reshape` or a `split` that is inferred from the others, like -1 in NumPy.
 ///
 /// ```
 /// # use blobmath::*;
@@ -44,7 +44,7 @@ impl Shape {
         Ok(start..end)
     }
 
-    /// The first position and the count, where every `step`th element of an axis is taken.
+    /// Returns the first position and the number of elements, when every `step`th element of an axis is taken.
     pub(crate) fn stepping(&self, axis: usize, step: isize) -> Result<(usize, usize)> {
         ensure!(step != 0, Argument, "the step is 0, but must be positive or negative");
         let start = if step < 0 { self[axis].saturating_sub(1) } else { 0 };
@@ -72,17 +72,17 @@ impl Shape {
         Ok(())
     }
 
-    /// With [`INFER`] replaced by the extent that gives it as many elements as `old` has.
+    /// Replaces [`INFER`] by the size that gives the shape as many elements as `old` has.
     #[inline]
     pub(crate) fn inferred_from(self, old: &Shape) -> Result<Shape> {
         let Some(axis) = self.iter().position(|&extent| extent == INFER) else { return Ok(self) };
         let others = self.without_axis(axis);
-        ensure!(!others.contains(&INFER), Shape, "only one extent can be INFER");
+        ensure!(!others.contains(&INFER), Shape, "only one size can be INFER");
         let (count, divisor) = (old.count()?, others.count()?);
         ensure!(
             divisor > 0 && count.is_multiple_of(divisor),
             Shape,
-            "{old} has {count} elements, so no extent follows from the others, which are {others}"
+            "{old} has {count} elements, so no size can be inferred from the other sizes {others}"
         );
         Ok(self.with_extent(axis, count / divisor))
     }
@@ -93,7 +93,7 @@ impl Shape {
         shape
     }
 
-    /// With a new axis in front of `axis`.
+    /// Inserts a new axis before `axis`.
     pub(crate) fn with_axis(&self, axis: usize, extent: usize) -> Shape {
         let mut shape = self.clone();
         shape.0.insert(axis, extent);

@@ -1,3 +1,5 @@
+//! [`Shape`], and the rules for broadcasting and comparing shapes.
+
 use std::{
     fmt,
     hash::{Hash, Hasher},
@@ -11,10 +13,10 @@ use super::{Error, Result, ensure, error};
 pub(crate) const MAX_RANK: usize = 32;
 const INLINE_RANK: usize = 6;
 
-/// One value for each axis, off the heap at the ranks that people use.
+/// One value per axis. Up to `INLINE_RANK` values are stored inline, so common ranks do not allocate.
 pub(crate) type Dims<T> = SmallVec<[T; INLINE_RANK]>;
 
-/// `Dims::from_slice`, without a call of `memcpy`.
+/// Like `Dims::from_slice`, but avoids a call to `memcpy`.
 #[inline]
 pub(crate) fn dims_from<T: Copy + Default>(values: &[T]) -> Dims<T> {
     if values.len() > INLINE_RANK {
@@ -24,7 +26,7 @@ pub(crate) fn dims_from<T: Copy + Default>(values: &[T]) -> Dims<T> {
     Dims::from_buf_and_len(inline, values.len())
 }
 
-/// The extent of each axis. It prints as `(2,3)`, `(5,)` or `()`, which is the shape of a scalar.
+/// The size of each axis, like `torch.Size`. It prints as `(2,3)`, `(5,)`, or `()` for a scalar.
 ///
 /// ```
 /// # use blobmath::Shape;
@@ -35,7 +37,8 @@ pub(crate) fn dims_from<T: Copy + Default>(values: &[T]) -> Dims<T> {
 pub struct Shape(pub(crate) Dims<usize>);
 
 impl Shape {
-    /// Refuses a batch of this shape beside the `t()` of another batch, which has mixed up its examples.
+    /// Checks an operand of an operation that also has the `t()` of an array above rank 2. That `t()` has flattened a
+    /// batch into one matrix, so it is an error if this operand is a batch.
     pub(crate) fn require_no_batch(&self) -> Result<()> {
         ensure!(
             self.len() <= 2,
@@ -46,7 +49,7 @@ impl Shape {
         Ok(())
     }
 
-    /// The extents as an array, or a `Shape` error if the rank is not `N`.
+    /// Returns the sizes as an array, or a `Shape` error if the rank is not `N`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -58,7 +61,7 @@ impl Shape {
         self[..].try_into().map_err(|_| error!(Shape, "dims: {self} does not have rank {N}"))
     }
 
-    /// The number of elements, if the shape is within the limits.
+    /// The number of elements. Fails if the rank is too high or the count overflows.
     #[inline]
     pub(crate) fn count(&self) -> Result<usize> {
         self.require_rank()?;
@@ -67,19 +70,19 @@ impl Shape {
 
     #[inline]
     pub(super) fn count_at_any_rank(&self) -> Option<usize> {
-        // Zeros are skipped so that no product of some of the axes overflows either.
+        // Zeros count as ones here, so that the product of any subset of the axes cannot overflow either.
         let bound = self.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent.max(1)));
         let bound = bound.filter(|&count| count <= isize::MAX as usize)?;
         Some(if self.contains(&0) { 0 } else { bound })
     }
 
-    /// Only a foreign array's shape can be over the limit without [`Shape::count`] having said so.
+    /// Checks the rank. Only a foreign array's shape can exceed the limit without [`Shape::count`] having rejected it.
     #[inline]
     pub(crate) fn require_rank(&self) -> Result<()> {
         if self.len() > MAX_RANK { Err(rank_too_high(self.len())) } else { Ok(()) }
     }
 
-    /// That of a signal of rank 3 gains a height of 1.
+    /// Turns the rank-3 shape of a 1-D signal into an image shape with height 1. Other ranks are unchanged.
     pub(crate) fn as_image(&self) -> Shape {
         if let [n, channels, len] = self[..] { [n, channels, 1, len].into() } else { self.clone() }
     }
@@ -89,7 +92,7 @@ impl Shape {
         [if self.len() == 3 { 1 } else { self[2] }, self[self.len() - 1]]
     }
 
-    /// The first axis by all the rest. The rank must be 1 or more.
+    /// Flattens the shape to a matrix: the first axis by all other axes. The rank must be 1 or more.
     pub(crate) fn as_matrix(&self) -> [usize; 2] {
         [self[0], self[1..].iter().product()]
     }
@@ -120,7 +123,7 @@ impl Shape {
         Some(shape)
     }
 
-    /// The shape of the product of two stacks of matrices, whose leading axes broadcast.
+    /// The result shape of a batched matmul, whose leading axes broadcast.
     pub(crate) fn product(a: &Shape, b: &Shape) -> Result<Shape> {
         let (Some((a_batch, &[m, k])), Some((b_batch, &[rows, n]))) =
             (a.split_last_chunk(), b.split_last_chunk())
@@ -137,7 +140,7 @@ impl Shape {
         Ok(shape)
     }
 
-    /// Whether one is the other with neighbouring axes merged, ignoring extents of 1.
+    /// Whether one shape can be made from the other by merging neighbouring axes. Axes of size 1 are ignored.
     #[inline]
     pub(crate) fn agrees_with(&self, other: &Shape) -> bool {
         self == other || {
@@ -146,7 +149,7 @@ impl Shape {
         }
     }
 
-    /// Checks that two named operands agree.
+    /// Checks that the shapes of two named operands agree, as [`Shape::agrees_with`] defines it.
     #[inline]
     pub(crate) fn require_agreement(a: (&str, &Shape), b: (&str, &Shape)) -> Result<()> {
         let ((a, first), (b, second)) = (a, b);
@@ -168,8 +171,8 @@ pub(crate) fn rank_too_high(rank: usize) -> Error {
 }
 
 fn merges_into(fine: &[usize], coarse: &[usize]) -> bool {
-    // Bit i says that the coarse axes so far can be made of exactly the first i fine ones. There
-    // can be several such i, because a run that holds a 0 may end anywhere.
+    // Bit i of `reached` is set if the coarse axes so far can be made from exactly the first i fine axes. Several bits
+    // can be set, because a run of axes that contains a 0 may end anywhere.
     let mut reached = 1u64;
     for &wanted in coarse {
         let starts = std::mem::take(&mut reached);
@@ -195,7 +198,7 @@ impl Clone for Shape {
 impl PartialEq for Shape {
     #[inline]
     fn eq(&self, other: &Shape) -> bool {
-        // Slices compare by a call of `memcmp`.
+        // Comparing the slices directly would call `memcmp`.
         self.len() == other.len() && self.iter().zip(other.iter()).all(|(a, b)| a == b)
     }
 }

@@ -1,41 +1,42 @@
-//! How a window slides over an image, and the options of rotary embeddings.
+//! The geometry of convolution and pooling windows, and the pairing options of rotary embeddings.
 
 use std::ops::Range;
 
 use super::Shape;
 
-/// A window that slides over the last two axes of an image. Each pair is for the height, then the
-/// width, and each number is below 2³¹.
+/// The geometry of a convolution or pooling window that slides over the last two axes of an image. Each field is
+/// `[height, width]`, and each number is below 2³¹.
 ///
-/// At position `p`, tap `t` lies on element `p * stride + t * dilation - padding`. Where the image has
-/// no such element, a pooling skips the tap, and a convolution skips it or multiplies it by 0.
+/// At output position `p`, tap `t` reads element `p * stride + t * dilation - padding`. If that is outside the image,
+/// pooling skips the tap, and a convolution either skips it or multiplies it by 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Window {
-    /// The taps, at least 1.
+    /// The number of taps, which is PyTorch's `kernel_size`. At least 1.
     pub size: [u32; 2],
-    /// At least 1.
+    /// The distance between neighbouring window positions. At least 1.
     pub stride: [u32; 2],
-    /// At least 1.
+    /// The distance between neighbouring taps. At least 1.
     pub dilation: [u32; 2],
-    /// Before the first element. That after the last follows from the number of positions.
+    /// The padding before the first element. The padding after the last element follows from the output size.
     pub padding: [u32; 2],
 }
 
-/// A convolution relates an image `x` of `(n, channels, height, width)`, weights `w` of
-/// `(outputs, channels / groups, taps, taps)` and a result `y` of `(n, outputs, positions, positions)`.
-/// These are the sums that give one of the three from the other two.
+/// Which of a convolution's three arrays is computed from the other two.
+///
+/// The arrays are an image `x` of shape `(n, channels, height, width)`, weights `w` of shape
+/// `(outputs, channels / groups, taps, taps)`, and a result `y` of shape `(n, outputs, positions, positions)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Convolution {
-    /// `y` from `x` and `w`.
+    /// Computes `y` from `x` and `w`.
     Forward,
-    /// `x` from `y` and `w`.
+    /// Computes `x` from `y` and `w`: the transposed convolution, or the gradient of the input.
     Transposed,
-    /// `w` from `x` and `y`.
+    /// Computes `w` from `x` and `y`: the gradient of the weights.
     Weights,
 }
 
-/// Which elements of a row [`Expr::rotary`](crate::Expr::rotary) turns together.
+/// Which pairs of elements in a row [`Expr::rotary`](crate::Expr::rotary) rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pairs {
     /// `i` and `i + width / 2`, as in GPT-NeoX and the Llama of `transformers`.
@@ -44,7 +45,7 @@ pub enum Pairs {
     Neighbours,
 }
 
-/// A window along one axis.
+/// The geometry of a window along one axis.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Track {
     pub extent: usize,
@@ -56,7 +57,7 @@ pub(crate) struct Track {
 }
 
 impl Convolution {
-    /// `[x, w, y]`, of a call's two operands and its result.
+    /// Reorders a call's two operands and its result into `[x, w, y]`.
     pub(crate) fn roles<T>(self, [a, b, result]: [T; 3]) -> [T; 3] {
         match self {
             Convolution::Forward => [a, b, result],
@@ -74,7 +75,7 @@ impl Window {
             && steps.as_flattened().iter().chain(&self.padding).all(fits)
     }
 
-    /// For an image and a result of these shapes, of rank 4.
+    /// The tracks along the height and the width, for an image and a result of rank 4.
     pub(crate) fn tracks(&self, image: &[usize], result: &[usize]) -> [Track; 2] {
         [0, 1].map(|axis| Track {
             extent: image[2 + axis],
@@ -86,7 +87,7 @@ impl Window {
         })
     }
 
-    /// A track for each axis after the channels, of an image and a result of rank 3 or 4.
+    /// One track for each spatial axis, for an image and a result of rank 3 or 4.
     pub(crate) fn tracks_on(
         &self,
         image: &Shape,
@@ -97,7 +98,7 @@ impl Window {
 }
 
 impl Track {
-    /// All windows of `taps` neighbours that lie inside, of which there must be one.
+    /// A track with no padding and no dilation. At least one window must fit into `extent`.
     pub fn plain(extent: usize, taps: usize, stride: usize) -> Track {
         let stride = stride.min(extent + 1);
         Track {
@@ -110,18 +111,19 @@ impl Track {
         }
     }
 
-    /// From the first tap of the first position to the last tap of the last. There must be a position.
+    /// The number of elements from the first tap of the first position to the last tap of the last position. There must
+    /// be at least one position.
     pub fn reach(&self) -> usize {
         (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
     }
 
-    /// The element under a tap, which may lie outside.
+    /// The index of the element that a tap reads. It may be outside the image.
     #[inline(always)]
     pub fn under(&self, position: usize, tap: usize) -> isize {
         (position * self.stride + tap * self.dilation) as isize - self.padding
     }
 
-    /// The taps that lie inside at this position.
+    /// The range of taps that fall inside the image at this position.
     #[inline(always)]
     pub fn taps_inside(&self, position: usize) -> Range<usize> {
         let first = self.under(position, 0);

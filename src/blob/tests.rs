@@ -8,7 +8,7 @@ fn zeros(shape: [usize; 2]) -> Blob {
 }
 
 #[test]
-#[should_panic(expected = "another layout")]
+#[should_panic(expected = "layout differs from the plan")]
 fn a_relayout_fits_only_the_layout_that_it_was_made_for() {
     let transpose = Relayout::identity(zeros([8, 8]).layout()).swapped(0, 1);
     zeros([2, 2]).view().through(&transpose, |_| 0);

@@ -1,4 +1,4 @@
-//! An open file of named arrays, whatever its format.
+//! [`Archive`], which reads named arrays from a file in any supported format.
 
 use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Mutex};
 
@@ -19,7 +19,7 @@ use crate::{
     quantized::Quantized,
 };
 
-/// The doc test of one method, which has an `archive` of a matrix `w`.
+/// Builds the doc test of a method. The test has an `archive` that holds a matrix `w`.
 macro_rules! example {
     ($code:literal) => {
         concat!(
@@ -35,11 +35,13 @@ macro_rules! example {
     };
 }
 
-/// An npz, safetensors, GGUF or PyTorch file, the shards that an index file lists, or all parts of a split GGUF
-/// file. It reads only the arrays that you ask for, so one that cannot be loaded does not stand in the way of the others.
+/// An open npz, safetensors, GGUF or PyTorch file, whose arrays are loaded on demand.
 ///
-/// In a file of `torch.save`, a tensor's name is the path to it, such as `state_dict.fc.weight`. A file that holds
-/// anything but tensors, numbers, strings and plain containers is refused, and nothing in it is executed.
+/// It can also be all the shards that an index file lists, or all parts of a split GGUF file. Only the arrays that you
+/// ask for are read, so an array that cannot be loaded does not block the others.
+///
+/// In a file written by `torch.save`, a tensor's name is the dotted path to it, such as `state_dict.fc.weight`. A file
+/// that holds anything but tensors, numbers, strings and plain containers is rejected, and nothing in it is executed.
 ///
 #[doc = example!("for name in archive.names() {
     println!(\"{name}: {} {}\", archive.dtype(name)?, archive.shape(name)?);
@@ -50,24 +52,24 @@ let w = archive.load(\"w\")?;")]
 ///
 /// See [the module](super#errors).
 pub struct Archive {
-    /// The operation and the path, which start each error.
+    /// The operation and the path, which prefix each error message.
     origin: String,
     parts: Vec<Part>,
-    /// For each name, its part and its position there.
+    /// For each array name, the index of its part and its position within that part.
     members: BTreeMap<String, [usize; 2]>,
     metadata: BTreeMap<String, String>,
     fp8: Option<DType>,
 }
 
 struct Part {
-    /// Its file's name, if it is one of several.
+    /// The file name, if the archive has several files.
     shard: Option<String>,
     container: Mutex<Box<dyn Container>>,
 }
 
 impl Archive {
-    /// Reads the list of arrays. The format is told by the file's first bytes, and its files stay open.
-    /// Any part of a split GGUF file opens the whole model.
+    /// Opens a file and reads its list of arrays. The format is detected from the file's first bytes, and the files
+    /// stay open. Opening any part of a split GGUF file opens the whole model.
     ///
     #[doc = example!("assert_eq!(archive.names().len(), 1);")]
     pub fn open(path: impl AsRef<Path>) -> Result<Archive> {
@@ -78,7 +80,7 @@ impl Archive {
         )
     }
 
-    /// A file that starts as no format does is taken for the first.
+    /// Opens a file in one of `formats`. If its first bytes match no known format, `formats[0]` is assumed.
     pub(super) fn open_as(operation: &str, formats: &[Format], path: &Path) -> Result<Archive> {
         let mut archive = Archive {
             origin: format!("{operation}: {}", path.display()),
@@ -203,8 +205,8 @@ impl Archive {
         Ok(())
     }
 
-    /// Has 8-bit floats load as `F32` or `BF16`, either of which holds them exactly. No scale that
-    /// the model keeps beside them is applied.
+    /// Makes 8-bit floats load as `dtype`, which must be `F32` or `BF16`. Both hold the values exactly. Scale tensors
+    /// that the model stores beside them are not applied.
     ///
     #[doc = example!("let weights = archive.widen_fp8(DType::BF16)?.load_all()?;")]
     pub fn widen_fp8(self, dtype: DType) -> Result<Archive> {
@@ -216,23 +218,23 @@ impl Archive {
         Ok(Archive { fp8: Some(dtype), ..self })
     }
 
-    /// In sorted order, those that cannot be loaded too.
+    /// The names of all arrays in sorted order, including arrays that cannot be loaded.
     ///
     #[doc = example!("assert!(archive.names().eq([\"w\"]));")]
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.members.keys().map(String::as_str)
     }
 
-    /// What a safetensors file or an index says of itself, or the numbers and strings of a PyTorch file. Other formats
-    /// have none.
+    /// The string metadata of a safetensors file or index, or the numbers and strings in a PyTorch file. It is empty
+    /// for other formats.
     ///
     #[doc = example!("assert_eq!(archive.metadata()[\"format\"], \"pt\");")]
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
 
-    /// Reads what a GGUF file says of itself. With a vocabulary that is megabytes, so it is not kept.
-    /// A split file gives its first part's metadata without the `split.*` keys. Other formats have none.
+    /// Reads the metadata of a GGUF file. It is not cached, because a vocabulary takes megabytes. For a split file,
+    /// this is the first part's metadata without the `split.*` keys. It is empty for other formats.
     ///
     #[doc = example!("assert!(archive.load_gguf_metadata()?.is_empty());")]
     pub fn load_gguf_metadata(&self) -> Result<BTreeMap<String, Value>> {
@@ -240,14 +242,14 @@ impl Archive {
         values.unwrap_or(Ok(BTreeMap::new())).map_err(|error| error.during(&self.origin))
     }
 
-    /// The shape of an array, even one whose dtype a blob cannot have. It reads none of the elements.
+    /// The shape of an array, even if its dtype is unsupported. This does not read the data.
     ///
     #[doc = example!("assert_eq!(archive.shape(\"w\")?, [2, 3]);")]
     pub fn shape(&self, name: &str) -> Result<Shape> {
         self.with(name, |container, position| container.shape(position))
     }
 
-    /// The dtype that an array loads as. It reads none of the elements.
+    /// The dtype that an array loads as. This does not read the data.
     ///
     #[doc = example!("assert_eq!(archive.dtype(\"w\")?, DType::F32);")]
     pub fn dtype(&self, name: &str) -> Result<DType> {
@@ -261,27 +263,28 @@ impl Archive {
         self.with(name, |container, position| container.load(position, self.fp8))
     }
 
-    /// The encoding in which [`Archive::load_quantized`] keeps a matrix as the file has it.
+    /// The encoding that a matrix has in the file. Pass it to [`Archive::load_quantized`] to load without conversion.
     ///
     #[doc = example!("assert_eq!(archive.encoding(\"w\")?, Encoding::F32);")]
     pub fn encoding(&self, name: &str) -> Result<Encoding> {
         self.with(name, |container, position| container.encoding(position, self.fp8))
     }
 
-    /// Reads one matrix into this encoding. It converts a few rows at a time, except from an npz file.
+    /// Reads one matrix and converts it to `encoding`. From safetensors and GGUF files, it reads and converts
+    /// a few rows at a time.
     ///
     #[doc = example!("assert_eq!(archive.load_quantized(\"w\", Encoding::F16)?.byte_len(), 12);")]
     ///
     /// # Errors
     ///
-    /// Also those of [`Quantized::new`].
+    /// See [the module](super#errors) and [`Quantized::new`].
     pub fn load_quantized(&self, name: &str, encoding: Encoding) -> Result<Quantized> {
         self.with(name, |container, position| {
             container.load_quantized(position, self.fp8, encoding)
         })
     }
 
-    /// Reads all arrays, unless one has a dtype that cannot be loaded.
+    /// Reads all arrays. If any array has an unsupported dtype, this fails before it reads any data.
     ///
     #[doc = example!("assert_eq!(archive.load_all()?[\"w\"].shape(), [2, 3]);")]
     pub fn load_all(&self) -> Result<BTreeMap<String, Blob>> {
@@ -293,7 +296,7 @@ impl Archive {
         })
     }
 
-    /// As they lie, since a disk reads that fastest.
+    /// The names in the order in which the arrays are stored, because sequential reads are fastest.
     pub(crate) fn names_in_file_order(&self) -> impl Iterator<Item = &str> + Clone {
         let members = Vec::from_iter(&self.members);
         let mut order = Vec::from_iter(0..members.len());

@@ -1,4 +1,4 @@
-//! What the formats that hold several arrays have in common.
+//! [`Container`], the interface of the formats that hold several arrays.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,14 @@ use crate::{
     quantized::Quantized,
 };
 
-/// One open file, whose members go by their positions in it. Errors name the member.
+/// One open file, whose members are identified by their position in it. Errors name the member.
 pub trait Container: Send {
     fn shape(&mut self, position: usize) -> Result<Shape>;
     /// `fp8` is the dtype that 8-bit floats are widened to, if any.
     fn dtype(&mut self, position: usize, fp8: Option<DType>) -> Result<DType>;
     fn load(&mut self, position: usize, fp8: Option<DType>) -> Result<Blob>;
 
-    /// The typed metadata, of a format that has any.
+    /// The typed metadata, if the format has any.
     fn values(&mut self) -> Result<BTreeMap<String, Value>> {
         Ok(BTreeMap::new())
     }
@@ -25,7 +25,7 @@ pub trait Container: Send {
         encoding_of(self.dtype(position, fp8)?)
     }
 
-    /// A format that can seek reads a few rows at a time instead.
+    /// The default loads the whole array first. Safetensors and GGUF override it to read a few rows at a time.
     fn load_quantized(
         &mut self,
         position: usize,
@@ -37,6 +37,7 @@ pub trait Container: Send {
 }
 
 pub fn encoding_of(dtype: DType) -> Result<Encoding> {
-    Encoding::of_floats(dtype)
-        .ok_or_else(|| error!(DType, "the array is {dtype}, which is no encoding"))
+    Encoding::of_floats(dtype).ok_or_else(|| {
+        error!(DType, "the array is {dtype}, but only f32, f16 and bf16 have an encoding")
+    })
 }

@@ -1,4 +1,4 @@
-//! Elements to and from a file. What is not in the file's order goes a slab at a time.
+//! Reads and writes the elements of an array. Data whose order differs from the file's is copied in chunks.
 
 use std::io::{Read, Write};
 
@@ -10,10 +10,10 @@ use crate::{
     ops::copy,
 };
 
-/// Large enough that a transposed slab fills whole cache lines, and small beside the data.
-const SLAB_BYTES: usize = 2 << 20;
+/// Large enough that a transposed chunk fills whole cache lines, yet small compared with the data.
+const CHUNK_BYTES: usize = 2 << 20;
 
-/// How a file holds an array.
+/// How an array is stored in a file.
 pub struct Stored {
     pub dtype: DType,
     pub shape: Shape,
@@ -43,9 +43,9 @@ impl Stored {
         let mut blob = Blob::from_bytes(self.shape.clone(), self.dtype, |_| Ok(()))?;
         let reversed: Dims<usize> = (0..self.shape.len()).rev().collect();
         let mut as_stored = blob.view_mut().permute(&reversed)?;
-        for_each_slab(&as_stored.shape().clone(), self.dtype, |slab| {
+        for_each_chunk(&as_stored.shape().clone(), self.dtype, |chunk| {
             let mut to = as_stored.reborrow();
-            for (axis, range) in (0..).zip(slab) {
+            for (axis, range) in (0..).zip(chunk) {
                 to = to.slice(axis, range.clone())?;
             }
             copy(next(to.shape())?, &mut to)
@@ -54,21 +54,21 @@ impl Stored {
     }
 }
 
-/// The bytes that [`write()`] gives.
+/// The number of bytes that [`write()`] writes for `view`.
 pub fn bytes_of(view: &View) -> Result<usize> {
     let bytes = view.shape().count()?.checked_mul(view.dtype().size());
     bytes.ok_or_else(|| error!(Shape, "the size of {} overflows", view.shape()))
 }
 
-/// Row-major and little-endian.
+/// Writes the elements in row-major order, little-endian.
 pub fn write(view: &View, to: &mut impl Write) -> Result<()> {
     if view.layout().is_dense() && cfg!(target_endian = "little") {
         return to.write_all(view.reborrow().into_bytes()?).map_err(unwritable);
     }
     view.fetch()?;
-    for_each_slab(view.shape(), view.dtype(), |slab| {
+    for_each_chunk(view.shape(), view.dtype(), |chunk| {
         let mut from = view.reborrow();
-        for (axis, range) in (0..).zip(slab) {
+        for (axis, range) in (0..).zip(chunk) {
             from = from.slice(axis, range.clone())?;
         }
         let dense = from.to_blob()?;
@@ -80,9 +80,10 @@ pub fn write(view: &View, to: &mut impl Write) -> Result<()> {
     })
 }
 
-/// Cuts `shape` into pieces that follow each other in row-major order, and gives `visit` the range
-/// of each axis. It runs on this thread, whatever its device is, since files are on the host.
-fn for_each_slab(
+/// Splits `shape` into chunks that are consecutive in row-major order, and calls `visit` with each chunk's range on
+/// every axis. `visit` runs in a single-threaded CPU context, whatever the caller's device is, because files are on the
+/// host.
+fn for_each_chunk(
     shape: &Shape,
     dtype: DType,
     mut visit: impl FnMut(&[std::ops::Range<usize>]) -> Result<()>,
@@ -90,7 +91,7 @@ fn for_each_slab(
     if shape.contains(&0) {
         return Ok(());
     }
-    let (mut steps, mut room) = (shape.0.clone(), SLAB_BYTES / dtype.size());
+    let (mut steps, mut room) = (shape.0.clone(), CHUNK_BYTES / dtype.size());
     for step in steps.iter_mut().rev() {
         (*step, room) = (room.clamp(1, *step), room / *step);
     }
@@ -102,9 +103,9 @@ fn for_each_slab(
                 index /= extent.div_ceil(step);
                 start..extent.min(start + step)
             };
-            let mut slab: Dims<_> = shape.iter().zip(&steps).rev().map(range_of).collect();
-            slab.reverse();
-            visit(&slab)
+            let mut chunk: Dims<_> = shape.iter().zip(&steps).rev().map(range_of).collect();
+            chunk.reverse();
+            visit(&chunk)
         })
     })
 }

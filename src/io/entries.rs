@@ -1,4 +1,4 @@
-//! The named blobs that go into one file.
+//! Helpers for the list of named blobs that is saved to one file.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use crate::{
     blob::{AsView, View},
 };
 
-/// Their names and views, in the order given.
+/// The name and a view of each blob, in the order given.
 pub fn views(blobs: &[(impl AsRef<str>, impl AsView)]) -> Vec<(&str, View<'_>)> {
     blobs.iter().map(|(name, blob)| (name.as_ref(), blob.as_view())).collect()
 }

@@ -1,4 +1,4 @@
-//! The 8-bit floats of safetensors files, which load only as wider ones.
+//! Decodes the 8-bit floats of safetensors files. They can only be loaded as a wider float type.
 
 use std::io::Read;
 
@@ -11,7 +11,7 @@ use crate::{
     blob::Blob,
 };
 
-/// The value of each byte, if the tag is that of an 8-bit float.
+/// Returns the function that decodes one byte, if `tag` is an 8-bit float type.
 pub fn meaning(tag: Dtype) -> Option<fn(u8) -> f64> {
     Some(match tag {
         Dtype::F8_E4M3 => |byte| if byte & 0x7f == 0x7f { f64::NAN } else { finite(byte, 3, 7) },
@@ -35,7 +35,7 @@ fn finite(byte: u8, fraction_bits: i32, bias: i32) -> f64 {
     if byte < 0x80 { size } else { -size }
 }
 
-/// `dtype` is `F32` or `BF16`.
+/// Reads 8-bit floats and widens them to `dtype`, which must be `F32` or `BF16`.
 pub fn read(
     reader: &mut Reader<impl Read>,
     meaning: fn(u8) -> f64,

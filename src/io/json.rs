@@ -8,14 +8,14 @@ use serde_json::value::RawValue;
 use super::limits::require_entries;
 use crate::base::{Error, Result, ensure, error};
 
-/// The elements of an array. The longest in real files are shapes.
+/// The maximum number of elements in an array. The longest arrays in real files are shapes.
 const MAX_ELEMENTS: u64 = 1 << 16;
-/// The depth of arrays and objects, which is also `serde_json`'s limit.
+/// The maximum nesting depth of arrays and objects, which is also `serde_json`'s limit.
 const MAX_DEPTH: usize = 128;
 
 type Visit<'v, 'a> = &'v mut dyn FnMut(String, &'a str) -> Result<()>;
 
-/// JSON text whose syntax errors start with `fault`.
+/// A JSON parser that prefixes its syntax errors with `fault`.
 #[derive(Clone, Copy)]
 pub struct Json {
     pub fault: &'static str,
@@ -48,8 +48,8 @@ impl Json {
     }
 }
 
-/// Counts the commas of each array and object. This stops at the first one over a limit, whereas the
-/// parser would read to the end of it. Errors of syntax are left to the parser.
+/// Checks the size of each array and object by counting commas. This stops as soon as a limit is exceeded, whereas the
+/// parser would read to the end of the value. Syntax errors are left to the parser.
 fn require_limits(text: &[u8]) -> Result<()> {
     let (mut bytes, mut open) = (text.iter(), Vec::new());
     while let Some(&byte) = bytes.next() {

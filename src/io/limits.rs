@@ -1,20 +1,20 @@
-//! The limits on headers, and how much of them one archive has used.
+//! Limits on the size of file headers, and a counter of how much one archive has used.
 
 use crate::{
     base::{Result, ensure},
     context::with_session,
 };
 
-/// The bytes of one header, index or zip directory. This is the limit of the safetensors format, and
+/// The maximum size in bytes of one header, index or zip directory. This is the limit of the safetensors format, and
 /// ten times what the largest vocabularies take in GGUF.
 pub const MAX_HEADER: u64 = 100_000_000;
-/// The bytes of an index and the headers of all its shards, or of all parts of a split GGUF file.
+/// The maximum total size in bytes of an index and all its shards' headers, or of all headers of a split GGUF file.
 const MAX_HEADERS: u64 = 250_000_000;
-/// The tensors in an archive, and separately its metadata entries.
+/// The maximum number of tensors in an archive, and separately of metadata entries.
 pub const MAX_ENTRIES: u64 = 1 << 20;
-/// The shards or parts of an archive. GGUF counts its parts in 16 bits.
+/// The maximum number of shards or parts in an archive. GGUF counts its parts in 16 bits.
 pub const MAX_FILES: usize = u16::MAX as usize;
-/// The axes of a shape in a header, which is NumPy's limit. Loading the array needs a lower rank.
+/// The maximum rank of a shape in a header, which is NumPy's limit. The limit for loading the array is lower.
 pub const MAX_AXES: usize = 64;
 
 /// An estimate of the memory that the lists and maps of an archive take for one entry, without its name.

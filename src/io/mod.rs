@@ -1,4 +1,5 @@
-//! NumPy's `.npy` and `.npz` files, safetensors, GGUF and PyTorch's `.pt` files. Needs the feature `io`, which is on by default.
+//! Reads and writes NumPy's `.npy` and `.npz` files, safetensors and GGUF, and reads PyTorch's `.pt` files. Needs the
+//! feature `io`, which is on by default.
 //!
 //! ```
 //! # use blobmath::*;
@@ -12,21 +13,21 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! An [`Archive`] lists the arrays of a file, and loads single ones.
+//! An [`Archive`] lists the arrays in a file, and loads them individually.
 //!
-//! A load gives row-major blobs on the host, whatever order the file has, and needs little more
-//! memory than they do. A save writes any view in its logical order. It replaces the file in one
-//! step, so a failure or a kill leaves the old one whole.
+//! Loading returns row-major blobs on the host, whatever order the file has, and needs little memory beyond the blobs
+//! themselves. Saving writes any view in its logical order. It replaces the file atomically, so the old file stays
+//! intact if the save fails or the process is killed.
 //!
 //! # Errors
 //!
-//! Each names the file and the cause.
+//! Each error names the file and the cause.
 //!
 //! | kind | for |
 //! |---|---|
 //! | `Io` | a file that cannot be opened, read or written |
-//! | `Format` | one that is cut short, inconsistent, over a limit on headers or of another format, such as a Git LFS pointer |
-//! | `Unsupported` | pickled objects other than tensors and plain containers, structured arrays, dtypes that a blob cannot have, and block types that are no [`Encoding`](crate::Encoding) |
+//! | `Format` | a file that is cut short, inconsistent, over a limit on headers or of another format, such as a Git LFS pointer |
+//! | `Unsupported` | pickled objects other than tensors and plain containers, structured arrays, dtypes that a blob cannot have, and block types that have no [`Encoding`](crate::Encoding) |
 //! | `Shape` | a rank above 32, or a size that overflows |
 //! | `Argument` | a name that is absent, given twice, or that the format cannot hold; a save that would be over a limit on headers |
 //! | `OutOfMemory` | data or a header beyond the system's memory or the context's limit |

@@ -1,4 +1,4 @@
-//! One array in NumPy's own format.
+//! Loads and saves NumPy's `.npy` files, which hold one array each.
 
 use std::{
     io::{Read, Write},
@@ -19,12 +19,14 @@ use crate::{
 const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// The data starts at a multiple of this.
 const ALIGNMENT: usize = 64;
-/// That of a plain array takes under 1 KiB. Longer ones are read to tell what they describe.
+/// The header of a plain array takes under 1 KiB. Longer headers are still read, so that the error can say what they
+/// describe.
 const MAX_HEADER: u64 = 1 << 20;
 
-/// Loads what `numpy.save` writes: format versions 1 to 3, in either byte order and either axis order.
+/// Loads an `.npy` file, like `numpy.load`. It reads format versions 1 to 3, in either byte order and in C or Fortran
+/// order.
 ///
-/// NumPy has no `bf16`, and saves that of `ml_dtypes` as two raw bytes, `V2`. So `V2` loads as `bf16`.
+/// NumPy has no `bf16`, and saves `ml_dtypes.bfloat16` as two raw bytes (dtype `V2`). So `V2` loads as `bf16`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -48,8 +50,8 @@ fn load(path: &Path) -> Result<Blob> {
     loaded.map_err(|error| error.during(format_args!("load_npy: {}", path.display())))
 }
 
-/// Saves one array for `numpy.load` or [`load_npy`]. A `bf16` one arrives in NumPy as `V2`, which
-/// `.view(ml_dtypes.bfloat16)` restores.
+/// Saves one array as an `.npy` file, like `numpy.save`. NumPy loads a `bf16` array with the dtype `V2`, and
+/// `.view(ml_dtypes.bfloat16)` restores it.
 ///
 /// ```
 /// # use blobmath::*;

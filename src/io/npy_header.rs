@@ -1,4 +1,4 @@
-//! The Python dictionary that describes an npy file's array:
+//! Parses and prints the Python dictionary that describes an npy file's array:
 //! `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
 
 use super::{elements::Stored, limits::MAX_AXES};
@@ -24,7 +24,7 @@ pub fn print(dtype: DType, shape: &Shape) -> String {
 
 pub struct Header {
     pub shape: Shape,
-    /// An error for a dtype that a blob cannot have.
+    /// How the array is stored, or an error if its dtype is unsupported.
     pub stored: Result<Stored>,
 }
 
@@ -58,7 +58,7 @@ pub fn parse(header: &str) -> Result<Header> {
     Ok(Header { shape, stored })
 }
 
-/// What is left of a header.
+/// The part of a header that has not been parsed yet.
 struct Text<'a>(&'a str);
 
 impl<'a> Text<'a> {
@@ -76,7 +76,7 @@ impl<'a> Text<'a> {
         error!(Format, "its header has {found:?} in place of {wanted}")
     }
 
-    /// Items between brackets. The last may have a comma too.
+    /// Parses comma-separated items between brackets. A trailing comma is allowed.
     fn list(
         &mut self,
         [open, close]: [&str; 2],
@@ -114,7 +114,7 @@ impl<'a> Text<'a> {
             ensure!(shape.len() < MAX_AXES, Shape, "it has more axes than the limit of {MAX_AXES}");
             let rest = text.0.trim_start_matches(|c: char| c.is_ascii_digit());
             let extent = text.0[..text.0.len() - rest.len()].parse();
-            shape.0.push(extent.map_err(|_| text.lacks("an extent"))?);
+            shape.0.push(extent.map_err(|_| text.lacks("an axis size"))?);
             // Python 2 ends some integers with an `L`.
             text.0 = rest.strip_prefix('L').unwrap_or(rest);
             Ok(())

@@ -1,4 +1,4 @@
-//! A zip archive of npy files.
+//! Loads and saves NumPy's `.npz` files, which are zip archives of npy files.
 
 use std::{
     cell::OnceCell,
@@ -28,15 +28,15 @@ use crate::{
 
 const EXTENSION: &str = ".npy";
 const MAX_NAME: usize = u16::MAX as usize - EXTENSION.len();
-/// No byte of a deflated stream stands for more than this many.
+/// The highest compression ratio that deflate can reach.
 const MAX_INFLATION: u64 = 1032;
-/// Members from this size on need zip64, with room for their npy header.
+/// Arrays of at least this many bytes need zip64. The margin leaves room for the npy header.
 const LARGE: usize = u32::MAX as usize - (1 << 16);
-/// The extra field that holds the two sizes and the offset of a member with zip64.
+/// The length of the zip64 extra field, which holds a member's two sizes and its offset.
 const ZIP64_FIELD_LEN: usize = 28;
 
-/// Loads what `numpy.savez` and `numpy.savez_compressed` write, and compares each checksum.
-/// [`Archive`] loads single arrays.
+/// Loads all arrays from a file written by `numpy.savez` or `numpy.savez_compressed`, and verifies their checksums. Use
+/// [`Archive`] to load single arrays.
 ///
 /// ```
 /// # use blobmath::*;
@@ -56,7 +56,7 @@ pub fn load_npz(path: impl AsRef<Path>) -> Result<BTreeMap<String, Blob>> {
 
 pub(super) type Zip = ZipArchive<BufReader<File>>;
 
-/// With the name and the position of each member that is a file.
+/// Opens a zip archive. Also returns the name and the position of each member that is a file.
 pub(super) fn open_zip(
     file: File,
     len: u64,
@@ -65,12 +65,12 @@ pub(super) fn open_zip(
     zip_directory::measure(&file, len, allowance)?;
     let archive = ZipArchive::new(BufReader::new(file)).map_err(refusal)?;
     ensure!(!archive.has_duplicate_names(), Format, "two of its members have the same name");
-    // The second counts the archive's bytes that no member has taken yet.
+    // `unclaimed` counts the bytes of the archive that no member has accounted for yet.
     let (mut names, mut unclaimed) = (Vec::new(), len);
     for position in 0..archive.len() {
         let member = archive.by_index_data(position).map_err(refusal)?;
         let name = member.name().map_err(refusal)?;
-        // Finder adds the second kind to any archive that it makes.
+        // Skip folders, and the `__MACOSX/` entries that the Finder adds to every archive that it makes.
         if member.size() == 0 && member.is_dir() || name.starts_with("__MACOSX/") {
             continue;
         }
@@ -146,7 +146,7 @@ pub(super) fn refusal(error: ZipError) -> Error {
     }
 }
 
-/// Saves arrays under their names, uncompressed as by `numpy.savez`. Equal arrays give equal files.
+/// Saves named arrays in an uncompressed `.npz` file, like `numpy.savez`. The same arrays always give the same bytes.
 ///
 /// ```
 /// # use blobmath::*;
@@ -182,7 +182,7 @@ fn write(path: &Path, entries: &[(&str, View)]) -> Result<()> {
                         && !name.contains('\0')
                         && !name.starts_with("__MACOSX/"),
                     Argument,
-                    "{name:.80?} cannot name a member of an archive"
+                    "{name:.80?} is not a valid name for a member of a zip archive"
                 );
                 let options = SimpleFileOptions::DEFAULT
                     .compression_method(CompressionMethod::Stored)

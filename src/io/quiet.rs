@@ -1,11 +1,11 @@
-//! A writer that never fails, since a `ZipWriter` whose writer has failed prints that to stderr.
+//! A writer that never returns an error, because `ZipWriter` prints to stderr when its underlying writer has failed.
 
 use std::{
     cell::OnceCell,
     io::{self, Seek, SeekFrom, Write},
 };
 
-/// Keeps the first error aside, and from then on only counts bytes.
+/// Stores the first error in `failure`, and from then on only counts bytes.
 pub struct Quiet<'a, W> {
     file: W,
     failure: &'a OnceCell<io::Error>,

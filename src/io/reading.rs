@@ -1,4 +1,4 @@
-//! Opening a file, and telling what is wrong with it.
+//! Opens files, detects their format, and reads them with length checks.
 
 use std::{
     fs::{self, File},
@@ -12,16 +12,16 @@ use super::{
 };
 use crate::base::{Error, Result, ensure, error};
 
-/// What the first bytes of a file say that it is.
+/// A file format, as detected from the file's first bytes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Npy,
     Npz,
     Safetensors,
     Gguf,
-    /// What `torch.save` wrote before it used zip archives.
+    /// The legacy format of `torch.save`, from before it used zip archives.
     OldTorch,
-    /// JSON, as the index of a model's shards is.
+    /// A JSON file, which is taken to be the index of a sharded model.
     Index,
 }
 
@@ -54,10 +54,10 @@ impl Format {
         }
     }
 
-    /// A file in one of these formats: which it is, the file at its start, and its length. One that
-    /// starts as no format does is taken for the first.
+    /// Opens a file that must be in one of `formats`. Returns the format, the file positioned at its start, and its
+    /// length. If the first bytes match no known format, `formats[0]` is assumed.
     pub fn open(formats: &[Format], path: &Path) -> Result<(Format, File, u64)> {
-        // A pipe would not tell its length, and opening one may wait for ever.
+        // A pipe has no known length, and opening it may block for ever.
         ensure!(fs::metadata(path).map_err(unreadable)?.is_file(), Io, "it is not a regular file");
         let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
         (&file).take(64).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(unreadable)?;
@@ -66,7 +66,7 @@ impl Format {
         Ok((format, file, len))
     }
 
-    /// Explains the files that people often have in place of the one they meant.
+    /// Detects the format and checks that it is one of `formats`. The errors explain common mix-ups.
     fn among(formats: &[Format], start: &[u8]) -> Result<Format> {
         let text = String::from_utf8_lossy(start).to_ascii_lowercase();
         let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
@@ -97,7 +97,7 @@ impl Format {
             None if matches!(start, [0x80, 2..=5, next, ..] if *next != 0) => {
                 error!(Unsupported, "it is a Python pickle, which only Python can load")
             }
-            // The field `ir_version`, and the tag of one that may follow it.
+            // The protobuf field `ir_version`, and then the tag of a field that may follow it.
             None if matches!(
                 start,
                 [0x08, 3..=63, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..]
@@ -128,7 +128,7 @@ pub fn shown(name: &str) -> String {
     name.escape_debug().take(100).collect()
 }
 
-/// A file, or a member of an archive, that knows how much of it is left.
+/// A reader of a file or an archive member that tracks how many bytes are left.
 pub struct Reader<R> {
     source: R,
     left: u64,
@@ -153,7 +153,7 @@ impl<R: Read> Reader<R> {
         self.fill(&mut bytes).map(|()| bytes)
     }
 
-    /// The next `len` bytes, for which the file's word is not taken.
+    /// Reads the next `len` bytes. `len` comes from the file, so it is checked before anything is allocated.
     pub fn header(&mut self, len: u64, limit: u64) -> Result<Vec<u8>> {
         self.require_header(len, limit)?;
         let mut header = bytemuck::allocation::try_zeroed_vec(len as usize)
@@ -161,7 +161,8 @@ impl<R: Read> Reader<R> {
         self.fill(&mut header).map(|()| header)
     }
 
-    /// Reads a header of `len` bytes for `parse`, and counts it towards the allowance meanwhile.
+    /// Reads a header of `len` bytes and passes it to `parse`. Its buffer counts towards the allowance until `parse`
+    /// returns.
     pub fn parse_header<T>(
         &mut self,
         len: u64,
@@ -187,7 +188,7 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
-    /// Checks that just the data which the header describes is left.
+    /// Checks that exactly the `described` number of bytes is left.
     pub fn require_left(&self, described: u128) -> Result<()> {
         let left = u128::from(self.left);
         let fault = if described > left { "is cut short" } else { "has more than it should" };
@@ -199,10 +200,10 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
-    /// An archive compares a member's checksum only when it is read past its end.
+    /// Checks that no data is left. This read past the end also makes a zip archive verify the member's checksum.
     pub fn finish(mut self) -> Result<()> {
         let more = self.source.read(&mut [0]).map_err(unreadable)?;
-        ensure!(more == 0, Format, "it has more than its stated size");
+        ensure!(more == 0, Format, "it is longer than its stated size");
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Hugging Face's format: the length of a JSON header, the header, then all tensors without gaps.
+//! Loads and saves safetensors, Hugging Face's format: the length of a JSON header, the header, then all tensors
+//! without gaps.
 
 use std::{
     cmp::Reverse,
@@ -29,8 +30,8 @@ use crate::{
     quantized::Quantized,
 };
 
-/// Loads all tensors of a file, or of the shards that a `model.safetensors.index.json` lists.
-/// [`Archive`] loads single tensors, 8-bit floats and the metadata.
+/// Loads all tensors of a file, like `safetensors.torch.load_file`, or of all shards that a
+/// `model.safetensors.index.json` lists. Use [`Archive`] for single tensors, 8-bit floats and the metadata.
 ///
 /// ```
 /// # use blobmath::*;
@@ -54,7 +55,7 @@ pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Blob>
 pub(super) struct Safetensors {
     file: File,
     data_start: u64,
-    /// In the order of their data.
+    /// Sorted by the offset of their data.
     tensors: Vec<(String, TensorInfo)>,
 }
 
@@ -77,7 +78,7 @@ impl Safetensors {
         self.tensors.iter().map(|(name, _)| &name[..])
     }
 
-    /// A tensor's elements from the `first` on, as many as `shape` has.
+    /// Reads a blob of `shape` from a tensor's data, starting at element `first`.
     fn read(&mut self, position: usize, first: usize, shape: Shape, dtype: DType) -> Result<Blob> {
         let TensorInfo { dtype: own, data_offsets: (start, end), .. } = self.tensors[position].1;
         let start = start + first * (own.bitsize() / 8);
@@ -129,7 +130,7 @@ impl Container for Safetensors {
     }
 }
 
-/// Saves tensors under their names. Equal tensors give equal files.
+/// Saves named tensors, like `safetensors.torch.save_file`. The same tensors always give the same bytes.
 ///
 /// ```
 /// # use blobmath::*;
@@ -150,7 +151,7 @@ pub fn save_safetensors(
     write(path.as_ref(), &entries::views(&Vec::from_iter(blobs)), &[])
 }
 
-/// As [`save_safetensors`], with texts that [`Archive::metadata`] gives back.
+/// Like [`save_safetensors`], but also stores string metadata, which [`Archive::metadata`] reads back.
 ///
 /// ```
 /// # use blobmath::*;
@@ -178,7 +179,7 @@ fn write(path: &Path, entries: &[(&str, View)], metadata: &[(&str, &str)]) -> Re
     save("save_safetensors", path, |file| {
         require_savable(entries.len().max(metadata.len()), 0)?;
         entries::require_distinct(entries).and(entries::require_distinct(metadata))?;
-        // The widest go first, so that each is aligned for readers that map the file.
+        // The widest dtypes go first, so that every tensor is aligned for readers that memory-map the file.
         let mut order = Vec::from_iter(0..entries.len());
         sort_positions_by_key(&mut order, |index| {
             (Reverse(entries[index].1.dtype().size()), entries[index].0)
@@ -194,7 +195,7 @@ fn write(path: &Path, entries: &[(&str, View)], metadata: &[(&str, &str)]) -> Re
 fn header(entries: &[&(&str, View)], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
     let (mut tensors, mut end) = (Vec::new(), 0usize);
     for &&(name, ref view) in entries {
-        ensure!(name != METADATA_KEY, Argument, "the format keeps the name {name:?} for itself");
+        ensure!(name != METADATA_KEY, Argument, "the format reserves the name {name:?}");
         let start = end;
         end = start.saturating_add(elements::bytes_of(view)?);
         let (dtype, shape) = (tag(view.dtype()), view.shape().to_vec());
@@ -203,7 +204,7 @@ fn header(entries: &[&(&str, View)], metadata: &[(&str, &str)]) -> Result<Vec<u8
     let header = tensor::Metadata::new(None, tensors).map_err(|error| error!(Shape, "{error}"))?;
     let mut text = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
     if !metadata.is_empty() {
-        // The crate would write these in the order of a hash map, which differs from run to run.
+        // The `safetensors` crate would write the metadata in hash map order, which differs from run to run.
         let mut sorted = BTreeMap::new();
         sorted.extend(metadata.iter().copied());
         let sorted = serde_json::to_string(&sorted).map_err(|error| unwritable(error.into()))?;

@@ -12,7 +12,7 @@ use super::{
 use crate::base::{Result, ensure, error};
 
 pub const METADATA_KEY: &str = "__metadata__";
-/// The bytes of JSON that describe one tensor, without its name. Real entries take about 100.
+/// The maximum length in bytes of the JSON that describes one tensor, without its name. Real entries take about 100.
 const MAX_DESCRIPTION: usize = 1 << 16;
 
 const JSON: Json = Json { fault: "its header is not valid" };
@@ -20,7 +20,7 @@ const JSON: Json = Json { fault: "its header is not valid" };
 pub type Metadata = BTreeMap<String, String>;
 
 pub struct Header {
-    /// In the order of their data.
+    /// Sorted by the offset of their data.
     pub tensors: Vec<(String, TensorInfo)>,
     pub metadata: Metadata,
     pub data_len: usize,

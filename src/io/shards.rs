@@ -1,4 +1,4 @@
-//! A model in several safetensors files, by its index:
+//! Reads a model that is sharded over several safetensors files, through its index file:
 //! `{"metadata": {"total_size": 24}, "weight_map": {"w": "model-00001-of-00002.safetensors"}}`.
 
 use std::{
@@ -18,13 +18,13 @@ use super::{
 };
 use crate::base::{Result, ensure, error};
 
-/// The bytes of an index's metadata, which is usually one or two numbers.
+/// The maximum size in bytes of an index's metadata, which is usually one or two numbers.
 const MAX_METADATA: usize = 1 << 20;
 /// An estimate of the memory that a tree of JSON values takes for each byte of its text.
 const TREE_BYTES: usize = 32;
-/// The bytes of a shard's path, which is Linux's limit.
+/// The maximum length in bytes of a shard's path, which is Linux's limit.
 const MAX_PATH: usize = 4096;
-/// An estimate of the memory that the list of a shard's names takes for one, without its text.
+/// An estimate of the memory that one tensor name takes in a shard's list, not counting its characters.
 const NAME_BYTES: usize = 64;
 
 const JSON: Json = Json { fault: "it is not valid JSON" };
@@ -63,7 +63,7 @@ impl Index {
         let weights = weights.ok_or_else(|| {
             error!(
                 Format,
-                "it is JSON without a \"weight_map\", and so no index of safetensors files"
+                "it is JSON without a \"weight_map\", so it is not an index of safetensors files"
             )
         })?;
         index.read_weights(weights, allowance).map(|()| index)
@@ -111,7 +111,7 @@ impl Index {
     }
 }
 
-/// A shard, the positions of these names in it, and its metadata.
+/// An open shard, the position in it of each requested tensor, and its metadata.
 type Shard = (Safetensors, Vec<(String, usize)>, Metadata);
 
 pub fn open(
@@ -120,7 +120,7 @@ pub fn open(
     names: Vec<String>,
     allowance: &mut Allowance,
 ) -> Result<Shard> {
-    // An index from a stranger must not reach other files of the user's.
+    // An untrusted index must not be able to reach the user's other files.
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     ensure!(Path::new(shard).components().all(stays), Format, "it lies outside the index's folder");
     let (_, file, len) = Format::open(&[Format::Safetensors], &index.with_file_name(shard))?;

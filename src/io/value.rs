@@ -1,4 +1,4 @@
-//! One value of a file's metadata.
+//! [`Value`], a typed value in the metadata of a GGUF file.
 
 use crate::blob::Blob;
 
@@ -14,7 +14,7 @@ use crate::blob::Blob;
 #[non_exhaustive]
 #[expect(
     clippy::large_enum_variant,
-    reason = "a file has few, and a box would be in each user's way"
+    reason = "a file has few values, and a box would be awkward for every user"
 )]
 pub enum Value {
     /// A string.
@@ -28,7 +28,7 @@ pub enum Value {
 }
 
 impl Value {
-    /// The string, if it is one.
+    /// Returns the string, if the value is a single string.
     ///
     /// ```
     /// assert_eq!(blobmath::io::Value::from("llama").text(), Some("llama"));
@@ -37,7 +37,7 @@ impl Value {
         if let Value::Text(text) = self { Some(text) } else { None }
     }
 
-    /// The number, if it is a single one of any dtype. A bool is 0 or 1.
+    /// Returns the number, if the value is a single number of any dtype. A bool gives 0 or 1.
     ///
     /// ```
     /// assert_eq!(blobmath::io::Value::from("30").number(), None);

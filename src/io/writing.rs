@@ -1,4 +1,4 @@
-//! Replacing a file in one step.
+//! Atomic saves: a temporary file is written, and then renamed over the destination.
 
 use std::{
     collections::BTreeSet,
@@ -10,13 +10,13 @@ use std::{
 
 use crate::base::{Error, Result, ensure, error, lock};
 
-/// As many as Linux follows.
+/// The maximum length of a chain of symbolic links, which is Linux's limit.
 const MAX_LINKS: usize = 40;
 
 const PREFIX: &str = ".blobmath-";
 const SUFFIX: &str = ".partial";
 
-/// Has `write` fill a new file, which then takes the place of `path`. Errors name the file.
+/// Calls `write` on a temporary file, which then replaces `path`. Errors name the file.
 pub fn save(
     name: &str,
     path: &Path,
@@ -28,14 +28,14 @@ pub fn save(
 
 fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     let permissions = old_permissions(path)?;
-    // A rename is one step only within a file system, so the new file starts in the same folder.
+    // A rename is atomic only within one file system, so the temporary file goes in the same folder.
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     remove_abandoned(folder);
     let mut builder = tempfile::Builder::new();
     let new = builder.prefix(PREFIX).suffix(SUFFIX).make_in(folder, |path| File::create_new(path));
     let new = new.map_err(unwritable)?;
     let file = new.as_file();
-    // The lock says that its writer lives. Where there are no locks, nothing is removed.
+    // The lock shows `remove_abandoned` that this writer is alive. Without support for locks, nothing is removed.
     let _ = file.lock();
     permissions.map_or(Ok(()), |old| file.set_permissions(old)).map_err(unwritable)?;
 
@@ -44,12 +44,14 @@ fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>)
     buffered.flush().and_then(|()| file.sync_all()).map_err(unwritable)?;
     drop(buffered);
     new.persist(path).map_err(|failure| unwritable(failure.error))?;
-    // This makes the rename outlast a power cut, where folders can be opened. It has succeeded anyway.
+    // Syncing the folder makes the rename survive a power cut. Not every system can open a folder, and the save has
+    // succeeded either way.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
 }
 
-/// Removes what killed saves have left. Listing a folder takes long, so a process does it once.
+/// Removes the temporary files of saves that were killed. Listing a folder is slow, so a process does this once per
+/// folder.
 fn remove_abandoned(folder: &Path) {
     static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     if !lock(&SWEPT).insert(folder.into()) {
@@ -59,7 +61,7 @@ fn remove_abandoned(folder: &Path) {
         let name = entry.file_name().into_string().ok()?;
         name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?;
         let found = entry.metadata().ok().filter(fs::Metadata::is_file)?;
-        // A writer takes its lock between making the file and filling it.
+        // A writer locks its file after creating it and before writing to it, so a new empty file may still be in use.
         let is_old = || found.modified().ok()?.elapsed().ok().filter(|age| age.as_secs() > 60);
         (found.len() > 0 || is_old().is_some()).then_some(())?;
         File::options().write(true).open(entry.path()).ok()?.try_lock().ok()?;
@@ -68,7 +70,8 @@ fn remove_abandoned(folder: &Path) {
     fs::read_dir(folder).into_iter().flatten().flatten().for_each(|entry| _ = remove(entry));
 }
 
-/// A rename would replace anything, so this refuses what a plain write could not change.
+/// Returns the permissions of the existing file, if any. A rename would replace anything, so this also rejects a path
+/// that a plain write could not change.
 fn old_permissions(path: &Path) -> Result<Option<fs::Permissions>> {
     let old = match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -79,7 +82,7 @@ fn old_permissions(path: &Path) -> Result<Option<fs::Permissions>> {
     Ok(Some(old.permissions()))
 }
 
-/// The file that a symbolic link stands for, whether it exists yet or not.
+/// Follows symbolic links to their final target, which need not exist yet.
 fn behind_links(path: &Path) -> PathBuf {
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     let chain = std::iter::successors(Some(path.to_owned()), follow);

@@ -1,4 +1,5 @@
-//! Measures a zip archive's central directory before the `zip` crate, which has no limits, parses it.
+//! Checks the size of a zip archive's central directory before the `zip` crate parses it, because that crate has no
+//! limits.
 //!
 //! The layouts are those of PKWARE's APPNOTE, sections 4.3.12 to 4.3.16.
 
@@ -13,13 +14,13 @@ use super::{
 };
 use crate::base::{Error, Result, ensure, error};
 
-/// The fixed part of a member's entry in the directory.
+/// The length of the fixed part of a member's entry in the directory.
 pub const ENTRY_LEN: usize = 46;
 const END_LEN: usize = 22;
 const ZIP64_END_LEN: usize = 56;
 const LOCATOR_LEN: usize = 20;
 
-/// The extra fields of all members. Archivers write up to three for each.
+/// The maximum number of extra fields in all members together. Archivers write up to three per member.
 const MAX_EXTRA_FIELDS: u64 = 4 * MAX_ENTRIES;
 /// Estimates of the memory that the crate takes for a member and for an extra field.
 const MEMBER_BYTES: u64 = 128;
@@ -58,7 +59,8 @@ pub fn measure(file: &File, len: u64, allowance: &mut Allowance) -> Result<()> {
     Ok(())
 }
 
-/// Reads the last end record, and takes the directory to end where that starts, as Python does.
+/// Finds the directory through the last end record. Like Python, it assumes that the directory ends where that record
+/// starts.
 fn locate(file: &File, len: u64) -> Result<Directory> {
     let tail_len = len.min((ZIP64_END_LEN + LOCATOR_LEN + END_LEN + u16::MAX as usize) as u64);
     let tail = reader_at(file, len - tail_len, tail_len)?.header(tail_len, u64::MAX)?;
@@ -72,7 +74,7 @@ fn locate(file: &File, len: u64) -> Result<Directory> {
     if let Some((rest, zip64)) = before.split_last_chunk::<{ ZIP64_END_LEN + LOCATOR_LEN }>()
         && zip64[ZIP64_END_LEN..].starts_with(b"PK\x06\x07")
     {
-        // A field of the short record is either all ones or a copy.
+        // Each field of the ordinary end record must be all ones, or equal the zip64 field.
         let (all_members, all_bytes) = (number(zip64, 32, 8), number(zip64, 40, 8));
         is_consistent &= zip64.starts_with(b"PK\x06\x06")
             && number(zip64, 16, 8) == 0
@@ -107,5 +109,5 @@ fn number(record: &[u8], start: usize, len: usize) -> u64 {
 }
 
 pub fn damaged(cause: impl std::fmt::Display) -> Error {
-    error!(Format, "it is cut short, or no zip archive: {cause}")
+    error!(Format, "it is cut short, or is not a zip archive: {cause}")
 }

@@ -1,4 +1,4 @@
-//! Takes a model's nodes one by one. It folds constants, fuses patterns and merges equal nodes as they come.
+//! Builds a `Program` node by node. As each node is added, it folds constants, fuses patterns and merges equal nodes.
 
 use std::collections::HashMap;
 
@@ -11,12 +11,13 @@ use super::{
 };
 use crate::{Blob, DType, Result, current::on_host, eval_all};
 
-/// Constants of up to this many elements are folded and merged at once. Larger ones are computed when a run first reads them.
+/// Constants of up to this many elements are folded and deduplicated at load time. Larger ones are computed when a run
+/// first reads them.
 const SMALL: usize = 256;
-/// A value that follows from more shapes than this counts as data.
+/// A value that depends on more shapes than this is treated as data.
 const MAX_SHAPES: usize = 16;
 
-/// The operator, its opset, its inputs, which of its outputs are used, and its attributes as text.
+/// Identifies equal nodes: the operator, its opset, its inputs, which outputs are used, and its attributes as text.
 type Key = (&'static str, i64, Vec<Option<Id>>, Vec<bool>, String);
 
 #[derive(Default)]
@@ -58,7 +59,7 @@ impl Builder {
         Ok(id)
     }
 
-    /// Gives a value for each output that is `used`.
+    /// Adds a node, and returns a value id for each output that is `used`.
     pub fn add(&mut self, node: Node, used: &[bool]) -> Result<Vec<Option<Id>>> {
         if let Some(id) = patterns::replace(self, &node, used)? {
             return Ok(vec![Some(id)]);
@@ -90,7 +91,7 @@ impl Builder {
         Ok(outputs)
     }
 
-    /// Adds a node with one output in place of `old`, or of a part of it.
+    /// Adds a node with one output that replaces `old`, or a part of it.
     pub fn add_for(
         &mut self,
         old: &Node,
@@ -145,7 +146,8 @@ impl Builder {
         }
     }
 
-    /// The outputs of a node on small constants. If it fails, it stays, since it may be in a branch that never runs.
+    /// Constant folding: computes the outputs of a node whose inputs are small constants. A node that fails stays in
+    /// the graph, because it may be in a branch that never runs.
     fn folded(&self, node: &Node) -> Option<Vec<Blob>> {
         if node.depends_on != Dependence::Constants {
             return None;

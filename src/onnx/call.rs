@@ -1,4 +1,4 @@
-//! A node with its inputs, as an operator's rule sees it.
+//! [`Call`]: a node together with its input values, which is what an operator's rule receives.
 
 use std::ops::Deref;
 
@@ -34,7 +34,7 @@ impl Deref for Call<'_> {
     }
 }
 
-/// The position of an axis, which counts from the end if it is negative.
+/// Resolves an axis, which counts from the end if it is negative.
 pub fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     let position = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
     ensure!(
@@ -45,7 +45,7 @@ pub fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     Ok(position as usize)
 }
 
-/// A size, a count or a stride. Products of two cannot overflow.
+/// Checks a size, a count or a stride. The upper limit ensures that the product of two such values cannot overflow.
 pub fn count_of(what: &str, value: i64, least: usize) -> Result<usize> {
     let most = i64::from(i32::MAX);
     ensure!(
@@ -94,7 +94,7 @@ impl<'a> Call<'a> {
         !matches!(self.input(index), Value::Nothing)
     }
 
-    /// Whether the node names this output.
+    /// Whether the node asks for the output at `index`.
     pub fn gives(&self, index: usize) -> bool {
         self.node.outputs.get(index).is_some_and(Option::is_some)
     }
@@ -116,13 +116,14 @@ impl<'a> Call<'a> {
         x.shape().map(|shape| (x, shape))
     }
 
-    /// An input of rank `N`, with its extents.
+    /// An input that must have rank `N`, with its shape.
     pub fn ranked<const N: usize>(&self, index: usize) -> Result<(Expr<'a>, [usize; N])> {
         let (x, shape) = self.shaped(index)?;
         Ok((x, shape.dims()?))
     }
 
-    /// An input as a bare scalar if it is a known number, since kernels are quicker with those. It must meet a tensor of its dtype.
+    /// An input, as a bare scalar if it is a known number, because kernels are faster with scalars. A bare scalar has
+    /// no dtype, so it must be combined with a tensor of the input's dtype.
     pub fn operand(&self, index: usize) -> Result<Expr<'a>> {
         self.scalar(index).map_or_else(|| self.x(index), Ok)
     }
@@ -131,7 +132,8 @@ impl<'a> Call<'a> {
         self.element(index, 0)
     }
 
-    /// The one element of a known input of at most this rank, unless it needs a gradient.
+    /// The value of a known one-element input of at most `rank` axes, as a bare scalar. `None` if the input needs a
+    /// gradient.
     fn element(&self, index: usize, rank: usize) -> Option<Expr<'a>> {
         let blob = match self.input(index) {
             Value::Known(_, expr) if self.keeps_gradients && expr.get().is_some() => None,
@@ -174,7 +176,7 @@ impl<'a> Call<'a> {
         tensors::integers(self.blob(index)?)
     }
 
-    /// Nothing for an input that is left out.
+    /// The elements of an input as floats. The list is empty if the input is omitted.
     pub fn numbers(&self, index: usize) -> Result<Vec<f64>> {
         self.input(index).blob().map_or(Ok(Vec::new()), tensors::floats)
     }
@@ -202,12 +204,12 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The attribute `axis`.
+    /// The `axis` attribute, resolved against `rank`.
     pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
         axis_of(self.int("axis").unwrap_or(default), rank)
     }
 
-    /// A positive attribute. Without a default it must be there.
+    /// A positive integer attribute. It is required if there is no default.
     pub fn count(&self, name: &str, default: impl Into<Option<i64>>) -> Result<usize> {
         let value = self.int(name).or(default.into());
         count_of(name, value.ok_or_else(|| error!(Format, "the attribute {name} is missing"))?, 1)
@@ -220,7 +222,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Whether these inputs are the same in each run, and need no gradient.
+    /// Whether the given inputs are the same in every run and need no gradient.
     pub fn are_fixed(&self, inputs: &[usize]) -> bool {
         inputs.iter().filter_map(|&index| self.node.input(index)).all(|id| {
             match self.program.dependence(id) {
@@ -231,7 +233,8 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// What `build` makes of these inputs. If they are weights, it is computed only once. A rule may call this at one place.
+    /// Returns the result of `build`, which must read only `inputs`. If they are fixed weights, the result is computed
+    /// once and cached. A node has only one such cache, so a rule may call this from only one place.
     pub fn derived(
         &self,
         inputs: &[usize],

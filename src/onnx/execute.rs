@@ -1,7 +1,7 @@
 //! Turns a graph into expressions, for inputs of known shapes.
 //!
-//! Nothing is evaluated on the way, unless an operator needs the elements of a value that depends on data. The graph is then
-//! *cut*: all values that later nodes read are evaluated together, so that nothing is computed twice.
+//! Nothing is evaluated along the way, unless an operator needs the elements of a value that depends on data. The graph
+//! is then *cut*: all values that later nodes read are evaluated together, so that nothing is computed twice.
 
 use std::sync::Arc;
 
@@ -21,12 +21,13 @@ use crate::{
     eval_all, materialize_all,
 };
 
-/// The most iterations of all `Loop`s in one run.
+/// The maximum number of iterations of all `Loop`s in one run.
 const MAX_ITERATIONS: usize = 100_000;
-/// Shape arithmetic also gives masks and positions. Up to this many elements of one are computed on the host, and cached.
+/// Arithmetic on shapes can also produce masks and position ids. Such a result is computed on the host and cached if it
+/// has at most this many elements.
 const MAX_CACHED: usize = 1 << 16;
 
-/// The expressions of the model's outputs at these indices.
+/// Builds the expressions for the model's outputs at the indices `outputs`.
 pub fn outputs<'a>(
     program: &'a Program,
     inputs: Vec<Expr<'a>>,
@@ -41,7 +42,7 @@ pub fn outputs<'a>(
 pub struct Run<'a> {
     program: &'a Program,
     values: Vec<Option<Value<'a>>>,
-    /// The values that have become heavy since the last cut.
+    /// The values with `Cost::Heavy` that were set since the last cut.
     heavy: Vec<Id>,
     keeps_gradients: bool,
     iterations: usize,
@@ -76,7 +77,7 @@ impl<'a> Run<'a> {
         ensure!(
             self.iterations <= MAX_ITERATIONS,
             Argument,
-            "a run may take only {MAX_ITERATIONS} iterations of loops"
+            "one run may take at most {MAX_ITERATIONS} loop iterations"
         );
         Ok(())
     }
@@ -93,7 +94,8 @@ impl<'a> Run<'a> {
         let outputs = match node.operator.rule {
             Rule::Control(rule) if node.operator.name == "If" => rule(self, call),
             Rule::Control(rule) => {
-                // A loop's inputs are evaluated with the rest, since its body cuts without them.
+                // Evaluate the loop's inputs together with all other pending values, because the cuts inside its body
+                // would not include them.
                 self.cut(&mut [])?;
                 let call = self.call(node)?;
                 rule(self, call)
@@ -117,7 +119,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Gathers a node's inputs, and gives the host those that the operator reads there.
+    /// Gathers a node's inputs, and evaluates the inputs that the operator reads on the host.
     fn call(&mut self, node: &'a Node) -> Result<Call<'a>> {
         for (index, id) in node.inputs.iter().enumerate() {
             if let Some(id) = id.filter(|_| matches!(node.operator.operand(index), b'h' | b'b')) {
@@ -139,7 +141,7 @@ impl<'a> Run<'a> {
                 if self.values[id].is_none() {
                     self.compute_unscheduled(id)?;
                 }
-                Ok(self.values[id].clone().expect("it has been computed"))
+                Ok(self.values[id].clone().expect("the value has been computed"))
             }
         }
     }
@@ -151,7 +153,7 @@ impl<'a> Run<'a> {
         }
         if let Value::Expression(expr, _) = self.get(id)? {
             let blob = Arc::new(expr.clone().eval()?);
-            // Without gradients, later nodes start from the blob, and not from all that led to it.
+            // Without gradients, later nodes read the blob instead of the expression that produced it.
             self.values[id] = Some(if self.keeps_gradients {
                 Value::Known(blob, expr.into())
             } else {
@@ -182,7 +184,7 @@ impl<'a> Run<'a> {
             };
             let mut done = done.into_iter();
             each(&mut |expr, cost| {
-                (*expr, *cost) = (done.next().expect("there is one for each"), Cost::Done)
+                (*expr, *cost) = (done.next().expect("each expression has a result"), Cost::Done)
             });
         }
         self.heavy.clear();
@@ -229,7 +231,7 @@ impl<'a> Run<'a> {
             let shape = self.values[id]
                 .as_ref()
                 .and_then(Value::blob)
-                .expect("shapes stay to the graph's end");
+                .expect("shapes are kept until the graph ends");
             key.push(shape.len() as i64);
             key.extend(tensors::integers(shape)?);
         }

@@ -1,4 +1,4 @@
-//! The model's file, and the files of its external data.
+//! Reads a model's file and its external data files.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,8 @@ use crate::{
     base::{ensure, error},
 };
 
-/// Parsing takes memory for each tag, length and value, so a file may have only this many besides its tensors' elements.
+/// The maximum number of protobuf tags, lengths and values in a file, not counting tensor elements. Parsing allocates
+/// memory for each of them.
 const MAX_ITEMS: usize = 1 << 23;
 
 pub trait Stream: Read + Seek {}
@@ -31,9 +32,9 @@ pub fn unreadable(error: io::Error) -> Error {
     error!(Io, "{error}")
 }
 
-/// Gives the length too.
+/// Opens a regular file, and returns it with its length.
 fn open_regular(path: &Path) -> Result<(File, u64)> {
-    // Opening a pipe may wait for ever.
+    // Opening a pipe may block for ever.
     let metadata = fs::metadata(path).map_err(unreadable)?;
     ensure!(metadata.is_file(), Io, "it is not a regular file");
     Ok((File::open(path).map_err(unreadable)?, metadata.len()))
@@ -72,13 +73,13 @@ impl<'s> Source<'s> {
         model.map_err(|cause| error!(Format, "it is cut short, or is not an ONNX model ({cause})"))
     }
 
-    /// A reader that stands at the start of the span.
+    /// Returns a reader positioned at the start of `span`.
     pub fn at(&mut self, span: proto::Span) -> Result<&mut impl Read> {
         self.reader.seek(SeekFrom::Start(self.len - span.from_end as u64)).map_err(unreadable)?;
         Ok(&mut self.reader)
     }
 
-    /// A file of external data that stands at the start of a tensor of `len` bytes.
+    /// Opens the external data file of a tensor of `len` bytes, positioned at the tensor's start.
     pub fn external(&self, entries: &[proto::Entry], len: usize) -> Result<File> {
         let entry = |key: &str| entries.iter().find(|it| it.key == key).map(|it| &*it.value);
         let number = |key: &str, default: u64| {
@@ -97,10 +98,15 @@ impl<'s> Source<'s> {
         open().map_err(|error| within(format_args!("the external data {location:?}"), &error))
     }
 
-    /// Opens a file in the model's folder. In the hub's cache both are links, into one other folder.
+    /// Opens a file in the model's folder. In the Hugging Face cache, the model and its data are both symbolic links
+    /// into one other folder, so that is allowed too.
     fn beside(&self, location: &Path) -> Result<(File, u64)> {
-        let model =
-            self.path.ok_or_else(|| error!(Argument, "bytes have no folder: use `Model::open`"))?;
+        let model = self.path.ok_or_else(|| {
+            error!(
+                Argument,
+                "a model read from bytes has no folder for external data: use `Model::open`"
+            )
+        })?;
         let outside = || error!(Format, "it must lie in the model's own folder");
         if !location.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir)) {
             return Err(outside());
@@ -115,7 +121,8 @@ impl<'s> Source<'s> {
     }
 }
 
-/// The file as `prost` reads it. A `Buf` cannot fail, so after an error it gives zeros, which are no valid tag.
+/// Presents the file to `prost` as a `Buf`. A `Buf` cannot fail, so after an error it yields zeros, which are not a
+/// valid tag.
 struct Input<'r, 's> {
     reader: &'r mut BufReader<Box<dyn Stream + 's>>,
     remaining: usize,

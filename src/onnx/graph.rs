@@ -1,4 +1,5 @@
-//! A model after its import: functions are inlined, and each value has a number that is unique across all subgraphs.
+//! The internal form of an imported model. Functions are inlined, and each value has an id that is unique across all
+//! subgraphs.
 
 use std::{collections::BTreeMap, sync::OnceLock};
 
@@ -11,7 +12,7 @@ pub type Id = usize;
 #[derive(Default)]
 pub struct Program {
     pub values: Vec<Origin>,
-    /// Each comes after the nodes that it reads, and after those of its subgraphs.
+    /// In topological order: each node comes after the nodes that it reads, and after the nodes of its subgraphs.
     pub nodes: Vec<Node>,
     pub main: Graph,
     pub shapes: ShapeCache,
@@ -23,7 +24,7 @@ pub enum Origin {
     /// A constant that nothing reads any more.
     Unused,
     Constant(Blob),
-    /// A float initializer with at least one axis. With a role, it is a parameter. The graph reads it as `dtype`.
+    /// A float initializer with at least one axis. It is a parameter if it has a role. The graph reads it as `dtype`.
     Initializer {
         name: String,
         blob: Blob,
@@ -34,7 +35,7 @@ pub enum Origin {
     Node(usize),
 }
 
-/// How a parameter is used. Of several uses, the greatest counts.
+/// How a parameter is used. If it has several uses, the variant listed last wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Plain,
@@ -47,11 +48,11 @@ pub enum Role {
 pub struct Graph {
     pub inputs: Vec<Id>,
     pub outputs: Vec<Id>,
-    /// The dtype and the shape that each output declares, with 0 for a dynamic axis. A loop of no iterations needs them.
+    /// The dtype and shape that each output declares, with 0 for a dynamic axis. A loop with no iterations needs them.
     pub declared: Vec<(Option<DType>, Vec<usize>)>,
-    /// Its own nodes in their order. Once it is scheduled, only those that run each time.
+    /// The graph's own nodes, in order. After scheduling, only the nodes that execute in every run are left.
     pub steps: Vec<Step>,
-    /// The values that end with a run of it.
+    /// The values that are released when a run of this graph ends.
     pub locals: Vec<Id>,
 }
 
@@ -70,12 +71,12 @@ pub struct Node {
     pub outputs: Vec<Option<Id>>,
     pub attributes: Attributes,
     pub depends_on: Dependence,
-    /// What it has computed from weights alone.
+    /// Cached results that the node has computed from weights alone.
     pub derived: OnceLock<Vec<Blob>>,
     pub packed: OnceLock<Quantized>,
 }
 
-/// What the outputs of a node change with. Only nodes that depend on data are scheduled; the others run when they are read.
+/// What a node's outputs depend on. Only nodes that depend on data are scheduled; the others run when they are read.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Dependence {
     Constants,
@@ -98,7 +99,7 @@ pub enum Attribute {
     Graph(Graph),
 }
 
-/// The import has checked their types against the operator's.
+/// A node's attributes. The import has checked their types against the operator's table row.
 #[derive(Clone, Debug, Default)]
 pub struct Attributes(pub Vec<(&'static str, Attribute)>);
 
@@ -172,7 +173,7 @@ impl Node {
         self.outputs.iter().flatten().copied()
     }
 
-    /// Drops what it has computed from weights, which are about to change.
+    /// Drops the node's cached results, because the weights that they came from are about to change.
     pub fn forget(&mut self) {
         (self.derived, self.packed) = Default::default();
     }

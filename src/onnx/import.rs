@@ -1,4 +1,5 @@
-//! Resolves the names of a parsed file, inlines its functions, and lists all that we do not support.
+//! Imports a parsed file: resolves its names, inlines its functions, and collects everything unsupported into one
+//! error.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,9 +17,9 @@ use crate::{
 };
 
 const OPSETS: std::ops::RangeInclusive<i64> = 7..=29;
-/// How deep subgraphs and calls of functions may nest.
+/// The maximum nesting depth of subgraphs and function calls.
 const MAX_DEPTH: usize = 24;
-/// The most nodes, inputs, outputs and numbers in attributes, once all functions are inlined.
+/// The maximum total of nodes, inputs, outputs and numbers in attributes, after all functions are inlined.
 const MAX_SIZE: usize = 1 << 21;
 
 pub fn model(mut source: Source) -> Result<Model> {
@@ -40,14 +41,14 @@ pub fn model(mut source: Source) -> Result<Model> {
     ensure!(
         missing.is_empty(),
         Unsupported,
-        "the model needs what is not supported: {}",
+        "the model uses features that are not supported: {}",
         missing.join("; ")
     );
     let program = schedule::program(importer.builder.program, main).into();
     Ok(Model { program, traces: Default::default(), inputs, outputs })
 }
 
-/// Old files also list their initializers as inputs.
+/// The graph's inputs without its initializers, which old files also list as inputs.
 fn true_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
     let stored: BTreeSet<&str> = graph.initializers.iter().map(|it| &*it.fields.name).collect();
     graph.inputs.iter().filter(move |it| !stored.contains(&*it.name))
@@ -57,16 +58,16 @@ struct Importer<'p, 's> {
     source: Source<'s>,
     functions: HashMap<[&'p str; 3], &'p proto::Function>,
     builder: Builder,
-    /// The tensors that have been read, by their addresses, since a function's are met in each call.
+    /// The tensors that have been read, keyed by address, because each call of a function visits its tensors again.
     tensors: HashMap<*const proto::Tensor, Id>,
     unsupported: BTreeSet<String>,
     depth: usize,
     size: usize,
 }
 
-/// What the nodes of the model, or of one call of a function, can name.
+/// The names that are visible to the nodes of the model, or of one function call.
 struct Scope<'p> {
-    /// A map for each of the nested graphs. An input that a function's caller left out has no value.
+    /// One map per nested graph. An input that the function's caller omitted maps to `None`.
     names: Vec<HashMap<&'p str, Option<Id>>>,
     opsets: &'p [proto::Opset],
     attributes: HashMap<&'p str, &'p proto::Attribute>,
@@ -75,9 +76,9 @@ struct Scope<'p> {
 impl<'p> Scope<'p> {
     fn find(&self, name: &str) -> Result<Option<Id>> {
         let found = self.names.iter().rev().find_map(|names| names.get(name).copied());
-        found
-            .or(name.is_empty().then_some(None))
-            .ok_or_else(|| error!(Format, "nothing gives the value {name:?}"))
+        found.or(name.is_empty().then_some(None)).ok_or_else(|| {
+            error!(Format, "no node, input or initializer defines the value {name:?}")
+        })
     }
 
     fn define(&mut self, name: &'p str, id: Option<Id>) -> Result<()> {
@@ -90,7 +91,7 @@ impl<'p> Scope<'p> {
         Ok(())
     }
 
-    /// A node's attributes, with those of the function's caller in place of references.
+    /// A node's attributes, with each reference replaced by the attribute that the function's caller passed.
     fn resolve(
         &self,
         node: &'p proto::Node,
@@ -111,7 +112,7 @@ fn canonical(domain: &str) -> &str {
 }
 
 impl<'p> Importer<'p, '_> {
-    /// Notes an `Unsupported` error and goes on, so that all of them can be listed.
+    /// Records an `Unsupported` error and continues, so that all such errors can be reported together.
     fn note<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
@@ -268,7 +269,7 @@ impl<'p> Importer<'p, '_> {
         function.outputs.iter().map(|name| scope.find(name)).collect()
     }
 
-    /// Gives no outputs for a node that is not supported.
+    /// Adds a node and returns its outputs, or `None` if the node is not supported.
     fn node(
         &mut self,
         operator: Option<&'static Operator>,
@@ -279,7 +280,7 @@ impl<'p> Importer<'p, '_> {
         let (domain, mut attributes) = (canonical(&node.domain), Attributes::default());
         let (kind, mut problems) = (node.operator.escape_debug(), Vec::new());
         for (name, attribute) in Vec::from_iter(scope.resolve(node)) {
-            // Subgraphs are read in any case, since they may lack more.
+            // Read the subgraphs even of an unsupported node, to report what is unsupported inside them too.
             let value = self.attribute(attribute, scope)?;
             match operator.map(|it| it.check_attribute(name, value)) {
                 Some(Ok(checked)) => attributes.0.push(checked),
@@ -324,7 +325,7 @@ impl<'p> Importer<'p, '_> {
         }
     }
 
-    /// Gives nothing for a kind that no operator of ours takes.
+    /// Converts an attribute. Returns `None` for an attribute type that no supported operator takes.
     fn attribute(
         &mut self,
         attribute: &'p proto::Attribute,

@@ -43,8 +43,9 @@ pub use port::{Extent, Port};
 
 /// An ONNX model, with its weights.
 ///
-/// Any number of threads may run one model at once, each on its own context. Its [`Parameters`] are the file's float
-/// initializers, under their names, so it can be trained, saved and [prepared](Parameters::prepare) like any other model.
+/// Any number of threads may run one model at once, each in its own context. Its [`Parameters`] are the file's float
+/// initializers, under their own names, so it can be trained, saved and [prepared](Parameters::prepare) like any other
+/// model.
 pub struct Model {
     program: Arc<Program>,
     traces: Traces,
@@ -52,7 +53,7 @@ pub struct Model {
     outputs: Vec<Port>,
 }
 
-/// A doc test with a `model` and its `images`.
+/// Builds a doc test that has a `model` and its input `images`.
 macro_rules! example {
     ($($line:literal),*) => {
         concat!(
@@ -66,19 +67,20 @@ macro_rules! example {
 use example;
 
 impl Model {
-    /// Reads a model, and any external data from its folder.
+    /// Loads a model from a file, and any external data from the same folder.
     ///
     #[doc = example!("assert_eq!(model.inputs().len(), 1);")]
     ///
     /// # Errors
     ///
-    /// `Io`, `Format` for a damaged file, and `Unsupported` with a list of all operators, attributes and types that we lack.
+    /// `Io` if a file cannot be read, `Format` if it is damaged, and `Unsupported` with a list of all unsupported
+    /// operators, attributes and types.
     pub fn open(path: impl AsRef<Path>) -> Result<Model> {
         let path = path.as_ref();
         Source::open(path).and_then(import::model).map_err(|error| within(path.display(), &error))
     }
 
-    /// As [`Model::open`], from the bytes of a file without external data.
+    /// Like [`Model::open`], but loads from the bytes of a file. The model must have no external data.
     ///
     /// ```
     /// let bytes = std::fs::read("tests/fixtures/onnx/classifier.onnx").unwrap();
@@ -97,21 +99,22 @@ impl Model {
         &self.inputs
     }
 
-    /// The outputs that a run can give, in the file's order.
+    /// The outputs that a run can return, in the file's order.
     ///
     #[doc = example!("assert_eq!(model.outputs()[0].to_string(), \"logits: f32 (batch,10)\");")]
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
     }
 
-    /// Computes the outputs that an array or a `Vec` names, from inputs with their names.
+    /// Runs the model on named inputs, like ONNX Runtime's `InferenceSession.run`. `outputs` is an array or a `Vec` of
+    /// output names, and the results come back in the same kind of container.
     ///
     #[doc = example!("let [logits] = model.run([(\"images\", &images)], [\"logits\"])?;", "assert_eq!(logits.shape(), [5, 10]);")]
     ///
     /// # Errors
     ///
-    /// `Argument` for a name that is missing or unknown, and `DType` or `Shape` for an input that is not as the model declares it.
-    /// Any error of an operator names its node.
+    /// `Argument` for a missing or unknown name, and `DType` or `Shape` for an input that does not match the model's
+    /// declaration. An error from an operator names its node.
     pub fn run<'a, M: Many<Item: AsRef<str>>>(
         &'a self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
@@ -121,8 +124,8 @@ impl Model {
         Ok(M::collect(outputs.into_iter()))
     }
 
-    /// As [`Model::run`], but gives expressions, which have gradients. Where a shape depends on the data, the part
-    /// of the model before it is computed at once.
+    /// Like [`Model::run`], but returns lazy expressions, which can be differentiated. If a shape depends on the data,
+    /// the part of the model that leads up to it is evaluated immediately.
     ///
     #[doc = example!(
         "let [logits] = model.expressions([(\"images\", &images)], [\"logits\"])?;",
@@ -138,7 +141,7 @@ impl Model {
         Ok(M::collect(outputs.into_iter()))
     }
 
-    /// The inputs in the model's order.
+    /// Checks the named inputs, and puts them in the model's order.
     fn bind<'a>(
         &self,
         given: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Expr<'a>>)>,
@@ -164,14 +167,14 @@ impl Model {
             .collect()
     }
 
-    /// Drops the traces, which borrow the weights.
+    /// Drops the traces first, because they borrow the weights.
     fn program_mut(&mut self) -> &mut Program {
         self.traces = Traces::default();
-        Arc::get_mut(&mut self.program).expect("only traces share it")
+        Arc::get_mut(&mut self.program).expect("only traces share the program")
     }
 }
 
-/// The same error, after the place where it arose.
+/// Prefixes an error's message with the place where it arose.
 fn within(place: impl fmt::Display, error: &crate::Error) -> crate::Error {
     crate::Error::new(error.kind(), format_args!("{place}: {error}"))
 }
@@ -204,7 +207,8 @@ impl Parameters for Model {
         }
     }
 
-    /// The graph was exported for training or not, and stays so. Weights that change in each step only stop being packed.
+    /// The graph stays in the mode that it was exported in. Training only turns off the packed copies of the weights,
+    /// because the weights change in every step.
     fn set_training(&mut self, is_training: bool) {
         for origin in &mut self.program_mut().values {
             if let Origin::Initializer { blob, role: Some(_), .. } = origin {
@@ -214,7 +218,7 @@ impl Parameters for Model {
     }
 }
 
-/// For a model with one input. It gives the first output.
+/// Runs a model that has exactly one input, and returns its first output.
 impl Module for Model {
     fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a> {
         let ([input], [output, ..]) = (&self.inputs[..], &self.outputs[..]) else {

@@ -1,11 +1,11 @@
-//! Sorts a graph's nodes so that each follows those that it reads. The standard demands that order, but some tools do not write it.
+//! Sorts a graph's nodes topologically. The standard requires that order, but some tools do not write it.
 
 use std::collections::{HashMap, HashSet};
 
 use super::proto::{Graph, Node};
 use crate::{Result, base::ensure};
 
-/// The names that a node reads, which include those that its subgraphs take from outside.
+/// The names that a node reads, including the names that its subgraphs capture from outside.
 fn reads(node: &Node) -> Vec<&str> {
     let graphs = node.attributes.iter().filter_map(|it| it.graph.as_deref());
     node.inputs.iter().map(String::as_str).chain(graphs.flat_map(captures)).collect()
@@ -23,7 +23,7 @@ fn captures(graph: &Graph) -> Vec<&str> {
     read.filter(|name| !own.contains(name)).collect()
 }
 
-/// Keeps the file's order as far as it can.
+/// Sorts the nodes topologically, and keeps the file's order where it can.
 pub fn sorted(nodes: &[Node]) -> Result<Vec<&Node>> {
     #[derive(Clone, Copy, PartialEq)]
     enum State {

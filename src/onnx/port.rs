@@ -21,26 +21,26 @@ pub struct Port {
 pub enum Extent {
     /// Always this length.
     Fixed(usize),
-    /// Any length. It has a name, such as `batch`, or an empty one.
+    /// Any length. The string is the axis's name, such as `batch`, and may be empty.
     Dynamic(String),
 }
 
 impl Port {
-    /// The name by which a run takes or gives it.
+    /// The name that identifies this input or output in a run.
     ///
     #[doc = example!("assert_eq!(model.inputs()[0].name(), \"images\");")]
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Its dtype, if the file declares one.
+    /// The dtype, if the file declares one.
     ///
     #[doc = example!("assert_eq!(model.inputs()[0].dtype(), Some(DType::F32));")]
     pub fn dtype(&self) -> Option<DType> {
         self.dtype
     }
 
-    /// Its shape, if the file declares one.
+    /// The shape, if the file declares one.
     ///
     #[doc = example!("assert_eq!(model.outputs()[0].shape(), Some(&[Extent::Dynamic(\"batch\".into()), Extent::Fixed(10)][..]));")]
     pub fn shape(&self) -> Option<&[Extent]> {
@@ -63,12 +63,12 @@ impl Port {
             Shape,
             "the input {name:?} is {shape}, but the model takes {self}"
         );
-        // A bare scalar would take the dtype of whatever it meets.
+        // Without the cast, a bare scalar would take the dtype of the other operand.
         Ok(if shape.is_empty() { input.cast(dtype) } else { input })
     }
 }
 
-/// Finds a port among the model's inputs or outputs, as `side` calls them.
+/// Finds a port by name. `side` is "input" or "output", for the error message.
 pub fn position(side: &str, ports: &[Port], name: &str) -> Result<usize> {
     ports.iter().position(|port| port.name == name).ok_or_else(|| {
         let names = Vec::from_iter(ports.iter().map(Port::name));

@@ -108,13 +108,13 @@ pub struct Tensor {
     pub spans: Vec<Span>,
 }
 
-/// Elements in the model's file.
+/// A range of bytes in the model's file that holds tensor elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    /// How many bytes before the file's end they start.
+    /// The distance in bytes from the start of the span to the end of the file.
     pub from_end: usize,
     pub len: usize,
-    /// Otherwise they are little-endian, as in memory.
+    /// Whether the elements are varints. Otherwise they are little-endian, as in memory.
     pub has_varints: bool,
 }
 

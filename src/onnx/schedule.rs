@@ -27,7 +27,7 @@ pub fn program(mut program: Program, mut main: Graph) -> Program {
     Program { main, ..program }
 }
 
-/// How a value is read. Of several uses, the greatest counts.
+/// How a value is read. If it has several uses, the variant listed last wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Use {
     None,
@@ -36,7 +36,7 @@ enum Use {
     Learned(Role),
 }
 
-/// Goes through the nodes from the last to the first. Gives the values that the graph takes from outside.
+/// Schedules a graph, visiting its nodes from last to first. Returns the values that it captures from outside.
 fn graph(program: &mut Program, graph: &mut Graph, uses: &mut [Use]) -> BTreeSet<Id> {
     let mut read_later = BTreeSet::from_iter(graph.outputs.iter().copied());
     let own = graph.steps.iter().flat_map(|step| program.nodes[step.node].written_ids());
@@ -70,7 +70,7 @@ fn graph(program: &mut Program, graph: &mut Graph, uses: &mut [Use]) -> BTreeSet
         if node.depends_on != Dependence::Data {
             continue;
         }
-        // Shapes stay to the end, for the nodes that run only when they are read.
+        // Shapes are kept until the graph ends, because unscheduled nodes may still need them.
         let can_release = |id: &Id| {
             let is_shape =
                 program.producer(*id).is_some_and(|it| it.operator.kind == Kind::Measure);
@@ -86,7 +86,7 @@ fn graph(program: &mut Program, graph: &mut Graph, uses: &mut [Use]) -> BTreeSet
     read_later.into_iter().filter(|id| !own.contains(id)).collect()
 }
 
-/// `outputs` is the greatest use of the node's outputs.
+/// Records how a node uses its inputs. `outputs` is the highest `Use` among the node's outputs.
 fn note_inputs(node: &Node, outputs: Use, uses: &mut [Use]) {
     for (index, id) in node.inputs.iter().enumerate() {
         let role = match (node.operator.operand(index), node.operator.name) {

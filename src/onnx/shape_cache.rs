@@ -1,4 +1,4 @@
-//! The results of shape arithmetic, by the shapes that they follow from.
+//! Caches the results of shape arithmetic, keyed by the shapes that they depend on.
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 
 use crate::Blob;
 
-/// When a model's results pass this many bytes, all are dropped.
+/// The whole cache is cleared when a model's results exceed this many bytes.
 const MAX_BYTES: usize = 16 << 20;
-/// About what an entry takes beside its elements and its key.
+/// The approximate overhead of an entry in bytes, apart from its elements and its key.
 const ENTRY_BYTES: usize = 400;
 
 /// A node's index, and then the length and the elements of each shape.

@@ -1,4 +1,4 @@
-//! ONNX's element types, and its stored tensors as blobs.
+//! Converts ONNX's element types to dtypes, and loads its stored tensors as blobs.
 
 use std::io::Read;
 
@@ -14,10 +14,10 @@ use crate::{
     bf16, f16,
 };
 
-/// The most elements of one tensor. Extents of 0 count as 1.
+/// The maximum number of elements in one tensor. Axes of size 0 count as 1.
 const MAX_ELEMENTS: u64 = 1 << 32;
 
-/// ONNX's types by their numbers.
+/// The names of ONNX's element types, indexed by their code.
 const TYPES: [&str; 27] = [
     "undefined",
     "float32",
@@ -69,7 +69,7 @@ pub fn checked_len(shape: &[usize]) -> Result<usize> {
 pub fn extents(values: &[i64]) -> Result<Vec<usize>> {
     let extents: Option<Vec<usize>> = values.iter().map(|&it| it.try_into().ok()).collect();
     let extents =
-        extents.ok_or_else(|| error!(Shape, "the extents {values:?} must not be negative"))?;
+        extents.ok_or_else(|| error!(Shape, "the sizes {values:?} must not be negative"))?;
     checked_len(&extents).map(|_| extents)
 }
 
@@ -117,7 +117,7 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
         let mut file = source.external(&fields.external_data, len * size)?;
         return from_bytes(&shape, dtype, |bytes| file.read_exact(bytes).map_err(unreadable));
     }
-    // Writers pack their elements, but protobuf lets them give each its own tag.
+    // Writers normally use packed encoding, but protobuf also allows a separate tag for each element.
     let mut listed =
         [bytemuck::cast_slice::<_, u8>(&fields.floats), bytemuck::cast_slice(&fields.doubles)]
             .concat();
@@ -155,7 +155,8 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
     })
 }
 
-/// The elements of a row-major blob, as `as` converts them. They are read on the host, with no kernel.
+/// Defines functions that convert the elements of a row-major blob as `as` does. Common dtypes are read on the host,
+/// without a kernel.
 macro_rules! readers {
     ($($name:ident: $To:ty),*) => {$(
         pub fn $name(blob: &Blob) -> Result<Vec<$To>> {

@@ -1,4 +1,4 @@
-//! The expressions of the latest runs, so that input shapes which come again skip the importer.
+//! Caches the traced expressions of recent runs, so that a run with the same input shapes need not build them again.
 
 use std::sync::{
     Arc, Mutex, PoisonError,
@@ -23,9 +23,10 @@ self_cell!(
 
 #[derive(Default)]
 pub struct Traces {
-    /// Each with the indices of its outputs. The most recently used is last.
+    /// Each trace with the indices of its outputs. The most recently used is last.
     latest: Mutex<Vec<(Vec<usize>, Arc<Trace>)>>,
-    /// Set once a run has read a value on the host or drawn random numbers. Its expressions then depend on more than shapes.
+    /// Set once a run has read a value on the host or sampled random numbers, because its expressions then depend on
+    /// more than shapes.
     is_untraceable: AtomicBool,
 }
 
@@ -42,7 +43,7 @@ impl Traces {
             return trace.borrow_dependent().eval(&inputs);
         }
         let results = eval_all(execute::outputs(program, inputs, &outputs, false)?)?;
-        // Only now is it clear that the tracing did not fail for bad input.
+        // The untraced run succeeded, so the tracing did not fail because of bad input.
         self.is_untraceable.store(true, Relaxed);
         Ok(results)
     }

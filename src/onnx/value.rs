@@ -8,7 +8,7 @@ use crate::{Blob, Expr, Result, base::error};
 pub enum Value<'a> {
     /// A weight or a constant of the model.
     Stored(&'a Blob),
-    /// A tensor whose elements the host has. It gets an expression when one is first needed.
+    /// A tensor whose elements are known on the host. Its expression is created on first use.
     Known(Arc<Blob>, OnceCell<Expr<'a>>),
     Expression(Expr<'a>, Cost),
     Sequence(Vec<Value<'a>>),
@@ -16,12 +16,12 @@ pub enum Value<'a> {
     Nothing,
 }
 
-/// What evaluating an expression takes.
+/// How expensive it is to evaluate an expression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cost {
     /// It has been evaluated.
     Done,
-    /// Little enough to do twice: it is a view, or has few elements.
+    /// Cheap enough to compute twice: a view, or a tensor with few elements.
     Light,
     Heavy,
 }
@@ -46,8 +46,8 @@ impl<'a> Value<'a> {
                 Ok(expr.get_or_init(|| blob.to_blob().map(Expr::from).into()).clone())
             }
             Value::Expression(expr, _) => Ok(expr.clone()),
-            Value::Sequence(_) => Err(error!(DType, "a sequence stands where a tensor is needed")),
-            Value::Nothing => Err(error!(Argument, "an input that is needed is missing")),
+            Value::Sequence(_) => Err(error!(DType, "expected a tensor, but found a sequence")),
+            Value::Nothing => Err(error!(Argument, "a required input is missing")),
         }
     }
 
@@ -59,7 +59,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Visits its expressions that cost at least `least`.
+    /// Visits the value's expressions whose cost is at least `least`.
     pub fn for_each_costly(
         &mut self,
         least: Cost,

@@ -131,9 +131,9 @@ fn an_inconsistent_header_is_refused_before_anything_is_allocated() {
         ),
         ("npy", shaped("(18446744073709551615, 18446744073709551615, 9)"), Format, "cut short"),
         ("npy", shaped("(1,)"), Format, "has more than it should"),
-        ("npy", shaped("(-2,)"), Format, "in place of an extent"),
+        ("npy", shaped("(-2,)"), Format, "in place of an axis size"),
         ("npy", shaped("(2,), 'shape': (2,)"), Format, "twice"),
-        ("npy", shaped(&"(".repeat(50_000)), Format, "in place of an extent"),
+        ("npy", shaped(&"(".repeat(50_000)), Format, "in place of an axis size"),
         ("npy", shaped(&deep), ErrorKind::Shape, "the rank is 33"),
         ("npy", shaped(&format!("({}2)", "1,".repeat(30_000))), ErrorKind::Shape, "limit of 64"),
         ("npy", npy("{'descr': '<f4', 'shape': ()}", &[0; 4]), Format, "no \"fortran_order\""),
@@ -190,12 +190,16 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() -> Result<()> {
         save(path, [1, 2])?;
         let huge = View::from_slice([], &[0i64])?.broadcast([1 << 62])?;
         assert_error(save(path, huge), ErrorKind::Shape, &["data.", "overflows"]);
-        assert_error(io::save_npz(path, [("a", [1]), ("b\0", [2])]), Argument, &["cannot name"]);
+        assert_error(
+            io::save_npz(path, [("a", [1]), ("b\0", [2])]),
+            Argument,
+            &["not a valid name"],
+        );
         assert_error(io::save_npz(path, [("a", [1]), ("a", [2])]), Argument, &["given twice"]);
         assert_error(
             io::save_safetensors(path, [("__metadata__", [1])]),
             Argument,
-            &["keeps the name"],
+            &["reserves the name"],
         );
         assert_error(io::save_npy(path.join("x"), [1]), Io, &["cannot be written"]);
         assert_error(io::save_npy(path.parent().unwrap(), [1]), Io, &["not a regular file"]);

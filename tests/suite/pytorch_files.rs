@@ -77,7 +77,7 @@ fn containers_that_never_end_are_refused() {
     assert_error(opened(b"]q\0h\0a."), ErrorKind::Format, &["nested deeper"]);
     // Each tuple holds the one before it twice.
     let doubling = [&b")q\0"[..], &b"h\0\x86q\0".repeat(60), b"."].concat();
-    assert_error(opened(&doubling), ErrorKind::Format, &["over and over"]);
+    assert_error(opened(&doubling), ErrorKind::Format, &["too many times"]);
     assert_error(opened(b"X\xff\xff\xff\xff."), ErrorKind::Format, &["limit"]);
 }
 

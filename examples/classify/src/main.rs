@@ -1,4 +1,4 @@
-//! Names what images show.
+//! Classifies images with a pretrained ResNet.
 
 mod picture;
 
@@ -14,23 +14,23 @@ use blobmath::{Context, Device, Precision, eval_all, nn::Parameters};
 use blobmath_models::ResNet;
 use clap::Parser;
 
-/// Prints the five likeliest of ImageNet's classes for each image, by a pretrained ResNet.
+/// Prints the five most likely ImageNet classes for each image, using a pretrained ResNet.
 #[derive(Parser)]
 #[command(name = "classify")]
 struct Options {
     /// JPEG, PNG or WebP files
     #[arg(required = true)]
     images: Vec<PathBuf>,
-    /// A ResNet of torchvision, timm or transformers: its name on Hugging Face's hub, or its folder
+    /// A ResNet from torchvision, timm or transformers: a name on the Hugging Face Hub, or a local folder
     #[arg(long, default_value = "timm/resnet18.a1_in1k")]
     model: String,
-    /// A model or a folder whose config.json names the classes in its id2label
+    /// A model or folder whose config.json has the class names in id2label
     #[arg(long, default_value = "microsoft/resnet-18")]
     labels: String,
-    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    /// The device to run on: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// What the layers multiply in: f32, tf32, bf16 or int8
+    /// The precision of matrix products and convolutions: f32, tf32, bf16 or int8
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
 }
@@ -51,16 +51,15 @@ fn main() -> Result<()> {
 
     for path in &options.images {
         let (image, start) = (picture::read(path)?, Instant::now());
-        let [shares, classes] =
-            eval_all(model.forward(&image).softmax(1).top_k(1, classes.min(5)))?;
-        let (shares, classes) = (shares.to_vec::<f32>()?, classes.to_vec::<i64>()?);
+        let [probs, classes] = eval_all(model.forward(&image).softmax(1).top_k(1, classes.min(5)))?;
+        let (probs, classes) = (probs.to_vec::<f32>()?, classes.to_vec::<i64>()?);
         let mut lines = format!("{} ({:.0?})\n", path.display(), start.elapsed());
-        for (share, class) in shares.into_iter().zip(classes) {
+        for (prob, class) in probs.into_iter().zip(classes) {
             let name = labels[class as usize].replace(char::is_control, " ");
-            lines += &format!("{:>6.1}%  {class:>3}  {name}\n", 100.0 * share);
+            lines += &format!("{:>6.1}%  {class:>3}  {name}\n", 100.0 * prob);
         }
         match io::stdout().write_all(lines.as_bytes()) {
-            // The reader has left, as `head` does, so the other images are not wanted.
+            // The reader has closed the pipe, as `head` does, so skip the remaining images.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
             outcome => outcome.context("the classes cannot be printed")?,
         }

@@ -1,4 +1,4 @@
-//! From an image file to what the network was trained on.
+//! Decodes an image file, and preprocesses it as the network's training images were.
 
 use std::{fs, path::Path};
 
@@ -13,13 +13,14 @@ use zune_jpeg::{
 };
 
 const SIDE: u32 = 224;
-/// The share of the shorter side that is kept.
+/// The fraction of the shorter side that the centre crop keeps.
 const CROP: f64 = 0.95;
-/// Of ImageNet's red, green and blue.
+/// The means and standard deviations of ImageNet's red, green and blue channels.
 const MEANS: [f32; 3] = [0.485, 0.456, 0.406];
 const DEVIATIONS: [f32; 3] = [0.229, 0.224, 0.225];
 
-/// `(1, 3, 224, 224)`: the middle of the picture, the right way up and on white.
+/// Reads an image as a normalised blob of shape `(1, 3, 224, 224)`. The image is turned upright, centre-cropped, and
+/// composited on white.
 pub fn read(path: &Path) -> Result<Blob> {
     let image = decode(path)
         .with_context(|| format!("{} cannot be read as JPEG, PNG or WebP", path.display()))?;
@@ -32,7 +33,8 @@ pub fn read(path: &Path) -> Result<Blob> {
     Ok(((pixels - &MEANS) / &DEVIATIONS).move_axis(-1, 1).eval()?)
 }
 
-/// This must come before resizing, which would mix the colour of transparent pixels into their neighbours.
+/// Composites the image on white. This must come before resizing, which would mix the colour of transparent pixels into
+/// their neighbours.
 fn on_white(image: DynamicImage) -> DynamicImage {
     if !image.has_alpha() {
         return image;
@@ -78,7 +80,7 @@ fn require_whole_webp(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Decodes to RGB in strict mode. `image` would fill the missing or damaged part with grey.
+/// Decodes to RGB in strict mode, because the `image` crate would fill a missing or damaged part with grey.
 fn decode_jpeg(bytes: &[u8]) -> Result<Vec<u8>> {
     let options = DecoderOptions::default()
         .set_strict_mode(true)

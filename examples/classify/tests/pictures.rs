@@ -1,4 +1,4 @@
-//! The program as its users run it. It downloads the model.
+//! Runs the program as its users do. The tests download the model.
 
 use std::{
     fs, io,
@@ -8,10 +8,10 @@ use std::{
 
 use image::{DynamicImage, ImageFormat, Rgba, RgbaImage};
 
-/// For [`chequers`] on white, by the `ResNet` of `benches/peers/twins.py`.
+/// The top five classes for [`chequers`] on white, from the `ResNet` of `benches/peers/twins.py`.
 const BY_PYTORCH: [&str; 5] = ["3.0% 885", "2.7% 644", "2.2% 892", "2.0% 701", "1.5% 557"];
 
-/// Its middle is 224 pixels wide, so it is not resampled.
+/// A test image whose centre crop is 224 pixels wide, so it is not resampled.
 fn chequers(background: [u8; 4]) -> DynamicImage {
     let pixel = |x: u32, y: u32| {
         if (x / 20 + y / 30).is_multiple_of(2) { [x as u8, 40, y as u8, 255] } else { background }

@@ -1,4 +1,4 @@
-//! Writes a Llama of a few MiB with random weights, to try a device where there is no real model.
+//! Writes a Llama of a few MiB with random weights, for testing a device when no real model is available.
 
 use anyhow::{Context as _, Result};
 use blobmath::{

@@ -15,78 +15,80 @@ use blobmath_models::{
 };
 use clap::Parser;
 
-/// The tokens in each part of a text whose perplexity is measured.
+/// Perplexity is measured over windows of this many tokens.
 const WINDOW: usize = 512;
 
-/// Continues a text, or chats, with a Llama, Mistral, Qwen2 or Qwen3.
+/// Continues a text, or chats, with a Llama, Mistral, Qwen2 or Qwen3 model.
 #[derive(Parser)]
 #[command(name = "generate")]
 struct Options {
-    /// The text to continue, or with --chat your first message
+    /// The text to continue, or your first message with --chat
     #[arg(required_unless_present_any = ["file", "chat"], conflicts_with = "file")]
     prompt: Option<String>,
-    /// Take that text from this file
+    /// Read the prompt from this file
     #[arg(long)]
     file: Option<PathBuf>,
-    /// Talk in turns, by the model's chat template; each line of standard input is a message
+    /// Chat using the model's chat template; each line of standard input is one message
     #[arg(long, conflicts_with = "perplexity")]
     chat: bool,
-    /// The instructions before a chat
+    /// The system prompt for --chat
     #[arg(long, requires = "chat")]
     system: Option<String>,
-    /// A model on Hugging Face's hub, its folder, a GGUF file, or owner/model/file.gguf on the hub
+    /// A model name on the Hugging Face Hub, a local folder, a local GGUF file, or owner/model/file.gguf on the Hub
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// How to hold the weights: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: as the file has them]
+    /// Convert the weights to this format: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: the file's format]
     #[arg(long, value_parser = weight_format)]
     weights: Option<Encoding>,
-    /// How to hold the key-value cache: f32, f16 or i8 [default: f16, or f32 beside f32 weights]
+    /// The dtype of the key-value cache: f32, f16 or i8 [default: f16, or f32 if the weights are f32]
     #[arg(long)]
     cache_dtype: Option<DType>,
-    /// With bf16, products with bf16 weights round their other factor too, which speeds up a prompt
+    /// The precision of matrix products; with bf16 weights, bf16 also rounds the activations, which speeds up prompt
+    /// processing
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
-    /// A tokenizer.json, in place of the model's own
+    /// Use this tokenizer.json instead of the model's own tokenizer
     #[arg(long)]
     tokenizer: Option<PathBuf>,
-    /// The most tokens to add [default: 128, or 1,024 for each answer of a chat]
+    /// The maximum number of tokens to generate [default: 128, or 1,024 per answer with --chat]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: Option<u32>,
-    /// Go on when the model ends its text
+    /// Keep generating after the model's end-of-sequence token
     #[arg(long)]
     endless: bool,
-    /// Above 1 is bolder, and 0 always takes the most likely token
+    /// The sampling temperature; higher is more random, and 0 always takes the most likely token
     #[arg(long, default_value_t = 0.8)]
     temperature: f32,
-    /// Keep only this many of the most likely tokens, or with 0 all
+    /// Top-k sampling: keep only this many of the most likely tokens; 0 keeps all
     #[arg(long, default_value_t = 40)]
     top_k: usize,
     /// Nucleus sampling: keep the most likely tokens until their probabilities add up to this value
     #[arg(long, default_value_t = 0.95)]
     top_p: f32,
-    /// Do not guess tokens from earlier parts of the text; this changes only the speed
+    /// Turn off speculative decoding, which guesses tokens from earlier parts of the text; this changes only the speed
     #[arg(long)]
     no_speculation: bool,
-    /// Run a model whose generation_config.json asks for unsupported decoding, such as beam search
+    /// Run the model even if its generation_config.json asks for unsupported decoding, such as beam search
     #[arg(long)]
     ignore_generation_config: bool,
-    /// The same seed gives the same text
+    /// The random seed; the same seed gives the same text
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Print the text's perplexity instead, over the second half of each 512 tokens as llama.cpp does
+    /// Print the text's perplexity instead of generating; as in llama.cpp, it scores the second half of each 512-token
+    /// window
     #[arg(long)]
     perplexity: bool,
-    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    /// The device to run on: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// The most threads [default: one for each core]
+    /// The maximum number of threads [default: one per core]
     #[arg(long)]
     threads: Option<usize>,
 }
 
 fn main() -> Result<()> {
     match run(&Options::parse()) {
-        // Its reader has seen enough.
+        // The reader has closed the pipe, as `head` does.
         Err(error)
             if error
                 .downcast_ref::<io::Error>()
@@ -134,7 +136,7 @@ fn complete(model: &LanguageModel, text: &str, options: &Options, start: Instant
     let (loaded, (answer, times)) = (Instant::now(), print_answer(&mut generator, request)?);
 
     if answer.trim().is_empty() && model.can_chat().unwrap_or(false) {
-        eprintln!("the model has added nothing: it is made for chats, so try --chat");
+        eprintln!("the model generated no text: it is a chat model, so try --chat");
     }
     let (decoded, mebibytes) = (times.len() - 1, network.byte_len() as f64 / 1048576.0);
     eprintln!(
@@ -154,7 +156,7 @@ fn complete(model: &LanguageModel, text: &str, options: &Options, start: Instant
 
 fn chat(model: &LanguageModel, first: Option<String>, options: &Options) -> Result<()> {
     ensure!(model.can_chat()?, "{} has no chat template", options.model);
-    // The cache keeps the earlier turns, so each turn reads only its new message.
+    // The cache keeps the earlier turns, so each turn processes only its new message.
     let mut generator = Generator::new(model, model.network().context(), options.cache_dtype)?;
     let mut messages = Vec::from_iter(options.system.iter().map(Message::system));
     let mut lines = io::stdin().lines();
@@ -173,7 +175,7 @@ fn chat(model: &LanguageModel, first: Option<String>, options: &Options) -> Resu
     Ok(())
 }
 
-/// Prints the answer as it comes. Returns it, and the time of each token.
+/// Prints the answer as it is generated. Returns the answer and the time at which each token arrived.
 fn print_answer(generator: &mut Generator<()>, request: Request) -> Result<(String, Vec<Instant>)> {
     let (mut answer, mut times, mut out, most) =
         (String::new(), Vec::new(), io::stdout().lock(), request.max_tokens);
@@ -192,7 +194,7 @@ fn print_answer(generator: &mut Generator<()>, request: Request) -> Result<(Stri
                 }
                 Event::Failed(error) => return Err(error),
             };
-            // A terminal would obey these.
+            // Remove control characters, which a terminal would interpret.
             write!(
                 out,
                 "{}",
@@ -209,14 +211,14 @@ fn print_answer(generator: &mut Generator<()>, request: Request) -> Result<(Stri
     Ok((answer, times))
 }
 
-/// Each window starts as a text does.
+/// Each window begins with the tokenizer's start token, if it has one, as a new text would.
 fn perplexity(model: &LanguageModel, text: &str, options: &Options) -> Result<f64> {
     let (ids, opening, network) =
         (model.tokenizer().encode(text)?, model.tokenizer().encode("")?, model.network());
     let (len, context) = (ids.len(), network.context());
     ensure!(
         len.min(context) >= WINDOW,
-        "the text has {len} tokens and the context {context}, but a perplexity needs {WINDOW}"
+        "the text has {len} tokens and the model's context holds {context}, but --perplexity needs {WINDOW} in both"
     );
     let (mut cache, mut loss) = (network.cache(WINDOW, options.cache_dtype)?, 0.0);
     let wanted = Vec::from_iter(WINDOW as u32 / 2..WINDOW as u32 - 1);

@@ -1,4 +1,4 @@
-//! Each key and tensor of a model is honoured, or refused by its name. The fixtures come from `configs.py`.
+//! Each config key and tensor of a model is either honoured or rejected by name. The fixtures come from `configs.py`.
 
 use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
@@ -26,7 +26,7 @@ fn assert_refused(model: impl AsRef<Path>, name: &str) {
     assert!(refusal.contains(name) && !refusal.contains("panicked"), "{name}: {refusal}");
 }
 
-/// The tiny model's tensors, with those that a case of `configs.py` adds.
+/// The tiny model's tensors, plus the tensors that a case of `configs.py` adds.
 fn tensors(case: &Value) -> BTreeMap<String, Blob> {
     let [mut all, extras] = ["model", "extras"]
         .map(|it| io::load_safetensors(format!("tests/fixtures/{it}.safetensors")).unwrap());

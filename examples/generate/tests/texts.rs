@@ -1,4 +1,4 @@
-//! The program as its users run it. It downloads the model.
+//! Runs the program as its users do. The tests download the model.
 
 use std::{
     fs,
@@ -18,7 +18,7 @@ const NAME: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const PROMPT: &str = "Ein naïver Café in 1999:\n";
 const GREEDY: [&str; 2] = ["--temperature=0", "--tokens=24"];
 
-/// What `transformers` adds to the prompt in `f32`.
+/// The text that `transformers` generates from the prompt in `f32`.
 const BY_TRANSFORMERS: &str = "\n\"The first time I saw the city of Paris, I was struck by the sheer scale of its beauty. The\n";
 
 static MODEL: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -46,7 +46,7 @@ fn greedy_tokens_are_those_of_transformers_however_the_prompt_was_saved() {
     }
 }
 
-/// The model with a short context, named and ordered as llama.cpp's converter does it.
+/// Writes the model as GGUF with a short context, with tensor names and row order as in llama.cpp's converter.
 fn write_gguf(path: &Path) -> blobmath::Result<()> {
     let archive = Archive::open(MODEL.join("model.safetensors"))?;
     let parts = "input_layernorm attn_norm,self_attn.q_proj attn_q,self_attn.k_proj attn_k,\

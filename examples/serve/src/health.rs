@@ -1,4 +1,4 @@
-//! Which workers have lost their device.
+//! Tracks which workers have lost their device.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -12,7 +12,8 @@ impl Health {
         Health { workers, losses: Mutex::default() }
     }
 
-    /// Tells whether any worker still has its device. Each calls this once at most.
+    /// Records that a worker has lost its device, and returns whether any worker still has one. Each worker calls this
+    /// at most once.
     pub fn record_loss(&self, cause: String) -> bool {
         let mut losses = self.losses.lock().unwrap_or_else(PoisonError::into_inner);
         losses.push(cause);

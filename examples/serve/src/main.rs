@@ -31,57 +31,61 @@ use routes::Service;
 use tokio::{net::TcpListener, sync::oneshot};
 use worker::Worker;
 
-/// As OpenAI allows in one request.
+/// The maximum number of texts in one request, as in OpenAI's API.
 const MAX_TEXTS: u32 = 2048;
-/// After the last answer is computed, clients have this long to fetch theirs.
+/// At shutdown, how long clients have to fetch their answers after the last one is computed.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Serves POST /v1/embeddings, and with --chat-model POST /v1/chat/completions, as OpenAI's API defines them.
+/// An OpenAI-compatible server for POST /v1/embeddings and, with --chat-model, POST /v1/chat/completions.
 #[derive(Parser)]
 struct Options {
     /// The address to listen on; 0.0.0.0 opens it to the network, without any authentication
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
-    /// The port to listen on; 0 takes a free one
+    /// The port to listen on; 0 picks a free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// A sentence-transformers model: its folder, or its name on the hub
+    /// The sentence-transformers model for embeddings: a local folder, or a name on the Hugging Face Hub
     #[arg(long, value_name = "DIR", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
-    /// Serve only chats
+    /// Serve only chats, and load no embedding model
     #[arg(long, requires = "chat_model", conflicts_with = "model")]
     no_embeddings: bool,
-    /// A Llama, Mistral, Qwen2 or Qwen3 with a chat template: its name on the hub, its folder, or a GGUF file
+    /// The chat model, a Llama, Mistral, Qwen2 or Qwen3 with a chat template: a name on the Hugging Face Hub, a local
+    /// folder, or a GGUF file
     #[arg(long, value_name = "MODEL")]
     chat_model: Option<String>,
-    /// How to hold its weights: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: as the file has them]
+    /// Convert the chat model's weights to this format: f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4 [default: the
+    /// file's format]
     #[arg(long, value_name = "FORMAT", value_parser = weight_format, requires = "chat_model")]
     chat_weights: Option<Encoding>,
-    /// The chats that each worker runs at once; others wait in the queue
+    /// The maximum number of chats that each worker runs at once; further chats wait in the queue
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=4096))]
     chats: u32,
-    /// The tokens of each worker's key-value cache; a chat that finds no room gets 503
+    /// The capacity of each worker's key-value cache, in tokens; a chat that does not fit into the free part gets
+    /// status 503
     #[arg(long, value_name = "TOKENS", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(16..))]
     cache_tokens: u32,
-    /// How to hold that cache: f32, f16 or i8 [default: f16, or f32 beside f32 weights]
+    /// The dtype of the key-value cache: f32, f16 or i8 [default: f16, or f32 if the weights are f32]
     #[arg(long, value_name = "DTYPE", requires = "chat_model")]
     cache_dtype: Option<DType>,
-    /// Run a chat model whose generation_config.json asks for unsupported decoding, such as beam search
+    /// Run the chat model even if its generation_config.json asks for unsupported decoding, such as beam search
     #[arg(long, requires = "chat_model")]
     ignore_generation_config: bool,
-    /// A device for each worker thread, and its cores if you wish: cpu,cpu or cuda:0,cpu@2-5
+    /// One device per worker thread, each optionally followed by @ and the cores to pin it to: cpu,cpu or
+    /// cuda:0,cpu@2-5
     #[arg(long, value_name = "DEVICES", value_delimiter = ',', default_value = "cpu")]
     workers: Vec<Placement>,
-    /// The texts and chats that may be unanswered at once; requests beyond that get 503
+    /// The maximum number of texts and chats that are waiting or running; further requests get status 503
     #[arg(long, value_name = "TEXTS", default_value_t = MAX_TEXTS, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     queue: u32,
-    /// A batch takes no further text once it has this many tokens; a GPU wants some thousands
+    /// Stop adding texts to an embedding batch once it has this many tokens; use a few thousand on a GPU
     #[arg(long, value_name = "TOKENS", default_value_t = Bert::BATCH_TOKENS)]
     batch_tokens: usize,
-    /// What each worker's context may allocate, its cache included [default: no limit]
+    /// The memory limit of each worker's context in MiB, including its cache [default: no limit]
     #[arg(long, value_name = "MIB")]
     memory_limit: Option<usize>,
-    /// What the layers multiply in: f32, tf32, bf16 or int8
+    /// The precision of matrix products: f32, tf32, bf16 or int8
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
 }
@@ -97,7 +101,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Arc<Options>) -> Result<()> {
-    // The blocking threads turn chats into tokens.
+    // The blocking threads render and tokenise chat prompts.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(2)
         .enable_all()
@@ -113,7 +117,7 @@ fn run(options: Arc<Options>) -> Result<()> {
     let service =
         Arc::new(Service { models, options, started: openai::now(), queue, metrics, health });
     runtime.block_on(serve(listener, service))?;
-    // The last handler goes with the runtime, the queue with that, and so the workers end.
+    // Dropping the runtime drops the last handler and with it the queue, which makes the workers exit.
     drop(runtime);
     workers
         .into_iter()
@@ -148,7 +152,7 @@ fn start_workers(
     options.workers.iter().enumerate().map(start).collect()
 }
 
-/// Returns once it has been told to stop, and has answered what it had accepted by then.
+/// Serves until a signal says to stop, and returns after it has answered the requests that it had accepted by then.
 async fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
     let told_to_stop = termination()?;
     println!("listening on http://{}", listener.local_addr()?);
@@ -156,7 +160,7 @@ async fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let server = axum::serve(listener, routes::router(service.clone()));
     let server = server.with_graceful_shutdown(async { stopping.await.unwrap_or(()) });
-    // The server alone would wait for ever on a client that stalls in mid-request.
+    // Without this deadline, the server would wait for ever on a client that stalls in mid-request.
     let deadline = async {
         told_to_stop.await;
         let _ = stop.send(());

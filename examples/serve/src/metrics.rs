@@ -1,4 +1,4 @@
-//! What `GET /metrics` reports.
+//! The Prometheus metrics that `GET /metrics` reports.
 
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ impl Metrics {
             Opts::new("serve_requests_total", "Requests for embeddings and chats, by status");
         let seconds = HistogramOpts::new(
             "serve_request_seconds",
-            "The time to answer one with 200, or to start its stream",
+            "Seconds to answer a request with status 200, or to start its stream",
         );
         Ok(Metrics {
             requests: registered(&registry, IntCounterVec::new(requests, &["status"]))?,
@@ -67,8 +67,8 @@ impl Metrics {
         let gauge =
             |name, help| registered(&self.registry, IntGauge::with_opts(options(name, help)));
         Ok(WorkerMetrics {
-            batches: counter("serve_batches_total", "Batches")?,
-            failed_batches: counter("serve_failed_batches_total", "Batches that failed")?,
+            batches: counter("serve_batches_total", "Embedding batches")?,
+            failed_batches: counter("serve_failed_batches_total", "Embedding batches that failed")?,
             texts: counter("serve_texts_total", "Texts in all batches")?,
             tokens: counter("serve_tokens_total", "Tokens in all batches")?,
             chats: gauge("serve_chats", "Chats in the running batch, or paused")?,
@@ -80,7 +80,7 @@ impl Metrics {
             kernel_calls: counter("blobmath_kernel_calls_total", "Calls of the kernel table")?,
             allocations: counter(
                 "blobmath_allocations_total",
-                "Buffers that the cache could not serve",
+                "Allocations that missed the buffer cache",
             )?,
             uploaded: counter("blobmath_uploaded_bytes_total", "Bytes sent to the device")?,
             downloaded: counter(
@@ -119,7 +119,7 @@ impl WorkerMetrics {
         self.cache_room.set(chats.available() as i64);
     }
 
-    /// Only its own thread can ask a context, so the worker copies the counts here after each batch.
+    /// A context's stats can only be read on its own thread, so the worker copies them here after each batch.
     pub fn record_stats(&self, stats: &Stats) {
         let raise = |counter: &IntCounter, total: u64| counter.inc_by(total - counter.get());
         raise(&self.kernel_calls, stats.kernel_calls);

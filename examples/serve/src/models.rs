@@ -13,7 +13,7 @@ pub struct Models {
 
 impl Models {
     pub fn load(options: &Options) -> Result<Models> {
-        // What loading leaves in these contexts' caches goes with them.
+        // Load in temporary contexts, so that the buffers cached during loading are freed afterwards.
         let mut models = Context::new(Device::cpu())?.run(|| {
             let chat =
                 options.chat_model.as_ref().map(|name| chat_model(name, options)).transpose()?;
@@ -39,6 +39,8 @@ fn chat_model(name: &str, options: &Options) -> Result<LanguageModel> {
         ignores_generation_config: options.ignore_generation_config,
     };
     let model = LanguageModel::open_with(name, &loading)?;
-    model.chat(&[Message::user("ready")]).with_context(|| format!("{name} cannot chat"))?;
+    model
+        .chat(&[Message::user("ready")])
+        .with_context(|| format!("{name} cannot be used as a chat model"))?;
     Ok(model)
 }

@@ -1,11 +1,11 @@
-//! Where a worker runs, as `--workers` spells it.
+//! Parses `--workers`, which says where each worker runs.
 
 use std::str::FromStr;
 
 use anyhow::{Context as _, Error, Result, ensure};
 use blobmath::{Context, ContextBuilder, Device};
 
-/// A device, and after an `@` the cores for its thread: `cuda:0`, `cpu@2`, `cpu@0-3+8-11`.
+/// A device, optionally followed by `@` and the cores for its thread: `cuda:0`, `cpu@2`, `cpu@0-3+8-11`.
 #[derive(Clone)]
 pub struct Placement {
     pub device: Device,
@@ -13,7 +13,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Without cores of its own, it gets this many threads.
+    /// The builder of the worker's context. It uses `threads` threads if the placement names no cores.
     pub fn context(&self, threads: usize) -> ContextBuilder {
         let builder = Context::builder(self.device.clone());
         match &self.cores {
@@ -35,7 +35,7 @@ impl FromStr for Placement {
 
 fn parse_cores(text: &str) -> Result<Vec<usize>> {
     let core = |text: &str| {
-        text.trim().parse::<u16>().with_context(|| format!("{text:?} is not a core's number"))
+        text.trim().parse::<u16>().with_context(|| format!("{text:?} is not a core number"))
     };
     let mut cores = Vec::new();
     for range in text.split('+') {

@@ -8,7 +8,7 @@ use std::{
 use blobmath_models::{Event, Refusal, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-/// A new request goes before the older ones until this many bytes of its texts have been taken.
+/// A new request has priority over older requests until this many bytes of its texts have been taken.
 const HEAD_START_BYTES: usize = 1024;
 
 pub struct Embedding {
@@ -21,13 +21,13 @@ pub type Answer = Result<Embedding, String>;
 pub struct Text {
     pub text: String,
     answer: oneshot::Sender<Answer>,
-    /// A text keeps its place until it is answered.
+    /// A text holds its place in the queue until it is answered.
     place: OwnedSemaphorePermit,
 }
 
 impl Text {
     pub fn finish(self, answer: Answer) {
-        // The place is free first, so that a client which asks again at once finds it.
+        // Free the place first, so that a client that immediately sends another request finds room.
         drop(self.place);
         let _ = self.answer.send(answer);
     }
@@ -36,7 +36,7 @@ impl Text {
 pub struct Chat {
     pub request: Request,
     pub client: Arc<Client>,
-    /// Tells the handler whether a worker has taken the request, before any header is sent.
+    /// Tells the handler whether a worker has accepted the request, before any HTTP header is sent.
     pub verdict: oneshot::Sender<Result<(), Refusal>>,
 }
 
@@ -47,19 +47,19 @@ pub struct Client {
 
 #[derive(Default)]
 struct Waiting {
-    /// The texts of each new request, with the bytes that have been taken of it.
+    /// The remaining texts of each new request, with the number of its bytes that have been taken.
     new: VecDeque<(VecDeque<Text>, usize)>,
-    /// The texts of each older request. They take turns.
+    /// The remaining texts of each older request. The requests are served round-robin.
     old: VecDeque<VecDeque<Text>>,
     chats: VecDeque<Chat>,
     is_closed: bool,
 }
 
-/// The workers' end.
+/// The workers' end of the queue.
 #[derive(Clone, Default)]
 pub struct Jobs(Arc<(Mutex<Waiting>, Condvar)>);
 
-/// The handlers' end. The workers stop once this is dropped and they have taken everything.
+/// The handlers' end of the queue. The workers stop once it is dropped and they have taken every job.
 pub struct Queue {
     jobs: Jobs,
     places: Arc<Semaphore>,
@@ -72,12 +72,12 @@ pub fn new(capacity: u32) -> (Queue, Jobs) {
 }
 
 impl Queue {
-    /// Takes this many places, or none if there are too few.
+    /// Takes `count` places in the queue, or none if too few are free.
     pub fn places(&self, count: usize) -> Option<OwnedSemaphorePermit> {
         self.places.clone().try_acquire_many_owned(count.try_into().ok()?).ok()
     }
 
-    /// Takes all of the texts, or none if there is no room for them.
+    /// Queues all of the texts, or none if there is not room for all.
     pub fn offer_texts(&self, texts: Vec<String>) -> Option<Vec<oneshot::Receiver<Answer>>> {
         let mut places = self.places(texts.len())?;
         let job = |text| {
@@ -97,7 +97,7 @@ impl Queue {
         self.capacity as usize - self.places.available_permits()
     }
 
-    /// Waits until all texts and chats are answered. No new one is taken from now on.
+    /// Waits until all texts and chats are answered, and accepts no new ones.
     pub async fn drain(&self) {
         let _all = self.places.acquire_many(self.capacity).await;
         self.places.close();
@@ -123,10 +123,10 @@ impl Jobs {
         !is_empty(&waiting.unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Hands over texts while `add` asks for more. New requests go first, so a short one waits only for the batch that is running.
-    /// Each batch also takes a text of an older request, so that those do not starve.
+    /// Passes texts to `add` for as long as it returns true. New requests go first, so a short request waits only for
+    /// the running batch. Each batch also takes one text from an older request, so that older requests do not starve.
     pub fn gather(&self, mut add: impl FnMut(Text) -> bool) {
-        // A client that has hung up costs no work.
+        // Skip the texts of clients that have disconnected.
         let mut add = |text: Text| text.answer.is_closed() || add(text);
         let mut has_room = true;
         while has_room && let Some(text) = self.next_of_new() {
@@ -155,7 +155,7 @@ impl Jobs {
         text
     }
 
-    /// One worker's share of the waiting chats, if it has this much `room`.
+    /// Takes one worker's share of the waiting chats, but at most `room`.
     pub fn chats(&self, workers: usize, room: usize) -> Vec<Chat> {
         let chats = &mut self.lock().chats;
         chats.retain(|chat| !chat.verdict.is_closed());

@@ -1,4 +1,4 @@
-//! The HTTP handlers. They compute nothing, and so never hold up the runtime's thread.
+//! The HTTP handlers. They compute nothing, so they never block the runtime's thread.
 
 use std::{
     sync::Arc,
@@ -59,12 +59,12 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| {
-            Refusal::new(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
+            Refusal::new(StatusCode::NOT_FOUND, format!("there is no endpoint at {}", uri.path()))
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Refusal::new(
                 StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} does not take {method}", uri.path()),
+                format!("{} does not accept the method {method}", uri.path()),
             )
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -86,14 +86,18 @@ fn full() -> Refusal {
 }
 
 async fn embed(service: &Service, request: Request) -> Result<Response, Refusal> {
-    let missing =
-        || Refusal::new(StatusCode::NOT_FOUND, "the server was started with --no-embeddings");
+    let missing = || {
+        Refusal::new(
+            StatusCode::NOT_FOUND,
+            "no embedding model is served: the server was started with --no-embeddings",
+        )
+    };
     let dimensions = service.models.embedding.as_ref().ok_or_else(missing)?.dimensions();
     let limits = Limits { texts: service.options.queue.min(crate::MAX_TEXTS) as usize, dimensions };
     let (texts, encoding) = embeddings::parse(&body(request).await?, &limits)?;
     let mut embeddings = Vec::new();
     for answer in service.queue.offer_texts(texts).ok_or_else(full)? {
-        let answer = answer.await.unwrap_or_else(|_| Err("its worker has stopped".into()));
+        let answer = answer.await.unwrap_or_else(|_| Err("the worker has stopped".into()));
         let failed = |why| {
             Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("embedding failed: {why}"))
         };
@@ -103,15 +107,23 @@ async fn embed(service: &Service, request: Request) -> Result<Response, Refusal>
 }
 
 async fn chat(service: &Service, request: Request) -> Result<Response, Refusal> {
-    let missing =
-        || Refusal::new(StatusCode::NOT_FOUND, "the server was started without --chat-model");
-    let stopped =
-        || Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the chat's thread has stopped");
+    let missing = || {
+        Refusal::new(
+            StatusCode::NOT_FOUND,
+            "no chat model is served: the server was started without --chat-model",
+        )
+    };
+    let stopped = || {
+        Refusal::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the thread that handled this chat has stopped",
+        )
+    };
     let name = service.options.chat_model.as_ref().ok_or_else(missing)?;
     let (body, models, cache) =
         (body(request).await?, service.models.clone(), service.options.cache_tokens as usize);
     let place = service.queue.places(1).ok_or_else(full)?;
-    // The place goes with the work, which runs on even if the client hangs up.
+    // The closure owns the queue place, because parsing continues even if the client disconnects.
     let parse = move || {
         let model = models.chat.as_ref().ok_or_else(missing)?;
         openai::chat::parse(&body, model, model.network().context().min(cache))
@@ -141,7 +153,7 @@ async fn body(request: Request) -> Result<Bytes, Refusal> {
     let too_large = || {
         Refusal::new(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is over the limit of {MAX_BODY_BYTES} bytes"),
+            format!("the request body is over the limit of {MAX_BODY_BYTES} bytes"),
         )
     };
     match tokio::time::timeout(MAX_BODY_TIME, Bytes::from_request(request, &())).await {
@@ -150,7 +162,7 @@ async fn body(request: Request) -> Result<Bytes, Refusal> {
         Ok(Err(fault)) => Err(Refusal::new(fault.status(), fault.body_text())),
         Err(_) => Err(Refusal::new(
             StatusCode::REQUEST_TIMEOUT,
-            format!("the body took over {MAX_BODY_TIME:?}"),
+            format!("the request body did not arrive within {MAX_BODY_TIME:?}"),
         )),
     }
 }

@@ -1,4 +1,5 @@
-//! A thread that is pinned to one context. It takes turns between a batch of texts to embed and a step of all its chats.
+//! A worker thread, pinned to one context. It alternates between embedding a batch of texts and running one step of all
+//! its chats.
 
 use std::{
     panic::{self, AssertUnwindSafe},
@@ -30,7 +31,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Returns once the worker has run each model, with what its device is.
+    /// Starts the thread, and waits until it has run each model once. Also returns a description of its device.
     pub fn start(self, name: String, context: ContextBuilder) -> Result<(JoinHandle<()>, String)> {
         let (report, outcome) = mpsc::channel();
         let thread =
@@ -43,7 +44,8 @@ impl Worker {
         Ok((thread, outcome.recv().context("its thread has ended")??))
     }
 
-    /// The first run packs or uploads the weights and compiles kernels, which no client should wait for.
+    /// Warms the models up. The first run packs or uploads the weights and compiles kernels, and no client should wait
+    /// for that.
     fn prepare(&self, context: ContextBuilder) -> Result<(String, Option<Chats<'_>>)> {
         context.build()?.pin()?;
         self.models.embedding.iter().try_for_each(|model| model.encode(&["ready"]).map(drop))?;
@@ -59,11 +61,12 @@ impl Worker {
         Ok((current::describe()?, chats))
     }
 
-    /// A worker that has lost its device leaves the jobs to the others. The last stays, to refuse them.
+    /// A worker that has lost its device exits, and leaves the jobs to the other workers. The last worker stays, to
+    /// answer jobs with an error.
     fn serve(&self, mut chats: Option<Chats>) {
         let (mut is_lost, mut leaves) = (false, false);
         while !leaves && (chats.as_ref().is_some_and(|it| !it.is_empty()) || self.jobs.wait()) {
-            // This runs before the clients hear of a failure, so that they find it in the health too.
+            // This runs before clients are told of a failure, so that `/health` already reports it by then.
             let mut explain = |error: anyhow::Error| {
                 if !is_lost && let Err(cause) = current::synchronize() {
                     (is_lost, leaves) = (true, self.health.record_loss(cause.to_string()));
@@ -125,7 +128,8 @@ impl Worker {
         );
         current::stats().iter().for_each(|stats| self.metrics.record_stats(stats));
         for (client, event) in events {
-            // With its last event, a chat's place is free first, so that a client which asks again at once finds it.
+            // At a chat's last event, free its queue place first, so that a client that immediately sends another
+            // request finds room.
             let sender = client.events.clone();
             drop(client);
             _ = sender.send(event);
@@ -133,7 +137,7 @@ impl Worker {
     }
 }
 
-/// A panic fails this work, and not the worker.
+/// Turns a panic in `work` into an error, so that the worker survives.
 fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(anyhow!("the worker panicked")))

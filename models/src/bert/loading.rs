@@ -1,4 +1,4 @@
-//! An encoder from the files that `transformers` saves.
+//! Loads a BERT-style encoder from the files that `transformers` saves.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use super::{Activation, Bert, Config, Family, Layer, Weights};
 use crate::{hub, settings::Settings};
 
 impl Bert {
-    /// Loads the encoder of a model on the hub or in a folder.
+    /// Loads the encoder of a model from the Hugging Face Hub or a local folder.
     pub fn open(model: &str) -> Result<Bert> {
         Bert::load(|file| hub::file(model, file))
     }
@@ -54,7 +54,8 @@ impl Bert {
     }
 }
 
-/// A tensor's name in the bare encoder of today's `transformers`, or `None` if the token embeddings do not depend on it.
+/// Maps a tensor's name to its name in the bare encoder of current `transformers`. Returns `None` for a tensor that the
+/// token embeddings do not depend on.
 fn encoder_name(name: &str) -> Option<String> {
     let name =
         ["bert.", "roberta.", "mpnet."].iter().find_map(|it| name.strip_prefix(it)).unwrap_or(name);
@@ -66,7 +67,8 @@ fn encoder_name(name: &str) -> Option<String> {
 }
 
 impl Config {
-    /// An absent key has the default of the family's class. A key that `transformers` does not read is ignored.
+    /// An absent key takes the default of the family's config class. Keys that `transformers` does not read are
+    /// ignored.
     fn new(mut file: Settings) -> Result<Config> {
         let (family, vocabulary, tokenizer_class) = match &file.required::<String>("model_type")?[..]
         {

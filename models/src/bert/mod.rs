@@ -1,7 +1,7 @@
 //! The encoder of BERT, RoBERTa and MPNet.
 //!
-//! A batch is not padded. Its texts' tokens are the rows of one matrix, and only attention looks at
-//! where a text ends. So nothing in a text's embedding depends on its neighbours.
+//! Batches are not padded. The tokens of all sequences are the rows of one matrix, and only attention looks at where a
+//! sequence ends. So a sequence's embedding does not depend on the rest of its batch.
 
 mod activation;
 mod loading;
@@ -19,10 +19,10 @@ use blobmath::{
 };
 pub(crate) use weights::Weights;
 
-/// What `config.json` says.
+/// The settings from `config.json`.
 struct Config {
     family: Family,
-    /// The class that `transformers` takes unless the tokenizer's own config names one.
+    /// The tokenizer class that `transformers` uses unless the tokenizer's own config names another.
     tokenizer_class: &'static str,
     hidden_act: Activation,
     hidden_size: usize,
@@ -34,7 +34,8 @@ struct Config {
     type_vocab_size: usize,
     relative_attention_num_buckets: usize,
     max_position_embeddings: usize,
-    /// RoBERTa and MPNet give this token its own id as its position, and count the others from the next.
+    /// The padding token of RoBERTa and MPNet. Its position is its own id, and the positions of the other tokens count
+    /// up from that id plus 1.
     padding: Option<u32>,
 }
 
@@ -45,11 +46,12 @@ enum Family {
     Mpnet,
 }
 
-/// The encoder of BERT, RoBERTa, XLM-RoBERTa or MPNet: from token ids to a vector for each token.
+/// The encoder of BERT, RoBERTa, XLM-RoBERTa or MPNet, like `BertModel` in `transformers`. It maps token ids to one
+/// vector per token.
 pub struct Bert {
     config: Config,
     words: Embedding,
-    /// Each includes the embedding of the only token type that is used.
+    /// The position embeddings, with the embedding of token type 0 added in. No other token type is used.
     positions: Embedding,
     norm: LayerNorm,
     /// MPNet adds this to the attention scores of every layer.
@@ -58,7 +60,7 @@ pub struct Bert {
 }
 
 struct Layer {
-    /// The three projections side by side, so that they are one product.
+    /// The query, key and value projections, concatenated so that they take one matmul.
     query_key_value: Linear,
     attention_output: Linear,
     attention_norm: LayerNorm,
@@ -68,15 +70,15 @@ struct Layer {
 }
 
 impl Bert {
-    /// A CPU is quickest on batches of about this many tokens, whose activations stay in its caches.
+    /// A CPU is fastest on batches of about this many tokens, because their activations stay in its caches.
     pub const BATCH_TOKENS: usize = 512;
 
-    /// The length of a token's vector.
+    /// The length of each token's vector: the model's `hidden_size`.
     pub fn width(&self) -> usize {
         self.config.hidden_size
     }
 
-    /// The most tokens that a text may have.
+    /// The maximum number of tokens in one sequence.
     pub fn max_tokens(&self) -> usize {
         self.config
             .max_position_embeddings
@@ -87,7 +89,7 @@ impl Bert {
         self.config.tokenizer_class
     }
 
-    /// Packs the weights of the layers. The embeddings are only looked up, and stay `f32`.
+    /// Packs the layers' weights for inference in `precision`. The embeddings are only looked up, so they stay `f32`.
     pub fn prepare(&mut self, precision: Precision) -> Result<()> {
         let layers = self.layers.iter_mut();
         layers
@@ -97,7 +99,8 @@ impl Bert {
             .try_for_each(|linear| linear.prepare(precision))
     }
 
-    /// Takes the token ids of each text, and returns the last layer's row for each token.
+    /// Runs the encoder on the token ids of each sequence. Returns the last hidden state, with one row per token and
+    /// the sequences concatenated.
     pub fn encode(&self, texts: &[Vec<u32>]) -> Result<Blob> {
         let spans = spans(texts);
         let (ids, positions) =
@@ -123,7 +126,7 @@ impl Bert {
     }
 }
 
-/// The rows that each text has in a batch.
+/// The range of rows that each sequence occupies in a batch.
 pub(crate) fn spans(texts: &[Vec<u32>]) -> Vec<Range<usize>> {
     let spans = texts.iter().scan(0, |end, text| {
         *end += text.len();
@@ -148,7 +151,7 @@ impl Layer {
     }
 }
 
-/// Each text attends to itself. Heads are views, so nothing is copied to split or join them.
+/// Self-attention within each sequence. The heads are views, so splitting and joining them copies nothing.
 fn attend(
     projected: &Blob,
     spans: &[Range<usize>],

@@ -1,11 +1,13 @@
-//! MPNet's bias of attention scores, by the distance between two tokens.
+//! MPNet's relative position bias, which is added to the attention scores.
 
 use blobmath::{Blob, Result, nn::Embedding};
 
-/// Half of them are for keys after the query. `transformers` uses this many, whatever the config says.
+/// The number of distance buckets, of which half are for keys after the query. `transformers` uses 32, whatever the
+/// config says.
 const BUCKETS: u32 = 32;
 
-/// `(heads, queries, keys)` for a text of `len` tokens. A shorter text has its top left corner.
+/// The bias of shape `(heads, queries, keys)` for a sequence of `len` tokens. Shorter sequences use its top left
+/// corner.
 pub fn bias(table: &Embedding, len: usize) -> Result<Blob> {
     let buckets = (0..len).flat_map(|query| {
         (0..len).map(move |key| bucket(query.abs_diff(key)) + BUCKETS / 2 * u32::from(key > query))

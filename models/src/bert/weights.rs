@@ -1,4 +1,4 @@
-//! Building layers from the tensors of a safetensors file.
+//! Builds layers from the tensors of a safetensors file.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -14,7 +14,7 @@ use blobmath::{
 pub struct Weights(BTreeMap<String, Blob>);
 
 impl Weights {
-    /// Gives the file's tensors to `build`, and refuses any that it leaves.
+    /// Passes the file's tensors to `build`, and fails if it leaves any unused.
     pub fn load<T>(path: &Path, build: impl FnOnce(&mut Weights) -> Result<T>) -> Result<T> {
         let mut weights = Weights(io::load_safetensors(path)?);
         let built = build(&mut weights).and_then(|built| match weights.0.keys().next() {
@@ -33,7 +33,7 @@ impl Weights {
         Ok(())
     }
 
-    /// Joins the outputs of the named layers into one layer. Each of them has this shape.
+    /// Concatenates the named linear layers into one, along their outputs. Each layer's weight must have `shape`.
     pub fn linear(&mut self, names: &[impl AsRef<str>], shape: [usize; 2]) -> Result<Linear> {
         let mut joined = |part: &str, shape: &[usize]| {
             let parts =

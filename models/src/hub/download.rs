@@ -1,4 +1,4 @@
-//! The hub's cache, and the downloads that fill it.
+//! Looks files up in the Hugging Face cache, and downloads the missing ones.
 
 use std::{env, fs, path::PathBuf, sync::Arc, thread, time::Duration};
 
@@ -9,10 +9,10 @@ use hf_hub::{
 };
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-/// `hf-hub` repeats a request that gets no answer, but not a transfer that breaks off.
+/// How often a download is tried. `hf-hub` retries a request that gets no response, but not a transfer that breaks off.
 const ATTEMPTS: u32 = 4;
 
-/// As `huggingface_hub` reads its flags.
+/// Reads a boolean environment variable in the same way as `huggingface_hub`.
 fn is_set(variable: &str) -> bool {
     env::var(variable)
         .is_ok_and(|value| ["1", "ON", "TRUE", "YES"].contains(&&*value.to_uppercase()))
@@ -34,7 +34,8 @@ pub fn file(model: &str, file: &str) -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let path = download(model, file)?;
-    // `hf-hub` records an absent file only if the answer names the commit, which a mirror's may not. A read-only cache goes without.
+    // Record that the file is absent. `hf-hub` does so only if the response names the commit, which a mirror's may not.
+    // Errors are ignored, since the cache may be read-only.
     if let Some(absence) = absence.filter(|_| path.is_none()) {
         _ = absence.parent().map(fs::create_dir_all);
         _ = fs::write(absence, "");
@@ -51,7 +52,7 @@ fn download(model: &str, file: &str) -> Result<Option<PathBuf>> {
         progress.0.finish_and_clear();
         let fault = match outcome {
             Ok(path) => match (fs::metadata(&path)?.len(), progress.0.length()) {
-                // `hf-hub` stores the body of an error too, if the file's headers were answered.
+                // If the request for the headers succeeded, `hf-hub` stores even an error page as the file.
                 (len, Some(stated @ 1..)) if len != stated => {
                     let blob = fs::canonicalize(&path)?;
                     _ = fs::remove_file(path);
@@ -78,7 +79,7 @@ fn download(model: &str, file: &str) -> Result<Option<PathBuf>> {
     }
 }
 
-/// It is drawn only on a terminal.
+/// A download's progress bar. It is drawn only on a terminal.
 struct Progress(ProgressBar);
 
 impl Progress {

@@ -1,8 +1,8 @@
-//! A model's files, from a folder or from Hugging Face's hub.
+//! Finds a model's files in a local folder or on the Hugging Face Hub.
 //!
-//! A `model` is a folder, or else `owner/name` on the hub. A file is downloaded only if the cache lacks it. The cache is that of
-//! Python's `huggingface_hub`, and so are the variables `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_ENDPOINT`
-//! and `HF_HUB_DISABLE_PROGRESS_BARS`.
+//! A `model` is a folder, or else `owner/name` on the Hub. A file is downloaded only if it is not in the cache. The
+//! cache is shared with Python's `huggingface_hub`, and so are the variables `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`,
+//! `HF_HUB_OFFLINE`, `HF_ENDPOINT` and `HF_HUB_DISABLE_PROGRESS_BARS`.
 
 #[cfg(feature = "hub")]
 mod download;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 
-/// The path of one of a model's files.
+/// Returns the local path of one of a model's files, and downloads it if necessary, like `hf_hub_download`.
 pub fn file(model: &str, file: &str) -> Result<PathBuf> {
     optional_file(model, file)?.with_context(|| match is_local(model) {
         true => format!("there is no {}", Path::new(model).join(file).display()),
@@ -19,11 +19,11 @@ pub fn file(model: &str, file: &str) -> Result<PathBuf> {
         false if download::is_offline() => {
             format!("the cache has no {file} of {model}, and HF_HUB_OFFLINE is set")
         }
-        false => format!("{model} is no folder, and the hub has no {file} of it"),
+        false => format!("{model} is not a folder, and the hub has no {file} for it"),
     })
 }
 
-/// As [`file()`], for a file that the model may lack. A failed download is still an error.
+/// Like [`file()`], but returns `None` if the model has no such file. A failed download is still an error.
 ///
 /// With `HF_HUB_OFFLINE`, a file that is not in the cache counts as absent, as it does for `transformers`.
 pub fn optional_file(model: &str, file: &str) -> Result<Option<PathBuf>> {
@@ -33,14 +33,14 @@ pub fn optional_file(model: &str, file: &str) -> Result<Option<PathBuf>> {
     );
     if is_local(model) {
         let path = Path::new(model).join(file);
-        // A dangling link is a file that cannot be read, and not an absent one.
+        // A dangling link counts as an unreadable file, not as an absent file.
         return Ok(path.symlink_metadata().is_ok().then_some(path));
     }
     #[cfg(feature = "hub")]
     return download::file(model, file)
-        .with_context(|| format!("{model} is no folder, and its {file} cannot be downloaded"));
+        .with_context(|| format!("{model} is not a folder, and its {file} cannot be downloaded"));
     #[cfg(not(feature = "hub"))]
-    anyhow::bail!("{model} is no folder, and downloads need the feature `hub`")
+    anyhow::bail!("{model} is not a folder, and downloads need the feature `hub`")
 }
 
 fn is_local(model: &str) -> bool {

@@ -1,4 +1,4 @@
-//! A model's chat template, rendered as `transformers` renders it.
+//! Renders a model's chat template in the same way as `apply_chat_template` in `transformers`.
 
 use std::{collections::BTreeMap, fmt::Write};
 
@@ -13,42 +13,43 @@ use crate::{
     settings::{Metadata, Settings, read_text, texts},
 };
 
-/// The steps that a template may take. It comes with a model's files, and might never end.
+/// The maximum number of steps that rendering may take. A template comes with a model's files, and might never
+/// terminate.
 const FUEL: u64 = 10_000_000;
 
 /// One turn of a chat.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Message {
-    /// Who says it.
+    /// The author of the message.
     pub role: Role,
-    /// Its text.
+    /// The text of the message.
     pub content: String,
 }
 
-/// Who says a message.
+/// The author of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
-    /// The instructions before a chat.
+    /// The system prompt: instructions that come before the chat.
     System,
-    /// The person.
+    /// The person who is chatting with the model.
     User,
     /// The model.
     Assistant,
 }
 
 impl Message {
-    /// The instructions before a chat.
+    /// Creates a system message, with instructions that come before the chat.
     pub fn system(content: impl Into<String>) -> Message {
         Message { role: Role::System, content: content.into() }
     }
 
-    /// What the person says.
+    /// Creates a message from the user.
     pub fn user(content: impl Into<String>) -> Message {
         Message { role: Role::User, content: content.into() }
     }
 
-    /// What the model has answered.
+    /// Creates a message from the model, such as an earlier answer.
     pub fn assistant(content: impl Into<String>) -> Message {
         Message { role: Role::Assistant, content: content.into() }
     }
@@ -56,7 +57,7 @@ impl Message {
 
 pub struct Template {
     source: String,
-    /// The texts of `bos_token`, `eos_token` and their like, which it may use.
+    /// The special tokens that the template may use, such as `bos_token` and `eos_token`, as strings.
     tokens: BTreeMap<String, String>,
 }
 
@@ -101,12 +102,12 @@ impl Template {
     }
 
     pub fn prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        ensure!(!messages.is_empty(), "a chat needs a message");
-        // Unicode reserves these for a program's own use.
+        ensure!(!messages.is_empty(), "a chat needs at least one message");
+        // Find an escape character that no message contains. Unicode reserves this range for internal use.
         let mark = ('\u{fdd0}'..='\u{fdef}')
             .find(|&mark| messages.iter().all(|it| !it.content.contains(mark)));
         let mark =
-            mark.context("the messages have all of Unicode's noncharacters from U+FDD0 to U+FDEF")?;
+            mark.context("the messages cannot be escaped, because they contain all of Unicode's noncharacters from U+FDD0 to U+FDEF")?;
         let escaped = messages
             .iter()
             .map(|it| Message { role: it.role, content: tokenizer.escape(&it.content, mark) });

@@ -1,4 +1,4 @@
-//! The decoding options that a model's `generation_config.json` gives to `transformers`.
+//! Reads the decoding options that `transformers` takes from a model's `generation_config.json`.
 
 use std::path::Path;
 
@@ -11,14 +11,14 @@ use crate::{
 };
 
 pub struct Decoding {
-    /// The tokens that end a text.
+    /// The end-of-sequence tokens.
     pub ends: Vec<u32>,
     pub repetition_penalty: f32,
 }
 
 impl Decoding {
-    /// Unless it `is_lenient`, it refuses an option that changes the choice of tokens and that a request cannot set.
-    /// The request always sets the temperature, top-k, top-p and length.
+    /// Unless `is_lenient` is set, this rejects any option that affects the choice of tokens and that a request cannot
+    /// set. The temperature, top-k, top-p and length always come from the request.
     pub fn of_folder(model: &str, config: &Path, is_lenient: bool) -> Result<Decoding> {
         let path = hub::optional_file(model, "generation_config.json")?;
         // Older models have these options in their `config.json`.
@@ -26,7 +26,7 @@ impl Decoding {
             (Settings::read(path.as_deref().unwrap_or(config))?, None);
         if !is_lenient {
             require_plain_decoding(&mut file).context(
-                "its decoding is not supported: ignore its generation config to run it anyway",
+                "the model asks for an unsupported decoding option: ignore its generation config to run it anyway",
             )?;
             repetition_penalty = file.take("repetition_penalty")?;
         }

@@ -10,16 +10,20 @@ use blobmath::{
 
 use super::{LanguageModel, Refusal, Request, sampling::Sampler, speculation, text::TextStream};
 
-/// The prompt tokens of one step. This bounds the memory for activations, and how long running requests wait for a new one.
+/// The number of prompt tokens that one step processes. This bounds the memory for activations, and how long a new
+/// prompt can delay the running requests.
 const PROMPT_TOKENS: usize = 256;
 
-/// Up to about this many tokens, a step takes little longer than reading the weights. Guesses share what the requests leave.
+/// Up to about this many tokens, a step takes little longer than reading the weights. Speculative guesses use the part
+/// of this budget that the requests leave free.
 const CHEAP_TOKENS: usize = 16;
 
-/// Answers any number of requests at once, from one key-value cache, on the calling thread's context.
+/// Generates answers to many requests at once, with continuous batching and one shared key-value cache. It runs on the
+/// calling thread's context.
 ///
-/// A request gets the same tokens alone, in any batch, and with or without speculation. Its `T` is whatever tells you where its answer goes.
-/// When the cache runs out, the newest requests pause until there is room.
+/// A request gets the same tokens alone, in any batch, and with or without speculative decoding. `T` is a tag of your
+/// choice that identifies the request of each event. When the cache is full, the newest requests pause until there is
+/// room.
 ///
 /// ```no_run
 /// use blobmath_models::{Event, Generator, LanguageModel, Message};
@@ -43,50 +47,52 @@ pub struct Generator<'m, T> {
     model: &'m LanguageModel,
     cache: KvCache,
     context: usize,
-    /// The oldest is first, in both. All that are paused are newer than those that run, and hold no pages.
-    running: Vec<Job<'m, T>>,
-    paused: VecDeque<Job<'m, T>>,
+    /// Both lists are sorted oldest first. Paused requests are all newer than the running ones, and hold no cache
+    /// pages.
+    running: Vec<ActiveRequest<'m, T>>,
+    paused: VecDeque<ActiveRequest<'m, T>>,
 }
 
-/// What a step has brought for a request.
+/// What a step produced for one request.
 #[derive(Debug)]
 pub enum Event {
-    /// It has one more token.
+    /// The request has generated one more token.
     Token {
         /// The token's id.
         id: u32,
-        /// The text that it adds. Half a character, or what may be the start of a stop string, comes with a later event.
+        /// The text that the token adds. An incomplete character, or a possible start of a stop string, is held back
+        /// for a later event.
         text: String,
     },
-    /// It has ended, and left the generator.
+    /// The request has finished, and has been removed from the generator.
     Finished {
-        /// The rest of its text.
+        /// Any text that was still held back.
         text: String,
-        /// Why it has ended.
+        /// Why the request finished.
         reason: Finish,
     },
-    /// It has failed, and left the generator.
+    /// The request has failed, and has been removed from the generator.
     Failed(Error),
 }
 
 /// Why an answer has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// The model has ended it, or a stop string.
+    /// The model produced an end-of-sequence token or a stop string.
     Stop,
-    /// It has `max_tokens`, or the context is full.
+    /// The answer has reached `max_tokens`, or the context is full.
     Length,
 }
 
-struct Job<'m, T> {
+struct ActiveRequest<'m, T> {
     tag: T,
     /// The prompt, then the answer so far.
     tokens: Vec<u32>,
     prompt_len: usize,
-    /// The length of `tokens` at which it ends.
+    /// The length of `tokens` at which the request ends.
     most_tokens: usize,
     sequence: KvSequence,
-    /// What this step appends to the sequence: tokens that it lacks, then any guesses.
+    /// The tokens that this step appends to `sequence`: first unprocessed tokens, then any speculative guesses.
     input: Vec<u32>,
     guesses: usize,
     sampler: Sampler,
@@ -96,7 +102,8 @@ struct Job<'m, T> {
 }
 
 impl<'m, T: Clone> Generator<'m, T> {
-    /// The cache holds `cache_tokens` for all requests together, which also limits the context of each. See [`Llama::cache`](crate::Llama::cache) for its dtype.
+    /// Creates a generator whose key-value cache holds `cache_tokens` tokens for all requests together. That also
+    /// limits each request's context. See [`Llama::cache`](crate::Llama::cache) for the default `cache_dtype`.
     pub fn new(
         model: &'m LanguageModel,
         cache_tokens: usize,
@@ -109,7 +116,7 @@ impl<'m, T: Clone> Generator<'m, T> {
         Ok(Generator { model, cache, context, running: Vec::new(), paused: VecDeque::new() })
     }
 
-    /// Takes a request, whose events will come with this `tag`. The next step starts on its prompt.
+    /// Adds a request. Its events will carry `tag`, and the next step starts to process its prompt.
     pub fn add(&mut self, request: Request, tag: T) -> Result<(), Refusal> {
         request.check(self.context)?;
         let Request { prompt, max_tokens, sampling, stop, ignores_end, speculates, continues_text } =
@@ -117,15 +124,15 @@ impl<'m, T: Clone> Generator<'m, T> {
         let vocabulary = self.model.network.vocabulary();
         if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(Refusal::Invalid(format!(
-                "the prompt has the token {id}, but the model has only {vocabulary}"
+                "the prompt has the token {id}, but the model's vocabulary has only {vocabulary} tokens"
             )));
         }
         let sequence =
             self.start(&prompt).filter(|_| self.paused.is_empty()).ok_or(Refusal::Full)?;
-        self.running.push(Job {
+        self.running.push(ActiveRequest {
             tag,
             prompt_len: prompt.len(),
-            // The last token is never read, and so needs no position.
+            // The last token is never fed back into the model, so it needs no position.
             most_tokens: prompt.len().saturating_add(max_tokens).min(self.context + 1),
             sequence,
             input: Vec::new(),
@@ -143,13 +150,13 @@ impl<'m, T: Clone> Generator<'m, T> {
         Ok(())
     }
 
-    /// Drops the requests whose tag does not pass, and frees their part of the cache.
+    /// Cancels the requests for whose tag `is_wanted` returns false, and frees their part of the cache.
     pub fn retain(&mut self, mut is_wanted: impl FnMut(&T) -> bool) {
         self.running.retain(|job| is_wanted(&job.tag));
         self.paused.retain(|job| is_wanted(&job.tag));
     }
 
-    /// The requests that have not ended.
+    /// The number of unfinished requests.
     pub fn len(&self) -> usize {
         self.running.len() + self.paused.len()
     }
@@ -159,14 +166,15 @@ impl<'m, T: Clone> Generator<'m, T> {
         self.len() == 0
     }
 
-    /// The tokens that the cache has room for.
+    /// The number of tokens that the cache still has room for.
     pub fn available(&self) -> usize {
         self.cache.available()
     }
 
-    /// Runs the model once, on a part of the unread prompts and on the last token of each other request.
+    /// Runs the model once, and returns the resulting events. The batch has a chunk of each unfinished prompt
+    /// (prefill), and the last token of every other request (decode).
     ///
-    /// After an error all requests are as they were.
+    /// After an error, all requests are unchanged.
     pub fn step(&mut self) -> Result<Vec<(T, Event)>> {
         self.resume();
         self.reserve();
@@ -202,7 +210,7 @@ impl<'m, T: Clone> Generator<'m, T> {
         Ok(events)
     }
 
-    /// A sequence with pages for all these tokens, if the cache has room.
+    /// Creates a sequence with cache pages for all of `tokens`, if the cache has room.
     fn start(&self, tokens: &[u32]) -> Option<KvSequence> {
         let mut sequence = self.cache.sequence(tokens);
         sequence.reserve(tokens.len() - sequence.tokens().len()).ok().map(|()| sequence)
@@ -210,11 +218,12 @@ impl<'m, T: Clone> Generator<'m, T> {
 
     fn resume(&mut self) {
         while let Some(sequence) = self.paused.front().and_then(|job| self.start(&job.tokens)) {
-            self.running.extend(self.paused.pop_front().map(|job| Job { sequence, ..job }));
+            self.running
+                .extend(self.paused.pop_front().map(|job| ActiveRequest { sequence, ..job }));
         }
     }
 
-    /// Takes the pages that each request needs in this step, and makes the guesses.
+    /// Reserves the cache pages that each request needs in this step, and makes the speculative guesses.
     fn reserve(&mut self) {
         let mut index = 0;
         while let Some(job) = self.running.get_mut(index) {
@@ -240,7 +249,8 @@ impl<'m, T: Clone> Generator<'m, T> {
         }
     }
 
-    /// Each prompt gets an equal share of a step, and a shorter one leaves its rest to the others. So no short prompt waits for a long one.
+    /// Divides a step's prompt budget equally between the prompts, and gives what a short prompt leaves over to the
+    /// others. So a short prompt never waits for a long one.
     fn share_out_prompts(&mut self) {
         let mut jobs = Vec::from_iter(&mut self.running);
         jobs.sort_by_key(|job| job.unread());
@@ -255,13 +265,14 @@ impl<'m, T: Clone> Generator<'m, T> {
     }
 }
 
-impl<T: Clone> Job<'_, T> {
-    /// The tokens that the model has yet to read.
+impl<T: Clone> ActiveRequest<'_, T> {
+    /// The number of tokens that the model has not processed yet.
     fn unread(&self) -> usize {
         self.tokens.len().saturating_sub(self.sequence.tokens().len())
     }
 
-    /// Chooses a token from the row `first`, and from each next row while the guesses were right. Returns the last event if it has ended.
+    /// Samples a token from row `first` of the logits, and from each following row as long as the guesses were right.
+    /// Returns the final event if the request has ended.
     fn advance(
         &mut self,
         logits: &Blob,

@@ -1,4 +1,4 @@
-//! From a model's name to its network and its tokenizer.
+//! Loads a language model's network and tokenizer, given its name.
 
 use std::{
     collections::BTreeSet,
@@ -19,23 +19,26 @@ use crate::{
 
 const INDEX: &str = "model.safetensors.index.json";
 
-/// These end a text too, though a model's files often name only one.
+/// These tokens also end a sequence, though a model's files often name only one of them.
 const ENDS: [&str; 4] = ["<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|im_end|>"];
 
 /// How [`LanguageModel::open_with`] loads a model.
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
-    /// The encoding of the matrices. By default each stays as the file has it.
+    /// The encoding to convert the weight matrices to. By default, each matrix keeps the encoding that it has in the
+    /// file.
     ///
-    /// As in llama.cpp, the matrix that gives the logits keeps 6 bits or more, and rows that the blocks do not divide get smaller blocks.
+    /// As in llama.cpp, the output matrix keeps at least 6 bits per weight, and a matrix whose row length is not a
+    /// multiple of the block size gets smaller blocks.
     pub weights: Option<Encoding>,
-    /// A `tokenizer.json` in place of the model's own.
+    /// A `tokenizer.json` to use instead of the model's own tokenizer.
     pub tokenizer: Option<PathBuf>,
-    /// Take only the end tokens from `generation_config.json`. Otherwise decoding that is not implemented, such as beam search, is an error.
+    /// Whether to read only the end-of-sequence tokens from `generation_config.json`. Otherwise it is an error if that
+    /// file asks for unsupported decoding, such as beam search.
     pub ignores_generation_config: bool,
 }
 
-/// The encoding that a command line calls `f32`, `f16`, `bf16`, `i8`, `q8`, `q6k`, `q5k`, `q5`, `q4k` or `q4`.
+/// Parses the command-line name of an encoding: `f32`, `f16`, `bf16`, `i8`, `q8`, `q6k`, `q5k`, `q5`, `q4k` or `q4`.
 pub fn weight_format(name: &str) -> Result<Encoding> {
     Ok(match name {
         "f32" => Encoding::F32,
@@ -48,7 +51,7 @@ pub fn weight_format(name: &str) -> Result<Encoding> {
         "q5" => Encoding::Q5_0,
         "q4k" => Encoding::Q4_K,
         "q4" => Encoding::Q4_0,
-        _ => bail!("it must be f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4"),
+        _ => bail!("the format must be f32, f16, bf16, i8, q8, q6k, q5k, q5, q4k or q4"),
     })
 }
 
@@ -60,7 +63,7 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<LanguageModel> {
         let metadata = &archive.load_gguf_metadata()?;
         ensure!(
             !metadata.is_empty(),
-            "it is no GGUF file of a model: for safetensors, give their folder"
+            "it is not a GGUF model file: for a safetensors model, give its folder"
         );
         let (config, decoding) = (Config::from_gguf(metadata)?, Decoding::of_gguf(metadata)?);
         let tokenizer = given.map_or_else(|| Tokenizer::of_gguf(metadata), Tokenizer::open)?;
@@ -94,7 +97,7 @@ fn gguf_file(name: &str) -> Result<PathBuf> {
     }
 }
 
-/// The one file of the weights, or their index once all that it lists is there.
+/// Returns the path of `model.safetensors`. For a sharded model, fetches all shards and returns the path of the index.
 fn safetensors(name: &str) -> Result<PathBuf> {
     let Some(index) = hub::optional_file(name, "model.safetensors")?
         .is_none()

@@ -1,4 +1,4 @@
-//! Language models: their files, their prompts, and the generation of their answers.
+//! Language models: loading, building prompts, and generating text.
 
 mod chat;
 mod generation_config;
@@ -22,23 +22,24 @@ pub use sampling::Sampling;
 
 use crate::{Llama, Tokenizer};
 
-/// A Llama, Mistral, Qwen2 or Qwen3, with its tokenizer, its chat template and the tokens that end a text.
+/// A Llama, Mistral, Qwen2 or Qwen3 model, with its tokenizer, its chat template and its end-of-sequence tokens.
 pub struct LanguageModel {
     network: Llama,
     tokenizer: Tokenizer,
     decoding: Decoding,
     name: String,
-    /// A folder's is read when it is first needed.
+    /// The chat template. For a model in a folder, it is read on first use.
     template: OnceLock<Option<Template>>,
 }
 
 impl LanguageModel {
-    /// Loads a model by its name on the hub, its folder, its GGUF file, or `owner/model/file.gguf` on the hub.
+    /// Loads a model. `name` is a name on the Hugging Face Hub, a local folder, a local GGUF file, or
+    /// `owner/model/file.gguf` on the Hub.
     pub fn open(name: &str) -> Result<LanguageModel> {
         LanguageModel::open_with(name, &LoadOptions::default())
     }
 
-    /// As [`LanguageModel::open`], with options.
+    /// Like [`LanguageModel::open`], with options.
     pub fn open_with(name: &str, options: &LoadOptions) -> Result<LanguageModel> {
         loading::load(name, options).with_context(|| format!("{name} cannot be loaded"))
     }
@@ -53,24 +54,27 @@ impl LanguageModel {
         &self.tokenizer
     }
 
-    /// A request to continue a text as it is. Special tokens that are written out in the text count as those tokens.
+    /// Builds a request to continue `text`, without a chat template. Special tokens that are written out in the text
+    /// are encoded as those tokens.
     pub fn completion(&self, text: &str) -> Result<Request> {
         Ok(Request { continues_text: true, ..self.request(self.tokenizer.encode(text)?) })
     }
 
-    /// A request for the assistant's next message, by the model's chat template. No text of a message becomes a special token.
+    /// Builds a request for the assistant's next message, using the model's chat template. Text inside a message is
+    /// never encoded as a special token.
     pub fn chat(&self, messages: &[Message]) -> Result<Request> {
         let template =
             self.template()?.with_context(|| format!("{} has no chat template", self.name))?;
         Ok(self.request(template.prompt(&self.tokenizer, messages)?))
     }
 
-    /// Whether it has a chat template.
+    /// Whether the model has a chat template.
     pub fn can_chat(&self) -> Result<bool> {
         Ok(self.template()?.is_some())
     }
 
-    /// The whole answer to one request. A [`Generator`] gives it token by token, and answers many requests at once.
+    /// Generates the whole answer to one request. Use a [`Generator`] to stream tokens, or to answer many requests at
+    /// once.
     pub fn generate(&self, request: Request) -> Result<String> {
         let capacity =
             self.network.context().min(request.prompt.len().saturating_add(request.max_tokens));

@@ -1,45 +1,48 @@
-//! What to generate.
+//! [`Request`]: a prompt with its generation options.
 
 use super::Sampling;
 
-/// Each token is compared with the stop strings, so these are limited.
+/// The stop strings are checked after every token, so their number and length are limited.
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// A prompt, and how to answer it. [`LanguageModel::chat`](super::LanguageModel::chat) and
-/// [`completion`](super::LanguageModel::completion) make one, whose fields you may then set.
+/// A prompt with its generation options. Build it with [`LanguageModel::chat`](super::LanguageModel::chat) or
+/// [`completion`](super::LanguageModel::completion), and then set its fields as needed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Request {
-    /// The token ids.
+    /// The prompt's token ids.
     pub prompt: Vec<u32>,
-    /// The most tokens to generate. By default only the model's context limits them.
+    /// The maximum number of tokens to generate, like `max_new_tokens` in `transformers`. By default, only the model's
+    /// context limits it.
     pub max_tokens: usize,
-    /// How tokens are chosen. By default the likeliest is taken.
+    /// How tokens are chosen. The default is greedy decoding.
     pub sampling: Sampling,
-    /// The answer ends before the first of these strings. There may be 16, of up to 1,024 bytes.
+    /// Stop strings: the answer ends before the first occurrence of any of them. There may be up to 16, each of up to
+    /// 1,024 bytes.
     pub stop: Vec<String>,
-    /// Whether to go on after a token that ends a text.
+    /// Whether to keep generating after an end-of-sequence token.
     pub ignores_end: bool,
-    /// Whether to guess the next tokens from earlier parts of the text, as by default. That changes only the speed.
+    /// Whether to use speculative decoding, which guesses the next tokens from earlier parts of the text. It is on by
+    /// default, and changes only the speed.
     pub speculates: bool,
-    /// Whether the answer continues the prompt's text, and so keeps a space at its start.
+    /// Whether the answer continues the prompt's text. If so, a leading space in the answer is kept.
     pub continues_text: bool,
 }
 
-/// Why a request is not taken.
+/// Why a request was rejected.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
-    /// It can never be answered.
+    /// The request is invalid, so a retry will not help.
     #[error("{0}")]
     Invalid(String),
-    /// It can be tried again once others have finished.
+    /// The key-value cache is full. Try again when other requests have finished.
     #[error("the key-value cache is full")]
     Full,
 }
 
 impl Request {
-    /// With the defaults.
+    /// Creates a request for these token ids, with the default options.
     pub fn new(prompt: Vec<u32>) -> Request {
         Request {
             prompt,
@@ -52,7 +55,7 @@ impl Request {
         }
     }
 
-    /// Checks its options, and that its prompt fits a context of this many tokens.
+    /// Checks the options, and that the prompt fits into a context of `context` tokens.
     pub fn check(&self, context: usize) -> Result<(), Refusal> {
         let len = self.prompt.len();
         let fault = if len == 0 {
@@ -64,7 +67,9 @@ impl Request {
         } else if self.stop.len() > MAX_STOPS
             || self.stop.iter().any(|it| !(1..=MAX_STOP_BYTES).contains(&it.len()))
         {
-            format!("there may be {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_BYTES} bytes")
+            format!(
+                "there may be at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_BYTES} bytes"
+            )
         } else {
             return self.sampling.check();
         };

@@ -1,4 +1,4 @@
-//! Choosing the next token.
+//! Samples the next token from the logits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,22 +11,24 @@ use rand_pcg::{
 
 use super::Refusal;
 
-/// How a token is chosen from the logits. The steps apply from the last field to the first, as in `transformers`.
+/// The options for sampling a token from the logits. As in `transformers`, the penalties apply first, then the
+/// temperature, then top-k, then top-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
-    /// The same seed gives the same tokens.
+    /// The random seed. The same seed gives the same tokens.
     pub seed: u64,
     /// Nucleus sampling: keep the most likely tokens until their probabilities add up to this value.
     pub top_p: f32,
-    /// Keep only this many of the most likely tokens, or with 0 all.
+    /// Top-k sampling: keep only this many of the most likely tokens. 0 keeps all.
     pub top_k: usize,
-    /// Divides the logits. With 0, which is the default, the most likely token is taken.
+    /// The logits are divided by this value. 0, the default, means greedy decoding: always take the most likely token.
     pub temperature: f32,
-    /// Is subtracted from the logit of each token that the answer has, as in OpenAI's API.
+    /// Subtracted from the logit of each token that already occurs in the answer, as in OpenAI's API.
     pub presence_penalty: f32,
-    /// Is subtracted once for each time that the answer has the token.
+    /// Subtracted from a token's logit once for each time that the token occurs in the answer.
     pub frequency_penalty: f32,
-    /// Divides the positive logit of each token in the prompt or the answer, and multiplies a negative one. 1 is none.
+    /// Penalises each token that occurs in the prompt or the answer: a positive logit is divided by this value, and a
+    /// negative logit is multiplied by it. 1 means no penalty.
     pub repetition_penalty: f32,
 }
 
@@ -45,7 +47,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Refuses a value outside its range.
+    /// Checks that each option is within its range.
     pub fn check(&self) -> Result<(), Refusal> {
         for (name, value, range, rule) in [
             ("temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
@@ -62,7 +64,8 @@ impl Sampling {
     }
 }
 
-/// Each request has its own, and draws one number for each token. So its tokens do not depend on any other request.
+/// Each request has its own sampler, which uses one random number per token. So its tokens do not depend on any other
+/// request.
 pub struct Sampler {
     options: Sampling,
     generator: Pcg32,
@@ -73,7 +76,7 @@ impl Sampler {
         Sampler { options, generator: Pcg32::seed_from_u64(options.seed) }
     }
 
-    /// From a vector of logits, after the tokens of the prompt and of the answer so far.
+    /// Samples the next token from a vector of logits. `prompt` and `answer` are the tokens so far, for the penalties.
     pub fn choose(&mut self, logits: View, [prompt, answer]: [&[u32]; 2]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, .. } = self.options;
         let (len, logits) = (logits.len(), self.penalised(logits, prompt, answer)?);
@@ -84,23 +87,26 @@ impl Sampler {
         }
         let softmax =
             |logits: Expr| ((&logits - logits.clone().max(0)) / temperature).softmax(0).eval();
-        let (shares, ids) = if top_k > 0 {
+        let (probs, ids) = if top_k > 0 {
             let [best, ids] = eval_all(logits.top_k(0, top_k.min(len)))?;
             (softmax(best.into())?, Some(ids))
         } else if top_p < 1.0 {
-            nucleus(&softmax(logits)?, top_p).map(|[shares, ids]| (shares, Some(ids)))?
+            nucleus(&softmax(logits)?, top_p).map(|[probs, ids]| (probs, Some(ids)))?
         } else {
             (softmax(logits)?, None)
         };
-        let mut shares = shares.as_slice::<f32>()?;
+        let mut probs = probs.as_slice::<f32>()?;
         if top_p < 1.0 {
-            shares = &shares[..=passing(shares, top_p.into())];
+            probs = &probs[..=index_reaching(probs, top_p.into())];
         }
-        let total = shares.chunks(CHUNK).map(sum).sum::<f64>();
+        let total = probs.chunks(CHUNK).map(sum).sum::<f64>();
         ensure!(total > 0.0, "the model's logits are not finite");
-        let drawn =
-            passing(shares, total * (f64::from(self.generator.next_u32()) + 0.5) / 2f64.powi(32));
-        Ok(ids.map_or(Ok(drawn as i64), |ids| ids.as_slice::<i64>().map(|ids| ids[drawn]))? as u32)
+        let sampled = index_reaching(
+            probs,
+            total * (f64::from(self.generator.next_u32()) + 0.5) / 2f64.powi(32),
+        );
+        Ok(ids.map_or(Ok(sampled as i64), |ids| ids.as_slice::<i64>().map(|ids| ids[sampled]))?
+            as u32)
     }
 
     fn penalised<'a>(&self, logits: View<'a>, prompt: &[u32], answer: &[u32]) -> Result<Expr<'a>> {
@@ -122,44 +128,45 @@ impl Sampler {
     }
 }
 
-/// The greatest shares and their ids, in descending order, until they add up to `top_p` or more. Few are needed as a rule.
-fn nucleus(shares: &Blob, top_p: f32) -> Result<[Blob; 2]> {
+/// The highest probabilities and their token ids, in descending order: enough to add up to at least `top_p`. Usually
+/// only a few are needed.
+fn nucleus(probs: &Blob, top_p: f32) -> Result<[Blob; 2]> {
     let mut count = 64;
     loop {
-        let best = eval_all(shares.expr().top_k(0, shares.len().min(count)))?;
-        if count >= shares.len() || best[0].sum(..).item()? >= top_p.into() {
+        let best = eval_all(probs.expr().top_k(0, probs.len().min(count)))?;
+        if count >= probs.len() || best[0].sum(..).item()? >= top_p.into() {
             return Ok(best);
         }
         count *= 16;
     }
 }
 
-/// The shares that are added up together.
+/// Probabilities are summed in chunks of this length.
 const CHUNK: usize = 256;
 
-/// In several lanes, which the compiler vectorises.
-fn sum(shares: &[f32]) -> f64 {
-    let (mut lanes, (whole, rest)) = ([0.0; 8], shares.as_chunks::<8>());
-    whole.iter().for_each(|shares| lanes = std::array::from_fn(|lane| lanes[lane] + shares[lane]));
+/// Sums in eight lanes, so that the compiler vectorises the loop.
+fn sum(probs: &[f32]) -> f64 {
+    let (mut lanes, (whole, rest)) = ([0.0; 8], probs.as_chunks::<8>());
+    whole.iter().for_each(|probs| lanes = std::array::from_fn(|lane| lanes[lane] + probs[lane]));
     lanes.iter().chain(rest).map(|&it| f64::from(it)).sum()
 }
 
-/// The position of the share with which the running total reaches `level`, or else of the last share above 0.
-fn passing(shares: &[f32], mut level: f64) -> usize {
-    for (first, chunk) in (0..).step_by(CHUNK).zip(shares.chunks(CHUNK)) {
+/// The index at which the cumulative probability reaches `level`, or else the index of the last non-zero probability.
+fn index_reaching(probs: &[f32], mut level: f64) -> usize {
+    for (first, chunk) in (0..).step_by(CHUNK).zip(probs.chunks(CHUNK)) {
         let total = sum(chunk);
         if total < level {
             level -= total;
             continue;
         }
-        for (at, &share) in chunk.iter().enumerate() {
-            level -= f64::from(share);
-            if level <= 0.0 && share > 0.0 {
+        for (at, &prob) in chunk.iter().enumerate() {
+            level -= f64::from(prob);
+            if level <= 0.0 && prob > 0.0 {
                 return first + at;
             }
         }
     }
-    shares.iter().rposition(|&share| share > 0.0).unwrap_or(0)
+    probs.iter().rposition(|&prob| prob > 0.0).unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -168,14 +175,14 @@ mod tests {
 
     use super::*;
 
-    /// How often each of four tokens is drawn, in percent.
-    fn drawn(temperature: f32, top_k: usize, top_p: f32) -> [i32; 4] {
-        // The four lie in different chunks, among tokens that are never drawn.
+    /// How often each of four tokens is sampled, in percent.
+    fn sampled(temperature: f32, top_k: usize, top_p: f32) -> [i32; 4] {
+        // The four tokens lie in different chunks, among tokens with probability 0.
         let mut logits = vec![f32::NEG_INFINITY; 1200];
         (0..)
             .step_by(300)
             .zip([0.1f32, 0.4, 0.2, 0.3])
-            .for_each(|(id, share)| logits[id] = share.ln());
+            .for_each(|(id, prob)| logits[id] = prob.ln());
         let (mut sampler, mut counts) =
             (Sampler::new(Sampling { temperature, top_k, top_p, ..Sampling::default() }), [0; 4]);
         for _ in 0..10_000 {
@@ -189,13 +196,13 @@ mod tests {
     #[test]
     fn tokens_are_drawn_as_the_options_say() {
         for (got, expected) in [
-            (drawn(1.0, 0, 1.0), [10, 40, 20, 30]),
-            (drawn(0.5, 9, 1.0), [3, 53, 13, 30]),
-            (drawn(1.0, 3, 1.0), [0, 44, 22, 33]),
-            (drawn(1.0, 0, 0.6), [0, 57, 0, 43]),
-            (drawn(1.0, 0, 0.0), [0, 100, 0, 0]),
-            (drawn(1e-44, 0, 1.0), [0, 100, 0, 0]),
-            (drawn(0.0, 0, 1.0), [0, 100, 0, 0]),
+            (sampled(1.0, 0, 1.0), [10, 40, 20, 30]),
+            (sampled(0.5, 9, 1.0), [3, 53, 13, 30]),
+            (sampled(1.0, 3, 1.0), [0, 44, 22, 33]),
+            (sampled(1.0, 0, 0.6), [0, 57, 0, 43]),
+            (sampled(1.0, 0, 0.0), [0, 100, 0, 0]),
+            (sampled(1e-44, 0, 1.0), [0, 100, 0, 0]),
+            (sampled(0.0, 0, 1.0), [0, 100, 0, 0]),
         ] {
             let is_near = |(got, expected): (i32, i32)| (got - expected).abs() <= expected.min(2);
             assert!(got.into_iter().zip(expected).all(is_near), "{got:?} against {expected:?}");

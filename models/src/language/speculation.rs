@@ -1,11 +1,13 @@
-//! Guesses the next tokens from an earlier place where the text went the same way.
+//! Speculative decoding by prompt lookup: guesses the next tokens from an earlier occurrence of the latest tokens.
 //!
-//! One step checks all guesses at once. Reading the weights is most of a small step's time, so a right guess comes almost free.
+//! One step verifies all guesses at once. A small step spends most of its time reading the weights, so a correct guess
+//! is almost free.
 
-/// A shorter match is followed by the same token too seldom to pay.
+/// The minimum length of a match. Shorter matches predict the next token too seldom to be worthwhile.
 const LEAST_MATCH: usize = 3;
 
-/// What followed the longest earlier match of the text's end. A longer match is surer, so it gives as many tokens as match, up to `most`.
+/// Finds the longest earlier match of the end of `tokens`, and returns the tokens that followed it. A longer match is
+/// more reliable, so it guesses as many tokens as matched, up to `most`.
 pub fn guess(tokens: &[u32], most: usize) -> Vec<u32> {
     let (mut longest, mut follower, enough) = (0, 0, most.max(LEAST_MATCH));
     for end in (1..tokens.len()).rev() {
@@ -19,7 +21,7 @@ pub fn guess(tokens: &[u32], most: usize) -> Vec<u32> {
         }
     }
     let count = if longest < LEAST_MATCH { 0 } else { longest.min(most) };
-    // A match that runs into the end of the text is a loop, which would go on.
+    // If the guess runs past the end of the text, the text is repeating itself, so continue the cycle.
     tokens[follower..].iter().copied().cycle().take(count).collect()
 }
 

@@ -1,10 +1,10 @@
-//! From tokens to text as they come.
+//! Streaming detokenisation: turns tokens into text as they are generated.
 
 use tokenizers::DecodeStream;
 
 use crate::Tokenizer;
 
-/// Holds back what may be half a character, or the start of a stop string.
+/// Decodes tokens one at a time. It holds back an incomplete character, or a possible start of a stop string.
 pub struct TextStream<'m> {
     tokenizer: &'m Tokenizer,
     decoder: DecodeStream,
@@ -13,9 +13,10 @@ pub struct TextStream<'m> {
 }
 
 impl<'m> TextStream<'m> {
-    /// Some decoders drop a space at the start of a text. `before` is the end of the text that the tokens continue.
+    /// `before` is the text that the new tokens continue. It is needed because some decoders drop a space at the start
+    /// of a text.
     pub fn new(tokenizer: &'m Tokenizer, before: &[u32], stops: Vec<String>) -> Self {
-        // The tokens must start at a character.
+        // The decoder's context must start at a character boundary.
         let mut ends = (1..=before.len().min(8)).map(|count| &before[before.len() - count..]);
         let is_whole = |ids: &&[u32]| {
             tokenizer
@@ -30,10 +31,10 @@ impl<'m> TextStream<'m> {
         }
     }
 
-    /// The text that this token releases, and whether a stop string has ended it.
+    /// Adds a token. Returns the text that is ready, and whether a stop string has ended the answer.
     pub fn push(&mut self, id: u32) -> (String, bool) {
         let text = self.decoder.step(&[id]).unwrap_or_else(|_| {
-            // A stray byte has spoilt the characters before it, which are already out.
+            // A stray byte has invalidated characters that were already returned, so restart the decoder.
             self.decoder = self.tokenizer.stream(&[]);
             Some(format!("\u{fffd}{}", self.decoder.step(&[id]).ok().flatten().unwrap_or_default()))
         });
@@ -53,7 +54,7 @@ impl<'m> TextStream<'m> {
         (self.held.drain(..end).collect(), false)
     }
 
-    /// The text that it still holds.
+    /// Returns the text that is still held back.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

@@ -7,7 +7,7 @@ use blobmath::Pairs;
 
 use crate::settings::{Metadata, Settings, texts};
 
-/// More than any model has. It bounds what a damaged config allocates.
+/// A limit above any real model's number of layers. It bounds the memory that a damaged config can allocate.
 const MAX_LAYERS: usize = 4096;
 
 pub struct Config {
@@ -17,9 +17,9 @@ pub struct Config {
     pub key_heads: usize,
     pub head_width: usize,
     pub vocabulary: usize,
-    /// The most positions.
+    /// The maximum context length in tokens.
     pub context: usize,
-    /// For each layer, the most positions that a token attends to, its own included.
+    /// Each layer's sliding window, if any: the number of positions that a token attends to, including its own.
     pub windows: Vec<Option<usize>>,
     /// Whether the queries, keys and values have a bias, and whether the projection after attention has one.
     pub has_biases: [bool; 2],
@@ -28,29 +28,29 @@ pub struct Config {
     pub pairs: Pairs,
     pub eps: f64,
     pub rotary_base: f64,
-    pub stretch: Stretch,
-    /// Whether the embedding and the head are one matrix if the file has only one of them.
+    pub scaling: RopeScaling,
+    /// Whether the embedding and the output head share one matrix, if the file has only one of them.
     pub is_tied: bool,
 }
 
-/// How rotations are slowed for a longer context than the model first had.
+/// RoPE scaling: how the rotary frequencies are lowered, for a longer context than the model was first trained on.
 #[derive(Clone, Copy)]
-pub enum Stretch {
-    Evenly(f64),
-    /// Llama 3 slows those that turn less often in that context than the first of the `turns`, and
-    /// blends up to the second.
-    SlowOnes {
+pub enum RopeScaling {
+    Linear(f64),
+    /// Llama 3's scaling. A frequency that makes fewer than `turns[0]` full turns in the original `context` is divided
+    /// by `factor`. Above `turns[1]` turns it is unchanged, and in between the two are blended.
+    Llama3 {
         factor: f64,
         context: f64,
         turns: [f64; 2],
     },
 }
 
-impl Stretch {
+impl RopeScaling {
     pub fn of(self, frequency: f64) -> f64 {
         match self {
-            Stretch::Evenly(factor) => frequency / factor,
-            Stretch::SlowOnes { factor, context, turns: [few, many] } => {
+            RopeScaling::Linear(factor) => frequency / factor,
+            RopeScaling::Llama3 { factor, context, turns: [few, many] } => {
                 let kept = ((context * frequency / TAU - few) / (many - few)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
             }
@@ -59,10 +59,11 @@ impl Stretch {
 }
 
 impl Config {
-    /// An absent key has the default of the family's class in `transformers`. A key that it does not read is ignored.
+    /// An absent key takes the default of the family's config class in `transformers`. Keys that `transformers` does
+    /// not read are ignored.
     pub fn from_json(mut file: Settings) -> Result<Config> {
         let family: String = file.required("model_type")?;
-        // The defaults of its hidden width, context, vocabulary and key heads.
+        // The family's defaults for the MLP width, the context length, the vocabulary size and the key-value heads.
         let (hidden, context, vocabulary, key_heads) = match &family[..] {
             "llama" => (11_008, 2048, 32_000, None),
             "mistral" => (14_336, 131_072, 32_000, Some(8)),
@@ -82,11 +83,11 @@ impl Config {
         if file.values.get("hidden_act").is_none_or(|name| name != "swish") {
             file.only("hidden_act", "silu")?;
         }
-        // A null gives each head its own keys, whatever the default is.
+        // An explicit null means one key-value head per query head, whatever the family's default is.
         file.values.entry("num_key_value_heads").or_insert(key_heads.into());
         let context = file.size("max_position_embeddings", context)?;
         let windows = windows(&mut file, &family, context)?;
-        let (rotary_base, stretch) = rotation(&mut file, context)?;
+        let (rotary_base, scaling) = rotation(&mut file, context)?;
         let (width, heads) =
             (file.size("hidden_size", 4096)?, file.size("num_attention_heads", 32)?);
         Ok(Config {
@@ -104,12 +105,12 @@ impl Config {
             pairs: Pairs::Halves,
             eps: file.take("rms_norm_eps")?.unwrap_or(1e-6),
             rotary_base,
-            stretch,
+            scaling,
             is_tied: file.take("tie_word_embeddings")?.unwrap_or(false),
         })
     }
 
-    /// An absent key has llama.cpp's default, and an unknown key of the family's own is refused.
+    /// An absent key takes llama.cpp's default. An unknown key with the family's prefix is an error.
     pub fn from_gguf(metadata: &Metadata) -> Result<Config> {
         let family: String =
             Settings::of_gguf(metadata, "general.").required("general.architecture")?;
@@ -121,14 +122,14 @@ impl Config {
         let mut file = Settings::of_gguf(metadata, &key(""));
         let factor = file.take(&key("rope.scaling.factor"))?;
         let factor = factor.or(file.take(&key("rope.scale_linear"))?).filter(|&it| it != 0.0);
-        let stretch = match file.take::<String>(&key("rope.scaling.type"))?.as_deref() {
+        let scaling = match file.take::<String>(&key("rope.scaling.type"))?.as_deref() {
             Some("none") => 1.0,
             Some("linear") | None => factor.unwrap_or(1.0),
             Some(other) => bail!("its {family}.rope.scaling.type is {other:?}, but must be linear"),
         };
         ensure!(
-            stretch > 0.0,
-            "its {family}.rope.scaling.factor is {stretch}, but must be above 0"
+            scaling > 0.0,
+            "its {family}.rope.scaling.factor is {scaling}, but must be above 0"
         );
         let width = file.size(&key("embedding_length"), None)?;
         let heads = file.size(&key("attention.head_count"), None)?;
@@ -147,7 +148,7 @@ impl Config {
             pairs: if family == "llama" { Pairs::Neighbours } else { Pairs::Halves },
             eps: file.required(&key("attention.layer_norm_rms_epsilon"))?,
             rotary_base: file.take(&key("rope.freq_base"))?.unwrap_or(1e4),
-            stretch: Stretch::Evenly(stretch),
+            scaling: RopeScaling::Linear(scaling),
             is_tied: true,
         };
         for (name, supported) in [
@@ -192,7 +193,7 @@ fn windows(file: &mut Settings, family: &str, context: usize) -> Result<Vec<Opti
     let window = Some(file.size("sliding_window", usize::MAX)?).filter(|&it| it < context);
     if !is_qwen {
         file.forbid(&["layer_types"])?;
-        // `transformers` applies a Llama's window to its cache of keys, but not to its prompt.
+        // `transformers` applies a Llama's window to its key-value cache but not to its prompt.
         ensure!(
             family == "mistral" || window.is_none(),
             "it has a sliding_window, which a model_type of llama cannot have"
@@ -216,7 +217,7 @@ fn windows(file: &mut Settings, family: &str, context: usize) -> Result<Vec<Opti
 }
 
 /// Reads the base of the rotary embedding and its scaling, whose keys differ between versions of `transformers`.
-fn rotation(file: &mut Settings, context: usize) -> Result<(f64, Stretch)> {
+fn rotation(file: &mut Settings, context: usize) -> Result<(f64, RopeScaling)> {
     let mut rope = Settings::default();
     for key in ["rope_scaling", "rope_parameters"] {
         if rope.values.is_empty() {
@@ -234,16 +235,16 @@ fn rotation(file: &mut Settings, context: usize) -> Result<(f64, Stretch)> {
         value if value > 0.0 => Ok(value),
         value => Err(rope.error(key, format!("is {value}, but must be above 0"))),
     };
-    let stretch = match kind.as_deref().unwrap_or("default") {
-        "default" => Stretch::Evenly(1.0),
-        "linear" => Stretch::Evenly(positive("factor")?),
+    let scaling = match kind.as_deref().unwrap_or("default") {
+        "default" => RopeScaling::Linear(1.0),
+        "linear" => RopeScaling::Linear(positive("factor")?),
         "llama3" => {
             let turns = [positive("low_freq_factor")?, positive("high_freq_factor")?];
             ensure!(turns[0] <= turns[1], "its high_freq_factor is below its low_freq_factor");
-            Stretch::SlowOnes { factor: positive("factor")?, context, turns }
+            RopeScaling::Llama3 { factor: positive("factor")?, context, turns }
         }
         other => bail!("its rope_type is {other:?}, but must be default, linear or llama3"),
     };
     rope.finish(&[])?;
-    Ok((base, stretch))
+    Ok((base, scaling))
 }

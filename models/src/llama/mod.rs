@@ -11,13 +11,14 @@ use blobmath::{
 pub(crate) use config::Config;
 pub(crate) use weights::{Format, Weights};
 
-/// The network of a [`LanguageModel`](crate::LanguageModel): from token ids to logits.
+/// The network of a [`LanguageModel`](crate::LanguageModel), like `LlamaForCausalLM` in `transformers`. It maps token
+/// ids to logits.
 pub struct Llama {
     config: Config,
     embedding: Embedding,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    /// Without one, the embedding's matrix gives the logits.
+    /// The output head, or `None` if it is tied to the embedding matrix.
     head: Option<Blob>,
     rotary: Rotary,
     cache_dtype: DType,
@@ -48,7 +49,7 @@ impl Llama {
         let norm = weights.norm(None, ["model.norm", "output_norm"], config.width, config.eps)?;
         let rotary = weights.rotary(&config)?;
         weights.finish()?;
-        // Beside narrower weights, 16 bits lose next to nothing.
+        // If the weights have 16 bits or fewer, an `f16` cache loses almost no further accuracy.
         let cache_dtype = if weights.loaded.iter().all(|it| it.0 == Encoding::F32) {
             DType::F32
         } else {
@@ -58,28 +59,30 @@ impl Llama {
         Ok(Llama { config, embedding, layers, norm, head, rotary, cache_dtype, byte_len })
     }
 
-    /// The most tokens that a text may have.
+    /// The maximum context length in tokens.
     pub fn context(&self) -> usize {
         self.config.context
     }
 
-    /// The number of token ids.
+    /// The size of the vocabulary.
     pub fn vocabulary(&self) -> usize {
         self.config.vocabulary
     }
 
-    /// The bytes of the weights that each step reads.
+    /// The size in bytes of the weights that each step reads.
     pub fn byte_len(&self) -> usize {
         self.byte_len
     }
 
-    /// A key-value cache for `capacity` tokens. By default it holds `f16`s, or `f32`s beside `f32` weights.
+    /// Allocates a key-value cache for `capacity` tokens. The default dtype is `f16`, or `f32` if the weights are
+    /// `f32`.
     pub fn cache(&self, capacity: usize, dtype: Option<DType>) -> Result<KvCache> {
         let heads = [self.config.key_heads, self.config.head_width];
         Ok(KvCache::new(self.layers.len(), heads, dtype.unwrap_or(self.cache_dtype), capacity)?)
     }
 
-    /// Appends tokens to each sequence. Returns a row of logits for each of the `wanted`, which count through all new tokens of the batch.
+    /// Appends tokens to each sequence, and runs the network on them. Returns one row of logits for each index in
+    /// `wanted`. The indices count through the new tokens of all sequences, in batch order.
     pub fn forward(
         &self,
         cache: &mut KvCache,
@@ -92,7 +95,7 @@ impl Llama {
                 let mut attended =
                     layer.attend(x.clone(), step, &self.rotary, self.config.head_width)?;
                 if index + 1 == self.layers.len() {
-                    // No later layer needs the other tokens.
+                    // After the last layer's attention, only the wanted tokens are needed.
                     (x, attended) = (x.take(0, wanted), attended.take(0, wanted));
                 }
                 x = layer.feed(layer.output.forward(attended) + x);

@@ -1,4 +1,4 @@
-//! Finding a model's tensors under the names of either format, and choosing their encodings.
+//! Finds a model's tensors under their `transformers` or GGUF names, and chooses their encodings.
 
 use std::collections::BTreeSet;
 
@@ -23,11 +23,11 @@ pub enum Format {
 pub struct Weights {
     archive: Archive,
     format: Format,
-    /// With none, each matrix stays as the file has it.
+    /// The encoding to convert to. With `None`, each matrix keeps the encoding that it has in the file.
     encoding: Option<Encoding>,
     /// The tensors that the model has not asked for yet.
     unused: BTreeSet<String>,
-    /// The encoding and the bytes of each matrix so far.
+    /// The encoding and the size in bytes of each matrix loaded so far.
     pub loaded: Vec<(Encoding, usize)>,
 }
 
@@ -39,13 +39,13 @@ impl Weights {
                 .try_for_each(|name| archive.encoding(name).map(drop))
                 .context("try its Q4_K_M or Q8_0 file")?;
         }
-        // Older checkpoints hold the rotary frequencies, which `transformers` computes anew too.
+        // Older checkpoints store the rotary frequencies. Like `transformers`, we ignore them and compute our own.
         let names = archive.names().filter(|name| !name.ends_with(".rotary_emb.inv_freq"));
         let unused = names.map(String::from).collect();
         Ok(Weights { format, archive, encoding, unused, loaded: Vec::new() })
     }
 
-    /// Refuses a tensor that the model has not asked for, since the file then holds another kind of model.
+    /// Fails if the model has not asked for every tensor, because the file then holds a different kind of model.
     pub fn finish(&self) -> Result<()> {
         match self.unused.first() {
             Some(name) => {
@@ -81,23 +81,24 @@ impl Weights {
         Ok(norm)
     }
 
-    /// The embedding, and the head if that is another matrix. The matrix that gives the logits is loaded last.
+    /// Loads the embedding, and the output head if it is a separate matrix. The matrix that gives the logits is loaded
+    /// last.
     pub fn ends(&mut self, shape: [usize; 2], is_tied: bool) -> Result<(Embedding, Option<Blob>)> {
-        // Errors of the head reach the logits undamped, so it keeps more bits, as in llama.cpp.
+        // Quantisation errors in the head go straight into the logits, so it keeps more bits, as in llama.cpp.
         let finer = self.encoding.map(|encoding| match encoding {
             Encoding::Q4_0 | Encoding::Q4_K | Encoding::Q5_0 | Encoding::Q5_K => Encoding::Q6_K,
             other => other,
         });
         let [embedding, head] = [["model.embed_tokens", "token_embd"], ["lm_head", "output"]]
             .map(|it| self.name(None, it) + ".weight");
-        // A file that has both keeps both, whatever its config says, as in `transformers`.
+        // As in `transformers`, if the file has both matrices then both are used, whatever the config says.
         if is_tied && !(self.has(&embedding) && self.has(&head)) {
             let name =
                 if self.has(&head) && self.format != Format::Gguf { head } else { embedding };
             return Ok((Embedding::from_weights(self.matrix(&name, shape, finer)?)?, None));
         }
         let embedding = Embedding::from_weights(self.matrix(&embedding, shape, self.encoding)?)?;
-        // A token reads only one of its rows.
+        // A token reads only one row of the embedding, so it does not count towards the bytes that a step reads.
         self.loaded.pop();
         Ok((embedding, Some(self.matrix(&head, shape, finer)?)))
     }
@@ -105,9 +106,9 @@ impl Weights {
     pub fn rotary(&mut self, config: &Config) -> Result<Rotary> {
         let mut rotary = Rotary::new(config.head_width, config.rotary_base, config.pairs)?;
         let plain = rotary.frequencies.to_vec::<f32>()?.into_iter();
-        let stretched = Vec::from_iter(plain.map(|it| config.stretch.of(it.into()) as f32));
-        let (len, divisors) = (stretched.len(), "rope_freqs.weight");
-        rotary.frequencies = Blob::from_vec([len], stretched)?;
+        let scaled = Vec::from_iter(plain.map(|it| config.scaling.of(it.into()) as f32));
+        let (len, divisors) = (scaled.len(), "rope_freqs.weight");
+        rotary.frequencies = Blob::from_vec([len], scaled)?;
         if self.format == Format::Gguf && self.has(divisors) {
             rotary.frequencies = (&rotary.frequencies / self.vector(divisors, len)?).eval()?;
         }
@@ -150,12 +151,13 @@ impl Weights {
     fn claim(&mut self, name: &str, shape: &[usize]) -> Result<()> {
         self.unused.remove(name);
         let own = self.archive.shape(name)?;
-        ensure!(own[..] == *shape, "{name} is {own}, but the model's sizes make it {shape:?}");
+        ensure!(own[..] == *shape, "{name} is {own}, but the model's config needs {shape:?}");
         Ok(())
     }
 }
 
-/// Rows that the blocks of an encoding do not divide get smaller blocks of more bits, or 16-bit floats.
+/// If `row_len` is not a multiple of the encoding's block length, falls back to smaller blocks with more bits, or to
+/// 16-bit floats.
 fn fitting(encoding: Encoding, row_len: usize) -> Encoding {
     match encoding {
         _ if row_len.is_multiple_of(encoding.block_len()) => encoding,

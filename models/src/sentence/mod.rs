@@ -37,7 +37,7 @@ pub struct SentenceTransformer {
 }
 
 impl SentenceTransformer {
-    /// Loads a model on the hub or in a folder.
+    /// Loads a model from the Hugging Face Hub or a local folder.
     pub fn open(name: &str) -> Result<SentenceTransformer> {
         let entries = Entry::read_all(name)?;
         let (transformer, pooling, others) = match &entries[..] {
@@ -79,7 +79,7 @@ impl SentenceTransformer {
         })
     }
 
-    /// Packs the encoder's weights for this precision, as the current device multiplies them fastest.
+    /// Packs the encoder's weights for `precision`, in the layout that is fastest on the current device.
     pub fn prepare(&mut self, precision: Precision) -> Result<()> {
         Ok(self.bert.prepare(precision)?)
     }
@@ -89,7 +89,8 @@ impl SentenceTransformer {
         self.dimensions
     }
 
-    /// A row for each text. Each row has the same bits whatever the other texts are.
+    /// Returns one embedding per text, as the rows of a matrix. Each row is bit for bit the same, whatever the other
+    /// texts are.
     pub fn encode(&self, texts: &[impl AsRef<str>]) -> Result<Blob> {
         let (mut rows, mut batch, mut tokens) = (Vec::new(), Vec::new(), 0);
         for (index, text) in texts.iter().enumerate() {
@@ -104,14 +105,15 @@ impl SentenceTransformer {
         Ok(Blob::from_vec([texts.len(), self.dimensions], rows)?)
     }
 
-    /// The token ids of a text, cut to the model's length.
+    /// Tokenises a text, and truncates it to the model's maximum length.
     pub fn tokens(&self, text: &str) -> Result<Vec<u32>> {
         let ids = self.tokenizer.encode(&format!("{}{text}", self.prompt))?;
         ensure!(ids.len() > self.pooling.skipped, "the text has no tokens to pool");
         Ok(ids)
     }
 
-    /// As [`SentenceTransformer::encode`] in one batch, from what [`SentenceTransformer::tokens`] gives for each text.
+    /// Like [`SentenceTransformer::encode`], but takes token ids from [`SentenceTransformer::tokens`] and runs them as
+    /// one batch.
     pub fn embed(&self, texts: &[Vec<u32>]) -> Result<Blob> {
         ensure!(
             texts.iter().all(|ids| ids.len() > self.pooling.skipped),
@@ -129,9 +131,10 @@ fn default_prompt(file: &mut Settings) -> Result<String> {
     let Some(name) = file.take::<String>("default_prompt_name")? else { return Ok(String::new()) };
     match prompts.remove(&name) {
         Some(prompt) => Ok(prompt.unwrap_or_default()),
-        // Every model has these two, which are empty unless it sets them.
+        // Every model has these two prompts, which are empty unless it sets them.
         None if name == "query" || name == "document" => Ok(String::new()),
-        None => Err(file.error("default_prompt_name", format!("is {name:?}, which is no prompt"))),
+        None => Err(file
+            .error("default_prompt_name", format!("is {name:?}, which is not among its prompts"))),
     }
 }
 
@@ -140,7 +143,7 @@ fn load_transformer(entry: &Entry) -> Result<(Bert, Tokenizer)> {
         bail!("{} describes a PEFT adapter: merge it into the model first", path.display());
     }
     let mut file = Settings::default();
-    // Early versions named the file after the architecture. The first that has any key counts.
+    // Early versions named the file after the architecture. Use the first such file that is not empty.
     for family in ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"] {
         if file.values.is_empty() {
             let name = format!("sentence_{family}_config.json");

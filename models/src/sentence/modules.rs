@@ -42,7 +42,8 @@ impl Entry {
         Ok(entries)
     }
 
-    /// The class without its package, which differs between versions. A class from any other library has none.
+    /// The class name without its package path, which differs between versions. `None` for a class from any other
+    /// library.
     pub fn kind(&self) -> Option<&str> {
         self.class.strip_prefix("sentence_transformers.")?.rsplit('.').next()
     }
@@ -158,7 +159,7 @@ impl Dense {
     }
 }
 
-/// Refuses a module that works on anything but the sentence embedding, or that has an unknown option.
+/// Rejects a module that works on anything but the sentence embedding, or that has an unknown option.
 fn finish(mut file: Settings) -> Result<()> {
     file.only("module_input_name", "sentence_embedding")?;
     file.only("module_output_name", "sentence_embedding")?;

@@ -18,8 +18,8 @@ enum Mode {
     Last,
 }
 
-/// Each mode with its name in `pooling_mode`, and with the key that older files set instead.
-/// The modes that an older file sets are concatenated in this order.
+/// Each mode, with its name in `pooling_mode` and the boolean key that older files set instead. If an older file sets
+/// several modes, their results are concatenated in this order.
 const MODES: [(Mode, &str, &str); 6] = [
     (Mode::First, "cls", "pooling_mode_cls_token"),
     (Mode::Max, "max", "pooling_mode_max_tokens"),
@@ -30,7 +30,7 @@ const MODES: [(Mode, &str, &str); 6] = [
 ];
 
 pub struct Pooling {
-    /// Their results are concatenated.
+    /// The results of all modes are concatenated.
     modes: Vec<Mode>,
     token_width: usize,
     /// The number of tokens at the start of each text that are left out.

@@ -1,4 +1,4 @@
-//! A model's tokenizer, set up as `transformers` and sentence-transformers set it up.
+//! A model's tokenizer, configured in the same way as by `transformers` and sentence-transformers.
 
 use anyhow::{Context as _, Error, Result, anyhow, ensure};
 use serde_json::{Value, json};
@@ -10,7 +10,8 @@ use crate::{
     settings::{Settings, read_json},
 };
 
-/// Cutting a text changes the tokens of its last word. WordPiece makes at most 100 of one word.
+/// A safety margin for tokenising only part of a text. The cut changes the tokens of the last word, and WordPiece
+/// splits a word into at most 100 tokens.
 const SPARE_TOKENS: usize = 128;
 
 pub struct Tokenizer {
@@ -64,12 +65,13 @@ impl Tokenizer {
         };
         ensure!(
             max_length > tokenizer.ids("", false)?.len(),
-            "the model takes {max_length} tokens, which leaves none for a text"
+            "the model's maximum length is {max_length} tokens, which leaves none for a text"
         );
         Ok(tokenizer)
     }
 
-    /// The token ids of a text, cut to the model's length. A long text is tokenised only a little past that length.
+    /// The token ids of a text, truncated to the model's maximum length. A long text is tokenised only a little past
+    /// that length.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let enough = self.truncation.max_length + SPARE_TOKENS;
         let mut bytes = 8 * enough;
@@ -96,7 +98,7 @@ impl Tokenizer {
         Ok(self.inner.encode(text, &options).wait().map_err(Error::from_boxed)?[0].ids().into())
     }
 
-    /// Counts the tokens of a prompt with the special token before it, but not the one after it.
+    /// Counts the tokens of a prompt, including the special token before it but not the special token after it.
     pub fn prompt_length(&self, prompt: &str) -> Result<usize> {
         if prompt.is_empty() {
             return Ok(0);
@@ -173,7 +175,7 @@ fn apply_class(config: &mut Settings, default_class: &str, json: &mut Value) -> 
     Ok(())
 }
 
-/// Refuses a config that would make `transformers` add a token to those of `tokenizer.json`.
+/// Rejects a config that would make `transformers` add a token that `tokenizer.json` does not have.
 fn require_added_tokens(config: &Settings, json: &Value) -> Result<()> {
     for (key, value) in &config.values {
         let is_list = key == "added_tokens_decoder" || key.ends_with("_special_tokens");

@@ -1,4 +1,4 @@
-//! The tokenizer that the metadata of a GGUF file describes.
+//! Builds a tokenizer from the metadata of a GGUF file.
 
 use std::collections::HashSet;
 
@@ -9,10 +9,10 @@ use serde_json::{Map, Value, json};
 
 use crate::settings::{Metadata, Settings, texts};
 
-/// How Llama 3 cuts a text into words. Qwen takes digits one at a time.
+/// Llama 3's pre-tokenizer pattern, which splits a text into words. Qwen's differs only in taking digits one at a time.
 const WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// Types of tokens.
+/// Token types, as `tokenizer.ggml.token_type` numbers them.
 const UNKNOWN: f32 = 2.0;
 const CONTROL: f32 = 3.0;
 const USERS: f32 = 4.0;
@@ -43,7 +43,7 @@ fn with_ids<S: Serializer>(tokens: &[String], serializer: S) -> Result<S::Ok, S:
 pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
     require_known_keys(metadata).context("give its tokenizer.json instead")?;
     let get = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}"));
-    let [model, cutting] =
+    let [model, pre_name] =
         ["model", "pre"].map(|key| get(key).and_then(io::Value::text).unwrap_or("default"));
     let is_set = |key: &str, default: bool| {
         get(key).and_then(io::Value::number).map_or(default, |it| it != 0.0)
@@ -56,11 +56,11 @@ pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
         _ => bail!("its tokenizer.ggml.{key} must have a number for each token"),
     };
 
-    let is_llama_3 = ["llama3", "llama-v3", "llama-bpe"].contains(&cutting);
+    let is_llama_3 = ["llama3", "llama-v3", "llama-bpe"].contains(&pre_name);
     let (mut steps, merges) = match model {
         "gpt2" => of_bytes(
             texts(metadata, "tokenizer.ggml.merges")?,
-            if is_llama_3 { "llama3" } else { cutting },
+            if is_llama_3 { "llama3" } else { pre_name },
         ),
         "llama" => of_pieces(tokens, &for_each_token("scores")?, is_set("add_space_prefix", true)),
         other => bail!(
@@ -95,7 +95,7 @@ pub fn tokenizer(metadata: &Metadata) -> Result<tokenizers::Tokenizer> {
     tokenizers::from_json(&file).map_err(Error::from_boxed)
 }
 
-/// Refuses the keys that would make llama.cpp split a text differently from [`tokenizer`].
+/// Rejects the keys that would make llama.cpp split a text differently from [`tokenizer`].
 fn require_known_keys(metadata: &Metadata) -> Result<()> {
     let mut keys = Settings::of_gguf(metadata, "tokenizer.ggml.");
     keys.values.retain(|key, _| !key.ends_with("_token_id"));
@@ -110,29 +110,29 @@ fn require_known_keys(metadata: &Metadata) -> Result<()> {
     keys.finish(&[])
 }
 
-/// Merges of bytes, within the words that `cutting` names a rule for.
-fn of_bytes<'a>(merges: &'a [String], cutting: &str) -> Result<(Value, Merges<'a>)> {
+/// Byte-level BPE, with the pre-tokenizer that `pre_name` names.
+fn of_bytes<'a>(merges: &'a [String], pre_name: &str) -> Result<(Value, Merges<'a>)> {
     let bytes = |cuts: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": cuts});
     let split = |words: &str| json!({"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": false});
-    let cuts = match cutting {
+    let cuts = match pre_name {
         "gpt-2" => vec![bytes(true)],
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "llama3" => vec![split(WORDS), bytes(false)],
         "qwen2" | "deepseek-r1-qwen" => vec![split(&WORDS.replace("{1,3}", "")), bytes(false)],
         other => bail!(
-            "it cuts words as {other:?}, which is not known here: give its tokenizer.json instead"
+            "its pre-tokenizer is {other:?}, which is not supported: give its tokenizer.json instead"
         ),
     };
     let steps = json!({
-        "model": {"type": "BPE", "ignore_merges": cutting == "llama3"},
+        "model": {"type": "BPE", "ignore_merges": pre_name == "llama3"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": cuts},
         "decoder": bytes(false),
     });
     let merges = merges.iter().map(|merge| merge.split_once(' ')).collect::<Option<_>>();
-    Ok((steps, merges.context("a merge is no pair")?))
+    Ok((steps, merges.context("an entry of tokenizer.ggml.merges is not a pair")?))
 }
 
-/// SentencePiece merges the neighbours that make the piece of the highest score.
+/// SentencePiece as BPE: neighbours are merged in the order of the merged piece's score, highest first.
 fn of_pieces<'a>(
     tokens: &'a [String],
     scores: &[f32],

@@ -1,4 +1,4 @@
-//! Between texts and token ids.
+//! [`Tokenizer`], which converts between text and token ids.
 
 mod gguf;
 
@@ -23,7 +23,8 @@ impl Tokenizer {
     pub fn open(path: impl AsRef<Path>) -> Result<Tokenizer> {
         let parsed = tokenizers::from_str(&read_text(path.as_ref())?).map_err(Error::from_boxed);
         Tokenizer::new(
-            parsed.with_context(|| format!("{} is no tokenizer", path.as_ref().display()))?,
+            parsed
+                .with_context(|| format!("{} is not a valid tokenizer", path.as_ref().display()))?,
         )
     }
 
@@ -43,12 +44,13 @@ impl Tokenizer {
         Ok(Tokenizer { inner, specials, finder })
     }
 
-    /// The ids of a text, after any token that starts every text. A special token that is written out in the text becomes that token.
+    /// Encodes a text as token ids, with the start token first if the model has one. A special token that is written
+    /// out in the text is encoded as that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with(text, EncodeOptions::default())
     }
 
-    /// The text of some ids, without their special tokens.
+    /// Decodes token ids to text, and skips special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, &DecodeOptions::default()).map_err(Error::from_boxed)
     }
@@ -68,8 +70,8 @@ impl Tokenizer {
         Ok(encodings.map_err(Error::from_boxed)?[0].ids().into())
     }
 
-    /// Breaks each special token in a user's text with a `mark` after its first character. That includes the start of one
-    /// at the end of the text, which another message might complete.
+    /// Breaks up each special token in a user's text by inserting `mark` after its first character. It also breaks up a
+    /// partial special token at the end of the text, which another message might complete.
     pub(crate) fn escape(&self, text: &str, mark: char) -> String {
         let (mut escaped, mut rest) = (String::new(), text);
         loop {
@@ -86,14 +88,15 @@ impl Tokenizer {
                 return escaped + rest;
             };
             let first = rest[start..].chars().next().expect("a token is not empty");
-            // A token of one character cannot be broken, so the mark after it is what tells.
+            // A token of one character cannot be broken up, so `encode_escaped` looks for the mark after it.
             let (before, after) = rest.split_at(start + first.len_utf8());
             escaped.extend([before, mark.encode_utf8(&mut [0; 4])]);
             rest = after;
         }
     }
 
-    /// The ids of a text whose users' parts have been through [`Tokenizer::escape`]. Only its other special tokens become ids of their own.
+    /// Encodes a text whose user-supplied parts went through [`Tokenizer::escape`]. Only the unescaped special tokens
+    /// are encoded as special tokens.
     pub(crate) fn encode_escaped(&self, text: &str, mark: char) -> Result<Vec<u32>> {
         let is_escaped = |found: &aho_corasick::Match| {
             text[found.range()].chars().count() == 1 && text[found.end()..].starts_with(mark)
@@ -104,7 +107,8 @@ impl Tokenizer {
         let meant =
             Vec::from_iter(found.iter().filter_map(|range| self.id_of(&text[range.clone()])));
         let is_special = |id: &u32| self.specials.contains_key(id);
-        // Some tokenizers treat the start of a text in their own way, so only the whole text gives the ids that `transformers` gives.
+        // Some tokenizers treat the start of a text specially, so only encoding the whole text at once gives the same
+        // ids as `transformers`.
         let whole = self.encode_with(&text.replace(mark, ""), EncodeOptions::no_specials())?;
         if whole.iter().filter(|id| is_special(id)).eq(&meant) {
             return Ok(whole);
@@ -122,7 +126,7 @@ impl Tokenizer {
             for id in as_text(&text[start..range.start].replace(mark, ""))? {
                 match self.specials.get(&id) {
                     None => ids.push(id),
-                    // The vocabulary itself has merged the characters into it.
+                    // Ordinary merges have produced a special token, so encode its characters one by one.
                     Some(token) => {
                         for character in token.chars() {
                             ids.extend(

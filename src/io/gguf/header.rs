@@ -1,4 +1,5 @@
-//! All of a file but its tensors' data. No count is believed until the file has room for it.
+//! Parses the header of a GGUF file: everything but the tensor data. Each count is checked against the file's length
+//! before it is used.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,9 +21,10 @@ use crate::{
     },
 };
 
-/// The most tensors, and the most values, those in arrays of arrays among them.
+/// The maximum number of tensors, and separately of metadata values. Nested arrays count as values.
 pub const MAX_COUNT: u64 = 1 << 17;
-/// The most strings in all arrays. The largest vocabularies have under a million, with their merges.
+/// The maximum number of strings in all arrays together. The largest vocabularies have under a million, merges
+/// included.
 pub const MAX_TEXTS: u64 = 1 << 22;
 pub const MAX_DEPTH: usize = 8;
 pub const MAX_RANK: usize = 4;
@@ -31,7 +33,7 @@ pub struct Tensor {
     pub name: String,
     pub shape: Shape,
     pub code: u32,
-    /// Where its data lies in the file.
+    /// The offset of the tensor's data in the file.
     pub start: u64,
 }
 
@@ -47,9 +49,9 @@ struct Header<'a> {
     reader: Reader<BufReader<&'a File>>,
     len: u64,
     allowance: &'a mut Allowance,
-    /// The values so far.
+    /// The number of values so far.
     values: u64,
-    /// The strings in arrays so far.
+    /// The number of strings in arrays so far.
     texts: u64,
     /// Holds the string that was read last.
     buffer: Vec<u8>,
@@ -84,7 +86,7 @@ pub fn read(
 
 pub const ALIGNMENT: &str = "general.alignment";
 
-/// From the value of [`ALIGNMENT`].
+/// The alignment of tensor data in bytes, given the value of the [`ALIGNMENT`] key. The default is 32.
 pub fn alignment(value: Option<&Value>) -> Result<u64> {
     let is_valid = |bytes: &f64| (8.0..=65536.0).contains(bytes) && bytes % 8.0 == 0.0;
     let bytes = value.map_or(Some(32.0), Value::number).filter(is_valid);
@@ -93,12 +95,13 @@ pub fn alignment(value: Option<&Value>) -> Result<u64> {
         .ok_or_else(|| error!(Format, "its {ALIGNMENT} must be a multiple of 8, up to 65536"))
 }
 
-/// Makes the tensors' starts those in the file, and checks that each has bytes of its own there.
+/// Converts each tensor's `start` to an offset in the file. Checks that its data is in bounds and overlaps no other
+/// tensor's.
 fn place(tensors: &mut [Tensor], data_start: u64, len: u64) -> Result<()> {
     let mut extents = Vec::new();
     for Tensor { name, shape, code, start } in tensors {
         let (name, mut bytes) = (shown(name), 0);
-        // One of another type is refused when it is loaded.
+        // A tensor of an unsupported type is rejected only when it is loaded.
         if let Ok(kind) = Kind::of(*code) {
             let is_whole = shape.last().unwrap_or(&1).is_multiple_of(kind.block_len());
             ensure!(is_whole, Format, "{name} is {shape}, whose rows are not whole blocks");
@@ -133,7 +136,8 @@ impl Header<'_> {
         self.reader.array().map(u64::from_le_bytes)
     }
 
-    /// Of things that follow, each of which takes at least so many bytes.
+    /// Reads a count of `things`, each at least `bytes` long, and checks that they fit in the file and in the header
+    /// limit.
     fn count(&mut self, things: &str, bytes: u64) -> Result<u64> {
         let (count, left) = (self.long()?, self.reader.left());
         ensure!(
@@ -169,7 +173,7 @@ impl Header<'_> {
         } else {
             self.reader.fill(&mut self.buffer[..len])?;
         }
-        str::from_utf8(&self.buffer[..len]).map_err(|_| error!(Format, "a text is not UTF-8"))
+        str::from_utf8(&self.buffer[..len]).map_err(|_| error!(Format, "a string is not UTF-8"))
     }
 
     fn owned_text(&mut self) -> Result<String> {
@@ -188,7 +192,8 @@ impl Header<'_> {
             let value = self.value(code, 0, is_kept).map_err(|error| error.during(shown(&key)))?;
             ensure!(!keys.contains(&key), Format, "it has {} twice", shown(&key));
             if is_kept || is_layout {
-                // A layout key of the wrong type needs only to be present and not a number.
+                // If a layout key has the wrong type, store a placeholder that is not a number, for later checks to
+                // see.
                 metadata.insert(key.clone(), value.unwrap_or(Value::Arrays(Vec::new())));
             }
             keys.insert(key);
@@ -196,7 +201,7 @@ impl Header<'_> {
         Ok(metadata)
     }
 
-    /// Checks a value, and returns it if it `is_kept`.
+    /// Checks a value, and returns it if `is_kept` is set.
     fn value(&mut self, mut code: u32, depth: usize, is_kept: bool) -> Result<Option<Value>> {
         let is_array = code == ARRAY;
         if is_array {
@@ -217,7 +222,7 @@ impl Header<'_> {
             (TEXT, _) if !is_array && is_kept => Ok(Some(Value::Text(self.owned_text()?))),
             (TEXT, _) if !is_array => self.text().map(|_| None),
             (TEXT, _) => {
-                let count = self.count("texts", 8)?;
+                let count = self.count("strings", 8)?;
                 self.texts += count;
                 ensure!(
                     self.texts <= MAX_TEXTS,
@@ -244,11 +249,11 @@ impl Header<'_> {
                     .collect::<Result<_>>()?;
                 Ok(is_kept.then_some(Value::Arrays(arrays)))
             }
-            _ => Err(error!(Format, "its type is {code}, which no value has")),
+            _ => Err(error!(Format, "its type is {code}, which is not a GGUF value type")),
         }
     }
 
-    /// Its start counts from that of the data.
+    /// Reads one tensor's description. Its `start` is relative to the start of the data section.
     fn tensor(&mut self) -> Result<Tensor> {
         let (name, rank) = (self.text()?.to_owned(), self.word()? as usize);
         self.allowance.tensor(name.len())?;
@@ -259,7 +264,7 @@ impl Header<'_> {
             shown(&name)
         );
         let extents = (0..rank).map(|_| Ok(self.long()?.try_into().unwrap_or(usize::MAX)));
-        // The file has the innermost first.
+        // The file lists the innermost axis first.
         let shape = Shape::of(extents.collect::<Result<Vec<_>>>()?.into_iter().rev());
         Ok(Tensor { name, shape, code: self.word()?, start: self.long()? })
     }

@@ -1,4 +1,4 @@
-//! The types of tensors and of values, and the numbers that they go by.
+//! GGUF's tensor types and metadata value types, with their numeric codes.
 
 use crate::base::{DType, Encoding, Result, error};
 
@@ -31,7 +31,7 @@ const KINDS: [(u32, Kind); 20] = [
     (30, Kind::Elements(DType::BF16)),
 ];
 
-/// The types of values, in the order of their numbers. The two that are `None` are [`TEXT`] and [`ARRAY`].
+/// The metadata value types, indexed by their code. The two `None` entries are [`TEXT`] and [`ARRAY`].
 pub const TYPES: [Option<DType>; 13] = {
     use DType::*;
     [
@@ -53,7 +53,7 @@ pub const TYPES: [Option<DType>; 13] = {
 pub const TEXT: u32 = 8;
 pub const ARRAY: u32 = 9;
 
-/// The kinds that are not read, for errors to name.
+/// The codes and names of the unsupported tensor types, for error messages.
 const OTHERS: &str = "9 Q8_1,15 Q8_K,16 IQ2_XXS,17 IQ2_XS,18 IQ3_XXS,19 IQ1_S,21 IQ3_S,22 IQ2_S,\
     29 IQ1_M,34 TQ1_0,35 TQ2_0,39 MXFP4";
 
@@ -75,7 +75,7 @@ impl Kind {
         if let Kind::Blocks(encoding) = self { encoding.block_len() } else { 1 }
     }
 
-    /// Of so many elements, which are whole blocks.
+    /// The size in bytes of `len` elements, which must be a whole number of blocks.
     pub fn bytes_of(self, len: usize) -> u128 {
         match self {
             Kind::Elements(dtype) => len as u128 * dtype.size() as u128,

@@ -38,7 +38,7 @@ pub(super) struct Gguf {
 }
 
 impl Gguf {
-    /// Also gives the file's place among the parts, if the model is split.
+    /// Reads the header. If the model is split, also returns which part this file is.
     pub fn open(
         path: &Path,
         file: File,
@@ -61,7 +61,7 @@ impl Gguf {
         self.tensors.iter().map(|tensor| &tensor.name[..])
     }
 
-    /// Errors name the tensor.
+    /// Runs `work` on a tensor, and adds the tensor's name to any error.
     fn with<R>(&self, position: usize, work: impl FnOnce(&Tensor, Kind) -> Result<R>) -> Result<R> {
         let tensor = &self.tensors[position];
         Kind::of(tensor.code)
@@ -89,7 +89,7 @@ impl Container for Gguf {
             Kind::Elements(dtype) => Ok(dtype),
             Kind::Blocks(encoding) => Err(error!(
                 Unsupported,
-                "it has blocks of {encoding}, which a blob cannot: use `load_quantized`"
+                "it has blocks of {encoding}, which a blob cannot hold: use `load_quantized`"
             )),
         })
     }

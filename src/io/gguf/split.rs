@@ -1,4 +1,4 @@
-//! A model in several files, as `llama-gguf-split` and the `gguf` package write it.
+//! Split GGUF models, as `llama-gguf-split` and the `gguf` package write them.
 //!
 //! The parts are called `NAME-00001-of-00003.gguf` and so on. Each has the three [`KEYS`], and the
 //! first also has the model's metadata.
@@ -10,10 +10,10 @@ use crate::{
     io::{limits::MAX_FILES, value::Value},
 };
 
-/// The part's number from 0, the number of parts, and the number of tensors in all parts.
+/// The keys for the part's zero-based index, the number of parts, and the number of tensors in all parts.
 pub const KEYS: [&str; 3] = ["split.no", "split.count", "split.tensors.count"];
 
-/// Where a file stands among the parts of a model.
+/// Which part of a split model a file is.
 pub struct Split {
     /// The start of each part's file name.
     prefix: String,
@@ -23,7 +23,7 @@ pub struct Split {
 }
 
 impl Split {
-    /// From the values of the [`KEYS`] in the file at `path`. `None` if that file is a whole model.
+    /// Interprets the values of the [`KEYS`] in the file at `path`. Returns `None` if that file is a whole model.
     pub fn of(values: [Option<&Value>; 3], tensors: usize, path: &Path) -> Result<Option<Split>> {
         let is_whole = |number: &f64| *number >= 0.0 && number.fract() == 0.0;
         let numbers = values.map(|value| Some(value?.number().filter(is_whole)? as usize));

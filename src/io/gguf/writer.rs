@@ -1,4 +1,4 @@
-//! Saving a file.
+//! [`GgufWriter`], which saves GGUF files.
 
 use std::{fmt, io::Write, path::Path};
 
@@ -20,10 +20,10 @@ use crate::{
     quantized::Quantized,
 };
 
-/// llama.cpp keeps a name in 64 bytes, the last of which ends it.
+/// llama.cpp stores a name in 64 bytes, including the terminating NUL.
 const MAX_NAME: usize = 63;
 
-/// The doc test of one method, which adds to a `file` that then opens as `archive`.
+/// Builds the doc test of a method. The test adds to a writer `file`, saves it, and opens it as `archive`.
 macro_rules! example {
     ($adding:literal, $check:literal) => {
         concat!(
@@ -40,7 +40,8 @@ macro_rules! example {
     };
 }
 
-/// What is to go into a GGUF file, in the order in which it is added. [`Archive`](crate::io::Archive) reads it.
+/// Collects metadata and tensors, and saves them as a GGUF file in the order in which they were added.
+/// [`Archive`](crate::io::Archive) reads such files.
 ///
 #[doc = example!("let w = Quantized::new(Blob::full([3, 32], 0.5f32)?, Encoding::Q8_0)?;
 file.metadata(\"general.name\", \"tiny\").quantized(\"w\", &w);",
@@ -57,14 +58,14 @@ enum Tensor<'a> {
 }
 
 impl<'a> GgufWriter<'a> {
-    /// With nothing in it.
+    /// Creates an empty writer.
     ///
     #[doc = example!("", "assert_eq!(archive.names().len(), 0);")]
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a value.
+    /// Adds a metadata entry.
     ///
     #[doc = example!("file.metadata(\"llama.block_count\", Blob::full([], 30u32)?);",
     "assert_eq!(archive.load_gguf_metadata()?[\"llama.block_count\"].number(), Some(30.0));")]
@@ -82,7 +83,7 @@ impl<'a> GgufWriter<'a> {
         self
     }
 
-    /// Adds a matrix in its encoding.
+    /// Adds a quantised matrix, which keeps its encoding.
     ///
     #[doc = example!("let w = Quantized::new(Blob::full([3, 32], 0.5f32)?, Encoding::Q4_0)?;\nfile.quantized(\"w\", &w);",
     "assert_eq!(archive.encoding(\"w\")?, Encoding::Q4_0);")]
@@ -91,7 +92,7 @@ impl<'a> GgufWriter<'a> {
         self
     }
 
-    /// Writes version 3 of the format.
+    /// Saves the file, in version 3 of the format.
     ///
     #[doc = example!("", "assert!(archive.load_gguf_metadata()?.is_empty());")]
     ///
@@ -124,7 +125,7 @@ impl<'a> GgufWriter<'a> {
         self.metadata.iter().find(|it| it.0 == key).map(|it| &it.1)
     }
 
-    /// llama.cpp takes fewer values than a reader here does.
+    /// The alignment to write with. The check is stricter than our reader's, because llama.cpp accepts fewer values.
     fn alignment(&self) -> Result<u64> {
         let value = self.value(ALIGNMENT);
         let is_u32 =
@@ -206,7 +207,7 @@ impl Tensor<'_> {
 struct Header {
     bytes: Vec<u8>,
     values: u64,
-    /// The strings in arrays.
+    /// The number of strings in arrays.
     texts: u64,
 }
 
@@ -243,11 +244,14 @@ impl Header {
         };
         self.values += 1;
         match len {
-            // An array of arrays has said already what its elements are.
+            // A nested array has no `ARRAY` tag, because the outer array has already declared its element type.
             Some(len) if depth > 0 => self.word(code).long(len as u64),
             Some(len) => self.word(ARRAY).word(code).long(len as u64),
             None if depth > 0 => {
-                return Err(error!(Argument, "an array of arrays holds a single value"));
+                return Err(error!(
+                    Argument,
+                    "an array of arrays holds a single value, but must hold only arrays"
+                ));
             }
             None => self.word(code),
         };

@@ -1,8 +1,8 @@
-//! The files of `torch.save`: a pickle that describes tensors, and the bytes of their storages.
+//! Reads the files of `torch.save`, which hold a pickle that describes the tensors, and the bytes of their storages.
 //!
-//! Since PyTorch 1.6 these are the members `data.pkl` and `data/<key>` of a zip archive. An older file is five
-//! pickles in a row, of which the fourth has the tensors and the fifth the order of the storages. Each storage then
-//! follows, after its length as eight bytes.
+//! Since PyTorch 1.6 these are the members `data.pkl` and `data/<key>` of a zip archive. A legacy file is five pickles
+//! in a row: the fourth has the tensors, and the fifth has the order of the storages. The storages follow, each
+//! preceded by its length as eight bytes.
 
 mod names;
 mod objects;
@@ -30,9 +30,9 @@ use crate::{
     blob::Blob,
 };
 
-/// The number that an old file starts with, as its pickle holds it.
+/// The magic number at the start of a legacy file, as its pickle encodes it.
 pub const MAGIC: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
-/// A stride of 0 lets a small file describe a tensor of any size. This many bytes are allowed beyond its storage's.
+/// A stride of 0 lets a small file describe a tensor of any size. A tensor may exceed its storage by this many bytes.
 const MAX_REPEATED_BYTES: usize = 256 << 20;
 
 pub struct Torch {
@@ -49,7 +49,7 @@ enum Source {
 /// Where the bytes of a storage are.
 #[derive(Clone, Copy)]
 struct Data {
-    /// The position of its member, or its offset in an old file.
+    /// The position of the zip member, or the byte offset in a legacy file.
     place: u64,
     len: u64,
 }
@@ -231,7 +231,7 @@ impl Source {
         };
         let (position, is_whole) = (data.place as usize, len == data.len);
         let member = zip.by_index_data(position).map_err(refusal)?;
-        // Only a whole member can be compared with its checksum, and PyTorch can be told to write none.
+        // Only a whole member's checksum can be verified, and PyTorch can be told to write no checksums.
         if member.compression() == CompressionMethod::Stored && (!is_whole || member.crc32() == 0) {
             let mut member = zip.by_index_seek(position).map_err(refusal)?;
             member.seek(SeekFrom::Start(part.start)).map_err(unreadable)?;

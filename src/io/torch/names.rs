@@ -8,15 +8,15 @@ use crate::{
     io::limits::Allowance,
 };
 
-/// Containers within containers. This also ends the walk through one that holds itself.
+/// The maximum nesting depth of containers. It also stops the walk through a container that contains itself.
 const MAX_DEPTH: usize = 64;
-/// A container may be listed in several places, up to this many visits for each object of the file.
+/// A container may be referenced from several places. The walk may make this many visits per object in the file.
 const MAX_VISITS: usize = 16;
 
 #[derive(Default)]
 pub struct Contents {
     pub tensors: Vec<(String, Tensor)>,
-    /// Its numbers, bools and strings, as text.
+    /// The pickle's numbers, bools and strings, converted to text.
     pub metadata: BTreeMap<String, String>,
     visits: usize,
 }
@@ -44,7 +44,7 @@ impl Contents {
         ensure!(
             self.visits <= MAX_VISITS * (objects.all().len() + 1024),
             Format,
-            "it lists the same containers over and over"
+            "it refers to the same containers too many times"
         );
         let mut inside = |key: &str, item: Id| {
             let len = path.len();

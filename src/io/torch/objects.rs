@@ -1,4 +1,4 @@
-//! The objects that a file of tensors may hold, and the calls that describe them.
+//! The Python objects that a PyTorch file may hold, and the function calls that its pickle may use to build them.
 
 use std::ops::Index;
 
@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// A position among the [`Objects`]. Containers hold these, so none is nested in memory.
+/// An index into [`Objects`]. Containers hold ids, so objects are never nested in memory.
 pub type Id = u32;
 
 #[derive(Default)]
@@ -24,14 +24,14 @@ pub enum Object {
     Text(String),
     /// A list, a tuple or a set.
     List(Vec<Id>),
-    /// Keys and values in turn.
+    /// Alternating keys and values.
     Dict(Vec<Id>),
     Function(Function),
     /// A dtype, or the class of a storage with such elements.
     Kind(Kind),
     Storage(Storage),
     Tensor(Box<Tensor>),
-    /// A plain value that is of no use here, such as bytes or a device.
+    /// A plain value that the loader does not need, such as bytes or a device.
     Other,
 }
 
@@ -41,7 +41,7 @@ pub enum Function {
     List,
     Other,
     Tensor,
-    /// As `Tensor`, with a dtype that is not its storage's.
+    /// Like `Tensor`, but with a dtype that differs from its storage's dtype.
     TensorOfBytes,
     Parameter,
 }
@@ -50,7 +50,7 @@ pub enum Function {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Kind(u8);
 
-/// The name of each dtype and of its storage's class, its bytes, and our dtype.
+/// For each dtype: PyTorch's name, the name of its storage class, its size in bytes, and our dtype.
 const KINDS: [(&str, &str, usize, Option<DType>); 17] = [
     ("uint8", "ByteStorage", 1, Some(DType::U8)),
     ("float32", "FloatStorage", 4, Some(DType::F32)),
@@ -73,13 +73,13 @@ const KINDS: [(&str, &str, usize, Option<DType>); 17] = [
 
 #[derive(Clone, Copy)]
 pub struct Storage {
-    /// The text that names its data in the file.
+    /// The string that names the storage's data in the file.
     pub key: Id,
     pub kind: Kind,
     pub len: u64,
 }
 
-/// Its offset and its strides count elements.
+/// A strided view of a storage. The offset and the strides count elements.
 #[derive(Clone)]
 pub struct Tensor {
     pub storage: Storage,
@@ -101,7 +101,7 @@ impl Kind {
 }
 
 impl Object {
-    /// What a name stands for. All others are refused.
+    /// Resolves a Python global from an allow-list. Any other name is an error.
     pub fn global(module: &str, name: &str) -> Result<Object> {
         let kind = KINDS.iter().position(|it| module == "torch" && [it.0, it.1].contains(&name));
         Ok(Object::Function(match (module, name, kind) {
@@ -148,10 +148,11 @@ impl Objects {
         Ok(())
     }
 
-    /// From a persistent id: `("storage", class, key, device, length)`, and in the old format a `None`.
+    /// Builds a storage from a persistent id: `("storage", class, key, device, length)`. The legacy format appends a
+    /// `None`.
     pub fn storage(&self, id: Id) -> Result<Object> {
         let &[_, class, key, _, len, ref view @ ..] = self.list(id)? else {
-            return Err(damaged("a storage is not described"));
+            return Err(damaged("the description of a storage is incomplete"));
         };
         ensure!(
             view.iter().take(1).all(|&it| matches!(self[it], Object::None)),
@@ -164,7 +165,7 @@ impl Objects {
 
     pub fn call(&self, function: Id, arguments: Id, allowance: &mut Allowance) -> Result<Object> {
         let Object::Function(function) = self[function] else {
-            return Err(damaged("it calls an object that is no function"));
+            return Err(damaged("it calls an object that is not a function"));
         };
         let (arguments, copy) = (self.list(arguments)?, &mut |items: &[Id]| {
             allowance.header(size_of_val(items) as u64).map(|()| items.to_vec())
@@ -177,7 +178,7 @@ impl Objects {
             (Function::Dict, [_], Some(Object::List(pairs))) => {
                 let pair = |id: Id| {
                     <[Id; 2]>::try_from(self.list(id)?)
-                        .map_err(|_| damaged("an item of a dict is no pair"))
+                        .map_err(|_| damaged("an item of a dict is not a pair"))
                 };
                 Object::Dict(
                     copy(pairs)?
@@ -196,7 +197,7 @@ impl Objects {
                 &[_, offset, shape, strides, ref others @ ..],
                 Some(&Object::Storage(storage)),
             ) => {
-                // The others are `requires_grad`, the hooks, perhaps a dtype, and perhaps flags.
+                // The remaining arguments are `requires_grad`, the hooks, perhaps a dtype, and perhaps flags.
                 let (kind, flags) = match (function, others) {
                     (Function::TensorOfBytes, [_, _, dtype, flags @ ..]) => {
                         (self.kind(*dtype)?, flags.first())
@@ -215,7 +216,7 @@ impl Objects {
                 ensure!(
                     shape.len() == strides.len(),
                     Format,
-                    "a tensor has {} extents and {} strides",
+                    "a tensor has {} axes but {} strides",
                     shape.len(),
                     strides.len()
                 );
@@ -232,7 +233,7 @@ impl Objects {
         if let Object::Text(text) = &self[id] {
             Ok(text)
         } else {
-            Err(damaged("it has no text where it needs one"))
+            Err(damaged("expected a string, but found another object"))
         }
     }
 
@@ -240,7 +241,7 @@ impl Objects {
         if let Object::List(items) = &self[id] {
             Ok(items)
         } else {
-            Err(damaged("it has no tuple where it needs one"))
+            Err(damaged("expected a tuple, but found another object"))
         }
     }
 
@@ -248,14 +249,14 @@ impl Objects {
         if let Object::Kind(kind) = self[id] {
             Ok(kind)
         } else {
-            Err(damaged("it has no dtype where it needs one"))
+            Err(damaged("expected a dtype, but found another object"))
         }
     }
 
     fn count(&self, id: Id) -> Result<usize> {
         let count =
             if let Object::Int(number) = self[id] { usize::try_from(number).ok() } else { None };
-        count.ok_or_else(|| damaged("a size, a stride or an offset is no count"))
+        count.ok_or_else(|| damaged("a size, a stride or an offset is not a non-negative integer"))
     }
 
     fn counts(&self, id: Id) -> Result<Vec<usize>> {

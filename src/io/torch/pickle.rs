@@ -1,5 +1,5 @@
-//! Reads a pickle as data. Nothing is executed: a call either is one of the few that PyTorch uses to describe
-//! tensors and plain containers, or is refused by its name.
+//! Reads a pickle as data, without executing anything. It recognises the few calls that PyTorch uses to describe
+//! tensors and plain containers, and rejects any other call by name.
 //!
 //! Python's `pickletools` documents the opcodes. This reads the binary protocols 2 to 5.
 
@@ -14,14 +14,14 @@ use crate::{
     },
 };
 
-/// A tensor takes about 30.
+/// The maximum number of opcodes in a pickle. One tensor takes about 30.
 const MAX_OPCODES: u64 = 1 << 23;
 /// An estimate of the memory that one opcode can claim.
 const OPCODE_BYTES: u64 = 64;
-/// The bytes of a module's or a class's name.
+/// The maximum length in bytes of a module or class name.
 const MAX_LINE: usize = 1 << 10;
 
-/// The objects of one pickle, and the one that it stands for.
+/// Reads one pickle. Returns all its objects and the id of the root object.
 pub fn read(reader: &mut Reader<impl BufRead>, allowance: &mut Allowance) -> Result<(Objects, Id)> {
     let mut machine = Machine {
         objects: Objects::default(),
@@ -70,7 +70,7 @@ impl Machine {
             0x8a => long(&sized(reader, 1)?),
             0x8b => long(&sized(reader, 4)?),
             b'G' => Object::Float(f64::from_be_bytes(reader.array()?)),
-            // The first of each pair is a string of Python 2.
+            // The first opcode of each pair is a Python 2 string.
             b'U' | 0x8c => text(sized(reader, 1)?),
             b'T' | b'X' => text(sized(reader, 4)?),
             b'C' => sized(reader, 1).map(|_| Object::Other)?,
@@ -95,7 +95,7 @@ impl Machine {
         Ok(())
     }
 
-    /// The opcodes that make no object.
+    /// Handles the opcodes that create no object.
     fn rearrange(&mut self, opcode: u8, reader: &mut Reader<impl BufRead>) -> Result<()> {
         match opcode {
             0x80 => _ = number(reader, 1)?,
@@ -115,7 +115,7 @@ impl Machine {
                     *self
                         .memo
                         .get(&key)
-                        .ok_or_else(|| damaged("it refers to an object that it lacks"))?,
+                        .ok_or_else(|| damaged("it refers to an undefined object"))?,
                 );
             }
             b'a' | b's' | b'e' | b'u' | 0x90 => {
@@ -127,7 +127,7 @@ impl Machine {
                 let container = self.last()?;
                 self.objects.extend(container, items, matches!(opcode, b's' | b'u'))?;
             }
-            // A state dict has the versions of its layers as an attribute, which are not needed.
+            // A state dict stores its layers' versions as an attribute. They are not needed.
             b'b' => {
                 let is_dict = self
                     .pop()
@@ -136,7 +136,7 @@ impl Machine {
                 ensure!(
                     is_dict,
                     Unsupported,
-                    "its pickle sets attributes of an object that is no dict"
+                    "its pickle sets attributes of an object that is not a dict"
                 );
             }
             _ => {
@@ -165,17 +165,17 @@ impl Machine {
 
     fn since_mark(&mut self) -> Result<Vec<Id>> {
         let count = self.marks.pop().and_then(|mark| self.stack.len().checked_sub(mark));
-        self.top(count.ok_or_else(|| damaged("it lacks a mark"))?)
+        self.top(count.ok_or_else(|| damaged("a MARK opcode is missing"))?)
     }
 }
 
-/// A little-endian integer of `width` bytes, without a sign.
+/// Reads an unsigned little-endian integer of `width` bytes.
 fn number(reader: &mut Reader<impl BufRead>, width: usize) -> Result<u64> {
     let mut bytes = [0; 8];
     reader.fill(&mut bytes[..width]).map(|()| u64::from_le_bytes(bytes))
 }
 
-/// From two's complement. One beyond 64 bits is kept only as something other.
+/// Decodes a two's complement integer. An integer of more than 64 bits becomes `Object::Other`.
 fn long(bytes: &[u8]) -> Object {
     let sign = bytes.last().map_or(0, |&top| i64::from(top.cast_signed()) >> 7);
     match bytes.len() {
@@ -194,5 +194,5 @@ fn line(reader: &mut Reader<impl BufRead>) -> Result<String> {
             [byte] => bytes.push(byte),
         }
     }
-    Err(damaged("a name has no end"))
+    Err(damaged("a module or class name is too long"))
 }

@@ -1,4 +1,4 @@
-//! Attention and rotary embeddings, as the standard defines them.
+//! The standard ONNX operators for attention and rotary embeddings.
 
 use super::{cast, positions, table, widened};
 use crate::{
@@ -13,7 +13,7 @@ table! {
     "RotaryEmbedding", "xccc", "interleaved num_heads rotary_embedding_dim", One(rotary_embedding);
 }
 
-/// From `(batch, positions, heads * width)` to `(batch, heads, positions, width)`.
+/// Reshapes `(batch, positions, heads * width)` to `(batch, heads, positions, width)`.
 pub fn split_heads(x: Expr, heads: usize) -> Result<Expr> {
     let [batch, len, width] = x.shape()?.dims()?;
     Ok(x.reshape([batch, len, heads, width / heads]).swap_axes(1, 2))
@@ -29,14 +29,14 @@ pub fn after_past<'a>(past: Option<Expr<'a>>, new: Expr<'a>) -> Expr<'a> {
         .fold(new, |new, past| concat(2, [past, new]))
 }
 
-/// How the scores of queries and keys of `(batch, heads, positions, width)` become weights.
+/// How attention scores become weights, for queries and keys of shape `(batch, heads, positions, width)`.
 #[derive(Default)]
 pub struct Scoring<'a> {
     pub scale: Option<f64>,
     pub cap: Option<f64>,
     pub bias: Option<Expr<'a>>,
     pub is_seen: Option<Expr<'a>>,
-    /// The last query sees all keys, and each before it one fewer.
+    /// Causal masking, aligned to the end: the last query sees all keys, and each earlier query sees one key fewer.
     pub is_causal: bool,
 }
 
@@ -56,7 +56,7 @@ impl<'a> Scoring<'a> {
 
     pub fn attend(self, [q, k, v]: [Expr<'a>; 3]) -> Result<Expr<'a>> {
         if self.cap.is_some() {
-            return Ok(self.spelled_out([q, k, v])?.0);
+            return Ok(self.unfused([q, k, v])?.0);
         }
         let mask = match (self.is_seen, self.bias) {
             (Some(is_seen), Some(bias)) => Some(is_seen.select(bias, f64::NEG_INFINITY)),
@@ -68,8 +68,8 @@ impl<'a> Scoring<'a> {
         Ok(q.attention(k, v, if self.is_causal { how.causal() } else { how }))
     }
 
-    /// The result, and the scores as they are scaled, capped, masked and normalised.
-    fn spelled_out(mut self, inputs: [Expr<'a>; 3]) -> Result<(Expr<'a>, [Expr<'a>; 4])> {
+    /// Unfused attention. Returns the result, and the scores after each stage: scaled, capped, masked and normalised.
+    fn unfused(mut self, inputs: [Expr<'a>; 3]) -> Result<(Expr<'a>, [Expr<'a>; 4])> {
         let ([_, heads, queries, width], [_, key_heads, keys, _]) =
             (inputs[0].shape()?.dims()?, inputs[1].shape()?.dims()?);
         let dtype = inputs[0].dtype()?;
@@ -144,21 +144,21 @@ fn attention<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
         call.int("qk_matmul_output_mode").unwrap_or(0) as usize,
     );
     let (y, scores) = match call.gives(3) {
-        true => scoring.spelled_out(inputs).map(|(y, stages)| (y, Some(stages[mode].clone())))?,
+        true => scoring.unfused(inputs).map(|(y, stages)| (y, Some(stages[mode].clone())))?,
         false => (scoring.attend(inputs)?, None),
     };
     Ok([if is_packed { join_heads(y) } else { y }, k, v].into_iter().chain(scores).collect())
 }
 
-/// Gives an axis of 2 to the halves of the last axis, or to its neighbouring pairs.
+/// Splits the last axis into `(2, width / 2)`, or into `(width / 2, 2)` if the pairs are interleaved.
 pub fn in_pairs(x: Expr, is_interleaved: bool) -> Result<Expr> {
     let shape = x.shape()?;
     let (width, outer) = shape.split_last().unwrap_or((&0, &[]));
     Ok(x.reshape([outer, &if is_interleaved { [width / 2, 2] } else { [2, width / 2] }].concat()))
 }
 
-/// Turns each pair in one element-wise step. The cosines and sines broadcast to the pairs.
-pub fn turned<'a>(
+/// Rotates each pair in one element-wise step. The cosines and sines broadcast to the pairs.
+pub fn rotate_pairs<'a>(
     x: Expr<'a>,
     [cos, sin]: [Expr<'a>; 2],
     is_interleaved: bool,
@@ -171,7 +171,8 @@ pub fn turned<'a>(
     .flatten(-2))
 }
 
-/// Turns the start of each head of `(batch, heads, positions, width)`, by tables of `(batch, positions, pairs)`.
+/// Rotates the first `2 * pairs` elements of each head. `x` is `(batch, heads, positions, width)`, and the cosine and
+/// sine tables are `(batch, positions, pairs)`.
 pub fn rotary<'a>(x: Expr<'a>, tables: [Expr<'a>; 2], is_interleaved: bool) -> Result<Expr<'a>> {
     let ([.., width], [_, _, pairs]) = (x.shape()?.dims::<4>()?, tables[0].shape()?.dims()?);
     ensure!(
@@ -180,11 +181,11 @@ pub fn rotary<'a>(x: Expr<'a>, tables: [Expr<'a>; 2], is_interleaved: bool) -> R
         "it has angles for {pairs} pairs, but a head has {width} elements"
     );
     let tables = tables.map(|it| it.unsqueeze(1).unsqueeze(if is_interleaved { -1 } else { -2 }));
-    let start = turned(x.clone().slice(3, ..2 * pairs), tables, is_interleaved)?;
+    let start = rotate_pairs(x.clone().slice(3, ..2 * pairs), tables, is_interleaved)?;
     Ok(if 2 * pairs == width { start } else { concat(3, [start, x.slice(3, 2 * pairs..)]) })
 }
 
-/// [`rotary`] for an input whose heads may be packed, by the attributes of a node.
+/// Applies [`rotary`] as the node's attributes describe. The input's heads may be packed into its last axis.
 pub fn rotary_of<'a>(
     call: &Call<'a>,
     heads: Result<usize>,

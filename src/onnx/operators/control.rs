@@ -1,4 +1,5 @@
-//! Branches and loops. The host decides, and each iteration is evaluated before the next is built.
+//! Control flow: `If`, `Loop`, `Scan` and `SequenceMap`. Conditions are read on the host, and each iteration is
+//! evaluated before the next is built.
 
 use super::{
     full,
@@ -58,7 +59,7 @@ impl<'a> Iterations<'a> {
         Ok(Iterations { body, state, outputs: vec![Vec::new(); outputs] })
     }
 
-    /// The body gets the state between these two.
+    /// Runs one iteration. The body's inputs are `before`, then the state, then `after`.
     fn step(
         &mut self,
         run: &mut Run<'a>,
@@ -77,7 +78,8 @@ impl<'a> Iterations<'a> {
         Ok(())
     }
 
-    /// The state, and then each output, stacked along its axis, and reversed if its direction is 1.
+    /// Returns the final state, followed by each output stacked along its axis. An output is reversed if its direction
+    /// is 1.
     fn finish(mut self, axes: &[i64], directions: &[i64]) -> Result<Vec<Value<'a>>> {
         for (index, rows) in self.outputs.iter_mut().enumerate() {
             if directions.get(index) == Some(&1) {

@@ -1,4 +1,4 @@
-//! Convolutions, and the attributes that they share with poolings.
+//! Convolution operators, and the window attributes that they share with pooling.
 
 use super::{full, per_channel, plus, positions, table};
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     stack,
 };
 
-/// The attributes of a [`Window`], and then these.
+/// The attribute list of a [`Window`], followed by `$more`.
 macro_rules! window_and {
     ($more:literal) => {
         concat!("auto_pad=notset|valid|same_upper|same_lower kernel_shape:I strides:I dilations:I pads:I ", $more)
@@ -28,7 +28,7 @@ table! {
     "Col2Im", "xhh", "strides:I dilations:I pads:I", One(col2im);
 }
 
-/// Each list has an element for each axis of the image.
+/// A node's window attributes. Each list has one element per spatial axis.
 pub struct Window {
     pub size: Vec<usize>,
     pub strides: Vec<usize>,
@@ -50,7 +50,7 @@ fn counts(call: &Call, name: &str, len: usize, least: usize) -> Result<Vec<usize
     values.iter().map(|&it| count_of(name, it, least)).collect()
 }
 
-/// The extents after the batch and the channels.
+/// The spatial sizes: the shape after the batch and channel axes.
 pub fn image_of(shape: &[usize]) -> Result<&[usize]> {
     ensure!(
         shape.len() >= 3,
@@ -80,7 +80,7 @@ impl Window {
         ensure!(
             fits,
             Shape,
-            "the window is {size:?}, which does not suit kernel_shape or an image of {image:?}"
+            "the window is {size:?}, which does not match kernel_shape or an image of {image:?}"
         );
         let mut before = counts(call, "pads", 2 * axes, 0)?;
         let (strides, dilations) =
@@ -98,7 +98,7 @@ impl Window {
         Ok(window)
     }
 
-    /// From the first tap to the last.
+    /// The span of the dilated window along `axis`, from its first tap to its last.
     pub fn reach(&self, axis: usize) -> usize {
         (self.size[axis] - 1) * self.dilations[axis] + 1
     }

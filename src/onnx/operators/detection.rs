@@ -1,4 +1,4 @@
-//! The operators of object detectors. Boxes are read on the host.
+//! Object detection operators: `NonMaxSuppression` and `RoiAlign`. Boxes are read on the host.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ const ROI_ALIGN: &str = "mode=avg|max coordinate_transformation_mode=half_pixel|
 
 /// Regions are sampled in groups of about this many elements.
 const GROUP_ELEMENTS: usize = 1 << 21;
-/// The most samples along one side of a region.
+/// The maximum number of samples along one side of a region.
 const MAX_SAMPLES: usize = 1 << 14;
 
 table! {
@@ -27,7 +27,7 @@ fn tensor<'a>(shape: &[usize], values: Vec<impl Element>) -> Result<Expr<'a>> {
     Blob::from_vec(shape, values).map(Expr::from)
 }
 
-/// The least and the greatest coordinate along each axis.
+/// A box, as its minimum and maximum coordinate along each axis.
 type Corners = [[f32; 2]; 2];
 
 fn overlap(a: &Corners, b: &Corners) -> f32 {
@@ -81,7 +81,7 @@ fn suppress<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 struct Side {
     start: f64,
     bin: f64,
-    /// For each bin.
+    /// The number of samples per bin.
     samples: usize,
 }
 

@@ -87,7 +87,7 @@ table! {
     "SwiGLU", "xx", "alpha:f", One(|c| Ok(swish(c, 1.0)? * c.x(1)?));
     "ms.QuickGelu", "x", "alpha:f", One(|c| swish(c, 1.702));
 
-    // `saturate` and `round_mode` concern only floats of 8 bits.
+    // `saturate` and `round_mode` apply only to 8-bit floats.
     "Cast", "x", "to:d saturate round_mode:s", One(|c| Ok(cast(c.x(0)?, c.dtype("to", None)?)));
     "CastLike", "xc", "saturate round_mode:s", One(|c| Ok(cast(c.x(0)?, c.x(1)?.dtype()?)));
     "BitCast", "h", "to:d", One(bit_cast);
@@ -166,7 +166,8 @@ fn activation<'a>(call: &Call<'a>, name: &str) -> Result<Expr<'a>> {
     Ok(activate(call.x(0)?))
 }
 
-/// One of the activations that recurrent layers name. It takes only the parameters that it has.
+/// Looks up an activation by the name that the recurrent operators use. It consumes from `alphas` and `betas` only the
+/// parameters that this activation has.
 pub fn activation_named<'n>(
     name: &'n str,
     alphas: &mut dyn Iterator<Item = f64>,

@@ -1,8 +1,8 @@
-//! The operators that [patterns](crate::onnx::patterns) make. A pattern knows no shapes, so where those turn out
-//! not to suit the kernel, the rule spells the pattern out again.
+//! The fused operators that [patterns](crate::onnx::patterns) create. Patterns are matched before shapes are known, so
+//! if the shapes do not suit the fused kernel, the rule falls back to the original operations.
 
 use super::{
-    attention::{in_pairs, turned},
+    attention::{in_pairs, rotate_pairs},
     cast, plus,
     products::matmul,
     table,
@@ -30,8 +30,8 @@ fn norm<'a>(call: &Call<'a>, rule: fn(Expr<'a>, f64) -> Expr<'a>) -> Result<Expr
     })
 }
 
-/// As the pattern has it, -π where `y` is 0 and `x` is negative. But where both are 0 it is 0, as in PyTorch. The pattern's NaN
-/// would spoil a phase spectrum wherever an FFT gives an exact zero.
+/// Like the original pattern, this gives -π where `y` is 0 and `x` is negative. But where both are 0 it gives 0, as
+/// PyTorch does. The pattern's NaN would spoil a phase spectrum wherever an FFT gives an exact zero.
 fn atan2<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (y, x) = (call.x(0)?, call.x(1)?);
     Ok((-(0 - y)).atan2(x + 0))
@@ -46,13 +46,13 @@ fn rotary<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         && width > 0
         && [last(1)?, last(2)?, 2 * last(3)?, 2 * last(4)?] == [width; 4]
     {
-        return turned(x, [in_pairs(cos, false)?, in_pairs(sin, false)?], false);
+        return rotate_pairs(x, [in_pairs(cos, false)?, in_pairs(sin, false)?], false);
     }
     Ok(x * cos + concat(axis as isize, [-call.x(4)?, call.x(3)?]) * sin)
 }
 
-/// The inputs are the queries, the transposed keys, the values, what is added to the scores, and then factors.
-/// Each factor has a power of 1 or -1, and a target: 0 for the queries, 1 for the keys and 2 for the scores.
+/// The inputs are the queries, the transposed keys, the values, the additive mask, and then any scale factors. Each
+/// factor has a power of 1 or -1, and a target: 0 for the queries, 1 for the keys and 2 for the scores.
 fn attention<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (mut factors, v, mask) = ([call.x(0)?, call.x(1)?], call.x(2)?, call.optional(3)?);
     let (dtype, result) = (factors[0].dtype()?, v.dtype()?);
@@ -90,7 +90,7 @@ fn attention<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         let how = mask.into_iter().fold(Attend::new().scale(scale), Attend::mask);
         return Ok(cast(q.attention(k.swap_axes(-2, -1), v, how), result));
     }
-    // Before opset 13, a row is all the axes from `axis` on.
+    // Before opset 13, softmax flattens all axes from `axis` on.
     let weights = match call.node.opset < 13 {
         true => scores.clone().flatten(axis as isize).softmax(-1).reshape(scores.shape()?),
         false => scores.softmax(axis as isize),

@@ -1,4 +1,4 @@
-//! Gathers, scatters, and the operators whose result's size depends on the data.
+//! Gathers, scatters, and the operators whose output size depends on the data.
 
 use super::{along, cast, positions, shapes::expanded, table};
 use crate::{
@@ -21,7 +21,7 @@ table! {
     "TensorScatter", "xxc", "axis mode=linear|circular", One(tensor_scatter);
     "OneHot", "chc", "axis", One(one_hot);
     "ReverseSequence", "xc", "batch_axis=0|1 time_axis=0|1", One(reverse_sequence);
-    // The results are sorted in any case.
+    // `sorted` is ignored, because the results are always sorted.
     "TopK", "xh>2", "axis k largest sorted", Several(top_k);
     "Compress", "xh", "axis", One(compress);
     "NonZero", "h", "", One(|c| Ok(Expr::from(c.x(0)?.nonzero()?).t()));
@@ -50,7 +50,7 @@ fn gather<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     })
 }
 
-/// For the operators on single elements: the data, its shape, the axis, and the indices along that.
+/// The checked arguments of `GatherElements` and `ScatterElements`: the data, its shape, the axis, and the indices.
 fn elements<'a>(call: &Call<'a>) -> Result<(Expr<'a>, Shape, usize, Expr<'a>)> {
     let ((x, shape), (indices, own)) = (call.shaped(0)?, call.shaped(1)?);
     let axis = call.axis(0, shape.len())?;
@@ -81,7 +81,7 @@ fn scatter_elements<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(scattered(call, x.flatten(0), 0, places, call.x(2)?.flatten(0)).reshape(shape))
 }
 
-/// The row-major position that an index for each axis selects. An index outside its axis is an error.
+/// Converts one index array per axis to flat row-major positions. An index outside its axis is an error.
 fn flat_places<'a>(shape: &[usize], indices: impl IntoIterator<Item = Expr<'a>>) -> Expr<'a> {
     positions(shape.iter().product(), 0, 1).reshape(shape).take_at(indices)
 }
@@ -103,7 +103,8 @@ fn scattered<'a>(
     }
 }
 
-/// An index for each of the first axes of the data: those of the batch, and then those that the last axis of the indices lists.
+/// One index array for each leading axis of the data: first the batch axes, then the axes that the last axis of the
+/// indices lists.
 fn tuples<'a>(call: &Call<'a>, shape: &Shape, batch: usize) -> Result<Vec<Expr<'a>>> {
     let (indices, own) = call.shaped(1)?;
     let (&depth, outer) = own.split_last().unwrap_or((&0, &[]));
@@ -138,8 +139,9 @@ fn scatter_nd<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(scattered(call, rows, 0, places, values).reshape(shape))
 }
 
-/// The inputs are the data, the updates, a shape, and for each of the first axes the indices that expand to that shape.
-/// Indices that count through a range along their own axis assign to a slice, which needs no index for each element.
+/// The inputs are the data, the updates, a shape, and one index array per leading axis, which expands to that shape. If
+/// every index array is a consecutive range along its own axis, this becomes a slice assignment, which needs no index
+/// per element.
 fn index_put<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let ((x, shape), (values, own)) = (call.shaped(0)?, call.shaped(1)?);
     let (depth, target) = (call.inputs.len() - 3, call.integers(2)?);
@@ -224,7 +226,7 @@ fn top_k<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     Ok(vec![x.take_along_axis(axis, &indices), indices])
 }
 
-/// The input with its `axis`, or as a vector if it has none.
+/// The input and its `axis` attribute. Without that attribute, the flattened input and axis 0.
 fn along_or_flat<'a>(call: &Call<'a>) -> Result<(Expr<'a>, isize)> {
     let (x, shape) = call.shaped(0)?;
     Ok(if call.int("axis").is_some() {
@@ -242,7 +244,7 @@ fn compress<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 fn unique<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     let (x, axis) = along_or_flat(call)?;
     let len = x.shape()?[axis as usize];
-    // The rank of each element among all stands for it, so that slices of any dtype compare as integers.
+    // Replace each element by its rank in sorted order, so that slices of any dtype compare as integers.
     let ranks = x.clone().move_axis(axis, 0).unique_all()?.inverse.to_vec::<i64>()?;
     let width = ranks.len().checked_div(len).unwrap_or(0);
     let slice = |index: usize| &ranks[index * width..][..width];

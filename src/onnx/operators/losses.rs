@@ -1,4 +1,4 @@
-//! The two losses of classifiers.
+//! The classification losses: negative log-likelihood and softmax cross-entropy.
 
 use super::table;
 use crate::{Expr, Labels, Result, onnx::call::Call};

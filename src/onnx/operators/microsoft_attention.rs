@@ -22,7 +22,7 @@ table! {
     "ms.RotaryEmbedding", "xccc", "interleaved num_heads rotary_embedding_dim scale:f is_packed_batching=0", One(rotary_embedding);
 }
 
-/// The ids of `len` positions for each sequence, from all of them or from the first alone.
+/// The position ids for `len` tokens per sequence. `ids` has either all of them or only the first.
 fn position_ids(ids: Expr, len: usize) -> Result<Expr> {
     Ok(if ids.shape()?.iter().all(|&it| it == 1) {
         ids.reshape([]) + positions(len, 1, 2)
@@ -65,14 +65,14 @@ fn group_query<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     };
     let ([batch, _, len, width], total) =
         (q.shape()?.dims()?, count_of("total_sequence_length", call.integer(6)?, 1)?);
-    // A first prompt is padded at its end. Later, the new positions are the last of each sequence.
+    // The first prompt is padded on the right. In later steps, the new tokens are the last of each sequence.
     let (lasts, is_first) = (call.integers(5)?, len == total);
     let fits =
         |last: &i64| (if is_first { 0 } else { len as i64 - 1 }..total as i64).contains(last);
     ensure!(
         lasts.len() == batch && lasts.iter().all(fits),
         Argument,
-        "seqlens_k is {lasts:?}, which does not suit {batch} sequences of up to {total}"
+        "seqlens_k is {lasts:?}, which does not fit {batch} sequences of up to {total} tokens"
     );
     let ends = cast(call.x(5)?, DType::I64).reshape([batch, 1]) + 1;
     let places =
@@ -121,7 +121,7 @@ fn group_query<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     ])
 }
 
-/// The mask has a length for each sequence, or a flag for each key, or one for each query and key.
+/// Attention with a mask, which is either one length per sequence, one flag per key, or one flag per query and key.
 fn masked<'a>(call: &Call<'a>, inputs: [Expr<'a>; 3], mask: Option<Expr<'a>>) -> Result<Expr<'a>> {
     let ([batch, _, keys, _], dtype) = (inputs[1].shape()?.dims()?, inputs[0].dtype()?);
     let mut scoring = Scoring {
@@ -146,7 +146,7 @@ fn masked<'a>(call: &Call<'a>, inputs: [Expr<'a>; 3], mask: Option<Expr<'a>>) ->
 fn multi_head<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     let (heads, mut start) = (call.count("num_heads", None)?, 0);
     let mut part = |index: usize| -> Result<Expr<'a>> {
-        // Keys or values that are left out are packed into the last input that is given.
+        // Omitted keys or values are packed into the last input that is present.
         let given = (0..=index).rfind(|&it| call.has(it)).unwrap_or(0);
         let (x, shape) = call.shaped(given)?;
         let x = match shape.len() {

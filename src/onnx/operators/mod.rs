@@ -1,4 +1,5 @@
-//! The operators, a file for each family. Each is a row of a table: its name, its operands, its attributes and its rule.
+//! The ONNX operators, with one file per family. Each operator is a row in a table: its name, its operands, its
+//! attributes and the rule that builds its outputs.
 
 mod attention;
 mod control;
@@ -34,9 +35,11 @@ use super::{
 use crate::{DType, Expr, Result, range};
 
 pub struct Operator {
-    /// Microsoft's operators have the prefix `ms.`. Operators that only [patterns](super::patterns) make have `fused.`.
+    /// Microsoft's operators have the prefix `ms.`, and operators that only [patterns](super::patterns) create have the
+    /// prefix `fused.`.
     pub name: &'static str,
-    /// A letter for each input, and then `>` and the number of outputs if that is not 1. `*` repeats the last letter, or allows any number.
+    /// One letter per input, followed by `>` and the number of outputs if that is not 1. Among the inputs, `*` repeats
+    /// the last letter. After `>`, it allows any number of outputs.
     ///
     /// | letter | input |
     /// |---|---|
@@ -44,12 +47,13 @@ pub struct Operator {
     /// | `w` | weights that may be packed |
     /// | `s` | a running statistic |
     /// | `c` | a tensor that is not trained |
-    /// | `h` | as `c`, and its elements are read on the host |
-    /// | `b` | as `x`, and its elements are read on the host |
+    /// | `h` | like `c`, and its elements are read on the host |
+    /// | `b` | like `x`, and its elements are read on the host |
     /// | `-` | not supported |
     operands: &'static str,
-    /// Words such as `axis` for an integer, `alpha:f` for a float, and `mode=a|b` for a choice of texts or integers.
-    /// The other types are `s` for any text, `d` for a dtype, `t` for a tensor and `g` for a graph. Capitals are lists.
+    /// The allowed attributes, separated by spaces: `axis` is an integer, `alpha:f` is a float, and `mode=a|b` is a
+    /// choice of strings or integers. The other types are `s` for any string, `d` for a dtype, `t` for a tensor and `g`
+    /// for a graph. A capital letter means a list.
     attributes: &'static str,
     pub kind: Kind,
     pub rule: Rule,
@@ -65,7 +69,7 @@ pub enum Kind {
     Random,
     /// It has subgraphs.
     Control,
-    /// It takes or gives a sequence or an optional.
+    /// It takes or returns a sequence or an optional.
     Container,
 }
 
@@ -120,7 +124,7 @@ static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
     tables.into_iter().flatten().map(|it| (it.name, it)).collect()
 });
 
-/// The operator that a file means.
+/// Looks up an operator by the domain and the name that a file uses.
 pub fn find(domain: &str, name: &str) -> Option<&'static Operator> {
     match domain {
         "" if !name.contains('.') => ALL.get(name).copied(),
@@ -138,7 +142,7 @@ impl Operator {
         self.name.split_once('.').map_or(self.name, |(_, name)| name)
     }
 
-    /// The letter of an input.
+    /// The letter in `operands` for the input at `index`.
     pub fn operand(&self, index: usize) -> u8 {
         match self.operands.split_once('>').map_or(self.operands, |it| it.0).as_bytes() {
             [letters @ .., b'*'] => letters[index.min(letters.len() - 1)],
@@ -162,7 +166,7 @@ impl Operator {
             .chain(bad_outputs.map(|at| format!("output {at}")))
     }
 
-    /// The error says what is not supported.
+    /// Checks an attribute against the operator's table row. The error says what is not supported.
     pub fn check_attribute(
         &self,
         name: &str,
@@ -202,23 +206,23 @@ impl Operator {
     }
 }
 
-/// The `i64`s from 0 to `len`, along `axis` of `rank` axes.
+/// The `i64` values `0..len` along `axis`, in an array of `rank` axes.
 fn positions<'a>(len: usize, axis: usize, rank: usize) -> Expr<'a> {
     along(range(0, len as i64, 1, 1), len, axis, rank)
 }
 
-/// `len` elements along `axis` of `rank` axes.
+/// Reshapes a vector of `len` elements to `rank` axes, all of size 1 except `axis`.
 fn along(vector: Expr, len: usize, axis: usize, rank: usize) -> Expr {
     vector.reshape(Vec::from_iter((0..rank).map(|it| if it == axis { len } else { 1 })))
 }
 
-/// One element for each channel of an input of this rank.
+/// Reshapes a vector to broadcast along the channel axis of an input with `rank` axes.
 fn per_channel(vector: Expr, rank: usize) -> Result<Expr> {
     let len = vector.shape()?.iter().product();
     Ok(along(vector, len, 1, rank.max(2)))
 }
 
-/// Adds no node where the dtype is already right.
+/// Casts, but adds no node if the dtype is already right.
 fn cast(x: Expr, dtype: DType) -> Expr {
     if x.dtype().is_ok_and(|it| it == dtype) { x } else { x.cast(dtype) }
 }
@@ -227,7 +231,7 @@ fn full<'a>(shape: &[usize], value: impl Into<Expr<'a>>, dtype: DType) -> Expr<'
     value.into().cast(dtype).broadcast(shape)
 }
 
-/// The dtype in which 16-bit floats are computed.
+/// The dtype to compute in: `F64` for `F64`, and otherwise `F32`.
 fn widened(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }

@@ -1,4 +1,4 @@
-//! Normalisations.
+//! Normalisation operators: batch, instance, group, layer and RMS norms, and their variants.
 
 use super::{
     cast, per_channel, plus, positions,
@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{DType, Expr, Pad, Result, base::ensure, keepdims, onnx::call::Call};
 
-// Statistics are never narrower than the default `stash_type`, which is `f32`.
+// Statistics are computed in at least `f32`, which is the default `stash_type`.
 table! {
     "BatchNormalization", "xxxss>3", "epsilon:f momentum:f spatial=1 training_mode", Several(batch_norm);
     "InstanceNormalization", "xxx", "epsilon:f", One(instance_norm);
@@ -37,7 +37,7 @@ fn batch_norm<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
         let scale = call.derived(&[1, 4], || {
             Ok(vec![vector(1)? * (vector(4)?.detach() + epsilon(call)).rsqrt()])
         })?;
-        // With the mean folded into the bias, a large mean would swamp that.
+        // The mean is not folded into the bias, because a large mean would swamp the bias in rounding.
         return Ok(vec![finish((x - vector(3)?.detach()) * &scale[0] + vector(2)?)]);
     }
     let [y, mean, variance] = x.batch_norm_scaled(epsilon(call), Some([vector(1)?, vector(2)?]));
@@ -53,7 +53,7 @@ fn batch_norm<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     Ok(outputs)
 }
 
-/// The scale and the bias have an element for each channel, or in opset 18 for each group.
+/// Group normalisation. The scale and the bias have one element per channel, or in opset 18 one per group.
 fn in_groups<'a>(call: &Call<'a>, groups: usize) -> Result<Expr<'a>> {
     let (x, shape) = call.shaped(0)?;
     let y = x.group_norm(groups, epsilon(call));

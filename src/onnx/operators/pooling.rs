@@ -1,4 +1,4 @@
-//! Poolings.
+//! Pooling operators: max, average and Lp pooling, and `MaxUnpool`.
 
 use super::{
     cast,
@@ -32,7 +32,8 @@ fn window(call: &Call) -> Result<Window> {
     ensure!(call.ints("kernel_shape").is_some(), Format, "the attribute kernel_shape is missing");
     let shape = call.x(0)?.shape()?;
     let window = Window::new(call, image_of(&shape)?, None)?;
-    // No weights bound a pooling's window, so its padded input has to be within a tensor's limit.
+    // A pooling has no weights that limit its window size, so check the padded input against the size limit of a
+    // tensor.
     let mut padded = shape.to_vec();
     for (axis, len) in padded[2..].iter_mut().enumerate() {
         *len = len.saturating_add(window.before[axis]).saturating_add(window.after[axis]);
@@ -76,7 +77,8 @@ fn max_pool<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
 
 fn average_pool<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (window, counts_padding) = (window(call)?, call.flag("count_include_pad", false));
-    // The standard's own case counts the taps past the padding. ONNX Runtime does not, nor does any framework without dilation.
+    // The standard's test case counts the taps beyond the padding. ONNX Runtime does not, and without dilation no
+    // framework does.
     let is_disputed = counts_padding
         && call.flag("ceil_mode", false)
         && window.dilations.iter().any(|&it| it > 1);
@@ -91,7 +93,7 @@ fn average_pool<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 
 fn lp_pool<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let ((x, shape), mut window, p) = (call.shaped(0)?, window(call)?, call.count("p", 2)? as f64);
-    // The padding is made to cover the last window, so that each mean has the same divisor.
+    // Extend the padding to cover the last window, so that every mean has the same divisor.
     let result = x.clone().avg_pool(pool(call, &window)).shape()?;
     for (axis, &len) in shape[2..].iter().enumerate() {
         let end = result[2 + axis].saturating_sub(1) * window.strides[axis] + window.reach(axis);

@@ -1,4 +1,4 @@
-//! Matrix products of floats and of wide integers.
+//! Matrix products of floats and unquantised integers: `MatMul`, `Gemm`, `Einsum` and related operators.
 
 use super::{cast, plus, positions, table, times};
 use crate::{
@@ -18,7 +18,8 @@ table! {
     "Det", "x", "", Map(|x| crate::linalg::det(x));
 }
 
-/// Gives a product of matrices NumPy's rule for vectors.
+/// Applies a matrix product with NumPy's rule for vectors: a vector `a` is a row, a vector `b` is a column, and the
+/// added axis is removed from the result.
 pub fn with_vectors<'a>(
     [a, b]: [Expr<'a>; 2],
     product: impl FnOnce(Expr<'a>, Expr<'a>) -> Result<Expr<'a>>,
@@ -40,7 +41,7 @@ pub fn matmul<'a>(a: Expr<'a>, b: Expr<'a>) -> Result<Expr<'a>> {
     })
 }
 
-/// A vector stays as it is.
+/// Swaps the last two axes if the attribute `flag` is set. A vector is unchanged.
 pub fn transposed_if<'a>(call: &Call, flag: &str, x: Expr<'a>) -> Expr<'a> {
     if call.flag(flag, false) && x.shape().is_ok_and(|it| it.len() >= 2) {
         x.swap_axes(-2, -1)
@@ -74,7 +75,7 @@ fn fused_matmul<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(times(product, call.float("alpha").unwrap_or(1.0)))
 }
 
-/// Sorts the selections by their groups, so that each group is one product.
+/// Sorts the selections by group, so that each group needs only one matmul.
 fn grouped_matmul<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let ((x, [rows, _]), (indices, [own, selections])) = (call.ranked(0)?, call.ranked(2)?);
     ensure!(own == rows, Shape, "it has {rows} rows, but indices for {own}");

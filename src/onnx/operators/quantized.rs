@@ -1,4 +1,4 @@
-//! From floats to integer codes and back.
+//! Quantisation and dequantisation between floats and integer codes, and the element-wise `QLinear` operators.
 
 use super::{along, cast, shapes::signed, table, widened};
 use crate::{
@@ -21,7 +21,7 @@ table! {
     "ms.QLinearGlobalAveragePool", "ccccc", "channels_last=0", One(average);
 }
 
-/// A scale or a zero point, made to broadcast to the first input.
+/// The scale or zero point at `index`, reshaped to broadcast against the first input.
 fn spread<'a>(call: &Call<'a>, index: usize) -> Result<Option<Expr<'a>>> {
     let Some(values) = call.optional(index)? else { return Ok(None) };
     let (own, shape) = (values.shape()?, call.x(0)?.shape()?);
@@ -37,7 +37,7 @@ fn spread<'a>(call: &Call<'a>, index: usize) -> Result<Option<Expr<'a>>> {
     }))
 }
 
-/// Rounds steps of the scale to the nearest code.
+/// Rounds `steps`, which is the input divided by the scale, and adds the zero point.
 fn encode<'a>(steps: Expr<'a>, zero: Option<Expr<'a>>, dtype: DType) -> Result<Expr<'a>> {
     ensure!(!dtype.is_float(), Unsupported, "codes of {dtype} are not supported");
     let wide = widened(steps.dtype()?);
@@ -62,7 +62,8 @@ fn dequantize_linear<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(cast(decode(call.x(0)?, scale, spread(call, 2)?), dtype))
 }
 
-/// The `u8` codes, the scale and the zero point that span the values and 0.
+/// Dynamic quantisation to `u8`. Returns the codes, the scale and the zero point, for a range that covers all values
+/// and 0.
 pub fn span(x: Expr) -> Result<[Expr; 3]> {
     let [low, high] = match x.shape()?.contains(&0) {
         true => [(); 2].map(|()| Expr::from(0).cast(DType::F32)),
@@ -77,7 +78,7 @@ fn dynamic_quantize<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     span(call.x(0)?).map(Vec::from)
 }
 
-/// The input at `index`, which its scale and its zero point follow.
+/// Dequantises the input at `index`. The next two inputs are its scale and its zero point.
 fn decoded<'a>(call: &Call<'a>, index: usize) -> Result<Expr<'a>> {
     Ok(decode(
         call.x(index)?,
@@ -86,7 +87,7 @@ fn decoded<'a>(call: &Call<'a>, index: usize) -> Result<Expr<'a>> {
     ))
 }
 
-/// The codes of `y` by the scale at `index` and the zero point after it.
+/// Quantises `y`, using the input at `index` as the scale and the next input as the zero point.
 pub fn requantized<'a>(call: &Call<'a>, y: Expr<'a>, index: usize) -> Result<Expr<'a>> {
     let zero = call.optional(index + 1)?.map(|it| it.reshape([]));
     let dtype = zero.as_ref().unwrap_or(&call.x(0)?).dtype()?;

@@ -1,4 +1,4 @@
-//! Products and convolutions of integer codes, which are exact, and of weights with a few bits.
+//! Exact integer matmuls and convolutions of quantised tensors, and `MatMulNBits` for low-bit weights.
 
 use super::{
     along, cast,
@@ -28,7 +28,7 @@ table! {
     "ms.MatMulNBits", "xccc-x", "K N bits=2|4|8 block_size accuracy_level weight_prepacked=0", One(few_bits);
 }
 
-/// Bytes as `i8`s, and the `i32` code of 0.
+/// A quantised operand: its codes converted to `i8`, and its zero point as `i32`.
 struct Codes<'a> {
     values: Expr<'a>,
     zero: Expr<'a>,
@@ -40,7 +40,7 @@ impl<'a> Codes<'a> {
         ensure!(
             matches!(dtype, DType::I8 | DType::U8),
             DType,
-            "a factor is {dtype}, but must be i8 or u8"
+            "an operand is {dtype}, but must be i8 or u8"
         );
         let zero = if zero.shape()?.iter().all(|&it| it == 1) { zero.reshape([]) } else { zero };
         Ok(match dtype {
@@ -54,7 +54,7 @@ impl<'a> Codes<'a> {
     }
 }
 
-/// The factor that is usually constant, with what is worked out once for it.
+/// The operand that is usually constant, with the values that are precomputed from it.
 struct Weights<'a> {
     codes: Codes<'a>,
     /// For each output, the sum of its weights after their zero point is subtracted.
@@ -90,7 +90,7 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// A vector has a scale or a zero point for each row.
+/// Turns a vector of per-row scales or zero points into a column, so that it broadcasts over the rows.
 fn per_row(values: Expr) -> Result<Expr> {
     Ok(if matches!(values.shape()?[..], [len] if len > 1) { values.unsqueeze(1) } else { values })
 }
@@ -98,7 +98,7 @@ fn per_row(values: Expr) -> Result<Expr> {
 fn product<'a>(call: &Call<'a>, a: Codes<'a>, b: [usize; 2]) -> Result<Expr<'a>> {
     with_vectors([a.values, call.x(b[0])?], |values, matrix| {
         let shape = matrix.shape()?;
-        ensure!(shape.len() >= 2, Shape, "a factor must have an axis");
+        ensure!(shape.len() >= 2, Shape, "an operand is a scalar, but must have an axis");
         let as_matrix = |codes: &Codes<'a>| {
             let is_matrix = codes.values.shape().is_ok_and(|it| it == shape);
             transposed_if(
@@ -111,9 +111,9 @@ fn product<'a>(call: &Call<'a>, a: Codes<'a>, b: [usize; 2]) -> Result<Expr<'a>>
                 },
             )
         };
-        let terms = values.shape()?.last().map_or(0, |&it| it as i32);
+        let depth = values.shape()?.last().map_or(0, |&it| it as i32);
         let sums = |x: Expr<'a>, axis: isize| x.sum(keepdims(axis)).cast(DType::I32);
-        let b = Weights::new(call, b, |it| Ok(sums(as_matrix(it), -2) - &it.zero * terms))?;
+        let b = Weights::new(call, b, |it| Ok(sums(as_matrix(it), -2) - &it.zero * depth))?;
         let product = values.clone().int_matmul(as_matrix(&b.codes)) - per_row(a.zero)? * b.sums;
         Ok(if b.has_zero { product - sums(values, -1) * b.codes.zero } else { product })
     })
@@ -150,17 +150,17 @@ fn gemm<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 }
 
 /// `f32` holds the sum of this many products of two bytes exactly.
-const EXACT_TERMS: usize = 258;
+const EXACT_DEPTH: usize = 258;
 
 fn integer_conv<'a>(call: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Result<Expr<'a>> {
     let (x, shape) = (Codes::of(call, x)?, call.x(weights[0])?.shape()?);
     let slide = window_of(call, &x.values, &call.x(weights[0])?)?.slide();
-    let (rank, terms) = (shape.len(), shape[1..].iter().product::<usize>());
+    let (rank, depth) = (shape.len(), shape[1..].iter().product::<usize>());
     let per_output =
         |values: Expr<'a>, axis| along(values.broadcast([shape[0]]), shape[0], axis, rank);
     if rank == 5 || call.count("group", 1)? > 1 {
         let (dtype, Codes { values, zero }) = (
-            if rank < 5 && terms <= EXACT_TERMS { DType::F32 } else { DType::F64 },
+            if rank < 5 && depth <= EXACT_DEPTH { DType::F32 } else { DType::F64 },
             Codes::of(call, weights)?,
         );
         let weights = call
@@ -169,7 +169,7 @@ fn integer_conv<'a>(call: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Resu
             .cast(DType::I32));
     }
     let sums = |it: &Codes<'a>| {
-        it.values.clone().flatten(1).sum(1).cast(DType::I32) - &it.zero * terms as i32
+        it.values.clone().flatten(1).sum(1).cast(DType::I32) - &it.zero * depth as i32
     };
     let weights = Weights::new(call, weights, |it| Ok(per_output(sums(it), 1)))?;
     let y =
@@ -177,11 +177,11 @@ fn integer_conv<'a>(call: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Resu
     if !weights.has_zero {
         return Ok(y);
     }
-    // The weights' zero point multiplies the sum of all that lies under the window.
+    // The weights' zero point is multiplied by the sum of all inputs under the window.
     let pixels = x.values.sum(keepdims(1)) - x.zero.clone().cast(DType::I64) * shape[1];
     let ones = full(&[&[1, 1], &shape[2..]].concat(), 1, DType::F64);
     let patches =
-        pixels.cast(DType::F64).conv(ones, slide).cast(DType::I32) + x.zero * terms as i32;
+        pixels.cast(DType::F64).conv(ones, slide).cast(DType::I32) + x.zero * depth as i32;
     Ok(y - patches * per_output(weights.codes.zero, 1))
 }
 
@@ -202,7 +202,7 @@ fn linear_conv<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     requantized(call, sums.cast(DType::F32) * scale, 6)
 }
 
-/// The first `len` codes in each row of bytes, lowest bits first.
+/// Unpacks the first `len` codes of `bits` bits from each row of bytes, lowest bits first.
 fn unpacked(bytes: Expr, rows: usize, len: usize, bits: usize) -> Expr {
     let shifts = (positions(8 / bits, 0, 1) * bits).cast(DType::U8);
     ((bytes.reshape([rows, crate::INFER, 1]) >> shifts) & ((1 << bits) - 1))
@@ -211,13 +211,13 @@ fn unpacked(bytes: Expr, rows: usize, len: usize, bits: usize) -> Expr {
 }
 
 fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
-    let (terms, rows, bits, block) = (
+    let (depth, rows, bits, block) = (
         call.count("K", None)?,
         call.count("N", None)?,
         call.count("bits", 4)?,
         call.count("block_size", None)?,
     );
-    let (x, blocks) = (call.x(0)?, terms.div_ceil(block));
+    let (x, blocks) = (call.x(0)?, depth.div_ceil(block));
     let dtype = x.dtype()?;
     let can_pack = call.are_fixed(&[1, 2, 3]) && dtype != DType::F64;
     if let Some(packed) = call.node.packed.get().filter(|_| can_pack) {
@@ -231,18 +231,18 @@ fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let codes = unpacked(call.x(1)?, rows, blocks * block, bits).reshape([rows, blocks, block]);
     let weights =
         (codes.clone().cast(dtype) - cast(zeros, dtype).reshape([rows, blocks, 1])) * &scales;
-    let weights = weights.flatten(1).slice(1, ..terms);
+    let weights = weights.flatten(1).slice(1, ..depth);
     if !can_pack {
         return Ok(plus(matmul(x, weights.t())?, call.optional(5)?));
     }
-    // Level 4 lets the activations be rounded to bytes, which the product with blocks does.
+    // Accuracy level 4 allows rounding the activations to int8, which the `Q4_0` kernel does.
     let keeps_blocks = call.int("accuracy_level") == Some(4)
         && bits == 4
         && !call.has(3)
         && block % 32 == 0
-        && terms % block == 0;
+        && depth % block == 0;
     let pack = || match keeps_blocks {
-        true => as_blocks(codes, scales.repeat(1, block / 32), [rows, terms]),
+        true => as_blocks(codes, scales.repeat(1, block / 32), [rows, depth]),
         false => Quantized::new(
             &weights.eval()?,
             if dtype == DType::F16 { Encoding::F16 } else { Encoding::F32 },
@@ -252,7 +252,8 @@ fn few_bits<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(plus(packed.linear(x), call.optional(5)?))
 }
 
-/// A block of `Q4_0` is an `f16` scale, and 16 bytes that each hold a code of its first half and one of its second.
+/// Repacks 4-bit codes as `Q4_0`. Each block is an `f16` scale and 16 bytes, and each byte holds one code from the
+/// block's first half and one from its second half.
 fn as_blocks(codes: Expr, scales: Expr, shape: [usize; 2]) -> Result<Quantized> {
     let halves = codes.reshape([crate::INFER, 2, 16]);
     let nibbles = (halves.clone().index(1, 0) | (halves.index(1, 1) << 4)).eval()?;

@@ -1,4 +1,5 @@
-//! Operators that draw from the generator of the calling thread's context. A node cannot have a `seed` of its own.
+//! Random operators. They sample from the generator of the calling thread's context, so a node's own `seed` is not
+//! supported.
 
 use super::table;
 use crate::{
@@ -45,9 +46,9 @@ fn uniform<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 }
 
 fn bernoulli<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
-    let (chances, shape) = call.shaped(0)?;
-    let dtype = call.dtype("dtype", chances.dtype()?)?;
-    Ok(Expr::from(Blob::uniform(shape, 0, 1)?).lt(chances.cast(DType::F32)).cast(dtype))
+    let (probabilities, shape) = call.shaped(0)?;
+    let dtype = call.dtype("dtype", probabilities.dtype()?)?;
+    Ok(Expr::from(Blob::uniform(shape, 0, 1)?).lt(probabilities.cast(DType::F32)).cast(dtype))
 }
 
 fn multinomial<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
@@ -66,7 +67,7 @@ fn dropout<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     ensure!(
         call.int("seed").is_none(),
         Unsupported,
-        "a seed of its own is not supported: use `current::seed`"
+        "the attribute seed is not supported: use `current::seed`"
     );
     ensure!(
         (0.0..1.0).contains(&ratio),

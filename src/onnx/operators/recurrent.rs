@@ -1,4 +1,5 @@
-//! Recurrent layers: one product for the inputs of all positions, and then a scan.
+//! Recurrent layers: RNN, GRU, LSTM and linear attention. One matmul projects the inputs of all time steps, and a scan
+//! then runs the recurrence.
 
 use super::{cast, element_wise::activation_named, full, plus, table};
 use crate::{DType, Expr, Result, base::ensure, onnx::call::Call, scan, scan_reversed, stack};
@@ -28,7 +29,7 @@ enum Cell {
     Lstm,
 }
 
-/// The weights are decoded once. The activations are not rounded.
+/// The weights are dequantised once, and the activations are not quantised.
 fn quantized_lstm<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     let decoded = |index, scale: usize| -> Result<Expr<'a>> {
         let (codes, [directions, _, _]) = call.ranked(index)?;
@@ -50,7 +51,7 @@ struct Pass<'c, 'a> {
     cell: Cell,
     hidden: usize,
     recurrent: Expr<'a>,
-    /// The GRU's recurrent bias of its last gate, where that is reset too.
+    /// The recurrent bias of the GRU's last gate, if `linear_before_reset` makes the reset gate apply to it too.
     late_bias: Option<Expr<'a>>,
     peepholes: Option<Expr<'a>>,
     activations: &'c [Activation<'c>],
@@ -67,7 +68,7 @@ impl<'a> Pass<'_, 'a> {
         )
     }
 
-    /// `x` has been multiplied, and has its biases.
+    /// One time step. `x` has already been multiplied by the input weights, and includes the biases.
     fn step(&self, state: &[Expr<'a>], x: Expr<'a>) -> Vec<Expr<'a>> {
         let (h, weights) = (&state[0], &self.recurrent);
         let product = |h: &Expr<'a>, gates: std::ops::Range<usize>| {
@@ -111,7 +112,8 @@ impl<'a> Pass<'_, 'a> {
         }
     }
 
-    /// The last state, and all hidden states. `xs` has the inputs, and perhaps whether each position holds data.
+    /// Returns the last state and all hidden states. `xs` has the inputs, and optionally a mask that is false at
+    /// padding.
     fn run(
         &self,
         first: Vec<Expr<'a>>,
@@ -130,7 +132,7 @@ impl<'a> Pass<'_, 'a> {
                 [output],
             )
         };
-        // Streaming models take one step, which then fuses with its neighbours.
+        // Streaming models run a single step. Without a scan around it, that step can fuse with its neighbours.
         if xs[0].shape()?[0] == 1 {
             let (last, [y]) = step(first, xs.into_iter().map(|it| it.index(0, 0)).collect());
             return Ok((last, y.unsqueeze(0)));
@@ -161,7 +163,7 @@ fn layer<'a>(
     ensure!(
         fits && call.count("hidden_size", hidden as i64)? == hidden,
         Shape,
-        "R is ({directions},{rows},{hidden}), which does not suit its attributes"
+        "R is ({directions},{rows},{hidden}), which does not match its attributes"
     );
     let names = call
         .texts("activations")
@@ -245,7 +247,7 @@ fn linear_attention<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
     ensure!(
         [decays, corrects] == [call.has(4), call.has(5)],
         Argument,
-        "its decay and beta do not suit the rule {rule:?}"
+        "its decay and beta inputs do not match the rule {rule:?}"
     );
     let mut xs = vec![queries, keys, values];
     xs.extend(decays.then(|| split(4, heads).map(Expr::exp)).transpose()?);

@@ -1,4 +1,4 @@
-//! Reductions, running sums and products, and softmax.
+//! Reductions, cumulative sums and products, and softmax.
 
 use super::{
     cast, full, positions,
@@ -90,7 +90,7 @@ fn running<'a>(
     Ok(cast(turned(rule(x, axis as isize)), dtype))
 }
 
-/// Before opset 13, a row is all the axes from `axis` on.
+/// Applies `rule` along `axis`. Before opset 13, all axes from `axis` on are flattened into one first.
 fn over_rows<'a>(
     call: &Call<'a>,
     rule: fn(Expr<'a>, isize) -> Result<Expr<'a>>,

@@ -12,7 +12,7 @@ const RESIZE: &str = "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|
     coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize \
     keep_aspect_ratio_policy=stretch|not_larger|not_smaller antialias axes:I cubic_coeff_a:f exclude_outside extrapolation_value:f";
 
-/// The most weights that resize one axis.
+/// The maximum number of interpolation weights for one axis.
 const MAX_WEIGHTS: f64 = (1 << 26) as f64;
 
 table! {
@@ -22,12 +22,12 @@ table! {
     "AffineGrid", "xh", "align_corners", One(affine_grid);
 }
 
-/// How one axis changes.
+/// How one axis is resized.
 #[derive(Clone, Copy)]
 struct Change {
     old: usize,
     new: usize,
-    /// The scale as a fraction, so that a coordinate that is whole comes out whole.
+    /// The scale as numerator and denominator, so that integer coordinates come out exact.
     scale: [f64; 2],
     /// The part that `tf_crop_and_resize` keeps.
     crop: [f64; 2],
@@ -90,7 +90,7 @@ fn changes(call: &Call, shape: &[usize], is_old: bool, crops: bool) -> Result<Ve
 }
 
 impl Method<'_> {
-    /// Where in the input an element of the output lies.
+    /// The input coordinate of the output element at `index`.
     fn coordinate(
         &self,
         &Change { old, new, scale: [above, below], crop: [start, end] }: &Change,
@@ -112,7 +112,7 @@ impl Method<'_> {
     }
 
     fn nearest(&self, change: &Change, index: usize) -> i64 {
-        // Scales are `f32`s, so a coordinate is no finer than that.
+        // The scales are `f32`, so round the coordinate to that precision too.
         let x = self.coordinate(change, index);
         let x = if x < 65_536.0 { f64::from(x as f32) } else { x };
         let rounded = match self.rounding {
@@ -168,7 +168,7 @@ impl Method<'_> {
         Ok(weights.eq(0).select(0, terms).sum(axis as isize + 1))
     }
 
-    /// The engine's own method, if it does the same.
+    /// The engine's built-in `Resize` mode that gives the same result, if there is one.
     fn built_in(&self, changes: &[Change]) -> Option<Resize> {
         let ([n, channels], image) = changes.split_first_chunk()?;
         let is_exact = |it: &Change| it.new as f64 * it.scale[1] == it.old as f64 * it.scale[0];

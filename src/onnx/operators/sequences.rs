@@ -12,7 +12,7 @@ use crate::{
     stack,
 };
 
-/// The most tensors in a sequence.
+/// The maximum number of tensors in a sequence.
 const MAX_ITEMS: usize = 1 << 17;
 
 // An empty sequence or optional needs no type, since no tensor is made from it.
@@ -46,7 +46,8 @@ pub fn items<'v, 'a>(value: &'v Value<'a>) -> Result<&'v [Value<'a>]> {
     }
 }
 
-/// The position that an input gives, by default the last. It may be `beyond` the last item.
+/// The position that input `index` selects in the sequence, by default the last one allowed. `beyond` is 1 if the
+/// position may be just past the last item, and otherwise 0.
 fn position(call: &Call, index: usize, beyond: i64) -> Result<usize> {
     let len = items(call.input(0))?.len() as i64;
     let given = call.integer_or(index, len + beyond - 1)?;

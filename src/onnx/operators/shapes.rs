@@ -1,4 +1,4 @@
-//! Operators that measure, create, reshape, cut or join tensors.
+//! Operators that read a shape, or that create, reshape, slice or join tensors.
 
 use super::{cast, full, positions, table};
 use crate::{
@@ -38,7 +38,7 @@ table! {
     "SpaceToDepth", "x", "blocksize mode=dcr|crd", One(space_to_depth);
 }
 
-/// A position that counts from the end if it is negative, limited to these bounds.
+/// Resolves a position that counts from the end if it is negative, and clamps it to `least..=most`.
 fn limited(position: i64, len: usize, [least, most]: [i64; 2]) -> i64 {
     (if position < 0 { position.saturating_add(len as i64) } else { position }).max(least).min(most)
 }
@@ -101,7 +101,7 @@ fn reshape<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let inferred = extents.iter().position(|&it| it == -1).inspect(|&at| extents[at] = 1);
     let mut shape = tensors::extents(&extents)?;
     if let Some(at) = inferred {
-        // With no elements, the extents that are not 0 decide.
+        // For an empty tensor, the size is inferred from the non-zero sizes.
         let [all, known] =
             [&old[..], &shape].map(|it| it.iter().filter(|&&it| it != 0).product::<usize>());
         shape[at] = if old.contains(&0) && !shape.contains(&0) { 0 } else { all / known };
@@ -115,7 +115,7 @@ fn flatten<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(x.reshape([outer.iter().product(), inner.iter().product::<usize>()]))
 }
 
-/// Distinct axes.
+/// Resolves a list of axes, which must be distinct.
 pub fn axes_of(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     let mut found = Vec::new();
     for &axis in axes {
@@ -123,7 +123,7 @@ pub fn axes_of(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
         ensure!(
             !found.contains(&position) && found.len() < 64,
             Argument,
-            "the axes repeat, or are too many"
+            "the axes must be distinct, and there may be at most 64"
         );
         found.push(position);
     }
@@ -165,7 +165,7 @@ fn expand<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     expanded(call.x(0)?, &call.integers(1)?)
 }
 
-/// `x` and the shape broadcast together.
+/// Broadcasts `x` and `shape` against each other, as `Expand` does.
 pub fn expanded<'a>(x: Expr<'a>, shape: &[i64]) -> Result<Expr<'a>> {
     let (old, mut shape) = (x.shape()?, tensors::extents(shape)?);
     shape.splice(..0, old[..old.len().saturating_sub(shape.len())].iter().copied());
@@ -221,7 +221,7 @@ fn split<'a>(call: &Call<'a>) -> Result<Vec<Expr<'a>>> {
             ensure!(
                 call.count("num_outputs", parts as i64)? == parts,
                 Format,
-                "num_outputs is not its number of outputs"
+                "num_outputs differs from the node's number of outputs"
             );
             let each = shape[axis].div_ceil(parts);
             Vec::from_iter((0..parts).map(|part| each.min(shape[axis].saturating_sub(part * each))))
@@ -261,7 +261,8 @@ fn pad<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let mut is_inside = full(&shape, true, DType::Bool);
     for (index, &axis) in axes.iter().enumerate() {
         let widths = [pads[index], pads[index + axes.len()]];
-        // Elements that are removed are not mirrored, but constants that are added may be removed.
+        // Negative pads crop. Crop first, so that removed elements are not mirrored. In constant mode pad first, since
+        // a crop may remove added constants.
         let mut steps = [widths.map(|it| it.min(0)), widths.map(|it| it.max(0))];
         if matches!(with, Pad::Constant(_)) {
             steps.reverse();
@@ -278,13 +279,7 @@ fn center_crop_pad<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (x, shape) = call.shaped(0)?;
     let (axes, lens) =
         (listed_or_all(call.ints("axes"), shape.len())?, tensors::extents(&call.integers(1)?)?);
-    ensure!(
-        axes.len() == lens.len(),
-        Shape,
-        "it has {} extents for {} axes",
-        lens.len(),
-        axes.len()
-    );
+    ensure!(axes.len() == lens.len(), Shape, "it has {} sizes for {} axes", lens.len(), axes.len());
     Ok(axes.into_iter().zip(lens).fold(x, |x, (axis, len)| {
         let more = len as i64 - shape[axis] as i64;
         x.pad(axis as isize, [more / 2, more - more / 2], Pad::Constant(0.0))

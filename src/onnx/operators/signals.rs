@@ -23,7 +23,7 @@ table! {
     "MelWeightMatrix", "hhhhh", "output_datatype:d", One(mel_weights);
 }
 
-/// The last axis of `x` has 1 element if it is real, or else 2. `axis` counts from the first.
+/// The last axis of `x` has size 1 for a real signal, or 2 for a complex one. `axis` counts from the first axis.
 fn transform(
     x: Expr,
     axis: usize,
@@ -101,7 +101,7 @@ fn hamming<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     window(call, [call.float("alpha").unwrap_or(alpha), call.float("beta").unwrap_or(beta), 0.0])
 }
 
-/// Triangles whose corners lie on whole frequency bins, evenly spaced in mels.
+/// The mel filter bank: triangles that are evenly spaced in mels, with their corners on whole frequency bins.
 fn mel_weights<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let (bands, len) = (
         count_of("num_mel_bins", call.integer(0)?, 1)?,

@@ -1,4 +1,4 @@
-//! Attention, with the factors and the masks between its two products.
+//! Recognises attention: two matmuls and a softmax, with any scale factors and masks around them.
 
 use super::{DEPTH, Patterns, either, pair};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// A mask of this or less swamps any score, so it may be added to the score in place of replacing it.
+/// A mask value at or below this swamps any score, so adding it is equivalent to replacing the score with it.
 const SWAMPS: f64 = -1e30;
 
 impl<'p> Patterns<'p> {
@@ -25,7 +25,8 @@ impl<'p> Patterns<'p> {
         id
     }
 
-    /// Takes off the factors and divisors that depend on neither data nor weights.
+    /// Strips the multiplications and divisions by values that depend on neither data nor weights, and records them in
+    /// `factors`.
     fn unscaled(self, mut id: Id, target: i64, factors: &mut Vec<(Id, i64, i64)>) -> Id {
         let is_setting =
             |id| matches!(self.0.dependence(id), Dependence::Constants | Dependence::Shapes(_));
@@ -45,7 +46,8 @@ impl<'p> Patterns<'p> {
         id
     }
 
-    /// The product of queries and keys under these scores. What lies between goes into `found`.
+    /// Finds the matmul of queries and keys that these scores come from. The masks and factors in between are recorded
+    /// in `found`.
     fn scores(self, id: Id, depth: usize, found: &mut Attention) -> Option<&'p Node> {
         let (id, mut factors) = (self.uncast(id), Vec::new());
         if let Some(product) = self.made_by(self.unscaled(id, 2, &mut factors), "MatMul") {
@@ -93,14 +95,14 @@ impl<'p> Patterns<'p> {
 
 enum Mask {
     Added(Id),
-    /// A condition, and what takes the place of a score where it holds, or where it does not.
+    /// A `Where`: its condition, and its two branches. One branch is the fill value, and the `None` is the score.
     Filled(Id, [Option<Id>; 2]),
 }
 
 #[derive(Default)]
 pub struct Attention {
     inputs: [Id; 3],
-    /// Each with its target and its power, as `fused.Attention` takes them.
+    /// Each scale factor with its target and its power, as `fused.Attention` takes them.
     factors: Vec<(Id, i64, i64)>,
     masks: Vec<Mask>,
     axis: i64,

@@ -1,4 +1,4 @@
-//! Recognises the layers that exporters spell out, as their last node is added.
+//! Recognises layers that exporters write as several primitive nodes, and fuses each when its last node is added.
 //!
 //! The earlier nodes of a pattern stay in the graph. The schedule drops them unless something else reads them.
 
@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{Blob, Result};
 
-/// How many nodes deep a product of factors is followed.
+/// How many nodes deep a chain of multiplications, casts or masks is followed.
 const DEPTH: usize = 3;
 
-/// Gives the value that stands for the node's first output.
+/// If `node` completes a pattern, returns the value that replaces its first output.
 pub fn replace(builder: &mut Builder, node: &Node, used: &[bool]) -> Result<Option<Id>> {
     if !matches!(used, [true] | [true, false]) {
         return Ok(None);
@@ -101,7 +101,7 @@ impl<'p> Patterns<'p> {
         )
     }
 
-    /// The input and the axis of a reduction along one axis, which stays.
+    /// The input and the axis of a reduction along one axis with `keepdims`.
     fn reduced(self, id: Id, name: &str) -> Option<(Id, i64)> {
         let node = self.made_by(id, name).filter(|it| it.attributes.flag("keepdims", true))?;
         let axis = match node.attributes.ints("axes") {
@@ -184,14 +184,14 @@ impl<'p> Patterns<'p> {
         all
     }
 
-    /// If the product is `factor * x^power` times some other values, those.
+    /// If the product of `factors` is `factor * x^power` times some other values, returns the other values.
     fn cofactors(self, factors: &[Id], factor: f64, x: Id, power: i32) -> Option<Vec<Id>> {
         Some(self.monomial(factors, x))
             .filter(|it| is_near(it.factor, factor) && it.power == power)
             .map(|it| it.others)
     }
 
-    /// SiLU, and both forms of GELU.
+    /// Recognises SiLU, and the exact and tanh variants of GELU.
     fn activation(self, node: &Node) -> Option<Fused> {
         if let Some(x) =
             either(node, |x, gate| self.argument(gate, "Sigmoid").filter(|&it| it == x))
@@ -279,7 +279,7 @@ impl<'p> Patterns<'p> {
         fits.then(|| Fused("fused.IndexPut", inputs.map(Some).collect(), Vec::new()))
     }
 
-    /// `atan2`, as `atan(y / x)` and half a turn where `x` is negative.
+    /// Recognises `atan2`, written as `atan(y / x)` plus or minus π where `x` is negative.
     fn angle(self, node: &Node) -> Option<Fused> {
         let (angle, turned) = (node.input(2)?, self.made_by(node.input(1)?, "Where")?);
         let [y, x] = pair(self.made_by(self.argument(angle, "Atan")?, "Div")?)?;

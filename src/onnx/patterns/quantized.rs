@@ -1,4 +1,4 @@
-//! Static quantisation, which puts `DequantizeLinear` before each factor.
+//! Recognises static quantisation (the QDQ format), which puts a `DequantizeLinear` before each operand.
 
 use super::{Fused, Patterns};
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
 };
 
 impl Patterns<'_> {
-    /// A convolution of two decoded tensors.
+    /// Recognises a convolution of two dequantised tensors.
     pub(super) fn integer_conv(self, node: &Node) -> Option<Fused> {
         let (([x, x_scale, x_zero], x_axis), ([w, w_scale, w_zero], w_axis)) =
             (self.decoding(node.input(0)?)?, self.decoding(node.input(1)?)?);
@@ -18,7 +18,8 @@ impl Patterns<'_> {
             .then(|| Fused("fused.QuantizedConv", inputs, node.attributes.0.clone()))
     }
 
-    /// The scale, the zero point and the axis of 8-bit codes that are decoded. A scale of one element has no axis.
+    /// If `id` is dequantised from 8 bits, returns the codes, the scale and the zero point, and then the scale's axis.
+    /// A scale of one element has no axis.
     fn decoding(self, id: Id) -> Option<([Option<Id>; 3], Option<i64>)> {
         let node = self
             .made_by(id, "DequantizeLinear")
@@ -29,7 +30,7 @@ impl Patterns<'_> {
             .then(|| ([0, 1, 2].map(|it| node.input(it)), axis))
     }
 
-    /// A product of two decoded tensors, as static quantisation writes it.
+    /// Recognises a matmul of two dequantised tensors.
     pub(super) fn integer_product(self, node: &Node) -> Option<Fused> {
         let (([a, a_scale, a_zero], a_axis), ([b, b_scale, b_zero], b_axis)) =
             (self.decoding(node.input(0)?)?, self.decoding(node.input(1)?)?);

@@ -76,7 +76,7 @@ fn endless_loops_and_absurd_shapes_end() {
     assert_error(
         run(&endless, &filled([1], DType::F32, 1)),
         ErrorKind::Argument,
-        &["Loop", "100000 iterations"],
+        &["Loop", "100000 loop iterations"],
     );
     let absurd = load("in x; const shape:i64[2]=1e9,1e9; y = Expand(x, shape); out y").unwrap();
     assert_error(run(&absurd, &filled([1], DType::F32, 1)), ErrorKind::Shape, &["Expand", "limit"]);

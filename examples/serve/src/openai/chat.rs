@@ -1,4 +1,4 @@
-//! The requests and answers of OpenAI's chat completions.
+//! Parses requests and builds responses for OpenAI's chat completions API.
 
 use std::{
     convert::Infallible,
@@ -18,8 +18,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Refusal;
 
-/// How the client wants its answer.
-pub struct Form {
+/// How the client wants its response: streamed or whole, and with what usage counts.
+pub struct ResponseOptions {
     streams: bool,
     streams_usage: bool,
     prompt_tokens: usize,
@@ -34,7 +34,7 @@ impl Fields {
             .map_err(|why| Refusal::of(name, format!("is not valid: {why}")))
     }
 
-    /// Refuses each field that is left, unless it is null, an empty list, or as in `defaults`.
+    /// Rejects each remaining field, unless it is null, an empty list, or equal to its value in `defaults`.
     fn finish(self, defaults: Value) -> Result<(), Refusal> {
         let asks = |(name, value): &(String, Value)| {
             !value.is_null() && *value != json!([]) && *value != defaults[name]
@@ -46,12 +46,13 @@ impl Fields {
     }
 }
 
-/// One model is served, whichever the request names. Its chats may have `context` tokens.
+/// Parses a chat request, whose prompt may have up to `context` tokens. The request's `model` is ignored, because only
+/// one chat model is served.
 pub fn parse(
     body: &[u8],
     model: &LanguageModel,
     context: usize,
-) -> Result<(Request, Form), Refusal> {
+) -> Result<(Request, ResponseOptions), Refusal> {
     let mut fields = Fields(super::fields(body)?);
     let messages: Vec<_> =
         fields.take("messages")?.ok_or_else(|| Refusal::of("messages", "is missing"))?;
@@ -79,13 +80,13 @@ pub fn parse(
             .unwrap_or(request.sampling.repetition_penalty),
     };
     let mut options = Fields(fields.take("stream_options")?.unwrap_or_default());
-    let form = Form {
+    let form = ResponseOptions {
         streams: fields.take("stream")?.unwrap_or(false),
         streams_usage: options.take("include_usage")?.unwrap_or(false),
         prompt_tokens: request.prompt.len(),
     };
     options.finish(json!({"include_obfuscation": false}))?;
-    // These ask for nothing in the answer.
+    // These fields do not affect the answer.
     for label in ["model", "user", "safety_identifier", "prompt_cache_key"] {
         fields.take::<String>(label)?;
     }
@@ -125,18 +126,18 @@ fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
-/// Dropping it tells the worker that the client has hung up.
+/// The receiving end of a chat's events. Dropping it tells the worker that the client has disconnected.
 struct Answer {
     events: UnboundedReceiver<Event>,
-    form: Form,
-    /// What the whole answer and each of its chunks have in common.
+    form: ResponseOptions,
+    /// The JSON fields that a whole response and each streamed chunk have in common.
     envelope: Value,
     tokens: usize,
 }
 
 pub async fn answer(
     model: &str,
-    form: Form,
+    form: ResponseOptions,
     events: UnboundedReceiver<Event>,
 ) -> Result<Response, Refusal> {
     let object = if form.streams { "chat.completion.chunk" } else { "chat.completion" };
@@ -146,7 +147,7 @@ pub async fn answer(
 }
 
 impl Answer {
-    /// The next text, and with the last the reason why it ends.
+    /// Waits for the next piece of text. The last piece comes with its `finish_reason`.
     async fn next(&mut self) -> Result<(String, Option<&'static str>), Refusal> {
         let why = match self.events.recv().await {
             Some(Event::Token { text, .. }) => {
@@ -157,9 +158,12 @@ impl Answer {
                 return Ok((text, Some(if reason == Finish::Stop { "stop" } else { "length" })));
             }
             Some(Event::Failed(error)) => format!("{error:#}"),
-            None => "its worker has stopped".into(),
+            None => "the worker has stopped".into(),
         };
-        Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the chat has failed: {why}")))
+        Err(Refusal::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("chat completion failed: {why}"),
+        ))
     }
 
     async fn whole(mut self) -> Result<Response, Refusal> {

@@ -1,4 +1,4 @@
-//! The requests and answers of OpenAI's embeddings API.
+//! Parses requests and builds responses for OpenAI's embeddings API.
 
 use axum::{
     Json,
@@ -23,7 +23,8 @@ pub struct Limits {
     pub dimensions: usize,
 }
 
-/// A request's texts, and how it wants its answer. One model is served, whichever it names.
+/// Returns a request's texts and the encoding that it asks for. The request's `model` is ignored, because only one
+/// embedding model is served.
 pub fn parse(body: &[u8], limits: &Limits) -> Result<(Vec<String>, Encoding), Refusal> {
     let mut fields = super::fields(body)?;
     let mut field = |name| fields.remove(name).unwrap_or_default();
@@ -72,7 +73,7 @@ fn texts(input: Value, most: usize) -> Result<Vec<String>, String> {
     items.into_iter().enumerate().map(text).collect()
 }
 
-/// Not `Value`s, which would print each `f32` with the digits of an `f64`.
+/// The response body. It is a struct because a `Value` would print each `f32` with the digits of an `f64`.
 #[derive(Serialize)]
 struct List<'a> {
     object: &'static str,

@@ -1,4 +1,4 @@
-//! The requests, answers and errors of OpenAI's API.
+//! The requests, responses and errors of OpenAI's API.
 
 pub mod chat;
 pub mod embeddings;
@@ -63,7 +63,7 @@ fn fields(body: &[u8]) -> Result<Map<String, Value>, Refusal> {
     )
 }
 
-/// The seconds since 1970.
+/// The Unix time in seconds.
 pub fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

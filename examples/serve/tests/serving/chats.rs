@@ -1,4 +1,4 @@
-//! `/v1/chat/completions`, on the tiny model of `blobmath-models`' tests, whose tokens are bytes.
+//! Tests of `/v1/chat/completions`, on the tiny model from the tests of `blobmath-models`, whose tokens are bytes.
 
 use std::{io::Read, process::Command, thread, time::Duration};
 

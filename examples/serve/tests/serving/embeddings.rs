@@ -1,4 +1,4 @@
-//! What a good request gets.
+//! Tests of the responses to valid embedding requests.
 
 use std::{process::Command, thread};
 

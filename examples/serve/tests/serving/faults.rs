@@ -1,4 +1,4 @@
-//! Bad requests, overload, failures and the end.
+//! Tests of bad requests, overload, failures and shutdown.
 
 use std::{
     env, fs,
@@ -66,7 +66,7 @@ fn a_failed_batch_fails_only_its_own_requests() {
     assert_eq!(server.get("/health").status(), 200);
 }
 
-/// The engine's double of the CUDA driver fails with the status that a file holds.
+/// The engine's test double of the CUDA driver fails with the status code that it reads from a file.
 #[test]
 #[cfg(target_os = "linux")]
 fn a_lost_device_shows_in_the_health_and_the_other_workers_go_on() {

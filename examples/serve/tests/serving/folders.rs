@@ -1,4 +1,4 @@
-//! What a model's folder says is run, or refused by its name. The fixtures come from `tests/folders.py`.
+//! Each option in a model's folder is either honoured or rejected by name. The fixtures come from `tests/folders.py`.
 
 use std::{collections::BTreeMap, fs, path::Path, process::Command};
 

@@ -1,4 +1,4 @@
-//! Many clients at once, and then none.
+//! Load tests: many clients at once, and then an idle server.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -23,7 +23,8 @@ pub fn text(index: usize) -> String {
     Vec::from_iter((0..len).map(|at| WORDS[random((index, at), WORDS.len())])).join(" ")
 }
 
-/// Each request's time, or `None` for a 503. Any other answer must have the bits of its texts alone.
+/// Returns each request's latency, or `None` for a 503. Every other answer must be bit for bit what its texts give when
+/// embedded alone.
 fn client(
     server: &Server,
     id: usize,
@@ -77,7 +78,7 @@ fn load(texts: usize, time: Duration) -> Vec<usize> {
     );
     println!("p50 {p50:.0?}, p99 {p99:.0?}, resident MiB {resident:?}");
 
-    // A thread that neither runs nor wakes is never switched to.
+    // An idle thread has no context switches, so these counters must not change.
     let activity = || {
         thread::sleep(Duration::from_secs(1));
         ["State:", "voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"]

@@ -1,4 +1,4 @@
-//! Chats, embeddings and hang-ups at once.
+//! Load tests with chats, embeddings and disconnects at once.
 
 use std::{
     io::{BufRead, BufReader},
@@ -16,7 +16,8 @@ use crate::{
 
 const CLIENTS: usize = 24;
 
-/// Some ask for a copy of their text, which is where speculation pays. Some start alike, and share pages.
+/// Builds a chat request. Some ask the model to repeat their text, which exercises speculative decoding. Some have a
+/// common prefix, and so share cache pages.
 fn chat(index: usize) -> Value {
     let opening =
         ["", "Repeat this text, word for word and with nothing else, just as it is written here: "]
@@ -26,7 +27,7 @@ fn chat(index: usize) -> Value {
     request(&format!("{opening}{text}"), options)
 }
 
-/// The pieces of an answer, of which it reads at most `most`. `None` for a 503.
+/// Reads at most `most` chunks of a streamed answer. Returns `None` for a 503.
 fn pieces(server: &Server, body: &Value, most: usize) -> Option<Vec<String>> {
     let response = Some(server.chat(body)).filter(|it| it.status() != 503)?;
     assert_eq!(response.status(), 200);

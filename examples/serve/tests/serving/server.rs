@@ -1,4 +1,4 @@
-//! A server of the test's own, on a free port of the loopback interface.
+//! Starts a server for one test, on a free port of the loopback interface.
 
 use std::{
     env, fs,
@@ -26,11 +26,11 @@ pub fn command(arguments: &[&str]) -> Command {
 /// Says why a test cannot run here. Under `.ci/run` that is a failure.
 pub fn skip(reason: &str) {
     assert!(env::var_os("BLOBMATH_NO_SKIPS").is_none(), "cannot run: {reason}");
-    // Past the harness's capture.
+    // Write to stderr directly, because the test harness captures `eprintln!`.
     let _ = writeln!(io::stderr(), "skipped: {reason}");
 }
 
-/// So many tokens, with the two that enclose each text.
+/// A text of `tokens` tokens, counting the two special tokens that enclose every text.
 pub fn text_of(tokens: usize) -> String {
     "word ".repeat(tokens - 2)
 }
@@ -86,7 +86,7 @@ impl Server {
         self.client.get(format!("{}{path}", self.url)).send().unwrap()
     }
 
-    /// The sum of the samples whose line starts like this.
+    /// The sum of the metric samples whose line begins with `start`.
     pub fn metric(&self, start: &str) -> f64 {
         let text = self.get("/metrics").text().unwrap();
         let samples = text.lines().filter(|line| line.starts_with(start));
@@ -100,7 +100,7 @@ impl Server {
         }
     }
 
-    /// A field of the status of each thread whose name starts like this.
+    /// The value of `field` in the `/proc` status of each thread whose name begins with `name`.
     pub fn thread_status(&self, name: &str, field: &str) -> Vec<String> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
         let statuses =
