@@ -1,4 +1,4 @@
-//! The CPU's table, with its `f32` and `f64` products sent to the system's BLAS.
+//! The CPU's kernel table, with its `f32` and `f64` matrix products sent to the system's BLAS.
 #![allow(unsafe_code)]
 
 #[cfg(all(feature = "accelerate", target_vendor = "apple"))]
@@ -18,8 +18,9 @@ use crate::{
     },
 };
 
-/// Beyond this, sums are left to the CPU table, whose own do not drift.
-const MAX_TERMS: usize = 1 << 16;
+/// Products with a longer K are left to the CPU's kernel table, whose hierarchical sums keep rounding errors from
+/// building up.
+const MAX_K: usize = 1 << 16;
 
 pub(crate) struct Blas(Cpu);
 
@@ -30,8 +31,8 @@ impl Blas {
 }
 
 impl Blas {
-    /// A BLAS adds to `c` piece by piece, which loses a product that is small beside it. So the
-    /// product is made by itself first.
+    /// Computes `c = alpha a b + beta c`. A BLAS adds to `c` one K block at a time, which loses a product that is small
+    /// compared with `c`. So `a b` is first computed in a buffer of its own.
     fn add_product(&self, MatmulCall { alpha, beta, a, b, output, .. }: MatmulCall) -> Result<()> {
         let (dtype, layout) = (output.dtype(), Layout::dense(output.shape().clone())?);
         let buffer = self.0.buffer::<u8>(dtype.size_of(layout.len())?)?;
@@ -44,7 +45,7 @@ impl Blas {
             &[],
             &mut [sums],
         ))?;
-        // SAFETY: as above, now that the output is gone.
+        // SAFETY: as above, since the `Output` over the buffer has been dropped.
         let inputs = &[unsafe { Input::new(place(), dtype, (&layout).into()) }];
         let steps = &[Step::new(
             Op::MulAddMul,
@@ -71,7 +72,7 @@ impl Kernels for Blas {
     }
 
     fn supports(&self, query: Query) -> bool {
-        // The library takes one dtype, so a cast is left in front of it.
+        // BLAS takes operands of a single dtype, so the cast of a 16-bit operand must stay a separate step.
         let is_wide =
             |position| query.input(position).is_some_and(|it| it.dtype == it.dtype.compute());
         self.0.supports(query) && (!query.operation.is::<Matmul>() || is_wide(0) && is_wide(1))
@@ -84,7 +85,7 @@ impl Kernels for Blas {
     fn run(&self, mut whole: Call) -> Result<()> {
         let Some(matmul) = whole.operation::<Matmul>() else { return self.0.run(whole) };
         let call = matmul.of(Call { outputs: whole.outputs.reborrow(), ..whole });
-        match Product::of(&call) {
+        match BlasGemm::of(&call) {
             Some(_) if call.beta != 0.0 => return self.add_product(call),
             Some(product) if call.a.dtype() == DType::F32 => product.multiply_f32(&call),
             Some(product) => product.multiply_f64(&call),
@@ -97,8 +98,8 @@ impl Kernels for Blas {
     }
 }
 
-/// A call in BLAS's terms: `c = left right`, where `c` is column-major.
-struct Product {
+/// A matmul call as BLAS takes it: `c = left right`, where `c` is column-major.
+struct BlasGemm {
     /// `[m, n, k]`
     size: [i32; 3],
     /// Whether this is `cᵀ = bᵀ aᵀ`, as it is for a row-major output.
@@ -106,18 +107,15 @@ struct Product {
     layouts: [BlasLayout; 3],
 }
 
-impl Product {
-    /// `None` for what BLAS cannot take.
-    fn of(call: &MatmulCall) -> Option<Product> {
+impl BlasGemm {
+    /// Returns `None` for a call that BLAS cannot take.
+    fn of(call: &MatmulCall) -> Option<BlasGemm> {
         let dtype = call.output.dtype();
         let is_plain = matches!(dtype, DType::F32 | DType::F64)
             && [call.a.dtype(), call.b.dtype()] == [dtype; 2]
             && call.epilogue.is_none();
-        // Not every BLAS leaves the factors unread where their product counts for nothing.
-        if !is_plain
-            || call.alpha == 0.0
-            || call.a.is_empty()
-            || last_two_axes(call.b)[0].0 > MAX_TERMS
+        // Some BLAS libraries read the operands even when their product does not contribute to the result.
+        if !is_plain || call.alpha == 0.0 || call.a.is_empty() || last_two_axes(call.b)[0].0 > MAX_K
         {
             return None;
         }
@@ -126,7 +124,7 @@ impl Product {
         let arranged = |is_swapped, [left, right, c]: [[Line; 2]; 3]| {
             let extent = |line: Line| i32::try_from(line.0).ok();
             let stored = BlasLayout::of(c).filter(|c| !c.is_transposed)?;
-            Some(Product {
+            Some(BlasGemm {
                 size: [extent(c[0])?, extent(c[1])?, extent(left[1])?],
                 is_swapped,
                 layouts: [BlasLayout::of(left)?, BlasLayout::of(right)?, stored],
@@ -142,10 +140,10 @@ impl Product {
         &self,
         call: &'a MatmulCall,
     ) -> impl Iterator<Item = [*mut T; 3]> + use<'a, T> {
-        let factors = if self.is_swapped { [call.b, call.a] } else { [call.a, call.b] };
+        let operands = if self.is_swapped { [call.b, call.a] } else { [call.a, call.b] };
         let shape = call.output.shape();
         (0..shape[..shape.len() - 2].iter().product()).map(move |plane: usize| {
-            [factors[0], factors[1], &call.output].map(|operand| {
+            [operands[0], operands[1], &call.output].map(|operand| {
                 let [(rows, _), (columns, _)] = last_two_axes(operand);
                 let position = operand.layout().position(plane * rows * columns);
                 let (start, position) =
@@ -158,14 +156,14 @@ impl Product {
 
 macro_rules! multiply {
     ($($name:ident: $T:ty, $gemm:ident, $gemv:ident;)*) => {$(
-        impl Product {
-            /// `call` is the one that this was made from.
+        impl BlasGemm {
+            /// `call` must be the call that `self` was made from.
             fn $name(&self, call: &MatmulCall) {
-                let Product { size: [m, n, k], layouts: [left, right, c], .. } = *self;
+                let BlasGemm { size: [m, n, k], layouts: [left, right, c], .. } = *self;
                 let (alpha, beta) = (call.alpha as $T, call.beta as $T);
                 for [x, y, to] in self.starts::<$T>(call) {
-                    // SAFETY: each layout reaches just the elements that its operand's strides do,
-                    // and the output has no other user.
+                    // SAFETY: each layout covers exactly the elements that its operand's strides do, and nothing else
+                    // accesses the output.
                     unsafe {
                         if n == 1 {
                             let (rows, columns) = if left.is_transposed { (k, m) } else { (m, k) };

@@ -1,7 +1,8 @@
-//! The element-wise work that follows a product or a convolution.
+//! Epilogues: the element-wise operations that are fused into a matrix product or a convolution.
 //!
-//! It mostly starts with plain arithmetic, such as a bias, a batch norm or a shortcut, and then a ReLU or a clamp. Kernels apply that
-//! *prefix* to sums that are still in their registers. The rest runs as a program over a block of sums while that is in the cache.
+//! An epilogue usually starts with plain arithmetic, such as a bias, a batch norm or a residual connection, followed by
+//! a ReLU or a clamp. Kernels apply that *prefix* while the sums are still in registers. The *rest* runs as a program
+//! over a block of sums while the block is in the cache.
 
 use arrayvec::ArrayVec;
 
@@ -24,7 +25,7 @@ pub enum Activation<T> {
     Clamp([T; 2]),
 }
 
-/// What a prefix does to the sums with one of its operands.
+/// How a prefix combines the sums with one of its operands.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Combine {
     Add,
@@ -32,7 +33,7 @@ pub enum Combine {
     Multiply,
 }
 
-/// Enough for a bias, a batch norm and a shortcut.
+/// Enough for a bias, a batch norm and a residual connection.
 const MOST_OPERANDS: usize = 5;
 
 /// The operands of a prefix for one block of sums. Each has the block's size and dense rows.
@@ -40,16 +41,16 @@ pub type Operands<'a> = ArrayVec<(Combine, Grid<'a>), MOST_OPERANDS>;
 
 pub struct Epilogue {
     isa: Isa,
-    /// The numbers of the inputs that the prefix reads, in order.
+    /// The indices of the inputs that the prefix reads, in order.
     operands: ArrayVec<(Combine, usize), MOST_OPERANDS>,
     activation: Activation<f64>,
-    /// With the numbers of the inputs that it reads.
+    /// The program for the rest, with the indices of the inputs that it reads.
     rest: Option<(Compiled, List<usize>)>,
 }
 
 impl Epilogue {
-    /// Reserves the scratch for the rest. A kernel that applies a prefix gives the dtype of its `sums`. `input` gives any
-    /// block of an input, as it will lie beside the sums.
+    /// Splits `program` into a prefix and the rest, and reserves the scratch for the rest. A kernel that can apply a
+    /// prefix passes the dtype of its sums as `sums`. `input` returns any block of an input, oriented like the sums.
     pub fn new<'g>(
         isa: Isa,
         program: Option<Program>,
@@ -118,7 +119,7 @@ impl Epilogue {
         Ok(epilogue)
     }
 
-    /// For the block of sums whose inputs `part` gives.
+    /// The prefix's operands for one block of sums. `part` returns that block of each input.
     pub fn operands<'g>(&self, part: impl Fn(usize) -> Grid<'g>) -> Operands<'g> {
         self.operands.iter().map(|&(how, at)| (how, part(at))).collect()
     }
@@ -127,7 +128,7 @@ impl Epilogue {
         Prefix { operands, corner: [0; 2], activation: self.activation }
     }
 
-    /// Each thread needs its own.
+    /// An interpreter for the rest. Each thread needs its own.
     pub fn rest(&self) -> Rest<'_> {
         Rest {
             isa: self.isa,
@@ -184,11 +185,11 @@ impl Rest<'_> {
     }
 }
 
-/// The prefix of an epilogue, for some sums of one block. `T` is the type of its bounds.
+/// The prefix of an epilogue, for some sums of one block. `T` is the type of the clamp's bounds.
 #[derive(Clone, Copy)]
 pub struct Prefix<'a, T = f64> {
     operands: &'a [(Combine, Grid<'a>)],
-    /// The row and the column of the operands that belong to the first sum.
+    /// The row and the column, within the operands, that belong to the first sum.
     corner: [usize; 2],
     pub activation: Activation<T>,
 }
@@ -203,7 +204,8 @@ impl<'a, T> Prefix<'a, T> {
         Prefix { corner: [self.corner[0] + row, self.corner[1] + column], ..self }
     }
 
-    /// Each operand's address at this row and column, and its row stride. [`Prefix::checked`] shows how far they reach.
+    /// Each operand's address at this row and column, and its row stride. [`Prefix::checked`] verifies the operands'
+    /// bounds.
     #[inline(always)]
     pub fn operands_at(
         &self,
@@ -223,13 +225,14 @@ impl<'a, T> Prefix<'a, T> {
 }
 
 impl<'a> Prefix<'a> {
-    /// Only the last slab of a product gets the prefix.
+    /// This prefix if `is_last`, and otherwise none. Only the last K block of a product applies the prefix.
     #[inline]
     pub fn only_if(&self, is_last: bool) -> &Self {
         if is_last { self } else { &Prefix::NONE }
     }
 
-    /// The prefix as an inner loop takes it. Panics unless the operands are `T`s that reach sums of this size.
+    /// Converts the prefix for use in a micro-kernel. Panics unless the operands have dense rows of `T` and cover sums
+    /// of this size.
     #[inline]
     pub fn checked<T: Real>(&self, size: [usize; 2]) -> Prefix<'a, T> {
         for (_, grid) in self.operands {
@@ -246,7 +249,7 @@ impl<'a> Prefix<'a> {
         Prefix { operands: self.operands, corner: self.corner, activation }
     }
 
-    /// For a kernel that has stored its sums without it.
+    /// Applies the prefix to sums in memory, for a kernel that could not apply it in registers.
     #[inline]
     pub fn apply<T: Real>(&self, isa: Isa, sums: GridMut) {
         if self.has_operands() || self.activation != Activation::Identity {

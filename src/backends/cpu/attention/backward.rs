@@ -1,11 +1,13 @@
-//! A task is one key head, with the heads that share it. Each block of keys gathers its gradients
-//! from all the queries, transposed, so that no matrix of scores has to be.
+//! The backward pass of attention.
+//!
+//! A task is one key head, with all query heads that share it. Each block of keys accumulates its gradients from all
+//! queries. Those gradients are kept transposed, so that no matrix of scores has to be transposed.
 
 use super::{
     LANES, Sizes, careful,
     few::{are_dotted, by_dots},
     rooms,
-    scores::{Band, drop_out, to_slopes},
+    scores::{Band, drop_out, to_score_grads},
     staged, total,
 };
 use crate::{
@@ -25,19 +27,19 @@ use crate::{
     table::Input,
 };
 
-/// The queries of a band, at most, and the keys of a block.
+/// The most queries in a band, and the most keys in a block.
 const BAND: usize = 96;
 const KEYS: usize = 128;
 
-struct Task<'a, T> {
+struct BackwardTask<'a, T> {
     arithmetic: Arithmetic,
     call: &'a Attended<'a>,
     /// The outputs of the forward call.
     forward: [&'a [T]; 2],
     upstream: &'a Input<'a>,
-    /// Counts through the batch.
+    /// The index of the key head within the whole batch.
     key_head: usize,
-    /// Of the queries of all its heads side by side, of the keys, and of the values.
+    /// The gradients of the queries (with the task's heads side by side), of the keys, and of the values.
     gradients: [GridMut<'a>; 3],
 }
 
@@ -60,7 +62,7 @@ pub fn run<T: Real>(
         });
     let tasks =
         queries.zip(keys).zip(values).enumerate().map(|(key_head, ((queries, keys), values))| {
-            Task {
+            BackwardTask {
                 arithmetic,
                 call,
                 forward,
@@ -82,7 +84,7 @@ pub fn run<T: Real>(
     Ok(())
 }
 
-/// In the order in which [`Task::run`] names them.
+/// The lengths of the scratch buffers, in the order in which [`BackwardTask::run`] names them.
 fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 13] {
     let [keys, padded] =
         [sizes.keys.min(KEYS), width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
@@ -106,7 +108,7 @@ fn lens<T>(sizes @ Sizes { width, value_width, .. }: Sizes) -> [usize; 13] {
     ]
 }
 
-impl<T: Real> Task<'_, T> {
+impl<T: Real> BackwardTask<'_, T> {
     fn run(&mut self, isa: Isa, rooms: [&mut [T]; 13], is_careful: bool) {
         let [
             dots,
@@ -119,7 +121,7 @@ impl<T: Real> Task<'_, T> {
             dy_room,
             turned,
             scores,
-            slopes,
+            score_grads,
             mask,
             packed_scores,
         ] = rooms;
@@ -136,13 +138,13 @@ impl<T: Real> Task<'_, T> {
 
         let (zero, one, scale) = (T::default(), T::of(1.0), T::of(call.scoring.scale));
         let (arithmetic, none) = (self.arithmetic, &mut Prefetcher::none());
-        // The right factor comes as it lies, and as panels.
+        // The right operand is passed both unpacked, for the careful path, and as panels.
         let multiply =
             |scale, a: Grid, b: Grid, panels: tile::Panels<T>, c: GridMut| match is_careful {
                 true => careful::multiply(isa, arithmetic, scale, [a, b], c),
                 false => tile::multiply(isa, scale, a, &panels, c, &mut Prefetcher::none()),
             };
-        // Lower bands follow the diagonal more closely.
+        // Shorter bands follow the causal mask's diagonal more closely.
         let height = if call.scoring.is_causal {
             (queries / 4).next_multiple_of(24).clamp(24, BAND)
         } else {
@@ -169,8 +171,8 @@ impl<T: Real> Task<'_, T> {
                     let q = staged(isa, Grid::plane(call.queries, head).rows(rows.clone()), q_room);
                     let dy =
                         staged(isa, Grid::plane(self.upstream, head).rows(rows.clone()), dy_room);
-                    let [scores, slopes] =
-                        [&mut *scores, slopes].map(|room| &mut room[..size[0] * size[1]]);
+                    let [scores, score_grads] =
+                        [&mut *scores, score_grads].map(|room| &mut room[..size[0] * size[1]]);
                     match dotted {
                         Some(keys) => by_dots(isa, scale, [q, keys, values], band.grid(scores)),
                         None => tile::multiply(
@@ -189,12 +191,12 @@ impl<T: Real> Task<'_, T> {
                         dy,
                         seen[1].t(),
                         values_t.first([value_width, count]),
-                        band.grid(slopes),
+                        band.grid(score_grads),
                     );
-                    drop_out(isa, call, &band, slopes);
-                    to_slopes(
+                    drop_out(isa, call, &band, score_grads);
+                    to_score_grads(
                         isa,
-                        [scores, slopes],
+                        [scores, score_grads],
                         &kept[head * queries..][rows.clone()],
                         &dots[index * queries..][rows.clone()],
                     );
@@ -203,13 +205,13 @@ impl<T: Real> Task<'_, T> {
                     let dq = all_dq.part([rows.start, index * width], [rows.len(), width]);
                     multiply(
                         [scale, one],
-                        band.grid(slopes).into_view(),
+                        band.grid(score_grads).into_view(),
                         seen[0],
                         packed_keys.first([count, width]),
                         dq,
                     );
                     for (factor, left, right, sums) in
-                        [(one, dy, &*scores, &mut dv), (scale, q, &*slopes, &mut dk)]
+                        [(one, dy, &*scores, &mut dv), (scale, q, &*score_grads, &mut dk)]
                     {
                         let turned = match arithmetic.is_narrow() {
                             true => left.t(),
@@ -227,7 +229,7 @@ impl<T: Real> Task<'_, T> {
         }
     }
 
-    /// The dot product of each of a head's results with its gradient.
+    /// For each query of a head, computes the dot product of its output with its upstream gradient.
     fn dot_results(&self, isa: Isa, head: usize, dots: &mut [T], room: &mut [T]) {
         let (Sizes { heads, queries, value_width, .. }, len) =
             (Sizes::of(self.call), self.forward[0].len());

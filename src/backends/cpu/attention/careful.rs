@@ -1,7 +1,7 @@
-//! Products in which a factor of 0 gives 0, even beside infinity or NaN.
+//! Matrix products in which 0 times anything is 0, even times infinity or NaN.
 //!
-//! A key that is masked has the weight 0, and must not reach a result whatever it holds. A task first
-//! runs with plain products, and runs again with these only if something comes out not finite.
+//! A masked key has the weight 0, and must not affect a result whatever it holds. A task first runs with plain
+//! products, and runs again with these slower ones only if some result is not finite.
 
 use crate::{
     backends::cpu::{
@@ -29,31 +29,31 @@ pub fn multiply<T: Real>(
     isa: Isa,
     arithmetic: Arithmetic,
     scale: [T; 2],
-    factors: [Grid; 2],
+    operands: [Grid; 2],
     c: GridMut,
 ) {
-    with_plain_product(isa, scale[0], factors, c, &|a, b, c| {
-        let ([terms, columns], panel) = (b.size(), tile::panel_width::<T>(isa));
-        let mut room = List::repeat(T::default(), terms * columns.next_multiple_of(panel));
+    with_plain_product(isa, scale[0], operands, c, &|a, b, c| {
+        let ([k, columns], panel) = (b.size(), tile::panel_width::<T>(isa));
+        let mut room = List::repeat(T::default(), k * columns.next_multiple_of(panel));
         let panels = tile::Panels::pack(isa, arithmetic, b, &mut room);
         tile::multiply(isa, scale, a, &panels, c, &mut Prefetcher::none());
     })
 }
 
-/// Has `plain` add `alpha a b` to `c` for the finite elements, so that those give the usual bits. Then adds
-/// each term that is not finite, unless one of its factors is 0.
+/// Calls `plain` to add `alpha a b` to `c` with all non-finite elements replaced by 0, so that the finite elements give
+/// the usual bits. Then adds each product that involves a non-finite element, unless the other element is 0.
 #[cold]
 pub fn with_plain_product<T: Real>(
     isa: Isa,
     alpha: T,
-    factors: [Grid; 2],
+    operands: [Grid; 2],
     mut c: GridMut,
     plain: &dyn Fn(Grid, Grid, GridMut),
 ) {
-    let (sizes @ [[_, terms], [_, columns]], zero) = (factors.map(|it| it.size()), T::default());
-    let [a, b] = factors.map(|factor| {
-        let mut copy = List::repeat(zero, factor.size()[0] * factor.size()[1]);
-        convert(isa, factor, GridMut::dense(&mut copy, factor.size()));
+    let (sizes @ [[_, k], [_, columns]], zero) = (operands.map(|it| it.size()), T::default());
+    let [a, b] = operands.map(|operand| {
+        let mut copy = List::repeat(zero, operand.size()[0] * operand.size()[1]);
+        convert(isa, operand, GridMut::dense(&mut copy, operand.size()));
         copy
     });
     let finite = [&a, &b].map(|all| {
@@ -61,9 +61,9 @@ pub fn with_plain_product<T: Real>(
     });
     plain(Grid::dense(&finite[0], sizes[0]), Grid::dense(&finite[1], sizes[1]), c.reborrow());
 
-    for (term, right) in b.chunks(columns).enumerate() {
+    for (k_index, right) in b.chunks(columns).enumerate() {
         let is_plain = right.iter().all(|it| it.is_finite());
-        for (row, &left) in a[term..].iter().step_by(terms).enumerate() {
+        for (row, &left) in a[k_index..].iter().step_by(k).enumerate() {
             if left == zero || is_plain && left.is_finite() {
                 continue;
             }

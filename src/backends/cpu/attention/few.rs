@@ -1,4 +1,4 @@
-//! Too few queries to be worth packing the keys and the values, which are read where they are.
+//! Attention for too few queries to repay packing the keys and the values, which are read in place instead.
 
 use std::array;
 
@@ -14,12 +14,13 @@ use crate::backends::{
 
 const MAX_QUERIES: usize = 3;
 
-/// Whether the scores come from [`by_dots`]. Both passes must round them alike.
+/// Whether the scores come from [`by_dots`]. The forward and the backward pass must agree, so that they round the
+/// scores alike.
 pub fn are_dotted(call: &Attended) -> bool {
     call.queries.shape()[2] <= MAX_QUERIES && Grid::plane(&call.keys, 0).has_dense_rows()
 }
 
-/// The scores. The `values` of these keys are asked for on the way.
+/// Computes the scores as dot products. It also prefetches the `values` that belong to the keys.
 pub fn by_dots<T: Real>(isa: Isa, scale: T, grids @ [_, keys, _]: [Grid; 3], scores: GridMut) {
     with_stored!(keys.dtype(), dots_as::<T>(isa, scale, grids, scores));
 }
@@ -57,7 +58,7 @@ fn dot<S: Simd, V: Vector<S>, W: Stored<V::Element>>(
     rest.fold(sum.reduce_sum(), |sum, (&query, key)| sum + query * key.widened())
 }
 
-/// Whether [`add_weighted`] takes them.
+/// Whether [`add_weighted`] accepts these values.
 pub fn are_whole_vectors<T>(values: Grid) -> bool {
     values.has_dense_rows() && (values.size()[1] * size_of::<T>()).is_multiple_of(CACHE_LINE)
 }
@@ -68,12 +69,12 @@ pub fn add_weighted<T: Real>(isa: Isa, weights: Grid, values: Grid, sums: GridMu
 }
 
 fn add_as<T: Real, W: Stored<T>>(isa: Isa, weights: Grid, values: Grid, mut sums: GridMut) {
-    /// So many wide vectors of sums do not wait for each other.
+    /// How many wide vectors are accumulated at once, so that their additions do not wait for each other.
     const VECTORS: usize = 4;
     let lanes = CACHE_LINE / size_of::<T>();
     vectorize!(isa, simd => for (row, weights) in weights.each_row::<T>().enumerate() {
         for columns in pieces(values.size()[1], VECTORS * lanes) {
-            // Where there are fewer, the last stands in for the others.
+            // If the columns fill fewer vectors, the last vector is repeated.
             let starts: [usize; VECTORS] = array::from_fn(|at| (at * lanes).min(columns.len() - lanes));
             let mut totals = [Wide::<_, T>::splat(simd, T::default()); VECTORS];
             for (&weight, value) in weights.iter().zip(values.columns(columns.clone()).each_row::<W>()) {

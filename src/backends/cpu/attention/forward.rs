@@ -1,4 +1,6 @@
-//! A task is some queries of one head. It packs each block of keys once, for all its bands.
+//! The forward pass of attention.
+//!
+//! A task is a range of queries of one head. It packs each block of keys once, for all its bands of queries.
 
 use super::{
     Sizes, careful, few, rooms,
@@ -19,14 +21,14 @@ use crate::{
     memory::List,
 };
 
-/// The queries of a task, those of a band, and the keys of a block.
+/// The most queries in a task, the most queries in a band, and the most keys in a block.
 const QUERIES: usize = 384;
 const BAND: usize = 24;
 const KEYS: usize = 192;
 
-struct Task<'a, T> {
+struct ForwardTask<'a, T> {
     arithmetic: Arithmetic,
-    /// Counts through the batch.
+    /// The index of the head within the whole batch.
     head: usize,
     first: usize,
     results: GridMut<'a>,
@@ -41,8 +43,8 @@ pub fn run<T: Real>(
     kept: &mut [T],
 ) -> Result<()> {
     let sizes @ Sizes { heads, queries, value_width, .. } = Sizes::of(call);
-    // Beside faster arithmetic, packing the keys weighs more.
-    let most = QUERIES * arithmetic.terms_in_word();
+    // With faster arithmetic, packing the keys takes a larger share of the time, so a task takes more queries.
+    let most = QUERIES * arithmetic.values_in_word();
     let height = queries.div_ceil(queries.div_ceil(most)).next_multiple_of(BAND);
     let size = [results.len() / (heads * value_width), heads * value_width];
     let of_heads =
@@ -50,7 +52,7 @@ pub fn run<T: Real>(
     let tasks = of_heads.zip(kept.as_chunks_mut().0.chunks_mut(queries)).enumerate().flat_map(
         |(head, (results, kept))| {
             let parts = results.bands(height).zip(kept.chunks_mut(height)).enumerate();
-            parts.map(move |(index, (results, kept))| Task {
+            parts.map(move |(index, (results, kept))| ForwardTask {
                 arithmetic,
                 head,
                 first: index * height,
@@ -72,14 +74,14 @@ pub fn run<T: Real>(
     Ok(())
 }
 
-/// Room for the queries, the keys, the values, the scores, the mask and the sums.
+/// The lengths of the scratch buffers for the queries, the keys, the values, the scores, the mask and the sums.
 fn lens<T>(Sizes { width, value_width, keys, .. }: Sizes, height: usize) -> [usize; 6] {
     let [keys, padded] =
         [keys.min(KEYS), value_width].map(|it| it.next_multiple_of(tile::widest_panel::<T>()));
     [height * width, keys * width, keys * padded, BAND * keys, BAND * keys, height * value_width]
 }
 
-impl<T: Real> Task<'_, T> {
+impl<T: Real> ForwardTask<'_, T> {
     fn run(
         &mut self,
         isa: Isa,
@@ -132,7 +134,7 @@ impl<T: Real> Task<'_, T> {
                 }
                 band.hide(isa, call, scores, mask);
                 let sums = &mut sums[rows.start * value_width..rows.end * value_width];
-                // The mask's room is free again.
+                // The mask's scratch is free again, so it takes the bf16 weights.
                 let narrow = arithmetic.is_narrow().then_some(&mut *mask);
                 exponentiate(isa, scores, &mut self.kept[rows.clone()], sums, narrow);
                 match arithmetic.is_narrow() {
@@ -169,7 +171,7 @@ impl<T: Real> Task<'_, T> {
             }
         }
 
-        // What is kept is the centre of the exponentials, and the factor that makes them weights.
+        // For the backward pass, keep each query's maximum score and the reciprocal of its sum of exponentials.
         vectorize_plainly!(
             isa,
             for (row, (kept, sums)) in

@@ -1,7 +1,8 @@
-//! Attention, a band of queries by a block of keys at a time.
+//! Scaled dot-product attention in the style of FlashAttention: one band of queries by one block of keys at a time.
 //!
-//! The forward pass keeps each query's greatest score so far and the sum of its exponentials, and leaves
-//! both for the backward pass, which makes the scores again. Keys that no query of a band sees are skipped.
+//! The forward pass uses an online softmax, which keeps each query's maximum score so far and the sum of its
+//! exponentials. It saves both for the backward pass, which recomputes the scores. Keys that no query of a band sees
+//! are skipped.
 
 mod backward;
 mod careful;
@@ -25,7 +26,7 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// A multiple of the lanes of every level.
+/// A multiple of the lanes of every SIMD level.
 const LANES: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -51,7 +52,7 @@ impl Sizes {
         }
     }
 
-    /// The heads that share a key head.
+    /// The number of query heads that share one key head.
     fn sharing(&self) -> usize {
         self.heads / self.key_heads
     }
@@ -84,7 +85,7 @@ pub fn backward(cpu: &Cpu, op: &AttentionBackward, call: Call) -> Result<()> {
     })
 }
 
-/// The arithmetic of all its products, forward and backward. This also reserves its scratch.
+/// Chooses the arithmetic for all matrix products of attention, forward and backward, and reserves its scratch.
 fn arithmetic(isa: Isa, precision: Precision, call: &Attended) -> Result<Arithmetic> {
     let Sizes { queries, keys, width, .. } = Sizes::of(call);
     let arithmetic = Arithmetic::of(isa, precision, [call.queries.dtype(); 2])
@@ -99,20 +100,25 @@ fn dense<T: Real>(output: Output<'_>) -> Result<&mut [T]> {
 fn not_dense() -> Error {
     error!(
         Argument,
-        "the outputs of attention and its pools of pages must be dense, and have their stated dtypes"
+        "the outputs and page pools of attention must be dense and have the expected dtypes"
     )
 }
 
-/// Cuts scratch into rooms of these lengths, each starting at a cache line.
+/// Cuts scratch into buffers of these lengths, each starting at a cache line.
 fn rooms<T, const N: usize>(mut scratch: &mut [T], lens: [usize; N]) -> [&mut [T]; N] {
-    lens.map(|len| scratch.split_off_mut(..len.next_multiple_of(LANES)).expect("all were reserved"))
+    lens.map(|len| {
+        scratch
+            .split_off_mut(..len.next_multiple_of(LANES))
+            .expect("the scratch has room for all buffers")
+    })
 }
 
 fn total<const N: usize>(lens: [usize; N]) -> usize {
     lens.iter().map(|len| len.next_multiple_of(LANES)).sum()
 }
 
-/// With dense rows of `T` that lie near each other, and so do not crowd each other out of the cache.
+/// Returns `grid` with dense rows of `T` that lie close together, so that they do not evict each other from the cache.
+/// It is copied into `room` if necessary.
 fn staged<'a, T: Real>(isa: Isa, grid: Grid<'a>, room: &'a mut [T]) -> Grid<'a> {
     if grid.has_rows_of::<T>() && grid.strides()[0].unsigned_abs() <= 2 * grid.size()[1] {
         return grid;

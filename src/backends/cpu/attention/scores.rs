@@ -1,4 +1,4 @@
-//! The scores of a band of queries, and the arithmetic on their rows.
+//! The attention scores of a band of queries: masking, dropout, the online softmax and its gradient.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ use crate::{
     base::DType,
 };
 
-/// Some queries of one head, and the keys of one block as far as any of them sees.
+/// Some queries of one head, and the keys of one block up to the last that any of these queries sees.
 pub struct Band {
     pub head: usize,
     pub queries: Range<usize>,
@@ -35,7 +35,7 @@ impl Band {
         (block.start < end).then_some(Band { head, queries, keys: block.start..end })
     }
 
-    /// The keys, padded to whole vectors.
+    /// The number of keys, padded to whole vectors.
     pub fn pitch(&self) -> usize {
         self.keys.len().next_multiple_of(LANES)
     }
@@ -51,7 +51,7 @@ impl Band {
         all.into_view().columns(0..self.keys.len())
     }
 
-    /// Applies the mask, and makes -∞ of the keys that are not seen and of the padding.
+    /// Applies the mask, and sets the scores of unseen keys and of the padding to -∞.
     pub fn hide<T: Real>(&self, isa: Isa, call: &Attended, scores: &mut [T], room: &mut [T]) {
         let (size @ [height, width], hidden) =
             ([self.queries.len(), self.keys.len()], T::of(f64::NEG_INFINITY));
@@ -92,7 +92,7 @@ impl Band {
     }
 }
 
-/// Makes zeros of the elements whose weights dropout takes out. They lie as the band's scores do.
+/// Zeroes the elements whose attention weights dropout removes. `elements` has the layout of the band's scores.
 pub fn drop_out<E: Copy + Default>(isa: Isa, call: &Attended, band: &Band, elements: &mut [E]) {
     let Some(mask) = call.scoring.dropout else { return };
     let first = band.head * call.queries.shape()[2];
@@ -111,9 +111,9 @@ fn seen(call: &Attended, query: usize) -> usize {
     call.scoring.seen(query, [call.queries.shape()[2], call.keys.shape()[2]])
 }
 
-/// Turns rows of scores into exponentials. Each row has its greatest score and the sum of its
-/// exponentials so far in `running`, and the `sums` that these have weighted, which are scaled to match.
-/// With `narrow` room, the exponentials go there as bf16 instead.
+/// One step of the online softmax: turns rows of scores into exponentials. For each row, `running` holds the maximum
+/// score and the sum of the exponentials so far, and `sums` holds the weighted values so far. Both are rescaled when
+/// the maximum grows. If `narrow` is given, the exponentials are written there as bf16 instead.
 pub fn exponentiate<T: Real>(
     isa: Isa,
     scores: &mut [T],
@@ -131,11 +131,11 @@ pub fn exponentiate<T: Real>(
     ) {
         let (pitch, width, nothing) =
             (scores.len() / running.len(), sums.len() / running.len(), T::of(f64::NEG_INFINITY));
-        // In two passes, so that one row's long chain of instructions does not wait for another's.
+        // There are two passes, so that one row's long chain of instructions does not wait for another row's.
         for ((row, [greatest, total]), sums) in
             scores.chunks_exact(pitch).zip(&mut *running).zip(sums.chunks_exact_mut(width))
         {
-            // Two chains of comparisons take turns.
+            // Two running maxima take turns, so that their comparisons overlap.
             let mut lanes = [V::splat(simd, *greatest); 2];
             for scores in row.chunks_exact(V::LEN) {
                 let scores = V::from_slice(simd, scores);
@@ -145,7 +145,7 @@ pub fn exponentiate<T: Real>(
             if new > *greatest && *greatest > nothing {
                 let factor = exp_or_zero(V::splat(simd, *greatest - new))[0];
                 match factor == T::default() {
-                    // The earlier keys now weigh nothing, whatever their values are.
+                    // The earlier keys now have the weight 0, even if their values are not finite.
                     true => sums.fill(factor),
                     false => sums.iter_mut().for_each(|sum| *sum *= factor),
                 }
@@ -180,31 +180,38 @@ pub fn exponentiate<T: Real>(
     }
 }
 
-/// Turns scores into weights, and the gradient of those into that of the scores. Each row has what the
-/// forward pass left for it in `kept`, and the dot product of its result and its gradient in `dots`.
-pub fn to_slopes<T: Real>(isa: Isa, [scores, slopes]: [&mut [T]; 2], kept: &[[T; 2]], dots: &[T]) {
+/// The backward pass of the softmax. Turns `scores` into attention weights, and `score_grads` from the gradient of the
+/// weights into the gradient of the scores. For each row, `kept` has the two numbers that the forward pass saved, and
+/// `dots` has the dot product of its output with its upstream gradient.
+pub fn to_score_grads<T: Real>(
+    isa: Isa,
+    [scores, score_grads]: [&mut [T]; 2],
+    kept: &[[T; 2]],
+    dots: &[T],
+) {
     #[inline(always)]
     fn of_row<S: Simd, V: Vector<S>>(
         simd: S,
         scores: &mut [V::Element],
-        slopes: &mut [V::Element],
+        score_grads: &mut [V::Element],
         [centre, factor, dot]: [V::Element; 3],
     ) {
         let (centre, factor, dot) =
             (V::splat(simd, centre), V::splat(simd, factor), V::splat(simd, dot));
-        for (scores, slopes) in scores.chunks_exact_mut(V::LEN).zip(slopes.chunks_exact_mut(V::LEN))
+        for (scores, score_grads) in
+            scores.chunks_exact_mut(V::LEN).zip(score_grads.chunks_exact_mut(V::LEN))
         {
             let score = V::from_slice(simd, scores);
-            // A hidden key weighs nothing, even in a row of NaN.
+            // A masked key has the weight 0, even in a row of NaN.
             let is_hidden = score.simd_eq(score.all(f64::NEG_INFINITY));
             let weights = is_hidden.select(score.all(0.0), exp_or_zero(score - centre) * factor);
             weights.store_slice(scores);
-            mul_or_zero(weights, V::from_slice(simd, slopes) - dot).store_slice(slopes);
+            mul_or_zero(weights, V::from_slice(simd, score_grads) - dot).store_slice(score_grads);
         }
     }
     let pitch = scores.len() / kept.len();
-    let rows = scores.chunks_exact_mut(pitch).zip(slopes.chunks_exact_mut(pitch));
-    vectorize!(isa, simd, Long => for ((scores, slopes), (&[centre, factor], &dot)) in rows.zip(kept.iter().zip(dots)) {
-        of_row::<_, Long<_, T>>(simd, scores, slopes, [centre, factor, dot]);
+    let rows = scores.chunks_exact_mut(pitch).zip(score_grads.chunks_exact_mut(pitch));
+    vectorize!(isa, simd, Long => for ((scores, score_grads), (&[centre, factor], &dot)) in rows.zip(kept.iter().zip(dots)) {
+        of_row::<_, Long<_, T>>(simd, scores, score_grads, [centre, factor, dot]);
     })
 }

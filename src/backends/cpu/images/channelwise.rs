@@ -1,7 +1,8 @@
-//! Windows over each channel by itself: the depthwise convolution, and max pooling.
+//! Sliding windows that treat each channel separately: depthwise convolution and max pooling.
 //!
-//! Vectors run across the channels, and a last vector overlaps the one before it. A strip of pixels goes through its
-//! windows column by column. A column that lies outside the image is read from a buffer of padding, so the inner loop has no tests.
+//! Vectors run across the channels, and the last vector may overlap the one before it. A strip of pixels goes through
+//! its windows column by column. A column outside the image is read from a buffer of padding, so the inner loop has no
+//! bounds tests.
 #![allow(unsafe_code)]
 
 use std::{hint::select_unpredictable, ops::Range};
@@ -22,24 +23,24 @@ use crate::{
     memory::HostBuffer,
 };
 
-/// The neighbouring pixels that share each load of the weights. Their sums hide each other's latency.
+/// How many neighbouring pixels share each load of the weights. Their sums hide each other's latency.
 pub const PIXELS: usize = 7;
 
-/// A multiple of the counts of channels that fill no vector, and of a vector's lanes.
+/// A common multiple of a vector's lanes and of the channel counts that are too small to fill a vector.
 const PERIOD: usize = 24;
 
-/// A wider window may be nearly all padding, which only `along_rows` skips.
+/// A window with more columns than this may be nearly all padding, which only `along_rows` skips.
 const MOST_COLUMNS: usize = 1 << 12;
 
 pub struct Channelwise<'a, T> {
     /// A row of channels for each tap. A pooling has none.
     weights: Option<Dense<'a, T>>,
-    /// Padding for one pixel under each row of taps, as far apart as in the image.
+    /// One pixel of padding for each row of taps. The pixels lie as far apart as those rows do in the image.
     padding: (HostBuffer, usize),
 }
 
 impl<'a, T: Real> Channelwise<'a, T> {
-    /// Without `weights` it takes the greatest element.
+    /// Without `weights`, this is max pooling.
     pub fn new(cpu: &Cpu, sliding: &Sliding<T>, weights: Option<Dense<'a, T>>) -> Result<Self> {
         let down = sliding.tracks[0];
         let (rows, step) = (down.taps.min(down.extent.div_ceil(down.dilation)), row_step(sliding));
@@ -79,7 +80,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
         }
     }
 
-    /// The prefix must be one for the results.
+    /// The prefix must have been checked against the size of `results`.
     #[inline(always)]
     fn by_vectors<S: Simd, V: SimdFloat<S, Element = T>, const POOLS: bool>(
         &self,
@@ -101,7 +102,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
                 && (POOLS || weights.len() == sliding.taps() * channels)
         );
         let (row_step, unit, mut done) = (row_step(sliding), Portable::<S, V>::new(simd), 0);
-        // The processor does not foresee the rows that the next run of pixels reads.
+        // The hardware prefetcher does not predict the rows that the next run of pixels reads.
         let fetched_rows = if size_of_val(sliding.image) > second_level_bytes() / 2 {
             down.stride.min(down.taps).min(2)
         } else {
@@ -138,7 +139,8 @@ impl<'a, T: Real> Channelwise<'a, T> {
                         weights.as_ptr().wrapping_add(rows.start * across.taps * channels + first),
                     );
                     for _ in 0..across.taps {
-                        // A column in the padding on the left has wrapped, and so is beyond the extent too.
+                        // A column in the left padding has wrapped around, so it also compares as beyond the image's
+                        // width.
                         let (mut starts, mut start) = (
                             [top.as_ptr(); PIXELS],
                             top.as_ptr().wrapping_add(column.wrapping_mul(channels)),
@@ -160,10 +162,10 @@ impl<'a, T: Real> Channelwise<'a, T> {
                         }
                         let (mut at, mut tap_weight) = (first, weight);
                         for _ in 0..rows.len() {
-                            // SAFETY: each start is a pixel of the top row or the padding, and both have `span` elements more
-                            // than that pixel's channels. The weights have these channels for each tap.
+                            // SAFETY: each start points to a pixel of the top row or of the padding, and both extend
+                            // `span` elements past that pixel's channels. The weights have these channels for each tap.
                             unsafe {
-                                let factor = if POOLS {
+                                let weight_vector = if POOLS {
                                     totals[0][0]
                                 } else {
                                     read_vector(simd, tap_weight)
@@ -173,7 +175,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
                                     *total = if POOLS {
                                         maximum(*total, x)
                                     } else {
-                                        x.mul_add(factor, *total)
+                                        x.mul_add(weight_vector, *total)
                                     };
                                 }
                             }
@@ -207,7 +209,7 @@ impl<'a, T: Real> Channelwise<'a, T> {
         }
     }
 
-    /// For channels that fill no vector. Each tap in turn passes over a run of pixels.
+    /// The path for too few channels to fill a vector. Each tap in turn passes over a run of pixels.
     fn along_rows(
         &self,
         isa: Isa,
@@ -218,15 +220,15 @@ impl<'a, T: Real> Channelwise<'a, T> {
         let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let weights = self.weights.as_ref().map(Dense::values);
         results.fill(T::of(if weights.is_some() { 0.0 } else { f64::NEG_INFINITY }));
-        // Without a stride, the channels of neighbouring pixels follow each other, and can share vectors.
+        // At stride 1, the channels of neighbouring pixels follow each other in memory, and can share vectors.
         let (is_flat, step) =
             (across.stride == 1 && PERIOD.is_multiple_of(channels), across.stride * channels);
         let together = if is_flat { usize::MAX } else { 1 };
         for (image, row, columns) in sliding.runs(pixels) {
             for tap_row in down.taps_inside(row) {
-                let line = &sliding.image
-                    [sliding.row_start(image, row, tap_row).expect("it is inside")..]
-                    [..sliding.row_len()];
+                let line = &sliding.image[sliding
+                    .row_start(image, row, tap_row)
+                    .expect("the tap row lies inside the image")..][..sliding.row_len()];
                 for some in pieces(columns.len(), together.min(columns.len())) {
                     let [first, last] = [some.start, some.end - 1].map(|at| columns.start + at);
                     let totals = &mut results[some.start * channels..some.end * channels];
@@ -248,7 +250,8 @@ impl<'a, T: Real> Channelwise<'a, T> {
     }
 }
 
-/// Goes on while both slices last. The `weights` repeat.
+/// Accumulates one tap into `totals`, until either slice ends. The `weights` repeat. Without weights it takes the
+/// maximum.
 #[inline]
 fn fold_tap<T: Real>(isa: Isa, totals: &mut [T], image: &[T], weights: Option<&[T]>) {
     let Some(weights) = weights else {
@@ -284,12 +287,13 @@ fn fold_tap<T: Real>(isa: Isa, totals: &mut [T], image: &[T], weights: Option<&[
         .for_each(|((sum, &x), &weight)| *sum += x * weight);
 }
 
-/// From a row of taps to the next, where two can lie inside.
+/// The distance in elements between the image rows under consecutive rows of taps. It is only meaningful if two rows of
+/// taps can lie inside the image.
 fn row_step<T>(sliding: &Sliding<T>) -> usize {
     sliding.tracks[0].dilation.min(sliding.tracks[0].extent) * sliding.row_len()
 }
 
-/// Whether a later element takes the place of the greatest so far.
+/// Whether a later element replaces the maximum so far. The first NaN wins.
 #[inline(always)]
 pub fn beats<T: Real>(later: T, best: T) -> bool {
     later > best || later.to_f64().is_nan() && !best.to_f64().is_nan()

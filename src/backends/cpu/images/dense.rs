@@ -1,4 +1,4 @@
-//! Operands as plain slices.
+//! Gives dense slices of operands, and copies an operand if its layout requires that.
 
 use bytemuck::Pod;
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
-/// The order that undoes it.
+/// The inverse of the permutation `CHANNELS_LAST`.
 const CHANNELS_SECOND: [usize; 4] = [0, 3, 1, 2];
 
 pub enum Dense<'a, T> {
@@ -23,7 +23,7 @@ pub enum Dense<'a, T> {
 }
 
 impl<'a, T: Element + Pod> Dense<'a, T> {
-    /// Row-major, with the axes in this order.
+    /// The elements of `input` in row-major order, after its axes are permuted by `order`.
     pub fn of(cpu: &Cpu, input: &'a Input, order: [usize; 4]) -> Result<Self> {
         match permuted(input, order).into_slice::<T>() {
             // Pairs of bf16 are read as words.
@@ -55,7 +55,7 @@ pub fn copy(cpu: &Cpu, from: &Input, output: Output) -> Result<()> {
     eval::eval(cpu, EvalCall { program, output })
 }
 
-/// Has `write` set all of `output`, as a row-major slice.
+/// Calls `write` to fill all of `output` as a row-major slice. A strided output goes through a temporary buffer.
 pub fn write_dense<T: Real>(
     cpu: &Cpu,
     output: &mut Output,
@@ -72,7 +72,7 @@ pub fn write_dense<T: Real>(
     copy(cpu, &values, output.reborrow())
 }
 
-/// Has `work` see `values`, whose channels are last, as an image of this shape.
+/// Calls `work` with an NCHW view of `values`, which are stored with their channels last.
 pub fn as_image<T: Element + Pod>(
     values: &mut [T],
     [n, channels, height, width]: [usize; 4],

@@ -1,4 +1,5 @@
-//! The gradient of a depthwise convolution's weights, with vectors across the channels. A last vector overlaps the one before it.
+//! The weight gradient of a depthwise convolution. Vectors run across the channels, and the last vector may overlap the
+//! one before it.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -12,10 +13,11 @@ use crate::backends::cpu::{
     simd::{Isa, Native, Real, load, read_vector, vectorize},
 };
 
-/// The taps that share each load of the gradient. Their sums hide each other's latency.
+/// How many taps share each load of the upstream gradient. Their sums hide each other's latency.
 const TAPS: usize = 9;
 
-/// Sets a row of channels for each tap to what these pixels give, `depth` of them at a time. The channels must fill a vector of `isa`.
+/// Sets `sums`, a row of channels for each tap, to the weight gradient from `pixels`, which are taken `depth` at a
+/// time. The channels must fill a vector of `isa`.
 pub fn sum<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -31,12 +33,12 @@ pub fn sum<T: Real>(
         let (dy, windows) =
             (&dy[some.start * sliding.channels..], Windows::new(sliding, some, &mut scratch));
         let (image, taps) =
-            (windows.values_from(0), windows.terms_by_tap(sliding, 0..sliding.taps()));
+            (windows.values_from(0), windows.offsets_by_tap(sliding, 0..sliding.taps()));
         vectorize!(isa, simd => add::<_, T, Native<_, T>>(simd, [image, dy], [&windows.corners, &taps], sums));
     }
 }
 
-/// `dy` starts with a row for each corner, and `sums` has one for each tap.
+/// `dy` starts with a row of channels for each corner, and `sums` has a row for each tap.
 #[inline(always)]
 fn add<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
     simd: S,
@@ -51,7 +53,7 @@ fn add<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
                 <= image.len()
     );
     for (taps, sums) in taps.as_slice().chunks(TAPS).zip(sums.chunks_mut(TAPS * channels)) {
-        // A short list is filled up with the corner itself, whose sums are then dropped.
+        // With fewer than `TAPS` taps, the spare slots read the corner itself, and their sums are discarded.
         let mut starts = [image.as_ptr(); TAPS];
         starts.iter_mut().zip(taps).for_each(|(start, &tap)| *start = start.wrapping_add(tap));
         for next in (0..channels).step_by(V::LEN) {
@@ -60,7 +62,7 @@ fn add<S: Simd, T: Real, V: SimdFloat<S, Element = T>>(
             for (&corner, dy) in corners.as_slice().iter().zip(dy.chunks_exact(channels)) {
                 let dy: V = load(simd, dy, first);
                 for (total, start) in totals.iter_mut().zip(starts) {
-                    // SAFETY: the assertion shows these channels under any tap of any corner.
+                    // SAFETY: the assertion shows that `image` has these channels under every tap of every corner.
                     *total = unsafe { read_vector::<S, V>(simd, start.add(corner + first)) }
                         .mul_add(dy, *total);
                 }

@@ -1,4 +1,4 @@
-//! The exact convolution of bytes.
+//! Exact integer convolution: int8 operands, accumulated in `i32`.
 
 use super::{
     Sliding,
@@ -23,12 +23,12 @@ pub fn int_conv(cpu: &Cpu, op: &IntConvolve, call: Call) -> Result<()> {
     let tracks = op.window.tracks(x.shape(), output.shape());
     let sliding = Sliding::<f32> {
         image: bytemuck::cast_slice(image.values()),
-        packing: arithmetic.terms_in_word(),
+        packing: arithmetic.values_in_word(),
         exact_padding: Some(f32::from_ne_bytes([Grid::plane(fill, 0).get(0, 0); 4])),
         ..Sliding::new(arithmetic, [x.shape()[1], weights.shape()[0], 1], tracks)
     };
     arithmetic.reserve()?;
-    let size = [sliding.terms(), sliding.outputs];
+    let size = [sliding.k(), sliding.outputs];
     let words = Encoded::words(Encoding::I8, size);
     let panels = Taps::all(weights).kept_or_made(&sliding, (PANEL, DType::I8, 0), words, || {
         let rows = Dense::<i8>::of(cpu, weights, CHANNELS_LAST)?;

@@ -1,6 +1,7 @@
-//! A convolution from many channels to a few outputs, such as a last layer that gives a picture or a sound.
+//! Convolution from many channels to a few output channels, such as a last layer that produces an image or audio.
 //!
-//! Vectors across the outputs would be nearly empty, so here they run across the channels, and each result is a dot product.
+//! Vectors across the outputs would be nearly empty. So here they run across the input channels, and each result is a
+//! dot product.
 
 use std::ops::Range;
 
@@ -24,23 +25,23 @@ use crate::{
 
 pub const MOST_OUTPUTS: usize = 4;
 
-/// The pixels that share each load of the weights.
+/// How many pixels share each load of the weights.
 const PIXELS: usize = 6;
 
-/// Adding a vector's lanes up takes as long as a few products, so the sums must be long.
+/// Adding up a vector's lanes takes as long as a few multiplications, so this path needs a long K.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
     sliding.groups == 1
         && sliding.outputs <= MOST_OUTPUTS
         && sliding.channels.is_multiple_of(LANES)
-        && sliding.terms() >= 64
+        && sliding.k() >= 64
         && windows::suits(sliding)
 }
 
-/// A row for each output, which goes tap by tap, and within each tap through the channels.
+/// Copies the weights into one row for each output. A row goes tap by tap, and within each tap through the channels.
 pub fn rows<'a, T: Real>(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps) -> Result<Dense<'a, T>> {
-    let (len, by_tap) = (sliding.outputs * sliding.terms(), taps.by_tap());
+    let (len, by_tap) = (sliding.outputs * sliding.k(), taps.by_tap());
     let mut buffer = cpu.buffer::<T>(len)?;
-    let rows = GridMut::dense(buffer.as_mut_slice::<T>(len), [sliding.outputs, sliding.terms()]);
+    let rows = GridMut::dense(buffer.as_mut_slice::<T>(len), [sliding.outputs, sliding.k()]);
     for (tap, part) in rows.strips(sliding.channels).enumerate() {
         convert(cpu.isa, Grid::plane(&by_tap, taps.number(sliding, tap)), part);
     }
@@ -64,7 +65,7 @@ pub fn multiply<T: Real>(
     let strips =
         windows.corners.as_slice().chunks(PIXELS).zip(sums.chunks_mut(PIXELS * sliding.outputs));
     vectorize!(isa, simd => for (corners, sums) in strips {
-        for (output, weights) in weights.chunks_exact(sliding.terms()).enumerate() {
+        for (output, weights) in weights.chunks_exact(sliding.k()).enumerate() {
             let totals = dots::<_, Native<_, T>>(simd, windows.values_from(0), [corners, starts.as_slice()], weights);
             for (sums, total) in sums.chunks_exact_mut(sliding.outputs).zip(totals) {
                 sums[output] = total.reduce_sum();
@@ -73,7 +74,8 @@ pub fn multiply<T: Real>(
     })
 }
 
-/// The weights have a run for each of the `starts`. A short list of corners repeats its last.
+/// The weights have one contiguous run for each of the `starts`. With fewer than `PIXELS` corners, the last is
+/// repeated.
 #[inline(always)]
 fn dots<S: Simd, V: Vector<S>>(
     simd: S,
@@ -90,9 +92,9 @@ fn dots<S: Simd, V: Vector<S>>(
         }
         for (packet, weights) in weights.iter().enumerate() {
             for at in (0..LANES).step_by(V::LEN) {
-                let factor: V = load(simd, weights, at);
+                let weight_vector: V = load(simd, weights, at);
                 for (total, pixel) in totals.iter_mut().zip(pixels) {
-                    *total = load::<S, V>(simd, &pixel[packet], at).mul_add(factor, *total);
+                    *total = load::<S, V>(simd, &pixel[packet], at).mul_add(weight_vector, *total);
                 }
             }
         }

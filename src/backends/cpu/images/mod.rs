@@ -1,9 +1,13 @@
-//! Convolutions and poolings.
+//! Convolution, pooling and resizing on the CPU.
 //!
-//! The kernels read dense images with the channels last, which is how the planner leaves them. Any
-//! other is copied first (`dense`). A method gives the sums for some pixels and channels, and `sweep`
-//! shares those blocks out and finishes them. A transposed convolution is a plain one for each of its
-//! `phases`. The method and the order of each sum follow from the shapes of one image alone.
+//! The convolution and max-pooling kernels read dense channels-last images, which is the layout that the planner
+//! leaves. An image in another layout is copied first (`dense`). A `Method` computes the sums for one block of pixels
+//! and output channels, and `sweep` divides the blocks among the threads and runs the epilogue. A transposed
+//! convolution is a plain convolution for each of its `phases`. The method and the order of each sum depend only on the
+//! shapes of one image.
+//!
+//! A *tap* is one position within the window. Seen as a matrix product, a convolution has a row for each output pixel
+//! and a column for each output channel, and its K is the taps times the input channels of a group.
 
 mod channelwise;
 mod dense;
@@ -46,23 +50,24 @@ use crate::{
     table::{Call, Input, Output, Program},
 };
 
-/// With more outputs in a group, gathering patches of bf16 costs little, and the dense tiles fetch the weights better.
+/// With more outputs than this in a group, gathering bf16 im2col patches costs little, and the dense micro-kernels
+/// prefetch the weights better.
 const MOST_INDIRECT_OUTPUTS: usize = 48;
 
 /// A dense image with its channels last, and a window that slides over it.
 #[derive(Clone, Copy)]
 struct Sliding<'a, T> {
     image: &'a [T],
-    /// Whether each channel is a plane instead. Only `windows` reads such an image.
+    /// Whether the image is channels-first (NCHW) instead. Only `windows` reads that layout.
     is_planar: bool,
-    /// The channels in one element of `image`. There are several if it holds words of bf16 or of bytes.
+    /// The number of channels in one element of `image`. It is more than 1 if the elements are words of bf16 or int8.
     packing: usize,
-    /// The scale of each image, if it has been rounded to bytes.
+    /// The scale of each image, if the images have been quantised to int8.
     scales: &'a [f32],
-    /// For an exact convolution of bytes, the word that lies outside the image. Its sums are `i32`s.
+    /// For an exact int8 convolution, the word with which the image is padded. The sums are then `i32`s.
     exact_padding: Option<T>,
     arithmetic: Arithmetic,
-    /// Whether the tiles of this arithmetic can read patches in place.
+    /// Whether this arithmetic has indirect micro-kernels, which read the im2col patches in place.
     has_indirect_tiles: bool,
     channels: usize,
     outputs: usize,
@@ -71,7 +76,7 @@ struct Sliding<'a, T> {
 }
 
 impl<T> Sliding<'_, T> {
-    /// Without an image yet.
+    /// The image is left empty, for the caller to fill in.
     fn new(
         arithmetic: Arithmetic,
         [channels, outputs, groups]: [usize; 3],
@@ -107,7 +112,7 @@ impl<T> Sliding<'_, T> {
         self.image.len() / (self.tracks[0].extent * self.row_len())
     }
 
-    /// The positions on one image.
+    /// The number of output pixels for one image.
     fn pixels(&self) -> usize {
         self.tracks[0].positions * self.tracks[1].positions
     }
@@ -116,19 +121,21 @@ impl<T> Sliding<'_, T> {
         self.tracks[0].taps * self.tracks[1].taps
     }
 
-    /// The terms of one sum.
-    fn terms(&self) -> usize {
+    /// The K of the convolution as a matrix product: the taps times the input channels of one group.
+    fn k(&self) -> usize {
         self.taps() * (self.channels / self.groups)
     }
 
-    /// Channels that fill no vector need neighbouring pixels to share one, so with a stride they count as any other groups.
+    /// Whether the depthwise kernel applies. With too few channels to fill a vector, neighbouring pixels must share
+    /// vectors, which needs stride 1. With a larger stride, the convolution runs as an ordinary grouped one.
     fn is_depthwise(&self) -> bool {
         self.groups == self.channels
             && self.groups == self.outputs
             && (self.channels >= 4 || self.tracks[1].stride == 1)
     }
 
-    /// Consecutive pixels of the whole batch, as runs within one row: its image, its number, and the columns.
+    /// Cuts a range of the batch's output pixels into runs within one row. Each run is its image, its row and its
+    /// columns.
     #[inline(always)]
     fn runs(
         &self,
@@ -146,7 +153,7 @@ impl<T> Sliding<'_, T> {
         })
     }
 
-    /// Where the row under a tap starts, unless that lies outside.
+    /// The offset of the input row that tap row `tap` reads for output row `row`, or `None` if it lies in the padding.
     #[inline(always)]
     fn row_start(&self, image: usize, row: usize, tap: usize) -> Option<usize> {
         let rows = self.tracks[0];
@@ -156,9 +163,9 @@ impl<T> Sliding<'_, T> {
 }
 
 pub fn convolve(cpu: &Cpu, op: &Convolve, call: Call) -> Result<()> {
-    let (precision, epilogue, (factors, mut output)) =
+    let (precision, epilogue, (operands, mut output)) =
         (call.precision, call.epilogue(), call.operands());
-    with_real!(factors[0].dtype(), T => convolve_as::<T>(cpu, *op, precision, factors, epilogue, &mut output))
+    with_real!(operands[0].dtype(), T => convolve_as::<T>(cpu, *op, precision, operands, epilogue, &mut output))
 }
 
 fn convolve_as<T: Real>(
@@ -174,7 +181,7 @@ fn convolve_as<T: Real>(
         (a.shape()[1], if form == Convolution::Transposed { x[1] } else { y[1] });
     let group @ [group_outputs, group_channels, taps] =
         [outputs / groups, channels / groups, w[2] * w[3]];
-    // Where nothing is gathered, narrow groups gain too.
+    // If no patches need to be gathered, bf16 is faster even for small groups.
     let gains_in_place = tile::takes_indirect_pairs(cpu.isa)
         && form != Convolution::Weights
         && Encoding::BF16.suits_convolution(group_channels)
@@ -221,8 +228,8 @@ impl<T: Real> Sliding<'_, T> {
         if self.exact_padding.is_some() { DType::I32 } else { T::DTYPE }
     }
 
-    /// Has `work` slide over `image`. If the arithmetic is narrow, a window of several taps gets
-    /// the image rounded once. Otherwise the tiles round each patch.
+    /// Calls `work` with `image` in the layout that the kernels need. For bf16 and int8, the image is rounded once if
+    /// the window has several taps. Otherwise the micro-kernels round each patch.
     fn over(
         self,
         cpu: &Cpu,
@@ -231,8 +238,8 @@ impl<T: Real> Sliding<'_, T> {
         work: &mut dyn FnMut(Sliding<T>) -> Result<()>,
     ) -> Result<()> {
         self.arithmetic.reserve()?;
-        let packing = self.arithmetic.terms_in_word();
-        // A picture comes in planes, and interleaving its few channels would take as long as the convolution.
+        let packing = self.arithmetic.values_in_word();
+        // An RGB image comes channels-first, and interleaving its few channels would take as long as the convolution.
         if let Some(image) = image.as_slice::<T>()
             && let planar = (Sliding { image, is_planar: true, ..self })
             && (2..points::LANES).contains(&self.channels)
@@ -241,7 +248,7 @@ impl<T: Real> Sliding<'_, T> {
         {
             return work(planar);
         }
-        // The gradient of the weights sums over pixels, so words of channels are of no use to it.
+        // The weight gradient sums over pixels, so it has no use for words of neighbouring channels.
         let packs = form != Convolution::Weights
             && (self.taps() > 1 || image.dtype() == DType::BF16)
             && (self.channels / self.groups).is_multiple_of(packing);

@@ -1,7 +1,7 @@
 //! Packs the weights of a convolution into panels, in one pass over them.
 //!
-//! A task fills one panel. It transposes a few channels at a time in the first-level cache, which gives a row of
-//! outputs for each tap, and then moves each row to its place in a slab.
+//! A task fills one panel. It transposes a few channels at a time in the L1 cache, which gives a row of outputs for
+//! each tap, and then moves each row to its place in a K block.
 
 use std::ops::Range;
 
@@ -19,20 +19,21 @@ use crate::{
 /// About how many rows are transposed at once.
 const ROWS: usize = 128;
 
-/// There is a matrix for each group, or for each point of Winograd's. Each is cut into slabs of terms, and those into panels of outputs.
+/// The layout of packed weights. There is one matrix for each group, or for each Winograd point. Each matrix is cut
+/// into K blocks, and each K block into panels of output channels.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub is_winograd: bool,
-    pub terms: usize,
-    /// The terms of a slab.
+    pub k: usize,
+    /// The depth of a K block.
     pub depth: usize,
-    /// The outputs of a panel.
+    /// The number of output channels in a panel.
     pub width: usize,
     pub padded_columns: usize,
 }
 
 impl Panels {
-    /// Gives `len` values: floats, or words of two bf16 if the arithmetic is narrow.
+    /// Packs the weights into `len` values: floats, or words of two bf16 if the arithmetic is bf16.
     pub fn pack<T: Real>(
         self,
         cpu: &Cpu,
@@ -40,23 +41,24 @@ impl Panels {
         taps: Taps,
         len: usize,
     ) -> Result<HostBuffer> {
-        let Panels { is_winograd, terms, depth, width, padded_columns } = self;
+        let Panels { is_winograd, k, depth, width, padded_columns } = self;
         let [channels, outputs] =
             [sliding.channels, sliding.outputs].map(|count| count / sliding.groups);
-        let (per_word, panels, slabs) =
-            (sliding.arithmetic.terms_in_word(), padded_columns / width, terms.div_ceil(depth));
+        let (per_word, panels, k_blocks) =
+            (sliding.arithmetic.values_in_word(), padded_columns / width, k.div_ceil(depth));
         let mut buffer = cpu.buffer::<T>(len)?;
-        // For each panel of each group, its part of each slab of each point.
+        // There is one task for each panel of each group. It gets that panel's slice of every K block, of every
+        // Winograd point.
         let mut tasks: List<List<&mut [T]>> =
             (0..sliding.groups * panels).map(|_| List::new()).collect();
         for (matrix, values) in
-            buffer.as_mut_slice::<T>(len).chunks_mut(terms / per_word * padded_columns).enumerate()
+            buffer.as_mut_slice::<T>(len).chunks_mut(k / per_word * padded_columns).enumerate()
         {
-            for slab in values.chunks_mut(depth / per_word * padded_columns) {
+            for k_block in values.chunks_mut(depth / per_word * padded_columns) {
                 let first = if is_winograd { 0 } else { matrix * panels };
                 tasks[first..]
                     .iter_mut()
-                    .zip(slab.chunks_mut(slab.len() / panels))
+                    .zip(k_block.chunks_mut(k_block.len() / panels))
                     .for_each(|(task, part)| task.push(part));
             }
         }
@@ -80,12 +82,12 @@ impl Panels {
                         vectorize_plainly!(
                             cpu.isa,
                             for (channel, taps) in each.clone() {
-                                let (slab, at) = (channel / depth, channel % depth * width);
+                                let (k_block, at) = (channel / depth, channel % depth * width);
                                 points::mix_taps(
                                     taps,
-                                    parts[slab..]
+                                    parts[k_block..]
                                         .iter_mut()
-                                        .step_by(slabs)
+                                        .step_by(k_blocks)
                                         .map(|part| &mut part[at..][..width]),
                                 );
                             }
@@ -96,8 +98,8 @@ impl Panels {
                         cpu.isa,
                         for (channel, taps) in each.clone().step_by(per_word) {
                             for (tap, row) in taps.chunks_exact(width).enumerate() {
-                                let term = tap * channels + channel;
-                                let (part, at) = (&mut *parts[term / depth], term % depth);
+                                let k_index = tap * channels + channel;
+                                let (part, at) = (&mut *parts[k_index / depth], k_index % depth);
                                 match per_word {
                                     1 => copy_row(row, &mut part[at * width..][..width]),
                                     _ => pair_rows(
@@ -120,7 +122,8 @@ impl Panels {
     }
 }
 
-/// For each of these channels of a group and each tap, sets the start of a row to the weights of these outputs.
+/// `rows` has a row for each of a group's `channels` and each tap. Sets the start of each row to the weights of
+/// `outputs`.
 fn transpose<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -132,7 +135,7 @@ fn transpose<T: Real>(
     let (count, width) = (sliding.taps(), rows.len() / channels.len() / sliding.taps());
     let skipped = group * taps.weights.shape()[0] / sliding.groups;
     if let Some(all) = taps.weights.as_slice::<T>().filter(|_| !taps.is_transposed) {
-        let all = Grid::dense(all, [sliding.outputs, sliding.terms()]);
+        let all = Grid::dense(all, [sliding.outputs, sliding.k()]);
         let part = all.part(
             [skipped + outputs.start, channels.start * count],
             [outputs.len(), channels.len() * count],
@@ -161,7 +164,8 @@ fn copy_row<T: Real>(from: &[T], to: &mut [T]) {
     to.as_chunks_mut::<4>().0.iter_mut().zip(from.as_chunks().0).for_each(|(to, from)| *to = *from);
 }
 
-/// Rounds the rows of two neighbouring terms to bf16, and stores them as this `word` of each narrow panel in `part`.
+/// Rounds two rows that are neighbours along K to bf16, and stores the pairs as line `word` of each bf16 panel in
+/// `part`.
 #[inline(always)]
 fn pair_rows<T: Real>([even, odd]: [&[T]; 2], part: &mut [T], word: usize) {
     let (words, lines) = (

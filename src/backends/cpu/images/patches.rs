@@ -1,6 +1,6 @@
-//! The general convolution: a product whose left factor has a row for each pixel, with all that lies
-//! under the window. Indirect tiles read those rows through `windows`. For other tiles, a few rows at a
-//! time are gathered in the first-level cache.
+//! The general convolution, as a matrix product with im2col patches. The left operand has a row for each output pixel,
+//! which holds all inputs under the window. Indirect micro-kernels read those rows in place, through `windows`. For the
+//! other micro-kernels, a few rows at a time are gathered in the L1 cache.
 
 use std::ops::Range;
 
@@ -24,11 +24,11 @@ use crate::{
 /// The bytes of patches that are gathered at once.
 const BAND_BYTES: usize = 16 << 10;
 
-/// A short run is copied as so many elements, which takes a few moves. So each row of patches needs
-/// this much room after its end.
+/// A short run is copied as a fixed `SLACK` elements, which takes only a few moves. So each row of patches needs this
+/// much room after its end.
 pub const SLACK: usize = 32;
 
-/// For blocks of this many pixels.
+/// Reserves the scratch for blocks of `pixels` pixels.
 pub fn reserve<T: Real>(sliding: &Sliding<T>, pixels: usize) -> Result<()> {
     match windows::suits(sliding) {
         true => Purpose::Operand.reserve::<T>(windows::room(sliding, pixels)),
@@ -36,8 +36,8 @@ pub fn reserve<T: Real>(sliding: &Sliding<T>, pixels: usize) -> Result<()> {
     }
 }
 
-/// The `outputs` are some of one group, or whole groups. The last slab also fetches what lies `beside` the sums:
-/// see `Prefetcher::beside`.
+/// `outputs` is either a part of one group or a number of whole groups. The last K block also prefetches the memory
+/// `beside` bytes from the sums: see `Prefetcher::beside`.
 pub fn multiply<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -48,7 +48,7 @@ pub fn multiply<T: Real>(
     beside: isize,
 ) {
     let each = sliding.outputs / sliding.groups;
-    // Each group, its own outputs, and their columns among the sums.
+    // For each group: its index, its range of outputs within the group, and their columns in `sums`.
     let groups = pieces(outputs.len(), each).map(|columns| {
         let first = outputs.start + columns.start;
         (first / each, first % each..first % each + columns.len(), columns)
@@ -68,11 +68,13 @@ pub fn multiply<T: Real>(
     }
     let mut scratch = Scratch::new(Purpose::Operand);
     let windows = Windows::new(sliding, pixels.clone(), &mut scratch);
-    for terms in weights.slabs() {
+    for k_range in weights.k_blocks() {
         let (scale, offsets) = (
-            [1.0, f64::from(terms.start > 0)].map(T::of),
-            windows
-                .terms_by_tap(sliding, terms.start / sliding.packing..terms.end / sliding.packing),
+            [1.0, f64::from(k_range.start > 0)].map(T::of),
+            windows.offsets_by_tap(
+                sliding,
+                k_range.start / sliding.packing..k_range.end / sliding.packing,
+            ),
         );
         for (group, own, columns) in groups.clone() {
             let patches = (
@@ -81,14 +83,14 @@ pub fn multiply<T: Real>(
             );
             let ahead = &mut match sliding.arithmetic.is_narrow() {
                 true => Prefetcher::none(),
-                false => weights.after(pixels.len(), group, &terms, &own),
+                false => weights.after(pixels.len(), group, &k_range, &own),
             };
             tile::multiply_indirect(
                 isa,
                 scale,
-                &prefix.only_if(terms.end == sliding.terms()).at([0, columns.start]),
+                &prefix.only_if(k_range.end == sliding.k()).at([0, columns.start]),
                 patches,
-                &weights.panels(group, &terms, &own),
+                &weights.panels(group, &k_range, &own),
                 sums.columns(columns),
                 ahead,
             );
@@ -96,7 +98,7 @@ pub fn multiply<T: Real>(
     }
 }
 
-/// One group's sums, from patches with dense rows.
+/// Computes one group's sums from patches with dense rows.
 fn multiply_dense<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -107,27 +109,27 @@ fn multiply_dense<T: Real>(
     beside: isize,
 ) {
     let mut scratch = Scratch::new(Purpose::Operand);
-    for terms in weights.slabs() {
-        let panels = weights.panels(group, &terms, &outputs);
-        let scale = [1.0, f64::from(terms.start > 0)].map(T::of);
-        let ahead = &mut weights.after(pixels.len(), group, &terms, &outputs);
-        ahead.beside = if terms.end == sliding.terms() { beside } else { 0 };
-        // Images of bytes get their scales first.
-        let prefix = prefix.only_if(terms.end == sliding.terms() && sliding.scales.is_empty());
+    for k_range in weights.k_blocks() {
+        let panels = weights.panels(group, &k_range, &outputs);
+        let scale = [1.0, f64::from(k_range.start > 0)].map(T::of);
+        let ahead = &mut weights.after(pixels.len(), group, &k_range, &outputs);
+        ahead.beside = if k_range.end == sliding.k() { beside } else { 0 };
+        // With int8 images, the prefix must wait until the images' scales have been applied.
+        let prefix = prefix.only_if(k_range.end == sliding.k() && sliding.scales.is_empty());
         if let Some(all) = in_place(sliding) {
-            let corner = [pixels.start, group * sliding.terms() + terms.start];
+            let corner = [pixels.start, group * sliding.k() + k_range.start];
             tile::multiply_then(
                 isa,
                 scale,
                 prefix,
-                all.part(corner, [pixels.len(), terms.len()]),
+                all.part(corner, [pixels.len(), k_range.len()]),
                 &panels,
                 sums.reborrow(),
                 ahead,
             );
             continue;
         }
-        let elements = terms.start / sliding.packing..terms.end / sliding.packing;
+        let elements = k_range.start / sliding.packing..k_range.end / sliding.packing;
         let pitch = (elements.len() + SLACK).next_multiple_of(16);
         let strip = panels.strip_height(isa);
         let height =
@@ -141,7 +143,7 @@ fn multiply_dense<T: Real>(
                 [pixels.start + rows.start..pixels.start + rows.end, elements.clone()],
                 band,
             );
-            let band = as_terms(sliding, band, [rows.len(), pitch]).columns(0..terms.len());
+            let band = as_matrix(sliding, band, [rows.len(), pitch]).columns(0..k_range.len());
             tile::multiply_then(
                 isa,
                 scale,
@@ -165,8 +167,8 @@ fn multiply_dense<T: Real>(
     }
 }
 
-/// Elements of the image, as a matrix of the terms that they hold.
-fn as_terms<'a, T: Real>(
+/// Views elements of the image as a matrix of the floats, bf16 or int8 values that they hold.
+fn as_matrix<'a, T: Real>(
     sliding: &Sliding<T>,
     elements: &'a [T],
     [rows, len]: [usize; 2],
@@ -179,7 +181,7 @@ fn as_terms<'a, T: Real>(
     }
 }
 
-/// The image itself, where each patch is one of its pixels.
+/// The image itself as the matrix of patches, if each patch is exactly one pixel (a plain 1x1 convolution).
 fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
     let is_plain = sliding
         .tracks
@@ -187,16 +189,16 @@ fn in_place<'a, T: Real>(sliding: &Sliding<'a, T>) -> Option<Grid<'a>> {
         .all(|it| (it.taps, it.stride, it.padding, it.positions) == (1, 1, 0, it.extent));
     let len = sliding.pixel_len();
     (is_plain && !sliding.is_planar)
-        .then(|| as_terms(sliding, sliding.image, [sliding.image.len() / len, len]))
+        .then(|| as_matrix(sliding, sliding.image, [sliding.image.len() / len, len]))
 }
 
-/// Fills `band` with a row for each pixel. The terms go tap by tap, and within each through the group's channels.
-/// They count the elements of the image, which may be words.
+/// im2col: fills `band` with a row for each pixel. K goes tap by tap, and within each tap through the group's channels.
+/// `k_range` counts elements of the image, which may be words of bf16 or int8.
 pub fn gather<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
     group: usize,
-    [pixels, terms]: [Range<usize>; 2],
+    [pixels, k_range]: [Range<usize>; 2],
     band: &mut [T],
 ) {
     let (columns, channels, pitch) =
@@ -207,12 +209,12 @@ pub fn gather<T: Real>(
     let (run_len, step, runs) =
         (joined * each, (columns.stride * channels) as isize, sliding.runs(pixels));
     let padding = sliding.exact_padding.unwrap_or_default();
-    for run in terms.start / run_len..terms.end.div_ceil(run_len) {
+    for run in k_range.start / run_len..k_range.end.div_ceil(run_len) {
         let ([down, across], first) = (
             [run * joined / columns.taps, run * joined % columns.taps],
-            terms.start.max(run * run_len),
+            k_range.start.max(run * run_len),
         );
-        let (at, len) = (first - terms.start, terms.end.min((run + 1) * run_len) - first);
+        let (at, len) = (first - k_range.start, k_range.end.min((run + 1) * run_len) - first);
         let (within, mut rest) = ((group * each + first - run * run_len) as isize, &mut *band);
         for (image, row, places) in runs.clone() {
             let patches =
@@ -230,7 +232,7 @@ pub fn gather<T: Real>(
     }
 }
 
-/// Copies runs of `len` that lie `step` apart in a row, which `line` starts with, to each patch.
+/// Copies one run of `len` elements to each patch. The runs lie `step` apart in the image row at the start of `line`.
 #[inline(always)]
 fn copy_runs<T: Real>(
     line: &[T],
@@ -259,7 +261,7 @@ fn copy_run<T: Real>(from: &[T], to: &mut [T], len: usize) {
     }
 }
 
-/// What lies outside the row is padding.
+/// Fills `to` from `row`, starting at index `from`. Positions outside the row get `padding`.
 #[inline(never)]
 pub fn copy_clipped<T: Real>(row: &[T], from: isize, padding: T, to: &mut [T]) {
     let [start, end] = [from, from + to.len() as isize].map(|at| at.clamp(0, row.len() as isize));

@@ -1,5 +1,5 @@
-//! The transposed convolution. The elements that lie a stride apart meet the same taps, so each such
-//! phase is a plain convolution with some of the weights, in reverse.
+//! Transposed convolution. Output elements that lie one stride apart use the same taps, and form a *phase*. Each phase
+//! is a plain convolution with a subset of the weights, in reverse order.
 
 use std::ops::Range;
 
@@ -20,11 +20,11 @@ use crate::{
     table::{Input, Output, Program},
 };
 
-/// Along one axis.
+/// A phase along one axis.
 #[derive(Clone, Copy)]
 pub struct Phase {
     start: usize,
-    /// Over the transposed convolution's input. It may have no taps.
+    /// How the phase's window slides over the transposed convolution's input. It may have no taps.
     track: Track,
     first_tap: usize,
     tap_step: isize,
@@ -49,14 +49,14 @@ impl Phase {
     }
 }
 
-/// The phases that have taps. A block of the result takes some pixels of each, so the image is read once, and the epilogue
-/// finds the sums in the cache.
+/// The phases that have taps. A block of the result takes some pixels from each phase, so the image is read once, and
+/// the epilogue finds the sums in the cache.
 pub struct Phases<'a, T> {
     pub all: List<([Phase; 2], Sliding<'a, T>, Method<'a, T>)>,
     strides: [usize; 2],
 }
 
-/// The tracks of `whole` are those of the convolution that this is the transpose of.
+/// `whole.tracks` describes the forward convolution whose transpose is computed.
 pub fn transposed<T: Real>(
     cpu: &Cpu,
     whole: Sliding<T>,
@@ -99,7 +99,7 @@ impl<T: Real> Phases<'_, T> {
             .product()
     }
 
-    /// The most pixels that one phase has among this many consecutive ones of the result.
+    /// The most pixels that one phase can have among `pixels` consecutive pixels of the result.
     pub fn most_pixels(&self, whole: &Sliding<T>, pixels: usize) -> usize {
         let rows = pixels / whole.tracks[1].positions + 2;
         pixels.min(pixels / self.strides[1] + rows + 2)

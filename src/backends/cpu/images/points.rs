@@ -1,15 +1,15 @@
-//! The 3x3 taps of a window as the points of Winograd's method.
+//! Winograd's weight transform, which turns the 3x3 taps of a window into 4x4 points.
 
 use crate::backends::cpu::simd::Real;
 
 pub const POINTS: usize = 16;
-/// The channels that are mixed together: a multiple of the lanes of every level.
+/// How many channels are transformed together: a multiple of the lanes of every SIMD level.
 pub const LANES: usize = 16;
 
-/// How much of each tap goes into each point, along one axis.
+/// The coefficient of each tap in each point, along one axis: the matrix G of Winograd's method.
 const SHARES: [[f64; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 
-/// From nine rows of outputs, one for each tap, to a row for each point. A row has at most 64 elements.
+/// Transforms nine rows of outputs, one for each tap, into a row for each point. A row has at most 64 elements.
 #[inline(always)]
 pub fn mix_taps<'a, T: Real>(taps: &[T], mut points: impl Iterator<Item = &'a mut [T]>) {
     #[inline(always)]

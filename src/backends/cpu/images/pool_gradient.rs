@@ -1,6 +1,6 @@
 //! The gradient of max pooling, with vectors across the channels.
 //!
-//! A last vector overlaps the one before it. Fewer channels than a vector has go one by one.
+//! The last vector may overlap the one before it. If the channels do not fill a vector, they are processed one by one.
 
 use std::ops::Range;
 
@@ -16,14 +16,14 @@ use crate::base::Track;
 /// The bytes of the widest vector.
 const VECTOR_BYTES: usize = 64;
 
-/// The taps that lie inside at one position.
+/// The taps of one window that lie inside the image.
 #[derive(Clone, Copy)]
 struct Inside {
     /// How many there are, down and across.
     counts: [usize; 2],
-    /// Where the first lies in the batch.
+    /// The offset of the first of these taps in the batch.
     start: usize,
-    /// The distances to the next down and across.
+    /// The distances to the next tap down and across.
     steps: [usize; 2],
 }
 
@@ -32,7 +32,7 @@ impl Inside {
     fn at<T>(sliding: &Sliding<T>, [image, row, column]: [usize; 3]) -> Inside {
         let ([down, across], channels) = (sliding.tracks, sliding.channels);
         let (rows, columns) = (down.taps_inside(row), across.taps_inside(column));
-        // Where no tap lies inside nothing is read. Such places may wrap.
+        // If no tap lies inside, these offsets may wrap around, but then nothing is read.
         let top = (image * down.extent).wrapping_add_signed(down.under(row, rows.start));
         let pixel = top
             .wrapping_mul(across.extent)
@@ -44,7 +44,7 @@ impl Inside {
         }
     }
 
-    /// Visits where one channel lies under each tap.
+    /// Calls `visit` with the offset of `channel` under each tap.
     #[inline(always)]
     fn for_each(&self, channel: usize, mut visit: impl FnMut(usize)) {
         let mut start = self.start.wrapping_add(channel);
@@ -59,7 +59,7 @@ impl Inside {
     }
 }
 
-/// Visits some pixels as stretches that have the same taps inside, each with its length.
+/// Cuts `pixels` into stretches whose windows have the same taps inside the image, and visits each with its length.
 #[inline(always)]
 fn for_each_stretch<T>(
     sliding: &Sliding<T>,
@@ -87,7 +87,7 @@ fn for_each_stretch<T>(
 struct Stretch<'a, T> {
     image: &'a [T],
     channels: usize,
-    /// From one position to the next.
+    /// The distance in elements from one window to the next.
     step: usize,
     inside: Inside,
 }
@@ -160,7 +160,7 @@ impl<T: Real> Stretch<'_, T> {
     }
 }
 
-/// Visits the stretches of some pixels, each with its part of the gradient of all results.
+/// Visits the stretches of `pixels`, each with its part of `dy`, the upstream gradient of the whole batch.
 #[inline(always)]
 fn with_upstream<T>(
     sliding: &Sliding<T>,

@@ -1,8 +1,8 @@
-//! Finds the sums that Winograd's method has spoilt, and computes them directly.
+//! Detects results that Winograd's method has made inaccurate, and recomputes them by direct convolution.
 //!
-//! That method adds and subtracts neighbouring pixels and taps before it multiplies. So an infinity becomes
-//! NaN, and a result is lost if it is tiny beside the products that cancel in it: a sum of positive terms may
-//! even come out negative.
+//! Winograd's method adds and subtracts neighbouring pixels and taps before it multiplies. So an infinity becomes NaN,
+//! and a result is lost if it is tiny compared with the products that cancel in it: a sum of positive terms may even
+//! come out negative.
 
 use super::{Sliding, weights::Taps};
 use crate::backends::cpu::{
@@ -10,13 +10,13 @@ use crate::backends::cpu::{
     simd::{Real, Stored, with_stored},
 };
 
-/// A result is computed again if it is smaller than this share of the products that cancel in it. Their
-/// rounding errors are some hundred times smaller still, so a result that is kept has the right sign. On
-/// random operands, about one result in 30,000 is computed again.
+/// A result is recomputed if it is smaller than this fraction of the products that cancel in it. Their rounding errors
+/// are some hundred times smaller still, so a result that is kept has the right sign. On random operands, about one
+/// result in 30,000 is recomputed.
 pub const LEAST_SHARE: f64 = 1.0 / 65536.0;
 
-/// Computes again each NaN among the `sums` of one position: an image, a row and a column. They belong to
-/// the outputs from `first` on.
+/// Recomputes each NaN among the `sums` of one output pixel, which is given by its image, row and column. The sums
+/// belong to the output channels from `first` on.
 #[cold]
 pub fn replace_nans<T: Real>(
     sliding: &Sliding<T>,
@@ -50,12 +50,12 @@ pub fn replace_nans<T: Real>(
 fn dot<T: Real, W: Stored<T>>(pixel: &[T], weights: Grid, row: usize) -> f64 {
     let terms =
         pixel.iter().zip(weights.line::<W>(row)).map(|(x, w)| x.to_f64() * w.widened().to_f64());
-    // Four sums take turns, so that their additions overlap.
+    // Four accumulators take turns, so that their additions overlap.
     terms.fold([0.0; 4], |[a, b, c, d], term| [b, c, d, a + term]).iter().sum()
 }
 
-/// Whether nearly all of a sample of the weights are 0, as in an identity kernel. Many results of such
-/// a kernel are 0 beside pixels that are not, and computing them all again would be slow.
+/// Whether nearly all weights in a sample are 0, as in an identity kernel. Such a kernel gives many zeros next to
+/// nonzero pixels, and recomputing them all would be slow.
 pub fn is_sparse<T: Real>(sliding: &Sliding<T>, taps: &Taps) -> bool {
     fn count<T: Real, W: Stored<T>>(weights: Grid) -> usize {
         weights.line::<W>(0).filter(|weight| weight.widened() != T::default()).count()
@@ -67,14 +67,14 @@ pub fn is_sparse<T: Real>(sliding: &Sliding<T>, taps: &Taps) -> bool {
     (1..=16).contains(&others)
 }
 
-/// Whether the gradient of the weights must be computed again, because it is not finite or has a sign that
-/// no term has.
+/// Whether the weight gradient must be recomputed, because it is not finite, or because it has mixed signs although
+/// `image` and `dy` each have only one sign.
 pub fn spoils_weights<T: Real>(gradient: &[T], image: &[T], dy: &[T]) -> bool {
     !gradient.iter().fold(true, |holds, value| holds & value.is_finite())
         || has_one_sign(dy) && has_one_sign(image) && !has_one_sign(gradient)
 }
 
-/// Whether no two of the values have opposite signs. This stops at the first that do.
+/// Whether no two of the values have opposite signs. This stops at the first pair that does.
 fn has_one_sign<T: Real>(values: &[T]) -> bool {
     let zero = T::default();
     let Some(first) = values.iter().position(|&value| value != zero) else { return true };

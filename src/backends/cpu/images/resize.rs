@@ -1,4 +1,5 @@
-//! Images at another size, one plane at a time or narrow ones side by side.
+//! Interpolation and adaptive pooling. Planes are resized one at a time, or side by side in vector lanes if they are
+//! small.
 
 use std::ops::Range;
 
@@ -19,7 +20,7 @@ use crate::{
     table::{Call, Input, Output},
 };
 
-/// So many narrow images go side by side, a pixel of each in one lane.
+/// How many small planes are processed side by side, one in each lane.
 const LANES: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -51,7 +52,7 @@ fn resize(cpu: &Cpu, method: Method, call: Call) -> Result<()> {
         && is_narrow(from)
         && is_narrow(to);
     let groups = [outer, planes, height, MergedAxis::single(last)];
-    let job = Job { cpu, method, from, to };
+    let job = ResizeJob { cpu, method, from, to };
     if together {
         let [outer, planes, height, width] = groups;
         let flat = [outer.clone(), planes.clone(), pixels.first().cloned().unwrap_or_default()];
@@ -64,15 +65,15 @@ fn resize(cpu: &Cpu, method: Method, call: Call) -> Result<()> {
 }
 
 #[derive(Clone, Copy)]
-struct Job<'a> {
+struct ResizeJob<'a> {
     cpu: &'a Cpu,
     method: Method,
     from: [usize; 2],
     to: [usize; 2],
 }
 
-/// For a position of the result along an axis: two of the source to blend and the share of the second,
-/// or the start and the end of a window and its length.
+/// The source of one output position along an axis. For interpolation: the two input positions to blend, and the weight
+/// of the second. For pooling: the start and the end of the window, and its length.
 type Tap<T> = ([usize; 2], T);
 
 fn taps<T: Real>(method: Method, from: usize, to: usize) -> impl Iterator<Item = Tap<T>> {
@@ -95,18 +96,19 @@ fn taps<T: Real>(method: Method, from: usize, to: usize) -> impl Iterator<Item =
     })
 }
 
-impl Job<'_> {
-    /// Those down, then those across.
+impl ResizeJob<'_> {
+    /// The taps of all output rows, followed by the taps of all output columns.
     fn taps<T: Real>(self) -> Result<List<Tap<T>>> {
-        let (Job { method, from, to, .. }, mut all) = (self, List::new());
-        all.try_reserve(to[0] + to[1])
-            .map_err(|_| error!(OutOfMemory, "the system refused the scratch"))?;
+        let (ResizeJob { method, from, to, .. }, mut all) = (self, List::new());
+        all.try_reserve(to[0] + to[1]).map_err(|_| {
+            error!(OutOfMemory, "could not allocate the scratch memory for resizing an image")
+        })?;
         all.extend([0, 1].into_iter().flat_map(|axis| taps::<T>(method, from[axis], to[axis])));
         Ok(all)
     }
 
     fn one_by_one<T: Real + Lane>(self, input: &Input, output: &mut Output) -> Result<()> {
-        let (Job { cpu, from, to, .. }, taps) = (self, self.taps::<T>()?);
+        let (ResizeJob { cpu, from, to, .. }, taps) = (self, self.taps::<T>()?);
         let (tiling, cost) = (Tiling::new(output.shape(), to), input.len() + 2 * output.len());
         let staged = |operand: &Input, [rows, columns]: [usize; 2]| {
             if Grid::plane(operand, 0).has_rows_of::<T>() { 0 } else { rows * columns }
@@ -133,7 +135,7 @@ impl Job<'_> {
 
     /// The input is (outer, height, images, width), and the output (outer, images, pixels).
     fn side_by_side<T: Real + Lane>(self, input: &Input, output: &mut Output) -> Result<()> {
-        let (Job { cpu, from: [height, width], to: [rows, columns], .. }, taps) =
+        let (ResizeJob { cpu, from: [height, width], to: [rows, columns], .. }, taps) =
             (self, self.taps::<T>()?);
         let (tiling, cost) =
             (Tiling::new(output.shape(), [LANES, usize::MAX]), input.len() + output.len());
@@ -173,7 +175,7 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// A pixel is `N` neighbours.
+    /// Resizes `N` interleaved planes: each pixel is `N` consecutive elements.
     fn run<T: Real + Lane, const N: usize>(
         self,
         taps: &[Tap<T>],
@@ -200,7 +202,7 @@ fn blend<T: Real, const N: usize>(
     lines: &mut [T],
 ) {
     let (columns, one) = (target.size()[1], T::of(1.0));
-    // A neighbour whose share is 0 is left out, since 0 times infinity would be NaN.
+    // A neighbour whose weight is 0 is left out, since 0 times infinity would be NaN.
     let blends = |share: T| share != T::default();
     macro_rules! stretch {
         ($row:expr, $line:expr) => {{
@@ -249,7 +251,7 @@ fn pool<T: Real + Lane, C: Combine, const N: usize>(
     lines: &mut [T],
     divides: bool,
 ) {
-    /// So many are joined before they join the total, so that a long sum does not drift.
+    /// This many values are combined before they join the total, so that rounding errors do not build up in a long sum.
     const RUN: usize = 256;
     let width = source.size()[1];
     let (totals, parts) = lines[..2 * width].split_at_mut(width);

@@ -1,5 +1,6 @@
-//! Cuts a result into blocks of pixels and channels. The sums of each are made in the output if it
-//! lies as they do, or else in scratch, and the epilogue runs while they are in the cache.
+//! Chooses the method of a convolution or a pooling, and cuts its result into blocks of pixels and channels. A block's
+//! sums are accumulated in the output if its layout allows that, and otherwise in scratch. The epilogue runs while they
+//! are still in the cache.
 
 use std::ops::Range;
 
@@ -31,9 +32,9 @@ use crate::{
     table::{Arg, EvalCall, Input, Op, Output, Program, Step},
 };
 
-/// So many sums make up for the start of an epilogue.
+/// The number of sums that repays the fixed cost of starting an epilogue.
 const BLOCK: usize = 1 << 12;
-/// So many pixels make up for fetching the weights once more.
+/// The number of pixels that repays fetching the weights once more.
 const LEAST_PIXELS: usize = 96;
 
 pub enum Method<'a, T> {
@@ -53,7 +54,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// Not Winograd's method, whose blocks must be pairs of rows.
+    /// Chooses a method that accepts any range of pixels. That excludes Winograd's, whose blocks must be pairs of rows.
     pub fn for_any_pixels(cpu: &Cpu, sliding: &Sliding<T>, taps: Taps<'a>) -> Result<Self> {
         Ok(match sliding.is_depthwise() {
             true => {
@@ -72,9 +73,9 @@ impl<'a, T: Real> Method<'a, T> {
             Method::Patches(_) | Method::Winograd(..) => cost::<T>(
                 pixels,
                 (sliding.outputs / sliding.groups).max(points::LANES) * sliding.groups,
-                sliding.terms() / sliding.arithmetic.terms_in_word(),
+                sliding.k() / sliding.arithmetic.values_in_word(),
             ),
-            Method::FewOutputs(_) => cost::<T>(pixels, 2 * sliding.outputs, sliding.terms()),
+            Method::FewOutputs(_) => cost::<T>(pixels, 2 * sliding.outputs, sliding.k()),
             Method::Phases(phases) => phases
                 .all
                 .iter()
@@ -84,7 +85,8 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// The pixels and the channels of a block. Its pixels follow each other within runs of `len`.
+    /// The number of pixels and of channels in a block. The pixels come in runs of `len`, and no block crosses the end
+    /// of a run.
     fn block(&self, sliding: &Sliding<T>, len: usize, threads: usize) -> [usize; 2] {
         let (outputs, runs) = (sliding.outputs, sliding.images() * sliding.pixels() / len);
         let multiplies = !sliding.is_depthwise() && !matches!(self, Method::Channelwise(_));
@@ -94,10 +96,10 @@ impl<'a, T: Real> Method<'a, T> {
                 outputs.div_ceil(strips).next_multiple_of(tile::widest_panel::<T>()).min(outputs)
             }
             false if multiplies && each > tile::widest_panel::<T>() => each,
-            // Narrow groups share their cache lines.
+            // Small groups share cache lines, so a block takes all of them.
             false => outputs,
         };
-        // With bf16, a slab and the one that is being fetched must both fit the cache.
+        // With bf16, both the current K block and the one being prefetched must fit the cache.
         let halves = u32::from(sliding.arithmetic == Arithmetic::Bf16);
         let mut strips = outputs.div_ceil(block_width::<T>(false) >> halves);
         let is_padded = windows::suits(sliding) && windows::room(sliding, 1) > 0;
@@ -131,7 +133,7 @@ impl<'a, T: Real> Method<'a, T> {
             if blocks.is_multiple_of(threads) || blocks >= 6 * threads || can_cut == [false; 2] {
                 return size;
             }
-            // Threads that cut the channels each fetch only their own weights.
+            // If the threads divide the output channels, each fetches only its own weights.
             match can_cut[1] && (!can_cut[0] || outputs > len) {
                 true => strips += 1,
                 false => bands += 1,
@@ -139,7 +141,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// The elements that a row of `width` sums takes, with its padding.
+    /// The number of elements in a row of `width` sums, including its padding.
     fn pitch(&self, width: usize) -> usize {
         if let Method::Winograd(..) = self { width.next_multiple_of(points::LANES) } else { width }
     }
@@ -161,7 +163,7 @@ impl<'a, T: Real> Method<'a, T> {
         }
     }
 
-    /// Only patches and channelwise windows take a prefix.
+    /// Computes the sums of one block. Only `Patches` and `Channelwise` apply the prefix.
     pub fn sum(
         &self,
         cpu: &Cpu,
@@ -237,7 +239,7 @@ pub fn sweep<T: Real>(
             let part = |at: usize| Grid::plane(&extras[at], block.plane).part(block.corner, size);
             let operands = epilogue.operands(part);
             let prefix = &epilogue.prefix(&operands);
-            // Fetching the output's memory then overlaps the arithmetic.
+            // When the sums go straight to the output, fetching the output's memory overlaps the arithmetic.
             let pitch = method.pitch(width);
             let is_direct = may_overwrite
                 && pitch == width

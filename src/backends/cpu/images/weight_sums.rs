@@ -1,7 +1,7 @@
-//! The gradient of a convolution's weights: sums over all pixels of the batch.
+//! The weight gradient of a convolution, which sums over all pixels of the batch.
 //!
-//! The pixels are cut into parts whose number follows from the shapes alone. A task sums one band of
-//! the rows of one part, and then the parts are added in their order.
+//! The pixels are cut into parts whose number depends only on the shapes. A task computes one band of the gradient's
+//! rows for one part. The parts are then added in order.
 
 use std::ops::Range;
 
@@ -34,29 +34,30 @@ use crate::{
 
 const MAX_PARTS: usize = 64;
 const MAX_BYTES: usize = 2 << 20;
-/// The pixels of a part, at least.
+/// The fewest pixels in a part.
 const LEAST_PIXELS: usize = 1024;
-/// The rows of a task, for Winograd's method and in bf16.
+/// The number of rows in a task, for Winograd's method and for bf16.
 const BAND: usize = 128;
-/// The most pixels, and the most terms, in one product of floats.
+/// The most pixels, and the most weights of one output channel, in one float matrix product.
 const DEPTH: usize = 192;
-/// The most output channels in one product of floats.
+/// The most output channels in one float matrix product.
 const WIDTH: usize = 256;
-/// The pixels and the terms of one product in bf16.
+/// The most pixels, and the most weights of one output channel, in one bf16 matrix product.
 const NARROW_DEPTH: usize = 256;
 const NARROW_WIDTH: usize = 128;
-/// The squares of one product of Winograd's.
-const SQUARES: usize = 48;
-/// With fewer squares, turning the points back into taps takes longer than Winograd's method saves.
-const LEAST_SQUARES: usize = 128;
+/// The most Winograd tiles in one matrix product.
+const WINOGRAD_TILES: usize = 48;
+/// With fewer Winograd tiles, transforming the points back into taps takes longer than the method saves.
+const LEAST_WINOGRAD_TILES: usize = 128;
 const LANES: usize = 16;
 
 pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Output) -> Result<()> {
     let (isa, [outputs, each, height, width]) = (cpu.isa, output.shape().dims()?);
-    let (pixels, channels, terms) =
-        (sliding.images() * sliding.pixels(), sliding.channels, sliding.terms());
-    let parts = Parts { cpu, pixels, cost: cost::<T>(pixels, outputs, terms) };
-    // The sums have a row of outputs for each term. These go channel by channel, or else tap by tap.
+    let (pixels, channels, k) =
+        (sliding.images() * sliding.pixels(), sliding.channels, sliding.k());
+    let parts = Parts { cpu, pixels, cost: cost::<T>(pixels, outputs, k) };
+    // `sums` has a row of outputs for each pair of an input channel and a tap. The rows go channel by channel if
+    // `is_by_channel`, and otherwise tap by tap.
     let store = |sums: &mut [T], is_by_channel: bool, output: &mut Output| {
         let (shape, order) = match is_by_channel {
             true => ([each, height, width, outputs], [3, 0, 1, 2]),
@@ -66,17 +67,15 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
         copy(cpu, &permuted(&sums, order), output.reborrow())
     };
 
-    let squares = sliding.images() * winograd::squares(sliding).iter().product::<usize>();
-    if winograd::suits(sliding) && outputs.is_multiple_of(LANES) && squares >= LEAST_SQUARES {
+    let tiles = sliding.images() * winograd::tiles(sliding).iter().product::<usize>();
+    if winograd::suits(sliding) && outputs.is_multiple_of(LANES) && tiles >= LEAST_WINOGRAD_TILES {
         let band = BAND.min(channels);
-        winograd::reserve::<T>(SQUARES, [band, outputs])?;
-        Purpose::Sums.reserve::<T>(band * SQUARES)?;
-        let points = parts.sum(
-            squares,
-            [1, channels, BAND],
-            POINTS * outputs,
-            &|some, channels, sums| of_points(isa, sliding, dy, [some, channels], sums),
-        )?;
+        winograd::reserve::<T>(WINOGRAD_TILES, [band, outputs])?;
+        Purpose::Sums.reserve::<T>(band * WINOGRAD_TILES)?;
+        let points =
+            parts.sum(tiles, [1, channels, BAND], POINTS * outputs, &|some, channels, sums| {
+                of_points(isa, sliding, dy, [some, channels], sums)
+            })?;
         let mut taps = cpu.buffer::<T>(output.len())?;
         let (points, taps) = (
             points.as_slice::<T>(POINTS * channels * outputs),
@@ -121,21 +120,21 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
                 })?
             }
             None => {
-                let bands = terms.div_ceil(DEPTH).max(if pixels < 2 * LEAST_PIXELS {
+                let bands = k.div_ceil(DEPTH).max(if pixels < 2 * LEAST_PIXELS {
                     cpu.threads_for(parts.cost)
                 } else {
                     1
                 });
-                let band = terms.div_ceil(bands).next_multiple_of(tile::ROWS);
-                parts.sum(pixels, [1, terms, band], outputs, &|pixels, terms, sums| {
-                    of_patches(isa, sliding, dy, [pixels, terms], depth, sums)
+                let band = k.div_ceil(bands).next_multiple_of(tile::ROWS);
+                parts.sum(pixels, [1, k, band], outputs, &|pixels, k_range, sums| {
+                    of_patches(isa, sliding, dy, [pixels, k_range], depth, sums)
                 })?
             }
         };
         return store(sums.as_mut_slice(output.len()), has_windows, output);
     }
 
-    let padded = terms.next_multiple_of(LANES);
+    let padded = k.next_multiple_of(LANES);
     Purpose::Operand.reserve::<u32>(NARROW_DEPTH / 2 * NARROW_WIDTH)?;
     Purpose::SecondOperand.reserve::<T>(NARROW_DEPTH * (NARROW_WIDTH + SLACK + LANES))?;
     let rows = [sliding.groups, outputs / sliding.groups, BAND];
@@ -143,7 +142,7 @@ pub fn run<T: Real>(cpu: &Cpu, sliding: &Sliding<T>, dy: &[T], output: &mut Outp
         of_narrow_patches(isa, sliding, dy, [pixels, outputs], sums)
     })?;
     let sums = sums.as_mut_slice::<T>(outputs * padded);
-    (1..outputs).for_each(|row| sums.copy_within(row * padded..row * padded + terms, row * terms));
+    (1..outputs).for_each(|row| sums.copy_within(row * padded..row * padded + k, row * k));
     let sums = Output::over(&mut sums[..output.len()], &[outputs, height, width, each])?;
     copy(cpu, &permuted(&sums, [0, 3, 1, 2]), output.reborrow())
 }
@@ -154,17 +153,18 @@ struct Parts<'a> {
     cost: usize,
 }
 
-/// Sets the sums of some rows, over some pixels or squares.
-type Task<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>, &mut [T]) + Sync);
+/// A callback that takes a range of pixels or Winograd tiles and a range of rows, and sets the sums of those rows.
+type WeightGradTask<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>, &mut [T]) + Sync);
 
 impl Parts<'_> {
-    /// Sums over `count` items, for `groups` groups of `rows` rows of `row_len`. A task takes a `band` of rows.
+    /// Sums over `count` pixels or Winograd tiles. The result has `groups` groups of `rows` rows, each of `row_len`
+    /// elements. A task takes `band` rows.
     fn sum<T: Real>(
         &self,
         count: usize,
         [groups, rows, band]: [usize; 3],
         row_len: usize,
-        task: Task<T>,
+        task: WeightGradTask<T>,
     ) -> Result<HostBuffer> {
         let len = groups * rows * row_len;
         let most = (self.pixels / LEAST_PIXELS).min(MAX_BYTES / size_of::<T>() / len);
@@ -194,18 +194,19 @@ fn add_scaled<T: Real>(isa: Isa, factor: T, values: &[T], sums: &mut [T]) {
     )
 }
 
-/// A row of all outputs for each of these terms: the transposed patches times the result's gradient, `depth` pixels at a time.
+/// Computes a row of all outputs for each index in `k_range`: the transposed im2col patches times the upstream
+/// gradient, `depth` pixels at a time.
 fn of_patches<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
     dy: &[T],
-    [pixels, terms]: [Range<usize>; 2],
+    [pixels, k_range]: [Range<usize>; 2],
     depth: usize,
     sums: &mut [T],
 ) {
     let (outputs, [channels, each]) =
         (sliding.outputs, [sliding.channels, sliding.outputs].map(|it| it / sliding.groups));
-    let mut sums = GridMut::dense(sums, [terms.len(), outputs]);
+    let mut sums = GridMut::dense(sums, [k_range.len(), outputs]);
     let [mut left, mut right] = [Purpose::Operand, Purpose::SecondOperand].map(Scratch::new);
     for some in pieces(pixels.len(), depth) {
         let scale = [1.0, f64::from(some.start > 0)].map(T::of);
@@ -219,9 +220,9 @@ fn of_patches<T: Real>(
                 let in_place = tile::Panels::strided(isa, rest, size, outputs)
                     .filter(|_| each <= tile::widest_panel::<T>());
                 let b = in_place.unwrap_or_else(|| {
-                    let slab = Grid::dense(dy, [dy.len() / outputs, outputs])
+                    let k_block = Grid::dense(dy, [dy.len() / outputs, outputs])
                         .part([some.start, columns.start], size);
-                    tile::Panels::pack(isa, sliding.arithmetic, slab, right.get(depth * WIDTH))
+                    tile::Panels::pack(isa, sliding.arithmetic, k_block, right.get(depth * WIDTH))
                 });
                 tile::multiply_indirect(
                     isa,
@@ -236,24 +237,24 @@ fn of_patches<T: Real>(
         };
         if windows::suits(sliding) {
             let windows = Windows::new(sliding, some.clone(), &mut left);
-            let rows = windows.terms_by_channel(sliding, terms.clone());
+            let rows = windows.offsets_by_channel(sliding, k_range.clone());
             (0..sliding.groups).for_each(|group| {
                 multiply(group, (windows.values_from(group * channels), [&rows, &windows.corners]))
             });
             continue;
         }
-        let pitch = terms.len() + SLACK;
-        let [rows, corners] = [(terms.len(), 1), (some.len(), pitch)]
+        let pitch = k_range.len() + SLACK;
+        let [rows, corners] = [(k_range.len(), 1), (some.len(), pitch)]
             .map(|(len, step)| tile::Offsets::new((0..len).map(|at| at * step).collect()));
         for group in 0..sliding.groups {
             let band = left.get::<T>(some.len() * pitch);
-            patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
+            patches::gather(isa, sliding, group, [some.clone(), k_range.clone()], band);
             multiply(group, (band, [&rows, &corners]));
         }
     }
 }
 
-/// In bf16: a row for each of these outputs, with its terms padded to whole vectors.
+/// The bf16 path. Computes a row of weights for each of `outputs`, padded to whole vectors.
 fn of_narrow_patches<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -264,7 +265,7 @@ fn of_narrow_patches<T: Real>(
     const PACKED_WORDS: usize = NARROW_DEPTH / 2 * NARROW_WIDTH;
     let (group, height) = (outputs.start / (sliding.outputs / sliding.groups), outputs.len());
     let dy = Grid::dense(dy, [dy.len() / sliding.outputs, sliding.outputs]).columns(outputs);
-    let mut sums = GridMut::dense(sums, [height, sliding.terms().next_multiple_of(LANES)]);
+    let mut sums = GridMut::dense(sums, [height, sliding.k().next_multiple_of(LANES)]);
     let [mut left, mut gathered, mut packed] =
         [Purpose::Narrow, Purpose::SecondOperand, Purpose::Operand].map(Scratch::new);
     let kernel = MicroKernel::best(isa, Encoding::BF16, DType::F32);
@@ -272,37 +273,37 @@ fn of_narrow_patches<T: Real>(
         let scale = [1.0, f32::from(some.start > 0)];
         let some = pixels.start + some.start..pixels.start + some.end;
         let left = Left::new(kernel, dy.rows(some.clone()).t(), &mut left);
-        for terms in pieces(sliding.terms(), NARROW_WIDTH) {
-            let pitch = (terms.len().next_multiple_of(LANES) + SLACK) | LANES;
+        for k_range in pieces(sliding.k(), NARROW_WIDTH) {
+            let pitch = (k_range.len().next_multiple_of(LANES) + SLACK) | LANES;
             let band = gathered.get::<T>(some.len() * pitch);
-            patches::gather(isa, sliding, group, [some.clone(), terms.clone()], band);
-            let band = Grid::dense(band, [some.len(), pitch]).columns(0..terms.len());
+            patches::gather(isa, sliding, group, [some.clone(), k_range.clone()], band);
+            let band = Grid::dense(band, [some.len(), pitch]).columns(0..k_range.len());
             let panels = Encoded::pack(isa, Encoding::BF16, band, packed.get(PACKED_WORDS));
             left.multiply(
                 scale,
                 &Prefix::NONE,
                 panels,
-                sums.columns(terms),
+                sums.columns(k_range),
                 &mut Prefetcher::none(),
             );
         }
     }
 }
 
-/// For each point, a row of outputs for each channel.
+/// The Winograd path. For each point, computes a row of outputs for each of `channels`.
 fn of_points<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
     dy: &[T],
-    [squares, channels]: [Range<usize>; 2],
+    [tiles, channels]: [Range<usize>; 2],
     sums: &mut [T],
 ) {
     let (height, width) = (channels.len(), sliding.outputs);
     let [mut inputs, mut results, mut turned] =
         [Purpose::Operand, Purpose::SecondOperand, Purpose::Sums].map(Scratch::new);
-    for some in pieces(squares.len(), SQUARES) {
+    for some in pieces(tiles.len(), WINOGRAD_TILES) {
         let (scale, count) = ([1.0, f64::from(some.start > 0)].map(T::of), some.len());
-        let some = squares.start + some.start..squares.start + some.end;
+        let some = tiles.start + some.start..tiles.start + some.end;
         let [input_pitch, result_pitch] = [height, width].map(winograd::pitch);
         let (inputs, results) =
             (inputs.get::<T>(count * input_pitch), results.get::<T>(count * result_pitch));

@@ -1,4 +1,4 @@
-//! The weights of a convolution as the right-hand factors of its products.
+//! The weights of a convolution, as the right operands of its matrix products.
 
 use std::ops::Range;
 
@@ -19,7 +19,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Taps<'a> {
     pub weights: &'a Input<'a>,
-    /// Whether their first axis is summed over, rather than their second.
+    /// Whether the convolution sums over the weights' first axis, rather than their second.
     pub is_transposed: bool,
     pub first: [usize; 2],
     pub steps: [isize; 2],
@@ -30,7 +30,8 @@ impl<'a> Taps<'a> {
         Taps { weights, is_transposed: false, first: [0; 2], steps: [1; 2] }
     }
 
-    /// The `len` values that `make` packs into panels of some width and dtype, for some method. A blob may keep them.
+    /// Returns the `len` values that `make` packs. If the blob keeps packed copies, they are cached under the panel
+    /// width, the dtype and the method.
     pub fn kept_or_made<T: Real>(
         &self,
         sliding: &Sliding<T>,
@@ -59,7 +60,7 @@ impl<'a> Taps<'a> {
         })
     }
 
-    /// The row-major number among the weights' taps of one of the window's.
+    /// Maps a tap of the sliding window to its row-major index among the taps of the weights.
     pub fn number<T>(&self, sliding: &Sliding<T>, tap: usize) -> usize {
         let width = sliding.tracks[1].taps;
         let along = |axis: usize, tap: usize| {
@@ -68,12 +69,13 @@ impl<'a> Taps<'a> {
         along(0, tap / width) * self.weights.shape()[3] + along(1, tap % width)
     }
 
-    /// The weights as `(height, width, outputs, channels)`. Their first axis runs through all groups, and their second through one.
+    /// The weights as `(height, width, outputs, channels)`. The first axis of the original weights runs through all
+    /// groups, and their second axis through one group.
     pub fn by_tap(&self) -> Input<'a> {
         permuted(self.weights, if self.is_transposed { [2, 3, 1, 0] } else { [2, 3, 0, 1] })
     }
 
-    /// Those of a depthwise convolution: a row of channels for each tap of the window.
+    /// The weights of a depthwise convolution, as a row of channels for each tap of the window.
     pub fn rows<T: Real>(&self, cpu: &Cpu, sliding: &Sliding<T>) -> Result<Dense<'a, T>> {
         let (all, channels) = (Dense::<T>::of(cpu, self.weights, [1, 2, 3, 0])?, sliding.channels);
         if !self.is_transposed {
@@ -88,15 +90,15 @@ impl<'a> Taps<'a> {
     }
 }
 
-/// A matrix for each group, or for each point of Winograd's, as slabs of panels.
+/// Packed weights: one matrix for each group or Winograd point, stored as K blocks of panels.
 pub struct Packed<'a, T> {
     isa: Isa,
     arithmetic: Arithmetic,
-    /// Words, if the arithmetic is narrow.
+    /// Floats, or 32-bit words if the arithmetic is bf16.
     values: Dense<'a, T>,
-    /// Takes the place of the values, for prepared weights.
+    /// Replaces `values` for weights that are already encoded as bf16 or int8.
     prepared: Option<Encoded<'a>>,
-    terms: usize,
+    k: usize,
     padded_columns: usize,
     width: usize,
 }
@@ -106,18 +108,17 @@ impl<'a, T: Real> Packed<'a, T> {
         let outputs = sliding.outputs / sliding.groups;
         // Few outputs get one narrow panel.
         let width = tile::panel_width::<T>(cpu.isa).min(outputs.next_multiple_of(PANEL));
-        let (matrices, terms) = match is_winograd {
+        let (matrices, k) = match is_winograd {
             true => (points::POINTS, sliding.channels),
-            false => (sliding.groups, sliding.terms()),
+            false => (sliding.groups, sliding.k()),
         };
         let padded_columns =
             outputs.next_multiple_of(if is_winograd { width.max(points::LANES) } else { width });
         let (isa, arithmetic, values) = (cpu.isa, sliding.arithmetic, Dense::InPlace(&[]));
-        let blank =
-            Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
-        let len = (matrices * blank.words(terms)).saturating_mul(padded_columns);
+        let blank = Packed { isa, arithmetic, values, prepared: None, k, padded_columns, width };
+        let len = (matrices * blank.words(k)).saturating_mul(padded_columns);
         let panels =
-            packing::Panels { is_winograd, terms, depth: blank.depth(), width, padded_columns };
+            packing::Panels { is_winograd, k, depth: blank.depth(), width, padded_columns };
         let make = || panels.pack(cpu, sliding, taps, len);
 
         let method = isize::from(taps.is_transposed) + 2 * isize::from(is_winograd);
@@ -126,81 +127,84 @@ impl<'a, T: Real> Packed<'a, T> {
         Ok(Packed { values, ..blank })
     }
 
-    /// The one matrix of prepared weights. It is widened for each call where the arithmetic is not narrow.
+    /// Wraps a single matrix of encoded weights. If the arithmetic is `Floats`, the weights are widened on each call.
     pub fn of_encoded(cpu: &Cpu, sliding: &Sliding<T>, weights: Encoded<'a>) -> Result<Self> {
-        let (arithmetic, terms) = (sliding.arithmetic, sliding.terms());
+        let (arithmetic, k) = (sliding.arithmetic, sliding.k());
         let (isa, columns, width) = (cpu.isa, sliding.outputs, tile::panel_width::<T>(cpu.isa));
         let (values, padded_columns) =
             (Dense::InPlace(&[]), columns.next_multiple_of(width.max(PANEL)));
-        let blank =
-            Packed { isa, arithmetic, values, prepared: None, terms, padded_columns, width };
+        let blank = Packed { isa, arithmetic, values, prepared: None, k, padded_columns, width };
         if arithmetic.is_narrow() {
             return Ok(Packed { prepared: Some(weights), ..blank });
         }
-        let (len, depth) = (terms * padded_columns, arithmetic.slab_depth(terms));
+        let (len, depth) = (k * padded_columns, arithmetic.k_block_depth(k));
         let mut buffer = cpu.buffer::<T>(len)?;
         cpu.for_each_item(
             buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns),
             len,
-            |index, slab| {
+            |index, k_block| {
                 weights
-                    .part(index * depth..terms.min((index + 1) * depth), 0..columns)
-                    .widen_into(isa, slab)
+                    .part(index * depth..k.min((index + 1) * depth), 0..columns)
+                    .widen_into(isa, k_block)
             },
         );
         Ok(Packed { values: Dense::Copied(buffer, len), ..blank })
     }
 
-    /// The values that this many terms of a column take.
-    fn words(&self, terms: usize) -> usize {
-        terms.div_ceil(self.arithmetic.terms_in_word())
+    /// The number of stored elements that `k` values of one column take.
+    fn words(&self, k: usize) -> usize {
+        k.div_ceil(self.arithmetic.values_in_word())
     }
 
     fn depth(&self) -> usize {
-        self.arithmetic.slab_depth(self.terms)
+        self.arithmetic.k_block_depth(self.k)
     }
 
-    pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
-        pieces(self.terms, self.depth())
+    pub fn k_blocks(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
+        pieces(self.k, self.depth())
     }
 
-    /// Of one of the slabs. The columns must start at a panel.
+    /// The panels of one K block. `columns` must start at a panel.
     pub fn panels(
         &self,
         matrix: usize,
-        terms: &Range<usize>,
+        k_range: &Range<usize>,
         columns: &Range<usize>,
     ) -> tile::Panels<'_, T> {
-        let size = [terms.len(), columns.len()];
+        let size = [k_range.len(), columns.len()];
         match self.prepared {
             Some(weights) => {
-                tile::Panels::Narrow(weights.slab(terms.clone(), self.terms, columns.clone()))
+                tile::Panels::Narrow(weights.k_block(k_range.clone(), self.k, columns.clone()))
             }
             None if self.arithmetic.is_narrow() => {
-                let bytes = bytemuck::cast_slice(self.from(matrix, terms, columns));
+                let bytes = bytemuck::cast_slice(self.from(matrix, k_range, columns));
                 tile::Panels::Narrow(Encoded::new(Encoding::BF16, bytes, size))
             }
-            None if self.width < tile::panel_width::<T>(self.isa) => {
-                tile::Panels::strided(self.isa, self.from(matrix, terms, columns), size, self.width)
-                    .expect("the panel is padded")
-            }
-            None => tile::Panels::packed(self.from(matrix, terms, columns), size, self.width),
+            None if self.width < tile::panel_width::<T>(self.isa) => tile::Panels::strided(
+                self.isa,
+                self.from(matrix, k_range, columns),
+                size,
+                self.width,
+            )
+            .expect("the panel is padded"),
+            None => tile::Panels::packed(self.from(matrix, k_range, columns), size, self.width),
         }
     }
 
-    /// Fetches the same columns of the next slab, while so many rows meet this one.
+    /// A prefetcher for the same columns of the next K block, which runs while `rows` rows are multiplied by this K
+    /// block.
     pub fn after(
         &self,
         rows: usize,
         matrix: usize,
-        terms: &Range<usize>,
+        k_range: &Range<usize>,
         columns: &Range<usize>,
     ) -> Prefetcher {
         let (matrix, start) =
-            if terms.end < self.terms { (matrix, terms.end) } else { (matrix + 1, 0) };
-        let next = start..self.terms.min(start + self.depth());
+            if k_range.end < self.k { (matrix, k_range.end) } else { (matrix + 1, 0) };
+        let next = start..self.k.min(start + self.depth());
         if matrix > 0
-            && matrix * self.words(self.terms) * self.padded_columns >= self.values.values().len()
+            && matrix * self.words(self.k) * self.padded_columns >= self.values.values().len()
         {
             return Prefetcher::none();
         }
@@ -208,14 +212,13 @@ impl<'a, T: Real> Packed<'a, T> {
             return narrow::prefetcher_of(self.isa, panels, rows);
         }
         let values = &self.from(matrix, &next, columns)[..next.len() * columns.len()];
-        Prefetcher::along(values, rows, terms.len())
+        Prefetcher::along(values, rows, k_range.len())
     }
 
-    /// The memory of those panels, and all that follows.
-    fn from(&self, matrix: usize, terms: &Range<usize>, columns: &Range<usize>) -> &[T] {
-        let start = (matrix * self.words(self.terms) + self.words(terms.start))
-            * self.padded_columns
-            + columns.start * self.words(terms.len());
+    /// The memory from the start of the given panels to the end of the buffer.
+    fn from(&self, matrix: usize, k_range: &Range<usize>, columns: &Range<usize>) -> &[T] {
+        let start = (matrix * self.words(self.k) + self.words(k_range.start)) * self.padded_columns
+            + columns.start * self.words(k_range.len());
         &self.values.values()[start..]
     }
 }

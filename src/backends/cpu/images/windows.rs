@@ -1,6 +1,8 @@
-//! The windows of some pixels as offsets into the image, so that tiles read them with no gathering.
+//! Describes the windows of some output pixels as offsets into the image, so that the indirect micro-kernels can read
+//! them without im2col.
 //!
-//! Where a window reaches into the padding, the rows under these pixels are first copied with their zeros.
+//! If a window reaches into the padding, the input rows under these pixels are first copied, together with their zero
+//! padding.
 
 use std::ops::Range;
 
@@ -11,20 +13,22 @@ use crate::{
     memory::List,
 };
 
-/// The fewest pixels that are taken together.
+/// The fewest pixels that are processed together.
 pub const LEAST_PIXELS: usize = 48;
-/// The size of a copy that any second-level cache holds. This sets an order of summation, so it is the same on all processors.
+/// A size of padded copy that fits any L2 cache. It affects the order of summation, so it is the same on all
+/// processors.
 const CACHED_BYTES: usize = 256 << 10;
 const MOST_BYTES: usize = 2 << 20;
 
-/// Whether the copies are small, and no larger than the patches themselves. A wide dilation makes them larger.
+/// Whether the windows can be read through offsets. The padded copies must be small, and not much larger than the
+/// im2col patches would be. A wide dilation makes them larger.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
     let patches = (4 * LEAST_PIXELS * sliding.pixel_len()).saturating_mul(sliding.taps());
     sliding.has_indirect_tiles
         && room(sliding, LEAST_PIXELS) <= patches.min(MOST_BYTES / size_of::<T>())
 }
 
-/// Halves `most` pixels until their copy fits the cache, or would have fewer than `least`.
+/// Halves `most` until the padded copy for that many pixels fits the cache, but does not go below `least`.
 pub fn pixels_at_once<T>(sliding: &Sliding<T>, least: usize, mut most: usize) -> usize {
     while most / 2 >= least && room(sliding, most) > CACHED_BYTES / size_of::<T>() {
         most /= 2;
@@ -32,8 +36,8 @@ pub fn pixels_at_once<T>(sliding: &Sliding<T>, least: usize, mut most: usize) ->
     most
 }
 
-/// The pixels of a block, from `least` to about `most`, and what they are a multiple of: whole rows, which share
-/// more of their copy, or else `strip`.
+/// Returns the number of pixels in a block, from `least` to about `most`, and the unit that it is a multiple of. The
+/// unit is a whole row if possible, since whole rows reuse more of the padded copy, and otherwise `strip`.
 pub fn block<T>(sliding: &Sliding<T>, least: usize, most: usize, strip: usize) -> (usize, usize) {
     let ([down, across], most) = (sliding.tracks, most.max(least));
     let cached =
@@ -46,7 +50,7 @@ pub fn block<T>(sliding: &Sliding<T>, least: usize, most: usize, strip: usize) -
     }
 }
 
-/// The most elements that the copy for this many consecutive pixels takes.
+/// The most elements in the padded copy for `pixels` consecutive pixels.
 pub fn room<T>(sliding: &Sliding<T>, pixels: usize) -> usize {
     let [down, across] = sliding.tracks;
     if sliding.tracks.iter().all(|it| is_inside(it, &(0..it.positions))) {
@@ -61,7 +65,7 @@ pub fn room<T>(sliding: &Sliding<T>, pixels: usize) -> usize {
         .saturating_mul(sliding.pixel_len())
 }
 
-/// From the first tap of a position to the last tap of `count` positions.
+/// The span of input from the first tap of the first position to the last tap of `count` consecutive positions.
 fn reach(track: &Track, count: usize) -> usize {
     Track { positions: count, ..*track }.reach()
 }
@@ -71,7 +75,7 @@ fn is_inside(track: &Track, positions: &Range<usize>) -> bool {
         && track.under(positions.end - 1, track.taps - 1) < track.extent as isize
 }
 
-/// Positions of one image.
+/// A rectangle of output pixels within one image.
 struct Rectangle {
     image: usize,
     rows: Range<usize>,
@@ -80,7 +84,7 @@ struct Rectangle {
 
 pub struct Windows<'a, T> {
     values: &'a [T],
-    /// Where the first tap of each pixel lies.
+    /// The offset of each pixel's first tap.
     pub corners: Offsets,
     /// The distances from a tap to the next down and across, and from a channel to the next.
     steps: [usize; 3],
@@ -146,24 +150,26 @@ impl<'a, T: Real> Windows<'a, T> {
         &self.values[channel * self.steps[2]..]
     }
 
-    /// Some terms of a group, counted tap by tap, and within each tap through the channels or their words.
-    pub fn terms_by_tap(&self, sliding: &Sliding<T>, terms: Range<usize>) -> Offsets {
+    /// The offsets for a range of one group's K, counted tap by tap, and within each tap through the channels or their
+    /// words.
+    pub fn offsets_by_tap(&self, sliding: &Sliding<T>, k_range: Range<usize>) -> Offsets {
         let [down, across] = sliding.tracks.map(|it| it.taps);
-        offsets([down, across, sliding.pixel_len() / sliding.groups], self.steps, terms)
+        offsets([down, across, sliding.pixel_len() / sliding.groups], self.steps, k_range)
     }
 
-    /// The first term of each run of `len`, counted tap by tap. A run is one tap or a row of taps.
+    /// The offset of each contiguous run of `len` elements along K, counted tap by tap. A run is one tap or a row of
+    /// taps.
     pub fn run_starts(&self, sliding: &Sliding<T>, len: usize) -> Offsets {
         let [down, across] =
             [sliding.tracks[0].taps, sliding.tracks[1].taps * sliding.channels / len];
         offsets([down, across, 1], self.steps, 0..down * across)
     }
 
-    /// Some terms of a group, counted channel by channel, as the weights have them.
-    pub fn terms_by_channel(&self, sliding: &Sliding<T>, terms: Range<usize>) -> Offsets {
+    /// The offsets for a range of one group's K, counted channel by channel, which is the order of the weights.
+    pub fn offsets_by_channel(&self, sliding: &Sliding<T>, k_range: Range<usize>) -> Offsets {
         let ([down, across], [row, column, channel]) =
             (sliding.tracks.map(|it| it.taps), self.steps);
-        offsets([sliding.channels / sliding.groups, down, across], [channel, row, column], terms)
+        offsets([sliding.channels / sliding.groups, down, across], [channel, row, column], k_range)
     }
 }
 
@@ -182,7 +188,8 @@ fn offsets([_, height, width]: [usize; 3], steps: [usize; 3], some: Range<usize>
     Offsets::new(all)
 }
 
-/// Stacks the rows under all rectangles. An image in planes has a stack for each channel.
+/// Copies the input rows under all rectangles, with their padding, one below another. A channels-first image gets a
+/// separate stack of rows for each channel.
 fn copy_padded<T: Real>(
     sliding: &Sliding<T>,
     rectangles: &[Rectangle],

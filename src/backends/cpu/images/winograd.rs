@@ -1,8 +1,8 @@
-//! Winograd's F(2x2, 3x3): a square of 2x2 results takes 16 products for each pair of channels, not 36.
+//! Winograd's F(2x2, 3x3): a tile of 2x2 outputs takes 16 multiplications for each pair of channels, rather than 36.
 //!
-//! The 4x4 pixels under a square and the 3x3 taps are each mixed into 16 points. Each point then is one
-//! product over the channels, and the square is a mix of those. The mixes only add and halve.
-//! Results that they have spoilt are computed again by `redo`.
+//! The 4x4 input pixels under a tile and the 3x3 taps are each transformed ("mixed") into 16 points. Each point is then
+//! one matrix product over the channels, and the output transform turns the 16 products into the tile. The transforms
+//! only add, subtract and halve. `redo` recomputes any result that they have made inaccurate.
 
 use std::ops::Range;
 
@@ -23,10 +23,10 @@ use crate::{
     base::Result,
 };
 
-/// The squares of a block, about.
+/// About how many tiles a block has.
 const BLOCK: usize = 100;
 
-/// On a tiny image, mixing the weights would take longer than the products that it saves.
+/// On a tiny image, transforming the weights would take longer than the multiplications that it saves.
 pub fn suits<T>(sliding: &Sliding<T>) -> bool {
     sliding
         .tracks
@@ -38,21 +38,22 @@ pub fn suits<T>(sliding: &Sliding<T>) -> bool {
         && sliding.outputs >= LANES
 }
 
-/// The squares of an image, down and across.
-pub fn squares<T>(sliding: &Sliding<T>) -> [usize; 2] {
+/// The number of tiles in an image, down and across.
+pub fn tiles<T>(sliding: &Sliding<T>) -> [usize; 2] {
     sliding.tracks.map(|track| track.positions.div_ceil(2))
 }
 
-/// The squares whose points are kept at once. Where the weights stay in the second-level cache,
-/// those must too. Otherwise each fetch of the weights should serve many.
+/// How many tiles are transformed at once. If the weights stay in the L2 cache, the tiles' points must fit there too.
+/// Otherwise each fetch of the weights should serve many tiles.
 pub fn at_once<T>(sliding: &Sliding<T>) -> usize {
     let weights = POINTS * sliding.channels * sliding.outputs * size_of::<T>();
     if weights <= second_level_bytes() / 2 { 4 * tile::ROWS } else { 10 * tile::ROWS }
 }
 
-/// The most pixels of a block, and what they are a multiple of: whole images, or else pairs of rows.
+/// The most pixels in a block, and the unit that they are a multiple of: whole images if possible, and otherwise pairs
+/// of rows.
 pub fn block<T>(sliding: &Sliding<T>) -> (usize, usize) {
-    let ([down, across], most) = (squares(sliding), BLOCK);
+    let ([down, across], most) = (tiles(sliding), BLOCK);
     if down * across <= most {
         return (most / (down * across) * sliding.pixels(), sliding.pixels());
     }
@@ -60,16 +61,16 @@ pub fn block<T>(sliding: &Sliding<T>) -> (usize, usize) {
     ((most / across).max(1) * unit, unit)
 }
 
-/// The distance between the points of neighbouring squares, which keeps them in different cache sets.
+/// The distance between the points of neighbouring tiles. Its padding keeps them in different cache sets.
 pub fn pitch(channels: usize) -> usize {
     POINTS * channels + LANES
 }
 
-/// For so many squares of so many channels and outputs.
-pub fn reserve<T>(squares: usize, [channels, outputs]: [usize; 2]) -> Result<()> {
+/// Reserves the scratch for `tiles` tiles with these numbers of input and output channels.
+pub fn reserve<T>(tiles: usize, [channels, outputs]: [usize; 2]) -> Result<()> {
     Purpose::PartialSums.reserve::<T>(channels)?;
-    Purpose::Operand.reserve::<T>(squares * pitch(channels))?;
-    Purpose::SecondOperand.reserve::<T>(squares * pitch(outputs))
+    Purpose::Operand.reserve::<T>(tiles * pitch(channels))?;
+    Purpose::SecondOperand.reserve::<T>(tiles * pitch(outputs))
 }
 
 /// Each row of `sums` is padded to a multiple of [`LANES`].
@@ -80,14 +81,14 @@ pub fn multiply<T: Real>(
     [pixels, outputs]: [Range<usize>; 2],
     sums: &mut [T],
 ) {
-    let ([down, across], channels) = (squares(sliding), sliding.channels);
+    let ([down, across], channels) = (tiles(sliding), sliding.channels);
     let width = outputs.len().next_multiple_of(LANES);
     let padded = outputs.start..outputs.start + width;
-    let squares_before = |pixel: usize| {
+    let tiles_before = |pixel: usize| {
         let rows = (pixel % sliding.pixels() / sliding.tracks[1].positions).div_ceil(2);
         (pixel / sliding.pixels() * down + rows) * across
     };
-    let (first, end) = (squares_before(pixels.start), squares_before(pixels.end));
+    let (first, end) = (tiles_before(pixels.start), tiles_before(pixels.end));
     let (mut inputs, mut products) =
         (Scratch::new(Purpose::Operand), Scratch::new(Purpose::SecondOperand));
     let count = (end - first)
@@ -101,13 +102,13 @@ pub fn multiply<T: Real>(
         let (inputs, mut c) =
             (Grid::dense(inputs, input_size), GridMut::dense(products, product_size));
         for point in 0..POINTS {
-            for terms in weights.slabs() {
-                let a =
-                    inputs.columns(point * channels + terms.start..point * channels + terms.end);
+            for k_range in weights.k_blocks() {
+                let a = inputs
+                    .columns(point * channels + k_range.start..point * channels + k_range.end);
                 let (b, scale) =
-                    (weights.panels(point, &terms, &padded), [1.0, f64::from(terms.start > 0)]);
+                    (weights.panels(point, &k_range, &padded), [1.0, f64::from(k_range.start > 0)]);
                 let c = c.columns(point * width..(point + 1) * width);
-                let mut ahead = weights.after(some.len(), point, &terms, &padded);
+                let mut ahead = weights.after(some.len(), point, &k_range, &padded);
                 tile::multiply(isa, scale.map(T::of), a, &b, c, &mut ahead);
             }
         }
@@ -115,10 +116,10 @@ pub fn multiply<T: Real>(
     }
 }
 
-/// Each square's image, and the row and the column of its first position.
+/// Each tile's image, and the row and the column of its top left output.
 #[inline(always)]
 fn corners<T>(sliding: &Sliding<T>, some: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
-    let [down, across] = squares(sliding);
+    let [down, across] = tiles(sliding);
     let mut next = [some.start / across / down, some.start / across % down, some.start % across];
     some.map(move |_| {
         let [image, row, column] = next;
@@ -131,7 +132,7 @@ fn corners<T>(sliding: &Sliding<T>, some: Range<usize>) -> impl Iterator<Item = 
     })
 }
 
-/// Which pixel each position of a square is, after so many are `skipped`. Those past an odd extent are none.
+/// The pixel index of each of a tile's four outputs, minus `skipped`. Outputs beyond an odd height or width are `None`.
 #[inline(always)]
 fn positions<T>(
     sliding: &Sliding<T>,
@@ -165,10 +166,10 @@ fn of_results<S: Simd, V: Vector<S>>([a, b]: [V; 2]) -> [V; 4] {
     [a, a + b, a - b, -b]
 }
 
-/// Channels go in packets, so that one check of bounds serves several vectors.
+/// Channels are processed in packets, so that one bounds check serves several vectors.
 type Packet<T> = [T; LANES];
 
-/// The points of some channels of the pixels under some squares.
+/// The input transform: computes the 16 points of `channels` for each tile in `some`.
 pub fn mix_pixels<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -212,8 +213,8 @@ pub fn mix_pixels<T: Real>(
     padding.as_flattened_mut().fill(T::default());
     let (columns, len, padding) = (sliding.tracks[1], padding.len(), &*padding);
     let (image, each) = (sliding.image[channels.start..].as_chunks().0, sliding.channels / LANES);
-    let squares = corners(sliding, some).zip(points.chunks_exact_mut(pitch(channels.len())));
-    vectorize!(isa, simd => for ([number, row, column], points) in squares {
+    let tiles = corners(sliding, some).zip(points.chunks_exact_mut(pitch(channels.len())));
+    vectorize!(isa, simd => for ([number, row, column], points) in tiles {
         let (mut pixels, left) = ([padding; 16], columns.under(column, 0));
         for down in 0..4 {
             let Some(start) = sliding.row_start(number, row, down) else { continue };
@@ -228,7 +229,7 @@ pub fn mix_pixels<T: Real>(
     })
 }
 
-/// `sums` has a row of these `outputs` for each pixel from `first` on.
+/// The output transform. `sums` has a row of `outputs` for each pixel from `first` on.
 fn unmix_products<T: Real>(
     isa: Isa,
     (sliding, taps): (&Sliding<T>, &Taps),
@@ -237,7 +238,7 @@ fn unmix_products<T: Real>(
     (first, outputs): (usize, &Range<usize>),
     sums: &mut [T],
 ) {
-    /// Stores NaN for each result that cannot be trusted, and returns whether all can.
+    /// Stores NaN for each result that cannot be trusted, and returns whether all results can be trusted.
     #[inline(always)]
     fn unmix<S: Simd, V: Vector<S>>(
         simd: S,
@@ -253,7 +254,8 @@ fn unmix_products<T: Real>(
                 }
                 let [a, b, c, d] =
                     [row!(0 1 2 3), row!(4 5 6 7), row!(8 9 10 11), row!(12 13 14 15)];
-                // The sizes of the products that may cancel. A corner holds only terms of its own result.
+                // The magnitudes of the products that may cancel. The four corner points are left out, since each holds
+                // only terms of its own result.
                 let centre = (b[1].abs() + b[2].abs()) + (c[1].abs() + c[2].abs());
                 let down = [centre + (a[1].abs() + a[2].abs()), centre + (d[1].abs() + d[2].abs())];
                 let across = [b[0].abs() + c[0].abs(), b[3].abs() + c[3].abs()];
@@ -277,8 +279,8 @@ fn unmix_products<T: Real>(
         are_trusted.all_true()
     }
     let width = outputs.len().next_multiple_of(LANES);
-    let squares = corners(sliding, some).zip(points.chunks_exact(pitch(width)));
-    vectorize!(isa, simd => for (corner @ [image, row, column], points) in squares {
+    let tiles = corners(sliding, some).zip(points.chunks_exact(pitch(width)));
+    vectorize!(isa, simd => for (corner @ [image, row, column], points) in tiles {
         let pixels = positions(sliding, corner, first);
         if !unmix::<_, Native<_, T>>(simd, points[..POINTS * width].as_chunks().0, pixels, sums.as_chunks_mut().0) {
             for (index, pixel) in pixels.into_iter().enumerate().filter_map(|(index, it)| Some((index, it?))) {
@@ -289,7 +291,8 @@ fn unmix_products<T: Real>(
     })
 }
 
-/// The gradient of the products of some squares, from that of all results.
+/// The backward pass of the output transform: computes the gradient of the 16 products of each tile in `some`, from
+/// `results`, the upstream gradient of the whole batch.
 pub fn mix_results<T: Real>(
     isa: Isa,
     sliding: &Sliding<T>,
@@ -307,14 +310,14 @@ pub fn mix_results<T: Real>(
         let len = points.len() / POINTS;
         for packet in 0..len {
             for at in (0..LANES).step_by(V::LEN) {
-                let mut square = [V::splat(simd, Real::of(0.0)); 4];
+                let mut tile = [V::splat(simd, Real::of(0.0)); 4];
                 for index in 0..4 {
                     if let Some(pixel) = pixels[index] {
-                        square[index] = load(simd, &results[pixel * len + packet], at);
+                        tile[index] = load(simd, &results[pixel * len + packet], at);
                     }
                 }
                 let (upper, lower) =
-                    (of_results([square[0], square[1]]), of_results([square[2], square[3]]));
+                    (of_results([tile[0], tile[1]]), of_results([tile[2], tile[3]]));
                 for column in 0..4 {
                     let mixed = of_results([upper[column], lower[column]]);
                     for row in 0..4 {

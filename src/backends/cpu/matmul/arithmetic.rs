@@ -1,35 +1,35 @@
-//! The choice of what a product multiplies in.
+//! Chooses the number format in which a matrix product multiplies its operands.
 
-use super::{blocking::slab_depth, narrow};
+use super::{blocking::k_block_depth, narrow};
 use crate::{
     backends::cpu::simd::Isa,
     base::{DType, Encoding, Precision, Result},
 };
 
-/// The type of the factors in the inner loop. Products, convolutions and attention all take one.
+/// The type of the operands in the inner loop. It applies to matrix products, convolutions and attention alike.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Arithmetic {
-    /// `f32` or `f64`, with sums of the same type.
+    /// `f32` or `f64` operands, accumulated in the same type.
     Floats,
-    /// With `f32` sums.
+    /// bf16 operands, accumulated in `f32`.
     Bf16,
-    /// With `i32` sums.
+    /// int8 operands, accumulated in `i32`.
     Int8,
 }
 
 impl Arithmetic {
-    /// For float factors of these dtypes: bf16 if that is allowed and is faster here.
+    /// Chooses for float operands of these dtypes: bf16 if it is allowed and is faster on this processor.
     #[inline]
-    pub fn of(isa: Isa, precision: Precision, factors: [DType; 2]) -> Arithmetic {
+    pub fn of(isa: Isa, precision: Precision, operands: [DType; 2]) -> Arithmetic {
         let may_be_bf16 =
             |dtype| dtype == DType::BF16 || dtype == DType::F32 && precision.allows_bf16();
-        match factors.into_iter().all(may_be_bf16) && narrow::has_fast_bf16(isa) {
+        match operands.into_iter().all(may_be_bf16) && narrow::has_fast_bf16(isa) {
             true => Arithmetic::Bf16,
             false => Arithmetic::Floats,
         }
     }
 
-    /// For a left factor of this dtype, by weights in this encoding.
+    /// Chooses for a left operand of dtype `left` that is multiplied by encoded `weights`.
     pub fn of_encoded(
         isa: Isa,
         precision: Precision,
@@ -43,7 +43,7 @@ impl Arithmetic {
         }
     }
 
-    /// Floats instead, for a product of `[m, n, k]` that is too thin to make up for rounding its factors.
+    /// Falls back to floats if an `[m, n, k]` product is too thin to repay the cost of rounding its operands.
     #[inline]
     pub fn unless_thin(self, [m, n, k]: [usize; 3]) -> Arithmetic {
         if m.min(n) >= 12 && k >= 16 { self } else { Arithmetic::Floats }
@@ -54,9 +54,9 @@ impl Arithmetic {
         self != Arithmetic::Floats
     }
 
-    /// The terms that one lane multiplies in one step. Narrow ones share a 32-bit word.
+    /// How many values along K one lane multiplies in one step. bf16 and int8 values share a 32-bit word.
     #[inline]
-    pub fn terms_in_word(self) -> usize {
+    pub fn values_in_word(self) -> usize {
         match self {
             Arithmetic::Floats => 1,
             Arithmetic::Bf16 => 2,
@@ -64,17 +64,17 @@ impl Arithmetic {
         }
     }
 
-    /// The terms of a slab, out of `k`. A slab has about the same bytes in each arithmetic.
+    /// The depth of a K block when K is `k`. A K block has about the same size in bytes in each arithmetic.
     #[inline]
-    pub fn slab_depth(self, k: usize) -> usize {
-        match self.terms_in_word() {
-            1 => slab_depth(k),
+    pub fn k_block_depth(self, k: usize) -> usize {
+        match self.values_in_word() {
+            1 => k_block_depth(k),
             // AMX takes 16 words at a time.
-            terms => slab_depth(k.div_ceil(terms)).next_multiple_of(16) * terms,
+            per_word => k_block_depth(k.div_ceil(per_word)).next_multiple_of(16) * per_word,
         }
     }
 
-    /// Reserves the scratch in which tiles round their left factor.
+    /// Reserves the scratch in which the bf16 and int8 kernels round their left operand.
     pub fn reserve(self) -> Result<()> {
         if self.is_narrow() { narrow::reserve() } else { Ok(()) }
     }

@@ -1,4 +1,4 @@
-//! The sizes that a product is cut into.
+//! Block sizes and the cost estimate of a matrix product.
 
 use super::tile;
 use crate::{
@@ -9,44 +9,46 @@ use crate::{
     base::PANEL,
 };
 
-/// About so many terms of a sum are added in registers. A tile's rows of `a` then fit the first-level cache.
+/// The nominal depth of a K block, which is accumulated in registers. At this depth, a tile's rows of `a` fit the L1
+/// cache.
 pub const DEPTH: usize = 256;
 
-/// So many rows make up for packing `b` once more.
+/// The fewest rows for which it pays a thread to pack its own copy of `b`.
 const LEAST_OWN_ROWS: usize = 96;
 
-/// A product with few rows takes as long as loading `b` does.
-pub fn cost<T>(rows: usize, columns: usize, terms: usize) -> usize {
-    (columns * rows.max(4)).saturating_mul(terms + 8) / (64 / size_of::<T>())
+/// Estimates the work of a product. With few rows, a product takes as long as loading `b` does.
+pub fn cost<T>(rows: usize, columns: usize, k: usize) -> usize {
+    (columns * rows.max(4)).saturating_mul(k + 8) / (64 / size_of::<T>())
 }
 
-/// Spreads the terms evenly, so that no slab is a sliver that pays a whole pass over `c`.
-pub fn slab_depth(k: usize) -> usize {
+/// Splits K into nearly equal K blocks. A very shallow last block would still cost a whole pass over `c`.
+pub fn k_block_depth(k: usize) -> usize {
     k.div_ceil(k.div_ceil(DEPTH + DEPTH / 8)).next_multiple_of(8)
 }
 
-/// Where few rows meet `b`, it `streams` past them and no slab of it need fit a cache.
+/// The number of columns in a block of the output. With few rows (`streams`), `b` is streamed from memory, so its K
+/// blocks need not fit a cache.
 pub fn block_width<T>(streams: bool) -> usize {
-    // A packed slab fills half the second-level cache.
+    // A packed K block fills half the L2 cache.
     let row_bytes = (second_level_bytes() / 2 / DEPTH / 256).clamp(2, 16) * 256;
     let bytes = if streams { 8192 } else { row_bytes };
     bytes / size_of::<T>()
 }
 
-/// What the blocks of a product must allow for.
+/// The properties of a product that affect its block size.
 #[derive(Clone, Copy)]
 pub struct Needs {
     /// See [`block_width`].
     pub streams: bool,
-    /// A thread keeps a block's sums in scratch.
+    /// Whether a block is accumulated in scratch.
     pub keeps_sums: bool,
-    /// `a` is copied for each block that it meets.
+    /// Whether `a` is copied again for each block of columns.
     pub stages_a: bool,
-    /// The factors are bf16 or bytes, and the terms count their words.
+    /// Whether the operands are bf16 or int8. K is then counted in 32-bit words.
     pub is_narrow: bool,
 }
 
-/// The largest blocks that fit the caches and come out even among the threads.
+/// The largest block size that fits the caches and divides the work evenly among the threads.
 pub fn block_size<T: Real>(
     isa: Isa,
     [m, n, k]: [usize; 3],
@@ -54,10 +56,11 @@ pub fn block_size<T: Real>(
     threads: usize,
     Needs { streams, keeps_sums, stages_a, is_narrow }: Needs,
 ) -> [usize; 2] {
-    // A little too wide costs less than another pass over `a`. A shallow slab has room for more.
+    // A slightly too wide block costs less than another pass over `a`. A shallow K block leaves room for more columns.
     let max_width = block_width::<T>(streams) * 9 / 8;
     let panel = tile::panel_width::<T>(isa).max(PANEL * size_of::<f32>() / size_of::<T>());
-    // The last level keeps up with one thread's tiles of 256 bits, and a slab there saves copies of `a`.
+    // The last-level cache keeps up with a single thread's 256-bit tiles. Letting the K block spill into that cache
+    // makes the blocks wider, so `a` is copied less often.
     let spills = stages_a
         && !keeps_sums
         && threads == 1
@@ -80,7 +83,7 @@ pub fn block_size<T: Real>(
         let [height, width] = size(counts);
         let blocks = planes * m.div_ceil(height) * n.div_ceil(width);
         let can_split = [height > tile::ROWS, width > tile::widest_panel::<T>()];
-        // Spare blocks let a thread that runs faster take more, and cost little while they are tall.
+        // Extra blocks let a faster thread take more of the work, and cost little as long as the blocks stay tall.
         let wants_spares = threads > 1 && height >= 320 && height * width >= 1 << 16;
         if wants_spares && blocks < 8 * threads {
             counts[0] += 1;
@@ -89,7 +92,7 @@ pub fn block_size<T: Real>(
         if blocks.is_multiple_of(threads) || blocks >= 8 * threads || can_split == [false; 2] {
             return [height, width];
         }
-        // Cutting the longer side leaves the threads the smaller factor to share.
+        // Split the longer side, so that the operand that the threads share is the smaller one.
         counts[usize::from(can_split[1] && (!can_split[0] || width > height))] += 1;
     }
 }

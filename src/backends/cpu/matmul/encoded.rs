@@ -1,5 +1,5 @@
-//! A right-hand factor in the panels of `base/encoding.rs`: a quantised matrix, the 16-bit copy that a blob
-//! keeps, or a slab that has been packed for the narrow tiles.
+//! A right operand in the panel layout of `base/encoding.rs`: a quantised matrix, the packed 16-bit copy that a blob
+//! keeps, or a K block that has been packed for the bf16 and int8 kernels.
 
 use std::ops::Range;
 
@@ -22,13 +22,13 @@ use crate::{
     table::Input,
 };
 
-/// The matrix or a part of it, with a row for each term.
+/// An encoded K x N matrix, or a part of one.
 #[derive(Clone, Copy)]
 pub struct Encoded<'a> {
     pub encoding: Encoding,
-    /// From the start of its first panel on.
+    /// The bytes from the start of the first panel on.
     bytes: &'a [u8],
-    /// The bytes of each panel that come before its first term.
+    /// The offset in bytes, within each panel, of this part's first row.
     skipped: usize,
     panel_bytes: usize,
     size: [usize; 2],
@@ -41,24 +41,24 @@ impl<'a> Encoded<'a> {
         Encoded { encoding, bytes, skipped, panel_bytes, size }
     }
 
-    /// The panels of a matrix of this size, whose bytes have been padded to whole blocks.
+    /// Views the panels of a `k` x `n` matrix. For `I8`, they must have K padded to whole quantisation blocks.
     pub fn padded(encoding: Encoding, bytes: &'a [u8], [k, n]: [usize; 2]) -> Self {
         let padded = if encoding == Encoding::I8 { k.next_multiple_of(GROUP) } else { k };
         Encoded::new(encoding, bytes, [padded, n])
     }
 
-    /// The 32-bit words that the padded panels of a matrix of this size take.
+    /// The number of 32-bit words in the padded panels of a matrix of this size.
     pub fn words(encoding: Encoding, size: [usize; 2]) -> usize {
         Encoded::padded(encoding, &[], size).panel_bytes / 4 * size[1].div_ceil(PANEL)
     }
 
-    /// Packs a slab into `room`, as [`narrow::pack_panels`] says.
-    pub fn pack(isa: Isa, encoding: Encoding, slab: Grid, room: &'a mut [u32]) -> Self {
-        narrow::pack_panels(isa, encoding, slab, room);
-        Encoded::padded(encoding, bytemuck::cast_slice(room), slab.size())
+    /// Packs one K block into `room`. See [`narrow::pack_panels`].
+    pub fn pack(isa: Isa, encoding: Encoding, k_block: Grid, room: &'a mut [u32]) -> Self {
+        narrow::pack_panels(isa, encoding, k_block, room);
+        Encoded::padded(encoding, bytemuck::cast_slice(room), k_block.size())
     }
 
-    /// Packs a whole matrix of bytes or of 16-bit floats.
+    /// Packs a whole matrix of int8 or of 16-bit floats.
     pub fn pack_all(cpu: &Cpu, encoding: Encoding, matrix: Grid) -> Result<HostBuffer> {
         let [k, n] = matrix.size();
         let [words, panel_words] = [n, 1].map(|columns| Encoded::words(encoding, [k, columns]));
@@ -78,7 +78,7 @@ impl<'a> Encoded<'a> {
         Ok(buffer)
     }
 
-    /// The copy in `I8` or a 16-bit dtype that the blob keeps of its matrix, made now if need be.
+    /// The packed `I8` or 16-bit copy that the blob keeps of its matrix. The first call packs it.
     pub fn kept(cpu: &Cpu, b: &Input<'a>, dtype: DType) -> Option<Self> {
         let encoding = if dtype == DType::I8 { Encoding::I8 } else { Encoding::of_floats(dtype)? };
         let (copies, matrix) = (b.packed()?, Grid::plane(b, 0));
@@ -94,22 +94,22 @@ impl<'a> Encoded<'a> {
         self.size
     }
 
-    /// The part must start at a block or a pair, and at a panel.
+    /// A sub-matrix. `k_range` must start at a quantisation block or a bf16 pair, and `columns` at a panel.
     #[inline]
-    pub fn part(self, terms: Range<usize>, columns: Range<usize>) -> Self {
+    pub fn part(self, k_range: Range<usize>, columns: Range<usize>) -> Self {
         debug_assert!(columns.start.is_multiple_of(PANEL));
         Encoded {
             bytes: &self.bytes[columns.start / PANEL * self.panel_bytes..],
-            skipped: self.skipped + self.encoding.panel_bytes_of(terms.start),
-            size: [terms.len(), columns.len()],
+            skipped: self.skipped + self.encoding.panel_bytes_of(k_range.start),
+            size: [k_range.len(), columns.len()],
             ..self
         }
     }
 
-    /// As [`Encoded::part`]. The last of all `k` terms take the padding along.
+    /// As [`Encoded::part`], but a range that ends at `k`, the unpadded K, also includes the padding.
     #[inline]
-    pub fn slab(self, terms: Range<usize>, k: usize, columns: Range<usize>) -> Self {
-        self.part(terms.start..if terms.end == k { self.size[0] } else { terms.end }, columns)
+    pub fn k_block(self, k_range: Range<usize>, k: usize, columns: Range<usize>) -> Self {
+        self.part(k_range.start..if k_range.end == k { self.size[0] } else { k_range.end }, columns)
     }
 
     #[inline]
@@ -124,13 +124,13 @@ impl<'a> Encoded<'a> {
         &self.bytes[index * self.panel_bytes..][..PANEL * self.encoding.header_bytes()]
     }
 
-    /// From the start of one panel to that of the next.
+    /// The distance in bytes between the starts of consecutive panels.
     #[inline]
     pub fn panel_bytes(self) -> usize {
         self.panel_bytes
     }
 
-    /// These floats, which are at most one slab, as the tiles of `T` read them.
+    /// Widens these floats, which must be at most one K block, into the panels that the micro-kernels for `T` read.
     pub fn widened<T: Real>(self, isa: Isa, scratch: &'a mut Scratch) -> Panels<'a, T> {
         let (width, [depth, n]) = (tile::panel_width::<T>(isa), self.size);
         if self.encoding == Encoding::F32 && width == PANEL && n <= PANEL {
@@ -141,18 +141,19 @@ impl<'a> Encoded<'a> {
         Panels::packed(panels, self.size, width)
     }
 
-    /// As [`Encoded::widened`], into room for whole panels of both kinds.
+    /// As [`Encoded::widened`], into `panels`. That must have room for the columns padded to whole panels, both of the
+    /// encoding and of the micro-kernel.
     pub fn widen_into<T: Real>(self, isa: Isa, panels: &mut [T]) {
         with_lane!(self.encoding.dtype(), widen::<T>(isa, self, panels));
     }
 }
 
-/// What a line of a panel of floats holds for each column.
+/// What one line of a float panel holds for each column: a single float, or a pair of bf16.
 pub trait Lane<T: Real>: Pod {
-    const TERMS: usize = 1;
+    const VALUES: usize = 1;
 
-    /// One of the terms of a line.
-    fn widen<S: Simd>(simd: S, line: &[Self], term: usize) -> Wide<S, T>;
+    /// Widens a line. If its lanes hold pairs, `which` selects the first or the second value of each pair.
+    fn widen<S: Simd>(simd: S, line: &[Self], which: usize) -> Wide<S, T>;
 }
 
 impl<T: Real> Lane<T> for T {
@@ -171,21 +172,21 @@ impl<T: Real> Lane<T> for f16 {
 
 /// A pair of bf16.
 impl<T: Real> Lane<T> for u32 {
-    const TERMS: usize = 2;
+    const VALUES: usize = 2;
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, line: &[u32], term: usize) -> Wide<S, T> {
+    fn widen<S: Simd>(simd: S, line: &[u32], which: usize) -> Wide<S, T> {
         let pairs = u32x16::from_slice(simd, line);
         let floats: f32x16<S> =
-            if term == 0 { pairs << 16u32 } else { pairs & 0xffff_0000 }.bitcast();
+            if which == 0 { pairs << 16u32 } else { pairs & 0xffff_0000 }.bitcast();
         Wide::<S, T>::from_slice(simd, bytemuck::cast_slice(floats.as_slice()))
     }
 }
 
-/// Calls `$function::<$T, W>` with the [`Lane`] of `$dtype`, which computes in `$T`.
+/// Calls `$function::<$T, W>`, where `W` is the [`Lane`] type of `$dtype` and `$T` is the compute type.
 macro_rules! with_lane {
     ($dtype:expr, $function:ident::<$T:ty>($($argument:expr),*)) => {
-        // A constant, so no code is made that widens to `f64`.
+        // The condition is a constant, so no code is generated that widens 16-bit floats to `f64`.
         if const { size_of::<$T>() == 8 } {
             $function::<$T, $T>($($argument),*)
         } else {
@@ -205,24 +206,24 @@ fn widen<T: Real, W: Lane<T>>(isa: Isa, from: Encoded, to: &mut [T]) {
         let lines = bytemuck::cast_slice::<u8, W>(from.panel(first / PANEL)).as_chunks::<PANEL>().0;
         let to = &mut to[first / width * depth * width + first % width..];
         for (index, line) in lines.iter().enumerate() {
-            for which in 0..W::TERMS {
-                let (term, line) = (index * W::TERMS + which, W::widen(simd, line, which));
-                if term == depth {
+            for which in 0..W::VALUES {
+                let (k_index, line) = (index * W::VALUES + which, W::widen(simd, line, which));
+                if k_index == depth {
                     break;
                 } else if width >= PANEL {
-                    line.store_slice(&mut to[term * width..][..PANEL]);
+                    line.store_slice(&mut to[k_index * width..][..PANEL]);
                     continue;
                 }
                 for (index, part) in line.as_slice().chunks(width).enumerate() {
-                    to[(index * depth + term) * width..][..width].copy_from_slice(part);
+                    to[(index * depth + k_index) * width..][..width].copy_from_slice(part);
                 }
             }
         }
     });
 }
 
-/// The elements of a kept copy. A long, thin matrix would be mostly padding, and has none: it is
-/// packed as it is used, with the same bits.
+/// The number of elements in a kept packed copy, including its padding. A long, thin matrix would be mostly padding, so
+/// it gets `None`: it is packed on each use instead, which gives the same bits.
 pub fn padded_len([k, n]: [usize; 2], width: usize) -> Option<usize> {
     let padded = n.next_multiple_of(width);
     k.checked_mul(padded).filter(|&len| len <= 1 << 20 || padded < 4 * n)

@@ -1,4 +1,4 @@
-//! The exact product of bytes.
+//! Exact integer matrix products: int8 operands, accumulated in `i32`.
 
 use super::{Arithmetic, Encoded, as_tall, blocking::cost, is_shared, narrow};
 use crate::{
@@ -14,9 +14,9 @@ use crate::{
     table::{Call, Input, Output, Program},
 };
 
-/// The rows and the columns of a block, at most. Its sums and a slab of `b` fit the second-level cache.
+/// The most rows and columns in a block of the output. The block's sums and one K block of `b` fit the L2 cache.
 const BLOCK: [usize; 2] = [5 * narrow::BAND, 256];
-/// The same where `b` is packed already, so that few rows lose nothing.
+/// The same limits when `b` is already packed. Short blocks then cost no extra packing.
 const KEPT_BLOCK: [usize; 2] = [narrow::BAND / 2, 384];
 
 pub fn int_matmul(cpu: &Cpu, _: &IntMatmul, call: Call) -> Result<()> {
@@ -45,7 +45,7 @@ fn multiply(
     let strips = if m <= most_rows { cpu.threads_for(cost) } else { 1 };
     let columns = n.div_ceil(strips).next_multiple_of(PANEL).min(most_columns);
     let tiling = Tiling::new(output.shape(), [most_rows, columns]);
-    let ([height, width], depth) = (tiling.block_size(), Arithmetic::Int8.slab_depth(k));
+    let ([height, width], depth) = (tiling.block_size(), Arithmetic::Int8.k_block_depth(k));
     let room = Encoded::words(Encoding::I8, [depth, width]);
     let extras = epilogue.map_or(&[][..], |program| program.inputs);
     let epilogue = Epilogue::new(isa, epilogue, None, |at| Grid::plane(&extras[at], 0))?;
@@ -60,13 +60,19 @@ fn multiply(
             let columns = block.corner[1]..block.corner[1] + block.size[1];
             let b = Grid::plane(b, if shares_b { 0 } else { block.plane }).columns(columns.clone());
             let mut sums = GridMut::dense(sums.get::<i32>(height * width), block.size);
-            for terms in pieces(k, depth) {
-                let (scale, a) = ([1.0, f32::from(terms.start > 0)], a.columns(terms.clone()));
+            for k_range in pieces(k, depth) {
+                let (scale, a) = ([1.0, f32::from(k_range.start > 0)], a.columns(k_range.clone()));
                 if let Some(kept) = kept {
-                    by_kept(isa, scale, a, kept.slab(terms, k, columns.clone()), sums.reborrow());
+                    by_kept(
+                        isa,
+                        scale,
+                        a,
+                        kept.k_block(k_range, k, columns.clone()),
+                        sums.reborrow(),
+                    );
                     continue;
                 }
-                let b = Encoded::pack(isa, Encoding::I8, b.rows(terms), panels.get(room));
+                let b = Encoded::pack(isa, Encoding::I8, b.rows(k_range), panels.get(room));
                 narrow::multiply(
                     isa,
                     scale,
@@ -85,7 +91,8 @@ fn multiply(
     Ok(())
 }
 
-/// All rows meet a few columns of the slab, while the next are fetched.
+/// Multiplies by one K block of a kept `b`. All rows are multiplied by a few columns at a time, while the next columns
+/// are prefetched.
 fn by_kept(isa: Isa, scale: [f32; 2], a: Grid, b: Encoded, mut sums: GridMut) {
     const COLUMNS: usize = 64;
     let (mut scratch, [k, n]) = (Scratch::new(Purpose::Narrow), b.size());

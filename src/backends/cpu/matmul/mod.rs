@@ -1,15 +1,27 @@
-//! Matrix products.
+//! Matrix products (GEMM) on the CPU: `c = alpha a b + beta c`, where `a` is M x K and `b` is K x N.
 //!
-//! The output is cut into blocks, and long sums into a small output also into parts (`split`). The
-//! order in which an element is summed follows from the shapes alone, wherever the block borders
-//! lie. So the borders may follow the thread count, and the bits do not.
+//! The output is cut into blocks, which the threads share. A long K with a small output is also split into parts
+//! (`split`). The order in which an element is summed depends only on the shapes, not on the borders of the blocks. So
+//! the borders may depend on the thread count, while the bits of the result do not.
+//!
+//! The comments in this module use these words:
+//!
+//! | word | meaning |
+//! |---|---|
+//! | K block | a range of the K dimension that is accumulated in registers in one pass |
+//! | panel | a few columns of `b`, usually packed so that a micro-kernel reads them sequentially |
+//! | strip | the few rows of `a` and `c` that a micro-kernel takes at once |
+//! | tile | the part of `c` for one strip and one or a few panels, which is held in registers |
+//! | band | several strips that are copied or rounded together |
+//! | narrow | with bf16 or int8 operands |
+//! | kept | of weights: with a packed copy that their blob caches (`keep_packed`) |
+//! | prefix | the first steps of an epilogue, which are applied in registers (`cpu/epilogue.rs`) |
 
 mod arithmetic;
 mod blocking;
 mod call;
 mod encoded;
 mod exact;
-mod factor;
 mod few_rows;
 mod gemv;
 mod integers;
@@ -17,6 +29,7 @@ pub mod narrow;
 mod pack;
 mod product;
 pub mod registers;
+mod right_operand;
 mod runs;
 mod split;
 pub mod tile;
@@ -45,7 +58,7 @@ use crate::{
 
 /// A product with fewer rows than this is bound by reading `b`.
 const SHORT_ROWS: usize = 24;
-/// The most elements of `a` that are copied to merge such short products into a tall one.
+/// The most elements of `a` that are copied in order to merge a batch of short products into one tall product.
 const MOST_COPIED: usize = 1 << 20;
 
 pub fn matmul(
@@ -54,7 +67,7 @@ pub fn matmul(
 ) -> Result<()> {
     let (rank, shares_b) = (output.shape().len(), is_shared(b));
     let mut arithmetic = Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]);
-    // With kept weights, the bits of a row must not depend on how many there are.
+    // With kept weights, the bits of a row must not depend on the number of rows.
     if arithmetic.is_narrow() && b.packed().is_none() {
         let [k, n] = Grid::plane(b, 0).size();
         let rows = if shares_b { output.len() / n } else { a.shape()[rank - 2] };
@@ -67,7 +80,7 @@ pub fn matmul(
     {
         return Ok(());
     }
-    // Over several slabs, each would round its own share of a scaled sum. So that is scaled once, at the end.
+    // With several K blocks, each would round its own share of the scaled sum. So the sum is scaled once, at the end.
     let scales = epilogue.is_none() && [alpha, beta] != [1.0, 0.0];
     let scales_last = scales && alpha != 0.0 && a.shape()[rank - 1] > DEPTH;
     let (op, args) = (
@@ -108,7 +121,7 @@ pub fn matmul(
     as_tall(cpu, a, extras, &mut output, &run)
 }
 
-/// `x` by a quantised matrix.
+/// Multiplies `x` by a quantised matrix.
 pub fn linear(
     cpu: &Cpu,
     precision: Precision,
@@ -128,16 +141,17 @@ pub fn linear(
     })
 }
 
-/// Whether all matrices of a batch are the same one.
+/// Whether `b` is the same matrix throughout the batch.
 #[inline]
 fn is_shared(b: &Input) -> bool {
     (0..b.shape().len() - 2).all(|axis| b.strides()[axis] == 0 || b.shape()[axis] == 1)
 }
 
-/// Takes `a`, the epilogue's inputs and the output.
+/// A callback that takes `a`, the epilogue's inputs and the output.
 type Run<'r> = &'r dyn Fn(&Input, &[Input], &mut Output) -> Result<()>;
 
-/// A batch that shares `b` is one tall product, as far as its axes merge. If only `a` would leave many short products, it is copied first.
+/// Runs a batch that shares `b` as one tall product, as far as its axes can be merged. If only the strides of `a` would
+/// leave many short products, `a` is copied first.
 fn as_tall(cpu: &Cpu, a: &Input, extras: &[Input], output: &mut Output, run: Run) -> Result<()> {
     let (shape, last) = (output.shape(), output.shape().len() - 1);
     let mut groups = merge(0..last, shape, extras.iter().chain([a, output]));
@@ -163,7 +177,8 @@ fn as_tall(cpu: &Cpu, a: &Input, extras: &[Input], output: &mut Output, run: Run
     run(&arrange(a, &groups), &arrange_all(extras, &groups), &mut arrange_mut(output, &groups))
 }
 
-/// The short way for one slab of whole vectors that is read in place. Returns whether it applied.
+/// The fast path for a small `b` that is a single K block, has rows of whole vectors, and can be read in place. Returns
+/// whether it applied.
 #[inline]
 fn multiply_small<T: Real>(
     cpu: &Cpu,

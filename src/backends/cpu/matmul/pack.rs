@@ -1,9 +1,9 @@
-//! Packing `b` into panels: strips of columns whose rows follow each other in memory.
+//! Packs `b` into panels. A panel is a few columns whose rows follow each other in memory.
 
 use std::ops::Range;
 
 use super::{
-    blocking::slab_depth,
+    blocking::k_block_depth,
     encoded::{key, padded_len},
     tile::{self, Panels},
 };
@@ -16,19 +16,19 @@ use crate::{
     table::Input,
 };
 
-/// Fills `panels` from a slab of any strides and float dtype. The last panel is padded with zeros.
-pub fn pack<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
-    let ([depth, n], width) = (slab.size(), tile::panel_width::<T>(isa));
-    let by_rows = if slab.has_rows_of::<T>() { n / width } else { 0 };
+/// Packs one K block, of any strides and float dtype, into `panels`. The last panel is padded with zeros.
+pub fn pack<T: Real>(isa: Isa, k_block: Grid, panels: &mut [T]) {
+    let ([depth, n], width) = (k_block.size(), tile::panel_width::<T>(isa));
+    let by_rows = if k_block.has_rows_of::<T>() { n / width } else { 0 };
     if by_rows > 0 {
-        let slab = slab.columns(0..by_rows * width);
-        // With a width that the compiler knows, a row's copy is a few moves.
+        let k_block = k_block.columns(0..by_rows * width);
+        // With a constant width, copying a row compiles to a few moves.
         vectorize_plainly!(
             isa,
             match width * size_of::<T>() {
-                32 => pack_rows(slab, 32 / size_of::<T>(), panels),
-                64 => pack_rows(slab, 64 / size_of::<T>(), panels),
-                _ => pack_rows(slab, tile::widest_panel::<T>(), panels),
+                32 => pack_rows(k_block, 32 / size_of::<T>(), panels),
+                64 => pack_rows(k_block, 64 / size_of::<T>(), panels),
+                _ => pack_rows(k_block, tile::widest_panel::<T>(), panels),
             }
         );
     }
@@ -37,15 +37,16 @@ pub fn pack<T: Real>(isa: Isa, slab: Grid, panels: &mut [T]) {
         if columns.len() < width {
             clear(panel.reborrow());
         }
-        convert(isa, slab.columns(columns.clone()), panel.columns(0..columns.len()));
+        convert(isa, k_block.columns(columns.clone()), panel.columns(0..columns.len()));
     }
 }
 
 #[inline(always)]
-fn pack_rows<T: Real>(slab: Grid, width: usize, panels: &mut [T]) {
-    /// So many rows at a time: reads stay sequential, and writes stay clear of each other's sets.
+fn pack_rows<T: Real>(k_block: Grid, width: usize, panels: &mut [T]) {
+    /// Copying this many rows at a time keeps the reads sequential, and keeps the writes out of each other's cache
+    /// sets.
     const ROWS: usize = 8;
-    let ([depth, n], mut rows) = (slab.size(), slab.each_row::<T>());
+    let ([depth, n], mut rows) = (k_block.size(), k_block.each_row::<T>());
     for first in (0..depth).step_by(ROWS) {
         let mut group = [&[][..]; ROWS];
         let count = group.iter_mut().zip(&mut rows).map(|(to, row)| *to = row).count();
@@ -58,10 +59,10 @@ fn pack_rows<T: Real>(slab: Grid, width: usize, panels: &mut [T]) {
     }
 }
 
-/// All of `b` packed, slab after slab, or a part of that.
+/// All of `b`, packed one K block after another, or a sub-matrix of it.
 #[derive(Clone, Copy)]
 pub struct Prepacked<'a, T> {
-    slabs: &'a [T],
+    k_blocks: &'a [T],
     padded_columns: usize,
     width: usize,
     corner: [usize; 2],
@@ -69,7 +70,7 @@ pub struct Prepacked<'a, T> {
 }
 
 impl<'a, T: Real> Prepacked<'a, T> {
-    /// The copy that the blob keeps of this matrix, made now if need be.
+    /// The packed copy that the blob keeps of this matrix. The first call packs it.
     pub fn of(cpu: &Cpu, b: &Input<'a>) -> Option<Self> {
         let (copies, matrix, width) =
             (b.packed()?, Grid::plane(b, 0), tile::panel_width::<T>(cpu.isa));
@@ -77,16 +78,16 @@ impl<'a, T: Real> Prepacked<'a, T> {
         let padded_columns = n.next_multiple_of(width);
         let len = padded_len([k, n], width)?;
         let buffer = copies.get_or_pack(key(b, width, T::DTYPE), || {
-            let (mut buffer, depth) = (cpu.buffer::<T>(len).ok()?, slab_depth(k));
-            let slabs = buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns);
+            let (mut buffer, depth) = (cpu.buffer::<T>(len).ok()?, k_block_depth(k));
+            let k_blocks = buffer.as_mut_slice::<T>(len).chunks_mut(depth * padded_columns);
             let rows = |index: usize| index * depth..k.min((index + 1) * depth);
-            cpu.for_each_item(slabs, len, |index, panels| {
+            cpu.for_each_item(k_blocks, len, |index, panels| {
                 pack(cpu.isa, matrix.rows(rows(index)), panels)
             });
             Some(buffer)
         })?;
         Some(Prepacked {
-            slabs: buffer.as_slice(len),
+            k_blocks: buffer.as_slice(len),
             padded_columns,
             width,
             corner: [0, 0],
@@ -98,36 +99,36 @@ impl<'a, T: Real> Prepacked<'a, T> {
         self.size
     }
 
-    pub fn part(self, terms: Range<usize>, columns: Range<usize>) -> Self {
-        let corner = [self.corner[0] + terms.start, self.corner[1] + columns.start];
-        Prepacked { corner, size: [terms.len(), columns.len()], ..self }
+    pub fn part(self, k_range: Range<usize>, columns: Range<usize>) -> Self {
+        let corner = [self.corner[0] + k_range.start, self.corner[1] + columns.start];
+        Prepacked { corner, size: [k_range.len(), columns.len()], ..self }
     }
 
-    /// The memory of these columns in the slab after this one, or after the last that of the next
-    /// columns in the first.
-    pub fn after(self, slab: Range<usize>, depth: usize) -> &'a [T] {
+    /// The memory that is read after `k_block`: the same columns in the next K block or, after the last K block, the
+    /// next columns in the first.
+    pub fn after(self, k_block: Range<usize>, depth: usize) -> &'a [T] {
         let [k, n] = self.size;
         let (first, column) =
-            if slab.end < k { (slab.end, self.corner[1]) } else { (0, self.corner[1] + n) };
-        let (terms, columns) = (depth.min(k - first), n.min(self.padded_columns - column));
-        let start = (self.corner[0] + first) * self.padded_columns + column * terms;
-        &self.slabs[start..][..terms * columns]
+            if k_block.end < k { (k_block.end, self.corner[1]) } else { (0, self.corner[1] + n) };
+        let (next_depth, columns) = (depth.min(k - first), n.min(self.padded_columns - column));
+        let start = (self.corner[0] + first) * self.padded_columns + column * next_depth;
+        &self.k_blocks[start..][..next_depth * columns]
     }
 
-    pub fn panels(self, slab: Range<usize>) -> Panels<'a, T> {
-        Panels::packed(self.from(slab.clone()), [slab.len(), self.size[1]], self.width)
+    pub fn panels(self, k_block: Range<usize>) -> Panels<'a, T> {
+        Panels::packed(self.from(k_block.clone()), [k_block.len(), self.size[1]], self.width)
     }
 
     #[inline]
-    pub fn panel(self, slab: Range<usize>, index: usize) -> &'a [T] {
-        let len = slab.len() * self.width;
-        &self.from(slab)[index * len..][..len]
+    pub fn panel(self, k_block: Range<usize>, index: usize) -> &'a [T] {
+        let len = k_block.len() * self.width;
+        &self.from(k_block)[index * len..][..len]
     }
 
-    /// The memory from these columns of a slab on.
+    /// The memory from the start of this sub-matrix's columns in `k_block` to the end of the buffer.
     #[inline]
-    fn from(self, slab: Range<usize>) -> &'a [T] {
-        &self.slabs
-            [(self.corner[0] + slab.start) * self.padded_columns + self.corner[1] * slab.len()..]
+    fn from(self, k_block: Range<usize>) -> &'a [T] {
+        &self.k_blocks[(self.corner[0] + k_block.start) * self.padded_columns
+            + self.corner[1] * k_block.len()..]
     }
 }

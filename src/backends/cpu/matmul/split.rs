@@ -1,12 +1,12 @@
-//! Products whose sums are long beside their output.
+//! Split-K, for products whose K is long compared with their output.
 //!
-//! Threads that cut such an output would each read a whole factor, if there is enough of it to cut
-//! at all. So the terms are cut instead, into parts whose number follows from the shape alone.
+//! If threads divided such an output, each would read one operand in full, and the output may be too small to divide at
+//! all. So K is split instead, into parts whose number depends only on the shape.
 
 use super::{
     blocking::{DEPTH, block_width},
-    factor::Factor,
-    product::{Finish, Product},
+    product::{BlockProduct, Finish},
+    right_operand::RightOperand,
     runs, tile,
 };
 use crate::{
@@ -21,10 +21,10 @@ use crate::{
 
 const MAX_PARTS: usize = 64;
 const MAX_BYTES: usize = 4 << 20;
-/// The multiply-adds in a part, at least.
+/// The fewest multiply-adds in a part.
 const LEAST_WORK: usize = 1 << 19;
 
-/// The products of each part of the terms.
+/// The partial product of each part of K.
 pub struct Partials {
     sums: HostBuffer,
     parts: usize,
@@ -32,14 +32,19 @@ pub struct Partials {
 }
 
 impl Partials {
-    /// `None` where the terms are best left in one piece. The product's `beta` must be 0.
-    pub fn of<T: Real>(cpu: &Cpu, whole: &Product<T>, cost: usize) -> Result<Option<Partials>> {
+    /// Computes the partial products, or returns `None` if K is best left in one piece. The product's `beta` must be 0.
+    pub fn of<T: Real>(
+        cpu: &Cpu,
+        whole: &BlockProduct<T>,
+        cost: usize,
+    ) -> Result<Option<Partials>> {
         let ([m, k], [_, n]) = (whole.a.size(), whole.b.size());
         let by_work = (m.max(4) * n).saturating_mul(k) / LEAST_WORK;
         let most = (k / m.max(n).max(DEPTH)).min(by_work).min(MAX_BYTES / size_of::<T>() / (m * n));
-        // Weights that lie column after column are better cut between those, as their update will be.
+        // Wide column-major weights are better divided by columns, since the threads that update them divide them that
+        // way too.
         let has_own_columns =
-            matches!(whole.b, Factor::Strided(b) if b.strides()[0] == 1 && n >= m.max(DEPTH));
+            matches!(whole.b, RightOperand::Strided(b) if b.strides()[0] == 1 && n >= m.max(DEPTH));
         if most < 2 || has_own_columns {
             return Ok(None);
         }
@@ -55,17 +60,17 @@ impl Partials {
                 })
                 .collect();
         cpu.for_each_item(bands.into_iter(), cost, |_, (part, (rows, sums))| {
-            let terms =
+            let k_range =
                 k / parts * part..if part + 1 == parts { k } else { k / parts * (part + 1) };
-            let band = Product {
+            let band = BlockProduct {
                 a: whole.a.rows(rows.clone()),
-                depth: whole.arithmetic.slab_depth(terms.len()),
+                depth: whole.arithmetic.k_block_depth(k_range.len()),
                 ..*whole
             };
             let mut sums = GridMut::dense(sums, [rows.len(), n]);
             for columns in pieces(n, width) {
                 runs::multiply(
-                    &band.part(terms.clone(), columns.clone()),
+                    &band.part(k_range.clone(), columns.clone()),
                     sums.columns(columns),
                     &mut |_, _| {},
                 );

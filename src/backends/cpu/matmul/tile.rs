@@ -1,4 +1,5 @@
-//! Cuts the product of some rows and one slab into tiles, and checks that they stay within it.
+//! The safe interface to the micro-kernels. It cuts the product of some rows and one K block into tiles, and checks
+//! that the tiles stay within their operands.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, ptr};
@@ -24,12 +25,12 @@ pub fn panel_width<T: Real>(isa: Isa) -> usize {
     vectors_for(isa.tile_lanes::<f32>()) * isa.tile_lanes::<T>()
 }
 
-/// A multiple of every level's panel width.
+/// A multiple of the panel width of every SIMD level.
 pub const fn widest_panel<T>() -> usize {
     256 / size_of::<T>()
 }
 
-/// A slab of `b`, as the tiles of some arithmetic read it.
+/// One K block of `b`, in the layout that the micro-kernels of some arithmetic read.
 #[derive(Clone, Copy)]
 pub enum Panels<'a, T> {
     Floats(FloatPanels<'a, T>),
@@ -48,32 +49,32 @@ pub struct FloatPanels<'a, T> {
 }
 
 impl<'a, T: Real> Panels<'a, T> {
-    /// Packs a slab of any strides into `room`, which is large enough for panels of floats.
+    /// Packs a K block of any strides into `room`, which must be large enough for panels of floats.
     #[inline]
-    pub fn pack(isa: Isa, arithmetic: Arithmetic, slab: Grid, room: &'a mut [T]) -> Self {
+    pub fn pack(isa: Isa, arithmetic: Arithmetic, k_block: Grid, room: &'a mut [T]) -> Self {
         if arithmetic.is_narrow() {
             return Panels::Narrow(Encoded::pack(
                 isa,
                 Encoding::BF16,
-                slab,
+                k_block,
                 bytemuck::cast_slice_mut(room),
             ));
         }
-        pack(isa, slab, room);
-        Panels::packed(room, slab.size(), panel_width::<T>(isa))
+        pack(isa, k_block, room);
+        Panels::packed(room, k_block.size(), panel_width::<T>(isa))
     }
 
-    /// As [`Panels::pack`], but floats stay where they are. Their rows must be whole vectors.
+    /// As [`Panels::pack`], but floats are read in place. Their rows must be whole vectors.
     #[inline]
     pub fn in_place_or_packed(
         isa: Isa,
         arithmetic: Arithmetic,
-        slab: Grid<'a>,
+        k_block: Grid<'a>,
         room: &'a mut [T],
     ) -> Self {
         match arithmetic.is_narrow() {
-            true => Panels::pack(isa, arithmetic, slab, room),
-            false => Panels::in_place(isa, slab),
+            true => Panels::pack(isa, arithmetic, k_block, room),
+            false => Panels::in_place(isa, k_block),
         }
     }
 
@@ -81,7 +82,8 @@ impl<'a, T: Real> Panels<'a, T> {
         Panels::Floats(FloatPanels::packed(panels, size, width))
     }
 
-    /// Rows that start `stride` elements apart, if `values` reaches the whole vectors that cover each.
+    /// Reads rows that start `stride` elements apart in place. Returns `None` unless `values` is long enough to read
+    /// each row in whole vectors.
     pub fn strided(
         isa: Isa,
         values: &'a [T],
@@ -104,12 +106,12 @@ impl<'a, T: Real> Panels<'a, T> {
         (end <= values.len()).then_some(Panels::Floats(panels))
     }
 
-    /// Its rows must be whole vectors.
-    pub fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
-        Panels::Floats(FloatPanels::in_place(isa, slab))
+    /// Reads a K block in place. Its rows must be whole vectors.
+    pub fn in_place(isa: Isa, k_block: Grid<'a>) -> Self {
+        Panels::Floats(FloatPanels::in_place(isa, k_block))
     }
 
-    /// The rows of `a` that a tile of theirs has.
+    /// The height of a tile in the micro-kernel for these panels.
     pub fn strip_height(&self, isa: Isa) -> usize {
         match self {
             Panels::Floats(_) => ROWS,
@@ -124,15 +126,15 @@ impl<'a, T: Real> Panels<'a, T> {
         }
     }
 
-    /// The first `terms` terms of the first `columns` columns. Narrow panels must not be cut within a word.
+    /// The first `depth` rows of the first `columns` columns. bf16 and int8 panels must not be cut within a word.
     #[inline]
-    pub fn first(&self, size @ [terms, columns]: [usize; 2]) -> Self {
+    pub fn first(&self, size @ [depth, columns]: [usize; 2]) -> Self {
         match *self {
             Panels::Floats(panels) => {
-                assert!(terms <= panels.size[0] && columns <= panels.size[1]);
+                assert!(depth <= panels.size[0] && columns <= panels.size[1]);
                 Panels::Floats(FloatPanels { size, ..panels })
             }
-            Panels::Narrow(panels) => Panels::Narrow(panels.part(0..terms, 0..columns)),
+            Panels::Narrow(panels) => Panels::Narrow(panels.part(0..depth, 0..columns)),
         }
     }
 }
@@ -144,15 +146,15 @@ impl<'a, T: Real> FloatPanels<'a, T> {
         FloatPanels { start, size, width, row_stride, panel_stride, borrow: PhantomData }
     }
 
-    /// Four panels of bf16 count as one, with a row for each pair of terms.
+    /// Views every four bf16 panels as one panel, with a row for each pair of values along K.
     #[cfg(target_arch = "x86_64")]
     fn of_pairs(panels: Encoded<'a>) -> Self {
         use crate::base::PANEL;
 
-        let ([terms, n], start) = (panels.size(), panels.panel(0).as_ptr().cast());
+        let ([depth, n], start) = (panels.size(), panels.panel(0).as_ptr().cast());
         let last = bytemuck::cast_slice::<u8, T>(panels.panel((n - 1) / PANEL));
-        assert!(panels.encoding == Encoding::BF16 && last.len() == terms / 2 * PANEL);
-        let (size, panel_stride) = ([terms / 2, n], 4 * panels.panel_bytes() / size_of::<T>());
+        assert!(panels.encoding == Encoding::BF16 && last.len() == depth / 2 * PANEL);
+        let (size, panel_stride) = ([depth / 2, n], 4 * panels.panel_bytes() / size_of::<T>());
         FloatPanels {
             start,
             size,
@@ -163,10 +165,10 @@ impl<'a, T: Real> FloatPanels<'a, T> {
         }
     }
 
-    fn in_place(isa: Isa, slab: Grid<'a>) -> Self {
-        assert!(has_whole_vectors::<T>(isa, slab));
-        let (size, width) = (slab.size(), panel_width::<T>(isa));
-        let (start, row_stride) = (start_of(slab), slab.strides()[0]);
+    fn in_place(isa: Isa, k_block: Grid<'a>) -> Self {
+        assert!(has_whole_vectors::<T>(isa, k_block));
+        let (size, width) = (k_block.size(), panel_width::<T>(isa));
+        let (start, row_stride) = (start_of(k_block), k_block.strides()[0]);
         FloatPanels { start, size, width, row_stride, panel_stride: width, borrow: PhantomData }
     }
 }
@@ -180,7 +182,7 @@ fn start_of<T: Real>(grid: Grid) -> *mut T {
     grid.start().filter(|_| grid.has_rows_of::<T>()).expect("the grid has dense rows").cast()
 }
 
-/// `c = alpha a b + beta c`, where `c` has dense rows of `T`. So must `a`, unless the panels are narrow.
+/// `c = alpha a b + beta c`. `c` must have dense rows of `T`, and so must `a` unless the panels are bf16 or int8.
 #[inline]
 pub fn multiply<T: Real>(
     isa: Isa,
@@ -221,14 +223,15 @@ pub fn multiply_then<T: Real>(
     let ([m, n], mut all) = (c.size(), tiles(scale, prefix, a, b, c, panel_width::<T>(isa)));
     for (strips, rows) in runs(m).into_iter().filter(|it| it.0 > 0) {
         for_each_width(isa, &Tiles { strips, ..all }, n, |some, vectors| {
-            // SAFETY: `tiles` checked the sizes, these lie within them, and `c` came as a `GridMut`.
+            // SAFETY: `tiles` checked the sizes, these tiles lie within them, and `c` came as a `GridMut`.
             unsafe { kernel(rows, vectors)(isa, some, prefetcher) }
         });
         all.skip_rows(strips * rows);
     }
 }
 
-/// Visits the whole panels among `n` columns and then the last, narrower one, each with the fewest vectors that cover a row.
+/// Visits the whole panels among `n` columns, and then the narrower last panel. `visit` also gets the fewest vectors
+/// that cover a row of those panels.
 #[inline(always)]
 fn for_each_width<T: Real>(
     isa: Isa,
@@ -271,45 +274,46 @@ impl Offsets {
     }
 }
 
-/// Whether [`multiply_indirect`] takes panels of bf16. With AMX, gathering the rows for its tiles is faster.
+/// Whether [`multiply_indirect`] accepts bf16 panels. With AMX, it is faster to gather the rows and use AMX's
+/// micro-kernel.
 pub fn takes_indirect_pairs(isa: Isa) -> bool {
     isa.dot_units.bf16 && !isa.dot_units.amx
 }
 
-/// As [`multiply_then`], where the element of `a` at a row and a term lies in `values` at the sum of their offsets. If the
-/// panels are bf16, each element is a pair of terms.
+/// As [`multiply_then`], where `a[i][j]` is `values[rows[i] + k_offsets[j]]`. If the panels are bf16, each element is a
+/// pair of values along K.
 pub fn multiply_indirect<T: Real>(
     isa: Isa,
     scale: [T; 2],
     prefix: &Prefix,
-    (values, [rows, terms]): (&[T], [&Offsets; 2]),
+    (values, [rows, k_offsets]): (&[T], [&Offsets; 2]),
     b: &Panels<T>,
     c: GridMut,
     prefetcher: &mut Prefetcher,
 ) {
-    let (b, kernel): (_, fn(usize, usize) -> indirect::Kernel<T>) = match *b {
+    let (b, kernel): (_, fn(usize, usize) -> indirect::IndirectKernel<T>) = match *b {
         Panels::Floats(panels) => (panels, indirect::kernel),
         #[cfg(target_arch = "x86_64")]
         Panels::Narrow(panels) if takes_indirect_pairs(isa) => {
             (FloatPanels::of_pairs(panels), indirect::kernel_for_pairs)
         }
-        Panels::Narrow(_) => unreachable!("these tiles take dense rows"),
+        Panels::Narrow(_) => unreachable!("the micro-kernel for these panels needs dense rows"),
     };
-    assert!(rows.greatest.saturating_add(terms.greatest) < values.len());
-    let ([m, n], a) = (c.size(), (values.as_ptr(), 0, [rows.all.len(), terms.all.len()]));
+    assert!(rows.greatest.saturating_add(k_offsets.greatest) < values.len());
+    let ([m, n], a) = (c.size(), (values.as_ptr(), 0, [rows.all.len(), k_offsets.all.len()]));
     let mut all = tiles_at(scale, prefix, a, &b, c, panel_width::<T>(isa));
     let tall = if m % ROWS > ROWS / 2 { m } else { m - m % ROWS };
     for rows in [&rows.all[..tall], &rows.all[tall..]].into_iter().filter(|it| !it.is_empty()) {
         for_each_width(isa, &all, n, |some, vectors| {
             // SAFETY: as in `multiply`, and no sum of two offsets lies outside `values`. The kernel is for this processor and these panels.
-            unsafe { kernel(rows.len(), vectors)(isa, some, [rows, &terms.all], prefetcher) }
+            unsafe { kernel(rows.len(), vectors)(isa, some, [rows, &k_offsets.all], prefetcher) }
         });
         all.skip_rows(rows.len());
     }
 }
 
-/// As [`multiply_then`] for more rows than a strip has, by whole panels that are not packed yet. The
-/// first strip packs them on its way, which costs it next to nothing.
+/// As [`multiply_then`], for more rows than one strip has, and a `b` of whole panels that is not packed yet. The first
+/// strip packs the panels as it reads them, which costs almost nothing.
 pub fn pack_and_multiply<T: Real>(
     isa: Isa,
     scale: [T; 2],
@@ -344,8 +348,8 @@ pub fn pack_and_multiply<T: Real>(
     );
 }
 
-/// So many strips of so many rows each. One or two would wait for their own sums, so they share
-/// with the strip before.
+/// Cuts the rows into strips, as pairs of (number of strips, rows in each). A last strip of one or two rows would stall
+/// on the latency of its own sums, so it is evened out with the strip before it.
 #[inline]
 fn runs(rows: usize) -> [(usize, usize); 3] {
     match (rows / ROWS, rows % ROWS) {
@@ -355,7 +359,7 @@ fn runs(rows: usize) -> [(usize, usize); 3] {
     }
 }
 
-/// No tiles yet, at the corner of operands that fit each other.
+/// Checks that the operands' sizes match, and returns a `Tiles` at their top left corner with no strips or panels yet.
 #[inline]
 fn tiles<'a, T: Real>(
     scale: [T; 2],
@@ -368,7 +372,7 @@ fn tiles<'a, T: Real>(
     tiles_at(scale, prefix, (start_of(a), a.strides()[0], a.size()), b, c, width)
 }
 
-/// The same, from the start, the row stride and the size of `a`.
+/// As [`tiles`], with `a` given by its start, its row stride and its size.
 #[inline]
 fn tiles_at<'a, T: Real>(
     [alpha, beta]: [T; 2],

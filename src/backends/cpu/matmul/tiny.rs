@@ -1,4 +1,4 @@
-//! Batches of products so small that each lane of a vector takes one of its own.
+//! Batches of tiny matrix products, vectorised across the batch: each lane computes a different product.
 
 use fearless_simd::prelude::*;
 
@@ -17,13 +17,13 @@ use crate::{
     table::{Input, Output, Program},
 };
 
-/// The products that are side by side in scratch.
+/// How many products are interleaved in scratch.
 const LANES: usize = 16;
 
-/// Beyond so many elements in the three matrices, turning them takes longer than to start on the tiles.
+/// If the three matrices have more elements than this, transposing them takes longer than setting up the tiled path.
 const MOST_ELEMENTS: usize = 640;
 
-/// Returns whether it applied. The epilogue must take in any `alpha` and `beta`.
+/// Returns whether this path applied. Any `alpha` and `beta` must be part of the epilogue.
 pub fn multiply<T: Real>(
     cpu: &Cpu,
     [a, b]: [&Input; 2],
@@ -45,8 +45,8 @@ pub fn multiply<T: Real>(
     if lanes.extent(&shape) < LANES / 2 || c.lines > 1 {
         return Ok(false);
     }
-    let turned = [a, b].map(|factor| Turned::of(&batch, &lanes, [factor].into_iter()));
-    let factors = [arrange(a, &turned[0].groups), arrange(b, &turned[1].groups)];
+    let turned = [a, b].map(|operand| Turned::of(&batch, &lanes, [operand].into_iter()));
+    let operands = [arrange(a, &turned[0].groups), arrange(b, &turned[1].groups)];
     let (extras, mut output) = (arrange_all(extras, &c.groups), arrange_mut(output, &c.groups));
     let epilogue = Epilogue::new(cpu.isa, epilogue, None, |at| Grid::plane(&extras[at], 0))?;
     Purpose::Operand.reserve::<T>(LANES * MOST_ELEMENTS)?;
@@ -59,13 +59,13 @@ pub fn multiply<T: Real>(
         let (left, rest) = scratch.get::<T>(LANES * MOST_ELEMENTS).split_at_mut(LANES * m * k);
         let (right, sums) = rest.split_at_mut(LANES * k * n);
         for (block, output) in blocks {
-            for ((factor, turned), room) in factors.iter().zip(&turned).zip([&mut *left, right]) {
+            for ((operand, turned), room) in operands.iter().zip(&turned).zip([&mut *left, right]) {
                 if block.size[0] < LANES {
                     room.fill(T::default());
                 }
                 for (line, room) in room.chunks_mut(room.len() / turned.lines).enumerate() {
                     let from =
-                        Grid::plane(factor, block.plane * turned.lines + line).rows(block.rows());
+                        Grid::plane(operand, block.plane * turned.lines + line).rows(block.rows());
                     convert(
                         cpu.isa,
                         from,
@@ -86,10 +86,11 @@ pub fn multiply<T: Real>(
     Ok(true)
 }
 
-/// Operands as planes of a row for each product, with the elements in the order of the last's memory.
+/// An arrangement of operands as planes with one row for each product. Within a row, the elements follow the memory
+/// order of the last operand.
 struct Turned {
     groups: MergedAxes,
-    /// The planes that one matrix takes, if its own axes do not merge.
+    /// The number of planes for each matrix. It is more than 1 if the matrix's two axes cannot be merged.
     lines: usize,
     is_by_columns: bool,
 }
@@ -114,7 +115,7 @@ impl Turned {
         }
     }
 
-    /// From one row to the next, and from one column to the next, in vectors.
+    /// The row stride and the column stride, in vectors.
     fn steps(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
         if self.is_by_columns { [1, rows] } else { [columns, 1] }
     }
@@ -125,16 +126,17 @@ fn side_by_side<S: Simd, T: Real>(
     simd: S,
     [m, k, n]: [usize; 3],
     [a, b, c]: [[usize; 2]; 3],
-    factors: [&[T]; 2],
+    operands: [&[T]; 2],
     sums: &mut [T],
 ) {
-    let [left, right] = [factors[0].as_chunks::<LANES>().0, factors[1].as_chunks::<LANES>().0];
+    let [left, right] = [operands[0].as_chunks::<LANES>().0, operands[1].as_chunks::<LANES>().0];
     let (width, zero) = (Wide::<S, T>::LEN, Wide::<S, T>::splat(simd, T::default()));
     for row in 0..m {
         for column in 0..n {
             let mut totals = [zero; 2];
-            for term in 0..k {
-                let (x, y) = (&left[row * a[0] + term * a[1]], &right[term * b[0] + column * b[1]]);
+            for k_index in 0..k {
+                let (x, y) =
+                    (&left[row * a[0] + k_index * a[1]], &right[k_index * b[0] + column * b[1]]);
                 for (part, total) in totals.iter_mut().enumerate().take(LANES / width) {
                     let x = Wide::<S, T>::from_slice(simd, &x[part * width..][..width]);
                     *total = x.mul_add(

@@ -1,6 +1,7 @@
-//! Attention to the pages of a key-value cache, and the writing of those pages.
+//! Paged attention over a key-value cache, and the kernel that writes new tokens into its pages.
 //!
-//! A task is some consecutive tokens of one sequence, and one key head. Its *rows* are the queries of all heads that share that key head.
+//! A task is some consecutive tokens of one sequence, and one key head. Its *rows* are the queries of those tokens in
+//! all query heads that share the key head.
 
 mod tile;
 
@@ -21,7 +22,7 @@ use crate::{
 };
 use tile::{Head, ROWS};
 
-/// The most tokens of a task.
+/// The most tokens in a task.
 const TOKENS: usize = 32;
 
 macro_rules! with_pool {
@@ -96,7 +97,7 @@ fn attend_as<W: Stored<f32> + Element>(
         let of_heads =
             GridMut::dense(own, [run.len(), heads * value_width]).strips(sharing * value_width);
         tasks.extend(of_heads.enumerate().map(|(key_head, results)| (first, key_head, results)));
-        // Reading a page from memory takes as long as some rows' work on it.
+        // Reading a page from memory takes as long as computing several rows with it.
         cost += (run.len() * sharing).max(8)
             * op.window.min(run[0][0] as usize + run.len())
             * key_heads

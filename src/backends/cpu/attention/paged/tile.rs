@@ -1,7 +1,7 @@
-//! A few queries, and the pages of one head.
+//! The inner kernel of paged attention: a few queries against the pages of one key head.
 //!
-//! No sum runs across the lanes of a vector or across rows, and each adds its terms in the order of their positions.
-//! So a query has the same bits whichever others share its tile.
+//! No dot product runs across the lanes of a vector or across rows, and each sum adds its terms in the order of their
+//! positions. So a query's result has the same bits whichever other queries share its tile.
 #![expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
 
 use std::ops::Range;
@@ -22,14 +22,14 @@ pub const ROWS: usize = 6;
 /// The most pages of keys, or slices of values, that a tile takes at once.
 pub const SIDE_BY_SIDE: usize = 4;
 
-/// One element of a page's keys, or one slice of a value.
+/// One element of each key in a page, or one slice of a value.
 type Line<W> = [W; PAGE];
 
 pub struct Head<'a, W> {
     pub keys: &'a [Line<W>],
     pub values: &'a [Line<W>],
     pub scales: Option<&'a [Line<f32>]>,
-    /// The sequence's pages. Anything may follow them.
+    /// The sequence's page table. Unrelated entries may follow its end.
     pub pages: &'a [u32],
     pub key_head: usize,
     pub key_heads: usize,
@@ -44,7 +44,8 @@ struct Scores<'a> {
     pages: Range<usize>,
 }
 
-/// Calls `$function::<_, W, R, P>` with room for `$rows` rows, and as many vectors side by side as the registers hold.
+/// Calls `$function::<_, W, R, P>` with an `R` of at least `$rows`, and with as many vectors side by side (`P`) as the
+/// registers hold.
 macro_rules! with_tile {
     ($isa:expr, $rows:expr, $function:ident($($argument:ident: $Type:ty),*)) => {{
         #[inline(always)]
@@ -63,7 +64,8 @@ macro_rules! with_tile {
 }
 
 impl<W: Stored<f32>> Head<'_, W> {
-    /// Leaves each query's weighted values in `sums`, and returns the total of its weights. The ranges that are `seen` ascend.
+    /// Leaves each query's weighted sum of values in `sums`, and returns the sum of each query's weights. `seen` has
+    /// the range of positions that each query sees, in ascending order.
     pub fn attend(
         &self,
         isa: Isa,
@@ -87,7 +89,8 @@ impl<W: Stored<f32>> Head<'_, W> {
             self.scale(1, scores, row);
         }
 
-        // A value that a query does not see may be anything, so only the positions that all see go through the tile.
+        // A value that a query does not see may hold anything. So the rows are processed together only for the
+        // positions that all of them see, and one by one for the rest.
         let common = if last.start < first.end { last.start..first.end } else { 0..0 };
         sums[..rows * value_width].fill(0.0);
         let mut add = |own: Range<usize>, positions: Range<usize>| {
@@ -103,13 +106,13 @@ impl<W: Stored<f32>> Head<'_, W> {
         totals
     }
 
-    /// Counts through the heads of all pages of a pool.
+    /// The index of this head's part of the sequence's `page`, among all heads of all pages in the pool.
     #[inline(always)]
     fn place(&self, page: usize) -> usize {
         self.pages[page] as usize * self.key_heads + self.key_head
     }
 
-    /// Multiplies a row by the scales of the keys, or for `which` of 1 by the scales of the values.
+    /// Multiplies a row by the scales of the keys if `which` is 0, or by the scales of the values if it is 1.
     fn scale(&self, which: usize, scores: &mut Scores, row: usize) {
         let Some(scales) = self.scales else { return };
         for (page, line) in scores.pages.clone().zip(scores.row(row).as_chunks_mut::<PAGE>().0) {
@@ -135,7 +138,7 @@ fn score<S: Simd, W: Stored<f32>, const R: usize, const P: usize>(
     scores: &mut Scores,
 ) {
     let (width, last) = (head.width, scores.pages.end - 1);
-    // Where there are fewer rows or pages, the last stands in for the others.
+    // If there are fewer than `R` rows or `P` pages, the last row or page is repeated.
     let keys = |page: usize| &head.keys[head.place(page.min(last)) * width..][..width];
     let mut left = [queries; R];
     for row in 0..R {
@@ -206,7 +209,7 @@ fn add_values<S: Simd, W: Stored<f32>, const R: usize, const P: usize>(
     }
 }
 
-/// Adds `len` terms to each sum, and prefetches as many lines from `ahead` on.
+/// Adds a dot product of depth `len` to each sum, and prefetches `len` lines from each address in `ahead`.
 #[inline(always)]
 fn add_products<S: Simd, W: Stored<f32>, const R: usize, const P: usize>(
     simd: S,
@@ -216,36 +219,36 @@ fn add_products<S: Simd, W: Stored<f32>, const R: usize, const P: usize>(
     ahead: [*const Line<W>; P],
     len: usize,
 ) -> [[f32x16<S>; P]; R] {
-    // As they are equally long, the loop has no bounds to check.
+    // Slicing everything to the same length removes the bounds checks from the loop.
     for row in 0..R {
         left[row] = &left[row][..len];
     }
     for at in 0..P {
         right[at] = &right[at][..len];
     }
-    for term in 0..len {
+    for k_index in 0..len {
         let mut lines = sums[0];
         for at in 0..P {
-            prefetch(ahead[at].wrapping_add(term));
-            lines[at] = W::load(simd, &right[at][term]);
+            prefetch(ahead[at].wrapping_add(k_index));
+            lines[at] = W::load(simd, &right[at][k_index]);
         }
         for row in 0..R {
-            let factor = f32x16::splat(simd, left[row][term]);
+            let left_value = f32x16::splat(simd, left[row][k_index]);
             for at in 0..P {
-                sums[row][at] = factor.mul_add(lines[at], sums[row][at]);
+                sums[row][at] = left_value.mul_add(lines[at], sums[row][at]);
             }
         }
     }
     sums
 }
 
-/// Turns the scores that are `seen` into exponentials, and the others into zeros. Returns their sum.
+/// Turns the scores in `seen` into exponentials, and the other scores into zeros. Returns the sum of the exponentials.
 fn exponentiate(isa: Isa, scores: &mut [f32], seen: Range<usize>) -> f32 {
     scores[..seen.start].fill(f32::NEG_INFINITY);
     scores[seen.end..].fill(f32::NEG_INFINITY);
     let lines = scores.as_chunks_mut::<PAGE>().0;
     vectorize!(isa, simd => {
-        // Two chains of comparisons take turns.
+        // Two running maxima take turns, so that their comparisons overlap.
         let mut greatest = [f32x16::splat(simd, f32::NEG_INFINITY); 2];
         for line in &*lines {
             let line = f32x16::from_slice(simd, line);

@@ -1,6 +1,6 @@
-//! Dot products of bytes, with the best instructions that the processor has.
+//! int8 dot products, with the best instructions that the processor has.
 //!
-//! The loops are over indices: an adaptor that the compiler leaves out of line halves the speed.
+//! The loops use indices, because an iterator adaptor that the compiler fails to inline halves the speed.
 #![allow(unsafe_code, clippy::needless_range_loop)]
 
 use fearless_simd::prelude::*;
@@ -8,14 +8,15 @@ use fearless_simd::prelude::*;
 use crate::backends::cpu::simd::Isa;
 
 pub trait Dots<S: Simd>: Copy {
-    /// Whether codes of 8 bits are signed. If not, they are too high by 128.
+    /// Whether 8-bit weight codes are taken as signed. Otherwise they are unsigned, with an offset of 128.
     const TAKES_SIGNED: bool;
 
     fn simd(self) -> S;
 
-    /// In each lane, `start` plus the products of the bytes of its codes with those of the terms. The codes
-    /// have this many `bits`, and at most 8 words. No term is -128, except under [`run_exactly`].
-    fn add(self, bits: usize, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s;
+    /// Returns, in each lane, `start` plus the dot product of that lane's bytes in `codes` with the bytes of
+    /// `activations`. Each code has `bits` bits, and there are at most 8 words of codes. No activation may be -128,
+    /// except under [`run_exactly`].
+    fn add(self, bits: usize, start: i32, codes: &[S::i32s], activations: &[i32]) -> S::i32s;
 
     /// [`Dots::add`] for each of `R` rows with each of `P` vectors of columns.
     #[inline(always)]
@@ -24,33 +25,33 @@ pub trait Dots<S: Simd>: Copy {
         bits: usize,
         starts: [i32; R],
         codes: [&[S::i32s]; P],
-        terms: [&[i32]; R],
+        activations: [&[i32]; R],
     ) -> [[S::i32s; P]; R] {
         let mut sums = [[codes[0][0]; P]; R];
         for row in 0..R {
             for at in 0..P {
-                sums[row][at] = self.add(bits, starts[row], codes[at], terms[row]);
+                sums[row][at] = self.add(bits, starts[row], codes[at], activations[row]);
             }
         }
         sums
     }
 }
 
-pub trait Task {
-    /// It must be `#[inline(always)]`.
+pub trait DotsTask {
+    /// Implementations must be `#[inline(always)]`.
     fn run<S: Simd, D: Dots<S>>(self, dots: D);
 }
 
 #[inline(always)]
-fn on<S: Simd, D: Dots<S>>(dots: D, task: impl Task) {
+fn on<S: Simd, D: Dots<S>>(dots: D, task: impl DotsTask) {
     dots.simd().vectorize(
         #[inline(always)]
         || task.run(dots),
     );
 }
 
-/// Runs the task with the best dot products of this level.
-pub fn run(isa: Isa, task: impl Task) {
+/// Runs the task with the best dot-product instructions of this SIMD level.
+pub fn run(isa: Isa, task: impl DotsTask) {
     #[cfg(target_arch = "x86_64")]
     {
         if let Some(avx512) = isa.level.as_avx512() {
@@ -74,8 +75,8 @@ pub fn run(isa: Isa, task: impl Task) {
     }
 }
 
-/// As [`run`], for terms that may be -128.
-pub fn run_exactly(isa: Isa, task: impl Task) {
+/// As [`run`], for activations that may be -128.
+pub fn run_exactly(isa: Isa, task: impl DotsTask) {
     #[cfg(target_arch = "x86_64")]
     if let Some(avx2) = isa.level.as_avx2().filter(|_| offset_of_bytes(isa) == 0) {
         return on(x86::Nibbles(x86::Pairs(avx2)), task);
@@ -83,7 +84,7 @@ pub fn run_exactly(isa: Isa, task: impl Task) {
     run(isa, task)
 }
 
-/// By how much [`run`] has codes of 8 bits too high.
+/// The offset, 0 or 128, with which [`run`] takes 8-bit codes.
 #[inline]
 pub fn offset_of_bytes(isa: Isa) -> i32 {
     let mut offset = 0;
@@ -91,14 +92,15 @@ pub fn offset_of_bytes(isa: Isa) -> i32 {
     offset
 }
 
-impl Task for &mut i32 {
+impl DotsTask for &mut i32 {
     #[inline(always)]
     fn run<S: Simd, D: Dots<S>>(self, _: D) {
         *self = if D::TAKES_SIGNED { 0 } else { 128 };
     }
 }
 
-/// By products of 16 bits. It takes its operands as VNNI does, so its tests cover all around that instruction.
+/// The fallback, which uses 16-bit multiplications. It takes its operands as VNNI does, so testing it also covers all
+/// the code around the VNNI instruction.
 #[derive(Clone, Copy)]
 struct Portable<S>(S);
 
@@ -111,14 +113,14 @@ impl<S: Simd> Dots<S> for Portable<S> {
     }
 
     #[inline(always)]
-    fn add(self, _: usize, start: i32, codes: &[S::i32s], terms: &[i32]) -> S::i32s {
+    fn add(self, _: usize, start: i32, codes: &[S::i32s], activations: &[i32]) -> S::i32s {
         let mut sum = S::i32s::splat(self.0, start);
         for at in 0..codes.len() {
-            let (codes, terms) = (codes[at], terms[at]);
-            let [codes, terms]: [S::i16s; 2] =
-                [codes.bitcast(), S::i32s::splat(self.0, terms).bitcast()];
-            sum += (codes & 255).pairwise_dot_product(terms << 8u32 >> 8u32);
-            sum += ((codes >> 8u32) & 255).pairwise_dot_product(terms >> 8u32);
+            let (codes, activations) = (codes[at], activations[at]);
+            let [codes, activations]: [S::i16s; 2] =
+                [codes.bitcast(), S::i32s::splat(self.0, activations).bitcast()];
+            sum += (codes & 255).pairwise_dot_product(activations << 8u32 >> 8u32);
+            sum += ((codes >> 8u32) & 255).pairwise_dot_product(activations >> 8u32);
         }
         sum
     }
@@ -135,7 +137,7 @@ mod x86 {
 
     use super::{Dots, Isa};
 
-    /// AVX2 adds the products of neighbours into 16 bits, with saturation.
+    /// AVX2's `vpmaddubsw`, which adds the products of neighbouring bytes into 16 bits, with saturation.
     #[derive(Clone, Copy)]
     pub struct Pairs(pub Avx2);
 
@@ -148,8 +150,14 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add(self, bits: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
-            // So many pairs fit in 16 bits.
+        fn add(
+            self,
+            bits: usize,
+            start: i32,
+            codes: &[i32x8<Avx2>],
+            activations: &[i32],
+        ) -> i32x8<Avx2> {
+            // `run` is the number of pair sums that can be added in 16 bits without overflow.
             let run =
                 if bits == 8 { 1 } else { (i16::MAX as usize / (2 * 127)) / ((1 << bits) - 1) };
             let run = 1 << run.min(codes.len()).ilog2();
@@ -159,16 +167,18 @@ mod x86 {
                 for index in 0..codes.len() / run {
                     let mut pairs = _mm256_setzero_si256();
                     for at in index * run..(index + 1) * run {
-                        let (codes, terms) = (codes[at].into(), _mm256_set1_epi32(terms[at]));
+                        let (codes, activations) =
+                            (codes[at].into(), _mm256_set1_epi32(activations[at]));
                         pairs = _mm256_add_epi16(
                             pairs,
                             match bits {
-                                // Its first operand is unsigned, so the signs move to the other.
+                                // The instruction's first operand is unsigned, so the signs of the codes move to the
+                                // activations.
                                 8 => _mm256_maddubs_epi16(
                                     _mm256_abs_epi8(codes),
-                                    _mm256_sign_epi8(terms, codes),
+                                    _mm256_sign_epi8(activations, codes),
                                 ),
-                                _ => _mm256_maddubs_epi16(codes, terms),
+                                _ => _mm256_maddubs_epi16(codes, activations),
                             },
                         );
                     }
@@ -179,7 +189,7 @@ mod x86 {
         }
     }
 
-    /// Takes the halves of each unsigned code apart, so that nothing saturates and nothing is negated.
+    /// Multiplies the two nibbles of each unsigned code separately, so that nothing saturates and nothing is negated.
     #[derive(Clone, Copy)]
     pub struct Nibbles(pub Pairs);
 
@@ -192,16 +202,23 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add(self, _: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
+        fn add(
+            self,
+            _: usize,
+            start: i32,
+            codes: &[i32x8<Avx2>],
+            activations: &[i32],
+        ) -> i32x8<Avx2> {
             let (mut low, mut high) = ([codes[0]; 8], [codes[0]; 8]);
             for at in 0..8 {
                 (low[at], high[at]) = (codes[at] & 0x0f0f_0f0f, (codes[at] >> 4u32) & 0x0f0f_0f0f);
             }
-            self.0.add(4, start, &low, terms) + (self.0.add(4, 0, &high, terms) << 4u32)
+            self.0.add(4, start, &low, activations) + (self.0.add(4, 0, &high, activations) << 4u32)
         }
     }
 
-    /// On 256 bits: AVX-VNNI if it `IS_VEX`, or else that of AVX-512 on processors below our level of that name.
+    /// VNNI on 256-bit vectors. With `IS_VEX` it is AVX-VNNI. Otherwise it is AVX-512 VNNI, for processors that have
+    /// that extension but do not reach our AVX-512 SIMD level.
     #[derive(Clone, Copy)]
     pub struct Vnni<const IS_VEX: bool>(Avx2);
 
@@ -216,18 +233,18 @@ mod x86 {
             isa.level.as_avx2().filter(|_| has_it && !isa.is_capped()).map(Vnni)
         }
 
-        /// Assembly, since the intrinsics would not be inlined into code that is compiled for AVX2.
+        /// This is assembly, since the intrinsics would not be inlined into code that is compiled for AVX2.
         #[inline]
         #[target_feature(enable = "avx2")]
-        fn step(self, mut sum: __m256i, codes: __m256i, terms: __m256i) -> __m256i {
-            // SAFETY: `new` has found the instruction in this form, and it touches only these registers.
+        fn step(self, mut sum: __m256i, codes: __m256i, activations: __m256i) -> __m256i {
+            // SAFETY: `new` has detected the instruction in this encoding, and it touches only these registers.
             unsafe {
                 match IS_VEX {
                     true => {
-                        asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) codes, in(ymm_reg) terms, options(pure, nomem, nostack))
+                        asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) codes, in(ymm_reg) activations, options(pure, nomem, nostack))
                     }
                     false => {
-                        asm!("{{evex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) codes, in(ymm_reg) terms, options(pure, nomem, nostack))
+                        asm!("{{evex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) codes, in(ymm_reg) activations, options(pure, nomem, nostack))
                     }
                 }
             }
@@ -244,12 +261,20 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn add(self, _: usize, start: i32, codes: &[i32x8<Avx2>], terms: &[i32]) -> i32x8<Avx2> {
+        fn add(
+            self,
+            _: usize,
+            start: i32,
+            codes: &[i32x8<Avx2>],
+            activations: &[i32],
+        ) -> i32x8<Avx2> {
             let mut sum = i32x8::splat(self.0, start).into();
             for at in 0..codes.len() {
-                let (codes, terms) = (codes[at], terms[at]);
+                let (codes, activations) = (codes[at], activations[at]);
                 // SAFETY: the token proves that the processor has AVX2.
-                sum = unsafe { self.step(sum, codes.into(), i32x8::splat(self.0, terms).into()) };
+                sum = unsafe {
+                    self.step(sum, codes.into(), i32x8::splat(self.0, activations).into())
+                };
             }
             sum.simd_into(self.0)
         }
@@ -272,19 +297,19 @@ mod x86 {
             _: usize,
             start: i32,
             codes: &[i32x16<Avx512>],
-            terms: &[i32],
+            activations: &[i32],
         ) -> i32x16<Avx512> {
-            self.add_tile(8, [start], [codes], [terms])[0][0]
+            self.add_tile(8, [start], [codes], [activations])[0][0]
         }
 
-        /// The sums take turns, so that no instruction waits for the one before it.
+        /// The sums are interleaved, so that no instruction waits for the one before it.
         #[inline(always)]
         fn add_tile<const P: usize, const R: usize>(
             self,
             _: usize,
             starts: [i32; R],
             codes: [&[i32x16<Avx512>]; P],
-            terms: [&[i32]; R],
+            activations: [&[i32]; R],
         ) -> [[i32x16<Avx512>; P]; R] {
             let mut sums = [[codes[0][0]; P]; R];
             for row in 0..R {
@@ -292,16 +317,16 @@ mod x86 {
             }
             for word in 0..codes[0].len() {
                 for row in 0..R {
-                    // Or else the compiler loads all terms first, and has to spill the codes.
+                    // Without the fence, the compiler loads all activations first, and has to spill the codes.
                     if const { R > 1 } {
                         compiler_fence(Ordering::SeqCst);
                     }
-                    let terms = i32x16::splat(self.0, terms[row][word]).into();
+                    let activations = i32x16::splat(self.0, activations[row][word]).into();
                     for at in 0..P {
                         let (sum, codes) = (sums[row][at].into(), codes[at][word].into());
                         // SAFETY: the token proves that the processor has AVX-512 with VNNI.
-                        sums[row][at] =
-                            unsafe { _mm512_dpbusd_epi32(sum, codes, terms) }.simd_into(self.0);
+                        sums[row][at] = unsafe { _mm512_dpbusd_epi32(sum, codes, activations) }
+                            .simd_into(self.0);
                     }
                 }
             }
@@ -336,21 +361,31 @@ mod arm {
         }
 
         #[inline(always)]
-        fn add(self, _: usize, start: i32, codes: &[i32x4<Neon>], terms: &[i32]) -> i32x4<Neon> {
+        fn add(
+            self,
+            _: usize,
+            start: i32,
+            codes: &[i32x4<Neon>],
+            activations: &[i32],
+        ) -> i32x4<Neon> {
             let mut sum: int32x4_t = i32x4::splat(self.0, start).into();
             for at in 0..codes.len() / 4 {
-                let (codes, terms) = (&codes.as_chunks::<4>().0[at], &terms[4 * at..][..4]);
-                let ([a, b, c, d], terms) =
-                    (codes.map(int32x4_t::from), int32x4_t::from(i32x4::from_slice(self.0, terms)));
-                // SAFETY: `new` has found the instruction, whose intrinsic is not stable. It touches only these registers.
+                let (codes, activations) =
+                    (&codes.as_chunks::<4>().0[at], &activations[4 * at..][..4]);
+                let ([a, b, c, d], activations) = (
+                    codes.map(int32x4_t::from),
+                    int32x4_t::from(i32x4::from_slice(self.0, activations)),
+                );
+                // SAFETY: `new` has detected the instruction, whose intrinsic is not stable. It touches only these
+                // registers.
                 unsafe {
                     asm!(
                         ".arch_extension dotprod",
-                        "sdot {sum:v}.4s, {a:v}.16b, {terms:v}.4b[0]",
-                        "sdot {sum:v}.4s, {b:v}.16b, {terms:v}.4b[1]",
-                        "sdot {sum:v}.4s, {c:v}.16b, {terms:v}.4b[2]",
-                        "sdot {sum:v}.4s, {d:v}.16b, {terms:v}.4b[3]",
-                        sum = inout(vreg) sum, terms = in(vreg) terms,
+                        "sdot {sum:v}.4s, {a:v}.16b, {activations:v}.4b[0]",
+                        "sdot {sum:v}.4s, {b:v}.16b, {activations:v}.4b[1]",
+                        "sdot {sum:v}.4s, {c:v}.16b, {activations:v}.4b[2]",
+                        "sdot {sum:v}.4s, {d:v}.16b, {activations:v}.4b[3]",
+                        sum = inout(vreg) sum, activations = in(vreg) activations,
                         a = in(vreg) a, b = in(vreg) b, c = in(vreg) c, d = in(vreg) d,
                         options(pure, nomem, nostack),
                     );

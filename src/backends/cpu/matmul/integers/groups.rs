@@ -1,6 +1,8 @@
-//! Unpacks 32 terms of as many columns as a vector has lanes, and multiplies them.
+//! Unpacks and multiplies one *group* of quantised weights: 32 values along K, for as many columns as a vector has
+//! lanes.
 //!
-//! `E` is the discriminant of the encoding. Its layout is then a constant, and only the instructions that it needs are left.
+//! `E` is the discriminant of the encoding. The block layout is therefore a constant, and the compiler keeps only the
+//! instructions that this layout needs.
 #![expect(clippy::needless_range_loop, reason = "plain indices keep the vectors in registers")]
 
 use fearless_simd::{i8x16, prelude::*};
@@ -9,7 +11,7 @@ use half::f16;
 use super::{
     Sums,
     dots::Dots,
-    rounding::{SCALE, STARTS, Terms},
+    rounding::{RoundedGroup, SCALE, STARTS},
 };
 use crate::{
     backends::cpu::simd::Stored,
@@ -20,7 +22,7 @@ use crate::{
 };
 
 pub const fn layout(discriminant: usize) -> Blocks {
-    *Encoding::ALL[discriminant].blocks().expect("it has blocks")
+    *Encoding::ALL[discriminant].blocks().expect("the encoding is block-quantised")
 }
 
 /// Some columns of one block of a panel.
@@ -32,9 +34,9 @@ pub struct Columns<'a, S, const E: usize> {
 }
 
 pub struct Group<S: Simd> {
-    /// In each lane, a byte for each of four terms.
+    /// Each lane of each vector holds four consecutive codes along K, one in each byte.
     codes: [S::i32s; 8],
-    /// For each of its one or two sub-blocks.
+    /// The scale of each of the group's one or two sub-blocks.
     steps: [S::f32s; 2],
     floors: [S::f32s; 2],
 }
@@ -73,13 +75,14 @@ impl<'a, S: Simd, const E: usize> Columns<'a, S, E> {
         unpacked
     }
 
-    /// Four codes of the run that starts with the `first`. They are too high by the offset that `rounding` makes up for.
+    /// Unpacks four codes, the `quad`th four of the run that starts at index `first`. The codes keep an offset, which
+    /// `rounding` compensates for.
     #[inline(always)]
     fn codes<D: Dots<S>>(self, first: usize, quad: usize) -> S::i32s {
         let Integers { low, high, .. } = Self::LAYOUT.codes;
         let mut codes = self.four(low, first, quad);
         if const { Self::LAYOUT.codes.high.run == 1 } {
-            // Four neighbouring bits. The product has each of them in its own byte.
+            // The high bits of the four codes are neighbours. The multiplication spreads them out, one to each byte.
             let bits = self.word_from(high.bit(first) + 4 * quad, 0) & 15;
             codes |= (bits * (0x0020_4081 << low.width)) & (EACH_BYTE << low.width);
         } else if const { Self::LAYOUT.codes.high.width > 0 } {
@@ -101,7 +104,7 @@ impl<'a, S: Simd, const E: usize> Columns<'a, S, E> {
 
     #[inline(always)]
     fn four(self, field: Field, first: usize, quad: usize) -> S::i32s {
-        // A run starts at a word, so only the place within a byte is left to shift.
+        // A run starts on a word boundary, so only the bit position within a byte is left to shift out.
         let bit = field.bit(first);
         (self.word_from(bit / 8 * 8, quad) >> (bit % 8) as u32)
             & EACH_BYTE.wrapping_mul(field.mask().into())
@@ -129,7 +132,8 @@ impl<'a, S: Simd, const E: usize> Columns<'a, S, E> {
         (S::i32s::from_slice(self.simd, &words[..S::i32s::LEN]) >> (bit % 16) as u32) & mask
     }
 
-    /// The word that holds this bit of a file's block, or one that comes `later`, shifted down to that bit.
+    /// Loads the word that holds `bit`, or the word `later` words after it, and shifts it right by that bit's position.
+    /// `bit` counts from the start of the block as a file stores it.
     #[inline(always)]
     fn word_from(self, bit: usize, later: usize) -> S::i32s {
         let bit = bit - 8 * Self::LAYOUT.first_word();
@@ -152,12 +156,12 @@ impl<'a, S: Simd, const E: usize> Columns<'a, S, E> {
     }
 }
 
-/// Adds the products of `R` rows with `P` panels to their sums, which start at this stream and lane.
+/// Adds the products of `R` rows with `P` panels to `sums`, starting at `stream` and `lane`.
 #[inline(always)]
 pub fn add<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
     dots: D,
     weights: &[Group<S>; P],
-    rows: &[Terms; R],
+    rows: &[RoundedGroup; R],
     sums: &mut [Sums; R],
     [stream, lane]: [usize; 2],
 ) {
@@ -196,21 +200,21 @@ pub fn add<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
 fn dots_of<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
     dots: D,
     weights: &[Group<S>; P],
-    rows: &[Terms; R],
+    rows: &[RoundedGroup; R],
     sub: usize,
 ) -> [[S::i32s; P]; R] {
     let (words, bits) = const {
         (layout(E).sub_len / 4, if layout(E).has_byte_codes() { 8 } else { layout(E).codes.bits() })
     };
-    let (mut starts, mut codes, mut terms) = ([0; R], [&[][..]; P], [&[][..]; R]);
+    let (mut starts, mut codes, mut activations) = ([0; R], [&[][..]; P], [&[][..]; R]);
     for at in 0..P {
         codes[at] = &weights[at].codes[sub * words..][..words];
     }
     for row in 0..R {
-        terms[row] = &rows[row][sub * words..][..words];
+        activations[row] = &rows[row][sub * words..][..words];
         if const { !(layout(E).has_floor() || layout(E).has_byte_codes() && D::TAKES_SIGNED) } {
             starts[row] = rows[row][STARTS + sub];
         }
     }
-    dots.add_tile(bits, starts, codes, terms)
+    dots.add_tile(bits, starts, codes, activations)
 }

@@ -1,8 +1,8 @@
-//! Products with quantised blocks, by integer dot products.
+//! Matrix products with block-quantised weights, computed with integer dot products.
 //!
-//! The rows of `a` are rounded to bytes once for the call (`rounding`). Then 32 terms of a few columns
-//! are unpacked into registers (`groups`), and meet each row in turn (`dots`). Every lane is a column
-//! of its own, and adds its groups in their order, so a row's bits do not depend on the others.
+//! The rows of `a` are quantised to int8 once for each call (`rounding`). Then a group of 32 weights along K is
+//! unpacked into registers for a few columns (`groups`), and multiplied by each row in turn (`dots`). Each lane is one
+//! column and adds its groups in order, so the bits of a row do not depend on the other rows.
 
 pub mod dots;
 mod groups;
@@ -10,10 +10,10 @@ mod rounding;
 
 use std::array;
 
-use dots::{Dots, Task};
+use dots::{Dots, DotsTask};
 use fearless_simd::prelude::*;
 use groups::{Columns, Group, layout};
-use rounding::Terms;
+use rounding::RoundedGroup;
 pub use rounding::{Rounded, Rounding};
 
 use super::encoded::Encoded;
@@ -25,10 +25,11 @@ use crate::{
     base::{Encoding, GROUP, PANEL, Result},
 };
 
-/// The rows that meet a group once it is unpacked.
+/// The most rows that are multiplied by a group each time it is unpacked.
 const BAND: usize = 64;
 
-/// The groups that one row reads from a stream at a time. They are whole blocks of any type.
+/// How many groups a single row reads from one stream before it moves to the next. This is a whole number of blocks in
+/// every encoding.
 const RUN: usize = 8;
 
 /// The running sums of one row, for each of the panels that are read side by side.
@@ -43,8 +44,8 @@ pub fn multiply(isa: Isa, a: Rounded, b: Encoded, c: GridMut) {
     macro_rules! one_of {
         ($($name:ident)*) => {
             match b.encoding {
-                $(Encoding::$name => dots::run(isa, Product::<{ Encoding::$name as usize }>(a, b, c)),)*
-                _ => unreachable!("the others have no scale for each block"),
+                $(Encoding::$name => dots::run(isa, QuantizedGemm::<{ Encoding::$name as usize }>(a, b, c)),)*
+                _ => unreachable!("the other encodings have no scale for each block"),
             }
         };
     }
@@ -52,12 +53,12 @@ pub fn multiply(isa: Isa, a: Rounded, b: Encoded, c: GridMut) {
 }
 
 /// `E` is the discriminant of the encoding.
-struct Product<'a, const E: usize>(Rounded<'a>, Encoded<'a>, GridMut<'a>);
+struct QuantizedGemm<'a, const E: usize>(Rounded<'a>, Encoded<'a>, GridMut<'a>);
 
-impl<const E: usize> Task for Product<'_, E> {
+impl<const E: usize> DotsTask for QuantizedGemm<'_, E> {
     #[inline(always)]
     fn run<S: Simd, D: Dots<S>>(self, dots: D) {
-        let (Product(a, b, mut c), mut scratch) = (self, Scratch::new(Purpose::Operand));
+        let (QuantizedGemm(a, b, mut c), mut scratch) = (self, Scratch::new(Purpose::Operand));
         let [m, n] = c.size();
         for rows in pieces(m, m.div_ceil(m.div_ceil(BAND))) {
             let (a, sums) = (a.from([rows.start, 0]), scratch.get::<Sums>(rows.len()));
@@ -74,7 +75,8 @@ impl<const E: usize> Task for Product<'_, E> {
     }
 }
 
-/// Distant panels, starting with the `first`, and how many they are. Each stream runs through panels that follow each other in memory.
+/// Picks up to `STREAMS` panels that lie far apart, starting with panel `first`, and returns them with their count. As
+/// `first` grows, each stream runs through panels that follow each other in memory.
 fn side_by_side<'a>(b: Encoded<'a>, first: usize) -> ([&'a [u8]; STREAMS], usize) {
     let (count, mut panels) = (b.size()[1].div_ceil(PANEL), [&[][..]; STREAMS]);
     let own = (first..count).step_by(count.div_ceil(STREAMS));
@@ -98,7 +100,8 @@ fn store(sums: &[Sums], first: usize, mut c: GridMut) {
     }
 }
 
-/// One row waits only for memory, which is quicker if each stream is read for a run of groups before the next.
+/// The kernel for a single row. It is bound by memory, which is faster if each stream is read for a run of groups
+/// before the next stream.
 #[inline(always)]
 fn add_one_row<S: Simd, D: Dots<S>, const E: usize>(
     dots: D,
@@ -117,7 +120,7 @@ fn add_one_row<S: Simd, D: Dots<S>, const E: usize>(
                         let later =
                             |runs: usize| blocks.as_ptr().wrapping_add((runs * RUN + at) * share);
                         prefetch_bytes(later(1), share);
-                        // A Zen 5 reads faster if it is asked twice than if it is asked once, at either distance.
+                        // A Zen 5 reads faster with a prefetch at both distances than with a prefetch at either one.
                         if const { S::f32s::LEN == PANEL } {
                             prefetch_bytes(later(3), share);
                         }
@@ -125,8 +128,14 @@ fn add_one_row<S: Simd, D: Dots<S>, const E: usize>(
                     let block = &blocks[at / groups * bytes..][..bytes];
                     let weights =
                         Columns::<S, E>::new(dots.simd(), block, lane).unpack::<D>(at % groups);
-                    let terms = array::from_ref(&a.group(run.start + at, 1)[0]);
-                    groups::add::<S, D, E, 1, 1>(dots, &[weights], terms, sums, [stream, lane]);
+                    let activations = array::from_ref(&a.group(run.start + at, 1)[0]);
+                    groups::add::<S, D, E, 1, 1>(
+                        dots,
+                        &[weights],
+                        activations,
+                        sums,
+                        [stream, lane],
+                    );
                 }
             }
         }
@@ -149,7 +158,8 @@ fn add_panels<S: Simd, D: Dots<S>, const E: usize>(
             ($stream:expr, $lane:expr) => {{
                 let block = &panels[$stream][index / groups * bytes..][..bytes];
                 if $lane == 0 {
-                    // The groups of one block read it in no order, so all of the next is asked for.
+                    // The groups of a block read its bytes in no particular order, so the whole next block is
+                    // prefetched.
                     prefetch_bytes(
                         block
                             .as_ptr()
@@ -161,9 +171,9 @@ fn add_panels<S: Simd, D: Dots<S>, const E: usize>(
             }};
         }
         if const { S::f32s::LEN == PANEL } {
-            // With 32 registers, two panels share the loads of several rows, whose sums do not wait for each other.
+            // With 32 registers, two panels share the loads of several rows, and their sums do not wait for each other.
             for first in (0..panels.len().min(STREAMS).div_ceil(2)).map(|pair| 2 * pair) {
-                // Where there is no second panel, the first stands in.
+                // If there is no second panel, the first is repeated.
                 let (weights, place) = (
                     [unpack!(first, 0), unpack!((first + 1).min(panels.len() - 1), 0)],
                     [first, 0],
@@ -190,12 +200,13 @@ fn add_panels<S: Simd, D: Dots<S>, const E: usize>(
     }
 }
 
-/// Multiplies `R` rows at a time by `P` panels, whose sums start at this stream and lane. Returns the number of rows that it has done.
+/// Multiplies `R` rows at a time by `P` panels, whose sums start at `stream` and `lane`. Returns the number of rows
+/// that it has processed.
 #[inline(always)]
 fn add_rows<S: Simd, D: Dots<S>, const E: usize, const P: usize, const R: usize>(
     dots: D,
     weights: &[Group<S>; P],
-    rows: &[Terms],
+    rows: &[RoundedGroup],
     sums: &mut [Sums],
     [stream, lane]: [usize; 2],
 ) -> usize {

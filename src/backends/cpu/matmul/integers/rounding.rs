@@ -1,4 +1,4 @@
-//! The rows of `a` as bytes, with a scale for each group of terms.
+//! Quantises the rows of `a` to int8, with one scale for each group of 32 values along K.
 
 use fearless_simd::{f32x16, i32x8, i32x16, prelude::*};
 
@@ -14,46 +14,47 @@ use crate::{
     table::Input,
 };
 
-/// The groups of a row that are read together.
+/// How many groups of a row are read together.
 const RUN: usize = 8;
 
-/// One group of one row, as words: eight of codes, then those below.
-pub type Terms = [i32; 11];
+/// One group of one row, as 32-bit words: eight words of codes, then the words at [`SCALE`] and [`STARTS`].
+pub type RoundedGroup = [i32; 11];
 
-/// The bits of an `f32`.
+/// The index of the word that holds the bits of the group's `f32` scale.
 pub const SCALE: usize = 8;
 
-/// For codes of weights that are too high by some offset, what each dot product starts from to make up
-/// for that: one for each sub-block. Where the weights have a floor, the bits of the sum of its terms instead.
+/// The index of the first of two words, one for each sub-block. Each is the starting value of a dot product, which
+/// cancels the offset in the weights' codes. If the weights have a floor, each holds the `f32` bits of the sum of the
+/// sub-block's activations instead.
 pub const STARTS: usize = 9;
 
-/// All rows, group after group.
+/// All quantised rows: the first group of every row, then the second group of every row, and so on.
 pub struct Rounding {
     buffer: HostBuffer,
     size: [usize; 2],
 }
 
-/// The rows and groups from some corner on.
+/// A view of the quantised rows, from some row and group on.
 #[derive(Clone, Copy)]
 pub struct Rounded<'a> {
-    terms: &'a [Terms],
+    rounded: &'a [RoundedGroup],
     all_rows: usize,
 }
 
 impl Rounding {
-    /// Of a stack of matrices of `f32`s, which are to meet weights in this encoding.
+    /// Quantises a stack of `f32` matrices that will be multiplied by weights in `encoding`.
     pub fn of(cpu: &Cpu, a: &Input, encoding: Encoding) -> Result<Rounding> {
         let [height, k] = Grid::plane(a, 0).size();
         let size @ [groups, rows] = [k / GROUP, a.len() / k];
-        let layout = encoding.blocks().expect("it has blocks");
+        let layout = encoding.blocks().expect("the encoding is block-quantised");
         let offset = match layout.has_byte_codes() {
             true => dots::offset_of_bytes(cpu.isa),
             false => layout.codes.zero.into(),
         };
-        let mut buffer = cpu.buffer::<Terms>(groups * rows)?;
-        let runs = buffer.as_mut_slice::<Terms>(groups * rows).chunks_mut(RUN * rows);
-        cpu.for_each_item(runs, a.len(), |run, terms| {
-            let (first, len) = (run * RUN * GROUP, terms.len() / rows * GROUP);
+        let mut buffer = cpu.buffer::<RoundedGroup>(groups * rows)?;
+        let runs = buffer.as_mut_slice::<RoundedGroup>(groups * rows).chunks_mut(RUN * rows);
+        cpu.for_each_item(runs, a.len(), |run, rounded| {
+            let (first, len) = (run * RUN * GROUP, rounded.len() / rows * GROUP);
             let mut staged = [0f32; RUN * GROUP];
             vectorize!(cpu.isa, simd => for plane in 0..rows / height {
                 let matrix = Grid::plane(a, plane).columns(first..first + len);
@@ -65,7 +66,7 @@ impl Rounding {
                         &staged[..len]
                     };
                     for (group, values) in values.as_chunks().0.iter().enumerate() {
-                        terms[group * rows + plane * height + row] = round(simd, values, layout, offset);
+                        rounded[group * rows + plane * height + row] = round(simd, values, layout, offset);
                     }
                 }
             });
@@ -74,28 +75,31 @@ impl Rounding {
     }
 
     pub fn rows(&self) -> Rounded<'_> {
-        Rounded { terms: self.buffer.as_slice(self.size[0] * self.size[1]), all_rows: self.size[1] }
+        Rounded {
+            rounded: self.buffer.as_slice(self.size[0] * self.size[1]),
+            all_rows: self.size[1],
+        }
     }
 }
 
 impl<'a> Rounded<'a> {
-    /// From this row and this term on.
+    /// The view that starts at `row` and at `k_index` along K.
     #[inline]
-    pub fn from(self, [row, term]: [usize; 2]) -> Self {
-        Rounded { terms: &self.terms[term / GROUP * self.all_rows + row..], ..self }
+    pub fn from(self, [row, k_index]: [usize; 2]) -> Self {
+        Rounded { rounded: &self.rounded[k_index / GROUP * self.all_rows + row..], ..self }
     }
 
     #[inline(always)]
-    pub fn group(self, group: usize, rows: usize) -> &'a [Terms] {
-        &self.terms[group * self.all_rows..][..rows]
+    pub fn group(self, group: usize, rows: usize) -> &'a [RoundedGroup] {
+        &self.rounded[group * self.all_rows..][..rows]
     }
 }
 
 #[inline(always)]
-fn round<S: Simd>(simd: S, values: &[f32; GROUP], layout: &Blocks, offset: i32) -> Terms {
+fn round<S: Simd>(simd: S, values: &[f32; GROUP], layout: &Blocks, offset: i32) -> RoundedGroup {
     let [low, high] =
         [f32x16::from_slice(simd, &values[..16]), f32x16::from_slice(simd, &values[16..])];
-    // As integers, NaN is above every number.
+    // When the magnitudes are compared as integers, NaN is greater than every number.
     let peak = low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>()).reduce_max();
     let peak = f32::from_bits(peak.cast_unsigned());
     let inverse = if peak > LEAST_PEAK { 127.0 / peak } else { 0.0 };
@@ -113,8 +117,8 @@ fn round<S: Simd>(simd: S, values: &[f32; GROUP], layout: &Blocks, offset: i32) 
         true => (sum as f32 * scale).to_bits().cast_signed(),
         false => sum.wrapping_mul(-offset),
     });
-    let mut terms = Terms::default();
-    codes.store_slice(&mut terms[..SCALE]);
-    terms[SCALE..].copy_from_slice(&[scale.to_bits().cast_signed(), starts[0], starts[1]]);
-    terms
+    let mut rounded = RoundedGroup::default();
+    codes.store_slice(&mut rounded[..SCALE]);
+    rounded[SCALE..].copy_from_slice(&[scale.to_bits().cast_signed(), starts[0], starts[1]]);
+    rounded
 }

@@ -1,6 +1,6 @@
-//! Tiles of up to six rows by four panels, on `vdpbf16ps` and `vpdpbusd`.
+//! The AVX-512 micro-kernels for bf16 (`vdpbf16ps`) and int8 (`vpdpbusd`), with tiles of up to six rows by four panels.
 //!
-//! The loop needs 29 of the 32 registers, so it is assembly, like the loop of the `f32` tiles.
+//! The loop needs 29 of the 32 registers, so it is written in assembly, like the loop of the `f32` micro-kernel.
 #![allow(unsafe_code)]
 
 use std::arch::{asm, x86_64::*};
@@ -41,7 +41,7 @@ unsafe fn run_tile<const BYTES: bool>(tile: &Tile, target: &Target, _: &mut Sums
     }
     type Row = [unsafe fn(&Tile, &Target); 4];
     let table: &[Row; 6] = const { &table!(1 2 3 4 5 6) };
-    // SAFETY: the caller vouches for the tile, and this function is for its size.
+    // SAFETY: the caller vouches for the tile, and the chosen function is the one for the tile's size.
     unsafe { table[tile.size[0] - 1][tile.size[1] - 1](tile, target) }
 }
 
@@ -126,7 +126,7 @@ unsafe fn sum<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
     }
 }
 
-/// As [`Target::store`], for sums that are still in their registers. It also applies the prefix.
+/// As [`Target::store`], for sums that are still in their registers. It also applies the epilogue's prefix.
 ///
 /// # Safety
 ///
@@ -140,7 +140,8 @@ unsafe fn store<const BYTES: bool, const ROWS: usize, const PANELS: usize>(
 ) {
     let (&Target { start, stride, corner, scale: [alpha, beta], .. }, last_len) =
         (target, target.columns - (PANELS - 1) * PANEL);
-    // SAFETY: the caller vouches for AVX-512F, for the tile's elements and operands, and with bytes for their starts and scales.
+    // SAFETY: the caller vouches for AVX-512F, for the tile's elements of `c` and of the prefix's operands, and with
+    // int8 for the row starts and the scales.
     unsafe {
         let (unit, mut values) =
             (tile.isa.avx512f.unwrap_unchecked(), [[_mm512_setzero_ps(); PANELS]; ROWS]);

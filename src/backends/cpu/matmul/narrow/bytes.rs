@@ -1,4 +1,4 @@
-//! Rounds activations to bytes, after the rotation that `I8` weights have had.
+//! Quantises activations to int8, after applying the same Hadamard rotation that `I8` weights have had.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -19,8 +19,8 @@ type Block<S> = [f32x16<S>; 2];
 /// The codes of one block.
 type Words = [u32; GROUP / 4];
 
-/// Fills `codes` from whole blocks of `values`, with `rotated` as scratch. Returns the scale, and the sum of the codes.
-/// It asks for what lies `ahead` elements after the values.
+/// Quantises one row of `values`, a whole number of blocks, into `codes`. `rotated` is scratch. Returns the scale and
+/// the sum of the codes. It also prefetches the memory `ahead` elements past each block.
 pub fn round_row(
     isa: Isa,
     values: &[f32],
@@ -47,7 +47,7 @@ pub fn round_row(
     })
 }
 
-/// Images as bytes, with one scale for each.
+/// A batch of images quantised to int8, with one scale for each image.
 pub struct RoundedImages {
     codes: HostBuffer,
     words: usize,
@@ -55,9 +55,9 @@ pub struct RoundedImages {
 }
 
 impl RoundedImages {
-    /// Each image is whole blocks.
+    /// Each image must be a whole number of blocks.
     pub fn new(cpu: &Cpu, values: &[f32], images: usize) -> Result<RoundedImages> {
-        /// The blocks of one task.
+        /// The number of blocks in one task.
         const RUN: usize = 512;
         let (blocks, words) = (values.as_chunks::<GROUP>().0, values.len() / 4);
         let (each, mut codes) = (blocks.len() / images, cpu.buffer::<u32>(words)?);
@@ -97,7 +97,7 @@ impl RoundedImages {
     }
 }
 
-/// Sets `sums` to the sum of each row times `factor`. The rows are at most one slab, of whole blocks of bytes.
+/// Sets `sums` to the sum of each row times `factor`. A row is a whole number of int8 blocks, and at most one K block.
 pub fn sum_rows(isa: Isa, rows: Grid, factor: i32, sums: &mut [i32]) {
     const EVEN_BYTES: i32 = 0x00ff_00ff;
     vectorize!(isa, simd => for (row, sum) in rows.each_row::<u8>().zip(sums) {
@@ -111,13 +111,14 @@ pub fn sum_rows(isa: Isa, rows: Grid, factor: i32, sums: &mut [i32]) {
     })
 }
 
-/// The scale of codes whose largest magnitude has these bits, and the factor that makes the codes.
+/// From the bits of the largest magnitude, returns the scale of the codes and the multiplier that turns values into
+/// codes.
 #[inline(always)]
 fn scale_of(peak: u32) -> [f32; 2] {
     match f32::from_bits(peak) {
         peak if !peak.is_finite() => [f32::NAN, 0.0],
         peak if peak <= LEAST_PEAK => [0.0; 2],
-        // The rotation of both factors has made their product 32 times smaller.
+        // Rotating both operands has made their product 32 times smaller.
         peak => [peak / 127.0 * GROUP as f32, 127.0 / peak],
     }
 }
@@ -127,7 +128,7 @@ fn load<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
     [f32x16::from_slice(simd, &values[..16]), f32x16::from_slice(simd, &values[16..])]
 }
 
-/// As `base/codes.rs` rotates the weights.
+/// Applies the same rotation that `base/codes.rs` applies to the weights.
 #[inline(always)]
 fn rotate<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
     let (block, signs, shrink) = (load(simd, values), load(simd, &SIGNS), 1.0 / GROUP as f32);
@@ -139,13 +140,13 @@ fn rotate<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
     block
 }
 
-/// As integers, among which NaN is above every number.
+/// The larger magnitude in each lane, as integer bits. In that order, NaN is greater than every number.
 #[inline(always)]
 fn magnitudes<S: Simd>([low, high]: Block<S>) -> i32x16<S> {
     low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>())
 }
 
-/// Returns 16 sums of two codes each.
+/// Quantises one block into `codes`. Returns 16 sums of two codes each.
 #[inline(always)]
 fn round<S: Simd>([low, high]: Block<S>, inverse: f32, codes: &mut Words) -> i32x16<S> {
     let low: i32x16<S> = (low * inverse).round_ties_even().to_int();

@@ -1,6 +1,6 @@
-//! The micro-kernels for narrow factors, and the choice among them.
+//! The micro-kernels for bf16 and int8 operands, and the choice among them.
 //!
-//! | factors | sums | instruction | tile |
+//! | operands | sums | instruction | tile |
 //! |---|---|---|---|
 //! | bf16 by bf16 | `f32` | AMX's `tdpbf16ps` | 32 x 32 |
 //! | | | `vdpbf16ps` | 6 x 64 |
@@ -15,10 +15,10 @@ use fearless_simd::prelude::*;
 
 #[cfg(target_arch = "x86_64")]
 use super::{amx, avx512};
-use super::{factor_dtype, store::Target};
+use super::{operand_dtype, store::Target};
 use crate::{
     backends::cpu::{
-        matmul::integers::dots::{self, Dots, Task},
+        matmul::integers::dots::{self, Dots, DotsTask},
         memory::{Walk, prefetch},
         simd::Isa,
     },
@@ -28,21 +28,23 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct MicroKernel {
     pub isa: Isa,
-    /// How `b` is packed. It also gives the types of the factors and of the sums.
+    /// How `b` is packed. This also determines the types of the operands and of the sums.
     pub encoding: Encoding,
     /// The most rows and panels of a tile.
     pub tile: [usize; 2],
-    /// By how much it takes the bytes of `b` too high. Some lower them as they load them.
+    /// The offset that the bytes of `b` have when the kernel multiplies them. It is 0 for kernels that remove the
+    /// stored offset as they load.
     pub offset: i32,
-    /// Whether it applies the target's prefix, whose operands must then reach the tile.
+    /// Whether the kernel applies the target's prefix. The prefix's operands must then cover the tile.
     pub applies_prefix: bool,
-    /// Computes one tile, with the sums as its scratch.
+    /// Computes one tile, using the `Sums` as scratch.
     ///
     /// # Safety
     ///
-    /// The tile's pointers must reach its rows and panels, which are at least one and at most `tile`. It must have
-    /// words, and for bytes a multiple of eight. The target must have those rows, and columns that end in the last
-    /// panel, with no other user. For bytes it must reach the starts and the scales of all of them.
+    /// The tile must have at least one row and one panel, and at most the counts in `tile`. Its pointers must be valid
+    /// for all of them. It must have at least one word along K, and for int8 a multiple of eight words. The target must
+    /// have the same rows, its columns must end in the last panel, and nothing else may access it. For int8, the target
+    /// must also point to a start and a scale for each row, and to a scale for each column.
     pub run_tile: unsafe fn(&Tile, &Target, &mut Sums),
 }
 
@@ -53,7 +55,7 @@ pub struct Tile {
     pub a_stride: isize,
     pub b: *const u8,
     pub panel_bytes: usize,
-    /// The rows and the panels.
+    /// The number of rows and the number of panels.
     pub size: [usize; 2],
     pub words: usize,
     pub ahead: Walk,
@@ -77,7 +79,7 @@ pub fn has_fast_bf16(isa: Isa) -> bool {
 }
 
 impl MicroKernel {
-    /// For an output of this dtype. `BF16` needs [`has_fast_bf16`].
+    /// The best micro-kernel for an output of this dtype. `BF16` requires [`has_fast_bf16`].
     #[inline]
     pub fn best(isa: Isa, encoding: Encoding, output: DType) -> MicroKernel {
         #[cfg(target_arch = "x86_64")]
@@ -87,7 +89,7 @@ impl MicroKernel {
                 return kernel;
             }
         }
-        assert!(encoding == Encoding::I8, "this processor has no products of bf16");
+        assert!(encoding == Encoding::I8, "this processor has no bf16 dot-product instructions");
         MicroKernel::portable(isa, output == DType::I32)
     }
 
@@ -105,8 +107,8 @@ impl MicroKernel {
     }
 
     #[inline(always)]
-    pub fn terms_in_word(self) -> usize {
-        4 / factor_dtype(self.encoding).size()
+    pub fn values_in_word(self) -> usize {
+        4 / operand_dtype(self.encoding).size()
     }
 }
 
@@ -114,7 +116,7 @@ impl MicroKernel {
 #[cfg(target_arch = "x86_64")]
 pub const UNSIGNED: i32 = codes::OFFSET as i32;
 
-fn run_dots(isa: Isa, is_exact: bool, task: impl Task) {
+fn run_dots(isa: Isa, is_exact: bool, task: impl DotsTask) {
     if is_exact { dots::run_exactly(isa, task) } else { dots::run(isa, task) }
 }
 
@@ -127,10 +129,10 @@ unsafe fn run_portably(tile: &Tile, target: &Target, sums: &mut Sums) {
     unsafe { target.store::<true>(tile, sums, 1) }
 }
 
-/// Only [`run_portably`] makes one, so its tile is valid.
+/// Only [`run_portably`] constructs this type, so the tile is valid.
 struct Portably<'a>(&'a Tile, &'a mut Sums);
 
-impl Task for Portably<'_> {
+impl DotsTask for Portably<'_> {
     #[inline(always)]
     fn run<S: Simd, D: Dots<S>>(self, dots: D) {
         const WORDS: usize = GROUP / 4;
@@ -138,7 +140,7 @@ impl Task for Portably<'_> {
         let flip = if D::TAKES_SIGNED { i32::from_ne_bytes([codes::OFFSET as u8; 4]) } else { 0 };
         let sums = &mut sums.0[..tile.size[0]];
         sums.fill([0; PANEL]);
-        // SAFETY: the tile has a panel of these words.
+        // SAFETY: the tile has one panel of `tile.words` words along K.
         let panel = unsafe { slice::from_raw_parts(tile.b, tile.words * 4 * PANEL) };
         for (group, lines) in panel.chunks_exact(GROUP * PANEL).enumerate() {
             (0..WORDS).for_each(|line| {
@@ -153,9 +155,10 @@ impl Task for Portably<'_> {
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let start = tile.a.wrapping_offset(row as isize * tile.a_stride);
                     // SAFETY: the tile has this row, with as many words as the panel.
-                    let terms = unsafe { start.cast::<[i32; WORDS]>().add(group).read_unaligned() };
+                    let activations =
+                        unsafe { start.cast::<[i32; WORDS]>().add(group).read_unaligned() };
                     let sums = &mut sums[first..][..lanes];
-                    (S::i32s::from_slice(simd, sums) + dots.add(8, 0, &codes, &terms))
+                    (S::i32s::from_slice(simd, sums) + dots.add(8, 0, &codes, &activations))
                         .store_slice(sums);
                 }
             }

@@ -1,8 +1,8 @@
-//! Some rows of `a` as a micro-kernel reads them: dense words, and for bytes a scale for each row.
+//! Prepares rows of `a` for a bf16 or int8 micro-kernel: dense 32-bit words, and for int8 a scale for each row.
 
 use bytemuck::cast_slice_mut;
 
-use super::{bytes, factor_dtype, kernels::MicroKernel};
+use super::{bytes, kernels::MicroKernel, operand_dtype};
 use crate::{
     backends::cpu::{
         matmul::blocking::DEPTH,
@@ -13,13 +13,14 @@ use crate::{
 
 pub const MAX_ROWS: usize = 128;
 
-/// The words of the deepest slab.
+/// The number of words along K in the deepest K block.
 pub const MAX_WORDS: usize = DEPTH + DEPTH / 8;
 
-/// A line of padding keeps the rows from falling into the same cache sets.
+/// A cache line of padding keeps the rows from falling into the same cache sets.
 const PADDING: usize = 16;
 
-/// Room for the rows, for their scales, and for one row of bytes as `f32`s before and after its rotation.
+/// The words of scratch for the rows, for their scales and starts, and for one row of `f32`s before and after its
+/// rotation.
 const ROOM: [usize; 3] = [MAX_ROWS * (MAX_WORDS + PADDING), 2 * MAX_ROWS, 2 * 4 * MAX_WORDS];
 
 pub fn reserve() -> Result<()> {
@@ -28,26 +29,27 @@ pub fn reserve() -> Result<()> {
 
 pub struct Left<'a> {
     pub(super) kernel: MicroKernel,
-    /// Dense, and padded with zeros to whole words, or to whole blocks of bytes.
+    /// Dense rows, padded with zeros to whole words for bf16, or to whole blocks for int8.
     pub(super) rows: Grid<'a>,
     /// Empty for bf16.
     pub(super) scales: &'a [f32],
-    /// What is added to each row's sums, to make up for the kernel's offset.
+    /// The value that is added to each row's sums to cancel the kernel's offset.
     pub(super) starts: &'a [i32],
 }
 
 impl<'a> Left<'a> {
-    /// Rounds floats, and takes bf16 and bytes as they are. There are at most [`MAX_ROWS`] rows of [`MAX_WORDS`].
+    /// Rounds floats to the kernel's type, and takes bf16 and int8 as they are. `a` has at most [`MAX_ROWS`] rows of
+    /// [`MAX_WORDS`] words.
     pub fn new(kernel: MicroKernel, a: Grid<'a>, scratch: &'a mut Scratch) -> Self {
-        let (isa, dtype, [m, k]) = (kernel.isa, factor_dtype(kernel.encoding), a.size());
+        let (isa, dtype, [m, k]) = (kernel.isa, operand_dtype(kernel.encoding), a.size());
         let padded = k.next_multiple_of(if dtype == DType::I8 { GROUP } else { 2 });
-        let pitch = (padded / kernel.terms_in_word()).next_multiple_of(PADDING) + PADDING;
+        let pitch = (padded / kernel.values_in_word()).next_multiple_of(PADDING) + PADDING;
         let (words, rest) = scratch.get::<u32>(ROOM.iter().sum()).split_at_mut(ROOM[0]);
         let (scales, floats) = rest.split_at_mut(ROOM[1]);
         let (scales, starts) = scales[..2 * m].split_at_mut(m);
         let (scales, starts): (&mut [f32], &mut [i32]) =
             (cast_slice_mut(scales), cast_slice_mut(starts));
-        let size = [m, pitch * kernel.terms_in_word()];
+        let size = [m, pitch * kernel.values_in_word()];
 
         if dtype == DType::I8 && a.dtype() != dtype {
             let (staged, rotated) = cast_slice_mut(floats).split_at_mut(ROOM[2] / 2);

@@ -1,8 +1,8 @@
-//! The tiles of bf16 and int8 factors.
+//! Matrix products with bf16 and int8 ("narrow") operands.
 //!
-//! Both pack neighbouring terms into 32-bit words, two or four to each, and one instruction adds the dot
-//! product of two words to a lane's sum. So both have one shape of operands: `a` as rows of words (`left`), and `b`
-//! as the panels of `base/encoding.rs` (`pack`). Only the micro-kernel differs (`kernels`).
+//! Both types pack neighbouring values along K into 32-bit words, two or four to a word, and one instruction adds the
+//! dot product of two words to a lane's sum. So both use the same operand layout: `a` as rows of words (`left`), and
+//! `b` as the panels of `base/encoding.rs` (`pack`). Only the micro-kernel differs (`kernels`).
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
@@ -37,11 +37,11 @@ use crate::{
     base::{DType, Encoding, PANEL},
 };
 
-/// The rows that are rounded at once. It is a multiple of each micro-kernel's.
+/// How many rows of `a` are rounded at once. This is a multiple of every micro-kernel's tile height.
 pub const BAND: usize = 96;
 
-/// `c = alpha a b + beta c` and then the prefix, where `c` has dense rows of `f32`s. If they are `i32`s, the factors are bytes
-/// without scales, `alpha` is 1, `beta` is 0 or 1, and there is no prefix.
+/// Computes `c = alpha a b + beta c` and then applies the prefix. `c` has dense rows of `f32` or `i32`. With `i32`, the
+/// operands are int8 without scales, `alpha` is 1, `beta` is 0 or 1, and there is no prefix.
 pub fn multiply(
     isa: Isa,
     [alpha, beta]: [f32; 2],
@@ -53,14 +53,15 @@ pub fn multiply(
 ) {
     let ([m, k], mut scratch) = (a.size(), Scratch::new(Purpose::Narrow));
     let kernel = MicroKernel::best(isa, b.encoding, c.view().dtype());
-    for terms in pieces(k, MAX_WORDS * kernel.terms_in_word()) {
-        let scale = [alpha, if terms.start == 0 { beta } else { 1.0 }];
-        let b = b.slab(terms.clone(), k, 0..b.size()[1]);
+    for k_range in pieces(k, MAX_WORDS * kernel.values_in_word()) {
+        let scale = [alpha, if k_range.start == 0 { beta } else { 1.0 }];
+        let b = b.k_block(k_range.clone(), k, 0..b.size()[1]);
         for rows in pieces(m, BAND) {
-            let left = Left::new(kernel, a.rows(rows.clone()).columns(terms.clone()), &mut scratch);
+            let left =
+                Left::new(kernel, a.rows(rows.clone()).columns(k_range.clone()), &mut scratch);
             left.multiply(
                 scale,
-                &prefix.only_if(terms.end == k).at([rows.start, 0]),
+                &prefix.only_if(k_range.end == k).at([rows.start, 0]),
                 b,
                 c.rows(rows),
                 prefetcher,
@@ -69,13 +70,13 @@ pub fn multiply(
     }
 }
 
-/// Fetches `next` while `rows` rows meet panels as large.
+/// A prefetcher that fetches `next` while `rows` rows are multiplied by panels of the same size as `next`.
 pub fn prefetcher_of(isa: Isa, next: Encoded, rows: usize) -> Prefetcher {
     let kernel = MicroKernel::best(isa, next.encoding, DType::F32);
     Prefetcher::of_narrow_panels(
         next.panel(0),
         [next.size()[1].div_ceil(PANEL), next.panel_bytes()],
-        [rows.div_ceil(kernel.tile[0]), kernel.terms_in_word()],
+        [rows.div_ceil(kernel.tile[0]), kernel.values_in_word()],
     )
 }
 
@@ -100,7 +101,7 @@ impl Left<'_> {
         prefix.only_if(!in_registers).apply::<f32>(self.kernel.isa, c);
     }
 
-    /// The prefix must be one for `c`.
+    /// The prefix must have been checked against the size of `c`.
     fn run_tiles(
         &self,
         scale: [f32; 2],
@@ -110,8 +111,8 @@ impl Left<'_> {
         prefetcher: &mut Prefetcher,
     ) {
         let (kernel, c, [m, n]) = (self.kernel, c.view(), c.size());
-        let (terms_in_word, [height, panels]) = (kernel.terms_in_word(), kernel.tile);
-        let (words, last_panel) = (self.rows.size()[1] / terms_in_word, b.panel((n - 1) / PANEL));
+        let (values_in_word, [height, panels]) = (kernel.values_in_word(), kernel.tile);
+        let (words, last_panel) = (self.rows.size()[1] / values_in_word, b.panel((n - 1) / PANEL));
         assert!(b.encoding == kernel.encoding && b.size()[1] == n && self.rows.size()[0] == m);
         assert!(words > 0 && last_panel.len() == words * size_of::<[u32; PANEL]>());
         let is_exact = c.has_rows_of::<i32>();
@@ -150,7 +151,7 @@ impl Left<'_> {
                     ((n - first).min(panels * PANEL), column_scales.wrapping_add(skipped));
                 (tile.b, tile.size) =
                     (b_start.wrapping_add(skipped), [rows.len(), own.columns.div_ceil(PANEL)]);
-                prefetcher.next_narrow_walk(terms_in_word, tile.b, &mut tile.ahead);
+                prefetcher.next_narrow_walk(values_in_word, tile.b, &mut tile.ahead);
                 if words >= 16 {
                     own.prefetch(rows.len(), 0);
                 }
@@ -158,8 +159,8 @@ impl Left<'_> {
                     own.prefetch(rows.len(), prefetcher.beside);
                 }
                 // SAFETY: the assertions above show that `a` has these rows and their scales, `b` these panels of
-                // `words` words and their scales, and `c` these elements, which came as a `GridMut`. `kernel` is
-                // for this processor, and the tile is no larger than its own.
+                // `words` words and their scales, and `c` these elements. `c` came as a `GridMut`, so access is
+                // exclusive. `kernel` is for this processor, and the tile is no larger than `kernel.tile`.
                 unsafe { (kernel.run_tile)(&tile, &own, &mut sums) };
                 first += own.columns;
             }
@@ -167,7 +168,8 @@ impl Left<'_> {
     }
 }
 
-/// Strips of `height` rows. One or two rows would wait for their own sums, so they share with the strip before.
+/// Cuts the rows into strips of `height`. A last strip of one or two rows would stall on the latency of its own sums,
+/// so it is evened out with the strip before it.
 #[inline(always)]
 fn strips(rows: usize, height: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
     let mut first = 0;
@@ -180,7 +182,7 @@ fn strips(rows: usize, height: usize) -> impl Iterator<Item = std::ops::Range<us
     })
 }
 
-/// The dtype of the factors in the words of an encoding.
-fn factor_dtype(encoding: Encoding) -> DType {
+/// The dtype of the values in an encoding's words.
+fn operand_dtype(encoding: Encoding) -> DType {
     if encoding == Encoding::I8 { DType::I8 } else { DType::BF16 }
 }

@@ -17,7 +17,7 @@ use crate::{
 
 /// The elements of `c` for one tile, which become `alpha sums + beta c`.
 ///
-/// A sum of bytes first gets its row's start added, and is multiplied by the scales of its column and its row.
+/// An int8 sum first has its row's start added, and is then multiplied by the scales of its column and its row.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub start: *mut f32,
@@ -27,7 +27,8 @@ pub struct Target<'a> {
     pub scale: [f32; 2],
     /// Whether the elements are `i32`s. They then get no scales, and `beta` is 0 or 1.
     pub is_exact: bool,
-    /// For a kernel that applies it, with the row and the column at which the tile starts in it.
+    /// The prefix, for kernels that apply it. `corner` is the row and the column at which the tile starts in the
+    /// prefix's operands.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub prefix: Prefix<'a, f32>,
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
@@ -44,7 +45,7 @@ impl Target<'_> {
         self.start.wrapping_offset(row as isize * self.stride)
     }
 
-    /// Asks for what lies `offset` bytes from its elements.
+    /// Prefetches the memory that lies `offset` bytes from the target's elements.
     #[inline(always)]
     pub fn prefetch(&self, rows: usize, offset: isize) {
         for row in 0..rows {
@@ -53,15 +54,15 @@ impl Target<'_> {
         }
     }
 
-    /// Stores sums that are in memory, where each row has room for `pitch` panels.
+    /// Stores sums that are in memory. Each row of `sums` has room for `pitch` panels.
     ///
     /// # Safety
     ///
-    /// The target must be the tile's, as [`MicroKernel::run_tile`](super::MicroKernel::run_tile) says.
+    /// The target must belong to the tile, as [`MicroKernel::run_tile`](super::MicroKernel::run_tile) describes.
     pub unsafe fn store<const BYTES: bool>(&self, tile: &Tile, sums: &Sums, pitch: usize) {
         let (rows, [alpha, beta]) =
             (sums.0.chunks(pitch).take(tile.size[0]).enumerate(), self.scale);
-        // SAFETY: the caller vouches for each row, and with bytes for each start and scale.
+        // SAFETY: the caller vouches for each row, and with int8 for each start and scale.
         vectorize!(tile.isa, simd => unsafe {
             for (row, sums) in rows {
                 let c = slice::from_raw_parts_mut(self.row(row), self.columns);

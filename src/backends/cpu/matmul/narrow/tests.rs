@@ -1,4 +1,5 @@
-//! Each micro-kernel that this processor has, and AMX's on its model, with the packing around them.
+//! Tests each micro-kernel that this processor has, and the AMX kernel on its software model, together with their
+//! packing.
 
 use half::bf16;
 
@@ -26,10 +27,10 @@ fn kernels(encoding: Encoding) -> Vec<MicroKernel> {
     all
 }
 
-/// Whole numbers keep all sums exact. The factors lie in each of the four ways.
+/// Integer values keep all sums exact. All four combinations of row-major and column-major operands are tested.
 fn check<A: Element, C: Element + bytemuck::Pod>(
     encoding: Encoding,
-    factor: fn(i32) -> A,
+    to_element: fn(i32) -> A,
     to_whole: fn(C) -> i32,
 ) {
     reserve().and(reserve_conversion()).unwrap();
@@ -41,7 +42,7 @@ fn check<A: Element, C: Element + bytemuck::Pod>(
         for (index, [m, n, k]) in sizes.repeat(4).into_iter().enumerate() {
             let (a, b) = (whole(m * k, 251), whole(k * n, 61));
             let [a_values, b_values] =
-                [&a, &b].map(|it| Vec::from_iter(it.iter().map(|&it| factor(it))));
+                [&a, &b].map(|it| Vec::from_iter(it.iter().map(|&it| to_element(it))));
             let [turns_a, turns_b] = [1, 2].map(|bit| (index / sizes.len()) & bit > 0);
             let grid = |values, [rows, columns]: [usize; 2], turns| match turns {
                 true => Grid::dense(values, [columns, rows]).t(),

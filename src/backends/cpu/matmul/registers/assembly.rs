@@ -1,43 +1,45 @@
-//! The inner loop of a full tile, for AVX2 and AVX-512.
+//! The inner loop of a full tile, in assembly, for AVX2 and AVX-512.
 //!
-//! It needs nearly all vector registers. From Rust source, the compiler's scheduling spills some of
-//! them or not, as unrelated code changes, and a spill costs up to half the speed. It also adds a
-//! third to the instructions, and each one counts where two threads share a core.
+//! The loop needs nearly all vector registers. When it is compiled from Rust, unrelated changes decide whether some of
+//! them are spilled, and a spill costs up to half the speed. The compiler also emits a third more instructions, which
+//! matters when two threads share a core.
 #![allow(unsafe_code)]
 
 use std::arch::{asm, x86_64::*};
 
-use super::terms::Terms;
+use super::operands::TileOperands;
 
-/// Takes the zero and the class of the registers, those that hold a row of `b`, and the sums of each row.
+/// Takes the operands, the function that gives a zero vector, the register class, the registers that hold a row of `b`,
+/// and the address and the accumulators of each row of `a`.
 macro_rules! full_tile {
-    ($terms:ident, $($tile:tt)*) => {
-        // Packed rows of `b` are reached by offsets alone.
-        match (size_of::<T>(), !PACKS && $terms.b_stride * size_of::<T>() as isize == ROW_BYTES as isize) {
-            (4, true) => full_tile!(@loop $terms, "s", true, $($tile)*),
-            (4, false) => full_tile!(@loop $terms, "s", false, $($tile)*),
-            (_, true) => full_tile!(@loop $terms, "d", true, $($tile)*),
-            (_, false) => full_tile!(@loop $terms, "d", false, $($tile)*),
+    ($operands:ident, $($tile:tt)*) => {
+        // Packed rows of `b` are addressed with constant offsets.
+        match (size_of::<T>(), !PACKS && $operands.b_stride * size_of::<T>() as isize == ROW_BYTES as isize) {
+            (4, true) => full_tile!(@loop $operands, "s", true, $($tile)*),
+            (4, false) => full_tile!(@loop $operands, "s", false, $($tile)*),
+            (_, true) => full_tile!(@loop $operands, "d", true, $($tile)*),
+            (_, false) => full_tile!(@loop $operands, "d", false, $($tile)*),
         }
     };
-    (@loop $terms:ident, $precision:literal, $is_packed:literal, $zero:ident, $class:ident,
-        [$($factor:ident at $offset:literal),*], $($row:literal: [$($sum:ident += $by:ident),*],)*) => {{
+    (@loop $operands:ident, $precision:literal, $is_packed:literal, $zero:ident, $class:ident,
+        [$($b_vector:ident at $offset:literal),*], $($row:literal: [$($sum:ident += $by:ident),*],)*) => {{
         $($(let mut $sum = $zero();)*)*
-        // SAFETY: this reads `count` terms and may write their copy, for which the caller vouches.
+        // SAFETY: this reads `count` columns of `a` and rows of `b`, and may write the copy of `b`. The caller vouches
+        // for all three.
         unsafe {
             asm!(
                 ".p2align 5",
                 "2:",
                 "prefetcht0 [{ahead}]",
                 "add {ahead}, {ahead_step}",
-                ".irp term, 0, 1, 2, 3",
-                $(concat!("vmovups {", stringify!($factor), "}, [{b} + {b_step} * \\term + ", $offset, "]"),)*
+                ".irp k, 0, 1, 2, 3",
+                $(concat!("vmovups {", stringify!($b_vector), "}, [{b} + {b_step} * \\k + ", $offset, "]"),)*
                 $(
-                    concat!("vbroadcasts", $precision, " {weight}, [", $row, " + {size} * \\term]"),
+                    concat!("vbroadcasts", $precision, " {weight}, [", $row, " + {size} * \\k]"),
                     $(concat!("vfmadd231p", $precision, " {", stringify!($sum), "}, {weight}, {", stringify!($by), "}"),)*
                 )*
                 ".if {packs}",
-                $(concat!("vmovups [{copy} + {row_bytes} * \\term + ", $offset, "], {", stringify!($factor), "}"),)*
+                $(concat!("vmovups [{copy} + {row_bytes} * \\k + ", $offset, "], {", stringify!($b_vector), "}"),)*
                 ".endif",
                 ".ifeq {b_step}",
                 "add {b}, {b_stride}",
@@ -57,17 +59,17 @@ macro_rules! full_tile {
                 packs = const PACKS as u8,
                 row_bytes = const ROW_BYTES,
                 b_step = const if $is_packed { ROW_BYTES } else { 0 },
-                upper = inout(reg) $terms.a => _,
-                lower = inout(reg) $terms.a.wrapping_offset(3 * $terms.a_stride) => _,
-                end = in(reg) $terms.a.wrapping_add($terms.count),
-                stride = in(reg) $terms.a_stride * size_of::<T>() as isize,
-                b = inout(reg) $terms.b => _,
-                b_stride = in(reg) $terms.b_stride * size_of::<T>() as isize,
-                copy = inout(reg) $terms.copy => _,
-                ahead = inout(reg) $terms.ahead => _,
-                ahead_step = in(reg) $terms.ahead_step,
+                upper = inout(reg) $operands.a => _,
+                lower = inout(reg) $operands.a.wrapping_offset(3 * $operands.a_stride) => _,
+                end = in(reg) $operands.a.wrapping_add($operands.count),
+                stride = in(reg) $operands.a_stride * size_of::<T>() as isize,
+                b = inout(reg) $operands.b => _,
+                b_stride = in(reg) $operands.b_stride * size_of::<T>() as isize,
+                copy = inout(reg) $operands.copy => _,
+                ahead = inout(reg) $operands.ahead => _,
+                ahead_step = in(reg) $operands.ahead_step,
                 weight = out($class) _,
-                $($factor = out($class) _,)*
+                $($b_vector = out($class) _,)*
                 $($($sum = inout($class) $sum,)*)*
                 options(nostack),
             );
@@ -76,17 +78,17 @@ macro_rules! full_tile {
     }};
 }
 
-/// The sums of six rows by two vectors of `f32` or `f64`, as bits.
+/// Accumulates six rows by two vectors of `f32` or `f64`, and returns the bits of the sums.
 ///
 /// # Safety
 ///
-/// The processor must have AVX2 and FMA. `terms` must reach six rows of `a`, two vectors of `b` and,
-/// if it `PACKS`, their copy. Their count must be a multiple of 4 other than 0.
+/// The processor must have AVX2 and FMA. `operands` must be valid for six rows of `a`, two vectors in each row of `b`
+/// and, with `PACKS`, the copy of those vectors. `operands.count` must be a nonzero multiple of 4.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn avx2<T, const PACKS: bool>(terms: Terms<T>) -> [[__m256; 2]; 6] {
+pub unsafe fn avx2<T, const PACKS: bool>(operands: TileOperands<T>) -> [[__m256; 2]; 6] {
     const ROW_BYTES: usize = 64;
-    full_tile!(terms, _mm256_setzero_ps, ymm_reg, [b0 at 0, b1 at 32],
+    full_tile!(operands, _mm256_setzero_ps, ymm_reg, [b0 at 0, b1 at 32],
         "{upper}": [s00 += b0, s01 += b1],
         "{upper} + {stride}": [s10 += b0, s11 += b1],
         "{upper} + 2 * {stride}": [s20 += b0, s21 += b1],
@@ -101,9 +103,9 @@ pub unsafe fn avx2<T, const PACKS: bool>(terms: Terms<T>) -> [[__m256; 2]; 6] {
 /// As for [`avx2`], with AVX-512F and four vectors.
 #[inline]
 #[target_feature(enable = "avx512f")]
-pub unsafe fn avx512<T, const PACKS: bool>(terms: Terms<T>) -> [[__m512; 4]; 6] {
+pub unsafe fn avx512<T, const PACKS: bool>(operands: TileOperands<T>) -> [[__m512; 4]; 6] {
     const ROW_BYTES: usize = 256;
-    full_tile!(terms, _mm512_setzero_ps, zmm_reg, [b0 at 0, b1 at 64, b2 at 128, b3 at 192],
+    full_tile!(operands, _mm512_setzero_ps, zmm_reg, [b0 at 0, b1 at 64, b2 at 128, b3 at 192],
         "{upper}": [s00 += b0, s01 += b1, s02 += b2, s03 += b3],
         "{upper} + {stride}": [s10 += b0, s11 += b1, s12 += b2, s13 += b3],
         "{upper} + 2 * {stride}": [s20 += b0, s21 += b1, s22 += b2, s23 += b3],

@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Tiles, assembly, run_on, terms::Terms, unit::Unit};
+use super::{Tiles, assembly, operands::TileOperands, run_on, unit::Unit};
 use crate::backends::cpu::{
     math,
     memory::Prefetcher,
@@ -76,17 +76,21 @@ impl<T: Real> Unit<T> for Avx512F {
     }
 
     #[inline(always)]
-    unsafe fn sum_full_tile<const PACKS: bool>(self, terms: Terms<T>, sums: &mut [__m512]) -> bool {
+    unsafe fn sum_full_tile<const PACKS: bool>(
+        self,
+        operands: TileOperands<T>,
+        sums: &mut [__m512],
+    ) -> bool {
         let is_full = sums.len() == 24;
         if is_full {
-            // SAFETY: the `Avx512F` token exists, and the caller vouches for the terms.
-            sums.copy_from_slice(unsafe { assembly::avx512::<T, PACKS>(terms) }.as_flattened());
+            // SAFETY: the `Avx512F` token exists, and the caller vouches for the operands.
+            sums.copy_from_slice(unsafe { assembly::avx512::<T, PACKS>(operands) }.as_flattened());
         }
         is_full
     }
 }
 
-/// A bit for every four bytes of `values` that fit a register.
+/// A mask with one bit for every four bytes of `values`, up to the size of a register.
 #[inline(always)]
 fn mask_of<T>(values: &[T]) -> __mmask16 {
     ((1u32 << (size_of_val(values) / 4).min(16)) - 1) as __mmask16

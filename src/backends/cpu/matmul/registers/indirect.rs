@@ -1,6 +1,7 @@
-//! Tiles whose left factor is read through two lists of offsets: one for its rows, and one for its terms.
+//! Micro-kernels that read their left operand through two lists of offsets: one for its rows, and one along K.
 //!
-//! The patches of a convolution are such a matrix, and so is their transpose. Neither needs to be copied.
+//! The im2col patches of a convolution can be addressed in this way, and so can their transpose. Neither needs to be
+//! copied.
 #![allow(unsafe_code)]
 
 use std::slice;
@@ -16,24 +17,25 @@ use crate::backends::cpu::{
     simd::{Isa, Native, Real, vectorize},
 };
 
-/// Takes the offsets of the rows, then those of the terms.
-pub type Kernel<T> = unsafe fn(Isa, &Tiles<T>, [&[usize]; 2], &mut Prefetcher);
+/// The two slices are the offsets of the rows and the offsets along K.
+pub type IndirectKernel<T> = unsafe fn(Isa, &Tiles<T>, [&[usize]; 2], &mut Prefetcher);
 
 macro_rules! table {
     ($run:ident) => { const { &table!($run: 3, ROWS) } };
     ($run:ident: $($rows:expr),*) => {
-        [$([$run::<T, $rows, 1> as Kernel<T>, $run::<T, $rows, 2>, $run::<T, $rows, 3>, $run::<T, $rows, 4>]),*]
+        [$([$run::<T, $rows, 1> as IndirectKernel<T>, $run::<T, $rows, 2>, $run::<T, $rows, 3>, $run::<T, $rows, 4>]),*]
     };
 }
 
-/// For strips of at most `rows` rows.
-pub fn kernel<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
+/// The micro-kernel for strips of at most `rows` rows.
+pub fn kernel<T: Real>(rows: usize, vectors: usize) -> IndirectKernel<T> {
     table!(run)[usize::from(rows > 3)][vectors - 1]
 }
 
-/// As [`kernel`], for operands whose elements are pairs of bf16. Each vector of a row of `b` lies in its own quarter of the panel.
+/// As [`kernel`], for operands whose elements are pairs of bf16. Each vector of a row of `b` lies in its own quarter of
+/// the panel.
 #[cfg(target_arch = "x86_64")]
-pub fn kernel_for_pairs<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
+pub fn kernel_for_pairs<T: Real>(rows: usize, vectors: usize) -> IndirectKernel<T> {
     if const { size_of::<T>() != 4 } {
         unreachable!("the sums of bf16 are `f32`s")
     } else {
@@ -66,8 +68,8 @@ unsafe fn run_pairs<T: Real, const R: usize, const N: usize>(
 
 /// # Safety
 ///
-/// As for [`super::run`], but the `offsets` give the rows and the terms: `a` must reach the sum of any two, one from
-/// each list. `c` needs only as many rows as are listed, and `strips` is not read.
+/// As for [`super::run`], but `offsets` lists the rows and the positions along K: `a` must be valid at the sum of any
+/// two offsets, one from each list. `c` needs only as many rows as are listed, and `strips` is not read.
 unsafe fn run<T: Real, const R: usize, const N: usize>(
     isa: Isa,
     tiles: &Tiles<T>,
@@ -101,7 +103,7 @@ unsafe fn run_portably<S: Simd, T: Real, const R: usize, const N: usize>(
         // SAFETY: the caller vouches for the tiles.
         unsafe { run_on::<T, _, R, N>(unit, tiles, offsets, prefetcher) }
     } else {
-        unreachable!("this level has no such tile")
+        unreachable!("this SIMD level has no tile of this width")
     }
 }
 
@@ -136,13 +138,13 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize>(
 unsafe fn run_with<T: Real, U: Unit<T>, const R: usize, const N: usize>(
     unit: U,
     tiles: &Tiles<T>,
-    [rows, terms]: [&[usize]; 2],
+    [rows, k_offsets]: [&[usize]; 2],
     prefetcher: &mut Prefetcher,
     vector_stride: usize,
     mul_add: impl Fn(U::Register, U::Register, U::Register) -> U::Register,
 ) {
     for (strip, rows) in rows.chunks(R).enumerate() {
-        // A short strip repeats its last row, and drops those sums.
+        // A short strip repeats its last row, and the extra sums are discarded.
         let mut starts = [tiles.a; R];
         for (row, start) in starts.iter_mut().enumerate() {
             *start = start.wrapping_add(rows[row.min(rows.len() - 1)]);
@@ -152,23 +154,23 @@ unsafe fn run_with<T: Real, U: Unit<T>, const R: usize, const N: usize>(
             let mut b = tiles.b.wrapping_add(panel * tiles.panel_stride);
             let (mut ahead, step) = prefetcher.next_walk().unwrap_or((b.cast(), 0));
             let mut sums = [[unit.splat(T::default()); N]; R];
-            for &term in terms {
-                // Narrow tiles have no load to spare, and their few weights stay in the cache.
+            for &k_offset in k_offsets {
+                // Tiles that are one vector wide are bound by their loads, and their few weights stay in the cache.
                 if N > 1 {
                     prefetch(ahead);
                 }
-                let mut factors = sums[0];
-                for (vector, factor) in factors.iter_mut().enumerate() {
-                    // SAFETY: the caller vouches for a row of `b` for each term.
-                    *factor = unit.load(unsafe {
+                let mut b_vectors = sums[0];
+                for (vector, b_vector) in b_vectors.iter_mut().enumerate() {
+                    // SAFETY: the caller vouches for a row of `b` for each offset along K.
+                    *b_vector = unit.load(unsafe {
                         slice::from_raw_parts(b.add(vector * vector_stride), U::LANES)
                     });
                 }
                 for row in 0..R {
                     // SAFETY: the caller vouches for the sum of these two offsets.
-                    let weight = unit.splat(unsafe { *starts[row].add(term) });
+                    let weight = unit.splat(unsafe { *starts[row].add(k_offset) });
                     for vector in 0..N {
-                        sums[row][vector] = mul_add(weight, factors[vector], sums[row][vector]);
+                        sums[row][vector] = mul_add(weight, b_vectors[vector], sums[row][vector]);
                     }
                 }
                 (b, ahead) = (b.wrapping_offset(tiles.b_stride), ahead.wrapping_offset(step / 4));

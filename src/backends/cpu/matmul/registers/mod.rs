@@ -1,4 +1,4 @@
-//! The inner loops: a few rows of `c` by a few vectors, kept in registers for a whole slab.
+//! The float micro-kernels. Each keeps a tile of `c`, a few rows by a few vectors, in registers for a whole K block.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
@@ -6,15 +6,15 @@ mod assembly;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod indirect;
+mod operands;
 mod store;
-mod terms;
 mod unit;
 
 use std::slice;
 
 use fearless_simd::prelude::*;
+use operands::TileOperands;
 pub use store::Place;
-use terms::Terms;
 pub use unit::{Portable, Unit};
 
 use crate::backends::cpu::{
@@ -25,25 +25,26 @@ use crate::backends::cpu::{
 
 pub const ROWS: usize = 6;
 
-/// The vectors in a row of a tile: 2 where there are 16 registers, 4 where there are 32.
+/// The number of vectors in a row of a tile: 2 with 16 vector registers, and 4 with 32.
 #[inline(always)]
 pub const fn vectors_for(f32_lanes: usize) -> usize {
     if f32_lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
 }
 
-/// Whether a tile of this many vectors can run on portable vectors of this width. No code is made for the others.
+/// Whether a tile of this many vectors can run on portable vectors of this width. No code is generated for other
+/// combinations.
 const fn is_portable(f32_lanes: usize, vectors: usize) -> bool {
     vectors <= vectors_for(f32_lanes) && (f32_lanes < 16 || cfg!(target_arch = "x86"))
 }
 
-/// Some strips of rows of `a` and `c`, and the panels that they meet.
+/// The work of one micro-kernel call: some strips of `a` and `c`, and the panels of `b` that they are multiplied by.
 pub struct Tiles<'a, T> {
     pub a: *const T,
     pub a_stride: isize,
     pub b: *const T,
     pub b_stride: isize,
     pub panel_stride: usize,
-    /// Where a kernel that packs leaves the panels, one after another.
+    /// Where a packing kernel writes the panels, one after another.
     pub copy: *mut T,
     pub c: *mut T,
     pub c_stride: isize,
@@ -65,8 +66,8 @@ impl<T: Real> Tiles<'_, T> {
         self.c = self.c.wrapping_offset(rows as isize * self.c_stride);
     }
 
-    /// Where the tile at this row and panel goes. This also prefetches those elements if the tile's sums take long enough to
-    /// hide the wait, and otherwise a later strip's.
+    /// The destination of the tile at this row and panel. This also prefetches the destination if the tile takes long
+    /// enough to hide the latency. Otherwise it prefetches the destination of a later strip.
     #[inline(always)]
     fn place<U: Unit<T>, const R: usize, const N: usize>(
         &self,
@@ -111,27 +112,27 @@ impl<T: Real> Tiles<'_, T> {
     }
 }
 
-type Kernel<T> = unsafe fn(Isa, &Tiles<T>, &mut Prefetcher);
+type TileKernel<T> = unsafe fn(Isa, &Tiles<T>, &mut Prefetcher);
 
-pub fn kernel<T: Real>(rows: usize, vectors: usize) -> Kernel<T> {
+pub fn kernel<T: Real>(rows: usize, vectors: usize) -> TileKernel<T> {
     macro_rules! table {
         ($($rows:literal)*) => {
             [$([run::<T, $rows, 1, false>, run::<T, $rows, 2, false>, run::<T, $rows, 3, false>, run::<T, $rows, 4, false>]),*]
         };
     }
-    let table: &[[Kernel<T>; 4]; ROWS] = const { &table!(1 2 3 4 5 6) };
+    let table: &[[TileKernel<T>; 4]; ROWS] = const { &table!(1 2 3 4 5 6) };
     table[rows - 1][vectors - 1]
 }
 
-/// For a full tile, whose panels it also packs.
-pub fn packing_kernel<T: Real>(vectors: usize) -> Kernel<T> {
+/// The micro-kernel for a full tile that also packs the panels as it reads them.
+pub fn packing_kernel<T: Real>(vectors: usize) -> TileKernel<T> {
     if vectors == 2 { run::<T, ROWS, 2, true> } else { run::<T, ROWS, 4, true> }
 }
 
 /// # Safety
 ///
-/// `a`, `b`, the prefix, `c` and, if it `PACKS`, `copy` must reach all the tiles, and the last two have no other
-/// user. The strips must have `R` rows, and `N` vectors must be the fewest that cover the `columns`.
+/// `a`, `b`, the prefix, `c` and, with `PACKS`, `copy` must be valid for all the tiles. Nothing else may access `c` or
+/// `copy`. The strips must have `R` rows, and `N` must be the fewest vectors that cover `columns`.
 unsafe fn run<T: Real, const R: usize, const N: usize, const PACKS: bool>(
     isa: Isa,
     tiles: &Tiles<T>,
@@ -160,7 +161,7 @@ unsafe fn run_portably<S: Simd, T: Real, const R: usize, const N: usize, const P
         // SAFETY: the caller vouches for the tiles.
         unsafe { run_on::<T, _, R, N, PACKS>(unit, tiles, prefetcher) }
     } else {
-        unreachable!("this level has no such tile")
+        unreachable!("this SIMD level has no tile of this width")
     }
 }
 
@@ -177,12 +178,12 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
         let first_row = (strip * R) as isize;
         for panel in 0..tiles.panels {
             let place = tiles.place::<U, R, N>([strip * R, panel], R);
-            // With nothing else to fetch, each panel fetches one row of the next strip.
+            // If the prefetcher has nothing to fetch, each panel prefetches one row of the next strip.
             let next_row =
                 tiles.a.wrapping_offset((first_row + (R + panel % R) as isize) * tiles.a_stride);
             let (ahead, ahead_step) =
                 prefetcher.next_walk().unwrap_or((next_row.cast(), 4 * size_of::<T>() as isize));
-            let terms = Terms {
+            let operands = TileOperands {
                 a: tiles.a.wrapping_offset(first_row * tiles.a_stride),
                 a_stride: tiles.a_stride,
                 b: tiles.b.wrapping_add(panel * tiles.panel_stride),
@@ -193,45 +194,48 @@ unsafe fn run_on<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACK
                 ahead_step,
             };
             // SAFETY: the caller vouches for the tiles, and this is one of them.
-            unsafe { tiles.store(unit, accumulate::<T, U, R, N, PACKS>(unit, terms), place) };
+            unsafe { tiles.store(unit, accumulate::<T, U, R, N, PACKS>(unit, operands), place) };
         }
     }
 }
 
 /// # Safety
 ///
-/// `terms` must reach `R` rows of `a` and `N` vectors of `b`, and their copy if it `PACKS`.
+/// `operands` must be valid for `R` rows of `a` and `N` vectors in each row of `b`, and with `PACKS` for the copy of
+/// those vectors.
 #[inline(always)]
 unsafe fn accumulate<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
     unit: U,
-    terms: Terms<T>,
+    operands: TileOperands<T>,
 ) -> [[U::Register; N]; R] {
     let (mut sums, mut first) = ([[unit.splat(T::default()); N]; R], 0);
-    let fours = Terms { count: terms.count - terms.count % 4, ..terms };
+    let fours = TileOperands { count: operands.count - operands.count % 4, ..operands };
     if R == ROWS && fours.count > 0 {
-        // SAFETY: the caller vouches for these terms, and there are some fours of them.
+        // SAFETY: the caller vouches for the operands, and `fours.count` is a nonzero multiple of 4.
         if unsafe { unit.sum_full_tile::<PACKS>(fours, sums.as_flattened_mut()) } {
             first = fours.count;
         }
     }
-    // SAFETY: the caller vouches for all these terms.
+    // SAFETY: the caller vouches for the operands at every index below `operands.count`.
     unsafe {
         if N > 2 || (size_of::<U::Register>() == 64 && R * N > 10) {
-            // Unrolled, so many sums would spill from their registers, which halves the speed.
-            for term in first..terms.count {
-                prefetch(terms.ahead.wrapping_offset((term / 4) as isize * terms.ahead_step));
-                add_term::<T, U, R, N, PACKS>(unit, terms, term, &mut sums);
+            // If this loop were unrolled, this many sums would spill from their registers, which halves the speed.
+            for k_index in first..operands.count {
+                prefetch(
+                    operands.ahead.wrapping_offset((k_index / 4) as isize * operands.ahead_step),
+                );
+                add_k_step::<T, U, R, N, PACKS>(unit, operands, k_index, &mut sums);
             }
             return sums;
         }
-        for four in first / 4..terms.count / 4 {
-            prefetch(terms.ahead.wrapping_offset(four as isize * terms.ahead_step));
-            for term in 0..4 {
-                add_term::<T, U, R, N, PACKS>(unit, terms, 4 * four + term, &mut sums);
+        for four in first / 4..operands.count / 4 {
+            prefetch(operands.ahead.wrapping_offset(four as isize * operands.ahead_step));
+            for k_index in 0..4 {
+                add_k_step::<T, U, R, N, PACKS>(unit, operands, 4 * four + k_index, &mut sums);
             }
         }
-        for term in terms.count - terms.count % 4..terms.count {
-            add_term::<T, U, R, N, PACKS>(unit, terms, term, &mut sums);
+        for k_index in operands.count - operands.count % 4..operands.count {
+            add_k_step::<T, U, R, N, PACKS>(unit, operands, k_index, &mut sums);
         }
     }
     sums
@@ -239,32 +243,33 @@ unsafe fn accumulate<T: Real, U: Unit<T>, const R: usize, const N: usize, const 
 
 /// # Safety
 ///
-/// As for [`accumulate`], with a `term` below their count.
+/// As for [`accumulate`], and `k_index` must be less than `operands.count`.
 #[inline(always)]
-unsafe fn add_term<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
+unsafe fn add_k_step<T: Real, U: Unit<T>, const R: usize, const N: usize, const PACKS: bool>(
     unit: U,
-    terms: Terms<T>,
-    term: usize,
+    operands: TileOperands<T>,
+    k_index: usize,
     sums: &mut [[U::Register; N]; R],
 ) {
     let lanes = U::LANES;
-    let (b, mut factors) = (terms.b.wrapping_offset(term as isize * terms.b_stride), sums[0]);
-    for (vector, factor) in factors.iter_mut().enumerate() {
+    let (b, mut b_vectors) =
+        (operands.b.wrapping_offset(k_index as isize * operands.b_stride), sums[0]);
+    for (vector, b_vector) in b_vectors.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these vectors.
-        *factor = unit.load(unsafe { slice::from_raw_parts(b.add(vector * lanes), lanes) });
+        *b_vector = unit.load(unsafe { slice::from_raw_parts(b.add(vector * lanes), lanes) });
         if PACKS {
-            // SAFETY: and for their copy.
-            unit.store(*factor, unsafe {
-                slice::from_raw_parts_mut(terms.copy.add((term * N + vector) * lanes), lanes)
+            // SAFETY: the caller also vouches for the copy of these vectors.
+            unit.store(*b_vector, unsafe {
+                slice::from_raw_parts_mut(operands.copy.add((k_index * N + vector) * lanes), lanes)
             });
         }
     }
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller vouches for these rows.
-        let weight = unsafe { *terms.a.offset(row as isize * terms.a_stride).add(term) };
+        let weight = unsafe { *operands.a.offset(row as isize * operands.a_stride).add(k_index) };
         let weight = unit.splat(weight);
         for vector in 0..N {
-            sums[vector] = unit.mul_add(weight, factors[vector], sums[vector]);
+            sums[vector] = unit.mul_add(weight, b_vectors[vector], sums[vector]);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What happens to a tile's sums between its inner loop and memory.
+//! Stores a tile's sums: adds `beta c`, applies the epilogue's prefix, and writes the result to memory.
 #![allow(unsafe_code)]
 #![expect(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
 
@@ -11,25 +11,26 @@ use crate::backends::cpu::{
     simd::Real,
 };
 
-/// The elements that a tile of sums goes to.
+/// The destination of a tile of sums.
 #[derive(Clone, Copy)]
 pub struct Place<T> {
     pub start: *mut T,
     pub stride: isize,
-    /// Its first row and column, as the prefix counts them.
+    /// The tile's first row and column, in the coordinates of the prefix's operands.
     pub corner: [usize; 2],
-    /// Later rows of the tile are dropped.
+    /// The number of rows to store. Later rows of the tile are discarded.
     pub rows: usize,
-    /// The lanes of each row's last vector.
+    /// The number of lanes to store from each row's last vector.
     pub last_len: usize,
 }
 
 impl<T: Real> Place<T> {
-    /// Stores `sums + beta c`, after the prefix. With `beta` 0, `c` is not read.
+    /// Applies the prefix to `sums + beta c`, and stores the result. If `beta` is 0, `c` is not read.
     ///
     /// # Safety
     ///
-    /// These elements must have no other user, and the prefix's operands must reach them too. There must be a row.
+    /// Nothing else may access the destination, and the prefix's operands must cover it too. There must be at least one
+    /// row.
     #[inline(always)]
     pub unsafe fn store<U: Unit<T>, const R: usize, const N: usize>(
         self,
@@ -58,7 +59,7 @@ impl<T: Real> Place<T> {
         }
         let own = (self.start.cast_const(), self.stride);
         if beta != T::default() {
-            // Both terms round before they are added, as those of an expression do.
+            // Both addends are rounded before they are added, as they would be in an expression.
             each!(|sum, old in own| unit.add(unit.mul(unit.splat(beta), old), sum));
         }
         for (how, operand) in prefix.operands_at(self.corner) {
@@ -75,7 +76,7 @@ impl<T: Real> Place<T> {
             Activation::Relu => each!(|sum| unit.relu(sum)),
             Activation::Clamp(bounds) => each!(|sum| unit.clamp(sum, bounds)),
         }
-        // A dropped row goes to the last one, which is then stored over it.
+        // A discarded row is written to the last real row. Rows are stored in reverse, so the real row overwrites it.
         for row in (0..R).rev() {
             for vector in 0..N {
                 // SAFETY: the caller vouches for these elements.
@@ -86,7 +87,8 @@ impl<T: Real> Place<T> {
         }
     }
 
-    /// Prefetches what a tile that lies `strips` tiles further down will store to, and the prefix's operands that have more than one row.
+    /// Prefetches the destination of the tile `strips` tiles further down, and the same part of each operand of the
+    /// prefix that is not broadcast along the rows.
     #[inline(always)]
     pub fn prefetch<U: Unit<T>, const R: usize, const N: usize>(
         self,
@@ -114,7 +116,8 @@ impl<T: Real> Place<T> {
     }
 }
 
-/// Inlined, its addresses would be worked out at the start of each call, whether or not there is an operand.
+/// If this were inlined, its addresses would be computed at the start of every call, even when the prefix has no
+/// operands.
 #[inline(never)]
 fn prefetch_operands<T>(prefix: &Prefix<T>, last_of_first_row: [usize; 2], size: [usize; 2]) {
     for (_, end) in prefix.operands_at(last_of_first_row).filter(|(_, (_, stride))| *stride != 0) {
@@ -122,7 +125,7 @@ fn prefetch_operands<T>(prefix: &Prefix<T>, last_of_first_row: [usize; 2], size:
     }
 }
 
-/// The last `lines` cache lines of each row, from the end of the first row.
+/// Prefetches the last `lines` cache lines of each row. `end` points to the end of the first row.
 #[inline(always)]
 fn prefetch_rows<T>((mut end, stride): (*const T, isize), [rows, lines]: [usize; 2]) {
     for _ in 0..rows {

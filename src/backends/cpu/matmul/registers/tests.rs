@@ -1,11 +1,11 @@
-//! The tile shapes of AVX-512, on vectors of 512 bits that any processor can make of its own.
+//! Tests the tile shapes of AVX-512 on 512-bit vectors, which any processor can emulate with its own vectors.
 
 use fearless_simd::prelude::*;
 
 use super::*;
 use crate::backends::cpu::simd::Wide;
 
-/// Two strips by two panels, whose last vector is `short` of full. Whole numbers keep all sums exact.
+/// Checks two strips by two panels, whose last vector lacks `short` lanes. Integer values keep all sums exact.
 fn check<S: Simd, T: Real, const R: usize, const N: usize, const PACKS: bool>(
     simd: S,
     short: usize,

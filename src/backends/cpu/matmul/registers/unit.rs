@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 
 use fearless_simd::prelude::*;
 
-use super::terms::Terms;
+use super::operands::TileOperands;
 use crate::backends::cpu::{
     math,
     simd::{Real, Vector},
 };
 
-/// Some vector unit that this processor has, working on `T`.
+/// A vector unit of this processor, with lanes of `T`.
 pub trait Unit<T>: Copy {
     type Register: Copy;
     const LANES: usize;
@@ -28,15 +28,16 @@ pub trait Unit<T>: Copy {
     fn clamp(self, x: Self::Register, bounds: [T; 2]) -> Self::Register;
     fn mul_add(self, x: Self::Register, y: Self::Register, z: Self::Register) -> Self::Register;
 
-    /// Fills in the sums of six rows, if there is assembly for so many. Returns whether it did.
+    /// Computes the sums of six rows, if there is assembly for a tile of `sums.len()` registers. Returns whether it
+    /// did.
     ///
     /// # Safety
     ///
-    /// `terms` must reach that tile and, if it `PACKS`, its copy. Their count must be a multiple
-    /// of 4 other than 0.
+    /// `operands` must be valid for that tile and, with `PACKS`, for the copy of its panel. `operands.count` must be a
+    /// nonzero multiple of 4.
     unsafe fn sum_full_tile<const PACKS: bool>(
         self,
-        terms: Terms<T>,
+        operands: TileOperands<T>,
         sums: &mut [Self::Register],
     ) -> bool;
 }
@@ -104,11 +105,15 @@ impl<S: Simd, T: Real, V: SimdFloat<S, Element = T>> Unit<T> for Portable<S, V> 
 
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-    unsafe fn sum_full_tile<const PACKS: bool>(self, terms: Terms<T>, sums: &mut [V]) -> bool {
+    unsafe fn sum_full_tile<const PACKS: bool>(
+        self,
+        operands: TileOperands<T>,
+        sums: &mut [V],
+    ) -> bool {
         #[cfg(target_arch = "x86_64")]
         if sums.len() == 12 && S::f32s::LEN == 8 && size_of::<V>() == 32 {
-            // SAFETY: only AVX2 has eight lanes, and the caller vouches for the terms.
-            let bits = unsafe { super::assembly::avx2::<T, PACKS>(terms) };
+            // SAFETY: only AVX2 has eight lanes, and the caller vouches for the operands.
+            let bits = unsafe { super::assembly::avx2::<T, PACKS>(operands) };
             for (sum, &bits) in sums.iter_mut().zip(bits.as_flattened()) {
                 *sum = self.load(bytemuck::cast_slice(&bytemuck::cast::<_, [u64; 4]>(bits)));
             }

@@ -5,7 +5,8 @@ use std::arch::asm;
 
 use super::{ROW_BYTES, Registers};
 
-/// This thread's registers. They stay configured after a product, and the system saves them with the thread.
+/// This thread's AMX registers. They stay configured after a product, and the operating system saves them with the
+/// thread.
 #[derive(Default)]
 pub struct Hardware;
 

@@ -1,8 +1,8 @@
-//! Tiles of up to 32 rows by two panels, on Intel's AMX.
+//! The micro-kernel for Intel's AMX, with tiles of up to 32 rows by two panels.
 //!
-//! AMX has eight registers, each of up to 16 rows of 16 words. Registers 0 to 3 hold the sums, 4 and 5 the upper
-//! and the lower rows of `a`, and 6 and 7 a piece of each panel. The loop is written once, over the real
-//! instructions (`hardware`) and over a software `model` of them.
+//! AMX has eight registers, each of up to 16 rows of 16 words. Registers 0 to 3 hold the sums, 4 and 5 the upper and
+//! the lower rows of `a`, and 6 and 7 a piece of each panel. The loop is written once, and runs either on the real
+//! instructions (`hardware`) or on a software `model` of them.
 #![allow(unsafe_code)]
 
 mod hardware;
@@ -25,28 +25,29 @@ use crate::{
     base::Encoding,
 };
 
-/// The most rows of a register, and the words and the bytes of one row.
+/// The most rows in a register, which is also the number of words in a row. `ROW_BYTES` is the size of a row.
 const SIDE: usize = 16;
 const ROW_BYTES: usize = 64;
 
-/// AMX's instructions. The constants are the numbers of registers.
+/// AMX's instructions. The const parameters are register numbers.
 ///
 /// # Safety
 ///
-/// Registers must be configured before any other use, and a pointer must reach as many rows as its register has.
+/// Registers must be configured before any other use, and a pointer must be valid for as many rows as its register has.
 trait Registers {
     /// Gives each register its number of rows, from 1 to 16. Their contents are then unspecified.
     unsafe fn configure(&mut self, rows: [u8; 8]);
     unsafe fn zero<const T: usize>(&mut self);
     unsafe fn load<const T: usize>(&mut self, from: *const u8, stride: isize);
     unsafe fn store<const T: usize>(&mut self, to: *mut u8, stride: isize);
-    /// `C += A B`. The words are signed bytes by unsigned ones if `BYTES`, and else pairs of bf16.
+    /// `C += A B`. With `BYTES`, `A` holds signed bytes and `B` unsigned bytes. Otherwise both hold pairs of bf16.
     unsafe fn add_product<const BYTES: bool, const C: usize, const A: usize, const B: usize>(
         &mut self,
     );
 }
 
-/// For a processor that reports AMX. The first call asks the system for it, and checks it against the model.
+/// Whether AMX can be used, on a processor that reports it. The first call asks the operating system for permission,
+/// and checks the hardware against the model.
 #[inline]
 pub fn is_usable() -> bool {
     static IS_USABLE: LazyLock<bool> = LazyLock::new(|| {
@@ -56,7 +57,7 @@ pub fn is_usable() -> bool {
     *IS_USABLE
 }
 
-/// Needs [`is_usable`].
+/// The AMX micro-kernel. [`is_usable`] must have returned true.
 #[inline]
 pub fn kernel(isa: Isa, encoding: Encoding) -> MicroKernel {
     kernel_on::<Hardware>(isa, encoding)
@@ -105,8 +106,8 @@ unsafe fn sum<R: Registers, const BYTES: bool>(registers: &mut R, tile: &Tile, s
     let [upper, lower] =
         [rows.min(SIDE), if has_lower { rows - SIDE } else { SIDE }].map(|it| it as u8);
     let (whole, rest) = (tile.words / SIDE, tile.words % SIDE);
-    // SAFETY: the registers of `a` and of the sums have the tile's rows. Each step reads 16 of its words, or the
-    // padded copies of its last ones. `Sums` has room for 32 rows of two panels.
+    // SAFETY: the registers for `a` and for the sums are configured with the tile's rows. Each step reads 16 of the
+    // tile's words along K, or zero-padded copies of its last words. `Sums` has room for 32 rows of two panels.
     unsafe {
         registers.configure([upper, upper, lower, lower, upper, lower, SIDE as u8, SIDE as u8]);
         registers.zero::<0>();
@@ -157,7 +158,7 @@ unsafe fn sum<R: Registers, const BYTES: bool>(registers: &mut R, tile: &Tile, s
     }
 }
 
-/// The share of a walk that belongs to the 16 words of one piece.
+/// Issues the prefetches of `walk` that belong to one piece, which is 16 words along K.
 #[inline(always)]
 fn fetch(walk: &Walk, piece: usize) {
     let bytes = SIDE as isize * walk.step;
@@ -167,7 +168,8 @@ fn fetch(walk: &Walk, piece: usize) {
     }
 }
 
-/// Whether the registers give the model's sums, on small whole numbers for which every order of summation is exact.
+/// Whether the registers give the same sums as the model. The inputs are small integers, so every order of summation is
+/// exact.
 ///
 /// # Safety
 ///
@@ -206,13 +208,13 @@ unsafe fn agrees_with_model<R: Registers>(registers: impl Fn() -> R) -> bool {
 mod tests {
     use super::*;
 
-    /// Leaves out the products into one register.
+    /// A model with a fault: it skips the products that go into register 3.
     #[derive(Default)]
     struct Faulty(Model);
 
     impl Registers for Faulty {
         unsafe fn configure(&mut self, rows: [u8; 8]) {
-            // SAFETY: the caller's promise is the model's, here and below.
+            // SAFETY: the caller guarantees what the model requires, here and below.
             unsafe { self.0.configure(rows) }
         }
 

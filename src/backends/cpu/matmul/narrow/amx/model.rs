@@ -1,4 +1,4 @@
-//! AMX's registers in software. It panics where the processor would raise a fault.
+//! A software model of AMX's registers. It panics where the processor would raise a fault.
 #![allow(unsafe_code)]
 
 use half::bf16;
@@ -14,7 +14,8 @@ pub struct Model([Vec<Row>; 8]);
 impl Registers for Model {
     unsafe fn configure(&mut self, rows: [u8; 8]) {
         assert!(rows.iter().all(|&rows| (1..=SIDE).contains(&rows.into())));
-        // Not zeros, since the real registers keep their contents if their shapes stay.
+        // Fill with garbage rather than zeros, since the real registers keep their contents if their shapes do not
+        // change.
         self.0 = rows.map(|rows| vec![[[0x7f; 4]; SIDE]; rows.into()]);
     }
 
