@@ -1,12 +1,14 @@
+//! The traits that let operations accept blobs, views, slices and vectors alike.
+
 use std::sync::Arc;
 
 use super::{Blob, View, ViewMut};
 use crate::base::Element;
 
-/// What an operation reads: a blob, a view, a slice, array or `Vec` as a vector, or one of
-/// `ndarray`'s arrays or views, with any strides.
+/// Anything that an operation can read: a blob, a view, or an `ndarray` array or view with any strides. A slice, an
+/// array or a `Vec` is read as a vector.
 pub trait AsView {
-    /// All of it, to read.
+    /// Returns a read-only view of all the elements.
     ///
     /// ```
     /// # use blobmath::*;
@@ -15,9 +17,9 @@ pub trait AsView {
     fn as_view(&self) -> View<'_>;
 }
 
-/// What an operation writes.
+/// Anything that an operation can write to.
 pub trait AsViewMut: AsView {
-    /// All of it, to write.
+    /// Returns a mutable view of all the elements.
     ///
     /// ```
     /// # use blobmath::*;

@@ -1,4 +1,4 @@
-//! From a view to a kernel's operand: makes it current in the memory where the kernel runs.
+//! Binds views as a kernel's operands, and transfers their data to the memory where the kernel runs if necessary.
 #![allow(unsafe_code)]
 
 use std::{ops::Deref, ptr::NonNull, slice, sync::Arc};
@@ -20,13 +20,13 @@ impl<S: Deref<Target = Storage>> Origin<S> {
             Origin::Lent(start, _) => *start,
             Origin::Counter | Origin::TooDeep(_) => return None,
         };
-        // SAFETY: the offset is that of the first element, or 0 where there is none.
+        // SAFETY: the layout's offset is the position of its first element, or 0 if it has no elements.
         Some(unsafe { buffer.cast().add(layout.offset()) })
     }
 }
 
 impl<'a> View<'a> {
-    /// This view in the memory of the session's device.
+    /// Binds this view as an input in the memory of the session's device.
     #[inline(always)]
     pub(crate) fn input(&self, session: &Session) -> Result<Input<'_>> {
         self.reborrow().into_input(session)
@@ -37,7 +37,8 @@ impl<'a> View<'a> {
         match &session.transfers.device {
             None => self.into_host(&session.transfers),
             Some(memory) => {
-                // With copies of its own to point to, the call leaves the host's way in registers.
+                // The non-inlined call gets the address of a copy of the view, so that the host path can keep `self` in
+                // registers.
                 let View { origin, dtype, layout, is_flattened } = self;
                 let input = View { origin, dtype, layout, is_flattened }
                     .on_device(&**memory, &session.transfers)?;
@@ -46,7 +47,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The elements, if they are `T`s that the host holds now, row-major and without gaps.
+    /// Returns the elements if they are `T`s, contiguous and row-major, and the host's copy is up to date.
     #[inline(always)]
     pub(crate) fn host_slice<T: Element>(&self) -> Option<&[T]> {
         let start = self.origin.dense_host_start::<T>(self.dtype, &self.layout)?;
@@ -54,13 +55,13 @@ impl<'a> View<'a> {
         Some(unsafe { slice::from_raw_parts(start.as_ptr(), self.layout.len()) })
     }
 
-    /// This view in the host's memory.
+    /// Binds this view as an input in host memory.
     #[inline(always)]
     pub(crate) fn into_host(self, transfers: &Transfers) -> Result<Input<'a>> {
         self.into_host_by(|storage| storage.on_host(transfers))
     }
 
-    /// As [`View::into_host`], from outside an operation. It needs a context only to download.
+    /// Like [`View::into_host`], for use outside an operation. It needs a context only if it must download.
     pub(super) fn into_readable(self, name: &'static str) -> Result<Input<'a>> {
         let download =
             |storage: &Storage| with_session(name, |session| storage.on_host(&session.transfers));
@@ -89,7 +90,7 @@ impl<'a> View<'a> {
             Origin::Stored(storage) => (storage.on_device(memory, transfers)?, self.layout),
             Origin::Counter | Origin::TooDeep(_) => return self.into_host(transfers),
             Origin::Lent(..) => {
-                // What a broadcast repeats is sent once.
+                // Upload only the distinct elements of a broadcast view.
                 let distinct = self.without_repeats();
                 let buffer = memory.allocate(self.dtype.size_of(distinct.len())?)?;
                 distinct.upload(memory, &*buffer, transfers)?;
@@ -119,13 +120,14 @@ impl<'a> View<'a> {
     }
 }
 
-/// A write that is under way.
+/// A write that has begun, but has not been committed yet.
 struct Write {
     place: Place,
     staging: Option<Box<Staging>>,
 }
 
-/// The caller's own memory goes to a device for a write, and comes back before the call returns.
+/// The buffers for a device's write to the caller's own memory. The kernel writes a device buffer, which is copied back
+/// before the call returns.
 struct Staging {
     buffer: Arc<dyn DeviceBuffer>,
     layout: Layout,
@@ -133,8 +135,8 @@ struct Staging {
 }
 
 impl<'a> ViewMut<'a> {
-    /// Hands this view to `kernel` in the memory of the session's device. If that succeeds, the
-    /// other copies become stale. An empty view is left alone, and the kernel is not called.
+    /// Calls `kernel` with this view as an output in the memory of the session's device. If the kernel succeeds, all
+    /// other copies become stale. For an empty view, the kernel is not called.
     #[inline(always)]
     pub(crate) fn write(
         &mut self,
@@ -146,12 +148,12 @@ impl<'a> ViewMut<'a> {
             return Ok(());
         }
         let write = &mut self.begin_write(&session.transfers, access)?;
-        // SAFETY: it was begun for this view, and `&mut self` has sole access to the elements.
+        // SAFETY: `write` was begun for this view, and `&mut self` has sole access to the elements.
         kernel(&mut unsafe { self.output(write) })?;
         self.end_write(&session.transfers, write)
     }
 
-    /// As [`ViewMut::write`] for several views. All are ready before any is written.
+    /// Like [`ViewMut::write`], for several views. All views are bound before any is written.
     #[inline(always)]
     pub(crate) fn write_all(
         session: &Session,
@@ -181,7 +183,7 @@ impl<'a> ViewMut<'a> {
         for (view, access) in views.iter_mut() {
             writes.push(view.begin_write(&session.transfers, *access)?);
         }
-        // SAFETY: each was begun for its view, and mutable views have no element in common.
+        // SAFETY: each write was begun for its own view, and mutable views have no element in common.
         let outputs = views.iter().zip(&*writes).map(|(it, write)| unsafe { it.0.output(write) });
         kernel(&mut outputs.collect::<List<_>>())?;
         views
@@ -190,7 +192,7 @@ impl<'a> ViewMut<'a> {
             .try_for_each(|(it, write)| it.0.end_write(&session.transfers, write))
     }
 
-    /// Does all that can fail before a kernel writes.
+    /// Does the preparation that can fail, such as allocating and transferring, before a kernel writes.
     #[inline(always)]
     fn begin_write(&mut self, transfers: &Transfers, access: Access) -> Result<Write> {
         let place = match (&mut self.origin, transfers.device.as_deref()) {
@@ -231,7 +233,7 @@ impl<'a> ViewMut<'a> {
         write.staging.take().map_or(Ok(()), |staging| self.unstage(transfers, *staging))
     }
 
-    /// As [`View::host_slice`]. The other copies become stale.
+    /// Like [`View::host_slice`], with mutable access. All other copies become stale.
     #[inline(always)]
     pub(crate) fn host_slice<T: Element>(&mut self) -> Option<&mut [T]> {
         let start = self.origin.dense_host_start::<T>(self.dtype, &self.layout)?;
@@ -261,14 +263,14 @@ impl<'a> ViewMut<'a> {
         self.reborrow().into_host("download")?.unpack(bytes)
     }
 
-    /// This view in the host's memory, which becomes the only current copy.
+    /// Binds this view as an output in host memory. The host's copy becomes the only up-to-date copy.
     pub(super) fn into_host(mut self, name: &'static str) -> Result<Output<'a>> {
         let start =
             self.view().into_readable(name)?.host_start().expect("a counter is never mutable");
         if let Origin::Stored(storage) = &mut self.origin {
             storage.commit(None);
         }
-        // SAFETY: as in `write`, for `'a`, as this takes `self`.
+        // SAFETY: as in `write`. The access is exclusive for all of `'a`, because this method consumes `self`.
         Ok(unsafe { Output::new(Place::Host(start), self.dtype, self.layout) })
     }
 }

@@ -1,4 +1,4 @@
-//! Elements as the bytes of a file or a message, in the host's byte order.
+//! Access to elements as raw bytes in the host's byte order, for files and messages.
 
 use super::{Blob, View};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl Blob {
-    /// A blob on the host, whose bytes `fill` sets.
+    /// Creates a blob on the host, and calls `fill` to write its bytes.
     pub(crate) fn from_bytes(
         shape: Shape,
         dtype: DType,
@@ -21,13 +21,13 @@ impl Blob {
 }
 
 impl<'a> View<'a> {
-    /// Makes the host's copy current.
+    /// Downloads the elements if the host's copy is out of date.
     #[cfg(feature = "io")]
     pub(crate) fn fetch(&self) -> Result<()> {
         self.reborrow().into_readable("reading").map(drop)
     }
 
-    /// The elements must lie row-major and without gaps.
+    /// Returns the elements as bytes. They must be contiguous and in row-major order.
     pub(crate) fn into_bytes(self) -> Result<&'a [u8]> {
         with_element!(self.dtype, T => self.into_slice::<T>("reading").map(bytemuck::cast_slice))
     }

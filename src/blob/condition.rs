@@ -1,4 +1,4 @@
-//! Checks of elements that only a device holds, by a reduction there instead of a download.
+//! Validates elements that exist only on a device, by running a reduction there instead of downloading them.
 
 use smallvec::SmallVec;
 
@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl View<'_> {
-    /// Whether there are elements to check, and reading them here would take a download.
+    /// Whether the view is non-empty, and reading it on the host would need a download.
     pub(super) fn is_only_on_device(&self, session: &Session) -> bool {
         session.transfers.device.is_some()
             && matches!(self.origin, Origin::Stored(storage) if storage.current_host().is_none())
@@ -18,7 +18,7 @@ impl View<'_> {
     }
 }
 
-/// A program whose last step tells whether an element is in order.
+/// An element-wise program whose last step gives true for each valid element.
 #[derive(Default)]
 pub struct Condition {
     steps: SmallVec<[Step; 12]>,
@@ -36,14 +36,15 @@ impl Condition {
         Arg::Scalar(self.scalars.len() as u16 - 1)
     }
 
-    /// Adds a step, and joins its answer to that so far.
+    /// Adds the step `op`, and combines its result with `so_far` by the boolean operation `joint`.
     pub fn join(&mut self, joint: Op, op: Op, dtype: DType, args: &[Arg], so_far: Arg) -> Arg {
         let answer = self.step(op, dtype, args);
         self.step(joint, DType::Bool, &[so_far, answer])
     }
 
-    /// Whether the device finds that it holds for all elements of the inputs, which have one shape
-    /// and are [`View::is_only_on_device`]. False also if the table cannot take so many steps.
+    /// Returns whether the condition holds for all elements, evaluated on the device. The inputs must have the same
+    /// shape, and satisfy [`View::is_only_on_device`]. Also returns false if the program has more steps than the kernel
+    /// table supports.
     pub fn holds_on_device(&self, session: &Session, inputs: &[View]) -> Result<bool> {
         if self.steps.len() > session.fusion.steps {
             return Ok(false);

@@ -1,4 +1,4 @@
-//! Operands under another shape of the same count, by way of a copy where strides cannot express it.
+//! Reshapes operands, using a temporary copy if the strides cannot express the new shape.
 
 use super::{Blob, View, ViewMut, launch::copy};
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
 };
 
 impl<'a> View<'a> {
-    /// This view under a shape of the same count, copied to `spare` if its strides cannot express that.
+    /// Reshapes this view to `shape`, which has as many elements. If the strides cannot express it, the view is first
+    /// copied into `spare`.
     #[inline]
     pub(crate) fn conform(
         self,
@@ -32,8 +33,8 @@ impl<'a> View<'a> {
 }
 
 impl ViewMut<'_> {
-    /// Has `work` write this view under a shape of the same count, by way of a copy if its strides
-    /// cannot express that.
+    /// Calls `work` to write this view reshaped to `shape`, which has as many elements. If the strides cannot express
+    /// it, `work` writes a temporary blob, which is then copied back.
     #[inline]
     pub(crate) fn conform(
         &mut self,

@@ -1,4 +1,4 @@
-//! Packed matrices, and blobs whose only copy is one.
+//! Packed matrices, and frozen blobs, whose only storage is a packed matrix.
 
 use std::{any::Any, sync::Arc};
 
@@ -10,17 +10,17 @@ use crate::{
     memory::{Compressed, Storage, Transfers},
 };
 
-/// A matrix of `[rows, terms]` in the panels of `base/encoding.rs`.
+/// A matrix of shape `[rows, k]`, packed into the panels that `base/encoding.rs` defines.
 #[derive(Clone)]
 pub struct PackedMatrix {
     pub encoding: Encoding,
     pub shape: [usize; 2],
-    /// They are made on the host and never written, so the host always has them.
+    /// The panels are created on the host and never written again, so the host's copy is always up to date.
     pub panels: Arc<Blob>,
 }
 
 impl PackedMatrix {
-    /// Gives `take` the bytes of all rows as a file holds them, a few rows at a time.
+    /// Calls `take` with the encoded bytes of all rows in the file layout, a few rows at a time.
     pub fn for_each_band(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let (encoding, [rows, terms]) = (self.encoding, self.shape);
         let row_bytes = encoding.row_bytes(terms);
@@ -34,14 +34,14 @@ impl PackedMatrix {
     }
 }
 
-/// The weights of a prepared layer. Products read them packed. Any other reader has them decoded.
+/// The weights of a prepared layer. Matrix products read them in packed form. For any other reader, they are decoded.
 #[derive(Clone)]
 pub struct Frozen {
-    /// For a convolution, a row goes tap by tap, and within each tap through the channels.
+    /// For a convolution, each row is ordered by kernel position first, with the input channels innermost.
     pub matrix: PackedMatrix,
     /// The blob's shape.
     pub shape: Shape,
-    /// The precision of the products with these weights, unless they have the context's.
+    /// The precision of matrix products with these weights. With `None`, they use the context's precision.
     pub precision: Option<Precision>,
 }
 
@@ -73,7 +73,7 @@ impl Compressed for Frozen {
 }
 
 impl Blob {
-    /// A blob of this dtype that holds nothing but these weights.
+    /// Creates a blob of `dtype` whose only storage is the `frozen` weights.
     pub(crate) fn from_frozen(frozen: Frozen, dtype: DType) -> Result<Blob> {
         let layout = Layout::dense(frozen.shape.clone())?;
         Ok(Blob::holding(
@@ -85,7 +85,8 @@ impl Blob {
 }
 
 impl<'a> View<'a> {
-    /// The frozen weights that this view is all of, as they are or `is_transposed`.
+    /// Returns the frozen weights if this view covers all of them, in their stored order or, if `is_transposed`, as
+    /// their transpose.
     #[inline]
     pub(crate) fn frozen(&self, is_transposed: bool) -> Option<&'a Frozen> {
         let Origin::Stored(storage) = self.origin else { return None };

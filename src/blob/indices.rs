@@ -1,4 +1,4 @@
-//! The checks of indices, which come before any write.
+//! Validates index arrays before an operation writes anything.
 
 use super::{View, condition::Condition};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl View<'_> {
-    /// Checks that each of these indices is resolved or ignored.
+    /// Checks that every index in this view is either valid under the `Bounds` mode or equal to the ignored value.
     pub(crate) fn check_indices(&self, session: &Session, indices: Indices) -> Result<()> {
         let Indices { name, bounds, count: n, ignored } = indices;
         ensure!(
@@ -52,7 +52,8 @@ impl View<'_> {
         let (finite, floor) = (it.step(Op::IsFinite, dtype, &[x]), it.step(Op::Floor, dtype, &[x]));
         let mut holds = it.join(Op::And, Op::Eq, dtype, &[x, floor], finite);
         if bounds == Bounds::Check {
-            // The nearest value to `n`. An integer dtype that lacks `n` gives its greatest.
+            // The upper limit is the value of this dtype that is nearest to `n`. If an integer dtype cannot hold `n`,
+            // that is its maximum.
             let end = Scalar::UInt(n as u64)
                 .exactly_as(dtype)
                 .unwrap_or(Scalar::Float(n as f64).cast(dtype.compute()));
@@ -69,7 +70,7 @@ impl View<'_> {
         it
     }
 
-    /// Checks that these whole numbers never descend.
+    /// Checks that the integers in this view are non-decreasing.
     pub(crate) fn check_ascending(&self, session: &Session, name: &str) -> Result<()> {
         if self.len() == 1 {
             return Ok(());
@@ -96,7 +97,7 @@ impl View<'_> {
                 ensure!(
                     earlier.to_whole() <= value.to_whole(),
                     Argument,
-                    "{name} has {value} after {earlier}, but must ascend"
+                    "{name} has {value} after {earlier}, but must be in ascending order"
                 );
             }
             Ok(())
@@ -104,7 +105,8 @@ impl View<'_> {
     }
 }
 
-/// The row-major index in `whole` at which element `index` of what it repeats first appears.
+/// Maps `index`, a row-major position in the shape `distinct`, to that element's first position in the broadcast shape
+/// `whole`.
 fn first_repeat(mut index: usize, distinct: &[usize], whole: &[usize]) -> usize {
     let (mut first, mut stride) = (0, 1);
     for (&own, &extent) in distinct.iter().zip(whole).rev() {

@@ -1,4 +1,4 @@
-//! From views to a call.
+//! Builds a kernel `Call` from views, and runs it.
 
 use std::slice;
 
@@ -10,7 +10,7 @@ use crate::{
     table::{Arg, Call, Eval, Input, Op, Outputs, Pass, Primitive, Program, Step},
 };
 
-/// A program over views that have the shape it runs over.
+/// An element-wise program whose inputs are views. Each view already has the shape that the program runs over.
 #[derive(Clone, Copy)]
 pub struct ViewProgram<'a> {
     pub steps: &'a [Step],
@@ -19,7 +19,8 @@ pub struct ViewProgram<'a> {
 }
 
 impl ViewProgram<'_> {
-    /// Runs an operation whose one pass is this program, over `shape` or else over the output.
+    /// Runs `operation` with this program as its only pass. The pass runs over `shape`, or over the output's shape if
+    /// `shape` is `None`.
     #[inline(always)]
     pub fn run(
         self,
@@ -60,7 +61,8 @@ pub fn eval(session: &Session, program: ViewProgram, output: &mut ViewMut) -> Re
     program.run(session, &Eval, None, output)
 }
 
-/// Runs an operation that has no program. The outputs that are updated are its first inputs.
+/// Runs an operation that has no program. Outputs with `Access::Update` are updated in place, and count as the
+/// operation's first inputs.
 #[inline]
 pub fn run<const N: usize>(
     session: &Session,
@@ -74,7 +76,7 @@ pub fn run<const N: usize>(
     })
 }
 
-/// `from` has the shape of `to`.
+/// Copies `from` into `to`, which must have the same shape.
 pub fn copy(session: &Session, from: &View, to: &mut ViewMut) -> Result<()> {
     let steps = &[Step::new(Op::Copy, from.dtype(), &[Arg::Input(0)])];
     eval(session, ViewProgram { steps, scalars: &[], inputs: slice::from_ref(from) }, to)

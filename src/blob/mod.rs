@@ -1,4 +1,4 @@
-//! Blobs and views, and their way to a kernel.
+//! The array types (`Blob`, `View` and `ViewMut`), and the code that turns them into a kernel's operands.
 
 mod as_view;
 mod bind;

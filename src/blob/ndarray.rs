@@ -1,4 +1,4 @@
-//! `ndarray`'s arrays as operands, and blobs as its arrays.
+//! Interoperation with `ndarray`: its arrays can be operands, and blobs convert to and from its arrays.
 
 use std::{marker::PhantomData, ptr::NonNull};
 
@@ -10,7 +10,8 @@ use ndarray::{
 use super::{AsView, AsViewMut, Blob, View, ViewMut, view::Origin};
 use crate::base::{Element, Layout, LayoutRef, MAX_RANK, Result, Shape};
 
-/// `first` is the element at index 0 of an array with these axes, which is borrowed as `S` is.
+/// Returns the origin and the layout for an `ndarray` array. `first` points to the element at index 0, and the array is
+/// borrowed in the same way as `S`.
 fn borrow<T, S>(
     first: *const T,
     shape: &[usize],
@@ -57,7 +58,7 @@ impl<T: Element, S: Data<Elem = T>, D: Dimension> AsView for ArrayBase<S, D, T> 
     }
 }
 
-/// An array that shares its elements gets a copy of its own first, as it does for any write.
+/// An array with shared elements is copied first, as it is for any write (copy-on-write).
 impl<T: Element, S: DataMut<Elem = T>, D: Dimension> AsViewMut for ArrayBase<S, D, T> {
     fn as_view_mut(&mut self) -> ViewMut<'_> {
         self.view_mut().into()
@@ -66,10 +67,10 @@ impl<T: Element, S: DataMut<Elem = T>, D: Dimension> AsViewMut for ArrayBase<S, 
 
 const FITS: &str = "a blob holds as many elements as its shape has";
 
-/// These need the feature `ndarray`, which is on by default.
+/// These methods need the `ndarray` feature, which is on by default.
 impl Blob {
-    /// Takes the array's memory if that is row-major, or a column-major matrix, which sets the
-    /// transpose flag. Any other layout is copied.
+    /// Converts an `ndarray` array to a blob. It takes over the array's memory if the array is row-major or is a
+    /// column-major matrix. A column-major matrix sets the transpose flag. Any other layout is copied.
     ///
     /// ```
     /// # use blobmath::*;
@@ -81,7 +82,7 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// `Shape` above rank 32, and `OutOfMemory`.
+    /// `Shape` if the rank is above 32, and `OutOfMemory`.
     pub fn from_array<T: Element, D: Dimension>(array: Array<T, D>) -> Result<Blob> {
         let is_flagged =
             !array.is_standard_layout() && array.ndim() == 2 && array.t().is_standard_layout();
@@ -102,8 +103,8 @@ impl Blob {
         Ok(blob)
     }
 
-    /// The blob as an array, which is column-major if the transpose flag is set. Memory that came
-    /// from a `Vec` or an array moves; the library's own is copied.
+    /// Converts the blob to an `ndarray` array, which is column-major if the transpose flag is set. Memory that came
+    /// from a `Vec` or an array is moved. Memory that this library allocated is copied.
     ///
     /// ```
     /// # use blobmath::*;
@@ -120,7 +121,7 @@ impl Blob {
         Ok(Array::from_shape_vec(shape, self.into_vec()?).expect(FITS))
     }
 
-    /// Lends the elements, on the host, as an array of the blob's logical shape.
+    /// Borrows the elements in host memory as an `ndarray` view with the blob's logical shape.
     ///
     /// ```
     /// # use blobmath::*;
@@ -139,7 +140,7 @@ impl Blob {
         Ok(ArrayView::from_shape(shape, stored.into_slice("as_array")?).expect(FITS))
     }
 
-    /// As [`Blob::as_array`], to write.
+    /// Like [`Blob::as_array`], with mutable access.
     ///
     /// ```
     /// # use blobmath::*;

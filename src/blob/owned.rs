@@ -1,3 +1,5 @@
+//! `Blob`, the array type that owns its elements.
+
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{View, ViewMut, launch};
@@ -7,11 +9,12 @@ use crate::{
     memory::{Recipe, Storage},
 };
 
-/// An array that owns dense elements: a shape, a dtype tag and a transpose flag.
+/// A dense array that owns its elements, like a PyTorch tensor or a NumPy array. It has a shape, a dtype that is known
+/// at run time, and a transpose flag.
 ///
-/// A blob belongs to no device. It is copied to one when a thread there first reads it, so threads
-/// on different devices can share it through `&` or `Arc`. `clone` copies the elements, and panics
-/// where [`Blob::to_blob`] would return an error.
+/// A blob is not tied to a device. It is copied to a device when a thread on that device first reads it, so threads on
+/// different devices can share it through `&` or `Arc`. `clone` copies the elements, and panics where [`Blob::to_blob`]
+/// would return an error.
 ///
 /// ```
 /// # use blobmath::*;
@@ -23,14 +26,14 @@ use crate::{
 pub struct Blob {
     pub(super) storage: Storage,
     dtype: DType,
-    /// The logical layout, which honours the flag.
+    /// The logical layout, with the transpose flag applied.
     layout: Layout,
-    /// The stored layout, while the flag is set.
+    /// The stored layout. `Some` while the transpose flag is set.
     untransposed: Option<Box<Layout>>,
 }
 
 impl Blob {
-    /// A blob of zeros.
+    /// Creates a blob of zeros, like `torch.zeros`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -40,7 +43,7 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// `Shape` above rank 32 or if the size overflows, and `OutOfMemory`.
+    /// `Shape` if the rank is above 32 or the size overflows, and `OutOfMemory`.
     #[track_caller]
     pub fn zeros(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
         let shape = shape.into();
@@ -57,8 +60,8 @@ impl Blob {
         })
     }
 
-    /// A blob to be overwritten. It takes its memory when it is first used, and is cleared only if
-    /// something reads it, or writes a part of it, before that. So it reads as zeros.
+    /// Creates a blob that is meant to be overwritten, like `torch.empty`, except that it reads as zeros. Its memory is
+    /// allocated on first use, and is cleared only if that use is a read or a partial write.
     ///
     /// ```
     /// # use blobmath::*;
@@ -70,14 +73,14 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// `Shape` above rank 32 or if the size overflows.
+    /// `Shape` if the rank is above 32 or the size overflows.
     pub fn empty(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
         let blank =
             |layout: Layout| Ok(Blob::holding(Storage::blank(dtype, layout.len())?, dtype, layout));
         Layout::dense(shape.into()).and_then(blank).map_err(|error| error.during("empty"))
     }
 
-    /// A blob with `value` in every element.
+    /// Creates a blob with `value` in every element, like `torch.full`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -100,7 +103,8 @@ impl Blob {
         Ok(blob)
     }
 
-    /// Takes the vector's memory, as elements in row-major order: nothing is copied.
+    /// Creates a blob from a vector of elements in row-major order. It takes over the vector's memory, so nothing is
+    /// copied.
     ///
     /// ```
     /// # use blobmath::*;
@@ -118,7 +122,7 @@ impl Blob {
         Ok(Blob::holding(Storage::from_vec(data)?, T::DTYPE, layout))
     }
 
-    /// A blob that has no memory until a kernel overwrites it.
+    /// Creates a blob whose memory is not allocated until a kernel overwrites it.
     pub(crate) fn unwritten(shape: Shape, dtype: DType) -> Result<Blob> {
         let layout = Layout::dense(shape)?;
         Ok(Blob::holding(Storage::new(dtype, layout.len())?, dtype, layout))
@@ -142,7 +146,8 @@ impl Blob {
         Blob { storage, dtype, layout, untransposed: None }
     }
 
-    /// The elements in logical row-major order. A blob from [`Blob::from_vec`] gives its memory back.
+    /// Converts the blob to a vector in logical row-major order. A blob from [`Blob::from_vec`] returns its original
+    /// allocation.
     ///
     /// ```
     /// # use blobmath::*;
@@ -159,7 +164,7 @@ impl Blob {
         own.map_or_else(|| self.to_vec(), Ok)
     }
 
-    /// The elements, on the host.
+    /// Returns the elements as a mutable slice of host memory.
     ///
     /// ```
     /// # use blobmath::*;
@@ -171,12 +176,12 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// `DType` unless they are `T`s, and `Shape` if the flag takes them out of row-major order.
+    /// `DType` unless the elements are `T`s, and `Shape` if the transpose flag puts them out of row-major order.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.view_mut().into_mut_slice("as_mut_slice")
     }
 
-    /// Whether the transpose flag is set.
+    /// Returns whether the transpose flag is set.
     ///
     /// ```
     /// # use blobmath::*;
@@ -187,10 +192,10 @@ impl Blob {
         self.untransposed.is_some()
     }
 
-    /// Sets or clears the transpose flag, which moves no element.
+    /// Sets or clears the transpose flag, without moving any element.
     ///
-    /// While it is set, the blob is the transpose of the matrix of its first axis by all the rest.
-    /// Clearing it brings the stored shape back. On rank 0 and 1 this does nothing.
+    /// While the flag is set, the blob is a matrix: all axes after the first are flattened into one, and the result is
+    /// transposed. Clearing the flag restores the stored shape. For rank 0 and 1, this method does nothing.
     ///
     /// ```
     /// # use blobmath::*;
@@ -209,10 +214,11 @@ impl Blob {
         }
     }
 
-    /// Gives the blob any new shape, and keeps its allocation where that is big enough.
+    /// Changes the blob to any new shape, like NumPy's `ndarray.resize`. The allocation is reused if it is large
+    /// enough.
     ///
-    /// Elements keep their stored order, new ones are zero, and the flag is cleared. So only a
-    /// change of axis 0 keeps elements at their indices.
+    /// Elements keep their stored order, new elements are zero, and the transpose flag is cleared. So the elements keep
+    /// their indices only if nothing but axis 0 changes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -235,10 +241,11 @@ impl Blob {
         })
     }
 
-    /// For weights that are read far more often than written: products may keep a packed copy.
+    /// Allows matrix products to cache a packed copy of the blob. Use it for weights that are read far more often than
+    /// they are written.
     ///
-    /// On the CPU this applies where the blob, or its transpose, is the right-hand factor. A row of
-    /// such a product has the same bits whatever other rows are in its batch.
+    /// On the CPU, this applies when the blob or its transpose is the right operand. Each row of such a product is
+    /// bit-identical whatever other rows are in the batch.
     ///
     /// ```
     /// # use blobmath::*;
@@ -271,8 +278,8 @@ impl Blob {
         with_session("prefetch", |session| held.view().input(session).map(drop))
     }
 
-    /// Lets the next read on the host wait only for the work that is queued now. So a loop can log the loss of
-    /// an earlier step while a GPU goes on with later ones. On the CPU it does nothing.
+    /// Makes the next read on the host wait only for the work that is queued so far. A loop can then log the loss of an
+    /// earlier step while a GPU runs later steps. On the CPU, this does nothing.
     pub(crate) fn prepare_download(&self) -> Result<()> {
         with_session("prepare_download", |session| {
             session
@@ -283,7 +290,7 @@ impl Blob {
         })
     }
 
-    /// Frees every copy but the host's.
+    /// Frees the blob's device memory, and keeps only the copy on the host.
     ///
     /// ```
     /// # use blobmath::*;
@@ -300,7 +307,8 @@ impl Blob {
         with_session("evict", |session| self.storage.evict(&session.transfers))
     }
 
-    /// Marks these blobs, so that [`Blob::shares_stamp`] holds for any two until one of them is written.
+    /// Gives the blobs a common stamp, so that [`Blob::shares_stamp`] is true for any two of them until either is
+    /// written.
     pub(crate) fn stamp<'b>(blobs: impl IntoIterator<Item = &'b mut Blob>) {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let stamp = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -311,7 +319,7 @@ impl Blob {
         self.storage.stamp != 0 && self.storage.stamp == other.storage.stamp
     }
 
-    /// The whole blob, to read.
+    /// Returns a read-only view of the whole blob.
     ///
     /// ```
     /// # use blobmath::*;
@@ -326,7 +334,7 @@ impl Blob {
         View { is_flattened, ..View::stored(&self.storage, self.dtype, &self.layout) }
     }
 
-    /// The whole blob, to write.
+    /// Returns a mutable view of the whole blob.
     ///
     /// ```
     /// # use blobmath::*;
@@ -340,7 +348,7 @@ impl Blob {
         ViewMut::stored(&mut self.storage, self.dtype, &self.layout)
     }
 
-    /// As `view().through(relayout, start)`.
+    /// Equivalent to `view().through(relayout, start)`.
     #[inline(always)]
     pub(crate) fn through<'a>(
         &'a self,
@@ -350,14 +358,14 @@ impl Blob {
         View { layout: relayout.shifted(&self.layout, start), ..self.view() }
     }
 
-    /// As `view_mut().through(relayout)`.
+    /// Equivalent to `view_mut().through(relayout)`.
     #[inline(always)]
     pub(crate) fn through_mut<'a>(&'a mut self, relayout: &'a Relayout) -> ViewMut<'a> {
         let layout = relayout.apply_to_output(&self.layout);
         ViewMut { layout, ..ViewMut::stored(&mut self.storage, self.dtype, &self.layout) }
     }
 
-    /// Gives a blob without the flag another dense layout of the same count.
+    /// Replaces the layout with another dense layout of the same number of elements. The transpose flag must be clear.
     #[inline]
     pub(crate) fn set_layout(&mut self, layout: &Layout) {
         assert!(layout.is_dense() && layout.offset() == 0 && layout.len() == self.storage.len());
@@ -371,7 +379,7 @@ impl Blob {
 }
 
 impl Clone for Blob {
-    /// Copies the elements in their stored order, and keeps both flags.
+    /// Copies the elements in their stored order, and keeps the transpose flag and the `keep_packed` setting.
     fn clone(&self) -> Blob {
         let stored = self.untransposed.as_deref().unwrap_or(&self.layout);
         let view = View::stored(&self.storage, self.dtype, stored);
@@ -386,15 +394,17 @@ impl Clone for Blob {
     }
 }
 
-/// What `nn` needs of a parameter.
+/// Support for the parameters of `nn`.
 impl Blob {
-    /// Its elements are made when something first reads them, and never if they are overwritten first.
+    /// Creates a blob whose elements `recipe` generates on the first read. If the blob is overwritten first, they are
+    /// never generated.
     pub(crate) fn deferred(shape: Shape, dtype: DType, recipe: Recipe) -> Result<Blob> {
         let layout = Layout::dense(shape)?;
         Ok(Blob::holding(Storage::deferred(dtype, layout.len(), recipe)?, dtype, layout))
     }
 
-    /// Its cast to `dtype`, if that can be deferred too.
+    /// Returns a deferred blob with the same recipe in `dtype`. Returns `None` unless this is an untransposed `f32`
+    /// blob whose elements are still deferred.
     pub(crate) fn deferred_cast(&self, dtype: DType) -> Option<Blob> {
         let recipe = self
             .storage
@@ -403,13 +413,14 @@ impl Blob {
         Blob::deferred(self.shape().clone(), dtype, recipe.clone()).ok()
     }
 
-    /// Puts `new` in its place, with the same choice of [`Blob::keep_packed`].
+    /// Replaces this blob with `new`, and keeps this blob's [`Blob::keep_packed`] setting.
     pub(crate) fn replace_with(&mut self, mut new: Blob) {
         new.keep_packed(self.view().is_kept_packed());
         *self = new;
     }
 
-    /// Notes its name in a model. A name that a whole model gave is kept when a part of it gives a shorter one.
+    /// Records the blob's name in a model. If the known name ends in `name`, it came from an enclosing model, and is
+    /// kept.
     pub(crate) fn note_name(&self, name: &str) {
         let mut known = self.storage.name();
         if !known.ends_with(&format!(".{name}")) {

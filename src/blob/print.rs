@@ -1,4 +1,4 @@
-//! Printing in the manner of NumPy's `repr`, with the shape and the dtype.
+//! Formats arrays like NumPy's `repr`, followed by the shape and the dtype.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use crate::{
     table::Input,
 };
 
-/// With more elements than this, only the edges of each axis are shown.
+/// For an array with more elements than this, only the start and the end of each axis are shown.
 const THRESHOLD: usize = 1000;
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 75;
@@ -16,7 +16,8 @@ const MAX_DECIMALS: usize = 8;
 
 macro_rules! printable {
     ($($type:ty: $name:literal),*) => {$(
-        /// Prints as NumPy does, shortened when large. A precision, as in `{:.2}`, limits the decimals.
+        /// Prints the array as NumPy does, and abbreviates a large one. A precision, as in `{:.2}`, limits the number
+        /// of decimals.
         impl fmt::Display for $type {
             fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
                 f.write_str(&print($name, self.as_view(), f.precision().unwrap_or(MAX_DECIMALS)))
@@ -111,11 +112,12 @@ impl Page {
     }
 }
 
-/// For each axis the positions to show, with `None` for a gap.
+/// Returns the positions to show along each axis. `None` stands for an ellipsis.
 fn shown_positions(shape: &[usize], len: usize) -> Vec<Vec<Option<usize>>> {
     let mut shown = 1;
     let positions = |&extent: &usize| -> Vec<_> {
-        // Edges alone would still be endless at a high rank, so outer axes then show one position.
+        // At a high rank, even the edges alone would be far too much output, so the outer axes then show only one
+        // position.
         let is_full = shown > 8 * THRESHOLD;
         shown *= if is_full { 1 } else { extent.min(2 * EDGE) };
         match extent {
@@ -131,7 +133,7 @@ fn shown_positions(shape: &[usize], len: usize) -> Vec<Vec<Option<usize>>> {
     axes
 }
 
-/// The values as text of equal width.
+/// Formats the values as strings of equal width.
 fn words(values: &[Scalar], dtype: DType, decimals: usize) -> Vec<String> {
     let words: Vec<String> = if dtype.is_float() {
         float_words(&values.iter().map(|value| value.to_f64()).collect::<Vec<_>>(), dtype, decimals)
@@ -142,7 +144,7 @@ fn words(values: &[Scalar], dtype: DType, decimals: usize) -> Vec<String> {
     words.iter().map(|word| format!("{word:>width$}")).collect()
 }
 
-/// Lines the values up at their points, in scientific notation if their sizes call for it.
+/// Formats floats so that their decimal points align. It uses scientific notation if their magnitudes require it.
 fn float_words(values: &[f64], dtype: DType, decimals: usize) -> Vec<String> {
     let sizes = values.iter().map(|x| x.abs()).filter(|&size| size.is_finite() && size > 0.0);
     let (least, most) =

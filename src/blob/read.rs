@@ -1,4 +1,4 @@
-//! What blobs and both kinds of view have in common: telling their shape and giving their elements.
+//! The accessors that `Blob`, `View` and `ViewMut` share: the shape, the dtype and the elements.
 
 use super::{AsView, Blob, View, ViewMut, launch};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
 macro_rules! readers {
     ($($type:ty),*) => {$(
         impl $type {
-            /// The logical shape.
+            /// Returns the logical shape, with any transpose applied.
             ///
             /// ```
             /// # use blobmath::*;
@@ -21,7 +21,7 @@ macro_rules! readers {
                 self.layout().shape()
             }
 
-            /// The type of the elements.
+            /// Returns the type of the elements.
             ///
             /// ```
             /// # use blobmath::*;
@@ -32,7 +32,7 @@ macro_rules! readers {
                 self.as_view().dtype
             }
 
-            /// The number of elements.
+            /// Returns the number of elements, like PyTorch's `numel`.
             ///
             /// ```
             /// # use blobmath::*;
@@ -44,7 +44,7 @@ macro_rules! readers {
                 self.layout().len()
             }
 
-            /// Whether there are no elements.
+            /// Returns whether there are no elements.
             ///
             /// ```
             /// # use blobmath::*;
@@ -56,7 +56,7 @@ macro_rules! readers {
                 self.len() == 0
             }
 
-            /// The elements, on the host.
+            /// Returns the elements as a slice of host memory. They are downloaded first if only a device has them.
             ///
             /// ```
             /// # use blobmath::*;
@@ -68,12 +68,12 @@ macro_rules! readers {
             ///
             /// # Errors
             ///
-            /// `DType` unless they are `T`s, and `Shape` unless they lie row-major and without gaps.
+            /// `DType` unless the elements are `T`s, and `Shape` unless they are contiguous and in row-major order.
             pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
                 self.as_view().into_slice("as_slice")
             }
 
-            /// A copy of the elements in logical row-major order.
+            /// Copies the elements into a vector, in logical row-major order.
             ///
             /// ```
             /// # use blobmath::*;
@@ -84,13 +84,13 @@ macro_rules! readers {
             ///
             /// # Errors
             ///
-            /// `DType` unless they are `T`s, and `OutOfMemory`.
+            /// `DType` unless the elements are `T`s, and `OutOfMemory`.
             #[track_caller]
             pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
                 self.as_view().into_vec()
             }
 
-            /// The only element, of any dtype.
+            /// Returns the value of a one-element array of any dtype as an `f64`, like PyTorch's `item`.
             ///
             /// ```
             /// # use blobmath::*;
@@ -100,8 +100,8 @@ macro_rules! readers {
             ///
             /// # Errors
             ///
-            /// `Shape` unless there is exactly one, and `DType` for a 64-bit integer that an `f64` cannot hold
-            /// exactly: `item_as` gives those.
+            /// `Shape` unless there is exactly one element. `DType` for a 64-bit integer that an `f64` cannot hold
+            /// exactly: use `item_as` for such values.
             pub fn item(&self) -> Result<f64> {
                 let value = self.as_view().into_item("item")?;
                 let float = value.to_f64();
@@ -116,7 +116,7 @@ macro_rules! readers {
                 Ok(float)
             }
 
-            /// The only element, in its own type.
+            /// Returns the value of a one-element array in its own type.
             ///
             /// ```
             /// # use blobmath::*;
@@ -126,13 +126,13 @@ macro_rules! readers {
             ///
             /// # Errors
             ///
-            /// `Shape` unless there is exactly one, and `DType` unless it is a `T`.
+            /// `Shape` unless there is exactly one element, and `DType` unless that element is a `T`.
             pub fn item_as<T: Element>(&self) -> Result<T> {
                 self.as_view().require_element::<T>().map_err(|error| error.during("item_as"))?;
                 self.as_view().into_item("item_as").map(T::from_scalar)
             }
 
-            /// A row-major copy.
+            /// Copies the elements into a new contiguous, row-major blob.
             ///
             /// ```
             /// # use blobmath::*;
@@ -182,7 +182,7 @@ impl<'a> View<'a> {
         ensure!(
             self.layout.is_dense(),
             Shape,
-            "{shape} with strides {strides:?} is not row-major without gaps: use `to_vec`"
+            "{shape} with strides {strides:?} is not contiguous and row-major: use `to_vec`"
         );
         Ok(())
     }
@@ -197,7 +197,7 @@ impl<'a> View<'a> {
         self.require_element::<T>().map_err(|error| error.during("to_vec"))?;
         let len = self.len();
         let refused =
-            |()| error!(OutOfMemory, "to_vec: the system refused {len} elements of {}", T::DTYPE);
+            |()| error!(OutOfMemory, "to_vec: the system refused to allocate {len} elements of {}", T::DTYPE);
         let mut data = bytemuck::allocation::try_zeroed_vec(len).map_err(refused)?;
         if self.layout.is_dense() {
             data.copy_from_slice(self.into_slice("to_vec")?);

@@ -1,4 +1,4 @@
-//! The methods that make a view of a blob in one step.
+//! Shorthands on `Blob` that create a view and apply one view method.
 
 use std::ops::RangeBounds;
 

@@ -1,4 +1,4 @@
-//! The safe interfaces refuse what no public call asks of them.
+//! Tests that the safe internal interfaces reject invalid requests, which no public call can make.
 
 use super::Blob;
 use crate::base::{DType, Layout, Relayout};

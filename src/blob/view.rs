@@ -1,3 +1,4 @@
+//! `View` and `ViewMut`: borrowed, strided arrays, and the methods that derive one view from another.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, ops::RangeBounds, ptr::NonNull};
@@ -7,10 +8,10 @@ use crate::{
     memory::{Storage, prefetch_value},
 };
 
-/// A borrowed, strided window on a blob or on the caller's memory.
+/// A borrowed, strided view of a blob or of the caller's memory, like a view in NumPy or PyTorch.
 ///
-/// None of the methods that make one view from another copies. A negative axis counts from the
-/// end, and an axis that the view lacks is a `Shape` error.
+/// The methods that derive one view from another never copy. A negative axis counts from the end, and an axis out of
+/// range is a `Shape` error.
 ///
 /// ```
 /// # use blobmath::*;
@@ -23,9 +24,9 @@ use crate::{
 pub struct View<'a> {
     pub(super) origin: Origin<&'a Storage>,
     pub(super) dtype: DType,
-    /// Reaches only elements of the origin.
+    /// Invariant: the layout addresses only elements of `origin`.
     pub(super) layout: LayoutRef<'a>,
-    /// Whether `t` has made it from an array above rank 2, whose later axes it has flattened.
+    /// Whether the view comes from calling `t` on an array above rank 2, which flattens all axes after the first.
     pub(crate) is_flattened: bool,
 }
 
@@ -41,21 +42,23 @@ pub struct View<'a> {
 pub struct ViewMut<'a> {
     pub(super) origin: Origin<&'a mut Storage>,
     pub(super) dtype: DType,
-    /// Reaches only elements of the origin, each once.
+    /// Invariant: the layout addresses only elements of `origin`, and none of them twice.
     pub(super) layout: LayoutRef<'a>,
-    /// Whether `t` has made it from an array above rank 2, whose later axes it has flattened.
+    /// Whether the view comes from calling `t` on an array above rank 2, which flattens all axes after the first.
     pub(crate) is_flattened: bool,
 }
 
-/// What a layout counts from. `S` is a reference to storage, and gives all variants its lifetime.
+/// The memory that a layout's offsets are relative to. `S` is a reference to a `Storage`, and gives all variants its
+/// lifetime.
 #[derive(Clone, Copy)]
 pub(super) enum Origin<S> {
     Stored(S),
     /// The caller's own memory.
     Lent(NonNull<u8>, PhantomData<S>),
-    /// No memory: each element is its own position.
+    /// No memory: each element's value is its own position.
     Counter,
-    /// A foreign array of this rank, which is over the limit. Making a view cannot fail, so using it does.
+    /// An `ndarray` array whose rank, held here, is over the limit. Creating a view cannot fail, so the error is
+    /// reported when the view is used.
     #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
     TooDeep(usize),
 }
@@ -78,7 +81,7 @@ impl Origin<&mut Storage> {
 }
 
 impl<'a> View<'a> {
-    /// Sees `data` as an array of this shape, in row-major order.
+    /// Views `data` as an array of shape `shape`, in row-major order.
     ///
     /// ```
     /// # use blobmath::*;
@@ -96,7 +99,7 @@ impl<'a> View<'a> {
         Ok(View { layout: LayoutRef::from(layout), ..View::vector(data) })
     }
 
-    /// Repeats the view to fill `shape`, by NumPy's rule.
+    /// Broadcasts the view to `shape`, like NumPy's `broadcast_to`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -106,7 +109,7 @@ impl<'a> View<'a> {
     ///
     /// # Errors
     ///
-    /// `Shape` where that rule does not give `shape`.
+    /// `Shape` if the view cannot be broadcast to `shape`.
     pub fn broadcast(self, shape: impl Into<Shape>) -> Result<Self> {
         self.derive("broadcast", |layout| layout.broadcast(&shape.into()))
     }
@@ -132,7 +135,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// `0..len` as `i64`s, for a program's input only.
+    /// Returns a view of `0..len` as `i64`s that uses no memory. It is valid only as an input of a program.
     pub(crate) fn counter(len: usize) -> Result<Self> {
         Ok(View {
             origin: Origin::Counter,
@@ -147,7 +150,7 @@ impl<'a> View<'a> {
         matches!(self.origin, Origin::Counter)
     }
 
-    /// Asks for its layout and its storage, but not for its elements.
+    /// Prefetches the view's layout and `Storage` into the CPU's cache, but not its elements.
     #[inline]
     pub(crate) fn prefetch_description(&self) {
         prefetch_value::<Layout>(&self.layout);
@@ -156,8 +159,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// What it views, and the position there that its layout counts from. Borrowed slices all lie in
-    /// space 0, at their addresses.
+    /// Returns an id for the viewed storage, and the position in it that the layout is relative to. All borrowed slices
+    /// share id 0, and their position is their address, counted in elements.
     pub(crate) fn space(&self) -> Option<(usize, usize)> {
         match self.origin {
             Origin::Stored(storage) => Some((std::ptr::from_ref(storage).addr(), 0)),
@@ -171,7 +174,7 @@ impl<'a> View<'a> {
         View { layout: self.layout.reborrow(), ..*self }
     }
 
-    /// As [`Layout::picked`].
+    /// Applies [`Layout::picked`] to the view.
     pub(crate) fn picked(self, axis: usize, start: usize, step: isize, len: usize) -> View<'a> {
         View { layout: self.layout.picked(axis, start, step, len).into(), ..self }
     }
@@ -185,13 +188,13 @@ impl<'a> View<'a> {
         View { layout: self.layout.without_repeats().into(), ..*self }
     }
 
-    /// The same elements under `shape`, if the strides can express it.
+    /// Reshapes without copying. Returns `None` if the strides cannot express `shape`.
     #[inline]
     pub(crate) fn try_reshape(&self, shape: &Shape) -> Option<View<'a>> {
         Some(View { layout: self.layout.try_reshape(shape)?.into(), ..*self })
     }
 
-    /// The name of its blob in a model, if that is known.
+    /// Returns the parameter name of the viewed blob, if a model has named it.
     #[cold]
     pub(crate) fn parameter_name(&self) -> Option<String> {
         let Origin::Stored(storage) = self.origin else { return None };
@@ -213,7 +216,7 @@ impl<'a> View<'a> {
 }
 
 impl<'a> ViewMut<'a> {
-    /// Sees `data` as an array of this shape, in row-major order.
+    /// Views `data` as an array of shape `shape`, in row-major order.
     ///
     /// ```
     /// # use blobmath::*;
@@ -279,7 +282,7 @@ impl<'a> ViewMut<'a> {
         }
     }
 
-    /// The elements, on the host.
+    /// Returns the elements as a mutable slice of host memory.
     ///
     /// ```
     /// # use blobmath::*;
@@ -291,7 +294,7 @@ impl<'a> ViewMut<'a> {
     ///
     /// # Errors
     ///
-    /// `DType` unless they are `T`s, and `Shape` unless they lie row-major and without gaps.
+    /// `DType` unless the elements are `T`s, and `Shape` unless they are contiguous and in row-major order.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.reborrow().into_mut_slice("as_mut_slice")
     }
@@ -302,7 +305,7 @@ impl<'a> ViewMut<'a> {
         ViewMut { origin: self.origin.reborrow(), dtype: self.dtype, layout, is_flattened: false }
     }
 
-    /// The same elements under `shape`, if the strides can express it.
+    /// Reshapes without copying. Returns `None` if the strides cannot express `shape`.
     #[inline]
     pub(crate) fn try_reshape(&mut self, shape: &Shape) -> Option<ViewMut<'_>> {
         if self.layout.shape() == shape {
@@ -316,9 +319,11 @@ impl<'a> ViewMut<'a> {
 macro_rules! layout_methods {
     ($($View:ident)*) => {$(
         impl $View<'_> {
-            /// The transpose of the matrix of the first axis by all the rest. Rank 0 and 1 stay as
-            /// they are. To transpose each matrix of a batch, use `swap_axes(-1, -2)`. To guard against that
-            /// mistake, such a flattened transpose is refused beside an operand above rank 2, except by `gemm`.
+            /// Transposes a matrix. Views of rank 0 and 1 are unchanged.
+            ///
+            /// Above rank 2, all axes after the first are flattened into one before transposing. To transpose each
+            /// matrix of a batch, use `swap_axes(-1, -2)` instead. To catch that mistake, operations other than `gemm`
+            /// reject a flattened transpose if another operand is above rank 2.
             ///
             /// ```
             /// # use blobmath::*;
@@ -329,13 +334,13 @@ macro_rules! layout_methods {
             ///
             /// # Errors
             ///
-            /// `Shape`, only above rank 2, where the strides cannot express that matrix.
+            /// `Shape` if the rank is above 2 and the strides cannot express the flattened matrix.
             pub fn t(self) -> Result<Self> {
                 let is_flattened = self.shape().len() > 2;
                 Ok($View { is_flattened, ..self.derive("t", Layout::transposed)? })
             }
 
-            /// Exchanges two axes.
+            /// Swaps two axes, like NumPy's `swapaxes` or PyTorch's `transpose`.
             ///
             /// ```
             /// # use blobmath::*;
@@ -347,7 +352,7 @@ macro_rules! layout_methods {
                 self.derive("swap_axes", |layout| Ok(layout.swapped(layout.shape().axis(a)?, layout.shape().axis(b)?)))
             }
 
-            /// Axis `i` of the result is axis `axes[i]` of this view.
+            /// Reorders the axes, like PyTorch's `permute`. Axis `i` of the result is axis `axes[i]` of this view.
             ///
             /// ```
             /// # use blobmath::*;
@@ -359,8 +364,8 @@ macro_rules! layout_methods {
                 self.derive("permute", |layout| layout.permute(axes))
             }
 
-            /// The same elements in the same row-major order, under another shape. One extent may be
-            /// [`INFER`](crate::INFER).
+            /// Changes the shape and keeps the elements' row-major order, like PyTorch's `view`. The size of one axis
+            /// may be [`INFER`](crate::INFER).
             ///
             /// ```
             /// # use blobmath::*;
@@ -371,12 +376,12 @@ macro_rules! layout_methods {
             ///
             /// # Errors
             ///
-            /// `Shape` if the counts differ, or the strides cannot express the shape.
+            /// `Shape` if the numbers of elements differ, or if the strides cannot express the new shape.
             pub fn reshape(self, shape: impl Into<Shape>) -> Result<Self> {
                 self.derive("reshape", |layout| layout.reshape(shape.into()))
             }
 
-            /// A range of one axis.
+            /// Selects a range along one axis, like `x[start:end]` in NumPy.
             ///
             /// ```
             /// # use blobmath::*;
@@ -392,7 +397,8 @@ macro_rules! layout_methods {
                 self.derive("slice", |layout| layout.slice(axis, range))
             }
 
-            /// Every `step`th element along an axis; from the far end backwards if negative.
+            /// Selects every `step`th element along an axis, like `x[::step]` in NumPy. A negative step runs backwards
+            /// from the end.
             ///
             /// ```
             /// # use blobmath::*;
@@ -408,7 +414,7 @@ macro_rules! layout_methods {
                 self.derive("step", |layout| layout.step(axis, step))
             }
 
-            /// One position along an axis, which is dropped.
+            /// Selects one position along an axis and removes that axis, like PyTorch's `select`.
             ///
             /// ```
             /// # use blobmath::*;
@@ -419,7 +425,7 @@ macro_rules! layout_methods {
             ///
             /// # Errors
             ///
-            /// `Index` past the end.
+            /// `Index` if `index` is past the end of the axis.
             pub fn index(self, axis: isize, index: usize) -> Result<Self> {
                 self.derive("index", |layout| layout.index(axis, index))
             }

@@ -1,4 +1,4 @@
-//! The iterator over batches, and the thread that loads them ahead.
+//! The iterator over batches, and the thread that prefetches them.
 
 use std::{
     fmt,
@@ -11,11 +11,11 @@ use std::{
 use super::{Dataset, loader::Reader};
 use crate::{Context, Device, Result, base::error};
 
-/// The most batches that wait, whatever was asked for.
+/// The upper limit on the number of prefetched batches.
 const MAX_PREFETCH: usize = 1 << 12;
 
-/// Some batches of a [`Loader`](super::Loader). An error takes the place of its batch, and later ones still come.
-/// Dropping it ends its thread.
+/// An iterator over batches of a [`Loader`](super::Loader). If a batch fails to load, the iterator yields the error and
+/// continues with the next batch. Dropping the iterator stops its prefetch thread.
 #[must_use]
 pub struct Batches<D: Dataset>(Source<D>);
 
@@ -23,13 +23,14 @@ pub struct Batches<D: Dataset>(Source<D>);
 enum Source<D: Dataset> {
     Here(Reader<D>, Range<u64>),
     Thread(Receiver<Result<D::Batch>>, JoinHandle<()>),
-    /// With the error that is still to be given, if the thread could not start.
+    /// The iteration is over. If the thread could not start, this holds the error that is still to be yielded.
     Done(Option<crate::Error>),
 }
 
 impl<D: Dataset> Batches<D> {
     pub(super) fn new(mut reader: Reader<D>, numbers: Range<u64>, prefetch: usize) -> Self {
-        // The thread holds one more while it waits to send it.
+        // The channel's capacity is one less than `prefetch`, because the thread holds one more batch while it waits to
+        // send.
         let Some(waiting) = prefetch.min(MAX_PREFETCH).checked_sub(1) else {
             return Batches(Source::Here(reader, numbers));
         };
@@ -51,7 +52,7 @@ impl<D: Dataset> Batches<D> {
         })
     }
 
-    /// Waits for the thread, which stops at its next batch.
+    /// Joins the thread, which stops when it next tries to send a batch.
     fn finish(&mut self) -> thread::Result<()> {
         let Source::Thread(receiver, thread) = std::mem::replace(&mut self.0, Source::Done(None))
         else {

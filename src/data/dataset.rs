@@ -1,9 +1,10 @@
-//! What a loader reads.
+//! The `Dataset` trait, which a loader reads its examples from.
 
 use crate::{Blob, Bounds, Result, View, base::ensure, take};
 
-/// Examples that can be read in any order. An array of blobs is one: it gives the same rows of each, as PyTorch's
-/// `TensorDataset` does. [`from_fn`] makes one of a closure.
+/// A collection of examples with random access, like PyTorch's map-style `Dataset`. An array of blobs is a dataset: a
+/// batch takes the same rows from each blob, as in PyTorch's `TensorDataset`. [`from_fn`] makes a dataset from a
+/// closure.
 ///
 /// ```
 /// # use blobmath::{data::*, *};
@@ -13,10 +14,10 @@ use crate::{Blob, Bounds, Result, View, base::ensure, take};
 /// ```
 #[expect(clippy::len_without_is_empty, reason = "a loader refuses an empty one")]
 pub trait Dataset: Send + Sync + 'static {
-    /// Usually an array of blobs.
+    /// The type of one batch, usually an array of blobs.
     type Batch: Send + 'static;
 
-    /// The number of examples.
+    /// Returns the number of examples.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -26,8 +27,8 @@ pub trait Dataset: Send + Sync + 'static {
     /// ```
     fn len(&self) -> usize;
 
-    /// The examples at these positions. A loader seeds the thread's generator for each batch, so random augmentation
-    /// repeats too.
+    /// Returns the examples at `positions` as one batch. A loader seeds the thread's random generator for each batch,
+    /// so random augmentation is reproducible too.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -50,7 +51,7 @@ impl<const N: usize> Dataset for [Blob; N] {
         ensure!(
             positions.iter().all(|&at| at < len),
             Index,
-            "a position is beyond the {len} examples"
+            "a position is out of range: the dataset has {len} examples"
         );
         let positions = Vec::from_iter(positions.iter().map(|&at| at as i64));
         let rows_of = |(index, all): (usize, &Blob)| {
@@ -61,16 +62,17 @@ impl<const N: usize> Dataset for [Blob; N] {
                 "blob {index} of the dataset is {shape}, but the first has {len} rows"
             );
             let mut rows = Blob::empty([&[positions.len()], &shape[1..]].concat(), all.dtype())?;
-            // The positions are valid, and another check would have a GPU wait for its answer.
+            // The positions are already checked. `Clip` avoids a second check, which would make the host wait for a
+            // GPU.
             take(Bounds::Clip, View::from_slice([positions.len()], &positions)?, all, &mut rows)
                 .map(|()| rows)
         };
         let batch = self.iter().enumerate().map(rows_of).collect::<Result<Vec<_>>>()?;
-        Ok(batch.try_into().expect("each blob has given one"))
+        Ok(batch.try_into().expect("the batch has one entry for each blob"))
     }
 }
 
-/// A dataset of `len` examples, whose batches a closure makes from their positions.
+/// Creates a dataset of `len` examples. The closure builds a batch from the positions of its examples.
 ///
 /// ```
 /// # use blobmath::{data::*, *};

@@ -1,4 +1,4 @@
-//! Which examples make each batch.
+//! The data loader, which decides which examples go into each batch.
 
 use std::{
     fmt,
@@ -9,10 +9,11 @@ use std::{
 use super::{Batches, Dataset};
 use crate::{Blob, Context, DType, Device, Result, base::ensure, current, sample_permutation};
 
-/// Cuts a [`Dataset`] into batches.
+/// Splits a [`Dataset`] into batches, like PyTorch's `DataLoader`.
 ///
-/// Batches are numbered from 0, on through the epochs. Each follows from the seed and its number alone. So a loader has
-/// no state to save: to resume, ask for the [`batches`](Loader::batches) from where you stopped.
+/// Batches are numbered from 0, and the numbering continues across epochs. A batch depends only on the seed and its
+/// number, so a loader has no state to save. To resume, ask for the [`batches`](Loader::batches) from the number where
+/// you stopped.
 ///
 /// ```
 /// # use blobmath::{data::*, *};
@@ -28,7 +29,7 @@ pub struct Loader<D> {
     prefetch: usize,
 }
 
-/// All that decides the examples of a batch.
+/// The settings that determine which examples a batch contains.
 #[derive(Clone, Copy, Debug)]
 struct Order {
     len: usize,
@@ -39,7 +40,7 @@ struct Order {
     ranks: usize,
 }
 
-/// Loads batches by their numbers, and keeps the order of the latest epoch.
+/// Loads batches by their numbers, and caches the permutation of the latest epoch.
 pub struct Reader<D> {
     dataset: Arc<D>,
     order: Order,
@@ -47,7 +48,8 @@ pub struct Reader<D> {
 }
 
 impl<D: Dataset> Loader<D> {
-    /// In the order of the dataset. The last batch of an epoch may be smaller. Two batches are loaded ahead.
+    /// Creates a loader that reads the dataset in order, and prefetches two batches. The last batch of an epoch may be
+    /// smaller than `batch_size`.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -67,7 +69,7 @@ impl<D: Dataset> Loader<D> {
         Ok(Loader { dataset: Arc::new(dataset), order, prefetch: 2 })
     }
 
-    /// Each epoch has a random order of its own, which follows from this seed.
+    /// Shuffles the examples. Each epoch has its own random order, which `seed` determines.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -82,7 +84,8 @@ impl<D: Dataset> Loader<D> {
         self
     }
 
-    /// Leaves out the last batch of an epoch if it is smaller. It is an error if no batch is left.
+    /// Drops the last batch of each epoch if it is incomplete, like PyTorch's `drop_last=True`. It is an error if that
+    /// leaves no batch.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -95,15 +98,17 @@ impl<D: Dataset> Loader<D> {
         ensure!(
             len >= batch_size,
             Argument,
-            "drop_last: {len} examples make no batch of {batch_size}"
+            "drop_last: the dataset has {len} examples, fewer than one batch of {batch_size}"
         );
         self.order.drops_last = true;
         Ok(self)
     }
 
-    /// Gives this rank's part of each batch. So all ranks take the same number of steps, on the examples that one process
-    /// would have, and none is repeated. Parts differ in size by at most 1, and may be empty: weigh each rank's mean by its
-    /// share of [`Loader::batch_len`].
+    /// Splits each batch among `ranks` processes, and yields only the part for `rank`.
+    ///
+    /// All ranks take the same number of steps. Together they see the same examples as a single process would, and no
+    /// example is repeated. The parts differ in size by at most 1, and may be empty, so weight each rank's mean by its
+    /// fraction of [`Loader::batch_len`].
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -118,8 +123,8 @@ impl<D: Dataset> Loader<D> {
         Ok(self)
     }
 
-    /// How many batches a thread loads ahead, on a CPU context of its own. With 0, each is loaded when you ask for it, on
-    /// your context, which suits data that is on a GPU already.
+    /// Sets how many batches a background thread loads ahead, on its own CPU context. With 0, each batch is loaded on
+    /// demand in the caller's context, which suits data that is already on a GPU.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -132,7 +137,7 @@ impl<D: Dataset> Loader<D> {
         Loader { prefetch: batches, ..self }
     }
 
-    /// The same on each rank.
+    /// Returns the number of batches in an epoch, which is the same on every rank.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -144,7 +149,7 @@ impl<D: Dataset> Loader<D> {
         self.order.batches_per_epoch()
     }
 
-    /// The examples in the batch of this number, over all ranks.
+    /// Returns the number of examples in batch `number`, summed over all ranks.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -156,7 +161,7 @@ impl<D: Dataset> Loader<D> {
         self.order.places(number).len()
     }
 
-    /// The batches of one epoch, of which the first is 0.
+    /// Returns the batches of one epoch. Epochs count from 0.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -170,7 +175,7 @@ impl<D: Dataset> Loader<D> {
         self.batches(first..end)
     }
 
-    /// The batches with these numbers, which go on from one epoch into the next.
+    /// Returns the batches whose numbers are in `numbers`. The range may span several epochs.
     ///
     /// ```
     /// # use blobmath::{data::*, *};
@@ -206,7 +211,7 @@ impl Order {
         }) as u64
     }
 
-    /// Where a whole batch lies in the order of its epoch.
+    /// Returns the range of the epoch's order that batch `number` covers, before sharding.
     fn places(&self, number: u64) -> Range<usize> {
         let start = (number % self.batches_per_epoch()) as usize * self.batch_size;
         start..self.len.min(start.saturating_add(self.batch_size))
@@ -214,7 +219,7 @@ impl Order {
 }
 
 impl<D: Dataset> Reader<D> {
-    /// Leaves the thread's generator as it was.
+    /// Loads this rank's part of batch `number`, and restores the thread's random generator afterwards.
     pub fn read(&mut self, number: u64) -> Result<D::Batch> {
         let (Order { seed, rank, ranks, .. }, whole) = (self.order, self.order.places(number));
         let border = |rank: usize| {
@@ -226,7 +231,8 @@ impl<D: Dataset> Reader<D> {
             Some(seed) => self.order_of(seed, epoch)?[own].iter().map(|&at| at as usize).collect(),
             None => own.collect(),
         };
-        // Each part of each batch has room for 2²⁰ draws, under another key than the orders and a context of the same seed.
+        // Each rank's part of each batch gets its own range of 2²⁰ generator counters. The key is the inverted seed, so
+        // the random numbers differ from those of the shuffles, and of a context with the same seed.
         let part = number.wrapping_mul(ranks as u64).wrapping_add(rank as u64);
         let earlier = current::rng_state()?;
         current::set_rng_state([!seed.unwrap_or(0), part << 20])?;

@@ -1,4 +1,5 @@
-//! Batches for training: shuffled by a seed, loaded ahead on a thread, and divided among ranks.
+//! Data loading for training, as in `torch.utils.data`. Batches can be shuffled with a seed, prefetched on a thread,
+//! and sharded across ranks.
 //!
 //! ```
 //! use blobmath::{data::Loader, *};

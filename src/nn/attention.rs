@@ -1,4 +1,4 @@
-//! The layers of a transformer.
+//! Transformer layers: multi-head attention and rotary position embeddings.
 
 use super::{
     Dropout, Linear, Name, Parameters,
@@ -7,7 +7,8 @@ use super::{
 };
 use crate::{Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, range};
 
-/// Projects `(.., positions, width)` to the heads of [`Expr::attention`], and their results back.
+/// Multi-head attention, like PyTorch's `nn.MultiheadAttention` with `batch_first=True`. It projects an input of shape
+/// `(.., positions, width)` to the heads, applies [`Expr::attention`], and projects the result back.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -17,11 +18,11 @@ use crate::{Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, ran
 /// ```
 #[derive(Clone, Debug)]
 pub struct MultiheadAttention {
-    /// `(3 * width, width)`: for the queries, the keys, then the values.
+    /// The query, key and value projections, stacked in that order, of shape `(3 * width, width)`.
     pub in_proj_weight: Blob,
-    /// `(3 * width,)`
+    /// The biases of the three projections, of shape `(3 * width,)`.
     pub in_proj_bias: Option<Blob>,
-    /// From the heads side by side to the result.
+    /// The output projection, which is applied to the concatenated heads.
     pub out_proj: Linear,
     heads: usize,
     dropout: Dropout,
@@ -29,7 +30,8 @@ pub struct MultiheadAttention {
 packable!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj }; dropout);
 
 impl MultiheadAttention {
-    /// The first weights are uniform within `±sqrt(1.5 / width)`, and the biases are zeros.
+    /// Creates a layer with `heads` heads, which must divide `width`. `in_proj_weight` is sampled uniformly within
+    /// `±sqrt(1.5 / width)`, and the biases are zeros.
     ///
     /// ```
     /// # use blobmath::nn::*;
@@ -56,7 +58,7 @@ impl MultiheadAttention {
         })
     }
 
-    /// While it trains, it drops this share of the attention weights.
+    /// In training mode, applies dropout with probability `share` to the attention weights.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -67,8 +69,8 @@ impl MultiheadAttention {
         Ok(MultiheadAttention { dropout: Dropout::new(share)?, ..self })
     }
 
-    /// The positions of `x` attend to each other. A mask is true where a key is seen, which is the
-    /// opposite of PyTorch's layer. For padding, give [`Attend::key_lengths`] instead.
+    /// Computes self-attention over the positions of `x`. A boolean mask is true where a key is visible, which is the
+    /// opposite of PyTorch's layer. To mask padding, use [`Attend::key_lengths`] instead.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -83,7 +85,7 @@ impl MultiheadAttention {
         })
     }
 
-    /// The positions of `x` attend to those of `memory`.
+    /// Computes cross-attention: the queries come from `x`, and the keys and values from `memory`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -109,7 +111,7 @@ impl MultiheadAttention {
         )
     }
 
-    /// `N` of the three projections from the `first` on, in one product.
+    /// Applies `N` consecutive projections in one matmul, starting at index `first` (0: queries, 1: keys, 2: values).
     fn project<'a, const N: usize>(&'a self, x: Expr<'a>, first: usize) -> Result<[Expr<'a>; N]> {
         let ([_, width], shape) = (self.in_proj_weight.shape().dims()?, x.shape()?);
         require_width(&x, width)?;
@@ -136,7 +138,8 @@ impl MultiheadAttention {
     }
 }
 
-/// [`Expr::rotary`] by the usual angles: pair `i` turns by `base^(-2 i / width)` for each position.
+/// A rotary position embedding (RoPE). It applies [`Expr::rotary`] with the standard angles: pair `i` rotates by
+/// `base^(-2 i / width)` per position.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -146,13 +149,15 @@ impl MultiheadAttention {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rotary {
-    /// `(width / 2,)`: each pair's angle for one position. It is no parameter, and may be set to stretch a context.
+    /// Each pair's rotation angle per position, of shape `(width / 2,)`. It is not a parameter. You may change it to
+    /// extend the context length.
     pub frequencies: Blob,
     pub(super) pairs: Pairs,
 }
 
 impl Rotary {
-    /// For heads of this even width. The frequencies are `f32`s, as published models have them.
+    /// Creates the embedding for heads of size `width`, which must be even. The frequencies are `f32`s, as in published
+    /// models.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -174,7 +179,7 @@ impl Rotary {
         Ok(Rotary { frequencies: Expr::from(base).pow(exponents).recip().eval()?, pairs })
     }
 
-    /// Of `(.., positions, width)`, whose positions count from `first`.
+    /// Rotates `x`, which has the shape `(.., positions, width)`. The positions are numbered from `first`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -188,7 +193,8 @@ impl Rotary {
             let (shape, real) = (x.shape()?, x.dtype()?.compute());
             require_width(&x, 2 * self.frequencies.len())?;
             ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (.., positions, width)");
-            // As a scalar, `first` is no part of the plan, so each step of decoding finds the same one.
+            // `first` is a scalar, and scalars are not part of a plan's key, so every decoding step reuses the same
+            // plan.
             let positions = (range(0, shape[shape.len() - 2] as u64, 1, 1) + first).cast(real);
             Ok(x.rotary(self.pairs, positions.unsqueeze(1) * self.frequencies.cast(real)))
         })

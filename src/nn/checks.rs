@@ -1,4 +1,4 @@
-//! What the layers ask of their inputs.
+//! Input checks and error reporting that the layers share.
 
 use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, memory::List};
 
@@ -12,18 +12,18 @@ pub fn require_width(x: &Expr, width: usize) -> Result<()> {
     ensure!(
         shape.last() == Some(&width),
         Shape,
-        "x is {shape}, but its last extent must be {width}"
+        "x is {shape}, but the size of its last axis must be {width}"
     );
     Ok(())
 }
 
-/// A vector with an element for each channel of `x`, shaped to broadcast over it.
+/// Reshapes a vector with one element per channel so that it broadcasts over an input of shape `x`.
 pub fn per_channel<'a>(vector: Expr<'a>, x: &Shape) -> Result<Expr<'a>> {
     let channels = vector.shape()?.iter().product();
     ensure!(
         x.get(1) == Some(&channels),
         Shape,
-        "x is {x}, but its second extent must be {channels}"
+        "x is {x}, but its number of channels (axis 1) must be {channels}"
     );
     Ok(vector.reshape(shape_of((1..x.len()).map(|axis| if axis == 1 { channels } else { 1 }))))
 }
@@ -32,7 +32,8 @@ pub fn shape_of(extents: impl Iterator<Item = usize>) -> Shape {
     extents.collect::<List<_>>()[..].into()
 }
 
-/// As [`compose`], for the layer that has this `weight`. If its model has named the layer, an error starts with that name.
+/// Like [`compose`], for the layer that owns `weight`. If the model has named the layer, an error starts with that
+/// name.
 #[track_caller]
 #[inline]
 pub fn in_layer<'a, const N: usize>(

@@ -1,4 +1,4 @@
-//! The layer of a convolution.
+//! The convolution layer.
 
 use super::{
     Name,
@@ -8,7 +8,8 @@ use super::{
 };
 use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, current};
 
-/// [`Expr::conv`] or [`Expr::conv_transpose`], then a bias for each output.
+/// A convolution layer, like PyTorch's `nn.Conv1d` to `nn.Conv3d` and their transposed variants. It applies
+/// [`Expr::conv`] or [`Expr::conv_transpose`], then adds a bias to each output channel.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -18,9 +19,10 @@ use crate::{Blob, Expr, Result, Shape, Slide, base::ensure, current};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Conv {
-    /// `(outputs, channels / groups, ..)`, or if it is transposed `(channels, outputs / groups, ..)`.
+    /// The weight, of shape `(outputs, channels / groups, ..)`, or `(channels, outputs / groups, ..)` for a transposed
+    /// convolution.
     pub weight: Blob,
-    /// `(outputs,)`
+    /// The bias, of shape `(outputs,)`.
     pub bias: Option<Blob>,
     slide: Slide,
     is_transposed: bool,
@@ -28,8 +30,9 @@ pub struct Conv {
 packable!(Conv { weight, bias } if |it: &Conv| !it.is_transposed && it.slide.group_count() == 1 && it.weight.shape().len() < 5);
 
 impl Conv {
-    /// With a window of this size, on one, two or three axes. Weight and bias are uniform within
-    /// `±1 / sqrt(n)`, where `n` counts the weights after their first axis.
+    /// Creates a convolution from `channels` input channels to `outputs` output channels. `size` is the kernel size,
+    /// for one, two or three axes. The weight and the bias are sampled uniformly within `±1 / sqrt(n)`, where `n` is
+    /// the product of the sizes of the weight's axes after the first.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -46,7 +49,7 @@ impl Conv {
         current::operation("Conv::new", || Conv::of([channels, outputs], size.into(), slide, false))
     }
 
-    /// As [`Conv::new`], for the transposed convolution.
+    /// Like [`Conv::new`], but creates a transposed convolution, such as PyTorch's `nn.ConvTranspose2d`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -84,7 +87,7 @@ impl Conv {
         ensure!(
             (1..=3).contains(&size.len()),
             Shape,
-            "the size is {size}, but must be for 1, 2 or 3 axes"
+            "the kernel size is {size}, but must have 1, 2 or 3 axes"
         );
         let [first, second] = if is_transposed { [channels, outputs] } else { [outputs, channels] };
         let shape = shape_of([first, second / groups].into_iter().chain(size.iter().copied()));
@@ -97,7 +100,7 @@ impl Conv {
         })
     }
 
-    /// Drops the bias, which a norm after it would undo.
+    /// Removes the bias (`bias=False` in PyTorch). Use it before a normalisation layer that would cancel the bias.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -109,7 +112,8 @@ impl Conv {
         Conv { bias: None, ..self }
     }
 
-    /// From `(n, channels, ..)` to `(n, outputs, ..)`. What follows element by element runs in the same kernel.
+    /// Applies the layer to `x` of shape `(n, channels, ..)`, which gives `(n, outputs, ..)`. Element-wise operations
+    /// on the result are fused into the same kernel.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};

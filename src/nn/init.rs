@@ -1,8 +1,9 @@
-//! The usual ways to set a weight, as in `torch.nn.init`.
+//! Weight initialisation, as in `torch.nn.init`.
 //!
-//! A weight is `(outputs, inputs, ..)`. Its fan-in is the product of all extents but the first, and its fan-out the
-//! product of all but the second. A `gain` is 1 for a linear layer, √2 before a ReLU, and 5/3 before tanh. For
-//! constants use [`assign`], and for plain draws [`sample_uniform`] and [`sample_gaussian`].
+//! A weight has the shape `(outputs, inputs, ..)`. Its fan-in is the product of the sizes of all axes but the first,
+//! and its fan-out is the product of all but the second. The usual `gain` is 1 for a linear layer, √2 before a ReLU,
+//! and 5/3 before tanh. To fill a weight with a constant, use [`assign`]. To sample from a given distribution, use
+//! [`sample_uniform`] or [`sample_gaussian`].
 
 use std::f64::consts::SQRT_2;
 
@@ -11,16 +12,17 @@ use crate::{
     update,
 };
 
-/// What Kaiming's variance is divided by.
+/// Chooses whether Kaiming initialisation divides the variance by the fan-in or by the fan-out, like PyTorch's `mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fan {
-    /// Keeps the size of activations in the forward pass.
+    /// The fan-in, which preserves the magnitude of the activations in the forward pass.
     In,
-    /// Keeps the size of gradients in the backward pass.
+    /// The fan-out, which preserves the magnitude of the gradients in the backward pass.
     Out,
 }
 
-/// Uniform, with the variance `2 gain² / (fan-in + fan-out)`.
+/// Fills `weight` from a uniform distribution with variance `2 gain² / (fan-in + fan-out)`, like PyTorch's
+/// `xavier_uniform_`.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -34,7 +36,8 @@ pub fn xavier_uniform(gain: f64, weight: &mut Blob) -> Result<()> {
     current::operation("xavier_uniform", || uniform(deviation(gain, None, weight)?, weight))
 }
 
-/// Normal, with the variance `2 gain² / (fan-in + fan-out)`.
+/// Fills `weight` from a normal distribution with variance `2 gain² / (fan-in + fan-out)`, like PyTorch's
+/// `xavier_normal_`.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -50,7 +53,7 @@ pub fn xavier_normal(gain: f64, weight: &mut Blob) -> Result<()> {
     })
 }
 
-/// Uniform, with the variance `2 / fan`, which suits a ReLU.
+/// Fills `weight` from a uniform distribution with variance `2 / fan`, like PyTorch's `kaiming_uniform_` for a ReLU.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -64,7 +67,7 @@ pub fn kaiming_uniform(fan: Fan, weight: &mut Blob) -> Result<()> {
     current::operation("kaiming_uniform", || uniform(deviation(SQRT_2, Some(fan), weight)?, weight))
 }
 
-/// Normal, with the variance `2 / fan`, which suits a ReLU.
+/// Fills `weight` from a normal distribution with variance `2 / fan`, like PyTorch's `kaiming_normal_` for a ReLU.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -80,8 +83,9 @@ pub fn kaiming_normal(fan: Fan, weight: &mut Blob) -> Result<()> {
     })
 }
 
-/// Normal, where each value outside `bounds` is drawn again. As in PyTorch, the bounds are values, not multiples of
-/// `std`. At least 1% of the distribution must lie between them.
+/// Fills `weight` from a truncated normal distribution, like PyTorch's `trunc_normal_`. Values outside `bounds` are
+/// resampled. As in PyTorch, the bounds are absolute values, not multiples of `std`. At least 1% of the distribution
+/// must lie between them.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -98,7 +102,7 @@ pub fn trunc_normal(mean: f64, std: f64, bounds: [f64; 2], weight: &mut Blob) ->
         ensure!(
             std > 0.0 && above - below >= 0.01,
             Argument,
-            "the bounds are {bounds:?}, but must hold 1% of a normal of mean {mean} and std {std}"
+            "the bounds are {bounds:?}, but must contain at least 1% of a normal distribution with mean {mean} and std {std}"
         );
         let (mut kept, mut fresh) =
             (Blob::full(weight.shape(), f64::NAN)?, Blob::empty(weight.shape(), DType::F64)?);
@@ -114,8 +118,9 @@ pub fn trunc_normal(mean: f64, std: f64, bounds: [f64; 2], weight: &mut Blob) ->
     })
 }
 
-/// A random matrix with orthonormal rows, or columns if it has fewer of those, times `gain`. A weight of a higher rank
-/// counts as a matrix with one row for each output.
+/// Fills `weight` with a random orthogonal matrix times `gain`, like PyTorch's `orthogonal_`. The rows are orthonormal,
+/// or the columns if there are fewer columns than rows. A weight above rank 2 is treated as a matrix with one row for
+/// each output.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -132,7 +137,8 @@ pub fn orthogonal(gain: f64, weight: &mut Blob) -> Result<()> {
         let [rows, columns] = [shape[0], shape[1..].iter().product()];
         let mut basis = Blob::empty([rows.min(columns), rows.max(columns)], DType::F64)?;
         sample_gaussian(0, 1, &mut basis)?;
-        // Gram-Schmidt. The second round removes what rounding has left of the earlier rows.
+        // Gram-Schmidt, with two projections per row. The second removes the components along earlier rows that
+        // rounding left behind.
         for row in 0..rows.min(columns) {
             let earlier = basis.slice(0, ..row)?;
             let rest = (0..2).fold(basis.index(0, row)?.expr(), |rest, _| {
@@ -146,7 +152,7 @@ pub fn orthogonal(gain: f64, weight: &mut Blob) -> Result<()> {
     })
 }
 
-/// The standard deviation for one fan, or else for the mean of both.
+/// Returns `gain / sqrt(fan)`. If `fan` is `None`, it uses the mean of the fan-in and the fan-out.
 fn deviation(gain: f64, fan: Option<Fan>, weight: &Blob) -> Result<f64> {
     let shape = weight.shape();
     weight.dtype().require_float("the weight")?;

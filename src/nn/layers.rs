@@ -1,4 +1,4 @@
-//! The layers that every kind of model has.
+//! The basic layers: `Linear`, `Embedding` and `Dropout`.
 
 use super::{
     Name, Parameters,
@@ -9,7 +9,7 @@ use crate::{
     Blob, DType, Expr, Result, Shape, assign, base::ensure, compose, current, sample_bernoulli,
 };
 
-/// `x weightᵀ + bias` along the last axis.
+/// A fully connected layer, like PyTorch's `nn.Linear`. It computes `x weightᵀ + bias` along the last axis.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -20,15 +20,15 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Linear {
-    /// `(outputs, inputs)`
+    /// The weight, of shape `(outputs, inputs)`.
     pub weight: Blob,
-    /// `(outputs,)`
+    /// The bias, of shape `(outputs,)`.
     pub bias: Option<Blob>,
 }
 packable!(Linear { weight, bias });
 
 impl Linear {
-    /// Weight and bias are uniform within `±1 / sqrt(inputs)`.
+    /// Creates a layer whose weight and bias are sampled uniformly within `±1 / sqrt(inputs)`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -40,7 +40,7 @@ impl Linear {
         Ok(Linear { weight, bias: Some(uniform([outputs], inputs)?) })
     }
 
-    /// As [`Linear::new`], with the weight alone.
+    /// Like [`Linear::new`], but without a bias (`bias=False` in PyTorch).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -51,7 +51,7 @@ impl Linear {
         Ok(Linear { weight: uniform([outputs, inputs], inputs)?, bias: None })
     }
 
-    /// With a weight of `(outputs, inputs)`, and a bias of `(outputs,)` or none.
+    /// Creates a layer from a weight of shape `(outputs, inputs)` and an optional bias of shape `(outputs,)`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -78,8 +78,9 @@ impl Linear {
         Ok(Linear { weight, bias })
     }
 
-    /// From `(.., inputs)` to `(.., outputs)`. What follows element by element runs in the same kernel.
-    /// Weights of 16 bits take an `f32` input as they are.
+    /// Applies the layer to `x` of shape `(.., inputs)`, which gives `(.., outputs)`. Element-wise operations on the
+    /// result are fused into the same kernel. A layer with 16-bit weights also accepts an `f32` input, with no need to
+    /// convert the weights.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -110,7 +111,7 @@ pub(super) fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
     Blob::uniform_later(shape.into(), bound)
 }
 
-/// A table with a row for each id.
+/// A lookup table with one row for each id, like PyTorch's `nn.Embedding`.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -121,14 +122,14 @@ pub(super) fn uniform(shape: impl Into<Shape>, inputs: usize) -> Result<Blob> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
-    /// `(ids, width)`
+    /// The table, of shape `(ids, width)`.
     pub weight: Blob,
     padding: Option<usize>,
 }
 packable!(Embedding { weight });
 
 impl Embedding {
-    /// The rows are standard normal.
+    /// Creates a table of `ids` rows, sampled from the standard normal distribution.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -139,7 +140,7 @@ impl Embedding {
         Ok(Embedding { weight: Blob::standard_normal_later([ids, width].into())?, padding: None })
     }
 
-    /// With a table of `(ids, width)`.
+    /// Creates an embedding from a table of shape `(ids, width)`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -157,7 +158,8 @@ impl Embedding {
         Ok(Embedding { weight, padding: None })
     }
 
-    /// The row of this id becomes zeros, and gets no gradient from lookups.
+    /// Makes `id` the padding id, like PyTorch's `padding_idx`. Its row is set to zeros, and gets no gradient from
+    /// lookups.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -173,7 +175,8 @@ impl Embedding {
         })
     }
 
-    /// The row of each id, along a new last axis. An id outside the table is an error.
+    /// Looks up the row of each id. The result has the shape of `ids` plus a last axis of size `width`. An id outside
+    /// the table is an error.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -190,7 +193,8 @@ impl Embedding {
     }
 }
 
-/// While it trains, zeroes elements at random and scales the others so that the mean stays.
+/// Dropout, like PyTorch's `nn.Dropout`. In training mode it zeroes random elements, and scales the others so that the
+/// expected value is unchanged.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -206,7 +210,7 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// Drops this share of the elements, from 0 to 1.
+    /// Creates a layer that drops each element with probability `share`, which must be from 0 to 1.
     ///
     /// ```
     /// # use blobmath::nn::*;
@@ -214,11 +218,12 @@ impl Dropout {
     /// ```
     pub fn new(share: f64) -> Result<Dropout> {
         let is_valid = (0.0..=1.0).contains(&share);
-        ensure!(is_valid, Argument, "Dropout::new: the share is {share}, but must be from 0 to 1");
+        ensure!(is_valid, Argument, "Dropout::new: the probability is {share}, but must be from 0 to 1");
         Ok(Dropout { share, drops_channels: false, is_training: true })
     }
 
-    /// Drops whole channels of `(n, channels, ..)`, as PyTorch's `Dropout1d` and `Dropout2d` do.
+    /// Creates a layer that drops whole channels of an `(n, channels, ..)` input, like PyTorch's `Dropout1d` and
+    /// `Dropout2d`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -230,7 +235,8 @@ impl Dropout {
         Ok(Dropout { drops_channels: true, ..Dropout::new(share)? })
     }
 
-    /// The share that it drops now, which is 0 unless it trains. [`Attend::dropout`](crate::Attend::dropout) takes it.
+    /// Returns the current dropout probability, which is 0 outside training mode. You can pass it to
+    /// [`Attend::dropout`](crate::Attend::dropout).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -243,7 +249,8 @@ impl Dropout {
         if self.is_training { self.share } else { 0.0 }
     }
 
-    /// Draws the mask now. Each evaluation, gradient and recomputation of the result has that mask.
+    /// Applies dropout to `x`. The mask is sampled during this call, so every evaluation, gradient and recomputation of
+    /// the result uses the same mask.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};

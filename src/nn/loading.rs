@@ -1,13 +1,14 @@
-//! Sets parameters from named entries, or converts their dtype: all of them or none.
+//! Loads parameters from named entries, and converts their dtype. Both are atomic: after an error, no parameter has
+//! changed.
 
 use std::collections::BTreeMap;
 
 use super::{Name, Parameters, prepare};
 use crate::{Blob, DType, Expr, Result, View, base::ensure, eval_all, update_all};
 
-/// The names that a partial load has left over.
+/// The names that a partial load could not match, like PyTorch's `missing_keys` and `unexpected_keys`.
 #[derive(Debug, Default)]
-#[must_use = "a misspelt name leaves a parameter as it was, so check these"]
+#[must_use = "a misspelt name leaves its parameter unchanged, so check the unmatched names"]
 #[non_exhaustive]
 pub struct Unmatched {
     /// The parameters that have no entry.
@@ -16,7 +17,7 @@ pub struct Unmatched {
     pub extra: Vec<String>,
 }
 
-/// Whether each parameter needs an entry, and each entry a parameter.
+/// Whether loading is strict. With `All`, every parameter must have an entry, and every entry a parameter.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Match {
     All,
@@ -27,9 +28,9 @@ pub enum Match {
 #[expect(clippy::large_enum_variant, reason = "there is one for each parameter")]
 pub enum Entry<'a> {
     Borrowed(View<'a>),
-    /// It may become the parameter itself, with no copy.
+    /// A blob that can replace the parameter without a copy.
     Owned(Blob),
-    /// It has no parameter.
+    /// An entry that was not read because no parameter has its name. It also stands in for a missing entry.
     Unread,
 }
 
@@ -52,7 +53,7 @@ pub fn load(
         faults
             .extend(by_name.insert(name.clone(), entry).map(|_| format!("{name} is there twice")));
     }
-    // The checks only read the model, since an optimiser drops its gradients when it is visited for writing.
+    // The checks use `visit`, not `visit_mut`, because `visit_mut` makes an optimiser drop its pending gradients.
     let mut pairs = Vec::new();
     model.visit(&Name::default(), &mut |name, blob| {
         let (text, dtype, shape) = (name.to_string(), blob.dtype(), blob.shape());
@@ -77,7 +78,7 @@ pub fn load(
             .extend(unmatched.extra.iter().map(|name| format!("{} is extra", name.escape_debug())));
         faults.extend(unmatched.missing.iter().map(|name| format!("{name} is missing")));
     }
-    ensure!(faults.is_empty(), Argument, "the entries do not fit: {}", faults.join("; "));
+    ensure!(faults.is_empty(), Argument, "the entries do not match the parameters: {}", faults.join("; "));
     let plain = pairs.iter().filter(|(_, blob, _)| blob.view().frozen(false).is_none());
     refuse_overflow(&Vec::from_iter(
         plain.filter_map(|(name, blob, entry)| Some((name.clone(), entry.view()?, blob.dtype()))),
@@ -158,7 +159,8 @@ pub fn load_file(
         .map_err(|error| error.during(format_args!("load: {}", path.display())))
 }
 
-/// An entry, in the dtype or the encoding of its parameter if it can be. So only one entry at a time is held twice.
+/// Reads an entry, and converts it to its parameter's dtype or encoding if possible. Converting here means that only
+/// one entry at a time is in memory in both formats.
 #[cfg(feature = "io")]
 fn read(archive: &crate::io::Archive, name: &str, parameter: &Blob) -> Result<Blob> {
     let (shape, dtype, prepared) =
@@ -169,7 +171,7 @@ fn read(archive: &crate::io::Archive, name: &str, parameter: &Blob) -> Result<Bl
         return archive.load_quantized(name, like.matrix.encoding)?.into_blob();
     }
     let blob = archive.load(name)?;
-    // An entry that does not fit stays as it is, for the list of all faults.
+    // An entry that does not fit is left unconverted, so that `load` reports it along with all other mismatches.
     let converts = prepared.is_none()
         && blob.dtype() != dtype
         && fits(&blob.view(), parameter)
@@ -177,13 +179,14 @@ fn read(archive: &crate::io::Archive, name: &str, parameter: &Blob) -> Result<Bl
     if converts { blob.cast(dtype).eval() } else { Ok(blob) }
 }
 
-/// Running statistics are never narrower than `f32`, as their small changes would be rounded away.
+/// Converts the float parameters to `dtype`. Running statistics keep at least `f32`, because their small changes would
+/// be rounded away in 16 bits.
 pub fn set_dtype(parameters: Vec<(String, bool, &mut Blob)>, dtype: DType) -> Result<()> {
     let floats = parameters.into_iter().filter(|(.., blob)| blob.dtype().is_float());
     let floats = floats.map(|(name, is_statistic, blob)| {
         (name, blob, if is_statistic { dtype.compute() } else { dtype })
     });
-    // First weights that have not been drawn yet cannot overflow, and stay undrawn.
+    // Initial weights that have not been sampled yet cannot overflow, so their sampling stays deferred.
     let (mut undrawn, mut others) = (Vec::new(), Vec::new());
     for (name, blob, to) in floats {
         match blob.deferred_cast(to) {
@@ -205,7 +208,8 @@ pub fn set_dtype(parameters: Vec<(String, bool, &mut Blob)>, dtype: DType) -> Re
     Ok(())
 }
 
-/// Each conversion is a name, its values and their new dtype. No finite value may become infinite.
+/// Returns an error if a conversion would turn a finite value into infinity. Each conversion is a name, the values, and
+/// the new dtype.
 fn refuse_overflow(conversions: &[(String, View, DType)]) -> Result<()> {
     let narrows = |(_, from, to): &&(String, View, DType)| {
         from.dtype() != *to && to.size() <= from.dtype().size()

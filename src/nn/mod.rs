@@ -1,7 +1,7 @@
-//! Layers, and the trait that lists a model's parameters.
+//! Neural network layers, as in `torch.nn`, and the [`Parameters`] trait, which lists a model's parameters.
 //!
-//! A model is a struct of layers and blobs, and its forward pass a function from expression to
-//! expression. Layouts, names and initial values are PyTorch's.
+//! A model is a struct of layers and blobs. Its forward pass is a function that takes an expression and returns an
+//! expression. The parameters have the same layouts, names and initial distributions as in PyTorch.
 //!
 //! ```
 //! use blobmath::{nn::*, optim::Optimizer, *};

@@ -1,12 +1,13 @@
-//! Layers in a row.
+//! The `Module` trait, for composing layers in sequence.
 
 use super::{
     BatchNorm, Conv, Dropout, Embedding, GroupNorm, LayerNorm, Linear, Name, Parameters, RmsNorm,
 };
 use crate::{Blob, Expr};
 
-/// A layer with one input and one output. A tuple, an array or a `Vec` of these runs them in order, and names them by
-/// their positions, as PyTorch's `nn.Sequential` does. For a list that is built at run time, use `Vec<Box<dyn Module>>`.
+/// A layer with one input and one output. A tuple, an array or a `Vec` of modules is a module too, like PyTorch's
+/// `nn.Sequential`: it runs its elements in order, and names them by their positions. For a list that is built at run
+/// time, use `Vec<Box<dyn Module>>`.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -16,7 +17,7 @@ use crate::{Blob, Expr};
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Module: Parameters {
-    /// The layer's output.
+    /// Applies the layer to `x`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -35,7 +36,7 @@ pub trait Module: Parameters {
     fn forward<'a>(&'a self, x: Expr<'a>) -> Expr<'a>;
 }
 
-/// A function as a layer without parameters, such as an activation or a pooling.
+/// Wraps a function, such as an activation or a pooling, as a layer without parameters.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -84,7 +85,8 @@ fn in_order<'a, M: Module + 'a>(layers: impl Iterator<Item = &'a M>, mut x: Expr
     x
 }
 
-/// Implements both traits for each tuple that starts with the fields in brackets, and goes on with some of the others.
+/// Implements `Parameters` and `Module` for tuples of each length. The brackets hold the fields handled so far, and
+/// each recursion adds the next field.
 macro_rules! tuples {
     ([$($seen:tt $Seen:ident)*]) => {};
     ([$($seen:tt $Seen:ident)*] $next:tt $Next:ident $($others:tt)*) => {

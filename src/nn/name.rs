@@ -1,8 +1,8 @@
-//! The dotted name of a parameter, which costs nothing unless it is printed.
+//! The dotted name of a parameter. It is a chain of references, so no string is built unless the name is printed.
 
 use std::fmt;
 
-/// The way from a model to one of its parts. It prints as PyTorch's name, such as `blocks.0.weight`.
+/// The path from a model to one of its parts. It prints as a PyTorch parameter name, such as `blocks.0.weight`.
 ///
 /// ```
 /// # use blobmath::nn::Name;
@@ -22,17 +22,17 @@ struct Step<'a> {
 enum Role {
     Plain,
     Statistic,
-    /// The step count of an optimiser whose gradients wait for an update.
+    /// The step count of an optimiser that has pending gradients.
     MidStep,
     /// Weights that `prepare` may pack: a matrix with a row for each output or id, or the weights of a
     /// convolution with one group that is not transposed.
     Packable,
-    /// As `Packable`, for a matrix with a column for each output.
+    /// Like `Packable`, for a matrix with a column for each output.
     PackableTransposed,
 }
 
 impl Name<'_> {
-    /// The name of a field or an element of this part.
+    /// Appends `part`, a field name or an index, to this name.
     ///
     /// ```
     /// # use blobmath::nn::Name;
@@ -42,7 +42,8 @@ impl Name<'_> {
         Name(Some(Step { outer: self, part, role: Role::Plain }))
     }
 
-    /// As [`Name::then`], for a blob that an optimiser does not learn, but sets as the loss [tracks](crate::Expr::tracking) it.
+    /// Like [`Name::then`], for a running statistic (a buffer, in PyTorch's terms). An optimiser does not train such a
+    /// blob, but sets it to the value that the loss [tracks](crate::Expr::tracking).
     ///
     /// ```
     /// # use blobmath::nn::Name;
@@ -52,8 +53,8 @@ impl Name<'_> {
         Name(Some(Step { outer: self, part, role: Role::Statistic }))
     }
 
-    /// As [`Name::then`], for weights that [`prepare`](super::Parameters::prepare) and `quantize` may pack: a `w` that is used as
-    /// `x.matmul(w.t())`, as `w.take(0, ids)`, or as `x.conv(&w, ..)` with one group.
+    /// Like [`Name::then`], for weights that [`prepare`](super::Parameters::prepare) and `quantize` may pack. The
+    /// weight `w` must be used as `x.matmul(w.t())`, as `w.take(0, ids)`, or as `x.conv(&w, ..)` with one group.
     ///
     /// ```
     /// # use blobmath::nn::Name;
@@ -63,7 +64,7 @@ impl Name<'_> {
         Name(Some(Step { outer: self, part, role: Role::Packable }))
     }
 
-    /// As [`Name::then_weights`], for a matrix of `(inputs, outputs)` that is used as `x.matmul(&w)`.
+    /// Like [`Name::then_weights`], for a matrix of shape `(inputs, outputs)` that is used as `x.matmul(&w)`.
     ///
     /// ```
     /// # use blobmath::nn::Name;
@@ -73,7 +74,7 @@ impl Name<'_> {
         Name(Some(Step { outer: self, part, role: Role::PackableTransposed }))
     }
 
-    /// Whether its last part came from [`Name::then_statistic`].
+    /// Returns whether the last part of the name came from [`Name::then_statistic`].
     ///
     /// ```
     /// # use blobmath::nn::Name;
@@ -83,18 +84,18 @@ impl Name<'_> {
         self.0.is_some_and(|step| step.role == Role::Statistic)
     }
 
-    /// Followed by the name that a parameter has in its own model, which is empty for a bare blob.
+    /// Appends `path`, a parameter's name within its own model. The path is empty if the model is a single blob.
     pub(crate) fn then_path<'a>(&'a self, path: &'a (impl fmt::Display + AsRef<str>)) -> Name<'a> {
         if path.as_ref().is_empty() { *self } else { self.then(path) }
     }
 
-    /// Marks a part of an optimiser whose gradients wait for an update, so that `save` can refuse it. This
-    /// travels with the name, and so also through a `visit` that a user has written.
+    /// Marks a blob of an optimiser that has pending gradients, so that `save` can refuse it. The mark is part of the
+    /// name, so it also passes through a user's own `visit`.
     pub(crate) fn in_mid_step(self) -> Self {
         Name(self.0.map(|step| Step { role: Role::MidStep, ..step }))
     }
 
-    /// For weights that may be packed, whether they are transposed.
+    /// Returns `Some(is_transposed)` for weights that may be packed, and `None` for anything else.
     pub(super) fn packing(&self) -> Option<bool> {
         match self.0?.role {
             Role::Packable => Some(false),

@@ -1,4 +1,4 @@
-//! The norms, each with a scale that is learnt.
+//! Normalisation layers with a learned scale: `LayerNorm`, `RmsNorm`, `GroupNorm` and `BatchNorm`.
 
 use super::{
     Name, Parameters,
@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{Blob, DType, Expr, Result, base::ensure, parameters};
 
-/// [`Expr::layer_norm`], then a scale and a shift for each column.
+/// Layer normalisation over the last axis, like PyTorch's `nn.LayerNorm`. It applies [`Expr::layer_norm`], then a
+/// learned scale and shift for each feature.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -18,17 +19,17 @@ use crate::{Blob, DType, Expr, Result, base::ensure, parameters};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LayerNorm {
-    /// `(width,)`
+    /// The scale, of shape `(width,)`.
     pub weight: Blob,
-    /// `(width,)`
+    /// The shift, of shape `(width,)`.
     pub bias: Option<Blob>,
-    /// Is added to the variance.
+    /// Added to the variance, for numerical stability.
     pub eps: f64,
 }
 parameters!(LayerNorm { weight, bias, .. });
 
 impl LayerNorm {
-    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
+    /// Creates a layer with a weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -40,7 +41,7 @@ impl LayerNorm {
         Ok(LayerNorm { weight, bias: Some(bias), eps: 1e-5 })
     }
 
-    /// Along the last axis.
+    /// Normalises `x` along its last axis.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -58,7 +59,8 @@ impl LayerNorm {
     }
 }
 
-/// [`Expr::rms_norm`], then a scale for each column.
+/// Root mean square normalisation over the last axis, like PyTorch's `nn.RMSNorm`. It applies [`Expr::rms_norm`], then
+/// a learned scale for each feature.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -70,15 +72,15 @@ impl LayerNorm {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RmsNorm {
-    /// `(width,)`
+    /// The scale, of shape `(width,)`.
     pub weight: Blob,
-    /// Is added to the mean square.
+    /// Added to the mean square, for numerical stability.
     pub eps: f64,
 }
 parameters!(RmsNorm { weight, .. });
 
 impl RmsNorm {
-    /// A weight of ones, and `f32::EPSILON` for `eps`.
+    /// Creates a layer with a weight of ones, and an `eps` of `f32::EPSILON`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -89,7 +91,7 @@ impl RmsNorm {
         Ok(RmsNorm { weight: Blob::full([width], 1.0f32)?, eps: f32::EPSILON.into() })
     }
 
-    /// Along the last axis.
+    /// Normalises `x` along its last axis.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -105,7 +107,8 @@ impl RmsNorm {
     }
 }
 
-/// [`Expr::group_norm`], then a scale and a shift for each channel.
+/// Group normalisation, like PyTorch's `nn.GroupNorm`. It applies [`Expr::group_norm`], then a learned scale and shift
+/// for each channel.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -116,19 +119,19 @@ impl RmsNorm {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GroupNorm {
-    /// `(channels,)`
+    /// The scale, of shape `(channels,)`.
     pub weight: Blob,
-    /// `(channels,)`
+    /// The shift, of shape `(channels,)`.
     pub bias: Blob,
-    /// Divides the channels.
+    /// The number of groups, which must divide the number of channels.
     pub groups: usize,
-    /// Is added to the variance.
+    /// Added to the variance, for numerical stability.
     pub eps: f64,
 }
 parameters!(GroupNorm { weight, bias, .. });
 
 impl GroupNorm {
-    /// A weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
+    /// Creates a layer with a weight of ones, a bias of zeros, and an `eps` of 10⁻⁵.
     ///
     /// ```
     /// # use blobmath::nn::*;
@@ -146,7 +149,7 @@ impl GroupNorm {
         Ok(GroupNorm { weight, bias, groups, eps: 1e-5 })
     }
 
-    /// Of `(n, channels, ..)`.
+    /// Normalises `x`, which has the shape `(n, channels, ..)`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -168,11 +171,13 @@ fn scaled<'a>(x: Expr<'a>, [weight, bias]: [Expr<'a>; 2]) -> Result<Expr<'a>> {
     Ok(x * per_channel(weight, &shape)? + per_channel(bias, &shape)?)
 }
 
-/// While it trains, [`Expr::batch_norm`], then a scale and a shift for each channel. Otherwise it takes
-/// the running statistics instead of the batch's, and is a part of the kernel of a convolution before it.
+/// Batch normalisation, like PyTorch's `nn.BatchNorm1d`, `nn.BatchNorm2d` and `nn.BatchNorm3d`.
 ///
-/// It is an [`Optimizer`](crate::optim::Optimizer) that stores the running statistics, with each update.
-/// A forward pass alone changes nothing.
+/// In training mode it applies [`Expr::batch_norm`], then a learned scale and shift for each channel. In evaluation
+/// mode it uses the running statistics instead of the batch's, and is fused into the kernel of a preceding convolution.
+///
+/// Unlike in PyTorch, a forward pass does not change the running statistics. The [`Optimizer`](crate::optim::Optimizer)
+/// stores their new values with each update.
 ///
 /// ```
 /// # use blobmath::{nn::*, optim::Optimizer, *};
@@ -183,25 +188,26 @@ fn scaled<'a>(x: Expr<'a>, [weight, bias]: [Expr<'a>; 2]) -> Result<Expr<'a>> {
 /// ```
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
-    /// `(channels,)`
+    /// The scale, of shape `(channels,)`.
     pub weight: Blob,
-    /// `(channels,)`
+    /// The shift, of shape `(channels,)`.
     pub bias: Blob,
-    /// `(channels,)`
+    /// The running average of the batch means, of shape `(channels,)`.
     pub running_mean: Blob,
-    /// `(channels,)`: of the unbiased variances.
+    /// The running average of the unbiased batch variances, of shape `(channels,)`.
     pub running_var: Blob,
-    /// An `i64` of rank 0.
+    /// The number of batches that the running statistics have seen, as an `i64` of rank 0.
     pub num_batches_tracked: Blob,
-    /// Is added to the variance.
+    /// Added to the variance, for numerical stability.
     pub eps: f64,
-    /// The share of each batch in the running statistics, from 0 to 1.
+    /// The weight of each new batch in the running statistics, from 0 to 1.
     pub momentum: f64,
     is_training: bool,
 }
 
 impl BatchNorm {
-    /// The identity for standard values, with an `eps` of 10⁻⁵ and a `momentum` of 0.1. It trains.
+    /// Creates a layer in training mode, with an `eps` of 10⁻⁵ and a `momentum` of 0.1. The weight and the running
+    /// variance start as ones, and the bias and the running mean as zeros.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -222,7 +228,8 @@ impl BatchNorm {
         })
     }
 
-    /// Of `(n, channels, ..)`. Training needs more than one value for each channel.
+    /// Normalises `x`, which has the shape `(n, channels, ..)`. In training mode, each channel needs more than one
+    /// value.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -290,7 +297,7 @@ impl BatchNorm {
             self.running_var.detach(),
         ]
         .map(|it| cast(it, dtype.compute()));
-        // With the mean folded into the bias, a large mean would swamp that.
+        // Subtract the mean first. If it were folded into the bias, a large mean would round the bias away.
         let centred = x - per_channel(mean, &shape)?;
         Ok(cast(scaled(centred, [weight * (variance + eps).rsqrt(), bias])?, dtype))
     }
@@ -326,7 +333,8 @@ impl Parameters for BatchNorm {
     }
 }
 
-/// Applies a norm that has this weight. With `f32` parameters it also takes a 16-bit `x`, and gives that dtype.
+/// Applies `norm`, whose scale is `weight`. If the weight is `f32` and `x` has a 16-bit dtype, the norm is computed in
+/// `f32` and the result has the dtype of `x`.
 fn beside<'a>(
     weight: &Blob,
     x: Expr<'a>,

@@ -1,4 +1,4 @@
-//! What has parameters, and the macro that says so of a struct.
+//! The `Parameters` trait, and the `parameters!` macro that implements it for a struct.
 
 #[cfg(feature = "io")]
 use std::path::Path;
@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{Blob, DType, Encoding, Precision, Result};
 
-/// A model or a part of one: named blobs in a fixed order. [`parameters!`](crate::parameters)
-/// implements it for a struct.
+/// A model, or a part of one, that lists its named blobs in a fixed order. It provides the parameter handling of
+/// PyTorch's `nn.Module`. The [`parameters!`](crate::parameters) macro implements it for a struct.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -22,7 +22,7 @@ use crate::{Blob, DType, Encoding, Precision, Result};
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Parameters {
-    /// Shows each parameter to `see`, with its name after `name`.
+    /// Calls `see` with each parameter and its name. `name` is the prefix of those names.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -33,7 +33,7 @@ pub trait Parameters {
     /// ```
     fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob));
 
-    /// As [`Parameters::visit`], and in the same order.
+    /// Like [`Parameters::visit`], with mutable access. It must visit the parameters in the same order.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -45,7 +45,8 @@ pub trait Parameters {
     /// ```
     fn visit_mut<'s>(&'s mut self, name: &Name, see: &mut dyn FnMut(&Name, &'s mut Blob));
 
-    /// Tells every part whether it trains, as it does at first. [`Dropout`](super::Dropout) heeds it.
+    /// Switches every layer between training and evaluation mode, like PyTorch's `train(mode)`. Layers start in
+    /// training mode. The mode affects [`Dropout`](super::Dropout) and [`BatchNorm`](super::BatchNorm).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -58,7 +59,7 @@ pub trait Parameters {
         let _ = is_training;
     }
 
-    /// Each parameter after its name.
+    /// Returns each parameter with its name, like PyTorch's `state_dict`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -71,7 +72,7 @@ pub trait Parameters {
         all
     }
 
-    /// As [`Parameters::named`], to change them.
+    /// Like [`Parameters::named`], with mutable access.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -88,8 +89,8 @@ pub trait Parameters {
         all
     }
 
-    /// Tells each layer its path in this model, such as `blocks.7.up`, so that its errors start with that. Making an
-    /// optimiser, loading, `set_dtype` and `prepare` do this by themselves.
+    /// Records each layer's path in this model, such as `blocks.7.up`, so that the layer's errors start with that path.
+    /// Creating an optimiser, loading, `set_dtype` and `prepare` all call this for you.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -103,8 +104,9 @@ pub trait Parameters {
         self.visit(&Name::default(), &mut |name, blob| blob.note_name(&name.to_string()));
     }
 
-    /// Converts the float parameters to this float dtype. Layers start as `F32`, and running statistics
-    /// stay `F32` beside 16-bit weights. A value that would overflow is an error, which changes nothing.
+    /// Converts the float parameters to the float type `dtype`, like PyTorch's `to(dtype)`. Layers start as `F32`.
+    /// Running statistics stay `F32` when the weights become 16-bit floats. If a value would overflow, it returns an
+    /// error and changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -124,13 +126,14 @@ pub trait Parameters {
         converted.map_err(|error| error.during("set_dtype"))
     }
 
-    /// Makes the model ready to serve in this precision, on the calling thread's device: it stops training,
-    /// and its weights are packed for products.
+    /// Prepares the model for inference in `precision` on the calling thread's device. It switches to evaluation mode,
+    /// and packs the weights for matrix products.
     ///
-    /// The weights of `Linear`, `Conv`, `Embedding` and `MultiheadAttention` are rounded, and their originals
-    /// dropped, where the device has that arithmetic. They are then frozen, and `load` rounds what it puts into them.
-    /// Weights that are prepared already stay as they are, so prepare a layer first to keep it wider.
-    /// Attention follows the [context's precision](crate::ContextBuilder::precision).
+    /// If the device has arithmetic in that precision, the weights of `Linear`, `Conv`, `Embedding` and
+    /// `MultiheadAttention` are rounded to it, and the originals are dropped. These weights are then frozen, and `load`
+    /// rounds the values that it loads into them. Weights that are already prepared do not change, so to keep one layer
+    /// in a higher precision, prepare that layer first. Attention itself uses the [context's
+    /// precision](crate::ContextBuilder::precision).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -143,14 +146,15 @@ pub trait Parameters {
     ///
     /// # Errors
     ///
-    /// `Argument` for a weight that is not finite. The model is then unchanged.
+    /// `Argument` if a weight is not finite. The model is then unchanged.
     fn prepare(&mut self, precision: Precision) -> Result<()> {
         prepare::in_precision(self, precision).map_err(|error| error.during("prepare"))
     }
 
-    /// As [`Parameters::prepare`], with the weights in this encoding on any device.
+    /// Like [`Parameters::prepare`], but stores the weights in `encoding`, on any device.
     ///
-    /// Rows that its blocks do not divide get `Q8_0`, or else stay floats. Convolutions take only `BF16` and `I8`.
+    /// If the encoding's block size does not divide a weight's row length, that weight falls back to `Q8_0`. If `Q8_0`
+    /// does not fit either, the weight stays in floats. Convolutions support only `BF16` and `I8`.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -167,8 +171,9 @@ pub trait Parameters {
         prepare::in_encoding(self, encoding).map_err(|error| error.during("quantize"))
     }
 
-    /// Sets each parameter from the entry of its name. Floats are converted to the parameter's dtype.
-    /// If entries are missing, extra, misshapen or too large for that dtype, the error lists them all, and nothing is changed.
+    /// Sets each parameter from the entry with the same name, like PyTorch's `load_state_dict`. Floats are converted to
+    /// the parameter's dtype. If entries are missing, are extra, have the wrong shape or overflow that dtype, the error
+    /// lists them all, and nothing is changed.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -194,8 +199,8 @@ pub trait Parameters {
             .map_err(|error| error.during("load_from"))
     }
 
-    /// Writes a safetensors file, which PyTorch loads as a state dict. An optimiser whose gradients wait for
-    /// an update is refused, since the file would lack them.
+    /// Saves the parameters as a safetensors file, which PyTorch can load as a state dict. Saving an optimiser that has
+    /// pending gradients is an error, because the file would not contain them.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -215,14 +220,14 @@ pub trait Parameters {
         crate::base::ensure!(
             !is_in_mid_step,
             Argument,
-            "save: the optimiser holds gradients that the file would lack: call `update` or `zero_grad` first"
+            "save: the optimiser has pending gradients, which cannot be saved: call `update` or `zero_grad` first"
         );
         crate::io::save_safetensors(path, self.named())
     }
 
-    /// [`Parameters::load_from`] any file that [`Archive`](crate::io::Archive) opens. Prepared matrices are read
-    /// a few rows at a time, straight into their encoding. Layers draw their first weights only when those are read, so
-    /// loading into a new model takes little more memory than the model's size.
+    /// Like [`Parameters::load_from`], but reads the entries from any file that [`Archive`](crate::io::Archive) can
+    /// open. Prepared matrices are read a few rows at a time, straight into their encoding. Layers sample their initial
+    /// weights lazily, on first read, so loading into a new model needs little more memory than the model's size.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -241,8 +246,8 @@ pub trait Parameters {
         loading::load_file(self, path.as_ref(), &|name| Some(name.into()), Match::All).map(drop)
     }
 
-    /// As [`Parameters::load`], where `rename` gives the parameter for each name in the file, or `None` to leave that
-    /// entry unread.
+    /// Like [`Parameters::load`], but `rename` maps each name in the file to a parameter's name, or to `None` to skip
+    /// that entry.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -264,8 +269,8 @@ pub trait Parameters {
         loading::load_file(self, path.as_ref(), &rename, Match::All).map(drop)
     }
 
-    /// As [`Parameters::load_renamed`], but it returns the names that are missing or extra, as PyTorch's `strict=False`
-    /// does. Parameters that are missing keep their values. It is an error if no entry matches at all.
+    /// Like [`Parameters::load_renamed`], but returns the missing and extra names instead of failing, as PyTorch's
+    /// `strict=False` does. A parameter without an entry keeps its value. It is an error if no entry matches at all.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -290,10 +295,12 @@ pub trait Parameters {
     }
 }
 
-/// Implements [`nn::Parameters`](crate::nn::Parameters) for a struct, from the fields that have it.
+/// Implements [`nn::Parameters`](crate::nn::Parameters) for a struct, given the list of its fields that hold
+/// parameters.
 ///
-/// Blobs, layers, `Vec`s, slices, arrays, tuples, `Option`s, `Box`es, `&mut`s and such structs do. So that none is forgotten,
-/// a list that leaves out fields must end in `..`.
+/// Each listed field must implement `Parameters`. Blobs, layers and structs that use this macro do, and so do `Vec`s,
+/// slices, arrays, tuples, `Option`s, `Box`es and `&mut`s of them. A list that leaves out fields must end in `..`, so
+/// that no field is forgotten by accident.
 ///
 /// ```
 /// use blobmath::{nn::*, *};

@@ -1,13 +1,15 @@
-//! Packs the weights of a model for serving.
+//! Packs and quantises a model's weights for inference. This implements `Parameters::prepare` and
+//! `Parameters::quantize`.
 
 use super::{Name, Parameters};
 use crate::{Blob, DType, Encoding, Precision, Quantized, Result, View, blob::Frozen, current};
 
-/// A product with fewer terms gains nothing from int8, and averages out less of its rounding.
+/// The smallest K dimension for int8. A matmul with a smaller K gains no speed from int8, and averages out less of the
+/// rounding error.
 const LEAST_INT8_TERMS: usize = 64;
 
-/// Implements [`Parameters`] for a layer whose first field is weights that may be packed, if `$is_packable`.
-/// A field after a semicolon has no parameters, but is told whether the layer trains.
+/// Implements [`Parameters`] for a layer whose first field is a weight that may be packed. The optional `$is_packable`
+/// closure decides that for each layer. A field after a semicolon has no parameters, but receives `set_training`.
 macro_rules! packable {
     ($Layer:ident { $weight:ident $(, $other:ident)* } $(if $is_packable:expr)? $(; $with_mode:ident)?) => {
         impl $crate::nn::Parameters for $Layer {
@@ -32,7 +34,7 @@ macro_rules! packable {
 pub(super) use packable;
 
 pub fn in_precision(model: &mut (impl Parameters + ?Sized), precision: Precision) -> Result<()> {
-    // A GPU's fastest products take plain floats, and round them as they go.
+    // A GPU's fastest matmuls take unpacked floats, and round them on the fly.
     let has_bf16 = precision.allows_bf16() && current::has_bf16_products()?;
     let has_int8 = precision == Precision::Int8 && current::is_on_host()?;
     pack(model, Some(precision), &|shape| {
@@ -58,7 +60,8 @@ fn fits(encoding: Encoding, shape: &[usize]) -> bool {
     }
 }
 
-/// Changes nothing if any weights are refused.
+/// Packs each weight in the encoding that `choose` returns for its shape. If any weight cannot be encoded, the model is
+/// unchanged.
 fn pack(
     model: &mut (impl Parameters + ?Sized),
     precision: Option<Precision>,
@@ -95,7 +98,7 @@ fn pack(
     Ok(())
 }
 
-/// A blob of this dtype that holds the weights in this encoding alone.
+/// Returns a blob of `dtype` whose only storage is `weights`, packed in `encoding`.
 pub fn frozen(
     weights: View,
     encoding: Encoding,

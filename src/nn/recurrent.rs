@@ -1,4 +1,5 @@
-//! Recurrent layers: one product for the inputs of all positions, and then a scan.
+//! Recurrent layers (LSTM, GRU and RNN). Each projects the inputs of all positions in one matmul, and then scans over
+//! the positions.
 
 use super::{
     Dropout, Layers, Name, Parameters, Sequences,
@@ -7,10 +8,11 @@ use super::{
 };
 use crate::{Blob, DType, Expr, Result, base::ensure, concat, scan, scan_reversed, stack};
 
-/// The most layers of one stack.
+/// The maximum number of layers in one stack.
 const MAX_LAYERS: usize = 1 << 12;
 
-/// PyTorch's `nn.LSTM` with `batch_first=True`, with its names, and its gates in the order input, forget, cell, output.
+/// A long short-term memory layer, like PyTorch's `nn.LSTM` with `batch_first=True`. It has PyTorch's parameter names
+/// and gate order: input, forget, cell, output.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -22,7 +24,8 @@ const MAX_LAYERS: usize = 1 << 12;
 #[derive(Clone, Debug)]
 pub struct Lstm(Stack);
 
-/// PyTorch's `nn.GRU` with `batch_first=True`, with its names, and its gates in the order reset, update, new.
+/// A gated recurrent unit layer, like PyTorch's `nn.GRU` with `batch_first=True`. It has PyTorch's parameter names and
+/// gate order: reset, update, new.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -34,7 +37,8 @@ pub struct Lstm(Stack);
 #[derive(Clone, Debug)]
 pub struct Gru(Stack);
 
-/// PyTorch's `nn.RNN` with `batch_first=True`, with its names. Its activation is tanh, unless you ask for a ReLU.
+/// An Elman recurrent layer, like PyTorch's `nn.RNN` with `batch_first=True`. It has PyTorch's parameter names. The
+/// activation is tanh, unless you call [`Rnn::relu`].
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -48,7 +52,8 @@ pub struct Rnn(Stack);
 macro_rules! recurrent {
     ($($Layer:ident: $cell:ident, $State:ty, $last:expr;)*) => {$(
         impl $Layer {
-            /// All weights and biases are uniform within `±1 / sqrt(hidden)`. `layers` is a number, or [`Layers`].
+            /// Creates a layer whose weights and biases are sampled uniformly within `±1 / sqrt(hidden)`. `layers` is
+            /// either the number of layers or a [`Layers`].
             ///
             #[doc = concat!("```\n# use blobmath::nn::*;\nassert!(", stringify!($Layer), "::new(3, 4, 0).is_err());\n```")]
             pub fn new(inputs: usize, hidden: usize, layers: impl Into<Layers>) -> Result<$Layer> {
@@ -56,8 +61,9 @@ macro_rules! recurrent {
                 stack.map($Layer).map_err(|error| error.during(concat!(stringify!($Layer), "::new")))
             }
 
-            /// From `(batch, positions, inputs)`, or [`Sequences`], to the last layer's outputs as
-            /// `(batch, positions, directions * hidden)`, and the last state as `(layers * directions, batch, hidden)`.
+            /// Runs the layer on an input of shape `(batch, positions, inputs)`, or on [`Sequences`]. Returns the last
+            /// layer's outputs, of shape `(batch, positions, directions * hidden)`, and the final state, of shape
+            /// `(layers * directions, batch, hidden)`.
             ///
             #[doc = concat!(
                 "```\n# use blobmath::{nn::*, *};\nlet (layer, x) = (", stringify!($Layer),
@@ -102,7 +108,7 @@ fn only_h([h, _]: [Expr; 2]) -> Expr {
 }
 
 impl Rnn {
-    /// With a ReLU in place of tanh.
+    /// Uses a ReLU instead of tanh (`nonlinearity="relu"` in PyTorch).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -129,11 +135,12 @@ struct Stack {
     cell: Cell,
     directions: usize,
     dropout: Dropout,
-    /// Each direction of each layer.
+    /// One pass for each direction of each layer.
     passes: Vec<Pass>,
 }
 
-/// After their names: the weights for the input and for the state, and then any biases for the same two.
+/// The named parameters of one direction of one layer: `weight_ih` and `weight_hh`, then `bias_ih` and `bias_hh` if it
+/// has biases.
 #[derive(Clone, Debug)]
 struct Pass(Vec<(String, Blob)>);
 
@@ -150,7 +157,7 @@ impl Cell {
         if self == Cell::Lstm { 2 } else { 1 }
     }
 
-    /// The next state, from the products of the input and of `h` with their weights.
+    /// Computes the next state. `of_x` and `of_h` are the projections of the input and of the hidden state `h`.
     fn step<'a>(
         self,
         [of_x, of_h]: [Expr<'a>; 2],
@@ -181,7 +188,7 @@ impl Stack {
         ensure!(
             (1..=MAX_LAYERS).contains(&count),
             Argument,
-            "there are {count} layers, but must be from 1 to {MAX_LAYERS}"
+            "the stack has {count} layers, but must have from 1 to {MAX_LAYERS}"
         );
         ensure!(hidden > 0, Argument, "the hidden width is 0, but must be 1 or more");
         let (dropout, rows) = (Dropout::new(dropout)?, hidden.saturating_mul(cell.gates()));
@@ -209,7 +216,7 @@ impl Stack {
         })
     }
 
-    /// The outputs, then `h` and `c`. Without a `c`, both are `h`.
+    /// Returns the outputs and the final `[h, c]`. For a cell without `c`, both elements are `h`.
     #[track_caller]
     fn forward<'a>(
         &'a self,
@@ -263,7 +270,7 @@ impl Stack {
             );
         }
 
-        // From here on the positions come first, so that each step reads and writes one dense block.
+        // From here on the layout is time-major, so that each step reads and writes one contiguous block.
         let is_data = lengths.map(|lengths| lengths.length_mask(shape[1]).t().unsqueeze(2));
         let mut x =
             is_data.iter().fold(x.swap_axes(0, 1), |x, is_data| is_data.clone().select(x, 0));
@@ -288,7 +295,7 @@ impl Stack {
 }
 
 impl Pass {
-    /// The last state and the outputs, for `x` of `(positions, batch, inputs)`.
+    /// Returns the final state and the outputs, for `x` of shape `(positions, batch, inputs)`.
     fn run<'a>(
         &'a self,
         cell: Cell,
@@ -303,8 +310,8 @@ impl Pass {
         let own = |index: usize| {
             self.0.get(index).map(|(_, blob)| if widens { blob.cast(dtype) } else { blob.expr() })
         };
-        let [for_x, for_h] = [0, 1].map(|index| own(index).expect("it has both weights").t());
-        // Only a GRU must keep the two biases apart. The others add both outside the loop.
+        let [for_x, for_h] = [0, 1].map(|index| own(index).expect("a pass has both weights").t());
+        // Only a GRU must keep the two biases separate. The other cells add both biases outside the loop.
         let (outer, inner) = if cell == Cell::Gru {
             (own(2), own(3))
         } else {

@@ -1,8 +1,9 @@
-//! The options and the input of a recurrent layer.
+//! The options ([`Layers`]) and the input ([`Sequences`]) of a recurrent layer.
 
 use crate::{Expr, Many};
 
-/// How a recurrent layer is stacked. A number converts to that many layers in one direction.
+/// The options of a recurrent layer: PyTorch's `num_layers`, `bidirectional`, `dropout` and `bias`. A plain number `n`
+/// converts to `Layers::new(n)`.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -26,7 +27,7 @@ impl From<usize> for Layers {
 }
 
 impl Layers {
-    /// In one direction, with biases and without dropout.
+    /// Describes a stack of `count` unidirectional layers, with biases and without dropout.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -37,7 +38,8 @@ impl Layers {
         Layers { count, directions: 1, dropout: 0.0, has_bias: true }
     }
 
-    /// Each layer also runs from the last position to the first, and has the outputs of both directions side by side.
+    /// Makes each layer also run from the last position to the first. The outputs of the two directions are
+    /// concatenated.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -50,7 +52,7 @@ impl Layers {
         Layers { directions: 2, ..self }
     }
 
-    /// While it trains, it drops this share of the outputs of each layer but the last.
+    /// In training mode, applies dropout with probability `share` to the outputs of every layer but the last.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -61,7 +63,7 @@ impl Layers {
         Layers { dropout: share, ..self }
     }
 
-    /// With weights alone.
+    /// Leaves out the biases (`bias=False` in PyTorch).
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -73,7 +75,8 @@ impl Layers {
     }
 }
 
-/// The input of a recurrent layer, with the length and the first state of each sequence. An array converts to it.
+/// The input of a recurrent layer, optionally with the length and the initial state of each sequence. A blob or an
+/// expression converts to it.
 ///
 /// ```
 /// # use blobmath::{nn::*, *};
@@ -99,7 +102,8 @@ impl<'a, T: Into<Expr<'a>>> From<T> for Sequences<'a> {
 }
 
 impl<'a> Sequences<'a> {
-    /// Of `(batch, positions, inputs)`, as with PyTorch's `batch_first=True`. All have the full length, and start from zeros.
+    /// Wraps `values` of shape `(batch, positions, inputs)`, as with PyTorch's `batch_first=True`. By default, every
+    /// sequence has the full length and an initial state of zeros.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -112,8 +116,9 @@ impl<'a> Sequences<'a> {
         Sequences { values: values.into(), lengths: None, state: None }
     }
 
-    /// A vector with each sequence's length, in any order, in place of PyTorch's `pack_padded_sequence`. What follows a
-    /// sequence's end has no effect and gives outputs of 0, and its last state is the state at that end.
+    /// Sets each sequence's length, which replaces PyTorch's `pack_padded_sequence`. The lengths are a vector, and need
+    /// not be sorted. Positions past the end of a sequence have no effect, and their outputs are 0. The final state of
+    /// a sequence is its state at its own end.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
@@ -127,8 +132,8 @@ impl<'a> Sequences<'a> {
         Sequences { lengths: Some(lengths.into()), ..self }
     }
 
-    /// The first state, as a `forward` gives the last: `[h, c]` for an LSTM and `[h]` for the others, each of
-    /// `(layers * directions, batch, hidden)`.
+    /// Sets the initial state: `[h, c]` for an LSTM, and `[h]` for the other layers. Each part has the shape
+    /// `(layers * directions, batch, hidden)`, like the final state that `forward` returns.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};

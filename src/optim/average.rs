@@ -1,4 +1,4 @@
-//! A running average of a model's weights.
+//! Weight averaging: exponential moving averages (EMA) and stochastic weight averaging (SWA).
 
 use crate::{
     Blob, Expr, Result,
@@ -9,10 +9,11 @@ use crate::{
     update_all,
 };
 
-/// A running average of a model's weights, as PyTorch's `AveragedModel` keeps it.
+/// A running average of a model's weights, like PyTorch's `AveragedModel`.
 ///
-/// The first update copies the weights. Running statistics are always copied. 16-bit weights are averaged as `f32`s. Its
-/// [`Parameters`] are the averages under the model's names, and `n_averaged`.
+/// The first update copies the weights. Running statistics are always copied, never averaged. 16-bit weights are
+/// averaged in `f32`. The average implements [`Parameters`]: it lists the averaged values under the model's names, and
+/// `n_averaged`.
 ///
 /// ```
 /// # use blobmath::{nn::*, optim::*, *};
@@ -27,7 +28,7 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct Average {
-    /// Without one, all updates weigh the same.
+    /// The decay of an exponential moving average. With `None`, all updates have equal weight.
     decay: Option<f64>,
     count: Blob,
     entries: Vec<Entry>,
@@ -41,7 +42,8 @@ struct Entry {
 }
 
 impl Average {
-    /// Each update keeps the share `decay` of the average, from 0 to 1.
+    /// Creates an exponential moving average. Each update computes `decay * average + (1 - decay) * weights`. `decay`
+    /// must be from 0 to 1.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -61,7 +63,7 @@ impl Average {
         })
     }
 
-    /// All updates weigh the same, as in stochastic weight averaging.
+    /// Creates an average in which all updates have equal weight, as in stochastic weight averaging.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -87,7 +89,7 @@ impl Average {
         Ok(Average { decay, count: Blob::from_vec([], vec![0i64])?, entries })
     }
 
-    /// Adds the model's present weights to the average.
+    /// Adds the model's current weights to the average, like PyTorch's `update_parameters`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -124,7 +126,7 @@ impl Average {
         })
     }
 
-    /// Sets a model's weights to the average. To go on training, give it a clone of the model.
+    /// Overwrites the weights of `model` with the average. To continue training afterwards, pass a clone of the model.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};

@@ -1,21 +1,22 @@
-//! A user's own update rule.
+//! User-defined update rules.
 
 use std::{fmt, sync::Arc};
 
 use super::{Optimizer, method::Method, slot::MASTER};
 use crate::{Expr, Result, base::ensure, current, nn::Parameters};
 
-/// What a rule of [`Optimizer::with_rule`] gets for one parameter. All are `f32`s for a 16-bit parameter.
+/// The inputs that a rule of [`Optimizer::with_rule`] receives for one parameter. For a 16-bit parameter, they are all
+/// `f32`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Update<'a> {
     /// The parameter before this step.
     pub weight: Expr<'a>,
-    /// Its gradient, after clipping, with any weight decay added.
+    /// The parameter's gradient, after clipping, and with any weight decay added.
     pub gradient: Expr<'a>,
-    /// The learning rate of this step and this parameter.
+    /// The learning rate for this parameter in this step.
     pub rate: Expr<'a>,
-    /// The number of this step, of which the first is 1.
+    /// The step number, counting from 1.
     pub step: Expr<'a>,
 }
 
@@ -28,9 +29,9 @@ pub struct CustomRule {
 }
 
 impl Optimizer {
-    /// With an update rule of your own. Each parameter gets a blob of zeros for each name in `state`. The rule sets
-    /// their next values, and gives the next value of the parameter. Schedules, groups, clipping, skipped steps and
-    /// saving work as they do for any optimiser.
+    /// Creates an optimiser with your own update rule. Each parameter gets one state blob, initially zeros, for each
+    /// name in `state`. The rule assigns the next values of that state, and returns the next value of the parameter.
+    /// Schedules, groups, clipping, skipped steps and saving work as for any other optimiser.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -58,7 +59,7 @@ impl Optimizer {
             ensure!(
                 are_distinct,
                 Argument,
-                "the names are {state:?}, but must differ from each other and from {MASTER:?}"
+                "the state names are {state:?}, but must differ from each other and from {MASTER:?}"
             );
             let apply: Arc<Apply> = Arc::new(move |update, state| {
                 rule(update, state.try_into().expect("each name has a blob"))

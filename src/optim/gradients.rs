@@ -1,4 +1,4 @@
-//! The gradients that wait for an update: how they are added up, and the ways to read them.
+//! Accumulates the pending gradients, and gives access to them.
 
 use super::{
     Optimizer,
@@ -15,7 +15,8 @@ use crate::{
     nn::{Name, Parameters},
 };
 
-/// The slots that a backward pass has changed, each with what waited there before.
+/// The slots that a backward pass has changed, each with its previous pending value, so that a failed step can be
+/// undone.
 pub type Replaced = List<(usize, Option<Waiting>)>;
 
 impl Optimizer {
@@ -43,7 +44,7 @@ impl Optimizer {
         replaced: &mut Replaced,
     ) -> Result<List<Blob>> {
         self.check(parameters.iter().copied())?;
-        ensure!(!values.is_empty(), Argument, "there must be a loss");
+        ensure!(!values.is_empty(), Argument, "the list of values is empty, but must start with the loss");
         let (mut changed, statistics) = self.statistics(&values[0], parameters)?;
         let count = values.len();
         let values = List::from_iter(values.iter().cloned().chain(statistics));
@@ -68,7 +69,7 @@ impl Optimizer {
         drop((pass, sums, values, targets));
         let mut new = results.drain(count..);
         for at in changed {
-            let (slot, values) = (&mut self.slots[at], new.next().expect("each was computed"));
+            let (slot, values) = (&mut self.slots[at], new.next().expect("each changed slot has a result"));
             let rows = if slot.is_sparse { new.next() } else { None };
             replaced.push((at, slot.waiting.replace(Waiting { values, rows, is_stand_in: false })));
         }
@@ -76,7 +77,7 @@ impl Optimizer {
         Ok(results)
     }
 
-    /// The slots of the running statistics that this loss moves, and their next values.
+    /// Returns the slots of the running statistics that `loss` updates, and their next values.
     fn statistics<'a>(
         &'a self,
         loss: &Expr<'a>,
@@ -87,7 +88,8 @@ impl Optimizer {
         for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic) {
             let now = slot.waiting.as_ref().map_or(parameters[index], |it| &it.values);
             if let Some(next) = tracked.next(parameters[index], now) {
-                // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
+                // Keep the old value where the new one is NaN or infinite. Such a statistic would never recover, and it
+                // can occur even if all gradients are finite.
                 indices.push(index);
                 values.push(next.clone().is_finite().select(next, now));
             }
@@ -95,8 +97,8 @@ impl Optimizer {
         Ok((indices, values))
     }
 
-    /// Adds gradients that you have computed yourself to those that wait for the next update. Each comes after the
-    /// name of its parameter, in that one's shape and in any float dtype. An error changes nothing.
+    /// Adds gradients that you have computed yourself to the pending gradients. Each item is a parameter's name and its
+    /// gradient, which must have the parameter's shape and may have any float dtype. An error changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -127,7 +129,7 @@ impl Optimizer {
         let (mut changed, mut sums) = (Vec::new(), List::new());
         for (name, gradient) in gradients {
             let at = open.remove(name).ok_or_else(|| {
-                error!(Argument, "{name:?} is given twice, or is no parameter that is learnt")
+                error!(Argument, "{name:?} is given twice, or is not the name of a trainable parameter")
             })?;
             let (slot, shape) = (&self.slots[at], gradient.shape()?);
             slot.require_learnable()?;
@@ -141,7 +143,7 @@ impl Optimizer {
             ensure!(
                 !slot.is_sparse,
                 Argument,
-                "{slot} is sparse, and so takes no gradient of all its rows"
+                "{slot} is sparse, so it cannot take a dense gradient"
             );
             add_to_waiting(slot, gradient, None, &mut sums)?;
             changed.push(at);
@@ -152,8 +154,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// The gradients that wait for the next update, after the names of their parameters. Sparse ones are
-    /// [listed apart](Optimizer::sparse_gradients).
+    /// Returns the pending gradients with the names of their parameters, like each parameter's `.grad` in PyTorch.
+    /// Sparse gradients are [listed separately](Optimizer::sparse_gradients).
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -171,11 +173,12 @@ impl Optimizer {
             .filter_map(|slot| Some((slot.name.as_str(), slot.gradient()?)))
     }
 
-    /// The same gradients, to change: `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())`
-    /// adds up the gradients of all ranks. It cannot reach sparse gradients, so an update with one is then an error.
+    /// Returns the pending gradients with mutable access. For example,
+    /// `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())` sums the gradients of all ranks. Sparse gradients are
+    /// not included, so after this call, an update with a sparse gradient is an error.
     ///
-    /// An [unused](Optimizer::allow_unused) parameter is listed with zeros, so that all ranks have the same list. The
-    /// update still skips it if they are zeros then.
+    /// An [unused](Optimizer::allow_unused) parameter is listed with a gradient of zeros, so that all ranks have the
+    /// same list. If that gradient is still all zeros at the update, the parameter is skipped.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -204,8 +207,9 @@ impl Optimizer {
         waiting.filter(|it| it.rows.is_none()).map(|it| &mut it.values)
     }
 
-    /// The gradients of [sparse](Optimizer::sparse) parameters that wait: each name, its rows, and a gradient for each of
-    /// those. The rows ascend. Where one repeats, its first gradient is the sum, and the others are zeros.
+    /// Returns the pending gradients of [sparse](Optimizer::sparse) parameters. Each item is a name, the row indices in
+    /// ascending order, and a gradient for each index. If an index repeats, its first gradient is the sum, and its
+    /// other gradients are zeros.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -222,8 +226,8 @@ impl Optimizer {
             .filter_map(|slot| Some((slot.name.as_str(), slot.sparse_rows()?, slot.gradient()?)))
     }
 
-    /// The norm of all gradients together, before clipping. These are the gradients that wait, or if there are none, the
-    /// gradients of the latest update. On a GPU this waits for them.
+    /// Returns the global L2 norm of the gradients, before clipping. It uses the pending gradients or, if there are
+    /// none, the gradients of the latest update. On a GPU, this waits for the gradients.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -242,7 +246,7 @@ impl Optimizer {
                 return self
                     .last_norm
                     .as_ref()
-                    .ok_or_else(|| error!(Argument, "there has been no gradient yet"))?
+                    .ok_or_else(|| error!(Argument, "no gradient has been computed yet"))?
                     .read();
             }
             match guard::ordinary_norm(each().map(|(_, it)| it))? {
@@ -255,7 +259,8 @@ impl Optimizer {
     }
 }
 
-/// Pushes the sum of a new gradient and the one that waits, in the dtype of the state. A sparse one is followed by its rows.
+/// Pushes the sum of `gradient` and the slot's pending gradient onto `sums`, in the dtype of the state. For a sparse
+/// gradient, it then pushes the row indices too.
 fn add_to_waiting<'a>(
     slot: &'a Slot,
     gradient: Expr<'a>,

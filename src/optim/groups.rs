@@ -1,12 +1,12 @@
-//! The settings that apply to some of the parameters.
+//! Parameter groups: settings that apply to only some of the parameters.
 
 use super::{Optimizer, method::Method, settings::not_negative, slot::Slot};
 use crate::{Blob, Result, Shape, base::ensure, current};
 
-/// A group is chosen by a closure, which sees each parameter's name and shape. An empty group is an
-/// error, as it is likely a misspelling. Where groups overlap, the later one holds.
+/// Parameter groups. A closure selects a group by each parameter's name and shape. An empty group is an error, because
+/// it usually means a misspelt name. If groups overlap, the later setting wins.
 impl Optimizer {
-    /// The weight decay of a group.
+    /// Sets the weight decay of a group.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -21,12 +21,12 @@ impl Optimizer {
         decay: f64,
     ) -> Result<Self> {
         current::operation("weight_decay_for", || {
-            let decay = not_negative("the decay", decay)?;
+            let decay = not_negative("the weight decay", decay)?;
             self.for_group(&group, &|slot| slot.weight_decay = Some(decay))
         })
     }
 
-    /// A group moves at this multiple of the rate.
+    /// Multiplies the learning rate of a group by `factor`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -48,8 +48,12 @@ impl Optimizer {
         })
     }
 
-    /// A group stays as it is, and has no gradient and no state. Any other parameter that the loss
-    /// does not use is an error, unless you [allow it](Optimizer::allow_unused). As in PyTorch, running statistics still move: `set_training(false)` stops them.
+    /// Freezes a group, like PyTorch's `requires_grad_(False)`: its parameters are not updated, and have no gradient
+    /// and no optimiser state.
+    ///
+    /// It is an error if the loss does not use a parameter that is not frozen, unless you [allow
+    /// it](Optimizer::allow_unused). As in PyTorch, freezing does not stop the running statistics from changing:
+    /// `set_training(false)` does.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -66,8 +70,8 @@ impl Optimizer {
         current::operation("freeze", || self.for_group(&group, &freeze))
     }
 
-    /// The frozen parameters of a group are learnt from now on. Their state and their step counts start at 0. To resume a
-    /// run that was saved after this call, make the same call before you load it. An error changes nothing.
+    /// Resumes training the frozen parameters of a group. Their optimiser state and step counts start at 0. To resume a
+    /// run that was saved after this call, make the same call before you load the run. An error changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -99,8 +103,9 @@ impl Optimizer {
         })
     }
 
-    /// The loss need not use these parameters. As in PyTorch, an update leaves one without a gradient as it is, with its
-    /// state and its own step count. On a GPU, such an update waits for the gradients.
+    /// Allows the loss to leave the parameters of a group unused. As in PyTorch, an update does not change a parameter
+    /// that has no gradient, nor that parameter's state or step count. On a GPU, such an update waits for the
+    /// gradients.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -117,8 +122,9 @@ impl Optimizer {
         })
     }
 
-    /// These are tables that the loss reads by rows alone, as an [`Embedding`](crate::nn::Embedding) does. An update visits
-    /// only the rows that were read, so the others keep their values and their state, and do not decay. Adam then
+    /// Gives a group sparse gradients, like `sparse=True` on PyTorch's `nn.Embedding`. The loss may read these
+    /// parameters only by looking up rows, as an [`Embedding`](crate::nn::Embedding) does. An update visits only the
+    /// rows that were read, so the other rows keep their values and their state, and get no weight decay. Adam then
     /// follows PyTorch's `SparseAdam`.
     ///
     /// ```
@@ -134,14 +140,14 @@ impl Optimizer {
             ensure!(
                 !self.is_in_mid_step(),
                 Argument,
-                "gradients wait: call `update` or `zero_grad` first"
+                "there are pending gradients: call `update` or `zero_grad` first"
             );
             self.for_group(&group, &|slot| slot.is_sparse = true)
         })
     }
 
-    /// A group is updated by [Muon](Optimizer::muon), and the others by this optimiser's own rule. The usual choice is
-    /// the hidden matrices, with AdamW for the rest.
+    /// Updates a group with [Muon](Optimizer::muon), and the other parameters with this optimiser's own rule. The usual
+    /// choice is Muon for the hidden matrices and AdamW for the rest.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -177,14 +183,14 @@ impl Optimizer {
         Ok(self)
     }
 
-    /// The positions of its slots.
+    /// Returns the indices of the slots that `holds` selects.
     fn group(&self, holds: &dyn Fn(&str, &Shape) -> bool) -> Result<Vec<usize>> {
         let is_chosen = |slot: &Slot| !slot.is_statistic && holds(&slot.name, &slot.shape);
         let chosen = Vec::from_iter((0..self.slots.len()).filter(|&at| is_chosen(&self.slots[at])));
         ensure!(
             !chosen.is_empty(),
             Argument,
-            "no parameter is in the group: their names are like {:?}",
+            "no parameter is in the group: parameter names look like {:?}",
             self.slots[0].name
         );
         Ok(chosen)

@@ -1,39 +1,40 @@
-//! Keeps gradients that are not finite away from the model, and counts the updates that this skips.
+//! Detects NaN and infinite gradients before they reach the model, and counts the updates that are skipped as a result.
 //!
-//! On the host the verdict on an update is read at once. A GPU acts on its verdict by itself, and the host
-//! reads it a few updates later, so that the GPU never runs out of work.
+//! The result of that check for one update is called its verdict. On the CPU, the verdict is read at once. A GPU acts
+//! on the verdict by itself, and the host reads it a few updates later, so that the GPU never runs out of work.
 
 use std::collections::VecDeque;
 
 use super::loss_scale::LossScale;
 use crate::{Blob, DType, Expr, Result, eval_all, memory::List, stack, vv_dot};
 
-/// This many skipped updates in a row are an error.
+/// The number of consecutive skipped updates that causes an error.
 const MAX_IN_A_ROW: u64 = 5;
 
-/// On a GPU, the verdicts on this many of the latest updates are still unread.
+/// The number of most recent verdicts that the host leaves unread on a GPU.
 pub const UNREAD: usize = 3;
 
-/// The margin that PyTorch adds to the norm before it clips.
+/// The epsilon that PyTorch adds to the norm before clipping.
 const MARGIN: f64 = 1e-6;
 
-/// Times this, the norm of finite values is finite.
+/// Gradients are multiplied by this factor before their norm is taken, so that the norm of finite values cannot
+/// overflow.
 const SCALE: f64 = 1.0 / (1u64 << 32) as f64;
 
-/// What the host knows of the updates so far.
+/// The counts of the updates whose verdicts the host has read.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub steps: u64,
     pub skipped: u64,
     in_a_row: u64,
-    /// The slot at fault in the first of the updates that have been skipped in a row.
+    /// The slot with a non-finite gradient in the first update of the current run of skipped updates.
     first_fault: usize,
-    /// How many were skipped in a row and that slot, once they are too many.
+    /// Set to `(in_a_row, first_fault)` once too many updates in a row have been skipped.
     alarm: Option<(u64, usize)>,
 }
 
 impl Counts {
-    /// Counts one more update, which was skipped if a slot is at fault.
+    /// Counts one update. If it was skipped, `fault` is the slot with a non-finite gradient.
     fn add(&mut self, fault: Option<usize>) {
         let Some(slot) = fault else {
             (self.steps, self.in_a_row) = (self.steps.saturating_add(1), 0);
@@ -51,9 +52,9 @@ impl Counts {
 pub struct Guard {
     pub loss_scale: Option<LossScale>,
     pub counts: Counts,
-    /// The verdicts that `counts` lacks, oldest first.
+    /// The verdicts that `counts` does not include yet, oldest first.
     unread: VecDeque<Blob>,
-    /// Whether the optimiser's `steps` may have been loaded since they were counted.
+    /// Whether the optimiser's `steps` blob may have been overwritten by a load, so that `counts.steps` is out of date.
     pub may_be_loaded: bool,
 }
 
@@ -62,13 +63,14 @@ impl Guard {
         Ok(Guard { loss_scale: scales_loss.then(LossScale::new).transpose()?, ..Guard::default() })
     }
 
-    /// Counts an update, which was skipped if a slot is at `fault`.
+    /// Counts one update and adjusts the loss scale. If the update was skipped, `fault` is the slot with a non-finite
+    /// gradient.
     pub fn count(&mut self, fault: Option<usize>) -> Result<()> {
         let Some(scale) = &mut self.loss_scale else {
             self.counts.add(fault);
             return Ok(());
         };
-        // The scale finds its limit by overflowing, which is no cause for alarm.
+        // Dynamic loss scaling overflows on purpose to find its limit, so this skip does not count towards the error.
         if fault.is_some() && scale.lower()? {
             self.counts.skipped += 1;
             return Ok(());
@@ -77,7 +79,8 @@ impl Guard {
         fault.map_or_else(|| scale.raise(self.counts.steps), |_| Ok(()))
     }
 
-    /// The counts with all verdicts, which waits for a GPU. `steps` is the optimiser's saved count.
+    /// Returns the counts including all unread verdicts, and so waits for a GPU. `steps` is the optimiser's saved step
+    /// count.
     pub fn latest(&self, steps: &Blob) -> Result<Counts> {
         let mut counts = self.counts;
         for verdict in &self.unread {
@@ -91,8 +94,8 @@ impl Guard {
         })
     }
 
-    /// Reads verdicts until at most `unread` are left. Returns how many updates were skipped in a row and
-    /// the first slot at fault, if they are too many.
+    /// Reads verdicts until at most `unread` are left. If too many updates in a row were skipped, returns their number
+    /// and the first slot with a non-finite gradient.
     pub fn catch_up(&mut self, steps: &Blob, unread: usize) -> Result<Option<(u64, usize)>> {
         while self.unread.len() > unread {
             self.count(fault_in(&self.unread[0])?)?;
@@ -114,28 +117,29 @@ impl Guard {
     }
 }
 
-/// A verdict is the first slot whose gradient is not finite, or -1.
+/// Reads a verdict, which holds the index of the first slot whose gradient is not finite, or -1 if all are finite.
 pub fn fault_in(verdict: &Blob) -> Result<Option<usize>> {
     Ok(usize::try_from(verdict.item_as::<i64>()?).ok())
 }
 
-/// The norm of all the gradients, if they are finite and their squares too. This waits for the device.
+/// Returns the global norm of the gradients, or `None` if the sum of their squares is not finite. This waits for the
+/// device.
 pub fn ordinary_norm<'a>(gradients: impl Iterator<Item = &'a Blob>) -> Result<Option<f64>> {
     let squares: f64 = gradients.map(sum_of_squares).sum::<Result<_>>()?;
     Ok(squares.is_finite().then(|| squares.sqrt()))
 }
 
-/// The factor that clips gradients of this `norm` to `max_norm`.
+/// Returns the factor that scales gradients with the norm `norm` down to at most `max_norm`.
 pub fn clipping(norm: f64, max_norm: f64) -> f64 {
     (max_norm / (norm + MARGIN)).min(1.0)
 }
 
-/// The norm of some gradients, which a GPU may still be computing.
+/// The global norm of the gradients, which a GPU may still be computing.
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "an optimiser has one")]
 pub enum Norm {
     Known(f64),
-    /// As [`inspect`] gives it.
+    /// The norm times `SCALE`, as [`inspect`] returns it.
     Scaled(Blob),
 }
 
@@ -149,7 +153,7 @@ impl Norm {
 }
 
 fn sum_of_squares(gradient: &Blob) -> Result<f64> {
-    /// Up to this length, a plain loop is done sooner than an expression is built.
+    /// Up to this length, a plain loop takes less time than building an expression.
     const MAX_SHORT: usize = 4096;
     if gradient.len() > MAX_SHORT || gradient.dtype() != DType::F32 || gradient.is_transposed() {
         return vv_dot(gradient, gradient);
@@ -161,8 +165,8 @@ fn sum_of_squares(gradient: &Blob) -> Result<f64> {
     Ok(sums.iter().sum::<f32>().into())
 }
 
-/// The verdict on gradients of any size, each after its slot, the factor that clips them to `max_norm`, and
-/// their scaled norm.
+/// Checks gradients of any magnitude, each paired with its slot's index. Returns the verdict, the factor that clips
+/// them to `max_norm`, and their norm times `SCALE`.
 pub fn inspect<'a>(
     gradients: impl Iterator<Item = (usize, &'a Blob)>,
     max_norm: f64,
@@ -170,7 +174,7 @@ pub fn inspect<'a>(
     let gradients: List<_> = gradients.collect();
     let is_wide = gradients.iter().any(|(_, gradient)| gradient.dtype() == DType::F64);
     let dtype = if is_wide { DType::F64 } else { DType::F32 };
-    // Slots without a gradient get a norm of 0, so that a position among the norms is a slot.
+    // Slots without a gradient get a norm of 0, so that an index into `norms` is also a slot's index.
     let mut norms =
         vec![Expr::from(0).cast(dtype); gradients.last().map_or(1, |(slot, _)| slot + 1)];
     for (slot, gradient) in gradients {

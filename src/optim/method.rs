@@ -1,4 +1,4 @@
-//! The update rules.
+//! The update rules of SGD, Adam, RMSprop, Adagrad and Muon, as expressions.
 
 use super::custom::{CustomRule, Update};
 use crate::{DType, Expr, Result};
@@ -13,10 +13,10 @@ pub enum Method {
     Custom(CustomRule),
 }
 
-/// A method, with what holds for one step.
+/// A method, together with the flags for one step.
 pub struct Rule<'m> {
     pub method: &'m Method,
-    /// Whether this step drops what is about to decay into the subnormals.
+    /// Whether this step flushes to zero the moments that are about to become subnormal.
     pub clears: bool,
     /// Whether the square of a gradient may overflow.
     pub may_be_large: bool,
@@ -30,7 +30,7 @@ impl Method {
         Method::Adam { betas: [0.9, 0.999], eps: 1e-8, decays_directly }
     }
 
-    /// PyTorch's names for what it keeps of each parameter.
+    /// Returns the names of the method's per-parameter state, which are the same as in PyTorch.
     pub fn state(&self) -> &[&'static str] {
         match self {
             Method::Sgd { momentum: 0.0, .. } => &[],
@@ -43,20 +43,21 @@ impl Method {
         }
     }
 
-    /// Present for Adam. It is all that [`coefficients`] takes from a method.
+    /// Returns Adam's bias correction, or `None` for any other method. [`coefficients`] needs nothing else from a
+    /// method.
     pub fn bias_correction(&self, is_sparse: bool) -> Option<BiasCorrection> {
         let &Method::Adam { betas, eps, .. } = self else { return None };
         Some(BiasCorrection { betas, eps, is_sparse })
     }
 
-    /// Whether this step should drop the moments that are about to become subnormal.
+    /// Whether step number `step` should flush to zero the moments that are about to become subnormal.
     pub fn clears_at(&self, step: u64) -> bool {
-        // Within one period, no moment shrinks by more than 2¹².
+        // The interval is short enough that no moment shrinks by more than a factor of 2¹² between two flushes.
         let is_due =
             |kept: f64| step.is_multiple_of((-12.0 / libm::log2(kept)).clamp(1.0, 64.0) as u64);
         match *self {
             Method::Sgd { momentum, .. } | Method::Muon { momentum, .. } => is_due(momentum),
-            // Beside a smaller `eps`, even such a moment would count.
+            // With a smaller `eps`, even a nearly subnormal moment would affect the update.
             Method::Adam { betas: [first, second], eps, .. } => {
                 eps >= 1e-12 && is_due(first.min(second))
             }
@@ -74,8 +75,9 @@ pub struct BiasCorrection {
     is_sparse: bool,
 }
 
-/// What [`Rule::apply`] needs at a step, of which the first is 1: the factor of the direction, Adam's `eps` or
-/// else the step, and the share of the parameter that a decoupled weight decay keeps.
+/// Returns the three scalars that [`Rule::apply`] needs for `step`, which counts from 1. The first is the step size
+/// that multiplies the direction. The second is `eps` for Adam, and the step number for the other methods. The third is
+/// the fraction of the parameter that decoupled weight decay keeps.
 pub fn coefficients(
     correction: Option<BiasCorrection>,
     step: u64,
@@ -86,14 +88,14 @@ pub fn coefficients(
     let Some(BiasCorrection { betas, eps, is_sparse }) = correction else {
         return [rate, step as f64, kept];
     };
-    // Adam's means start at 0. The corrections for that fold into the rate and `eps`, which PyTorch's
-    // `SparseAdam` leaves as it is.
+    // Adam's moments start at 0. The bias corrections for that are folded into the learning rate and `eps`. PyTorch's
+    // `SparseAdam` does not correct `eps`.
     let [first, second] = betas.map(|beta| 1.0 - libm::pow(beta, step as f64));
     [rate * (second.sqrt() / first), if is_sparse { eps } else { eps * second.sqrt() }, kept]
 }
 
 impl Rule<'_> {
-    /// The parameter `w` after a step with the gradient `g`. The state changes in place.
+    /// Returns the parameter `w` after one step with the gradient `g`, and replaces `state` with its next values.
     pub fn apply<'a>(
         &self,
         [mut w, mut g]: [Expr<'a>; 2],
@@ -111,7 +113,8 @@ impl Rule<'_> {
             Method::Adam { .. } | Method::RmsProp { .. } | Method::Adagrad { .. }
         );
         if squares && self.may_be_large {
-            // An infinite mean square would stop the element for good. These steps hardly depend on the size.
+            // If the mean square overflowed, the element would never be updated again. Clamping is harmless, because
+            // these methods hardly depend on the gradient's magnitude.
             let most = if is_wide(&g) { 1e154 } else { 1e19 };
             g = g.clamp(-most, most);
         }
@@ -156,8 +159,9 @@ impl Rule<'_> {
         w - direction * rate
     }
 
-    /// A moment whose gradient stays 0 would end as a subnormal and stay one, which many processors take a
-    /// hundred times as long for. So now and then it becomes 0 when it is within this many `bits` of a subnormal.
+    /// Flushes a tiny moment to zero. If a gradient stays 0, its moment decays to a subnormal and remains one, and many
+    /// processors are a hundred times slower on subnormals. So some steps zero any moment that is below `2^bits` times
+    /// the smallest normal number.
     fn cleared<'a>(&self, moment: Expr<'a>, bits: i32) -> Expr<'a> {
         if !self.clears {
             return moment;
@@ -168,17 +172,17 @@ impl Rule<'_> {
     }
 }
 
-/// `root` includes `eps`. If that is next to nothing, a root of 0 gives 0.
+/// Divides `value` by `root`, which already includes `eps`. If `eps` is nearly 0, a `root` of 0 gives 0.
 fn over_root<'a>(value: Expr<'a>, root: Expr<'a>, eps: f64) -> Expr<'a> {
     if eps < 1e-30 { root.clone().eq(0).select(0, value / root) } else { value / root }
 }
 
-/// Muon's direction: five Newton-Schulz steps bring all singular values near 1.
+/// Computes Muon's direction: five Newton-Schulz iterations bring all singular values close to 1.
 fn orthogonalized(step: Expr) -> Result<Expr> {
     const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
     let (shape, matrix) = (step.shape()?, step.flatten(1));
     let ([rows, columns], [a, b, c]) = (matrix.shape()?.dims()?, COEFFICIENTS);
-    // The Gram matrix of the shorter side is the cheaper one.
+    // Transpose a tall matrix, since the Gram matrix of the shorter side is cheaper.
     let wide = |matrix| if rows > columns { Expr::t(matrix) } else { matrix };
     let mut x = wide(&matrix / matrix.clone().norm(.., 2).maximum(1e-7));
     for _ in 0..5 {

@@ -47,14 +47,15 @@ use crate::{
 const LOSS_SCALE: &str = "log2_loss_scale";
 const MISSED_STEPS: &str = "missed_steps";
 
-/// Moves the parameters of one model against their gradients.
+/// Updates the parameters of one model from their gradients, like PyTorch's `torch.optim.Optimizer`.
 ///
-/// Its [`Parameters`] are its state: `steps`, and for each of the model's, such names as
-/// `out.bias.exp_avg`. One that is set up alike and loads them goes on with the same bits. A 16-bit
-/// parameter has `f32` state, and an `f32` copy (`master`) in which small steps add up. Loading them drops
-/// the gradients that wait, as does any other access through `named_mut`.
+/// The optimiser implements [`Parameters`], so its state can be saved and loaded. The state is `steps`, plus entries
+/// for each of the model's parameters, with names such as `out.bias.exp_avg`. An optimiser with the same settings that
+/// loads this state continues with bit-identical results. A 16-bit parameter has `f32` state, and an `f32` master copy
+/// (`master`) in which small updates accumulate. Loading the state drops any pending gradients, and so does any other
+/// access through `named_mut`.
 ///
-/// An update whose gradients are not all finite is [skipped](Optimizer::skipped_steps).
+/// An update is [skipped](Optimizer::skipped_steps) if any gradient is NaN or infinite.
 ///
 /// ```
 /// # use blobmath::{optim::*, *};
@@ -70,7 +71,7 @@ pub struct Optimizer {
     max_norm: Option<f64>,
     slots: Vec<Slot>,
     steps: Blob,
-    /// For each slot, how many of the steps it has not taken part in. Present once any may miss one.
+    /// For each slot, the number of steps that did not update it. Allocated once any parameter can miss a step.
     missed_steps: Option<Blob>,
     guard: Guard,
     last_norm: Option<Norm>,
@@ -80,7 +81,7 @@ pub struct Optimizer {
 }
 
 impl Optimizer {
-    /// Stochastic gradient descent.
+    /// Creates a stochastic gradient descent optimiser with learning rate `rate`, like PyTorch's `optim.SGD`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -94,7 +95,8 @@ impl Optimizer {
         current::operation("sgd", || Optimizer::new(model, rate, Method::SGD, 0.0))
     }
 
-    /// Adam, whose weight decay is added to the gradient, and is 0 at first.
+    /// Creates an Adam optimiser, like PyTorch's `optim.Adam`. Weight decay is added to the gradient, and defaults
+    /// to 0.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -108,7 +110,8 @@ impl Optimizer {
         current::operation("adam", || Optimizer::new(model, rate, Method::adam(false), 0.0))
     }
 
-    /// Adam, whose weight decay shrinks the parameters themselves, and is 0.01 at first.
+    /// Creates an AdamW optimiser, like PyTorch's `optim.AdamW`. Weight decay is decoupled: it shrinks the parameters
+    /// directly. It defaults to 0.01.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -122,7 +125,8 @@ impl Optimizer {
         current::operation("adamw", || Optimizer::new(model, rate, Method::adam(true), 0.01))
     }
 
-    /// RMSprop, with an `alpha` of 0.99 and no momentum at first.
+    /// Creates an RMSprop optimiser, like PyTorch's `optim.RMSprop`. By default, `alpha` is 0.99 and there is no
+    /// momentum.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -137,7 +141,7 @@ impl Optimizer {
         current::operation("rmsprop", || Optimizer::new(model, rate, method, 0.0))
     }
 
-    /// Adagrad, with an `eps` of 10⁻¹⁰ at first.
+    /// Creates an Adagrad optimiser, like PyTorch's `optim.Adagrad`. By default, `eps` is 10⁻¹⁰.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -153,11 +157,12 @@ impl Optimizer {
         })
     }
 
-    /// Muon, which steps along the orthogonalised momentum of each matrix. It starts with Nesterov's momentum of 0.95, and a
-    /// decoupled weight decay of 0.1. For a model that also has vectors, see [`Optimizer::muon_for`].
+    /// Creates a Muon optimiser, like PyTorch's `optim.Muon`. It steps along the orthogonalised momentum of each
+    /// matrix. The defaults are a Nesterov momentum of 0.95 and a decoupled weight decay of 0.1. For a model that also
+    /// has vectors, see [`Optimizer::muon_for`].
     ///
-    /// A weight of a higher rank counts as a matrix with one row for each output. The Newton-Schulz steps run in the
-    /// context's precision, where PyTorch always uses bf16.
+    /// A weight above rank 2 is treated as a matrix with one row for each output. The Newton-Schulz iterations run in
+    /// the context's precision, whereas PyTorch always uses bf16.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -182,7 +187,7 @@ impl Optimizer {
         });
         let (slots, steps) =
             (slots.into_iter().collect::<Result<Vec<_>>>()?, Blob::zeros([], DType::I64)?);
-        ensure!(!slots.is_empty(), Argument, "the model has no parameter");
+        ensure!(!slots.is_empty(), Argument, "the model has no parameters");
         let guard = Guard::new(slots.iter().any(|slot| slot.dtype == DType::F16))?;
         let schedule = Schedule::constant(rate)?;
         model.name_layers();
@@ -200,9 +205,11 @@ impl Optimizer {
         })
     }
 
-    /// [`Optimizer::backward`] on the loss that the closure gives for the model, then
-    /// [`Optimizer::update`]. Returns the loss as it was before. On a GPU it does not wait for the
-    /// loss. An error changes nothing, not even the generator that the closure has drawn from.
+    /// Runs one training step: [`Optimizer::backward`] on the loss that the closure builds from the model, then
+    /// [`Optimizer::update`].
+    ///
+    /// Returns the loss from before the update. On a GPU, it does not wait for the loss to be computed. After an error
+    /// nothing has changed, not even the random generator that the closure sampled from.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -217,7 +224,7 @@ impl Optimizer {
     pub fn step<'x, M: Parameters + ?Sized>(
         &mut self,
         model: &'x mut M,
-        // With the second reference, the expression may also borrow what the closure has captured.
+        // The double reference lets the returned expression also borrow what the closure has captured.
         loss: impl for<'m> FnOnce(&'m &'x mut M) -> Expr<'m>,
     ) -> Result<Blob> {
         let generator = current::rng_state()?;
@@ -228,7 +235,8 @@ impl Optimizer {
             Err(error) => Err(error),
         };
         if outcome.is_err() {
-            // After too many skipped updates, nothing waits any more.
+            // Restore the earlier pending gradients, unless the error for too many skipped updates has dropped them
+            // all.
             if self.is_in_mid_step() {
                 replaced.into_iter().for_each(|(slot, earlier)| self.slots[slot].waiting = earlier);
             }
@@ -237,8 +245,9 @@ impl Optimizer {
         outcome
     }
 
-    /// Adds the gradients of `loss` to those that wait for the next update, and returns its value.
-    /// So several micro-batches, each with its share of the loss, make one step.
+    /// Computes the gradients of `loss` and adds them to the pending gradients, like PyTorch's `loss.backward()`.
+    /// Returns the value of the loss. To accumulate gradients, call it once for each micro-batch, with that
+    /// micro-batch's fraction of the loss, and then call [`Optimizer::update`].
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -256,8 +265,8 @@ impl Optimizer {
         self.backward_all(model, [loss]).map(|[loss]| loss)
     }
 
-    /// [`Optimizer::backward`] on the first of these values. The others, such as logits or the
-    /// terms of the loss, come from the same forward pass.
+    /// Like [`Optimizer::backward`], where the first of `values` is the loss. The other values, such as logits or the
+    /// terms of the loss, are evaluated in the same forward pass.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -276,8 +285,8 @@ impl Optimizer {
         self.accumulate(model, values, &mut Replaced::new())
     }
 
-    /// Drops the gradients and the running statistics that wait for an update. [`Optimizer::update`] does that
-    /// by itself, so this is only for abandoning a step.
+    /// Drops the pending gradients and running statistics. Unlike in PyTorch, you need it only to abandon a step,
+    /// because [`Optimizer::update`] drops them too.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -297,8 +306,9 @@ impl Optimizer {
         self.slots.iter().any(|slot| slot.waiting.is_some())
     }
 
-    /// Applies the gradients that wait, in one pass over each parameter, and forgets them. If any is NaN or
-    /// infinite, it only forgets them: see [`Optimizer::skipped_steps`]. An error changes nothing.
+    /// Updates the parameters from the pending gradients, and then drops those gradients, like PyTorch's `step()`
+    /// followed by `zero_grad()`. It makes one pass over each parameter. If any gradient is NaN or infinite, the
+    /// gradients are dropped without an update: see [`Optimizer::skipped_steps`]. An error changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -316,7 +326,7 @@ impl Optimizer {
         current::operation("update", || self.apply(parameters))
     }
 
-    /// How many updates it has made, without the skipped ones. On a GPU this waits for the latest.
+    /// Returns the number of updates so far, not counting skipped updates. On a GPU, this waits for the latest update.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -330,11 +340,12 @@ impl Optimizer {
         self.guard.latest(&self.steps).map(|counts| counts.steps)
     }
 
-    /// How many updates it has skipped because a gradient was NaN or infinite. On a GPU this waits for the latest.
+    /// Returns the number of updates that were skipped because a gradient was NaN or infinite. On a GPU, this waits for
+    /// the latest update.
     ///
-    /// Such an update changes no parameter, state, statistic or step count. The fifth in a row is an `Argument`
-    /// error that names the first parameter at fault, and drops the gradients that wait. A GPU does not stop for
-    /// the host, so there the error comes four updates later.
+    /// A skipped update changes no parameter, optimiser state, running statistic or step count. The fifth skipped
+    /// update in a row drops the pending gradients, and returns an `Argument` error that names the first parameter with
+    /// a non-finite gradient. A GPU runs without waiting for the host, so on a GPU the error comes four updates later.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -348,7 +359,7 @@ impl Optimizer {
         self.guard.latest(&self.steps).map(|counts| counts.skipped)
     }
 
-    /// The rate of the next update, on its schedule.
+    /// Returns the learning rate that the schedule gives for the next update.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -375,7 +386,7 @@ impl Parameters for Optimizer {
     fn visit<'s>(&'s self, name: &Name, see: &mut dyn FnMut(&Name, &'s Blob)) {
         let steps = name.then(&"steps");
         see(&if self.is_in_mid_step() { steps.in_mid_step() } else { steps }, &self.steps);
-        // As statistics that are no floats, these two may be absent from a file.
+        // These two are marked as integer statistics, so that a file may omit them.
         self.guard.loss_scale.iter().for_each(|it| see(&name.then_statistic(&LOSS_SCALE), &it.0));
         self.missed_steps.iter().for_each(|it| see(&name.then_statistic(&MISSED_STEPS), it));
         for Slot { name: own, state, .. } in &self.slots {

@@ -1,4 +1,4 @@
-//! The rate of each step.
+//! Learning rate schedules.
 
 use std::{f64::consts::PI, fmt};
 
@@ -6,16 +6,17 @@ use super::settings::not_negative;
 use crate::Result;
 
 pub struct Schedule {
-    /// The rate after a number of steps, before the warm-up and the cosine.
+    /// Maps the number of completed steps to the base learning rate, to which the warm-up and the cosine decay are
+    /// applied.
     pub rate: Box<dyn Fn(u64) -> f64 + Send + Sync>,
     pub warm_up: u64,
-    /// The steps after which the rate has fallen, and what it has fallen to.
+    /// The step at which the cosine decay ends, and the final learning rate.
     pub end: Option<(u64, f64)>,
 }
 
 impl Schedule {
     pub fn constant(rate: f64) -> Result<Schedule> {
-        not_negative("the rate", rate).map(|rate| Schedule {
+        not_negative("the learning rate", rate).map(|rate| Schedule {
             rate: Box::new(move |_| rate),
             warm_up: 0,
             end: None,
@@ -24,7 +25,7 @@ impl Schedule {
 
     pub fn rate_after(&self, steps: u64) -> Result<f64> {
         let rate = not_negative(
-            format_args!("the schedule's rate after {steps} steps"),
+            format_args!("the schedule's learning rate after {steps} steps"),
             (self.rate)(steps),
         )?;
         Ok(match self.end {

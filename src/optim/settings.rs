@@ -1,13 +1,13 @@
-//! The ways to set an optimiser up.
+//! The optimiser's hyperparameters: momentum, weight decay, clipping and the learning rate schedule.
 
 use std::fmt::Display;
 
 use super::{Optimizer, method::Method, schedule::Schedule};
 use crate::{Result, base::ensure, current};
 
-/// Settings. They are not part of the state that is saved.
+/// Hyperparameters. They are not saved with the optimiser's state.
 impl Optimizer {
-    /// For SGD, RMSprop and Muon: each step adds this share of the one before.
+    /// Sets the momentum of SGD, RMSprop or Muon: each step adds `share` times the previous step.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -22,7 +22,7 @@ impl Optimizer {
         current::operation("momentum", || self.with_momentum(share, false))
     }
 
-    /// For SGD and Muon: Nesterov's momentum, which steps from where the momentum is about to lead.
+    /// Sets the momentum of SGD or Muon to `share`, and uses Nesterov momentum (`nesterov=True` in PyTorch).
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -37,7 +37,7 @@ impl Optimizer {
     }
 
     fn with_momentum(self, share: f64, looks_ahead: bool) -> Result<Self> {
-        let momentum = not_negative("the share", share)?;
+        let momentum = not_negative("the momentum", share)?;
         let owners = if looks_ahead {
             "SGD and Muon"
         } else {
@@ -53,7 +53,7 @@ impl Optimizer {
         })
     }
 
-    /// For RMSprop: how much each step keeps of the mean square of the gradient.
+    /// Sets RMSprop's smoothing constant: the decay rate of the moving average of the squared gradient.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -67,7 +67,7 @@ impl Optimizer {
             ensure!(
                 (0.0..1.0).contains(&alpha),
                 Argument,
-                "it is {alpha}, but must be from 0 to below 1"
+                "alpha is {alpha}, but must be at least 0 and below 1"
             );
             self.changed("RMSprop", &|method| match *method {
                 Method::RmsProp { eps, momentum, .. } => {
@@ -78,8 +78,8 @@ impl Optimizer {
         })
     }
 
-    /// For Adam: how much each step keeps of the mean of the gradient, and of its square. At first
-    /// they are 0.9 and 0.999.
+    /// Sets Adam's decay rates for the moving averages of the gradient and of its square. The defaults are 0.9 and
+    /// 0.999.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -94,7 +94,7 @@ impl Optimizer {
             ensure!(
                 [first, second].iter().all(|beta| (0.0..1.0).contains(beta)),
                 Argument,
-                "they are {first} and {second}, but must be from 0 to below 1"
+                "the betas are {first} and {second}, but must be at least 0 and below 1"
             );
             self.changed("Adam", &|method| match *method {
                 Method::Adam { eps, decays_directly, .. } => {
@@ -105,7 +105,7 @@ impl Optimizer {
         })
     }
 
-    /// For Adam, RMSprop and Adagrad: what is added to the root that they divide by.
+    /// Sets the constant that Adam, RMSprop and Adagrad add to the square root in their denominator.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -131,12 +131,13 @@ impl Optimizer {
         })
     }
 
-    /// Changes the method of each parameter whose method has this setting. `owners` names those methods.
+    /// Applies `change` to the method of each slot. `change` returns `None` for a method that lacks the setting.
+    /// `owners` names the methods that have the setting, for the error message.
     fn changed(mut self, owners: &str, change: &dyn Fn(&Method) -> Option<Method>) -> Result<Self> {
         ensure!(
             self.slots.iter().any(|slot| change(&slot.method).is_some()),
             Argument,
-            "it is for {owners}"
+            "this setting applies only to {owners}"
         );
         for slot in &mut self.slots {
             change(&slot.method).map_or(Ok(()), |method| slot.set_method(method))?;
@@ -144,7 +145,7 @@ impl Optimizer {
         Ok(self)
     }
 
-    /// For all parameters that no group gives another.
+    /// Sets the weight decay of all parameters, except where [`Optimizer::weight_decay_for`] overrides it.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -155,11 +156,11 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn weight_decay(self, decay: f64) -> Result<Self> {
-        let weight_decay = current::operation("weight_decay", || not_negative("the decay", decay))?;
+        let weight_decay = current::operation("weight_decay", || not_negative("the weight decay", decay))?;
         Ok(Optimizer { weight_decay, ..self })
     }
 
-    /// Scales the gradients down where the norm of all of them together is above `most`.
+    /// Clips the gradients so that their global L2 norm is at most `most`, like PyTorch's `clip_grad_norm_`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -170,11 +171,11 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn clip_norm(self, most: f64) -> Result<Self> {
-        let most = current::operation("clip_norm", || not_negative("the norm", most))?;
+        let most = current::operation("clip_norm", || not_negative("the maximum norm", most))?;
         Ok(Optimizer { max_norm: Some(most), ..self })
     }
 
-    /// The rate rises in a line, and is whole at this step.
+    /// Adds a linear warm-up: the learning rate reaches its full value at update number `steps`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -188,8 +189,8 @@ impl Optimizer {
         self
     }
 
-    /// After the warm-up, the rate falls along half a cosine. It is `last` from when `steps` steps
-    /// have been made, those of the warm-up included.
+    /// Adds a cosine decay after the warm-up, like PyTorch's `CosineAnnealingLR`. The learning rate falls to `last`
+    /// after `steps` steps, including the warm-up steps, and then stays there.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -202,12 +203,13 @@ impl Optimizer {
     #[track_caller]
     pub fn cosine(mut self, steps: u64, last: f64) -> Result<Self> {
         self.schedule.end =
-            Some((steps, current::operation("cosine", || not_negative("the rate", last))?));
+            Some((steps, current::operation("cosine", || not_negative("the final learning rate", last))?));
         Ok(self)
     }
 
-    /// Any schedule: the closure gives the rate from the number of steps that have been made. A warm-up or a cosine
-    /// applies on top of it. A rate that is negative or not finite is an error of its update.
+    /// Sets a custom schedule: the closure maps the number of completed steps to the learning rate. A warm-up or a
+    /// cosine decay applies on top of it. If the closure returns a negative or non-finite rate, that update fails with
+    /// an error.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -223,7 +225,7 @@ impl Optimizer {
         self
     }
 
-    /// Sets the rate of all updates from now on, in place of any schedule, warm-up and cosine.
+    /// Sets a constant learning rate for all later updates. This replaces any schedule, warm-up and cosine decay.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};

@@ -1,4 +1,4 @@
-//! What an optimiser keeps for one parameter.
+//! The optimiser's settings, state and pending gradient for one parameter (a slot).
 
 use std::fmt;
 
@@ -22,22 +22,23 @@ pub struct Slot {
     pub may_be_unused: bool,
     /// Whether an update visits only the rows that have a gradient.
     pub is_sparse: bool,
-    /// Whether it is a running statistic, which is measured and not learnt.
+    /// Whether the blob is a running statistic, which is measured instead of trained.
     pub is_statistic: bool,
-    /// The method's, and then the `f32` copy of a 16-bit parameter.
+    /// The method's state, followed by the `f32` master copy if the parameter is a 16-bit float.
     pub state: Vec<(&'static str, Blob)>,
     pub waiting: Option<Waiting>,
 }
 
-/// What waits for the next update.
+/// A gradient or a statistic that the next update will apply.
 #[derive(Debug)]
 pub struct Waiting {
     /// The gradient, or the next value of a statistic.
     pub values: Blob,
-    /// For a sparse gradient, the row of each of its slices, ascending. Where a row repeats, the first slice holds its
-    /// whole gradient, and the others are zeros.
+    /// For a sparse gradient, the row index of each slice of `values`, in ascending order. If a row repeats, its first
+    /// slice holds the row's whole gradient, and its other slices are zeros.
     pub rows: Option<Blob>,
-    /// Whether `gradients_mut` has made it as zeros. If it is still zeros at the update, it counts as absent.
+    /// Whether this is a placeholder of zeros that `gradients_mut` created. If it is still all zeros at the update, the
+    /// parameter is treated as having no gradient.
     pub is_stand_in: bool,
 }
 
@@ -55,7 +56,7 @@ pub struct Job<'a> {
     pub decay: f64,
 }
 
-/// Copies of the rows that a sparse gradient touches, which an update takes in place of the whole table.
+/// Copies of the rows that a sparse gradient touches. The update works on these copies instead of the whole table.
 pub struct Touched {
     gradient: Blob,
     /// The rows of the parameter, and then the rows of each blob of its state.
@@ -94,7 +95,7 @@ impl Slot {
         names.map(|name| Ok((name, Blob::zeros(&self.shape, wide)?))).collect()
     }
 
-    /// The state starts anew if the method needs another.
+    /// Sets the method. Resets the state if the new method needs different state blobs.
     pub fn set_method(&mut self, method: Method) -> Result<()> {
         if std::mem::replace(&mut self.method, method).state() != self.method.state() {
             self.state = self.new_state(self.is_learnt())?;
@@ -102,7 +103,7 @@ impl Slot {
         Ok(())
     }
 
-    /// Checks that it can be learnt as it is set up.
+    /// Checks that the parameter can be trained with its current settings.
     pub fn require_learnable(&self) -> Result<()> {
         let (dtype, shape, is_muon) =
             (self.dtype, &self.shape, matches!(self.method, Method::Muon { .. }));
@@ -114,14 +115,14 @@ impl Slot {
         ensure!(
             !is_muon || shape.len() >= 2,
             Shape,
-            "{self} is {shape}, but Muon takes only matrices: use `muon_for`, or freeze it"
+            "{self} is {shape}, but Muon updates only matrices: use `muon_for`, or freeze it"
         );
         ensure!(
             !is_muon || !self.is_sparse,
             Argument,
-            "{self} is sparse, but Muon changes all rows"
+            "{self} is sparse, but Muon cannot update a subset of the rows"
         );
-        ensure!(!self.is_sparse || !shape.is_empty(), Shape, "{self} is sparse, but has no rows");
+        ensure!(!self.is_sparse || !shape.is_empty(), Shape, "{self} is sparse, but has rank 0, and so no rows");
         Ok(())
     }
 
@@ -145,14 +146,15 @@ impl Slot {
         self.waiting.as_ref()?.rows.as_ref()
     }
 
-    /// A user may have replaced the blobs that `gradients_mut` and `named_mut` give out.
+    /// Checks the dtype and shape of the gradient and the state, since a user can replace those blobs through
+    /// `gradients_mut` and `named_mut`.
     pub fn check_state(&self) -> Result<()> {
         let dense = self.gradient().filter(|_| self.sparse_rows().is_none());
         for blob in self.state.iter().map(|(_, blob)| blob).chain(dense) {
             ensure!(
                 (blob.dtype(), blob.shape()) == (self.dtype.compute(), &self.shape),
                 Argument,
-                "the gradient or the state of {} has been changed to {} {}",
+                "the gradient or the state of {} has been changed to {} {}, but must keep its dtype and shape",
                 self.name,
                 blob.dtype(),
                 blob.shape()
@@ -161,27 +163,28 @@ impl Slot {
         Ok(())
     }
 
-    /// `None` unless a sparse gradient waits.
+    /// Gathers the rows that the pending sparse gradient touches. Returns `None` if there is no such gradient.
     pub fn touched(&self, parameter: &Blob) -> Result<Option<Touched>> {
         let Some(Waiting { values, rows: Some(rows), .. }) = &self.waiting else { return Ok(None) };
         let whole = [parameter].into_iter().chain(self.state.iter().map(|(_, blob)| blob));
         let mut parts: List<_> =
             whole.map(|table| table.expr().gather(0, Bounds::Clip, rows.expr()).into()).collect();
-        // Each repeat of a row gets the whole gradient, and so the same new values.
+        // Every copy of a repeated row gets the row's whole gradient, so that all copies end up with the same values.
         parts.push(values.expr().gather(0, Bounds::Clip, rows.searchsorted(rows, Side::Left))?);
         let mut rows = eval_all(parts)?;
         Ok(rows.pop().map(|gradient| Touched { gradient, rows }))
     }
 
-    /// Writes updated rows back.
+    /// Writes the updated rows back into the parameter and its state.
     pub fn put_back(&mut self, touched: &Touched, parameter: &mut Blob) -> Result<()> {
         let rows =
-            self.waiting.as_ref().and_then(|it| it.rows.as_ref()).expect("they were touched");
+            self.waiting.as_ref().and_then(|it| it.rows.as_ref()).expect("a sparse gradient is pending");
         let whole = [parameter].into_iter().chain(self.state.iter_mut().map(|(_, blob)| blob));
         whole.zip(touched.rows.iter()).try_for_each(|(table, new)| index_fill(rows, new, table))
     }
 
-    /// There is a job if something waits. What it writes is added to `written`: the parameter, then the state.
+    /// Returns this slot's part of the update, or `None` if nothing is pending. Appends the blobs that it will write to
+    /// `written`: the parameter, then the state.
     pub fn job<'a>(
         &'a mut self,
         parameter: &'a mut Blob,
@@ -214,7 +217,7 @@ impl Slot {
         Some(job)
     }
 
-    /// Notes that an update has just rounded the parameter from its master copy, if it has one.
+    /// Records that the parameter equals its rounded master copy, if it has one. Call it right after an update.
     pub fn note_update(&mut self, parameter: &mut Blob) {
         if let (Some(Waiting { rows: None, .. }), [.., (MASTER, master)]) =
             (&self.waiting, &mut self.state[..])
@@ -231,7 +234,8 @@ impl fmt::Display for Slot {
 }
 
 impl<'a> Job<'a> {
-    /// Adds the new values of what it writes to `new`. Their old values have the same positions in `old`.
+    /// Appends the new values of the parameter and its state to `new`. Their old values are at the same positions in
+    /// `old`.
     pub fn run(
         &self,
         rule: &Rule,
@@ -248,7 +252,8 @@ impl<'a> Job<'a> {
         let g = factor.into_iter().fold(self.waiting.expr(), |g, it| g * it.clone().cast(wide));
         match &mut new[first..] {
             [w, state @ .., master] if wide != self.dtype => {
-                // A parameter that was set from outside no longer rounds from its copy, and wins.
+                // Where the user has overwritten the parameter, it differs from the rounded master copy. The
+                // parameter's value then replaces the master's.
                 let exact = match self.is_untouched {
                     true => master.clone(),
                     false => master
@@ -261,7 +266,7 @@ impl<'a> Job<'a> {
                 *w = master.clone().cast_unrounded(self.dtype);
             }
             [w, state @ ..] => *w = rule.apply([w.clone(), g], state, coefficients, decay),
-            [] => unreachable!("a job writes its parameter"),
+            [] => unreachable!("an update always writes its parameter"),
         }
     }
 }

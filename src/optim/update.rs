@@ -1,4 +1,4 @@
-//! One update of all parameters, which is skipped if a gradient is not finite.
+//! Applies one update to all parameters, or skips it if a gradient is not finite.
 
 use super::{
     Optimizer,
@@ -14,18 +14,18 @@ use crate::{
     update_all,
 };
 
-/// What is known of the gradients when their update is launched.
+/// What the host knows about the gradients when it launches their update.
 #[expect(clippy::large_enum_variant, reason = "there is one, on the stack")]
 enum Gradients {
-    /// They and their squares are finite, and this factor clips them.
+    /// The gradients and their squares are finite. Holds the clipping factor.
     Ordinary(f64),
-    /// They are finite, and this blob clips them.
+    /// The gradients are finite, but their squares may overflow. Holds the clipping factor as a blob.
     Large(Blob),
-    /// Only the device knows whether they are finite: its verdict, and the factor that clips them.
+    /// Only the device knows whether the gradients are finite. Holds the verdict and the clipping factor.
     Unread([Blob; 2]),
 }
 
-/// All that a parameter's coefficients depend on.
+/// Everything that a parameter's coefficients depend on. Parameters with equal values can share their coefficients.
 #[derive(Clone, Copy, PartialEq)]
 struct Group {
     correction: Option<BiasCorrection>,
@@ -46,12 +46,14 @@ impl Optimizer {
                 slot.waiting = None;
             }
         }
-        // Which parameters have missed a step is counted on the host, which must then know if the step took place.
+        // The host counts each parameter's missed steps. So if a parameter misses this step, the host must wait to
+        // learn whether the update is skipped.
         let misses = self.slots.iter().any(|slot| slot.is_learnt() && slot.waiting.is_none());
         let mut waits = misses || current::is_on_host()?;
         if !waits {
             self.refuse_many_skips(UNREAD)?;
-            // A bad rate is an error only if its step has really come.
+            // An invalid learning rate is an error only if its step has really been reached, so wait for the exact step
+            // count.
             waits = self.rates().is_err();
         }
         if waits {
@@ -92,7 +94,8 @@ impl Optimizer {
         for (at, rows) in touched.iter() {
             self.slots[*at].put_back(rows, parameters[*at])?;
         }
-        // A GPU may have skipped the update, and then a parameter that was set from outside is still as it was set.
+        // Without waiting, the host cannot tell whether the GPU skipped the update. If it did, a parameter that the
+        // user has overwritten still differs from its master copy.
         if waits {
             self.slots.iter_mut().zip(parameters).for_each(|(slot, blob)| slot.note_update(blob));
         }
@@ -110,7 +113,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// The rate if none, one or more of the updates whose verdicts are unread have taken place.
+    /// Returns the candidate learning rates. Element `i` applies if `i` of the updates with unread verdicts were not
+    /// skipped.
     fn rates(&self) -> Result<[f64; UNREAD + 1]> {
         let known = self.guard.counts.steps;
         let mut rates = [0.0; UNREAD + 1];
@@ -121,32 +125,32 @@ impl Optimizer {
     }
 
     fn require_gradients(&self) -> Result<()> {
-        ensure!(self.is_in_mid_step(), Argument, "no gradient waits: call `backward`");
+        ensure!(self.is_in_mid_step(), Argument, "no gradient is pending: call `backward` first");
         for slot in &self.slots {
             let may_lack = !slot.is_learnt() || slot.may_be_unused;
             ensure!(
                 may_lack || slot.waiting.is_some(),
                 Argument,
-                "{slot} has no gradient: give it one, or call `allow_unused`"
+                "{slot} has no gradient: provide one, or call `allow_unused`"
             );
             ensure!(
                 !(self.has_lent_gradients && slot.is_sparse && slot.is_learnt()),
                 Argument,
-                "`gradients_mut` was called, but cannot reach the sparse gradient of {slot}: do without `sparse` here"
+                "`gradients_mut` was called, but does not include the sparse gradient of {slot}: do not combine it with `sparse`"
             );
             slot.check_state()?;
         }
         Ok(())
     }
 
-    /// Reads all but the latest `unread` verdicts.
+    /// Reads all but the latest `unread` verdicts, and returns an error if too many updates in a row were skipped.
     fn refuse_many_skips(&mut self, unread: usize) -> Result<()> {
         let Some((count, slot)) = self.guard.catch_up(&self.steps, unread)? else { return Ok(()) };
         self.zero_grad();
         Err(error!(
             Argument,
-            "{count} updates in a row were skipped for gradients that are NaN or infinite, starting with the \
-             gradient of {}: check the data, the loss and the rate",
+            "{count} updates in a row were skipped because of NaN or infinite gradients, starting with the \
+             gradient of {}: check the data, the loss and the learning rate",
             self.slots[slot]
         ))
     }
@@ -184,7 +188,8 @@ impl Optimizer {
                 let step = known.saturating_add(more as u64 + 1).saturating_sub(missed).max(1);
                 coefficients(correction, step, rates[more] * rate_factor, decay)
             };
-            // With verdicts unread, the step count is one of a few, and the device picks its coefficients.
+            // While verdicts are unread, the step count has several possible values. Pass the coefficients for each,
+            // and let the device select.
             let picked = |group: Group| {
                 (1..=UNREAD).fold(
                     after(0, group).map(|it| Expr::from(it).cast(group.dtype)),
@@ -212,7 +217,8 @@ impl Optimizer {
                     missed,
                     dtype,
                 };
-                // Parameters that have missed steps share nothing, or each pattern of equal counts would need a plan.
+                // Parameters that have missed steps never share coefficients. Otherwise, each pattern of equal step
+                // counts would need its own plan.
                 let shared = groups.iter().take_while(|_| missed == 0).position(|it| it.0 == group);
                 let at = shared.unwrap_or_else(|| {
                     groups.push((
@@ -227,7 +233,7 @@ impl Optimizer {
                 });
                 let rule = Rule {
                     method: job.method,
-                    // GPUs are not slow on subnormals.
+                    // GPUs are not slow on subnormals, so they need no flushing.
                     clears: verdict.is_none() && job.method.clears_at(known.saturating_add(1)),
                     may_be_large: !matches!(gradients, Gradients::Ordinary(_)),
                 };

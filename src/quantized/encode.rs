@@ -1,4 +1,4 @@
-//! From floats to the blocks of a file.
+//! Quantises floats to encoded blocks, in the layout that files use.
 
 use half::f16;
 
@@ -12,10 +12,11 @@ use crate::{
     expr::Expr,
 };
 
-/// The smallest positive `f16`, and the distance between all those below 6e-5.
+/// The smallest positive `f16`, which is also the spacing of all `f16`s below 6e-5.
 const F16_STEP: f32 = 1.0 / (1 << 24) as f32;
 
-/// Rounding a smaller scale of a block of 256 down would clip the largest weights of its block.
+/// For blocks of 256 weights, scales below this value are rounded up. Rounding them down would clip the block's largest
+/// weights.
 const COARSE_SCALE: f32 = 64.0 * F16_STEP;
 
 /// How `Q8_0`, `Q5_0` and `Q4_0` treat a scale that is subnormal as an `f16`.
@@ -27,14 +28,15 @@ pub enum TinyScales {
     RoundedUp,
 }
 
-/// A block with a weight that is not finite gets a scale that is not, for [`is_finite`] to find.
+/// Encodes the rows of `weights` into `bytes`. A block that has a non-finite weight gets a non-finite scale, which
+/// [`is_finite`] detects.
 pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8]) -> Result<()> {
     weights.dtype()?.require_float("the matrix")?;
     let coarse = match tiny {
         TinyScales::AsReference => 0.0,
         TinyScales::RoundedUp => f16::MIN_POSITIVE.to_f32(),
     };
-    let layout = || encoding.blocks().expect("it has blocks");
+    let layout = || encoding.blocks().expect("this is a block encoding");
     let encode: &dyn Fn(&[f32], &mut [u8]) = match encoding {
         Encoding::Q8_0 => &|weights, block| by_peak(layout(), weights, coarse, block),
         Encoding::Q4_0 | Encoding::Q5_0 => {
@@ -56,7 +58,7 @@ pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8
     };
     bytes.fill(0);
     let floats = weights.cast(DType::F32).eval()?;
-    // The weights that are encoded together.
+    // The number of weights that are encoded together.
     let len = if encoding == Encoding::I8 { floats.shape()[1] } else { encoding.block_len() };
     let blocks = floats.as_slice::<f32>()?.chunks(len);
     for (weights, block) in blocks.zip(bytes.chunks_mut(encoding.row_bytes(len))) {
@@ -68,9 +70,9 @@ pub fn rows(weights: Expr, encoding: Encoding, tiny: TinyScales, bytes: &mut [u8
     Ok(())
 }
 
-/// Whether all the weights of a row are finite.
+/// Whether all the weights of an encoded row are finite.
 pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
-    // Not `all`, which would not be vectorised.
+    // This uses `fold`, because `all` would not be vectorised.
     let are_finite = |halves: &[u8], exponent: u16| {
         let halves = halves.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
         halves.fold(true, |so_far, half| so_far & (half & exponent != exponent))
@@ -88,7 +90,7 @@ pub fn is_finite(encoding: Encoding, blocks: &[u8]) -> bool {
             scale.is_sign_positive() && (scale * codes::OFFSET * GROUP as f32).is_finite()
         }),
         _ => {
-            let layout = encoding.blocks().expect("all others have blocks");
+            let layout = encoding.blocks().expect("the remaining encodings have blocks");
             let floats = layout.first_half..layout.first_half + 2 * layout.floats();
             blocks.chunks(layout.bytes).all(|it| are_finite(&it[floats.clone()], 0x7c00))
         }
@@ -110,7 +112,7 @@ fn i8_row(weights: &[f32], row: &mut [u8]) {
     }
 }
 
-/// Writes one of the block's `f16`s, and returns what it has become.
+/// Writes `value` as the block's `f16` number `index`, and returns the rounded value.
 fn put_float(layout: &Blocks, block: &mut [u8], index: usize, value: f32) -> f32 {
     let rounded = f16::from_f32(value);
     block[layout.first_half + 2 * index..][..2].copy_from_slice(&rounded.to_le_bytes());
@@ -129,7 +131,7 @@ fn put_codes(
     }
 }
 
-/// Rounds a scale whose magnitude is below `coarse` away from zero, to an `f16`.
+/// If the magnitude of `scale` is below `coarse`, rounds it away from zero to an `f16`.
 fn round_up(scale: f32, coarse: f32) -> f32 {
     match scale.abs() < coarse {
         true => ((scale.abs() / F16_STEP).ceil() * F16_STEP).copysign(scale),
@@ -137,19 +139,20 @@ fn round_up(scale: f32, coarse: f32) -> f32 {
     }
 }
 
-/// The greatest magnitude gets the code 127.
+/// Encodes a `Q8_0` block: the largest magnitude maps to the code 127.
 fn by_peak(layout: &Blocks, weights: &[f32], coarse: f32, block: &mut [u8]) {
     let scale = round_up(fit::peak(weights) / 127.0, coarse);
     let inverse = fit::inverse(scale);
     put_float(layout, block, 0, scale);
     put_codes(layout, block, 0, weights, |weight| {
-        // Halves round away from zero.
+        // Ties round away from zero.
         let scaled = weight * inverse;
         (scaled + 0.5f32.next_down().copysign(scaled)) as i32 as i8
     });
 }
 
-/// The extreme weight gets the lowest code, which has no opposite.
+/// Encodes a `Q4_0` or `Q5_0` block: the weight with the largest magnitude maps to the most negative code, which has no
+/// positive counterpart.
 fn by_extreme(layout: &Blocks, weights: &[f32], coarse: f32, block: &mut [u8]) {
     let zero = layout.codes.zero;
     let scale = round_up(fit::extreme(weights) / -f32::from(zero), coarse);
@@ -162,7 +165,7 @@ fn by_extreme(layout: &Blocks, weights: &[f32], coarse: f32, block: &mut [u8]) {
 
 fn with_floors(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
     let (Some(scales), Floor::OfSubBlock(floors)) = (layout.scales, layout.floor) else {
-        unreachable!("it has both")
+        unreachable!("Q4_K and Q5_K have sub-block scales and floors")
     };
     let (groups, range) = (weights.as_chunks::<32>().0, layout.codes.range());
     let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], range[1]));
@@ -182,7 +185,7 @@ fn with_floors(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
 
 fn with_signed_scales(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
     let (groups, range) = (weights.as_chunks::<16>().0, layout.codes.range());
-    let scales = layout.scales.expect("it has them");
+    let scales = layout.scales.expect("Q6_K has sub-block scales");
     let steps: [f32; 16] =
         std::array::from_fn(|group| fit::through_zero(&groups[group], range).step);
     let unit = round_up(fit::extreme(&steps) / scales.range()[0], COARSE_SCALE);
@@ -190,7 +193,8 @@ fn with_signed_scales(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
     for (index, group) in groups.iter().enumerate() {
         let mut multiple = fit::nearest(steps[index] * fit::inverse(unit), scales.range());
         if unit.abs() == F16_STEP {
-            // The unit cannot shrink any further, so its multiples are small and coarsely rounded.
+            // The block's scale (`unit`) is already the smallest `f16`, so its multiples are small and coarsely
+            // rounded. Search for the best one.
             multiple = fit::best_multiple(group, range, unit, multiple);
         }
         scales.put(block, index, [multiple as i8]);

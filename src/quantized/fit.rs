@@ -1,11 +1,12 @@
-//! The evenly spaced levels that lie nearest to some weights.
+//! Searches for the evenly spaced quantisation levels that best approximate a group of weights.
 //!
-//! Each candidate spreads the weights over a little more or less than all codes, and least squares then
-//! fits the levels to those codes. Large weights count for more, since they decide more of a product.
+//! Each candidate maps the weights onto a range slightly wider or narrower than the range of the codes. Weighted least
+//! squares then fits the levels to the resulting codes. Large weights get more importance, because they contribute more
+//! to a matrix product.
 
 use std::array;
 
-/// The levels `floor + step * code`.
+/// The quantisation levels `floor + step * code`.
 #[derive(Clone, Copy)]
 pub struct Line {
     pub step: f32,
@@ -19,32 +20,33 @@ impl Line {
     }
 }
 
-/// The greatest magnitude. NaN propagates.
+/// Returns the largest absolute value. NaN propagates.
 pub fn peak(values: &[f32]) -> f32 {
     let magnitudes = values.iter().map(|value| value.abs().to_bits().cast_signed());
     f32::from_bits(magnitudes.fold(0, i32::max).cast_unsigned())
 }
 
-/// The first value of the greatest magnitude.
+/// Returns the first value with the largest magnitude, including its sign.
 pub fn extreme(values: &[f32]) -> f32 {
     let peak = peak(values);
     values.iter().copied().find(|value| peak > 0.0 && value.abs() == peak).unwrap_or(peak)
 }
 
-/// 0 where it would overflow.
+/// Returns `1 / scale`, or 0 if that is not finite.
 pub fn inverse(scale: f32) -> f32 {
     Some(scale.recip()).filter(|it| it.is_finite()).unwrap_or(0.0)
 }
 
-/// The nearest whole number in the range.
+/// Rounds `value` to the nearest integer from `low` to `high`.
 #[inline]
 pub fn nearest(value: f32, [low, high]: [f32; 2]) -> f32 {
-    // A sum of this size has no fraction. Unlike `round`, it is vectorised on any processor.
+    // An `f32` this large has no fractional bits, so adding and subtracting it rounds. Unlike `round`, this is
+    // vectorised on any processor.
     const WHOLE: f32 = 12_582_912.0;
     (value.clamp(low, high) + WHOLE) - WHOLE
 }
 
-/// For codes from 0 to `top`. The floor is not above 0.
+/// Fits asymmetric levels, for codes from 0 to `top`. The floor (the lowest level) is at most 0.
 pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Line {
     let [low, high] =
         weights.iter().fold([0f32, f32::MIN], |[low, high], &it| [low.min(it), high.max(it)]);
@@ -65,7 +67,7 @@ pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Line {
     })
 }
 
-/// For signed codes, of which the extreme weight gets the lowest.
+/// Fits symmetric levels, for signed codes. The weight with the largest magnitude maps to the most negative code.
 pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line {
     let (extreme, worth) = (extreme(weights), weights.map(|weight| weight * weight));
     let spread = |stretch: f32| Line { step: extreme / (range[0] - stretch), floor: 0.0 };
@@ -75,8 +77,8 @@ pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line
     })
 }
 
-/// The multiple of `unit` that is the best step for signed codes. The candidates are the integers
-/// near `guess` and near its negative that fit in a signed byte.
+/// Returns the integer multiple of `unit` that is the best step for signed codes. The candidates are the integers near
+/// `guess` and near `-guess` that fit in a signed byte.
 pub fn best_multiple<const N: usize>(
     weights: &[f32; N],
     range: [f32; 2],
@@ -100,7 +102,8 @@ fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N
     )
 }
 
-/// A fit that has failed has a NaN for its error, and so never wins.
+/// Tries each candidate, and returns the levels with the least weighted squared error. A failed fit has an error of
+/// NaN, so it is never chosen.
 fn best<const N: usize>(
     weights: &[f32; N],
     worth: &[f32; N],
@@ -124,7 +127,7 @@ fn best<const N: usize>(
     best
 }
 
-/// In four lanes, which the compiler vectorises.
+/// Sums `N` terms with four accumulators, so that the compiler vectorises the loop.
 #[inline(always)]
 fn sum<const N: usize>(term: impl Fn(usize) -> f32) -> f32 {
     let mut lanes = [0.0; 4];

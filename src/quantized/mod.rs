@@ -1,4 +1,4 @@
-//! Frozen weights in few bits.
+//! Quantised weight matrices, which are read-only and packed for matrix products.
 
 mod encode;
 mod fit;
@@ -17,10 +17,10 @@ use crate::{
     expr::{Expr, compose, range},
 };
 
-/// Gives the floats of these rows. It may be asked for them twice.
+/// A callback that returns the floats of a range of rows. It may be called twice for the same rows.
 type Read<'r, 'a> = &'r mut (dyn FnMut(Range<usize>) -> Result<Expr<'a>> + Send);
 
-/// The doc test of one method, which has a `(3, 64)` matrix `w` of halves.
+/// Builds a method's doc test. The test gets a `(3, 64)` matrix `w` filled with 0.5.
 macro_rules! example {
     ($code:literal) => {
         concat!(
@@ -32,10 +32,11 @@ macro_rules! example {
     };
 }
 
-/// A matrix of frozen weights, `(outputs, inputs)`, packed for products in one of the [`Encoding`]s.
+/// A read-only weight matrix of shape `(outputs, inputs)`, quantised to one of the [`Encoding`]s and packed for matrix
+/// products.
 ///
-/// It takes the place of the blob that it is made from. One copy serves all threads, and one more each
-/// GPU. On one device and SIMD level, a row of a product has the same bits in any batch.
+/// It replaces the blob that it was made from. All threads share one copy, and each GPU holds one more. On a given
+/// device and SIMD level, each row of a matrix product is bit-identical in any batch.
 ///
 /// ```
 /// # use blobmath::*;
@@ -48,16 +49,15 @@ macro_rules! example {
 pub struct Quantized(pub(crate) PackedMatrix);
 
 impl Quantized {
-    /// Quantises a matrix of floats, on this thread.
+    /// Quantises a matrix of floats. The work is done on the CPU.
     ///
     #[doc = example!("assert!(Quantized::new(Blob::full([3, 40], 0.5f32)?, Encoding::Q4_0).is_err());")]
     ///
     /// # Errors
     ///
-    /// `Shape` unless it is a matrix whose rows are one or more whole blocks, `DType` unless it holds
-    /// floats, and `Argument` for a weight that is not finite or is too large for the encoding. A matrix
-    /// whose weights are so small that the encoding would miss its stated error is an `Argument` error too.
-    /// A read-only encoding is `Unsupported`.
+    /// `Shape` unless `weights` is a matrix whose rows consist of one or more whole blocks. `DType` unless it holds
+    /// floats. `Argument` if a weight is not finite or is too large for the encoding, or if the weights are so small
+    /// that the encoding would exceed its documented error. `Unsupported` if the encoding is read-only.
     pub fn new(weights: impl AsView, encoding: Encoding) -> Result<Quantized> {
         Quantized::of(weights.as_view(), encoding).map_err(|error| error.during("Quantized::new"))
     }
@@ -68,8 +68,8 @@ impl Quantized {
         })
     }
 
-    /// Quantises one band of rows after another. If the weights turn out to be tiny, it starts again
-    /// with better rounding of the scales, and measures the error unless that rounding is enough.
+    /// Quantises the matrix one band of rows at a time. If the weights turn out to be tiny, it starts again and rounds
+    /// the scales up. If the weights are too small for that to be certainly enough, it also measures the error.
     pub(crate) fn encode(shape: &Shape, encoding: Encoding, read: Read) -> Result<Quantized> {
         let count = measure(shape, encoding)?[0] * shape[1];
         let [mut plain, mut careful] = [TinyScales::AsReference, TinyScales::RoundedUp]
@@ -102,13 +102,13 @@ impl Quantized {
         errors.require_small(encoding).map(|()| quantized)
     }
 
-    /// From the blocks of row after row, as a GGUF file holds them.
+    /// Creates a matrix from its encoded blocks in row-major order, as a GGUF file stores them.
     ///
     #[doc = example!("let again = Quantized::from_bytes([3, 64], Encoding::Q4_0, &w.to_bytes()?)?;")]
     ///
     /// # Errors
     ///
-    /// As for [`Quantized::new`], and `Shape` if there are more bytes or fewer.
+    /// As for [`Quantized::new`], and `Shape` if the number of bytes does not match the shape.
     pub fn from_bytes(
         shape: impl Into<Shape>,
         encoding: Encoding,
@@ -131,7 +131,7 @@ impl Quantized {
         assemble().map_err(|error| error.during("Quantized::from_bytes"))
     }
 
-    /// Has `fill` give one band of rows after another.
+    /// Builds the packed matrix, calling `fill` for the encoded bytes of each band of rows.
     pub(crate) fn assemble(shape: &Shape, encoding: Encoding, fill: Fill) -> Result<Quantized> {
         ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
         let ([rows, _], terms) = (measure(shape, encoding)?, shape[1]);
@@ -142,7 +142,7 @@ impl Quantized {
         Ok(Quantized(PackedMatrix { encoding, shape: [rows, terms], panels: panels.into() }))
     }
 
-    /// The blocks of row after row, as a GGUF file holds them.
+    /// Returns the encoded blocks in row-major order, as a GGUF file stores them.
     ///
     #[doc = example!("assert_eq!(w.to_bytes()?.len(), 3 * 2 * 18);")]
     ///
@@ -152,7 +152,7 @@ impl Quantized {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let (mut bytes, len) = (Vec::new(), self.byte_len());
         bytes.try_reserve_exact(len).map_err(|_| {
-            error!(OutOfMemory, "Quantized::to_bytes: the system refused {len} bytes")
+            error!(OutOfMemory, "Quantized::to_bytes: the system refused to allocate {len} bytes")
         })?;
         self.0.for_each_band(&mut |band| {
             bytes.extend_from_slice(band);
@@ -161,8 +161,9 @@ impl Quantized {
         Ok(bytes)
     }
 
-    /// An `f32` blob that holds nothing but these packed weights, as [`Parameters::quantize`](crate::nn::Parameters::quantize)
-    /// leaves them. It can be the weight of a [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding).
+    /// Converts the matrix to an `f32` blob whose only storage is the packed weights, like the blobs that
+    /// [`Parameters::quantize`](crate::nn::Parameters::quantize) produces. The blob can be the weight of a
+    /// [`Linear`](crate::nn::Linear) or an [`Embedding`](crate::nn::Embedding).
     ///
     #[doc = example!("let layer = nn::Linear::from_weights(w.into_blob()?, None)?;
 assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
@@ -171,33 +172,36 @@ assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
         Blob::from_frozen(Frozen { matrix: self.0, shape, precision: None }, DType::F32)
     }
 
-    /// `[outputs, inputs]`
+    /// Returns `[outputs, inputs]`.
     ///
     #[doc = example!("assert_eq!(w.shape(), [3, 64]);")]
     pub fn shape(&self) -> [usize; 2] {
         self.0.shape
     }
 
-    /// How it holds its weights.
+    /// Returns the encoding of the weights.
     ///
     #[doc = example!("assert_eq!(w.encoding(), Encoding::Q4_0);")]
     pub fn encoding(&self) -> Encoding {
         self.0.encoding
     }
 
-    /// The bytes that its weights take. In memory, its rows are rounded up to a multiple of 16.
+    /// Returns the size of the encoded weights in bytes. In memory, the number of rows is padded to a multiple of 16,
+    /// which this size does not include.
     ///
     #[doc = example!("assert_eq!(w.byte_len(), 108);")]
     pub fn byte_len(&self) -> usize {
         self.0.shape[0] * self.0.encoding.row_bytes(self.0.shape[1])
     }
 
-    /// `x` times the transpose of this matrix: from `(.., inputs)` to `(.., outputs)`, in the dtype of
-    /// `x`, which is `f32` or 16 bits. What follows element by element runs in the same kernel.
+    /// Multiplies `x` by the transpose of this matrix, like PyTorch's `F.linear` without a bias. `x` has the shape
+    /// `(.., inputs)`, and must be `f32` or a 16-bit float. The result has the shape `(.., outputs)` and the dtype of
+    /// `x`. Element-wise operations on the result are fused into the same kernel.
     ///
-    /// Where the weights are blocks, every 32 elements of `x` are first rounded to 8 bits and a scale,
-    /// and the sums are of integers. `I8` has one scale for about 1,024 elements. The gradient of `x` passes
-    /// that rounding as if it were exact. `BF16` weights meet `x` in bf16 if the [`Precision`](crate::Precision) allows.
+    /// With a block encoding, each group of 32 elements of `x` is first quantised to 8 bits with its own scale, and the
+    /// dot products use integers. With `I8`, about 1,024 elements share a scale. The gradient of `x` treats this
+    /// rounding as exact (a straight-through estimator). `BF16` weights are multiplied by `x` in bf16 if the
+    /// [`Precision`](crate::Precision) allows it.
     ///
     #[doc = example!("assert_eq!((w.linear(&[127f32; 64]) + 1).eval()?.to_vec::<f32>()?, [4065.0; 3]);")]
     #[track_caller]
@@ -205,7 +209,8 @@ assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
         compose("Quantized::linear", [x.into()], |[x]| x.times_packed(&self.0))
     }
 
-    /// The row of each id as `f32`s, along a new last axis. An id outside the matrix is an error.
+    /// Looks up the row of each id as `f32`s, like an embedding. The result has the shape of `ids` plus a last axis of
+    /// size `inputs`. An id outside the matrix is an error.
     ///
     #[doc = example!("assert_eq!(w.take(&[2, 0]).shape()?, [2, 64]);")]
     #[track_caller]
@@ -213,7 +218,7 @@ assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
         compose("Quantized::take", [ids.into()], |[ids]| ids.rows_of_packed(&self.0))
     }
 
-    /// The whole matrix as `f32`s.
+    /// Decodes the whole matrix to `f32`s.
     ///
     #[doc = example!("assert_eq!(w.dequantize().mean(..).item()?, 0.5);")]
     #[track_caller]
@@ -224,18 +229,19 @@ assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
     }
 }
 
-/// The rows, and the bytes of one. Those of the padded matrix do not overflow.
+/// Validates `shape`, and returns the number of rows and the bytes per row. It also checks that the size of the padded
+/// matrix does not overflow.
 fn measure(shape: &Shape, encoding: Encoding) -> Result<[usize; 2]> {
     let (&[rows @ (1..), terms @ (1..)], block) = (&shape[..], encoding.block_len()) else {
         return Err(error!(
             Shape,
-            "the weights are {shape}, but must be a matrix that is not empty"
+            "the weights are {shape}, but must be a non-empty matrix"
         ));
     };
     ensure!(
         terms.is_multiple_of(block),
         Shape,
-        "the rows have {terms} weights, which the blocks of {block} of {encoding} do not divide"
+        "the rows have {terms} weights, but {encoding} needs a multiple of its block size, {block}"
     );
     let bytes = rows.saturating_add(PANEL).saturating_mul(terms).saturating_mul(size_of::<f32>());
     ensure!(bytes <= isize::MAX as usize, Shape, "the size of {shape} overflows");

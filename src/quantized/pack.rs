@@ -1,4 +1,4 @@
-//! Packs rows, as a file holds them, into the panels that products read.
+//! Repacks encoded rows from the file layout into the panels that the matmul kernels read.
 
 use std::{ops::Range, sync::Mutex, thread};
 
@@ -8,19 +8,22 @@ use crate::{
     context::{Context, Device, current},
 };
 
-/// About this many weights are converted at once.
+/// The approximate number of weights in a band, which is the group of rows that is converted at once.
 const BAND_WEIGHTS: usize = 1 << 16;
 
-/// Starting a thread pays if it gets this many bytes.
+/// The minimum number of bytes per thread that makes starting a thread worthwhile.
 const THREAD_BYTES: usize = 1 << 20;
 
-/// Reading a band takes a quarter of its time or more, and only one thread reads at once.
+/// More threads would not help: reading is at least a quarter of the time for a band, and only one thread reads at a
+/// time.
 const MAX_THREADS: usize = 4;
 
-/// Sets the bytes of these rows. It is called for one band after another, each time in a CPU context of one thread.
+/// A callback that writes the encoded bytes of a range of rows. It is called for each band in order, in a
+/// single-threaded CPU context.
 pub type Fill<'a> = &'a mut (dyn FnMut(Range<usize>, &mut [u8]) -> Result<()> + Send);
 
-/// Threads take turns to get a band from `fill`, and then check and pack it. An error is that of the first bad band.
+/// Packs the whole matrix into `panels`. Threads take turns to get a band from `fill`, and then check and pack their
+/// bands in parallel. If several bands fail, the earliest band's error is returned.
 pub fn all(
     [rows, terms]: [usize; 2],
     encoding: Encoding,
@@ -36,7 +39,7 @@ pub fn all(
 
     let work = |first: &mut usize| {
         let mut band = bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes)
-            .map_err(|()| error!(OutOfMemory, "the system refused a band of its rows"))?;
+            .map_err(|()| error!(OutOfMemory, "the system refused to allocate a buffer for the rows"))?;
         loop {
             let mut source = lock(&source);
             let Some((row, panels)) = source.0.as_mut().and_then(Iterator::next) else {
@@ -69,7 +72,7 @@ pub fn all(
         }
     };
     thread::scope(|scope| {
-        // If the system refuses a thread, the others do its share.
+        // If a thread cannot be spawned, the other threads do its work.
         (1..threads).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, run)));
         run();
     });

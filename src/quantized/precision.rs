@@ -1,7 +1,7 @@
-//! Finds the matrices whose weights are too small for an encoding.
+//! Detects matrices whose weights are too small for an encoding.
 //!
-//! A block's scale is an `f16`, which has fewer digits below 6e-5 and none below 6e-8. A matrix is
-//! judged as a whole, since tiny rows beside ordinary ones add almost nothing to a product.
+//! A block's scale is an `f16`, which loses precision below 6e-5 and underflows below 6e-8. A matrix is judged as a
+//! whole, because tiny rows next to ordinary rows add almost nothing to a matrix product.
 
 use super::encode::TinyScales;
 use crate::{
@@ -10,11 +10,11 @@ use crate::{
     expr::Expr,
 };
 
-/// Underflow may add this share to an error that is over the stated one at any magnitude, as that
-/// of weights with outliers is.
+/// Some weights, such as those with outliers, exceed the documented error at any magnitude. For them, underflow may
+/// increase the error by this fraction.
 const TOLERANCE: f64 = 0.01;
 
-/// The relative error that the manual states for Gaussian weights.
+/// The relative error that the manual documents for Gaussian weights.
 fn stated_error(encoding: Encoding) -> f64 {
     match encoding {
         // Only `f64` weights are rounded.
@@ -28,11 +28,12 @@ fn stated_error(encoding: Encoding) -> f64 {
         Encoding::Q5_0 => 0.044,
         Encoding::Q4_K => 0.073,
         Encoding::Q4_0 => 0.088,
-        _ => unreachable!("the others are read-only"),
+        _ => unreachable!("the remaining encodings are read-only"),
     }
 }
 
-/// From this root mean square on, the absolute error from underflow is small beside the stated error.
+/// The smallest root mean square of the weights at which the error from underflow is small compared with the documented
+/// error.
 fn safe_magnitude(encoding: Encoding, tiny: TinyScales) -> f64 {
     match (encoding, tiny) {
         (Encoding::F32 | Encoding::BF16, _) => 1e-36,
@@ -44,7 +45,8 @@ fn safe_magnitude(encoding: Encoding, tiny: TinyScales) -> f64 {
     }
 }
 
-/// Adds up squared weights until they prove that a matrix is safe. The first band usually does.
+/// Sums squared weights until the sum proves that the matrix reaches the safe magnitude. The first band is usually
+/// enough.
 pub struct Magnitude {
     missing_squares: f64,
 }
@@ -66,17 +68,18 @@ impl Magnitude {
     }
 }
 
-/// The Euclidean norms that decide whether a matrix of tiny weights has been encoded well enough.
+/// The L2 norms that decide whether a matrix of tiny weights has been encoded accurately enough.
 #[derive(Default)]
 pub struct Errors {
     weights: f64,
     error: f64,
-    /// The error of the same weights, scaled to an ordinary magnitude.
+    /// The error that the same weights have if they are first scaled to an ordinary magnitude.
     ordinary_error: f64,
 }
 
 impl Errors {
-    /// `decoded` is what the band has become. `round_trip` encodes other weights and decodes them.
+    /// Adds the errors of one band. `decoded` is the band after encoding and decoding. `round_trip` encodes and decodes
+    /// the weights that it is given.
     pub fn add(
         &mut self,
         band: Expr,
@@ -88,7 +91,7 @@ impl Errors {
         if peak == 0.0 {
             return Ok(());
         }
-        // A power of two scales exactly, and keeps the squares from underflowing.
+        // Scaling by a power of two is exact, and keeps the squares from underflowing.
         let gain = libm::scalbn(1.0, (-libm::ilogb(peak)).min(1000));
         let norm = |scaled: Expr| scaled.square().sum(..).item().map(|sum| sum.sqrt() / gain);
         let scaled = band * gain;

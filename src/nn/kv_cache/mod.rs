@@ -1,4 +1,4 @@
-//! A key-value cache in pages, for decoding many texts at once.
+//! A paged key-value cache, for decoding many sequences in one batch.
 
 mod pages;
 mod sequence;
@@ -20,7 +20,8 @@ use crate::{
     update_and_eval,
 };
 
-/// The doc test of one method. Its `cache` has room for 64 tokens, and holds a `text` of 20.
+/// Builds a method's doc test. The test gets a `cache` with a capacity of 64 tokens, and a sequence `text` of 20
+/// tokens.
 macro_rules! example {
     ($code:literal) => {
         concat!(
@@ -35,10 +36,12 @@ macro_rules! example {
 }
 use example;
 
-/// The keys and values that the layers of one causal transformer have computed, for any number of texts.
+/// A paged key-value cache: it stores the attention keys and values of every layer of one causal transformer, for any
+/// number of sequences.
 ///
-/// Its memory grows in pages of 16 tokens, up to its capacity. Texts that start with the same token ids share their pages,
-/// also after the first has ended. A token's result has the same bits in any batch, and however its text is cut into steps.
+/// The cache allocates memory in pages of 16 tokens, up to its capacity. Sequences that start with the same token ids
+/// share the pages of that prefix, even if the earlier sequence has been dropped (prefix caching). A token's result is
+/// bit-identical in any batch, and however its sequence is split into steps.
 ///
 /// ```
 /// use blobmath::{nn::*, *};
@@ -59,15 +62,18 @@ pub struct KvCache {
     layers: usize,
     head_shape: [usize; 2],
     dtype: DType,
-    /// For each layer, the pools of `expr/op/paged.rs`: the keys, the values, and for bytes their scales.
+    /// The page pools (see `expr/op/paged.rs`). Each layer has one for its keys, one for its values and, with `I8`, one
+    /// for their scales.
     pools: Vec<Blob>,
     pages: Arc<Mutex<Pages>>,
 }
 
 impl KvCache {
-    /// A cache for at most `capacity` tokens, whose keys and values are `[key heads, head width]` in each layer.
+    /// Creates a cache for at most `capacity` tokens. In each layer, a token's keys and values have the shape
+    /// `[key heads, head width]`.
     ///
-    /// The dtype is `F32`, `F16` or `I8`. With `I8`, each key and each value of a head has a scale of its own.
+    /// The dtype must be `F32`, `F16` or `I8`. With `I8`, each key vector and each value vector of a head has its own
+    /// scale.
     ///
     #[doc = example!("assert!(KvCache::new(30, [3, 64], DType::I8, 1 << 20).is_ok()); // takes no memory yet")]
     pub fn new(
@@ -81,7 +87,7 @@ impl KvCache {
             sizes.iter().all(|size| (1..=1 << 16).contains(size)) && capacity <= 1 << 30,
             Argument,
             "KvCache::new: the layers, heads and width are {sizes:?} and the capacity is {capacity}, \
-             but they must be from 1 to 65,536, and the capacity at most 2³⁰"
+             but the first three must be from 1 to 65,536, and the capacity at most 2³⁰"
         );
         ensure!(
             matches!(dtype, DType::F32 | DType::F16 | DType::I8),
@@ -102,30 +108,33 @@ impl KvCache {
         Ok(KvCache { layers, head_shape: [heads, width], dtype, pools, pages })
     }
 
-    /// Starts a text. It already holds as much of `prompt` as the cache has seen before, in whole pages, and never the last token.
+    /// Starts a sequence. It already holds the longest prefix of `prompt` that is cached, in whole pages. That prefix
+    /// never includes the prompt's last token.
     ///
     #[doc = example!("let prompt = [7; 30];\nlet known = cache.sequence(&prompt);\nlet rest = &prompt[known.tokens().len()..];\nassert_eq!(rest.len(), 14);")]
     pub fn sequence(&self, prompt: &[u32]) -> KvSequence {
         KvSequence::new(&self.pages, &prompt[..prompt.len().saturating_sub(1)])
     }
 
-    /// The tokens that fit into the pages that no sequence holds.
+    /// Returns the number of tokens that fit into the pages that no sequence holds.
     ///
     #[doc = example!("assert_eq!(cache.available(), 32);\ndrop(text);\nassert_eq!(cache.available(), 64);")]
     pub fn available(&self) -> usize {
         lock(&self.pages).available() * PAGE
     }
 
-    /// Appends token ids to each sequence of the batch, and computes the expressions that `forward` returns, with one plan.
+    /// Runs one decoding step: appends token ids to each sequence of the batch, and evaluates the expressions that
+    /// `forward` returns in a single plan.
     ///
-    /// `forward` gets the new tokens of all sequences as one list. It must call [`KvStep::attend`] once for each layer, in their order.
+    /// `forward` receives the new tokens of all sequences as one flat list. It must call [`KvStep::attend`] once for
+    /// each layer, in layer order.
     ///
     #[doc = example!("let x = Blob::full([1, 1, 2], 1f32)?;\ncache.step(&mut [(&mut text, &[8])], |step| Ok([step.attend(&x, &x, &x, None)]))?;\nassert_eq!(text.tokens().len(), 21);")]
     ///
     /// # Errors
     ///
-    /// Any error from `forward` or from evaluating its expressions. `OutOfMemory` if the cache is full, and `Argument` for a sequence
-    /// of another cache or one with no new token. After an error, no sequence has gained a token.
+    /// Any error from `forward` or from evaluating its expressions. `OutOfMemory` if the cache is full. `Argument` if a
+    /// sequence belongs to another cache or has no new token. After an error, no sequence has gained a token.
     #[track_caller]
     pub fn step<'e, R: Many<Item = Expr<'e>>>(
         &mut self,
@@ -147,7 +156,7 @@ impl KvCache {
         ensure!(
             !batch.is_empty() && batch.iter().all(|(_, tokens)| !tokens.is_empty()),
             Argument,
-            "a step needs a sequence, and each sequence a new token"
+            "the batch must have at least one sequence, and every sequence must have a new token"
         );
         for (sequence, tokens) in batch.iter_mut() {
             ensure!(
@@ -167,7 +176,8 @@ impl KvCache {
         KvStep::new(self, batch)
     }
 
-    /// Gives each pool room for all pages that have been handed out, and for as many again.
+    /// Grows every pool that is too small for the pages handed out so far. The new size is twice that page count,
+    /// limited by the capacity.
     fn grow(&mut self) -> Result<()> {
         let (needed, capacity) = {
             let pages = lock(&self.pages);

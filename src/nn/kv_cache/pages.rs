@@ -1,33 +1,36 @@
-//! Which pages of a cache are in use, and which hold a prefix that a new sequence can share.
+//! The cache's page allocator. It tracks which pages are in use, and which hold a prefix that a new sequence can share.
 
 use std::collections::{BTreeMap, HashMap};
 
 use crate::{Result, base::ensure, expr::op::PAGE};
 
-/// Stands for all tokens of a sequence up to the end of some page. No two prefixes ever have the same one, and 0 is the empty prefix.
+/// The id of a prefix: all tokens of a sequence up to the end of a page. Ids are never reused, and 0 is the empty
+/// prefix.
 pub type Prefix = u64;
 
-/// What a full page holds: the prefix before it, and its own tokens.
+/// Identifies a full page: the id of the prefix before the page, and the page's own tokens.
 type Contents = (Prefix, [u32; PAGE]);
 
 #[derive(Default)]
 struct Page {
     users: usize,
-    /// Present while new sequences may share it.
+    /// `Some` as long as new sequences may share this page.
     contents: Option<Contents>,
-    /// Its key in `idle`.
+    /// This page's key in `Pages::idle`.
     released_at: u64,
 }
 
 #[derive(Default)]
 pub struct Pages {
     pub capacity: usize,
-    /// Those that have ever been used.
+    /// Every page that has ever been used.
     all: Vec<Page>,
     free: Vec<u32>,
-    /// Pages that nobody uses, but that can still be shared. The oldest is the first to be overwritten.
+    /// Pages that no sequence uses, but that can still be shared. The least recently released page is overwritten
+    /// first.
     idle: BTreeMap<u64, u32>,
-    /// Each page that can be shared, with the prefix that it ends. Clients choose these keys, so the hasher is the standard one.
+    /// Maps contents to the shareable page that holds them, and to the id of the prefix that ends with that page.
+    /// Clients choose the tokens in these keys, so the map uses the standard hasher, which resists collision attacks.
     by_contents: HashMap<Contents, (u32, Prefix)>,
     clock: u64,
 }
@@ -37,7 +40,7 @@ impl Pages {
         Pages { capacity, ..Pages::default() }
     }
 
-    /// The pages that the pools must have room for.
+    /// The number of pages that the pools must have room for.
     pub fn ever_used(&self) -> usize {
         self.all.len()
     }
@@ -46,7 +49,7 @@ impl Pages {
         self.capacity - self.all.len() + self.free.len() + self.idle.len()
     }
 
-    /// Adds `count` pages to a list, or none if there are too few.
+    /// Allocates `count` pages and appends them to `list`. Allocates nothing if too few are available.
     pub fn take(&mut self, count: usize, list: &mut Vec<u32>) -> Result<()> {
         let available = self.available();
         ensure!(
@@ -60,7 +63,7 @@ impl Pages {
                 self.all.push(Page::default());
             }
             let oldest = || self.idle.pop_first().map(|(_, page)| page);
-            let page = self.free.pop().or_else(oldest).expect("they were counted");
+            let page = self.free.pop().or_else(oldest).expect("enough pages are available");
             self.withdraw(page);
             self.all[page as usize].users = 1;
             list.push(page);
@@ -96,7 +99,8 @@ impl Pages {
         self.by_contents.get(contents).copied()
     }
 
-    /// Offers a page that has become full, unless another has the same contents. Returns the prefix that it ends.
+    /// Makes a newly filled page shareable, unless another page has the same contents. Returns the id of the prefix
+    /// that ends with those contents.
     pub fn offer(&mut self, page: u32, contents: Contents) -> Prefix {
         let entry = self.by_contents.entry(contents).or_insert_with(|| {
             self.all[page as usize].contents = Some(contents);
@@ -106,7 +110,7 @@ impl Pages {
         entry.1
     }
 
-    /// Stops offering a page that is about to be written.
+    /// Makes a page unshareable, because it is about to be written.
     pub fn withdraw(&mut self, page: u32) {
         if let Some(contents) = self.all[page as usize].contents.take() {
             self.by_contents.remove(&contents);

@@ -1,4 +1,4 @@
-//! One text's share of a cache.
+//! One sequence in a key-value cache: its tokens, and the pages that it holds.
 
 use std::{
     fmt,
@@ -11,20 +11,21 @@ use super::{
 };
 use crate::{Result, base::lock, expr::op::PAGE};
 
-/// The tokens of one text whose keys and values a [`KvCache`](super::KvCache) holds.
+/// A sequence of tokens whose keys and values are stored in a [`KvCache`](super::KvCache).
 ///
-/// Dropping it frees its pages. A clone shares them until either sequence grows.
+/// Dropping the sequence frees its pages. A clone shares the pages, and a partly filled page is copied when either
+/// sequence grows.
 pub struct KvSequence {
     pub(super) owner: Arc<Mutex<Pages>>,
     tokens: Vec<u32>,
     /// The pages that hold its tokens, followed by any pages that are reserved for later tokens.
     pub(super) pages: Vec<u32>,
-    /// For each full page, the prefix that it ends.
+    /// For each full page, the id of the prefix that ends with that page.
     prefixes: Vec<Prefix>,
 }
 
 impl KvSequence {
-    /// Shares the pages that hold a prefix of `tokens`.
+    /// Creates a sequence that shares the cached pages of the longest prefix of `tokens`.
     pub(super) fn new(owner: &Arc<Mutex<Pages>>, tokens: &[u32]) -> KvSequence {
         let (mut pages, mut prefixes, mut all) = (Vec::new(), Vec::new(), lock(owner));
         for &own in tokens.as_chunks().0 {
@@ -44,14 +45,14 @@ impl KvSequence {
         }
     }
 
-    /// The ids of the tokens that it holds.
+    /// Returns the sequence's token ids.
     ///
     #[doc = example!("assert_eq!(text.tokens(), [7; 20]);")]
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// Takes the pages for this many more tokens now, so that a step cannot fail for lack of them.
+    /// Reserves pages for `tokens` more tokens, so that a later step cannot fail for lack of pages.
     ///
     #[doc = example!("assert!(text.reserve(44).is_ok() && text.reserve(45).is_err());")]
     ///
@@ -69,14 +70,16 @@ impl KvSequence {
         Ok(())
     }
 
-    /// Keeps only the first `len` tokens, and frees any pages after them. This takes back a wrong guess in speculative decoding.
+    /// Keeps only the first `len` tokens, and frees the pages after them. Use it to discard rejected tokens in
+    /// speculative decoding.
     ///
     #[doc = example!("text.truncate(3);\nassert_eq!(text.tokens(), [7; 3]);")]
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
         self.prefixes.truncate(self.tokens.len() / PAGE);
         let mut all = lock(&self.owner);
-        // The end of a text is the least likely to come again, so it is the first to be overwritten.
+        // Release the last pages first, so that they are overwritten first: the end of a sequence is the least likely
+        // part to recur.
         self.pages
             .drain(self.tokens.len().div_ceil(PAGE)..)
             .rev()
@@ -87,7 +90,8 @@ impl KvSequence {
         (!self.tokens.len().is_multiple_of(PAGE)).then(|| self.pages[self.tokens.len() / PAGE])
     }
 
-    /// Reserves pages for this many more tokens, all of which are its own. `copy` must copy its first page to its second.
+    /// Reserves pages for `tokens` more tokens, and makes sure that no page to be written is shared (copy-on-write).
+    /// `copy([from, to])` must copy page `from` to page `to`.
     pub(super) fn prepare(
         &mut self,
         tokens: usize,
@@ -103,7 +107,7 @@ impl KvSequence {
         Ok(())
     }
 
-    /// Adds tokens whose keys and values have been written.
+    /// Appends tokens whose keys and values have been written, and makes the newly filled pages shareable.
     pub(super) fn append(&mut self, tokens: &[u32]) {
         self.tokens.extend(tokens);
         let full = self.tokens.as_chunks().0.iter().zip(&self.pages).skip(self.prefixes.len());

@@ -1,4 +1,4 @@
-//! The expressions of one step through a cache.
+//! Builds the expressions of one decoding step: positions, rotary embeddings, cache writes and paged attention.
 
 use std::{fmt, ptr};
 
@@ -15,10 +15,12 @@ use crate::{
     },
 };
 
-/// The table is padded to a power of two of at least this length, so that most steps find an earlier step's plan.
+/// The minimum length of the page table. The table is padded to a power of two, so that most steps reuse an earlier
+/// step's plan.
 const LEAST_TABLE: usize = 1024;
 
-/// The new tokens of a [`KvCache::step`], of one sequence after another with no padding.
+/// One [`KvCache::step`], as its `forward` closure sees it. The new tokens of all sequences are concatenated, with no
+/// padding.
 pub struct KvStep<'e> {
     pub(super) pools: Vec<Expr<'e>>,
     layers: usize,
@@ -30,7 +32,7 @@ pub struct KvStep<'e> {
     table: Expr<'e>,
     slots: Expr<'e>,
     most_pages: usize,
-    /// All layers share the cosines and sines of a `Rotary`.
+    /// The cosines and sines for each `Rotary`, which are computed once and shared by all layers.
     turns: Vec<(&'e Rotary, [Expr<'e>; 2])>,
 }
 
@@ -65,14 +67,14 @@ impl<'e> KvStep<'e> {
         })
     }
 
-    /// The ids of the new tokens, as a vector of `u32`s.
+    /// Returns the ids of the new tokens, as a vector of `u32`s.
     ///
     #[doc = example!("let [ids, _] = cache.step(&mut [(&mut text, &[8; 20])], |step| {\n    Ok([step.tokens(), step.attend(&ones, &ones, &ones, None)])\n})?;\nassert_eq!(ids.to_vec::<u32>()?, [8; 20]);")]
     pub fn tokens(&self) -> Expr<'e> {
         self.tokens.clone()
     }
 
-    /// Each new token's position in its own sequence, as a vector of `u32`s.
+    /// Returns each new token's position in its own sequence, as a vector of `u32`s.
     ///
     #[doc = example!("let [first, _] = cache.step(&mut [(&mut text, &[8; 20])], |step| {\n    Ok([step.positions().min(..), step.attend(&ones, &ones, &ones, None)])\n})?;\nassert_eq!(first.item()?, 20.0);")]
     #[track_caller]
@@ -80,7 +82,8 @@ impl<'e> KvStep<'e> {
         self.table.clone().slice(0, ..2 * self.shape[0]).reshape([INFER, 2]).index(1, 0)
     }
 
-    /// Applies a rotary embedding to `(tokens, heads, width)`, at each token's own position.
+    /// Applies a rotary position embedding to `x` of shape `(tokens, heads, width)`, using each token's position in its
+    /// own sequence.
     ///
     #[doc = example!("let rotary = Rotary::new(2, 10_000.0, Pairs::Halves)?;\ncache.step(&mut [(&mut text, &[8; 20])], |step| {\n    let turned = step.rotate(&rotary, &ones);\n    Ok([step.attend(&turned, &turned, &ones, None)])\n})?;")]
     #[track_caller]
@@ -99,10 +102,12 @@ impl<'e> KvStep<'e> {
         })
     }
 
-    /// Stores the next layer's keys and values, and lets each token attend to its own sequence, up to itself.
+    /// Stores the next layer's keys and values in the cache, and computes causal attention: each token attends to
+    /// itself and to the earlier tokens of its own sequence.
     ///
-    /// All three are `(tokens, heads, width)`, and so is the result. The queries may have a multiple of the cache's heads. With a
-    /// sliding `window`, a token sees only that many positions, its own included. The scores are scaled by `1 / sqrt(width)`.
+    /// The queries, the keys, the values and the result have the shape `(tokens, heads, width)`. The number of query
+    /// heads may be a multiple of the cache's heads (grouped-query attention). With a sliding `window`, a token sees
+    /// only the last `window` positions, including its own. The scores are scaled by `1 / sqrt(width)`.
     ///
     #[doc = example!("let [y] = cache.step(&mut [(&mut text, &[8; 20])], |step| Ok([step.attend(&ones, &ones, &ones * 3, Some(1))]))?;\nassert_eq!(y.min(..).item()?, 3.0);")]
     #[track_caller]
@@ -134,7 +139,7 @@ impl<'e> KvStep<'e> {
                     "the queries are {q}, the keys {k} and the values {v}, but the cache has {heads} heads of width {width}"
                 );
                 ensure!(window != Some(0), Argument, "the window is 0, but must be 1 or more");
-                ensure!(self.attended < layers, Argument, "the cache has only {layers} layers");
+                ensure!(self.attended < layers, Argument, "it was called too often in this step: the cache has only {layers} layers");
 
                 let ([(keys, key_scales), (values, value_scales)], dtype) =
                     ([keys, values].map(|it| self.narrowed(it)), queries.dtype()?);
@@ -172,7 +177,7 @@ impl<'e> KvStep<'e> {
         )
     }
 
-    /// The rows in the cache's dtype, and for bytes the scale of each.
+    /// Converts `rows` to the cache's dtype. For `I8`, also returns the scale of each row.
     fn narrowed(&self, rows: Expr<'e>) -> (Expr<'e>, Option<Expr<'e>>) {
         if self.dtype != DType::I8 {
             return (rows.with_dtype(self.dtype), None);
@@ -185,22 +190,22 @@ impl<'e> KvStep<'e> {
     fn require_rows(&self, name: &str, rows: &Expr) -> Result<()> {
         let (shape, dtype, tokens) = (rows.shape()?, rows.dtype()?, self.shape[0]);
         require_float(name, dtype)?;
-        ensure!(dtype != DType::F64, DType, "{name} must be f32, f16 or bf16: use `cast`");
+        ensure!(dtype != DType::F64, DType, "{name} must be f32, f16 or bf16, not f64: use `cast`");
         ensure!(
             shape.len() == 3 && shape[0] == tokens,
             Shape,
-            "{name} must be ({tokens}, heads, width), and not {shape}"
+            "{name} must be ({tokens}, heads, width), not {shape}"
         );
         Ok(())
     }
 
-    /// Refuses to leave a layer without the keys and values of the new tokens.
+    /// Checks that every layer has stored the keys and values of the new tokens.
     pub(super) fn finish(&self, results: Vec<Expr<'e>>) -> Result<Vec<Expr<'e>>> {
         let KvStep { attended, layers, .. } = self;
         ensure!(
             attended == layers || results.iter().any(Expr::is_error),
             Argument,
-            "KvCache::step: the cache has {layers} layers, but only {attended} have attended"
+            "KvCache::step: the cache has {layers} layers, but only {attended} have called `attend`"
         );
         Ok(results)
     }
