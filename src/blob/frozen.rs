@@ -22,10 +22,10 @@ pub struct PackedMatrix {
 impl PackedMatrix {
     /// Calls `take` with the encoded bytes of all rows in the file layout, a few rows at a time.
     pub fn for_each_band(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (encoding, [rows, terms]) = (self.encoding, self.shape);
-        let row_bytes = encoding.row_bytes(terms);
+        let (encoding, [rows, k]) = (self.encoding, self.shape);
+        let row_bytes = encoding.row_bytes(k);
         let mut band = vec![0; PANEL.min(rows) * row_bytes];
-        let panels = self.panels.view().into_bytes()?.chunks(encoding.panel_bytes(terms));
+        let panels = self.panels.view().into_bytes()?.chunks(encoding.panel_bytes(k));
         (0..).step_by(PANEL).zip(panels).try_for_each(|(first, panel)| {
             let band = &mut band[..PANEL.min(rows - first) * row_bytes];
             encoding.separate(panel, 0, row_bytes, band);
@@ -47,11 +47,11 @@ pub struct Frozen {
 
 impl Compressed for Frozen {
     fn decode(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
-        let (PackedMatrix { encoding, shape: [_, terms], .. }, channels) =
+        let (PackedMatrix { encoding, shape: [_, k], .. }, channels) =
             (&self.matrix, self.shape[1]);
-        let (mut values, mut rows) = (vec![0.0; *terms], bytes.chunks_mut(terms * dtype.size()));
+        let (mut values, mut rows) = (vec![0.0; *k], bytes.chunks_mut(k * dtype.size()));
         self.matrix.for_each_band(&mut |band| {
-            for (row, to) in band.chunks(encoding.row_bytes(*terms)).zip(&mut rows) {
+            for (row, to) in band.chunks(encoding.row_bytes(*k)).zip(&mut rows) {
                 codes::decode(*encoding, row, &mut values);
                 let by_channel =
                     (0..channels).flat_map(|first| values[first..].iter().step_by(channels));

@@ -36,23 +36,23 @@ printable!(Blob: "Blob", View<'_>: "View", ViewMut<'_>: "ViewMut");
 
 fn print(name: &str, view: View, decimals: usize) -> String {
     let suffix = format!("shape={}, dtype={})", view.shape(), view.dtype());
-    let mut page = Page { text: format!("{name}("), indent: name.len() + 1 };
+    let mut printer = Printer { text: format!("{name}("), indent: name.len() + 1 };
     if let Err(error) =
-        view.into_readable("print").and_then(|input| page.elements(&input, decimals))
+        view.into_readable("print").and_then(|input| printer.elements(&input, decimals))
     {
-        page.text += &format!("<{error}>");
+        printer.text += &format!("<{error}>");
     }
-    page.text.push(',');
-    page.wrap_or_space(suffix.len(), 0);
-    page.text + &suffix
+    printer.text.push(',');
+    printer.wrap_or_space(suffix.len(), 0);
+    printer.text + &suffix
 }
 
-struct Page {
+struct Printer {
     text: String,
     indent: usize,
 }
 
-impl Page {
+impl Printer {
     fn elements(&mut self, input: &Input, decimals: usize) -> Result<()> {
         if input.is_empty() {
             self.text += "[]";

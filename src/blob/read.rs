@@ -196,8 +196,13 @@ impl<'a> View<'a> {
     fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         self.require_element::<T>().map_err(|error| error.during("to_vec"))?;
         let len = self.len();
-        let refused =
-            |()| error!(OutOfMemory, "to_vec: the system refused to allocate {len} elements of {}", T::DTYPE);
+        let refused = |()| {
+            error!(
+                OutOfMemory,
+                "to_vec: the system refused to allocate {len} elements of {}",
+                T::DTYPE
+            )
+        };
         let mut data = bytemuck::allocation::try_zeroed_vec(len).map_err(refused)?;
         if self.layout.is_dense() {
             data.copy_from_slice(self.into_slice("to_vec")?);

@@ -91,10 +91,10 @@ impl Conv {
         );
         let [first, second] = if is_transposed { [channels, outputs] } else { [outputs, channels] };
         let shape = shape_of([first, second / groups].into_iter().chain(size.iter().copied()));
-        let terms = shape[1..].iter().copied().fold(first.min(1), usize::saturating_mul);
+        let fan_in = shape[1..].iter().copied().fold(first.min(1), usize::saturating_mul);
         Ok(Conv {
-            weight: uniform(shape, terms)?,
-            bias: Some(uniform([outputs], terms)?),
+            weight: uniform(shape, fan_in)?,
+            bias: Some(uniform([outputs], fan_in)?),
             slide,
             is_transposed,
         })

@@ -218,7 +218,11 @@ impl Dropout {
     /// ```
     pub fn new(share: f64) -> Result<Dropout> {
         let is_valid = (0.0..=1.0).contains(&share);
-        ensure!(is_valid, Argument, "Dropout::new: the probability is {share}, but must be from 0 to 1");
+        ensure!(
+            is_valid,
+            Argument,
+            "Dropout::new: the probability is {share}, but must be from 0 to 1"
+        );
         Ok(Dropout { share, drops_channels: false, is_training: true })
     }
 

@@ -78,7 +78,12 @@ pub fn load(
             .extend(unmatched.extra.iter().map(|name| format!("{} is extra", name.escape_debug())));
         faults.extend(unmatched.missing.iter().map(|name| format!("{name} is missing")));
     }
-    ensure!(faults.is_empty(), Argument, "the entries do not match the parameters: {}", faults.join("; "));
+    ensure!(
+        faults.is_empty(),
+        Argument,
+        "the entries do not match the parameters: {}",
+        faults.join("; ")
+    );
     let plain = pairs.iter().filter(|(_, blob, _)| blob.view().frozen(false).is_none());
     refuse_overflow(&Vec::from_iter(
         plain.filter_map(|(name, blob, entry)| Some((name.clone(), entry.view()?, blob.dtype()))),

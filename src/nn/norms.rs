@@ -52,7 +52,7 @@ impl LayerNorm {
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         in_layer("LayerNorm::forward", &self.weight, [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
-            beside(&self.weight, x, |x| {
+            in_weight_dtype(&self.weight, x, |x| {
                 Ok(self.bias.iter().fold(x.layer_norm(self.eps) * &self.weight, |y, bias| y + bias))
             })
         })
@@ -102,7 +102,7 @@ impl RmsNorm {
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         in_layer("RmsNorm::forward", &self.weight, [x.into()], |[x]| {
             require_width(&x, self.weight.len())?;
-            beside(&self.weight, x, |x| Ok(x.rms_norm(self.eps) * &self.weight))
+            in_weight_dtype(&self.weight, x, |x| Ok(x.rms_norm(self.eps) * &self.weight))
         })
     }
 }
@@ -159,7 +159,7 @@ impl GroupNorm {
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         in_layer("GroupNorm::forward", &self.weight, [x.into()], |[x]| {
-            beside(&self.weight, x, |x| {
+            in_weight_dtype(&self.weight, x, |x| {
                 scaled(x.group_norm(self.groups, self.eps), [self.weight.expr(), self.bias.expr()])
             })
         })
@@ -242,7 +242,7 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         in_layer("BatchNorm::forward", &self.weight, [x.into()], |[x]| {
-            beside(&self.weight, x, |x| {
+            in_weight_dtype(&self.weight, x, |x| {
                 let share = self.momentum;
                 ensure!(
                     (0.0..=1.0).contains(&share),
@@ -335,7 +335,7 @@ impl Parameters for BatchNorm {
 
 /// Applies `norm`, whose scale is `weight`. If the weight is `f32` and `x` has a 16-bit dtype, the norm is computed in
 /// `f32` and the result has the dtype of `x`.
-fn beside<'a>(
+fn in_weight_dtype<'a>(
     weight: &Blob,
     x: Expr<'a>,
     norm: impl FnOnce(Expr<'a>) -> Result<Expr<'a>>,

@@ -6,7 +6,7 @@ use crate::{Blob, DType, Encoding, Precision, Quantized, Result, View, blob::Fro
 
 /// The smallest K dimension for int8. A matmul with a smaller K gains no speed from int8, and averages out less of the
 /// rounding error.
-const LEAST_INT8_TERMS: usize = 64;
+const MIN_INT8_K: usize = 64;
 
 /// Implements [`Parameters`] for a layer whose first field is a weight that may be packed. The optional `$is_packable`
 /// closure decides that for each layer. A field after a semicolon has no parameters, but receives `set_training`.
@@ -38,8 +38,8 @@ pub fn in_precision(model: &mut (impl Parameters + ?Sized), precision: Precision
     let has_bf16 = precision.allows_bf16() && current::has_bf16_products()?;
     let has_int8 = precision == Precision::Int8 && current::is_on_host()?;
     pack(model, Some(precision), &|shape| {
-        let has_many_terms = shape[1..].iter().product::<usize>() >= LEAST_INT8_TERMS;
-        let choices = [(Encoding::I8, has_int8 && has_many_terms), (Encoding::BF16, has_bf16)];
+        let has_large_k = shape[1..].iter().product::<usize>() >= MIN_INT8_K;
+        let choices = [(Encoding::I8, has_int8 && has_large_k), (Encoding::BF16, has_bf16)];
         let pays = |encoding: Encoding| match shape {
             [_, _] => fits(encoding, shape),
             _ => encoding.pays_in_convolution([shape[0], shape[1], shape[2..].iter().product()]),
@@ -55,7 +55,7 @@ pub fn in_encoding(model: &mut (impl Parameters + ?Sized), encoding: Encoding) -
 
 fn fits(encoding: Encoding, shape: &[usize]) -> bool {
     match shape {
-        &[_, terms] => terms.is_multiple_of(encoding.block_len()),
+        &[_, k] => k.is_multiple_of(encoding.block_len()),
         _ => encoding.suits_convolution(shape[1]),
     }
 }

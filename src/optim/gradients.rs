@@ -4,7 +4,7 @@ use super::{
     Optimizer,
     guard::{self, Norm},
     loss_scale::LossScale,
-    slot::{Slot, Waiting},
+    slot::{Pending, Slot},
 };
 use crate::{
     AsView, Blob, Expr, Many, Result, Tracked,
@@ -17,7 +17,7 @@ use crate::{
 
 /// The slots that a backward pass has changed, each with its previous pending value, so that a failed step can be
 /// undone.
-pub type Replaced = List<(usize, Option<Waiting>)>;
+pub type Replaced = List<(usize, Option<Pending>)>;
 
 impl Optimizer {
     #[track_caller]
@@ -44,7 +44,11 @@ impl Optimizer {
         replaced: &mut Replaced,
     ) -> Result<List<Blob>> {
         self.check(parameters.iter().copied())?;
-        ensure!(!values.is_empty(), Argument, "the list of values is empty, but must start with the loss");
+        ensure!(
+            !values.is_empty(),
+            Argument,
+            "the list of values is empty, but must start with the loss"
+        );
         let (mut changed, statistics) = self.statistics(&values[0], parameters)?;
         let count = values.len();
         let values = List::from_iter(values.iter().cloned().chain(statistics));
@@ -69,9 +73,11 @@ impl Optimizer {
         drop((pass, sums, values, targets));
         let mut new = results.drain(count..);
         for at in changed {
-            let (slot, values) = (&mut self.slots[at], new.next().expect("each changed slot has a result"));
+            let (slot, values) =
+                (&mut self.slots[at], new.next().expect("each changed slot has a result"));
             let rows = if slot.is_sparse { new.next() } else { None };
-            replaced.push((at, slot.waiting.replace(Waiting { values, rows, is_stand_in: false })));
+            replaced
+                .push((at, slot.pending.replace(Pending { values, rows, is_placeholder: false })));
         }
         drop(new);
         Ok(results)
@@ -86,7 +92,7 @@ impl Optimizer {
         let (mut indices, mut values) = (List::new(), List::new());
         let tracked = Tracked::in_loss(loss)?;
         for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic) {
-            let now = slot.waiting.as_ref().map_or(parameters[index], |it| &it.values);
+            let now = slot.pending.as_ref().map_or(parameters[index], |it| &it.values);
             if let Some(next) = tracked.next(parameters[index], now) {
                 // Keep the old value where the new one is NaN or infinite. Such a statistic would never recover, and it
                 // can occur even if all gradients are finite.
@@ -129,7 +135,10 @@ impl Optimizer {
         let (mut changed, mut sums) = (Vec::new(), List::new());
         for (name, gradient) in gradients {
             let at = open.remove(name).ok_or_else(|| {
-                error!(Argument, "{name:?} is given twice, or is not the name of a trainable parameter")
+                error!(
+                    Argument,
+                    "{name:?} is given twice, or is not the name of a trainable parameter"
+                )
             })?;
             let (slot, shape) = (&self.slots[at], gradient.shape()?);
             slot.require_learnable()?;
@@ -149,7 +158,7 @@ impl Optimizer {
             changed.push(at);
         }
         for (at, values) in changed.into_iter().zip(eval_all(sums)?) {
-            self.slots[at].waiting = Some(Waiting { values, rows: None, is_stand_in: false });
+            self.slots[at].pending = Some(Pending { values, rows: None, is_placeholder: false });
         }
         Ok(())
     }
@@ -193,18 +202,18 @@ impl Optimizer {
     pub fn gradients_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
         self.has_lent_gradients = self.is_in_mid_step();
         for slot in self.slots.iter_mut().filter(|_| self.has_lent_gradients) {
-            if slot.may_be_unused && slot.is_learnt() && !slot.is_sparse && slot.waiting.is_none() {
+            if slot.may_be_unused && slot.is_learnt() && !slot.is_sparse && slot.pending.is_none() {
                 let zeros = Blob::empty(&slot.shape, slot.dtype.compute()).ok();
-                slot.waiting =
-                    zeros.map(|values| Waiting { values, rows: None, is_stand_in: true });
+                slot.pending =
+                    zeros.map(|values| Pending { values, rows: None, is_placeholder: true });
             }
         }
-        let waiting = self
+        let pending = self
             .slots
             .iter_mut()
             .filter(|slot| !slot.is_statistic)
-            .filter_map(|slot| slot.waiting.as_mut());
-        waiting.filter(|it| it.rows.is_none()).map(|it| &mut it.values)
+            .filter_map(|slot| slot.pending.as_mut());
+        pending.filter(|it| it.rows.is_none()).map(|it| &mut it.values)
     }
 
     /// Returns the pending gradients of [sparse](Optimizer::sparse) parameters. Each item is a name, the row indices in
@@ -274,7 +283,7 @@ fn add_to_waiting<'a>(
     };
     if !slot.is_sparse {
         sums.push(
-            slot.gradient().into_iter().fold(unscaled(gradient), |new, waiting| new + waiting),
+            slot.gradient().into_iter().fold(unscaled(gradient), |new, pending| new + pending),
         );
         return Ok(());
     }

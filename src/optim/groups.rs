@@ -66,7 +66,7 @@ impl Optimizer {
     #[track_caller]
     pub fn freeze(self, group: impl Fn(&str, &Shape) -> bool) -> Result<Self> {
         let freeze =
-            |slot: &mut Slot| (slot.is_frozen, slot.state, slot.waiting) = (true, Vec::new(), None);
+            |slot: &mut Slot| (slot.is_frozen, slot.state, slot.pending) = (true, Vec::new(), None);
         current::operation("freeze", || self.for_group(&group, &freeze))
     }
 

@@ -5,11 +5,11 @@ use crate::{DType, Expr, Result};
 
 #[derive(Clone, Debug)]
 pub enum Method {
-    Sgd { momentum: f64, looks_ahead: bool },
-    Adam { betas: [f64; 2], eps: f64, decays_directly: bool },
+    Sgd { momentum: f64, is_nesterov: bool },
+    Adam { betas: [f64; 2], eps: f64, is_decoupled: bool },
     RmsProp { alpha: f64, eps: f64, momentum: f64 },
     Adagrad { eps: f64 },
-    Muon { momentum: f64, looks_ahead: bool },
+    Muon { momentum: f64, is_nesterov: bool },
     Custom(CustomRule),
 }
 
@@ -17,17 +17,17 @@ pub enum Method {
 pub struct Rule<'m> {
     pub method: &'m Method,
     /// Whether this step flushes to zero the moments that are about to become subnormal.
-    pub clears: bool,
+    pub flushes: bool,
     /// Whether the square of a gradient may overflow.
     pub may_be_large: bool,
 }
 
 impl Method {
-    pub const SGD: Method = Method::Sgd { momentum: 0.0, looks_ahead: false };
-    pub const MUON: Method = Method::Muon { momentum: 0.95, looks_ahead: true };
+    pub const SGD: Method = Method::Sgd { momentum: 0.0, is_nesterov: false };
+    pub const MUON: Method = Method::Muon { momentum: 0.95, is_nesterov: true };
 
-    pub fn adam(decays_directly: bool) -> Method {
-        Method::Adam { betas: [0.9, 0.999], eps: 1e-8, decays_directly }
+    pub fn adam(is_decoupled: bool) -> Method {
+        Method::Adam { betas: [0.9, 0.999], eps: 1e-8, is_decoupled }
     }
 
     /// Returns the names of the method's per-parameter state, which are the same as in PyTorch.
@@ -51,7 +51,7 @@ impl Method {
     }
 
     /// Whether step number `step` should flush to zero the moments that are about to become subnormal.
-    pub fn clears_at(&self, step: u64) -> bool {
+    pub fn flushes_at(&self, step: u64) -> bool {
         // The interval is short enough that no moment shrinks by more than a factor of 2¹² between two flushes.
         let is_due =
             |kept: f64| step.is_multiple_of((-12.0 / libm::log2(kept)).clamp(1.0, 64.0) as u64);
@@ -105,7 +105,7 @@ impl Rule<'_> {
     ) -> Expr<'a> {
         match self.method {
             _ if decay == 0.0 => {}
-            Method::Adam { decays_directly: true, .. } | Method::Muon { .. } => w = w * kept,
+            Method::Adam { is_decoupled: true, .. } | Method::Muon { .. } => w = w * kept,
             _ => g = g + &w * decay,
         }
         let squares = matches!(
@@ -120,34 +120,34 @@ impl Rule<'_> {
         }
         let direction = match (self.method, state) {
             (&Method::Adam { betas, eps, .. }, [mean, mean_square]) => {
-                *mean = self.cleared(&*mean * betas[0] + &g * (1.0 - betas[0]), 40);
+                *mean = self.flushed(&*mean * betas[0] + &g * (1.0 - betas[0]), 40);
                 *mean_square =
-                    self.cleared(&*mean_square * betas[1] + g.square() * (1.0 - betas[1]), 14);
-                over_root(mean.clone(), mean_square.clone().sqrt() + second, eps)
+                    self.flushed(&*mean_square * betas[1] + g.square() * (1.0 - betas[1]), 14);
+                divide_by_root(mean.clone(), mean_square.clone().sqrt() + second, eps)
             }
             (&Method::RmsProp { alpha, eps, momentum }, [mean_square, velocity @ ..]) => {
                 *mean_square =
-                    self.cleared(&*mean_square * alpha + g.clone().square() * (1.0 - alpha), 14);
+                    self.flushed(&*mean_square * alpha + g.clone().square() * (1.0 - alpha), 14);
                 velocity.iter_mut().fold(
-                    over_root(g, mean_square.clone().sqrt() + eps, eps),
+                    divide_by_root(g, mean_square.clone().sqrt() + eps, eps),
                     |step, velocity| {
-                        *velocity = self.cleared(&*velocity * momentum + step, 40);
+                        *velocity = self.flushed(&*velocity * momentum + step, 40);
                         velocity.clone()
                     },
                 )
             }
             (&Method::Adagrad { eps }, [sum]) => {
                 *sum = &*sum + g.clone().square();
-                over_root(g, sum.clone().sqrt() + eps, eps)
+                divide_by_root(g, sum.clone().sqrt() + eps, eps)
             }
-            (&Method::Sgd { momentum, looks_ahead }, [velocity]) => {
-                *velocity = self.cleared(&*velocity * momentum + &g, 40);
-                if looks_ahead { g + &*velocity * momentum } else { velocity.clone() }
+            (&Method::Sgd { momentum, is_nesterov }, [velocity]) => {
+                *velocity = self.flushed(&*velocity * momentum + &g, 40);
+                if is_nesterov { g + &*velocity * momentum } else { velocity.clone() }
             }
-            (&Method::Muon { momentum, looks_ahead }, [mean]) => {
+            (&Method::Muon { momentum, is_nesterov }, [mean]) => {
                 let blended = |mean: &Expr<'a>| mean * momentum + &g * (1.0 - momentum);
-                *mean = self.cleared(blended(mean), 40);
-                orthogonalized(if looks_ahead { blended(mean) } else { mean.clone() }).into()
+                *mean = self.flushed(blended(mean), 40);
+                orthogonalized(if is_nesterov { blended(mean) } else { mean.clone() }).into()
             }
             (Method::Custom(rule), state) => {
                 let dtype = w.dtype().unwrap_or(DType::F32);
@@ -162,8 +162,8 @@ impl Rule<'_> {
     /// Flushes a tiny moment to zero. If a gradient stays 0, its moment decays to a subnormal and remains one, and many
     /// processors are a hundred times slower on subnormals. So some steps zero any moment that is below `2^bits` times
     /// the smallest normal number.
-    fn cleared<'a>(&self, moment: Expr<'a>, bits: i32) -> Expr<'a> {
-        if !self.clears {
+    fn flushed<'a>(&self, moment: Expr<'a>, bits: i32) -> Expr<'a> {
+        if !self.flushes {
             return moment;
         }
         let least_normal =
@@ -173,7 +173,7 @@ impl Rule<'_> {
 }
 
 /// Divides `value` by `root`, which already includes `eps`. If `eps` is nearly 0, a `root` of 0 gives 0.
-fn over_root<'a>(value: Expr<'a>, root: Expr<'a>, eps: f64) -> Expr<'a> {
+fn divide_by_root<'a>(value: Expr<'a>, root: Expr<'a>, eps: f64) -> Expr<'a> {
     if eps < 1e-30 { root.clone().eq(0).select(0, value / root) } else { value / root }
 }
 

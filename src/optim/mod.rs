@@ -238,7 +238,7 @@ impl Optimizer {
             // Restore the earlier pending gradients, unless the error for too many skipped updates has dropped them
             // all.
             if self.is_in_mid_step() {
-                replaced.into_iter().for_each(|(slot, earlier)| self.slots[slot].waiting = earlier);
+                replaced.into_iter().for_each(|(slot, earlier)| self.slots[slot].pending = earlier);
             }
             current::set_rng_state(generator)?;
         }
@@ -298,12 +298,12 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn zero_grad(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.waiting = None);
+        self.slots.iter_mut().for_each(|slot| slot.pending = None);
         self.has_lent_gradients = false;
     }
 
     fn is_in_mid_step(&self) -> bool {
-        self.slots.iter().any(|slot| slot.waiting.is_some())
+        self.slots.iter().any(|slot| slot.pending.is_some())
     }
 
     /// Updates the parameters from the pending gradients, and then drops those gradients, like PyTorch's `step()`

@@ -36,17 +36,17 @@ impl Optimizer {
         current::operation("nesterov", || self.with_momentum(share, true))
     }
 
-    fn with_momentum(self, share: f64, looks_ahead: bool) -> Result<Self> {
+    fn with_momentum(self, share: f64, is_nesterov: bool) -> Result<Self> {
         let momentum = not_negative("the momentum", share)?;
-        let owners = if looks_ahead {
+        let owners = if is_nesterov {
             "SGD and Muon"
         } else {
             "SGD, RMSprop and Muon; for Adam, use `betas`"
         };
         self.changed(owners, &|method| match *method {
-            Method::Sgd { .. } => Some(Method::Sgd { momentum, looks_ahead }),
-            Method::Muon { .. } => Some(Method::Muon { momentum, looks_ahead }),
-            Method::RmsProp { alpha, eps, .. } if !looks_ahead => {
+            Method::Sgd { .. } => Some(Method::Sgd { momentum, is_nesterov }),
+            Method::Muon { .. } => Some(Method::Muon { momentum, is_nesterov }),
+            Method::RmsProp { alpha, eps, .. } if !is_nesterov => {
                 Some(Method::RmsProp { alpha, eps, momentum })
             }
             _ => None,
@@ -97,8 +97,8 @@ impl Optimizer {
                 "the betas are {first} and {second}, but must be at least 0 and below 1"
             );
             self.changed("Adam", &|method| match *method {
-                Method::Adam { eps, decays_directly, .. } => {
-                    Some(Method::Adam { betas: [first, second], eps, decays_directly })
+                Method::Adam { eps, is_decoupled, .. } => {
+                    Some(Method::Adam { betas: [first, second], eps, is_decoupled })
                 }
                 _ => None,
             })
@@ -119,8 +119,8 @@ impl Optimizer {
         current::operation("eps", || {
             let eps = not_negative("eps", eps)?;
             self.changed("Adam, RMSprop and Adagrad", &|method| match *method {
-                Method::Adam { betas, decays_directly, .. } => {
-                    Some(Method::Adam { betas, eps, decays_directly })
+                Method::Adam { betas, is_decoupled, .. } => {
+                    Some(Method::Adam { betas, eps, is_decoupled })
                 }
                 Method::RmsProp { alpha, momentum, .. } => {
                     Some(Method::RmsProp { alpha, eps, momentum })
@@ -137,7 +137,7 @@ impl Optimizer {
         ensure!(
             self.slots.iter().any(|slot| change(&slot.method).is_some()),
             Argument,
-            "this setting applies only to {owners}"
+            "this setting is only for {owners}"
         );
         for slot in &mut self.slots {
             change(&slot.method).map_or(Ok(()), |method| slot.set_method(method))?;
@@ -156,7 +156,8 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn weight_decay(self, decay: f64) -> Result<Self> {
-        let weight_decay = current::operation("weight_decay", || not_negative("the weight decay", decay))?;
+        let weight_decay =
+            current::operation("weight_decay", || not_negative("the weight decay", decay))?;
         Ok(Optimizer { weight_decay, ..self })
     }
 
@@ -202,8 +203,10 @@ impl Optimizer {
     /// ```
     #[track_caller]
     pub fn cosine(mut self, steps: u64, last: f64) -> Result<Self> {
-        self.schedule.end =
-            Some((steps, current::operation("cosine", || not_negative("the final learning rate", last))?));
+        self.schedule.end = Some((
+            steps,
+            current::operation("cosine", || not_negative("the final learning rate", last))?,
+        ));
         Ok(self)
     }
 

@@ -26,12 +26,12 @@ pub struct Slot {
     pub is_statistic: bool,
     /// The method's state, followed by the `f32` master copy if the parameter is a 16-bit float.
     pub state: Vec<(&'static str, Blob)>,
-    pub waiting: Option<Waiting>,
+    pub pending: Option<Pending>,
 }
 
 /// A gradient or a statistic that the next update will apply.
 #[derive(Debug)]
-pub struct Waiting {
+pub struct Pending {
     /// The gradient, or the next value of a statistic.
     pub values: Blob,
     /// For a sparse gradient, the row index of each slice of `values`, in ascending order. If a row repeats, its first
@@ -39,12 +39,12 @@ pub struct Waiting {
     pub rows: Option<Blob>,
     /// Whether this is a placeholder of zeros that `gradients_mut` created. If it is still all zeros at the update, the
     /// parameter is treated as having no gradient.
-    pub is_stand_in: bool,
+    pub is_placeholder: bool,
 }
 
 /// One slot's part of an update.
-pub struct Job<'a> {
-    waiting: &'a Blob,
+pub struct UpdateJob<'a> {
+    pending: &'a Blob,
     is_statistic: bool,
     pub method: &'a Method,
     pub is_sparse: bool,
@@ -77,7 +77,7 @@ impl Slot {
             may_be_unused: false,
             is_sparse: false,
             state: Vec::new(),
-            waiting: None,
+            pending: None,
         };
         slot.state = slot.new_state(slot.is_learnt())?;
         Ok(slot)
@@ -122,7 +122,11 @@ impl Slot {
             Argument,
             "{self} is sparse, but Muon cannot update a subset of the rows"
         );
-        ensure!(!self.is_sparse || !shape.is_empty(), Shape, "{self} is sparse, but has rank 0, and so no rows");
+        ensure!(
+            !self.is_sparse || !shape.is_empty(),
+            Shape,
+            "{self} is sparse, but has rank 0, and so no rows"
+        );
         Ok(())
     }
 
@@ -139,11 +143,11 @@ impl Slot {
     }
 
     pub fn gradient(&self) -> Option<&Blob> {
-        self.waiting.as_ref().filter(|_| !self.is_statistic).map(|it| &it.values)
+        self.pending.as_ref().filter(|_| !self.is_statistic).map(|it| &it.values)
     }
 
     pub fn sparse_rows(&self) -> Option<&Blob> {
-        self.waiting.as_ref()?.rows.as_ref()
+        self.pending.as_ref()?.rows.as_ref()
     }
 
     /// Checks the dtype and shape of the gradient and the state, since a user can replace those blobs through
@@ -165,7 +169,7 @@ impl Slot {
 
     /// Gathers the rows that the pending sparse gradient touches. Returns `None` if there is no such gradient.
     pub fn touched(&self, parameter: &Blob) -> Result<Option<Touched>> {
-        let Some(Waiting { values, rows: Some(rows), .. }) = &self.waiting else { return Ok(None) };
+        let Some(Pending { values, rows: Some(rows), .. }) = &self.pending else { return Ok(None) };
         let whole = [parameter].into_iter().chain(self.state.iter().map(|(_, blob)| blob));
         let mut parts: List<_> =
             whole.map(|table| table.expr().gather(0, Bounds::Clip, rows.expr()).into()).collect();
@@ -177,8 +181,11 @@ impl Slot {
 
     /// Writes the updated rows back into the parameter and its state.
     pub fn put_back(&mut self, touched: &Touched, parameter: &mut Blob) -> Result<()> {
-        let rows =
-            self.waiting.as_ref().and_then(|it| it.rows.as_ref()).expect("a sparse gradient is pending");
+        let rows = self
+            .pending
+            .as_ref()
+            .and_then(|it| it.rows.as_ref())
+            .expect("a sparse gradient is pending");
         let whole = [parameter].into_iter().chain(self.state.iter_mut().map(|(_, blob)| blob));
         whole.zip(touched.rows.iter()).try_for_each(|(table, new)| index_fill(rows, new, table))
     }
@@ -191,9 +198,9 @@ impl Slot {
         touched: Option<&'a mut Touched>,
         decay: f64,
         written: &mut List<&'a mut Blob>,
-    ) -> Option<Job<'a>> {
-        let mut job = Job {
-            waiting: &self.waiting.as_ref()?.values,
+    ) -> Option<UpdateJob<'a>> {
+        let mut job = UpdateJob {
+            pending: &self.pending.as_ref()?.values,
             is_statistic: self.is_statistic,
             method: &self.method,
             is_sparse: self.is_sparse,
@@ -208,7 +215,7 @@ impl Slot {
         };
         match touched {
             Some(Touched { gradient, rows }) => {
-                job.waiting = gradient;
+                job.pending = gradient;
                 written.extend(rows.iter_mut());
             }
             None => written
@@ -219,8 +226,8 @@ impl Slot {
 
     /// Records that the parameter equals its rounded master copy, if it has one. Call it right after an update.
     pub fn note_update(&mut self, parameter: &mut Blob) {
-        if let (Some(Waiting { rows: None, .. }), [.., (MASTER, master)]) =
-            (&self.waiting, &mut self.state[..])
+        if let (Some(Pending { rows: None, .. }), [.., (MASTER, master)]) =
+            (&self.pending, &mut self.state[..])
         {
             Blob::stamp([parameter, master]);
         }
@@ -233,7 +240,7 @@ impl fmt::Display for Slot {
     }
 }
 
-impl<'a> Job<'a> {
+impl<'a> UpdateJob<'a> {
     /// Appends the new values of the parameter and its state to `new`. Their old values are at the same positions in
     /// `old`.
     pub fn run(
@@ -245,11 +252,11 @@ impl<'a> Job<'a> {
         new: &mut List<Expr<'a>>,
     ) {
         if self.is_statistic {
-            return new.push(self.waiting.expr());
+            return new.push(self.pending.expr());
         }
         let (first, wide, decay) = (new.len(), self.dtype.compute(), self.decay);
         new.extend(old[first..=first + self.states].iter().cloned());
-        let g = factor.into_iter().fold(self.waiting.expr(), |g, it| g * it.clone().cast(wide));
+        let g = factor.into_iter().fold(self.pending.expr(), |g, it| g * it.clone().cast(wide));
         match &mut new[first..] {
             [w, state @ .., master] if wide != self.dtype => {
                 // Where the user has overwritten the parameter, it differs from the rounded master copy. The

@@ -4,7 +4,7 @@ use super::{
     Optimizer,
     guard::{self, Norm, UNREAD},
     method::{BiasCorrection, Rule, coefficients},
-    slot::{Touched, Waiting},
+    slot::{Pending, Touched},
 };
 use crate::{
     Blob, DType, Expr, Result,
@@ -40,15 +40,15 @@ impl Optimizer {
         self.check(parameters.iter().map(|blob| &**blob))?;
         self.require_gradients()?;
         for slot in &mut self.slots {
-            if let Some(Waiting { values, is_stand_in: true, .. }) = &slot.waiting
+            if let Some(Pending { values, is_placeholder: true, .. }) = &slot.pending
                 && !values.any(..).item_as::<bool>()?
             {
-                slot.waiting = None;
+                slot.pending = None;
             }
         }
         // The host counts each parameter's missed steps. So if a parameter misses this step, the host must wait to
         // learn whether the update is skipped.
-        let misses = self.slots.iter().any(|slot| slot.is_learnt() && slot.waiting.is_none());
+        let misses = self.slots.iter().any(|slot| slot.is_learnt() && slot.pending.is_none());
         let mut waits = misses || current::is_on_host()?;
         if !waits {
             self.refuse_many_skips(UNREAD)?;
@@ -101,7 +101,7 @@ impl Optimizer {
         }
         if let Some(missed) = self.missed_steps.as_mut().filter(|_| misses) {
             for (count, slot) in missed.as_mut_slice::<i64>()?.iter_mut().zip(&self.slots) {
-                *count = count.saturating_add((slot.is_learnt() && slot.waiting.is_none()).into());
+                *count = count.saturating_add((slot.is_learnt() && slot.pending.is_none()).into());
             }
         }
         match gradients {
@@ -129,7 +129,7 @@ impl Optimizer {
         for slot in &self.slots {
             let may_lack = !slot.is_learnt() || slot.may_be_unused;
             ensure!(
-                may_lack || slot.waiting.is_some(),
+                may_lack || slot.pending.is_some(),
                 Argument,
                 "{slot} has no gradient: provide one, or call `allow_unused`"
             );
@@ -234,7 +234,7 @@ impl Optimizer {
                 let rule = Rule {
                     method: job.method,
                     // GPUs are not slow on subnormals, so they need no flushing.
-                    clears: verdict.is_none() && job.method.clears_at(known.saturating_add(1)),
+                    flushes: verdict.is_none() && job.method.flushes_at(known.saturating_add(1)),
                     may_be_large: !matches!(gradients, Gradients::Ordinary(_)),
                 };
                 job.run(&rule, factor.as_ref(), &groups[at].1, &old, &mut new);

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::fit::{self, Line};
+use super::fit::{self, Levels};
 use crate::{
     base::{
         DType, Encoding, GROUP, Result,
@@ -168,8 +168,9 @@ fn with_floors(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
         unreachable!("Q4_K and Q5_K have sub-block scales and floors")
     };
     let (groups, range) = (weights.as_chunks::<32>().0, layout.codes.range());
-    let lines: [Line; 8] = std::array::from_fn(|group| fit::with_floor(&groups[group], range[1]));
-    let lists = [(0, scales, lines.map(|it| it.step)), (1, floors, lines.map(|it| -it.floor))];
+    let levels: [Levels; 8] =
+        std::array::from_fn(|group| fit::with_floor(&groups[group], range[1]));
+    let lists = [(0, scales, levels.map(|it| it.step)), (1, floors, levels.map(|it| -it.floor))];
     let [steps, depths] = lists.map(|(index, list, values)| {
         let unit = round_up(fit::peak(&values) / list.range()[1], COARSE_SCALE);
         let unit = put_float(layout, block, index, unit);
@@ -178,7 +179,7 @@ fn with_floors(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
         multiples.map(|multiple| unit * multiple)
     });
     for (index, group) in groups.iter().enumerate() {
-        let codes = Line { step: steps[index], floor: -depths[index] }.codes(group, range);
+        let codes = Levels { step: steps[index], floor: -depths[index] }.codes(group, range);
         put_codes(layout, block, 32 * index, &codes, |code| code as i8);
     }
 }
@@ -198,7 +199,7 @@ fn with_signed_scales(layout: &Blocks, weights: &[f32], block: &mut [u8]) {
             multiple = fit::best_multiple(group, range, unit, multiple);
         }
         scales.put(block, index, [multiple as i8]);
-        let codes = Line { step: unit * multiple, floor: 0.0 }.codes(group, range);
+        let codes = Levels { step: unit * multiple, floor: 0.0 }.codes(group, range);
         put_codes(layout, block, 16 * index, &codes, |code| code as i8);
     }
 }

@@ -8,12 +8,12 @@ use std::array;
 
 /// The quantisation levels `floor + step * code`.
 #[derive(Clone, Copy)]
-pub struct Line {
+pub struct Levels {
     pub step: f32,
     pub floor: f32,
 }
 
-impl Line {
+impl Levels {
     pub fn codes<const N: usize>(self, weights: &[f32; N], range: [f32; 2]) -> [f32; N] {
         let inverse = inverse(self.step);
         array::from_fn(|at| nearest((weights[at] - self.floor) * inverse, range))
@@ -47,33 +47,33 @@ pub fn nearest(value: f32, [low, high]: [f32; 2]) -> f32 {
 }
 
 /// Fits asymmetric levels, for codes from 0 to `top`. The floor (the lowest level) is at most 0.
-pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Line {
+pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Levels {
     let [low, high] =
         weights.iter().fold([0f32, f32::MIN], |[low, high], &it| [low.min(it), high.max(it)]);
     let typical = (sum::<N>(|at| weights[at] * weights[at]) / N as f32).sqrt();
-    let worth = weights.map(|weight| typical + weight.abs());
-    let (all, total) = (sum::<N>(|at| worth[at]), sum::<N>(|at| worth[at] * weights[at]));
-    let spread = |stretch: f32| Line { step: (high - low) / (top + stretch), floor: low };
-    best(weights, &worth, [0.0, top], spread, |codes| {
-        let first = sum::<N>(|at| worth[at] * codes[at]);
-        let (square, cross) = moments(codes, weights, &worth);
+    let importance = weights.map(|weight| typical + weight.abs());
+    let (all, total) = (sum::<N>(|at| importance[at]), sum::<N>(|at| importance[at] * weights[at]));
+    let spread = |stretch: f32| Levels { step: (high - low) / (top + stretch), floor: low };
+    best(weights, &importance, [0.0, top], spread, |codes| {
+        let first = sum::<N>(|at| importance[at] * codes[at]);
+        let (square, cross) = moments(codes, weights, &importance);
         let determinant = all * square - first * first;
         match (square * total - first * cross) / determinant {
             floor @ ..=0.0 => {
-                Line { step: ((all * cross - first * total) / determinant).max(0.0), floor }
+                Levels { step: ((all * cross - first * total) / determinant).max(0.0), floor }
             }
-            _ => Line { step: cross / square, floor: 0.0 },
+            _ => Levels { step: cross / square, floor: 0.0 },
         }
     })
 }
 
 /// Fits symmetric levels, for signed codes. The weight with the largest magnitude maps to the most negative code.
-pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line {
-    let (extreme, worth) = (extreme(weights), weights.map(|weight| weight * weight));
-    let spread = |stretch: f32| Line { step: extreme / (range[0] - stretch), floor: 0.0 };
-    best(weights, &worth, range, spread, |codes| {
-        let (square, cross) = moments(codes, weights, &worth);
-        Line { step: cross / square, floor: 0.0 }
+pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Levels {
+    let (extreme, importance) = (extreme(weights), weights.map(|weight| weight * weight));
+    let spread = |stretch: f32| Levels { step: extreme / (range[0] - stretch), floor: 0.0 };
+    best(weights, &importance, range, spread, |codes| {
+        let (square, cross) = moments(codes, weights, &importance);
+        Levels { step: cross / square, floor: 0.0 }
     })
 }
 
@@ -86,19 +86,23 @@ pub fn best_multiple<const N: usize>(
     guess: f32,
 ) -> f32 {
     let error = |multiple: f32| {
-        let line = Line { step: unit * multiple, floor: 0.0 };
-        let codes = line.codes(weights, range);
-        sum::<N>(|at| (line.step * codes[at] - weights[at]).powi(2))
+        let levels = Levels { step: unit * multiple, floor: 0.0 };
+        let codes = levels.codes(weights, range);
+        sum::<N>(|at| (levels.step * codes[at] - weights[at]).powi(2))
     };
     let near = (-2i8..=2).map(|offset| (guess + f32::from(offset)).clamp(-127.0, 127.0));
     let candidates = near.flat_map(|multiple| [multiple, -multiple]).map(|it| (it, error(it)));
     candidates.fold((guess, error(guess)), |best, it| if it.1 < best.1 { it } else { best }).0
 }
 
-fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N]) -> (f32, f32) {
+fn moments<const N: usize>(
+    codes: &[f32; N],
+    weights: &[f32; N],
+    importance: &[f32; N],
+) -> (f32, f32) {
     (
-        sum::<N>(|at| worth[at] * codes[at] * codes[at]),
-        sum::<N>(|at| worth[at] * codes[at] * weights[at]),
+        sum::<N>(|at| importance[at] * codes[at] * codes[at]),
+        sum::<N>(|at| importance[at] * codes[at] * weights[at]),
     )
 }
 
@@ -106,22 +110,24 @@ fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N
 /// NaN, so it is never chosen.
 fn best<const N: usize>(
     weights: &[f32; N],
-    worth: &[f32; N],
+    importance: &[f32; N],
     range: [f32; 2],
-    spread: impl Fn(f32) -> Line,
-    refit: impl Fn(&[f32; N]) -> Line,
-) -> Line {
-    let error = |line: Line, codes: &[f32; N]| {
-        sum::<N>(|at| worth[at] * (line.floor + line.step * codes[at] - weights[at]).powi(2))
+    spread: impl Fn(f32) -> Levels,
+    refit: impl Fn(&[f32; N]) -> Levels,
+) -> Levels {
+    let error = |levels: Levels, codes: &[f32; N]| {
+        sum::<N>(|at| {
+            importance[at] * (levels.floor + levels.step * codes[at] - weights[at]).powi(2)
+        })
     };
     let mut best = spread(0.0);
     let mut least = error(best, &best.codes(weights, range));
     for eighths in -8i8..=8 {
         let codes = spread(f32::from(eighths) / 8.0).codes(weights, range);
-        let line = refit(&codes);
-        let error = error(line, &codes);
+        let levels = refit(&codes);
+        let error = error(levels, &codes);
         if error < least {
-            (best, least) = (line, error);
+            (best, least) = (levels, error);
         }
     }
     best

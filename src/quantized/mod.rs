@@ -71,7 +71,7 @@ impl Quantized {
     /// Quantises the matrix one band of rows at a time. If the weights turn out to be tiny, it starts again and rounds
     /// the scales up. If the weights are too small for that to be certainly enough, it also measures the error.
     pub(crate) fn encode(shape: &Shape, encoding: Encoding, read: Read) -> Result<Quantized> {
-        let count = measure(shape, encoding)?[0] * shape[1];
+        let count = rows_and_row_bytes(shape, encoding)?[0] * shape[1];
         let [mut plain, mut careful] = [TinyScales::AsReference, TinyScales::RoundedUp]
             .map(|tiny| Magnitude::new(encoding, tiny, count));
         let quantized = Quantized::assemble(shape, encoding, &mut |rows, bytes| {
@@ -116,7 +116,7 @@ impl Quantized {
     ) -> Result<Quantized> {
         let (shape, given) = (shape.into(), bytes.len());
         let assemble = || {
-            let [rows, row_bytes] = measure(&shape, encoding)?;
+            let [rows, row_bytes] = rows_and_row_bytes(&shape, encoding)?;
             let needed = rows * row_bytes;
             ensure!(
                 needed == given,
@@ -134,12 +134,12 @@ impl Quantized {
     /// Builds the packed matrix, calling `fill` for the encoded bytes of each band of rows.
     pub(crate) fn assemble(shape: &Shape, encoding: Encoding, fill: Fill) -> Result<Quantized> {
         ensure!(cfg!(target_endian = "little"), Unsupported, "this processor is big-endian");
-        let ([rows, _], terms) = (measure(shape, encoding)?, shape[1]);
-        let extents = encoding.panels_shape([rows, terms]);
+        let ([rows, _], k) = (rows_and_row_bytes(shape, encoding)?, shape[1]);
+        let extents = encoding.panels_shape([rows, k]);
         let panels = Blob::from_bytes(extents.into(), encoding.dtype(), |panels| {
-            pack::all([rows, terms], encoding, fill, panels)
+            pack::all([rows, k], encoding, fill, panels)
         })?;
-        Ok(Quantized(PackedMatrix { encoding, shape: [rows, terms], panels: panels.into() }))
+        Ok(Quantized(PackedMatrix { encoding, shape: [rows, k], panels: panels.into() }))
     }
 
     /// Returns the encoded blocks in row-major order, as a GGUF file stores them.
@@ -231,21 +231,21 @@ assert_eq!(layer.forward(&[127f32; 64]).to_vec::<f32>()?, [4064.0; 3]);")]
 
 /// Validates `shape`, and returns the number of rows and the bytes per row. It also checks that the size of the padded
 /// matrix does not overflow.
-fn measure(shape: &Shape, encoding: Encoding) -> Result<[usize; 2]> {
-    let (&[rows @ (1..), terms @ (1..)], block) = (&shape[..], encoding.block_len()) else {
+fn rows_and_row_bytes(shape: &Shape, encoding: Encoding) -> Result<[usize; 2]> {
+    let (&[rows @ (1..), k @ (1..)], block) = (&shape[..], encoding.block_len()) else {
         return Err(error!(
             Shape,
-            "the weights are {shape}, but must be a non-empty matrix"
+            "the weights are {shape}, but must be a matrix with at least one element"
         ));
     };
     ensure!(
-        terms.is_multiple_of(block),
+        k.is_multiple_of(block),
         Shape,
-        "the rows have {terms} weights, but {encoding} needs a multiple of its block size, {block}"
+        "the rows have {k} weights, but {encoding} needs a multiple of its block size, {block}"
     );
-    let bytes = rows.saturating_add(PANEL).saturating_mul(terms).saturating_mul(size_of::<f32>());
+    let bytes = rows.saturating_add(PANEL).saturating_mul(k).saturating_mul(size_of::<f32>());
     ensure!(bytes <= isize::MAX as usize, Shape, "the size of {shape} overflows");
-    Ok([rows, encoding.row_bytes(terms)])
+    Ok([rows, encoding.row_bytes(k)])
 }
 
 impl fmt::Debug for Quantized {

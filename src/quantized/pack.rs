@@ -24,22 +24,19 @@ pub type Fill<'a> = &'a mut (dyn FnMut(Range<usize>, &mut [u8]) -> Result<()> + 
 
 /// Packs the whole matrix into `panels`. Threads take turns to get a band from `fill`, and then check and pack their
 /// bands in parallel. If several bands fail, the earliest band's error is returned.
-pub fn all(
-    [rows, terms]: [usize; 2],
-    encoding: Encoding,
-    fill: Fill,
-    panels: &mut [u8],
-) -> Result<()> {
-    let (row_bytes, panel_bytes) = (encoding.row_bytes(terms), encoding.panel_bytes(terms));
-    let height = BAND_WEIGHTS.div_ceil(terms).next_multiple_of(PANEL);
+pub fn all([rows, k]: [usize; 2], encoding: Encoding, fill: Fill, panels: &mut [u8]) -> Result<()> {
+    let (row_bytes, panel_bytes) = (encoding.row_bytes(k), encoding.panel_bytes(k));
+    let height = BAND_WEIGHTS.div_ceil(k).next_multiple_of(PANEL);
     let threads = current::threads()?.min(panels.len() / THREAD_BYTES).min(MAX_THREADS);
     let bands = (0..).step_by(height).zip(panels.chunks_mut(height / PANEL * panel_bytes));
     let (source, failures) =
         (Mutex::new((Some(bands), fill)), Mutex::new(Vec::<(usize, Error)>::new()));
 
     let work = |first: &mut usize| {
-        let mut band = bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes)
-            .map_err(|()| error!(OutOfMemory, "the system refused to allocate a buffer for the rows"))?;
+        let mut band =
+            bytemuck::allocation::try_zeroed_vec(height.min(rows) * row_bytes).map_err(|()| {
+                error!(OutOfMemory, "the system refused to allocate a buffer for the rows")
+            })?;
         loop {
             let mut source = lock(&source);
             let Some((row, panels)) = source.0.as_mut().and_then(Iterator::next) else {

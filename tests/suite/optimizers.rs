@@ -149,7 +149,7 @@ fn a_step_that_fails_changes_nothing_and_names_its_cause() -> Result<()> {
     );
     assert_error(adam.step(&mut model.weight, |it| it.sum(..)), argument, &["1 parameters"]);
     assert!((all_bits(&model), all_bits(&adam)) == before);
-    assert_error(Optimizer::sgd(&model, f64::NAN), argument, &["sgd", "the rate"]);
+    assert_error(Optimizer::sgd(&model, f64::NAN), argument, &["sgd", "the learning rate"]);
     assert_error(adam.momentum(0.9), argument, &["for SGD"]);
     Ok(())
 }

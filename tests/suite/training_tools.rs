@@ -86,7 +86,7 @@ fn a_rule_of_ones_own_gets_the_step_and_the_scheduled_rate() {
             &mut w,
             |w| sgd.step(w, |w| w.square()),
             ErrorKind::Argument,
-            &["schedule's rate after 0 steps"],
+            &["schedule's learning rate after 0 steps"],
         );
         assert!(Optimizer::with_rule(&w, 1.0, ["a", "a"], |update, _| update.weight).is_err());
         let mut muon = Optimizer::muon(&w, 0.1)?;

@@ -17,7 +17,7 @@ use crate::{
 
 /// The minimum length of the page table. The table is padded to a power of two, so that most steps reuse an earlier
 /// step's plan.
-const LEAST_TABLE: usize = 1024;
+const MIN_TABLE_LEN: usize = 1024;
 
 /// One [`KvCache::step`], as its `forward` closure sees it. The new tokens of all sequences are concatenated, with no
 /// padding.
@@ -33,7 +33,7 @@ pub struct KvStep<'e> {
     slots: Expr<'e>,
     most_pages: usize,
     /// The cosines and sines for each `Rotary`, which are computed once and shared by all layers.
-    turns: Vec<(&'e Rotary, [Expr<'e>; 2])>,
+    cos_sin: Vec<(&'e Rotary, [Expr<'e>; 2])>,
 }
 
 impl<'e> KvStep<'e> {
@@ -52,7 +52,7 @@ impl<'e> KvStep<'e> {
             most_pages = most_pages.max(pages.len());
         }
         table.append(&mut lists);
-        table.resize(table.len().max(LEAST_TABLE).next_power_of_two(), 0);
+        table.resize(table.len().max(MIN_TABLE_LEN).next_power_of_two(), 0);
         Ok(KvStep {
             pools: Vec::new(),
             layers: cache.layers,
@@ -63,7 +63,7 @@ impl<'e> KvStep<'e> {
             table: Blob::from_vec([table.len()], table)?.into(),
             slots: Blob::from_vec([count, 2], slots)?.into(),
             most_pages,
-            turns: Vec::new(),
+            cos_sin: Vec::new(),
         })
     }
 
@@ -91,14 +91,14 @@ impl<'e> KvStep<'e> {
         compose("KvStep::rotate", [x.into()], |[x]| {
             self.require_rows("x", &x)?;
             require_width(&x, 2 * rotary.frequencies.len())?;
-            let known = self.turns.iter().position(|(known, _)| ptr::eq(*known, rotary));
+            let known = self.cos_sin.iter().position(|(known, _)| ptr::eq(*known, rotary));
             let at = known.unwrap_or_else(|| {
                 let angles = self.positions().cast(DType::F32).reshape([INFER, 1, 1])
                     * rotary.frequencies.cast(DType::F32);
-                self.turns.push((rotary, [angles.clone().cos(), angles.sin()]));
-                self.turns.len() - 1
+                self.cos_sin.push((rotary, [angles.clone().cos(), angles.sin()]));
+                self.cos_sin.len() - 1
             });
-            x.rotated(rotary.pairs, self.turns[at].1.clone())
+            x.rotated(rotary.pairs, self.cos_sin[at].1.clone())
         })
     }
 
@@ -139,10 +139,14 @@ impl<'e> KvStep<'e> {
                     "the queries are {q}, the keys {k} and the values {v}, but the cache has {heads} heads of width {width}"
                 );
                 ensure!(window != Some(0), Argument, "the window is 0, but must be 1 or more");
-                ensure!(self.attended < layers, Argument, "it was called too often in this step: the cache has only {layers} layers");
+                ensure!(
+                    self.attended < layers,
+                    Argument,
+                    "it was called too often in this step: the cache has only {layers} layers"
+                );
 
                 let ([(keys, key_scales), (values, value_scales)], dtype) =
-                    ([keys, values].map(|it| self.narrowed(it)), queries.dtype()?);
+                    ([keys, values].map(|it| self.in_cache_dtype(it)), queries.dtype()?);
                 let padding = width.next_multiple_of(PAGE) - width;
                 let zeros = || Expr::from(0).cast(self.dtype).broadcast([tokens, heads, padding]);
                 let slices = if padding == 0 { values } else { concat(2, [values, zeros()]) }
@@ -178,7 +182,7 @@ impl<'e> KvStep<'e> {
     }
 
     /// Converts `rows` to the cache's dtype. For `I8`, also returns the scale of each row.
-    fn narrowed(&self, rows: Expr<'e>) -> (Expr<'e>, Option<Expr<'e>>) {
+    fn in_cache_dtype(&self, rows: Expr<'e>) -> (Expr<'e>, Option<Expr<'e>>) {
         if self.dtype != DType::I8 {
             return (rows.with_dtype(self.dtype), None);
         }
