@@ -1,10 +1,10 @@
-//! The gradients that wait for an update: how they are added up, and the ways to read them.
+//! Accumulates the pending gradients, and gives access to them.
 
 use super::{
     Optimizer,
     guard::{self, Norm},
     loss_scale::LossScale,
-    slot::{Slot, Waiting},
+    slot::{Pending, Slot},
 };
 use crate::{
     AsView, Blob, Expr, Many, Result, Tracked,
@@ -15,8 +15,9 @@ use crate::{
     nn::{Name, Parameters},
 };
 
-/// The slots that a backward pass has changed, each with what waited there before.
-pub type Replaced = List<(usize, Option<Waiting>)>;
+/// The slots that a backward pass has changed, each with its previous pending value, so that a failed step can be
+/// undone.
+pub type Replaced = List<(usize, Option<Pending>)>;
 
 impl Optimizer {
     #[track_caller]
@@ -43,7 +44,11 @@ impl Optimizer {
         replaced: &mut Replaced,
     ) -> Result<List<Blob>> {
         self.check(parameters.iter().copied())?;
-        ensure!(!values.is_empty(), Argument, "there must be a loss");
+        ensure!(
+            !values.is_empty(),
+            Argument,
+            "the list of values is empty, but must start with the loss"
+        );
         let (mut changed, statistics) = self.statistics(&values[0], parameters)?;
         let count = values.len();
         let values = List::from_iter(values.iter().cloned().chain(statistics));
@@ -68,15 +73,17 @@ impl Optimizer {
         drop((pass, sums, values, targets));
         let mut new = results.drain(count..);
         for at in changed {
-            let (slot, values) = (&mut self.slots[at], new.next().expect("each was computed"));
+            let (slot, values) =
+                (&mut self.slots[at], new.next().expect("each changed slot has a result"));
             let rows = if slot.is_sparse { new.next() } else { None };
-            replaced.push((at, slot.waiting.replace(Waiting { values, rows, is_stand_in: false })));
+            replaced
+                .push((at, slot.pending.replace(Pending { values, rows, is_placeholder: false })));
         }
         drop(new);
         Ok(results)
     }
 
-    /// The slots of the running statistics that this loss moves, and their next values.
+    /// Returns the slots of the running statistics that `loss` updates, and their next values.
     fn statistics<'a>(
         &'a self,
         loss: &Expr<'a>,
@@ -85,9 +92,10 @@ impl Optimizer {
         let (mut indices, mut values) = (List::new(), List::new());
         let tracked = Tracked::in_loss(loss)?;
         for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.is_statistic) {
-            let now = slot.waiting.as_ref().map_or(parameters[index], |it| &it.values);
+            let now = slot.pending.as_ref().map_or(parameters[index], |it| &it.values);
             if let Some(next) = tracked.next(parameters[index], now) {
-                // A statistic that became NaN or infinite would stay so, even if all gradients were finite.
+                // Keep the old value where the new one is NaN or infinite. Such a statistic would never recover, and it
+                // can occur even if all gradients are finite.
                 indices.push(index);
                 values.push(next.clone().is_finite().select(next, now));
             }
@@ -95,8 +103,8 @@ impl Optimizer {
         Ok((indices, values))
     }
 
-    /// Adds gradients that you have computed yourself to those that wait for the next update. Each comes after the
-    /// name of its parameter, in that one's shape and in any float dtype. An error changes nothing.
+    /// Adds gradients that you have computed yourself to the pending gradients. Each item is a parameter's name and its
+    /// gradient, which must have the parameter's shape and may have any float dtype. An error changes nothing.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -127,7 +135,10 @@ impl Optimizer {
         let (mut changed, mut sums) = (Vec::new(), List::new());
         for (name, gradient) in gradients {
             let at = open.remove(name).ok_or_else(|| {
-                error!(Argument, "{name:?} is given twice, or is no parameter that is learnt")
+                error!(
+                    Argument,
+                    "{name:?} is given twice, or is not the name of a trainable parameter"
+                )
             })?;
             let (slot, shape) = (&self.slots[at], gradient.shape()?);
             slot.require_learnable()?;
@@ -141,19 +152,19 @@ impl Optimizer {
             ensure!(
                 !slot.is_sparse,
                 Argument,
-                "{slot} is sparse, and so takes no gradient of all its rows"
+                "{slot} is sparse, so it cannot take a dense gradient"
             );
             add_to_waiting(slot, gradient, None, &mut sums)?;
             changed.push(at);
         }
         for (at, values) in changed.into_iter().zip(eval_all(sums)?) {
-            self.slots[at].waiting = Some(Waiting { values, rows: None, is_stand_in: false });
+            self.slots[at].pending = Some(Pending { values, rows: None, is_placeholder: false });
         }
         Ok(())
     }
 
-    /// The gradients that wait for the next update, after the names of their parameters. Sparse ones are
-    /// [listed apart](Optimizer::sparse_gradients).
+    /// Returns the pending gradients with the names of their parameters, like each parameter's `.grad` in PyTorch.
+    /// Sparse gradients are [listed separately](Optimizer::sparse_gradients).
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -171,11 +182,12 @@ impl Optimizer {
             .filter_map(|slot| Some((slot.name.as_str(), slot.gradient()?)))
     }
 
-    /// The same gradients, to change: `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())`
-    /// adds up the gradients of all ranks. It cannot reach sparse gradients, so an update with one is then an error.
+    /// Returns the pending gradients with mutable access. For example,
+    /// `team.all_reduce_many(Reducer::Sum, adam.gradients_mut())` sums the gradients of all ranks. Sparse gradients are
+    /// not included, so after this call, an update with a sparse gradient is an error.
     ///
-    /// An [unused](Optimizer::allow_unused) parameter is listed with zeros, so that all ranks have the same list. The
-    /// update still skips it if they are zeros then.
+    /// An [unused](Optimizer::allow_unused) parameter is listed with a gradient of zeros, so that all ranks have the
+    /// same list. If that gradient is still all zeros at the update, the parameter is skipped.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -190,22 +202,23 @@ impl Optimizer {
     pub fn gradients_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
         self.has_lent_gradients = self.is_in_mid_step();
         for slot in self.slots.iter_mut().filter(|_| self.has_lent_gradients) {
-            if slot.may_be_unused && slot.is_learnt() && !slot.is_sparse && slot.waiting.is_none() {
+            if slot.may_be_unused && slot.is_learnt() && !slot.is_sparse && slot.pending.is_none() {
                 let zeros = Blob::empty(&slot.shape, slot.dtype.compute()).ok();
-                slot.waiting =
-                    zeros.map(|values| Waiting { values, rows: None, is_stand_in: true });
+                slot.pending =
+                    zeros.map(|values| Pending { values, rows: None, is_placeholder: true });
             }
         }
-        let waiting = self
+        let pending = self
             .slots
             .iter_mut()
             .filter(|slot| !slot.is_statistic)
-            .filter_map(|slot| slot.waiting.as_mut());
-        waiting.filter(|it| it.rows.is_none()).map(|it| &mut it.values)
+            .filter_map(|slot| slot.pending.as_mut());
+        pending.filter(|it| it.rows.is_none()).map(|it| &mut it.values)
     }
 
-    /// The gradients of [sparse](Optimizer::sparse) parameters that wait: each name, its rows, and a gradient for each of
-    /// those. The rows ascend. Where one repeats, its first gradient is the sum, and the others are zeros.
+    /// Returns the pending gradients of [sparse](Optimizer::sparse) parameters. Each item is a name, the row indices in
+    /// ascending order, and a gradient for each index. If an index repeats, its first gradient is the sum, and its
+    /// other gradients are zeros.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -222,8 +235,8 @@ impl Optimizer {
             .filter_map(|slot| Some((slot.name.as_str(), slot.sparse_rows()?, slot.gradient()?)))
     }
 
-    /// The norm of all gradients together, before clipping. These are the gradients that wait, or if there are none, the
-    /// gradients of the latest update. On a GPU this waits for them.
+    /// Returns the global L2 norm of the gradients, before clipping. It uses the pending gradients or, if there are
+    /// none, the gradients of the latest update. On a GPU, this waits for the gradients.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -242,7 +255,7 @@ impl Optimizer {
                 return self
                     .last_norm
                     .as_ref()
-                    .ok_or_else(|| error!(Argument, "there has been no gradient yet"))?
+                    .ok_or_else(|| error!(Argument, "no gradient has been computed yet"))?
                     .read();
             }
             match guard::ordinary_norm(each().map(|(_, it)| it))? {
@@ -255,7 +268,8 @@ impl Optimizer {
     }
 }
 
-/// Pushes the sum of a new gradient and the one that waits, in the dtype of the state. A sparse one is followed by its rows.
+/// Pushes the sum of `gradient` and the slot's pending gradient onto `sums`, in the dtype of the state. For a sparse
+/// gradient, it then pushes the row indices too.
 fn add_to_waiting<'a>(
     slot: &'a Slot,
     gradient: Expr<'a>,
@@ -269,7 +283,7 @@ fn add_to_waiting<'a>(
     };
     if !slot.is_sparse {
         sums.push(
-            slot.gradient().into_iter().fold(unscaled(gradient), |new, waiting| new + waiting),
+            slot.gradient().into_iter().fold(unscaled(gradient), |new, pending| new + pending),
         );
         return Ok(());
     }

@@ -1,82 +1,84 @@
-//! The evenly spaced levels that lie nearest to some weights.
+//! Searches for the evenly spaced quantisation levels that best approximate a group of weights.
 //!
-//! Each candidate spreads the weights over a little more or less than all codes, and least squares then
-//! fits the levels to those codes. Large weights count for more, since they decide more of a product.
+//! Each candidate maps the weights onto a range slightly wider or narrower than the range of the codes. Weighted least
+//! squares then fits the levels to the resulting codes. Large weights get more importance, because they contribute more
+//! to a matrix product.
 
 use std::array;
 
-/// The levels `floor + step * code`.
+/// The quantisation levels `floor + step * code`.
 #[derive(Clone, Copy)]
-pub struct Line {
+pub struct Levels {
     pub step: f32,
     pub floor: f32,
 }
 
-impl Line {
+impl Levels {
     pub fn codes<const N: usize>(self, weights: &[f32; N], range: [f32; 2]) -> [f32; N] {
         let inverse = inverse(self.step);
         array::from_fn(|at| nearest((weights[at] - self.floor) * inverse, range))
     }
 }
 
-/// The greatest magnitude. NaN propagates.
+/// Returns the largest absolute value. NaN propagates.
 pub fn peak(values: &[f32]) -> f32 {
     let magnitudes = values.iter().map(|value| value.abs().to_bits().cast_signed());
     f32::from_bits(magnitudes.fold(0, i32::max).cast_unsigned())
 }
 
-/// The first value of the greatest magnitude.
+/// Returns the first value with the largest magnitude, including its sign.
 pub fn extreme(values: &[f32]) -> f32 {
     let peak = peak(values);
     values.iter().copied().find(|value| peak > 0.0 && value.abs() == peak).unwrap_or(peak)
 }
 
-/// 0 where it would overflow.
+/// Returns `1 / scale`, or 0 if that is not finite.
 pub fn inverse(scale: f32) -> f32 {
     Some(scale.recip()).filter(|it| it.is_finite()).unwrap_or(0.0)
 }
 
-/// The nearest whole number in the range.
+/// Rounds `value` to the nearest integer from `low` to `high`.
 #[inline]
 pub fn nearest(value: f32, [low, high]: [f32; 2]) -> f32 {
-    // A sum of this size has no fraction. Unlike `round`, it is vectorised on any processor.
+    // An `f32` this large has no fractional bits, so adding and subtracting it rounds. Unlike `round`, this is
+    // vectorised on any processor.
     const WHOLE: f32 = 12_582_912.0;
     (value.clamp(low, high) + WHOLE) - WHOLE
 }
 
-/// For codes from 0 to `top`. The floor is not above 0.
-pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Line {
+/// Fits asymmetric levels, for codes from 0 to `top`. The floor (the lowest level) is at most 0.
+pub fn with_floor<const N: usize>(weights: &[f32; N], top: f32) -> Levels {
     let [low, high] =
         weights.iter().fold([0f32, f32::MIN], |[low, high], &it| [low.min(it), high.max(it)]);
     let typical = (sum::<N>(|at| weights[at] * weights[at]) / N as f32).sqrt();
-    let worth = weights.map(|weight| typical + weight.abs());
-    let (all, total) = (sum::<N>(|at| worth[at]), sum::<N>(|at| worth[at] * weights[at]));
-    let spread = |stretch: f32| Line { step: (high - low) / (top + stretch), floor: low };
-    best(weights, &worth, [0.0, top], spread, |codes| {
-        let first = sum::<N>(|at| worth[at] * codes[at]);
-        let (square, cross) = moments(codes, weights, &worth);
+    let importance = weights.map(|weight| typical + weight.abs());
+    let (all, total) = (sum::<N>(|at| importance[at]), sum::<N>(|at| importance[at] * weights[at]));
+    let spread = |stretch: f32| Levels { step: (high - low) / (top + stretch), floor: low };
+    best(weights, &importance, [0.0, top], spread, |codes| {
+        let first = sum::<N>(|at| importance[at] * codes[at]);
+        let (square, cross) = moments(codes, weights, &importance);
         let determinant = all * square - first * first;
         match (square * total - first * cross) / determinant {
             floor @ ..=0.0 => {
-                Line { step: ((all * cross - first * total) / determinant).max(0.0), floor }
+                Levels { step: ((all * cross - first * total) / determinant).max(0.0), floor }
             }
-            _ => Line { step: cross / square, floor: 0.0 },
+            _ => Levels { step: cross / square, floor: 0.0 },
         }
     })
 }
 
-/// For signed codes, of which the extreme weight gets the lowest.
-pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Line {
-    let (extreme, worth) = (extreme(weights), weights.map(|weight| weight * weight));
-    let spread = |stretch: f32| Line { step: extreme / (range[0] - stretch), floor: 0.0 };
-    best(weights, &worth, range, spread, |codes| {
-        let (square, cross) = moments(codes, weights, &worth);
-        Line { step: cross / square, floor: 0.0 }
+/// Fits symmetric levels, for signed codes. The weight with the largest magnitude maps to the most negative code.
+pub fn through_zero<const N: usize>(weights: &[f32; N], range: [f32; 2]) -> Levels {
+    let (extreme, importance) = (extreme(weights), weights.map(|weight| weight * weight));
+    let spread = |stretch: f32| Levels { step: extreme / (range[0] - stretch), floor: 0.0 };
+    best(weights, &importance, range, spread, |codes| {
+        let (square, cross) = moments(codes, weights, &importance);
+        Levels { step: cross / square, floor: 0.0 }
     })
 }
 
-/// The multiple of `unit` that is the best step for signed codes. The candidates are the integers
-/// near `guess` and near its negative that fit in a signed byte.
+/// Returns the integer multiple of `unit` that is the best step for signed codes. The candidates are the integers near
+/// `guess` and near `-guess` that fit in a signed byte.
 pub fn best_multiple<const N: usize>(
     weights: &[f32; N],
     range: [f32; 2],
@@ -84,47 +86,54 @@ pub fn best_multiple<const N: usize>(
     guess: f32,
 ) -> f32 {
     let error = |multiple: f32| {
-        let line = Line { step: unit * multiple, floor: 0.0 };
-        let codes = line.codes(weights, range);
-        sum::<N>(|at| (line.step * codes[at] - weights[at]).powi(2))
+        let levels = Levels { step: unit * multiple, floor: 0.0 };
+        let codes = levels.codes(weights, range);
+        sum::<N>(|at| (levels.step * codes[at] - weights[at]).powi(2))
     };
     let near = (-2i8..=2).map(|offset| (guess + f32::from(offset)).clamp(-127.0, 127.0));
     let candidates = near.flat_map(|multiple| [multiple, -multiple]).map(|it| (it, error(it)));
     candidates.fold((guess, error(guess)), |best, it| if it.1 < best.1 { it } else { best }).0
 }
 
-fn moments<const N: usize>(codes: &[f32; N], weights: &[f32; N], worth: &[f32; N]) -> (f32, f32) {
+fn moments<const N: usize>(
+    codes: &[f32; N],
+    weights: &[f32; N],
+    importance: &[f32; N],
+) -> (f32, f32) {
     (
-        sum::<N>(|at| worth[at] * codes[at] * codes[at]),
-        sum::<N>(|at| worth[at] * codes[at] * weights[at]),
+        sum::<N>(|at| importance[at] * codes[at] * codes[at]),
+        sum::<N>(|at| importance[at] * codes[at] * weights[at]),
     )
 }
 
-/// A fit that has failed has a NaN for its error, and so never wins.
+/// Tries each candidate, and returns the levels with the least weighted squared error. A failed fit has an error of
+/// NaN, so it is never chosen.
 fn best<const N: usize>(
     weights: &[f32; N],
-    worth: &[f32; N],
+    importance: &[f32; N],
     range: [f32; 2],
-    spread: impl Fn(f32) -> Line,
-    refit: impl Fn(&[f32; N]) -> Line,
-) -> Line {
-    let error = |line: Line, codes: &[f32; N]| {
-        sum::<N>(|at| worth[at] * (line.floor + line.step * codes[at] - weights[at]).powi(2))
+    spread: impl Fn(f32) -> Levels,
+    refit: impl Fn(&[f32; N]) -> Levels,
+) -> Levels {
+    let error = |levels: Levels, codes: &[f32; N]| {
+        sum::<N>(|at| {
+            importance[at] * (levels.floor + levels.step * codes[at] - weights[at]).powi(2)
+        })
     };
     let mut best = spread(0.0);
     let mut least = error(best, &best.codes(weights, range));
     for eighths in -8i8..=8 {
         let codes = spread(f32::from(eighths) / 8.0).codes(weights, range);
-        let line = refit(&codes);
-        let error = error(line, &codes);
+        let levels = refit(&codes);
+        let error = error(levels, &codes);
         if error < least {
-            (best, least) = (line, error);
+            (best, least) = (levels, error);
         }
     }
     best
 }
 
-/// In four lanes, which the compiler vectorises.
+/// Sums `N` terms with four accumulators, so that the compiler vectorises the loop.
 #[inline(always)]
 fn sum<const N: usize>(term: impl Fn(usize) -> f32) -> f32 {
     let mut lanes = [0.0; 4];
