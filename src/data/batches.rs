@@ -11,8 +11,8 @@ use std::{
 use super::{Dataset, loader::Reader};
 use crate::{Context, Device, Result, base::error};
 
-/// The upper limit on the number of prefetched batches.
-const MAX_PREFETCH: usize = 1 << 12;
+/// The upper limit on the number of prefetched batches. WebAssembly has no threads, so there the caller loads each batch.
+const MAX_PREFETCH: usize = if cfg!(target_family = "wasm") { 0 } else { 1 << 12 };
 
 /// An iterator over batches of a [`Loader`](super::Loader). If a batch fails to load, the iterator yields the error and
 /// continues with the next batch. Dropping the iterator stops its prefetch thread.

@@ -175,7 +175,9 @@ impl<'p> Importer<'p, '_> {
         let declared = graph.outputs.iter().map(|it| {
             let tensor = it.declared.as_ref().and_then(|it| it.tensor.as_ref());
             let extents = tensor.iter().flat_map(|it| &it.shape).flat_map(|it| &it.extents);
-            let shape = extents.map(|it| it.value.unwrap_or(0).max(0) as usize).collect();
+            let shape = extents
+                .map(|it| it.value.unwrap_or(0).max(0).try_into().unwrap_or(usize::MAX))
+                .collect();
             (tensor.and_then(|it| tensors::dtype(it.element_type.into()).ok()), shape)
         });
         Ok(Graph {

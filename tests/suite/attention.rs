@@ -108,7 +108,7 @@ fn bad_operands_are_named() {
     shape(q.attention(q.expr().swap_axes(-1, -2), &q, Attend::new()), "one width");
     shape(q.attention(&q, &q, Attend::new().mask(&[true; 6])), "must broadcast to the scores");
     shape(q.expr().swap_axes(-1, -2).rotary(Pairs::Halves, 1), "must be even");
-    let vast = Expr::from(1).cast(F32).broadcast([1, 1 << 60]);
+    let vast = Expr::from(1).cast(F32).broadcast([1, 1 << (usize::BITS - 4)]);
     shape(vast.clone().attention(&vast, vast.clone().slice(1, ..1), Attend::new()), "too large");
     shape(q.rotary(Pairs::Halves, &[1.0; 8]), "the angles are");
     assert_error(

@@ -41,9 +41,12 @@ fn sizes_and_ranks_have_limits() {
         assert_eq!(Blob::full([1; 32], 3u8)?.item()?, 3.0);
         assert_error(Blob::zeros([1; 33], U8), Shape, &["zeros", "rank is 33", "32"]);
         assert_error(Blob::zeros([usize::MAX, 2], U8), Shape, &["overflows"]);
-        assert_error(Blob::zeros([1 << 62], F64), Shape, &["overflows"]);
-        assert_error(Blob::zeros([1 << 60], U8), OutOfMemory, &["zeros"]);
-        assert_error(Blob::full([1 << 58], 1.0), OutOfMemory, &["full"]);
+        assert_error(Blob::zeros([1 << (usize::BITS - 2)], F64), Shape, &["overflows"]);
+        #[cfg(target_pointer_width = "64")]
+        {
+            assert_error(Blob::zeros([1 << 60], U8), OutOfMemory, &["zeros"]);
+            assert_error(Blob::full([1 << 58], 1.0), OutOfMemory, &["full"]);
+        }
         assert_error(Blob::from_vec([2, 2], vec![1, 2, 3]), Shape, &["(2,2)", "3"]);
         assert_error(View::from_slice([5], &[1, 2]), Shape, &["from_slice"]);
         Ok(())
@@ -104,6 +107,7 @@ fn resize_keeps_the_stored_order_and_adds_zeros() {
         blob.resize([5])?;
         assert_eq!(current::stats()?.allocations, allocations);
         assert_values(&blob, [1, 2, 0, 0, 0]);
+        #[cfg(target_pointer_width = "64")]
         assert_refused(&mut blob, |blob| blob.resize([1 << 58]), OutOfMemory, &["resize"]);
         Ok(())
     });

@@ -15,6 +15,7 @@ fn rank_32_reduces_though_no_two_axes_merge() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "64")]
 fn a_broadcast_index_is_checked_once() {
     on_every_device(|| {
         let (table, mut out) = (Blob::zeros([3, 0], F32)?, Blob::zeros([1 << 41, 0], F32)?);
@@ -28,6 +29,7 @@ fn a_broadcast_index_is_checked_once() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "64")]
 fn with_alpha_0_the_factors_may_be_of_any_size() {
     on_every_device(|| {
         let (one, mut c) = (filled([1, 1], F32, 1), filled([1, 1], F32, 4));
@@ -44,7 +46,7 @@ fn with_alpha_0_the_factors_may_be_of_any_size() {
 }
 
 #[test]
-#[cfg(feature = "ndarray")]
+#[cfg(all(feature = "ndarray", target_pointer_width = "64"))]
 fn foreign_arrays_beyond_the_limits_are_errors() {
     use ndarray::{ArrayD, ArrayView, IxDyn, ShapeBuilder};
     assert_error(

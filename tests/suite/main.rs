@@ -84,3 +84,4 @@ mod tables;
 mod threads;
 mod training_tools;
 mod volumes;
+mod wasi;

@@ -182,6 +182,7 @@ fn a_hundred_thousand_training_steps_on_changing_batches_leave_memory_flat() -> 
 
 #[test]
 #[ignore = "takes 9 GiB: cargo test --release past_32_bits -- --ignored"]
+#[cfg(target_pointer_width = "64")]
 fn sums_copies_and_indices_reach_past_32_bits() -> Result<()> {
     const WIDTH: usize = 65_537;
     const LEN: usize = WIDTH * WIDTH;

@@ -239,7 +239,7 @@ fn counted(track: Track) -> Result<Expr<'static>> {
 pub(super) fn require_size(image: &Shape, size: &Shape) -> Result<()> {
     require_image(image, size)?;
     let fits = |(&extent, &count): (&usize, &usize)| {
-        count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << 60)
+        count > 0 && extent.checked_mul(count).is_some_and(|it| it < 1 << (usize::BITS - 4))
     };
     ensure!(
         image[2..].iter().zip(size.iter()).all(fits) && size.count().is_ok(),

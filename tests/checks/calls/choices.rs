@@ -25,7 +25,9 @@ pub const SPECIAL: [f64; 16] = [
     -0.5,
 ];
 
-const HUGE: [usize; 5] = [1 << 31, (1 << 32) + 1, 1 << 40, isize::MAX as usize, usize::MAX];
+const HALF: u32 = usize::BITS / 2;
+const HUGE: [usize; 5] =
+    [1 << (HALF - 1), (1 << HALF) + 1, 1 << (HALF + 8), isize::MAX as usize, usize::MAX];
 
 pub struct Choices<'a>(pub Unstructured<'a>);
 

@@ -109,7 +109,7 @@ impl Choices<'_> {
         let len = Some(len_of(&shape)).filter(|&len| len <= MOST)?;
         let (seed, unit, is_special) = (self.below(256), self.pick(&[1.0, 0.37]), self.one_in(6));
         let values = (0..len).map(|at| {
-            let draw = (at + seed).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+            let draw = (((at + seed) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
             match contents {
                 _ if is_special && draw % 3 == 0 => SPECIAL[draw / 3 % SPECIAL.len()],
                 Contents::Numbers => ((draw % 7) as f64 - 3.0) * unit,
