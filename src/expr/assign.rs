@@ -1,4 +1,4 @@
-//! The functions that evaluate expressions into destinations, or several at once.
+//! Functions that evaluate expressions into existing arrays, or evaluate several expressions with one plan.
 
 use super::{
     Expr, Many, grad,
@@ -14,10 +14,10 @@ use crate::{
     memory::List,
 };
 
-/// `dst = value`
+/// Evaluates `value` into `dst`, like NumPy's `dst[...] = value` or PyTorch's `dst.copy_(value)`.
 ///
-/// The value broadcasts to the destination. Failing that, the two shapes must be equal without
-/// their extents of 1, so a reduction to `(n,1)` assigns to `(n,)`.
+/// The value is broadcast to the destination's shape. If it does not broadcast, the two shapes must be equal once their
+/// axes of size 1 are removed, so a reduction to `(n,1)` can be assigned to `(n,)`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -30,17 +30,18 @@ use crate::{
 ///
 /// # Errors
 ///
-/// As for [`Expr::eval`], and `Shape` or `DType` if the value does not suit the destination, which
-/// is then unchanged.
+/// As for [`Expr::eval`], and `Shape` or `DType` if the value does not fit the destination. After an error the
+/// destination is unchanged.
 #[track_caller]
 pub fn assign<'e>(dst: &mut (impl AsViewMut + ?Sized), value: impl Into<Expr<'e>>) -> Result<()> {
     assign_as("assign", dst.as_view_mut(), &value.into(), Arguments::NONE)
 }
 
-/// `dst = f(dst)`, which is `+=`, `-=`, `*=` and `/=` too.
+/// Updates `dst` in place: `dst = f(dst)`. Use it for `+=`, `-=`, `*=` and `/=` too.
 ///
-/// The closure's argument is the destination as it was before the call, even where it is
-/// transposed, reduced or multiplied. It can be evaluated only as part of the closure's result.
+/// The closure's argument always has the value that the destination had before the call, even if the expression
+/// transposes it, reduces it or uses it in a matrix product. The argument can be evaluated only as part of the
+/// closure's result.
 ///
 /// ```
 /// # use blobmath::*;
@@ -63,9 +64,9 @@ pub fn update<'e>(
     assign_as("update", dst, &value, arguments)
 }
 
-/// Computes an array or a `Vec` of expressions into as many new blobs, with one plan.
+/// Evaluates an array or a `Vec` of expressions with one plan, and returns a new blob for each.
 ///
-/// What they share is computed once, and values over the same elements share one pass.
+/// Shared subexpressions are computed once, and element-wise results over the same elements are fused into one pass.
 ///
 /// ```
 /// # use blobmath::*;
@@ -84,11 +85,11 @@ pub fn eval_all<'e, M: Many<Item = Expr<'e>>>(values: M) -> Result<M::Of<Blob>> 
     Ok(M::collect(blobs.into_iter().map(plan::Buffer::into_inner)))
 }
 
-/// [`update`] for an array or a `Vec` of destinations, with one plan.
+/// Updates an array or a `Vec` of destinations in place, with one plan. See [`update`].
 ///
-/// The closure gets each destination as it was before the call, and gives each its new value. What
-/// those share is computed once, and values over the same elements share one pass. To mix blobs and
-/// views, give views of all.
+/// The closure receives each destination as it was before the call, and returns their new values. Shared subexpressions
+/// are computed once, and element-wise results over the same elements are fused into one pass. To mix blobs and views,
+/// pass all the destinations as views.
 ///
 /// ```
 /// # use blobmath::*;
@@ -103,8 +104,8 @@ pub fn eval_all<'e, M: Many<Item = Expr<'e>>>(values: M) -> Result<M::Of<Blob>> 
 ///
 /// # Errors
 ///
-/// As for [`assign`], and `Argument` if a `Vec` of values has another length. No destination has
-/// then changed.
+/// As for [`assign`], and `Argument` if the closure returns a `Vec` whose length is not the number of destinations.
+/// After an error all destinations are unchanged.
 #[track_caller]
 pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>(
     dsts: M,
@@ -113,11 +114,12 @@ pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>
     update_beside("update_all", dsts, |old| ([], f(old))).map(drop)
 }
 
-/// [`update_all`] and [`eval_all`] with one plan. The closure gives the results, and then the new value of
-/// each destination.
+/// Combines [`update_all`] and [`eval_all`] in one plan. The closure returns a pair: the expressions to evaluate into
+/// new blobs, and the new value of each destination.
 ///
-/// A destination whose new value is its own [`slice_scatter`](Expr::slice_scatter) is written in place,
-/// and the results may read it. So appending to a cache and attending to it costs no copy of the cache.
+/// If a destination's new value is a [`slice_scatter`](Expr::slice_scatter) into its old value, the slice is written in
+/// place, and the results may read the new value. So appending to a key-value cache and attending to it does not copy
+/// the cache.
 ///
 /// ```
 /// # use blobmath::*;
@@ -135,7 +137,7 @@ pub fn update_all<'d, 'e, D: AsViewMut + ?Sized + 'd, M: Many<Item = &'d mut D>>
 ///
 /// # Errors
 ///
-/// As for [`update_all`]. No destination has then changed.
+/// As for [`update_all`]. After an error all destinations are unchanged.
 #[track_caller]
 pub fn update_and_eval<'d, 'e, D, M, R>(
     dsts: M,
@@ -184,7 +186,7 @@ fn run_all<'e>(
         ensure!(
             given == wanted,
             Argument,
-            "the closure gives {given} values for {wanted} destinations"
+            "the closure returned {given} values for {wanted} destinations"
         );
         let roots: List<_> = values.iter().map(|value| &value.0).collect();
         run(session, &roots, arguments, dsts)
@@ -215,7 +217,7 @@ pub(crate) fn assign_to(
     run(session, &[&value.0], arguments, &mut [dst]).map(drop)
 }
 
-/// Evaluates the first roots into the destinations, and the others into new blobs.
+/// Evaluates the first `destinations.len()` values into the destinations, and the remaining values into new blobs.
 #[inline]
 pub(super) fn run(
     session: &Session,
@@ -234,7 +236,7 @@ pub(super) fn run(
     run_expanded(session, roots, arguments, destinations)
 }
 
-/// As [`run`], for a graph whose gradients have been worked out.
+/// Like [`run`], for a graph whose `Grad` nodes have already been replaced by backward graphs.
 #[inline]
 pub(super) fn run_expanded(
     session: &Session,
@@ -250,13 +252,13 @@ pub(super) fn run_expanded(
 }
 
 impl Expr<'static> {
-    /// The argument of a closure that stands for one of `arguments`' views.
+    /// Returns the closure argument that stands for `arguments.views[index]`.
     #[track_caller]
     pub(crate) fn argument(arguments: Arguments, index: usize) -> Self {
         Expr(arguments.node(Builder::here(), Argument::View(index), &arguments.views[index]))
     }
 
-    /// The argument that stands for a call's only destination.
+    /// Returns the closure argument that stands for the old value of a call's only destination.
     #[track_caller]
     pub(crate) fn destination(arguments: Arguments, dst: &ViewMut) -> Self {
         Expr(arguments.node(Builder::here(), Argument::Destination(0), &dst.view()))

@@ -1,4 +1,4 @@
-//! What operations need that are written in terms of others.
+//! Helpers for composite operations, which are written in terms of other operations.
 
 use std::fmt::Display;
 
@@ -13,8 +13,10 @@ use crate::{
     table::Spec,
 };
 
-/// A step of your own, whose `rule` may fail. Its error comes when the expression is evaluated, as any
-/// other does. To errors and to the profile, all that `rule` builds is one step, called `name`, at the caller's line.
+/// Defines a composite operation, whose expression is built by a `rule` that may fail.
+///
+/// An error from `rule` is reported when the expression is evaluated, like any other error. Errors and the profile
+/// treat everything that `rule` builds as one step, called `name`, at the caller's source line.
 ///
 /// ```
 /// # use blobmath::*;
@@ -45,18 +47,18 @@ pub fn compose<'a, const N: usize>(
     rule(args).unwrap_or_else(|error| Expr(builder.refuse(name, error)))
 }
 
-/// `0..len` as `i64`s, which take no memory.
+/// Returns `0..len` as an `i64` vector that takes no memory.
 pub fn positions(len: usize) -> Result<Expr<'static>> {
     Ok(View::counter(len)?.expr())
 }
 
-/// The quickest dtype that holds the positions in `0..len`, and their sums and differences.
+/// Returns the fastest dtype that can hold the positions in `0..len`, and their sums and differences.
 pub fn position_dtype(len: usize) -> DType {
     if len < 1 << 30 { DType::I32 } else { DType::I64 }
 }
 
 impl<'a> Expr<'a> {
-    /// The step called `name`, which has this as its only operand.
+    /// Builds a step called `name`, with `self` as its only operand.
     #[track_caller]
     #[inline]
     pub(super) fn then(
@@ -67,7 +69,7 @@ impl<'a> Expr<'a> {
         Expr(Builder::here().step(name, [self.0], |it, [x]| rule(it, x)))
     }
 
-    /// A node whose shape has been worked out.
+    /// Builds a node whose shape the caller has already computed.
     pub(super) fn node<const N: usize>(
         operation: Operation,
         args: [Self; N],
@@ -79,7 +81,8 @@ impl<'a> Expr<'a> {
         }))
     }
 
-    /// The node of an operation: its output, or the call whose [`Expr::outputs`] it has.
+    /// Builds a call of `operation`. If it has one output, the result is that output. Otherwise use [`Expr::outputs`]
+    /// to get them.
     pub(crate) fn call(operation: impl Definition, args: impl IntoIterator<Item = Self>) -> Self {
         Expr::call_with(&operation, args.into_iter().map(|arg| arg.0).collect())
     }
@@ -94,23 +97,23 @@ impl<'a> Expr<'a> {
         Expr(Builder::first_invalid(&args).unwrap_or_else(|| call(args)))
     }
 
-    /// The first outputs of a call.
+    /// Returns the first `N` outputs of a call.
     pub(super) fn outputs<const N: usize>(self) -> [Self; N] {
         std::array::from_fn(|index| Expr(Builder(self.0.caller).output(&self.0, index)))
     }
 
-    /// Applies a reduction, and leaves extent 1 on its axes.
+    /// Applies a reduction, and keeps the reduced axes with size 1.
     pub(super) fn reduced(self, reducer: Reducer, axes: AxisSet) -> Self {
         let shape = axes.collapse(&self.0.shape);
         Expr::node(Operation::Reduce(reducer, axes), [self], shape)
     }
 
-    /// An expression that is this error.
+    /// Returns an expression that gives `error` when it is evaluated.
     pub(super) fn failed(error: Error) -> Self {
         Expr(Builder::here().invalid(error))
     }
 
-    /// The shape, or the error of the step at fault.
+    /// Returns the shape, or the error if a step of the expression failed to build.
     pub(super) fn extents(&self) -> Result<Shape> {
         match &self.0.kind {
             Kind::Invalid(kind, message) => Err(Error::new(*kind, message).located()),
@@ -123,13 +126,13 @@ impl<'a> Expr<'a> {
         matches!(self.0.kind, Kind::Invalid(..))
     }
 
-    /// If it is an error, the same error with `place` in front of its message.
+    /// If the expression is an error, prefixes its message with `place`. Otherwise returns the expression unchanged.
     #[cold]
     pub(crate) fn failed_in(self, place: &str) -> Self {
         self.extents().map_or_else(|error| Expr::failed(error.during(place)), |_| self)
     }
 
-    /// The dtype of the value on its own. It means nothing for an error.
+    /// Returns the dtype that the value has when it is evaluated on its own. It is meaningless for an error.
     pub(super) fn own_dtype(&self) -> DType {
         self.0.result.dtype()
     }
@@ -138,7 +141,8 @@ impl<'a> Expr<'a> {
         Spec { shape: self.0.shape.clone(), dtype: self.own_dtype() }
     }
 
-    /// Checks a value that a user's rule gave, which errors call `what`. Bare scalars take the dtype.
+    /// Checks the shape and the dtype of a value that a user's code returned. Errors call the value `what`. A value
+    /// made only of scalars takes the expected dtype.
     pub(super) fn fitted(self, what: impl Display, Spec { shape, dtype }: &Spec) -> Result<Self> {
         let (own, typing) = (self.extents()?, self.0.result);
         ensure!(own == *shape, Shape, "{what} is {own}, but must be {shape}");
@@ -147,7 +151,7 @@ impl<'a> Expr<'a> {
         Ok(if let Typing::Loose(_) = typing { self.held_as(own) } else { self })
     }
 
-    /// With its own dtype, where it is made of scalars that would take their user's.
+    /// Fixes the dtype of a value made only of scalars, which would otherwise adopt the dtype of its consumer.
     pub(super) fn fixed(self) -> Self {
         match self.0.result {
             Typing::Loose(dtype) => self.cast(dtype),
@@ -155,7 +159,8 @@ impl<'a> Expr<'a> {
         }
     }
 
-    /// A cast between floats that does not round to 16 bits. Only the result's destination does.
+    /// Casts between float dtypes without rounding to 16 bits. The value is rounded only when it is stored in its
+    /// destination.
     pub(crate) fn cast_unrounded(self, dtype: DType) -> Self {
         let (shape, wide) = (self.0.shape.clone(), self.cast(dtype.compute()));
         if dtype == dtype.compute() {
@@ -165,8 +170,8 @@ impl<'a> Expr<'a> {
         }
     }
 
-    /// As an element of `dtype` holds it. Unlike a cast, this refuses another dtype, and a scalar
-    /// that an integer cannot hold.
+    /// Converts the value to how an element of `dtype` would store it. Unlike a cast, this rejects an array of another
+    /// dtype, and a scalar that an integer `dtype` cannot hold.
     pub(super) fn held_as(self, dtype: DType) -> Self {
         let is_whole = |value: Scalar| {
             !matches!(value, Scalar::Float(_) | Scalar::UInt(_))

@@ -1,4 +1,4 @@
-//! Arrays that follow from a few numbers, and take no memory until they are stored.
+//! Constructors for arrays that are defined by a few numbers. They take no memory until they are stored.
 
 use super::{
     Expr, Many, Pad,
@@ -13,7 +13,7 @@ use crate::{
     memory::List,
 };
 
-/// A matrix of `[rows, columns]` with ones on its main diagonal.
+/// Returns a `[rows, columns]` matrix with ones on its main diagonal and zeros elsewhere, like `torch.eye`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -25,8 +25,8 @@ pub fn eye(size: [usize; 2], dtype: DType) -> Expr<'static> {
     compose("eye", [], |[]| Ok(Expr::call(Eye { size, dtype }, [])))
 }
 
-/// A vector of `count` evenly spaced floats, of which the first is `start` and the last `stop`. They
-/// are computed in `f64`.
+/// Returns `count` evenly spaced floats from `start` to `stop` inclusive, like `torch.linspace`. They are computed in
+/// `f64`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -53,8 +53,10 @@ fn spaced([start, stop]: [f64; 2], count: usize, dtype: DType) -> Result<Expr<'s
     Ok(index.clone().ge(last).select(stop, index * ((stop - start) / last) + start).cast(dtype))
 }
 
-/// Spreads an array or a `Vec` of vectors over one grid, as NumPy does: the first runs along axis 1, the
-/// second along axis 0, and each further one along its own. So `[x, y]` gives rows by columns.
+/// Builds coordinate grids from an array or a `Vec` of vectors, like NumPy's `meshgrid`.
+///
+/// The first vector runs along axis 1, the second along axis 0, and each further vector `i` along axis `i`. So `[x, y]`
+/// gives grids with a row for each `y` and a column for each `x`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -88,9 +90,10 @@ fn grid<'e>(vectors: &[Expr<'e>]) -> Result<List<Expr<'e>>> {
     Ok(vectors.iter().enumerate().map(spread).collect())
 }
 
-/// Arrays in the shape and the dtype of another, triangles and diagonals.
+/// Constructors that copy another array's shape and dtype, and triangular and diagonal matrices.
 impl<'a> Expr<'a> {
-    /// Zeros. This array's elements are not computed.
+    /// Returns zeros with this array's shape and dtype, like `torch.zeros_like`. This array's elements are not
+    /// computed.
     ///
     /// ```
     /// # use blobmath::*;
@@ -102,7 +105,7 @@ impl<'a> Expr<'a> {
         compose("zeros_like", [self], |[x]| Ok(x.full_like(0)))
     }
 
-    /// Ones. This array's elements are not computed.
+    /// Returns ones with this array's shape and dtype, like `torch.ones_like`. This array's elements are not computed.
     ///
     /// ```
     /// # use blobmath::*;
@@ -114,7 +117,8 @@ impl<'a> Expr<'a> {
         compose("ones_like", [self], |[x]| Ok(x.full_like(1)))
     }
 
-    /// `value`, broadcast. This array's elements are not computed.
+    /// Returns `value` broadcast to this array's shape, in its dtype, like `torch.full_like`. This array's elements are
+    /// not computed.
     ///
     /// ```
     /// # use blobmath::*;
@@ -128,8 +132,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Of the last two axes, keeps what is on or below a diagonal, and zeroes the rest. A positive
-    /// offset is above the main one.
+    /// Keeps the lower triangle of each matrix in the last two axes and zeroes the rest, like `torch.tril`.
+    ///
+    /// The elements on or below diagonal `offset` are kept. A positive offset is above the main diagonal.
     ///
     /// ```
     /// # use blobmath::*;
@@ -142,7 +147,8 @@ impl<'a> Expr<'a> {
         compose("tril", [self], |[x]| x.triangle(offset, false))
     }
 
-    /// As [`Expr::tril`], but keeps what is on or above the diagonal.
+    /// Keeps the upper triangle of each matrix, like `torch.triu`: the elements on or above diagonal `offset`. See
+    /// [`Expr::tril`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -155,8 +161,8 @@ impl<'a> Expr<'a> {
         compose("triu", [self], |[x]| x.triangle(offset, true))
     }
 
-    /// A square matrix for each vector along the last axis, with that vector on a diagonal and zeros elsewhere. A positive
-    /// offset is above the main diagonal.
+    /// Turns each vector along the last axis into a square matrix that has the vector on a diagonal and zeros
+    /// elsewhere, like `torch.diag_embed`. A positive offset is above the main diagonal.
     ///
     /// ```
     /// # use blobmath::*;
@@ -181,7 +187,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// [`Expr::diag_embed`] of a vector, or [`Expr::diagonal`] of a matrix, as in NumPy and PyTorch.
+    /// Applies [`Expr::diag_embed`] to a vector, or [`Expr::diagonal`] to a matrix, like `diag` in NumPy and PyTorch.
     ///
     /// ```
     /// # use blobmath::*;
@@ -205,7 +211,8 @@ impl<'a> Expr<'a> {
         let shape = self.extents()?;
         let [rows, columns] = [shape.axis(-2)?, shape.axis(-1)?].map(|axis| shape[axis] as isize);
         let triangle = Triangle { offset: offset.clamp(-rows, columns), keeps_upper };
-        // The kernel takes as long to start on a matrix as the decomposition takes for 256 elements.
+        // The kernel's overhead for each matrix equals the decomposition's time for 256 elements, so decompose a large
+        // batch of small matrices.
         if rows.saturating_mul(columns) < 256 && shape.count()? > 2048 {
             return Ok(triangle.decompose(&[self])?[0].clone());
         }

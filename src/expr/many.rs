@@ -2,9 +2,10 @@ use sealed::Sealed;
 
 use crate::memory::List;
 
-/// An array or a `Vec`. A function that takes one gives back the same kind, of the same length. Sealed.
+/// An array or a `Vec`. A function that takes a `Many` returns the same kind of list, with the same length. This trait
+/// is sealed.
 pub trait Many: IntoIterator + Sealed {
-    /// The same kind of list, of `U`s.
+    /// The same kind of list, with items of type `U`.
     type Of<U>: IntoIterator<Item = U>;
 
     #[doc(hidden)]
@@ -25,7 +26,9 @@ impl<T, const N: usize> Many for [T; N] {
     type Of<U> = [U; N];
 
     fn collect<U>(mut items: impl Iterator<Item = U>) -> [U; N] {
-        std::array::from_fn(|_| items.next().expect("there is one for each"))
+        std::array::from_fn(|_| {
+            items.next().expect("the iterator has an item for each element of the array")
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Lazy expressions.
 //!
-//! Building one makes the nodes of a `graph`, and checks their shapes and dtypes. Evaluating it
-//! works out its gradients (`grad`), finds or makes a `plan`, and launches that plan's kernels.
+//! Building an expression creates the nodes of a `graph`, and checks their shapes and dtypes. Evaluating it expands its
+//! gradients into backward graphs (`grad`), looks up or compiles a `plan`, and launches the plan's kernels.
 
 mod assign;
 mod compose;
@@ -53,15 +53,15 @@ use crate::{
     context::{Session, with_session},
 };
 
-/// A computation that has yet to run. Operators and methods build one from blobs, views and scalars.
+/// A lazy computation. Operators and methods build expressions from blobs, views and scalars.
 ///
-/// Building never fails and computes nothing: errors come from [`Expr::eval`], [`assign`] and their
-/// kin, and name the line that built the step at fault. Operands broadcast as in NumPy and must
-/// share a dtype, which scalars adopt. A clone is the same node: it costs next to nothing, and its
-/// work is shared. One evaluation takes at most 2,097,152 nodes, counting operands and scalars.
+/// Building an expression never fails and computes nothing. Errors are returned by [`Expr::eval`], [`assign`] and the
+/// other evaluating functions, and name the source line that built the faulty step. Operands broadcast as in NumPy and
+/// must have the same dtype; scalars adopt that dtype. A clone refers to the same node, so cloning is very cheap and
+/// the value is shared. One evaluation can have at most 2,097,152 nodes, including operands and scalars.
 ///
-/// [`Blob`] and [`View`](crate::View) have the same methods. An expression borrows a blob that is given
-/// by reference, and owns one that is given by value.
+/// [`Blob`] and [`View`](crate::View) have the same methods. An expression borrows a blob that is passed by reference,
+/// and owns a blob that is passed by value.
 ///
 /// ```
 /// # use blobmath::*;
@@ -75,7 +75,7 @@ use crate::{
 pub struct Expr<'a>(Link<'a>);
 
 impl Expr<'_> {
-    /// The shape of the value, which is known from the moment that it is built.
+    /// Returns the shape of the value, without computing anything.
     ///
     /// ```
     /// # use blobmath::*;
@@ -86,12 +86,12 @@ impl Expr<'_> {
     ///
     /// # Errors
     ///
-    /// Those of [`Expr::eval`] that the shapes and dtypes alone decide.
+    /// The errors of [`Expr::eval`] that depend only on shapes and dtypes.
     pub fn shape(&self) -> Result<Shape> {
         self.extents().map_err(|error| error.during("shape"))
     }
 
-    /// The dtype that [`Expr::eval`] would give.
+    /// Returns the dtype that the result of [`Expr::eval`] would have.
     ///
     /// ```
     /// # use blobmath::*;
@@ -106,7 +106,7 @@ impl Expr<'_> {
         self.extents().map(|_| self.own_dtype()).map_err(|error| error.during("dtype"))
     }
 
-    /// Computes the value into a new blob. Scalars alone give `f64`, `i64` or `bool`.
+    /// Evaluates the expression into a new blob. An expression made only of scalars gives `f64`, `i64` or `bool`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -117,12 +117,12 @@ impl Expr<'_> {
     ///
     /// # Errors
     ///
-    /// `Shape`, `DType` or `Argument`, naming the step at fault and its operands.
+    /// `Shape`, `DType` or `Argument`. The message names the faulty step and its operands.
     pub fn eval(self) -> Result<Blob> {
         self.eval_as("eval")
     }
 
-    /// Computes a value of one element, of any dtype.
+    /// Evaluates a one-element expression of any dtype and returns it as an `f64`, like PyTorch's `Tensor.item`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -137,7 +137,7 @@ impl Expr<'_> {
         self.eval_as("item")?.item()
     }
 
-    /// Computes a value of one element, and gives it exactly.
+    /// Evaluates a one-element expression and returns its exact value as a `T`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -152,7 +152,7 @@ impl Expr<'_> {
         self.eval_as("item_as")?.item_as()
     }
 
-    /// Computes the elements, in row-major order.
+    /// Evaluates the expression and returns its elements in row-major order.
     ///
     /// ```
     /// # use blobmath::*;
@@ -178,7 +178,7 @@ impl Expr<'_> {
             return short.run(session, &mut blob.view_mut()).map(|()| blob);
         }
         let mut blobs = run(session, &[&self.0], Arguments::NONE, &mut [])?;
-        Ok(plan::Buffer::into_inner(blobs.pop().expect("there is one for each root")))
+        Ok(plan::Buffer::into_inner(blobs.pop().expect("there is a blob for each root")))
     }
 }
 
@@ -192,10 +192,12 @@ impl fmt::Debug for Expr<'_> {
     }
 }
 
-/// The matrix product of floats, as NumPy's `matmul`: the last two axes multiply and the others
-/// broadcast, and a vector counts as a row on the left and as a column on the right.
+/// Computes the matrix product of two float arrays, like NumPy's `matmul`.
 ///
-/// Element-wise work on the product runs in the same kernel.
+/// The last two axes are multiplied as matrices, and the other axes broadcast. A vector counts as a row on the left and
+/// as a column on the right.
+///
+/// Element-wise operations on the result are fused into the same kernel.
 ///
 /// ```
 /// # use blobmath::*;

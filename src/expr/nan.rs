@@ -1,7 +1,7 @@
-//! Finds the operation that made a NaN.
+//! NaN detection: finds the operation that produced a NaN.
 //!
-//! The results are computed once as usual. If one holds a NaN, its graph is computed again, one node at a time.
-//! The search then follows the NaN back from that result, so a NaN that a mask hides raises no alarm.
+//! The results are first computed as usual. If a result contains a NaN, its graph is computed again, one node at a
+//! time. The search then traces the NaN backwards from that result, so a NaN that a mask hides is not reported.
 
 use super::{
     Expr,
@@ -18,7 +18,7 @@ use crate::{
 
 pub struct Found {
     pub error: Error,
-    /// Whether an operand held the NaN already.
+    /// Whether the NaN was already in an operand, rather than produced by an operation.
     pub is_in_operand: bool,
 }
 
@@ -56,8 +56,10 @@ fn origin(session: &Session, result: &Link) -> Result<Found> {
 
     let (mut values, mut has_nan) = (Vec::<Option<Link>>::new(), Vec::<bool>::new());
     for (id, node) in nodes.iter().enumerate() {
-        let mut args =
-            nodes.args(id).flatten().map(|arg| values[arg].clone().expect("it has a reader"));
+        let mut args = nodes
+            .args(id)
+            .flatten()
+            .map(|arg| values[arg].clone().expect("a value is kept until its last reader"));
         let has_outputs = node.applied().is_some_and(|it| !it.outputs.is_empty());
         let is_cheap = has_outputs
             || matches!(node.result, Typing::Loose(_))

@@ -1,4 +1,4 @@
-//! The ways into an expression: conversions and operators.
+//! Conversions into expressions, and the overloaded operators.
 
 use std::ops;
 
@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Blob {
-    /// This blob as an expression.
+    /// Returns an expression that borrows this blob.
     ///
     /// ```
     /// # use blobmath::*;
@@ -27,7 +27,7 @@ impl Blob {
 }
 
 impl<'a> View<'a> {
-    /// This view as an expression.
+    /// Converts this view into an expression.
     ///
     /// ```
     /// # use blobmath::*;
@@ -54,7 +54,7 @@ impl<'a, V: AsView + ?Sized> From<&'a V> for Expr<'a> {
     }
 }
 
-/// The expression owns the blob, so a function can return it.
+/// The expression takes ownership of the blob, so it can be returned from a function.
 impl From<Blob> for Expr<'_> {
     #[track_caller]
     fn from(blob: Blob) -> Self {
@@ -100,7 +100,7 @@ from_scalars!(f64: Float, f32: Float, bool: Bool);
 from_scalars!(i64: Int, i32: Int, i16: Int, i8: Int);
 from_scalars!(usize: UInt, u64: UInt, u32: UInt, u16: UInt, u8: UInt);
 
-/// Calls another macro for each kind of array.
+/// Invokes the macro `$inner` once for each array type that can be an operand.
 macro_rules! for_arrays {
     ($inner:ident!($($args:tt)*)) => {
         $inner!($($args)* Expr<'a>);
@@ -138,8 +138,8 @@ macro_rules! scalar_on_the_left {
     };
 }
 
-// A scalar on the left has one float type and one integer type. With `f32` as well, the compiler
-// would refuse `(2.0 * &x).relu()`.
+// A scalar on the left can have only one float type and one integer type. If `f32` were implemented as well, the
+// compiler would reject `(2.0 * &x).relu()` as ambiguous.
 macro_rules! operators {
     ($how:ident $scalars:tt: $($Op:ident $method:ident),*) => {$(
         for_arrays!(binary!($Op $method $how:));
@@ -172,7 +172,8 @@ for_arrays!(unary!(Neg neg |x| x.unary(Op::Neg),));
 for_arrays!(unary!(Not not |x| x.inverted(),));
 
 impl Expr<'_> {
-    /// On bools, the first three are logical. Integers that are all scalars are `i64`.
+    /// Applies a bitwise operator. On bools, `&`, `|` and `^` are logical. If both operands are integer scalars, the
+    /// result is `i64`.
     #[track_caller]
     fn bitwise(self, op: Op, other: Self) -> Self {
         match (self.0.result.unify(other.0.result), op) {
@@ -198,7 +199,7 @@ impl Expr<'_> {
     }
 }
 
-/// Evaluating it gives this error. So a function that builds an expression need not return a `Result`.
+/// Evaluating the expression returns this error, so a function that builds an expression need not return a `Result`.
 impl From<Error> for Expr<'_> {
     #[track_caller]
     fn from(error: Error) -> Self {
@@ -206,7 +207,8 @@ impl From<Error> for Expr<'_> {
     }
 }
 
-/// So a forward pass that uses `?` can be the loss of a [step](crate::optim::Optimizer::step).
+/// This conversion lets a forward pass that uses `?` be the loss of an optimiser's
+/// [step](crate::optim::Optimizer::step).
 impl<'a> From<Result<Expr<'a>, Error>> for Expr<'a> {
     #[track_caller]
     fn from(outcome: Result<Expr<'a>, Error>) -> Self {

@@ -4,12 +4,11 @@ use crate::{
     blob::View,
 };
 
-/// The vector `start + i step` up to `stop`, which is left out, with each value `repeat` times. It
-/// takes no memory, unless it is broadcast so far that computing it once is much faster.
+/// Returns the vector `start + i * step` up to but excluding `stop`, like `torch.arange`, with each value repeated
+/// `repeat` times. It takes no memory, unless it is broadcast so widely that storing it once is much faster.
 ///
-/// Integers are counted exactly. Floats are computed in `f64`, and no value is at or past `stop`
-/// once it is rounded. A zero step, a zero repeat or an argument that is not finite is an
-/// `Argument` error when the expression is evaluated.
+/// Integers are counted exactly. Floats are computed in `f64`, and no value is at or past `stop` after rounding. A zero
+/// step, a zero repeat or a non-finite argument gives an `Argument` error when the expression is evaluated.
 ///
 /// ```
 /// # use blobmath::*;
@@ -34,7 +33,7 @@ fn build(
     ensure!(
         is_valid,
         Argument,
-        "start, stop and step are {start}, {stop} and {step}, but must be finite, and step not 0"
+        "start, stop and step are {start}, {stop} and {step}, but all must be finite, and step must not be 0"
     );
     ensure!(repeat > 0, Argument, "repeat is 0, but must be 1 or more");
 
@@ -45,14 +44,14 @@ fn build(
         (((stop - start) * step.signum()).max(0) as u128).div_ceil(step.unsigned_abs())
     };
     let len = count.checked_mul(repeat as u128).and_then(|len| usize::try_from(len).ok());
-    let mut index = View::counter(
-        len.ok_or_else(|| error!(Shape, "{count} values, {repeat} times each, overflow"))?,
-    )?
+    let mut index = View::counter(len.ok_or_else(|| {
+        error!(Shape, "the length overflows: {count} values, each repeated {repeat} times")
+    })?)?
     .expr();
     if repeat > 1 && count > 0 {
         index = index / repeat;
     }
-    // Integers may wrap on the way, since each result is within its dtype again.
+    // Intermediate integers may wrap. That is harmless, because each final value fits in the dtype.
     let wide = if dtype.is_float() { DType::F64 } else { dtype };
     let scalar = |value: Scalar| Expr::scalar(value.cast(wide));
     let index = if wide.size() == 8 && wide.is_integer() {
@@ -71,7 +70,7 @@ fn count_floats([start, stop, step]: [f64; 3], dtype: DType) -> u128 {
         let value = Scalar::Float(start + i as f64 * step).cast(dtype).to_f64();
         if step > 0.0 { value < stop } else { value > stop }
     };
-    // The values are monotonic, and with a tiny step very many may round to `stop`: so bisect.
+    // With a tiny step, very many values may round to `stop`. The values are monotonic, so use a binary search.
     let (mut low, mut high) = (0, ((stop - start) / step).ceil() as u128);
     while low < high {
         let middle = low.midpoint(high);

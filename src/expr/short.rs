@@ -1,5 +1,7 @@
-//! The short way of a small expression: a few element-wise steps, or a reduction of those, are one call
-//! as they stand, and finding their plan would take longer than to run them.
+//! The fast path for small expressions, which skips the planner.
+//!
+//! A few element-wise steps, or a reduction over them, already form a single kernel call. Looking up their plan would
+//! take longer than running them.
 
 use super::graph::{Argument, Arguments, Kind, Mark, Node, Operation, Start, Typing};
 use crate::{
@@ -13,13 +15,14 @@ use crate::{
     table::{Arg, MAX_SHORT_LEN, Op, Opcodes, Reduce, Step},
 };
 
-/// A shared node counts for each use, so this bounds the work of a vain attempt.
+/// The most steps on the fast path. A shared node counts once for each use, so this also bounds the work of a failed
+/// attempt.
 const MAX_STEPS: usize = 8;
 
 pub struct Short<'a> {
     opcodes: Opcodes,
     arguments: Arguments<'a>,
-    /// What the program runs over.
+    /// The shape that the program iterates over.
     shape: &'a Shape,
     reduction: Option<(Reducer, AxisSet)>,
     steps: List<Step>,
@@ -28,7 +31,7 @@ pub struct Short<'a> {
 }
 
 impl<'a> Short<'a> {
-    /// `None` for whatever needs a plan, and for any fault, which the planner will describe.
+    /// Returns `None` if the expression needs a plan, or if it has an error, which the planner will then report.
     #[inline]
     pub fn of(
         session: &Session,
@@ -71,7 +74,7 @@ impl<'a> Short<'a> {
             Arg::Step(_) => {}
             other => short.steps.push(Step::new(Op::Copy, own, &[other])),
         }
-        // At any length, a plan can do nothing for one cheap step.
+        // A plan cannot speed up a single cheap step, so that takes the fast path at any length.
         (!is_long || matches!(short.steps[..], [only] if only.op().cost() <= 1)).then_some(short)
     }
 
@@ -82,12 +85,14 @@ impl<'a> Short<'a> {
         let Some((reducer, axes)) = self.reduction else {
             return launch::eval(session, program, output);
         };
-        let mut output =
-            output.try_reshape(&axes.collapse(shape)).expect("only extents of 1 differ");
+        let mut output = output
+            .try_reshape(&axes.collapse(shape))
+            .expect("the shapes differ only in axes of size 1");
         program.run(session, &Reduce { reducer, axes }, Some(shape), &mut output)
     }
 
-    /// A scalar takes the `asked` dtype.
+    /// Appends the steps that compute `node`, and returns the argument that holds its value. A scalar takes the `asked`
+    /// dtype.
     fn value(&mut self, node: &'a Node<'a>, asked: DType) -> Option<Arg> {
         match node.kind {
             Kind::Scalar => {
@@ -107,7 +112,8 @@ impl<'a> Short<'a> {
                     args[position] =
                         self.value(arg, if is_condition { DType::Bool } else { dtype })?;
                 }
-                // What is there already has that dtype's bits, unless it is a computed 16-bit float.
+                // Skip a cast that changes nothing. A value already has exactly its dtype's bits, unless it is a
+                // computed 16-bit float.
                 let is_stored = matches!(args[0], Arg::Input(_) | Arg::Output(0));
                 if op == Op::Cast(dtype.compute()) || op == Op::Cast(dtype) && is_stored {
                     return Some(args[0]);
@@ -134,7 +140,7 @@ impl<'a> Short<'a> {
         }
     }
 
-    /// If it is an operand, or other strides for one.
+    /// Returns the node's elements if it is an operand, or a strided view of an operand.
     #[inline]
     fn view(&self, node: &'a Node<'a>) -> Option<View<'a>> {
         match &node.kind {

@@ -14,10 +14,12 @@ use crate::{
     table::Spec,
 };
 
-/// A function whose expressions are built once, for inputs of given shapes and dtypes, as by `torch.jit.trace`.
+/// A function that is traced once for inputs of fixed shapes and dtypes, and then evaluated many times, like
+/// `torch.jit.trace`.
 ///
-/// Building expressions is quick, so this gains only where a model has many small ones. Whatever the closure
-/// computes or draws on the way, such as a dropout mask, is the same in each evaluation. Threads may share it.
+/// Building expressions is fast, so tracing helps only for a model with many small operations. Any value that the
+/// closure computes or samples during tracing, such as a dropout mask, is the same in every evaluation. A `Traced` can
+/// be shared between threads.
 ///
 /// ```
 /// # use blobmath::*;
@@ -29,7 +31,7 @@ use crate::{
 /// ```
 #[derive(Debug)]
 pub struct Traced<'a> {
-    /// What tells its placeholders from all others.
+    /// The id that distinguishes this function's placeholders from all others.
     id: u64,
     inputs: Vec<Spec>,
     precision: Option<Precision>,
@@ -37,7 +39,8 @@ pub struct Traced<'a> {
 }
 
 impl<'a> Traced<'a> {
-    /// Calls `build` with a placeholder for each of the `examples`, of which only the shapes and dtypes count.
+    /// Traces `build` by calling it with a placeholder for each of the `examples`. Only their shapes and dtypes are
+    /// used.
     ///
     /// ```
     /// # use blobmath::*;
@@ -46,7 +49,8 @@ impl<'a> Traced<'a> {
     ///
     /// # Errors
     ///
-    /// Any error that `build` returns or that one of its expressions holds. A placeholder has no value, so `build` cannot evaluate it.
+    /// Any error that `build` returns, or that one of its expressions holds. A placeholder has no value, so `build`
+    /// cannot evaluate it.
     #[track_caller]
     pub fn new<'x, M: Many<Item = Expr<'x>>>(
         examples: M,
@@ -66,7 +70,8 @@ impl<'a> Traced<'a> {
         Ok(Traced { id: arguments.id, inputs, precision: Caller::here().precision, outputs })
     }
 
-    /// Whether these have the examples' shapes and dtypes, and the same [`with_precision`](crate::current::with_precision) holds.
+    /// Returns whether `inputs` have the shapes and dtypes of the examples, and the
+    /// [`with_precision`](crate::current::with_precision) setting is the same as during tracing.
     ///
     /// ```
     /// # use blobmath::*;
@@ -79,7 +84,7 @@ impl<'a> Traced<'a> {
             && inputs.iter().map(Expr::spec).eq(self.inputs.iter().cloned())
     }
 
-    /// Computes the outputs from these inputs, with one plan.
+    /// Evaluates the traced outputs for `inputs`, with one plan.
     ///
     /// ```
     /// # use blobmath::*;
@@ -90,7 +95,7 @@ impl<'a> Traced<'a> {
     ///
     /// # Errors
     ///
-    /// As for [`Expr::eval`], and `Argument` unless it [`accepts`](Traced::accepts) the inputs.
+    /// As for [`Expr::eval`], and `Argument` if [`accepts`](Traced::accepts) is false for the inputs.
     pub fn eval(&self, inputs: &[Expr]) -> Result<Vec<Blob>> {
         with_session("Traced::eval", |session| {
             let computed =
@@ -99,7 +104,7 @@ impl<'a> Traced<'a> {
             ensure!(
                 self.accepts(inputs),
                 Argument,
-                "the inputs are {inputs:?}, but it was traced for {:?}, or in another precision",
+                "the inputs are {inputs:?}, but the function was traced for {:?}: the shapes, dtypes and precision must match",
                 self.inputs
             );
             let views = inputs
@@ -114,7 +119,7 @@ impl<'a> Traced<'a> {
     }
 }
 
-/// The elements of an expression that is only a view or a blob.
+/// Returns the elements of an expression that is just a view or a blob, and so needs no evaluation.
 fn stored<'e>(expr: &'e Expr) -> Option<View<'e>> {
     match &expr.0.kind {
         Kind::View(view) => Some(view.reborrow()),

@@ -1,4 +1,5 @@
-//! The opcodes that a table may lack, and here those that round, divide or step.
+//! Decompositions of the opcodes that a kernel table may lack. This file has the ones for rounding, division and the
+//! like; `trigonometry` has the rest.
 
 use super::trigonometry;
 use crate::{
@@ -11,7 +12,7 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     let dtype = typing.dtype();
     match op {
         Op::LogAddExp => {
-            // Two equal infinities have no difference.
+            // The difference of two equal infinities would be NaN.
             let gap = x.clone().eq(&y).select(0, -(&x - &y).abs());
             x.maximum(y) + gap.softplus()
         }
@@ -30,8 +31,8 @@ pub fn of<'a>(op: Op, typing: Typing, x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     }
 }
 
-/// Adding a little over half a last place rounds to the neighbour, as Rump, Zimmermann, Boldo and
-/// Melquiond have shown. Small values are scaled up, so that this step is itself normal.
+/// Adding a little more than half an ulp rounds to the neighbouring float, as Rump, Zimmermann, Boldo and Melquiond
+/// have shown. Small values are scaled up first, so that the step is not subnormal.
 fn nextafter<'a>(x: Expr<'a>, y: Expr<'a>, dtype: DType) -> Expr<'a> {
     let (digits, least, greatest) = match dtype {
         DType::F32 => (24, f32::from_bits(1).into(), f32::MAX.into()),
@@ -50,7 +51,7 @@ fn nextafter<'a>(x: Expr<'a>, y: Expr<'a>, dtype: DType) -> Expr<'a> {
     x.eq(&y).select(y, next).cast(dtype)
 }
 
-/// The quotient, rounded down, and its remainder.
+/// Returns the quotient, rounded down, and the matching remainder.
 fn divide_floats<'a>(x: Expr<'a>, y: Expr<'a>) -> [Expr<'a>; 2] {
     let (rest, ratio) = (x.clone().fmod(&y), &x / (&y * 1.0));
     let is_one_over = (rest.clone().sign() * &y).lt(0);
@@ -62,7 +63,7 @@ fn divide_floats<'a>(x: Expr<'a>, y: Expr<'a>) -> [Expr<'a>; 2] {
 }
 
 fn divide_integers<'a>(x: Expr<'a>, y: Expr<'a>) -> [Expr<'a>; 2] {
-    // Scalars alone may yet be computed as floats.
+    // Operands that are all scalars may still end up being computed as floats, so truncate their quotient.
     let quotient = &x / &y;
     let quotient =
         if let Typing::Loose(_) = quotient.0.result { quotient.trunc() } else { quotient };
@@ -72,7 +73,7 @@ fn divide_integers<'a>(x: Expr<'a>, y: Expr<'a>) -> [Expr<'a>; 2] {
     [quotient - is_one_over.select(1, 0), remainder]
 }
 
-/// By squaring, for each bit of the power.
+/// Exponentiation by squaring, with one step for each bit of the power.
 fn integer_pow<'a>(x: Expr<'a>, power: Expr<'a>, dtype: DType) -> Expr<'a> {
     let squares = std::iter::successors(Some(x.clone()), |square| Some(square.clone().square()));
     let power = power.held_as(dtype);

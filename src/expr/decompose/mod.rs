@@ -1,7 +1,7 @@
-//! Replaces a node by the other operations that it is made of.
+//! Decomposition: replaces a node by an equivalent graph of other operations.
 //!
-//! A walk does so where the table lacks an operation, so decompositions are built only then. The
-//! conformance suite holds the tables that have a kernel to the same results.
+//! A graph walk decomposes a node when the kernel table lacks its operation, so decompositions are built only on
+//! demand. The conformance suite checks that the tables which do have a kernel give the same results.
 
 mod functions;
 mod trigonometry;
@@ -14,12 +14,12 @@ use super::{
 };
 use crate::memory::Few;
 
-/// The decompositions of one walk. The outputs of a call share one.
+/// The decompositions built during one walk. All outputs of a call share one decomposition.
 #[derive(Default)]
 pub struct Decompositions<'a>(FxHashMap<usize, Few<Link<'a>>>);
 
 impl<'a> Decompositions<'a> {
-    /// The same value as the node's, if it has a decomposition.
+    /// Returns the node's decomposition, if it has one.
     pub fn of(&mut self, node: &Node<'a>) -> Option<Link<'a>> {
         let _scope = node.caller.enter(node.name());
         let link = match &node.kind {

@@ -1,4 +1,4 @@
-//! The opcodes of circles and hyperbolas. `docs/accuracy.md` has their errors.
+//! Decompositions of the trigonometric and hyperbolic opcodes, and of `hypot`. `docs/accuracy.md` lists their errors.
 
 use std::f64::consts::{E, FRAC_PI_2, LN_2, PI};
 
@@ -65,7 +65,7 @@ fn odd_series(a: Expr, tail: Polynomial, dtype: DType) -> Expr {
     sum * square * &a + a
 }
 
-/// Whether `|x|` is at most 1/2, and its inverse sine if so, or else half its inverse cosine.
+/// Returns whether `|x|` is at most 1/2, and an angle: `asin(|x|)` if it is, and otherwise `acos(|x|) / 2`.
 fn reduced_asin<'a>(x: &Expr<'a>, dtype: DType) -> (Expr<'a>, Expr<'a>) {
     let size = x.clone().abs();
     let sine = (&size * -0.5 + 0.5).sqrt().minimum(&size);
@@ -75,21 +75,21 @@ fn reduced_asin<'a>(x: &Expr<'a>, dtype: DType) -> (Expr<'a>, Expr<'a>) {
 fn atan2<'a>(y: Expr<'a>, x: Expr<'a>, dtype: DType) -> Expr<'a> {
     let (height, width) = (y.clone().abs(), x.clone().abs());
     let (low, high) = (height.clone().minimum(&width), height.clone().maximum(&width));
-    // Two zeros or two infinities have no quotient.
+    // The quotient of two zeros or two infinities would be NaN.
     let slope = (&high - &low).gt(0).select(low / &high, high.sign());
     let angle = odd_series(slope, ATAN_TAIL, dtype);
     let angle = (height - width).gt(0).select(FRAC_PI_2 - &angle, angle);
     x.signbit().select(PI - &angle, angle).copysign(y)
 }
 
-/// `a` and `b` such that `b exp(a)` is half of `exp(|x|)`, and overflows only where that does.
+/// Returns `a` and `b` such that `b exp(a)` equals `exp(|x|) / 2`, and overflows only if that value does.
 fn halved_exponential<'a>(x: &Expr<'a>) -> (Expr<'a>, Expr<'a>) {
     let size = x.clone().abs();
     let is_large = size.clone().gt(64);
     (is_large.clone().select(&size - 1, size), is_large.select(E / 2.0, 0.5))
 }
 
-/// `log(1 + x + excess)`, where `excess` nears `x` as that grows, and may have overflowed.
+/// Computes `log(1 + x + excess)`, where `excess` approaches `x` for large `x`, and may have overflowed.
 fn log_of_doubled<'a>(x: Expr<'a>, excess: Expr<'a>) -> Expr<'a> {
     let is_large = x.clone().gt(LARGE);
     is_large.clone().select(&x, &x + excess).log1p() + is_large.select(LN_2, 0)

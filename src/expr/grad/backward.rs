@@ -1,6 +1,6 @@
-//! What an operation's own gradient is given.
+//! The context that an operation's gradient rule receives.
 
-use super::sum::{Part, Seen, filled};
+use super::sum::{OutputGradient, Part, filled};
 use crate::{
     expr::{
         Expr,
@@ -9,17 +9,18 @@ use crate::{
     memory::List,
 };
 
-/// One call, and the gradients of its outputs.
+/// One call during the backward pass, with the upstream gradients of its outputs.
 pub struct Backward<'b, 'a> {
     pub(super) node: &'b Link<'a>,
-    /// The outputs that have a gradient. One that is read by several nodes comes once for each.
-    pub(super) seen: &'b [Seen<'a>],
+    /// The outputs that have an upstream gradient. An output that several `Output` nodes read appears once for each of
+    /// them.
+    pub(super) seen: &'b [OutputGradient<'a>],
     pub(super) wants: &'b dyn Fn(usize) -> bool,
     pub(super) parts: &'b mut List<(usize, Part<'a>)>,
 }
 
 impl<'a> Backward<'_, 'a> {
-    /// The first `N` inputs.
+    /// Returns the first `N` inputs.
     pub fn inputs<const N: usize>(&self) -> [Expr<'a>; N] {
         std::array::from_fn(|position| Expr(self.node.arg(position).clone()))
     }
@@ -37,7 +38,7 @@ impl<'a> Backward<'_, 'a> {
         Expr(seen.unwrap_or_else(|| Builder(self.node.caller).output(self.node, index)))
     }
 
-    /// The gradient of an output, unless the loss does not depend on it.
+    /// Returns the upstream gradient of an output, or `None` if the loss does not depend on that output.
     pub fn upstream_if_any(&self, index: usize) -> Option<Expr<'a>> {
         let gradients = self.seen.iter().filter(|it| it.index == index);
         gradients.map(|it| it.gradient.clone()).reduce(|sum, gradient| sum + gradient)
@@ -50,7 +51,7 @@ impl<'a> Backward<'_, 'a> {
         })
     }
 
-    /// Whether a target depends on this input. One that is not wanted need not be given a gradient.
+    /// Whether this input depends on a target of the differentiation. If not, the rule need not give it a gradient.
     pub fn wants(&self, input: usize) -> bool {
         (self.wants)(input)
     }

@@ -1,4 +1,4 @@
-//! Holds gradients to finite differences.
+//! Checks gradients against finite differences.
 
 use crate::{
     base::{DType, Result, ensure},
@@ -7,16 +7,18 @@ use crate::{
     expr::{Expr, Tracked, compose::positions, eval_all},
 };
 
-/// Near the cube root of `f64`'s precision, where a central difference is most accurate.
+/// The relative step. It is near the cube root of `f64`'s epsilon, where a central difference is most accurate.
 const STEP: f64 = 4e-6;
 const RELATIVE: f64 = 1e-5;
 const ABSOLUTE: f64 = 1e-7;
 
-/// Checks the gradient of `loss` for each element of each input against a central difference, and
-/// names the first that differs by more than one part in 10⁵, plus 10⁻⁷ of the loss or of 1.
+/// Checks the gradients of `loss` against central finite differences, like `torch.autograd.gradcheck`.
 ///
-/// `loss` gets the inputs as `f64`, and is evaluated twice for each element, always with the same
-/// random numbers. Keep the inputs small, and away from kinks.
+/// Every element of every input is checked. The error names the first element whose gradient differs by more than a
+/// relative 10⁻⁵, plus 10⁻⁷ times the larger of 1 and the loss's magnitude.
+///
+/// `loss` receives the inputs as `f64`, and is evaluated twice for each element, always with the same random numbers.
+/// Keep the inputs small, and away from points where the loss is not differentiable.
 ///
 /// ```
 /// # use blobmath::*;
@@ -36,7 +38,7 @@ pub fn check_grad<'e, const N: usize>(
         let (points, random) = (copies.map(Expr::from), current::rng_state()?);
         let mut at = |points: [Expr<'e>; N]| current::set_rng_state(random).map(|()| loss(points));
         let value = at(points.clone())?;
-        // This is no step of training, so running statistics are meant to stay.
+        // Mark any running statistics as found. This is not a training step, so they are deliberately left unchanged.
         Tracked::in_loss(&value)?;
         let gradients = eval_all(points.each_ref().map(|point| value.grad(point)))?;
         let noise = ABSOLUTE * value.item()?.abs().max(1.0);
@@ -51,11 +53,11 @@ pub fn check_grad<'e, const N: usize>(
                     points[input] = is_moved.clone().select(point + by, point).eval()?.into();
                     at(points)?.item()
                 };
-                let slope = (moved(step)? - moved(-step)?) / (2.0 * step);
+                let numerical = (moved(step)? - moved(-step)?) / (2.0 * step);
                 ensure!(
-                    (found - slope).abs() <= RELATIVE * slope.abs() + noise,
+                    (found - numerical).abs() <= RELATIVE * numerical.abs() + noise,
                     Argument,
-                    "element {element} of input {input} has the gradient {found}, but the slope is {slope}"
+                    "element {element} of input {input} has the gradient {found}, but the finite difference is {numerical}"
                 );
             }
         }

@@ -1,45 +1,47 @@
-//! Views are recognised by the elements that they reach, not by the nodes that hold them.
+//! Matches the targets of a gradient to the views in the loss. They are matched by the memory that they cover, not by
+//! the nodes that hold them.
 //!
-//! Where a target and the views in the loss differ in layout, all are written as views of one
-//! vector that stands for their storage. Its gradient is then found like any other.
+//! If a target and the views in the loss have different layouts, they are all rewritten as views of one vector that
+//! stands for their storage. The gradient of that vector is then computed like any other.
 
 use std::ops::Range;
 
 use super::{
-    region::{Region, Whole},
+    region::{FlatStorage, Region},
     sum::filled,
     walk::Ids,
 };
 use crate::{base::Result, expr::Expr, memory::List};
 
-/// Up to this many targets of a cluster each get a gradient from just the views that they meet. More
-/// share one gradient of the whole cluster, so that the work stays linear.
+/// In a cluster of up to this many targets, each target gets its own gradient from just the views that overlap it. In a
+/// larger cluster, the targets share one gradient of the whole cluster, so that the work stays linear.
 const MAX_SEPARATE: usize = 8;
 
 /// The views in a loss that share elements with a target.
 pub struct Leaves<'n, 'a> {
-    /// Those that have elements, sorted by their storage and their start.
+    /// The non-empty targets, sorted by their storage and their start.
     targets: List<Region<'n>>,
     clusters: List<Cluster<'a>>,
-    /// The first node of each layout, once for each cluster that it meets. The position of the one before
-    /// it in that cluster comes last.
+    /// The first node with each layout, listed once for each cluster that it overlaps. The last field is the position
+    /// in this list of the same cluster's previous entry.
     found: List<(usize, Region<'n>, Option<usize>)>,
     by_start: Ids,
-    /// For each storage that the loss uses, 1 if it does so through an empty view, and else 0.
+    /// For each storage that the loss uses: 1 if the loss has an empty view of it, and otherwise 0.
     spaces: Ids,
 }
 
-/// Targets whose ranges of memory overlap, directly or through others.
+/// A group of targets whose memory ranges overlap, directly or transitively.
 struct Cluster<'a> {
     space: usize,
     memory: Range<usize>,
     targets: Range<usize>,
     last_found: Option<usize>,
-    /// Its shared gradient, once that has been worked out.
-    gradient: Option<Option<Whole<'a>>>,
+    /// The gradient that its targets share, once it has been built.
+    gradient: Option<Option<FlatStorage<'a>>>,
 }
 
-/// Gives the gradient of one target, from values that each come with their own.
+/// A function that backpropagates from pairs of a value and its upstream gradient, and returns the gradient of one
+/// target.
 pub trait PullBack<'a>:
     FnOnce(&[(Expr<'a>, Expr<'a>)], Expr<'a>) -> Result<Option<Expr<'a>>>
 {
@@ -76,21 +78,21 @@ impl<'n, 'a> Leaves<'n, 'a> {
         Leaves { targets, clusters, found: List::new(), by_start: Ids::new(), spaces: Ids::new() }
     }
 
-    /// The clusters whose memory overlaps the region's.
+    /// Returns the range of clusters whose memory overlaps the region's.
     fn near(&self, region: &Region) -> Range<usize> {
         let space = region.key();
         self.clusters.partition_point(|it| (it.space, it.memory.end) <= (space, region.start))
             ..self.clusters.partition_point(|it| (it.space, it.memory.start) < (space, region.end))
     }
 
-    /// The first node with just this layout.
+    /// Returns the first node whose view is identical to `region`.
     fn same_as(&self, region: &Region) -> Option<usize> {
         let (id, other, _) = self.found[self.by_start.get(region.start_key())?];
         other.is_same(region).then_some(id)
     }
 
-    /// The node that collects the gradient of the view `id`, if a target needs it. Equal views have
-    /// one, so that the gradient of a weight in a loop is added up as it comes.
+    /// Returns the node that accumulates the gradient of the view `id`, if a target needs it. Identical views share one
+    /// node, so that the gradient of a weight that is used repeatedly is summed as the contributions arrive.
     pub fn home(&mut self, id: usize, region: Region<'n>) -> Option<usize> {
         if region.is_empty() || self.spaces.get(region.key()).is_none() {
             self.spaces.insert(region.key(), region.is_empty().into());
@@ -111,15 +113,15 @@ impl<'n, 'a> Leaves<'n, 'a> {
         home
     }
 
-    /// The gradient of `target`, from the `totals` of the nodes. The outer `None` says that the loss
-    /// does not use it, and the inner that the loss is flat in it.
+    /// Returns the gradient of `target`, given the `totals` of the nodes. `None` means that the loss does not use the
+    /// target, and `Some(None)` means that the gradient is zero.
     pub fn total(
         &mut self,
         target: &Region,
         totals: &[Option<Expr<'a>>],
         pull_back: impl PullBack<'a>,
     ) -> Result<Option<Option<Expr<'a>>>> {
-        // An empty view is taken to meet all others of its storage.
+        // An empty view counts as overlapping every other view of its storage.
         let space = self.spaces.get(target.key());
         if target.is_empty() {
             return Ok(space.map(|_| None));
@@ -153,20 +155,20 @@ impl<'n, 'a> Leaves<'n, 'a> {
     }
 }
 
-/// The gradient of a vector that stands for this `memory` and for all the parts.
+/// Returns the gradient of a vector that covers both `memory` and the regions of all the `parts`.
 fn gathered<'a>(
     parts: List<(Region, Expr<'a>)>,
     memory: Range<usize>,
     pull_back: impl PullBack<'a>,
-) -> Result<Option<Whole<'a>>> {
+) -> Result<Option<FlatStorage<'a>>> {
     let Some((first, _)) = parts.first() else { return Ok(None) };
     let start = parts.iter().fold(memory.start, |start, (region, _)| start.min(region.start));
     let end = parts.iter().fold(memory.end, |end, (region, _)| end.max(region.end));
-    // It is never evaluated. The sum makes it a node of its own.
+    // This vector is never evaluated. Adding 0 makes it a distinct node.
     let storage = filled(0, first.space.1, &[end - start].into()) + 0;
-    let (mut whole, mut seeds) = (Whole::new(storage.clone(), start), List::new());
+    let (mut whole, mut seeds) = (FlatStorage::new(storage.clone(), start), List::new());
     for (region, total) in parts {
         seeds.push((whole.view(&region)?, total));
     }
-    Ok(pull_back(&seeds, storage)?.map(|values| Whole::new(values, start)))
+    Ok(pull_back(&seeds, storage)?.map(|values| FlatStorage::new(values, start)))
 }

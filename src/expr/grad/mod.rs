@@ -1,18 +1,18 @@
-//! Gradients, as a pass from graph to graph.
+//! Reverse-mode automatic differentiation, as a graph-to-graph pass.
 //!
-//! `loss.grad(&w)` only makes a node. When it is evaluated, all such nodes of one loss are replaced
-//! together, so that they share one backward pass: `tape` goes back through the loss, takes each
-//! step's rule from `rules` or from its operation, and adds up what comes to each value in a `sum`. `leaves` relates views
-//! of one storage.
+//! `loss.grad(&w)` only creates a `Grad` node. At evaluation, all `Grad` nodes of one loss are replaced together, so
+//! that they share one backward pass. `tape` walks backwards through the loss, applies each step's rule from `rules` or
+//! from its operation, and accumulates the contributions to each value's gradient in a `sum`. `leaves` relates the
+//! views that share a storage.
 
 mod backward;
 mod check;
+mod derivatives;
 mod leaves;
 mod point;
 mod region;
 mod rules;
 mod several;
-mod slopes;
 mod sparse;
 mod sum;
 mod tape;
@@ -23,8 +23,8 @@ mod walk;
 
 pub use backward::Backward;
 pub use check::check_grad;
+pub use derivatives::is_result;
 pub use several::{Gradients, RowGradient};
-pub use slopes::is_result;
 pub use sum::{Part, Rows, filled, is_number, is_zeros};
 pub use tape::pull_back;
 pub use tracked::Tracked;
@@ -38,11 +38,12 @@ use crate::{base::Result, memory::List};
 
 pub struct Expanded<'a> {
     pub roots: List<Link<'a>>,
-    /// Each loss, then its backward steps. Computed in this order, a layer's values die with it.
+    /// Each loss, followed by its backward steps. In this order, a layer's activations are freed as soon as its
+    /// backward step is done.
     pub order: List<Link<'a>>,
 }
 
-/// The same values, without a [`Operation::Grad`].
+/// Returns equivalent roots in which every [`Operation::Grad`] is replaced by its backward graph.
 #[inline(never)]
 pub fn expand<'a>(roots: &[&Link<'a>]) -> Result<Expanded<'a>> {
     let mut nodes = Order::new();
@@ -74,7 +75,7 @@ pub fn expand<'a>(roots: &[&Link<'a>]) -> Result<Expanded<'a>> {
             tracked::require_found(node.arg(0))
                 .map_err(|error| error.of_call("grad", node.caller.location))?;
             let gradients = tape::gradients(&loss, &targets, &mut order)?;
-            // Finding the reason takes a walk, and one error is enough.
+            // Finding out why a target has no gradient takes a graph walk, so do it once and reuse the error.
             let mut refusal = None;
             for ((&id, gradient), target) in group.iter().zip(gradients).zip(targets) {
                 let builder = Builder(nodes[id].caller);

@@ -1,15 +1,15 @@
-//! What a rule is given.
+//! The values that a gradient rule receives.
 
 use crate::expr::{Expr, graph::Link};
 
-/// One step `y = f(a, b, c)`, and the gradient of its result.
+/// One step `y = f(a, b, c)`, and the upstream gradient `dy` of its result.
 #[derive(Clone)]
 pub struct Point<'a> {
     pub dy: Expr<'a>,
     pub y: Expr<'a>,
     /// The argument whose gradient is wanted.
     pub x: Expr<'a>,
-    /// The other of two, or else the first.
+    /// The second argument if `x` is the first, and otherwise the first argument.
     pub other: Expr<'a>,
 }
 

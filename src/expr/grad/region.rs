@@ -1,4 +1,4 @@
-//! The elements of a storage that a view reaches, and the same elements as a view of one vector.
+//! Describes which elements of a storage a view covers, and rebuilds the view as an expression over one flat vector.
 
 use crate::{
     base::{Bounds, DType, Dims, Layout, Result, Shape},
@@ -11,12 +11,12 @@ use crate::{
     memory::List,
 };
 
-/// The elements of a view.
+/// The elements of a storage that a view covers.
 #[derive(Clone, Copy)]
 pub struct Region<'n> {
     pub space: (usize, DType),
     layout: &'n Layout,
-    /// The least position that it reaches, and one past the greatest.
+    /// The lowest position that the view covers, and one past the highest.
     pub start: usize,
     pub end: usize,
 }
@@ -32,26 +32,26 @@ impl<'n> Region<'n> {
         Some(region)
     }
 
-    /// The extent and the absolute stride of each axis that leads to other elements.
+    /// Returns the size and the absolute stride of each axis, except for broadcast axes and axes of size 1.
     fn axes(&self) -> impl Iterator<Item = (usize, usize)> {
         let all = self.layout.shape().iter().zip(self.layout.strides());
         all.map(|(&extent, stride)| (extent, stride.unsigned_abs()))
             .filter(|&(extent, stride)| extent > 1 && stride > 0)
     }
 
-    /// How many positions the axes with these strides stretch over.
+    /// Returns the number of positions spanned by the axes whose strides satisfy `counts`.
     fn span(&self, counts: impl Fn(usize) -> bool) -> usize {
         let counted = self.axes().filter(|&(_, stride)| counts(stride));
         counted.map(|(extent, stride)| (extent - 1) * stride).sum::<usize>() + 1
     }
 
-    /// Tells its storage and its dtype from all others, and is never 0.
+    /// Returns a non-zero key that uniquely identifies the region's storage and dtype.
     pub fn key(&self) -> usize {
-        // A storage is larger than the number of dtypes.
+        // The keys of two storages cannot collide, since a storage has more bytes than there are dtypes.
         self.space.0 + 1 + self.space.1 as usize
     }
 
-    /// A hash of where it starts, which is never 0.
+    /// Returns a non-zero hash of the region's storage and start.
     pub fn start_key(&self) -> usize {
         (self.key().rotate_left(24) ^ self.start << 1) | 1
     }
@@ -60,7 +60,7 @@ impl<'n> Region<'n> {
         self.layout.len() == 0
     }
 
-    /// Whether it reaches some element twice.
+    /// Whether the view covers some element more than once.
     pub fn repeats(&self) -> bool {
         self.axes().map(|(extent, _)| extent).product::<usize>() < self.layout.len()
     }
@@ -71,13 +71,14 @@ impl<'n> Region<'n> {
             && (0..shape.len()).all(|axis| shape[axis] <= 1 || a[axis] == b[axis])
     }
 
-    /// Whether they may share an element. An empty view is taken to meet all others of its storage.
+    /// Whether the two regions may share an element. An empty view counts as overlapping every other view of its
+    /// storage.
     pub fn meets(&self, other: &Region) -> bool {
         let is_empty = self.is_empty() || other.is_empty();
         if self.space != other.space || self.start == other.start || is_empty {
             return self.space == other.space;
         }
-        // Two bands of columns keep apart within each period of the rows.
+        // Two bands of columns are disjoint if they do not overlap modulo the row stride.
         let keep_apart = |(_, period): (usize, usize)| {
             let [own, others] = [self, other].map(|it| it.span(|stride| stride % period != 0));
             let gap = (other.start % period + period - self.start % period) % period;
@@ -89,17 +90,17 @@ impl<'n> Region<'n> {
     }
 }
 
-/// A vector of the elements of a storage from `start` on.
-pub struct Whole<'a> {
+/// A flat vector that stands for the elements of a storage from `start` on.
+pub struct FlatStorage<'a> {
     values: Expr<'a>,
     start: usize,
-    /// Its latest reshape. Views that share it have their gradients joined.
+    /// The latest reshape of `values`. It is reused, so that the gradients of the views that slice it are concatenated.
     grid: Expr<'a>,
 }
 
-impl<'a> Whole<'a> {
+impl<'a> FlatStorage<'a> {
     pub fn new(values: Expr<'a>, start: usize) -> Self {
-        Whole { grid: values.clone(), values, start }
+        FlatStorage { grid: values.clone(), values, start }
     }
 
     pub fn view(&mut self, region: &Region) -> Result<Expr<'a>> {
@@ -108,7 +109,7 @@ impl<'a> Whole<'a> {
         let mut axes: Dims<usize> = (0..shape.len()).collect();
         axes.sort_unstable_by_key(|&axis| (std::cmp::Reverse(strides[axis].abs()), axis));
 
-        // Extents and strides from the outermost axis in, with neighbours merged.
+        // The sizes and strides of the axes from the outermost to the innermost, with contiguous neighbours merged.
         let mut runs: List<(usize, usize)> = List::new();
         for &axis in axes.iter().filter(|&&axis| extent(axis) > 1) {
             let (extent, stride) = (extent(axis), strides[axis].unsigned_abs());
@@ -133,7 +134,7 @@ impl<'a> Whole<'a> {
         Ok(backward.fold(forward, |x, axis| x.flip(axis as isize)).broadcast(shape))
     }
 
-    /// The runs as one block of a reshape, if they are one.
+    /// Returns the runs as a slice of a reshape of the vector, if they can be written that way.
     fn sliced(&mut self, runs: &[(usize, usize)], first: usize) -> Option<Expr<'a>> {
         let (mut period, mut block) = (self.values.extents().ok()?[0], List::new());
         for &(extent, stride) in runs {

@@ -1,14 +1,15 @@
-//! The table: what each opcode, view, reduction and product gives to the gradient of each of its arguments.
+//! The table of gradient rules: how each opcode, view, reduction and matrix product passes its gradient to each of its
+//! arguments.
 //!
-//! Where a function has a kink or a tie, the value is PyTorch's. Only float arguments of float
-//! results are ever asked about, and never empty ones.
+//! Where a function has a kink or a tie, the gradient is the same as PyTorch's. Rules are applied only to non-empty
+//! float arguments of float results.
 //!
-//! An upstream gradient of 0 gives 0, even where the slope is infinite or NaN. So the rules apply a slope
+//! An upstream gradient of 0 gives 0, even where the derivative is infinite or NaN. So the rules apply a derivative
 //! with `mul_or_zero` or `div_or_zero`, never with `*` or `/`.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
-use super::{point::Point, slopes, sum::Part};
+use super::{derivatives, point::Point, sum::Part};
 use crate::{
     base::{Reducer, Result},
     expr::{
@@ -19,18 +20,19 @@ use crate::{
 };
 
 pub enum Rule<'a> {
-    /// The part is there if a point was.
+    /// The argument gets a gradient. The contribution is present if a `Point` was supplied.
     Gives(Option<Part<'a>>),
-    /// The loss uses the argument, but the gradient is 0, for this reason.
+    /// The loss uses the argument, but the gradient is 0. The text is the reason.
     Flat(#[cfg_attr(not(test), expect(dead_code))] &'static str),
-    /// There is no gradient, for this reason.
+    /// The argument has no gradient. The text is the reason, for the error message.
     Stops(&'static str),
 }
 
-const STEPS: &str = "it is constant between its steps";
-pub const NO_FLOAT: &str = "its result is no float";
+const STEPS: &str = "it is piecewise constant";
+pub const NO_FLOAT: &str = "its result is not a float";
 
-/// Without a point, this only says what kind of rule there is.
+/// Returns the rule for the argument at `position`. If `at` is `None`, this builds nothing and only reports the kind of
+/// rule.
 pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     use Operation::*;
     match (operation, position) {
@@ -40,56 +42,61 @@ pub fn rule<'a>(operation: Operation, position: usize, at: Option<Point<'a>>) ->
         (Swap(a, b), _) => whole(at, |p| p.dy.swap_axes(a.into(), b.into())),
         (Reshape, _) => whole(at, |p| p.dy.reshape(&p.x.0.shape)),
         (Broadcast, _) => each(at, |p| p.dy),
-        (Slice { axis, start, step }, _) => part(at, |p| slopes::slice(p, axis, start.0, step)),
-        (Diagonal, _) => part(at, slopes::diagonal),
-        // These two have other ways than a point, which `tape` takes.
+        (Slice { axis, start, step }, _) => {
+            part(at, |p| derivatives::slice(p, axis, start.0, step))
+        }
+        (Diagonal, _) => part(at, derivatives::diagonal),
+        // `tape` handles these two operations itself, without a `Point`.
         (Concat(_) | Output(_), _) => Rule::Gives(None),
 
         (Reduce(reducer, axes), _) => match reducer {
-            Reducer::Sum => whole(at, |p| slopes::spread(p.dy, &p.x, axes)),
+            Reducer::Sum => whole(at, |p| derivatives::spread(p.dy, &p.x, axes)),
             Reducer::Mean => {
-                whole(at, |p| slopes::spread(p.dy / axes.count_in(&p.x.0.shape), &p.x, axes))
+                whole(at, |p| derivatives::spread(p.dy / axes.count_in(&p.x.0.shape), &p.x, axes))
             }
-            Reducer::Prod => whole(at, |p| slopes::product(p, axes)),
-            Reducer::Max | Reducer::Min => whole(at, |p| slopes::extreme(p, axes)),
+            Reducer::Prod => whole(at, |p| derivatives::product(p, axes)),
+            Reducer::Max | Reducer::Min => whole(at, |p| derivatives::extreme(p, axes)),
             Reducer::ArgMax | Reducer::ArgMin => Rule::Stops(NO_FLOAT),
         },
-        (Dot, _) => part(at, |p| slopes::factor(p, position)),
+        (Dot, _) => part(at, |p| derivatives::matmul(p, position)),
 
-        (Grad, _) => Rule::Stops("it is worked out before its own gradient is"),
+        (Grad, _) => Rule::Stops("a gradient is expanded before it is differentiated"),
         (Mark(mark), _) => of_mark(mark, position, at),
     }
 }
 
 fn of_mark<'a>(mark: Mark, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
     match (mark, position) {
-        (Mark::Detach, _) => Rule::Stops("that is what it is for"),
+        (Mark::Detach, _) => Rule::Stops("its purpose is to stop gradients"),
         (Mark::Flattened | Mark::Alias | Mark::Recompute | Mark::Tracks { .. }, 0) => {
             whole(at, |p| p.dy)
         }
         (Mark::Materialized, 1) => whole(at, |p| p.dy),
-        (Mark::Tracks { .. }, _) => Rule::Stops("they are measured, not learnt"),
-        (Mark::Alias, _) => Rule::Flat("the gradient of a line is constant, but has a gradient"),
+        (Mark::Tracks { .. }, _) => Rule::Stops("running statistics are measured, not learnt"),
+        (Mark::Alias, _) => Rule::Flat(
+            "the gradient of a linear function is constant, but can still be differentiated",
+        ),
         // `tape` applies a user's rule.
         (Mark::OwnRule(inputs), 1..) if position <= inputs as usize => Rule::Gives(None),
         _ => Rule::Stops("the array is not among its inputs"),
     }
 }
 
-/// How an element-wise rule gets from the upstream gradient `dy` to the argument's.
-enum Slope<'a> {
-    /// `dy` times the value of this function.
+/// How an element-wise rule computes the argument's gradient from the upstream gradient `dy`.
+enum ChainRule<'a> {
+    /// Multiplies `dy` by the value of this function.
     Times(fn(Point<'a>) -> Expr<'a>),
-    /// `dy` over the value of this function.
+    /// Divides `dy` by the value of this function.
     Over(fn(Point<'a>) -> Expr<'a>),
-    /// This function picks from `dy`, and so needs no guard against an infinite slope.
+    /// This function returns the gradient itself. It only selects from `dy`, so it needs no guard against an infinite
+    /// derivative.
     Picks(fn(Point<'a>) -> Expr<'a>),
 }
 
 fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
+    use ChainRule::*;
     use Op::*;
-    use Slope::*;
-    let slope = match (op, position) {
+    let chain_rule = match (op, position) {
         (Copy | Add, _) | (Sub | Fmod | Remainder, 0) | (MulAdd, 2) => Picks(|p| p.dy),
         (NextAfter, 0) => Picks(|p| p.x.eq(p.other).select(0, p.dy)),
         (Neg | Sub, _) => Picks(|p| -p.dy),
@@ -99,7 +106,7 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
         (Div | DivOrZero, _) => Times(|p| -p.y.div_or_zero(p.x)),
         (Fmod, _) => Times(|p| ((p.y - p.other) / p.x).round()),
         (Remainder, _) => Times(|p| -p.other.floor_divide(p.x)),
-        (LogAddExp, _) => Times(|p| slopes::gap(p.x, p.other).sigmoid()),
+        (LogAddExp, _) => Times(|p| derivatives::gap(p.x, p.other).sigmoid()),
         (Abs, _) => Times(|p| p.x.sign()),
         (Copysign, 0) => Times(|p| p.x.sign() * p.y.sign()),
 
@@ -125,8 +132,8 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
         (Asin, _) => Times(|p| ((1 - &p.x) * (1 + p.x)).rsqrt()),
         (Acos, _) => Times(|p| -((1 - &p.x) * (1 + p.x)).rsqrt()),
         (Atan, _) => Over(|p| p.x.square() + 1),
-        (Atan2, 0) => Times(|p| slopes::over_squared_length(p.other, p.x)),
-        (Atan2, _) => Times(|p| -slopes::over_squared_length(p.other, p.x)),
+        (Atan2, 0) => Times(|p| derivatives::over_squared_length(p.other, p.x)),
+        (Atan2, _) => Times(|p| -derivatives::over_squared_length(p.other, p.x)),
         (Sinh, _) => Times(|p| p.x.cosh()),
         (Cosh, _) => Times(|p| p.x.sinh()),
         (Asinh, _) => Over(|p| p.x.hypot(1)),
@@ -139,7 +146,7 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
         (Relu, _) => Picks(|p| p.y.le(0).select(0, p.dy)),
         (Softplus, _) => Times(|p| p.x.sigmoid()),
         (Gelu, _) => Times(|p| p.x.gelu_grad()),
-        (GeluTanh, _) => Times(|p| slopes::gelu_tanh(p.x)),
+        (GeluTanh, _) => Times(|p| derivatives::gelu_tanh(p.x)),
         (Silu, _) => Times(|p| p.x.silu_grad()),
         (TanhGrad, _) => Times(|p| p.x * -2),
         (StanhGrad, _) => Times(|p| p.x * (-2.0 * Op::STANH[1] / Op::STANH[0])),
@@ -153,23 +160,27 @@ fn of_opcode<'a>(op: Op, position: usize, at: Option<Point<'a>>) -> Rule<'a> {
             gate.clone().sigmoid_grad().mul_or_zero(2 + p.x * (1 - gate * 2))
         }),
 
-        (Maximum, _) => Picks(|p| p.x.clone().lt(&p.other).select(0, slopes::halved_at_ties(p))),
-        (Minimum, _) => Picks(|p| p.x.clone().gt(&p.other).select(0, slopes::halved_at_ties(p))),
-        (Clamp, _) => return whole(at, |p| slopes::clamped(p, position)),
+        (Maximum, _) => {
+            Picks(|p| p.x.clone().lt(&p.other).select(0, derivatives::halved_at_ties(p)))
+        }
+        (Minimum, _) => {
+            Picks(|p| p.x.clone().gt(&p.other).select(0, derivatives::halved_at_ties(p)))
+        }
+        (Clamp, _) => return whole(at, |p| derivatives::clamped(p, position)),
         (Select, 1) => Picks(|p| p.other.select(p.dy, 0)),
         (Select, 2) => Picks(|p| p.other.select(0, p.dy)),
 
         (Sign | Floor | Ceil | Round | Trunc | FloorDiv | ReluGrad | Copysign | NextAfter, _) => {
             return Rule::Flat(STEPS);
         }
-        (Select, _) => return Rule::Stops("the condition is no float"),
+        (Select, _) => return Rule::Stops("the condition is not a float"),
         (IsNan | IsFinite | Eq | Ne | Lt | Le | Gt | Ge | Not | And | Or, _)
         | (IsInf | Signbit | BitAnd | BitOr | BitXor | Shl | Shr | IntegerPow, _) => {
             return Rule::Stops(NO_FLOAT);
         }
         (MulAddMul, _) => return Rule::Stops("only the planner makes it"),
     };
-    each(at, |p| match slope {
+    each(at, |p| match chain_rule {
         Times(factor) => p.dy.clone().mul_or_zero(factor(p)),
         Over(divisor) => p.dy.clone().div_or_zero(divisor(p)),
         Picks(rule) => rule(p),
@@ -180,15 +191,15 @@ fn part<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Result<Part<'
     Rule::Gives(at.map(|point| rule(point).unwrap_or_else(|error| Part::Whole(error.into()))))
 }
 
-/// A rule whose result has the argument's shape.
+/// Wraps a rule whose result already has the argument's shape.
 fn whole<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Expr<'a>) -> Rule<'a> {
     Rule::Gives(at.map(|point| Part::Whole(rule(point))))
 }
 
-/// A rule for each element of the result, which adds up where the argument was broadcast.
+/// Wraps an element-wise rule, and sums its result over the axes along which the argument was broadcast.
 fn each<'a>(at: Option<Point<'a>>, rule: impl FnOnce(Point<'a>) -> Expr<'a>) -> Rule<'a> {
     whole(at, |point| {
         let shape = point.x.0.shape.clone();
-        slopes::summed_to(rule(point), &shape)
+        derivatives::summed_to(rule(point), &shape)
     })
 }

@@ -1,4 +1,5 @@
-//! The gradients of one loss, worked out before they are evaluated, so that an optimiser can see which exist.
+//! Builds the gradients of one loss before they are evaluated, so that an optimiser can see which parameters have a
+//! gradient.
 
 use super::{expand, sum::is_zeros, tape};
 use crate::{
@@ -16,19 +17,21 @@ use crate::{
 };
 
 pub struct Gradients<'a> {
-    /// The loss, then the other values of the same pass.
+    /// The loss, followed by the other values of the same forward pass.
     values: List<Link<'a>>,
     order: List<Link<'a>>,
 }
 
-/// The gradient of a table that was read only by `take`: its rows, of which some may repeat, and their gradients.
+/// The sparse gradient of an embedding table that was read only by `take`: row indices, which may repeat, and the
+/// gradient of each row.
 pub struct RowGradient<'a> {
     pub rows: Expr<'a>,
     pub values: Expr<'a>,
 }
 
 impl<'a> Gradients<'a> {
-    /// Also gives each target's gradient of the first value times `scale`, or `None` if no gradient reaches it.
+    /// Builds the backward pass of `values[0] * scale`. Also returns the gradient of each target, or `None` if no
+    /// gradient reaches it.
     pub fn new(
         values: &[Expr<'a>],
         scale: Option<f64>,
@@ -43,12 +46,12 @@ impl<'a> Gradients<'a> {
         Ok((Gradients { values, order }, each))
     }
 
-    /// The error for a target that no gradient reaches.
+    /// Returns the error for a target that no gradient reaches.
     pub fn why_unused(&self, target: &Expr) -> Error {
         tape::why_unused(&Expr(self.values[0].clone()), target)
     }
 
-    /// Computes the values, and then `more`, with one backward pass.
+    /// Evaluates the forward values and then `more`, with one backward pass.
     pub fn eval(&self, more: &[Expr<'a>]) -> Result<List<Blob>> {
         let results: List<_> = self.values.iter().chain(more.iter().map(|it| &it.0)).collect();
         let roots = Roots { results: &results, order: &self.order };
@@ -60,7 +63,8 @@ impl<'a> Gradients<'a> {
 }
 
 impl<'a> RowGradient<'a> {
-    /// `None` if anything but `take` along the first axis adds to this gradient.
+    /// Converts a gradient to its sparse form. Returns `None` if anything other than a `take` along the first axis
+    /// contributes to it.
     pub fn of(gradient: &Expr<'a>) -> Option<Self> {
         let (mut rest, mut rows, mut values) = (&gradient.0, List::new(), List::new());
         while !is_zeros(rest) {
@@ -79,7 +83,8 @@ impl<'a> RowGradient<'a> {
         Some(RowGradient { rows: concat(0, rows), values: concat(0, values) })
     }
 
-    /// The sum of the parts, with its rows sorted. Where a row repeats, the first repeat has its whole gradient.
+    /// Sums the parts and sorts the rows. If a row repeats, its first occurrence gets its whole gradient, and the
+    /// others get zeros.
     pub fn coalesced(parts: impl Iterator<Item = Self>) -> Self {
         let (rows, values): (Vec<_>, Vec<_>) = parts.map(|part| (part.rows, part.values)).unzip();
         let (rows, values) = (concat(0, rows), concat(0, values));

@@ -1,4 +1,5 @@
-//! A step of plain descent on a table visits only the rows that have a gradient.
+//! Rewrites a step of plain gradient descent on an embedding table, so that it touches only the rows that have a
+//! gradient.
 
 use super::sum::is_zeros;
 use crate::{
@@ -11,11 +12,12 @@ use crate::{
     table::Op,
 };
 
-/// With a larger share of the rows, a pass over all of them is quicker than a sort.
+/// The rewrite applies if at most one row in this many is indexed. With more, a pass over all rows is faster than a
+/// sort.
 const MAX_SHARE: usize = 8;
 
-/// If `root` is `table ± gradient * number` for the destination `table`, and the gradient comes from
-/// a few of its rows, the same value as a scatter into the table.
+/// If `root` is `table ± gradient * scalar`, where `table` is a destination and only a few of its rows have a gradient,
+/// returns the same value as a scatter into the table.
 pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
     let Operation::Map(Op::Add | Op::Sub) = root.operation()? else { return None };
     let (table, step) = (root.arg(0), root.arg(1));
@@ -39,7 +41,8 @@ pub fn on_rows_alone<'a>(root: &Link<'a>) -> Option<Link<'a>> {
     suits.then(|| rewritten(root, scatter, factor, axis).unwrap_or_else(Expr::from).0)
 }
 
-/// Each row's gradient is added up before the step, in the same order, so that the bits are the same.
+/// Builds the scatter. Each row's gradient is summed before the step, in the same order as in the dense update, so the
+/// result is bit-identical.
 fn rewritten<'a>(
     root: &Link<'a>,
     scatter: &Link<'a>,
@@ -54,7 +57,7 @@ fn rewritten<'a>(
     let sums = Expr::call(Scatter { combine: Combine::Add, bounds: Bounds::Clip, axis }, args);
     let sums = Expr::call(Gather { bounds: Bounds::Clip, axis }, [sums, places]);
     let step = factor.into_iter().fold(sums, |sums, factor| sums * Expr(factor.clone()));
-    let operation = root.operation().expect("it is a sum or a difference");
+    let operation = root.operation().expect("the root is a sum or a difference");
     let rows = Expr::node(operation, [table.clone().take(along, &index), step], part);
     Ok(Expr::call(
         Scatter { combine: Combine::Replace, bounds: Bounds::Check, axis },

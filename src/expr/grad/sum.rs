@@ -1,7 +1,7 @@
-//! Adds up what the users of one value give to its gradient.
+//! Accumulates the contributions of a value's consumers to its gradient.
 //!
-//! Slices and rows are kept apart until the end, so that many small uses of a large value cost
-//! their own sizes, and one pass over the whole.
+//! Contributions to slices and to indexed rows are kept separate until the end. So many small uses of a large value
+//! cost only their own sizes, plus one pass over the whole value.
 
 use crate::{
     base::{Bounds, Combine, DType, Shape},
@@ -26,14 +26,14 @@ impl<'a> From<Expr<'a>> for Part<'a> {
     }
 }
 
-/// An output of a call, and its gradient.
-pub struct Seen<'a> {
+/// An output of a call, and its upstream gradient.
+pub struct OutputGradient<'a> {
     pub index: usize,
     pub output: Link<'a>,
     pub gradient: Expr<'a>,
 }
 
-/// The gradient of consecutive positions along an axis.
+/// The gradient of a contiguous range of positions along an axis.
 pub struct Window<'a> {
     pub axis: usize,
     pub start: usize,
@@ -41,7 +41,7 @@ pub struct Window<'a> {
     pub values: Expr<'a>,
 }
 
-/// The gradient of the positions along an axis that a vector lists.
+/// The gradient of the positions along an axis that the vector `index` lists.
 pub struct Rows<'a> {
     pub axis: usize,
     pub bounds: Bounds,
@@ -53,21 +53,22 @@ pub struct Sum<'a> {
     whole: Option<Expr<'a>>,
     windows: List<Window<'a>>,
     rows: List<Rows<'a>>,
-    /// For a call with several outputs, which has no gradient of its own.
-    pub outputs: List<Seen<'a>>,
+    /// The gradients of the outputs, if the node is a call with several outputs. Such a node has no gradient of its
+    /// own.
+    pub outputs: List<OutputGradient<'a>>,
 }
 
 pub fn filled<'a>(value: i32, dtype: DType, shape: &Shape) -> Expr<'a> {
     Expr::from(value).cast(dtype).broadcast(shape)
 }
 
-/// Whether it is `value` as [`filled`] makes it, before any broadcast.
+/// Whether `node` is the constant `value` as [`filled`] builds it, without the broadcast.
 pub fn is_number(node: &Node, value: i32) -> bool {
     matches!(node.operation(), Some(Operation::Map(Op::Cast(_))))
         && node.arg(0).constant.is_some_and(|it| it.to_f64() == f64::from(value))
 }
 
-/// Whether it is an array of zeros as [`filled`] makes it.
+/// Whether `node` is an array of zeros as [`filled`] builds it.
 pub fn is_zeros(node: &Node) -> bool {
     matches!(node.operation(), Some(Operation::Broadcast)) && is_number(node.arg(0), 0)
 }
@@ -77,7 +78,8 @@ impl<'a> Sum<'a> {
         Sum { whole: None, windows: List::new(), rows: List::new(), outputs: List::new() }
     }
 
-    /// Returns what it now keeps of the part.
+    /// Adds a contribution, and returns the expression that is kept for it: the running sum, or the values of the
+    /// window or the rows.
     pub fn add(&mut self, part: Part<'a>) -> &Expr<'a> {
         match part {
             Part::Whole(values) => {
@@ -89,7 +91,7 @@ impl<'a> Sum<'a> {
         }
     }
 
-    /// The gradient of `node`, unless nothing came.
+    /// Returns the total gradient of `node`, or `None` if there was no contribution.
     pub fn total(mut self, node: &Node) -> Option<Expr<'a>> {
         if self.windows.is_empty() && self.rows.is_empty() {
             return self.whole;
@@ -110,9 +112,9 @@ fn pushed<T>(list: &mut List<T>, item: T) -> &T {
     &list[list.len() - 1]
 }
 
-/// Groups of windows that lie along one axis, in order, and do not overlap.
+/// Partitions the windows into layers. The windows of a layer lie along one axis, are sorted, and do not overlap.
 fn layers(windows: List<Window>) -> List<List<Window>> {
-    // The position keeps the order of additions the same in every run.
+    // Sorting by the original position too makes the order of the additions deterministic.
     let mut windows: List<_> = windows.into_iter().enumerate().collect();
     windows.sort_unstable_by_key(|(position, it)| (it.axis, it.start, it.end, *position));
     let mut distinct: List<Window> = List::new();
@@ -134,7 +136,7 @@ fn layers(windows: List<Window>) -> List<List<Window>> {
     layers
 }
 
-/// The windows in their places, with zeros between them.
+/// Concatenates the windows of a layer, with zeros in the gaps, into an array of `shape`.
 fn padded<'a>(layer: List<Window<'a>>, shape: &Shape, dtype: DType) -> Expr<'a> {
     let (axis, zero) = (layer[0].axis, Expr::from(0).cast(dtype));
     let gap = |len: usize| (len > 0).then(|| zero.clone().broadcast(shape.with_extent(axis, len)));

@@ -1,4 +1,4 @@
-//! The way back through one loss.
+//! Backpropagation: builds the backward graph of one loss.
 
 use super::{
     backward::Backward,
@@ -6,7 +6,7 @@ use super::{
     point::Point,
     region::Region,
     rules::{NO_FLOAT, Rule, rule},
-    sum::{Part, Seen, Sum, filled},
+    sum::{OutputGradient, Part, Sum, filled},
     walk::{Order, substitute},
 };
 use crate::{
@@ -19,7 +19,8 @@ use crate::{
     memory::List,
 };
 
-/// The gradient of `loss` for each target, or `None` if none can reach it. Its steps go to `order`.
+/// Returns the gradient of `loss` for each target, or `None` if no gradient reaches that target. Appends the loss and
+/// the backward steps to `order`.
 pub fn gradients<'a>(
     loss: &Expr<'a>,
     targets: &[Expr<'a>],
@@ -32,7 +33,7 @@ pub fn gradients<'a>(
     pull_back(&[(loss.clone(), filled(1, loss.own_dtype(), &loss.0.shape))], targets, order)
 }
 
-/// As [`gradients`], from several values that each come with their own gradient.
+/// Like [`gradients`], but starts from several values, each with its own upstream gradient (a vector-Jacobian product).
 pub fn pull_back<'a>(
     seeds: &[(Expr<'a>, Expr<'a>)],
     targets: &[Expr<'a>],
@@ -41,7 +42,8 @@ pub fn pull_back<'a>(
     let mut addresses: List<usize> = targets.iter().map(|target| target.0.address()).collect();
     addresses.sort_unstable();
     let is_target = |link: &Node| addresses.binary_search(&link.address()).is_ok();
-    // A node lies deeper than all that it is made from. A view is a target wherever it lies.
+    // A node's depth exceeds that of everything it depends on, so nodes below the least depth of any target can be
+    // skipped. A view is a leaf, so if a target is a view, nothing is skipped.
     let least_depth = targets.iter().map(|target| target.0.depth).min().unwrap_or(0);
     let follows = |node: &Link, position: usize| {
         let arg = node.arg(position);
@@ -60,7 +62,7 @@ pub fn pull_back<'a>(
         nodes.visit_by(&value.0, &mut stand_in, follows)?;
     }
 
-    // For each node that leads to a target, the node whose sum collects its gradient.
+    // For each node that depends on a target, the node whose sum accumulates its gradient.
     let mut homes: List<Option<usize>> = List::with_capacity(nodes.len());
     for (id, link) in nodes.iter().enumerate() {
         let leads_on = nodes.args(id).flatten().any(|arg| homes[arg].is_some());
@@ -88,7 +90,7 @@ pub fn pull_back<'a>(
         {
             continue;
         }
-        // The profile shows each backward step at the line of its forward step.
+        // The profile attributes each backward step to the source line of its forward step.
         let _scope = node.caller.enter_backward(node.name());
         let wants = &|position| home(position).is_some_and(|it| !nodes[it].shape.contains(&0));
         match (&node.kind, gradient) {
@@ -99,10 +101,10 @@ pub fn pull_back<'a>(
                 parts.push((0, Part::Whole(gradient)))
             }
             (&Kind::Apply(Operation::Output(index)), Some(gradient)) => {
-                let seen = Seen { index: index as usize, output: node.clone(), gradient };
-                sums[home(0).expect("it leads on")].outputs.push(seen);
+                let seen = OutputGradient { index: index as usize, output: node.clone(), gradient };
+                sums[home(0).expect("the call depends on a target")].outputs.push(seen);
             }
-            // The gradients of all inputs are made together, so that they share their common steps.
+            // Build the gradients of all inputs together, so that they share their common steps.
             (&Kind::Apply(Operation::Mark(Mark::OwnRule(inputs))), Some(gradient)) => {
                 let wanted = || (1..=inputs as usize).filter(|&position| wants(position));
                 let rules: List<_> =
@@ -114,7 +116,7 @@ pub fn pull_back<'a>(
                 give(node, operation, &gradient, wants, &mut parts)
             }
             (Kind::Call(applied), gradient) => {
-                seen.extend(gradient.map(|gradient| Seen {
+                seen.extend(gradient.map(|gradient| OutputGradient {
                     index: 0,
                     output: node.clone(),
                     gradient,
@@ -126,7 +128,12 @@ pub fn pull_back<'a>(
             _ => {}
         }
         for (position, part) in parts.drain(..) {
-            order.push(sums[home(position).expect("it is wanted")].add(part).0.clone());
+            order.push(
+                sums[home(position).expect("only wanted arguments get a gradient")]
+                    .add(part)
+                    .0
+                    .clone(),
+            );
         }
     }
 
@@ -155,13 +162,14 @@ fn flow(node: &Link, position: usize) -> Flow {
     }
 }
 
-/// Whether it has the gradient of its decomposition.
+/// Whether the node is differentiated through its decomposition.
 fn is_decomposed(node: &Link) -> bool {
     let call = if let Kind::Apply(Operation::Output(_)) = node.kind { node.arg(0) } else { node };
     call.applied().is_some_and(|applied| applied.operation.flow(0) == Flow::Decomposed)
 }
 
-/// A copy of the marked part, so that the backward steps keep none of its first values alive.
+/// Copies the subgraph under a `Recompute` mark. The backward steps read the copy, and so keep none of the original
+/// activations alive.
 fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Node) -> bool) -> Link<'a> {
     let (result, entry, mut holds_target) = (node.arg(0), node.arg(1), false);
     let copy = substitute(&[result], [entry, entry], |step, args| {
@@ -174,7 +182,8 @@ fn recomputed<'a>(node: &Link<'a>, is_target: &impl Fn(&Node) -> bool) -> Link<'
         .unwrap_or_else(|| result.clone())
 }
 
-/// What `node`, whose gradient is `dy`, gives to each argument that is wanted.
+/// Appends to `parts` the contribution of `node`, whose upstream gradient is `dy`, to each argument that needs a
+/// gradient.
 fn give<'a>(
     node: &Link<'a>,
     operation: Operation,
@@ -208,7 +217,7 @@ pub fn why_unused(loss: &Expr, target: &Expr) -> Error {
     if let Err(error) = nodes.visit(&loss.0, |_, _| true) {
         return error;
     }
-    // For each node that is made from the target, the first step that stops its gradient, if any.
+    // For each node that depends on the target, the first step that stops the gradient, if any.
     let mut stops: List<Option<Option<(&Link, &str)>>> = List::new();
     for (id, link) in nodes.iter().enumerate() {
         let is_target = match (&region, Region::of(link)) {

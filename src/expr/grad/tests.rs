@@ -1,4 +1,5 @@
-//! No operation compiles without a row in the table. This checks that each opcode's row is true.
+//! The compiler checks that every operation has a row in the table of rules. This test checks that each opcode's row is
+//! correct.
 
 use super::rules::{Rule, rule};
 use crate::{
@@ -25,7 +26,7 @@ fn each_opcode_has_a_right_rule_or_a_true_reason() -> Result<()> {
                     let is_condition = op == Op::Select && position == 0;
                     assert!(is_condition || !result.is_ok_and(DType::is_float), "{op:?}: {reason}");
                 }
-                // A narrower dtype would round the difference away.
+                // A cast to a smaller dtype would round the finite difference away.
                 _ if matches!(op, Op::Cast(dtype) if dtype != DType::F64) => {}
                 kind => {
                     let checked = check_grad(inputs.each_ref(), |args| {

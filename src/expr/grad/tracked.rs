@@ -1,4 +1,5 @@
-//! Running statistics, which a forward pass notes in its graph and an optimiser stores.
+//! Running statistics, such as a batch norm's. The forward pass records their updates in its graph, and an optimiser
+//! stores them.
 
 use std::{
     fmt,
@@ -16,10 +17,11 @@ use crate::{
     memory::List,
 };
 
-/// The running statistics that a loss [tracks](Expr::tracking), for a training step of your own.
+/// The running statistics that a loss [tracks](Expr::tracking). Use it to write a training step of your own.
 ///
-/// An expression only borrows a model, and so cannot store them. So the gradient of such a loss is refused
-/// until this has found them. An [`Optimizer`](crate::optim::Optimizer) does that by itself.
+/// An expression only borrows a model, so it cannot update the model's statistics. To keep those updates from being
+/// lost, the gradient of such a loss is an error until [`Tracked::in_loss`] has found them. An
+/// [`Optimizer`](crate::optim::Optimizer) does that automatically.
 ///
 /// ```
 /// # use blobmath::*;
@@ -31,7 +33,8 @@ use crate::{
 /// ```
 pub struct Tracked<'a>(List<Change<'a>>);
 
-/// One call of [`Expr::tracking`]. They are sorted by their storage, and then by their turn.
+/// One call of [`Expr::tracking`]. The changes are sorted by their storage, and then by the order of the calls
+/// (`turn`).
 struct Change<'a> {
     storage: usize,
     turn: u64,
@@ -39,13 +42,14 @@ struct Change<'a> {
     addend: Link<'a>,
 }
 
-/// A blob's storage has one address for as long as the blob is borrowed.
+/// Identifies a statistic by the address of its storage, which is stable for as long as the blob is borrowed.
 fn storage_of(statistic: &Link) -> Option<usize> {
     let Kind::View(view) = &statistic.kind else { return None };
     view.space().map(|(storage, _)| storage)
 }
 
-/// Refuses a gradient whose step would leave running statistics where they are.
+/// Returns an error if the loss has running statistics that `Tracked` has not found, since the training step would not
+/// update them.
 pub(super) fn require_found(loss: &Link) -> Result<()> {
     let is_open = |node: &Link| node.has_statistics && !node.is_tracked.load(Ordering::Relaxed);
     if !is_open(loss) {
@@ -72,8 +76,10 @@ impl fmt::Debug for Tracked<'_> {
 }
 
 impl<'a> Expr<'a> {
-    /// The same value. An optimiser that trains on it makes `statistic` into `statistic * kept + addend`, if the
-    /// model names that as [a statistic](crate::nn::Name::then_statistic).
+    /// Returns the same value, and records an update of a running statistic.
+    ///
+    /// An optimiser that trains on the value sets `statistic` to `statistic * kept + addend`, provided that the model
+    /// names that blob as [a statistic](crate::nn::Name::then_statistic).
     ///
     /// ```
     /// # use blobmath::*;
@@ -85,11 +91,7 @@ impl<'a> Expr<'a> {
     pub fn tracking(self, statistic: &'a Blob, kept: f64, addend: impl Into<Expr<'a>>) -> Self {
         static TURNS: AtomicU64 = AtomicU64::new(0);
         compose("tracking", [self, addend.into()], |[value, addend]| {
-            ensure!(
-                kept.is_finite(),
-                Argument,
-                "the share that is kept is {kept}, but must be finite"
-            );
+            ensure!(kept.is_finite(), Argument, "`kept` is {kept}, but must be finite");
             let mark =
                 Mark::Tracks { kept: kept.to_bits(), turn: TURNS.fetch_add(1, Ordering::Relaxed) };
             let shape = value.extents()?;
@@ -99,7 +101,8 @@ impl<'a> Expr<'a> {
 }
 
 impl<'a> Tracked<'a> {
-    /// Finds them. Several changes of one statistic apply in the order of their calls.
+    /// Finds the running statistics that `loss` tracks. Several updates of one statistic apply in the order in which
+    /// they were recorded.
     ///
     /// ```
     /// # use blobmath::*;
@@ -109,7 +112,7 @@ impl<'a> Tracked<'a> {
     ///
     /// # Errors
     ///
-    /// `Argument` if the loss has more nodes than one evaluation takes.
+    /// `Argument` if the loss has more nodes than one evaluation allows.
     pub fn in_loss(loss: &Expr<'a>) -> Result<Self> {
         if !loss.0.has_statistics {
             return Ok(Tracked(List::new()));
@@ -129,7 +132,8 @@ impl<'a> Tracked<'a> {
         Ok(Tracked(changes))
     }
 
-    /// What becomes of `statistic` if its value is `now`, unless the loss leaves it alone.
+    /// Returns the new value of `statistic`, given that its current value is `now`. Returns `None` if the loss does not
+    /// update it.
     ///
     /// ```
     /// # use blobmath::*;

@@ -1,4 +1,4 @@
-//! Walks over a graph, without recursion and in recycled memory.
+//! Graph traversals that do not recurse, and that allocate only recycled memory.
 
 use std::ops::Deref;
 
@@ -8,12 +8,12 @@ use crate::{
     memory::{Few, List},
 };
 
-/// Nodes, each once, and each after the arguments that were followed from it.
+/// Nodes in topological order: each appears once, after the arguments that the walk followed from it.
 pub struct Order<'a> {
     links: List<Link<'a>>,
-    /// For each node, where its arguments are in the next list.
+    /// For each node, the range of `args` that holds its arguments.
     spans: List<[u32; 2]>,
-    /// The id of each argument that was followed.
+    /// The id of each argument, or `None` if the walk did not follow it.
     args: List<Option<u32>>,
     ids: Ids,
 }
@@ -32,7 +32,7 @@ impl<'a> Order<'a> {
         Order { links, spans, args: List::with_capacity(64), ids: Ids::new() }
     }
 
-    /// The ids of a node's arguments, where those were followed.
+    /// Returns the ids of a node's arguments, with `None` for each argument that was not followed.
     pub fn args(&self, id: usize) -> impl ExactSizeIterator<Item = Option<usize>> + Clone {
         let [start, end] = self.spans[id];
         self.args[start as usize..end as usize].iter().map(|arg| arg.map(|id| id as usize))
@@ -46,7 +46,8 @@ impl<'a> Order<'a> {
         self.ids.get(node.address())
     }
 
-    /// Adds `root` and what it leads to through the arguments that `accepts` passes, and returns its id.
+    /// Adds `root`, and every node that is reachable through the arguments for which `accepts` is true. Returns the id
+    /// of `root`.
     pub fn visit(
         &mut self,
         root: &Link<'a>,
@@ -55,7 +56,8 @@ impl<'a> Order<'a> {
         self.visit_by(root, |_| None, accepts)
     }
 
-    /// As [`Order::visit`], but a node may have a `stand_in`, which then counts as its only argument.
+    /// Like [`Order::visit`], but if `stand_in` returns a substitute for a node, the substitute counts as that node's
+    /// only argument.
     pub fn visit_by(
         &mut self,
         root: &Link<'a>,
@@ -73,7 +75,7 @@ impl<'a> Order<'a> {
         let mut stack = List::with_capacity(16);
         stack.push(enter(root.clone(), &mut self.args));
         loop {
-            let frame = stack.last_mut().expect("the root is the last to go");
+            let frame = stack.last_mut().expect("the root is popped last");
             let id = if frame.next < frame.span[1] {
                 let position = (frame.next - frame.span[0]) as usize;
                 frame.next += 1;
@@ -91,7 +93,7 @@ impl<'a> Order<'a> {
             } else if self.links.len() == MAX_NODES || self.args.len() > 4 * MAX_NODES {
                 return Err(too_many_nodes());
             } else {
-                let Frame { link, span, .. } = stack.pop().expect("it has a last");
+                let Frame { link, span, .. } = stack.pop().expect("the stack is not empty");
                 self.ids.insert(link.address(), self.links.len());
                 self.links.push(link);
                 self.spans.push(span);
@@ -111,14 +113,14 @@ impl<'a> Deref for Order<'a> {
     }
 }
 
-/// The `roots`, with `value` in place of `marker`. Each node between them is what `make` gives for its
-/// new arguments, such as `Builder::repeat`.
+/// Returns the `roots` with `value` in place of `marker`. Each node between a root and the marker is rebuilt on its new
+/// arguments by `make`, which may be `Builder::repeat`.
 pub fn substitute<'a>(
     roots: &[&Link<'a>],
     [marker, value]: [&Link<'a>; 2],
     mut make: impl FnMut(&Node<'a>, Few<Link<'a>>) -> Link<'a>,
 ) -> Result<List<Link<'a>>> {
-    // A node lies deeper than all that it is made from.
+    // Only a node that is deeper than the marker can depend on it.
     let may_lead = |link: &Link| link.depth > marker.depth || link.address() == marker.address();
     let mut nodes = Order::new();
     let ids =
@@ -143,8 +145,8 @@ pub fn substitute<'a>(
         .collect())
 }
 
-/// A copy of the graph of `roots`, in which each node that `is_replaced` is what `replacement` gives for it.
-/// All leaves but scalars must be replaced.
+/// Copies the graph of `roots`, and substitutes `replacement(node)` for each node for which `is_replaced` is true. All
+/// leaves other than scalars must be replaced.
 pub fn rebuild<'a, 'b>(
     roots: impl IntoIterator<Item = Link<'a>>,
     is_replaced: impl Fn(&Link<'a>) -> bool,
@@ -169,9 +171,10 @@ pub fn rebuild<'a, 'b>(
     Ok(roots.iter().map(|&root| made[root].clone()).collect())
 }
 
-/// A table from addresses to positions. The standard one would allocate in every step.
+/// An open-addressing hash map from addresses to positions. The standard `HashMap` would allocate in every training
+/// step.
 pub struct Ids {
-    /// A power of two of them, at most half full. A key of 0 marks a free one.
+    /// The number of slots is a power of two, and at most half of them are full. A key of 0 marks a free slot.
     slots: List<(usize, usize)>,
     len: usize,
 }
@@ -186,7 +189,7 @@ impl Ids {
         (found != 0).then_some(id)
     }
 
-    /// Returns what `key`, which must not be 0, stood for before.
+    /// Inserts `id` for `key`, which must not be 0, and returns the key's previous id.
     pub fn insert(&mut self, key: usize, id: usize) -> Option<usize> {
         self.len += 1;
         if 2 * self.len > self.slots.len() {
@@ -201,7 +204,7 @@ impl Ids {
         (found != 0).then_some(before)
     }
 
-    /// The slot that holds `key`, or the free one where it would go.
+    /// Returns the slot that holds `key`, or the free slot where it would go.
     fn slot_of(&self, key: usize) -> usize {
         let mask = self.slots.len() - 1;
         let mut slot = ((key as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize & mask;

@@ -1,4 +1,4 @@
-//! The arguments of a user's closure.
+//! Placeholder nodes for the arguments of a user's closure.
 
 use std::{
     cell::Cell,
@@ -13,10 +13,10 @@ use super::{
 };
 use crate::{blob::View, table::Spec};
 
-/// What the arguments of one call's closure stand for.
+/// The views that the arguments of one call's closure stand for.
 #[derive(Clone, Copy)]
 pub struct Arguments<'a> {
-    /// Unique in the process, or 0 for a call without a closure.
+    /// Identifies the call. It is unique in the process, or 0 for a call without a closure.
     pub id: u64,
     pub views: &'a [View<'a>],
 }
@@ -25,7 +25,7 @@ impl<'a> Arguments<'a> {
     pub const NONE: Arguments<'static> = Arguments { id: 0, views: &[] };
 
     pub fn new(views: &'a [View<'a>]) -> Arguments<'a> {
-        // Threads take ids in batches, so that they seldom meet at the shared counter.
+        // Each thread reserves ids in batches, to avoid contention on the shared counter.
         const BATCH: u64 = 1 << 16;
         static NEXT_BATCH: AtomicU64 = AtomicU64::new(BATCH);
         thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
@@ -37,13 +37,13 @@ impl<'a> Arguments<'a> {
         Arguments { id, views }
     }
 
-    /// The node for the view at `index`, which is given later.
+    /// Returns a placeholder node for the view at `index`, which is supplied at evaluation.
     pub fn placeholder(self, builder: Builder, index: usize, spec: &Spec) -> Link<'static> {
         let kind = Kind::Argument(self.id, Argument::View(index));
         builder.leaf(kind, &spec.shape, Typing::Fixed(spec.dtype), None)
     }
 
-    /// The node for `argument`, which has the shape and the dtype of `like`.
+    /// Returns the node for `argument`, with the shape and the dtype of `like`.
     pub fn node(self, builder: Builder, argument: Argument, like: &View) -> Link<'static> {
         let (kind, typing) = (Kind::Argument(self.id, argument), Typing::Fixed(like.dtype()));
         match like.shape().require_rank() {

@@ -1,4 +1,4 @@
-//! Makes nodes, for one line of the user's.
+//! Creates graph nodes, and records in each the user's source line that built it.
 
 use std::sync::atomic::AtomicBool;
 
@@ -26,7 +26,7 @@ impl Builder {
         Builder(Caller::here())
     }
 
-    /// The step called `name`. An error of `rule`, or of an argument, becomes its value.
+    /// Builds the step called `name`. If an argument is an error node or `rule` fails, the result is an error node.
     #[inline(always)]
     pub fn step<'a, const N: usize>(
         self,
@@ -45,7 +45,7 @@ impl Builder {
         args.iter().find(|arg| matches!(arg.kind, Kind::Invalid(..))).cloned()
     }
 
-    /// The value of the step `name`, which failed. An argument's own error stays as it is.
+    /// Returns an error node for the failed step `name`. An error that came from an argument is left unchanged.
     #[cold]
     pub fn refuse(self, name: &'static str, error: Error) -> Link<'static> {
         self.invalid(error.of_call(Caller::operation(name), self.0.location))
@@ -121,7 +121,7 @@ impl Builder {
         })
     }
 
-    /// The same step on other arguments, of the same shapes and dtypes.
+    /// Rebuilds `node` on new arguments, which must have the same shapes and dtypes as the old ones.
     pub fn repeat<'a>(node: &Node, args: Few<Link<'a>>) -> Link<'a> {
         let builder = Builder(node.caller);
         if let Some(invalid) = Builder::first_invalid(&args) {
@@ -135,7 +135,7 @@ impl Builder {
         made.unwrap_or_else(|error| builder.refuse(node.name(), error))
     }
 
-    /// A node whose shape has been worked out. This checks its dtypes.
+    /// Builds a node whose shape the caller has already computed, and checks its dtypes.
     pub fn apply<'a>(
         self,
         operation: Operation,
@@ -152,7 +152,7 @@ impl Builder {
         self.link(Kind::Apply(operation), args, shape, [operands, result], constant)
     }
 
-    /// The node of an operation, whose own rule checks the arguments.
+    /// Builds a call node. The operation's own `infer` checks the arguments.
     pub fn call<'a>(self, operation: &dyn Definition, args: Few<Link<'a>>) -> Result<Link<'a>> {
         let mut applied = operation.boxed();
         let (traits, shared) = (applied.traits, usize::from(applied.traits.shared));
@@ -173,7 +173,7 @@ impl Builder {
         self.link(Kind::Call(applied), args, shape, [operands, result], None)
     }
 
-    /// An output of a call. A call with one output is that output.
+    /// Returns the node for output `index` of a call. A call with a single output is itself that output.
     pub fn output<'a>(self, call: &Link<'a>, index: usize) -> Link<'a> {
         let Some(spec) = call.applied().and_then(|it| it.outputs.get(index)) else {
             return call.clone();
@@ -200,7 +200,7 @@ impl Builder {
             is_flattened |= arg.is_flattened;
             depth = arg.depth.max(depth);
         }
-        // A loop that only adds steps then holds no more memory than the limit allows.
+        // Checking the depth here bounds the memory of a user's loop that keeps adding steps and never evaluates them.
         if depth as usize >= MAX_NODES {
             return Err(too_many_nodes());
         }

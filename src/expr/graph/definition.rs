@@ -1,4 +1,5 @@
-//! What the graph knows about an operation, beyond what a table does.
+//! What the graph needs to know about an operation, beyond what a kernel table knows: its decomposition and its
+//! gradient.
 
 use allocator_api2::{boxed::Box, unsize_box};
 
@@ -9,9 +10,10 @@ use crate::{
     table::{Primitive, Spec, Traits},
 };
 
-/// An operation that can be a node.
+/// An operation that can be a node of the graph.
 pub trait Definition: Primitive + Boxable {
-    /// Its outputs, made of other operations, for a table that has no kernel. Empty if there is no such way.
+    /// Builds the outputs from other operations, for a kernel table that has no kernel for this one. Returns an empty
+    /// list if there is no decomposition.
     fn decompose<'a>(&self, _inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         Ok(Few::EMPTY)
     }
@@ -20,37 +22,37 @@ pub trait Definition: Primitive + Boxable {
         Flow::Decomposed
     }
 
-    /// Gives gradients to the inputs whose flow is [`Flow::Passes`].
+    /// Gives a gradient to each input whose flow is [`Flow::Passes`].
     fn gradient(&self, _at: &mut Backward) -> Result<()> {
         Ok(())
     }
 }
 
-/// How a gradient gets to an input. Only inputs that are floats are asked about.
+/// How the gradient reaches an input of an operation. It is queried only for float inputs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
     Passes,
-    /// The operation has the gradient of its decomposition, for all inputs.
+    /// The operation is differentiated through its decomposition. This applies to all of its inputs.
     Decomposed,
-    /// There is no gradient, for this reason.
+    /// The input gets no gradient. The text is the reason, for the error message.
     Stops(&'static str),
 }
 
 impl Flow {
-    /// For an operation whose inputs from this position on are indices.
+    /// Returns the flow for an operation whose inputs from `first_index` on are indices, which have no gradient.
     pub fn before_indices(input: usize, first_index: usize) -> Flow {
         if input < first_index {
             Flow::Passes
         } else {
-            Flow::Stops("indices and labels are whole numbers")
+            Flow::Stops("indices and labels are not differentiable")
         }
     }
 }
 
-/// An operation in a node.
+/// An operation as a call node stores it, with its traits and its outputs.
 pub struct Applied<D: ?Sized = dyn Definition> {
     pub traits: Traits,
-    /// Empty if there is one output, which the node itself describes.
+    /// The shape and the dtype of each output. Empty if there is only one output, which the node itself describes.
     pub outputs: List<Spec>,
     pub operation: D,
 }

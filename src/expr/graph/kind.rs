@@ -1,4 +1,4 @@
-//! What a node can be.
+//! The kinds of graph nodes.
 
 use std::hash::{Hash, Hasher};
 
@@ -15,55 +15,59 @@ use crate::{
 pub enum Kind<'a> {
     View(View<'a>),
     Owned(Box<Blob, Recycler>),
-    /// Its value is the node's `constant`.
+    /// A scalar, whose value is the node's `constant`.
     Scalar,
-    /// A closure's argument, after the id of its call. It holds no pointer, so it may escape.
+    /// A closure's argument, with the id of the call that it belongs to. It holds no pointer, so it is safe if it
+    /// escapes the closure.
     Argument(u64, Argument),
-    /// A step that broke a rule, or a value made from one. Evaluating it gives this error.
+    /// A step that failed its checks, or a value built from such a step. Evaluating it returns this error.
     Invalid(ErrorKind, std::boxed::Box<str>),
     Apply(Operation),
-    /// An operation of `expr::op`, or a user's. If it has several outputs, only `Output` nodes take it.
+    /// An operation of `expr::op`, or a user's custom operation. If it has several outputs, only `Output` nodes take it
+    /// as an argument.
     Call(Box<Applied, Recycler>),
 }
 
 #[derive(Clone, Copy)]
 pub enum Argument {
     View(usize),
-    /// That destination as it was before the call.
+    /// The destination with this index, as it was before the call.
     Destination(usize),
 }
 
-/// What the planner and the gradient pass know by name. Its hash is a part of a plan's key.
+/// The operations that the planner and the gradient pass handle individually. Their hash is part of a plan's key.
 #[derive(Clone, Copy, Hash)]
 pub enum Operation {
     Map(Op),
-    /// Gives an `f32` this 16-bit dtype, but keeps all its bits until it is stored.
+    /// Gives an `f32` value this 16-bit dtype, but does not round it until it is stored.
     Unrounded(DType),
     Swap(u8, u8),
     Reshape,
     Broadcast,
-    /// As many elements as its shape has on that axis.
+    /// A strided slice along `axis`. Its length is the size of that axis in the node's shape.
     Slice {
         axis: u8,
         start: Start,
         step: isize,
     },
-    /// Of the last two axes.
+    /// The diagonal of the last two axes.
     Diagonal,
-    /// Along this axis.
+    /// Concatenation along this axis.
     Concat(u8),
-    /// Its shape may lack the extents of 1 that the axes leave.
+    /// A reduction. The node's shape may keep the reduced axes with size 1, or omit them.
     Reduce(Reducer, AxisSet),
-    /// Of two stacks of matrices. Its shape may lack the extents of 1 that stood for a vector.
+    /// A batched matrix product. The node's shape omits any axis of size 1 that was added to make a vector operand a
+    /// matrix.
     Dot,
-    /// This output of its argument, which is a call.
+    /// The output with this index of the node's argument, which is a call.
     Output(u32),
-    /// Of a loss, with respect to the second argument. It is replaced before a plan is looked for.
+    /// The gradient of the first argument, a loss, with respect to the second. It is replaced by a backward graph
+    /// before the plan is looked up.
     Grad,
     Mark(Mark),
 }
 
-/// The first position of a slice. It is an argument of a plan, and so is not hashed.
+/// The start of a slice. It is a run-time argument of a plan, so it is not hashed into the plan's key.
 #[derive(Clone, Copy)]
 pub struct Start(pub usize);
 
@@ -71,24 +75,28 @@ impl Hash for Start {
     fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
-/// These compute nothing: each stands for a value, and says how gradients pass through it.
+/// Marks compute nothing. Each has the value of another node, and controls how gradients pass through that value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Mark {
     Detach,
-    /// Its argument, which is the `t()` of an array above rank 2.
+    /// Has the value of its argument, which is the `t()` of an array of rank above 2.
     Flattened,
-    /// Its first argument under an identity of its own. A second is the loss whose gradient it is.
+    /// Has the value of its first argument, but is a distinct node. A second argument is the loss that it is the
+    /// gradient of.
     Alias,
-    /// Its first argument, whose steps from the second on are computed again for the gradient.
+    /// Has the value of its first argument. The backward pass recomputes the steps between the second argument and the
+    /// first.
     Recompute,
-    /// Its first argument, a blob that holds the value of the second. Gradients go to the second.
+    /// Has the value of its first argument, a blob that holds the computed value of the second. Gradients go to the
+    /// second argument.
     Materialized,
-    /// Has no value. In a user's rule, it stands for the gradient of its argument.
+    /// Has no value. In a user's gradient rule, it is the placeholder for the upstream gradient of its argument.
     Upstream,
-    /// Of an `Upstream`, this many inputs, and then their gradients. Its value is the `Upstream`'s argument.
+    /// A user's gradient rule. Its arguments are an `Upstream`, this many inputs, and then the gradient of each input.
+    /// It has the value of the `Upstream`'s argument.
     OwnRule(u32),
-    /// Its first argument. A step of training multiplies the second, a blob, by the `f64` with the bits
-    /// `kept`, and adds the third. Later calls have a greater `turn`.
+    /// Has the value of its first argument. A training step multiplies the second argument, a blob, by the `f64` whose
+    /// bits are `kept`, and adds the third argument. Later calls have a greater `turn`.
     Tracks {
         kept: u64,
         turn: u64,
@@ -119,7 +127,7 @@ impl Operation {
         }
     }
 
-    /// Whether it only changes strides and the offset.
+    /// Whether the operation only changes the strides and the offset, and so moves no data.
     #[inline]
     pub fn is_view(self) -> bool {
         use Operation::*;

@@ -1,4 +1,4 @@
-//! An expression as it was written: shared, immutable nodes that know their shapes and dtypes.
+//! The expression graph as the user wrote it: shared, immutable nodes that know their shapes and dtypes.
 
 mod arguments;
 mod builder;

@@ -1,4 +1,4 @@
-//! Nodes, and the counted pointers by which expressions share them.
+//! Graph nodes, and the reference-counted pointers through which expressions share them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -37,29 +37,29 @@ pub struct Node<'a> {
     pub kind: Kind<'a>,
     pub args: Few<Link<'a>>,
     pub shape: Shape,
-    /// What its operands have in common.
+    /// The common dtype of its operands.
     pub operands: Typing,
     pub result: Typing,
-    /// The value of a scalar, or of arithmetic on scalars alone, in its own dtype.
+    /// The value of a scalar, or of constant-folded arithmetic on scalars, in the node's own dtype.
     pub constant: Option<Scalar>,
-    /// The nodes on the longest way down to a leaf.
+    /// The number of nodes on the longest path from this node down to a leaf.
     pub depth: u32,
-    /// Whether it is a gradient that has yet to be worked out, or is made from one.
+    /// Whether this node, or any node that it depends on, is a `Grad` that has not been expanded yet.
     pub has_grad: bool,
-    /// Whether it tracks running statistics, or is made from a value that does.
+    /// Whether this node, or any node that it depends on, tracks running statistics.
     pub has_statistics: bool,
-    /// Whether [`Tracked`](crate::Tracked) has found those, so that somebody will store them.
+    /// Whether [`Tracked`](crate::Tracked) has found those running statistics, which means that they will be stored.
     pub is_tracked: AtomicBool,
-    /// Whether it is the `t()` of an array above rank 2, or is made from one element by element.
+    /// Whether this node is the `t()` of an array of rank above 2, or is computed element-wise from such a transpose.
     pub is_flattened: bool,
-    /// The user's line that made it.
+    /// The user's source line that built this node.
     pub caller: Caller,
 }
 
-/// As `Arc<Node>`, but in recycled memory, and dropped without recursion.
+/// Like `Arc<Node>`, but allocated in recycled memory and dropped without recursion.
 ///
-/// The lifetime stands outside the type that has `Drop`, so that an expression's borrows end at its
-/// last use rather than at the end of its scope.
+/// The lifetime is kept outside the type that implements `Drop`, so that an expression's borrows end at its last use
+/// rather than at the end of its scope.
 #[derive(Clone)]
 pub struct Link<'a>(Owner, PhantomData<View<'a>>);
 
@@ -67,7 +67,7 @@ struct Owner(NonNull<Counted>);
 
 struct Counted {
     owners: AtomicUsize,
-    /// Strings together the nodes that wait to be dropped.
+    /// Links the nodes that are waiting to be dropped into a list.
     next: Option<NonNull<Counted>>,
     node: Node<'static>,
 }
@@ -80,16 +80,16 @@ unsafe impl Sync for Owner {}
 impl<'a> Link<'a> {
     #[inline(always)]
     pub fn new(node: impl FnOnce() -> Node<'a>) -> Link<'a> {
-        // Made after its memory, the node is written there and not copied.
+        // Allocate first and build the node afterwards, so that it is written in place and not copied.
         let mut memory = Box::<Counted, _>::new_uninit_in(Recycler);
-        // SAFETY: a node is only ever shown with its link's own lifetime. Dropping it later than
-        // that follows none of its references.
+        // SAFETY: the node is only ever exposed with its link's own lifetime. It may be dropped after that lifetime
+        // ends, but dropping it dereferences none of its references.
         let node = unsafe { mem::transmute::<Node<'a>, Node<'static>>(node()) };
         memory.write(Counted { owners: AtomicUsize::new(1), next: None, node });
         Link(Owner(NonNull::from(Box::leak(memory)).cast()), PhantomData)
     }
 
-    /// False only if nothing else leads to this node, so that a walk meets it just once.
+    /// Returns false only if this is the sole link to the node, in which case a graph walk reaches the node just once.
     #[inline]
     pub fn is_shared(&self) -> bool {
         self.0.counted().owners.load(Ordering::Relaxed) > 1
@@ -97,13 +97,13 @@ impl<'a> Link<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// Tells it from every other node that is alive.
+    /// Returns an address that distinguishes this node from every other live node.
     #[inline]
     pub fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 
-    /// `None` for a leaf or a call.
+    /// Returns the node's built-in operation, or `None` for a leaf or a call.
     #[inline]
     pub fn operation(&self) -> Option<Operation> {
         if let Kind::Apply(operation) = self.kind { Some(operation) } else { None }
@@ -114,7 +114,7 @@ impl<'a> Node<'a> {
         if let Kind::Call(applied) = &self.kind { Some(applied) } else { None }
     }
 
-    /// Its operation, if that is a `T`.
+    /// Returns the node's operation if the node is a call of a `T`.
     pub fn call<T: Any>(&self) -> Option<&T> {
         (&self.applied()?.operation as &dyn Any).downcast_ref()
     }
@@ -132,14 +132,14 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Panics past its arity.
+    /// Returns the argument at `position`. Panics if there is none.
     #[inline]
     pub fn arg(&self, position: usize) -> &Link<'a> {
         &self.args[position]
     }
 }
 
-/// Keeps the nodes alive that are made during a walk.
+/// Keeps alive the nodes that are created during a graph walk.
 pub struct Keeper(RefCell<List<Owner>>);
 
 impl Keeper {
@@ -151,7 +151,7 @@ impl Keeper {
     pub fn keep<'k>(&'k self, link: Link<'k>) -> &'k Node<'k> {
         let node = std::ptr::from_ref::<Node>(&*link);
         self.0.borrow_mut().push(link.0);
-        // SAFETY: a node does not move, and this owner stays until `self` is dropped.
+        // SAFETY: a node never moves, and the owner that was just pushed keeps it alive until `self` is dropped.
         unsafe { &*node }
     }
 }
@@ -168,15 +168,15 @@ impl<'a> Deref for Link<'a> {
 impl Owner {
     #[inline]
     fn counted(&self) -> &Counted {
-        // SAFETY: it lives as long as it has an owner.
+        // SAFETY: the allocation lives as long as it has an owner, and `self` is one.
         unsafe { self.0.as_ref() }
     }
 
-    /// Gives up its share, after which it must not be used. Returns whether that was the last.
+    /// Decrements the reference count, and returns whether this was the last owner. `self` must not be used afterwards.
     #[inline]
     fn release(&self) -> bool {
         let owners = &self.counted().owners;
-        // Nobody can clone a sole owner meanwhile, so most nodes need no atomic write.
+        // No other thread can clone a sole owner concurrently, so most nodes are released without an atomic write.
         owners.load(Ordering::Acquire) == 1 || owners.fetch_sub(1, Ordering::AcqRel) == 1
     }
 }
@@ -198,10 +198,11 @@ impl Drop for Owner {
             // SAFETY: `Link::new` made this box, and its last owner is gone.
             let mut counted = unsafe { Box::from_raw_in(pointer.as_ptr(), Recycler) };
             unowned = counted.next;
-            // In this order a chain's leaves are freed with their steps, while both are in the cache.
+            // In this order, the leaves of a chain are freed together with the steps that use them, while both are in
+            // the cache.
             for Link(owner, _) in counted.node.args.iter() {
                 if owner.release() {
-                    // SAFETY: nothing else reaches that node any more.
+                    // SAFETY: that was the last owner, so nothing else can reach the argument's node.
                     unsafe { (*owner.0.as_ptr()).next = unowned.replace(owner.0) };
                 }
             }

@@ -1,4 +1,4 @@
-//! What the planner's own operations ask of their arguments' shapes, and the shapes that they give.
+//! Shape checks and shape inference for the planner's built-in operations.
 
 use super::{
     builder::Builder,
@@ -79,8 +79,8 @@ impl Builder {
         self.apply(Operation::Reshape, [x], shape)
     }
 
-    /// `result` is the shape without the axes, or with extent 1 on them. An arg form of several axes
-    /// counts through them in row-major order, and may leave only one other.
+    /// Builds a reduction. `result` is the output shape, in which the reduced axes are omitted or have size 1. An
+    /// argmax or argmin over several axes returns row-major positions across them, and may keep only one other axis.
     pub fn reduce<'a>(
         self,
         mut x: Link<'a>,
@@ -95,7 +95,7 @@ impl Builder {
         );
 
         if reducer.gives_position() && set.iter().count() != 1 {
-            // The kept axis, if any, moves to the front, and the others become one.
+            // Move the kept axis, if any, to the front, and flatten the other axes into one.
             let kept = (0..shape.len()).find(|&axis| !set.contains(axis));
             for axis in (0..kept.unwrap_or(0) as isize).rev() {
                 x = self.swap(x, axis, axis + 1)?;

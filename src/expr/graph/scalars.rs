@@ -1,4 +1,4 @@
-//! Scalars that are compared with an operand whose dtype cannot hold them.
+//! Comparisons between an array and a scalar that the array's dtype cannot represent.
 
 use super::{
     builder::Builder,
@@ -12,7 +12,8 @@ use crate::{
 };
 
 impl Builder {
-    /// `x op y` for a comparison, which has the answer that one expects of the two numbers.
+    /// Builds the comparison `x op y`, so that it gives the answer that is expected of the two numbers even if their
+    /// types differ.
     pub fn compare<'a>(self, op: Op, [x, y]: [Link<'a>; 2]) -> Result<Link<'a>> {
         match (x.result, y.result, y.constant) {
             (Loose(_), Fixed(_), _) => self.compare(mirrored(op), [y, x]),
@@ -28,7 +29,8 @@ impl Builder {
         }
     }
 
-    /// The 16-bit float that a scalar rounds to equals that scalar. Other values keep their order.
+    /// Compares a 16-bit float `x` with a scalar `y`. The 16-bit value that the scalar rounds to compares equal to the
+    /// scalar. All other values keep their order.
     fn compare_narrow<'a>(self, op: Op, dtype: DType, [x, y]: [Link<'a>; 2]) -> Result<Link<'a>> {
         let differs = |rounded: &Scalar| {
             let size = rounded.to_f64().abs();
@@ -40,7 +42,7 @@ impl Builder {
             return self.map(op, [x, y]);
         };
         match x.kind {
-            // Until it is stored, such a value may have more bits than its dtype.
+            // A computed value may have more precision than its 16-bit dtype until it is stored.
             Kind::Apply(_) | Kind::Call(_)
                 if !matches!(x.operation(), Some(Operation::Map(Op::Cast(_)))) =>
             {
@@ -51,8 +53,8 @@ impl Builder {
         }
     }
 
-    /// `bound`, as an argument of `Maximum` or `Minimum` beside `x`. One that no integer of that
-    /// dtype can pass becomes the dtype's own.
+    /// Prepares `bound` as the second argument of `Maximum` or `Minimum` with `x`. A scalar bound that is outside the
+    /// range of `x`'s integer dtype, and so never applies, is replaced by that dtype's own limit.
     pub fn bound<'a>(self, op: Op, x: &Link, bound: Link<'a>) -> Link<'a> {
         let (Fixed(dtype), Some(value)) = (x.result, bound.constant) else { return bound };
         match (op, neighbours(value), ends(dtype)) {
@@ -77,9 +79,10 @@ fn mirrored(op: Op) -> Op {
     }
 }
 
-/// The same test with a value of `dtype`, which does not hold `value`.
+/// Rewrites a comparison with `value`, which `dtype` cannot represent, as an equivalent comparison with a value of
+/// `dtype`.
 fn within(dtype: DType, op: Op, value: Scalar) -> (Op, Scalar) {
-    let [least, most] = ends(dtype).expect("the dtype is no float");
+    let [least, most] = ends(dtype).expect("the dtype is not a float");
     let (op, bound) = match (op, neighbours(value)) {
         (Op::Ne, _) => (Op::Ge, least),
         (Op::Lt | Op::Le, Some([below, _])) if below >= least => (Op::Le, below.min(most)),
@@ -89,7 +92,7 @@ fn within(dtype: DType, op: Op, value: Scalar) -> (Op, Scalar) {
     (op, whole(bound))
 }
 
-/// The least and the greatest value, unless it is a float.
+/// Returns the least and the greatest value of `dtype`, or `None` for a float dtype.
 fn ends(dtype: DType) -> Option<[i128; 2]> {
     let end = |beyond: f64| Scalar::Float(beyond).cast(dtype).to_whole();
     match dtype {
@@ -98,7 +101,7 @@ fn ends(dtype: DType) -> Option<[i128; 2]> {
     }
 }
 
-/// The value rounded down and up, unless it is NaN.
+/// Returns the floor and the ceiling of `value`, or `None` for NaN.
 fn neighbours(value: Scalar) -> Option<[i128; 2]> {
     let float = value.to_f64();
     let rounded = || (!float.is_nan()).then(|| [float.floor() as i128, float.ceil() as i128]);

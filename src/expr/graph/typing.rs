@@ -1,4 +1,4 @@
-//! Dtypes. Scalars, and what is made of scalars alone, take theirs from their users.
+//! Dtype inference. Scalars, and values made only of scalars, adopt the dtype of their consumers.
 
 use super::{kind::Operation, node::Link};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub enum Typing {
     Fixed(DType),
-    /// Takes the dtype that is asked of it, or else this one.
+    /// Adopts the dtype that its consumer asks for, and defaults to this one.
     Loose(DType),
 }
 
@@ -22,7 +22,7 @@ impl Typing {
         dtype
     }
 
-    /// Only an array of floats has a gradient.
+    /// Whether a value of this type has a gradient. Only float arrays do.
     pub fn carries_gradients(self) -> bool {
         matches!(self, Fixed(dtype) if dtype.is_float())
     }
@@ -49,7 +49,7 @@ impl Typing {
         })
     }
 
-    /// What these operands have in common.
+    /// Returns the common typing of `args`.
     #[inline(always)]
     pub fn of_all(args: &[Link], needs_floats: bool) -> Result<Typing> {
         match args.iter().try_fold(Loose(DType::Bool), |all, arg| all.unify(arg.result))? {
@@ -63,7 +63,7 @@ impl Typing {
 }
 
 impl Operation {
-    /// What its operands have in common, then the typing of the result.
+    /// Returns the common typing of the operands, and the typing of the result.
     #[inline(always)]
     pub fn infer(self, args: &[Link]) -> Result<[Typing; 2]> {
         let alike = match (self, args) {
@@ -107,7 +107,7 @@ impl Operation {
         }
     }
 
-    /// Checks that it takes operands of `dtype`.
+    /// Checks that the operation accepts operands of `dtype`.
     #[inline(always)]
     pub fn check(self, dtype: DType) -> Result<()> {
         match self {

@@ -1,6 +1,7 @@
-//! Turns the expressions that a closure gave into the body of a loop.
+//! Turns the expressions that a closure returned into the body of a loop.
 //!
-//! A node that depends on no placeholder stays outside, and its value becomes a constant input of the loop.
+//! A node that depends on no placeholder is loop-invariant. It stays outside, and its value becomes a constant input of
+//! the loop.
 
 use std::sync::Arc;
 
@@ -16,19 +17,19 @@ use crate::{
     table::{Op, Spec},
 };
 
-/// An element-wise step that costs more than this is stored for the backward pass, and not computed again.
+/// An element-wise step that costs more than this is saved for the backward pass rather than recomputed.
 const MAX_REPEATED_COST: u32 = 5;
 
 /// A loop whose body is being built.
-pub struct Open<'a> {
+pub struct OpenLoop<'a> {
     builder: Builder,
     arguments: Arguments<'static>,
-    /// For each placeholder, what it gets of which value.
+    /// For each placeholder, the kind of input that it is and the value that supplies it.
     sources: List<(Input, Expr<'a>)>,
 }
 
-/// The node of a loop.
-pub struct Closed<'a> {
+/// A finished loop: its call node, and the number of values in its state.
+pub struct ClosedLoop<'a> {
     call: Link<'a>,
     carries: usize,
 }
@@ -37,24 +38,24 @@ pub struct Closed<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Outside,
-    /// It is the same in each step, but has no dtype of its own or no memory, and so stays beside its reader.
+    /// The node is loop-invariant, but has no dtype of its own or takes no memory, so it is copied into the body.
     Copied,
     Inside,
 }
 
-impl<'a> Open<'a> {
+impl<'a> OpenLoop<'a> {
     #[track_caller]
     pub fn new() -> Self {
-        Open { builder: Builder::here(), arguments: Arguments::new(&[]), sources: List::new() }
+        OpenLoop { builder: Builder::here(), arguments: Arguments::new(&[]), sources: List::new() }
     }
 
-    /// Adds a value to the state, and gives its placeholder.
+    /// Adds a value to the state with `first` as its initial value, and returns its placeholder.
     pub fn carry(&mut self, first: Expr<'a>) -> Expr<'static> {
         let first = first.fixed();
         self.add(Input::Carry, first.spec(), first)
     }
 
-    /// The placeholder for one row of `all`.
+    /// Returns the placeholder for each step's row of `all`.
     pub fn row(&mut self, all: Expr<'a>) -> Expr<'static> {
         let all = all.fixed();
         let shape = all.0.shape.get(1..).unwrap_or_default();
@@ -70,7 +71,7 @@ impl<'a> Open<'a> {
         self.sources.iter().filter(|(input, _)| *input == Input::Carry).count()
     }
 
-    /// If the node is a placeholder of this loop, its position among the sources.
+    /// If the node is a placeholder of this loop, returns its position in `sources`.
     fn source_of(&self, node: &Node) -> Option<usize> {
         match node.kind {
             Kind::Argument(id, Argument::View(index)) if id == self.arguments.id => Some(index),
@@ -78,19 +79,20 @@ impl<'a> Open<'a> {
         }
     }
 
-    /// If the node is the placeholder for a row, the value that has all the rows.
+    /// If the node is the placeholder for a row, returns the array that holds all the rows.
     pub fn all_rows(&self, node: &Node) -> Option<Expr<'a>> {
         let (input, all) = &self.sources[self.source_of(node)?];
         (*input == Input::Row).then(|| all.clone())
     }
 
-    /// `next` has a value for each part of the state, in its shape and dtype.
+    /// Finishes the body and builds the loop's node. `next` holds the next value of each part of the state, with the
+    /// same shape and dtype.
     pub fn close(
         self,
         next: List<Expr<'a>>,
         outputs: &[Expr<'a>],
         steps: Steps,
-    ) -> Result<Closed<'a>> {
+    ) -> Result<ClosedLoop<'a>> {
         let (carries, outputs) = (next.len(), outputs.iter().cloned().map(Expr::fixed));
         let roots: List<_> = next.into_iter().chain(outputs).map(|it| it.0).collect();
         let roots = grad::expand(&roots.iter().collect::<List<_>>())?.roots;
@@ -138,7 +140,7 @@ impl<'a> Open<'a> {
 
         let args =
             args.into_iter().map(|arg| arg.extents().map(|_| arg.0)).collect::<Result<_>>()?;
-        Ok(Closed {
+        Ok(ClosedLoop {
             call: self.builder.call(&Loop { body: Arc::new(body), steps }, args)?,
             carries,
         })
@@ -170,7 +172,7 @@ impl<'a> Open<'a> {
                         "the body has running statistics ({}), {rule}", node.caller
                     ));
                 }
-                // A user's rule and the placeholder for its upstream gradient must not be parted.
+                // A user's gradient rule and the placeholder for its upstream gradient must both be inside the loop.
                 Some(Operation::Mark(Mark::OwnRule(_))) => {
                     let upstream = nodes.arg(id, 0).expect("all arguments were followed");
                     if std::mem::replace(&mut places[upstream], Place::Inside) != Place::Inside {
@@ -186,7 +188,8 @@ impl<'a> Open<'a> {
 }
 
 impl Body {
-    /// Finds the weights. With `saves`, it also adds the state and the costly values to the results.
+    /// Finds the inputs that are weights. If `saves` is true, also appends the state and the expensive values to the
+    /// results, for the backward pass.
     fn survey(&mut self, saves: bool) -> Result<()> {
         let (mut nodes, mut listed) = (Order::new(), Ids::new());
         for root in self.placeholders[..self.carries].iter().chain(&self.results) {
@@ -222,13 +225,13 @@ impl Body {
     }
 }
 
-impl<'a> Closed<'a> {
-    /// A value of the state after the last step.
+impl<'a> ClosedLoop<'a> {
+    /// Returns a value of the state after the last step.
     pub fn last(&self, index: usize) -> Expr<'a> {
         Expr(Builder(self.call.caller).output(&self.call, index))
     }
 
-    /// An output of all steps.
+    /// Returns an output of every step, stacked along a new first axis.
     pub fn stacked(&self, index: usize) -> Expr<'a> {
         self.last(self.carries + index)
     }

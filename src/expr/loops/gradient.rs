@@ -1,9 +1,10 @@
-//! The gradient of a scan is a scan in the other direction, whose state is the gradient of the forward state.
+//! Backpropagation through time. The gradient of a scan is a scan in the other direction, whose state is the gradient
+//! of the forward state.
 //!
-//! Its body is the backward graph of one step. Where that reads a value which the forward loop can store, it takes
-//! a row of that output instead of computing the value again.
+//! Its body is the backward graph of one step. If that graph needs a value that the forward loop can save, it reads a
+//! row of the saved output instead of recomputing the value.
 
-use super::{Input, Loop, Open, Steps, totals::Totals};
+use super::{Input, Loop, OpenLoop, Steps, totals::Totals};
 use crate::{
     base::{Result, ensure},
     expr::{
@@ -18,9 +19,9 @@ pub fn reverse_loop<'a>(Loop { body, steps }: &Loop, at: &mut Backward<'_, 'a>) 
     let (count, reversed) = match *steps {
         Steps::Forward(count) => (count, Steps::Reversed(count)),
         Steps::Reversed(count) => (count, Steps::Forward(count)),
-        Steps::While => unreachable!("no gradient passes through it"),
+        Steps::While => unreachable!("no gradient passes through a while loop"),
     };
-    let (mut open, mut seeds, mut stored) = (Open::new(), List::new(), Ids::new());
+    let (mut open, mut seeds, mut stored) = (OpenLoop::new(), List::new(), Ids::new());
     for (index, result) in body.results.iter().enumerate() {
         let is_carry = index < body.carries;
         if !is_carry {

@@ -1,14 +1,15 @@
-//! Loops with a carried state, each of which is one node.
+//! Loops with a carried state. A whole loop is one node of the graph.
 //!
-//! A body is built once, on placeholders. `capture` makes it a graph of its own, in which all that it reads from
-//! outside is an input of the node. `gradient` builds the reverse loop, and `plan/looping.rs` runs both.
+//! The body is built once, on placeholders. `capture` turns it into a separate graph, and everything that it reads from
+//! outside becomes an input of the loop's node. `gradient` builds the backward loop, and `plan/looping.rs` runs both
+//! loops.
 
 mod capture;
 mod gradient;
 mod operation;
 mod totals;
 
-use capture::Open;
+use capture::OpenLoop;
 pub use operation::{Body, Input, Loop, Steps};
 
 use super::{Expr, Many, grad::filled, graph::Builder, methods::listed};
@@ -19,14 +20,16 @@ use crate::{
     table::Spec,
 };
 
-/// Runs `body` for each position along the first axis of the `xs`, with a state that it carries from step to step.
+/// Runs `body` for each position along the first axis of the `xs`, and carries a state from step to step, like
+/// `jax.lax.scan`.
 ///
-/// `body` gets the state and one row of each of the `xs`. It gives the next state, in the same shapes and dtypes,
-/// and any outputs. The result is the last state, and each output stacked along a new first axis.
+/// `body` receives the state and one row of each of the `xs`. It returns the next state, with the same shapes and
+/// dtypes, and any outputs. The result is the final state, and each output stacked along a new first axis.
 ///
-/// The closure is called once, to build the step, which is also planned once for any length. It may use any
-/// blob or expression from outside, and gradients reach those too. What depends on neither the state nor the rows is
-/// computed once, before the loop. It cannot draw random numbers: draw them outside, and pass them among the `xs`.
+/// The closure is called only once, to build the step, and the step is planned once for any length. The closure may use
+/// any blob or expression from outside, and gradients reach those too. Anything that depends on neither the state nor
+/// the rows is computed once, before the loop. The closure cannot sample random numbers: sample them outside, and pass
+/// them among the `xs`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -53,7 +56,7 @@ where
     scan_in(Steps::Forward, state, xs, body)
 }
 
-/// As [`scan`], from the last position to the first. Each output stays at the position of its input.
+/// Like [`scan`], but runs from the last position to the first. Each output stays at the position of its input.
 ///
 /// ```
 /// # use blobmath::*;
@@ -75,10 +78,11 @@ where
     scan_in(Steps::Reversed, state, xs, body)
 }
 
-/// Replaces the state by what `body` gives, for as long as `condition` is true of it, and returns the last state.
+/// Repeatedly replaces the state by the result of `body` while `condition` is true of it, and returns the final state,
+/// like `jax.lax.while_loop`.
 ///
-/// The closures are built as the body of a [`scan`] is. The condition is one bool, for which a GPU is waited for in
-/// each step. The loop has no gradient.
+/// The closures follow the same rules as the body of a [`scan`]. The condition must be a single bool. On a GPU, the
+/// host waits for it in each step. The loop has no gradient.
 ///
 /// ```
 /// # use blobmath::*;
@@ -92,7 +96,7 @@ pub fn while_loop<'a, S: Many<Item: Into<Expr<'a>>>>(
     condition: impl Fn(S::Of<Expr<'a>>) -> Expr<'a>,
     body: impl FnOnce(S::Of<Expr<'a>>) -> S::Of<Expr<'a>>,
 ) -> S::Of<Expr<'a>> {
-    let (mut open, first) = (Open::new(), listed(state));
+    let (mut open, first) = (OpenLoop::new(), listed(state));
     let first: List<_> = first.into_iter().map(Expr::fixed).collect();
     let holds = |state: &[Expr<'a>]| match state.len() == first.len() {
         true => {
@@ -106,7 +110,7 @@ pub fn while_loop<'a, S: Many<Item: Into<Expr<'a>>>>(
         }
         false => Ok(false.into()),
     };
-    // The condition is carried in front of the user's state.
+    // The condition is carried as the first value of the state, before the user's values.
     let verdict = holds(&first);
     let _ = open.carry(verdict.as_ref().map_or(false.into(), Expr::clone).fixed());
     let state: List<_> = first.iter().map(|it| open.carry(it.clone())).collect();
@@ -133,7 +137,7 @@ where
     X: Many<Item: Into<Expr<'a>>>,
     Y: Many<Item = Expr<'a>>,
 {
-    let (mut open, first, xs) = (Open::new(), listed(state), listed(xs));
+    let (mut open, first, xs) = (OpenLoop::new(), listed(state), listed(xs));
     let state: List<_> = first.iter().map(|it| open.carry(it.clone())).collect();
     let rows: List<_> = xs.iter().map(|it| open.row(it.clone())).collect();
     let generator = current::rng_state();
@@ -147,9 +151,9 @@ where
     (S::collect(results.by_ref().take(first.len())), Y::collect(results))
 }
 
-/// The last state, and then the stacked outputs.
+/// Returns the final state, followed by the stacked outputs.
 fn finish_scan<'a>(
-    open: Open<'a>,
+    open: OpenLoop<'a>,
     steps: fn(usize) -> Steps,
     [first, xs, next, ys]: [&[Expr<'a>]; 4],
     generator: Result<[u64; 2]>,
@@ -157,16 +161,20 @@ fn finish_scan<'a>(
     ensure!(
         !xs.is_empty(),
         Argument,
-        "there are no xs to take the number of steps from: pass a `range`"
+        "xs is empty, but must have an array whose first axis gives the number of steps: pass a `range`"
     );
     let (shape, mut results) = (xs[0].extents()?, List::new());
     for (index, x) in xs.iter().enumerate() {
         let own = x.extents()?;
-        ensure!(!own.is_empty(), Shape, "xs[{index}] is {own}, but must have an axis of steps");
+        ensure!(
+            !own.is_empty(),
+            Shape,
+            "xs[{index}] is {own}, but must have a first axis to scan over"
+        );
         ensure!(
             own[0] == shape[0],
             Shape,
-            "xs[0] is {shape} and xs[{index}] is {own}, but they must have one first extent"
+            "xs[0] is {shape} and xs[{index}] is {own}, but their first axes must have the same size"
         );
     }
     let next = require_step(first, next, generator)?;
@@ -183,7 +191,8 @@ fn finish_scan<'a>(
     Ok(results)
 }
 
-/// Checks what a user's body gave for the `next` state. `generator` is from before the body was called.
+/// Checks the `next` state that a user's body returned. `generator` is the random generator's state from before the
+/// body was called.
 fn require_step<'a>(
     first: &[Expr<'a>],
     next: &[Expr<'a>],

@@ -1,4 +1,4 @@
-//! The node of a loop.
+//! The operation that a loop's node holds.
 
 use std::{fmt, sync::Arc};
 
@@ -12,7 +12,7 @@ use crate::{
     table::{Primitive, Spec, Traits},
 };
 
-/// It has an input for each of the body's, and an output for each of the body's results.
+/// A loop has an input for each input of its body, and an output for each result of its body.
 #[derive(Clone)]
 pub struct Loop {
     pub body: Arc<Body>,
@@ -23,15 +23,15 @@ pub struct Loop {
 pub enum Steps {
     Forward(usize),
     Reversed(usize),
-    /// For as long as the first value of the state is true.
+    /// Repeats while the first value of the state is true.
     While,
 }
 
-/// One step, as a graph whose only leaves are scalars and placeholders.
+/// One step of a loop, as a graph whose only leaves are scalars and placeholders.
 pub struct Body {
     /// The id of its placeholders.
     pub id: u64,
-    /// The size of the state, which comes first among both the inputs and the results.
+    /// The number of values in the state. The state comes first among both the inputs and the results.
     pub carries: usize,
     pub inputs: Vec<Input>,
     pub placeholders: Vec<Link<'static>>,
@@ -40,15 +40,15 @@ pub struct Body {
     pub results: Vec<Link<'static>>,
 }
 
-/// What a step gets of an input of the loop.
+/// How an input of the loop is passed to each step.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Input {
-    /// The input is the first value of a part of the state.
+    /// The input is the initial value of a part of the state.
     Carry,
-    /// The slice at the step's position along the first axis.
+    /// Each step gets the slice at its position along the first axis.
     Row,
     Constant,
-    /// A constant that is the right factor of a matrix product.
+    /// A constant that is the right operand of a matrix product.
     Weights,
 }
 

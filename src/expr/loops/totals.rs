@@ -1,9 +1,10 @@
-//! Gets the gradient of each input of a scan from its gradient in one step.
+//! Builds the total gradient of each input of a scan from its gradient in one step.
 //!
-//! A weight's gradient is a sum of one thin product for each step. Adding those up would pass over the whole weight
-//! in each step. So the loop stacks both factors, and one large product follows it. Sums and lookups go the same way.
+//! A weight's gradient is a sum of one thin matrix product for each step. Accumulating those would pass over the whole
+//! weight in every step. So the loop stacks both operands instead, and one large matrix product runs after it. The
+//! gradients that are sums or come from lookups are deferred in the same way.
 
-use super::{Open, Steps, capture::Closed};
+use super::{OpenLoop, Steps, capture::ClosedLoop};
 use crate::{
     base::{AxisSet, Combine, Reducer, Result, Shape},
     expr::{
@@ -16,37 +17,37 @@ use crate::{
     table::Op,
 };
 
-/// A value that can be built once the reverse loop has its node.
-type Later<'a, T = Expr<'a>> = Box<dyn FnOnce(&Closed<'a>) -> T + 'a>;
+/// A value that can be built only once the backward loop's node exists.
+type Later<'a, T = Expr<'a>> = Box<dyn FnOnce(&ClosedLoop<'a>) -> T + 'a>;
 
 pub struct Totals<'a> {
-    open: Open<'a>,
+    open: OpenLoop<'a>,
     steps: usize,
-    /// The results of the reverse loop's body.
+    /// The results of the backward loop's body: the next state, and the outputs to stack.
     next: List<Expr<'a>>,
     outputs: List<Expr<'a>>,
     parts: Vec<(usize, Later<'a, Part<'a>>)>,
 }
 
 impl<'a> Totals<'a> {
-    pub fn new(open: Open<'a>, steps: usize) -> Self {
+    pub fn new(open: OpenLoop<'a>, steps: usize) -> Self {
         Totals { open, steps, next: List::new(), outputs: List::new(), parts: Vec::new() }
     }
 
-    /// For the next part of the state. These come before any sum.
+    /// Adds the gradient of the next part of the state. All calls of this must come before any call of `sum`.
     pub fn carry(&mut self, input: usize, gradient: Expr<'a>) {
         let index = self.next.len();
         self.next.push(gradient);
         self.give(input, Box::new(move |closed| closed.last(index)));
     }
 
-    /// For an input of which each step has one row.
+    /// Adds the gradient of an input of which each step reads one row.
     pub fn stack(&mut self, input: usize, gradient: &Link<'a>) {
         let stacked = self.stacked(gradient);
         self.give(input, stacked);
     }
 
-    /// For an input that all steps share.
+    /// Adds the gradient of an input that all steps share, which is the sum over the steps.
     pub fn sum(&mut self, input: usize, gradient: &Link<'a>) {
         let (mut terms, mut others) = (vec![gradient], Vec::new());
         while let Some(term) = terms.pop() {
@@ -56,7 +57,7 @@ impl<'a> Totals<'a> {
                 terms.extend(term.args.iter());
             } else if let Some(&Scatter { combine: Combine::Add, bounds, axis: 0 }) = term.call() {
                 let [values, index] = [1, 2].map(|position| self.stacked(term.arg(position)));
-                let rows = move |closed: &Closed<'a>| Rows {
+                let rows = move |closed: &ClosedLoop<'a>| Rows {
                     axis: 0,
                     bounds,
                     index: index(closed).flatten(0),
@@ -82,7 +83,7 @@ impl<'a> Totals<'a> {
         self.parts.push((input, Box::new(|closed| gradient(closed).into())));
     }
 
-    /// The sum of `term` over all steps, if one operation on stacked values gives it.
+    /// Returns the sum of `term` over all steps, if one operation on stacked values after the loop can compute it.
     fn summed_after(&mut self, term: &Link<'a>) -> Option<Later<'a>> {
         let shape = term.shape.clone();
         Some(match term.operation()? {
@@ -107,7 +108,7 @@ impl<'a> Totals<'a> {
         })
     }
 
-    /// The values of all steps. Each is stored once, whichever views of it are asked for.
+    /// Returns `value` for all steps, stacked. It is stored only once, however many views of it are requested.
     fn stacked(&mut self, value: &Link<'a>) -> Later<'a> {
         match (value.operation(), self.open.all_rows(value)) {
             (_, Some(all)) => Box::new(|_| all),
@@ -136,14 +137,14 @@ impl<'a> Totals<'a> {
         }
     }
 
-    /// The parts of the gradients, each after its input.
+    /// Builds the backward loop, and returns the contributions to the gradients, each with the index of its input.
     pub fn close(self, steps: Steps) -> Result<List<(usize, Part<'a>)>> {
         if self.parts.is_empty() {
             return Ok(List::new());
         }
         let mut next = self.next;
         let mut open = self.open;
-        // A node needs an output, even if all that is wanted is made of the forward loop's values.
+        // A node needs at least one output, even if all the wanted gradients come from the forward loop's values alone.
         if next.is_empty() && self.outputs.is_empty() {
             next.push(open.carry(false.into()));
         }
@@ -152,7 +153,7 @@ impl<'a> Totals<'a> {
     }
 }
 
-/// Makes one axis of `axis` and the next.
+/// Merges `axis` and the following axis into one.
 fn merged(value: Expr, axis: usize) -> Expr {
     let Ok(shape) = value.extents() else { return value };
     let merged: Shape = shape.without_axis(axis).with_extent(axis, shape[axis] * shape[axis + 1]);

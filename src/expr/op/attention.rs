@@ -1,4 +1,4 @@
-//! Attention and its gradients. Their decompositions hold all the scores in memory.
+//! Scaled dot-product attention and its gradients. Their decompositions store the whole matrix of scores.
 
 use std::ops::Range;
 
@@ -18,38 +18,42 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// `softmax(scale * q kᵀ + mask) v` for each head. A query that sees no key gives zeros.
+/// Computes `softmax(scale * q kᵀ + mask) v` for each head, like PyTorch's `scaled_dot_product_attention`. A query that
+/// attends to no key gives zeros.
 ///
 /// | input | shape | holds |
 /// |---|---|---|
-/// | queries | `(n, heads, queries, width)` | floats; no extent of any input is 0 |
-/// | keys | `(n, key heads, keys, width)` | that dtype; consecutive heads share each key head |
-/// | values | `(n, key heads, keys, value width)` | that dtype |
-/// | perhaps a mask | `(n, heads, queries, keys)` | bools that are true where a key is seen, or floats to add |
+/// | queries | `(n, heads, queries, width)` | floats; no input has an axis of size 0 |
+/// | keys | `(n, key heads, keys, width)` | the same dtype; consecutive heads share each key head |
+/// | values | `(n, key heads, keys, value width)` | the same dtype |
+/// | mask (optional) | `(n, heads, queries, keys)` | bools that are true where a key is attended to, or floats to add to the scores |
 ///
-/// The outputs are dense and in the compute dtype: the result as `(n, queries, heads, value width)`, and
-/// `(n, heads, queries, 2)` numbers that only [`AttentionBackward`] reads.
+/// The two outputs are dense and have the compute dtype. The first is the result, of shape
+/// `(n, queries, heads, value width)`. The second, of shape `(n, heads, queries, 2)`, holds softmax statistics that
+/// only [`AttentionBackward`] reads.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {
-    /// The factor of each product of a query and a key.
+    /// The factor that multiplies each dot product of a query and a key.
     pub scale: f64,
-    /// Whether the last query sees all keys, and each one before it one fewer.
+    /// Whether to apply a causal mask, in which the last query attends to all keys, and each earlier query to one key
+    /// fewer.
     pub is_causal: bool,
-    /// If present, only these keys and values count. There is then no mask.
+    /// If present, only the keys and values in this range are used. There is then no mask input.
     pub keys: Option<Range<usize>>,
-    /// The weights that count as 0 in the product with the values.
+    /// The dropout mask: which attention weights are zeroed before they multiply the values.
     pub dropout: Option<DropMask>,
 }
 
 impl Attention {
-    /// How many of the keys a query sees, before any mask.
+    /// Returns the number of keys that a query attends to, before any mask input is applied.
     #[inline]
     pub(crate) fn seen(&self, query: usize, [queries, keys]: [usize; 2]) -> usize {
         if self.is_causal { (keys + query + 1).saturating_sub(queries) } else { keys }
     }
 
-    /// With this many products over the width of the keys, and this many over the width of the values.
+    /// Counts the FLOPs of `products[0]` matrix products over the width of the keys, and `products[1]` over the width
+    /// of the values.
     fn flops_with(&self, inputs: &[Spec], products: [usize; 2]) -> f64 {
         let (q, v) = (&inputs[0].shape, &inputs[2].shape);
         let keys = self.keys.as_ref().map_or(v[2], Range::len);
@@ -123,7 +127,7 @@ impl Definition for Attention {
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         let (inputs, dy) = (at.all_inputs().collect::<Few<_>>(), at.upstream(0).swap_axes(1, 2));
         if inputs.len() > 3 && at.wants(3) {
-            // This takes memory for all the scores.
+            // The mask's gradient needs memory for the whole matrix of scores.
             let of_scores = Parts::new(self, &inputs, inputs.get(3)).of_scores(dy.clone());
             at.give(3, of_scores.cast_unrounded(inputs[3].own_dtype()));
         }
@@ -140,15 +144,16 @@ impl Definition for Attention {
     }
 }
 
-/// The gradients of the queries, the keys and the values of an [`Attention`].
+/// Computes the gradients of the queries, the keys and the values of an [`Attention`].
 ///
-/// The inputs are those three, the gradient of the result as `(n, heads, queries, value width)`, both outputs
-/// of the forward call, and its mask if it has one. The outputs are dense and in the compute dtype, each
-/// with its heads after its positions. A table that supports this must support the forward call too.
+/// The inputs are the queries, the keys, the values, the upstream gradient as `(n, heads, queries, value width)`, both
+/// outputs of the forward call, and its mask if it has one. The outputs are dense and have the compute dtype, each with
+/// its axis of heads after its axis of positions. A kernel table that supports this operation must support the forward
+/// call too.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionBackward {
-    /// The forward operation, which takes all its keys.
+    /// The forward operation. Its `keys` is `None`, so it uses all the keys.
     pub attention: Attention,
 }
 
@@ -184,15 +189,15 @@ impl Definition for AttentionBackward {
         let (dy, weights) = (inputs[3].clone().cast(dtype.compute()), parts.weights());
         let of_weights =
             by_heads(dy.clone(), parts.values.clone().swap_axes(-1, -2), product_or_zero);
-        let slopes =
+        let score_gradients =
             through_softmax(parts.dropped(of_weights), weights.clone()) * self.attention.scale;
         let over_queries = |scores: Expr<'a>, rows: Expr<'a>| {
             let [scores, rows] = [scores, rows].map(|it| stacked(it, parts.keys.0.shape[1]));
             product_or_zero(scores.swap_axes(-1, -2), rows)
         };
         let gradients = [
-            by_heads(slopes.clone(), parts.keys.clone(), product_or_zero),
-            over_queries(slopes, parts.queries.clone()),
+            by_heads(score_gradients.clone(), parts.keys.clone(), product_or_zero),
+            over_queries(score_gradients, parts.queries.clone()),
             over_queries(parts.dropped(weights), dy),
         ];
         Ok(gradients.map(|it| it.swap_axes(1, 2).cast_unrounded(dtype)).into())
@@ -219,15 +224,16 @@ impl<'o, 'a> Parts<'o, 'a> {
         Parts { attention, queries, keys, values, mask: mask.cloned() }
     }
 
-    /// The gradient of the scores, and so of what a mask adds to them.
+    /// Returns the gradient of the scores, which is also the gradient of an additive mask.
     fn of_scores(&self, dy: Expr<'a>) -> Expr<'a> {
-        // The CPU and the GPUs run this too, so it takes one product, and guards only whole rows.
+        // The CPU and the GPUs run this too, so it uses one plain matrix product, and guards against NaN only where a
+        // whole row of `dy` is 0.
         let dy = dy.cast(self.queries.own_dtype());
         let of_weights = by_heads(dy.clone(), self.values.clone().swap_axes(-1, -2), Expr::matmul);
         through_softmax(dy.any(keepdims(3)).select(self.dropped(of_weights), 0), self.weights())
     }
 
-    /// With zeros where dropout takes a weight out.
+    /// Zeroes the elements whose attention weights dropout removes.
     fn dropped(&self, scores: Expr<'a>) -> Expr<'a> {
         match (self.attention.dropout, scores.extents()) {
             (Some(mask), Ok(shape)) => Expr::from(mask.kept(&shape)).select(scores, 0),
@@ -256,16 +262,16 @@ impl<'o, 'a> Parts<'o, 'a> {
             scores = is_seen.select(scores, f64::NEG_INFINITY);
         }
         let sees_none = scores.clone().max(keepdims(3)).eq(f64::NEG_INFINITY);
-        // A hidden key weighs nothing, even in a row of NaN.
+        // A masked key gets the weight 0, even in a row that is otherwise NaN.
         scores.clone().eq(f64::NEG_INFINITY).select(0, sees_none.select(0, scores).softmax(3))
     }
 }
 
-/// The matrix product, but a term that has a factor of 0 is 0 even if its other factor is infinite or NaN.
+/// A matrix product in which 0 times anything is 0, even if the other element is infinite or NaN.
 fn product_or_zero<'a>(a: Expr<'a>, b: Expr<'a>) -> Expr<'a> {
     let dtype = a.own_dtype();
     let finite_part = |x: &Expr<'a>| x.clone().is_finite().select(x, 0);
-    // Adds up the terms that are not finite, with `measure` of each factor in its place.
+    // Sums over the non-finite terms of each dot product, with each element replaced by its `measure`.
     let of_others = |measure: &dyn Fn(Expr<'a>) -> Expr<'a>| {
         let [left, right] = [&a, &b].map(|x| measure(x.clone().detach()));
         a.clone().is_finite().select(0, &left).matmul(&right)
@@ -273,13 +279,13 @@ fn product_or_zero<'a>(a: Expr<'a>, b: Expr<'a>) -> Expr<'a> {
     };
     let count = of_others(&|x| x.ne(0).cast(dtype));
     let signs = of_others(&|x| x.clone().gt(0).cast(dtype) - x.lt(0).cast(dtype));
-    // Infinities of one sign add up to that infinity, and anything else to NaN.
+    // Infinities of one sign sum to that infinity. Any other mix of non-finite terms sums to NaN.
     let others =
         signs.clone().abs().eq(count).select(signs.mul_or_zero(f64::INFINITY.into()), f64::NAN);
     finite_part(&a).matmul(finite_part(&b)) + others
 }
 
-/// The `product` of each head of `rows` with the head of `shared` that it belongs to.
+/// Applies `product` to each head of `rows` and the head of `shared` that it belongs to, as in grouped-query attention.
 pub fn by_heads<'a>(
     rows: Expr<'a>,
     shared: Expr<'a>,
@@ -291,7 +297,7 @@ pub fn by_heads<'a>(
     product(stacked(rows, other[1]), shared).reshape(shape.with_extent(3, other[3]))
 }
 
-/// With the rows of the heads that share a key head one below another.
+/// Concatenates the rows of all heads that share a key head.
 fn stacked(rows: Expr, key_heads: usize) -> Expr {
     let Ok(shape) = rows.extents() else { return rows };
     rows.reshape([shape[0], key_heads, shape[1] / key_heads * shape[2], shape[3]])
@@ -344,7 +350,7 @@ fn attention(harness: &mut Harness, [queries, keys]: [usize; 2], [width, value_w
             let how = Attend::new().scale(0.25 / width as f64).dropout(share);
             let how = if kind & 1 == 1 { how.causal() } else { how };
             let y = q.attention(k, v, if kind > 1 { how.mask(mask) } else { how });
-            // At about 1, the errors of these long sums are within a few roundings.
+            // Scale the gradients to about 1, where the errors of these long sums are within a few roundings.
             let [dq, dk, dv] = pulled_back(y.clone(), dy.clone(), [q, k, v]).map(|it| it / 16);
             update_all(outputs.each_mut(), |_| [y, dq, dk, dv])
         },

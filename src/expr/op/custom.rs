@@ -1,4 +1,4 @@
-//! A user's own operation.
+//! User-defined operations.
 
 use std::fmt::Debug;
 
@@ -15,8 +15,8 @@ use crate::{
     table::{Call, Input, Output, Primitive, Spec, Traits},
 };
 
-/// An operation of your own, with a kernel for the host. It is planned, profiled and differentiated as the
-/// library's are. Its fields are its parameters.
+/// A user-defined operation with a kernel for the host, like a `torch.autograd.Function`. It is planned, profiled and
+/// differentiated like the library's own operations. The fields of the implementing type are its parameters.
 ///
 /// ```
 /// # use blobmath::*;
@@ -43,18 +43,18 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 pub trait CustomOp: Clone + Debug + Send + Sync + 'static {
-    /// For errors and the profile.
+    /// The name that errors and the profile show.
     const NAME: &str;
 
-    /// Checks the inputs, and gives the shape and the dtype of each output. There must be at least one.
+    /// Checks the inputs, and returns the shape and the dtype of each output. There must be at least one output.
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>>;
 
-    /// The kernel for the host. All operands are row-major and without gaps, and the outputs start as zeros.
-    /// It is not called if no output has elements, and cannot call the library's operations.
+    /// Runs the operation on the host. All operands are contiguous and row-major, and the outputs start as zeros. It is
+    /// not called if all outputs are empty. It cannot call the library's operations.
     fn run(&self, inputs: &[View], outputs: &mut [ViewMut]) -> Result<()>;
 
-    /// The gradient of each input that is a float, in order, from the gradient of each output. The default
-    /// is an error.
+    /// Returns the gradient of each float input, in order, given the upstream gradient of each output. The default
+    /// implementation returns an error.
     fn gradients<'a>(
         &self,
         _inputs: &[Expr<'a>],
@@ -64,13 +64,13 @@ pub trait CustomOp: Clone + Debug + Send + Sync + 'static {
         Err(error!(Unsupported, "it has no gradient: implement `CustomOp::gradients`"))
     }
 
-    /// The same outputs from other operations, for GPUs and for the device `reference`. The default is
-    /// none, and the operation is then an `Unsupported` error on a GPU.
+    /// Builds the same outputs from other operations, for GPUs and for the `reference` device. By default there is no
+    /// decomposition, and the operation then gives an `Unsupported` error on a GPU.
     fn decomposition<'a>(&self, _inputs: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
         Ok(Vec::new())
     }
 
-    /// Its `N` outputs for these inputs.
+    /// Applies the operation to `inputs`, and returns its `N` outputs.
     #[track_caller]
     fn apply<'a, const N: usize>(
         &self,
@@ -80,7 +80,11 @@ pub trait CustomOp: Clone + Debug + Send + Sync + 'static {
         let call = compose(Self::NAME, [], |[]| {
             let call = Expr::call(self.clone(), inputs.into_iter().map(Expr::fixed));
             let count = call.0.applied().map_or(N, |applied| applied.outputs.len().max(1));
-            ensure!(count == N, Argument, "it has {count} outputs, but {N} were asked for");
+            ensure!(
+                count == N,
+                Argument,
+                "the operation has {count} outputs, but {N} were requested"
+            );
             Ok(call)
         });
         call.outputs()
@@ -154,7 +158,8 @@ impl<T: CustomOp> Definition for T {
     }
 }
 
-/// Checks what the user gave, and works out any gradients in it.
+/// Checks the number, the shapes and the dtypes of the values that the user's code returned, and expands any `Grad`
+/// nodes in them.
 fn fitted<'a>(what: &str, values: Vec<Expr<'a>>, wanted: &[Spec]) -> Result<Few<Expr<'a>>> {
     let (given, count) = (values.len(), wanted.len());
     ensure!(given == count, Argument, "it gives {given} {what}s, but must give {count}");

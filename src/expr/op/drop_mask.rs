@@ -1,18 +1,19 @@
-//! The weights that dropout takes out of attention.
+//! The dropout mask for attention weights.
 
 use crate::{
     base::{DType, Result, Shape},
     expr::{Expr, compose::positions},
 };
 
-/// The steps of a hash of 32 bits: each shifts, takes the exclusive or, and multiplies. The constants are those of
-/// Chris Wellons's `lowbias32`.
+/// The rounds of a 32-bit hash, each an xorshift and a multiplication. The constants are from Chris Wellons's
+/// `lowbias32`.
 const ROUNDS: [(u32, u32); 3] = [(16, 0x7feb_352d), (15, 0x846c_a68b), (16, 1)];
 /// Spreads the positions of keys over all 32 bits.
 const KEY_STEP: u32 = 0x9e37_79b9;
 
-/// Which weights of an [`Attention`](super::Attention) count as 0, after the softmax. It is a hash of each weight's
-/// position, so it takes no memory, and the backward pass finds the same weights. The others are not scaled up.
+/// Decides which weights of an [`Attention`](super::Attention) dropout zeroes after the softmax. The mask is a hash of
+/// each weight's position, so it takes no memory, and the backward pass can recompute it. The weights that are kept are
+/// not scaled up.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DropMask {
     pub(crate) seed: [u32; 2],
@@ -21,7 +22,8 @@ pub struct DropMask {
 }
 
 impl DropMask {
-    /// From one position of a context's generator.
+    /// Creates a mask that drops the fraction `share` of the weights, seeded from one state of a context's random
+    /// generator.
     pub(crate) fn new(share: f64, generator: [u64; 2]) -> DropMask {
         let words = generator.into_iter().flat_map(|word| [word as u32, (word >> 32) as u32]);
         let seed = [1, 2].map(|start| {
@@ -30,7 +32,8 @@ impl DropMask {
         DropMask { seed, threshold: (share * 2f64.powi(32)).round() as u32 }
     }
 
-    /// For the query at `row`, which counts through the batch, the heads and the queries: whether the weight of a key is kept.
+    /// Returns a function that tells, for each key, whether one query's weight is kept. `row` is the query's row-major
+    /// index over the batch, the heads and the queries.
     ///
     /// ```
     /// # use blobmath::kernels::op::Attention;
@@ -45,7 +48,7 @@ impl DropMask {
         move |key| mixed((key as u32).wrapping_mul(KEY_STEP).wrapping_add(start)) >= self.threshold
     }
 
-    /// The same bools for all the `scores`.
+    /// Builds the same mask as an expression of bools, for scores of the shape `scores`.
     pub(super) fn kept(self, scores: &Shape) -> Result<Expr<'static>> {
         let mixed = |x| {
             ROUNDS

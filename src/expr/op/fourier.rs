@@ -12,15 +12,16 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// Transforms its one input, which is `f32` or `f64`, along an axis. A complex array has a last axis of 2 besides.
+/// A discrete Fourier transform of its one input, which is `f32` or `f64`, along an axis. A complex array has an extra
+/// last axis of size 2, for the real and the imaginary part.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fourier {
     pub transform: Transform,
-    /// For the real transforms, the last of the signal.
+    /// The axis to transform. For the real transforms, it is the signal's last axis.
     pub axis: usize,
-    /// The points of the signal, at least 1.
+    /// The length of the signal, at least 1.
     pub len: usize,
-    /// What multiplies the plain sums.
+    /// The factor that multiplies the unnormalised transform.
     pub scale: f64,
 }
 
@@ -30,13 +31,13 @@ pub enum Transform {
     Inverse,
     /// From a real signal to its first `len / 2 + 1` frequencies.
     RealForward,
-    /// The other way. It does not read the imaginary parts that a real signal's spectrum lacks.
+    /// The inverse of `RealForward`. It ignores the imaginary parts that are always 0 in a real signal's spectrum.
     RealInverse,
 }
 use Transform::*;
 
 impl Fourier {
-    /// The frequencies that it reads or writes.
+    /// Returns the number of frequency bins that the transform reads or writes.
     pub fn bins(&self) -> usize {
         if matches!(self.transform, Forward | Inverse) { self.len } else { self.len / 2 + 1 }
     }
@@ -87,7 +88,7 @@ impl Definition for Fourier {
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         let (dy, back) =
             (at.upstream(0), |transform, x| Expr::call(Fourier { transform, ..*self }, [x]));
-        // The inverse of a real transform counts each frequency that has a mirror image twice.
+        // The inverse of a real transform counts a frequency twice if it has a conjugate mirror image.
         let (bin, dtype) =
             (positions(2 * self.bins())?.reshape([self.bins(), 2]) >> 1, dy.own_dtype());
         let counted = |share: f64| {

@@ -1,4 +1,4 @@
-//! Reading and writing by index. Indices are integers or whole floats, and are checked before each call.
+//! Gathers and scatters. Indices are integers, or floats with integer values, and are checked before each call.
 
 use std::ops::Range;
 
@@ -19,15 +19,15 @@ use crate::{
     table::{FirstInput, Indices, Op, OutputDType, Primitive, Spec, Traits, exactly, require},
 };
 
-/// Takes the positions along an axis that a vector lists.
+/// Selects the positions along an axis that an index vector lists, like `torch.index_select`.
 ///
-/// The inputs are the source and that vector. It has no decomposition.
+/// The inputs are the source and the index vector. It has no decomposition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gather {
-    /// Resolves every index.
+    /// How out-of-range indices are handled. The kernel resolves every index with it.
     pub bounds: Bounds,
-    /// Below the source's rank.
+    /// The axis to index, which is less than the source's rank.
     pub axis: usize,
 }
 
@@ -71,19 +71,19 @@ impl Definition for Gather {
     }
 }
 
-/// Writes position `i` of a source to position `index[i]` of a target along an axis, in the order of `i`.
+/// Writes position `i` of a source to position `index[i]` of a target along an axis, in increasing order of `i`.
 ///
-/// The inputs are the target, which is in place, the source, the vector `index`, and perhaps a second vector
-/// whose element `i` names the source's position. The target has the source's dtype, or for `Add` perhaps
-/// its compute dtype. Only `Max` has a decomposition, and takes `F32`, `F64`, `I64` or `U64`.
+/// The inputs are the target, which is updated in place, the source, the vector `index`, and optionally a second vector
+/// whose element `i` is the source position to read in place of `i`. The target has the source's dtype, or for `Add` it
+/// may have the source's compute dtype. Only `Max` has a decomposition, and it takes `F32`, `F64`, `I64` or `U64`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scatter {
-    /// What becomes of an element and a value.
+    /// How a source value is combined with the target's element.
     pub combine: Combine,
-    /// Resolves every index.
+    /// How out-of-range indices are handled. The kernel resolves every index with it.
     pub bounds: Bounds,
-    /// Below the rank.
+    /// The axis to index, which is less than the rank.
     pub axis: usize,
 }
 
@@ -122,9 +122,9 @@ impl Definition for Scatter {
         if self.combine != Combine::Max {
             return Ok(Few::EMPTY);
         }
-        // An error names an index by its position before the sort.
+        // Check the indices before the sort, so that an error reports an index's original position.
         let index = index.checked_below(target.0.shape[self.axis])?;
-        // In ascending order, the last value for each place is its greatest.
+        // With the values in ascending order, the last one written to each position is the greatest.
         let order = source.clone().argsort(axis, Order::Ascending);
         let sorted = source.gather_along(self.axis, Bounds::Clip, order.clone())?;
         one(target.clone().scatter(axis, index.take(0, order), sorted).maximum(target))
@@ -144,7 +144,7 @@ impl Definition for Scatter {
         let [of_target, of_source] = match combine {
             Combine::Add => [dy.clone(), take(dy)],
             Combine::Replace => {
-                // Of equal indices, the last one stays.
+                // Among equal indices, only the last write survives, so only that one gets a gradient.
                 let turns = positions_along(axis, &source.0.shape)?;
                 let places = turns.extents()?.with_extent(axis, target.0.shape[axis]);
                 let last = put(combine, filled(0, DType::I64, &places), turns.clone());
@@ -167,15 +167,15 @@ impl Definition for Scatter {
     }
 }
 
-/// As [`Gather`], with an index for each element of the output.
+/// Like [`Gather`], but with an index for each element of the output, as in `torch.gather`.
 ///
 /// The inputs are the source and the indices, which differ in shape only along the axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TakeAlong {
-    /// Resolves every index.
+    /// How out-of-range indices are handled. The kernel resolves every index with it.
     pub bounds: Bounds,
-    /// Below the rank.
+    /// The axis to index, which is less than the rank.
     pub axis: usize,
 }
 
@@ -206,15 +206,15 @@ impl Definition for TakeAlong {
     }
 }
 
-/// As [`Scatter`], with an index for each element of the source.
+/// Like [`Scatter`], but with an index for each element of the source, as in `torch.scatter`.
 ///
-/// The inputs are what the output starts as, the source, and the indices. None is in place.
+/// The inputs are the initial value of the output, the source, and the indices. No input is updated in place.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ScatterAlong {
-    /// What becomes of an element and a value.
+    /// How a source value is combined with the output's element.
     pub combine: Combine,
-    /// Below the rank.
+    /// The axis to index, which is less than the rank.
     pub axis: usize,
 }
 
@@ -244,13 +244,13 @@ impl Definition for ScatterAlong {
     }
 }
 
-/// Replaces consecutive positions along an axis.
+/// Replaces a contiguous slice along an axis, like `torch.slice_scatter`.
 ///
-/// The inputs are the target, which is in place, and the values, of its dtype.
+/// The inputs are the target, which is updated in place, and the values, which have the target's dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SliceScatter {
-    /// Below the rank.
+    /// The axis of the slice, which is less than the rank.
     pub axis: usize,
     /// The first position that is written.
     pub start: usize,
@@ -330,13 +330,13 @@ fn differ_only_along(axis: usize, a: &Spec, b: &Spec) -> bool {
         && a.shape.without_axis(axis) == b.shape.without_axis(axis)
 }
 
-/// The positions along one axis of `shape`, with extent 1 on the others.
+/// Returns the positions along one axis of `shape`, as an array whose other axes have size 1.
 pub(super) fn positions_along(axis: usize, shape: &Shape) -> Result<Expr<'static>> {
     let ones = Shape::of(shape.iter().map(|_| 1));
     Ok(positions(shape[axis])?.reshape(ones.with_extent(axis, shape[axis])))
 }
 
-/// The free functions' cases cover `Gather`, and `Scatter` but for `Max`.
+/// The conformance cases of the free functions cover `Gather`, and every `Scatter` except `Max`.
 pub(super) fn cases(harness: &mut Harness) {
     for shape in harness.shapes(80, 1..=4) {
         let (dtype, axis) = (harness.dice.pick(&DType::ALL), harness.dice.below(shape.len()));

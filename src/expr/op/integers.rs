@@ -1,4 +1,4 @@
-//! Exact products and convolutions of 8-bit integers.
+//! Exact matrix products and convolutions of 8-bit integers.
 
 use super::{
     first, one,
@@ -12,14 +12,14 @@ use crate::{
     table::{Images, Primitive, Programs, Spec, Traits, exactly, require},
 };
 
-/// The product of `I8` matrices of `(batch.., m, k)` and `(batch.., k, n)`, as `I32`s that wrap. `k` is not 0.
-/// It may have an epilogue, as a [`Matmul`](crate::kernels::op::Matmul) does.
+/// Multiplies `I8` matrices of shapes `(batch.., m, k)` and `(batch.., k, n)` into `I32`s, which wrap on overflow. `k`
+/// is not 0. It may have an epilogue, like a [`Matmul`](crate::kernels::op::Matmul).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct IntMatmul;
 
-/// A sum of this many products of bytes is exact in `f32`.
-const EXACT_TERMS: usize = 1024;
+/// A dot product of 8-bit integers is exact in `f32` up to this length.
+const MAX_EXACT_K: usize = 1024;
 
 impl Primitive for IntMatmul {
     fn name(&self) -> &'static str {
@@ -48,22 +48,23 @@ impl Primitive for IntMatmul {
 impl Definition for IntMatmul {
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         let [a, b] = first(inputs).map(|factor| factor.cast(DType::F32));
-        let terms = a.0.shape[a.0.shape.len() - 1];
-        let parts = (0..terms).step_by(EXACT_TERMS).map(|first| {
-            let part = first..terms.min(first + EXACT_TERMS);
+        let k = a.0.shape[a.0.shape.len() - 1];
+        let parts = (0..k).step_by(MAX_EXACT_K).map(|first| {
+            let part = first..k.min(first + MAX_EXACT_K);
             a.clone().slice(-1, part.clone()).matmul(b.clone().slice(-2, part)).cast(DType::I32)
         });
-        one(parts.reduce(|sum, part| sum + part).expect("there are terms"))
+        one(parts.reduce(|sum, part| sum + part).expect("k is not 0"))
     }
 }
 
-/// A convolution of `I8`s with one group, as `I32`s that wrap. It may have an epilogue.
+/// Convolves `I8` images into `I32`s, which wrap on overflow. It has one group, and may have an epilogue.
 ///
-/// The inputs are the images, whose channels are a multiple of 4, the weights, and the one element that the padding holds.
+/// The inputs are the images, whose number of channels is a multiple of 4, the weights, and a single element that is
+/// the padding value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct IntConvolve {
-    /// Of the size of the weights' last two axes.
+    /// The sliding window, whose size equals the weights' last two axes.
     pub window: Window,
     /// The output's height and width.
     pub size: [usize; 2],
@@ -82,7 +83,7 @@ impl Primitive for IntConvolve {
         let [x, weights, fill] = exactly(inputs)?;
         require!(is_image(x) && x.shape.len() == weights.shape.len() && x.dtype == DType::I8);
         let [outputs, channels, height, width] = weights.shape.as_image()[..] else {
-            unreachable!("it has rank 4")
+            unreachable!("an image has rank 4")
         };
         require!(
             channels == x.shape[1] && channels.is_multiple_of(4) && channels > 0 && fill.len() == 1,
@@ -92,8 +93,8 @@ impl Primitive for IntConvolve {
     }
 
     fn flops(&self, inputs: &[Spec]) -> Option<f64> {
-        let terms = inputs[1].len().checked_div(inputs[1].shape[0])?;
-        Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * terms as f64)
+        let k = inputs[1].len().checked_div(inputs[1].shape[0])?;
+        Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * k as f64)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Cross-entropy and its gradient. The free functions' conformance cases cover these.
+//! Cross-entropy and its gradient. The conformance cases of the free functions cover these operations.
 
 use super::SoftmaxBackward;
 use crate::{
@@ -12,11 +12,13 @@ use crate::{
     table::{Call, Indices, Input, Primitive, Spec, Traits, exactly, example, require},
 };
 
-/// The mean cross-entropy over the rows that are not ignored, or 0 without any. [`Targets`] reads its labels.
+/// The mean cross-entropy loss over the rows that are not ignored, or 0 if there are none. A kernel reads the labels
+/// through [`Targets`].
 ///
-/// The inputs are logits with the classes on axis 1, and labels in their shape without that axis: integers
-/// or whole floats. The outputs have the logits' dtype: the loss, of rank 0, and if anything reads it, its
-/// gradient. A class whose target is 0 adds nothing, even at `-inf`. It has no decomposition.
+/// The inputs are the logits, with the classes on axis 1, and the labels, which have the logits' shape without that
+/// axis. Labels are integers, or floats with integer values. The outputs have the logits' dtype: the loss, of rank 0,
+/// and its gradient if anything reads that. A class whose target probability is 0 adds nothing, even if its logit is
+/// `-inf`. It has no decomposition.
 #[derive(Clone, Copy, Debug)]
 pub struct CrossEntropy {
     pub(crate) options: Loss,
@@ -48,7 +50,7 @@ impl Definition for CrossEntropy {
 
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         if let Some(dy) = at.upstream_if_any(0) {
-            // A loss's own gradient is 1, and a product with that would cost a pass.
+            // If this is the final loss, its upstream gradient is 1, and multiplying by that would waste a pass.
             at.give(
                 0,
                 if is_number(&dy.0, 1) { at.output(1) } else { at.output(1).mul_or_zero(dy) },
@@ -65,9 +67,9 @@ impl Definition for CrossEntropy {
     }
 }
 
-/// `probs - target`, and zeros in ignored rows.
+/// Computes `probs - target`, with zeros in the ignored rows: the gradient of cross-entropy with respect to the logits.
 ///
-/// The inputs are probabilities, which may be in place, and labels as for [`CrossEntropy`]. It has no
+/// The inputs are the probabilities, which may be overwritten in place, and labels as for [`CrossEntropy`]. It has no
 /// decomposition.
 #[derive(Clone, Copy, Debug)]
 pub struct SoftmaxGrad {
@@ -104,7 +106,8 @@ impl Definition for SoftmaxGrad {
     }
 }
 
-/// The class of each row of a [`CrossEntropy`] or a [`SoftmaxGrad`], and the distribution that it stands for.
+/// The label of each row of a [`CrossEntropy`] or a [`SoftmaxGrad`] call, and the target distribution that the label
+/// stands for.
 #[derive(Debug)]
 pub struct Targets<'a> {
     labels: &'a Input<'a>,
@@ -113,7 +116,7 @@ pub struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
-    /// The targets of a call, if it is one of those two.
+    /// Returns the targets of `call`, or `None` unless it is a [`CrossEntropy`] or a [`SoftmaxGrad`].
     ///
     #[doc = example!(loss: "assert_eq!(targets.labels().shape(), [1]);")]
     pub fn of(call: &Call<'a>) -> Option<Self> {
@@ -123,28 +126,28 @@ impl<'a> Targets<'a> {
         Some(Targets { labels: call.inputs.last()?, classes, options })
     }
 
-    /// Integers or whole floats, in the shape of the scores without axis 1.
+    /// Returns the labels: integers, or floats with integer values, in the shape of the scores without axis 1.
     ///
     #[doc = example!(loss: "assert_eq!(targets.labels().get(0)?, Scalar::Int(1));")]
     pub fn labels(&self) -> &Input<'a> {
         self.labels
     }
 
-    /// The label of the rows that count for nothing.
+    /// Returns the label that marks rows to ignore, like PyTorch's `ignore_index`.
     ///
     #[doc = example!(loss: "assert_eq!(targets.ignored(), Some(-1));")]
     pub fn ignored(&self) -> Option<i64> {
         self.options.ignored
     }
 
-    /// What becomes of any other label that is not a class.
+    /// Returns how a label is handled if it is neither a valid class nor the ignored label.
     ///
     #[doc = example!(loss: "assert_eq!(targets.bounds(), Bounds::Check);")]
     pub fn bounds(&self) -> Bounds {
         self.options.bounds
     }
 
-    /// The class that `label` selects, or `None` for an ignored row.
+    /// Returns the class that `label` selects, or `None` for an ignored row.
     ///
     #[doc = example!(loss: "assert_eq!(targets.class_of(Scalar::Int(-1)), None);")]
     #[inline(always)]
@@ -156,7 +159,7 @@ impl<'a> Targets<'a> {
         }
     }
 
-    /// The target at a row's class, and at each of the others.
+    /// Returns the target probability of a row's own class, and that of each other class, after label smoothing.
     ///
     #[doc = example!(loss: "assert_eq!(targets.weights(), (0.75, 0.25));")]
     pub fn weights(&self) -> (f64, f64) {
@@ -175,7 +178,7 @@ fn labels(Loss { bounds, ignored, .. }: Loss, scores: &Shape) -> Option<Indices>
     Some(Indices { name: "labels", bounds, count: scores[1], ignored })
 }
 
-/// `values`, with zeros where the label is ignored. The classes are on axis 1.
+/// Returns `values` with zeros where the label is ignored. The classes are on axis 1.
 fn counted_rows<'a>(values: Expr<'a>, labels: Expr<'a>, options: Loss) -> Expr<'a> {
     match options.ignored {
         Some(ignored) => labels.unsqueeze(1).cast(DType::I64).eq(ignored).select(0, values),

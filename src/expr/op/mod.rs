@@ -1,8 +1,8 @@
-//! The operations that have kernels of their own, a file for each family.
+//! The operations that can have kernels of their own, with one file for each family.
 //!
-//! An operation is a struct of its parameters. As a `Primitive` it has its traits, its rule for shapes and
-//! dtypes, and its cost. As a `Definition` it has its decomposition and its gradient. Its `cases` hold each
-//! table's kernel to `reference`.
+//! An operation is a struct that holds its parameters. Its `Primitive` implementation gives its traits, its shape and
+//! dtype inference, and its cost. Its `Definition` implementation gives its decomposition and its gradient. Its `cases`
+//! check each kernel table against the `reference` table.
 
 mod attention;
 mod custom;
@@ -72,7 +72,7 @@ pub const CASES: [fn(&mut Harness); 12] = [
     windows::cases,
 ];
 
-/// The decomposition of an operation with one output.
+/// Wraps the decomposition of an operation that has one output.
 fn one(output: Expr) -> Result<Few<Expr>> {
     Ok([output].into())
 }
@@ -81,8 +81,8 @@ fn first<'a, const N: usize>(inputs: &[Expr<'a>]) -> [Expr<'a>; N] {
     std::array::from_fn(|position| inputs[position].clone())
 }
 
-/// For a case: the gradients of the `xs` where the gradient of `y` is `dy`, which the kernel gets as it
-/// lies in memory.
+/// For conformance cases: returns the gradients of the `xs`, given the upstream gradient `dy` of `y`. The backward
+/// kernel receives `dy` in its original memory layout.
 fn pulled_back<'a, const N: usize>(
     y: Expr<'a>,
     dy: impl Into<Expr<'a>>,

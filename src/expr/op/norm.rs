@@ -13,13 +13,13 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// `x / sqrt(mean(x²) + eps)` along the last axis, where a layer norm first subtracts the mean from `x`.
+/// Computes `x / sqrt(mean(x²) + eps)` along the last axis. A layer norm first subtracts the mean from `x`.
 ///
-/// Its one input is floats, and may be in place. A layer norm has no decomposition.
+/// Its one input is a float array, which may be overwritten in place. A layer norm has no decomposition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Norm {
-    /// Not negative.
+    /// The term that is added under the square root. It is not negative.
     pub eps: f64,
     /// True for a layer norm, and false for an RMS norm.
     pub centres: bool,
@@ -62,10 +62,10 @@ impl Definition for Norm {
     }
 }
 
-/// `(dy - mean(dy) - y * mean(dy * y)) / root` along the last axis, where `y` is the norm's result and
-/// `root` is what it divides by. An RMS norm does not subtract `mean(dy)`.
+/// Computes the gradient of a [`Norm`]: `(dy - mean(dy) - y * mean(dy * y)) / root` along the last axis, where `y` is
+/// the norm's result and `root` is its divisor. An RMS norm does not subtract `mean(dy)`.
 ///
-/// The inputs are the gradient `dy`, which may be in place, and the norm's input.
+/// The inputs are the upstream gradient `dy`, which may be overwritten in place, and the norm's input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormBackward {
@@ -94,16 +94,16 @@ impl Definition for NormBackward {
         let ([dy, x], Norm { eps, centres }) = (first(inputs), self.norm);
         let mean = |rows: Expr<'a>| rows.mean(keepdims(-1));
         let centred = |rows: Expr<'a>| if centres { &rows - mean(rows.clone()) } else { rows };
-        // The second mean is what the first lost to rounding.
+        // Centre twice: the second mean corrects the rounding error of the first.
         let (normal, root) = normalised(centred(centred(x)), eps);
         let along = mean(dy.clone().mul_or_zero(normal.clone()));
         one((centred(dy) - normal.mul_or_zero(along)).div_or_zero(root))
     }
 }
 
-/// The rows over their root mean square, then that root.
+/// Returns the rows divided by their root mean square, and that root mean square.
 fn normalised(x: Expr, eps: f64) -> (Expr, Expr) {
-    // In this unit no square overflows or vanishes.
+    // Divide by the largest magnitude first, so that no square overflows or underflows.
     let unit = x.clone().abs().max(keepdims(-1)).maximum(eps.sqrt()).detach();
     let x = x / &unit;
     let root = (x.clone().square().mean(keepdims(-1)) + (eps.sqrt() / &unit).square()).sqrt();

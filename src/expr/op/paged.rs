@@ -1,6 +1,7 @@
-//! The operations of `nn::KvCache`, whose conformance cases cover them.
+//! The operations of the paged key-value cache, `nn::KvCache`. The cache's conformance cases cover them.
 //!
-//! A *pool* holds pages of 16 tokens, each of which belongs to some sequence. It is dense, and has `f32`s, `f16`s or bytes.
+//! A *pool* holds pages of 16 tokens, and each page belongs to some sequence. A pool is a dense array of `f32`, `f16`
+//! or `i8`.
 
 use super::{first, one};
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
     table::{FirstInput, Primitive, Spec, Traits, exactly, require},
 };
 
-/// The tokens in a page, and the elements in a slice of a value.
+/// The number of tokens in a page, which is also the number of elements in each slice of a value vector.
 pub const PAGE: usize = 16;
 
 const FOR_INFERENCE: Flow = Flow::Stops("a key-value cache is for inference");
@@ -25,14 +26,14 @@ const FOR_INFERENCE: Flow = Flow::Stops("a key-value cache is for inference");
 /// |---|---|---|
 /// | the pool, in place | `(pages, heads, PAGE, width)`, or `(pages, heads, width, PAGE)` if it `is_transposed` | |
 /// | the rows | `(tokens, heads, width)` | the pool's dtype |
-/// | the slots | `(tokens, 2)` | `u32`s: each token's page and its place in it, which no sequence reads yet |
+/// | the slots | `(tokens, 2)` | `u32`s: each token's page and its position in that page, which no sequence may be reading yet |
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct WritePages {
     pub is_transposed: bool,
 }
 
 impl WritePages {
-    /// The distances within a page between neighbouring tokens, and between neighbouring elements of a row.
+    /// Returns the strides within a page: between consecutive tokens, and between consecutive elements of a row.
     pub fn strides(self, width: usize) -> [usize; 2] {
         if self.is_transposed { [1, PAGE] } else { [width, 1] }
     }
@@ -86,21 +87,22 @@ impl Definition for WritePages {
     }
 }
 
-/// Causal attention of each token to the pages of its own sequence. A token's bits do not depend on the other tokens of the call.
+/// Causal attention of each token to the pages of its own sequence. A token's result is bit-identical whichever other
+/// tokens are in the call.
 ///
 /// | input | shape | holds |
 /// |---|---|---|
 /// | keys | `(pages, key heads, width, PAGE)` | a pool |
-/// | values | `(pages, key heads * slices, PAGE, PAGE)` | a pool of that dtype, in which a value is cut into slices |
+/// | values | `(pages, key heads * slices, PAGE, PAGE)` | a pool of the keys' dtype, in which each value vector is cut into slices |
 /// | queries | `(tokens, heads, width)` | `f32`s; consecutive heads share each key head |
-/// | the table | a vector | `u32`s: for each token, its position and where in the table its pages are listed; then those lists |
-/// | for bytes, their scales | `(pages, key heads, 2, PAGE)` | a pool of `f32`s: for the keys, then for the values |
+/// | the page table | a vector | `u32`s: for each token, its position and the offset of its page list in the table; then the page lists |
+/// | the scales, for `i8` pools | `(pages, key heads, 2, PAGE)` | a pool of `f32`s: for the keys, then for the values |
 ///
-/// The output is `(tokens, heads, slices * PAGE)` `f32`s.
+/// The output is an `f32` array of shape `(tokens, heads, slices * PAGE)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PagedAttention {
     pub scale: f32,
-    /// The most positions that a token sees, its own included.
+    /// The sliding window: the most positions that a token attends to, including its own.
     pub window: usize,
     /// The length of the longest list of pages.
     pub most_pages: usize,
@@ -136,14 +138,14 @@ impl Primitive for PagedAttention {
         Ok([queries.with_shape([tokens, heads, all_slices / key_heads * PAGE])].into())
     }
 
-    /// As if each token saw half of the longest sequence.
+    /// Estimates the FLOPs as if each token attended to half of the longest sequence.
     fn flops(&self, inputs: &[Spec]) -> Option<f64> {
         Some(2.0 * inputs[2].len() as f64 * (self.most_pages * PAGE).min(self.window) as f64)
     }
 }
 
 impl Definition for PagedAttention {
-    /// Each token gets a copy of its sequence's keys and values.
+    /// Gathers a copy of its sequence's keys and values for each token, and applies plain attention.
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         let [keys, values, queries, table] = first(inputs);
         let (tokens, key_heads, len) =
@@ -151,7 +153,7 @@ impl Definition for PagedAttention {
         let (last, table) = (table.0.shape[0] - 1, table.cast(DType::I64));
         let [position, list] =
             table.clone().slice(0, ..2 * tokens).reshape([tokens, 2]).split(1, [1, 1]);
-        // Past the end of a list lie other lists and zeros, whose keys the mask hides.
+        // Reading past the end of a page list finds other lists or zeros. The mask hides the keys of those pages.
         let pages = table.take(0, (list + positions(self.most_pages)?).minimum(last));
         let own = |pool: Expr<'a>| pool.take(0, &pages).cast(DType::F32);
         let transposed = |pool| own(pool).move_axis(1, 3).flatten(3).swap_axes(2, 3);

@@ -1,6 +1,6 @@
-//! Arrays that follow from the positions of their elements.
+//! Operations whose elements depend on their positions: triangles, identity matrices and one-hot rows.
 //!
-//! They have kernels only as results. Otherwise they are decomposed, and so fuse with what reads them.
+//! Their kernels run only when they are results. Otherwise they are decomposed, so that they fuse with their readers.
 
 use super::{first, one};
 use crate::{
@@ -16,13 +16,13 @@ use crate::{
     table::{Indices, Primitive, Spec, Traits, exactly},
 };
 
-/// Its one input, a stack of matrices, with zeros on one side of a diagonal.
+/// Zeroes one side of a diagonal in each matrix of its one input, like `torch.triu` or `torch.tril`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Triangle {
-    /// The last diagonal that is kept, counted to the right of the main one.
+    /// The last diagonal that is kept. 0 is the main diagonal, and positive offsets are above it.
     pub offset: isize,
-    /// Whether the upper side is kept, or the lower.
+    /// True to keep the upper triangle, and false to keep the lower one.
     pub keeps_upper: bool,
 }
 
@@ -51,13 +51,13 @@ impl Definition for Triangle {
     }
 }
 
-/// A matrix with ones on its diagonal. It has no input.
+/// Creates a matrix with ones on its main diagonal, like `torch.eye`. It has no input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Eye {
-    /// The rows and the columns.
+    /// The numbers of rows and columns.
     pub size: [usize; 2],
-    /// Any dtype.
+    /// The output's dtype, which may be any dtype.
     pub dtype: DType,
 }
 
@@ -83,13 +83,13 @@ impl Definition for Eye {
     }
 }
 
-/// For each label of its one input, a row with a 1 at that position.
+/// Turns each label of its one input into a row with a 1 at that position, like `torch.nn.functional.one_hot`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct OneHot {
-    /// The length of a row. All labels are below it.
+    /// The length of a row. All labels are less than this.
     pub classes: usize,
-    /// Any dtype.
+    /// The output's dtype, which may be any dtype.
     pub dtype: DType,
 }
 
@@ -121,9 +121,9 @@ impl Definition for OneHot {
     }
 }
 
-/// For each row the column of a diagonal, and the number of each column.
+/// Returns the column in which diagonal `offset` crosses each row, and the index of each column.
 fn diagonal_and_columns(shape: &Shape, offset: isize) -> Result<[Expr<'static>; 2]> {
-    let &[rows, columns] = shape.last_chunk().expect("it has matrices");
+    let &[rows, columns] = shape.last_chunk().expect("the shape has at least two axes");
     let dtype = position_dtype(rows.max(columns));
     Ok([positions(rows)?.cast(dtype).unsqueeze(1) + offset as i64, positions(columns)?.cast(dtype)])
 }

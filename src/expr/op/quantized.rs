@@ -1,8 +1,8 @@
-//! The operations on the panels of a quantised matrix, which `base/encoding.rs` describes. Their cases
-//! are with those of `Quantized`.
+//! Operations on the packed panels of a quantised matrix, whose layout `base/encoding.rs` describes. Their conformance
+//! cases are among those of `Quantized`.
 //!
-//! The decompositions dequantise the whole matrix. They take bits apart by arithmetic on `f32`s, which is
-//! exact for bytes and which every table has.
+//! The decompositions dequantise the whole matrix. They extract bit fields with `f32` arithmetic, which is exact for
+//! bytes and which every kernel table supports.
 
 use super::{Convolve, first, one};
 use crate::{
@@ -23,12 +23,12 @@ use crate::{
     table::{Images, Indices, Primitive, Programs, Spec, Traits, exactly, require},
 };
 
-/// Multiplies `f32`s of `(.., terms)` by the transpose of the matrix. The inputs are those, and the panels.
-/// It may have an epilogue.
+/// Multiplies an `f32` array of shape `(.., terms)` by the transpose of a quantised matrix. The inputs are that array
+/// and the matrix's panels. It may have an epilogue.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Linear {
     pub encoding: Encoding,
-    /// The matrix's, without the padding.
+    /// The matrix has `rows` rows and `terms` columns (the K dimension), not counting padding.
     pub rows: usize,
     pub terms: usize,
 }
@@ -76,7 +76,7 @@ impl Definition for Linear {
     fn decompose<'a>(&self, inputs: &[Expr<'a>]) -> Result<Few<Expr<'a>>> {
         let [x, panels] = first(inputs);
         let weights = matrix(*self, panels)?;
-        // `I8` has no one way to round `x`, so here it stays as it is.
+        // Kernels for `I8` may round `x` in different ways, so the decomposition does not round it.
         let rounds = self.encoding.has_blocks() && self.encoding != Encoding::I8;
         one(if rounds { rounded(x)? } else { x }.matmul(weights.t()))
     }
@@ -86,7 +86,7 @@ impl Definition for Linear {
     }
 
     fn gradient(&self, at: &mut Backward) -> Result<()> {
-        // It is as if `x` had not been rounded. The weights are dequantised a band at a time.
+        // The gradient ignores the rounding of `x`. The weights are dequantised one band of rows at a time.
         const BAND_WEIGHTS: usize = 1 << 22;
         let ([_, panels], dy) = (at.inputs(), at.upstream(0));
         let (all, height) = (positions(self.rows)?, BAND_WEIGHTS.div_ceil(self.terms));
@@ -101,7 +101,7 @@ impl Definition for Linear {
     }
 }
 
-/// Some rows of the matrix as `f32`s. The inputs are the panels, and a vector of indices.
+/// Dequantises selected rows of the matrix to `f32`. The inputs are the panels and a vector of row indices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dequantize(pub Linear);
 
@@ -141,8 +141,9 @@ impl Definition for Dequantize {
     }
 }
 
-/// A [`Convolve`] of `f32` images with one group, whose weights are a matrix with a row for each output. A row
-/// goes tap by tap, and within each tap through the channels. The inputs are the images, and the panels.
+/// A [`Convolve`] of `f32` images with one group, whose weights are a quantised matrix with a row for each output
+/// channel. A row is ordered by kernel tap, and within each tap by input channel. The inputs are the images and the
+/// panels.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuantizedConvolve {
     pub convolve: Convolve,
@@ -150,7 +151,7 @@ pub struct QuantizedConvolve {
 }
 
 impl QuantizedConvolve {
-    /// The shape of the weights as PyTorch has them, for images of this shape.
+    /// Returns the shape that the weights have in PyTorch's convention, for images of the shape `image`.
     fn weights_shape(&self, image: &Shape) -> Shape {
         let taps = self.convolve.window.size.map(|taps| taps as usize);
         Shape::of(
@@ -174,7 +175,7 @@ impl Primitive for QuantizedConvolve {
         let ([x, panels], Linear { encoding, rows, terms }) = (exactly(inputs)?, self.weights);
         require!((3..=4).contains(&x.shape.len()) && x.dtype.compute() == DType::F32);
         let (weights, channels) = (self.weights_shape(&x.shape), x.shape[1]);
-        // As an operand of an operation on images, the panels have two more axes of extent 1.
+        // Every operand of an image operation is padded to rank 4, so the panels may have two extra axes of size 1.
         let panels = panels.with_shape(Shape::of(panels.shape.iter().copied().take(2)));
         self.weights.check_panels(&panels)?;
         require!(
@@ -202,7 +203,7 @@ impl Definition for QuantizedConvolve {
 
 const FROZEN: Flow = Flow::Stops("quantised weights are frozen");
 
-/// To 8 bits, with a scale for each group.
+/// Rounds `x` to 8 bits, with a scale for each group, and returns the dequantised values.
 fn rounded(x: Expr) -> Result<Expr> {
     let shape = x.extents()?;
     let groups = x.reshape([shape.count()? / GROUP, GROUP]);
@@ -211,10 +212,10 @@ fn rounded(x: Expr) -> Result<Expr> {
     Ok(((groups * inverse).round() * (peak / 127)).reshape(shape))
 }
 
-/// `(rows, terms)`
+/// Dequantises the panels into a `(rows, terms)` matrix.
 fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr> {
     let count = rows.div_ceil(PANEL);
-    // From panels whose rows take turns every `unit` elements, to one row after another.
+    // De-interleaves panels, whose rows alternate every `unit` elements, into row-major order.
     fn by_rows(panels: Expr, count: usize, unit: usize) -> Expr {
         let rows = panels.reshape([count, INFER, PANEL, unit]).swap_axes(1, 2);
         rows.cast(DType::F32).reshape([count * PANEL, INFER])
@@ -228,7 +229,7 @@ fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr
             blocks.reshape([INFER, terms]) * from_f32(scales).unsqueeze(1)
         }
         _ => {
-            let layout = encoding.blocks().expect("all others have blocks");
+            let layout = encoding.blocks().expect("all other encodings have blocks");
             let blocks = terms / layout.len;
             of_blocks(layout, panels.reshape([count, blocks, INFER]), [count, blocks])?
         }
@@ -236,7 +237,7 @@ fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr
     Ok(values.reshape([count * PANEL, terms]).slice(0, ..rows))
 }
 
-/// The matrix that undoes the rotation of an `I8` block.
+/// Returns the matrix that undoes the Hadamard rotation of an `I8` block.
 fn unrotation() -> Result<Blob> {
     let row = |index: usize| {
         let mut row = std::array::from_fn(|at| f32::from(at == index));
@@ -246,7 +247,7 @@ fn unrotation() -> Result<Blob> {
     Blob::from_vec([GROUP, GROUP], (0..GROUP).flat_map(row).collect())
 }
 
-/// The weights of each block, one block after another.
+/// Dequantises the weights of each block, and returns them one block after another.
 fn of_blocks<'a>(
     layout: &Blocks,
     panels: Expr<'a>,
@@ -305,7 +306,7 @@ fn signed(bytes: Expr) -> Expr {
     &bytes - bits(&bytes, 7, 1) * 256
 }
 
-/// From the two bytes along the last axis, of a finite value.
+/// Decodes finite `f16` values from the two bytes along the last axis.
 fn from_f16(bytes: Expr) -> Expr {
     let whole = bytes.clone().index(2, 0) + bytes.index(2, 1) * 256;
     let exponent = bits(&whole, 10, 5);
@@ -316,7 +317,7 @@ fn from_f16(bytes: Expr) -> Expr {
     })
 }
 
-/// From the four bytes along the last axis, of a finite value that is not negative.
+/// Decodes finite, non-negative `f32` values from the four bytes along the last axis.
 fn from_f32(bytes: Expr) -> Expr {
     let [low, middle, high, top] = [0, 1, 2, 3].map(|at| bytes.clone().index(1, at));
     let exponent = top * 2 + bits(&high, 7, 1);

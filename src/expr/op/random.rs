@@ -1,4 +1,4 @@
-//! Sampling. Only free functions call it, and their conformance cases cover it.
+//! Random sampling. Only the free functions call this operation, and their conformance cases cover it.
 
 use crate::{
     base::Result,
@@ -6,21 +6,21 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// Fills its output from the words of Philox4x32-10.
+/// Fills its output with random numbers made from the 32-bit words of the Philox4x32-10 generator.
 ///
-/// Word `w` of a call is word `w % 4` of the block whose key is the seed and whose counter is
-/// `w / 4`, then the position, each as its low and then its high 32 bits. *Draw* `i` is word `i`,
-/// or where 64 bits are needed, words `2i` (low) and `2i + 1` (high). Its *fraction* is its top 24
-/// bits over 2²⁴, or for `F64` the top 53 of 64 over 2⁵³. Elements count in row-major order.
+/// Word `w` of a call is word `w % 4` of a Philox block. The block's key is the seed, and its counter is `w / 4`
+/// followed by the position, each as its low and then its high 32 bits. *Sample* `i` is word `i`, or if 64 bits are
+/// needed, words `2i` (low) and `2i + 1` (high). A sample's *fraction* is its top 24 bits divided by 2²⁴, or for `F64`
+/// its top 53 of 64 bits divided by 2⁵³. Elements are numbered in row-major order.
 ///
 /// It has no input, and no decomposition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Random {
-    /// What to draw.
+    /// The distribution to sample from.
     pub distribution: Distribution,
     /// The generator's key.
     pub seed: u64,
-    /// The number of calls before this one.
+    /// The generator's position: the number of calls before this one.
     pub position: u64,
     pub(crate) output: Spec,
 }
@@ -45,25 +45,25 @@ impl Primitive for Random {
     }
 }
 
-/// What a [`Random`] call draws.
+/// The distribution that a [`Random`] call samples from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Distribution {
-    /// Element `i` is `min(scale * (low + u * span), last)` for the fraction `u` of draw `i`, each
-    /// operation rounding in the compute dtype.
+    /// Element `i` is `min(scale * (low + u * span), last)`, where `u` is the fraction of sample `i`. Each operation
+    /// rounds to the compute dtype.
     #[non_exhaustive]
     Uniform {
-        /// The lower bound, over `scale`.
+        /// The lower bound, divided by `scale`.
         low: f64,
-        /// The distance between the bounds, over `scale`.
+        /// The distance between the bounds, divided by `scale`.
         span: f64,
-        /// 2 where that distance would overflow, else 1.
+        /// 2 if the distance between the bounds would overflow, and otherwise 1.
         scale: f64,
-        /// The greatest value that may come out.
+        /// The greatest value that may be returned.
         last: f64,
     },
-    /// Elements `2j` and `2j + 1` are `mean + std * sqrt(-2 ln(1 - u))` times `cos(2πv)` and
-    /// `sin(2πv)`, for the fractions `u` and `v` of draws `2j` and `2j + 1`.
+    /// The Box-Muller transform: elements `2j` and `2j + 1` are `mean + std * sqrt(-2 ln(1 - u)) * cos(2πv)` and the
+    /// same with `sin`, where `u` and `v` are the fractions of samples `2j` and `2j + 1`.
     #[non_exhaustive]
     Gaussian {
         /// The mean.
@@ -71,12 +71,12 @@ pub enum Distribution {
         /// The standard deviation.
         std: f64,
     },
-    /// Element `i` is 1 where word `i` is below the threshold, else 0.
+    /// Element `i` is 1 if word `i` is below the threshold, and otherwise 0.
     #[non_exhaustive]
     Bernoulli {
         /// The probability times 2³².
         threshold: u64,
     },
-    /// `0..len`, stably sorted by their 64-bit draws.
+    /// A permutation of `0..len`, made by stably sorting those numbers by their 64-bit samples.
     Permutation,
 }

@@ -1,4 +1,4 @@
-//! Images at another size.
+//! Image resizing: interpolation and adaptive pooling.
 
 use super::one;
 use crate::{
@@ -9,11 +9,12 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// Resamples its one input: floats of `(n, channels, height, width)`, or with no height. None of those is 0.
+/// Resizes its one input, like `torch.nn.functional.interpolate`. The input is a float array of shape
+/// `(n, channels, height, width)` or `(n, channels, width)`, with no axis of size 0.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Interpolate {
-    /// The output's extents after the channels.
+    /// The output's spatial size: its shape after the channel axis.
     pub size: Shape,
     /// `Nearest`, `Bilinear` or `BilinearCorners`.
     pub how: Resize,
@@ -46,13 +47,13 @@ impl Definition for Interpolate {
     }
 }
 
-/// The mean or the greatest of each window of PyTorch's adaptive pooling. Its input is as for [`Interpolate`].
+/// Adaptive average or max pooling, with the same windows as in PyTorch. Its input is as for [`Interpolate`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AdaptivePool {
-    /// The output's extents after the channels.
+    /// The output's spatial size: its shape after the channel axis.
     pub size: Shape,
-    /// Whether it takes the greatest, or the mean.
+    /// True for max pooling, and false for average pooling.
     pub takes_greatest: bool,
 }
 
@@ -92,7 +93,7 @@ fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>>
         .zip(size)
         .all(|(&from, &to)| from > 0 && to.is_multiple_of(from) && to <= 4 * from);
     if how == Resize::Nearest && has_small_factors && dtype.is_float() && x.is_stored() {
-        // The gradient adds up a few stepped slices, for which the image need not be transposed.
+        // The gradient is a sum of a few strided slices, which avoids transposing the image.
         let axes = || (2..).zip(size.iter().zip(&image[2..]).map(|(to, from)| to / from));
         let y = axes().fold(x.clone().detach(), |y, (axis, factor)| y.repeat(axis, factor));
         return Ok(y.with_grad([&x], |dy| {
@@ -103,11 +104,11 @@ fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>>
             })]
         }));
     }
-    // With the channels last, what is taken is runs of memory.
+    // With the channels last, each gather copies contiguous runs of memory.
     let mut x = x.fixed().move_axis(1, -1);
     for axis in (1..=size.len()).rev().filter(|&axis| image[axis + 1] != size[axis - 1]) {
         let (from, to, places) = (image[axis + 1], size[axis - 1], positions(size[axis - 1])?);
-        // Each place is a fraction of whole numbers, so that it is exact at any size.
+        // Each source coordinate is kept as a ratio of integers, so that it is exact at any size.
         let (over, under) = match how {
             Resize::Nearest => {
                 x = x.gather(axis, Bounds::Clip, (places * from).floor_divide(to))?;
@@ -154,10 +155,11 @@ fn mean_of_bins<'a>(x: Expr<'a>, size: &[usize]) -> Result<Expr<'a>> {
     Ok(means.move_axis(-1, 1).cast(dtype))
 }
 
-/// The adaptive windows along one axis, each made as long as the longest by repeating its last element.
+/// The adaptive pooling windows along one axis. Each is padded to the length of the longest by repeating its last
+/// element.
 pub struct Bins {
     longest: usize,
-    /// `(windows, longest)`
+    /// The positions in each window, with shape `(windows, longest)`.
     pub places: Expr<'static>,
     is_own: Expr<'static>,
 }

@@ -14,14 +14,15 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// Each pair `(a, b)` along the last axis becomes `(a cos - b sin, b cos + a sin)`.
+/// Applies rotary position embeddings (RoPE): each pair `(a, b)` along the last axis becomes
+/// `(a cos - b sin, b cos + a sin)`.
 ///
-/// The inputs are floats with an even last extent, the cosines and the sines. Those two have half that
-/// extent, and the compute dtype.
+/// The inputs are a float array whose last axis has an even size, the cosines, and the sines. The cosines and the sines
+/// have half that size on the last axis, and have the compute dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rotary {
-    /// Which elements are a pair.
+    /// Which elements form a pair.
     pub pairs: Pairs,
 }
 
@@ -74,7 +75,8 @@ impl Definition for Rotary {
 }
 
 impl Rotary {
-    /// The rows with an axis of their own for the two of each pair, and that axis.
+    /// Reshapes the rows so that the two elements of each pair lie along an axis of their own. Returns the rows and
+    /// that axis.
     fn paired(self, rows: Expr) -> Result<(Expr, isize)> {
         let shape = rows.extents()?;
         let (outer, half) = (&shape[..shape.len() - 1], shape[shape.len() - 1] / 2);

@@ -1,4 +1,4 @@
-//! Running sums, products and extremes.
+//! Cumulative sums, products, maxima and minima.
 
 use super::{first, index::positions_along, one};
 use crate::{
@@ -14,15 +14,16 @@ use crate::{
     table::{FirstInput, Primitive, Spec, Traits, exactly, require},
 };
 
-/// Each element is the fold of those up to it along an axis. Sums do not drift.
+/// An inclusive prefix scan along an axis, like `torch.cumsum`: each element is the reduction of all elements up to it.
+/// Rounding errors in long sums do not build up.
 ///
-/// Its one input may be in place. `Sum` and `Prod` take floats, `I64` or `U64`.
+/// Its one input may be overwritten in place. `Sum` and `Prod` take floats, `I64` or `U64`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scan {
     /// `Sum`, `Prod`, `Max` or `Min`.
     pub reducer: Reducer,
-    /// Below the rank.
+    /// The axis to scan, which is less than the rank.
     pub axis: usize,
 }
 
@@ -65,7 +66,7 @@ impl Definition for Scan {
             at.give(0, dy.flip(axis).cumsum(axis).flip(axis));
             return Ok(());
         }
-        // Each result's gradient goes to the last element so far that equals it.
+        // The gradient of each running maximum or minimum goes to the latest element so far that equals it.
         let (zeros, places) =
             (filled(0, x.own_dtype(), &x.0.shape), positions_along(self.axis, &x.0.shape)?);
         let winners = is_result(x, at.output(0)).select(places, 0).cummax(axis);
@@ -77,7 +78,8 @@ impl Definition for Scan {
 /// An associative function of an earlier and a later element, each of which has `N` parts.
 type Fold<'f, 'a, const N: usize> = &'f dyn Fn([Expr<'a>; N], [Expr<'a>; N]) -> [Expr<'a>; N];
 
-/// The running `fold` of arrays of one shape along an axis. The work is linear, and sums are pairwise.
+/// Computes the prefix scan by `fold` of arrays of one shape along an axis. It combines pairs recursively, so the work
+/// is linear and sums are pairwise.
 pub fn scan_in_pairs<'a, const N: usize>(
     parts: [Expr<'a>; N],
     axis: usize,

@@ -15,15 +15,15 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// Softmax or its logarithm, with the maximum subtracted first.
+/// Computes softmax or log-softmax along an axis. The maximum is subtracted first, for numerical stability.
 ///
-/// Its one input is floats, and may be in place. It has no decomposition.
+/// Its one input is a float array, which may be overwritten in place. It has no decomposition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Softmax {
     /// The axis along which the values sum to 1.
     pub axis: usize,
-    /// Whether to give the logarithm.
+    /// True for log-softmax.
     pub log: bool,
 }
 
@@ -55,9 +55,10 @@ impl Definition for Softmax {
     }
 }
 
-/// `y * (dy - sum(dy * y))`, or for the logarithm `dy - exp(y) * sum(dy)`. A factor of 0 gives a product of 0.
+/// Computes the gradient of softmax, `y * (dy - sum(dy * y))`, or of log-softmax, `dy - exp(y) * sum(dy)`. In each
+/// multiplication, 0 times anything is 0.
 ///
-/// The inputs are the gradient `dy`, which may be in place, and the result `y` of a [`Softmax`].
+/// The inputs are the upstream gradient `dy`, which may be overwritten in place, and the result `y` of a [`Softmax`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SoftmaxBackward {
@@ -102,7 +103,7 @@ pub(super) fn cases(harness: &mut Harness) {
     }
 }
 
-/// A function of rows and its gradient, each in place and not.
+/// Adds the cases for a row-wise operation and for its gradient, each both in place and out of place.
 pub(super) fn row_cases(
     harness: &mut Harness,
     shape: &Shape,
@@ -118,7 +119,8 @@ pub(super) fn row_cases(
         assign(y, Expr::call(operation, [x.into()]))
     });
 
-    // The gradient of an `x` that repeats would be a long sum that cancels.
+    // Make `x` an output so that it is not broadcast. The gradient of a broadcast `x` would be a long sum with
+    // cancellation.
     let [x, dx] = [(); 2].map(|()| harness.output(shape, dtype, Values::Moderate));
     let dy = harness.input(shape, dtype, Values::Moderate);
     fn backward<'a>(operation: impl Definition, x: &View<'a>, dy: Expr<'a>) -> Expr<'a> {

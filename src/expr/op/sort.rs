@@ -1,4 +1,4 @@
-//! Stable sorts, and searches in what is sorted. NaN is the greatest key, and -0 equals 0.
+//! Stable sorts, and searches in sorted arrays. NaN is the greatest key, and -0 equals 0.
 
 use super::{first, one};
 use crate::{
@@ -13,13 +13,13 @@ use crate::{
     table::{FirstInput, Primitive, Spec, Traits, exactly, require},
 };
 
-/// Sorts its one input along an axis. It is stable, NaN is the greatest key, and -0 equals 0.
+/// Sorts its one input along an axis. The sort is stable, NaN is the greatest key, and -0 equals 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sort {
-    /// The direction.
+    /// Ascending or descending.
     pub order: Order,
-    /// Below the rank.
+    /// The axis to sort along, which is less than the rank.
     pub axis: usize,
 }
 
@@ -45,13 +45,13 @@ impl Definition for Sort {
     }
 }
 
-/// The `I64` positions that a [`Sort`] would take its elements from.
+/// Returns the `I64` positions that a [`Sort`] would take its elements from, like `torch.argsort`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ArgSort {
-    /// The direction.
+    /// Ascending or descending.
     pub order: Order,
-    /// Below the rank.
+    /// The axis to sort along, which is less than the rank.
     pub axis: usize,
 }
 
@@ -79,19 +79,20 @@ impl Definition for ArgSort {
         };
         one(match self.order {
             Order::Descending => greatest(x),
-            // Seen from the other end, equal elements keep their order too.
+            // Flip the input, sort in descending order and flip back, so that equal elements keep their order.
             Order::Ascending => k as i64 - 1 - greatest(x.flip(axis)).flip(axis),
         })
     }
 }
 
-/// The first elements of a descending [`Sort`], and then their `I64` positions. It has no decomposition.
+/// Returns the first `k` elements of a descending [`Sort`] and their `I64` positions, like `torch.topk`. It has no
+/// decomposition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TopK {
-    /// At most the extent of the axis.
+    /// The number of elements to return, which is at most the size of the axis.
     pub k: usize,
-    /// Below the rank.
+    /// The axis to select along, which is less than the rank.
     pub axis: usize,
 }
 
@@ -135,15 +136,16 @@ fn keys(inputs: &[Spec], axis: usize) -> Result<&Spec> {
     Ok(x)
 }
 
-/// Sorts keys as [`Sort`] does, and moves values with them.
+/// Sorts keys as [`Sort`] does, and reorders the values in the same way.
 ///
-/// Both are vectors of one length and any dtype, and are in place. It has no decomposition.
+/// The keys and the values are vectors of the same length and of any dtype. Both are updated in place. It has no
+/// decomposition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SortByKey {
-    /// The direction.
+    /// Ascending or descending.
     pub order: Order,
-    /// Whether the values order equal keys.
+    /// Whether equal keys are ordered by their values.
     pub values_break_ties: bool,
 }
 
@@ -163,13 +165,14 @@ impl Primitive for SortByKey {
     }
 }
 
-/// For each value, the `I64` position at which it would go into an ascending vector.
+/// Finds for each value the `I64` position at which it would be inserted into an ascending vector, like
+/// `torch.searchsorted`.
 ///
-/// The inputs are that vector, which has elements, and the values, of its dtype.
+/// The inputs are the sorted vector, which is not empty, and the values, which have the same dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Search {
-    /// Where a value goes among those that equal it.
+    /// Whether a value goes before or after the elements that equal it.
     pub side: Side,
 }
 
@@ -196,7 +199,7 @@ impl Definition for Search {
     }
 }
 
-/// A binary search of all values at once, along the last axis of `sorted`.
+/// Runs a binary search for all values at once, along the last axis of `sorted`.
 pub fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>> {
     let (shape, has_nan) =
         (sorted.extents()?, sorted.0.result.unify(values.0.result)?.dtype().is_float());
@@ -207,7 +210,7 @@ pub fn bisect<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr
         Side::Right => element.le(&values),
     };
     let last = shape.len() - 1;
-    // The answer is one of the `left` positions from `first` on.
+    // Invariant: the answer is in `first..first + left`.
     let (mut first, mut left) = (Expr::from(0).cast(DType::I64), shape[last] + 1);
     while left > 1 {
         let half = left / 2;

@@ -1,7 +1,7 @@
-//! Sums of squares that are right wherever the result itself is in range.
+//! Sums of squares that avoid intermediate overflow and underflow, and so are correct whenever the result is in range.
 //!
-//! The plain sum is kept if it is finite and not tiny. Otherwise the values are summed again, scaled down
-//! or up by a power of two, which loses no digit.
+//! The plain sum is kept if it is finite and not tiny. Otherwise the values are summed again, scaled down or up by a
+//! power of two, which is exact.
 
 use super::{first, one};
 use crate::{
@@ -16,13 +16,13 @@ use crate::{
     table::{Primitive, Programs, Reduce, Spec, Traits, example},
 };
 
-/// `sum(x²) / divisor`, or the square root of that: a variance, a standard deviation or a norm.
+/// Computes `sum(x²) / divisor` or its square root: a variance, a standard deviation or a norm.
 ///
-/// Its one pass computes the floats `x`. The output has extent 1 on the axes that are summed. No square
-/// may overflow or underflow on the way.
+/// The call has one pass, whose program computes the floats `x`. The output has size 1 on the summed axes. A kernel
+/// must not let the squares overflow or underflow.
 #[derive(Clone, Copy, Debug)]
 pub struct SumSquares {
-    /// Above 0, unless there are no elements.
+    /// The divisor, which is positive unless there are no elements.
     pub divisor: f64,
     /// Whether to take the square root.
     pub takes_root: bool,
@@ -30,17 +30,18 @@ pub struct SumSquares {
 }
 
 impl SumSquares {
-    /// Values are divided by this where their plain sum overflows, and multiplied where it is tiny.
+    /// Returns the factor that the values are divided by if their plain sum overflows, and multiplied by if it is tiny.
     pub(crate) fn rescaling(dtype: DType) -> f64 {
         2f64.powi(if dtype == DType::F64 { 700 } else { 90 })
     }
 
-    /// Below this sum, squares that underflowed may have counted.
+    /// Returns the threshold below which a plain sum may be inaccurate, because squares that underflowed would have
+    /// mattered.
     pub(crate) fn least_sum(dtype: DType) -> f64 {
         2f64.powi(if dtype == DType::F64 { -900 } else { -90 })
     }
 
-    /// The sum that it takes of the squares.
+    /// Returns the reduction that sums the squares.
     ///
     #[doc = example!(squares: "assert!(call.operation::<op::SumSquares>().unwrap().sum().axes().eq([0]));")]
     pub fn sum(&self) -> Reduce {
@@ -84,7 +85,7 @@ impl Definition for SumSquares {
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         let ([x], dy) = (at.inputs(), at.upstream(0));
         let gradient = match self.takes_root {
-            // Dividing `x` by the root first cannot overflow or underflow. A root of 0 has the gradient 0.
+            // Divide `x` by the root first, which cannot overflow or underflow. If the root is 0, the gradient is 0.
             true => dy.div_or_zero(self.divisor.into()).mul_or_zero(x.div_or_zero(at.output(0))),
             false => dy.div_or_zero((self.divisor / 2.0).into()).mul_or_zero(x),
         };

@@ -1,4 +1,4 @@
-//! A check of values, for operations that are composed of others.
+//! A run-time check of values, for composite operations.
 
 use crate::{
     base::{DType, Result, ensure},
@@ -7,7 +7,7 @@ use crate::{
     table::{Call, Primitive, Spec, Traits, exactly, require},
 };
 
-/// Gives its one input, a single bool, or else an `Argument` error with this message if that is false.
+/// Returns its one input, a single bool, if that is true. Otherwise it gives an `Argument` error with this message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Verify(&'static str);
 
@@ -36,8 +36,8 @@ impl Primitive for Verify {
 impl Definition for Verify {}
 
 impl Expr<'_> {
-    /// The same values, but evaluating them is an error with this `message` unless all of `conditions` hold. On a
-    /// GPU it waits, as a check of indices does.
+    /// Returns the same values, but evaluating them gives an error with `message` unless all of `conditions` are true.
+    /// On a GPU the host waits for the check, as it does for a check of indices.
     pub(crate) fn provided(self, conditions: Self, message: &'static str) -> Self {
         Expr::call(Verify(message), [conditions.all(..)]).select(&self, self.clone().zeros_like())
     }

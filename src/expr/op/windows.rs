@@ -1,4 +1,4 @@
-//! Convolutions and max pooling. Their decompositions copy all patches.
+//! Convolutions and max pooling. Their decompositions copy out all im2col patches.
 
 use super::{Scatter, first, one, pulled_back};
 use crate::{
@@ -16,18 +16,20 @@ use crate::{
     table::{Images, Primitive, Programs, Spec, Traits, exactly, require},
 };
 
-/// One of the three sums of a convolution. Each has the other two for its gradients.
+/// One of the three variants of a convolution: forward, transposed, or the gradient of the weights. The gradients of
+/// each variant are the other two.
 ///
-/// The two inputs are floats of one dtype, except that bf16 may come beside `f32` if the call's precision allows
-/// bf16. All operands have rank 4, and none is empty. But for the weights, it may have an epilogue, as a [`Matmul`](crate::kernels::op::Matmul) does.
+/// The two inputs are floats of one dtype, except that bf16 may be mixed with `f32` if the call's precision allows
+/// bf16. All operands have rank 4, and none is empty. The forward and transposed variants may have an epilogue, like a
+/// [`Matmul`](crate::kernels::op::Matmul).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Convolve {
-    /// What the inputs and the output are.
+    /// The variant, which decides what the inputs and the output are.
     pub form: Convolution,
-    /// Of the size of the weights' last two axes.
+    /// The sliding window, whose size equals the weights' last two axes.
     pub window: Window,
-    /// Divides the channels and the outputs.
+    /// The number of groups, which divides the numbers of input and output channels.
     pub groups: usize,
     /// The output's height and width.
     pub size: [usize; 2],
@@ -82,12 +84,12 @@ impl Definition for Convolve {
         let ([a, b], Convolve { form, window, groups, .. }) = (first(inputs), *self);
         let shape = &Expr::call(*self, [a.clone(), b.clone()]).extents()?;
         let [x, w, y] = form.roles([&a.0.shape, &b.0.shape, shape]).map(Shape::clone);
-        let (patches, outputs, terms) =
+        let (patches, outputs, k) =
             (Patches::new(window, &x, &y)?, w[0] / groups, w.count()? / w[0]);
         let (n, places) = (x[0], y[2..].iter().product());
         let unfolded =
-            |x| Ok::<_, crate::Error>(patches.of(x, 0.0)?.reshape([n, groups, terms, places]));
-        let weights = |w: Expr<'a>| w.reshape([groups, outputs, terms]);
+            |x| Ok::<_, crate::Error>(patches.of(x, 0.0)?.reshape([n, groups, k, places]));
+        let weights = |w: Expr<'a>| w.reshape([groups, outputs, k]);
         let results = |y: Expr<'a>| y.reshape([n, groups, outputs, places]);
         let sums = match form {
             Convolution::Forward => weights(b).matmul(unfolded(a)?),
@@ -127,14 +129,14 @@ impl Definition for Convolve {
     }
 }
 
-/// The greatest element under each position of a window, or -∞ if there is none. NaN propagates.
+/// Max pooling: the greatest element under each position of a window, or -∞ if there is none. NaN propagates.
 ///
-/// Its one input is floats of `(n, channels, height, width)`. It may have an epilogue, as a
-/// [`Matmul`](crate::kernels::op::Matmul) does.
+/// Its one input is a float array of shape `(n, channels, height, width)`. It may have an epilogue, like a
+/// [`Matmul`](crate::kernels::op::Matmul).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MaxPool {
-    /// Slides over each channel.
+    /// The window that slides over each channel.
     pub window: Window,
     /// The output's height and width.
     pub size: [usize; 2],
@@ -174,9 +176,9 @@ impl Definition for MaxPool {
     }
 }
 
-/// Each position's gradient goes to the first of its greatest elements, or to its first NaN.
+/// The gradient of max pooling. Each window's gradient goes to the first of its greatest elements, or to its first NaN.
 ///
-/// The inputs are the gradient of a [`MaxPool`]'s output, and its input.
+/// The inputs are the upstream gradient of a [`MaxPool`]'s output, and the pooling's input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MaxPoolBackward {
@@ -215,23 +217,24 @@ impl Definition for MaxPoolBackward {
 const SLIDES: Traits =
     Traits { programs: Programs::Epilogue, images: Images::Writes, ..Traits::FLOATS };
 
-/// A node's image may lack its height.
+/// Whether `x` has the rank of an image. In the graph, an image may have no height axis.
 pub(super) fn is_image(x: &Spec) -> bool {
     (3..=4).contains(&x.shape.len())
 }
 
-/// An image of the rank of `like`.
+/// Returns the spec of an image with the rank and the dtype of `like`.
 pub(super) fn sized(like: &Spec, leading: [usize; 2], size: [usize; 2]) -> Spec {
     like.with_shape(Shape::of(
         leading.into_iter().chain(size[4 - like.shape.len()..].iter().copied()),
     ))
 }
 
-/// Which element of an image lies under each tap at each position.
+/// The indices for im2col: which element of an image lies under each kernel tap at each position of the window.
 pub(super) struct Patches {
-    /// `(taps, positions)`: row-major places in a channel. Those outside are one past the last.
+    /// Row-major indices into one channel, with shape `(taps, positions)`. A tap in the padding has the index one past
+    /// the last element.
     places: Expr<'static>,
-    /// The images, the channels, and the elements of each.
+    /// The number of images, the number of channels, and the number of elements in each channel.
     image: [usize; 3],
 }
 
@@ -253,14 +256,14 @@ impl Patches {
         Ok(Patches { places, image: [image[0], image[1], len] })
     }
 
-    /// `(n, channels, taps, positions)`
+    /// Gathers the patches (im2col), with shape `(n, channels, taps, positions)`. The padding has the value `outside`.
     pub fn of<'a>(&self, image: Expr<'a>, outside: impl Into<Expr<'a>>) -> Result<Expr<'a>> {
         let [n, channels, _] = self.image;
         let outside = outside.into().cast(image.own_dtype()).broadcast([n, channels, 1]);
         concat(2, [image.reshape(self.image), outside]).gather(2, Bounds::Clip, self.places.clone())
     }
 
-    /// Adds each value up where its tap lies.
+    /// The reverse of `of` (col2im): adds each value of the patches to the image element under its tap.
     fn folded<'a>(&self, patches: Expr<'a>) -> Result<Expr<'a>> {
         let ([n, channels, len], count) = (self.image, self.places.extents()?.count()?);
         let shape = Shape::from([n, channels, len + 1]);
@@ -271,7 +274,7 @@ impl Patches {
     }
 }
 
-/// A layer's input `[n, channels, height, width]`, then its outputs and its groups.
+/// A layer's input shape `[n, channels, height, width]`, and then its numbers of output channels and groups.
 type Sizes = ([usize; 4], [usize; 2]);
 
 pub(super) fn cases(harness: &mut Harness) {
@@ -292,7 +295,7 @@ pub(super) fn cases(harness: &mut Harness) {
             Pool::new(size).stride(stride).dilation(dilation).padding(size.map(|taps| taps / 2));
         pooling(harness, [image[0], image[1], image[2].max(3), image[3]], pool);
     }
-    // Those with a method of their own, and with several blocks of it.
+    // Shapes that take a specialised algorithm, including some that need several of its blocks.
     for (sizes, size, padding) in [
         (([2, 16, 7, 7], [32, 1]), 3, 1),
         (([1, 32, 19, 18], [16, 1]), 3, 0),
@@ -312,7 +315,7 @@ pub(super) fn cases(harness: &mut Harness) {
     }
 }
 
-/// The operands are small whole numbers, so any order of summation is exact, and so are Winograd's mixes.
+/// The operands are small integers, so any order of summation is exact, and so are the Winograd transforms.
 fn convolution(
     harness: &mut Harness,
     (image, [outputs, groups]): Sizes,

@@ -1,7 +1,8 @@
-//! Prefetches the plan and the graph, where large operands push them out of the caches.
+//! Prefetches the plan and the graph during a replay whose large operands evict them from the CPU's caches.
 //!
-//! A call follows a chain of pointers to its nodes and their blobs. From memory, that takes as long as a small kernel.
-//! So each link is asked for a few instructions before the next, while earlier kernels run.
+//! Each call follows a chain of pointers to its nodes and their blobs. If those come from main memory, this takes as
+//! long as a small kernel. So each pointer of the chain is prefetched a few instructions before the next one, while
+//! earlier kernels run.
 
 use super::{
     calls::{Call, Instruction, Place},
@@ -12,10 +13,11 @@ use crate::{
     memory::prefetch_value,
 };
 
-/// The instructions between one link and the next. A call has about three.
+/// The number of plan instructions between the prefetch of one pointer and the next. Each call takes about three
+/// instructions.
 const DISTANCE: usize = 3;
 
-/// `coming` are the instructions that have yet to run.
+/// Prefetches what the next calls will need. `coming` holds the instructions that have not run yet.
 pub fn prefetch_calls(coming: &[Instruction], trace: &Trace) {
     let call_after = |distances: usize| match coming.get(distances * DISTANCE) {
         Some(Instruction::Call(call)) => Some(&**call),
@@ -45,7 +47,7 @@ fn for_each_node(call: &Call, trace: &Trace, visit: impl Fn(&Node)) {
     }
 }
 
-/// Before the graph is dropped, which follows it from node to node.
+/// Prefetches the whole graph before it is dropped, since dropping it chases pointers from node to node.
 pub fn prefetch_graph(trace: &Trace) {
     trace.entries.iter().for_each(|entry| prefetch_value(entry.node));
     trace.entries.iter().filter_map(|entry| entry.node.applied()).for_each(prefetch_value);

@@ -1,18 +1,19 @@
-//! Puts a plan's scratch into one arena, where that takes much less memory than buffers of each size would.
+//! Places a plan's scratch buffers in one arena, if that takes much less memory than separate buffers of each size.
 
 use rustc_hash::FxHashMap;
 
 use super::calls::{Instruction, Plan};
 use crate::{base::DType, memory::Ranges};
 
-/// A smaller buffer stays in the caches anyway.
+/// The smallest buffer that goes into the arena. Smaller buffers stay in the CPU's caches anyway.
 const LEAST_BYTES: usize = 16 << 10;
 
-/// Finding a gap takes a step for each buffer in use. A plan that holds more, as in training, gains little from an arena.
+/// The most buffers that may be live in the arena at once, since finding a gap takes time linear in their number. A
+/// plan that holds more, as in training, gains little from an arena.
 const MOST_IN_USE: usize = 64;
 
 pub fn assign(plan: &mut Plan) {
-    // A slot's last buffer may become a result, which outlives the replay.
+    // The last buffer of a slot may become a result. A result outlives the replay, so it cannot be in the arena.
     let (mut becomes_result, mut result_bytes) = (vec![false; plan.slots], 0usize);
     plan.results.iter().for_each(|&(slot, _)| becomes_result[slot as usize] = true);
     let mut chosen = vec![None; plan.instructions.len()];
@@ -32,7 +33,7 @@ pub fn assign(plan: &mut Plan) {
     }
 
     let (mut ranges, mut held) = (Ranges::new(), vec![None; plan.slots]);
-    // What separate buffers would add up to, and how many of each size lie idle.
+    // Track the total size that separate buffers would need, and how many buffers of each size would be idle.
     let (mut arena_bytes, mut separate_bytes, mut idle) =
         (0, 0usize, FxHashMap::<usize, usize>::default());
     for (instruction, chosen) in plan.instructions.iter().zip(&chosen) {
@@ -53,7 +54,7 @@ pub fn assign(plan: &mut Plan) {
             _ => {}
         }
     }
-    // Results cannot take the place of dead scratch in an arena.
+    // Results count against the arena, because they cannot reuse the memory of dead scratch inside it.
     if arena_bytes.saturating_add(result_bytes) > separate_bytes / 4 * 3 {
         return;
     }

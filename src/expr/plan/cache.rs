@@ -1,4 +1,4 @@
-//! A context's plans, by the keys of their traces.
+//! The plan cache of a context, keyed by the traces of the expressions.
 
 use std::{
     mem,
@@ -14,11 +14,11 @@ use crate::{
     memory::{Account, Budget, Evicted, Store},
 };
 
-/// The most that one generation holds.
+/// The most plans, and the most bytes, in one generation.
 const MAX_PLANS: usize = 1024;
 const MAX_BYTES: usize = 32 << 20;
 
-/// It counts towards the process's budget, so another thread may evict it between evaluations.
+/// The cache counts towards the process's memory budget, so another thread may evict its plans between evaluations.
 pub struct Cache {
     pub plans: Plans,
     pub visited: Visited,
@@ -26,7 +26,8 @@ pub struct Cache {
     account: Account,
 }
 
-/// When the young generation is full it becomes the old one, and what was not used since is dropped.
+/// Two generations of plans. When the young generation is full, it replaces the old one, whose plans are dropped. Using
+/// a plan of the old generation moves it back to the young one.
 #[derive(Default)]
 pub struct Plans {
     young: Generation,
@@ -36,7 +37,7 @@ pub struct Plans {
 #[derive(Default)]
 struct Generation {
     positions: FxHashMap<Box<[u64]>, usize>,
-    /// Empty where a plan has moved to the young generation.
+    /// An entry is `None` if its plan has moved to the young generation.
     plans: Vec<Option<Arc<Plan>>>,
     bytes: usize,
 }
@@ -99,7 +100,7 @@ impl Plans {
         Some(plan)
     }
 
-    /// A plan that is too large is not kept.
+    /// Adds a plan to the young generation, unless it is too large to cache.
     pub fn insert(&mut self, key: &[u64], plan: Arc<Plan>) {
         let bytes = size_of_val(key) + plan.bytes();
         if bytes > MAX_BYTES {

@@ -1,4 +1,4 @@
-//! A plan: kernel calls, whose operands and scalars each replay supplies.
+//! The data structures of a plan: a list of kernel calls, whose operands and scalars are supplied by each replay.
 
 use std::ops::Range;
 
@@ -15,12 +15,12 @@ pub struct Plan {
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
     pub slots: usize,
-    /// 0 if it has no arena.
+    /// The size of the scratch arena, or 0 if the plan has none.
     pub arena_bytes: usize,
-    /// Whether its operands are large enough to push the plan and the graph out of the caches.
+    /// Whether the operands are large enough to evict the plan and the graph from the CPU's caches.
     pub evicts_itself: bool,
     pub has_loop: bool,
-    /// The slot that becomes each new blob, and that blob's layout.
+    /// For each result, the slot that becomes the new blob, and that blob's layout.
     pub results: Vec<(u32, Layout)>,
 }
 
@@ -29,43 +29,43 @@ pub enum Instruction {
         slot: u32,
         dtype: DType,
         len: usize,
-        /// Whether it lies in the plan's arena.
+        /// Whether the buffer is allocated in the plan's arena.
         is_in_arena: bool,
     },
     Free(u32),
     Call(Box<Call>),
-    /// The passes that write the destinations, as one call.
+    /// The element-wise passes that write the destinations, launched together as one call.
     Commit(Vec<Call>),
 }
 
 pub struct Call {
     pub work: Work,
-    /// The node that errors and the profile name.
+    /// The node that errors and the profile attribute this call to.
     pub node: u32,
-    /// Empty where it has no program.
+    /// The steps of the element-wise program, or empty if the call has none.
     pub steps: Vec<Step>,
-    /// What those run over.
+    /// The shape that the steps iterate over.
     pub shape: Shape,
-    /// Some of the plan's parameters.
+    /// The range of the plan's parameters that holds this call's scalars.
     pub scalars: Range<usize>,
-    /// Those of the program.
+    /// The inputs of the element-wise program.
     pub inputs: SmallVec<[Operand; 3]>,
     /// The operation's own inputs.
     pub operands: SmallVec<[Operand; 2]>,
-    /// Whether the first of those is left out, because it is the output.
+    /// Whether the operation's first input is omitted from `operands`, because it is also the output.
     pub is_in_place: bool,
-    /// Whether it updates a destination although later calls may fail.
+    /// Whether the call updates a destination before later calls that may fail, so that the old elements must be saved.
     pub needs_undo: bool,
     pub outputs: SmallVec<[(Operand, Access); 1]>,
-    /// The step that gives each output.
+    /// For each output, the step that produces it.
     pub results: SmallVec<[u16; 4]>,
 }
 
 pub enum Work {
     Eval,
     Reduce(Reduce),
-    /// With `alpha` and `beta`.
-    Product([Factor; 2]),
+    /// A matrix product, with its `alpha` and `beta`.
+    Product([Coefficient; 2]),
     /// The operation of the call's node.
     Node(FirstInput),
     /// The loop of the call's node.
@@ -73,29 +73,29 @@ pub enum Work {
 }
 
 #[derive(Clone, Copy)]
-pub enum Factor {
+pub enum Coefficient {
     Constant(f64),
-    /// One of the call's scalars.
+    /// An index into the call's scalars.
     Scalar(u16),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Operand {
     pub place: Place,
-    /// One of the plan's layouts.
+    /// An index into the plan's layouts.
     pub layout: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
-    /// That of this node.
+    /// The view that this node holds.
     View(u32),
     Destination(u32),
-    /// Scratch. Until it has a slot, it goes by the number of its value.
+    /// A scratch buffer. Until the `slots` pass assigns it a slot, the number is the id of its value.
     Slot(u32),
 }
 
-/// The constant of a node, as an operand of `dtype`.
+/// A scalar argument of the plan: the constant of a node, converted to `dtype`.
 #[derive(Clone, Copy)]
 pub struct Parameter {
     pub node: u32,
@@ -105,14 +105,14 @@ pub struct Parameter {
 }
 
 impl Call {
-    /// What it reads, other than its outputs.
+    /// Returns the operands that the call reads, other than its own outputs.
     pub fn reads(&self) -> impl Iterator<Item = &Operand> {
         self.inputs.iter().chain(&self.operands)
     }
 }
 
 impl Plan {
-    /// The memory that it holds, roughly.
+    /// Returns the approximate memory that the plan itself occupies.
     pub fn bytes(&self) -> usize {
         let of_call = |call: &Call| {
             size_of::<Call>() + size_of_val(&call.steps[..]) + size_of_val(&call.inputs[..])
@@ -130,21 +130,21 @@ impl Plan {
     }
 }
 
-/// `[alpha, beta]`, if `step` is `alpha * product + beta * destination`.
-pub fn as_scaling(step: &Step, is_zero: impl Fn(u16) -> bool) -> Option<[Factor; 2]> {
+/// Returns `[alpha, beta]` if `step` computes `alpha * product + beta * destination`.
+pub fn as_scaling(step: &Step, is_zero: impl Fn(u16) -> bool) -> Option<[Coefficient; 2]> {
     let scaled = |a, b| match (a, b) {
-        // A product would skip what it multiplies by 0, and lose its NaNs.
+        // A zero scalar does not qualify: GEMM would skip the term that it multiplies by 0, and so lose its NaNs.
         (Arg::Scalar(index), other) | (other, Arg::Scalar(index)) if !is_zero(index) => {
-            Some((other, Factor::Scalar(index)))
+            Some((other, Coefficient::Scalar(index)))
         }
         _ => None,
     };
-    let (one, unread) = (Factor::Constant(1.0), (Arg::Output(0), Factor::Constant(0.0)));
+    let (one, unread) = (Coefficient::Constant(1.0), (Arg::Output(0), Coefficient::Constant(0.0)));
     let terms = match (step.op(), step.args()) {
         (Op::Copy, &[x]) => [(x, one), unread],
         (Op::Mul, &[x, y]) => [scaled(x, y)?, unread],
         (Op::Add, &[x, y]) => [(x, one), (y, one)],
-        (Op::Sub, &[x, y]) => [(x, one), (y, Factor::Constant(-1.0))],
+        (Op::Sub, &[x, y]) => [(x, one), (y, Coefficient::Constant(-1.0))],
         (Op::MulAdd, &[x, y, z]) => [scaled(x, y)?, (z, one)],
         (Op::MulAddMul, &[x, y, z, w]) => [scaled(x, y)?, scaled(z, w)?],
         _ => return None,

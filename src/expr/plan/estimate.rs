@@ -1,34 +1,35 @@
-//! What fusion needs to know of the work under each value, before it decides from the top down.
+//! A bottom-up pass that estimates the work below each value, which fusion needs before it decides from the top down.
 
 use std::cmp::Reverse;
 
 use super::values::{Role, ValueId, Values};
 
-/// The cycles in which eight positions are written out.
+/// The cost in cycles of generating eight positions of a range.
 const COUNTER_COST: u32 = 8;
 
-/// Of the element-wise tree under a value, in which shared parts count for each use.
+/// Describes the tree of element-wise operations below a value. A shared subtree counts once for each use.
 #[derive(Clone, Copy, Default)]
 pub struct Estimate {
-    /// The cycles that eight elements take.
+    /// The cost in cycles of computing eight elements.
     pub cost: u32,
-    /// Its operands in memory. Ranges and scalars are not.
+    /// The number of operands that the tree reads from memory. Ranges and scalars do not count.
     pub streams: u32,
-    /// The product that it can be the epilogue of.
-    pub product: Option<Product>,
-    /// Whether it must be stored, because its user is another product's epilogue.
+    /// The matrix product, or other operation with an epilogue, that this tree can be fused into.
+    pub product: Option<EpilogueCandidate>,
+    /// Whether the value must be stored, because its consumer is in the epilogue of another product.
     pub is_cut_off: bool,
-    /// The values that are linked to this one element by element all have the same.
+    /// Its connected component: all values that are linked by element-wise operations of one shape have the same id
+    /// here.
     pub component: ValueId,
 }
 
-/// The least gains most from an epilogue.
+/// An operation that could take an epilogue. The least candidate in the derived order gains the most from it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Product {
-    /// The other products that its epilogue reads, all of which are in memory at once.
+pub struct EpilogueCandidate {
+    /// The number of other products that its epilogue reads. All of them are in memory at once.
     others: u32,
-    /// With few terms, storing the product is much of its time.
-    terms: u32,
+    /// The K dimension. With a small K, storing the product is a large part of its time.
+    k: u32,
     latest: Reverse<ValueId>,
 }
 
@@ -49,7 +50,8 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
             (Role::Scalar(_), _) => own.streams = 0,
             (Role::Leaf(_), _) if value.is_counter => (own.cost, own.streams) = (COUNTER_COST, 0),
             _ if value.takes_epilogue() && values.limits.epilogues => {
-                own.product = Some(Product { others: 0, terms: value.terms, latest: Reverse(id) });
+                own.product =
+                    Some(EpilogueCandidate { others: 0, k: value.k, latest: Reverse(id) });
             }
             (_, None) if value.is_view() => {
                 let Estimate { cost, streams, .. } = all[value.args[0] as usize];
@@ -90,14 +92,14 @@ pub fn estimate(values: &Values) -> Vec<Estimate> {
         }
         all.push(own);
     }
-    // Each points to a later one, so those are settled first.
+    // Each value points to itself or to a later value, so resolve the later values first.
     for id in (0..all.len()).rev() {
         all[id].component = all[all[id].component as usize].component;
     }
     all
 }
 
-/// Follows the links to the latest value of a component, and halves the way there.
+/// Finds the latest value of a component: the "find" of union-find, with path halving.
 fn component(all: &mut [Estimate], mut id: ValueId) -> ValueId {
     let next = |all: &[Estimate], id: ValueId| all.get(id as usize).map_or(id, |it| it.component);
     while next(all, id) != id {

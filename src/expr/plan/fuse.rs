@@ -1,8 +1,42 @@
-//! Gives each value to one kernel, from the results down.
+//! Kernel fusion: assigns each value to one kernel, working from the results down to the operands.
 //!
-//! An element-wise value that one kernel reads, in one way, is computed inside it. Any other is
-//! stored: as one more output of a pass over the same elements where that is possible, and else by
-//! a kernel of its own. Kernels are made in the reverse of the order that they run in.
+//! An element-wise value that only one kernel reads, through one path of views, is computed inside that kernel. Any
+//! other element-wise value is stored: as one more output of a pass over the same elements if possible, and otherwise
+//! by a kernel of its own. A value that is not element-wise, such as a matrix product or a reduction, is the *head* of
+//! a kernel. The pass visits readers before the values that they read, so it creates the kernels in the reverse of the
+//! order in which they run.
+//!
+//! # Example
+//!
+//! A linear layer whose rows are then normalised, on the CPU. `x` is `(64,128)`, `w` is `(128,256)` and `b` is
+//! `(256,)`, all `f32`.
+//!
+//! ```text
+//! let h = (dot(&x, &w) + &b).relu();
+//! let y = (&h / h.clone().square().sum(keepdims(1)).sqrt()).eval()?;
+//!
+//! The pass visits the values from the last to the first:
+//!
+//! value              shape     becomes                 because
+//! 9  div(5, 8)       (64,256)  output of new kernel 0  it is the result
+//! 8  sqrt(7)         (64,1)    output of new kernel 1  kernel 0 would compute each root 256 times
+//! 7  sum(6)          (64,1)    head of new kernel 2    a reduction has no epilogue, so it cannot join kernel 1
+//! 6  square(5)       (64,256)  a step of kernel 2      only kernel 2 reads it
+//! 5  relu(4)         (64,256)  output of new kernel 3  kernels 0 and 2 both read it, so it is stored
+//! 4  add(2, 3)       (64,256)  a step of kernel 3      only kernel 3 reads it
+//! 3  b                         read from memory
+//! 2  dot(0, 1)       (64,256)  head of kernel 3        only kernel 3 reads it, and its steps can be an epilogue
+//! 1  w, and 0  x               read from memory
+//!
+//! The kernels run in the reverse order, as four calls:
+//!
+//! kernel 3  matmul  h = relu(x w + b)      the addition and the ReLU are the epilogue
+//! kernel 2  reduce  s = sum(square(h))     the squares are never stored
+//! kernel 1  eval    r = sqrt(s)            `emit` makes this overwrite s
+//! kernel 0  eval    y = h / r              `emit` makes this overwrite h
+//! ```
+//!
+//! On a GPU a launch costs more than the repeated roots, so the `sqrt` becomes a step of the division's kernel.
 
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -19,41 +53,42 @@ use crate::{
     table::{Arg, Op, OutputDType, Pass, Step},
 };
 
-/// The cycles that one more launch is worth, on the host and on a device with its own memory.
+/// The cost in cycles of one more kernel launch: on the host, and on a device with its own memory.
 const LAUNCH_COSTS: [usize; 2] = [1 << 10, 1 << 20];
-/// A range promises to take no memory, and gives that up only for so many launches' worth of work.
+/// A range promises to take no memory, so it is stored only if that saves the cost of this many launches.
 const RANGE_LAUNCHES: usize = 192;
-/// The views between a kernel and a value inside it.
+/// The most views between a kernel and a value that is computed inside it.
 const MAX_PATH: u8 = 8;
-/// The results of other kernels that one pass keeps alive.
+/// The most results of other kernels that one element-wise pass may keep alive.
 const MAX_HELD: usize = 4;
-/// The operands up to which unrelated results share a pass.
+/// Unrelated results share a pass only while it reads and writes at most this many arrays.
 const MAX_STREAMS: usize = 12;
 
 pub type KernelId = u32;
 
 #[derive(Clone)]
-pub struct Kernel {
-    /// The value that is not element-wise, and decides the operation. `None` is `Eval`.
+pub struct FusedKernel {
+    /// The value that is not element-wise, which decides the kernel's operation. `None` means a purely element-wise
+    /// `Eval`.
     pub head: Option<ValueId>,
-    /// A value of the shape that its program runs over.
+    /// A value with the shape that the kernel's program iterates over.
     pub over: ValueId,
     pub outputs: SmallVec<[ValueId; 2]>,
-    /// Whether it writes destinations, and so runs after all others.
+    /// Whether the kernel writes destinations, and so runs after all other kernels.
     pub is_last: bool,
-    /// Upper bounds.
+    /// Upper bounds on the steps and the inputs of the program.
     pub steps: usize,
     pub inputs: usize,
-    /// The inputs that are as long as its own shape.
+    /// The number of inputs that have as many elements as the kernel's own shape.
     pub large_inputs: usize,
     pub cost: u32,
     held: usize,
     streams: usize,
-    /// Whether it keeps a single output, as an epilogue or a part of a concat must.
+    /// Whether no other output may join the kernel. An epilogue and a part of a concat must have a single output.
     stays_single: bool,
 }
 
-/// Where a program reads a value: in which kernel, and under which view.
+/// Where a program reads a value: the kernel, and the innermost of the views between that kernel and the value.
 #[derive(Clone, Copy, PartialEq)]
 struct Site {
     kernel: KernelId,
@@ -63,20 +98,21 @@ struct Site {
 
 #[derive(Clone, Copy, Default)]
 struct Reads {
-    /// The last that was met.
+    /// The site that read the value most recently.
     site: Option<Site>,
     needs_memory: bool,
-    /// The reader that runs first, and whether it reads each element just where it computes its own.
+    /// The reader that runs first, and whether it reads the value plainly: each element only at the position that it is
+    /// computing.
     earliest: Option<(KernelId, bool)>,
 }
 
 pub struct Fused {
-    pub kernels: Vec<Kernel>,
-    /// For each value, the kernel that has it as an output.
+    pub kernels: Vec<FusedKernel>,
+    /// For each value, the kernel that stores it as an output, if any.
     pub stored_by: Vec<Option<KernelId>>,
-    /// Whether all its readers read it element by element.
+    /// For each value, whether all its readers read it element for element, with no view or broadcast in between.
     pub is_read_plainly: Vec<bool>,
-    /// For each view inside a kernel, the next on the way up.
+    /// For each view inside a kernel, the next view on the path up to the kernel's output.
     pub outer: Vec<Option<ValueId>>,
 }
 
@@ -85,7 +121,7 @@ struct Fusing<'a> {
     estimates: Vec<Estimate>,
     reads: Vec<Reads>,
     fused: Fused,
-    /// The pass that was made or joined last, for each component and for each shape.
+    /// For each component and for each shape, the element-wise pass that was most recently created or joined.
     by_component: Vec<Option<KernelId>>,
     by_shape: FxHashMap<&'a Shape, KernelId>,
     launch_cost: usize,
@@ -112,7 +148,8 @@ pub fn fuse(session: &Session, values: &Values) -> Fused {
 }
 
 impl Fused {
-    /// A layout in the shape of a value under `path`, as it lies at the top. `None` if no strides can.
+    /// Applies the views of `path` to the layout of a value below them, and returns the layout as the kernel sees it.
+    /// Returns `None` if strides cannot express that.
     pub fn follow(
         &self,
         values: &Values,
@@ -127,11 +164,12 @@ impl Fused {
     }
 }
 
-impl Kernel {
-    /// Whether its program may grow by so many steps, inputs and outputs.
+impl FusedKernel {
+    /// Whether the kernel stays within the kernel table's limits if it gains these numbers of steps, inputs and
+    /// outputs.
     pub fn has_room(&self, values: &Values, [steps, inputs, outputs]: [usize; 3]) -> bool {
         let outputs = self.outputs.len() + outputs;
-        // Each of several outputs may need a step that copies it.
+        // If there are several outputs, each may need an extra step that copies it.
         let copies = if outputs > 1 { outputs } else { 0 };
         self.steps + steps + copies <= values.limits.steps
             && self.inputs + inputs + outputs - 1 <= values.limits.inputs
@@ -172,7 +210,7 @@ impl Fusing<'_> {
         }
     }
 
-    /// A call with several outputs writes them all to scratch.
+    /// Places a call with several outputs, all of which it writes to scratch.
     fn place_outputs(&mut self, head: ValueId) {
         let outputs = self.values.outputs(head);
         let is_needed =
@@ -187,7 +225,8 @@ impl Fusing<'_> {
         }
     }
 
-    /// A value that has a kernel of its own. That is its reader's, if the two can be one.
+    /// Places a value that is not element-wise as the head of a kernel. It takes over its reader's kernel if the two
+    /// can be fused, and otherwise gets a new kernel.
     fn place_head(&mut self, id: ValueId, site: Option<Site>) {
         let values = self.values;
         let reader =
@@ -217,15 +256,16 @@ impl Fusing<'_> {
         values[id].args.iter().for_each(|&arg| self.read_from_memory(arg, index));
     }
 
-    /// Whether the kernel of `head` can write where `store` does.
+    /// Whether the kernel of `head` can write directly into the memory that `store` writes.
     fn can_write(&self, head: ValueId, store: ValueId) -> bool {
         let values = self.values;
         let keeps_dtype = values[head].stored_dtype() == values[store].stored_dtype();
         match (values[head].role, values[store].role) {
             (Role::Apply(Operation::Concat(_)), _) => false,
-            // A user's kernel and a loop need a dense output, and may fail halfway.
+            // A user's kernel and a loop need a dense output, and may fail after writing part of it.
             (Role::Call(traits), _) if traits.has_host_kernel || traits.is_loop => false,
-            // It would copy its target first, and might fail after that.
+            // Unless it updates the destination itself, this call would first copy its target there, and might fail
+            // after that.
             (Role::Call(traits), Role::Store(Some(_))) if traits.first_input.is_updated() => {
                 keeps_dtype && self.is_overwritten(values[head].args[0], store)
             }
@@ -241,7 +281,7 @@ impl Fusing<'_> {
             && value.layout == output.layout
     }
 
-    /// Whether `output` is `alpha * product + beta * destination`, which any table takes in one call.
+    /// Whether `output` is `alpha * product + beta * destination`, which every kernel table can compute in one call.
     fn is_scaling(&self, output: ValueId, product: ValueId) -> bool {
         let values = self.values;
         let top =
@@ -269,7 +309,8 @@ impl Fusing<'_> {
             && (site.path.is_none() || self.values[id].args.iter().all(follows))
     }
 
-    /// Whether a value that a kernel would repeat is better computed once.
+    /// Whether a value is better computed once and stored, because `kernel` broadcasts it and would otherwise recompute
+    /// it many times.
     fn is_worth_hoisting(&self, id: ValueId, kernel: KernelId) -> bool {
         let (estimate, len) = (self.estimates[id as usize], self.values[id].len());
         let repeats =
@@ -279,11 +320,12 @@ impl Fusing<'_> {
             Estimate { streams: 0, .. } => RANGE_LAUNCHES,
             _ => 1,
         };
-        // Storing it and reading it back takes about two cycles for eight elements.
+        // Storing the value and reading it back takes about two cycles for eight elements.
         repeats.saturating_mul(estimate.cost as usize) / 8 > launches * self.launch_cost + len / 4
     }
 
-    /// The steps, inputs, large inputs and held results that computing `id` at `site` adds.
+    /// Returns the numbers of steps, inputs, large inputs and held results that computing `id` at `site` would add to
+    /// the kernel.
     fn needs(&self, id: ValueId, site: Site) -> [usize; 4] {
         let (values, value) = (self.values, &self.values[id]);
         let is_new = |&(position, &arg): &(usize, &ValueId)| {
@@ -300,7 +342,8 @@ impl Fusing<'_> {
         [usize::from(value.op() != Some(Op::Copy)), new().count(), large().count(), held.count()]
     }
 
-    /// Where `id` `is_an_input` of that kernel so far, it ceases to be one.
+    /// Whether the kernel at `site` has room to compute `id`. `is_an_input` means that the kernel has counted `id` as
+    /// an input so far, which it then no longer needs.
     fn fits(&self, id: ValueId, site: Site, is_an_input: bool, outputs: usize) -> bool {
         let (kernel, [steps, inputs, _, held]) =
             (&self.fused.kernels[site.kernel as usize], self.needs(id, site));
@@ -321,7 +364,8 @@ impl Fusing<'_> {
         self.values[id].args.iter().for_each(|&arg| self.read(arg, site));
     }
 
-    /// Makes an element-wise value an output of some pass.
+    /// Stores an element-wise value: as one more output of an existing pass if possible, and otherwise with a new
+    /// kernel.
     fn store(&mut self, id: ValueId, is_output: bool) {
         let (value, estimate) = (&self.values[id], self.estimates[id as usize]);
         let (earliest, is_last) =
@@ -367,7 +411,7 @@ impl Fusing<'_> {
 
     fn new_kernel(&mut self, output: ValueId) -> KernelId {
         let index = self.fused.kernels.len() as KernelId;
-        self.fused.kernels.push(Kernel {
+        self.fused.kernels.push(FusedKernel {
             head: None,
             over: output,
             outputs: smallvec![output],
@@ -384,7 +428,7 @@ impl Fusing<'_> {
         index
     }
 
-    /// Notes that a program reads `id`.
+    /// Records that the program at `site` reads `id`.
     fn read(&mut self, id: ValueId, site: Site) {
         let over = self.fused.kernels[site.kernel as usize].over;
         self.note_reader(

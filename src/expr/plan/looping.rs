@@ -1,7 +1,6 @@
-//! Runs a loop: one plan of its body, replayed for each step.
+//! Runs a loop by planning its body once, and replaying that plan for each step.
 //!
-//! The state alternates between two sets of buffers. Each step's kernels write straight into their rows of the
-//! stacked outputs.
+//! The state is double-buffered. Each step's kernels write directly into their rows of the stacked outputs.
 
 use super::{Planned, Results, Roots, planned, replay::replay};
 use crate::{
@@ -16,7 +15,7 @@ use crate::{
     memory::{Access, List},
 };
 
-/// Products read a factor of up to this many elements where it lies, faster than they read it packed.
+/// A matrix product reads an operand of up to this many elements faster in place than packed.
 const MAX_UNPACKED: usize = 1 << 13;
 
 pub fn run(
@@ -99,7 +98,7 @@ pub fn run(
     })
 }
 
-/// The inputs of a loop, each with the way from it to what one step gets.
+/// The inputs of a loop, each with the change of layout that gives the view for one step.
 struct StepInputs<'v> {
     carries: usize,
     inputs: &'v [View<'v>],
@@ -107,7 +106,7 @@ struct StepInputs<'v> {
 }
 
 impl StepInputs<'_> {
-    /// The `state` is vectors.
+    /// Returns the views for step number `step`. Each blob of `state` is a flat vector.
     fn at<'s>(&'s self, step: usize, state: &'s [Blob]) -> List<View<'s>> {
         let all = state
             .iter()
@@ -127,8 +126,8 @@ fn for_one_step(input: Input, view: &View) -> Relayout {
     .expect("strides can express these shapes")
 }
 
-/// Dense copies of some inputs. The CPU then packs a weight once and not in each step, and the strides of a row,
-/// which are a part of the plan, do not depend on the number of steps.
+/// Makes dense copies of the inputs that gain from it. The CPU then packs a weight once rather than in each step. And
+/// the strides of a row, which are part of the plan's key, then do not depend on the number of steps.
 fn copies(
     session: &Session,
     body: &Body,
@@ -151,7 +150,8 @@ fn copies(
     body.inputs.iter().zip(inputs).map(copy).collect()
 }
 
-/// An axis of one element may have any stride, and so may differ from one length to the next.
+/// Normalises the strides of a dense view. An axis of size 1 may have any stride, which could otherwise change the
+/// plan's key from one sequence length to the next.
 fn with_plain_strides(view: View) -> View {
     let flat = view.try_reshape(&[view.len()].into()).filter(|_| view.layout().is_dense());
     flat.and_then(|flat| flat.try_reshape(view.shape())).unwrap_or(view)

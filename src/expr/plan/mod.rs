@@ -1,9 +1,9 @@
-//! From graphs to kernel calls.
+//! The planner, which compiles expression graphs into kernel calls.
 //!
-//! Each evaluation walks its graph once (`trace`), which gives the key of its plan (`cache`), and
-//! then launches that plan's calls (`replay`). A plan is made by five passes, each about linear in the
-//! nodes: `lower` settles dtypes, `fuse` gives each value to a kernel, `emit` writes the kernels'
-//! programs, `order` moves calls where that saves memory, and `slots` places their results in memory.
+//! Each evaluation walks its graph once (`trace`), looks up its plan by the resulting key (`cache`), and launches the
+//! plan's calls (`replay`). On a cache miss, five passes build the plan, each in about linear time in the number of
+//! nodes: `lower` resolves dtypes, `fuse` assigns each value to a kernel, `emit` writes the kernels' programs, `order`
+//! reorders calls where that saves memory, and `slots` assigns buffers to their results.
 
 mod ahead;
 mod arena;
@@ -30,7 +30,7 @@ use trace::{Trace, Walk};
 use super::graph::{Arguments, Keeper};
 use crate::{base::Result, blob::ViewMut, context::Session, memory::List};
 
-/// Computes the first roots into the destinations, and the others into new blobs.
+/// Evaluates the first `destinations.len()` roots into the destinations, and the remaining roots into new blobs.
 pub fn run(
     session: &Session,
     roots: Roots,
@@ -41,7 +41,7 @@ pub fn run(
     let Planned { trace, plan, is_new } =
         planned(session, keeper, roots, arguments, destinations, Results::New)?;
     let mut replay = || replay::replay(session, &plan, &trace, arguments.views, destinations);
-    // A loop may make any number of launches, which are not worth holding back.
+    // A loop may make any number of launches, so it is not worth deferring them for graph capture.
     let Some(graph_capture) = session.graph_capture.as_ref().filter(|_| !is_new && !plan.has_loop)
     else {
         return replay();
@@ -51,11 +51,11 @@ pub fn run(
     graph_capture.end().and(results)
 }
 
-/// Where a plan puts the roots that come after its destinations.
+/// Where a plan stores the roots that have no destination.
 #[derive(Clone, Copy, PartialEq)]
 enum Results {
     New,
-    /// In vectors that each replay is given as its destinations. An error may leave them half written.
+    /// In flat vectors that each replay receives as its destinations. An error may leave them partly written.
     Given,
 }
 
@@ -65,7 +65,8 @@ struct Planned<'t> {
     is_new: bool,
 }
 
-/// Finds the plan, or makes it. The cache is free again before the replay, in which a loop looks for its own plan.
+/// Looks up the plan, or builds it. The cache is unlocked before the replay, because a loop looks up its body's plan
+/// during the replay.
 #[inline(always)]
 fn planned<'t>(
     session: &Session,

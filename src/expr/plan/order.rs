@@ -1,7 +1,7 @@
-//! Orders the calls by memory.
+//! Reorders the calls to lower the peak memory.
 //!
-//! The trace's order can leave many large values waiting: for the parts of a concat, or for the losses
-//! along a recurrence. So a second order is tried, in which each value is computed just before its readers.
+//! The trace's order can keep many large values alive at once, such as the parts of a concat or the losses along a
+//! recurrence. So this pass tries a second order, in which each value is computed just before its readers.
 
 use std::collections::BinaryHeap;
 
@@ -13,11 +13,11 @@ use super::{
 };
 use crate::base::DType;
 
-/// A plan that holds no more than this keeps its order.
+/// A plan whose peak memory is at most this many bytes is not reordered.
 const LEAST_PEAK: u128 = 64 << 10;
 
-/// Reorders the calls if that lowers the peak of their scratch by an eighth. Those that write destinations
-/// stay last.
+/// Reorders the calls if that lowers the peak size of their scratch by more than an eighth. Calls that write
+/// destinations stay last.
 pub fn by_memory(calls: &mut Vec<Scheduled>, sizes: &[(DType, usize)]) {
     let count = calls.partition_point(|it| !it.is_last);
     let before = peak(calls.iter(), sizes);
@@ -28,11 +28,13 @@ pub fn by_memory(calls: &mut Vec<Scheduled>, sizes: &[(DType, usize)]) {
         Vec::from_iter(just_in_time(calls, count, sizes).into_iter().chain(count..calls.len()));
     if peak(order.iter().map(|&index| &calls[index]), sizes) < before - before / 8 {
         let mut old = Vec::from_iter(calls.drain(..).map(Some));
-        calls.extend(order.into_iter().map(|index| old[index].take().expect("each comes once")));
+        calls.extend(
+            order.into_iter().map(|index| old[index].take().expect("each call is scheduled once")),
+        );
     }
 }
 
-/// The most bytes that are held at once. Results count only where they are written.
+/// Returns the most bytes that are live at once. A result counts only from its first use to its last, as scratch does.
 fn peak<'a>(
     calls: impl DoubleEndedIterator<Item = &'a Scheduled> + Clone,
     sizes: &[(DType, usize)],
@@ -62,10 +64,11 @@ fn slots(Scheduled { call, .. }: &Scheduled) -> impl Iterator<Item = usize> {
     operands.filter_map(|it| if let Place::Slot(id) = it.place { Some(id as usize) } else { None })
 }
 
-/// The first `count` calls, chosen from the end. A call is ready once all its readers are placed. The one with
-/// the largest outputs is taken first, since that ends their wait, and then the one that ends the longest chain.
+/// Schedules the first `count` calls from the last to the first. A call is ready once all its readers are scheduled. Of
+/// the ready calls, the one with the largest outputs is picked, since that shortens their lifetime. Ties go to the call
+/// that ends the longest chain of dependencies.
 fn just_in_time(calls: &[Scheduled], count: usize, sizes: &[(DType, usize)]) -> Vec<usize> {
-    // A destination that is updated early is waited for as scratch is.
+    // A destination that is updated in place before the last call is a dependency, just like scratch.
     let buffer = |operand: &Operand| match operand.place {
         Place::Slot(id) => Some(id as usize),
         Place::Destination(index) => Some(sizes.len() + index as usize),
@@ -88,7 +91,7 @@ fn just_in_time(calls: &[Scheduled], count: usize, sizes: &[(DType, usize)]) -> 
         }
         depths.push(depth);
     }
-    // For each call, its outputs that still have a reader to be placed.
+    // For each call, the number of its outputs that still have an unscheduled reader.
     let mut waiting =
         Vec::from_iter((0..count).map(|it| writes(it).filter(|&it| readers[it] > 0).count()));
     let ranked = |index: usize| {

@@ -1,7 +1,7 @@
-//! Launches the calls of a plan, on the operands, scalars and parameters of one trace.
+//! Replays a plan: launches its calls with the operands, scalars and parameters of one trace.
 //!
-//! An error leaves all destinations as they were. The last call writes them, but for the slices that are
-//! updated in place, whose old elements are kept until the end.
+//! An error leaves all destinations unchanged. Normally only the last call writes them. The exception is a slice that
+//! is updated in place: its old elements are saved until the end, and restored after an error.
 
 use std::{ops::Range, slice};
 
@@ -9,7 +9,7 @@ use allocator_api2::boxed::Box;
 
 use super::{
     ahead,
-    calls::{self, Factor, Instruction, Operand, Parameter, Place, Plan, Work},
+    calls::{self, Coefficient, Instruction, Operand, Parameter, Place, Plan, Work},
     looping,
     trace::{Trace, view_of},
 };
@@ -22,29 +22,30 @@ use crate::{
     table::{Call, Eval, Input, Matmul, Output, Pass, Primitive, Program, Query},
 };
 
-/// Boxed, since it moves often: each call takes its output from among its inputs.
+/// A scratch buffer. It is boxed because it moves often: each call takes its output out of the list that also holds its
+/// inputs.
 pub type Buffer = Box<Blob, Recycler>;
 
 struct Replay<'a, 'd> {
     session: &'a Session,
     plan: &'a Plan,
     trace: &'a Trace<'a>,
-    /// What the arguments of a closure stand for.
+    /// The views that a closure's arguments stand for.
     arguments: &'a [View<'a>],
     scalars: List<Scalar>,
-    /// These and the destinations are taken away while they are written.
+    /// An entry of `slots` or `destinations` is taken out of its list while a call writes it.
     slots: List<Option<Buffer>>,
     destinations: List<Option<&'a mut ViewMut<'d>>>,
     undo: List<Undo>,
 }
 
-/// An output of a call, while it is written.
+/// An output that has been taken out of its list while a call writes it.
 enum Taken<'a, 'd> {
     Slot(u32, Buffer),
     Destination(u32, &'a mut ViewMut<'d>),
 }
 
-/// What a slice of a destination held before it was updated.
+/// The old elements of a destination's slice that was updated in place.
 struct Undo {
     destination: u32,
     axis: isize,
@@ -103,7 +104,7 @@ pub fn replay(
 impl<'a, 'd> Replay<'a, 'd> {
     fn execute_all(&mut self) -> Result<()> {
         let Plan { instructions, evicts_itself, arena_bytes, .. } = self.plan;
-        // If the system refuses that much at once, separate buffers may still fit.
+        // If an allocation of that size fails, separate buffers may still fit.
         let arena = (*arena_bytes > 0)
             .then(|| Arena::new(&self.session.transfers.cache, *arena_bytes).ok())
             .flatten();
@@ -114,7 +115,8 @@ impl<'a, 'd> Replay<'a, 'd> {
             match instruction {
                 &Instruction::Allocate { slot, dtype, len, is_in_arena } => {
                     let arena = arena.as_ref().filter(|_| is_in_arena);
-                    // Made after its memory, the blob is written there and not copied.
+                    // Allocate the box first and build the blob afterwards, so that it is written in place and not
+                    // copied.
                     let memory = Box::new_uninit_in(Recycler);
                     self.slots[slot as usize] =
                         Some(Box::write(memory, Blob::unwritten_vector(len, dtype, arena)?));
@@ -133,7 +135,7 @@ impl<'a, 'd> Replay<'a, 'd> {
     }
 
     fn take_destination(&mut self, index: u32) -> &'a mut ViewMut<'d> {
-        self.destinations[index as usize].take().expect("each is written once")
+        self.destinations[index as usize].take().expect("each destination is written once")
     }
 
     fn call(&mut self, call: &calls::Call) -> Result<()> {
@@ -218,8 +220,8 @@ impl<'a, 'd> Replay<'a, 'd> {
             Work::Reduce(reduce) => reduce,
             Work::Product(factors) => {
                 let [alpha, beta] = factors.map(|factor| match factor {
-                    Factor::Constant(value) => value,
-                    Factor::Scalar(index) => {
+                    Coefficient::Constant(value) => value,
+                    Coefficient::Scalar(index) => {
                         self.scalars[call.scalars.start + usize::from(index)].to_f64()
                     }
                 });
@@ -253,7 +255,7 @@ impl<'a, 'd> Replay<'a, 'd> {
         let (inputs, of_program) = bound.split_at(operands.len());
         let pass = self.pass(call, of_program);
         let passes = if call.steps.is_empty() { &[] } else { slice::from_ref(&pass) };
-        // An optional output without elements is left out.
+        // Omit an optional output that has no elements.
         let count = match outputs {
             [.., _, (last, _)] if last.is_empty() && operation.traits().has_optional_output => {
                 outputs.len() - 1
@@ -274,7 +276,8 @@ impl<'a, 'd> Replay<'a, 'd> {
         )
     }
 
-    /// Runs an operation that falls back to the host. Binding its operands there downloads them, and a later reader uploads its outputs.
+    /// Runs an operation that falls back to the host. Binding its operands on the host downloads them, and a later
+    /// reader uploads its outputs.
     fn launch_on_host(&self, call: &calls::Call, outputs: &mut [(ViewMut, Access)]) -> Result<()> {
         let (operation, node) = (self.operation(call), self.trace.node(call.node));
         let spec = |position: usize| node.args.get(position).map(|arg| Expr(arg.clone()).spec());
@@ -308,7 +311,7 @@ impl<'a, 'd> Replay<'a, 'd> {
         })
     }
 
-    /// Writes several destinations, or the parts of a concat into one.
+    /// Writes several destinations, or the parts of a concat into one destination, with a single call.
     fn commit(&mut self, calls: &[calls::Call]) -> Result<()> {
         self.session.attribute(|| self.trace.node(calls[0].node).caller);
         let (outputs, layouts) = (calls.iter().flat_map(|call| &call.outputs), &self.plan.layouts);
@@ -320,8 +323,9 @@ impl<'a, 'd> Replay<'a, 'd> {
         let mut bound = List::new();
         calls.iter().try_for_each(|call| self.bind(&call.inputs, &mut bound))?;
         let mut rest = &bound[..];
-        let mut inputs =
-            |call: &calls::Call| rest.split_off(..call.inputs.len()).expect("all were bound");
+        let mut inputs = |call: &calls::Call| {
+            rest.split_off(..call.inputs.len()).expect("all inputs were bound")
+        };
         let passes: Few<_> = calls.iter().map(|call| self.pass(call, inputs(call))).collect();
         let run =
             &mut |outputs: &mut [Output]| self.session.run(Call::new(&Eval, &[], &passes, outputs));
@@ -331,8 +335,8 @@ impl<'a, 'd> Replay<'a, 'd> {
                 Access::reading(outputs.clone().any(|&(_, access)| access == Access::Update));
             #[expect(unsafe_code)]
             return written[0].write(self.session, access, |whole| {
-                // SAFETY: a sole destination has several outputs only as the parts of a concat, each of
-                // which has its own range of an axis.
+                // SAFETY: a single destination has several outputs only if they are the parts of a concat. Each part
+                // has its own range of an axis, so the windows do not overlap.
                 run(&mut layouts.map(|it| unsafe { whole.window(it) }).collect::<List<_>>())
             });
         }
@@ -370,7 +374,7 @@ impl<'a, 'd> Replay<'a, 'd> {
             }
             Place::Destination(index) => self.destinations[index as usize]
                 .as_ref()
-                .expect("it is not being written")
+                .expect("the destination is not being written")
                 .view()
                 .through(layout, start),
             Place::Slot(slot) => self.slots[slot as usize]

@@ -1,8 +1,8 @@
-//! Places scratch in slots, each of which holds a buffer from its first writer to its last reader.
+//! Assigns scratch values to slots. A slot holds a buffer from the value's first writer to its last reader.
 //!
-//! A buffer passes straight from one call to the next where that needs the same. A few small ones also wait
-//! for later calls, since taking a buffer lasts as long as a small kernel. Any other goes back to the
-//! context's cache at once, which serves all sizes near it.
+//! A dead buffer passes directly to the next call if that call needs the same dtype and length. A few small buffers are
+//! also kept for later calls, since getting a buffer takes as long as a small kernel. Every other buffer returns at
+//! once to the context's buffer cache, which can reuse it for any similar size.
 
 use rustc_hash::FxHashMap;
 
@@ -16,7 +16,7 @@ use crate::base::{Layout, Result, Shape};
 /// About the size of the last-level cache that one thread can count on.
 const CACHED_BYTES: usize = 16 << 20;
 
-/// The most buffers that wait for a later call, and the most elements of each.
+/// The most dead buffers that are kept for a later call, and the most elements in each of them.
 const MAX_WAITING: usize = 8;
 const MAX_WAITING_LEN: usize = 4096;
 
@@ -27,7 +27,7 @@ pub fn place(
     let size = |id: ValueId| sizes[id as usize];
     let mut slot_of = vec![u32::MAX; sizes.len()];
     let (mut instructions, mut commit) = (Vec::with_capacity(calls.len()), Vec::new());
-    // The dead values that still have their buffers, and the slots without a buffer.
+    // `dead` lists the dead values that still have their buffers, and `vacant` lists the slots without a buffer.
     let (mut dead, mut vacant, mut slots) = (Vec::<ValueId>::new(), Vec::new(), 0);
 
     let mut last_wanted = FxHashMap::default();
@@ -45,7 +45,7 @@ pub fn place(
         let mut fresh = Vec::new();
         for (output, _) in &call.outputs {
             let Place::Slot(id) = output.place else { continue };
-            // An earlier part of this concat has been written.
+            // The value already has a slot if it is a concat of which an earlier part has been written.
             if slot_of[id as usize] != u32::MAX {
                 continue;
             }
@@ -117,7 +117,8 @@ pub fn place(
     })
 }
 
-/// Makes each result a destination: its slot stands for that, from the slot's last allocation on.
+/// Turns each result into a destination. From the last allocation of the result's slot on, that destination replaces
+/// the slot.
 pub fn give_results(plan: &mut Plan) {
     let mut destination_of = vec![None; plan.slots];
     for (index, (slot, _)) in (0..).zip(plan.results.drain(..)) {

@@ -1,8 +1,8 @@
-//! One walk over the graph: its nodes in an order to compute them in, and the key of its plan.
+//! Walks the graph once, to sort its nodes topologically and to build the cache key of its plan.
 //!
-//! The key holds all that a plan depends on: operations, their arguments, their precisions, and the dtypes,
-//! shapes and strides of operands. Addresses, the starts of slices, the parameters of calls and scalars are left out,
-//! but for whether a scalar is 0.
+//! The key holds everything that a plan depends on: the operations, their arguments and their precisions, and the
+//! dtypes, shapes and strides of the operands. It omits addresses, the starts of slices and the parameters of calls. Of
+//! a scalar's value, it records only whether that is 0.
 
 use std::hash::{Hash, Hasher};
 
@@ -26,7 +26,7 @@ use crate::{
 /// A position in [`Trace::entries`].
 pub type NodeId = u32;
 
-/// The shared nodes that a walk has met, by their addresses.
+/// The ids of the shared nodes that a walk has visited, keyed by their addresses.
 pub type Visited = FxHashMap<usize, NodeId>;
 
 #[derive(Clone, Copy)]
@@ -36,32 +36,32 @@ pub struct Roots<'r, 't> {
     pub order: &'t [Link<'t>],
 }
 
-/// What a walk needs beside the graph.
+/// The state that a walk needs besides the graph.
 pub struct Walk<'w, 't> {
     pub session: &'w Session,
     pub decompositions: Decompositions<'t>,
     pub keeper: &'t Keeper,
-    /// How many nodes have been decomposed. A user's decomposition might never end.
+    /// The number of nodes decomposed so far. It is limited, because a user's decomposition might recurse forever.
     pub replaced: usize,
     pub visited: &'w mut Visited,
 }
 
 pub struct Trace<'t> {
-    /// Arguments come first.
+    /// The nodes in topological order: each comes after its arguments.
     pub entries: List<Entry<'t>>,
     /// The arguments of all entries.
     args: List<NodeId>,
     pub roots: List<NodeId>,
     pub key: List<u64>,
     arguments: Arguments<'t>,
-    /// For the nodes that have none of their own.
+    /// The precision for nodes that have none of their own.
     precision: Precision,
 }
 
 #[derive(Clone, Copy)]
 pub struct Entry<'t> {
     pub node: &'t Node<'t>,
-    /// Where its arguments start in the trace's list.
+    /// The position in `Trace::args` where this node's arguments start.
     first_arg: usize,
 }
 
@@ -71,13 +71,13 @@ const ID_BITS: usize = MAX_NODES.ilog2() as usize;
 struct Frame<'t> {
     entry: Entry<'t>,
     is_shared: bool,
-    /// The argument that is under way, and how many are left with it. With none, the node has been
-    /// decomposed, and gets the id of its decomposition.
+    /// `position` is the argument being walked, and `left` counts the arguments that remain, including that one. If
+    /// `left` is 0, the node has been decomposed, and gets the id of its decomposition.
     position: usize,
     left: usize,
 }
 
-/// The first word of a leaf, apart from those of operations, which have the top bit set.
+/// The tag in the first key word of a leaf. An operation's first word has the top bit set, so the two cannot collide.
 enum Tag {
     View,
     Counter,
@@ -100,7 +100,7 @@ impl<'t> Trace<'t> {
         for destination in destinations {
             trace.push_operand(Tag::Destination, destination.dtype(), destination.layout());
         }
-        // Clearing takes as long as the table is large.
+        // Clearing a hash map takes time proportional to its capacity, so shrink it after a large graph.
         let earlier = walk.visited.len();
         walk.visited.clear();
         walk.visited.shrink_to(4 * earlier.max(1024));
@@ -142,7 +142,7 @@ impl<'t> Trace<'t> {
                         continue;
                     }
                     if !args.is_empty() {
-                        // With the deepest argument first, fewer results wait for their siblings.
+                        // Walk the deepest argument first, so that fewer intermediate results are live at once.
                         let deeper = |best: usize, it: usize| {
                             if args[it].depth > args[best].depth { it } else { best }
                         };
@@ -183,7 +183,7 @@ impl<'t> Trace<'t> {
             return Err(too_many_nodes());
         }
         match &node.kind {
-            // These are most nodes, and their shapes follow from their arguments'.
+            // Most nodes are element-wise. Their shapes follow from those of their arguments, so the key omits them.
             Kind::Apply(Operation::Map(op)) => self.push_step(
                 entry,
                 #[inline(always)]
@@ -234,7 +234,8 @@ impl<'t> Trace<'t> {
         Ok(id)
     }
 
-    /// The first three arguments in one word, what `describe` writes, and any other arguments.
+    /// Appends a step to the key: the ids of its first three arguments in one word, then what `describe` writes, then
+    /// any further arguments.
     #[inline(always)]
     fn push_step(&mut self, entry: Entry, describe: impl FnOnce(&mut Words)) {
         const { assert!(3 * ID_BITS < 64) };
@@ -271,26 +272,26 @@ impl<'t> Trace<'t> {
         self.node(id).caller.precision.unwrap_or(self.precision)
     }
 
-    /// The node must be a view, a blob, or an argument that stands for a view.
+    /// Returns the node's elements. The node must be a view, a blob, or a closure argument that stands for a view.
     #[inline(always)]
     pub fn view_of(&self, node: &'t Node<'t>) -> View<'t> {
         view_of(node, self.arguments.views)
     }
 }
 
-/// As [`Trace::view_of`], with these views for the arguments.
+/// Like [`Trace::view_of`], with `arguments` as the views that closure arguments stand for.
 #[inline(always)]
 pub fn view_of<'t>(node: &'t Node<'t>, arguments: &'t [View<'t>]) -> View<'t> {
     match &node.kind {
         Kind::View(view) => view.reborrow(),
         Kind::Owned(blob) => blob.view(),
         Kind::Argument(_, Argument::View(index)) => arguments[*index].reborrow(),
-        _ => unreachable!("the node is no view"),
+        _ => unreachable!("the node is not a view"),
     }
 }
 
 impl<'t> Walk<'_, 't> {
-    /// The node's decomposition, if the table needs that.
+    /// Returns the node's decomposition if it must be replaced, typically because the kernel table does not support it.
     #[inline(always)]
     fn replacement(&mut self, node: &Node<'t>, is_root: bool) -> Result<Option<Link<'t>>> {
         let is_replaced = match &node.kind {
@@ -334,16 +335,18 @@ fn precision_byte(node: &Node) -> u8 {
     node.caller.precision.map_or(0, |precision| precision as u8 + 1)
 }
 
-/// Whether a scalar is 0 in any float dtype that a product computes in.
+/// Whether a scalar is 0 in at least one of the float dtypes that a matrix product computes in.
 #[inline]
 pub fn is_zero(node: &Node) -> bool {
     node.constant.is_some_and(|value| value.to_f64() as f32 == 0.0)
 }
 
-/// Keeps what is hashed as it is: up to seven bytes in one word, and a word for each other number.
+/// A `Hasher` that appends its input to the key losslessly. It packs up to seven bytes into one word, and uses a whole
+/// word for each other number.
 struct Words<'a> {
     key: &'a mut List<u64>,
-    /// A 1 and then the latest bytes, and the word of the key that is reserved for them.
+    /// `bytes` holds a leading 1 followed by the latest bytes. `place` is the word of the key that is reserved for
+    /// them.
     bytes: u64,
     place: usize,
 }
@@ -389,7 +392,7 @@ impl Hasher for Words<'_> {
         self.bytes = self.bytes << 8 | u64::from(byte);
     }
 
-    /// Most of these are small: the discriminants of enums.
+    /// Most `isize`s are enum discriminants, which fit in a byte.
     #[inline(always)]
     fn write_isize(&mut self, number: isize) {
         match u8::try_from(number) {

@@ -1,4 +1,4 @@
-//! The graph as the planner sees it: values with settled dtypes, whose arguments come first.
+//! The planner's intermediate representation: values with resolved dtypes, in topological order.
 
 use std::ops::Index;
 
@@ -15,15 +15,15 @@ pub type ValueId = u32;
 
 #[derive(Clone, Copy)]
 pub enum Role {
-    /// The user's memory.
+    /// An array in the user's memory.
     Leaf(Place),
     Scalar(Parameter),
     Apply(Operation),
-    /// The first output of its node's operation. Any others are the next values.
+    /// The first output of its node's operation. Any further outputs are the values that follow it.
     Call(Traits),
-    /// A later output of its argument.
+    /// A further output of its argument, which is a call.
     Output,
-    /// Its argument, written to this destination, or else to a result or a part of a concat.
+    /// Writes its argument to this destination, or with `None` to a result or a part of a concat.
     Store(Option<u32>),
 }
 
@@ -32,21 +32,22 @@ pub struct Value {
     pub args: SmallVec<[ValueId; 4]>,
     pub shape: Shape,
     pub dtype: DType,
-    /// Whether its dtype holds it as it is. A 16-bit float may have more bits until it is stored.
+    /// Whether its dtype represents it exactly. A computed 16-bit float may have more precision until it is stored.
     pub is_exact: bool,
-    /// Whether it is an `f32` that only products read, and that is stored as bf16.
+    /// Whether it is an `f32` that is stored as bf16, because only products that round to bf16 read it.
     pub is_narrow: bool,
-    /// Whether it is the counter of a range, which has no memory.
+    /// Whether it is the counter of a range, which takes no memory.
     pub is_counter: bool,
-    /// Whether its memory is given to the caller.
+    /// Whether its buffer is returned to the caller.
     pub is_result: bool,
     /// The destination that it updates in place, before the plan's last call.
     pub updates: Option<u32>,
-    /// For a product, the terms of each of its sums.
-    pub terms: u32,
-    /// The value whose elements these are: that under a view, or the concat of a part. Otherwise itself.
+    /// For a matrix product or a similar operation, the K dimension: the length of each dot product.
+    pub k: u32,
+    /// The value that owns its memory: the array below a view, or the concat that it is a part of. Otherwise the value
+    /// itself.
     pub base: ValueId,
-    /// How it lies in the memory of its base, unless that is row-major.
+    /// Its layout in the memory of its base, or `None` for row-major order.
     pub layout: Option<Box<Relayout>>,
     /// The node that it comes from.
     pub node: u32,
@@ -54,11 +55,11 @@ pub struct Value {
 
 pub struct Values {
     pub all: Vec<Value>,
-    /// The value whose memory becomes each new blob, and that blob's shape.
+    /// For each result, the value whose buffer becomes the new blob, and that blob's shape.
     pub results: Vec<(ValueId, Shape)>,
-    /// What one call may carry.
+    /// The kernel table's limits on how much one call may fuse.
     pub limits: Fusion,
-    /// Whether several destinations or parts of one are written, which must then be by one call.
+    /// Whether the plan writes several destinations, or several parts of one. A single call must then write them all.
     pub commits_together: bool,
 }
 
@@ -67,20 +68,21 @@ impl Values {
         self.all.len()
     }
 
-    /// A value, and the later outputs of its call.
+    /// Returns the ids of `head` and of the further outputs of its call.
     pub fn outputs(&self, head: ValueId) -> std::ops::Range<ValueId> {
         let later =
             self.all[head as usize + 1..].iter().take_while(|it| matches!(it.role, Role::Output));
         head..head + 1 + later.count() as ValueId
     }
 
-    /// How a value lies in the memory of its base, if that is in memory.
+    /// Returns the layout that a value has in the memory of its base when the base is stored.
     pub fn layout(&self, id: ValueId) -> Relayout {
         self[id].layout.as_deref().cloned().unwrap_or_else(|| row_major(&self[id].shape))
     }
 }
 
-/// Scratch is a vector, so that it can serve any shape of its length.
+/// Returns the row-major layout of `shape` in a scratch buffer. Scratch is a flat vector, so it can be reused for any
+/// shape of the same length.
 pub fn row_major(shape: &Shape) -> Relayout {
     let vector = Relayout::identity(&Layout::vector(shape.iter().product()));
     vector.reshaped(shape).expect("dense strides express any shape")
@@ -100,7 +102,8 @@ impl Value {
         self.shape.iter().product()
     }
 
-    /// The dtype that keeps this value between two kernels, with all the bits that its readers use.
+    /// Returns the dtype in which this value is stored between two kernels. It keeps all the precision that the readers
+    /// use.
     pub fn stored_dtype(&self) -> DType {
         match (self.is_narrow, self.is_exact) {
             (true, _) => DType::BF16,
@@ -109,7 +112,7 @@ impl Value {
         }
     }
 
-    /// What a program does for it, if a program can compute it.
+    /// Returns the opcode that computes this value, if an element-wise program can compute it.
     pub fn op(&self) -> Option<Op> {
         match self.role {
             Role::Apply(Operation::Map(op)) => Some(op),
@@ -118,7 +121,7 @@ impl Value {
         }
     }
 
-    /// Whether a kernel computes it, or it is a view.
+    /// Whether it is computed by a kernel or is a view, as opposed to a leaf, a scalar or a store.
     pub fn is_computed(&self) -> bool {
         matches!(self.role, Role::Apply(_) | Role::Call(_) | Role::Output)
     }
@@ -128,7 +131,7 @@ impl Value {
         self.is_result || self.updates.is_some() || matches!(self.role, Role::Store(_))
     }
 
-    /// The axes that it folds, if it is a reduction.
+    /// Returns the reduced axes, if it is a reduction.
     pub fn reduced_axes(&self) -> Option<AxisSet> {
         match self.role {
             Role::Apply(Operation::Reduce(_, axes))
@@ -137,7 +140,7 @@ impl Value {
         }
     }
 
-    /// Whether its kernel can go on with element-wise work on it.
+    /// Whether its kernel can apply element-wise operations to its result, as an epilogue.
     pub fn takes_epilogue(&self) -> bool {
         matches!(
             self.role,
@@ -153,7 +156,8 @@ impl Value {
         matches!(self.role, Role::Apply(operation) if operation.is_view())
     }
 
-    /// Applies this view to a layout in its argument's shape, if strides can.
+    /// Applies this view to a layout that has its argument's shape. Returns `None` if strides cannot express the
+    /// result.
     pub fn relay(&self, layout: Relayout) -> Option<Relayout> {
         Some(match self.role {
             Role::Apply(Operation::Swap(a, b)) => layout.swapped(a.into(), b.into()),

@@ -78,7 +78,8 @@ pub fn substitute<'a>(
     Expr::call(SolveTriangular { triangle, is_transposed }, [a.clone(), b])
 }
 
-/// It solves for the smaller identity.
+/// Computes the pseudoinverse by least squares against an identity matrix. A tall matrix is transposed first, so that
+/// the identity is the smaller one.
 pub fn pseudoinverse(a: Expr, rtol: f64) -> Result<Expr> {
     let shape = a.extents()?;
     let [rows, columns] = [shape.axis(-2)?, shape.axis(-1)?];
@@ -90,12 +91,12 @@ pub fn pseudoinverse(a: Expr, rtol: f64) -> Result<Expr> {
     Ok(Expr::call(LeastSquares { rtol }, [a, identity]))
 }
 
-/// The gradient of the matrix of a system, from the gradient of its right side and from its solution.
+/// Returns the gradient of `a` in the system `a x = b`, given the gradient of `b` and the solution `x`.
 fn of_system<'a>(of_b: Expr<'a>, x: Expr<'a>, is_transposed: bool) -> Expr<'a> {
     -if is_transposed { x.matmul(mt(of_b)) } else { of_b.matmul(mt(x)) }
 }
 
-/// The symmetric matrices with these lower triangles.
+/// Returns the symmetric matrices that have the same lower triangles as `x`.
 fn mirrored(x: Expr) -> Expr {
     x.clone().tril(0) + mt(x.tril(-1))
 }
@@ -105,8 +106,9 @@ fn cholesky<'a>(l: Expr<'a>, dl: Expr<'a>) -> Expr<'a> {
     substitute(&l, Triangular::LOWER, true, mt(half))
 }
 
-/// A determinant's gradient is the determinant times the transposed inverse. That product has a limit at a singular matrix, and
-/// pivots of the size of a rounding error come as near to it as the dtype can. Gives `dy` times the determinant, and those factors.
+/// A determinant's gradient is the determinant times the transposed inverse. At a singular matrix that product has a
+/// limit, and replacing the zero pivots by values the size of a rounding error comes as close to it as the dtype
+/// allows. Returns `dy` times the determinant, and the adjusted LU factors.
 fn without_zero_pivots<'a>(
     dy: Expr<'a>,
     [factors, pivots]: [Expr<'a>; 2],
@@ -134,7 +136,7 @@ fn qr<'a>(
         Unsupported,
         "the full factors of a tall matrix have no gradient: use `Factors::Reduced`"
     );
-    // The first columns alone decide `q`. The others are only multiplied by its transpose.
+    // `q` depends only on the first `k` columns of `a`. The other columns are only multiplied by `qᵀ`.
     let k = m.min(n);
     let (square, [dr, d_rest]) = (r.slice(-1, ..k), dr.triu(0).split(-1, [k, n - k]));
     let dq = if n > k { dq + a.slice(-1, k..).matmul(mt(&d_rest)) } else { dq };
@@ -144,10 +146,10 @@ fn qr<'a>(
     Ok(if n > k { concat(-1, [of_square, q.matmul(d_rest)]) } else { of_square })
 }
 
-/// `x - xᵀ`, divided by the gaps `values[j] - values[i]`. Where two values are equal, and the loss does not depend on how
-/// their vectors are chosen, that is 0.
+/// Computes `x - xᵀ`, divided by the gaps `values[j] - values[i]`. If two values are equal, and the loss does not
+/// depend on how their vectors are chosen, the quotient is 0.
 fn over_gaps<'a>(x: Expr<'a>, values: &Expr<'a>) -> Result<Expr<'a>> {
-    let k = *values.extents()?.last().expect("it is a vector");
+    let k = *values.extents()?.last().expect("the values have at least one axis");
     let gaps =
         values.clone().unsqueeze(-2) - values.clone().unsqueeze(-1) + eye([k, k], x.own_dtype());
     Ok((&x - mt(&x)).div_or_zero(gaps))
@@ -166,15 +168,16 @@ fn eigh<'a>(
     Ok(left.matmul(mt(vectors)))
 }
 
-/// As in PyTorch, the vectors beyond the singular values pass no gradient.
+/// As in PyTorch, the singular vectors beyond the number of singular values pass no gradient.
 fn svd<'a>(
     [u, s, vh]: [Expr<'a>; 3],
     ds: Expr<'a>,
     [du, dvh]: [Option<Expr<'a>>; 2],
 ) -> Result<Expr<'a>> {
-    let k = *s.extents()?.last().expect("it is a vector");
+    let k = *s.extents()?.last().expect("the values have at least one axis");
     let (u, v, row) = (u.slice(-1, ..k), mt(vh).slice(-1, ..k), s.clone().unsqueeze(-2));
-    // What the gradient of one set of vectors adds, as a matrix that the other set multiplies.
+    // The contribution of the gradient of one set of singular vectors, as a matrix that is then multiplied by the other
+    // set.
     let part = |basis: &Expr<'a>, gradient: Expr<'a>| {
         let (gradient, shape) = (gradient.slice(-1, ..k), basis.extents()?);
         let inside = mt(basis).matmul(&gradient);

@@ -14,24 +14,26 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly, require},
 };
 
-/// A function of each matrix of a batch. All operands are `f32`, or all are `f64`, and they have the same leading axes.
+/// A factorisation or a solver, applied to each matrix of a batch. The operands are all `f32` or all `f64`, and have
+/// the same batch axes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Linalg {
     Cholesky,
-    /// From `a` and `b`.
+    /// The inputs are `a` and `b`.
     SolveTriangular {
         triangle: Triangular,
         is_transposed: bool,
     },
-    /// Gives factors and pivots, which only the next three read. To gradients, the factors stand for the matrix itself.
+    /// Returns the LU factors and the pivots, which only the next three operations read. In the backward pass, the
+    /// factors stand for the matrix itself.
     Lu,
-    /// From the factors, the pivots and `b`.
+    /// The inputs are the LU factors, the pivots and `b`.
     LuSolve {
         is_transposed: bool,
     },
-    /// From the factors and the pivots.
+    /// The inputs are the LU factors and the pivots.
     Inverse,
-    /// From the factors and the pivots. Gives the sign too, as its first output.
+    /// The inputs are the LU factors and the pivots. The first output is the determinant's sign.
     Determinant {
         is_logarithm: bool,
     },
@@ -44,7 +46,7 @@ pub enum Linalg {
     SingularValues,
     Eigh,
     Eigenvalues,
-    /// From `a` and `b`.
+    /// The inputs are `a` and `b`.
     LeastSquares {
         rtol: f64,
     },
@@ -67,12 +69,12 @@ pub struct Triangular {
 }
 
 impl Triangular {
-    /// The diagonal and what lies below it.
+    /// The lower triangle, including the diagonal.
     pub const LOWER: Triangular = Triangular { is_lower: true, has_unit_diagonal: false };
-    /// The diagonal and what lies above it.
+    /// The upper triangle, including the diagonal.
     pub const UPPER: Triangular = Triangular { is_lower: false, has_unit_diagonal: false };
 
-    /// The diagonal is not read, and counts as ones.
+    /// Treats the diagonal as ones without reading it, like PyTorch's `unitriangular=True`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -115,7 +117,8 @@ impl Primitive for Linalg {
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
         require!(!inputs.is_empty() && inputs[0].shape.len() >= 2);
         let (a, b) = (&inputs[0], &inputs[inputs.len() - 1]);
-        let (leading, &[m, n]) = a.shape.split_last_chunk().expect("it has two axes");
+        let (leading, &[m, n]) =
+            a.shape.split_last_chunk().expect("a matrix has at least two axes");
         let with = |last: &[usize]| a.with_shape(Shape::of(leading.iter().chain(last).copied()));
         let (k, sides) = (m.min(n), b.shape.last().copied().unwrap_or(0));
         require!(matches!(a.dtype, DType::F32 | DType::F64));

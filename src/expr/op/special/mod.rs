@@ -1,4 +1,5 @@
-//! Special functions. No table has a kernel for them: each is a formula of element-wise steps, which fuses.
+//! Special functions. No kernel table has a kernel for them: each decomposes into element-wise steps, which are then
+//! fused.
 
 mod coefficients;
 
@@ -18,7 +19,7 @@ use crate::{
     table::{Primitive, Spec, Traits, exactly},
 };
 
-/// A function of each element of its one input.
+/// Applies a special function to each element of its one input.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Special(pub SpecialFunction);
 
@@ -67,12 +68,12 @@ impl Definition for Special {
 
     fn gradient(&self, at: &mut Backward) -> Result<()> {
         let [x] = at.inputs();
-        let slope = match self.0 {
+        let derivative = match self.0 {
             Erfc => (-x.square()).exp() * -FRAC_2_SQRT_PI,
             Erfinv => at.output(0).square().exp() * FRAC_2_SQRT_PI.recip(),
             _ => x.digamma(),
         };
-        at.give(0, at.upstream(0).mul_or_zero(slope));
+        at.give(0, at.upstream(0).mul_or_zero(derivative));
         Ok(())
     }
 }
@@ -81,7 +82,7 @@ fn is_double(x: &Expr) -> bool {
     x.own_dtype().compute() != DType::F32
 }
 
-/// The polynomial with these coefficients, of which the highest power comes first.
+/// Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first.
 fn horner<'a>(coefficients: &[f64], x: &Expr<'a>) -> Expr<'a> {
     let highest = x * coefficients[0] + coefficients[1];
     coefficients[2..].iter().fold(highest, |sum, &coefficient| sum * x + coefficient)
@@ -109,7 +110,7 @@ fn erfinv(x: Expr) -> Expr {
     let w = -((1 - &x) * (1 + &x)).log();
     let root = w.clone().sqrt();
     let mut ratio = ERFINV[1].at(root.clone());
-    // Only an `f64` comes close enough to 1 for the third piece.
+    // Only an `f64` can be close enough to 1 to need the third polynomial.
     if is_double(&x) {
         ratio = w.clone().lt(16).select(ratio, ERFINV[2].at(root));
     }
@@ -129,7 +130,8 @@ const BERNOULLI: [(f64, f64); 8] = [
     (2.0, 1.0 / 6.0),
 ];
 
-/// The argument from which the asymptotic series are accurate in the dtype of `x`, and the terms that they then need.
+/// Returns the argument above which the asymptotic series are accurate in the dtype of `x`, and the terms that they
+/// need there.
 fn asymptotic(x: &Expr) -> (i64, &'static [(f64, f64)]) {
     if is_double(x) { (9, &BERNOULLI) } else { (4, &BERNOULLI[4..]) }
 }
@@ -140,7 +142,7 @@ fn lgamma(x: Expr) -> Expr {
     let z = is_negative.clone().select(1 - &x, &x);
     let is_small = z.clone().lt(large);
 
-    // A small z is `whole + t`. The recurrence Γ(z + 1) = z Γ(z) leads from Γ(2 + t) to it.
+    // Write a small z as `whole + t`. The recurrence Γ(z + 1) = z Γ(z) then leads from Γ(2 + t) to Γ(z).
     let whole = z.clone().round();
     let t = &z - &whole;
     let below_two = whole.clone().lt(1).select(&z * (&z + 1), &z);

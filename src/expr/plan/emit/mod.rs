@@ -1,6 +1,7 @@
-//! Writes each kernel's call, from the last to the first.
+//! Emits the call for each fused kernel, from the last kernel to the first.
 //!
-//! In that order, a kernel whose outputs nobody has asked for by its turn is not needed.
+//! This order also eliminates dead code: if no call emitted so far reads a kernel's outputs and none is a result, the
+//! kernel is skipped.
 
 mod operands;
 mod program;
@@ -9,8 +10,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    calls::{Call, Factor, Operand, Parameter, Place, Work, as_scaling},
-    fuse::{Fused, Kernel},
+    calls::{Call, Coefficient, Operand, Parameter, Place, Work, as_scaling},
+    fuse::{Fused, FusedKernel},
     order,
     values::{Role, ValueId, Values},
 };
@@ -21,21 +22,21 @@ use crate::{
     table::{Arg, FirstInput, Images, Op, Reduce, Step},
 };
 
-/// Calls in their order, whose scratch goes by the numbers of its values.
+/// The calls in execution order. Scratch buffers are still identified by value ids, not by slots.
 pub struct Emitted {
     pub calls: Vec<Scheduled>,
     pub layouts: Vec<Relayout>,
     pub parameters: Vec<Parameter>,
-    /// The dtype and the length of each value, and then of each copy of a destination.
+    /// The dtype and the length of each value, followed by those of each snapshot of a destination.
     pub sizes: Vec<(DType, usize)>,
 }
 
 pub struct Scheduled {
     pub call: Call,
     pub is_last: bool,
-    /// The scratch that no later call reads.
+    /// The scratch values that this call uses and no later call reads.
     pub dying: SmallVec<[ValueId; 2]>,
-    /// Outputs that overwrite such scratch, each before it.
+    /// Pairs of an output and the dying scratch value that it overwrites.
     pub in_place: SmallVec<[(ValueId, ValueId); 1]>,
 }
 
@@ -45,16 +46,16 @@ struct Emitter<'a> {
     emitted: Emitted,
     layout_ids: FxHashMap<Relayout, u32>,
     snapshot_ids: FxHashMap<(u32, u32), ValueId>,
-    /// Calls that copy destinations, which come just before those that write them.
+    /// The calls that take snapshots of destinations. They run just before the calls that write the destinations.
     snapshot_calls: Vec<Scheduled>,
     is_needed: Vec<bool>,
-    /// The arguments that the program under way has for values, by their paths.
+    /// The argument that the current program already has for a value, keyed by the value and its path of views.
     known: FxHashMap<(ValueId, Option<ValueId>), Arg>,
 }
 
-/// One call under way.
+/// The call that is being built.
 struct Draft {
-    kernel: Kernel,
+    kernel: FusedKernel,
     scheduled: Scheduled,
 }
 
@@ -84,7 +85,7 @@ pub fn emit(values: &Values, fused: Fused) -> Emitted {
 }
 
 impl Emitter<'_> {
-    fn call(&mut self, kernel: &Kernel) {
+    fn call(&mut self, kernel: &FusedKernel) {
         let values = self.values;
         let head = kernel.head.map(|id| &values[id]);
         if !kernel.outputs.iter().any(|&output| self.is_needed[output as usize])
@@ -96,7 +97,7 @@ impl Emitter<'_> {
             head.is_some_and(|it| matches!(it.role, Role::Call(it) if it.images != Images::No));
         let seen = |shape: &Shape| if has_images { shape.as_image() } else { shape.clone() };
         let axes = head.and_then(|it| it.reduced_axes());
-        // A product's shape has the extents of 1 that stand for a vector.
+        // A matrix product's call keeps the axes of size 1 that make a vector operand a matrix.
         let product = head.filter(|it| matches!(it.role, Role::Apply(Operation::Dot))).map(|dot| {
             Shape::product(&values[dot.args[0]].shape, &values[dot.args[1]].shape)
                 .expect("the shapes were checked")
@@ -113,8 +114,10 @@ impl Emitter<'_> {
             let own = axes.map(|axes| axes.collapse(&shape)).or(product.clone());
             let layout =
                 values.layout(id).reshaped(&own.unwrap_or_else(|| seen(&values[id].shape)));
-            let output =
-                Operand { place, layout: self.intern(layout.expect("only extents of 1 differ")) };
+            let output = Operand {
+                place,
+                layout: self.intern(layout.expect("the shapes differ only in axes of size 1")),
+            };
             draft.scheduled.call.outputs.push((output, Access::Overwrite));
         }
 
@@ -140,7 +143,7 @@ impl Emitter<'_> {
                     let (batch, matrix) = (&product[..product.len() - 2], &own[own.len() - 2..]);
                     layout.broadcast(&Shape::of(batch.iter().chain(matrix).copied()))
                 }
-                None => layout.reshaped(&seen(own)).expect("it gains an extent of 1"),
+                None => layout.reshaped(&seen(own)).expect("the reshape only adds axes of size 1"),
             };
             let may_overwrite = position == 0 && first_input != FirstInput::Read;
             if may_overwrite && self.overwritten(&draft, arg, &layout).is_some() {
@@ -159,7 +162,7 @@ impl Emitter<'_> {
             }
             Some(Role::Call(traits)) if traits.is_loop => Work::Loop,
             Some(Role::Call(_)) => Work::Node(first_input),
-            _ => Work::Product([1.0, 0.0].map(Factor::Constant)),
+            _ => Work::Product([1.0, 0.0].map(Coefficient::Constant)),
         };
         call.needs_undo = head.is_some_and(|head| head.updates.is_some());
         call.scalars.end = self.emitted.parameters.len();
@@ -184,14 +187,15 @@ impl Emitter<'_> {
         Scheduled { call, is_last, dying: SmallVec::new(), in_place: SmallVec::new() }
     }
 
-    fn scaling(&self, steps: &[Step], call: &Call) -> Option<[Factor; 2]> {
+    fn scaling(&self, steps: &[Step], call: &Call) -> Option<[Coefficient; 2]> {
         let [step] = steps else { return None };
         let is_zero =
             |index| self.emitted.parameters[call.scalars.start + usize::from(index)].is_zero;
         as_scaling(step, is_zero)
     }
 
-    /// Finds where scratch dies, now that the order is settled, and what each epilogue then comes to.
+    /// With the order of the calls final, finds where each scratch value dies and lets outputs overwrite it. Then
+    /// simplifies each epilogue to `alpha` and `beta`, or to nothing, where that is possible.
     fn finish(mut self) -> Emitted {
         let mut is_live = vec![false; self.emitted.sizes.len()];
         self.values.results.iter().for_each(|&(id, _)| is_live[id as usize] = true);

@@ -1,4 +1,4 @@
-//! Where a call finds what it reads, and which of that its outputs may overwrite.
+//! Decides where a call reads its operands from, and which of them its outputs may overwrite.
 
 use super::{Draft, Emitter, Scheduled};
 use crate::{
@@ -15,7 +15,8 @@ use crate::{
 };
 
 impl Emitter<'_> {
-    /// The output that `id` is, element for element, if it is a destination that this call writes.
+    /// If `id` in `layout` is, element for element, a destination that this call writes, returns the index of that
+    /// output.
     pub(super) fn overwritten(
         &self,
         draft: &Draft,
@@ -38,7 +39,7 @@ impl Emitter<'_> {
             .filter(|_| !is_reduction)
     }
 
-    /// A value in memory, which is not an output.
+    /// Returns the operand for a value that the call reads from memory, and that is not one of its outputs.
     pub(super) fn operand(&mut self, draft: &Draft, id: ValueId, layout: Relayout) -> Operand {
         let base = self.values[id].base;
         self.is_needed[base as usize] = true;
@@ -52,7 +53,7 @@ impl Emitter<'_> {
         Operand { place, layout: self.intern(layout) }
     }
 
-    /// A copy of a destination that is read elsewhere than where it is written.
+    /// Returns a copy of a destination's old value, for a call that reads it at other positions than it writes.
     fn snapshot(&mut self, destination: u32, leaf: ValueId, layout: Relayout) -> Operand {
         let dtype = self.values[leaf].dtype;
         let (shape, distinct) = (layout.result().shape().clone(), layout.without_repeats());
@@ -72,7 +73,7 @@ impl Emitter<'_> {
         Operand { place: Place::Slot(id), layout: self.intern(dense.broadcast(&shape)) }
     }
 
-    /// Has outputs overwrite scratch that dies here, where the call reads that element by element.
+    /// Makes outputs overwrite scratch that dies in this call, if the call reads each element only where it writes it.
     pub(super) fn reuse_dying(&self, Scheduled { call, dying, in_place, .. }: &mut Scheduled) {
         let (values, layouts) = (self.values, &self.emitted.layouts);
         for output in 0..call.outputs.len() {
@@ -116,7 +117,8 @@ impl Emitter<'_> {
                             _ => arg,
                         })
                     }));
-                    // A product that an epilogue reads beside its output would need scratch of its own.
+                    // If the epilogue reads the output's old value, and is more than `alpha` and `beta`, the matrix
+                    // product would need scratch of its own.
                     if matches!(call.work, Work::Product(_)) && self.scaling(&steps, call).is_none()
                     {
                         continue;

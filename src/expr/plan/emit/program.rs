@@ -1,4 +1,4 @@
-//! The steps of one call.
+//! Emits the element-wise program of one call.
 
 use smallvec::{SmallVec, smallvec};
 
@@ -10,25 +10,26 @@ use crate::{
     table::{Arg, Op, Step},
 };
 
-/// Up to this cost, a value of one large operand is computed again rather than stored.
+/// A value with at most this cost and one large operand is recomputed by each reader rather than stored.
 const MAX_REPEATED_COST: u32 = 4;
 
-enum Task {
-    /// With the path, and whether it is a part of a value that is computed again.
+enum EmitTask {
+    /// Visits a value. The other fields are its path of views, and whether it is part of a value that is being
+    /// recomputed.
     Visit(ValueId, Option<ValueId>, bool),
-    /// Its arguments are on the stack.
+    /// Emits the step for a value whose arguments are on the stack.
     Finish(ValueId, Option<ValueId>, Op),
 }
 
 impl Emitter<'_> {
-    /// The steps for all outputs.
+    /// Emits the steps that compute all of the kernel's outputs.
     pub(super) fn program(&mut self, draft: &mut Draft) {
-        // Those that others read were joined later, and so come first.
+        // An output that other outputs read joined the kernel after them, so emit the outputs in reverse.
         let outputs = draft.kernel.outputs.clone();
         for &id in outputs.iter().rev() {
             let value = &self.values[id];
             let mut top = if let Role::Store(_) = value.role { value.args[0] } else { id };
-            // The store rounds to a 16-bit output by itself.
+            // Skip a final cast to a 16-bit output, since the store does that rounding.
             if self.values[top].op() == Some(Op::Cast(value.stored_dtype()))
                 && self.is_inside(draft, top)
                 && self.values[self.values[top].args[0]].dtype.compute() == value.dtype.compute()
@@ -41,7 +42,7 @@ impl Emitter<'_> {
         draft.scheduled.call.results.reverse();
     }
 
-    /// Whether the call computes a value, rather than finding it in memory.
+    /// Whether this call computes the value, rather than reading it from memory.
     fn is_inside(&self, draft: &Draft, id: ValueId) -> bool {
         let base = self.values[id].base;
         match self.fused.stored_by[base as usize] {
@@ -52,18 +53,18 @@ impl Emitter<'_> {
 
     pub(super) fn visit(&mut self, draft: &mut Draft, root: ValueId) -> Arg {
         let values = self.values;
-        let (mut tasks, mut stack): (SmallVec<[Task; 16]>, SmallVec<[Arg; 16]>) =
-            (smallvec![Task::Visit(root, None, false)], SmallVec::new());
+        let (mut tasks, mut stack): (SmallVec<[EmitTask; 16]>, SmallVec<[Arg; 16]>) =
+            (smallvec![EmitTask::Visit(root, None, false)], SmallVec::new());
         while let Some(task) = tasks.pop() {
             let (id, path, arg) = match task {
-                Task::Finish(id, path, op) => {
+                EmitTask::Finish(id, path, op) => {
                     let first = stack.len() - op.arity();
                     let dtype = values[values[id].args[op.arity() - 1]].dtype;
                     let arg = draft.step(op, dtype, &stack[first..]);
                     stack.truncate(first);
                     (id, path, arg)
                 }
-                Task::Visit(id, path, is_repeated) => {
+                EmitTask::Visit(id, path, is_repeated) => {
                     match (self.known.get(&(id, path)), values[id].role) {
                         (Some(&arg), _) => (id, path, arg),
                         (_, Role::Scalar(parameter)) => {
@@ -81,7 +82,7 @@ impl Emitter<'_> {
                                     values[id]
                                         .op()
                                         .filter(|&op| op != Op::Copy)
-                                        .map(|op| Task::Finish(id, path, op)),
+                                        .map(|op| EmitTask::Finish(id, path, op)),
                                 );
                                 let is_repeated = is_repeated || !is_inside;
                                 tasks.extend(
@@ -89,7 +90,7 @@ impl Emitter<'_> {
                                         .args
                                         .iter()
                                         .rev()
-                                        .map(|&arg| Task::Visit(arg, inner, is_repeated)),
+                                        .map(|&arg| EmitTask::Visit(arg, inner, is_repeated)),
                                 );
                                 continue;
                             }
@@ -104,7 +105,7 @@ impl Emitter<'_> {
         stack[0]
     }
 
-    /// Decides whether to compute a stored value again, and if so makes room for it.
+    /// Decides whether this call recomputes a stored value. If so, reserves the steps and the inputs for it.
     fn repeats(&self, draft: &mut Draft, id: ValueId) -> bool {
         let (values, index) = (self.values, id as usize);
         let Some(own) =
@@ -131,7 +132,7 @@ impl Emitter<'_> {
             it.broadcast(&self.values[draft.kernel.over].shape)
                 .reshaped(&draft.scheduled.call.shape)
         });
-        let layout = layout.expect("its reader was inlined only if strides can follow");
+        let layout = layout.expect("a value is inlined only if strides can express its inputs");
         if let Some(output) = self.overwritten(draft, id, &layout) {
             draft.scheduled.call.outputs[output].1 = Access::Update;
             return Arg::Output(output as u16);
@@ -149,7 +150,7 @@ impl Draft {
         Arg::Step(steps.len() as u16 - 1)
     }
 
-    /// Makes `arg` the value of the next output, which needs a step of its own.
+    /// Makes `arg` the value of the next output. Each output needs a distinct step, so this may add a copy.
     pub(super) fn conclude(&mut self, arg: Arg, dtype: DType) {
         match arg {
             Arg::Step(index) if !self.scheduled.call.results.contains(&index) => {

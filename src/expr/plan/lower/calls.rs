@@ -1,4 +1,4 @@
-//! The values of an operation that the planner knows only by its traits.
+//! Lowers calls: the operations that the planner knows only by their traits.
 
 use smallvec::SmallVec;
 
@@ -18,7 +18,7 @@ use crate::{
 };
 
 impl Lowering<'_, '_> {
-    /// Returns its first output. The others follow that.
+    /// Lowers a call, and returns the value of its first output. The other outputs have the following ids.
     pub(super) fn call(
         &mut self,
         entry: &Entry,
@@ -28,7 +28,7 @@ impl Lowering<'_, '_> {
     ) -> Result<ValueId> {
         let (Applied { traits, outputs, operation }, role) = (applied, Role::Call(applied.traits));
         let specs: Few<Spec> = args.iter().map(|&arg| self.spec(arg)).collect();
-        // Bare scalars have only now got their dtype.
+        // If the operands are all scalars, their dtype is known only at this point, so check it here.
         if let Typing::Loose(_) = entry.node.result {
             if traits.needs_floats {
                 dtype.require_float("the operand")?;
@@ -48,15 +48,14 @@ impl Lowering<'_, '_> {
             }
         }
         let sums = 2.0 * self.values[head].len().max(1) as f64;
-        self.values.all[head as usize].terms =
-            (operation.flops(&specs).unwrap_or(0.0) / sums) as u32;
+        self.values.all[head as usize].k = (operation.flops(&specs).unwrap_or(0.0) / sums) as u32;
         if traits.first_input == FirstInput::UpdatesSlice {
             self.update_in_place(entry, head);
         }
         Ok(head)
     }
 
-    /// The arguments in memory, as the kernel takes them.
+    /// Returns the arguments in the dtypes and layouts that the kernel needs.
     fn inputs(&mut self, traits: &Traits, args: &[ValueId]) -> SmallVec<[ValueId; 4]> {
         let (shared, mut inputs) = (usize::from(traits.shared), SmallVec::from_slice(args));
         for (position, input) in inputs.iter_mut().enumerate() {
@@ -89,7 +88,8 @@ impl Lowering<'_, '_> {
         copy
     }
 
-    /// Has `head` write its destination at once, if it is that one's new value and the only reader of the old.
+    /// Makes `head` write directly into its destination, if it is that destination's new value and the only reader of
+    /// the old value.
     fn update_in_place(&mut self, entry: &Entry, head: ValueId) {
         let target = &self.values[self.values[head].args[0]];
         if let Role::Leaf(Place::Destination(index)) = target.role

@@ -1,7 +1,7 @@
-//! Where images lie with their channels last.
+//! Chooses which images are stored in channels-last layout.
 //!
-//! Convolutions and poolings write them so, and what is made of such an image element by element, or
-//! by joining, stays so. A result or a reshape brings it back to row-major order.
+//! Convolutions and poolings write channels-last images. Element-wise operations and concats on those images keep that
+//! layout. A reshape, or storing the image as a result, converts it back to row-major order.
 
 use super::Lowering;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Lowering<'_, '_> {
-    /// The layout of a new value, unless that is row-major.
+    /// Returns the layout of a new value, or `None` for row-major order.
     pub(super) fn choose_layout(
         &self,
         role: Role,
@@ -46,7 +46,7 @@ impl Lowering<'_, '_> {
     }
 }
 
-/// Whether it matters where the channels go.
+/// Whether channels-last and row-major order differ for this shape.
 fn has_two_orders(shape: &Shape) -> bool {
     shape[1] > 1 && shape[2..].iter().product::<usize>() > 1
 }

@@ -1,4 +1,5 @@
-//! A concat is a buffer or a destination, of which each part is stored by the kernel that computes it.
+//! Lowers concats. A concat is one buffer or destination, and the kernel that computes each part writes it directly
+//! into its window.
 
 use smallvec::SmallVec;
 
@@ -58,7 +59,7 @@ impl Lowering<'_, '_> {
         whole
     }
 
-    /// Whether only another concat takes this one, which then needs no buffer of its own.
+    /// Whether this concat's only consumer is another concat, in which case it needs no buffer of its own.
     fn is_inside_another(&self, concat: ValueId) -> bool {
         let node = self.values[concat].node as usize;
         self.is_joined[node] && self.uses[node] == 1

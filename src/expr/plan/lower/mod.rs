@@ -1,4 +1,5 @@
-//! From a trace to values: settles the dtypes of scalars, and fits each root to where it goes.
+//! Lowers a trace to the planner's values: resolves the dtypes of scalars, and fits each root to its destination or
+//! result.
 
 mod calls;
 mod images;
@@ -22,25 +23,25 @@ use crate::{
     table::{Images, Op},
 };
 
-/// A program with more inputs would gain nothing, and each takes scratch on the CPU.
+/// The most inputs of a program. More would gain nothing, and each input takes scratch memory on the CPU.
 const MAX_INPUTS: usize = 256;
 
 struct Lowering<'a, 't> {
     session: &'a Session,
     trace: &'a Trace<'t>,
     values: Values,
-    /// How many nodes and roots take each node.
+    /// For each node, the number of its uses as an argument or a root.
     uses: Vec<u32>,
-    /// Whether a concat takes each node.
+    /// For each node, whether it is an argument of a concat.
     is_joined: Vec<bool>,
-    /// Whether a convolution or a pooling is among the nodes.
+    /// Whether the graph has a convolution or a pooling.
     has_images: bool,
-    /// How many outputs of each call are read, counting up to the last of those.
+    /// For each call, one more than the index of the last output that is read.
     outputs_read: Vec<u32>,
-    /// Each output of a loop that is read, after the loop.
+    /// The outputs of loops that are read, as pairs of the loop's node and the output's index.
     loop_outputs_read: FxHashSet<(NodeId, usize)>,
-    /// The root and how its destination lies, if that is a concat whose parts can all be stored there by
-    /// one call.
+    /// The root and the layout of its destination, if the root is a concat whose parts can all be written there by one
+    /// call.
     joined_in_place: Option<(NodeId, Relayout)>,
     /// The node that is being lowered.
     node: NodeId,
@@ -51,7 +52,7 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         let typing = trace.node(trace.roots[index]).result;
         destinations.get(index).map_or(typing.dtype(), |it| typing.when_asked(it.dtype()))
     };
-    // A bit for each dtype that a node is needed in. A cloned scalar may serve several.
+    // `needed` has a bit for each dtype that a node is needed in. A cloned scalar may be needed in several.
     let (mut needed, mut uses) = (vec![0u16; trace.entries.len()], vec![0; trace.entries.len()]);
     for (index, &root) in trace.roots.iter().enumerate() {
         needed[root as usize] |= 1 << root_dtype(index) as u16;
@@ -108,13 +109,14 @@ pub fn lower(session: &Session, trace: &Trace, destinations: &[ViewMut]) -> Resu
         joined_in_place,
         node: 0,
     };
-    // Each node's values in the order of their dtypes, and where those of a node start.
+    // `made` lists each node's values in the order of their dtypes, and `starts` says where each node's values begin.
     let (mut made, mut starts) = (Vec::<ValueId>::new(), Vec::with_capacity(needed.len()));
     let position = |starts: &[usize], id: NodeId, dtype: DType| {
         starts[id as usize]
             + (needed[id as usize] & ((1 << dtype as u16) - 1)).count_ones() as usize
     };
-    // A result is stored as soon as it can be, which frees what it is made of. Destinations come last.
+    // Store each result as early as possible, which frees the values that it is computed from. Store the destinations
+    // last.
     let mut roots =
         Vec::from_iter(usize::from(lowering.joined_in_place.is_some())..trace.roots.len());
     sort_positions_by_key(&mut roots, |index| (index < destinations.len(), trace.roots[index]));
@@ -156,12 +158,13 @@ fn dtypes(bits: u16) -> impl Iterator<Item = DType> {
     DType::ALL.into_iter().filter(move |&dtype| bits >> dtype as u16 & 1 == 1)
 }
 
-/// Arithmetic on scalars alone counts as one scalar beside integers, which then must hold it.
+/// Whether the node becomes a scalar argument of the plan. In an integer dtype, arithmetic on scalars alone is folded
+/// into one scalar, which that dtype must be able to hold.
 fn is_parameter(entry: &Entry, dtype: DType) -> bool {
     matches!(entry.node.kind, Kind::Scalar) || entry.node.constant.is_some() && !dtype.is_float()
 }
 
-/// The dtype of the argument at `position`, where `entry` is a `dtype`.
+/// Returns the dtype of the argument at `position` when `entry` is computed in `dtype`.
 fn dtype_of_arg(trace: &Trace, entry: &Entry, dtype: DType, position: usize) -> DType {
     let own = trace.node(trace.args(entry)[position]).result;
     own.when_asked(match (&entry.node.kind, position, entry.node.result) {

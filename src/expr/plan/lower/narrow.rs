@@ -1,4 +1,4 @@
-//! Stores a value as bf16 if all its readers are products that round it to bf16 anyway.
+//! Stores a value as bf16 if all its readers are matrix products or convolutions that would round it to bf16 anyway.
 
 use super::Lowering;
 use crate::{
@@ -41,7 +41,7 @@ impl Lowering<'_, '_> {
             let factors = match value.role {
                 _ if !rounds(value.node) => 0,
                 Role::Apply(Operation::Dot) => 2,
-                Role::Call(traits) if value.terms as usize >= LEAST_NARROW_TERMS => {
+                Role::Call(traits) if value.k as usize >= LEAST_NARROW_TERMS => {
                     traits.factors.into()
                 }
                 _ => 0,

@@ -1,4 +1,4 @@
-//! The values that stand for one node in one dtype.
+//! Lowers one node, in one dtype, to the planner's values.
 
 use smallvec::SmallVec;
 
@@ -36,7 +36,7 @@ impl Lowering<'_, '_> {
                 let value = self
                     .apply(operation, entry, dtype, args)
                     .map_err(|error| error.during(operation.name()))?;
-                // A sum of bare scalars is wider than the integer dtype that they took.
+                // A sum of scalars has a wider dtype than the integer dtype that they adopted, so cast it back.
                 return Ok(if self.values[value].dtype == dtype {
                     value
                 } else {
@@ -99,7 +99,7 @@ impl Lowering<'_, '_> {
             Operation::Dot => {
                 let [a, b] = self.factors_of_product([x, args[1]], dtype);
                 let product = self.push(role, &[a, b], shape, dtype);
-                self.values.all[product as usize].terms =
+                self.values.all[product as usize].k =
                     self.values[a].shape.last().map_or(0, |&it| it.try_into().unwrap_or(u32::MAX));
                 product
             }
@@ -107,7 +107,8 @@ impl Lowering<'_, '_> {
         })
     }
 
-    /// A 16-bit factor that was cast to `f32` stays as it is, if the table takes that.
+    /// Returns the operands of a matrix product. A 16-bit operand that was cast to `f32` is passed without the cast, if
+    /// the kernel table supports that.
     fn factors_of_product(&mut self, factors: [ValueId; 2], dtype: DType) -> [ValueId; 2] {
         let rounded = factors.map(|factor| self.rounded(factor, dtype));
         let narrow = [0, 1].map(|at| self.before_widening(factors[at]).unwrap_or(rounded[at]));
@@ -121,13 +122,14 @@ impl Lowering<'_, '_> {
         Spec { shape: self.values[id].shape.clone(), dtype: self.values[id].dtype }
     }
 
-    /// In memory, with no more bits than `dtype` has.
+    /// Returns `x` rounded to `dtype`, as a value that can be read from memory.
     pub(super) fn rounded(&mut self, x: ValueId, dtype: DType) -> ValueId {
         let rounded = self.cast(x, dtype);
         self.in_memory(rounded)
     }
 
-    /// The same view of 16-bit floats in memory, if `x` is a view of those cast to `f32`.
+    /// If `x` is a view of stored 16-bit floats that were cast to `f32`, returns the same view of the 16-bit floats
+    /// themselves.
     fn before_widening(&mut self, x: ValueId) -> Option<ValueId> {
         let (mut views, mut wide) = (SmallVec::<[ValueId; 4]>::new(), x);
         while self.values[wide].is_view() {
@@ -141,7 +143,7 @@ impl Lowering<'_, '_> {
         if !is_stored || cast.dtype != DType::F32 || narrow.dtype.size() != 2 {
             return None;
         }
-        // A reshape that these strides cannot express would be a copy after all.
+        // Give up if these strides cannot express a reshape, since that would need a copy anyway.
         views.iter().try_rfold(self.values.layout(source), |layout, &view| {
             self.values[view].relay(layout)
         })?;
@@ -150,7 +152,7 @@ impl Lowering<'_, '_> {
             else {
                 unreachable!("a view is an operation")
             };
-            // A slice finds its start by its node.
+            // Keep the view's own node, because a replay reads the start of a slice from it.
             let (shape, product) = (shape.clone(), std::mem::replace(&mut self.node, node));
             let view = self.view(operation, inner, &shape);
             self.node = product;
@@ -158,13 +160,13 @@ impl Lowering<'_, '_> {
         }))
     }
 
-    /// Only a program can read a scalar or a counter.
+    /// Copies `x` into memory if it is a scalar or a range's counter, which only an element-wise program can read.
     pub(super) fn in_memory(&mut self, x: ValueId) -> ValueId {
         let base = &self.values[self.values[x].base];
         if base.is_scalar() || base.is_counter { self.map(Op::Copy, x, base.dtype) } else { x }
     }
 
-    /// The same value, stored in the dtype that it computes in.
+    /// Returns the same value, stored in its compute dtype.
     pub(super) fn widened(&mut self, x: ValueId) -> ValueId {
         let dtype = self.values[x].dtype;
         if self.values[x].stored_dtype() == dtype.compute() {
@@ -173,14 +175,16 @@ impl Lowering<'_, '_> {
         self.unrounded(x, dtype)
     }
 
-    /// `x` as a 16-bit `dtype` that keeps the bits of an `f32`, in scratch too.
+    /// Returns `x` as a value of the 16-bit `dtype` that keeps the precision of an `f32`, even when it is stored in
+    /// scratch.
     fn unrounded(&mut self, x: ValueId, dtype: DType) -> ValueId {
         let copy = self.map(Op::Copy, x, dtype);
         self.values.all[copy as usize].is_exact = false;
         copy
     }
 
-    /// What only moves elements leaves them as exact as they are.
+    /// Whether a new value is exactly representable in `dtype`. An operation that only moves elements is exact if its
+    /// arguments are.
     pub(super) fn is_exact(&self, role: Role, args: &[ValueId], dtype: DType) -> bool {
         use Operation::*;
         let moved = match role {
@@ -219,7 +223,7 @@ impl Lowering<'_, '_> {
             is_counter: false,
             is_result: false,
             updates: None,
-            terms: 0,
+            k: 0,
             base: id,
             layout,
             node,
@@ -240,7 +244,8 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// A change of strides. It is of a copy where there are no strides, or none that express it.
+    /// Applies a view operation to `x`. `x` is copied first if it is a scalar, which has no strides, or if its strides
+    /// cannot express the view.
     pub(super) fn view(&mut self, operation: Operation, x: ValueId, shape: &Shape) -> ValueId {
         let (layout, dtype) = (self.values.layout(x), self.values[x].dtype);
         let fits =
@@ -253,11 +258,13 @@ impl Lowering<'_, '_> {
         let id = self.push(Role::Apply(operation), &[x], shape, dtype);
         let (layout, base) = (self.values[id].relay(self.values.layout(x)), self.values[x].base);
         let view = &mut self.values.all[id as usize];
-        (view.base, view.layout) = (base, Some(Box::new(layout.expect("its argument fits"))));
+        (view.base, view.layout) =
+            (base, Some(Box::new(layout.expect("the strides can express this view"))));
         id
     }
 
-    /// Takes in the products under a sum, so that a table of single steps gets AXPY as one.
+    /// Lowers a sum or a difference, and absorbs the multiplications under it. A kernel table that runs only one step
+    /// in a call then still gets AXPY as one call.
     fn sum(&mut self, op: Op, [x, y]: [ValueId; 2], shape: &Shape) -> ValueId {
         let dtype = self.values[x].dtype;
         let (op, args): (_, &[_]) = match (self.factors(x), self.signed_factors(y, op == Op::Sub)) {
@@ -269,14 +276,15 @@ impl Lowering<'_, '_> {
         self.push(Role::Apply(Operation::Map(op)), args, shape, dtype)
     }
 
-    /// Those of a product that nothing else takes.
+    /// Returns the two operands of `id` if it is an element-wise multiplication with no other consumer.
     fn factors(&self, id: ValueId) -> Option<[ValueId; 2]> {
         let value = &self.values[id];
         let is_own = value.op() == Some(Op::Mul) && self.uses[value.node as usize] == 1;
         value.args[..].try_into().ok().filter(|_| is_own)
     }
 
-    /// The factors of a product, or of its negative where a scalar factor can take the sign.
+    /// Like `factors`, but with `is_negated` it returns the operands of the negated product. That needs one operand to
+    /// be a float scalar, which takes the sign.
     fn signed_factors(&mut self, id: ValueId, is_negated: bool) -> Option<[ValueId; 2]> {
         let [a, b] = self.factors(id)?;
         if !is_negated {

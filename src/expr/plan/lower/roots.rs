@@ -1,4 +1,4 @@
-//! Fits each root to where it goes.
+//! Fits each root of the graph to its destination, or makes it a result.
 
 use super::Lowering;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Lowering<'_, '_> {
-    /// Has root number `index` written to its destination, or past those to a result.
+    /// Writes root number `index` to its destination. A root past the last destination becomes a result.
     pub(super) fn store(
         &mut self,
         index: usize,
@@ -37,7 +37,7 @@ impl Lowering<'_, '_> {
         Ok(())
     }
 
-    /// The value whose own memory can become the result, if there is one.
+    /// Returns the value whose buffer can become the result without a copy, if there is one.
     fn as_result(&self, mut id: ValueId, dtype: DType) -> Option<ValueId> {
         while let Role::Apply(Operation::Reshape) = self.values[id].role {
             id = self.values[id].args[0];
@@ -47,7 +47,8 @@ impl Lowering<'_, '_> {
         (is_own && value.stored_dtype() == dtype).then_some(id)
     }
 
-    /// The output takes the transposes, flips and reshapes, so that the kernel under them writes there.
+    /// Stores `id`, and moves the transposes, flips and reshapes above it into the output's layout, so that the kernel
+    /// below them writes directly to the output.
     pub(super) fn store_through_views(
         &mut self,
         mut id: ValueId,
@@ -77,7 +78,7 @@ impl Lowering<'_, '_> {
         store
     }
 
-    /// Checks a root against its destination, and reshapes it if that is what makes it fit.
+    /// Checks a root's shape and dtype against its destination, and reshapes the root if that is needed to make it fit.
     fn fit(&mut self, root: ValueId, shape: &Shape, dtype: DType) -> Result<ValueId> {
         shape.require_rank()?;
         let (own, base) = (&self.values[root].shape, &self.values[self.values[root].base]);

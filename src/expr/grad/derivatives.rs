@@ -1,4 +1,4 @@
-//! The rules that are too long for a line of the table.
+//! The gradient rules that are too long for one line of the table in `rules`.
 
 use std::f64::consts::PI;
 
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// The sums over the axes along which `shape` broadcasts to that of `values`.
+/// Undoes a broadcast: sums `values` over the axes along which `shape` broadcasts to the shape of `values`.
 pub fn summed_to<'a>(values: Expr<'a>, shape: &Shape) -> Expr<'a> {
     let Ok(own) = values.extents() else { return values };
     let extra = own.len() - shape.len();
@@ -28,12 +28,12 @@ pub fn summed_to<'a>(values: Expr<'a>, shape: &Shape) -> Expr<'a> {
     values.reduced(Reducer::Sum, axes).reshape(shape)
 }
 
-/// The result of reducing `x`, repeated along the axes.
+/// Broadcasts the `result` of a reduction of `x` back along the reduced axes.
 pub fn spread<'a>(result: Expr<'a>, x: &Expr, axes: AxisSet) -> Expr<'a> {
     result.reshape(axes.collapse(&x.0.shape)).broadcast(&x.0.shape)
 }
 
-/// The elements that tie for a maximum or a minimum share its gradient evenly.
+/// The gradient of a maximum or a minimum. Elements that tie share it evenly.
 pub fn extreme(Point { dy, y, x, .. }: Point, axes: AxisSet) -> Expr {
     let kept = axes.collapse(&x.0.shape);
     let wins = is_result(x, y.reshape(&kept));
@@ -42,15 +42,16 @@ pub fn extreme(Point { dy, y, x, .. }: Point, axes: AxisSet) -> Expr {
     wins.select(share, 0)
 }
 
-/// A NaN wins every maximum and minimum.
+/// Marks the elements of `x` that equal the `result` of a maximum or a minimum. A NaN always wins.
 pub fn is_result<'a>(x: Expr<'a>, result: Expr<'a>) -> Expr<'a> {
     x.clone().eq(result) | x.is_nan()
 }
 
-/// The product of all the others, found without a division, so that zeros do no harm.
+/// The gradient of a `prod` reduction: for each element, the product of all the other elements. It uses no division, so
+/// it is correct if some elements are 0.
 pub fn product<'a>(Point { dy, x, .. }: Point<'a>, axes: AxisSet) -> Expr<'a> {
     let (shape, mut factors) = (x.0.shape.clone(), x);
-    let mut slope = dy.reshape(axes.collapse(&shape));
+    let mut gradient = dy.reshape(axes.collapse(&shape));
     for axis in axes.iter().filter(|&axis| shape[axis] > 1) {
         let (along, one) = (axis as isize, factors.0.shape.with_extent(axis, 1));
         let before = |x: Expr<'a>| {
@@ -58,10 +59,10 @@ pub fn product<'a>(Point { dy, x, .. }: Point<'a>, axes: AxisSet) -> Expr<'a> {
             concat(along, [ones, x.slice(along, ..shape[axis] - 1).cumprod(along)])
         };
         let after = before(factors.clone().flip(along)).flip(along);
-        slope = slope.mul_or_zero(before(factors.clone())).mul_or_zero(after);
+        gradient = gradient.mul_or_zero(before(factors.clone())).mul_or_zero(after);
         factors = factors.prod(keepdims(along));
     }
-    slope
+    gradient
 }
 
 pub fn slice(Point { dy, .. }: Point, axis: u8, start: usize, step: isize) -> Result<Part> {
@@ -88,13 +89,13 @@ pub fn diagonal(Point { dy, x, .. }: Point) -> Result<Part> {
     Ok(Part::Whole(is_on.select(dy.unsqueeze(if rows <= columns { -1 } else { -2 }), 0)))
 }
 
-/// For the left factor of a product at position 0, or the right at 1.
-pub fn factor(Point { dy, x, other, .. }: Point, position: usize) -> Result<Part> {
+/// The gradient of a matrix product's left operand (`position` 0) or right operand (`position` 1).
+pub fn matmul(Point { dy, x, other, .. }: Point, position: usize) -> Result<Part> {
     let (own, others) = (&x.0.shape, &other.0.shape);
     let full =
         if position == 0 { Shape::product(own, others) } else { Shape::product(others, own) }?;
     let dy = dy.reshape(&full);
-    // The gradient is `left` transposed times `right`, summed over the axes that `x` repeats along.
+    // The gradient is `leftᵀ right`, summed over the batch axes along which `x` is broadcast.
     let mut sides = if position == 0 { [turned(dy), turned(other)] } else { [other, dy] };
     let (batch, extra) = (full.len() - 2, full.len() - own.len());
     let repeats = |&axis: &usize| full[axis] > 1 && (axis < extra || own[axis - extra] == 1);
@@ -112,7 +113,7 @@ pub fn factor(Point { dy, x, other, .. }: Point, position: usize) -> Result<Part
             *side = side.clone().reshape(&shape).permute(&order).reshape(folded);
         }
     }
-    // In the layout of the factor, an update reads both along their rows.
+    // Compute the gradient in the operand's own layout, so that an update reads both arrays contiguously.
     let [left, right] = sides;
     let product = match is_column_major(&x.0) {
         true => turned(turned(right).matmul(left)),
@@ -134,7 +135,7 @@ fn is_column_major(matrices: &Link) -> bool {
     }
 }
 
-/// For the value at position 0, the lower bound at 1, or the upper at 2.
+/// The gradient of `clamp` for the value (`position` 0), the lower bound (1) or the upper bound (2).
 pub fn clamped(point: Point, position: usize) -> Expr {
     let [x, low, high] = [0, 1, 2].map(|position| point.arg(position));
     if position == 0 && low.0.constant.is_some() && high.0.constant.is_some() {
@@ -143,7 +144,7 @@ pub fn clamped(point: Point, position: usize) -> Expr {
         return summed_to(x.gt(low).select(below_high, 0), &point.x.0.shape);
     }
     let (is_open, is_closed) = (low.clone().lt(&high), low.clone().eq(&high));
-    // A bound that is an array shares a tie. At a bare number, the gradient is 0.
+    // At a tie, a bound that is an array shares the gradient with the value. At a scalar bound, the gradient is 0.
     let [at_low, at_high] = [&low, &high]
         .map(|bound| bound.0.constant.map_or_else(|| x.clone().eq(bound), |_| false.into()));
     let (wins, ties) = match position {
@@ -159,13 +160,13 @@ pub fn halved_at_ties(Point { dy, x, other, .. }: Point) -> Expr {
     x.eq(other).select(&dy * 0.5, dy)
 }
 
-/// `a / (a² + b²)`, where no square overflows, and 0 at the origin.
+/// Computes `a / (a² + b²)` without overflow in the squares, and 0 at the origin.
 pub fn over_squared_length<'a>(a: Expr<'a>, b: Expr<'a>) -> Expr<'a> {
     let length = a.clone().hypot(b);
     length.clone().eq(0).select(0, a / &length / length)
 }
 
-/// `x - y`, but 0 for two equal infinities.
+/// Computes `x - y`, but gives 0 for two equal infinities.
 pub fn gap<'a>(x: Expr<'a>, y: Expr<'a>) -> Expr<'a> {
     (x.clone().eq(&y) & !x.clone().is_finite()).select(0, x - y)
 }
