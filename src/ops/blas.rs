@@ -1,4 +1,4 @@
-//! Matrix products.
+//! BLAS-style matrix products, which write into an output that the caller provides.
 
 use std::slice;
 
@@ -10,11 +10,11 @@ use crate::{
     table::{Call, Input, Matmul},
 };
 
-/// `c = alpha a b + beta c`, for float matrices.
+/// Computes `c = alpha a b + beta c` for float matrices, as BLAS's GEMM and `Tensor.addmm_` do.
 ///
-/// An operand above rank 2 is the matrix of its first axis by all the rest. With `beta` 0 the
-/// output is not read, and with `alpha` 0 the factors are not. 16-bit factors accumulate in `f32`,
-/// and `c` may have that dtype.
+/// An operand above rank 2 is treated as a matrix: its first axis gives the rows, and the other axes are flattened into
+/// columns. If `beta` is 0, `c` is not read. If `alpha` is 0, `a` and `b` are not read. 16-bit operands accumulate in
+/// `f32`, and `c` may then be `f32` too.
 ///
 /// ```
 /// # use blobmath::*;
@@ -42,8 +42,8 @@ pub fn gemm(
     )
 }
 
-/// `c = alpha a b + beta c`, for a matrix `a` and vectors `b` and `c` of any shape, taken flat.
-/// Otherwise as [`gemm`].
+/// Computes the matrix-vector product `c = alpha a b + beta c`, as BLAS's GEMV does. The vectors `b` and `c` may have
+/// any shape, and are treated as flat. The other rules of [`gemm`] apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -70,7 +70,7 @@ pub fn gemv(
     )
 }
 
-/// [`gemm`] on the last two axes. The leading axes of `a` and `b` broadcast.
+/// Computes a batched [`gemm`] over the last two axes, like `Tensor.baddbmm_`. The batch axes of `a` and `b` broadcast.
 ///
 /// ```
 /// # use blobmath::*;
@@ -90,7 +90,7 @@ pub fn batch_gemm(
 ) -> Result<()> {
     product(
         "batch_gemm",
-        stacks,
+        batches,
         [alpha.into(), beta.into()],
         a.as_view(),
         b.as_view(),
@@ -98,7 +98,7 @@ pub fn batch_gemm(
     )
 }
 
-/// `c = a b`: [`gemv`] with alpha 1 and beta 0.
+/// Computes the matrix-vector product `c = a b`, as `torch.mv` does. It is [`gemv`] with alpha 1 and beta 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -112,7 +112,7 @@ pub fn mv_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized))
     product("mv_dot", matrix_and_vector, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
 
-/// `c = a b`: [`gemm`] with alpha 1 and beta 0.
+/// Computes the matrix product `c = a b`, as `torch.mm` does. It is [`gemm`] with alpha 1 and beta 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -126,7 +126,8 @@ pub fn mm_dot(a: impl AsView, b: impl AsView, c: &mut (impl AsViewMut + ?Sized))
     product("mm_dot", matrices, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
 
-/// `c[i][j] = a[i] b[j]`, for float vectors of any shape, taken flat.
+/// Computes the outer product `c[i][j] = a[i] b[j]`, as `numpy.outer` does. The float vectors `a` and `b` may have any
+/// shape, and are treated as flat.
 ///
 /// ```
 /// # use blobmath::*;
@@ -145,9 +146,9 @@ pub fn outer_product(
     product("outer_product", column_and_row, [1.0, 0.0], a.as_view(), b.as_view(), c.as_view_mut())
 }
 
-/// The shapes, as stacks of matrices, in which a function sees its factors.
-/// Gives `[m, k, n]`, or `None` for stacks of matrices as they are.
-type Reading = fn(&View, &View) -> Result<Option<[usize; 3]>>;
+/// Works out the matrix sizes `[m, k, n]` from the operands' shapes. `None` means that the operands are batches of
+/// matrices, which keep their own shapes.
+type GemmSizes = fn(&View, &View) -> Result<Option<[usize; 3]>>;
 
 fn matrices(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     let ([m, k], [rows, n]) = (matrix("a", a)?, matrix("b", b)?);
@@ -173,7 +174,7 @@ fn matrix_and_vector(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     Ok(Some([m, k, 1]))
 }
 
-fn stacks(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
+fn batches(a: &View, b: &View) -> Result<Option<[usize; 3]>> {
     if a.is_flattened || b.is_flattened {
         [a, b].iter().try_for_each(|it| it.shape().require_no_batch())?;
     }
@@ -186,7 +187,7 @@ fn matrix(name: &str, operand: &View) -> Result<[usize; 2]> {
     Ok(shape.as_matrix())
 }
 
-/// Returns the scalars as the product takes them.
+/// Checks the operands' dtypes, and returns `alpha` and `beta` rounded to the compute dtype.
 #[inline(always)]
 fn check_dtypes(scalars: [f64; 2], a: &View, b: &View, c: &ViewMut) -> Result<[f64; 2]> {
     DType::require_same(("a", a.dtype()), ("b", b.dtype()))?;
@@ -198,7 +199,7 @@ fn check_dtypes(scalars: [f64; 2], a: &View, b: &View, c: &ViewMut) -> Result<[f
 #[track_caller]
 fn product(
     name: &'static str,
-    reading: Reading,
+    gemm_sizes: GemmSizes,
     scalars: [f64; 2],
     a: View,
     b: View,
@@ -206,7 +207,7 @@ fn product(
 ) -> Result<()> {
     with_session(name, |session| {
         let (a_shape, b_shape, shape);
-        if let Some([m, k, n]) = reading(&a, &b)? {
+        if let Some([m, k, n]) = gemm_sizes(&a, &b)? {
             if a.shape() == [m, k] && b.shape() == [k, n] && c.shape() == [m, n] {
                 return launch(session, check_dtypes(scalars, &a, &b, &c)?, [&a, &b], &mut c);
             }
@@ -227,7 +228,7 @@ fn product(
     })
 }
 
-/// `output` has the [`Shape::product`] of the factors.
+/// Runs the matmul. The shape of `output` must be the [`Shape::product`] of the operands' shapes.
 fn launch(
     session: &Session,
     [alpha, beta]: [f64; 2],
@@ -235,21 +236,25 @@ fn launch(
     output: &mut ViewMut,
 ) -> Result<()> {
     let batch = &output.shape()[..output.shape().len() - 2];
-    let factors = [input_with_batch(session, a, batch)?, input_with_batch(session, b, batch)?];
+    let operands = [input_with_batch(session, a, batch)?, input_with_batch(session, b, batch)?];
     output.write(session, Access::reading(beta != 0.0), |output| {
         let (matmul, precision) = (Matmul { alpha, beta }, session.precision());
         session
-            .run(Call { precision, ..Call::new(&matmul, &factors, &[], slice::from_mut(output)) })
+            .run(Call { precision, ..Call::new(&matmul, &operands, &[], slice::from_mut(output)) })
     })
 }
 
 #[inline(always)]
-fn input_with_batch<'a>(session: &Session, factor: &'a View, batch: &[usize]) -> Result<Input<'a>> {
-    let (own, matrix) = factor.shape().split_at(factor.shape().len() - 2);
+fn input_with_batch<'a>(
+    session: &Session,
+    operand: &'a View,
+    batch: &[usize],
+) -> Result<Input<'a>> {
+    let (own, matrix) = operand.shape().split_at(operand.shape().len() - 2);
     if own.iter().eq(batch) {
-        factor.input(session)
+        operand.input(session)
     } else {
-        factor
+        operand
             .reborrow()
             .broadcast(Shape::of(batch.iter().chain(matrix).copied()))?
             .into_input(session)

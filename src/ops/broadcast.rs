@@ -1,4 +1,4 @@
-//! Functions that spread a vector over the rows or the columns of a matrix.
+//! Functions that broadcast a vector over the rows or the columns of a matrix.
 
 use super::elementwise::{A, ALPHA, BETA, Formula, OLD};
 use crate::{
@@ -9,49 +9,49 @@ use crate::{
     table::Op,
 };
 
-/// How a vector lies against a matrix.
+/// Whether a vector is matched with a row or with a column of a matrix.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    /// It spans trailing axes.
+    /// The vector spans the matrix's trailing axes.
     Row,
-    /// It spans leading axes.
+    /// The vector spans the matrix's leading axes.
     Column,
 }
 
-/// A matrix's shape, divided between a vector and its repeats.
-pub struct Division {
-    /// The shape in which to see the matrix.
+/// Splits a matrix's axes into the axes that a vector spans and the axes along which the vector repeats.
+pub struct AxisSplit {
+    /// The shape that the matrix must be reshaped to.
     pub matrix: Shape,
     /// The axes along which the vector repeats.
     pub repeats: AxisSet,
 }
 
-impl Division {
-    pub fn new(side: Side, vector: &Shape, matrix: &Shape) -> Result<Division> {
+impl AxisSplit {
+    pub fn new(side: Side, vector: &Shape, matrix: &Shape) -> Result<AxisSplit> {
         let (len, rank) = (vector.count()?, matrix.len());
         if let [count] = matrix[..]
             && count.is_multiple_of(len)
         {
             let repeats = count.checked_div(len).unwrap_or(1);
             return Ok(match side {
-                Side::Row => Division { matrix: [repeats, len].into(), repeats: AxisSet::of([0]) },
+                Side::Row => AxisSplit { matrix: [repeats, len].into(), repeats: AxisSet::of([0]) },
                 Side::Column => {
-                    Division { matrix: [len, repeats].into(), repeats: AxisSet::of([1]) }
+                    AxisSplit { matrix: [len, repeats].into(), repeats: AxisSet::of([1]) }
                 }
             });
         }
-        let division = |spanned: usize| {
+        let split = |spanned: usize| {
             let (own, others) = if side == Side::Row {
                 (rank - spanned..rank, 0..rank - spanned)
             } else {
                 (0..spanned, spanned..rank)
             };
             (matrix[own].iter().product::<usize>() == len)
-                .then(|| Division { matrix: matrix.clone(), repeats: AxisSet::of(others) })
+                .then(|| AxisSplit { matrix: matrix.clone(), repeats: AxisSet::of(others) })
         };
-        (0..=rank).find_map(division).ok_or_else(|| {
+        (0..=rank).find_map(split).ok_or_else(|| {
             let rule = match side {
-                _ if rank == 1 => "a divisor of m's",
+                _ if rank == 1 => "a divisor of m's length",
                 Side::Row => "the product of some trailing axes of m",
                 Side::Column => "the product of some leading axes of m",
             };
@@ -59,16 +59,16 @@ impl Division {
         })
     }
 
-    /// The shape in which the vector broadcasts against the matrix.
+    /// The shape that the vector must have to broadcast against the matrix.
     pub fn vector(&self) -> Shape {
         self.repeats.collapse(&self.matrix)
     }
 }
 
-/// `m[i][j] = alpha v[j] + beta m[i][j]`
+/// Adds the vector `v` to every row of `m`: `m[i][j] = alpha v[j] + beta m[i][j]`.
 ///
-/// The length of `v` is the product of some trailing axes of `m`, or for an `m` of rank 1, any
-/// divisor of its length. With `beta` 0, `m` is not read.
+/// The length of `v` must be the product of the sizes of some trailing axes of `m`. If `m` has rank 1, it may be any
+/// divisor of the length of `m`. If `beta` is 0, `m` is not read.
 ///
 /// ```
 /// # use blobmath::*;
@@ -93,7 +93,9 @@ pub fn mv_add_row(
     )
 }
 
-/// `m[i][j] = alpha v[i] + beta m[i][j]`: as [`mv_add_row`], with leading axes for trailing ones.
+/// Adds the vector `v` to every column of `m`: `m[i][j] = alpha v[i] + beta m[i][j]`.
+///
+/// The rules of [`mv_add_row`] apply, except that `v` spans leading axes of `m` instead of trailing axes.
 ///
 /// ```
 /// # use blobmath::*;
@@ -118,7 +120,7 @@ pub fn mv_add_col(
     )
 }
 
-/// `m[i][j] = v[j]`, with the shapes of [`mv_add_row`].
+/// Copies `v` into every row of `m`: `m[i][j] = v[j]`. The shape rules of [`mv_add_row`] apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -132,7 +134,7 @@ pub fn repmat_row(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<(
     spread("repmat_row", Side::Row, Formula(Op::Copy, &[A], &[]), v.as_view(), m.as_view_mut())
 }
 
-/// `m[i][j] = v[i]`, with the shapes of [`mv_add_col`].
+/// Copies `v` into every column of `m`: `m[i][j] = v[i]`. The shape rules of [`mv_add_col`] apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -146,7 +148,8 @@ pub fn repmat_col(v: impl AsView, m: &mut (impl AsViewMut + ?Sized)) -> Result<(
     spread("repmat_col", Side::Column, Formula(Op::Copy, &[A], &[]), v.as_view(), m.as_view_mut())
 }
 
-/// `m[i][j] = op(v[i], m[i][j])`, with the shapes of [`mv_add_col`].
+/// Combines `v` with every column of `m` in place: `m[i][j] = op(v[i], m[i][j])`. The shape rules of [`mv_add_col`]
+/// apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -162,15 +165,13 @@ pub fn expand2d<'e>(
     m: &mut (impl AsViewMut + ?Sized),
 ) -> Result<()> {
     let (v, m) = (v.as_view(), m.as_view_mut());
-    let division = Division::new(Side::Column, v.shape(), m.shape())
+    let split = AxisSplit::new(Side::Column, v.shape(), m.shape())
         .map_err(|error| error.during("expand2d"))?;
-    let m = m.reshape(&division.matrix)?;
+    let m = m.reshape(&split.matrix)?;
     let views = [v];
     let arguments = Arguments::new(&views);
-    let value = op(
-        Expr::argument(arguments, 0).reshape(division.vector()),
-        Expr::destination(arguments, &m),
-    );
+    let value =
+        op(Expr::argument(arguments, 0).reshape(split.vector()), Expr::destination(arguments, &m));
     assign_as("expand2d", m, &value, arguments)
 }
 
@@ -185,10 +186,10 @@ fn scaled_sum(scalars: &[f64; 2]) -> Formula<'_> {
 #[track_caller]
 fn spread(name: &'static str, side: Side, formula: Formula, v: View, m: ViewMut) -> Result<()> {
     with_session(name, |session| {
-        let division = Division::new(side, v.shape(), m.shape())?;
+        let split = AxisSplit::new(side, v.shape(), m.shape())?;
         DType::require_same(("v", v.dtype()), ("m", m.dtype()))?;
         let mut v_copy = None;
-        let v = v.conform(session, &division.vector(), &mut v_copy)?.broadcast(&division.matrix)?;
-        formula.run(session, &[v], &mut m.reshape(&division.matrix)?)
+        let v = v.conform(session, &split.vector(), &mut v_copy)?.broadcast(&split.matrix)?;
+        formula.run(session, &[v], &mut m.reshape(&split.matrix)?)
     })
 }

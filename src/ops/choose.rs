@@ -1,4 +1,4 @@
-//! Random choices among whole numbers, which are expressions of uniform samples.
+//! Sampling of integers and of categorical distributions. Both are built as expressions over uniform samples.
 
 use super::sample::{draw, uniform};
 use crate::{
@@ -8,12 +8,13 @@ use crate::{
     expr::{Arguments, Expr, assign_to},
 };
 
-/// A wider range takes three draws for each element.
-const ONE_DRAW: i128 = 1 << 32;
+/// The widest range that one uniform sample covers. A wider range takes three samples for each element.
+const ONE_SAMPLE_SPAN: i128 = 1 << 32;
 
-/// Fills integers uniformly from `low` up to, but not including, `high`.
+/// Fills `a` with uniform random integers in `low..high`, as `Tensor.random_` does. `high` is excluded.
 ///
-/// The dtype must hold every such value. No value's probability is off by more than a millionth of it.
+/// The dtype of `a` must be able to hold every value in the range. The relative error of each value's probability is at
+/// most one millionth.
 ///
 /// ```
 /// # use blobmath::*;
@@ -27,10 +28,12 @@ pub fn sample_integers(low: i128, high: i128, a: &mut (impl AsViewMut + ?Sized))
     integers(low, high, a.as_view_mut())
 }
 
-/// For each row of logits along the last axis, draws a class with the probabilities of their softmax.
+/// Samples one class for each row of `logits`, as PyTorch's `Categorical(logits=logits).sample()` does. The
+/// probabilities are the softmax along the last axis.
 ///
-/// `classes` has the shape of the other axes, and an integer dtype. A class whose logit is `-inf` is never
-/// drawn. A row of nothing else, or with NaN or `inf`, is an `Argument` error, so the call waits for a GPU.
+/// `classes` has an integer dtype, and the shape of `logits` without the last axis. A class whose logit is `-inf` is
+/// never sampled. A row that holds NaN, `inf` or only `-inf` is an `Argument` error. To check for that, the call waits
+/// for the device on a GPU.
 ///
 /// ```
 /// # use blobmath::*;
@@ -47,8 +50,9 @@ pub fn sample_categorical(
     categorical("sample_categorical", logits.as_view(), classes.as_view_mut(), Draws::One)
 }
 
-/// As [`sample_categorical`], with several independent draws for each row: `classes` is `(.., draws)`. It is PyTorch's
-/// `multinomial` with `replacement=True`, but of logits.
+/// Samples several classes for each row of `logits` independently, as `torch.multinomial` does with `replacement=True`.
+/// Unlike `multinomial`, it takes logits. `classes` has shape `(.., samples)`, and the other rules of
+/// [`sample_categorical`] apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -70,8 +74,8 @@ pub fn sample_with_replacement(
     )
 }
 
-/// As [`sample_with_replacement`], but each draw is among the classes that the row has not drawn yet. Each row needs as many logits
-/// above `-inf` as there are draws.
+/// Like [`sample_with_replacement`], but never samples a class twice in one row, as `torch.multinomial` does by
+/// default. Each row needs at least as many logits above `-inf` as there are samples.
 ///
 /// ```
 /// # use blobmath::*;
@@ -110,15 +114,15 @@ fn integers(low: i128, high: i128, a: ViewMut) -> Result<()> {
         ensure!(
             low < high && holds(low) && holds(high - 1),
             Argument,
-            "the range is {low}..{high}, but must have values, all of which {dtype} holds"
+            "the range is {low}..{high}, but must not be empty, and every value in it must fit in {dtype}"
         );
         let span = high - low;
-        let value = if span <= ONE_DRAW {
-            // Its own dtype is quicker, where that holds the offsets too.
+        let value = if span <= ONE_SAMPLE_SPAN {
+            // Computing in the output's dtype is faster than in `i64`, and is possible if that dtype can hold `span`.
             let wide = if holds(span) { dtype } else { DType::I64 };
             noise(session, a.shape().clone(), span as f64, DType::F64)?.cast(wide) + low as i64
         } else {
-            let digits = noise(session, [3, a.len()].into(), ONE_DRAW as f64, DType::F64)?;
+            let digits = noise(session, [3, a.len()].into(), ONE_SAMPLE_SPAN as f64, DType::F64)?;
             scaled_fraction(digits.cast(DType::U64), span).reshape(a.shape()) + low as u64
         };
         assign_to(session, a, &value.cast(dtype), Arguments::NONE)?;
@@ -127,9 +131,9 @@ fn integers(low: i128, high: i128, a: ViewMut) -> Result<()> {
     })
 }
 
-/// `span` times the fraction that has these three digits in base 2³², rounded down.
+/// Reads the three `digits` as a fraction in base 2³², multiplies it by `span`, and rounds down.
 fn scaled_fraction(digits: Expr, span: i128) -> Expr {
-    let [high, low] = [span >> 32, span % ONE_DRAW].map(|half| half as u64);
+    let [high, low] = [span >> 32, span % ONE_SAMPLE_SPAN].map(|half| half as u64);
     (0..3).fold(Expr::from(0).cast(DType::U64), |carry, place| {
         let digit = digits.clone().index(0, place);
         &digit * high + (&carry >> 32) + ((digit * low + (carry & u32::MAX)) >> 32)
@@ -151,7 +155,7 @@ fn categorical(name: &'static str, logits: View, classes: ViewMut, draws: Draws)
             shape.with_extent(last, count)
         };
         Shape::require_agreement(("the result", &result), ("classes", classes.shape()))?;
-        ensure!(shape[last] > 0, Shape, "logits is {shape}, but must have a class");
+        ensure!(shape[last] > 0, Shape, "logits is {shape}, but must have at least one class");
         let fits = dtype.is_integer() && Scalar::UInt(shape[last] as u64 - 1).beside(dtype).is_ok();
         ensure!(
             fits,
@@ -167,7 +171,8 @@ fn categorical(name: &'static str, logits: View, classes: ViewMut, draws: Draws)
             Argument,
             "a row of logits holds NaN or inf, or only -inf"
         );
-        // Of exponential waits at rates that are the probabilities, the shortest is the class's.
+        // The exponential race: give each class an exponential waiting time whose rate is the class's probability. The
+        // class with the shortest time is a sample of the distribution.
         let least = if float == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() } / 4.0;
         let waits =
             || Result::Ok(-(-noise(session, shape.clone(), 1.0, float)?.maximum(least)).log1p());
@@ -187,7 +192,10 @@ fn categorical(name: &'static str, logits: View, classes: ViewMut, draws: Draws)
                     f64::NEG_INFINITY,
                 );
                 let [_, drawn] = keys.top_k(-1, count);
-                drawn.provided(suffices, "a row has fewer logits above -inf than there are draws")
+                drawn.provided(
+                    suffices,
+                    "a row has fewer logits above -inf than the number of samples",
+                )
             }
         };
         let drawn = drawn.cast(dtype).reshape(classes.shape());
@@ -197,7 +205,7 @@ fn categorical(name: &'static str, logits: View, classes: ViewMut, draws: Draws)
     })
 }
 
-/// Uniform from 0 up to `high`.
+/// Uniform samples in `0..high`.
 fn noise(session: &Session, shape: Shape, high: f64, dtype: DType) -> Result<Expr<'static>> {
     let mut blob = Blob::unwritten(shape, dtype)?;
     draw(session, uniform([0.0, high], dtype)?, &mut blob.view_mut())?;

@@ -1,4 +1,5 @@
-//! The short way from a free function to `eval`: one step, and no expression to plan.
+//! Runs the element-wise free functions. Each is a program of one step, which goes straight to the `eval` kernel
+//! without an expression or a plan.
 
 use smallvec::SmallVec;
 
@@ -18,15 +19,16 @@ pub const ALPHA: Arg = Arg::Scalar(0);
 pub const BETA: Arg = Arg::Scalar(1);
 pub const OLD: Arg = Arg::Output(0);
 
-/// The operands of every such function have these names, in this order.
+/// The names of the operands in error messages. Every element-wise function uses them in this order.
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
-/// One opcode, its arguments, and the values of `ALPHA` and `BETA` as far as it takes them.
+/// One element-wise step: an opcode, its arguments, and the values of `ALPHA` and `BETA` if it uses them.
 #[derive(Clone, Copy)]
 pub struct Formula<'a>(pub Op, pub &'a [Arg], pub &'a [f64]);
 
 impl Formula<'_> {
-    /// The whole of the function called `name`.
+    /// Implements the public function called `name`: tries the fast path, and otherwise checks the operands and runs
+    /// the kernel.
     #[track_caller]
     pub fn apply(&self, name: &'static str, inputs: &[View], output: &mut ViewMut) -> Result<()> {
         with_session(name, |session| {
@@ -37,7 +39,8 @@ impl Formula<'_> {
         })
     }
 
-    /// `None` unless the session has a short way, and the operands suit it. Any float suits every formula.
+    /// Runs the fast path for small dense arrays. Returns `None` if the session has no fast path or the operands do not
+    /// qualify. The opcode needs no dtype check, since every formula accepts floats.
     #[inline(always)]
     fn run_short<T: Element>(
         &self,
@@ -60,7 +63,8 @@ impl Formula<'_> {
         session.launch_short().map(|way| way.run(&mut step))
     }
 
-    /// Checks the operands, which may differ in shape as long as they agree, and runs.
+    /// Checks the operands and runs the formula. The shapes may differ as long as they agree, which means that one is
+    /// the other with neighbouring axes merged.
     #[inline(never)]
     pub fn run_loosely(
         self,
@@ -103,7 +107,8 @@ impl Formula<'_> {
     }
 }
 
-/// Checks that every pair of operands agrees, and returns the shape that the others merge.
+/// Checks that every pair of operand shapes agrees. Returns the shape with the most axes of a size other than 1. The
+/// other shapes are that shape with some axes merged.
 pub fn finest_shape<'a>(inputs: &'a [View], output: &'a View) -> Result<&'a Shape> {
     let operands = NAMES.into_iter().zip(inputs.iter().map(View::shape).chain([output.shape()]));
     for (index, first) in operands.clone().enumerate() {

@@ -1,4 +1,4 @@
-//! Reading and writing rows by index. Indices select along axis 0.
+//! Gathers and scatters of whole rows. The indices select along axis 0.
 
 use crate::{
     base::{Bounds, Combine, DType, Result, Shape, ensure},
@@ -9,9 +9,10 @@ use crate::{
     table::{Indices, Op},
 };
 
-/// `out[i] = src[index[i]]`, row by row: `out` has the index's shape followed by a row's.
+/// Gathers rows, like an embedding lookup: `out[i] = src[index[i]]`. The shape of `out` is the shape of `index`
+/// followed by the shape of one row of `src`.
 ///
-/// Indices are integers or whole floats.
+/// Indices are integers, or floats with whole values.
 ///
 /// ```
 /// # use blobmath::*;
@@ -30,10 +31,11 @@ pub fn take(
     gather(bounds, index.as_view(), src.as_view(), out.as_view_mut())
 }
 
-/// `dst[index[i]] += src[i]`: the gradient of [`take`].
+/// Adds rows of `src` into `dst`, as `Tensor.index_add_` does: `dst[index[i]] += src[i]`. It is the gradient of
+/// [`take`].
 ///
-/// Repeated indices add up in their order. 16-bit floats add up in `f32`, and `dst` may have that
-/// dtype. The cost follows the rows that are touched, not the size of `dst`.
+/// Rows with the same index are added in order. 16-bit floats accumulate in `f32`, and `dst` may then be `f32` too. The
+/// cost depends on the number of rows touched, not on the size of `dst`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -52,7 +54,8 @@ pub fn add_take_grad(
     scatter("add_take_grad", Mode::Add(bounds), index.as_view(), src.as_view(), dst.as_view_mut())
 }
 
-/// `dst[sorted[i]] += src[index[i]]`, where `sorted` ascends. Both kinds of index are checked.
+/// Like [`add_take_grad`], for indices that are already sorted: `dst[sorted[i]] += src[index[i]]`. `sorted` must be in
+/// ascending order. Both `sorted` and `index` are bounds-checked.
 ///
 /// ```
 /// # use blobmath::*;
@@ -77,7 +80,8 @@ pub fn add_take_grad_sorted(
     )
 }
 
-/// `dst[index[i]] = src[i]`. Indices are checked, and of repeated ones the last wins.
+/// Copies rows of `src` into `dst`, as `Tensor.index_copy_` does: `dst[index[i]] = src[i]`. The indices are
+/// bounds-checked. If an index repeats, the last row wins.
 ///
 /// ```
 /// # use blobmath::*;
@@ -182,13 +186,14 @@ fn selected_rows(index: &View, table: (&str, &Shape), selected: (&str, &Shape)) 
 
 /// The `leading` axes, followed by those of a row of `table`.
 fn with_rows(leading: &[usize], (name, table): (&str, &Shape)) -> Result<Shape> {
-    ensure!(!table.is_empty(), Shape, "{name} is {table}, but must have rows");
+    ensure!(!table.is_empty(), Shape, "{name} is {table}, but must have at least 1 axis");
     let shape = Shape::of(leading.iter().chain(&table[1..]).copied());
     shape.count()?;
     Ok(shape)
 }
 
-/// Checks all of `add_take_grad_sorted` but its dtypes, and returns the shape in which to see `src`.
+/// Checks the shapes and indices of `add_take_grad_sorted`, but not the dtypes. Returns the shape that `src` must be
+/// reshaped to.
 fn check_sorted(
     session: &Session,
     sorted: &View,

@@ -1,4 +1,4 @@
-//! Cross-entropy, and the gradient of softmax.
+//! The softmax cross-entropy loss and its gradient, as free functions.
 
 use super::softmax::check_scores;
 use crate::{
@@ -10,10 +10,10 @@ use crate::{
     table::Primitive,
 };
 
-/// `grad = probs - target`: the gradient of each row's cross-entropy by its logits.
+/// Computes `grad = probs - target`, which is the gradient of each row's cross-entropy with respect to its logits.
 ///
-/// The classes lie along axis 1, so `(N,K)` takes labels `(N,)`, `(N,K,L)` takes `(N,L)`, and so on.
-/// Labels are integers or whole floats. [`Loss`] describes the target.
+/// The classes lie along axis 1. So probabilities of shape `(N,K)` take labels of shape `(N,)`, `(N,K,L)` takes
+/// `(N,L)`, and so on. Labels are integers, or floats with whole values. [`Loss`] sets how a label becomes the target.
 ///
 /// ```
 /// # use blobmath::*;
@@ -42,11 +42,11 @@ pub fn softmax_grad(
     })
 }
 
-/// The mean cross-entropy of the softmax of `logits`, as a rank-0 blob that stays on the device.
-/// `grad` gets that mean's gradient.
+/// Computes the mean cross-entropy of the softmax of `logits`, as `F.cross_entropy` does, and writes its gradient to
+/// `grad`. The loss is returned as a rank-0 blob that stays on the device.
 ///
-/// The shapes are those of [`softmax_grad`]. The mean is over the labels that are not ignored; with
-/// none left, the loss and the gradient are 0.
+/// The shapes are the same as for [`softmax_grad`]. The mean is over the labels that are not ignored. If all labels are
+/// ignored, the loss and the gradient are 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -72,7 +72,7 @@ pub fn cross_entropy(
     )
 }
 
-/// The loss of [`cross_entropy`], with no gradient.
+/// Computes the loss of [`cross_entropy`] without its gradient.
 ///
 /// ```
 /// # use blobmath::*;
@@ -107,7 +107,7 @@ fn mean_loss(
     })
 }
 
-/// Checks the operands of a loss and runs it, without a gradient if that is empty.
+/// Checks the operands of a loss and runs it. The gradient is skipped if `grad` has no elements.
 fn run(
     session: &Session,
     (operation, options): (&dyn Primitive, Loss),

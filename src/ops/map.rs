@@ -1,4 +1,4 @@
-//! Element-wise functions.
+//! The element-wise free functions, which write into an output that the caller provides.
 
 use super::elementwise::{A, ALPHA, B, Formula, OLD, finest_shape};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     table::Op,
 };
 
-/// `b = alpha b`. An alpha of 0 keeps NaN, and turns infinity into it.
+/// Scales `b` in place: `b = alpha b`. An alpha of 0 does not clear `b`: NaN stays NaN, and an infinity becomes NaN.
 ///
 /// ```
 /// # use blobmath::*;
@@ -22,7 +22,7 @@ pub fn scale(alpha: impl Into<f64>, b: &mut (impl AsViewMut + ?Sized)) -> Result
     Formula(Op::Mul, &[ALPHA, OLD], &[alpha.into()]).apply("scale", &[], &mut b.as_view_mut())
 }
 
-/// `b = alpha a + b`
+/// Computes `b = alpha a + b`, as BLAS's AXPY does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -44,7 +44,7 @@ pub fn axpy(
     )
 }
 
-/// `b = 0`, for any dtype.
+/// Fills `b` with zeros, as `Tensor.zero_` does. It takes any dtype.
 ///
 /// ```
 /// # use blobmath::*;
@@ -58,7 +58,7 @@ pub fn zero(b: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     Formula(Op::Copy, &[ALPHA], &[0.0]).apply("zero", &[], &mut b.as_view_mut())
 }
 
-/// Defines functions of one step, each with an example that the doc tests run.
+/// Defines functions that apply a single opcode, each with a doc test.
 macro_rules! functions {
     ($(#[doc = $doc:literal] fn $name:ident($([$alpha:ident])? $($input:ident),* -> $output:ident) = $op:ident $args:tt, $example:literal => $result:literal;)*) => {$(
         #[doc = $doc]
@@ -104,7 +104,8 @@ functions! {
     fn tanh(a -> b) = Tanh [A], "[0.0, 1.0]" => "[0.0, 0.761594]";
 }
 
-/// `b = op(a)`, on any device. The closure builds an expression, in which `a` has the shape of `b`.
+/// Computes `b = op(a)` on any device. The closure is called once to build an expression, and receives `a` reshaped to
+/// the shape of `b`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -127,7 +128,7 @@ pub fn map<'e>(
     assign_as("map", b, &value, arguments)
 }
 
-/// `c = op(a, b)`, as in [`map`].
+/// Computes `c = op(a, b)`. It is [`map`] with two inputs.
 ///
 /// ```
 /// # use blobmath::*;

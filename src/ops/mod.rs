@@ -1,7 +1,7 @@
-//! The free functions. Each takes its scalars, then its inputs, then its output.
+//! The free functions, which run eagerly. Each takes its scalars first, then its inputs, then its output.
 //!
-//! A public function only takes views of its operands; the work is in a function that is not
-//! generic, so that it is compiled once.
+//! Each public function is generic, and only turns its operands into views. A non-generic function does the work, so
+//! that the work is compiled only once.
 
 mod blas;
 mod broadcast;

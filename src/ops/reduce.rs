@@ -1,13 +1,14 @@
 //! Functions that reduce to a vector or to a number.
 
-use super::broadcast::{Division, Side};
+use super::broadcast::{AxisSplit, Side};
 use crate::{
     base::{DType, Dims, Error, Reducer, Result, ensure},
     blob::{AsView, AsViewMut, View, ViewMut},
     expr::{Arguments, Expr, assign_as},
 };
 
-/// The sum of `a[i] b[i]`, for float vectors of any shape, taken flat.
+/// Returns the dot product `Σ a[i] b[i]`, as `numpy.vdot` does. The float vectors may have any shape, and are treated
+/// as flat.
 ///
 /// ```
 /// # use blobmath::*;
@@ -17,11 +18,11 @@ use crate::{
 #[track_caller]
 pub fn vv_dot(a: impl AsView, b: impl AsView) -> Result<f64> {
     let (a, b) = (a.as_view(), b.as_view());
-    number("vv_dot", &|| {
+    eval_scalar("vv_dot", &|| {
         ensure!(
             a.len() == b.len(),
             Shape,
-            "a is {} and b is {}, but they must have one length",
+            "a is {} and b is {}, but they must have the same length",
             a.shape(),
             b.shape()
         );
@@ -33,7 +34,8 @@ pub fn vv_dot(a: impl AsView, b: impl AsView) -> Result<f64> {
     })
 }
 
-/// The **mean** of the absolute values of floats, or 0 if there are none.
+/// Returns the **mean** of the absolute values of a float array, or 0 if it is empty. BLAS's ASUM returns their sum
+/// instead.
 ///
 /// ```
 /// # use blobmath::*;
@@ -43,15 +45,15 @@ pub fn vv_dot(a: impl AsView, b: impl AsView) -> Result<f64> {
 #[track_caller]
 pub fn asum(a: impl AsView) -> Result<f64> {
     let a = a.as_view();
-    number("asum", &|| {
+    eval_scalar("asum", &|| {
         a.dtype().require_float("a")?;
         let reducer = if a.is_empty() { Reducer::Sum } else { Reducer::Mean };
         Ok(Expr::from(&a).abs().cast(a.dtype().compute()).reduce_all(reducer))
     })
 }
 
-/// Whether `|a - b| <= atol + rtol |b|` everywhere, as NumPy's `allclose`: NaN is close to nothing,
-/// and an infinity to itself. The shapes must be equal.
+/// Tests whether `|a - b| <= atol + rtol |b|` for all elements, as `numpy.allclose` does. NaN is close to nothing, and
+/// an infinity is close only to itself. The shapes must be equal.
 ///
 /// ```
 /// # use blobmath::*;
@@ -62,11 +64,11 @@ pub fn asum(a: impl AsView) -> Result<f64> {
 #[track_caller]
 pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result<bool> {
     let (a, b) = (a.as_view(), b.as_view());
-    let misses = number("all_close", &|| {
+    let misses = eval_scalar("all_close", &|| {
         ensure!(
             a.shape() == b.shape(),
             Shape,
-            "a is {} and b is {}, but they must be equal",
+            "a is {} and b is {}, but their shapes must be equal",
             a.shape(),
             b.shape()
         );
@@ -86,14 +88,14 @@ pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result
 }
 
 #[track_caller]
-fn number<'a>(name: &'static str, build: &dyn Fn() -> Result<Expr<'a>>) -> Result<f64> {
+fn eval_scalar<'a>(name: &'static str, build: &dyn Fn() -> Result<Expr<'a>>) -> Result<f64> {
     build().map_err(|error| error.during(name))?.eval_as(name)?.item()
 }
 
 /// Adds the rows together: `v[j] = alpha Σᵢ m[i][j] + beta v[j]`
 ///
-/// The shapes are those of [`mv_add_row`](crate::mv_add_row). With `beta` 0, `v` is not read.
-/// Integers sum to `i64`, or to `u64` if unsigned.
+/// The shape rules of [`mv_add_row`](crate::mv_add_row) apply. If `beta` is 0, `v` is not read. Signed integers sum to
+/// `i64`, and unsigned integers to `u64`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -121,7 +123,7 @@ pub fn mv_sum_row(
 
 /// Adds the columns together: `v[i] = alpha Σⱼ m[i][j] + beta v[i]`
 ///
-/// As [`mv_sum_row`], with the shapes of [`mv_add_col`](crate::mv_add_col).
+/// It works like [`mv_sum_row`], with the shape rules of [`mv_add_col`](crate::mv_add_col).
 ///
 /// ```
 /// # use blobmath::*;
@@ -147,7 +149,8 @@ pub fn mv_sum_col(
     )
 }
 
-/// `v[i]` is the reducer over `j` of `m[i][j]`, with the shapes of [`mv_add_col`](crate::mv_add_col).
+/// Reduces each row of `m`, so that `v[i]` is the reduction of `m[i][j]` over `j`. The shape rules of
+/// [`mv_add_col`](crate::mv_add_col) apply.
 ///
 /// ```
 /// # use blobmath::*;
@@ -171,15 +174,15 @@ fn collapse(
     v: ViewMut,
 ) -> Result<()> {
     let check = || {
-        let (division, dtype) =
-            (Division::new(side, v.shape(), m.shape())?, reducer.result_dtype(m.dtype()));
+        let (split, dtype) =
+            (AxisSplit::new(side, v.shape(), m.shape())?, reducer.result_dtype(m.dtype()));
         DType::require_same(
             (if dtype == m.dtype() { "m" } else { "the result" }, dtype),
             ("v", v.dtype()),
         )?;
-        Ok((m.reshape(&division.matrix)?, division))
+        Ok((m.reshape(&split.matrix)?, split))
     };
-    let (m, Division { matrix, repeats }) = check().map_err(|error: Error| error.during(name))?;
+    let (m, AxisSplit { matrix, repeats }) = check().map_err(|error: Error| error.during(name))?;
     let value = if reducer.gives_position() {
         let count = repeats.iter().map(|axis| matrix[axis]).product();
         m.expr().reshape([v.len(), count]).reduce(reducer, &[1])

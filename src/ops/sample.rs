@@ -1,4 +1,4 @@
-//! Sampling from the context's generator.
+//! Random sampling, with the context's random number generator.
 
 use std::sync::Arc;
 
@@ -17,11 +17,11 @@ use crate::{
     table::Spec,
 };
 
-/// Fills floats uniformly from `low` up to, but not including, `high`.
+/// Fills the float array `a` with uniform samples in `low..high`, as `Tensor.uniform_` does. `high` is excluded.
 ///
-/// The bounds are rounded to the dtype first; if they are then equal, they are the value. As with
-/// every sampler, an element depends only on the seed, the generator's position and its row-major
-/// index, and each call moves the position on.
+/// The bounds are first rounded to the dtype. If they are then equal, every element gets that value. As with every
+/// sampler, an element depends only on the seed, the generator's position and the element's row-major index. Each call
+/// advances the generator's position.
 ///
 /// ```
 /// # use blobmath::*;
@@ -40,7 +40,7 @@ pub fn sample_uniform(
     sample("sample_uniform", a.as_view_mut(), &|dtype, _| uniform(bounds, dtype))
 }
 
-/// Fills floats from a normal distribution.
+/// Fills the float array `a` with samples from a normal distribution, as `Tensor.normal_` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -72,7 +72,8 @@ pub fn sample_gaussian(
     })
 }
 
-/// Fills any dtype with 1 at probability `p`, and otherwise 0.
+/// Sets each element of `a` to 1 with probability `p` and to 0 otherwise, as `Tensor.bernoulli_` does. It takes any
+/// dtype.
 ///
 /// ```
 /// # use blobmath::*;
@@ -90,7 +91,8 @@ pub fn sample_bernoulli(p: impl Into<f64>, a: &mut (impl AsViewMut + ?Sized)) ->
     })
 }
 
-/// Fills integers with `0..len` in a random order.
+/// Fills the integer array `a` with a random permutation of `0..len`, as `torch.randperm` does. `len` is the number of
+/// elements in `a`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -110,9 +112,10 @@ pub fn sample_permutation(a: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
     })
 }
 
-/// New blobs of samples. They are `f32`, as layers are: for another dtype, fill a blob of it.
+/// Constructors of random blobs. They create `f32` blobs, as layers do. For another dtype, create the blob first and
+/// fill it with a sampler.
 impl Blob {
-    /// Filled by [`sample_uniform`].
+    /// Creates an `f32` blob and fills it by [`sample_uniform`], like `torch.rand` with bounds.
     ///
     /// ```
     /// # use blobmath::*;
@@ -129,7 +132,8 @@ impl Blob {
         sample_uniform(low, high, &mut blob).map(|()| blob)
     }
 
-    /// Filled by [`sample_gaussian`].
+    /// Creates an `f32` blob and fills it by [`sample_gaussian`], like `torch.randn` with a mean and a standard
+    /// deviation.
     ///
     /// ```
     /// # use blobmath::*;
@@ -147,7 +151,8 @@ impl Blob {
     }
 }
 
-/// `check` sees the output's dtype and length.
+/// Implements a sampler. `check` receives the output's dtype and length, validates the arguments, and returns the
+/// distribution.
 #[track_caller]
 fn sample(
     name: &'static str,
@@ -162,7 +167,7 @@ fn sample(
     })
 }
 
-/// Leaves the generator where it is, since the rest of the call may yet fail.
+/// Fills `a` with samples. It does not advance the generator, since the rest of the call may still fail.
 pub(super) fn draw(session: &Session, distribution: Distribution, a: &mut ViewMut) -> Result<()> {
     let [seed, position] = session.generator.get();
     let output = Spec { shape: a.shape().clone(), dtype: a.dtype() };
@@ -180,7 +185,7 @@ pub(super) fn uniform(bounds: [f64; 2], dtype: DType) -> Result<Distribution> {
     ensure!(
         low.is_finite() && high.is_finite() && bounds[0] <= bounds[1],
         Argument,
-        "the bounds are {bounds:?}, but must be in order, and finite as {dtype}"
+        "the bounds are {bounds:?}, but low must not exceed high, and both must be finite as {dtype}"
     );
     let span = |scale: f64| rounded(high / scale - low / scale, dtype.compute());
     let scale = if span(1.0).is_finite() { 1.0 } else { 2.0 };
@@ -203,27 +208,31 @@ fn predecessor(x: f64, dtype: DType) -> f64 {
     }
 }
 
-/// The first weights of layers. On the CPU, large ones are drawn only when something first reads them, with the same
-/// bits as if they had been drawn at once. So loading a model costs neither their time nor their memory.
+/// Initial weights for layers. On the CPU, large weights are sampled only when something first reads them, and get the
+/// same bits as if they had been sampled immediately. So loading a model spends no time or memory on its initial
+/// weights.
 impl Blob {
     #[track_caller]
     pub(crate) fn uniform_later(shape: Shape, bound: f64) -> Result<Blob> {
-        drawn_later("sample_uniform", shape, || uniform([-bound, bound], DType::F32))
+        sample_lazily("sample_uniform", shape, || uniform([-bound, bound], DType::F32))
     }
 
     #[track_caller]
     pub(crate) fn standard_normal_later(shape: Shape) -> Result<Blob> {
-        drawn_later("sample_gaussian", shape, || Ok(Distribution::Gaussian { mean: 0.0, std: 1.0 }))
+        sample_lazily("sample_gaussian", shape, || {
+            Ok(Distribution::Gaussian { mean: 0.0, std: 1.0 })
+        })
     }
 }
 
 #[track_caller]
-fn drawn_later(
+fn sample_lazily(
     name: &'static str,
     shape: Shape,
     distribution: impl FnOnce() -> Result<Distribution>,
 ) -> Result<Blob> {
-    /// Fewer are drawn sooner than they are deferred. More are unlikely to fit in memory, which is best found out now.
+    /// The element counts for which sampling is deferred. A smaller blob is faster to sample than to defer. A larger
+    /// blob is unlikely to fit in memory, and that error is best reported immediately.
     const DEFERRED: std::ops::Range<u64> = 1 << 14..1 << 32;
     let mut blob = Blob::empty(&shape, DType::F32)?;
     with_session(name, |session| {

@@ -1,4 +1,4 @@
-//! Softmax along an axis, or along equal parts.
+//! Softmax as a free function: along an axis, or over equal rows of a flat array.
 
 use crate::{
     base::{DType, Result, Shape, ensure},
@@ -7,9 +7,9 @@ use crate::{
     expr::{Arguments, assign_to},
 };
 
-/// `b = exp(a - max) / Σ exp(a - max)` along one axis of `a`, for floats.
+/// Computes the softmax of floats along `axis`, as `torch.softmax` does: `b = exp(a - max) / Σ exp(a - max)`.
 ///
-/// `-inf` gives exactly 0, and a row of nothing else gives NaN.
+/// An input of `-inf` gives exactly 0. A row that holds only `-inf` gives NaN.
 ///
 /// ```
 /// # use blobmath::*;
@@ -25,7 +25,7 @@ pub fn softmax(axis: isize, a: impl AsView, b: &mut (impl AsViewMut + ?Sized)) -
     })
 }
 
-/// [`softmax`] along each of `nb_rows` equal parts of `a`, taken flat.
+/// Treats `a` as flat, cuts it into `nb_rows` equal rows, and computes the [`softmax`] of each row.
 ///
 /// ```
 /// # use blobmath::*;
@@ -51,7 +51,7 @@ pub fn softmax_rows(
     })
 }
 
-/// `rows` gives the shape in which to see `a`, and the axis.
+/// `rows` receives the shape of `a`, and returns the shape to reshape `a` to and the axis of the softmax.
 #[track_caller]
 fn softmax_of(
     name: &'static str,

@@ -1,4 +1,4 @@
-//! Stable sorts. NaN is the greatest key, and -0 equals 0.
+//! Stable sorts and `top_k` as free functions. NaN is the largest key, and -0 equals 0.
 
 use crate::{
     base::{DType, Order, Result, Shape, ensure},
@@ -9,9 +9,10 @@ use crate::{
     table::{Input, Primitive},
 };
 
-/// Sorts `keys`, and moves `values` with them. Both are vectors of any shape and dtype, taken flat.
+/// Sorts `keys` in place, and reorders `values` in the same way. Both may have any shape and dtype, and are treated as
+/// flat vectors.
 ///
-/// The sort is stable in both directions. NaN is the greatest key, and -0 equals 0.
+/// The sort is stable in both directions. NaN is the largest key, and -0 equals 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -29,7 +30,8 @@ pub fn sort_by_key(
     sort("sort_by_key", order, ("keys", keys.as_view_mut()), values.as_view_mut(), false)
 }
 
-/// Sorts both vectors by segment, then by value, ascending.
+/// Sorts `values` and `segments` together in place, in ascending order: first by segment, and then by value within each
+/// segment.
 ///
 /// ```
 /// # use blobmath::*;
@@ -52,8 +54,8 @@ pub fn segmented_sort(
     )
 }
 
-/// The `k` greatest along the last axis, greatest first, with their `i64` positions. It orders as
-/// [`sort_by_key`] does.
+/// Writes the `k` largest elements along the last axis in descending order, and their `i64` indices, as `torch.topk`
+/// does. Ties and NaN are ordered as in [`sort_by_key`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -85,7 +87,7 @@ fn sort(
         ensure!(
             keys.len() == values.len(),
             Shape,
-            "{keys_name} is {first} and values is {second}, but they must have one length"
+            "{keys_name} is {first} and values is {second}, but they must have the same length"
         );
         let (operation, shape) = (&SortByKey { order, values_break_ties }, &[keys.len()].into());
         write_both(session, operation, [], shape, Access::Update, [keys, values])
@@ -99,7 +101,7 @@ fn greatest(k: usize, a: View, values: ViewMut, indices: ViewMut) -> Result<()> 
         ensure!(
             k <= shape[last],
             Argument,
-            "k is {k} and a is {shape}, but k must not exceed a's last axis"
+            "k is {k} and a is {shape}, but k must not exceed the size of a's last axis"
         );
         shape.0[last] = k;
         Shape::require_agreement(("the result", &shape), ("values", values.shape()))?;
@@ -122,7 +124,7 @@ fn greatest(k: usize, a: View, values: ViewMut, indices: ViewMut) -> Result<()> 
     })
 }
 
-/// Runs an operation whose two outputs have this shape.
+/// Runs an operation with two outputs, which both have `shape`.
 fn write_both<const N: usize>(
     session: &Session,
     operation: &dyn Primitive,

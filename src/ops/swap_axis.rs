@@ -1,3 +1,5 @@
+//! `SwapAxis`, a layer in the style of MXNet that copies an array with two axes swapped.
+
 use std::{fmt, str::FromStr};
 
 use super::elementwise::{A, Formula, OLD};
@@ -8,9 +10,9 @@ use crate::{
     table::Op,
 };
 
-/// The layer that copies its input with two axes exchanged, for any rank and dtype.
+/// A layer that copies its input with two axes swapped, like MXNet's `SwapAxis`. It takes any rank and dtype.
 ///
-/// It parses from and prints as `dim1=0, dim2=2`. A key that is missing there is 0.
+/// Its text form, for parsing and printing, is `dim1=0, dim2=2`. A missing key defaults to 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -27,20 +29,21 @@ pub struct SwapAxis {
     dim2: isize,
 }
 
-/// What a layer does with its output.
+/// How a layer writes its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WriteMode {
     /// Checks the operands, and writes nothing.
     Skip,
-    /// Replaces what is there.
+    /// Replaces the contents of the output.
     Overwrite,
-    /// Adds to what is there.
+    /// Adds to the contents of the output.
     Add,
 }
 
 impl SwapAxis {
-    /// A negative axis counts from the end. With equal axes, the layer copies.
+    /// Creates a layer that swaps axes `dim1` and `dim2`. A negative axis counts from the end. If the axes are equal,
+    /// the layer only copies.
     ///
     /// ```
     /// # use blobmath::*;
@@ -93,7 +96,7 @@ impl SwapAxis {
         )
     }
 
-    /// The same exchange, from the output's gradient to the input's.
+    /// Computes the input's gradient `dx` from the output's gradient `dy`, by swapping the same two axes.
     ///
     /// ```
     /// # use blobmath::*;

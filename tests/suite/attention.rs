@@ -103,10 +103,13 @@ fn crossing_with_itself_is_attending_to_itself() {
 fn bad_operands_are_named() {
     let [q, k] = [[4, 5, 8], [3, 6, 8]].map(|shape| Blob::zeros(shape, F32).unwrap());
     let shape = |value: Expr, part: &str| assert_error(value.eval(), ErrorKind::Shape, &[part]);
-    shape(q.attention(&k, &k, Attend::new()), "must divide those of the queries");
+    shape(q.attention(&k, &k, Attend::new()), "must divide the number of query heads");
     shape(q.attention(&q, &k, Attend::new()), "the same heads and positions");
-    shape(q.attention(q.expr().swap_axes(-1, -2), &q, Attend::new()), "one width");
-    shape(q.attention(&q, &q, Attend::new().mask(&[true; 6])), "must broadcast to the scores");
+    shape(q.attention(q.expr().swap_axes(-1, -2), &q, Attend::new()), "the same width");
+    shape(
+        q.attention(&q, &q, Attend::new().mask(&[true; 6])),
+        "must broadcast to the shape of the scores",
+    );
     shape(q.expr().swap_axes(-1, -2).rotary(Pairs::Halves, 1), "must be even");
     let vast = Expr::from(1).cast(F32).broadcast([1, 1 << 60]);
     shape(vast.clone().attention(&vast, vast.clone().slice(1, ..1), Attend::new()), "too large");

@@ -103,7 +103,7 @@ fn faults_are_named() {
     for (text, kind, part) in [
         ("ij", Argument, "1 terms, but there are 2 operands"),
         ("ij,ijk", Shape, "operand 1 is (2,3)"),
-        ("ij,ji", Shape, "'j' has extent 2 in operand 1"),
+        ("ij,ji", Shape, "'j' has size 2 in operand 1"),
         ("ij,i1", Argument, "holds '1'"),
         ("ij,ié", Argument, "holds 'é'"),
         ("ij,ij→i", Argument, "holds '→'"),
@@ -111,7 +111,7 @@ fn faults_are_named() {
         ("ij,ij->i->j", Argument, "holds '-'"),
         ("ij,ij->k", Argument, "'k' must be in an operand"),
         ("ij,ij->ii", Argument, "only once"),
-        ("...j,ij->i", Argument, "lacks it"),
+        ("...j,ij->i", Argument, "has no \"...\""),
     ] {
         assert_error(einsum(text, [&x, &x]).eval(), kind, &["einsum: ", part, file!()]);
     }

@@ -113,7 +113,7 @@ fn windows_have_their_known_values() -> Result<()> {
 
 #[test]
 fn bad_operands_are_refused() {
-    assert_error(fft(m(F32), -1).eval(), ErrorKind::Shape, &["fft", "(2,3)", "must end in 2"]);
+    assert_error(fft(m(F32), -1).eval(), ErrorKind::Shape, &["fft", "(2,3)", "must have size 2"]);
     assert_error(rfft(m(I32), -1).eval(), ErrorKind::DType, &["rfft", "i32"]);
     assert_error(rfft(m(F32), [1, -1]).eval(), ErrorKind::Shape, &["twice"]);
     assert_error(irfft(noise([1, 2], F32), 0).eval(), ErrorKind::Shape, &["no points"]);

@@ -93,19 +93,19 @@ fn bad_windows_are_named() {
     let shape = |value: Expr, parts: &[&str]| assert_error(value.eval(), ErrorKind::Shape, parts);
     let argument =
         |value: Expr, parts: &[&str]| assert_error(value.eval(), ErrorKind::Argument, parts);
-    shape(x.conv(&w, slide.dilation(2)), &["conv", "the window spans 5", "or 3 there"]);
+    shape(x.conv(&w, slide.dilation(2)), &["conv", "the window spans 5", "only 3 along that axis"]);
     shape(x.max_pool([4, 1]), &["max_pool", "the window spans 4"]);
     shape(x.conv(&w, slide.groups(3)), &["3 groups do not divide 4 channels"]);
-    shape(x.conv(&w, slide.groups(2)), &["the 2 channels of a group"]);
+    shape(x.conv(&w, slide.groups(2)), &["size 2, the number of input channels"]);
     shape(x.expr().index(0, 0).conv(&w, slide), &["(n, channels, height, width)"]);
-    shape(x.conv_transpose(&w, slide), &["first extent"]);
-    shape(x.conv_transpose(x.expr().swap_axes(0, 1), slide.padding(3)), &["the padding takes 6"]);
+    shape(x.conv_transpose(&w, slide), &["axis 0 of the weights"]);
+    shape(x.conv_transpose(x.expr().swap_axes(0, 1), slide.padding(3)), &["the padding removes 6"]);
     argument(x.conv(&w, slide.stride([1, 0])), &["the stride is 0"]);
     argument(x.conv(&w, slide.stride([1])), &["for 1 axes"]);
     argument(x.conv(&w, slide.groups(0)), &["groups is 0"]);
     argument(x.conv(&w, slide.padding(usize::MAX)), &["the padding is"]);
-    argument(x.conv(&w, slide.output_padding(1)), &["is for `conv_transpose`"]);
-    argument(x.avg_pool(Pool::new([2, 2]).padding(2)), &["below the window's 2"]);
+    argument(x.conv(&w, slide.output_padding(1)), &["applies only to `conv_transpose`"]);
+    argument(x.avg_pool(Pool::new([2, 2]).padding(2)), &["less than the window's span of 2"]);
     argument(x.interpolate([0, 1], Resize::Nearest), &["empty"]);
     assert_error(x.cast(I32).max_pool([1, 1]).eval(), ErrorKind::DType, &["i32"]);
     assert_error(Conv::new(4, 3, [1], slide.groups(2)), ErrorKind::Shape, &["3 outputs"]);

@@ -238,7 +238,7 @@ fn bytes_convolve_and_multiply_exactly_by_kept_weights() {
         assert_error(
             x.int_conv(&w, 0, Slide::new().groups(2)).eval(),
             ErrorKind::Shape,
-            &["one group"],
+            &["`groups` must be 1"],
         );
         assert_error(x.int_conv(&w, &x, Slide::new()).eval(), ErrorKind::Shape, &["int_conv"]);
         Ok(())

@@ -57,7 +57,7 @@ fn a_convolution_of_a_volume_is_the_sum_over_its_windows() {
         assert_error(
             x.conv(&x, Slide::new().stride([1, 2])).eval(),
             ErrorKind::Argument,
-            &["stride is for 2 axes", "has 3"],
+            &["stride has values for 2 axes", "has 3"],
         );
         Ok(())
     });

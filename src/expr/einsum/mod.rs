@@ -1,4 +1,4 @@
-//! Sums of products in Einstein's notation, as transposes and matrix products.
+//! `einsum`, built from transposes, sums and matrix products.
 
 mod subscripts;
 
@@ -9,11 +9,14 @@ use crate::base::{Dims, Result, Shape, ensure};
 
 const MAX_OPERANDS: usize = 64;
 
-/// Multiplies up to 64 operands, and sums over the letters that the output lacks, as NumPy's `einsum`.
+/// Evaluates an Einstein summation, as `numpy.einsum` and `torch.einsum` do. It multiplies up to 64 operands, and sums
+/// over every letter that is not in the output.
 ///
-/// A letter that is twice in one operand takes a diagonal, `...` stands for any further axes, and
-/// extents of 1 broadcast. Without `->`, the output has the letters that appear once, in alphabetical
-/// order. Operands are joined in pairs, first those that leave the least, and floats by [`dot`].
+/// A letter that appears twice in one operand takes a diagonal, `...` stands for any further axes, and axes of size 1
+/// broadcast. Without `->`, the output has the letters that appear exactly once, in alphabetical order.
+///
+/// Operands are contracted in pairs, greedily: the pair whose contraction leaves the fewest elements in memory goes
+/// first. Float operands are multiplied by [`dot`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -27,15 +30,16 @@ pub fn einsum<'e>(subscripts: &str, operands: impl IntoIterator<Item: Into<Expr<
     compose("einsum", [], |[]| build(subscripts, &operands))
 }
 
-/// An operand or a partial result. It has each label once, and none of extent 1.
+/// An operand or a partial result. Each label appears once, and axes of size 1 have been removed.
 struct Term<'e> {
     value: Expr<'e>,
     labels: Labels,
 }
 
-/// A bit for each label.
+/// A set of labels, with one bit for each.
 type LabelSet = u128;
 
+/// The axis size of each label.
 struct Extents([usize; LabelSet::BITS as usize]);
 
 fn build<'e>(text: &str, operands: &[Expr<'e>]) -> Result<Expr<'e>> {
@@ -53,16 +57,16 @@ fn build<'e>(text: &str, operands: &[Expr<'e>]) -> Result<Expr<'e>> {
         terms.push(Term::new(operand.clone(), labels)?);
     }
 
-    // The labels that the output or any term but these needs.
+    // The labels that are still needed by the output or by any term that is not `left_out`.
     let needed = |terms: &[Term], left_out: [usize; 2]| {
         let others = (0..terms.len()).filter(|index| !left_out.contains(index));
         others.fold(set_of(&output), |set, index| set | set_of(&terms[index].labels))
     };
     for index in 0..terms.len() {
-        terms[index] = terms[index].summed_but_for(needed(&terms, [index; 2]));
+        terms[index] = terms[index].sum_except(needed(&terms, [index; 2]));
     }
     while terms.len() > 1 {
-        // How much memory grows, and then the work.
+        // The cost of contracting a pair: first the growth in memory, then the number of multiplications.
         let cost = |pair: [usize; 2]| {
             let [a, b] = pair.map(|index| set_of(&terms[index].labels));
             let result = extents.size((a | b) & needed(&terms, pair));
@@ -71,7 +75,7 @@ fn build<'e>(text: &str, operands: &[Expr<'e>]) -> Result<Expr<'e>> {
         let pairs = (1..terms.len()).flat_map(|b| (0..b).map(move |a| [a, b]));
         let best =
             pairs.map(|pair| (cost(pair), pair)).reduce(|x, y| if y.0 < x.0 { y } else { x });
-        let (_, [a, b]) = best.expect("there are two terms");
+        let (_, [a, b]) = best.expect("at least two terms are left, so there is a pair");
         terms[a] = terms[a].times(&terms[b], needed(&terms, [a, b]), &extents);
         terms.remove(b);
     }
@@ -95,7 +99,7 @@ impl Extents {
                 ensure!(
                     earlier == 1 || earlier == extent,
                     Shape,
-                    "{} has extent {extent} in operand {index}, which is {shape}, but {earlier} before that",
+                    "{} has size {extent} in operand {index}, which is {shape}, but size {earlier} in an earlier operand",
                     describe(label)
                 );
             }
@@ -128,7 +132,7 @@ impl<'e> Term<'e> {
             ensure!(
                 shape[a] == shape[b],
                 Shape,
-                "{} is twice in {shape}, with two extents",
+                "{} appears twice in an operand of shape {shape}, but the two axes differ in size",
                 describe(label)
             );
             value = value.move_axis(b as isize, -1).move_axis(a as isize, -1).diagonal(0);
@@ -140,13 +144,13 @@ impl<'e> Term<'e> {
         Ok(Term { value: value.reshape(shape.without_ones()), labels: labels.collect() })
     }
 
-    /// Its axes in the order of `labels`, which may have others too.
+    /// The value with its axes permuted into the order of `labels`. Labels that this term lacks are skipped.
     fn arranged(&self, labels: &[Label]) -> Expr<'e> {
         let axis_of = |label| self.labels.iter().position(|own| own == label);
         self.value.clone().permute(&labels.iter().filter_map(axis_of).collect::<Dims<_>>())
     }
 
-    fn summed_but_for(&self, needed: LabelSet) -> Term<'e> {
+    fn sum_except(&self, needed: LabelSet) -> Term<'e> {
         let is_summed = |&axis: &isize| needed >> self.labels[axis as usize] & 1 == 0;
         let axes: Dims<isize> = (0..self.labels.len() as isize).filter(is_summed).collect();
         let (value, dtype) = (self.value.clone(), self.value.own_dtype());
@@ -175,7 +179,7 @@ impl<'e> Term<'e> {
                 };
                 term.arranged(&labels).reshape(Shape::of(labels.iter().map(extent)))
             };
-            return Term { value: spread(self) * spread(other), labels }.summed_but_for(needed);
+            return Term { value: spread(self) * spread(other), labels }.sum_except(needed);
         }
         let matrices = |term: &Term<'e>, down: &Labels, across: &Labels| {
             let mut shape = extents.shape(&batch);

@@ -1,8 +1,8 @@
-//! The text of an `einsum`.
+//! Parses the subscripts of an `einsum`, such as `"ij,jk->ik"`.
 
 use crate::base::{Dims, Result, Shape, ensure, error};
 
-/// An ASCII letter, or for an axis under `...`, how many of those follow it.
+/// Names an axis. It is an ASCII letter, or, for an axis covered by `...`, the number of such axes that follow it.
 pub type Label = u8;
 pub type Labels = Dims<Label>;
 
@@ -42,7 +42,7 @@ pub fn parse(text: &str, shapes: &[Shape]) -> Result<Subscripts> {
     ensure!(
         widest == 0 || after.is_some(),
         Argument,
-        "the operands have axes under \"...\", but the output {term:?} lacks it"
+        "the operands have axes under \"...\", but the output {term:?} has no \"...\""
     );
     let output = labels(before, widest, after);
     for (position, label) in output.iter().enumerate().filter(|it| it.1.is_ascii_alphabetic()) {
@@ -63,7 +63,7 @@ pub fn describe(label: Label) -> String {
     }
 }
 
-/// Those before `...`, and if that is there, those after it.
+/// Splits a term into the letters before `...` and, if the term has a `...`, the letters after it.
 fn letters(term: &str) -> Result<(&[u8], Option<&[u8]>)> {
     let (before, after) = term.split_once("...").map_or((term, None), |(a, b)| (a, Some(b)));
     match before

@@ -1,11 +1,13 @@
-//! Arithmetic on pairs of floats. Sums and real multiples need no helper.
+//! Complex arithmetic on `[real, imaginary]` pairs of floats. Addition and scaling by a real number need no helper,
+//! since the ordinary operators work on the pairs.
 
 use crate::{
     base::{Result, Shape, ensure},
     expr::{Expr, compose, graph::Operation, stack},
 };
 
-/// Complex numbers from their parts, which broadcast together. `complex(x, 0)` makes a real array complex.
+/// Builds complex numbers from real and imaginary parts, as `torch.complex` does. The parts broadcast together, so
+/// `complex(x, 0)` makes a real array complex.
 ///
 /// ```
 /// # use blobmath::*;
@@ -22,7 +24,7 @@ pub fn complex<'a>(real: impl Into<Expr<'a>>, imag: impl Into<Expr<'a>>) -> Expr
     })
 }
 
-/// Complex numbers from their absolute values and their angles.
+/// Builds complex numbers from their absolute values and angles, as `torch.polar` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -36,7 +38,7 @@ pub fn polar<'a>(abs: impl Into<Expr<'a>>, angle: impl Into<Expr<'a>>) -> Expr<'
     })
 }
 
-/// The real parts.
+/// Returns the real parts of a complex array, as `torch.real` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -48,7 +50,7 @@ pub fn real<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("real", [z.into()], |[z]| parts(z).map(|[real, _]| real))
 }
 
-/// The imaginary parts.
+/// Returns the imaginary parts of a complex array, as `torch.imag` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -60,7 +62,7 @@ pub fn imag<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("imag", [z.into()], |[z]| parts(z).map(|[_, imag]| imag))
 }
 
-/// The complex conjugates.
+/// Returns the complex conjugates, as `torch.conj` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -72,7 +74,7 @@ pub fn conj<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("conj", [z.into()], |[z]| parts(z).map(|[real, imag]| complex(real, -imag)))
 }
 
-/// The absolute values. The gradient at 0 is 0.
+/// Returns the absolute values (magnitudes) of a complex array, as `torch.abs` does. The gradient at 0 is 0.
 ///
 /// ```
 /// # use blobmath::*;
@@ -82,8 +84,9 @@ pub fn conj<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
 #[track_caller]
 pub fn abs<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("abs", [z.into()], |[z]| {
-        // A spectrogram is transposed. This way round the pairs and their gradient keep their order in memory. A node that the
-        // caller still holds must stay, since its gradient may be asked for.
+        // `stft` ends in a transpose. Taking the absolute values before that transpose lets the complex pairs and their
+        // gradient keep their order in memory. A transpose node that the caller still holds must stay in the graph,
+        // since the caller may ask for its gradient.
         if let Some(Operation::Swap(a, b)) = z.0.operation()
             && usize::from(a.max(b)) < points(&z)?.len()
             && !z.0.is_shared()
@@ -94,7 +97,7 @@ pub fn abs<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     })
 }
 
-/// The angles, from -π to π.
+/// Returns the angles (phases) of a complex array, from -π to π, as `torch.angle` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -106,7 +109,7 @@ pub fn angle<'a>(z: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("angle", [z.into()], |[z]| parts(z).map(|[real, imag]| imag.atan2(real)))
 }
 
-/// The complex product. The operands broadcast.
+/// Multiplies two complex arrays element by element. The operands broadcast.
 ///
 /// ```
 /// # use blobmath::*;
@@ -121,7 +124,7 @@ pub fn mul<'a>(z: impl Into<Expr<'a>>, w: impl Into<Expr<'a>>) -> Expr<'a> {
     })
 }
 
-/// The complex quotient. The operands broadcast.
+/// Divides two complex arrays element by element. The operands broadcast.
 ///
 /// ```
 /// # use blobmath::*;
@@ -131,20 +134,20 @@ pub fn mul<'a>(z: impl Into<Expr<'a>>, w: impl Into<Expr<'a>>) -> Expr<'a> {
 #[track_caller]
 pub fn div<'a>(z: impl Into<Expr<'a>>, w: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("div", [z.into(), w.into()], |[z, w]| {
-        // The square of this length could overflow.
+        // Divide by `|w|` twice, because `|w|²` could overflow.
         let length = abs(&w).unsqueeze(-1);
         Ok(mul(z, conj(w / &length)) / length)
     })
 }
 
-/// The shape of a complex array, without its last axis.
+/// Checks that `z` is a complex array, and returns its shape without the last axis of size 2.
 pub(super) fn points(z: &Expr) -> Result<Shape> {
     let shape = z.extents()?;
     z.own_dtype().require_float("a complex array")?;
     ensure!(
         shape.last() == Some(&2),
         Shape,
-        "the array is {shape}, but a complex one must end in 2: see `fft::complex`"
+        "the array is {shape}, but the last axis of a complex array must have size 2: see `fft::complex`"
     );
     Ok(shape.without_axis(shape.len() - 1))
 }

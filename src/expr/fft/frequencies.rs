@@ -1,4 +1,4 @@
-//! Which frequency each element of a spectrum stands for.
+//! The frequencies of a spectrum's bins (`fftfreq`), and the shifts that centre a spectrum (`fftshift`).
 
 use crate::{
     base::{DType, Result, ensure},
@@ -8,7 +8,8 @@ use crate::{
     },
 };
 
-/// The frequency of each element of an [`fft`](super::fft) of `len` samples that are `spacing` apart. The negative ones come last.
+/// Returns the frequency of each bin of an [`fft`](super::fft) of `len` samples that are `spacing` apart, as
+/// `torch.fft.fftfreq` does. The negative frequencies come last.
 ///
 /// ```
 /// # use blobmath::*;
@@ -23,7 +24,8 @@ pub fn fftfreq(len: usize, spacing: f64, dtype: DType) -> Expr<'static> {
     })
 }
 
-/// As [`fftfreq`], for the `len / 2 + 1` elements of an [`rfft`](super::rfft).
+/// Returns the frequencies of the `len / 2 + 1` bins of an [`rfft`](super::rfft), as `torch.fft.rfftfreq` does. The
+/// arguments are the same as for [`fftfreq`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -46,8 +48,8 @@ fn frequencies(cycles: Expr, len: usize, spacing: f64, dtype: DType) -> Result<E
     Ok((cycles.cast(dtype.compute()) / (len as f64 * spacing)).cast(dtype))
 }
 
-/// Moves the frequency 0 to the middle of each of these axes. They count from the front, so they are the same for a complex
-/// spectrum and for its absolute values.
+/// Moves the zero frequency to the middle of each of `axes`, as `torch.fft.fftshift` does. The axes count from the
+/// front, so the same numbers work for a complex spectrum and for its absolute values.
 ///
 /// ```
 /// # use blobmath::*;
@@ -59,7 +61,7 @@ pub fn fftshift<'a>(x: impl Into<Expr<'a>>, axes: &[usize]) -> Expr<'a> {
     compose("fftshift", [x.into()], |[x]| shifted(x, axes, 1))
 }
 
-/// The inverse of [`fftshift`].
+/// Undoes [`fftshift`], as `torch.fft.ifftshift` does.
 ///
 /// ```
 /// # use blobmath::*;

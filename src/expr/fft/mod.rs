@@ -1,9 +1,11 @@
-//! Fourier transforms: the array API's extension `fft`, and spectrograms, with PyTorch's values and gradients. It needs the feature `fft`.
+//! Fourier transforms and spectrograms: the array API standard's `fft` extension, plus `stft` and `istft`. Values and
+//! gradients match PyTorch's. This module needs the Cargo feature `fft`.
 //!
-//! **A complex array is floats with a last axis of 2**, the real part and then the imaginary part, as `torch.view_as_real` gives it.
-//! Axes are counted without that one, so -1 is the last axis of the signal.
+//! **A complex array is a float array whose last axis has size 2**: the real part and then the imaginary part, as in
+//! `torch.view_as_real`. Axis numbers ignore that last axis, so -1 is the last axis of the signal.
 //!
-//! Any length takes `O(n log n)`. 16-bit floats are computed in `f32`. On a GPU context the transforms run on the host.
+//! A transform of any length takes `O(n log n)` time. 16-bit floats are computed in `f32`. On a GPU context the
+//! transforms run on the host.
 //!
 //! ```
 //! use blobmath::*;

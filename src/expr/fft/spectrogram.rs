@@ -6,10 +6,11 @@ use crate::{
     expr::{Expr, Pad, compose, methods::overlap_add},
 };
 
-/// Where the squares of the overlapping windows add up to less, the signal cannot be recovered. It is PyTorch's bound.
+/// The signal cannot be recovered where the squares of the overlapping windows add up to less than this (the NOLA
+/// condition). PyTorch uses the same bound.
 const LEAST_OVERLAP: f64 = 1e-11;
 
-/// How [`stft`] cuts a signal into frames. The defaults are PyTorch's.
+/// The options of [`stft`] and [`istft`], which say how a signal is cut into frames. The defaults are PyTorch's.
 ///
 /// ```
 /// # use blobmath::*;
@@ -29,7 +30,8 @@ pub struct Frames<'a> {
 }
 
 impl<'a> Frames<'a> {
-    /// Frames of `len` samples, PyTorch's `n_fft`, which start a quarter of that apart and are not tapered.
+    /// Creates options for frames of `len` samples (PyTorch's `n_fft`). By default the hop is `len / 4` and the window
+    /// is rectangular.
     ///
     /// ```
     /// # use blobmath::*;
@@ -46,7 +48,7 @@ impl<'a> Frames<'a> {
         }
     }
 
-    /// The distance between frames.
+    /// Sets the number of samples from the start of one frame to the start of the next (PyTorch's `hop_length`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -57,7 +59,8 @@ impl<'a> Frames<'a> {
         Frames { hop, ..self }
     }
 
-    /// A vector that multiplies each frame, such as a [`Window`](super::Window). One that is shorter than a frame lies in its middle.
+    /// Sets the window: a vector that multiplies each frame, such as a [`Window`](super::Window). A window that is
+    /// shorter than a frame is centred in it, and padded with zeros.
     ///
     /// ```
     /// # use blobmath::*;
@@ -70,8 +73,9 @@ impl<'a> Frames<'a> {
         Frames { window: Some(window.into()), ..self }
     }
 
-    /// What is put before and after the signal, so that frame `t` is centred on sample `t * hop`. The default is `Pad::Reflect`. With `None`,
-    /// frame `t` starts at that sample: PyTorch's `center=False`.
+    /// Sets how both ends of the signal are padded (PyTorch's `pad_mode`), so that frame `t` is centred on sample
+    /// `t * hop`. The default is `Pad::Reflect`. With `None` there is no padding and frame `t` starts at that sample,
+    /// as with PyTorch's `center=False`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -82,7 +86,7 @@ impl<'a> Frames<'a> {
         Frames { padding: padding.into(), ..self }
     }
 
-    /// Each spectrum is divided by the square root of the frame's length.
+    /// Divides each frame's spectrum by the square root of the frame length (PyTorch's `normalized=True`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -93,7 +97,7 @@ impl<'a> Frames<'a> {
         Frames { is_normalized: true, ..self }
     }
 
-    /// The samples of padding on each side.
+    /// The number of padding samples on each side of the signal.
     fn margin(&self) -> usize {
         self.padding.map_or(0, |_| self.len / 2)
     }
@@ -103,7 +107,7 @@ impl<'a> Frames<'a> {
         if self.is_normalized { along.ortho() } else { along }
     }
 
-    /// The window at the length of a frame, in the dtype that a signal of `dtype` is computed in.
+    /// Returns the window, zero-padded to the frame length, in the compute dtype of a signal of `dtype`.
     fn taper(&self, dtype: DType) -> Result<Expr<'a>> {
         let Frames { len, hop, .. } = *self;
         ensure!(
@@ -125,8 +129,10 @@ impl<'a> Frames<'a> {
     }
 }
 
-/// The short-time Fourier transform of real signals along the last axis: `(.., frequencies, frames, 2)`, with `len / 2 + 1` frequencies.
-/// Its [`abs`](super::abs) is the spectrogram.
+/// Computes the short-time Fourier transform of real signals along the last axis, as `torch.stft` does.
+///
+/// The result has shape `(.., frequencies, frames, 2)`, with `len / 2 + 1` frequencies for frames of `len` samples. Its
+/// [`abs`](super::abs) is the spectrogram.
 ///
 /// ```
 /// # use blobmath::*;
@@ -146,8 +152,11 @@ pub fn stft<'a>(signal: impl Into<Expr<'a>>, frames: &Frames<'a>) -> Expr<'a> {
     })
 }
 
-/// The signals whose [`stft`] is nearest to `spectrum`. They have `len` samples, or for `None` as many as the frames cover
-/// without their padding. It is an error if the windows leave a gap.
+/// Computes the inverse short-time Fourier transform, as `torch.istft` does. The result is the signal whose [`stft`] is
+/// nearest to `spectrum`.
+///
+/// Each signal has `len` samples. With `None`, it has as many samples as the frames cover, not counting their padding.
+/// It is an error if the windows leave a gap.
 ///
 /// ```
 /// # use blobmath::*;

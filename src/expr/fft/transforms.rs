@@ -1,4 +1,4 @@
-//! The transforms, along one or more axes.
+//! Complex and real FFTs and their inverses, along one or more axes.
 
 use super::complex::points;
 use crate::{
@@ -9,7 +9,8 @@ use crate::{
     },
 };
 
-/// The axes of a transform, and its options. Axes alone convert to it: `-1`, `[-2, -1]`, or `..` for all.
+/// The axes, lengths and normalisation of a Fourier transform. Where an `Along` is expected, you can pass the axes
+/// alone: `-1`, `[-2, -1]`, or `..` for all axes.
 ///
 /// ```
 /// # use blobmath::*;
@@ -22,7 +23,7 @@ use crate::{
 pub struct Along {
     axes: Axes,
     size: Option<Shape>,
-    /// The forward transform is divided by this power of the points, and the inverse by the rest.
+    /// For `n` points, the forward transform is divided by `n^power` and the inverse by `n^(1 - power)`.
     power: f64,
 }
 
@@ -33,7 +34,8 @@ impl<T: Into<Axes>> From<T> for Along {
 }
 
 impl Along {
-    /// The forward transform is a plain sum, and the inverse is divided by the number of points: `norm="backward"`.
+    /// Creates options for a transform along `axes`, with PyTorch's default `norm="backward"`: the forward transform is
+    /// not scaled, and the inverse is divided by the number of points.
     ///
     /// ```
     /// # use blobmath::*;
@@ -44,7 +46,8 @@ impl Along {
         Along { axes: axes.into(), size: None, power: 0.0 }
     }
 
-    /// The signal's length along each of the axes: PyTorch's `n` and `s`. The input is cut, or padded with zeros, at its end.
+    /// Sets the signal's length along each transformed axis (PyTorch's `n` and `s`). The input is truncated or
+    /// zero-padded at its end to fit.
     ///
     /// ```
     /// # use blobmath::*;
@@ -55,7 +58,8 @@ impl Along {
         Along { size: Some(size.into()), ..self }
     }
 
-    /// Both directions are divided by the square root of the number of points: `norm="ortho"`.
+    /// Divides both the forward and the inverse transform by the square root of the number of points (PyTorch's
+    /// `norm="ortho"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -66,7 +70,8 @@ impl Along {
         Along { power: 0.5, ..self }
     }
 
-    /// The forward transform is divided by the number of points, and the inverse is a plain sum: `norm="forward"`.
+    /// Divides the forward transform by the number of points, and leaves the inverse unscaled (PyTorch's
+    /// `norm="forward"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -78,7 +83,8 @@ impl Along {
     }
 }
 
-/// The Fourier transform of a complex array. With several axes it is PyTorch's `fft2` and `fftn`.
+/// Computes the discrete Fourier transform of a complex array, as `torch.fft.fft` does. With several axes it
+/// corresponds to `fft2` and `fftn`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -91,7 +97,7 @@ pub fn fft<'a>(z: impl Into<Expr<'a>>, along: impl Into<Along>) -> Expr<'a> {
     compose("fft", [z.into()], |[z]| transformed(z, along.into(), Transform::Forward))
 }
 
-/// The inverse of [`fft`].
+/// Computes the inverse of [`fft`], as `torch.fft.ifft` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -104,8 +110,8 @@ pub fn ifft<'a>(z: impl Into<Expr<'a>>, along: impl Into<Along>) -> Expr<'a> {
     compose("ifft", [z.into()], |[z]| transformed(z, along.into(), Transform::Inverse))
 }
 
-/// The Fourier transform of a real array. Along the last of the listed axes, it keeps only the first `n / 2 + 1` frequencies,
-/// which determine the others.
+/// Computes the discrete Fourier transform of a real array, as `torch.fft.rfft` and `rfftn` do. Along the last of the
+/// listed axes it keeps only the first `n / 2 + 1` frequencies, since the others follow by symmetry.
 ///
 /// ```
 /// # use blobmath::*;
@@ -117,7 +123,8 @@ pub fn rfft<'a>(x: impl Into<Expr<'a>>, along: impl Into<Along>) -> Expr<'a> {
     compose("rfft", [x.into()], |[x]| transformed(x, along.into(), Transform::RealForward))
 }
 
-/// The inverse of [`rfft`]. Without [`Along::size`], `m` frequencies give `2 (m - 1)` points, so an odd length must be given.
+/// Computes the inverse of [`rfft`], as `torch.fft.irfft` and `irfftn` do. By default `m` frequencies give `2 (m - 1)`
+/// points, so an odd length must be set with [`Along::size`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -130,7 +137,8 @@ pub fn irfft<'a>(z: impl Into<Expr<'a>>, along: impl Into<Along>) -> Expr<'a> {
     compose("irfft", [z.into()], |[z]| transformed(z, along.into(), Transform::RealInverse))
 }
 
-/// `last` is the transform along the last of the listed axes. The others are complex.
+/// Applies the transform `last` along the last of the listed axes, and a complex transform in the same direction along
+/// each of the other axes.
 fn transformed(x: Expr, Along { axes, size, power }: Along, last: Transform) -> Result<Expr> {
     let (shape, dtype) =
         (if last == Transform::RealForward { x.extents()? } else { points(&x)? }, x.own_dtype());
@@ -141,7 +149,7 @@ fn transformed(x: Expr, Along { axes, size, power }: Along, last: Transform) -> 
         ensure!(
             size.len() == axes.len(),
             Shape,
-            "the size is {size}, but there are {} axes",
+            "the size is {size}, but there are {} axes to transform, and each needs one length",
             axes.len()
         );
     }
@@ -150,7 +158,7 @@ fn transformed(x: Expr, Along { axes, size, power }: Along, last: Transform) -> 
         if is_forward { (Transform::Forward, power) } else { (Transform::Inverse, 1.0 - power) };
 
     let mut x = x.cast(dtype.compute());
-    // The real axis comes first on the way to the spectrum, and last on the way back.
+    // The real transform runs first in the forward direction, and last in the inverse direction.
     for step in 0..axes.len() {
         let at = if last == Transform::RealInverse { step } else { axes.len() - 1 - step };
         let (axis, transform) = (axes[at], if at + 1 == axes.len() { last } else { others });

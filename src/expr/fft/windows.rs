@@ -1,4 +1,4 @@
-//! The windows that taper the frames of a signal.
+//! Window functions, which taper the frames of a signal.
 
 use std::f64::consts::TAU;
 
@@ -8,7 +8,7 @@ use crate::{
     context::current,
 };
 
-/// The shape of a window.
+/// A window function. [`Window::periodic`] and [`Window::symmetric`] sample it into a vector.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Window {
@@ -20,12 +20,13 @@ pub enum Window {
     Blackman,
     /// A triangle.
     Bartlett,
-    /// Kaiser's window with this beta, from 0 to 700. A greater one narrows it. PyTorch's default is 12.
+    /// The Kaiser window with this beta, from 0 to 700. A larger beta gives a narrower window. PyTorch's default is 12.
     Kaiser(f64),
 }
 
 impl Window {
-    /// The window for a spectrogram, as `torch.hann_window` and its like give it: the symmetric one of `len + 1` without its last element.
+    /// Returns the periodic window of `len` samples, for spectrograms. It is the symmetric window of `len + 1` samples
+    /// without the last sample, and is the default of `torch.hann_window` and PyTorch's other window functions.
     ///
     /// ```
     /// # use blobmath::*;
@@ -36,13 +37,14 @@ impl Window {
     ///
     /// # Errors
     ///
-    /// `DType` unless that is a float, and `Argument` for a bad beta.
+    /// A `DType` error if `dtype` is not a float, and an `Argument` error if a Kaiser window's beta is out of range.
     #[track_caller]
     pub fn periodic(self, len: usize, dtype: DType) -> Result<Blob> {
         current::operation("Window::periodic", || self.sampled(len, len, dtype))
     }
 
-    /// The window for the design of filters, as NumPy gives it: `periodic=False`.
+    /// Returns the symmetric window of `len` samples, for filter design. It matches NumPy's windows, and PyTorch's with
+    /// `periodic=False`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -76,7 +78,7 @@ impl Window {
         values.cast(dtype).eval()
     }
 
-    /// From 0 at its start to 0.5 in its middle.
+    /// The window's value at `place`, which runs from 0 at the start of the window to 0.5 at its middle.
     fn at(self, place: f64) -> f64 {
         let cosine = |cycles: f64| libm::cos(TAU * cycles * place);
         match self {

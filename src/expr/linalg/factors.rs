@@ -1,18 +1,19 @@
-//! Factorisations.
+//! Matrix factorisations: Cholesky, QR, SVD and the symmetric eigendecomposition.
 
 use super::{single, square, step};
 use crate::expr::{Expr, op::Linalg};
 
-/// How large the orthogonal factors of a matrix of `(m, n)` are.
+/// The size of the orthogonal factors that [`qr`] and [`svd`] return for an `(m, n)` matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factors {
-    /// With `min(m, n)` vectors: PyTorch's `mode="reduced"` and `full_matrices=False`.
+    /// Each orthogonal factor has `min(m, n)` vectors, as with PyTorch's `mode="reduced"` and `full_matrices=False`.
     Reduced,
-    /// Square: `mode="complete"` and `full_matrices=True`.
+    /// The orthogonal factors are square, as with PyTorch's `mode="complete"` and `full_matrices=True`.
     Full,
 }
 
-/// The lower triangle `L` with `L Lᵀ = a`, for a symmetric and positive definite `a`. It reads only the lower triangle of `a`.
+/// Computes the Cholesky factorisation, as `torch.linalg.cholesky` does: the lower triangular `L` with `L Lᵀ = a`. `a`
+/// must be symmetric and positive definite, and only its lower triangle is read.
 ///
 /// ```
 /// # use blobmath::*;
@@ -25,8 +26,11 @@ pub fn cholesky<'a>(a: impl Into<Expr<'a>>) -> Expr<'a> {
     single("cholesky", [a.into()], |[a]| Ok(Expr::call(Linalg::Cholesky, [square(a)?])))
 }
 
-/// `[Q, R]` with `Q R = a`, where the columns of `Q` are orthonormal and `R` is an upper triangle. The gradient needs the first
-/// `min(m, n)` columns to be independent, and for a tall matrix `Factors::Reduced`.
+/// Computes the QR factorisation `[Q, R]`, as `torch.linalg.qr` does. `Q R = a`, the columns of `Q` are orthonormal,
+/// and `R` is upper triangular.
+///
+/// The gradient requires the first `min(m, n)` columns of `a` to be linearly independent. For a tall matrix it also
+/// requires `Factors::Reduced`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -41,9 +45,11 @@ pub fn qr<'a>(a: impl Into<Expr<'a>>, factors: Factors) -> [Expr<'a>; 2] {
     })
 }
 
-/// The singular value decomposition `[U, S, Vh]`, with `U diag(S) Vh = a`. `S` descends.
+/// Computes the singular value decomposition `[U, S, Vh]`, as `torch.linalg.svd` does. `U diag(S) Vh = a`, and `S` is
+/// in descending order.
 ///
-/// The sign of each pair of vectors is arbitrary. The vectors' gradient is large where two singular values are close.
+/// The sign of each pair of singular vectors is arbitrary. The gradient through the vectors is large where two singular
+/// values are close.
 ///
 /// ```
 /// # use blobmath::*;
@@ -60,7 +66,7 @@ pub fn svd<'a>(a: impl Into<Expr<'a>>, factors: Factors) -> [Expr<'a>; 3] {
     })
 }
 
-/// The singular values alone, in descending order.
+/// Computes only the singular values, in descending order, as `torch.linalg.svdvals` does.
 ///
 /// ```
 /// # use blobmath::*;
@@ -72,9 +78,11 @@ pub fn svdvals<'a>(a: impl Into<Expr<'a>>) -> Expr<'a> {
     single("svdvals", [a.into()], |[a]| Ok(Expr::call(Linalg::SingularValues, [a])))
 }
 
-/// The eigenvalues of a symmetric matrix in ascending order, and its eigenvectors as columns. It reads only the lower triangle.
+/// Computes the eigenvalues and eigenvectors of a symmetric matrix, as `torch.linalg.eigh` does. The eigenvalues are in
+/// ascending order, and the eigenvectors are the columns of the second result. Only the lower triangle of `a` is read.
 ///
-/// The sign of each vector is arbitrary. The vectors' gradient is large where two eigenvalues are close.
+/// The sign of each eigenvector is arbitrary. The gradient through the eigenvectors is large where two eigenvalues are
+/// close.
 ///
 /// ```
 /// # use blobmath::*;
@@ -88,7 +96,7 @@ pub fn eigh<'a>(a: impl Into<Expr<'a>>) -> [Expr<'a>; 2] {
     step("eigh", [a.into()], |[a]| Ok(Expr::call(Linalg::Eigh, [square(a)?]).outputs()))
 }
 
-/// The eigenvalues of [`eigh`] alone.
+/// Computes only the eigenvalues of [`eigh`], as `torch.linalg.eigvalsh` does.
 ///
 /// ```
 /// # use blobmath::*;

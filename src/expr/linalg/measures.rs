@@ -1,4 +1,4 @@
-//! Numbers that describe a matrix.
+//! Scalar functions of a matrix: determinant, trace, rank and norms.
 
 use super::{lu, single, size_of, step, svdvals, tolerance};
 use crate::{
@@ -6,7 +6,7 @@ use crate::{
     expr::{Expr, compose, op::Linalg},
 };
 
-/// The determinant. Its gradient is right for a singular matrix too.
+/// Computes the determinant, as `torch.linalg.det` does. The gradient is correct for singular matrices too.
 ///
 /// ```
 /// # use blobmath::*;
@@ -22,7 +22,8 @@ pub fn det<'a>(a: impl Into<Expr<'a>>) -> Expr<'a> {
     })
 }
 
-/// The sign of the determinant, and the logarithm of its absolute value, which does not overflow. For a singular matrix they are 0 and `-inf`.
+/// Computes the sign of the determinant and the logarithm of its absolute value, as `torch.linalg.slogdet` does. Unlike
+/// [`det`], it does not overflow. For a singular matrix the results are 0 and `-inf`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -37,7 +38,8 @@ pub fn slogdet<'a>(a: impl Into<Expr<'a>>) -> [Expr<'a>; 2] {
     })
 }
 
-/// The sum of the main diagonal, for any dtype. For another diagonal, use `diagonal(offset).sum(-1)`.
+/// Sums the main diagonal of each matrix, as `numpy.linalg.trace` does. It takes any dtype. For another diagonal, use
+/// `diagonal(offset).sum(-1)`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -49,7 +51,8 @@ pub fn trace<'a>(a: impl Into<Expr<'a>>) -> Expr<'a> {
     compose("trace", [a.into()], |[a]| Ok(a.diagonal(0).sum(-1)))
 }
 
-/// How many singular values lie above the tolerance, as `i64`s. `rtol` is as for [`lstsq`](super::lstsq).
+/// Computes the rank of each matrix as an `i64`, as `torch.linalg.matrix_rank` does. The rank is the number of singular
+/// values above the tolerance, and `rtol` means the same as in [`lstsq`](super::lstsq).
 ///
 /// ```
 /// # use blobmath::*;
@@ -67,15 +70,15 @@ pub fn matrix_rank<'a>(a: impl Into<Expr<'a>>, rtol: impl Into<Option<f64>>) -> 
     })
 }
 
-/// Which norm [`matrix_norm`] takes. A number converts to an `Order`.
+/// The norm that [`matrix_norm`] computes. A number converts to `MatrixNorm::Order`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MatrixNorm {
     /// The square root of the sum of squares.
     Frobenius,
     /// The sum of the singular values.
     Nuclear,
-    /// 1 is the greatest sum of the absolute values of a column, infinity that of a row, and 2 the greatest singular value.
-    /// Their negatives take the least instead.
+    /// Order 1 is the largest column sum of absolute values, infinity is the largest row sum of absolute values, and 2
+    /// is the largest singular value. The orders -1, `-inf` and -2 take the smallest instead.
     Order(f64),
 }
 
@@ -85,7 +88,7 @@ impl<T: Into<f64>> From<T> for MatrixNorm {
     }
 }
 
-/// A norm of each matrix. The norms of vectors are [`Expr::norm`].
+/// Computes a norm of each matrix, as `torch.linalg.matrix_norm` does. For vector norms, use [`Expr::norm`].
 ///
 /// ```
 /// # use blobmath::*;

@@ -1,10 +1,12 @@
-//! Linear algebra: the array API's extension `linalg`, with PyTorch's values and gradients. It needs the feature `linalg`.
+//! Linear algebra: the array API standard's `linalg` extension. Values and gradients match PyTorch's. This module needs
+//! the Cargo feature `linalg`.
 //!
-//! Each function works on the matrices in the last two axes, and broadcasts the axes before them. Operands are floats
-//! of one dtype, and 16-bit ones are computed in `f32`. On a GPU context the factorisations and solvers run on the host.
+//! Each function treats the last two axes as matrices, and broadcasts the batch axes before them. Operands are floats
+//! of the same dtype, and 16-bit floats are computed in `f32`. On a GPU context the factorisations and solvers run on
+//! the host.
 //!
-//! A singular or indefinite matrix is an `Argument` error that names its place in the batch. A matrix with NaN or an
-//! infinity gives NaN.
+//! Where a function needs an invertible or a positive definite matrix, any other matrix is an `Argument` error that
+//! names its index in the batch. A matrix that holds NaN or an infinity gives NaN.
 //!
 //! ```
 //! use blobmath::*;
@@ -33,8 +35,9 @@ use crate::{
     context::current::with_precision,
 };
 
-/// A step whose operands have one float dtype, and of which the first holds matrices. Its `rule` gets them as `f32` or `f64`, and
-/// none of its products is rounded, nor any of its gradient's.
+/// Builds a linear algebra operation with `M` results. It checks that the operands have the same float dtype and that
+/// the first one holds matrices. `rule` receives the operands as `f32` or `f64`. It runs under `Precision::F32`, so no
+/// matrix product in it or in its gradient uses reduced precision.
 #[track_caller]
 fn step<'a, const N: usize, const M: usize>(
     name: &'static str,
@@ -65,7 +68,7 @@ fn single<'a, const N: usize>(
     result
 }
 
-/// The rows and the columns.
+/// The numbers of rows and columns of each matrix in `a`.
 fn size_of(a: &Expr) -> Result<[usize; 2]> {
     let shape = a.extents()?;
     ensure!(shape.len() >= 2, Shape, "the matrix is {shape}, but must have at least 2 axes");
@@ -78,13 +81,14 @@ fn square(a: Expr) -> Result<Expr> {
     Ok(a)
 }
 
-/// The factors and the pivots.
+/// The LU factorisation of a square matrix: its factors and its pivots.
 fn lu(a: Expr) -> Result<[Expr; 2]> {
     let [factors, pivots] = Expr::call(Linalg::Lu, [square(a)?]).outputs();
     Ok([factors, pivots.detach()])
 }
 
-/// The share of the greatest singular value up to which others count as 0. `a` has been widened.
+/// Returns `rtol`, or its default. Singular values up to this fraction of the largest one count as 0. `a` must already
+/// be `f32` or `f64`.
 fn tolerance(a: &Expr, rtol: Option<f64>) -> Result<f64> {
     let ([rows, columns], is_double) = (size_of(a)?, a.own_dtype() == DType::F64);
     let rtol = rtol.unwrap_or(

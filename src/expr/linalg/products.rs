@@ -1,4 +1,4 @@
-//! Products beyond [`Expr::matmul`].
+//! Cross products, outer products and matrix powers. The matrix product is [`Expr::matmul`].
 
 use super::{inv, size_of, square};
 use crate::{
@@ -6,7 +6,8 @@ use crate::{
     expr::{Expr, compose, eye, stack},
 };
 
-/// The cross product of the vectors of 3 elements along the last axis, for any dtype of numbers.
+/// Computes the cross product of 3-element vectors along the last axis, as `torch.linalg.cross` does. It takes any
+/// numeric dtype.
 ///
 /// ```
 /// # use blobmath::*;
@@ -20,14 +21,15 @@ pub fn cross<'a>(x: impl Into<Expr<'a>>, y: impl Into<Expr<'a>>) -> Expr<'a> {
         ensure!(
             first.last() == Some(&3) && second.last() == Some(&3),
             Shape,
-            "x is {first} and y is {second}, but both must end in 3"
+            "x is {first} and y is {second}, but the last axis of both must have size 3"
         );
         let term = |i: usize, j: usize| x.clone().index(-1, i % 3) * y.clone().index(-1, j % 3);
         Ok(stack(-1, [0, 1, 2].map(|at| term(at + 1, at + 2) - term(at + 2, at + 1))))
     })
 }
 
-/// Each element of `x` times each of `y`, along their last axes: `(.., m, n)`.
+/// Computes the outer product along the last axes, like a batched `torch.outer`. Shapes `(.., m)` and `(.., n)` give
+/// `(.., m, n)`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -41,13 +43,14 @@ pub fn outer<'a>(x: impl Into<Expr<'a>>, y: impl Into<Expr<'a>>) -> Expr<'a> {
         ensure!(
             !first.is_empty() && !second.is_empty(),
             Shape,
-            "x is {first} and y is {second}, but both must have an axis"
+            "x is {first} and y is {second}, but both must have at least 1 axis"
         );
         Ok(x.unsqueeze(-1) * y.unsqueeze(-2))
     })
 }
 
-/// The product of `power` copies of a square matrix, by repeated squaring. A negative power is one of the inverse.
+/// Raises a square matrix to an integer power by repeated squaring, as `torch.linalg.matrix_power` does. A negative
+/// power uses the inverse of the matrix.
 ///
 /// ```
 /// # use blobmath::*;

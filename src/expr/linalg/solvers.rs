@@ -1,4 +1,4 @@
-//! Systems of equations, and inverses.
+//! Solvers for linear systems and least squares, and matrix inverses.
 
 use super::{Triangular, lu, single, size_of, square, tolerance};
 use crate::{
@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// The `x` with `a x = b`, by an LU factorisation with partial pivoting. `b` is `(.., n, k)`, or one vector of `(n,)`.
+/// Solves `a x = b` for `x`, as `torch.linalg.solve` does. It uses an LU factorisation with partial pivoting. `b` has
+/// shape `(.., n, k)`, or is a single vector of shape `(n,)`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -23,13 +24,14 @@ use crate::{
 #[track_caller]
 pub fn solve<'a>(a: impl Into<Expr<'a>>, b: impl Into<Expr<'a>>) -> Expr<'a> {
     single("solve", [a.into(), b.into()], |[a, b]| {
-        system(lu(a)?, b, |[factors, pivots], b| {
+        solve_batched(lu(a)?, b, |[factors, pivots], b| {
             Expr::call(Linalg::LuSolve { is_transposed: false }, [factors, pivots, b])
         })
     })
 }
 
-/// As [`solve`], by substitution. It reads only one triangle of `a`.
+/// Solves `a x = b` for a triangular `a` by substitution, as `torch.linalg.solve_triangular` does. It reads only the
+/// given `triangle` of `a`. The shapes are the same as for [`solve`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -44,12 +46,15 @@ pub fn solve_triangular<'a>(
     triangle: Triangular,
 ) -> Expr<'a> {
     single("solve_triangular", [a.into(), b.into()], |[a, b]| {
-        system([square(a)?], b, |[a], b| substitute(&a, triangle, false, b))
+        solve_batched([square(a)?], b, |[a], b| substitute(&a, triangle, false, b))
     })
 }
 
-/// As [`solve`], where `l` is the [`cholesky`](super::cholesky) factor of the matrix. The factor comes first here, as in every solver, and last
-/// in PyTorch's `cholesky_solve`.
+/// Solves `a x = b`, given the [`cholesky`](super::cholesky) factor `l` of `a`. The shapes are the same as for
+/// [`solve`].
+///
+/// The factor is the first argument, like the matrix in every solver here. In `torch.cholesky_solve` it comes after
+/// `b`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -60,13 +65,14 @@ pub fn solve_triangular<'a>(
 #[track_caller]
 pub fn cholesky_solve<'a>(l: impl Into<Expr<'a>>, b: impl Into<Expr<'a>>) -> Expr<'a> {
     single("cholesky_solve", [l.into(), b.into()], |[l, b]| {
-        system([square(l)?], b, |[l], b| {
+        solve_batched([square(l)?], b, |[l], b| {
             substitute(&l, Triangular::LOWER, true, substitute(&l, Triangular::LOWER, false, b))
         })
     })
 }
 
-/// The inverse. To multiply by it, [`solve`] is faster and more accurate.
+/// Computes the inverse of a matrix, as `torch.linalg.inv` does. To multiply by an inverse, use [`solve`], which is
+/// faster and more accurate.
 ///
 /// ```
 /// # use blobmath::*;
@@ -78,9 +84,12 @@ pub fn inv<'a>(a: impl Into<Expr<'a>>) -> Expr<'a> {
     single("inv", [a.into()], |[a]| Ok(Expr::call(Linalg::Inverse, lu(a)?)))
 }
 
-/// The `x` for which `a x - b` is shortest, and of several such the shortest. `b` is `(.., m, k)`, or one vector of `(m,)`.
+/// Solves a least-squares problem, as `torch.linalg.lstsq` does: it finds the `x` that minimises the norm of `a x - b`.
+/// If there are several, it returns the `x` of smallest norm. `b` has shape `(.., m, k)`, or is a single vector of
+/// shape `(m,)`.
 ///
-/// Singular values up to `rtol` times the greatest count as 0. For `None`, that is `max(m, n)` times the dtype's epsilon.
+/// Singular values up to `rtol` times the largest one count as 0. With `None`, `rtol` is `max(m, n)` times the machine
+/// epsilon of the compute dtype.
 ///
 /// ```
 /// # use blobmath::*;
@@ -96,11 +105,11 @@ pub fn lstsq<'a>(
 ) -> Expr<'a> {
     single("lstsq", [a.into(), b.into()], |[a, b]| {
         let rtol = tolerance(&a, rtol.into())?;
-        system([a], b, |[a], b| Expr::call(Linalg::LeastSquares { rtol }, [a, b]))
+        solve_batched([a], b, |[a], b| Expr::call(Linalg::LeastSquares { rtol }, [a, b]))
     })
 }
 
-/// The Moore-Penrose pseudoinverse, with `rtol` as for [`lstsq`].
+/// Computes the Moore-Penrose pseudoinverse, as `torch.linalg.pinv` does. `rtol` means the same as in [`lstsq`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -112,8 +121,9 @@ pub fn pinv<'a>(a: impl Into<Expr<'a>>, rtol: impl Into<Option<f64>>) -> Expr<'a
     single("pinv", [a.into()], |[a]| pseudoinverse(a.clone(), tolerance(&a, rtol.into())?))
 }
 
-/// Gives `solver` operands with equal leading axes. The first of `parts` holds the matrices, and any others belong to those.
-fn system<'a, const N: usize>(
+/// Broadcasts the batch axes of `parts` and `b` together, and calls `solver` on them. `parts[0]` holds the matrices.
+/// Any other part, such as the pivots, has the same batch axes as the matrices.
+fn solve_batched<'a, const N: usize>(
     parts: [Expr<'a>; N],
     b: Expr<'a>,
     solver: impl FnOnce([Expr<'a>; N], Expr<'a>) -> Expr<'a>,
@@ -139,7 +149,7 @@ fn system<'a, const N: usize>(
     let (b, count) = (b.reshape(&sides).broadcast(with(&[rows, k])), leading.count()?);
     b.extents()?;
     let x = if own.is_empty() && count > 1 {
-        // One matrix serves all, so their right sides stand side by side.
+        // The whole batch shares one matrix, so all right-hand sides become the columns of a single system.
         let x =
             solver(parts, b.reshape([count, rows, k]).swap_axes(0, 1).reshape([rows, count * k]));
         x.reshape([columns, count, k]).swap_axes(0, 1)

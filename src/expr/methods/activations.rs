@@ -1,4 +1,4 @@
-//! Element-wise functions that are composed of others, and fuse as those do.
+//! Activations and special functions that are built from other element-wise operations, and so fuse in the same way.
 
 use half::{bf16, f16};
 
@@ -29,9 +29,10 @@ macro_rules! special {
     )*};
 }
 
-/// More activations and special functions of floats, with PyTorch's values and gradients.
+/// More activations and special functions of floats. Values and gradients match PyTorch's.
 impl<'a> Expr<'a> {
-    /// `x` where it is positive, and `slope * x` elsewhere. PyTorch's default slope is 0.01.
+    /// Applies leaky ReLU, as `F.leaky_relu` does: `x` where it is positive, and `slope * x` elsewhere. PyTorch's
+    /// default slope is 0.01.
     ///
     /// ```
     /// # use blobmath::*;
@@ -43,7 +44,8 @@ impl<'a> Expr<'a> {
         of_floats("leaky_relu", self, |x| x.clone().gt(0).select(&x, &x * slope))
     }
 
-    /// [`Expr::leaky_relu`] with slopes that can be learned: one for all elements, or one for each channel on axis 1.
+    /// Applies [`Expr::leaky_relu`] with learnable slopes, as `F.prelu` does. `slopes` holds either one slope for all
+    /// elements, or one slope for each channel (axis 1).
     ///
     /// ```
     /// # use blobmath::*;
@@ -60,7 +62,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 given.is_empty() || given == [1] || given == [channels],
                 Shape,
-                "the slopes are {given}, but x is {shape}, which takes 1 slope or {channels}"
+                "the slopes are {given}, but x is {shape}, so there must be 1 slope or {channels}, one for each channel"
             );
             let spread =
                 (1..shape.len()).map(|axis| if axis == 1 { given.iter().product() } else { 1 });
@@ -68,7 +70,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere. PyTorch's default alpha is 1.
+    /// Applies ELU, as `F.elu` does: `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere. PyTorch's default
+    /// alpha is 1.
     ///
     /// ```
     /// # use blobmath::*;
@@ -80,7 +83,7 @@ impl<'a> Expr<'a> {
         of_floats("elu", self, |x| x.clone().gt(0).select(&x, x.clone().expm1() * alpha))
     }
 
-    /// `clamp(x + 3, 0, 6) / 6`
+    /// Computes `clamp(x + 3, 0, 6) / 6`, as `F.hardsigmoid` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -92,7 +95,7 @@ impl<'a> Expr<'a> {
         of_floats("hardsigmoid", self, |x| (x + 3).clamp(0, 6) * (1.0 / 6.0))
     }
 
-    /// `x * hardsigmoid(x)`
+    /// Computes `x * hardsigmoid(x)`, as `F.hardswish` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -104,7 +107,7 @@ impl<'a> Expr<'a> {
         of_floats("hardswish", self, |x| &x * x.clone().hardsigmoid())
     }
 
-    /// `x * tanh(softplus(x))`
+    /// Computes `x * tanh(softplus(x))`, as `F.mish` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -114,14 +117,15 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn mish(self) -> Self {
         of_floats("mish", self, |x| {
-            // With e = exp(x), the factor is e (e + 2) / (e (e + 2) + 2), which rounds to 1 from x = 20 on.
+            // With e = exp(x), tanh(softplus(x)) is e (e + 2) / (e (e + 2) + 2), which rounds to 1 for x >= 20.
             let e = x.clone().minimum(20).exp();
             let n = &e * (&e + 2);
             x * (&n / (&n + 2))
         })
     }
 
-    /// Replaces NaN and the two infinities. `None` stands for the greatest or the least finite value of the dtype.
+    /// Replaces NaN and the infinities by the given values, as `torch.nan_to_num` does. `None` means the dtype's
+    /// largest finite value for `posinf`, and its most negative finite value for `neginf`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -152,8 +156,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Whether `|x - other| <= atol + rtol * |other|`. An infinity is close only to itself, and NaN to nothing.
-    /// PyTorch's defaults are 1e-5 and 1e-8.
+    /// Tests whether `|x - other| <= atol + rtol * |other|` for each element, as `torch.isclose` does. An infinity is
+    /// close only to itself, and NaN is close to nothing. PyTorch's defaults are 1e-5 for `rtol` and 1e-8 for `atol`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -177,7 +181,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// `x * log(y)`, but 0 where `x` is 0 and `y` is not NaN.
+    /// Computes `x * log(y)`, as `torch.xlogy` does. The result is 0 where `x` is 0, unless `y` is NaN.
     ///
     /// ```
     /// # use blobmath::*;
@@ -193,13 +197,13 @@ impl<'a> Expr<'a> {
     }
 
     special! {
-        /// `1 - erf(x)`, which keeps its digits for large `x`.
+        /// The complementary error function `1 - erf(x)`, which stays accurate for large `x`.
         erfc: Erfc, "10.0" => "2.0885e-45";
-        /// The inverse of [`Expr::erf`]. It is infinite at -1 and 1, and NaN beyond.
+        /// The inverse of [`Expr::erf`]. It is infinite at -1 and 1, and NaN outside that range.
         erfinv: Erfinv, "0.5" => "0.47694";
         /// The logarithm of the absolute value of the gamma function.
         lgamma: Lgamma, "5.0" => "3.17805";
-        /// The derivative of [`Expr::lgamma`].
+        /// The digamma function, which is the derivative of [`Expr::lgamma`].
         digamma: Digamma, "1.0" => "-0.57722";
     }
 }

@@ -1,4 +1,4 @@
-//! Attention, and rotary embeddings.
+//! Scaled dot-product attention, and rotary position embeddings (RoPE).
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-/// Which keys the queries of [`Expr::attention`] see. By default they see all.
+/// The options of [`Expr::attention`]: masking, dropout and the scale. By default every query attends to every key.
 ///
 /// ```
 /// # use blobmath::*;
@@ -31,7 +31,8 @@ pub struct Attend<'a> {
 }
 
 impl<'a> Attend<'a> {
-    /// All keys, with the scale `1 / sqrt(width)`.
+    /// Creates the default options: no mask, no dropout, and a scale of `1 / sqrt(width)`, where `width` is the head
+    /// dimension.
     ///
     /// ```
     /// # use blobmath::*;
@@ -43,8 +44,9 @@ impl<'a> Attend<'a> {
         Attend::default()
     }
 
-    /// The last query sees all keys, and each before it one fewer. So new queries on a cache of keys
-    /// need no mask. PyTorch's `is_causal` lines up the first query and key instead.
+    /// Applies a causal mask that is aligned at the end: the last query attends to all keys, and each earlier query to
+    /// one key fewer. So new queries against a key-value cache need no other mask. PyTorch's `is_causal` aligns the
+    /// first query with the first key instead.
     ///
     /// ```
     /// # use blobmath::*;
@@ -56,8 +58,9 @@ impl<'a> Attend<'a> {
         Attend { is_causal: true, ..self }
     }
 
-    /// Bools that are true where a key is seen, or floats of the queries' dtype to add to the scores.
-    /// It broadcasts to `(.., heads, queries, keys)`, and applies on top of `causal`.
+    /// Sets the attention mask (PyTorch's `attn_mask`). A bool mask is true where a query may attend to a key. A float
+    /// mask has the queries' dtype, and is added to the scores. The mask broadcasts to `(.., heads, queries, keys)`,
+    /// and applies in addition to `causal`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -71,8 +74,9 @@ impl<'a> Attend<'a> {
         Attend { mask: Some(mask.into()), ..self }
     }
 
-    /// How many keys each example has, as integers in the shape of the batch. The keys after those are padding, which no
-    /// query sees. This applies on top of `causal` and `mask`. A length above the number of keys is an error.
+    /// Sets the number of keys in each sequence, as integers in the shape of the batch axes. Any later keys are
+    /// padding, and no query attends to them. This applies in addition to `causal` and `mask`. A length above the
+    /// number of keys is an error.
     ///
     /// ```
     /// # use blobmath::*;
@@ -86,8 +90,9 @@ impl<'a> Attend<'a> {
         Attend { key_lengths: Some(lengths.into()), ..self }
     }
 
-    /// Drops this share of the weights at random, and scales the others up, as PyTorch's `dropout_p` does. The mask is
-    /// drawn as the attention is built, and takes no memory. [`Dropout::share`](crate::nn::Dropout::share) is 0 outside training.
+    /// Drops each attention weight with probability `share` and scales up the others, as PyTorch's `dropout_p` does.
+    /// The dropout mask is decided when the expression is built, and takes no memory. To drop weights only in training,
+    /// pass [`Dropout::share`](crate::nn::Dropout::share), which is 0 outside training.
     ///
     /// ```
     /// # use blobmath::*;
@@ -99,12 +104,12 @@ impl<'a> Attend<'a> {
         Attend { dropout: share, ..self }
     }
 
-    /// As [`Attend::dropout`], unless that has been set.
+    /// Sets the dropout probability, unless it is already nonzero.
     pub(crate) fn or_dropout(self, share: f64) -> Self {
         if self.dropout == 0.0 { self.dropout(share) } else { self }
     }
 
-    /// The factor of the scores, in place of `1 / sqrt(width)`.
+    /// Sets the number that multiplies the scores before the softmax. The default is `1 / sqrt(width)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -118,12 +123,15 @@ impl<'a> Attend<'a> {
 }
 
 impl<'a> Expr<'a> {
-    /// `softmax(q kᵀ / sqrt(width)) v`, with `self` as the queries: PyTorch's `scaled_dot_product_attention`.
+    /// Computes `softmax(q kᵀ / sqrt(width)) v` with `self` as the queries, as PyTorch's `scaled_dot_product_attention`
+    /// does.
     ///
-    /// All three are floats of `(.., heads, positions, width)`, in any layout; a matrix is one head.
-    /// Keys and values may have fewer heads, each of which then serves consecutive ones of the queries.
-    /// A query that sees no key gives zeros, and a key that it does not see may hold anything, NaN too.
-    /// The scores are never all in memory, also for the gradient.
+    /// The queries, keys and values are floats of shape `(.., heads, positions, width)`, in any memory layout. A matrix
+    /// counts as one head. The keys and values may have fewer heads than the queries (grouped-query attention).
+    /// Consecutive query heads then share one key-value head.
+    ///
+    /// A query that attends to no key gives zeros. A key that is masked for a query does not affect that query's
+    /// result, even if the key holds NaN. The full matrix of scores is never stored, not even for the gradient.
     ///
     /// ```
     /// # use blobmath::*;
@@ -142,8 +150,11 @@ impl<'a> Expr<'a> {
         compose("attention", [self, keys.into(), values.into()], |parts| attend(parts, how))
     }
 
-    /// Turns the pairs of each row by `angles`, which broadcast to `(.., width / 2)`. These may be any
-    /// floats; their sines are taken before they are narrowed. [`Rotary`](crate::nn::Rotary) makes the usual ones.
+    /// Applies a rotary position embedding (RoPE): it rotates pairs of elements along the last axis by `angles`, which
+    /// broadcast to `(.., width / 2)`.
+    ///
+    /// The angles may have any float dtype. Their sines and cosines are computed before any rounding to a narrower
+    /// dtype. The [`Rotary`](crate::nn::Rotary) layer computes the usual angles.
     ///
     /// ```
     /// # use blobmath::*;
@@ -162,13 +173,13 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// As [`Expr::rotary`], by cosines and sines in the compute dtype.
-    pub(crate) fn rotated(self, pairs: Pairs, turns: [Self; 2]) -> Result<Self> {
-        let (shape, given) = (self.extents()?, turns[0].extents()?);
+    /// Like [`Expr::rotary`], but takes the cosines and sines of the angles, in the compute dtype.
+    pub(crate) fn rotated(self, pairs: Pairs, cos_sin: [Self; 2]) -> Result<Self> {
+        let (shape, given) = (self.extents()?, cos_sin[0].extents()?);
         ensure!(
             shape.last().is_some_and(|it| it % 2 == 0),
             Shape,
-            "x is {shape}, but its last extent must be even"
+            "x is {shape}, but the size of its last axis must be even"
         );
         let half = shape.with_extent(shape.len() - 1, shape[shape.len() - 1] / 2);
         ensure!(
@@ -176,7 +187,7 @@ impl<'a> Expr<'a> {
             Shape,
             "the angles are {given}, but must broadcast to {half}"
         );
-        let [cos, sin] = turns.map(|it| it.broadcast(&half));
+        let [cos, sin] = cos_sin.map(|it| it.broadcast(&half));
         Ok(Expr::call(Rotary { pairs }, [self.fixed(), cos, sin]))
     }
 }
@@ -194,15 +205,18 @@ fn attend<'a>(
         |other: &[usize]| Shape::broadcast(other, batch).is_some_and(|joint| joint[..] == *batch);
     let rules = [
         (given.iter().all(|shape| shape.len() >= 2), "each must be (.., heads, positions, width)"),
-        (width > 0 && k[2] == width, "queries and keys must have one width, of at least 1"),
+        (
+            width > 0 && k[2] == width,
+            "queries and keys must have the same width, which must be at least 1",
+        ),
         (k[..2] == v[..2], "keys and values must have the same heads and positions"),
         (
             k[0] > 0 && heads.is_multiple_of(k[0]),
-            "the heads of the keys must divide those of the queries",
+            "the number of key heads must divide the number of query heads",
         ),
         (
             serves(key_batch) && serves(value_batch),
-            "the first axes must broadcast to those of the queries",
+            "the batch axes of the keys and values must broadcast to the queries' batch axes",
         ),
     ];
     for (holds, rule) in rules {
@@ -219,7 +233,8 @@ fn attend<'a>(
     ensure!(scale.is_finite(), Argument, "the scale is {scale}, but must be finite");
 
     let (last, n) = (given[0].len() - 1, batch.iter().product());
-    // Broadcast operands may be of any size. The kernels count their work, and pad it to whole panels.
+    // A broadcast operand takes no memory, so it can be arbitrarily large. The kernels count their work in a `usize`
+    // and pad it to whole panels, so check that the count cannot overflow.
     let work = [heads, queries, k[1], width.max(v[2]), 1 << 10]
         .into_iter()
         .try_fold(n, usize::checked_mul);
@@ -259,7 +274,8 @@ fn attend<'a>(
         .map(|state| DropMask::new(dropout, state));
     let (scores, is_empty) =
         ([n, heads, queries, k[1]], given.iter().any(|shape| shape.contains(&0)));
-    let (parts, keys) = if mask.is_none() && !is_empty { unsliced(parts) } else { (parts, None) };
+    let (parts, keys) =
+        if mask.is_none() && !is_empty { whole_caches(parts) } else { (parts, None) };
     let [q, k, values] = parts.map(|part| match part.0.result {
         Typing::Fixed(_) => stacked(part),
         Typing::Loose(_) => stacked(part.cast(dtype)),
@@ -279,7 +295,7 @@ fn attend<'a>(
     Ok(if batch.len() == 1 { result } else { result.reshape(given[0].with_extent(last, v[2])) })
 }
 
-/// Whether each key lies within its example's length, as `(..batch, 1, 1, keys)`.
+/// A mask of shape `(..batch, 1, 1, keys)` that is true for the keys within each sequence's length.
 fn within_lengths<'a>(lengths: Expr<'a>, batch: &[usize], keys: usize) -> Result<Expr<'a>> {
     let (own, batch) = (lengths.extents()?, Shape::from(batch));
     ensure!(
@@ -291,9 +307,9 @@ fn within_lengths<'a>(lengths: Expr<'a>, batch: &[usize], keys: usize) -> Result
     Ok(lengths.length_mask(keys).reshape(shape))
 }
 
-/// Where the keys and the values are the same positions of two caches, it gives the whole caches and that range.
-/// The range is no part of a plan, so each step of decoding finds the same one.
-fn unsliced([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
+/// If the keys and the values are slices of the same positions of two caches, returns the whole caches and the range of
+/// those positions. The range is not part of a plan's key, so every decoding step reuses the same plan.
+fn whole_caches([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
     let range = |part: &Expr| {
         let Operation::Slice { axis, start, step: 1 } = part.0.operation()? else { return None };
         let (cache, axis) = (part.0.arg(0), usize::from(axis));
@@ -303,7 +319,7 @@ fn unsliced([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
         }
         let is_stored = matches!(base.kind, Kind::View(_) | Kind::Argument(..))
             || base.call::<SliceScatter>().is_some();
-        // A node that the caller still holds must stay, since its gradient may be asked for.
+        // A slice node that the caller still holds must stay in the graph, since the caller may ask for its gradient.
         let suits = is_stored && axis + 2 == cache.shape.len() && !part.0.is_shared();
         suits.then(|| (start.0..start.0 + part.0.shape[axis], cache.shape[axis]))
     };
@@ -313,7 +329,7 @@ fn unsliced([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
     }
 }
 
-/// The batch's extents, and the last three, of which those that are missing are 1.
+/// Splits a shape into its batch axes and `[heads, positions, width]`. A missing axis counts as size 1.
 fn split(shape: &Shape) -> (&[usize], [usize; 3]) {
     let from_the_end = |count: usize| shape.len().checked_sub(count).map_or(1, |axis| shape[axis]);
     (&shape[..shape.len().saturating_sub(3)], [3, 2, 1].map(from_the_end))
@@ -324,7 +340,7 @@ fn checked_mask<'a>(mask: Expr<'a>, scores: &Shape, dtype: DType) -> Result<Expr
     ensure!(
         Shape::broadcast(&shape, scores).is_some_and(|joint| joint == *scores),
         Shape,
-        "the mask is {shape}, but must broadcast to the scores' {scores}"
+        "the mask is {shape}, but must broadcast to the shape of the scores, {scores}"
     );
     match mask.0.result {
         _ if own == DType::Bool => Ok(mask.fixed()),

@@ -1,5 +1,5 @@
-//! Norms over the channels of a batch. They are reductions and element-wise passes, so an image stays
-//! as it lies in memory.
+//! Batch norm and group norm. Both are built from reductions and element-wise passes, so an image keeps its memory
+//! layout.
 
 use super::statistics::{Centred, first_along};
 use crate::{
@@ -8,10 +8,11 @@ use crate::{
     expr::{Expr, compose, op::SumSquares},
 };
 
-/// Norms of floats of `(n, channels, ..)`, with the biased variance.
+/// Normalisation of floats of shape `(n, channels, ..)`, using the biased variance.
 impl<'a> Expr<'a> {
-    /// `(x - mean) / sqrt(variance + eps)` for each channel, over the whole batch.
-    /// [`BatchNorm`](crate::nn::BatchNorm) also keeps running statistics.
+    /// Normalises each channel over the whole batch: `(x - mean) / sqrt(variance + eps)`. It is `F.batch_norm` in
+    /// training mode, without a weight or a bias. The [`BatchNorm`](crate::nn::BatchNorm) layer also keeps running
+    /// statistics.
     ///
     /// ```
     /// # use blobmath::*;
@@ -24,7 +25,8 @@ impl<'a> Expr<'a> {
         compose("batch_norm", [self], |[x]| standardised(x, None, eps, None).map(|[y, ..]| y))
     }
 
-    /// [`Expr::batch_norm`], then the mean and the variance that it uses, as `(1, channels, 1..)` in the compute dtype.
+    /// Returns the result of [`Expr::batch_norm`], followed by the mean and the variance that it used. Both statistics
+    /// have shape `(1, channels, 1..)` and the compute dtype.
     ///
     /// ```
     /// # use blobmath::*;
@@ -38,8 +40,9 @@ impl<'a> Expr<'a> {
         self.batch_norm_scaled(eps, None)
     }
 
-    /// As [`Expr::batch_norm_with_statistics`], times a weight and plus a bias that broadcast over it. The gradients of
-    /// those two are the sums that the gradient of `self` needs, which saves two passes over the images.
+    /// Like [`Expr::batch_norm_with_statistics`], but also applies `affine`: a weight and a bias that broadcast over
+    /// the result. Their gradients are the same two sums that the gradient of `self` needs, so computing all three
+    /// together saves two passes over the images.
     #[track_caller]
     pub(crate) fn batch_norm_scaled(self, eps: f64, affine: Option<[Self; 2]>) -> [Self; 3] {
         current::operation("batch_norm", || standardised(self, None, eps, affine)).unwrap_or_else(
@@ -50,7 +53,8 @@ impl<'a> Expr<'a> {
         )
     }
 
-    /// As [`Expr::batch_norm`], for each group of consecutive channels of each image.
+    /// Normalises each group of consecutive channels within each image. It is `F.group_norm` without a weight or a
+    /// bias, and uses the formula of [`Expr::batch_norm`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -66,7 +70,8 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// Group norm if there are `groups`, and otherwise batch norm. Also gives the mean and the variance, in the compute dtype.
+/// Computes group norm if `groups` is given, and batch norm otherwise. Also returns the mean and the variance, in the
+/// compute dtype.
 fn standardised<'a>(
     x: Expr<'a>,
     groups: Option<usize>,
@@ -112,14 +117,18 @@ fn standardised<'a>(
     let centred = Centred::new(x.clone(), statistic(x.clone(), &first), mean);
     let half_std = over_group(root_mean_square(centred.half_deviations(), axes), &root_mean_square);
     let scale = half_std.clone().hypot(eps.sqrt() / 2.0).recip();
-    // Each use computes the result again, so that it is not stored.
+    // Each call builds new nodes, so that every reader recomputes the normalised values and they are never stored.
     let normal = || centred.half_deviations() * &scale;
-    let slope = |dy: &Expr<'a>, [mean, along]: [Expr<'a>; 2], factor: Expr<'a>| {
+    let input_grad = |dy: &Expr<'a>, [mean, along]: [Expr<'a>; 2], factor: Expr<'a>| {
         (dy - mean - normal().mul_or_zero(along)).mul_or_zero(factor)
     };
     let y = match affine {
         None => normal().with_grad([&x], |dy| {
-            [slope(&dy, [mean(dy.clone()), mean(dy.clone().mul_or_zero(normal()))], &scale * 0.5)]
+            [input_grad(
+                &dy,
+                [mean(dy.clone()), mean(dy.clone().mul_or_zero(normal()))],
+                &scale * 0.5,
+            )]
         }),
         Some([weight, bias]) => {
             (normal() * &weight + &bias).with_grad([&x, &bias, &weight], |dy| {
@@ -127,7 +136,11 @@ fn standardised<'a>(
                     .map(|it| it.reduced(Reducer::Sum, axes));
                 let [of_bias, of_weight] = sums.clone().map(|sum| sum.reshape(&weight.0.shape));
                 [
-                    slope(&dy, sums.map(|sum| sum / axes.count_in(&shape)), &scale * 0.5 * &weight),
+                    input_grad(
+                        &dy,
+                        sums.map(|sum| sum / axes.count_in(&shape)),
+                        &scale * 0.5 * &weight,
+                    ),
                     of_bias,
                     of_weight,
                 ]

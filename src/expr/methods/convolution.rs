@@ -1,4 +1,4 @@
-//! Convolutions.
+//! Convolutions: ordinary, transposed and exact integer.
 
 use super::{Slide, sliding::require_image, volumes};
 use crate::{
@@ -9,11 +9,12 @@ use crate::{
     },
 };
 
-/// Convolutions along one, two or three axes as the weights have it. Element-wise work on the
-/// result, such as a bias and an activation, runs in the same kernel.
+/// Convolutions in 1-D, 2-D or 3-D, depending on the rank of the weights. Element-wise work on the result, such as a
+/// bias and an activation, is fused into the same kernel.
 impl<'a> Expr<'a> {
-    /// PyTorch's `conv1d`, `conv2d` and `conv3d`: from `(n, channels, ..)` to `(n, outputs, ..)`, with weights
-    /// of `(outputs, channels / groups, ..)`. The padding is zeros.
+    /// Convolves `self` with `weights`, as PyTorch's `conv1d`, `conv2d` and `conv3d` do. The input has shape
+    /// `(n, channels, ..)`, the weights `(outputs, channels / groups, ..)` and the result `(n, outputs, ..)`. The input
+    /// is padded with zeros.
     ///
     /// ```
     /// # use blobmath::*;
@@ -32,7 +33,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 weights[1] == each,
                 Shape,
-                "x is {image} and the weights are {weights}, but their second extent must be the {each} channels of a group"
+                "x is {image} and the weights are {weights}, but axis 1 of the weights must have size {each}, the number of input channels in each group"
             );
             if weights.len() == 5 {
                 return volumes::conv(x, w, slide);
@@ -44,8 +45,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The exact convolution of `i8` images by `i8` weights, as `i32`s that wrap. It has one group, and one or two axes.
-    /// The padding holds `fill`, which is the zero point of a quantised image.
+    /// Convolves `i8` images with `i8` weights exactly, giving `i32` sums that wrap on overflow. It supports 1-D and
+    /// 2-D convolutions with one group. The input is padded with `fill`, which for a quantised image is its zero point.
     ///
     /// ```
     /// # use blobmath::*;
@@ -74,10 +75,10 @@ impl<'a> Expr<'a> {
             ensure!(
                 weights.len() < 5 && weights[1] == image[1] && slide.groups_of(&[])? == 1,
                 Shape,
-                "x is {image} and the weights are {weights}, but they must have rank 3 or 4, and one group of the same channels"
+                "x is {image} and the weights are {weights}, but they must have rank 3 or 4 and the same number of input channels, and `groups` must be 1"
             );
             let (window, positions) = slide.over(&image, &weights[2..])?;
-            // The kernel takes four channels at a time.
+            // The kernel reads four channels at a time, so pad the channels to a multiple of four.
             let [x, w] = [x, w].map(|it| match image[1].wrapping_neg() % 4 {
                 0 => it,
                 more => it.pad(1, [0, more], Pad::Constant(0.0)),
@@ -87,8 +88,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// PyTorch's `conv_transpose1d` to `conv_transpose3d`, which is the gradient of [`Expr::conv`] with
-    /// the same weights. So these are `(channels, outputs / groups, ..)`, and a stride enlarges.
+    /// Computes a transposed convolution, as PyTorch's `conv_transpose1d` to `conv_transpose3d` do. It is the gradient
+    /// of [`Expr::conv`] with respect to its input, for the same weights. So the weights have shape
+    /// `(channels, outputs / groups, ..)`, and a stride above 1 enlarges the image.
     ///
     /// ```
     /// # use blobmath::*;
@@ -106,7 +108,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 weights[0] == positions[1],
                 Shape,
-                "x is {positions} and the weights are {weights}, but their first extent must be the channels of x"
+                "x is {positions} and the weights are {weights}, but axis 0 of the weights must equal the number of channels of x"
             );
             if weights.len() == 5 {
                 return volumes::conv_transpose(x, w, slide);
@@ -124,7 +126,7 @@ fn weights_shape(weights: &Expr) -> Result<Shape> {
     ensure!(
         (3..=5).contains(&shape.len()) && !shape.contains(&0),
         Shape,
-        "the weights are {shape}, but must have rank 3, 4 or 5, and elements"
+        "the weights are {shape}, but must have rank 3, 4 or 5, and must not be empty"
     );
     Ok(shape)
 }

@@ -1,4 +1,4 @@
-//! The loss of connectionist temporal classification.
+//! The connectionist temporal classification (CTC) loss.
 
 use super::targets::Reduction;
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// The label sequences that [`Expr::ctc_loss`] compares a batch with, and the loss's options.
+/// The target label sequences of [`Expr::ctc_loss`], and the options of that loss.
 ///
 /// ```
 /// # use blobmath::*;
@@ -30,8 +30,11 @@ pub struct Transcripts<'a> {
 }
 
 impl<'a> Transcripts<'a> {
-    /// `labels` is `(batch, longest)`, and `lengths` says how many of each row count. The blank is class 0. As in PyTorch, each
-    /// sequence's loss is divided by its number of labels, and the result is the mean of those.
+    /// Creates targets from padded `labels` of shape `(batch, longest)`, and the number of labels in each row
+    /// (PyTorch's `target_lengths`).
+    ///
+    /// By default the blank is class 0. As in PyTorch, each sequence's loss is divided by its number of labels, and the
+    /// result is the mean over the batch.
     ///
     /// ```
     /// # use blobmath::*;
@@ -51,7 +54,7 @@ impl<'a> Transcripts<'a> {
         }
     }
 
-    /// The class that stands for no label.
+    /// Sets the blank class, which stands for "no label". The default is 0.
     ///
     /// ```
     /// # use blobmath::*;
@@ -63,7 +66,8 @@ impl<'a> Transcripts<'a> {
         Transcripts { blank, ..self }
     }
 
-    /// A sequence that is too short for its labels gets a loss of 0, not of infinity. It has no gradient either way.
+    /// Gives a loss of 0 instead of infinity to a sequence that is too short for its labels (PyTorch's
+    /// `zero_infinity`). Such a sequence gets no gradient, with or without this option.
     ///
     /// ```
     /// # use blobmath::*;
@@ -75,7 +79,7 @@ impl<'a> Transcripts<'a> {
         Transcripts { zeroes_infinity: true, ..self }
     }
 
-    /// The loss is the sum over the sequences: PyTorch's `reduction="sum"`.
+    /// Sums the loss over the sequences (PyTorch's `reduction="sum"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -87,7 +91,7 @@ impl<'a> Transcripts<'a> {
         Transcripts { reduction: Reduction::Sum, ..self }
     }
 
-    /// The loss has a term for each sequence: PyTorch's `reduction="none"`.
+    /// Returns one loss for each sequence (PyTorch's `reduction="none"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -101,10 +105,12 @@ impl<'a> Transcripts<'a> {
 }
 
 impl<'a> Expr<'a> {
-    /// The loss of connectionist temporal classification (CTC), for scores of `(time, batch, classes)`. `lengths` says how many time steps of each
-    /// sequence count.
+    /// Computes the connectionist temporal classification (CTC) loss, as `F.ctc_loss` does. `self` holds scores of
+    /// shape `(time, batch, classes)`, and `lengths` holds the number of time steps in each sequence (PyTorch's
+    /// `input_lengths`).
     ///
-    /// The scores are log-probabilities, as in PyTorch, or logits: it applies `log_softmax` itself, which changes no log-probability.
+    /// The scores may be log-probabilities, as in PyTorch, or logits. The loss applies `log_softmax` itself, which
+    /// leaves log-probabilities unchanged.
     ///
     /// ```
     /// # use blobmath::*;
@@ -145,7 +151,8 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The forward algorithm. A path's states are the labels, with a blank before, between and after them.
+/// Computes each sequence's log-likelihood by the CTC forward algorithm. The states of a path are the labels, with a
+/// blank before, between and after them.
 fn log_likelihoods<'a>(
     [scores, lengths, labels, counts]: [Expr<'a>; 4],
     blank: usize,
@@ -161,14 +168,16 @@ fn log_likelihoods<'a>(
     ensure!(
         given[0] == batch && per_input == [batch] && per_target == [batch],
         Shape,
-        "the batch has {batch} sequences, but the labels are {given} and the lengths are {per_input} and {per_target}"
+        "the batch has {batch} sequences, but the labels are {given}, the input lengths are {per_input} and the label lengths are {per_target}"
     );
     ensure!(blank < classes, Argument, "the blank is {blank}, but there are {classes} classes");
     let (is_label, is_running) =
         (counts.clone().length_mask(longest), lengths.length_mask(steps).t());
     let labels = is_label.clone().select(labels.into_indices()?, 0).checked_below(classes)?;
-    let labels =
-        labels.clone().provided(labels.ne(blank) | !is_label, "a label is the blank class");
+    let labels = labels.clone().provided(
+        labels.ne(blank) | !is_label,
+        "a label is the blank class, which must not appear in the labels",
+    );
 
     let states = 2 * longest + 1;
     let emitted = stack(2, [labels.clone().full_like(blank), labels]).reshape([batch, states - 1]);
@@ -194,7 +203,7 @@ fn log_likelihoods<'a>(
     Ok(log_sum([ending(last)?, on_label]).reshape([batch]))
 }
 
-/// `log(sum(exp(terms)))`. Where all terms are `-inf`, so is the result, and it passes no gradient.
+/// `log(sum(exp(terms)))`. Where all terms are `-inf`, the result is `-inf` and passes no gradient back.
 fn log_sum<const N: usize>(terms: [Expr; N]) -> Expr {
     let greatest = terms[1..].iter().fold(terms[0].clone(), Expr::maximum).detach();
     let is_impossible = greatest.clone().eq(f64::NEG_INFINITY);

@@ -1,4 +1,4 @@
-//! Statistics of how values are distributed: quantiles, counts and covariances.
+//! Medians, quantiles, histograms and covariances.
 
 use crate::{
     base::{Axes, Bounds, DType, Dims, Order, Precision, Result, Shape, Side, ensure, keepdims},
@@ -7,10 +7,11 @@ use crate::{
     expr::{Expr, compose},
 };
 
-/// Quantiles, histograms and covariances. The first two drop their [`Axes`], unless these are in [`keepdims`].
+/// Quantiles, histograms and covariances. `median` and `quantile` remove the reduced [`Axes`] from the shape, unless
+/// you wrap the axes in [`keepdims`].
 impl<'a> Expr<'a> {
-    /// The middle element in sorted order, or NaN if any is. Of two middle ones it is the lower, as in PyTorch. For their mean,
-    /// as in NumPy, use `quantile(axes, 0.5)`.
+    /// Returns the median along `axes`, or NaN if any element is NaN. For an even count it returns the lower of the two
+    /// middle elements, as `torch.median` does. For their mean, as in NumPy, use `quantile(axes, 0.5)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -27,8 +28,11 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The value that the share `q` of the elements lies below, interpolated linearly between two of them, or NaN if
-    /// any is. `q` is a number from 0 to 1, or an array of them, whose axes come first in the result. It is read at once, and has no gradient.
+    /// Returns the `q`-quantile along `axes` with linear interpolation, as `torch.quantile` does. The result is NaN if
+    /// any element is NaN.
+    ///
+    /// `q` is a number from 0 to 1, or an array of such numbers, whose axes then come first in the result. `q` is
+    /// evaluated immediately, and gets no gradient.
     ///
     /// ```
     /// # use blobmath::*;
@@ -61,7 +65,8 @@ impl<'a> Expr<'a> {
             };
             let (low, high) = (at(ranks.clone().floor())?, at(ranks.clone().ceil())?);
             let weight = (&ranks - ranks.clone().floor()).cast(dtype.compute());
-            // Both forms have the gradient of a weighted mean. The first is exact between equal elements, and the second cannot overflow.
+            // Interpolate in two ways, which both have the gradient of a weighted mean. `low + gap * weight` is exact
+            // when the two elements are equal. `apart` cannot overflow, so it is used where the gap is not finite.
             let gap = &high - &low;
             let apart = low.clone().mul_or_zero(1 - &weight) + high.mul_or_zero(weight.clone());
             let values = gap.clone().is_finite().select(low + gap * weight, apart).cast(dtype);
@@ -71,8 +76,10 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// How many elements lie in each bin, as `i64`s. The vector `edges` ascends, and has one element more than there are bins. Each bin includes
-    /// its lower edge, and the last also its upper one. Other elements and NaN are not counted.
+    /// Counts the elements in each bin, as `torch.histogram` does with explicit bin edges. The counts are `i64`.
+    ///
+    /// `edges` is an ascending vector with one more element than there are bins. Each bin includes its lower edge, and
+    /// the last bin also includes its upper edge. NaN and elements outside the edges are not counted.
     ///
     /// ```
     /// # use blobmath::*;
@@ -87,7 +94,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 shape.len() == 1 && shape[0] >= 2,
                 Shape,
-                "the edges are {shape}, but must be a vector of 2 or more"
+                "the edges are {shape}, but must be a vector of 2 or more elements"
             );
             let (x, bins) = (x.flatten(0), shape[0] - 1);
             let ascends = edges.clone().slice(0, 1..).ge(edges.clone().slice(0, ..bins));
@@ -100,8 +107,11 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// How often each of 0, 1, 2, ... appears among these integers, as `i64`s. The result reaches the greatest of them, and has at
-    /// least `min_len` elements. That greatest is evaluated at once. To add up weights, use [`Expr::scatter_add`].
+    /// Counts how often each of 0, 1, 2, ... appears in an integer array, as `torch.bincount` does. The counts are
+    /// `i64`.
+    ///
+    /// The result has an entry for every value up to the largest element, and at least `min_len` entries. The largest
+    /// element is evaluated immediately. For weighted counts, use [`Expr::scatter_add`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -116,7 +126,11 @@ impl<'a> Expr<'a> {
     pub fn bincount(self, min_len: usize) -> Result<Self> {
         current::operation("bincount", || {
             let (count, dtype) = (self.extents()?.count()?, self.own_dtype());
-            ensure!(dtype.is_integer(), DType, "the operand is {dtype}, but must be of integers");
+            ensure!(
+                dtype.is_integer(),
+                DType,
+                "the operand is {dtype}, but must have an integer dtype"
+            );
             let labels = self.fixed().flatten(0).materialize()?;
             let mut len = min_len;
             if count > 0 {
@@ -129,8 +143,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The covariance matrix of `(.., variables, observations)`: `(.., variables, variables)`. A vector gives its variance. The
-    /// `correction` is as for [`Expr::var`]; both NumPy's and PyTorch's default is 1.
+    /// Computes the covariance matrix, like a batched `torch.cov`. Shape `(.., variables, observations)` gives
+    /// `(.., variables, variables)`, and a vector gives its variance. `correction` means the same as in [`Expr::var`].
+    /// Its default is 1 in both NumPy and PyTorch.
     ///
     /// ```
     /// # use blobmath::*;
@@ -147,7 +162,7 @@ impl<'a> Expr<'a> {
             if variance.extents()?.is_empty() {
                 return Ok(variance);
             }
-            // Measured from the first observation, the mean keeps its digits.
+            // Subtract the first observation, so that a large mean costs no precision.
             let x = x.cast(dtype.compute());
             let x = if shape[last] > 0 { &x - x.clone().slice(-1, ..1).detach() } else { x };
             let centred = &x - x.clone().mean(keepdims(-1));
@@ -159,19 +174,20 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// A sorted row for each result of a reduction, the length of a row, and the shape of the results.
+/// Gathers and sorts the elements that each result of a reduction over `axes` depends on. Returns a matrix with one
+/// sorted row for each result, the length of a row, and the shape of the results.
 fn sorted_rows<'a>(x: Expr<'a>, axes: &Axes) -> Result<(Expr<'a>, usize, Shape)> {
     let shape = x.extents()?;
     let (set, result) = axes.reducing(&shape)?;
     let len = set.count_in(&shape);
-    ensure!(len > 0, Shape, "x is {shape}, but must have an element along the axes");
+    ensure!(len > 0, Shape, "x is {shape}, but the reduced axes must not be empty");
     let order: Dims<usize> =
         (0..shape.len()).filter(|&axis| !set.contains(axis)).chain(set.iter()).collect();
     let rows = x.fixed().permute(&order).reshape([result.count()?, len]);
     Ok((rows.sort(1, Order::Ascending), len, result))
 }
 
-/// A NaN is sorted to the end of its row, and replaces the `values` of that row.
+/// Replaces the `values` of each row that holds a NaN by NaN. Sorting has put any NaN at the end of its row.
 fn unless_nan<'a>(sorted: &Expr<'a>, len: usize, values: Expr<'a>) -> Expr<'a> {
     let last = sorted.clone().slice(1, len - 1..);
     if last.own_dtype().is_float() { last.clone().is_nan().select(last, values) } else { values }

@@ -1,4 +1,4 @@
-//! Operations whose size depends on the data, and which are therefore evaluated at once.
+//! Operations whose output shape depends on the data, and which are therefore evaluated eagerly.
 
 use crate::{
     base::{Bounds, DType, Dims, Layout, Order, Result, Shape, ensure, error},
@@ -8,24 +8,25 @@ use crate::{
     expr::{Expr, assign::eval_all, concat},
 };
 
-/// What [`Expr::unique_all`] gives. All but the values are `i64`.
+/// The results of [`Expr::unique_all`]. Every field except `values` is `i64`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Unique {
-    /// The distinct elements, ascending.
+    /// The distinct elements, in ascending order.
     pub values: Blob,
-    /// The row-major position at which each first appears.
+    /// The row-major index at which each distinct value first appears in the input.
     pub indices: Blob,
-    /// In the array's shape, the position of each element among the values.
+    /// For each input element, its index in `values`. This has the shape of the input.
     pub inverse: Blob,
-    /// How often each appears.
+    /// How often each distinct value appears in the input.
     pub counts: Blob,
 }
 
-/// The sizes of these results depend on the data, so each evaluates a mask or counts at once, and fails as
-/// [`Expr::eval`] does. On a GPU they wait for it.
+/// Operations whose output shape depends on the data. Each one evaluates a mask or counts immediately, so it can fail
+/// as [`Expr::eval`] does. On a GPU it waits for the device.
 impl<'a> Expr<'a> {
-    /// The indices of the elements that are not 0, in row-major order, as `(count, rank)` `i64`s.
+    /// Returns the indices of the nonzero elements in row-major order, as `torch.nonzero` does. The result is `i64`,
+    /// with shape `(count, rank)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -41,8 +42,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The elements or slices where the bools of `mask` hold, as NumPy's `x[mask]`. The mask has the
-    /// shape of the leading axes, which become one. Only the mask is evaluated now, so gradients reach `self`.
+    /// Selects the elements or slices where the bool `mask` is true, as NumPy's `x[mask]` does. The mask has the shape
+    /// of the leading axes of `self`, and the result merges those axes into one. Only the mask is evaluated
+    /// immediately, so gradients still reach `self`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -56,8 +58,8 @@ impl<'a> Expr<'a> {
         current::operation("masked_select", || self.compress(mask))
     }
 
-    /// Repeats each slice along an axis as often as its entry in the vector `counts` says. Only the counts
-    /// are evaluated now, so gradients reach `self`.
+    /// Repeats slice `i` along `axis` `counts[i]` times, as `torch.repeat_interleave` does with a vector of counts.
+    /// Only the counts are evaluated immediately, so gradients still reach `self`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -70,7 +72,8 @@ impl<'a> Expr<'a> {
         current::operation("repeat_each", || self.repeated(axis, counts))
     }
 
-    /// The distinct elements, as an ascending vector. All NaNs count as one, and so do -0 and 0.
+    /// Returns the distinct elements as an ascending vector, as `numpy.unique` does. All NaNs count as one value, and
+    /// so do -0 and 0.
     ///
     /// ```
     /// # use blobmath::*;
@@ -85,7 +88,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// As [`Expr::unique`], with where and how often each appears.
+    /// Like [`Expr::unique`], but also returns where and how often each value appears, as `numpy.unique_all` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -119,7 +122,7 @@ impl<'a> Expr<'a> {
         ensure!(
             shape.starts_with(&leading),
             Shape,
-            "the array is {shape} and the mask is {leading}, but the mask must span leading axes"
+            "the array is {shape} and the mask is {leading}, but the mask must have the shape of the array's leading axes"
         );
         let name = Caller::operation("masked_select");
         let kept = flat_indices_of(mask.eval_as(name)?.as_slice()?)?;
@@ -134,7 +137,7 @@ impl<'a> Expr<'a> {
         ensure!(
             given == [shape[axis]],
             Shape,
-            "the counts are {given}, but axis {axis} of {shape} needs one for each slice"
+            "the counts are {given}, but axis {axis} of {shape} needs one count for each slice"
         );
         let counts = counts.cast(DType::I64).eval_as("repeat_each")?;
         let add = |total: i64, &count: &i64| total.checked_add(count).filter(|_| count >= 0);
@@ -144,7 +147,8 @@ impl<'a> Expr<'a> {
         let mut sources = Blob::unwritten([total as usize].into(), DType::I64)?;
         let mut rest = sources.as_mut_slice::<i64>()?;
         for (source, &count) in (0..).zip(counts.as_slice::<i64>()?) {
-            // Most counts are small, and a loop of their length would be mispredicted.
+            // Most counts are small, and the exit branch of a `count`-long loop would be mispredicted. So write four
+            // entries, and let the next slices overwrite the extra ones.
             match rest.first_chunk_mut::<4>().filter(|_| count <= 4) {
                 Some(four) => *four = [source; 4],
                 None => rest[..count as usize].fill(source),
@@ -163,7 +167,7 @@ fn starts_of_runs(sorted: Expr) -> Result<Expr> {
     Ok(concat(0, [Expr::from(true).reshape([1]), differs]))
 }
 
-/// A vector of the positions that hold.
+/// The indices at which `mask` is true, as a vector.
 fn flat_indices_of(mask: &[bool]) -> Result<Blob> {
     let mut indices = indices_of(mask, &[mask.len()].into())?;
     indices.set_layout(&Layout::vector(indices.len()));
@@ -176,11 +180,13 @@ fn indices_of(mask: &[bool], shape: &Shape) -> Result<Blob> {
     let Some((&width, outer)) = shape.split_last().filter(|_| count > 0) else { return Ok(blob) };
     let (mut rest, mut index) = (blob.as_mut_slice::<i64>()?, Dims::from_elem(0, outer.len()));
     for row in mask.chunks(width) {
-        let own = rest.split_off_mut(..count_true(row) * rank).expect("all were counted");
+        let own = rest
+            .split_off_mut(..count_true(row) * rank)
+            .expect("the blob has a row for every true element");
         for (axis, &at) in index.iter().enumerate() {
             own.iter_mut().skip(axis).step_by(rank).for_each(|to| *to = at as i64);
         }
-        // Each column is written, and overwritten unless it holds: a branch would be mispredicted.
+        // Write every column index, but advance only where the mask is true. A branch here would be mispredicted.
         let mut next = rank - 1;
         for (column, &holds) in (0..).zip(row) {
             let Some(to) = own.get_mut(next) else { break };
@@ -197,7 +203,7 @@ fn indices_of(mask: &[bool], shape: &Shape) -> Result<Blob> {
     Ok(blob)
 }
 
-/// In bytes, which vectors add sixteen or more of at a time.
+/// Counts the true elements. Each chunk is summed in `u8`, so that one SIMD instruction adds sixteen or more elements.
 fn count_true(mask: &[bool]) -> usize {
     let in_a_byte = |part: &[bool]| part.iter().map(|&holds| u8::from(holds)).sum::<u8>();
     mask.chunks(192).map(|part| usize::from(in_a_byte(part))).sum()

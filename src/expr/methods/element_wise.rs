@@ -1,4 +1,4 @@
-//! Element-wise functions.
+//! Element-wise methods of `Expr`: math functions, activations, comparisons, `select` and casts.
 
 use half::{bf16, f16};
 
@@ -14,7 +14,7 @@ use crate::{
     table::Op,
 };
 
-/// The doc test of one method.
+/// Generates the doc test of one method.
 macro_rules! example {
     ($x:expr, $name:ident($($other:expr)?) => $result:expr) => {
         concat!(
@@ -28,7 +28,7 @@ macro_rules! example {
 
 macro_rules! unary {
     ($($(#[$doc:meta])* $name:ident: $op:path, $x:expr => $result:expr;)*) => {
-        /// Element-wise functions of one argument. Roots, `recip` and the transcendental ones need floats.
+        /// Element-wise functions of one argument. Roots, `recip` and the transcendental functions need floats.
         impl<'a> Expr<'a> {$(
             $(#[$doc])*
             ///
@@ -63,7 +63,7 @@ macro_rules! binary {
 unary! {
     /// `|x|`
     abs: Op::Abs, -2.0 => 2.0;
-    /// -1, 0 or 1, and NaN for NaN.
+    /// The sign of `x` as -1, 0 or 1. NaN gives NaN.
     sign: Op::Sign, -2.0 => -1.0;
     /// `x²`
     square: Op::Square, 3.0 => 9.0;
@@ -81,7 +81,7 @@ unary! {
     log: Op::Log, 10.0 => 2.3026;
     /// `log(1 + x)`, accurate near 0.
     log1p: Op::Log1p, 2.0 => 1.0986;
-    /// The logarithm to base 2, exact for its powers.
+    /// The logarithm to base 2. It is exact for powers of 2.
     log2: Op::Log2, 8.0 => 3.0;
     /// The logarithm to base 10.
     log10: Op::Log10, 100.0 => 2.0;
@@ -127,7 +127,7 @@ unary! {
     signbit: Op::Signbit, -0.0 => 1.0;
     /// The hyperbolic tangent.
     tanh: Op::Tanh, 1.0 => 0.7616;
-    /// `1.7159047 tanh(0.66666667 x)`
+    /// LeCun's scaled tanh: `1.7159047 tanh(0.66666667 x)`.
     stanh: Op::Stanh, 1.0 => 1.0;
     /// `1 / (1 + e⁻ˣ)`
     sigmoid: Op::Sigmoid, 0.0 => 0.5;
@@ -137,45 +137,45 @@ unary! {
     softplus: Op::Softplus, 1000.0 => 1000.0;
     /// The exact GELU, with `erf`.
     gelu: Op::Gelu, 1.0 => 0.8413;
-    /// GELU's approximation with `tanh`.
+    /// GELU with the `tanh` approximation (PyTorch's `approximate="tanh"`).
     gelu_tanh: Op::GeluTanh, 1.0 => 0.8412;
     /// `x sigmoid(x)`
     silu: Op::Silu, 1.0 => 0.7311;
-    /// The slope of `tanh`, from its **output** `y`: `1 - y²`.
+    /// The derivative of `tanh`, computed from its **output** `y`: `1 - y²`.
     tanh_grad: Op::TanhGrad, 0.5 => 0.75;
-    /// The slope of `stanh`, from its **output**.
+    /// The derivative of `stanh`, computed from its **output**.
     stanh_grad: Op::StanhGrad, 0.0 => 1.1439;
-    /// The slope of `sigmoid`, from its **output** `y`: `y (1 - y)`.
+    /// The derivative of `sigmoid`, computed from its **output** `y`: `y (1 - y)`.
     sigmoid_grad: Op::SigmoidGrad, 0.5 => 0.25;
-    /// The slope of `relu`, from its **input**: `x > 0`, in the dtype of `x`.
+    /// The derivative of `relu`, computed from its **input**: `x > 0`, in the dtype of `x`.
     relu_grad: Op::ReluGrad, 3.0 => 1.0;
-    /// The slope of `gelu`, from its **input**.
+    /// The derivative of `gelu`, computed from its **input**.
     gelu_grad: Op::GeluGrad, 0.0 => 0.5;
-    /// The slope of `silu`, from its **input**.
+    /// The derivative of `silu`, computed from its **input**.
     silu_grad: Op::SiluGrad, 0.0 => 0.5;
 }
 
 binary! {
-    /// `x` to the power of `other`. For integers, a negative power is rounded towards zero.
+    /// `x` to the power of `other`. For integers, the result of a negative exponent is rounded towards zero.
     pow: Op::Pow, 2.0, 3.0 => 8.0;
-    /// The angle of the point `(other, x)`, from -π to π.
+    /// The angle of the point `(other, x)`, from -π to π, as in `torch.atan2`.
     atan2: Op::Atan2, 1.0, -1.0 => 2.3562;
     /// `√(x² + other²)`, without overflow.
     hypot: Op::Hypot, 3.0, 4.0 => 5.0;
     /// `log(exp(x) + exp(other))`, without overflow.
     logaddexp: Op::LogAddExp, 1000.0, 1000.0 => 1000.6931;
-    /// The quotient, rounded down, as Python's `//`. For integers it is 0 where `other` is 0.
+    /// The quotient rounded down, like Python's `//`. For integers it is 0 where `other` is 0.
     floor_divide: Op::FloorDiv, -7, 2 => -4.0;
-    /// What `floor_divide` leaves, which has the sign of `other`, as Python's `%`. For integers it
-    /// is 0 where `other` is 0.
+    /// The remainder of `floor_divide`, like Python's `%`. It has the sign of `other`. For integers it is 0 where
+    /// `other` is 0.
     remainder: Op::Remainder, -7, 2 => 1.0;
-    /// The remainder of floats that has the sign of `x`, as Rust's `%`.
+    /// The remainder of a float division, like Rust's `%` and `torch.fmod`. It has the sign of `x`.
     fmod: Op::Fmod, -7.0, 2.0 => -1.0;
     /// `|x|` with the sign of `other`.
     copysign: Op::Copysign, 2.0, -0.0 => -2.0;
-    /// The greater, or NaN if either is.
+    /// The larger of `x` and `other`, or NaN if either is NaN.
     maximum: Op::Maximum, 2.0, 3.0 => 3.0;
-    /// The lesser, or NaN if either is.
+    /// The smaller of `x` and `other`, or NaN if either is NaN.
     minimum: Op::Minimum, 2.0, 3.0 => 2.0;
     /// `x == other`, as a bool.
     eq: Op::Eq, 2.0, 2.0 => 1.0;
@@ -191,7 +191,7 @@ binary! {
     ge: Op::Ge, 2.0, 2.0 => 1.0;
 }
 
-/// Choices, casts and the other element-wise functions.
+/// Selection, clamping, casts and the other element-wise functions.
 ///
 /// ```
 /// # use blobmath::*;
@@ -201,7 +201,7 @@ binary! {
 /// # Ok::<(), Error>(())
 /// ```
 impl<'a> Expr<'a> {
-    /// The next float of this dtype, in the direction of `other`.
+    /// Returns the next representable float after `self` in the direction of `other`, as `torch.nextafter` does.
     ///
     #[doc = example!(1e16, nextafter(0) => 9_999_999_999_999_998.0)]
     #[track_caller]
@@ -213,20 +213,24 @@ impl<'a> Expr<'a> {
             };
             let [x, y] = [x, y].map(|it| it.held_as(dtype));
             Ok(match dtype {
-                DType::F16 => {
-                    next_narrow(x, y, [f16::EPSILON, f16::from_bits(1), f16::MAX].map(f32::from))
-                        .cast(dtype)
-                }
-                DType::BF16 => {
-                    next_narrow(x, y, [bf16::EPSILON, bf16::from_bits(1), bf16::MAX].map(f32::from))
-                        .cast(dtype)
-                }
+                DType::F16 => nextafter_16_bit(
+                    x,
+                    y,
+                    [f16::EPSILON, f16::from_bits(1), f16::MAX].map(f32::from),
+                )
+                .cast(dtype),
+                DType::BF16 => nextafter_16_bit(
+                    x,
+                    y,
+                    [bf16::EPSILON, bf16::from_bits(1), bf16::MAX].map(f32::from),
+                )
+                .cast(dtype),
                 _ => x.combine(Op::NextAfter, y),
             })
         })
     }
 
-    /// `value` where the bools of `mask` hold, and elsewhere `self`.
+    /// Replaces the elements where the bool `mask` is true by `value`, as `Tensor.masked_fill` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -239,7 +243,8 @@ impl<'a> Expr<'a> {
         compose("masked_fill", args, |[x, mask, value]| Ok(mask.select(value, x)))
     }
 
-    /// `self.maximum(low).minimum(high)`
+    /// Limits each element to the range from `low` to `high`, as `torch.clamp` does. It equals
+    /// `self.maximum(low).minimum(high)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -252,7 +257,7 @@ impl<'a> Expr<'a> {
         self.with_op(Op::Clamp, [low.into(), high.into()])
     }
 
-    /// Picks by `self`, which is a bool expression.
+    /// Takes `if_true` where the bool expression `self` is true, and `if_false` elsewhere, as `torch.where` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -265,7 +270,8 @@ impl<'a> Expr<'a> {
         self.with_op(Op::Select, [if_true.into(), if_false.into()])
     }
 
-    /// Converts as Rust's `as` does. To a bool, it tells whether the value is not 0.
+    /// Converts to another dtype, like `Tensor.to(dtype)`, but by the rules of Rust's `as`. A cast to bool gives true
+    /// for any nonzero value.
     ///
     /// ```
     /// # use blobmath::*;
@@ -281,7 +287,8 @@ impl<'a> Expr<'a> {
     /// `self * other` for floats, but 0 where either is 0, even if the other is infinite or NaN.
     #[track_caller]
     pub(in crate::expr) fn mul_or_zero(self, other: Self) -> Self {
-        // A plain product can fuse with a sum or a matrix product, and is the same beside such a number.
+        // If `other` is a finite nonzero constant, a plain multiplication gives the same result. Prefer it, because it
+        // can fuse with an addition or a matrix product.
         let is_ordinary = other.0.constant.is_some_and(|it| (it.to_f64() as f32).is_normal());
         self.combine(if is_ordinary { Op::Mul } else { Op::MulOrZero }, other)
     }
@@ -292,7 +299,7 @@ impl<'a> Expr<'a> {
         self.combine(Op::DivOrZero, other)
     }
 
-    /// Applies an opcode of up to three arguments, of which this is the first.
+    /// Applies an opcode of up to three arguments, with `self` as the first.
     #[track_caller]
     pub(crate) fn with_op(self, op: Op, [y, z]: [Self; 2]) -> Self {
         match op.arity() {
@@ -330,8 +337,13 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The step of a 16-bit float is a multiple of that of an `f32`.
-fn next_narrow<'a>(x: Expr<'a>, y: Expr<'a>, [epsilon, least, greatest]: [f32; 3]) -> Expr<'a> {
+/// `nextafter` for 16-bit floats. It scales up the `f32` step, since the spacing of a 16-bit float is a multiple of the
+/// spacing of an `f32`.
+fn nextafter_16_bit<'a>(
+    x: Expr<'a>,
+    y: Expr<'a>,
+    [epsilon, least, greatest]: [f32; 3],
+) -> Expr<'a> {
     let x = x.cast(DType::F32);
     let next = x.clone().combine(Op::NextAfter, y.cast(DType::F32));
     let step = ((&next - &x) * (epsilon / f32::EPSILON)).detach();

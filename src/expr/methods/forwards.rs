@@ -1,4 +1,5 @@
-//! Gives blobs and views the methods of an expression. Those that make views are their own.
+//! Forwards the methods of `Expr` to `Blob` and `View`. Methods that return a view are not forwarded, since blobs and
+//! views define their own.
 
 use crate::{
     base::{Axes, DType, Loss, Order, Pairs, Reducer, Resize, Result, Shape, Side},

@@ -1,4 +1,4 @@
-//! Asking for gradients, and steering them.
+//! The autograd methods: `grad`, `detach`, custom gradients, checkpointing and `materialize`.
 
 use crate::{
     base::{Result, ensure},
@@ -11,13 +11,14 @@ use crate::{
     memory::{Few, List},
 };
 
-/// Gradients. At kinks and ties they have PyTorch's values.
+/// Automatic differentiation. At kinks and ties, the gradients match PyTorch's.
 impl<'a> Expr<'a> {
-    /// The gradient of this loss, which has one element, in the shape of `array`.
+    /// Returns the gradient of this loss with respect to `array`, as `torch.autograd.grad` does. The loss must have one
+    /// element, and the gradient has the shape of `array`.
     ///
-    /// `array` is a blob or a view, which the loss may use through any views, or else a step of the
-    /// loss itself. Gradients that are evaluated together share one backward pass. If none can
-    /// reach `array`, evaluating it is an error.
+    /// `array` is a blob, a view, or an intermediate expression of the loss. The loss may read a blob or a view through
+    /// any other views of it. Gradients that are evaluated together share one backward pass. If no gradient can reach
+    /// `array`, evaluating the result is an error.
     ///
     /// ```
     /// # use blobmath::*;
@@ -42,7 +43,7 @@ impl<'a> Expr<'a> {
         }))
     }
 
-    /// The same values, through which no gradient passes.
+    /// Returns the same values but stops the gradient, as `Tensor.detach` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -55,8 +56,11 @@ impl<'a> Expr<'a> {
         if self.0.result.carries_gradients() { self.marked(Mark::Detach, None) } else { self }
     }
 
-    /// The same values, with a gradient rule of your own. `rule` gets the gradient of these values,
-    /// and gives that of each input, in its shape and dtype. No gradient passes any other way.
+    /// Returns the same values with a custom gradient, like the `backward` of a `torch.autograd.Function`.
+    ///
+    /// `rule` receives the upstream gradient, which is the gradient of the loss with respect to `self`. It returns one
+    /// gradient for each of `inputs`, in that input's shape and dtype. No gradient flows through `self` by any other
+    /// route.
     ///
     /// ```
     /// # use blobmath::*;
@@ -78,7 +82,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 given == wanted,
                 Argument,
-                "the rule gives {given} gradients for {wanted} inputs"
+                "the rule gives {given} gradients for {wanted} inputs, but must give one for each input"
             );
             if wanted == 0 {
                 return Ok(Expr(upstream.0.arg(0).clone()).detach());
@@ -102,8 +106,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// `part(self)`, whose inner values are computed again for the gradient instead of being kept.
-    /// That saves their memory for the price of a second forward pass, and changes no rule.
+    /// Returns `part(self)` with activation checkpointing, as `torch.utils.checkpoint` does. The backward pass
+    /// recomputes the intermediate values of `part` instead of keeping them. That saves their memory at the cost of a
+    /// second forward pass. The gradient rules stay the same.
     ///
     /// ```
     /// # use blobmath::*;
@@ -118,11 +123,11 @@ impl<'a> Expr<'a> {
         part(entry.clone()).marked(Mark::Recompute, Some(entry))
     }
 
-    /// Computes the value now, and gives an expression that holds it and still has its gradient.
+    /// Evaluates `self` immediately, and returns an expression that holds the result and still passes gradients back.
     ///
-    /// Call it before you read a value in the middle of a forward pass, as routing and logging do. `item`,
-    /// `nonzero` and later layers then start from here, and do not run the earlier layers again. The
-    /// backward pass computes the inner values that it needs once more, as under [`Expr::recompute`].
+    /// Call it before you read a value in the middle of a forward pass, for example for routing or logging. `item`,
+    /// `nonzero` and later layers then start from the stored result, and do not run the earlier layers again. The
+    /// backward pass recomputes the intermediate values that it needs, as with [`Expr::recompute`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -170,7 +175,8 @@ pub(in crate::expr) fn require_loss(loss: &Link) -> Result<()> {
     loss.result.dtype().require_float("the loss")
 }
 
-/// [`Expr::materialize`] for an array or a `Vec` of expressions, with one plan. What they share is computed once.
+/// Applies [`Expr::materialize`] to an array or a `Vec` of expressions in one evaluation, so that their shared
+/// subexpressions are computed once.
 ///
 /// ```
 /// # use blobmath::*;

@@ -1,4 +1,4 @@
-//! Sampling images at given points.
+//! `grid_sample`, which interpolates images at arbitrary points.
 
 use super::{Pad, resample::cubic, sliding::require_image};
 use crate::{
@@ -9,15 +9,17 @@ use crate::{
     },
 };
 
-/// Coordinates are clamped to this before they become integers.
+/// Coordinates are clamped to plus or minus this value before they are cast to integers.
 const FAR: f64 = (1u64 << 60) as f64;
 
 impl<'a> Expr<'a> {
-    /// Samples `(n, channels, height, width)` at the points of a grid of `(n, rows, columns, 2)`, which gives `(n, channels, rows, columns)`.
-    /// Volumes and signals work alike, with 3 coordinates or 1.
+    /// Samples images at the points of `grid`, as `F.grid_sample` does. Images of shape `(n, channels, height, width)`
+    /// and a grid of shape `(n, rows, columns, 2)` give `(n, channels, rows, columns)`. Volumes work in the same way
+    /// with 3 coordinates, and 1-D signals with 1.
     ///
-    /// As in PyTorch, a point is `[x, y]`, and the image reaches from -1 to 1. `Pad::Constant(0.0)`, `Edge` and `Reflect` are its padding modes
-    /// `zeros`, `border` and `reflection`. Both the image and the grid get gradients.
+    /// As in PyTorch, a point is `[x, y]`, and the image spans -1 to 1. For `outside`, `Pad::Constant(0.0)`,
+    /// `Pad::Edge` and `Pad::Reflect` are PyTorch's padding modes `zeros`, `border` and `reflection`. Both the image
+    /// and the grid get gradients.
     ///
     /// ```
     /// # use blobmath::*;
@@ -34,7 +36,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 points.len() == image.len() && points[0] == image[0] && points[axes + 1] == axes,
                 Shape,
-                "x is {image} and the grid is {points}, but they must have one rank and batch size, and the grid must end in {axes}"
+                "x is {image} and the grid is {points}, but they must have the same rank and batch size, and the grid's last axis must have size {axes}"
             );
             ensure!(!how.is_antialiased(), Argument, "{how:?} is only for `interpolate`");
             let dtype = x.own_dtype();
@@ -65,7 +67,7 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The neighbours of each point. Each field is `(n, 1, taps, points)`.
+/// The neighbouring pixels (taps) that each point is interpolated from. Each field has shape `(n, 1, taps, points)`.
 struct Taps<'a> {
     places: Expr<'a>,
     weights: Expr<'a>,
@@ -73,7 +75,7 @@ struct Taps<'a> {
 }
 
 impl<'a> Taps<'a> {
-    /// Along one axis, from coordinates of `(n, 1, 1, points)`.
+    /// Finds the taps along one axis of size `extent`, from coordinates of shape `(n, 1, 1, points)`.
     fn new(coordinates: Expr<'a>, extent: usize, how: Resize, outside: Pad) -> Result<Self> {
         let last = extent as i64 - 1;
         let at = match how.aligns_corners() {
@@ -83,10 +85,10 @@ impl<'a> Taps<'a> {
         let steps = positions(how.taps())?.unsqueeze(1) - (how.taps() as i64 - 1) / 2;
         let (offsets, is_before) = (steps.clone().cast(at.own_dtype()), steps.clone().le(0));
         let base = if how.taps() == 1 { at.clone().round() } else { at.clone().floor() }.detach();
-        // Unlike an absolute value, this has a slope where the point lies on an element.
+        // Flip the sign instead of calling `abs`, whose derivative would be 0 where the point lies exactly on a pixel.
         let distance = (at - &base - &offsets) * is_before.select(1, -1).cast(base.own_dtype());
         let weights = match how.taps() {
-            // This is 1 with a slope of 0, or NaN for a point that is NaN.
+            // The weight is 1 with a derivative of 0, or NaN if the coordinate is NaN.
             1 => 1 - distance.trunc(),
             2 => 1 - distance,
             _ => {
@@ -110,7 +112,8 @@ impl<'a> Taps<'a> {
         Ok(Taps { places: places.clamp(0, last), weights, is_inside })
     }
 
-    /// Each pair of one of these and one of the `inner` ones, whose axis has this extent.
+    /// Combines each tap of `self` with each tap of `inner`, which belongs to the next axis. That axis has size
+    /// `extent`.
     fn times(self, inner: Self, extent: usize) -> Result<Self> {
         let [n, _, taps, points] = self.places.extents()?.dims()?;
         let shape = [n, 1, taps * inner.places.extents()?[2], points];

@@ -1,4 +1,4 @@
-//! Reading and writing by indices that are arrays.
+//! Gathers and scatters with index arrays.
 
 use crate::{
     base::{Bounds, Combine, DType, Result, Shape, ensure, error},
@@ -10,11 +10,11 @@ use crate::{
     },
 };
 
-/// Indexing by arrays. Indices are integers or whole floats. One outside its axis is an `Index` error
-/// when the expression is evaluated, a negative one too: `remainder` wraps them, and `clamp` clips them.
+/// Indexing by arrays. Indices are integers, or floats with whole values. An index that is out of range or negative is
+/// an `Index` error when the expression is evaluated. Use `remainder` to wrap indices, or `clamp` to clip them.
 impl<'a> Expr<'a> {
-    /// For these lengths of padded sequences, whether each of `len` positions holds data, along a new last axis. A length
-    /// that is not from 0 to `len` is an error.
+    /// Turns the lengths of padded sequences into a bool mask. The mask has a new last axis of size `len`, and is true
+    /// at the positions that hold data. A length below 0 or above `len` is an error.
     ///
     /// ```
     /// # use blobmath::*;
@@ -29,7 +29,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The slices that `index` selects along an axis, which its shape replaces.
+    /// Selects slices along `axis` by `index`, as `numpy.take` and `torch.index_select` do. In the result, the shape of
+    /// `index` replaces that axis.
     ///
     /// ```
     /// # use blobmath::*;
@@ -46,8 +47,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// For each element of `index`, the one that it selects along an axis. The two have one rank, and
-    /// broadcast along the other axes.
+    /// Selects one element along `axis` for each element of `index`, as `numpy.take_along_axis` and
+    /// `torch.take_along_dim` do. `self` and `index` have the same rank, and broadcast along the other axes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -63,12 +64,12 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// This array, with `values` in the places that [`Expr::take_along_axis`] would read. Of several
-    /// for one place, the last wins.
+    /// Returns a copy of `self` with `values` written at `index` along `axis`, like `torch.scatter`. It writes the
+    /// elements that [`Expr::take_along_axis`] would read. If several values go to one element, the last one wins.
     ///
-    /// The index has this array's rank, and broadcasts to it along the other axes, so one of `(n,1)`
-    /// writes whole rows. The values broadcast to that. Inside [`update`](crate::update), a scatter to
-    /// the destination costs only the elements that it writes.
+    /// `index` has the rank of `self`, and broadcasts to `self` along the other axes. So an index of shape `(n,1)` on
+    /// axis 0 writes whole rows. `values` broadcasts to the shape of the broadcast index. Inside
+    /// [`update`](crate::update), a scatter into the destination takes time only for the elements that it writes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -87,7 +88,8 @@ impl<'a> Expr<'a> {
         compose("scatter", args, |args| scatter_along(Combine::Replace, axis, args))
     }
 
-    /// As [`Expr::scatter`], but the values are added, in their order.
+    /// Like [`Expr::scatter`], but adds the values to the existing elements, as `torch.scatter_add` does. Several
+    /// values for one element are added in order.
     ///
     /// ```
     /// # use blobmath::*;
@@ -105,7 +107,8 @@ impl<'a> Expr<'a> {
         compose("scatter_add", args, |args| scatter_along(Combine::Add, axis, args))
     }
 
-    /// As [`Expr::scatter`], but each place gets the greatest of its own element and its values.
+    /// Like [`Expr::scatter`], but each element becomes the maximum of itself and the values that go to it. It
+    /// corresponds to `torch.scatter_reduce` with `"amax"`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -123,7 +126,8 @@ impl<'a> Expr<'a> {
         compose("scatter_max", args, |args| scatter_along(Combine::Max, axis, args))
     }
 
-    /// A new last axis of so many classes, with 1 at each of these labels and 0 elsewhere.
+    /// One-hot encodes the labels in `self`, as `F.one_hot` does. The result has a new last axis of size `classes`,
+    /// with 1 at each label and 0 elsewhere.
     ///
     /// ```
     /// # use blobmath::*;
@@ -137,10 +141,11 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The array with `values` in place of its positions from `start` on along `axis`, as PyTorch's
-    /// `slice_scatter`. The values have its extents on all other axes.
+    /// Returns a copy of `self` in which `values` replaces the slice that begins at `start` along `axis`, as
+    /// `torch.slice_scatter` does. `values` must match `self` in size on all other axes.
     ///
-    /// As a destination's new value, it writes only those positions: see [`update_and_eval`](crate::update_and_eval).
+    /// When the result is the new value of the array that it updates, only the slice is written. See
+    /// [`update_and_eval`](crate::update_and_eval).
     ///
     /// ```
     /// # use blobmath::*;
@@ -165,7 +170,7 @@ impl<'a> Expr<'a> {
         )))
     }
 
-    /// Unless `bounds` is `Check`, the indices are known to be right.
+    /// Implements [`Expr::take_along_axis`]. Unless `bounds` is `Check`, the caller knows that the indices are valid.
     pub(in crate::expr) fn gather_along(
         self,
         axis: usize,
@@ -187,7 +192,7 @@ impl<'a> Expr<'a> {
         Ok(Expr::call(TakeAlong { bounds, axis }, args))
     }
 
-    /// The same, by the row-major position of each element.
+    /// Like [`Expr::gather_along`], but gathers from the flattened array by row-major index.
     pub(in crate::expr) fn gather_flat(
         self,
         axis: usize,
@@ -208,7 +213,7 @@ impl<'a> Expr<'a> {
         Ok(self.fixed())
     }
 
-    /// These indices as `i64`s. Evaluating them is an error unless all are below `count`.
+    /// Casts these indices to `i64`. Evaluating the result is an error unless every index is in `0..count`.
     pub(in crate::expr) fn checked_below(self, count: usize) -> Result<Self> {
         let zeros = Expr::from(0).cast(DType::I64).broadcast([count]);
         Ok(zeros.gather(0, Bounds::Check, self.clone())? + self.cast(DType::I64))
@@ -232,7 +237,8 @@ fn scatter_along(combine: Combine, axis: isize, [x, index, values]: [Expr; 3]) -
     Ok(Expr::call(ScatterAlong { combine, axis }, args))
 }
 
-/// The same by the table's entry: as rows if the index is a vector, and else by row-major positions.
+/// Scatters along an axis with the kernel table's `Scatter` operation. If the index varies only along `axis`, it moves
+/// whole rows. Otherwise it moves single elements of the flattened array.
 pub(in crate::expr) fn scatter_rows(
     combine: Combine,
     axis: usize,
@@ -255,17 +261,17 @@ pub(in crate::expr) fn scatter_rows(
     Ok(Expr::call(Scatter { combine, bounds: Bounds::Clip, axis: 0 }, args).reshape(shape))
 }
 
-/// The shape of what an index selects along an axis.
+/// The shape of the elements that an index of shape `index` selects along `axis`.
 fn selection(shape: &Shape, axis: usize, index: &Shape) -> Result<Shape> {
     let others = (index.len() == shape.len())
         .then(|| Shape::broadcast(&shape.with_extent(axis, 1), index))
         .flatten();
     others.ok_or_else(|| {
-        error!(Shape, "the array is {shape} and the index is {index}, but they must have one rank, and broadcast along all axes but {axis}")
+        error!(Shape, "the array is {shape} and the index is {index}, but they must have the same rank, and broadcast along all axes but {axis}")
     })
 }
 
-/// Whether an index has no other axis than this one to speak of, and so selects whole slices.
+/// Whether the index has size 1 on every axis except `axis`, and so selects whole slices.
 fn is_along(index: &Shape, axis: usize) -> bool {
     index.without_axis(axis).iter().all(|&extent| extent == 1)
 }

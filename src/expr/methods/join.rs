@@ -11,26 +11,26 @@ use crate::{
     memory::{Few, List},
 };
 
-/// For each axis that is padded in one go, the parts of the result triple.
+/// The most axes that are padded in one pass. Each axis triples the number of parts in the result.
 const PADDED_AT_ONCE: usize = 3;
 
-/// What [`Expr::pad`] puts around `1 2 3`.
+/// The padding mode of [`Expr::pad`]. Each variant shows `1 2 3` with two elements of padding on each side.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Pad {
-    /// `c c 1 2 3 c c`
+    /// `c c 1 2 3 c c`: PyTorch's `constant`.
     Constant(f64),
-    /// `1 1 1 2 3 3 3`
+    /// `1 1 1 2 3 3 3`: PyTorch's `replicate`.
     Edge,
-    /// `3 2 1 2 3 2 1`
+    /// `3 2 1 2 3 2 1`: PyTorch's `reflect`.
     Reflect,
-    /// `2 3 1 2 3 1 2`
+    /// `2 3 1 2 3 1 2`: PyTorch's `circular`.
     Wrap,
 }
 
-/// Joins one or more arrays along an axis, in which alone their shapes may differ.
+/// Concatenates one or more arrays along `axis`, as `torch.cat` does. Their shapes must match on all other axes.
 ///
-/// Each part is computed straight into its place. To mix blobs and expressions, give `blob.expr()`.
+/// Each part is computed directly into its slice of the result. To mix blobs and expressions, pass `blob.expr()`.
 ///
 /// ```
 /// # use blobmath::*;
@@ -44,7 +44,8 @@ pub fn concat<'e>(axis: isize, parts: impl IntoIterator<Item: Into<Expr<'e>>>) -
     compose("concat", [], |[]| join(axis, parts))
 }
 
-/// Joins one or more arrays of one shape along a new axis, which is that axis of the result.
+/// Stacks one or more arrays of the same shape along a new axis, as `torch.stack` does. `axis` is the position of the
+/// new axis in the result.
 ///
 /// ```
 /// # use blobmath::*;
@@ -65,16 +66,21 @@ pub(in crate::expr) fn listed<'e>(
     items: impl IntoIterator<Item: Into<Expr<'e>>>,
 ) -> List<Expr<'e>> {
     let mut list = List::new();
-    // In a closure, each would lose the user's line.
+    // Use a loop, because `#[track_caller]` does not pass the user's source line through a closure.
     for item in items {
         list.push(item.into());
     }
     list
 }
 
-/// Checks that there are parts, and that their shapes differ along this axis at most.
+/// Checks that there is at least one part, and that the shapes are equal on every axis except `axis`.
 fn require_alike(parts: &[Expr], axis: Option<usize>) -> Result<()> {
-    let first = parts.first().ok_or_else(|| error!(Argument, "there must be a part"))?.extents()?;
+    let first = parts
+        .first()
+        .ok_or_else(|| {
+            error!(Argument, "the list of parts is empty, but must hold at least one array")
+        })?
+        .extents()?;
     for (index, part) in parts.iter().enumerate() {
         let shape = part.extents()?;
         let agrees = |at: usize| Some(at) == axis || shape[at] == first[at];
@@ -82,7 +88,7 @@ fn require_alike(parts: &[Expr], axis: Option<usize>) -> Result<()> {
             shape.len() == first.len() && (0..first.len()).all(agrees),
             Shape,
             "part 0 is {first} and part {index} is {shape}, but they {}",
-            axis.map_or("must have one shape".into(), |axis| format!(
+            axis.map_or("must have the same shape".into(), |axis| format!(
                 "may differ only along axis {axis}"
             ))
         );
@@ -105,7 +111,8 @@ fn join(axis: isize, parts: List<Expr>) -> Result<Expr> {
 }
 
 impl<'a> Expr<'a> {
-    /// Cuts an axis into parts of these extents, which must add up to it. One may be [`INFER`].
+    /// Splits `axis` into parts of the given sizes, as `torch.split` does with a list. The sizes must add up to the
+    /// size of the axis, and one of them may be [`INFER`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -123,7 +130,7 @@ impl<'a> Expr<'a> {
         }
     }
 
-    /// Each position along an axis, which is dropped.
+    /// Returns every slice along `axis`, with that axis removed, as `torch.unbind` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -134,7 +141,8 @@ impl<'a> Expr<'a> {
     ///
     /// # Errors
     ///
-    /// As for [`Expr::shape`], and `Argument` for more parts than one evaluation takes nodes.
+    /// As for [`Expr::shape`], and an `Argument` error if the number of slices exceeds the limit on nodes in one
+    /// evaluation.
     #[track_caller]
     pub fn unstack(self, axis: isize) -> Result<Vec<Self>> {
         current::operation("unstack", || {
@@ -147,7 +155,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Repeats the whole so many times along each axis. The shorter of the two lists starts with 1s.
+    /// Repeats the whole array `times[i]` times along axis `i`, as `torch.tile` does. If `times` and the shape differ
+    /// in length, the shorter one is extended with leading 1s.
     ///
     /// ```
     /// # use blobmath::*;
@@ -160,7 +169,7 @@ impl<'a> Expr<'a> {
         compose("tile", [self], |[x]| tile(x, &times))
     }
 
-    /// Repeats each element so many times along an axis.
+    /// Repeats each element `times` times along `axis`, as `numpy.repeat` and `torch.repeat_interleave` do.
     ///
     /// ```
     /// # use blobmath::*;
@@ -178,7 +187,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Moves each element on along an axis. Those that pass the end come back at the start.
+    /// Shifts the elements by `shift` positions along `axis`, as `torch.roll` does. Elements that pass the end wrap
+    /// around to the start.
     ///
     /// ```
     /// # use blobmath::*;
@@ -197,8 +207,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Adds `[before, after]` elements along each of these axes. Only a constant can pad an empty one. A negative
-    /// width removes elements.
+    /// Pads each of `axes` with `widths = [before, after]` elements, like `F.pad`. A negative width removes elements.
+    /// An empty axis can be padded only with `Pad::Constant`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -217,7 +227,7 @@ impl<'a> Expr<'a> {
             let padded = |x: Self| {
                 axes.chunks(PADDED_AT_ONCE).try_fold(x, |x, axes| pad(x, axes, added, with))
             };
-            // As in PyTorch, only `Wrap` takes its border from what is left.
+            // As in PyTorch, `Wrap` crops first and pads from the remaining elements. The other modes pad first.
             if with == Pad::Wrap { padded(cropped(x)?) } else { cropped(padded(x)?) }
         })
     }
@@ -234,10 +244,10 @@ impl<'a> Expr<'a> {
                 let listed = Vec::from_iter(given());
                 return Err(error!(
                     Shape,
-                    "the extents {listed:?} do not add up to axis {axis} of {shape}"
+                    "the sizes {listed:?} do not add up to the size of axis {axis} of {shape}"
                 ));
             }
-            _ => return Err(error!(Shape, "only one extent can be INFER")),
+            _ => return Err(error!(Shape, "only one size can be INFER")),
         };
         let (mut parts, mut start) = (List::with_capacity(extents.len()), 0);
         for &extent in extents {
@@ -270,12 +280,13 @@ fn crop(x: Expr, axis: usize, [before, after]: [usize; 2]) -> Result<Expr> {
     ensure!(
         removed <= shape[axis],
         Shape,
-        "the widths remove {removed} elements from axis {axis} of {shape}"
+        "the negative widths remove {removed} elements from axis {axis} of {shape}, which has fewer"
     );
     x.picked(axis, before, 1, shape[axis] - removed)
 }
 
-/// The borders of the first axis are padded along the others by themselves, so that `x` is written once.
+/// Pads `x` along all `axes`. The borders of the first axis are padded along the other axes separately from the middle,
+/// so that `x` is written only once.
 fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result<Expr<'a>> {
     let Some((&axis, others)) = axes.split_first() else { return Ok(x) };
     let (shape, middle) = (x.extents()?, pad(x.clone(), others, widths, with)?);
@@ -287,7 +298,7 @@ fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result
         Pad::Constant(value) => {
             Ok(Expr::from(value).held_as(x.own_dtype()).broadcast(padded.with_extent(axis, width)))
         }
-        _ => pad(beyond(x.clone(), axis, start, width, with)?, others, widths, with),
+        _ => pad(border_elements(x.clone(), axis, start, width, with)?, others, widths, with),
     };
     let [before, after] = widths;
     let mut parts = List::with_capacity(3);
@@ -297,8 +308,9 @@ fn pad<'a>(x: Expr<'a>, axes: &[usize], widths: [usize; 2], with: Pad) -> Result
     join(axis as isize, parts)
 }
 
-/// So many elements that stand from `start` on, before or after an axis.
-fn beyond(x: Expr, axis: usize, start: i64, width: usize, with: Pad) -> Result<Expr> {
+/// The `width` padding elements that begin at index `start` of `axis`. `start` is negative for the border before the
+/// array, and is the size of the axis for the border after it.
+fn border_elements(x: Expr, axis: usize, start: i64, width: usize, with: Pad) -> Result<Expr> {
     let shape = x.extents()?;
     ensure!(shape[axis] > 0, Shape, "axis {axis} of {shape} is empty, so {with:?} cannot pad it");
     let (extent, side) = (shape[axis], usize::from(start > 0));

@@ -1,4 +1,4 @@
-//! Losses.
+//! Loss functions.
 
 use super::targets::{Labels, Reduction, Target};
 use crate::{
@@ -10,10 +10,11 @@ use crate::{
     },
 };
 
-/// Losses, in the dtype of `self`. Each is a mean of rank 0, which is 0 without any term, unless its [`Labels`] or its
-/// [`Target`] ask for the sum or for all the terms.
+/// Loss functions, whose results have the dtype of `self`. By default each returns the mean as a scalar (rank 0), which
+/// is 0 if there is nothing to average. [`Labels`] and [`Target`] can ask for the sum or the unreduced losses instead.
 impl<'a> Expr<'a> {
-    /// The cross-entropy of these logits, whose classes lie along `axis`.
+    /// Computes the cross-entropy loss of the logits in `self`, as `F.cross_entropy` does. The classes lie along
+    /// `axis`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -30,7 +31,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// As [`Expr::cross_entropy`], for log-probabilities, such as those of [`Expr::log_softmax`].
+    /// Computes the negative log-likelihood loss, as `F.nll_loss` does. It works like [`Expr::cross_entropy`], but
+    /// `self` holds log-probabilities, such as the result of [`Expr::log_softmax`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -46,9 +48,11 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The terms `p * (log(p) - self)` of the Kullback-Leibler divergence, where `self` holds log-probabilities and the targets `p` are probabilities.
+    /// Computes the Kullback-Leibler divergence loss `p * (log(p) - self)`, as `F.kl_div` does. `self` holds
+    /// log-probabilities, and the targets `p` are probabilities.
     ///
-    /// As in PyTorch, the mean is over all elements. For the mean divergence of a batch, take the sum and divide it by the batch's size.
+    /// As in PyTorch, the mean is over all elements. For the mean divergence of a batch (PyTorch's `"batchmean"`), take
+    /// the sum and divide it by the batch size.
     ///
     /// ```
     /// # use blobmath::*;
@@ -63,7 +67,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The cross-entropy of `sigmoid(self)` with targets from 0 to 1. `self` holds logits, not probabilities.
+    /// Computes the binary cross-entropy between `sigmoid(self)` and targets from 0 to 1, as
+    /// `F.binary_cross_entropy_with_logits` does. `self` holds logits, not probabilities.
     ///
     /// ```
     /// # use blobmath::*;
@@ -76,7 +81,7 @@ impl<'a> Expr<'a> {
         let mut target = targets.into();
         let positive_weights = target.positive_weights.take();
         element_wise("binary_cross_entropy_with_logits", self, target, |x, targets| {
-            // Neither side of 0 subtracts two large numbers.
+            // Treat negative and positive logits separately, so that neither case subtracts two large numbers.
             let is_negative = x.clone().lt(0);
             let far = is_negative.clone().select(-&x, &x);
             let near = (-&far).softplus();
@@ -89,7 +94,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The mean of the squared differences.
+    /// Computes the mean squared error, as `F.mse_loss` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -101,7 +106,8 @@ impl<'a> Expr<'a> {
         element_wise("squared_error", self, targets.into(), |x, targets| Ok((x - targets).square()))
     }
 
-    /// Half the square of differences up to `delta`, and from there on a line of that slope.
+    /// Computes the Huber loss, as `F.huber_loss` does. For a difference `d`, it is `d² / 2` where `|d| <= delta`, and
+    /// `delta * (|d| - delta / 2)` elsewhere.
     ///
     /// ```
     /// # use blobmath::*;
@@ -119,14 +125,15 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// In the dtype of the predictions. A column against a vector would broadcast to all their pairs.
+/// Casts the targets to the predictions' dtype. They must have the predictions' shape or be a scalar, since a column
+/// and a vector would silently broadcast to all pairs of their elements.
 fn targets_for<'a>(predictions: &Expr, targets: Expr<'a>) -> Result<Expr<'a>> {
     let (shape, own, dtype) = (predictions.extents()?, targets.extents()?, predictions.own_dtype());
     dtype.require_float("the prediction")?;
     ensure!(
         own == shape || own.is_empty(),
         Shape,
-        "the prediction is {shape} and the target is {own}, but they must have one shape"
+        "the prediction is {shape} and the target is {own}, but they must have the same shape"
     );
     Ok(if targets.own_dtype() == dtype { targets } else { targets.cast(dtype) })
 }
@@ -149,7 +156,7 @@ fn element_wise<'a>(
         ensure!(
             target.positive_weights.is_none(),
             Argument,
-            "`positive_weights` is for `binary_cross_entropy_with_logits`"
+            "`positive_weights` applies only to `binary_cross_entropy_with_logits`"
         );
         let mut terms = terms(x, targets)?;
         if let Some(weights) = target.weights {
@@ -176,20 +183,20 @@ fn cross_entropy<'a>(
     scores: Scores,
 ) -> Result<Expr<'a>> {
     let (shape, dtype, given) = (logits.extents()?, logits.own_dtype(), labels.values.extents()?);
-    let (axis, share, wide) = (shape.axis(axis)?, labels.smoothing, dtype.compute());
+    let (axis, smoothing, wide) = (shape.axis(axis)?, labels.smoothing, dtype.compute());
     let (classes, places) = (shape[axis], shape.without_axis(axis));
     dtype.require_float("the logits")?;
     ensure!(classes > 0, Shape, "the logits are {shape}, which has no class on axis {axis}");
     ensure!(
-        (0.0..=1.0).contains(&share),
+        (0.0..=1.0).contains(&smoothing),
         Argument,
-        "the smoothing is {share}, but must be from 0 to 1"
+        "the smoothing is {smoothing}, but must be from 0 to 1"
     );
     let is_soft = given == shape && labels.values.own_dtype().is_float();
     ensure!(
         is_soft || given.agrees_with(&places),
         Shape,
-        "the logits are {shape} and the labels are {given}, but classes must be {places}, \
+        "the logits are {shape} and the labels are {given}, but class indices must be {places}, \
          and probabilities must be floats of {shape}"
     );
     if let Some(weights) = labels.weights.as_ref().map(|weights| &weights.0.shape) {
@@ -200,7 +207,7 @@ fn cross_entropy<'a>(
         );
     }
 
-    // The kernels have the classes on axis 1.
+    // The kernels expect the classes on axis 1.
     let [outer, inner] = [&shape[..axis], &shape[axis + 1..]].map(|part| part.iter().product());
     let as_given = logits.reshape([outer, classes, inner]);
     let logits = as_given.clone().with_dtype(wide);
@@ -216,13 +223,17 @@ fn cross_entropy<'a>(
         ensure!(
             labels.options.ignored.is_none(),
             Argument,
-            "probabilities have no label to ignore"
+            "the labels are probabilities, but `ignore` needs class indices"
         );
         let targets = labels.values.with_dtype(wide).reshape([outer, classes, inner]);
-        reduced(weighted_logs(logs(), targets, share, weights), (outer * inner).max(1).into())
+        reduced(weighted_logs(logs(), targets, smoothing, weights), (outer * inner).max(1).into())
     } else {
         let values = labels.values.fixed().reshape([outer, inner]);
-        ensure!(values.own_dtype() != DType::Bool, DType, "the labels are bool: use `cast`");
+        ensure!(
+            values.own_dtype() != DType::Bool,
+            DType,
+            "the labels are bool, but must be integers: use `cast`"
+        );
         let suits_kernel =
             scores == Scores::Logits && outer * inner > 0 && labels.reduction != Reduction::None;
         match weights.or_else(|| (!suits_kernel).then(|| Expr::from(1).cast(wide))) {
@@ -230,12 +241,12 @@ fn cross_entropy<'a>(
                 if scores == Scores::Logits { logs() } else { as_given },
                 values,
                 labels.options,
-                share,
+                smoothing,
                 weights,
             )
             .map(|[terms, total]| reduced(terms, total))?,
             None => {
-                let alpha = share * (classes - 1) as f64 / classes as f64;
+                let alpha = smoothing * (classes - 1) as f64 / classes as f64;
                 let [loss] = Expr::call(
                     CrossEntropy { options: labels.options.smoothing(alpha) },
                     [logits.clone(), values.clone()],
@@ -254,12 +265,12 @@ fn cross_entropy<'a>(
     Ok(if dtype == wide { loss } else { loss.cast(dtype) })
 }
 
-/// The weighted log-probabilities, and what their mean divides by.
+/// Returns the weighted log-probabilities, and the total weight that their mean divides by.
 fn with_weights<'a>(
     logs: Expr<'a>,
     labels: Expr<'a>,
     options: Loss,
-    share: f64,
+    smoothing: f64,
     weights: Expr<'a>,
 ) -> Result<[Expr<'a>; 2]> {
     let (classes, labels) = (logs.extents()?[1], labels.unsqueeze(1));
@@ -276,13 +287,13 @@ fn with_weights<'a>(
     )?;
     let own_weights = counts.clone().select(own_weights, 0);
     let total = own_weights.clone().sum(..).detach();
-    // Where only the labels' elements count, the others are not even widened.
+    // Without smoothing only the labelled class counts, so gather it before the cast to the compute dtype.
     let wide = logs.own_dtype().compute();
-    let terms = if share == 0.0 {
+    let terms = if smoothing == 0.0 {
         own_weights.mul_or_zero(logs.gather_along(1, Bounds::Clip, picks)?.with_dtype(wide))
     } else {
         let targets = (picks.eq(all.unsqueeze(1)) & &counts).cast(wide);
-        weighted_logs(logs.with_dtype(wide), targets, share, Some(counts.select(weights, 0)))
+        weighted_logs(logs.with_dtype(wide), targets, smoothing, Some(counts.select(weights, 0)))
     };
     Ok([terms, total.clone().eq(0).select(1, total)])
 }
@@ -290,13 +301,13 @@ fn with_weights<'a>(
 fn weighted_logs<'a>(
     logs: Expr<'a>,
     targets: Expr<'a>,
-    share: f64,
+    smoothing: f64,
     weights: Option<Expr<'a>>,
 ) -> Expr<'a> {
-    let even = share / logs.0.shape.get(1).map_or(1.0, |&classes| classes as f64);
-    let targets = if share > 0.0 { targets * (1.0 - share) + even } else { targets };
+    let even = smoothing / logs.0.shape.get(1).map_or(1.0, |&classes| classes as f64);
+    let targets = if smoothing > 0.0 { targets * (1.0 - smoothing) + even } else { targets };
     let targets = weights.into_iter().fold(targets, Expr::mul_or_zero);
-    // A class that is masked by `-inf` and has no share of the target adds nothing.
+    // A class that is masked by `-inf` and has a target probability of 0 adds nothing.
     let logs = (targets.clone().eq(0) & !logs.clone().is_finite()).select(0, logs);
     targets * logs
 }

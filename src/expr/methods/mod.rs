@@ -1,4 +1,4 @@
-//! The methods that add to an expression, a file for each family.
+//! The methods that build expressions, with one file for each family of operations.
 
 mod activations;
 mod attention;

@@ -1,4 +1,4 @@
-//! Sorts and scans along an axis.
+//! Sorts, `top_k` and cumulative operations (scans) along an axis.
 
 use crate::{
     base::{DType, Order, Reducer, Result},
@@ -26,9 +26,9 @@ macro_rules! scans {
     )*};
 }
 
-/// Sorts and scans. Sorts are stable in both directions. NaN is the greatest, and -0 equals 0.
+/// Sorts and cumulative operations. Sorts are stable in both directions. NaN sorts as the largest value, and -0 equals 0.
 impl Expr<'_> {
-    /// Sorts along an axis.
+    /// Sorts the values along `axis`, as `torch.sort` does. For the indices, use [`Expr::argsort`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -42,7 +42,7 @@ impl Expr<'_> {
         })
     }
 
-    /// The `i64` positions along an axis that sort it.
+    /// Returns the `i64` indices that sort the values along `axis`, as `torch.argsort` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -56,8 +56,8 @@ impl Expr<'_> {
         })
     }
 
-    /// The `k` greatest along an axis, greatest first, and their `i64` positions. [`eval_all`](crate::eval_all)
-    /// gives both for the work of one.
+    /// Returns the `k` largest elements along `axis` in descending order, and their `i64` indices, as `torch.topk`
+    /// does. Pass both to [`eval_all`](crate::eval_all) to compute them together.
     ///
     /// ```
     /// # use blobmath::*;
@@ -72,17 +72,21 @@ impl Expr<'_> {
     }
 
     scans! {
-        /// The running sum along an axis, in the dtype of [`Expr::sum`].
+        /// Computes the cumulative sum along `axis`, as `torch.cumsum` does. The dtype is the same as for
+        /// [`Expr::sum`].
         cumsum: Sum => "[2.0, 3.0, 6.0]";
-        /// The running product along an axis, in the dtype of [`Expr::prod`].
+        /// Computes the cumulative product along `axis`, as `torch.cumprod` does. The dtype is the same as for
+        /// [`Expr::prod`].
         cumprod: Prod => "[2.0, 2.0, 6.0]";
-        /// The greatest element so far along an axis, and NaN from the first NaN on.
+        /// Computes the cumulative maximum along `axis`: the values of `torch.cummax`. After a NaN, every result is
+        /// NaN.
         cummax: Max => "[2.0, 2.0, 3.0]";
-        /// The least element so far along an axis, and NaN from the first NaN on.
+        /// Computes the cumulative minimum along `axis`: the values of `torch.cummin`. After a NaN, every result is
+        /// NaN.
         cummin: Min => "[2.0, 1.0, 1.0]";
     }
 
-    /// `log(cumsum(exp(x)))` along an axis, without overflow.
+    /// Computes `log(cumsum(exp(x)))` along `axis` without overflow, as `torch.logcumsumexp` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -99,7 +103,8 @@ impl Expr<'_> {
         })
     }
 
-    /// Each element less the one before it along an axis. For bools, whether they differ.
+    /// Computes the differences `x[i + 1] - x[i]` along `axis`, as `torch.diff` does. For bools, the result is true
+    /// where neighbours differ.
     ///
     /// ```
     /// # use blobmath::*;

@@ -1,4 +1,4 @@
-//! Cutting arrays into overlapping windows, and putting those together again.
+//! Sliding windows, im2col and col2im (`unfold` and `fold`), and pixel shuffles.
 
 use super::{Pad, Slide, concat, sliding::require_image, stack};
 use crate::{
@@ -9,13 +9,13 @@ use crate::{
     },
 };
 
-/// The largest number of slices that is quicker than a gather.
+/// Up to this many slices are faster than one gather.
 const FEW_SLICES: usize = 8;
 
 /// Windows and patches, of any dtype.
 impl<'a> Expr<'a> {
-    /// The windows of `size` elements that start at every `step`th element of an axis. That axis then counts the windows, and a
-    /// new last axis runs through each. It is PyTorch's `Tensor.unfold`.
+    /// Extracts sliding windows of `size` elements that start `step` apart along `axis`, as `Tensor.unfold` does. In
+    /// the result, `axis` indexes the windows, and a new last axis holds the elements of each window.
     ///
     /// ```
     /// # use blobmath::*;
@@ -38,8 +38,10 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The patches that a convolution with a window of this size would read from `(n, channels, height, width)`, or with no
-    /// height: `(n, channels * taps, positions)`. It is `torch.nn.functional.unfold`, or im2col.
+    /// Extracts the im2col patches that a convolution with a window of `size` would read, as `F.unfold` does.
+    ///
+    /// The input has shape `(n, channels, height, width)` or `(n, channels, length)`. The result has shape
+    /// `(n, channels * taps, positions)`, where `taps` is the number of elements in the window.
     ///
     /// ```
     /// # use blobmath::*;
@@ -61,8 +63,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Adds patches in the form of [`Expr::unfold`] into images whose extents after the channels are `image`. It is
-    /// `torch.nn.functional.fold`, or col2im.
+    /// Sums overlapping patches back into images (col2im), as `F.fold` does. The patches are laid out like the result
+    /// of [`Expr::unfold`], and `image` is the spatial size of the output.
     ///
     /// ```
     /// # use blobmath::*;
@@ -99,8 +101,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// From `(.., channels * factor², height, width)` to `(.., channels, height * factor, width * factor)`: the channels
-    /// become squares of pixels.
+    /// Rearranges channels into `factor` by `factor` blocks of pixels, as `F.pixel_shuffle` does. Shape
+    /// `(.., channels * factor², height, width)` becomes `(.., channels, height * factor, width * factor)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -131,7 +133,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The inverse of [`Expr::pixel_shuffle`].
+    /// Undoes [`Expr::pixel_shuffle`], as `F.pixel_unshuffle` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -183,40 +185,41 @@ fn tracks(image: &Shape, size: &Shape, slide: Slide) -> Result<[Track; 2]> {
     ensure!(
         require_image(image, size)? < 3,
         Shape,
-        "the size is {size}, but must be for 1 or 2 axes"
+        "the window size is {size}, but must have 1 or 2 entries"
     );
-    ensure!(slide.group_count() == 1, Argument, "`groups` is for convolutions");
+    ensure!(slide.group_count() == 1, Argument, "`groups` applies only to convolutions");
     let (window, positions) = slide.over(image, size)?;
     Ok(window.tracks(&image.as_image(), &positions.as_image()))
 }
 
-/// Padded with zeros, or cropped, so that the axis is exactly what the track reaches.
+/// Zero-pads or crops `axis`, so that it holds exactly the range of elements that the sliding window covers.
 pub(super) fn padded_for(x: Expr, axis: usize, track: Track) -> Result<Expr> {
     let after = track.reach() as isize - track.padding - track.extent as isize;
     let padded = x.pad(axis as isize, [track.padding, after], Pad::Constant(0.0));
     padded.extents().map(|_| padded)
 }
 
-/// What one tap lies on at each position, of the result of [`padded_for`].
+/// The element that tap `at` reads at each window position. `padded` is the result of [`padded_for`].
 pub(super) fn tap<'a>(padded: &Expr<'a>, axis: usize, track: Track, at: usize) -> Expr<'a> {
     let picked =
         padded.clone().picked(axis, at * track.dilation, track.stride as isize, track.positions);
     picked.unwrap_or_else(Expr::failed)
 }
 
-/// `(positions, taps)`: the element under each tap, counted from the start of the padding.
+/// The index of the element that each tap reads, with shape `(positions, taps)`. Index 0 is the start of the padding.
 pub(super) fn places(track: Track) -> Result<Expr<'static>> {
     Ok(positions(track.positions)?.unsqueeze(1) * track.stride
         + positions(track.taps)? * track.dilation)
 }
 
-/// In blocks as long as the stride, how many neighbouring blocks a window reaches into, if that is few.
+/// With the axis cut into blocks of `stride` elements, returns how many consecutive blocks one window overlaps. Returns
+/// `None` if there are too many for slicing, or if the window is dilated or shorter than half the stride.
 fn hops(Track { taps, stride, dilation, .. }: Track) -> Option<usize> {
     Some(taps.div_ceil(stride))
         .filter(|&hops| hops <= FEW_SLICES && dilation == 1 && stride <= 2 * taps)
 }
 
-/// Replaces an axis by two: the positions, and the taps.
+/// Extracts the windows along `axis`, which is replaced by two axes: the window positions and the taps.
 fn windows(x: Expr, axis: usize, track: Track) -> Result<Expr> {
     let (Track { positions, taps, stride, .. }, at) = (track, axis as isize);
     if taps == 0 {
@@ -236,7 +239,8 @@ fn windows(x: Expr, axis: usize, track: Track) -> Result<Expr> {
     Ok(concat(at + 1, (0..hops).map(part)))
 }
 
-/// Replaces the axis of the positions and that of the taps after it by one, to which each window is added.
+/// Overlap-add: sums the windows back into one axis. `axis` indexes the window positions and the next axis indexes the
+/// taps. The result replaces both.
 pub(in crate::expr) fn overlap_add(x: Expr, axis: usize, track: Track) -> Result<Expr> {
     let (shape, dtype) = (x.extents()?.without_axis(axis), x.own_dtype());
     if let Some(hops) = hops(track).filter(|_| dtype.is_float()) {

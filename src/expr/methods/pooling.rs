@@ -1,4 +1,4 @@
-//! Poolings. Only the maximum has a kernel: an average is a depthwise convolution.
+//! Max, average and adaptive pooling. Average pooling has no kernel of its own: it runs as a depthwise convolution.
 
 use super::{
     Pool,
@@ -18,9 +18,10 @@ use crate::{
     table::Op,
 };
 
-/// Poolings of signals, images and volumes of `(n, channels, ..)`, which need floats.
+/// Pooling in 1-D, 2-D or 3-D, for floats of shape `(n, channels, ..)`.
 impl<'a> Expr<'a> {
-    /// The greatest element of each window. NaN propagates, and the first of the greatest gets the gradient.
+    /// Takes the maximum of each window, as PyTorch's `max_pool1d` to `max_pool3d` do. NaN propagates. If several
+    /// elements tie for the maximum, the first one gets the gradient.
     ///
     /// ```
     /// # use blobmath::*;
@@ -36,8 +37,8 @@ impl<'a> Expr<'a> {
                 return volumes::pooled(x, pools, Expr::max_pool);
             }
             let (Padded { window, .. }, shape) = pool.over(&image)?;
-            // The two commute, gradients included, and this way round the ReLU has less to do. A node
-            // that the caller still holds must stay, since its gradient may be asked for.
+            // ReLU and max pooling commute, and so do their gradients. Pooling first leaves the ReLU fewer elements. A
+            // ReLU node that the caller still holds must stay in the graph, since the caller may ask for its gradient.
             let is_relu = matches!(x.0.operation(), Some(Operation::Map(Op::Relu)));
             let pool = MaxPool { window, size: shape.image_size() };
             if is_relu && !x.0.is_shared() && window.dilation == [1, 1] {
@@ -47,7 +48,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The mean of each window. The padding counts as zeros, and what lies past it does not count.
+    /// Takes the mean of each window, as PyTorch's `avg_pool1d` to `avg_pool3d` do. By default the padding counts as
+    /// zeros. Any part of a window that extends past the padding is not counted.
     ///
     /// ```
     /// # use blobmath::*;
@@ -82,7 +84,7 @@ impl<'a> Expr<'a> {
             let sums = with_precision(Precision::F32, || Expr::call(sum, [x, ones]));
             let counts = match [rows, columns].map(is_always_whole) {
                 [true, true] => Expr::from((rows.taps * columns.taps) as f64),
-                _ => (counted(rows)?.unsqueeze(1) * counted(columns)?)
+                _ => (count_taps_inside(rows)?.unsqueeze(1) * count_taps_inside(columns)?)
                     .maximum(1)
                     .cast(dtype.compute()),
             };
@@ -90,8 +92,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The greatest element of each of so many windows along each axis. Window `i` of `m` on `n`
-    /// elements reaches from `floor(i n / m)` to `ceil((i + 1) n / m)`.
+    /// Max-pools to the spatial size `size`, as PyTorch's `adaptive_max_pool1d` to `adaptive_max_pool3d` do. For an
+    /// axis of `n` elements and `m` outputs, window `i` runs from `floor(i n / m)` up to `ceil((i + 1) n / m)`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -115,7 +117,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The mean of each of the windows of [`Expr::adaptive_max_pool`].
+    /// Average-pools to the spatial size `size`, as PyTorch's `adaptive_avg_pool1d` to `adaptive_avg_pool3d` do. It
+    /// uses the same windows as [`Expr::adaptive_max_pool`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -143,8 +146,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// [`Expr::max_pool`], and the `i64` position of each maximum within its channel, in row-major order: PyTorch's
-    /// `return_indices`. To undo a pooling, [`Expr::scatter`] the maxima to these positions.
+    /// Returns the result of [`Expr::max_pool`] and the index of each maximum, as with PyTorch's `return_indices=True`.
+    /// Each index is an `i64`, and counts in row-major order within its channel. To unpool, [`Expr::scatter`] the
+    /// maxima to these indices.
     ///
     /// ```
     /// # use blobmath::*;
@@ -164,7 +168,8 @@ impl<'a> Expr<'a> {
         [maxima, indices]
     }
 
-    /// [`Expr::adaptive_max_pool`], and the positions as in [`Expr::max_pool_with_indices`].
+    /// Returns the result of [`Expr::adaptive_max_pool`] and the index of each maximum. The indices are defined as in
+    /// [`Expr::max_pool_with_indices`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -192,7 +197,8 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// `windows` has the elements of each window along each axis, as `(positions, taps)`.
+/// Finds the index of each window's maximum within its channel. For each spatial axis, `windows` yields the indices
+/// that the windows cover, with shape `(positions, taps)`.
 fn positions_of_maxima<'a>(
     x: Expr<'a>,
     windows: impl Iterator<Item = Result<Expr<'static>>>,
@@ -213,7 +219,8 @@ fn positions_of_maxima<'a>(
     Ok(flat.unsqueeze(0).unsqueeze(0).gather_along(2, Bounds::Clip, best)?.reshape(result))
 }
 
-/// `(positions, taps)`, where a tap on the padding is moved to the nearest tap that lies inside.
+/// The index that each tap reads, with shape `(positions, taps)`. A tap in the padding is moved to the nearest tap
+/// inside the image.
 fn places_inside(track: Track) -> Result<Expr<'static>> {
     let (under, last) = (places(track)? - track.padding as i64, track.extent - 1);
     let (low, high) = (
@@ -227,8 +234,9 @@ fn is_always_whole(track: Track) -> bool {
     [0, track.positions - 1].iter().all(|&end| track.taps_inside(end).len() == track.taps)
 }
 
-/// How many taps lie inside at each position, or at all of them.
-fn counted(track: Track) -> Result<Expr<'static>> {
+/// The number of taps inside the image at each window position. If every window lies fully inside, the result is a
+/// single number that broadcasts.
+fn count_taps_inside(track: Track) -> Result<Expr<'static>> {
     if is_always_whole(track) {
         return Ok(Expr::from(track.taps).cast(DType::I64).unsqueeze(0));
     }

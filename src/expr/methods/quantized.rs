@@ -1,4 +1,4 @@
-//! Products of integers, and the steps that read a packed matrix. `Quantized` and prepared weights hold those.
+//! Integer matrix products, and the operations that read the packed matrix of a `Quantized` or of prepared weights.
 
 use crate::{
     base::{Bounds, DType, Result, Shape, ensure, keepdims},
@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl<'a> Expr<'a> {
-    /// The exact matrix product of `i8` or `u8` operands, as `i32`s that wrap. Leading axes broadcast.
+    /// Multiplies `i8` or `u8` matrices exactly, giving `i32` sums that wrap on overflow. The batch axes broadcast.
     ///
     /// ```
     /// # use blobmath::*;
@@ -26,10 +26,10 @@ impl<'a> Expr<'a> {
     pub fn int_matmul(self, other: impl Into<Expr<'a>>) -> Self {
         compose("int_matmul", [self, other.into()], |[a, b]| {
             let shape = Shape::product(&a.extents()?, &b.extents()?)?;
-            let (batch, terms) = (&shape[..shape.len() - 2], a.0.shape[a.0.shape.len() - 1]);
+            let (batch, k) = (&shape[..shape.len() - 2], a.0.shape[a.0.shape.len() - 1]);
             let is_unsigned = [&a, &b].map(|it| it.own_dtype() == DType::U8);
-            let signed = |name: &str, factor: Self| {
-                let (dtype, own) = (factor.own_dtype(), factor.extents()?);
+            let signed = |name: &str, operand: Self| {
+                let (dtype, own) = (operand.own_dtype(), operand.extents()?);
                 let shape = Shape::of(batch.iter().chain(&own[own.len() - 2..]).copied());
                 ensure!(
                     matches!(dtype, DType::I8 | DType::U8),
@@ -37,41 +37,42 @@ impl<'a> Expr<'a> {
                     "{name} is {dtype}, but must be i8 or u8: use `cast`"
                 );
                 Ok(match dtype {
-                    DType::U8 => (factor.cast(DType::I16) - 128).cast(DType::I8).broadcast(shape),
-                    _ => factor.broadcast(shape),
+                    DType::U8 => (operand.cast(DType::I16) - 128).cast(DType::I8).broadcast(shape),
+                    _ => operand.broadcast(shape),
                 })
             };
             let (a, b) = (signed("a", a)?, signed("b", b)?);
-            if terms == 0 {
+            if k == 0 {
                 return Ok(Expr::from(0).cast(DType::I32).broadcast(shape));
             }
-            // An unsigned factor has been lowered by 128, which the sums of the other one make up for.
-            let sums = |factor: &Self, axis| factor.clone().sum(keepdims(axis)).cast(DType::I32);
+            // 128 was subtracted from each `u8` operand to make it signed. Correct for that by adding 128 times the
+            // other operand's sums over K.
+            let sums = |operand: &Self, axis| operand.clone().sum(keepdims(axis)).cast(DType::I32);
             let mut product = Expr::call(IntMatmul, [a.clone(), b.clone()]);
             if is_unsigned[0] {
                 product = product + sums(&b, -2) * 128;
             }
             if is_unsigned[1] {
-                let lowered = if is_unsigned[0] { (terms as i32).wrapping_mul(128) } else { 0 };
+                let lowered = if is_unsigned[0] { (k as i32).wrapping_mul(128) } else { 0 };
                 product = product + (sums(&a, -1) + lowered) * 128;
             }
             Ok(product)
         })
     }
 
-    /// `self` times the transpose of the matrix.
+    /// Multiplies `self` by the transpose of the packed matrix.
     pub(crate) fn times_packed(self, matrix: &'a PackedMatrix) -> Result<Self> {
         self.through_f32(|x| Expr::call(operation(matrix), [x, matrix.panels.expr()]))
     }
 
-    /// The matrix's row for each of these ids, along a new last axis.
+    /// Looks up the packed matrix's row for each id in `self`. The rows lie along a new last axis.
     pub(crate) fn rows_of_packed(self, matrix: &'a PackedMatrix) -> Result<Self> {
         let shape = Shape::of(self.extents()?.iter().copied().chain([matrix.shape[1]]));
         let args = [matrix.panels.expr(), self.into_indices()?.flatten(0)];
         Ok(Expr::call(Dequantize(operation(matrix)), args).reshape(shape))
     }
 
-    /// The convolution with these weights, by their packed form if they have been prepared.
+    /// Convolves `self` with `weights`, and uses their packed copy if they have been prepared.
     pub(super) fn convolved(self, weights: Self, convolve: Convolve) -> Result<Self> {
         let frozen = frozen(&weights.0, false).filter(|_| convolve.groups == 1);
         match frozen.filter(|_| self.0.result == weights.0.result) {
@@ -86,19 +87,20 @@ impl<'a> Expr<'a> {
         }
     }
 
-    /// Rows of this table, if it has been prepared.
+    /// Looks up `ids` in this embedding table if it is a prepared weight. Otherwise returns `None`.
     pub(super) fn prepared_rows(&self, ids: &Self) -> Option<Result<Self>> {
         let frozen = frozen(&self.0, false).filter(|frozen| frozen.shape.len() == 2)?;
         let (matrix, count) = (&frozen.matrix, frozen.shape[0]);
         let rows = || match ids.extents()?.count()? / 2 > count {
-            // Decoding a row takes several times as long as copying it, so a small table is decoded once.
+            // Decoding a row takes several times as long as copying it. So with far more ids than rows, decode the
+            // whole table once and gather from that.
             true => positions(count)?.rows_of_packed(matrix)?.gather(0, Bounds::Check, ids.clone()),
             false => ids.clone().rows_of_packed(matrix),
         };
         Some(rows().map(|rows| rows.with_dtype(self.own_dtype())))
     }
 
-    /// Runs a step that takes and gives `f32`s, and keeps this dtype.
+    /// Casts `self` to `f32`, applies `step`, and casts the result back to the original dtype.
     fn through_f32(self, step: impl FnOnce(Self) -> Self) -> Result<Self> {
         let dtype = self.extents().map(|_| self.own_dtype())?;
         ensure!(
@@ -114,7 +116,7 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The matrix product, by the packed form of `b` if that is the transpose of prepared weights.
+/// Builds the matrix product of `a` and `b`. If `b` is the transpose of prepared weights, it uses their packed copy.
 #[inline]
 pub fn product<'a>(builder: Builder, [a, b]: [Link<'a>; 2]) -> Result<Link<'a>> {
     let fits = |frozen: &&Frozen| {
@@ -133,7 +135,8 @@ fn operation(matrix: &PackedMatrix) -> Linear {
     Linear { encoding: matrix.encoding, rows: matrix.shape[0], terms: matrix.shape[1] }
 }
 
-/// The prepared weights that `link` is all of, perhaps widened to `f32`. They may be asked for `is_transposed`.
+/// Returns the prepared weights if `link` is the whole of them, possibly cast to `f32`. With `is_transposed`, `link`
+/// must be their transpose instead.
 #[inline]
 fn frozen<'a>(mut link: &Link<'a>, mut is_transposed: bool) -> Option<&'a Frozen> {
     loop {

@@ -1,4 +1,4 @@
-//! Reductions that the table has an entry for.
+//! The reductions that the kernel table implements directly. Composite reductions are in `statistics`.
 
 use crate::{
     base::{Axes, AxisSet, Reducer, ensure, keepdims},
@@ -27,7 +27,8 @@ macro_rules! reductions {
     )*};
 }
 
-/// Reductions. Those with short names drop their [`Axes`], unless these are in [`keepdims`].
+/// Reductions. `sum`, `mean`, `prod`, `max`, `min`, `argmax` and `argmin` remove the reduced [`Axes`] from the shape,
+/// unless you wrap the axes in [`keepdims`].
 ///
 /// ```
 /// # use blobmath::*;
@@ -37,25 +38,30 @@ macro_rules! reductions {
 /// ```
 impl<'a> Expr<'a> {
     reductions! {
-        /// The sum. Integers and bools give `i64`, or `u64` if unsigned.
+        /// Sums along `axes`, as `torch.sum` does. Signed integers and bools give `i64`, and unsigned integers give
+        /// `u64`.
         sum: Sum => "[9, 12]";
-        /// The mean of floats.
+        /// Averages floats along `axes`, as `torch.mean` does.
         mean: Mean => "[3, 4]";
-        /// The product, in the dtype of a sum.
+        /// Multiplies the elements along `axes`, as `numpy.prod` does. The dtype is the same as for [`Expr::sum`].
         prod: Prod => "[15, 48]";
-        /// The greatest element, or NaN if any is. There must be one.
+        /// Returns the maximum along `axes`, as `torch.amax` does. It is NaN if any element is NaN. Reducing an empty
+        /// axis is an error.
         max: Max => "[5, 6]";
-        /// The least element, or NaN if any is. There must be one.
+        /// Returns the minimum along `axes`, as `torch.amin` does. It is NaN if any element is NaN. Reducing an empty
+        /// axis is an error.
         min: Min => "[1, 2]";
-        /// The `i64` position of the first NaN, or else of the first greatest element, along one axis
-        /// or in row-major order through all.
+        /// Returns the `i64` index of the first maximum, as `torch.argmax` does. NaN counts as the largest value.
+        /// `axes` is either one axis, or all axes, in which case the index is into the row-major flattened array.
         argmax: ArgMax => "[1, 2]";
-        /// As [`Expr::argmax`], for the least.
+        /// Returns the `i64` index of the first minimum, as `torch.argmin` does. If there is a NaN, it returns the
+        /// index of the first NaN. `axes` means the same as in [`Expr::argmax`].
         argmin: ArgMin => "[0, 1]";
     }
 
-    /// Reduced axes stay, with extent 1, so that the result broadcasts against its input.
-    /// `ArgMax` and `ArgMin` take one axis and drop it, so that the result compares with labels.
+    /// Applies `reducer` along `axes`, and keeps those axes with size 1 so that the result broadcasts against the
+    /// input. `ArgMax` and `ArgMin` instead take exactly one axis and remove it, so that the result can be compared
+    /// with labels.
     ///
     /// ```
     /// # use blobmath::*;
@@ -78,8 +84,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Reduces every axis but one, to a vector: a bias gradient, or a statistic for each channel.
-    /// The arg forms count through the other axes in row-major order.
+    /// Reduces every axis except `axis`, which gives a vector such as a bias gradient or a per-channel statistic.
+    /// `ArgMax` and `ArgMin` give a row-major index into the reduced axes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -97,7 +103,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Reduces to rank 0. The arg forms count in row-major order.
+    /// Reduces all axes to a scalar (rank 0). `ArgMax` and `ArgMin` give an index into the row-major flattened array.
     ///
     /// ```
     /// # use blobmath::*;
@@ -120,7 +126,7 @@ impl<'a> Expr<'a> {
             ensure!(
                 !reducer.gives_position() || count == 1 || count == x.shape.len(),
                 Argument,
-                "it got {count} axes of {}, but takes one or all",
+                "{count} axes of {} were given, but argmax and argmin take one axis or all axes",
                 x.shape
             );
             it.reduce(x, reducer, (set, result))
@@ -129,7 +135,7 @@ impl<'a> Expr<'a> {
 }
 
 impl Expr<'_> {
-    /// Whether it would have to be copied to be flat, and has far more elements than rows.
+    /// Whether flattening `self` would need a copy, and it has far more elements than rows.
     fn has_long_strided_rows(&self) -> bool {
         let (shape, len) = (&self.0.shape, self.0.shape.iter().product::<usize>());
         len > 1 << 12
@@ -141,7 +147,7 @@ impl Expr<'_> {
     }
 }
 
-/// Finds the row, and then the place in it.
+/// `argmax` or `argmin` over all axes without flattening: finds the best row, and then the best index within that row.
 fn position_among_all(x: Expr, reducer: Reducer, axes: Axes) -> Expr {
     let (shape, last) = (x.0.shape.clone(), x.0.shape.len() - 1);
     let bests = if reducer == Reducer::ArgMax {

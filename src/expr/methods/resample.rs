@@ -1,14 +1,15 @@
-//! Resizing by any filter, one axis at a time.
+//! Resizes images with any interpolation filter, one axis at a time.
 
 use crate::{
     base::{Bounds, DType, Resize, Result},
     expr::{Expr, compose::positions},
 };
 
-/// The largest number of terms that are added up faster element by element than by a reduction.
+/// Up to this many taps, a chain of element-wise additions is faster than a reduction.
 const FEW_TAPS: usize = 16;
 
-/// `(n, channels, ..)` at another size. Samples are `1 / scale` apart, if there is a scale.
+/// Resizes the spatial axes of `(n, channels, ..)` to `size`. If `scale` is given, the samples are `1 / scale` input
+/// elements apart.
 pub(super) fn resample<'a>(
     x: Expr<'a>,
     size: &[usize],
@@ -16,23 +17,25 @@ pub(super) fn resample<'a>(
     how: Resize,
 ) -> Result<Expr<'a>> {
     let (image, dtype) = (x.extents()?, x.own_dtype());
-    let (mut x, mut is_turned) = (x.fixed(), false);
+    let (mut x, mut is_transposed) = (x.fixed(), false);
     for (&from, &to) in image[2..].iter().zip(size) {
         if from != to {
             let spacing = scale.map_or([from as f64, to as f64], |scale| [1.0, scale]);
-            if is_turned {
-                // Each element is read several times below, and this transposes it only once.
+            if is_transposed {
+                // This identity gather stores the transposed array once, since the code below reads each element
+                // several times.
                 x = x.gather(2, Bounds::Clip, positions(from)?)?;
             }
             x = along_first_axis(x, to, spacing, how)?;
         }
-        // Each axis takes its turn in front, where what is gathered is long runs.
-        (x, is_turned) = (x.move_axis(2, -1), true);
+        // Rotate each spatial axis to the front in turn, where a gather copies long contiguous runs.
+        (x, is_transposed) = (x.move_axis(2, -1), true);
     }
     Ok(x.cast(dtype))
 }
 
-/// The distance between samples is `over / under`, which is divided last so that whole numbers stay exact.
+/// Resizes the first spatial axis to `to` elements. The distance between samples is `over / under`. The division comes
+/// last, so that whole-number positions stay exact.
 fn along_first_axis<'a>(
     x: Expr<'a>,
     to: usize,
@@ -40,7 +43,7 @@ fn along_first_axis<'a>(
     how: Resize,
 ) -> Result<Expr<'a>> {
     let (shape, dtype, at) = (x.extents()?, x.own_dtype(), positions(to)?.cast(DType::F64));
-    // Element `i` reaches from `i` to `i + 1`.
+    // Element `i` covers the interval from `i` to `i + 1`.
     let centres = match how {
         Resize::Nearest => at * over / under,
         _ if how.aligns_corners() => at * (shape[2] - 1) / (to - 1).max(1) + 0.5,
@@ -75,7 +78,7 @@ fn along_first_axis<'a>(
     (1..taps).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
 }
 
-/// The weight of a neighbour at this distance: a triangle, or Keys's cubic.
+/// The weight of a neighbour at this distance, by the triangle filter or Keys's cubic filter.
 fn filter(distance: Expr, how: Resize) -> Expr {
     let distance = distance.abs();
     if how.taps() == 2 {
@@ -85,7 +88,7 @@ fn filter(distance: Expr, how: Resize) -> Expr {
     distance.clone().lt(1).select(near, distance.lt(2).select(far, 0))
 }
 
-/// The pieces of Keys's cubic for distances below 1 and from 1 to 2. Its slope at 1 is `a`.
+/// The two pieces of Keys's cubic filter: for distances below 1, and from 1 to 2. `a` is its derivative at distance 1.
 pub(super) fn cubic<'a>(distance: &Expr<'a>, a: f64) -> [Expr<'a>; 2] {
     let near = (distance * (a + 2.0) - (a + 3.0)) * distance.clone().square() + 1;
     [near, (distance - 1) * (distance - 2).square() * a]

@@ -1,4 +1,4 @@
-//! Images at another size.
+//! `interpolate`, which resizes signals, images and volumes.
 
 use super::{pooling::require_size, resample::resample};
 use crate::{
@@ -11,7 +11,8 @@ use crate::{
 };
 
 impl Expr<'_> {
-    /// A signal, an image or a volume of `(n, channels, ..)` at another size. Shrinking skips elements, unless `how` is antialiased.
+    /// Resizes the spatial axes of `(n, channels, ..)` to `size`, as `F.interpolate` does. It takes 1-D signals, images
+    /// and volumes. Downsampling skips input elements unless `how` is an antialiased mode.
     ///
     /// ```
     /// # use blobmath::*;
@@ -34,8 +35,8 @@ impl Expr<'_> {
         })
     }
 
-    /// [`Expr::interpolate`] to `scale` times each extent after the channels, rounded down. As with PyTorch's `scale_factor`,
-    /// the distance between samples is `1 / scale`, also where the size was rounded.
+    /// Like [`Expr::interpolate`], but multiplies the size of each spatial axis by `scale` and rounds down. As with
+    /// PyTorch's `scale_factor`, the distance between samples is `1 / scale` even when the size was rounded.
     ///
     /// ```
     /// # use blobmath::*;
@@ -64,13 +65,13 @@ impl Expr<'_> {
 }
 
 impl Expr<'_> {
-    /// Whether it is an array in memory, and not a step.
+    /// Whether `self` is an array in memory, rather than the result of an operation.
     pub(crate) fn is_stored(&self) -> bool {
         matches!(self.0.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
     }
 
-    /// The kernels go plane by plane, which suits stored images. Those that are computed mostly lie
-    /// with their channels last, and stay so in the composition.
+    /// Applies a resize or an adaptive pooling, by its kernel or by its decomposition. The kernels work plane by plane,
+    /// which suits stored images. Computed images are usually channels-last, and the decomposition keeps that layout.
     pub(super) fn resized(self, operation: impl Definition, size: &Shape) -> Result<Self> {
         let image = self.extents()?;
         if self.is_stored()

@@ -1,4 +1,4 @@
-//! Functions of whole rows, and the product.
+//! The matrix product, and operations on whole rows: softmax, layer norm and RMS norm.
 
 use super::product;
 use crate::{
@@ -10,9 +10,9 @@ use crate::{
     },
 };
 
-/// The product, softmax and normalisation, which need floats.
+/// The matrix product, softmax and normalisation. All of them need floats.
 impl<'a> Expr<'a> {
-    /// As the function [`dot`](crate::dot).
+    /// Computes the matrix product, as `torch.matmul` does. It is the method form of [`dot`](crate::dot).
     ///
     /// ```
     /// # use blobmath::*;
@@ -24,7 +24,8 @@ impl<'a> Expr<'a> {
         Expr(Builder::here().step("matmul", [self.0, other.into().0], product))
     }
 
-    /// As the function [`softmax`](crate::softmax).
+    /// Computes the softmax along `axis`, as `torch.softmax` does. It is the method form of
+    /// [`softmax`](crate::softmax).
     ///
     /// ```
     /// # use blobmath::*;
@@ -38,7 +39,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The logarithm of `softmax`, without its underflow.
+    /// Computes the logarithm of the softmax along `axis` without underflow, as `torch.log_softmax` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -53,8 +54,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The function [`softmax_grad`](crate::softmax_grad) with `self` as the probabilities, so that
-    /// [`update`](crate::update) does it in place.
+    /// Computes the gradient of the cross-entropy with respect to the logits, from the probabilities in `self`. It is
+    /// the method form of [`softmax_grad`](crate::softmax_grad), so [`update`](crate::update) can apply it in place.
     ///
     /// ```
     /// # use blobmath::*;
@@ -71,7 +72,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// `(x - mean) / sqrt(variance + eps)` along the last axis, with the biased variance.
+    /// Normalises along the last axis: `(x - mean) / sqrt(variance + eps)`, with the biased variance. It is
+    /// `F.layer_norm` without a weight or a bias.
     ///
     /// ```
     /// # use blobmath::*;
@@ -83,7 +85,8 @@ impl<'a> Expr<'a> {
         self.then("layer_norm", |it, x| it.call(&Norm { eps, centres: true }, [x].into()))
     }
 
-    /// `x / sqrt(mean(x²) + eps)` along the last axis.
+    /// Normalises along the last axis by the root mean square: `x / sqrt(mean(x²) + eps)`. It is `F.rms_norm` without a
+    /// weight.
     ///
     /// ```
     /// # use blobmath::*;

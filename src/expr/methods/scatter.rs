@@ -1,4 +1,4 @@
-//! Gathers and scatters that are composed of the basic ones.
+//! Advanced indexing and reducing scatters, built from the basic gathers and scatters in `index`.
 
 use super::listed;
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
 
 /// Indexing by several arrays or by a mask, and scatters that reduce.
 impl<'a> Expr<'a> {
-    /// NumPy's and PyTorch's `x[i, j]`: an index array for each of the first axes. The indices broadcast together, and
-    /// their shape replaces those axes.
+    /// Indexes each of the leading axes with its own index array, as `x[i, j]` does in NumPy and PyTorch. The index
+    /// arrays broadcast together, and their shape replaces the indexed axes.
     ///
     /// ```
     /// # use blobmath::*;
@@ -32,8 +32,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// This array after `x[i, j] = values`. The values broadcast to what [`Expr::take_at`] would read. Of several for one
-    /// place, the last wins.
+    /// Returns a copy of `self` after `x[i, j] = values`, as `Tensor.index_put` does. `values` broadcasts to the shape
+    /// that [`Expr::take_at`] would return. If several values go to one element, the last one wins.
     ///
     /// ```
     /// # use blobmath::*;
@@ -53,7 +53,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// As [`Expr::scatter_at`], but the values are added: PyTorch's `index_put` with `accumulate=True`.
+    /// Like [`Expr::scatter_at`], but adds the values to the existing elements, as `Tensor.index_put` does with
+    /// `accumulate=True`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -74,8 +75,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// This array, with the elements of `source` in the places where `mask` holds, both in row-major order. The mask and
-    /// the array broadcast together. The source must have enough elements.
+    /// Returns a copy of `self` in which the elements of `source` fill the positions where `mask` is true, as
+    /// `Tensor.masked_scatter` does. Both are taken in row-major order. The mask and `self` broadcast together.
+    /// `source` needs at least as many elements as the mask selects.
     ///
     /// ```
     /// # use blobmath::*;
@@ -98,8 +100,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// As [`Expr::scatter`], but each place gets the `Sum`, `Mean`, `Prod`, `Max` or `Min` of its values. With
-    /// `include_self`, its own element is one of them. A place that gets no value keeps its element.
+    /// Like [`Expr::scatter`], but reduces all the values that go to one element, as `torch.scatter_reduce` does. The
+    /// reducer is `Sum`, `Mean`, `Prod`, `Max` or `Min`. With `include_self`, the existing element takes part in the
+    /// reduction. An element that receives no value stays unchanged.
     ///
     /// The mean of integers is rounded down, as in PyTorch.
     ///
@@ -127,10 +130,11 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Looks up rows of this table, and gives the `Sum`, `Mean` or `Max` of each bag of them: `(bags, width)`. Bag `i`
-    /// is the part of the vector `index` from `offsets[i]` to the next offset. An empty bag gives zeros.
+    /// Looks up rows of the embedding table `self` and reduces each bag of rows, as `F.embedding_bag` does. The reducer
+    /// is `Sum`, `Mean` or `Max`, and the result has shape `(bags, width)`. Bag `i` is the part of the vector `index`
+    /// from `offsets[i]` up to the next offset. An empty bag gives zeros.
     ///
-    /// For bags of one length, use [`Expr::take`] and a reduction.
+    /// If all bags have the same length, use [`Expr::take`] and a reduction.
     ///
     /// ```
     /// # use blobmath::*;
@@ -174,7 +178,8 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// The array with the axes that `indices` select along merged into one, and the checked positions on that axis.
+/// Merges the indexed axes of `x` into one. Returns the reshaped array, and the bounds-checked indices into the merged
+/// axis.
 fn as_rows<'a>(x: Expr<'a>, indices: List<Expr<'a>>) -> Result<[Expr<'a>; 2]> {
     let (shape, count) = (x.extents()?, indices.len());
     ensure!(
@@ -217,7 +222,7 @@ fn scatter_reduce<'a>(
     let along = shape.axis(axis)?;
     let without_own =
         |start| if include_self { x.clone() } else { x.clone().scatter(axis, &index, start) };
-    // It reverses the order of any dtype, and cannot overflow.
+    // Reverses the sort order of any dtype without overflow, so that a minimum can be computed as a maximum.
     let reversed = |it: Expr<'a>| if dtype.is_float() { -it } else { !it };
     Ok(match reducer {
         Reducer::Sum => without_own(Expr::from(0)).scatter_add(axis, &index, values),
@@ -235,7 +240,8 @@ fn scatter_reduce<'a>(
             }
         }
         Reducer::Prod => {
-            // Sorted by index, the values of a place are neighbours. The last running product of each place wins the scatter.
+            // After sorting by index, the values for one element are adjacent. Scatter their running products: the last
+            // one wins, and it is the full product.
             let selected = shape.with_extent(along, picks[along]);
             let order = index.clone().argsort(axis, Order::Ascending);
             let sorted = |it: Expr<'a>| it.gather_along(along, Bounds::Clip, order.clone());
@@ -249,7 +255,9 @@ fn scatter_reduce<'a>(
         }
         Reducer::Max | Reducer::Min => {
             let turned = |it| if reducer == Reducer::Min { reversed(it) } else { it };
-            // A place that starts as one of its own values needs no lowest value of its dtype. Floats have one, which gets no gradient.
+            // Without `include_self`, each target element needs a neutral starting value. An integer starts as one of
+            // the values that go to it, which avoids needing the dtype's lowest value. A float starts as an infinity,
+            // which takes none of the gradient.
             let start = if dtype.is_float() {
                 turned(Expr::from(f64::NEG_INFINITY))
             } else {

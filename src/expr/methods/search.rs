@@ -1,4 +1,4 @@
-//! Finding values among sorted ones.
+//! Binary search in sorted arrays: `searchsorted` and `isin`.
 
 use crate::{
     base::{Bounds, Order, Result, Side, ensure},
@@ -12,8 +12,9 @@ use crate::{
 
 /// Searching.
 impl<'a> Expr<'a> {
-    /// For each of `values`, the `i64` position at which it would go into this ascending vector. NaN
-    /// is the greatest. With leading axes, each row is searched for its own row of `values`.
+    /// Finds the `i64` index at which each of `values` would be inserted into the ascending vector `self`, as
+    /// `torch.searchsorted` does. NaN counts as the largest value. If `self` has leading axes, each of its rows is
+    /// searched for the matching row of `values`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -27,7 +28,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Whether each element equals one of `candidates`, which may have any shape.
+    /// Tests whether each element equals any element of `candidates`, as `torch.isin` does. `candidates` may have any
+    /// shape.
     ///
     /// ```
     /// # use blobmath::*;
@@ -59,7 +61,7 @@ fn search<'a>(sorted: Expr<'a>, values: Expr<'a>, side: Side) -> Result<Expr<'a>
         "the sorted array is {shape} and the values are {given}, but they may differ only along the last axis"
     );
     let dtype = sorted.0.result.unify(values.0.result)?.dtype();
-    // Scalars are compared as numbers, which their operand's dtype need not hold.
+    // A bare scalar also goes to `bisect`: it is compared by value, and may not fit the other operand's dtype.
     if last > 0
         || shape[0] == 0
         || [&sorted, &values].iter().any(|it| matches!(it.0.result, Typing::Loose(_)))

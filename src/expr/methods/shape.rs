@@ -1,4 +1,4 @@
-//! Changes of shape and order, which are changes of strides.
+//! Reshapes, transposes, slices and other operations that can be expressed as a change of strides.
 
 use std::ops::RangeBounds;
 
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-/// Changes of shape, which cost nothing where strides can express them.
+/// Shape operations. They copy no data where strides can express the result.
 ///
 /// ```
 /// # use blobmath::*;
@@ -22,7 +22,7 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 impl<'a> Expr<'a> {
-    /// As [`View::t`](crate::View::t).
+    /// Transposes a matrix, as `Tensor.t` does. For other ranks, see [`View::t`](crate::View::t).
     ///
     /// ```
     /// # use blobmath::*;
@@ -35,7 +35,7 @@ impl<'a> Expr<'a> {
         self.then("t", Builder::transpose)
     }
 
-    /// Exchanges two axes.
+    /// Swaps two axes, as `torch.transpose` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -47,8 +47,8 @@ impl<'a> Expr<'a> {
         self.then("swap_axes", |it, x| it.swap(x, a, b))
     }
 
-    /// The same elements in the same row-major order, under another shape. One extent may be
-    /// [`INFER`](crate::INFER).
+    /// Gives the elements a new shape and keeps their row-major order, as `torch.reshape` does. One size may be
+    /// [`INFER`](crate::INFER), which is PyTorch's -1.
     ///
     /// ```
     /// # use blobmath::*;
@@ -61,7 +61,7 @@ impl<'a> Expr<'a> {
         self.then("reshape", |it, x| it.reshape(x, shape.into()))
     }
 
-    /// Axis `i` of the result is axis `axes[i]` of this.
+    /// Reorders the axes, as `torch.permute` does. Axis `i` of the result is axis `axes[i]` of `self`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -74,7 +74,8 @@ impl<'a> Expr<'a> {
             x.0.shape.require_permutation(axes)?;
             let mut order = Dims::from_iter(0..axes.len());
             for (to, axis) in axes.iter().enumerate() {
-                let from = order.iter().position(|it| it == axis).expect("each axis is there");
+                let from =
+                    order.iter().position(|it| it == axis).expect("a permutation holds every axis");
                 order.swap(from, to);
                 x = x.swap_axes(from as isize, to as isize);
             }
@@ -82,7 +83,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Moves one axis to another place. The others keep their order.
+    /// Moves axis `from` to position `to`, as `torch.movedim` does. The other axes keep their order.
     ///
     /// ```
     /// # use blobmath::*;
@@ -99,7 +100,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Merges the axes from `first` on into one. So 0 gives a vector, and 1 keeps a batch.
+    /// Merges axis `first` and all later axes into one, as `torch.flatten` does. `flatten(0)` gives a vector, and
+    /// `flatten(1)` keeps the batch axis.
     ///
     /// ```
     /// # use blobmath::*;
@@ -115,7 +117,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Drops these axes, which must have extent 1. With `..` it drops all that do.
+    /// Removes the given axes, which must have size 1, as `numpy.squeeze` does. With `..` it removes every axis of size 1.
     ///
     /// ```
     /// # use blobmath::*;
@@ -132,13 +134,13 @@ impl<'a> Expr<'a> {
             }
             let set = axes.of(&shape)?;
             match set.iter().find(|&axis| shape[axis] != 1) {
-                Some(axis) => Err(error!(Shape, "axis {axis} of {shape} must have extent 1")),
+                Some(axis) => Err(error!(Shape, "axis {axis} of {shape} must have size 1")),
                 None => Ok(x.reshape(set.remove_from(&shape))),
             }
         })
     }
 
-    /// Adds an axis of extent 1, which is that axis of the result.
+    /// Inserts an axis of size 1, as `torch.unsqueeze` does. `axis` is the position of the new axis in the result.
     ///
     /// ```
     /// # use blobmath::*;
@@ -154,7 +156,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Repeats the value to fill `shape`, by NumPy's rule.
+    /// Broadcasts to `shape` by NumPy's rules, as `torch.broadcast_to` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -170,7 +172,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// A range of one axis, which must lie within it. Of element-wise work, only that part is done.
+    /// Takes a range along `axis`, like `x[start:end]`, except that the range must lie within the axis. If `self` is an
+    /// element-wise expression, only the selected part is computed.
     ///
     /// ```
     /// # use blobmath::*;
@@ -187,7 +190,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Every `step`th element along an axis; from the far end backwards if negative.
+    /// Takes every `step`th element along `axis`, as NumPy's `x[::step]` does. A negative step goes backwards from the
+    /// last element.
     ///
     /// ```
     /// # use blobmath::*;
@@ -204,7 +208,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// One position along an axis, which is dropped.
+    /// Takes the slice at `index` along `axis` and removes that axis, as `torch.select` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -222,7 +226,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Reverses the order along these axes.
+    /// Reverses the order of the elements along `axes`, as `torch.flip` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -239,7 +243,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// A diagonal of the last two axes, which become one. A positive offset is above the main one.
+    /// Takes a diagonal of the last two axes, as `torch.linalg.diagonal` does. The diagonal replaces those two axes. A
+    /// positive `offset` selects a diagonal above the main diagonal.
     ///
     /// ```
     /// # use blobmath::*;
@@ -260,7 +265,7 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// So many elements of an axis, `step` apart, which must lie within it.
+    /// Takes `len` elements of `axis`, `step` apart and beginning at `start`. They must all lie within the axis.
     pub(in crate::expr) fn picked(
         self,
         axis: usize,

@@ -1,11 +1,12 @@
-//! The options of convolutions and poolings, and the windows that they stand for.
+//! The options of convolution and pooling (stride, padding, dilation and so on), and the window geometry that follows
+//! from them.
 
 use crate::{
     base::{Result, Shape, Track, Window, ensure, error},
     memory::Few,
 };
 
-/// One number for all the axes of an image, or an array with one for each.
+/// A stride, padding or dilation: either one number for all spatial axes, or an array with one number for each axis.
 ///
 /// ```
 /// # use blobmath::*;
@@ -13,9 +14,9 @@ use crate::{
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PerAxis {
-    /// For the depth, the height and the width.
+    /// The values for the depth, the height and the width.
     values: [usize; 3],
-    /// How many were listed, or 0 for one that serves all.
+    /// The length of the array that the user gave, or 0 if a single number applies to all axes.
     listed: usize,
 }
 
@@ -49,13 +50,13 @@ impl PerAxis {
         ensure!(
             [0, axes].contains(&listed),
             Argument,
-            "the {what} is for {listed} axes, but the window has {axes}"
+            "the {what} has values for {listed} axes, but the window has {axes}"
         );
         Ok(())
     }
 
-    /// An option of a window on a volume, as options of two windows on images. The first moves along the depth alone, and so
-    /// has the value `least` for its width. The second moves over the height and the width.
+    /// Splits an option of a 3-D window into the options of two 2-D windows. The first window moves only along the
+    /// depth, so its width gets the neutral value `least`. The second moves over the height and the width.
     fn split(option: Option<PerAxis>, what: &str, least: usize) -> Result<[Option<PerAxis>; 2]> {
         let Some(it @ PerAxis { values: [depth, height, width], .. }) = option else {
             return Ok([None; 2]);
@@ -64,7 +65,8 @@ impl PerAxis {
         Ok([[depth, least], [height, width]].map(|values| Some(values.into())))
     }
 
-    /// For the height and the width. The height of a signal, which has one axis, takes the `least`.
+    /// Checks the range of the values, and returns them for the height and the width. A 1-D signal has no height, so
+    /// its height gets the neutral value `least`.
     fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
         self.require_axes(what, axes)?;
         let narrow = |value: usize| {
@@ -78,7 +80,7 @@ impl PerAxis {
     }
 }
 
-/// What the two kinds of options share.
+/// The options that [`Slide`] and [`Pool`] share.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Steps {
     stride: Option<PerAxis>,
@@ -88,7 +90,8 @@ struct Steps {
     is_same: bool,
 }
 
-/// How the window of [`Expr::conv`](crate::Expr::conv) slides. The defaults are PyTorch's.
+/// The options of [`Expr::conv`](crate::Expr::conv) and related methods: stride, padding, dilation and groups. The
+/// defaults are PyTorch's.
 ///
 /// ```
 /// # use blobmath::*;
@@ -104,8 +107,8 @@ pub struct Slide {
     output_padding: Option<PerAxis>,
 }
 
-/// The window of [`Expr::max_pool`](crate::Expr::max_pool) or [`Expr::avg_pool`](crate::Expr::avg_pool).
-/// Its size alone converts to one.
+/// The options of [`Expr::max_pool`](crate::Expr::max_pool) and [`Expr::avg_pool`](crate::Expr::avg_pool). Where a
+/// `Pool` is expected, you can pass the window size alone.
 ///
 /// ```
 /// # use blobmath::*;
@@ -130,10 +133,10 @@ macro_rules! steps {
         steps!(@@ $Options, $call,
             [stride, dilation, padding, padding_after],
             [
-                concat!("The distance between positions. The default is ", $stride, "."),
-                "The distance between taps. The default is 1.",
-                "The number of elements added before and after each axis. The default is 0.",
-                "The number of elements added after each axis, where that differs from the `padding` before it."
+                concat!("Sets the distance between neighbouring window positions. The default is ", $stride, "."),
+                "Sets the distance between the input elements that one window reads. The default is 1.",
+                "Sets the number of padding elements at both ends of each spatial axis. The default is 0.",
+                "Sets the padding at the end of each spatial axis separately. `padding` then applies only to the start."
             ],
             [$($len),*]
         );
@@ -162,7 +165,7 @@ steps! {
 }
 
 impl Slide {
-    /// A step at a time, with no padding, over all channels.
+    /// Creates the default options: stride 1, dilation 1, no padding and one group.
     ///
     /// ```
     /// # use blobmath::*;
@@ -172,8 +175,9 @@ impl Slide {
         Slide::default()
     }
 
-    /// Pads so that the result has the size of the input, as PyTorch's `padding="same"` does. Where that takes an odd number of
-    /// elements, the extra one comes last. It is for `conv` with a stride of 1.
+    /// Pads so that the output has the spatial size of the input, as PyTorch's `padding="same"` does. If the total
+    /// padding is odd, the extra element goes at the end. It requires a stride of 1, and does not apply to
+    /// `conv_transpose`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -186,8 +190,8 @@ impl Slide {
         self
     }
 
-    /// The channels and the outputs fall into so many groups, each of which sees only its own. With
-    /// one for each channel, the convolution is depthwise.
+    /// Splits the input and output channels into `groups` groups (PyTorch's `groups`). Each group of outputs reads only
+    /// its own group of inputs. With one group for each input channel, the convolution is depthwise.
     ///
     /// ```
     /// # use blobmath::*;
@@ -199,7 +203,8 @@ impl Slide {
         Slide { groups: Some(groups), ..self }
     }
 
-    /// Makes the result of a transposed convolution so much longer: less than the stride or the dilation.
+    /// Adds `more` elements to the end of each spatial axis of a transposed convolution's result (PyTorch's
+    /// `output_padding`). `more` must be less than the stride or less than the dilation.
     ///
     /// ```
     /// # use blobmath::*;
@@ -211,7 +216,7 @@ impl Slide {
         Slide { output_padding: Some(more.into()), ..self }
     }
 
-    /// What [`Slide::groups`] has set, or 1.
+    /// Returns the number of groups that [`Slide::groups`] has set. The default is 1.
     ///
     /// ```
     /// # use blobmath::*;
@@ -221,7 +226,7 @@ impl Slide {
         self.groups.unwrap_or(1)
     }
 
-    /// The number of groups, which must divide each of these counts.
+    /// Returns the number of groups, after checking that it divides each of the named `counts`.
     pub(super) fn groups_of(&self, counts: &[(&str, usize)]) -> Result<u32> {
         let groups = self.group_count();
         let [_, narrow] = PerAxis::from(groups).checked("number of groups", 1, 1)?;
@@ -235,27 +240,28 @@ impl Slide {
         Ok(narrow)
     }
 
-    /// For a volume: how the window slides along the depth, and how over each plane.
+    /// Splits the options of a 3-D convolution into options along the depth and options within each plane.
     pub(super) fn split(&self) -> Result<[Slide; 2]> {
         let (steps, more) =
             (self.steps.split()?, PerAxis::split(self.output_padding, "output padding", 0)?);
         Ok([0, 1].map(|part| Slide { steps: steps[part], output_padding: more[part], ..*self }))
     }
 
-    /// The window of this size, and the shape of its positions on `image`.
+    /// Returns the window of `size`, and the output shape from sliding it over `image`.
     pub(super) fn over(&self, image: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
         ensure!(
             self.output_padding.is_none(),
             Argument,
-            "`output_padding` is for `conv_transpose`"
+            "`output_padding` applies only to `conv_transpose`"
         );
         let padded = self.steps.window(image, size, false)?;
         Ok((padded.window, padded.positions(image, false)?))
     }
 
-    /// The window of this size, and the shape of an image on which it has these `positions`.
+    /// For a transposed convolution: returns the window of `size`, and the shape of an image for which [`Slide::over`]
+    /// would give `positions`.
     pub(super) fn under(&self, positions: &Shape, size: &[usize]) -> Result<(Window, Shape)> {
-        ensure!(!self.steps.is_same, Argument, "`same` is for `conv`");
+        ensure!(!self.steps.is_same, Argument, "`same` does not apply to `conv_transpose`");
         let padded @ Padded { window, after } = self.steps.window(positions, size, false)?;
         let more =
             self.output_padding.unwrap_or(0.into()).checked("output padding", size.len(), 0)?;
@@ -268,7 +274,7 @@ impl Slide {
             );
             let whole = (positions - 1) * u128::from(stride) + padded.span(axis) + u128::from(more);
             let cut = u128::from(window.padding[axis] + after[axis]);
-            ensure!(cut < whole, Shape, "the padding takes {cut} elements from a result of {whole}");
+            ensure!(cut < whole, Shape, "the padding removes {cut} elements from an output axis of size {whole}, but must leave at least 1");
             Ok(whole - cut)
         })
         .map(|image| (window, image))
@@ -276,7 +282,8 @@ impl Slide {
 }
 
 impl Pool {
-    /// A window of this size on one, two or three axes, which moves by its own size.
+    /// Creates a 1-D, 2-D or 3-D pooling window of `size` (PyTorch's `kernel_size`). By default the stride equals the
+    /// size.
     ///
     /// ```
     /// # use blobmath::*;
@@ -286,7 +293,8 @@ impl Pool {
         Pool { size: size.into(), steps: Steps::default(), rounds_up: false, skips_padding: false }
     }
 
-    /// A last window may reach past the end, if it starts in the image. This is PyTorch's `ceil_mode`.
+    /// Rounds the output size up (PyTorch's `ceil_mode=True`). The last window may then extend past the end, provided
+    /// that it starts inside the image.
     ///
     /// ```
     /// # use blobmath::*;
@@ -298,7 +306,8 @@ impl Pool {
         Pool { rounds_up: true, ..self }
     }
 
-    /// An average leaves the padding out, rather than counting it as zeros.
+    /// Makes `avg_pool` leave the padding out of the average instead of counting it as zeros (PyTorch's
+    /// `count_include_pad=False`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -310,7 +319,7 @@ impl Pool {
         Pool { skips_padding: true, ..self }
     }
 
-    /// For a volume: the pooling along the depth, and that of each plane. For anything else, `None`.
+    /// Splits a 3-D pooling into a pooling along the depth and a pooling of each plane. Returns `None` for 1-D and 2-D.
     pub(super) fn split(&self, volume: &Shape) -> Result<Option<[Pool; 2]>> {
         let [depth, height, width] = self.size[..] else { return Ok(None) };
         require_image(volume, &self.size)?;
@@ -318,7 +327,7 @@ impl Pool {
         Ok(Some([0, 1].map(|part| Pool { size: sizes[part].into(), steps: steps[part], ..*self })))
     }
 
-    /// The window along each axis of `image` after the channels.
+    /// The window's geometry along each spatial axis of `image`.
     pub(super) fn tracks(&self, image: &Shape) -> Result<Few<Track>> {
         if let Some([deep, flat]) = self.split(image)? {
             let depth = deep.tracks(&image.without_axis(4))?[0];
@@ -331,7 +340,7 @@ impl Pool {
         Ok(padded.window.tracks_on(image, &positions).collect())
     }
 
-    /// The window, and the shape of its positions on `image`.
+    /// Returns the window, and the output shape from sliding it over `image`.
     pub(super) fn over(&self, image: &Shape) -> Result<(Padded, Shape)> {
         let padded = self.steps.window(image, &self.size, true)?;
         for axis in 0..2 {
@@ -340,7 +349,7 @@ impl Pool {
             ensure!(
                 u128::from(most) < span,
                 Argument,
-                "the padding is {most}, but must be below the window's {span}"
+                "the padding is {most}, but must be less than the window's span of {span}"
             );
         }
         Ok((padded, padded.positions(image, self.rounds_up)?))
@@ -407,7 +416,7 @@ impl Steps {
 }
 
 impl Padded {
-    /// From the first tap to the last.
+    /// The number of input elements from the window's first tap to its last, inclusive.
     fn span(&self, axis: usize) -> u128 {
         u128::from(self.window.size[axis] - 1) * u128::from(self.window.dilation[axis]) + 1
     }
@@ -421,7 +430,7 @@ impl Padded {
             ensure!(
                 span <= reach,
                 Shape,
-                "the window spans {span}, but x is {image}, or {whole} there with its padding"
+                "the window spans {span} elements, but x is {image}, which has only {whole} along that axis, including padding"
             );
             let last = (reach - span) / stride;
             Ok(last + u128::from(!rounds_up || last * stride < before + extent))
@@ -429,14 +438,15 @@ impl Padded {
     }
 }
 
-/// The number of axes of `size`, for which `image` must be a batch with channels.
+/// Checks that `image` is `(n, channels, ..)` with one spatial axis for each entry of `size`. Returns the number of
+/// spatial axes.
 pub(super) fn require_image(image: &Shape, size: &[usize]) -> Result<usize> {
     let names = match size.len() {
         1 => "(n, channels, length)",
         2 => "(n, channels, height, width)",
         3 => "(n, channels, depth, height, width)",
         axes => {
-            return Err(error!(Shape, "the size is for {axes} axes, but must be for 1, 2 or 3"));
+            return Err(error!(Shape, "the size has {axes} spatial axes, but must have 1, 2 or 3"));
         }
     };
     ensure!(
@@ -447,7 +457,8 @@ pub(super) fn require_image(image: &Shape, size: &[usize]) -> Result<usize> {
     Ok(size.len())
 }
 
-/// With another height and width.
+/// Returns `shape` with each spatial size replaced by `extent(axis, size)`, where `axis` is 0 for the height and 1 for
+/// the width.
 fn resized(shape: &Shape, extent: impl Fn(usize, u128) -> Result<u128>) -> Result<Shape> {
     (2..shape.len()).try_fold(shape.clone(), |new, axis| {
         let extent = extent(axis + 2 - shape.len(), shape[axis] as u128)?;

@@ -1,14 +1,14 @@
-//! Reductions that are composed of others.
+//! Reductions that are built from other operations: variance, norms, `logsumexp`, `any` and `all`.
 
 use crate::{
     base::{Axes, AxisSet, DType, Reducer, Result, ensure, keepdims},
     expr::{Expr, compose::compose, op::SumSquares},
 };
 
-/// Statistics. They drop their [`Axes`], unless these are in [`keepdims`].
+/// Composite reductions. They remove the reduced [`Axes`] from the shape, unless you wrap the axes in [`keepdims`].
 impl<'a> Expr<'a> {
-    /// The squared distances of `n` floats from their mean, summed and divided by `n - correction`, or
-    /// by 0 where that is negative. NumPy's default correction is 0, and PyTorch's 1.
+    /// Computes the variance of floats along `axes`, as `torch.var` does. The sum of the `n` squared deviations from
+    /// the mean is divided by `max(n - correction, 0)`. NumPy's default correction (`ddof`) is 0, and PyTorch's is 1.
     ///
     /// ```
     /// # use blobmath::*;
@@ -18,10 +18,10 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn var(self, axes: impl Into<Axes>, correction: impl Into<f64>) -> Self {
         let (axes, correction) = (axes.into(), correction.into());
-        compose("var", [self], |[x]| spread(x, axes, correction, false))
+        compose("var", [self], |[x]| var_or_std(x, axes, correction, false))
     }
 
-    /// The root of [`Expr::var`].
+    /// Computes the standard deviation along `axes`, as `torch.std` does. It is the square root of [`Expr::var`].
     ///
     /// ```
     /// # use blobmath::*;
@@ -31,10 +31,11 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn std(self, axes: impl Into<Axes>, correction: impl Into<f64>) -> Self {
         let (axes, correction) = (axes.into(), correction.into());
-        compose("std", [self], |[x]| spread(x, axes, correction, true))
+        compose("std", [self], |[x]| var_or_std(x, axes, correction, true))
     }
 
-    /// `log(sum(exp(x)))`, without overflow. It is `-inf` for no elements.
+    /// Computes `log(sum(exp(x)))` along `axes` without overflow, as `torch.logsumexp` does. An empty reduction gives
+    /// `-inf`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -55,8 +56,8 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// The vector norm `sum(|x|ᵖ)^(1/p)` of floats. For `p` of infinity it is the greatest `|x|`, for
-    /// `-inf` the least, and for 0 the count of those that are not 0.
+    /// Computes the vector norm `sum(|x|ᵖ)^(1/p)` of floats along `axes`, as `torch.linalg.vector_norm` does. A `p` of
+    /// infinity gives the largest `|x|`, `-inf` gives the smallest, and 0 gives the number of nonzero elements.
     ///
     /// ```
     /// # use blobmath::*;
@@ -69,7 +70,7 @@ impl<'a> Expr<'a> {
         compose("norm", [self], |[x]| norm(x, axes, p))
     }
 
-    /// How many elements are not 0, as an `i64`.
+    /// Counts the nonzero elements along `axes`, as `torch.count_nonzero` does. The count is an `i64`.
     ///
     /// ```
     /// # use blobmath::*;
@@ -82,7 +83,7 @@ impl<'a> Expr<'a> {
         compose("count_nonzero", [self], |[x]| Ok(x.truth().sum(axes)))
     }
 
-    /// Whether any element is not 0.
+    /// Tests whether any element along `axes` is nonzero, as `torch.any` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -92,10 +93,10 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn any(self, axes: impl Into<Axes>) -> Self {
         let axes = axes.into();
-        compose("any", [self], |[x]| quantify(x.truth(), axes, false))
+        compose("any", [self], |[x]| any_or_all(x.truth(), axes, false))
     }
 
-    /// Whether no element is 0.
+    /// Tests whether every element along `axes` is nonzero, as `torch.all` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -105,22 +106,22 @@ impl<'a> Expr<'a> {
     #[track_caller]
     pub fn all(self, axes: impl Into<Axes>) -> Self {
         let axes = axes.into();
-        compose("all", [self], |[x]| quantify(x.truth(), axes, true))
+        compose("all", [self], |[x]| any_or_all(x.truth(), axes, true))
     }
 
-    /// Whether each element is not 0.
+    /// Whether each element is nonzero.
     pub(super) fn truth(self) -> Self {
         if self.own_dtype() == DType::Bool { self.fixed() } else { self.ne(0) }
     }
 }
 
-/// The same values. A root is infinitely steep at 0, and this passes 0 back from there.
+/// Returns the same values, but with a gradient of 0 where `x` is 0. A root has an infinite derivative there.
 fn flat_at_zero(x: Expr) -> Expr {
     x.clone().eq(0).select(0, x)
 }
 
-/// The variance, or the standard deviation if it `takes_root`.
-fn spread<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Result<Expr<'a>> {
+/// The variance, or the standard deviation if `takes_root` is set.
+fn var_or_std<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Result<Expr<'a>> {
     ensure!(correction.is_finite(), Argument, "the correction is {correction}, but must be finite");
     let (x, (set, result)) = (x.clone().fixed(), axes.reducing(&x.extents()?)?);
     x.own_dtype().require_float("the operand")?;
@@ -128,36 +129,37 @@ fn spread<'a>(x: Expr<'a>, axes: Axes, correction: f64, takes_root: bool) -> Res
     let (first, mean) = (first_along(&x, set)?, |x: Expr<'a>| x.reduced(Reducer::Mean, set));
     let halves = Centred::new(x, first, mean).half_deviations();
     if divisor == 0.0 {
-        // The sum's second attempt would take this infinity for an overflow.
+        // `SumSquares` would mistake the infinity from this division for an overflow, and sum again with scaled values.
         return Ok(halves.norm(axes, 2) / 0);
     }
     Ok(Expr::call(SumSquares { divisor, takes_root, axes: set }, [halves]).reshape(result))
 }
 
-/// Floats and their means along some axes. The deviations from these means keep their digits however large
-/// the means are, and are exactly 0 where the values are constant.
+/// Floats, together with their means along some axes. The deviations from the means stay accurate however large the
+/// means are, and are exactly 0 where the values are constant.
 pub(super) struct Centred<'a> {
     x: Expr<'a>,
-    /// The rounded means, and half of what that rounding has lost.
+    /// The means in two parts: the rounded value, and half of its rounding error.
     mean: [Expr<'a>; 2],
 }
 
 impl<'a> Centred<'a> {
-    /// `mean_of` averages along the axes, and `first` is one of the values that each mean takes in.
+    /// `mean_of` averages along the axes. For each mean, `first` holds one of the values that it averages.
     pub fn new(x: Expr<'a>, first: Expr<'a>, mean_of: impl Fn(Expr<'a>) -> Expr<'a>) -> Self {
-        // The mean is taken around that value, as the differences from a nearby float are exact.
+        // Average the differences from `first`, since the difference between two nearby floats is exact.
         let half_gap = mean_of(half_difference(&x, &first));
         let rounded = (&first * 0.5 + &half_gap).detach() * 2;
         let half_rest = half_difference(&first, &rounded) + half_gap;
         Centred { x, mean: [rounded, half_rest] }
     }
 
-    /// With extent 1 on the axes.
+    /// The means, with size 1 on the reduced axes.
     pub fn mean(&self) -> Expr<'a> {
         &self.mean[0] + &self.mean[1] * 2
     }
 
-    /// `(x - mean) / 2`. Each call makes new nodes, so that each reader computes them and none are stored.
+    /// `(x - mean) / 2`. Each call builds new nodes, so that every reader recomputes the deviations and they are never
+    /// stored.
     pub fn half_deviations(&self) -> Expr<'a> {
         half_difference(&self.x, &self.mean[0]) - &self.mean[1]
     }
@@ -171,7 +173,7 @@ pub(super) fn first_along<'a>(x: &Expr<'a>, axes: AxisSet) -> Result<Expr<'a>> {
     axes.iter().try_fold(x.clone().detach(), |x, axis| x.picked(axis, 0, 1, 1))
 }
 
-/// A whole difference of finite floats may overflow, but half of it cannot.
+/// `(x - y) / 2`. The difference of two finite floats can overflow, but half of it cannot.
 fn half_difference<'a>(x: &Expr<'a>, y: &Expr<'a>) -> Expr<'a> {
     x * 0.5 - y * 0.5
 }
@@ -192,7 +194,7 @@ fn norm(x: Expr, axes: Axes, p: f64) -> Result<Expr> {
         f64::NEG_INFINITY => x.abs().min(axes),
         _ if is_empty => x.sum(axes).recip(),
         _ => {
-            // In the unit of the element that has the greatest power, no power overflows and their sum is 1 or more.
+            // Divide by the element whose `p`th power is largest. Then no power overflows, and their sum is at least 1.
             let (sizes, all) = (x.clone().detach().abs(), keepdims(axes.clone()));
             let leading = if p > 0.0 { sizes.max(all) } else { sizes.min(all) };
             let unit = (leading.clone().is_finite() & leading.clone().gt(0)).select(leading, 1);
@@ -202,7 +204,7 @@ fn norm(x: Expr, axes: Axes, p: f64) -> Result<Expr> {
     })
 }
 
-fn quantify(holds: Expr, axes: Axes, of_all: bool) -> Result<Expr> {
+fn any_or_all(holds: Expr, axes: Axes, of_all: bool) -> Result<Expr> {
     let (set, result) = axes.reducing(&holds.extents()?)?;
     Ok(match of_all {
         _ if set.count_in(&holds.0.shape) == 0 => Expr::from(of_all).fixed().broadcast(result),

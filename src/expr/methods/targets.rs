@@ -1,14 +1,14 @@
-//! What losses compare predictions with, and their options.
+//! The targets and options of the loss functions.
 
 use crate::{
     base::{Bounds, Loss},
     expr::Expr,
 };
 
-/// What [`Expr::cross_entropy`] compares logits with, and how. An array converts to it.
+/// The labels and options of [`Expr::cross_entropy`]. Where `Labels` are expected, you can pass an array alone.
 ///
-/// An array of the logits' shape without the class axis holds classes. One of their whole shape
-/// holds a probability for each class.
+/// An array with the shape of the logits minus the class axis holds class indices. A float array with the full shape of
+/// the logits holds a probability for each class.
 ///
 /// ```
 /// # use blobmath::*;
@@ -27,7 +27,8 @@ pub struct Labels<'a> {
     pub(super) reduction: Reduction,
 }
 
-/// What an element-wise loss compares predictions with, and whether it takes the mean. An array converts to it.
+/// The targets and options of an element-wise loss such as [`Expr::squared_error`]. Where a `Target` is expected, you
+/// can pass an array alone.
 ///
 /// ```
 /// # use blobmath::*;
@@ -59,7 +60,7 @@ impl<'a, T: Into<Expr<'a>>> From<T> for Target<'a> {
 }
 
 impl<'a> Target<'a> {
-    /// The loss is the mean of its terms.
+    /// Creates targets with the default options: no weights, and the loss is the mean over all elements.
     ///
     /// ```
     /// # use blobmath::*;
@@ -76,7 +77,8 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// Multiplies each term by its weight. The weights broadcast to the terms, and the mean still divides by the number of terms.
+    /// Multiplies each element's loss by a weight. The weights broadcast to the shape of the predictions. The mean
+    /// still divides by the number of elements, not by the sum of the weights.
     ///
     /// ```
     /// # use blobmath::*;
@@ -89,8 +91,8 @@ impl<'a> Target<'a> {
         Target { weights: Some(weights.into()), ..self }
     }
 
-    /// For [`Expr::binary_cross_entropy_with_logits`], how much more a positive example counts than a negative one: PyTorch's `pos_weight`.
-    /// The weights broadcast to the terms.
+    /// Sets the weight of positive examples relative to negative examples (PyTorch's `pos_weight`). It applies only to
+    /// [`Expr::binary_cross_entropy_with_logits`]. The weights broadcast to the shape of the predictions.
     ///
     /// ```
     /// # use blobmath::*;
@@ -103,7 +105,7 @@ impl<'a> Target<'a> {
         Target { positive_weights: Some(weights.into()), ..self }
     }
 
-    /// The loss is the sum of its terms: PyTorch's `reduction="sum"`.
+    /// Sums the loss over all elements (PyTorch's `reduction="sum"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -114,7 +116,7 @@ impl<'a> Target<'a> {
         Target { reduction: Reduction::Sum, ..self }
     }
 
-    /// The loss has a term for each element: PyTorch's `reduction="none"`.
+    /// Returns one loss for each element (PyTorch's `reduction="none"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -134,7 +136,7 @@ impl<'a, T: Into<Expr<'a>>> From<T> for Labels<'a> {
 }
 
 impl<'a> Labels<'a> {
-    /// With no class ignored, no smoothing and no weights.
+    /// Creates labels with the default options: no ignored label, no smoothing, no class weights, and a mean loss.
     ///
     /// ```
     /// # use blobmath::*;
@@ -153,7 +155,8 @@ impl<'a> Labels<'a> {
         }
     }
 
-    /// Positions with this label do not count. If none does, the loss is 0.
+    /// Leaves the positions with this label out of the loss (PyTorch's `ignore_index`). If every position is ignored,
+    /// the loss is 0.
     ///
     /// ```
     /// # use blobmath::*;
@@ -164,7 +167,8 @@ impl<'a> Labels<'a> {
         Labels { options: self.options.ignore_label(label), ..self }
     }
 
-    /// Spreads this share of each target evenly over all the classes, as PyTorch does.
+    /// Spreads the fraction `share` of each target's probability evenly over all classes, as PyTorch's
+    /// `label_smoothing` does.
     ///
     /// ```
     /// # use blobmath::*;
@@ -177,7 +181,8 @@ impl<'a> Labels<'a> {
         Labels { smoothing: share, ..self }
     }
 
-    /// A weight for each class. With classes as labels, the mean divides by the sum of theirs.
+    /// Sets a weight for each class (PyTorch's `weight`). If the labels are class indices, the mean divides by the sum
+    /// of the labels' weights.
     ///
     /// ```
     /// # use blobmath::*;
@@ -191,7 +196,7 @@ impl<'a> Labels<'a> {
         Labels { weights: Some(weights.into()), ..self }
     }
 
-    /// The loss is the sum over the positions: PyTorch's `reduction="sum"`.
+    /// Sums the loss over all positions (PyTorch's `reduction="sum"`).
     ///
     /// ```
     /// # use blobmath::*;
@@ -203,7 +208,7 @@ impl<'a> Labels<'a> {
         Labels { reduction: Reduction::Sum, ..self }
     }
 
-    /// The loss has a term for each position, which is 0 where the label is ignored: PyTorch's `reduction="none"`.
+    /// Returns one loss for each position (PyTorch's `reduction="none"`). It is 0 where the label is ignored.
     ///
     /// ```
     /// # use blobmath::*;
@@ -216,7 +221,8 @@ impl<'a> Labels<'a> {
         Labels { reduction: Reduction::None, ..self }
     }
 
-    /// For labels that are no class. [`Bounds::Check`], the default, waits for labels on a GPU.
+    /// Sets what happens to a label that is not a valid class index. The default, [`Bounds::Check`], makes it an error,
+    /// and has to wait for the device if the labels are on a GPU.
     ///
     /// ```
     /// # use blobmath::*;

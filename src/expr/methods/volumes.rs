@@ -1,4 +1,4 @@
-//! Convolutions and poolings of `(n, channels, depth, height, width)`, built from 2-D convolutions and poolings.
+//! 3-D convolution and pooling of `(n, channels, depth, height, width)`, built from their 2-D counterparts.
 
 use super::{
     Slide, concat,
@@ -9,7 +9,7 @@ use crate::{
     expr::Expr,
 };
 
-/// Applies a function of images to each plane of a volume.
+/// Applies a function of 2-D images to each depth plane of a volume.
 fn by_planes<'a>(x: Expr<'a>, of_images: impl FnOnce(Expr<'a>) -> Expr<'a>) -> Result<Expr<'a>> {
     let [n, channels, depth, height, width] = x.extents()?.dims()?;
     let planes = of_images(x.swap_axes(1, 2).reshape([n * depth, channels, height, width]));
@@ -17,7 +17,8 @@ fn by_planes<'a>(x: Expr<'a>, of_images: impl FnOnce(Expr<'a>) -> Expr<'a>) -> R
     Ok(planes.reshape([n, depth, channels, height, width]).swap_axes(1, 2))
 }
 
-/// Pools each plane, and then along the depth. `pool` gets an image and one of the two `options`.
+/// Pools each plane, and then pools along the depth. `options` holds the options for the depth and then the options for
+/// the planes. `pool` is the 2-D pooling function.
 pub(super) fn pooled<'a, O>(
     x: Expr<'a>,
     options: [O; 2],
@@ -41,7 +42,7 @@ pub(super) fn conv<'a>(x: Expr<'a>, w: Expr<'a>, slide: Slide) -> Result<Expr<'a
     let padded = padded_for(x.move_axis(1, -1), 1, track)?;
     let under_taps = (0..taps).map(|at| tap(&padded, 1, track, at));
     if slide.group_count() == 1 {
-        // The planes under the window become more channels of one image.
+        // Concatenate the planes that the window covers along the channels, so that one 2-D convolution sums over them.
         let (x, w) = (
             concat(-1, under_taps),
             w.swap_axes(1, 2).reshape([outputs, taps * each, rows, columns]),
@@ -51,7 +52,7 @@ pub(super) fn conv<'a>(x: Expr<'a>, w: Expr<'a>, slide: Slide) -> Result<Expr<'a
     let mut terms = under_taps.enumerate().map(|(at, x)| {
         by_planes(x.move_axis(-1, 1), |planes| planes.conv(w.clone().index(2, at), flat))
     });
-    let first = terms.next().expect("the weights have elements")?;
+    let first = terms.next().expect("the weights are not empty, so there is a tap")?;
     terms.try_fold(first, |sum, term| Ok(sum + term?))
 }
 
@@ -60,7 +61,8 @@ pub(super) fn conv_transpose<'a>(x: Expr<'a>, w: Expr<'a>, slide: Slide) -> Resu
     let ([deep, flat], side) = (slide.split()?, volume.without_axis(4));
     let (window, result) = deep.under(&side, &[taps, 1])?;
     let [track @ Track { positions, .. }, _] = window.tracks(&result, &side);
-    // Each plane gives an output channel for each tap, and those overlap along the depth.
+    // Each input plane gives one output plane for each depth tap, held as extra channels. Those planes are then
+    // overlap-added along the depth.
     let w = w.reshape([channels, each * taps, rows, columns]);
     let y = by_planes(x, |planes| planes.conv_transpose(w, flat))?;
     let [n, all, _, height, width] = y.extents()?.dims()?;
