@@ -66,10 +66,8 @@ fn parsers_survive_mutated_input() {
         assert_eq!(parsers::check(sample), 1);
         for edit in bytes(index as u64, 4 * 60).as_chunks::<4>().0 {
             let [kind, high, low, byte] = *edit;
-            let (mut mutant, at) = (
-                sample.clone(),
-                usize::from_be_bytes([0, 0, 0, 0, 0, 0, high, low]) % sample.len(),
-            );
+            let (mut mutant, at) =
+                (sample.clone(), usize::from(u16::from_be_bytes([high, low])) % sample.len());
             match kind % 5 {
                 0 => mutant.truncate(at),
                 1 => mutant.insert(at, byte),
