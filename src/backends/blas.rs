@@ -13,8 +13,8 @@ use super::{
 use crate::{
     base::{DType, Layout, Result, Scalar},
     table::{
-        Arg, Call, Eval, Fusion, Input, Kernels, Matmul, MatmulCall, Op, Output, Pass, Place,
-        Program, Query, Setup, ShortWay, Step,
+        Arg, Call, Eval, FastPath, Fusion, Input, Kernels, Matmul, MatmulCall, Op, Output, Pass,
+        Place, Program, Query, Setup, Step,
     },
 };
 
@@ -78,8 +78,8 @@ impl Kernels for Blas {
         self.0.supports(query) && (!query.operation.is::<Matmul>() || is_wide(0) && is_wide(1))
     }
 
-    fn short_way(&self) -> Option<Box<dyn ShortWay>> {
-        self.0.short_way()
+    fn fast_path(&self) -> Option<Box<dyn FastPath>> {
+        self.0.fast_path()
     }
 
     fn run(&self, mut whole: Call) -> Result<()> {

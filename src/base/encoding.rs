@@ -16,7 +16,7 @@ use std::fmt;
 use super::DType;
 
 /// A convolution whose depth K (channels times taps) is below this runs in `f32`, even where bf16 or int8 is allowed.
-pub(crate) const LEAST_NARROW_TERMS: usize = 48;
+pub(crate) const MIN_LOW_PRECISION_DEPTH: usize = 48;
 
 /// The number of rows in a panel.
 pub(crate) const PANEL: usize = 16;
@@ -184,7 +184,7 @@ impl Encoding {
         self.suits_convolution(channels)
             && outputs >= 12
             && channels >= 16
-            && channels.saturating_mul(taps) >= LEAST_NARROW_TERMS
+            && channels.saturating_mul(taps) >= MIN_LOW_PRECISION_DEPTH
     }
 
     /// Fills a panel from up to 16 rows in file layout, each `row_len` bytes long.

@@ -26,7 +26,7 @@ pub use dtype::DType;
 pub use element::Element;
 pub(crate) use element::{Convert, with_element};
 pub use encoding::Encoding;
-pub(crate) use encoding::{GROUP, LEAST_NARROW_TERMS, LEAST_PEAK, PANEL};
+pub(crate) use encoding::{GROUP, LEAST_PEAK, MIN_LOW_PRECISION_DEPTH, PANEL};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{ensure, error};
 pub(crate) use layout::Layout;

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     base::{Precision, Result},
     memory::{Cache, Transfers},
-    table::{Call, Checked, Fusion, GraphCapture, Kernels, Opcodes, Query, Setup, ShortWay},
+    table::{Call, Checked, FastPath, Fusion, GraphCapture, Kernels, Opcodes, Query, Setup},
 };
 
 /// The internal state of a context, which operations use to run their kernels.
@@ -31,7 +31,7 @@ pub(crate) struct Session {
     pub(super) cores: Option<Vec<usize>>,
     precision: Precision,
     table: Box<dyn Kernels>,
-    short_way: Option<Box<dyn ShortWay>>,
+    fast_path: Option<Box<dyn FastPath>>,
     pub graph_capture: Option<Arc<dyn GraphCapture>>,
     kernel_calls: Cell<u64>,
     profiler: Option<Profiler>,
@@ -58,7 +58,7 @@ impl Session {
         profile: bool,
     ) -> Session {
         let profiler = profile.then(Profiler::default);
-        let short_way = table.short_way().filter(|_| !profile);
+        let fast_path = table.fast_path().filter(|_| !profile);
         let graph_capture = table.graph_capture().filter(|_| !profile);
         if let Some(profiler) = &profiler {
             table = Box::new(ProfiledKernels { table, profiler: profiler.clone() });
@@ -77,7 +77,7 @@ impl Session {
             generator: Cell::new([seed, 0]),
             cores,
             precision,
-            short_way,
+            fast_path,
             graph_capture,
             table,
             kernel_calls: Cell::new(0),
@@ -132,14 +132,14 @@ impl Session {
     }
 
     #[inline]
-    pub fn has_short_way(&self) -> bool {
-        self.short_way.is_some()
+    pub fn has_fast_path(&self) -> bool {
+        self.fast_path.is_some()
     }
 
     /// Returns the table's fast path, if it has one, and counts one kernel call.
     #[inline]
-    pub fn launch_short(&self) -> Option<&(dyn ShortWay + 'static)> {
-        self.short_way.as_deref().inspect(|_| self.kernel_calls.update(|calls| calls + 1))
+    pub fn launch_short(&self) -> Option<&(dyn FastPath + 'static)> {
+        self.fast_path.as_deref().inspect(|_| self.kernel_calls.update(|calls| calls + 1))
     }
 
     /// Returns the generator's state, and advances the generator.

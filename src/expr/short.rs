@@ -47,7 +47,7 @@ impl<'a> Short<'a> {
         };
         let len: usize = node.shape.iter().product();
         let is_long = len > MAX_SHORT_LEN;
-        let suits = session.has_short_way()
+        let suits = session.has_fast_path()
             && !session.checks_nan
             && !matches!(node.kind, Kind::Call(_) | Kind::Apply(Operation::Dot))
             && root.depth as usize <= if is_long { 4 } else { MAX_STEPS }

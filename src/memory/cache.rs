@@ -71,14 +71,14 @@ struct State {
     free: VecDeque<(Block, u64)>,
     usage: Usage,
     is_closed: bool,
-    terms: DeviceTerms,
+    policy: DevicePolicy,
     host: Account,
     device: Option<Account>,
 }
 
 /// The rules for caching a device's blocks.
 #[derive(Clone, Copy)]
-pub(crate) struct DeviceTerms {
+pub(crate) struct DevicePolicy {
     /// The size of the device's largest allocation, in bytes.
     pub largest_block: usize,
     /// Whether the same requests should get the same blocks, in whatever order the blocks were returned. CUDA graphs
@@ -112,7 +112,7 @@ impl Cache {
             free: VecDeque::new(),
             usage: Usage::default(),
             is_closed: false,
-            terms: DeviceTerms { largest_block: usize::MAX, repeats_choices: false },
+            policy: DevicePolicy { largest_block: usize::MAX, repeats_choices: false },
             host: Account::new(Budget::of_host()?),
             device: None,
         };
@@ -140,9 +140,9 @@ impl Cache {
 
     /// Sets the rules for caching the device's blocks. All contexts on the device share `budget`.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
-    pub fn set_terms(&self, terms: DeviceTerms, budget: &Arc<Budget>) {
+    pub fn set_policy(&self, policy: DevicePolicy, budget: &Arc<Budget>) {
         let mut state = lock(&self.state);
-        state.terms = terms;
+        state.policy = policy;
         state.device.get_or_insert_with(|| Account::new(budget.clone()));
     }
 
@@ -175,11 +175,12 @@ impl Cache {
         allocate: impl Fn(usize) -> Result<Contents>,
     ) -> Result<(Block, bool)> {
         let mut state = lock(&self.state);
-        let class = size_class(bytes).min(memory.map_or(usize::MAX, |_| state.terms.largest_block));
+        let class =
+            size_class(bytes).min(memory.map_or(usize::MAX, |_| state.policy.largest_block));
         let fits = |(block, _): &(Block, u64)| {
             (bytes..=class).contains(&block.capacity) && block.memory() == memory
         };
-        let found = match memory.is_some() && state.terms.repeats_choices {
+        let found = match memory.is_some() && state.policy.repeats_choices {
             true => (0..state.free.len())
                 .filter(|&at| fits(&state.free[at]))
                 .min_by_key(|&at| state.free[at].0.identity()),

@@ -69,6 +69,7 @@ pub trait Memory: Send + Sync {
 
     /// Arranges for the next download of a buffer to wait only for the work that is already queued, and not for later
     /// work. Returns whether the device supports this. The default returns `false`.
+    #[doc(hidden)]
     fn prepare_download(&self, _buffer: &dyn DeviceBuffer) -> Result<bool> {
         Ok(false)
     }

@@ -15,7 +15,7 @@ pub(crate) use arena::{Arena, Ranges};
 pub(crate) use budget::{Account, Budget, Evicted, Store};
 pub(crate) use cache::{Allowance, Cache};
 #[cfg(any(feature = "cuda", feature = "opencl"))]
-pub(crate) use cache::{Block, Contents, DeviceTerms};
+pub(crate) use cache::{Block, Contents, DevicePolicy};
 pub(crate) use device::Transfers;
 pub use device::{DeviceBuffer, Memory, MemoryId};
 pub(crate) use few::Few;

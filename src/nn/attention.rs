@@ -2,7 +2,7 @@
 
 use super::{
     Dropout, Linear, Name, Parameters,
-    checks::{in_layer, require_width, shape_of},
+    checks::{in_layer, require_width, shape_of, widened},
     prepare::packable,
 };
 use crate::{Attend, Blob, DType, Expr, Pairs, Result, base::ensure, compose, range};
@@ -58,15 +58,15 @@ impl MultiheadAttention {
         })
     }
 
-    /// In training mode, applies dropout with probability `share` to the attention weights.
+    /// In training mode, applies dropout with the given `probability` to the attention weights.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
     /// assert!(MultiheadAttention::new(32, 4)?.dropout(0.1).is_ok());
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn dropout(self, share: f64) -> Result<Self> {
-        Ok(MultiheadAttention { dropout: Dropout::new(share)?, ..self })
+    pub fn dropout(self, probability: f64) -> Result<Self> {
+        Ok(MultiheadAttention { dropout: Dropout::new(probability)?, ..self })
     }
 
     /// Computes self-attention over the positions of `x`. A boolean mask is true where a key is visible, which is the
@@ -116,12 +116,10 @@ impl MultiheadAttention {
         let ([_, width], shape) = (self.in_proj_weight.shape().dims()?, x.shape()?);
         require_width(&x, width)?;
         ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (.., positions, width)");
-        let rows = |all: &'a Blob| {
-            if N == 3 {
-                all.expr()
-            } else {
-                all.expr().slice(0, first * width..(first + N) * width)
-            }
+        let dtype = x.dtype()?;
+        let rows = |all: &'a Blob| match N {
+            3 => widened(all, dtype),
+            _ => widened(all, dtype).slice(0, first * width..(first + N) * width),
         };
         let all = self
             .in_proj_bias
@@ -133,7 +131,7 @@ impl MultiheadAttention {
     }
 
     fn attend<'a>(&'a self, [queries, keys, values]: [Expr<'a>; 3], how: Attend<'a>) -> Expr<'a> {
-        let how = how.or_dropout(self.dropout.share());
+        let how = how.or_dropout(self.dropout.probability());
         self.out_proj.forward(queries.attention(keys, values, how).swap_axes(-2, -3).flatten(-2))
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::{Blob, DType, Expr, Result, Shape, base::ensure, compose, memory::List};
 
-pub fn require_float(name: &str, dtype: DType) -> Result<()> {
-    ensure!(dtype.is_float(), DType, "{name} is {dtype}, but must be a float: use `cast`");
-    Ok(())
+/// Casts a 16-bit parameter to `f32` if that is the dtype of the layer's input. The planner then reads it without a copy.
+pub fn widened(parameter: &Blob, input: DType) -> Expr<'_> {
+    let own = parameter.dtype();
+    if own != input && own.compute() == input { parameter.cast(input) } else { parameter.expr() }
 }
 
 pub fn require_width(x: &Expr, width: usize) -> Result<()> {

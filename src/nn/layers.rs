@@ -2,7 +2,7 @@
 
 use super::{
     Name, Parameters,
-    checks::{in_layer, require_float, require_width, shape_of},
+    checks::{in_layer, require_width, shape_of, widened},
     prepare::packable,
 };
 use crate::{
@@ -93,15 +93,8 @@ impl Linear {
             let [_, inputs] = self.weight.shape().dims()?;
             require_width(&x, inputs)?;
             let dtype = x.dtype()?;
-            let widened = |it: &'a Blob| match it.dtype() != dtype && it.dtype().compute() == dtype
-            {
-                true => it.cast(dtype),
-                false => it.expr(),
-            };
-            Ok(self
-                .bias
-                .iter()
-                .fold(x.matmul(widened(&self.weight).t()), |y, bias| y + widened(bias)))
+            let y = x.matmul(widened(&self.weight, dtype).t());
+            Ok(self.bias.iter().fold(y, |y, bias| y + widened(bias, dtype)))
         })
     }
 }
@@ -204,26 +197,26 @@ impl Embedding {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Dropout {
-    share: f64,
+    probability: f64,
     drops_channels: bool,
     is_training: bool,
 }
 
 impl Dropout {
-    /// Creates a layer that drops each element with probability `share`, which must be from 0 to 1.
+    /// Creates a layer that drops each element with the given `probability`, which must be from 0 to 1.
     ///
     /// ```
     /// # use blobmath::nn::*;
     /// assert!(Dropout::new(1.5).is_err());
     /// ```
-    pub fn new(share: f64) -> Result<Dropout> {
-        let is_valid = (0.0..=1.0).contains(&share);
+    pub fn new(probability: f64) -> Result<Dropout> {
+        let is_valid = (0.0..=1.0).contains(&probability);
         ensure!(
             is_valid,
             Argument,
-            "Dropout::new: the probability is {share}, but must be from 0 to 1"
+            "the dropout probability is {probability}, but must be from 0 to 1"
         );
-        Ok(Dropout { share, drops_channels: false, is_training: true })
+        Ok(Dropout { probability, drops_channels: false, is_training: true })
     }
 
     /// Creates a layer that drops whole channels of an `(n, channels, ..)` input, like PyTorch's `Dropout1d` and
@@ -235,8 +228,8 @@ impl Dropout {
     /// assert_eq!(Dropout::channels(0.5)?.forward(&x).var(-1, 0).max(..).item()?, 0.0);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn channels(share: f64) -> Result<Dropout> {
-        Ok(Dropout { drops_channels: true, ..Dropout::new(share)? })
+    pub fn channels(probability: f64) -> Result<Dropout> {
+        Ok(Dropout { drops_channels: true, ..Dropout::new(probability)? })
     }
 
     /// Returns the current dropout probability, which is 0 outside training mode. You can pass it to
@@ -246,11 +239,11 @@ impl Dropout {
     /// # use blobmath::{nn::*, *};
     /// let mut dropout = Dropout::new(0.1)?;
     /// dropout.set_training(false);
-    /// assert_eq!(dropout.share(), 0.0);
+    /// assert_eq!(dropout.probability(), 0.0);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn share(&self) -> f64 {
-        if self.is_training { self.share } else { 0.0 }
+    pub fn probability(&self) -> f64 {
+        if self.is_training { self.probability } else { 0.0 }
     }
 
     /// Applies dropout to `x`. The mask is sampled during this call, so every evaluation, gradient and recomputation of
@@ -266,7 +259,7 @@ impl Dropout {
     #[track_caller]
     pub fn forward<'a>(&self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         compose("Dropout::forward", [x.into()], |[x]| {
-            require_float("x", x.dtype()?)?;
+            x.dtype()?.require_float("x")?;
             let mut shape = x.shape()?;
             if self.drops_channels {
                 ensure!(shape.len() >= 2, Shape, "x is {shape}, but must be (n, channels, ..)");
@@ -277,10 +270,10 @@ impl Dropout {
                         .map(|(axis, &extent)| if axis < 2 { extent } else { 1 }),
                 );
             }
-            if self.share() == 0.0 {
+            if self.probability() == 0.0 {
                 return Ok(x);
             }
-            let (kept, mut mask) = (1.0 - self.share, Blob::empty(shape, DType::Bool)?);
+            let (kept, mut mask) = (1.0 - self.probability, Blob::empty(shape, DType::Bool)?);
             sample_bernoulli(kept, &mut mask)?;
             Ok(Expr::from(mask).select(x * if kept > 0.0 { kept.recip() } else { 0.0 }, 0))
         })

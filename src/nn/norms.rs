@@ -243,11 +243,11 @@ impl BatchNorm {
     pub fn forward<'a>(&'a self, x: impl Into<Expr<'a>>) -> Expr<'a> {
         in_layer("BatchNorm::forward", &self.weight, [x.into()], |[x]| {
             in_weight_dtype(&self.weight, x, |x| {
-                let share = self.momentum;
+                let momentum = self.momentum;
                 ensure!(
-                    (0.0..=1.0).contains(&share),
+                    (0.0..=1.0).contains(&momentum),
                     Argument,
-                    "the momentum is {share}, but must be from 0 to 1"
+                    "the momentum is {momentum}, but must be from 0 to 1"
                 );
                 if !self.is_training {
                     return self.by_running_statistics(x);
@@ -265,11 +265,11 @@ impl BatchNorm {
                     Shape,
                     "x is {shape}, but training needs more than one value for each channel: see `set_training`"
                 );
-                Ok(y.tracking(&self.running_mean, 1.0 - share, mean.flatten(0) * share)
+                Ok(y.tracking(&self.running_mean, 1.0 - momentum, mean.flatten(0) * momentum)
                     .tracking(
                         &self.running_var,
-                        1.0 - share,
-                        variance.flatten(0) * (share * count / (count - 1.0)),
+                        1.0 - momentum,
+                        variance.flatten(0) * (momentum * count / (count - 1.0)),
                     )
                     .tracking(&self.num_batches_tracked, 1.0, 1))
             })

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use super::{
     Name,
-    checks::require_float,
     loading::{self, Entry, Match},
     prepare,
 };
@@ -121,7 +120,7 @@ pub trait Parameters {
             all.push((name.to_string(), name.is_statistic(), blob))
         });
         let converted =
-            require_float("the dtype", dtype).and_then(|()| loading::set_dtype(all, dtype));
+            dtype.require_float("the dtype").and_then(|()| loading::set_dtype(all, dtype));
         self.name_layers();
         converted.map_err(|error| error.during("set_dtype"))
     }

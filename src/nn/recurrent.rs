@@ -3,10 +3,10 @@
 
 use super::{
     Dropout, Layers, Name, Parameters, Sequences,
-    checks::{in_layer, require_width},
+    checks::{in_layer, require_width, widened},
     layers::uniform,
 };
-use crate::{Blob, DType, Expr, Result, base::ensure, concat, scan, scan_reversed, stack};
+use crate::{Blob, Expr, Result, base::ensure, concat, scan, scan_reversed, stack};
 
 /// The maximum number of layers in one stack.
 const MAX_LAYERS: usize = 1 << 12;
@@ -305,11 +305,8 @@ impl Pass {
         state: Vec<Expr<'a>>,
     ) -> Result<(Vec<Expr<'a>>, Expr<'a>)> {
         let ([positions, batch, inputs], dtype) = (x.shape()?.dims()?, x.dtype()?);
-        let ([rows, hidden], widens) =
-            (self.0[1].1.shape().dims()?, dtype == DType::F32 && self.0[1].1.dtype().size() == 2);
-        let own = |index: usize| {
-            self.0.get(index).map(|(_, blob)| if widens { blob.cast(dtype) } else { blob.expr() })
-        };
+        let [rows, hidden] = self.0[1].1.shape().dims()?;
+        let own = |index: usize| self.0.get(index).map(|(_, blob)| widened(blob, dtype));
         let [for_x, for_h] = [0, 1].map(|index| own(index).expect("a pass has both weights").t());
         // Only a GRU must keep the two biases separate. The other cells add both biases outside the loop.
         let (outer, inner) = if cell == Cell::Gru {

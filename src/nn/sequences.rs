@@ -52,15 +52,15 @@ impl Layers {
         Layers { directions: 2, ..self }
     }
 
-    /// In training mode, applies dropout with probability `share` to the outputs of every layer but the last.
+    /// In training mode, applies dropout with the given `probability` to the outputs of every layer but the last.
     ///
     /// ```
     /// # use blobmath::{nn::*, *};
     /// assert!(Gru::new(3, 4, Layers::new(2).dropout(1.5)).is_err());
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn dropout(self, share: f64) -> Layers {
-        Layers { dropout: share, ..self }
+    pub fn dropout(self, probability: f64) -> Layers {
+        Layers { dropout: probability, ..self }
     }
 
     /// Leaves out the biases (`bias=False` in PyTorch).

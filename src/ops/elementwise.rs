@@ -10,7 +10,7 @@ use crate::{
         launch::{self, ViewProgram},
     },
     context::{Session, with_session},
-    table::{Arg, MAX_SHORT_LEN, Op, ShortStep, ShortWay, ShortWayFor, Step},
+    table::{Arg, FastPath, FastPathFor, MAX_SHORT_LEN, Op, ShortStep, Step},
 };
 
 pub const A: Arg = Arg::Input(0);
@@ -49,9 +49,9 @@ impl Formula<'_> {
         output: &mut ViewMut,
     ) -> Option<()>
     where
-        dyn ShortWay: ShortWayFor<T>,
+        dyn FastPath: FastPathFor<T>,
     {
-        if !(1..=MAX_SHORT_LEN).contains(&output.len()) || !session.has_short_way() {
+        if !(1..=MAX_SHORT_LEN).contains(&output.len()) || !session.has_fast_path() {
             return None;
         }
         let mut inputs = [&[][..]; 2];

@@ -79,10 +79,8 @@ pub fn all_close(rtol: f64, atol: f64, a: impl AsView, b: impl AsView) -> Result
             "rtol is {rtol} and atol is {atol}, but both must be 0 or more"
         );
         let wide = if a.dtype().is_float() { a.dtype().compute() } else { DType::F64 };
-        let (x, y) = (Expr::from(&a).cast(wide), Expr::from(&b).cast(wide));
-        let is_near =
-            (x.clone() - y.clone()).abs().le(y.clone().abs() * rtol + atol) & y.clone().is_finite();
-        Ok((!(is_near | x.eq(y))).reduce_all(Reducer::Sum))
+        let is_close = Expr::from(&a).cast(wide).isclose(Expr::from(&b).cast(wide), rtol, atol);
+        Ok((!is_close).reduce_all(Reducer::Sum))
     });
     Ok(misses? == 0.0)
 }

@@ -7,7 +7,7 @@ use crate::{Result, base::ensure, current};
 
 /// Hyperparameters. They are not saved with the optimiser's state.
 impl Optimizer {
-    /// Sets the momentum of SGD, RMSprop or Muon: each step adds `share` times the previous step.
+    /// Sets the momentum of SGD, RMSprop or Muon: each step adds `momentum` times the previous step.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -18,11 +18,11 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn momentum(self, share: f64) -> Result<Self> {
-        current::operation("momentum", || self.with_momentum(share, false))
+    pub fn momentum(self, momentum: f64) -> Result<Self> {
+        current::operation("momentum", || self.with_momentum(momentum, false))
     }
 
-    /// Sets the momentum of SGD or Muon to `share`, and uses Nesterov momentum (`nesterov=True` in PyTorch).
+    /// Sets the momentum of SGD or Muon, and uses Nesterov momentum (`nesterov=True` in PyTorch).
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -32,12 +32,12 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn nesterov(self, share: f64) -> Result<Self> {
-        current::operation("nesterov", || self.with_momentum(share, true))
+    pub fn nesterov(self, momentum: f64) -> Result<Self> {
+        current::operation("nesterov", || self.with_momentum(momentum, true))
     }
 
-    fn with_momentum(self, share: f64, is_nesterov: bool) -> Result<Self> {
-        let momentum = not_negative("the momentum", share)?;
+    fn with_momentum(self, momentum: f64, is_nesterov: bool) -> Result<Self> {
+        let momentum = not_negative("the momentum", momentum)?;
         let owners = if is_nesterov {
             "SGD and Muon"
         } else {
@@ -161,7 +161,7 @@ impl Optimizer {
         Ok(Optimizer { weight_decay, ..self })
     }
 
-    /// Clips the gradients so that their global L2 norm is at most `most`, like PyTorch's `clip_grad_norm_`.
+    /// Clips the gradients so that their global L2 norm is at most `max_norm`, like PyTorch's `clip_grad_norm_`.
     ///
     /// ```
     /// # use blobmath::{nn::*, optim::*, *};
@@ -171,9 +171,10 @@ impl Optimizer {
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn clip_norm(self, most: f64) -> Result<Self> {
-        let most = current::operation("clip_norm", || not_negative("the maximum norm", most))?;
-        Ok(Optimizer { max_norm: Some(most), ..self })
+    pub fn clip_norm(self, max_norm: f64) -> Result<Self> {
+        let max_norm =
+            current::operation("clip_norm", || not_negative("the maximum norm", max_norm))?;
+        Ok(Optimizer { max_norm: Some(max_norm), ..self })
     }
 
     /// Adds a linear warm-up: the learning rate reaches its full value at update number `steps`.

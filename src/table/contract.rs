@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use super::{
-    Arg, Call, Fusion, GraphCapture, Images, Input, Kernels, Output, OutputDType, Pass, Program,
-    Programs, Query, ShortWay, Spec, Step,
+    Arg, Call, FastPath, Fusion, GraphCapture, Images, Input, Kernels, Output, OutputDType, Pass,
+    Program, Programs, Query, Spec, Step,
 };
 use crate::{
     base::{DType, Result, error},
@@ -44,7 +44,7 @@ impl Kernels for Checked {
         None
     }
 
-    fn short_way(&self) -> Option<Box<dyn ShortWay>> {
+    fn fast_path(&self) -> Option<Box<dyn FastPath>> {
         None
     }
 

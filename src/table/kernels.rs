@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Call, Op, Query, ShortWay};
+use super::{Call, FastPath, Op, Query};
 use crate::{
     base::Result,
     memory::{Cache, Memory},
@@ -81,7 +81,7 @@ pub trait Kernels: Send {
     }
 
     #[doc(hidden)]
-    fn short_way(&self) -> Option<Box<dyn ShortWay>> {
+    fn fast_path(&self) -> Option<Box<dyn FastPath>> {
         None
     }
 

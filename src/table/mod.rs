@@ -3,6 +3,7 @@
 mod call;
 mod contract;
 mod example;
+mod fast_path;
 mod kernels;
 mod meaning;
 mod op;
@@ -11,11 +12,11 @@ mod primitive;
 mod program;
 mod programmed;
 pub(crate) mod series;
-mod short;
 
 pub use call::{Call, Query};
 pub(crate) use contract::{Checked, exactly, require};
 pub(crate) use example::example;
+pub(crate) use fast_path::{FastPath, FastPathFor, MAX_SHORT_LEN, ShortStep};
 pub use kernels::{Fusion, Kernels, Setup};
 pub(crate) use kernels::{GraphCapture, Opcodes};
 pub(crate) use meaning::{compare, is_nan};
@@ -27,4 +28,3 @@ pub(crate) use primitive::{FirstInput, Images, Indices, OutputDType, Primitive, 
 pub use program::{Arg, Pass, Program, Step};
 pub use programmed::{Eval, Matmul, Reduce};
 pub(crate) use programmed::{EvalCall, EvalPass, MatmulCall, ReduceCall};
-pub(crate) use short::{MAX_SHORT_LEN, ShortStep, ShortWay, ShortWayFor};

@@ -175,9 +175,9 @@ fn a_small_update_by_a_long_product_is_not_lost() {
 
 #[test]
 fn a_product_over_20_million_terms_does_not_drift() -> Result<()> {
-    const TERMS: usize = 20_000_000;
-    let (tenth, mut ones) = (Blob::full([1, 1], 0.1f32)?, Blob::full([TERMS, 1], 1f32)?);
-    let a = tenth.view().broadcast([2, TERMS])?;
+    const DEPTH: usize = 20_000_000;
+    let (tenth, mut ones) = (Blob::full([1, 1], 0.1f32)?, Blob::full([DEPTH, 1], 1f32)?);
+    let a = tenth.view().broadcast([2, DEPTH])?;
     for is_kept in [false, true] {
         ones.keep_packed(is_kept);
         on(&Device::cpu(), 2, || {

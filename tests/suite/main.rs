@@ -21,6 +21,7 @@ mod environment;
 mod expressions;
 mod extremes;
 mod families;
+mod fast_paths;
 mod files;
 mod fixtures;
 #[cfg(feature = "fft")]
@@ -74,7 +75,6 @@ mod residency;
 mod safe_training;
 mod sampling;
 mod scaling;
-mod short_ways;
 mod slopes;
 mod sorting;
 mod standard;

@@ -1,6 +1,6 @@
 //! Products of `f32`s with weights of 16 bits.
 
-use blobmath::{DType::*, kernels::*, *};
+use blobmath::{DType::*, kernels::*, nn::Parameters, *};
 
 use crate::{common::*, fusion::cost};
 
@@ -96,6 +96,24 @@ fn a_linear_layer_takes_f32s_and_has_gradients_in_each_dtype() {
         let loss = layer.forward(&x).sum(..);
         let [dx, dw] = eval_all([loss.grad(&x), loss.grad(&layer.weight)])?;
         assert_eq!((values(&dx), dx.dtype(), dw.dtype()), (vec![5.0, 7.0, 9.0], F32, BF16));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_attention_layer_with_16_bit_weights_takes_f32_inputs() {
+    on_every_device(|| {
+        let (mut layer, x) = (nn::MultiheadAttention::new(8, 2)?, noise([3, 8], F32));
+        layer.set_dtype(BF16)?;
+        let both = |layer: &nn::MultiheadAttention| {
+            eval_all([layer.forward(&x, Attend::new()), layer.cross(&x, &x, Attend::new())])
+        };
+        let with_bf16 = both(&layer)?;
+        layer.set_dtype(F32)?;
+        for (got, expected) in with_bf16.iter().zip(both(&layer)?) {
+            assert_eq!(got.dtype(), F32);
+            assert_close(got, values(expected), 1e-6);
+        }
         Ok(())
     });
 }

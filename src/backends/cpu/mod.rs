@@ -34,7 +34,7 @@ use super::shared::kernels;
 use crate::{
     base::Result,
     memory::Cache,
-    table::{Call, Eval, Fusion, Kernels, Op, Query, Setup, ShortWay},
+    table::{Call, Eval, FastPath, Fusion, Kernels, Op, Query, Setup},
 };
 
 pub(crate) struct Cpu {
@@ -108,7 +108,7 @@ impl Kernels for Cpu {
         Fusion { narrow_factors: self.isa.dot_units.has_fast_bf16(), ..Fusion::ALL }
     }
 
-    fn short_way(&self) -> Option<Box<dyn ShortWay>> {
+    fn fast_path(&self) -> Option<Box<dyn FastPath>> {
         Some(Box::new(self.isa))
     }
 

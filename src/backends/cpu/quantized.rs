@@ -24,7 +24,7 @@ pub fn linear(cpu: &Cpu, op: &Linear, call: Call) -> Result<()> {
 }
 
 pub fn encoded<'a>(op: &Linear, panels: &'a Input) -> Encoded<'a> {
-    Encoded::new(op.encoding, panels.as_bytes().expect("panels are dense"), [op.terms, op.rows])
+    Encoded::new(op.encoding, panels.as_bytes().expect("panels are dense"), [op.depth, op.rows])
 }
 
 pub fn dequantize(cpu: &Cpu, Dequantize(op): &Dequantize, call: Call) -> Result<()> {

@@ -4,7 +4,7 @@ use super::{
     Cpu,
     memory::{
         Grid, GridMut, Purpose, SMALL_PLANE, Scratch, arrange, arrange_all, arrange_mut, as_lines,
-        convert,
+        convert, in_rows_of,
     },
     simd::{Real, vectorize_plainly, with_real},
     threads::Tiling,
@@ -42,20 +42,14 @@ fn run<T: Real>(
         let mut scratch = Scratch::new(Purpose::Operand);
         for (block, mut output) in blocks {
             let mut rooms = scratch.get::<T>(4 * len).chunks_mut(len);
-            let mut room = |size| {
-                GridMut::dense(rooms.next().expect("the scratch has a part for each operand"), size)
-            };
+            let mut room = || rooms.next().expect("the scratch has a part for each operand");
             let staged = inputs.map(|input| {
                 let grid = Grid::plane(input, block.plane)
                     .rows(block.corner[0]..block.corner[0] + block.size[0]);
-                if grid.has_rows_of::<T>() {
-                    return grid;
-                }
-                let mut room = room(grid.size());
-                convert(cpu.isa, grid, room.reborrow());
-                room.into_view()
+                in_rows_of(cpu.isa, grid, room())
             });
-            let mut spare = (!output.view().has_rows_of::<T>()).then(|| room(block.size));
+            let mut spare =
+                (!output.view().has_rows_of::<T>()).then(|| GridMut::dense(room(), block.size));
             let mut target = spare.as_mut().map_or(output.reborrow(), GridMut::reborrow);
             vectorize_plainly!(
                 cpu.isa,

@@ -173,11 +173,11 @@ impl<'a> GpuMatmul<'a> {
         Launch::new(&MATMUL, &operands, &[batch, rows.into(), columns.into(), depth.into()])
             .real(self.matrices[0].dtype)
             .program(code, 1 << PRODUCT)
-            .constant("A_ALONG_TERMS", along_depth[0])
-            .constant("B_ALONG_TERMS", along_depth[1])
+            .constant("A_ALONG_K", along_depth[0])
+            .constant("B_ALONG_K", along_depth[1])
             .count("ROWS", m)
             .count("COLUMNS", n)
-            .count("TERMS", k)
+            .count("K_SIZE", k)
             .run(self.gpu, tiles)
     }
 

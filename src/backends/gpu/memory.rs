@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::{DType, ErrorKind, Result, ensure, lock},
-    memory::{Block, Cache, Contents, DeviceBuffer, DeviceTerms, Memory, MemoryId},
+    memory::{Block, Cache, Contents, DeviceBuffer, DevicePolicy, Memory, MemoryId},
     table::{GraphCapture, Setup},
 };
 
@@ -54,11 +54,11 @@ impl Queue {
     pub fn new(hardware: Arc<Hardware>, setup: &Setup) -> Result<Arc<Queue>> {
         let stream = hardware.retry_on_oom(|| hardware.driver.stream())?;
         let properties = hardware.driver.properties();
-        let terms = DeviceTerms {
+        let policy = DevicePolicy {
             largest_block: properties.largest_allocation,
             repeats_choices: stream.gathers_plans(),
         };
-        setup.cache.set_terms(terms, &hardware.budget);
+        setup.cache.set_policy(policy, &hardware.budget);
         let mut caches = lock(&hardware.caches);
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(Arc::downgrade(&setup.cache));

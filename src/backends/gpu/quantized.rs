@@ -30,7 +30,7 @@ pub fn dequantize(gpu: &Gpu, Dequantize(op): &Dequantize, call: Call) -> Result<
     let (matrix, mut index) = (op, Operand::of(index)?);
     index.strides.push(0);
     let operands = [Operand::of(&output)?, index, unstrided(Operand::of(panels)?, 2)];
-    let (sets, quads) = (sets(&operands, output.shape()), matrix.terms.div_ceil(4));
+    let (sets, quads) = (sets(&operands, output.shape()), matrix.depth.div_ceil(4));
     launch(matrix, QuantizedOp::Decoding, &operands, &sets, None)
         .run_threads(gpu, sets[1].count() * quads)
 }
@@ -40,16 +40,16 @@ pub fn expand(gpu: &Gpu, matrix: &Linear, panels: Operand, weights: &Operand) ->
     let operands = [weights.clone(), weights.clone(), panels];
     launch(matrix, QuantizedOp::Expanding, &operands, &Default::default(), None)
         .cost_of_each(GROUP)
-        .run_threads(gpu, matrix.rows * matrix.terms.div_ceil(GROUP))
+        .run_threads(gpu, matrix.rows * matrix.depth.div_ceil(GROUP))
 }
 
 pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
-    if via_gemm::linear::suits(gpu, call.inputs[0].len() / op.terms) {
+    if via_gemm::linear::suits(gpu, call.inputs[0].len() / op.depth) {
         return via_gemm::linear::run(gpu, op, call);
     }
     let (epilogue, ([x, panels], output)) = (call.epilogue(), call.operands());
     let (matrix, epilogue) = (op, epilogue.as_ref());
-    let (rank, rows) = (x.shape().len(), x.len() / matrix.terms);
+    let (rank, rows) = (x.shape().len(), x.len() / matrix.depth);
     let (mut factor, panels) = (Operand::of(x)?, unstrided(Operand::of(panels)?, rank));
     let groups = x.len() / GROUP;
     let scratch = matrix
@@ -75,7 +75,7 @@ pub fn linear(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     };
     launch(matrix, job, &operands, &sets(&operands, output.shape()), Some(&code))
         .constant("BAND_ROWS", rows.next_power_of_two().min(BAND) as u64)
-        .cost_of_each(matrix.terms)
+        .cost_of_each(matrix.depth)
         .run(gpu, rows.div_ceil(BAND) * matrix.rows.div_ceil(PANEL))
 }
 
@@ -112,10 +112,10 @@ fn launch<'a>(
         .variant("ROUNDED_WORDS", ROUNDED_WORDS as u64)
         .constant("HAS_PAIRS", encoding == Encoding::BF16)
         .constant("BLOCK_GROUPS", (encoding.block_len() / GROUP) as u64)
-        .count("BLOCKS", matrix.terms / encoding.block_len())
+        .count("BLOCKS", matrix.depth / encoding.block_len())
         .count("ROWS", sets[1].count())
         .count("COLUMNS", matrix.rows)
-        .count("TERMS", matrix.terms);
+        .count("K_SIZE", matrix.depth);
     describe_blocks(&mut launch, encoding);
     launch
 }

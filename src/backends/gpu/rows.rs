@@ -66,10 +66,10 @@ impl<'a> Rows<'a> {
             (RowOp::CrossEntropy, _) => &[Greatest, Ties, Gaps, Exponentials],
             (RowOp::Normalize, true) => &[Largest, Sum, Residues, Squares],
             (RowOp::Normalize, false) => &[Largest, Squares],
-            (RowOp::NormBackward, true) => &[Largest, Sum, Residues, Squares, Slopes, Products],
+            (RowOp::NormBackward, true) => &[Largest, Sum, Residues, Squares, Gradients, Products],
             (RowOp::NormBackward, false) => &[Largest, Squares, Products],
             (RowOp::SoftmaxBackward, _) => &[Products],
-            (RowOp::LogSoftmaxBackward, _) => &[Slopes],
+            (RowOp::LogSoftmaxBackward, _) => &[Gradients],
             (RowOp::SoftmaxGrad, _) => &[],
         }
     }

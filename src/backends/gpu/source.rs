@@ -50,7 +50,7 @@ pub enum Sweep {
     Sum,
     Residues,
     Squares,
-    Slopes,
+    Gradients,
     Products,
     Results,
 }
@@ -67,7 +67,7 @@ impl Sweep {
             Sum,
             Residues,
             Squares,
-            Slopes,
+            Gradients,
             Products,
             Results,
         ]
@@ -219,7 +219,7 @@ impl Source {
             ("COUNTER", COUNTER as usize),
             ("THREADS", THREADS),
             ("PANEL", PANEL),
-            ("GROUP_TERMS", GROUP),
+            ("GROUP_K", GROUP),
             ("PRODUCT", PRODUCT),
             ("FIRST_RESULT", FIRST_RESULT),
             ("MAX_STEPS", MAX_STEPS),

@@ -147,7 +147,7 @@ pub fn convolve(
     )?;
     let mut launch = sliding.convolution(&CONVOLVE, w, groups, rows);
     launch.variant("IS_NARROW", is_narrow.into()).cost_of_each(depth);
-    launch.count("TERMS", depth).count("PARTS", parts).count("PART_TERMS", part_depth);
+    launch.count("K_SIZE", depth).count("PARTS", parts).count("PART_K", part_depth);
     match is_narrow {
         true => launch.run_threads(gpu, parts * output.len())?,
         false => launch.run(gpu, parts * groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE))?,

@@ -103,7 +103,7 @@ impl<'n, 'a> Leaves<'n, 'a> {
         }
         for cluster in &mut self.clusters[near] {
             let targets = &self.targets[cluster.targets.clone()];
-            if targets.len() > MAX_SEPARATE || targets.iter().any(|it| it.meets(&region)) {
+            if targets.len() > MAX_SEPARATE || targets.iter().any(|it| it.overlaps(&region)) {
                 self.by_start.insert(region.start_key(), self.found.len());
                 let before = cluster.last_found.replace(self.found.len());
                 self.found.push((id, region, before));
@@ -130,8 +130,8 @@ impl<'n, 'a> Leaves<'n, 'a> {
         let is_there = self.same_as(target).is_some();
         let cluster = &mut self.clusters[index];
         let all = std::iter::successors(cluster.last_found, |&at| found[at].2).map(|at| &found[at]);
-        let meeting = all.clone().filter(|(_, region, _)| region.meets(target));
-        if !is_there && meeting.clone().next().is_none() {
+        let overlapping = all.clone().filter(|(_, region, _)| region.overlaps(target));
+        if !is_there && overlapping.clone().next().is_none() {
             return Ok((space == Some(1)).then_some(None));
         }
         let with_total =
@@ -144,7 +144,7 @@ impl<'n, 'a> Leaves<'n, 'a> {
                 cluster.memory.clone(),
                 pull_back,
             )?),
-            _ => match meeting.filter_map(with_total).collect::<List<_>>() {
+            _ => match overlapping.filter_map(with_total).collect::<List<_>>() {
                 parts if parts.len() == 1 && parts[0].0.is_same(target) && !target.repeats() => {
                     return Ok(Some(Some(parts[0].1.clone())));
                 }

@@ -73,7 +73,7 @@ impl<'n> Region<'n> {
 
     /// Whether the two regions may share an element. An empty view counts as overlapping every other view of its
     /// storage.
-    pub fn meets(&self, other: &Region) -> bool {
+    pub fn overlaps(&self, other: &Region) -> bool {
         let is_empty = self.is_empty() || other.is_empty();
         if self.space != other.space || self.start == other.start || is_empty {
             return self.space == other.space;

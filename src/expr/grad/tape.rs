@@ -221,7 +221,7 @@ pub fn why_unused(loss: &Expr, target: &Expr) -> Error {
     let mut stops: List<Option<Option<(&Link, &str)>>> = List::new();
     for (id, link) in nodes.iter().enumerate() {
         let is_target = match (&region, Region::of(link)) {
-            (Some(target), Some(own)) => target.meets(&own),
+            (Some(target), Some(own)) => target.overlaps(&own),
             _ => link.address() == target.0.address(),
         };
         let through = |(position, arg): (usize, Option<usize>)| {

@@ -90,9 +90,9 @@ impl<'a> Attend<'a> {
         Attend { key_lengths: Some(lengths.into()), ..self }
     }
 
-    /// Drops each attention weight with probability `share` and scales up the others, as PyTorch's `dropout_p` does.
+    /// Drops each attention weight with the given `probability` and scales up the others, as PyTorch's `dropout_p` does.
     /// The dropout mask is decided when the expression is built, and takes no memory. To drop weights only in training,
-    /// pass [`Dropout::share`](crate::nn::Dropout::share), which is 0 outside training.
+    /// pass [`Dropout::probability`](crate::nn::Dropout::probability), which is 0 outside training.
     ///
     /// ```
     /// # use blobmath::*;
@@ -100,13 +100,13 @@ impl<'a> Attend<'a> {
     /// assert_eq!(x.attention(&x, &x, Attend::new().dropout(1.0)).sum(..).item()?, 0.0);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn dropout(self, share: f64) -> Self {
-        Attend { dropout: share, ..self }
+    pub fn dropout(self, probability: f64) -> Self {
+        Attend { dropout: probability, ..self }
     }
 
     /// Sets the dropout probability, unless it is already nonzero.
-    pub(crate) fn or_dropout(self, share: f64) -> Self {
-        if self.dropout == 0.0 { self.dropout(share) } else { self }
+    pub(crate) fn or_dropout(self, probability: f64) -> Self {
+        if self.dropout == 0.0 { self.dropout(probability) } else { self }
     }
 
     /// Sets the number that multiplies the scores before the softmax. The default is `1 / sqrt(width)`.
@@ -317,7 +317,7 @@ fn whole_caches([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
         while base.operation().is_some_and(Operation::is_view) {
             base = base.arg(0);
         }
-        let is_stored = matches!(base.kind, Kind::View(_) | Kind::Argument(..))
+        let is_stored = matches!(base.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
             || base.call::<SliceScatter>().is_some();
         // A slice node that the caller still holds must stay in the graph, since the caller may ask for its gradient.
         let suits = is_stored && axis + 2 == cache.shape.len() && !part.0.is_shared();

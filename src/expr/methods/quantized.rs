@@ -132,7 +132,7 @@ pub fn product<'a>(builder: Builder, [a, b]: [Link<'a>; 2]) -> Result<Link<'a>> 
 }
 
 fn operation(matrix: &PackedMatrix) -> Linear {
-    Linear { encoding: matrix.encoding, rows: matrix.shape[0], terms: matrix.shape[1] }
+    Linear { encoding: matrix.encoding, rows: matrix.shape[0], depth: matrix.shape[1] }
 }
 
 /// Returns the prepared weights if `link` is the whole of them, possibly cast to `f32`. With `is_transposed`, `link`

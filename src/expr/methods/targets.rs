@@ -167,7 +167,7 @@ impl<'a> Labels<'a> {
         Labels { options: self.options.ignore_label(label), ..self }
     }
 
-    /// Spreads the fraction `share` of each target's probability evenly over all classes, as PyTorch's
+    /// Spreads the fraction `smoothing` of each target's probability evenly over all classes, as PyTorch's
     /// `label_smoothing` does.
     ///
     /// ```
@@ -177,8 +177,8 @@ impl<'a> Labels<'a> {
     /// assert_eq!(loss.grad(&logits).eval()?.to_vec::<f64>()?, [-0.25, 0.25]);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn label_smoothing(self, share: f64) -> Self {
-        Labels { smoothing: share, ..self }
+    pub fn label_smoothing(self, smoothing: f64) -> Self {
+        Labels { smoothing, ..self }
     }
 
     /// Sets a weight for each class (PyTorch's `weight`). If the labels are class indices, the mean divides by the sum

@@ -22,14 +22,14 @@ pub struct DropMask {
 }
 
 impl DropMask {
-    /// Creates a mask that drops the fraction `share` of the weights, seeded from one state of a context's random
+    /// Creates a mask that drops each weight with the given `probability`, seeded from one state of a context's random
     /// generator.
-    pub(crate) fn new(share: f64, generator: [u64; 2]) -> DropMask {
+    pub(crate) fn new(probability: f64, generator: [u64; 2]) -> DropMask {
         let words = generator.into_iter().flat_map(|word| [word as u32, (word >> 32) as u32]);
         let seed = [1, 2].map(|start| {
             words.clone().fold(start, |hash, word| mixed(hash ^ word).wrapping_add(KEY_STEP))
         });
-        DropMask { seed, threshold: (share * 2f64.powi(32)).round() as u32 }
+        DropMask { seed, threshold: (probability * 2f64.powi(32)).round() as u32 }
     }
 
     /// Returns a function that tells, for each key, whether one query's weight is kept. `row` is the query's row-major

@@ -23,21 +23,21 @@ use crate::{
     table::{Images, Indices, Primitive, Programs, Spec, Traits, exactly, require},
 };
 
-/// Multiplies an `f32` array of shape `(.., terms)` by the transpose of a quantised matrix. The inputs are that array
+/// Multiplies an `f32` array of shape `(.., depth)` by the transpose of a quantised matrix. The inputs are that array
 /// and the matrix's panels. It may have an epilogue.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Linear {
     pub encoding: Encoding,
-    /// The matrix has `rows` rows and `terms` columns (the K dimension), not counting padding.
+    /// The matrix has `rows` rows and `depth` columns (the K dimension), not counting padding.
     pub rows: usize,
-    pub terms: usize,
+    pub depth: usize,
 }
 
 impl Linear {
     fn check_panels(&self, panels: &Spec) -> Result<()> {
-        let Linear { encoding, rows, terms } = *self;
+        let Linear { encoding, rows, depth } = *self;
         require!(
-            panels.shape == encoding.panels_shape([rows, terms]),
+            panels.shape == encoding.panels_shape([rows, depth]),
             panels.dtype == encoding.dtype()
         );
         Ok(())
@@ -56,12 +56,12 @@ impl Primitive for Linear {
 
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
         let [x, panels] = exactly(inputs)?;
-        let (shape, terms) = (&x.shape, self.terms);
+        let (shape, depth) = (&x.shape, self.depth);
         self.check_panels(panels)?;
         ensure!(
-            shape.last() == Some(&terms),
+            shape.last() == Some(&depth),
             Shape,
-            "x is {shape}, but its last extent must be {terms}"
+            "x is {shape}, but the size of its last axis must be {depth}"
         );
         require!(x.dtype == DType::F32 || x.dtype == DType::BF16 && self.traits().factors > 0);
         Ok([x.with_shape(shape.with_extent(shape.len() - 1, self.rows))].into())
@@ -89,7 +89,7 @@ impl Definition for Linear {
         // The gradient ignores the rounding of `x`. The weights are dequantised one band of rows at a time.
         const BAND_WEIGHTS: usize = 1 << 22;
         let ([_, panels], dy) = (at.inputs(), at.upstream(0));
-        let (all, height) = (positions(self.rows)?, BAND_WEIGHTS.div_ceil(self.terms));
+        let (all, height) = (positions(self.rows)?, BAND_WEIGHTS.div_ceil(self.depth));
         let bands = (0..self.rows).step_by(height).map(|first| {
             let band = first..self.rows.min(first + height);
             let weights =
@@ -118,7 +118,7 @@ impl Primitive for Dequantize {
         let [panels, index] = exactly(inputs)?;
         let [count] = index.shape.dims()?;
         self.0.check_panels(panels)?;
-        Ok([Spec { shape: [count, self.0.terms].into(), dtype: DType::F32 }].into())
+        Ok([Spec { shape: [count, self.0.depth].into(), dtype: DType::F32 }].into())
     }
 
     fn indices(&self, _: &Shape) -> Option<Indices> {
@@ -172,7 +172,7 @@ impl Primitive for QuantizedConvolve {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Few<Spec>> {
-        let ([x, panels], Linear { encoding, rows, terms }) = (exactly(inputs)?, self.weights);
+        let ([x, panels], Linear { encoding, rows, depth }) = (exactly(inputs)?, self.weights);
         require!((3..=4).contains(&x.shape.len()) && x.dtype.compute() == DType::F32);
         let (weights, channels) = (self.weights_shape(&x.shape), x.shape[1]);
         // Every operand of an image operation is padded to rank 4, so the panels may have two extra axes of size 1.
@@ -180,13 +180,13 @@ impl Primitive for QuantizedConvolve {
         self.weights.check_panels(&panels)?;
         require!(
             self.convolve.form == Convolution::Forward && self.convolve.groups == 1,
-            weights.count()? == rows * terms && encoding.suits_convolution(channels),
+            weights.count()? == rows * depth && encoding.suits_convolution(channels),
         );
         self.convolve.infer(&[x.clone(), x.with_shape(weights)])
     }
 
     fn flops(&self, inputs: &[Spec]) -> Option<f64> {
-        Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * self.weights.terms as f64)
+        Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * self.weights.depth as f64)
     }
 }
 
@@ -212,8 +212,8 @@ fn rounded(x: Expr) -> Result<Expr> {
     Ok(((groups * inverse).round() * (peak / 127)).reshape(shape))
 }
 
-/// Dequantises the panels into a `(rows, terms)` matrix.
-fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr> {
+/// Dequantises the panels into a `(rows, depth)` matrix.
+fn matrix(Linear { encoding, rows, depth }: Linear, panels: Expr) -> Result<Expr> {
     let count = rows.div_ceil(PANEL);
     // De-interleaves panels, whose rows alternate every `unit` elements, into row-major order.
     fn by_rows(panels: Expr, count: usize, unit: usize) -> Expr {
@@ -222,19 +222,19 @@ fn matrix(Linear { encoding, rows, terms }: Linear, panels: Expr) -> Result<Expr
     }
     let values = match encoding {
         Encoding::F32 | Encoding::F16 => by_rows(panels, count, 1),
-        Encoding::BF16 => by_rows(panels, count, 2).slice(1, ..terms),
+        Encoding::BF16 => by_rows(panels, count, 2).slice(1, ..depth),
         Encoding::I8 => {
-            let [scales, codes] = by_rows(panels, count, 4).split(1, [4, terms]);
+            let [scales, codes] = by_rows(panels, count, 4).split(1, [4, depth]);
             let blocks = (codes - codes::OFFSET).reshape([INFER, GROUP]).matmul(unrotation()?);
-            blocks.reshape([INFER, terms]) * from_f32(scales).unsqueeze(1)
+            blocks.reshape([INFER, depth]) * from_f32(scales).unsqueeze(1)
         }
         _ => {
             let layout = encoding.blocks().expect("all other encodings have blocks");
-            let blocks = terms / layout.len;
+            let blocks = depth / layout.len;
             of_blocks(layout, panels.reshape([count, blocks, INFER]), [count, blocks])?
         }
     };
-    Ok(values.reshape([count * PANEL, terms]).slice(0, ..rows))
+    Ok(values.reshape([count * PANEL, depth]).slice(0, ..rows))
 }
 
 /// Returns the matrix that undoes the Hadamard rotation of an `I8` block.

@@ -9,10 +9,7 @@ use crate::{
     compose, concat,
     expr::op::{PAGE, PagedAttention, WritePages},
     keepdims,
-    nn::{
-        Rotary,
-        checks::{require_float, require_width},
-    },
+    nn::{Rotary, checks::require_width},
 };
 
 /// The minimum length of the page table. The table is padded to a power of two, so that most steps reuse an earlier
@@ -193,7 +190,7 @@ impl<'e> KvStep<'e> {
 
     fn require_rows(&self, name: &str, rows: &Expr) -> Result<()> {
         let (shape, dtype, tokens) = (rows.shape()?, rows.dtype()?, self.shape[0]);
-        require_float(name, dtype)?;
+        dtype.require_float(name)?;
         ensure!(dtype != DType::F64, DType, "{name} must be f32, f16 or bf16, not f64: use `cast`");
         ensure!(
             shape.len() == 3 && shape[0] == tokens,

@@ -15,7 +15,7 @@ use crate::{
         math::Pow,
         simd::{Integer, Isa},
     },
-    table::{Arg, Input, Output, Program, ShortStep, ShortWay, ShortWayFor},
+    table::{Arg, FastPath, FastPathFor, Input, Output, Program, ShortStep},
 };
 
 /// Runs the program if it qualifies for the fast path, and returns whether it did.
@@ -52,9 +52,9 @@ pub fn run(isa: Isa, program: &Program, output: &mut Output) -> bool {
     true
 }
 
-impl ShortWay for Isa {}
+impl FastPath for Isa {}
 
-impl<T: Pow> ShortWayFor<T> for Isa {
+impl<T: Pow> FastPathFor<T> for Isa {
     fn run(&self, ShortStep { op, args, scalars, inputs, output }: &mut ShortStep<T>) {
         let cursor =
             |start: *const T, advances| Cursor::new(start.cast_mut().cast(), T::DTYPE, 0, advances);

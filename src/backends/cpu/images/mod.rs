@@ -45,7 +45,7 @@ use super::{
     simd::{Real, with_real},
 };
 use crate::{
-    base::{Convolution, DType, Encoding, LEAST_NARROW_TERMS, Precision, Result, Track},
+    base::{Convolution, DType, Encoding, MIN_LOW_PRECISION_DEPTH, Precision, Result, Track},
     expr::op::{Convolve, MaxPool, MaxPoolBackward, QuantizedConvolve},
     table::{Call, Input, Output, Program},
 };
@@ -187,7 +187,7 @@ fn convolve_as<T: Real>(
         && Encoding::BF16.suits_convolution(group_channels)
         && group_outputs > few_outputs::MOST_OUTPUTS
         && taps > 1
-        && group_channels.saturating_mul(taps) >= LEAST_NARROW_TERMS;
+        && group_channels.saturating_mul(taps) >= MIN_LOW_PRECISION_DEPTH;
     let arithmetic = match Encoding::BF16.pays_in_convolution(group) || gains_in_place {
         true => Arithmetic::of(cpu.isa, precision, [a.dtype(), b.dtype()]),
         false => Arithmetic::Floats,

@@ -21,12 +21,12 @@ INLINE real noted(LOCAL real* k_blocks, real value) {
 INLINE void add_with_care(LOCAL const real* a, real* sums) {
     LOCAL const real* b = a + DEPTH * PITCH;
     if (MARK(a) == 0) {
-        add_slabs(a, b, sums);
+        add_k_blocks(a, b, sums);
         return;
     }
-    for (int term = 0; term < DEPTH; term++) {
+    for (int k = 0; k < DEPTH; k++) {
         EACH_SUM {
-            real left = a[term * PITCH + ROW_OF(sum)], right = b[term * PITCH + COLUMN_OF(sum)];
+            real left = a[k * PITCH + ROW_OF(sum)], right = b[k * PITCH + COLUMN_OF(sum)];
             if (left != 0 && right != 0) sums[sum] = fma(left, right, sums[sum]);
         }
     }
@@ -39,10 +39,10 @@ INLINE void dot_rows(const Call* call, LOCAL real* a, Head head, int own, u64 to
     EACH_SUM sums[sum] = 0;
     for (u64 first = 0; first < width; first += DEPTH) {
         BARRIER();
-        FILL_SLAB(a, true, noted(a, element(call, own, head, top + line, first + term)))
-        FILL_SLAB(a + DEPTH * PITCH, true, noted(a, element(call, other, head, left + line, first + term)))
+        FILL_K_BLOCK(a, true, noted(a, element(call, own, head, top + line, first + k)))
+        FILL_K_BLOCK(a + DEPTH * PITCH, true, noted(a, element(call, other, head, left + line, first + k)))
         BARRIER();
-        if (own == QUERIES || own == KEYS) add_slabs(a, a + DEPTH * PITCH, sums);
+        if (own == QUERIES || own == KEYS) add_k_blocks(a, a + DEPTH * PITCH, sums);
         else add_with_care(a, sums);
     }
 }
@@ -53,7 +53,7 @@ INLINE void add_weighted(const Call* call, LOCAL real* a, Head head, const real*
     UNROLL for (int k_block = 0; k_block < SIDE / DEPTH; k_block++) {
         BARRIER();
         UNROLL for (int sum = k_block; sum < 16; sum += 4) a[COLUMN_OF(0) * PITCH + ROW_OF(sum)] = noted(a, weights[sum]);
-        FILL_SLAB(a + DEPTH * PITCH, false, noted(a, element(call, operand, head, top + k_block * DEPTH + term, left + line)))
+        FILL_K_BLOCK(a + DEPTH * PITCH, false, noted(a, element(call, operand, head, top + k_block * DEPTH + k, left + line)))
         BARRIER();
         add_with_care(a, sums);
     }

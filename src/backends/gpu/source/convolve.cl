@@ -15,12 +15,12 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 group = divide(call, channel, COLUMNS), column = channel - group * COLUMNS;
     u64 part = divide(call, line, ROWS), row = line - part * ROWS;
     if (part >= PARTS) return;
-    u64 end = (part + 1) * PART_TERMS < TERMS ? (part + 1) * PART_TERMS : TERMS;
+    u64 end = (part + 1) * PART_K < K_SIZE ? (part + 1) * PART_K : K_SIZE;
     real total = 0;
-    for (u64 first = part * PART_TERMS; first < end; first += BLOCK) {
+    for (u64 first = part * PART_K; first < end; first += BLOCK) {
         real sum = 0;
-        UNROLL_SOME for (u64 term = first; term < end && term < first + BLOCK; term++) {
-            sum = fma(left_factor(call, group, row, term), right_factor(call, group, column, term), sum);
+        UNROLL_SOME for (u64 k = first; k < end && k < first + BLOCK; k++) {
+            sum = fma(left_factor(call, group, row, k), right_factor(call, group, column, k), sum);
         }
         total += sum;
     }
@@ -33,15 +33,15 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 strip = divide(call, GROUP, across), plane = divide(call, strip, down);
     u64 top = (strip - plane * down) * SIDE, left = (GROUP - strip * across) * SIDE;
     u64 part = divide(call, plane, GROUPS), group = plane - part * GROUPS;
-    u64 end = (part + 1) * PART_TERMS < TERMS ? (part + 1) * PART_TERMS : TERMS;
+    u64 end = (part + 1) * PART_K < K_SIZE ? (part + 1) * PART_K : K_SIZE;
 
     real totals[16], sums[16];
     EACH_SUM totals[sum] = sums[sum] = 0;
-    for (u64 first = part * PART_TERMS; first < end; first += DEPTH) {
-        FILL_SLAB(a, FORM != Weights, top + line < ROWS && first + term < end
-                  ? left_factor(call, group, top + line, first + term) : C(0.0))
-        FILL_SLAB(b, FORM == Forward, left + line < COLUMNS && first + term < end
-                  ? right_factor(call, group, left + line, first + term) : C(0.0))
+    for (u64 first = part * PART_K; first < end; first += DEPTH) {
+        FILL_K_BLOCK(a, FORM != Weights, top + line < ROWS && first + k < end
+                  ? left_factor(call, group, top + line, first + k) : C(0.0))
+        FILL_K_BLOCK(b, FORM == Forward, left + line < COLUMNS && first + k < end
+                  ? right_factor(call, group, left + line, first + k) : C(0.0))
         add_in_blocks(a, b, top + ROW_OF(0) < ROWS && left + COLUMN_OF(0) < COLUMNS, first + DEPTH, sums, totals);
     }
     EACH_SUM {

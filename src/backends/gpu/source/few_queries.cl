@@ -9,8 +9,8 @@
 // For each chunk of each query, operand 1 holds the maximum score, the sum of exponentials, and a row of weighted sums.
 #define PARTIALS 1
 #define PARTIAL_AT(row, chunk) ((i64)(((row) * CHUNKS + (chunk)) * (VALUE_WIDTH + 2)))
-#define SLAB (64 / (int)sizeof(real))
-#define SHARED_WORDS (JOINS ? 1 : THREADS + (KEYS_ARE_ROWS ? SLAB + 2 : 3) * THREADS * sizeof(real) / 8)
+#define K_BLOCK (64 / (int)sizeof(real))
+#define SHARED_WORDS (JOINS ? 1 : THREADS + (KEYS_ARE_ROWS ? K_BLOCK + 2 : 3) * THREADS * sizeof(real) / 8)
 // A slice of `COLUMN_SPAN` threads reads one value row. The work-group's slices take the keys in turn.
 #define SLICES (THREADS / (int)COLUMN_SPAN)
 
@@ -57,21 +57,21 @@ INLINE Running of_chunk(const Call* call, LOCAL u64* shared, Query query, u64 ro
     real product = 0;
 #if KEYS_ARE_ROWS
     // One K block of all the keys at a time is staged in local memory, so that global reads are coalesced.
-    for (u64 start = 0; start < WIDTH; start += SLAB) {
-        u64 term = start + THREAD % SLAB;
-        UNROLL for (int pass = 0; pass < SLAB; pass++) {
-            int key = pass * (THREADS / SLAB) + THREAD / SLAB;
-            parts[key * (SLAB + 1) + THREAD % SLAB] = key_element(call, query, places[key], term < WIDTH ? term : 0);
+    for (u64 start = 0; start < WIDTH; start += K_BLOCK) {
+        u64 k = start + THREAD % K_BLOCK;
+        UNROLL for (int pass = 0; pass < K_BLOCK; pass++) {
+            int key = pass * (THREADS / K_BLOCK) + THREAD / K_BLOCK;
+            parts[key * (K_BLOCK + 1) + THREAD % K_BLOCK] = key_element(call, query, places[key], k < WIDTH ? k : 0);
         }
         BARRIER();
-        UNROLL for (int at = 0; at < SLAB; at++) {
-            if (start + at < WIDTH) product = fma(query_element(call, query, start + at), parts[THREAD * (SLAB + 1) + at], product);
+        UNROLL for (int at = 0; at < K_BLOCK; at++) {
+            if (start + at < WIDTH) product = fma(query_element(call, query, start + at), parts[THREAD * (K_BLOCK + 1) + at], product);
         }
         BARRIER();
     }
 #else
-    UNROLL_MORE for (u64 term = 0; term < WIDTH; term++) {
-        product = fma(query_element(call, query, term), key_element(call, query, places[THREAD], term), product);
+    UNROLL_MORE for (u64 k = 0; k < WIDTH; k++) {
+        product = fma(query_element(call, query, k), key_element(call, query, places[THREAD], k), product);
     }
 #endif
     real score = position == own ? score_of(call, query, places[THREAD], product) : NOTHING;

@@ -39,12 +39,12 @@ INLINE i64 place_of(const Call* call, int operand, Query query, u64 column) {
     return place(call, 0, operand, query.token) + place(call, 1, operand, query.head) + place(call, 2, operand, column);
 }
 
-INLINE float query_element(const Call* call, Query query, u64 term) {
-    return real_f32(load(call, QUERIES, place_of(call, QUERIES, query, term)));
+INLINE float query_element(const Call* call, Query query, u64 k) {
+    return real_f32(load(call, QUERIES, place_of(call, QUERIES, query, k)));
 }
 
-INLINE float key_element(const Call* call, Query query, u64 key, u64 term) {
-    return pooled(call, KEYS, (key / PAGE * WIDTH + term) * PAGE + key % PAGE);
+INLINE float key_element(const Call* call, Query query, u64 key, u64 k) {
+    return pooled(call, KEYS, (key / PAGE * WIDTH + k) * PAGE + key % PAGE);
 }
 
 INLINE float score_of(const Call* call, Query query, u64 key, float product) {

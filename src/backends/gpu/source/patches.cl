@@ -28,8 +28,8 @@ INLINE bool to_position(const Call* call, Pixel* pixel, u64 tap) {
     return is_on && (u64)pixel->row < POSITIONS_DOWN && (u64)pixel->column < POSITIONS_ACROSS;
 }
 
-INLINE real left_factor(const Call* call, u64 group, u64 row, u64 term) {
-    u64 index = FORM == Weights ? term : row, spot = FORM == Weights ? row : term;
+INLINE real left_factor(const Call* call, u64 group, u64 row, u64 k) {
+    u64 index = FORM == Weights ? k : row, spot = FORM == Weights ? row : k;
     u64 tap = divide(call, spot, SPOT_CHANNELS);
     Pixel pixel = FORM == Transposed ? pixel_at(call, index, HEIGHT, WIDTH)
                                      : pixel_at(call, index, POSITIONS_DOWN, POSITIONS_ACROSS);
@@ -37,12 +37,12 @@ INLINE real left_factor(const Call* call, u64 group, u64 row, u64 term) {
     return exists ? element(call, FIRST, pixel, (group - tap) * SPOT_CHANNELS + spot) : C(0.0);
 }
 
-INLINE real right_factor(const Call* call, u64 group, u64 column, u64 term) {
+INLINE real right_factor(const Call* call, u64 group, u64 column, u64 k) {
     if (FORM == Weights) {
-        Pixel position = pixel_at(call, term, POSITIONS_DOWN, POSITIONS_ACROSS);
+        Pixel position = pixel_at(call, k, POSITIONS_DOWN, POSITIONS_ACROSS);
         return element(call, SECOND, position, group * GROUP_OUTPUTS + column);
     }
-    u64 tap = divide(call, term, SPOT_CHANNELS), within = term - tap * SPOT_CHANNELS;
+    u64 tap = divide(call, k, SPOT_CHANNELS), within = k - tap * SPOT_CHANNELS;
     u64 down = divide(call, tap, TAPS_ACROSS), output = FORM == Forward ? column : within;
     Pixel weight = {group * GROUP_OUTPUTS + output, (i64)down, (i64)(tap - down * TAPS_ACROSS)};
     return element(call, SECOND, weight, FORM == Forward ? within : column);

@@ -70,8 +70,8 @@ INLINE Unpacked unpack(const Call* call, u64 column, u64 group) {
     Block block = {call->buffers[PANELS] + OFFSET(PANELS) + start, (int)(column % PANEL)};
     Unpacked weights;
     UNROLL for (int four = 0; four < 8; four++) {
-        u32 codes = four_of(call, block, CODES_LOW, own * GROUP_TERMS + 4 * four);
-        if (MASK(CODES_HIGH)) codes |= four_of(call, block, CODES_HIGH, own * GROUP_TERMS + 4 * four) << PART(CODES_LOW, 0);
+        u32 codes = four_of(call, block, CODES_LOW, own * GROUP_K + 4 * four);
+        if (MASK(CODES_HIGH)) codes |= four_of(call, block, CODES_HIGH, own * GROUP_K + 4 * four) << PART(CODES_LOW, 0);
         if (LEVELS_LOW != 0) codes = levels_of(call, codes);
         else if (PART(CODES_LOW, 7) == 0) codes = lowered(codes, PART(CODES_LOW, 6));
         weights.codes[four] = codes;
@@ -89,25 +89,25 @@ INLINE float decoded(u32 codes, int byte, float unit, float lowest) {
     return unit * (float)((int)(codes << (24 - 8 * byte)) >> 24) + lowest;
 }
 
-INLINE float plain_weight(const Call* call, u64 column, u64 term) {
-    u64 at = HAS_PAIRS ? ((column / PANEL * ((TERMS + 1) / 2) + term / 2) * PANEL + column % PANEL) * 2 + term % 2
-                       : (column / PANEL * TERMS + term) * PANEL + column % PANEL;
+INLINE float plain_weight(const Call* call, u64 column, u64 k) {
+    u64 at = HAS_PAIRS ? ((column / PANEL * ((K_SIZE + 1) / 2) + k / 2) * PANEL + column % PANEL) * 2 + k % 2
+                       : (column / PANEL * K_SIZE + k) * PANEL + column % PANEL;
     return real_f32(load(call, PANELS, (i64)at));
 }
 
-INLINE float element(const Call* call, u64 row, u64 term) {
-    return real_f32(load(call, OTHER, place(call, 1, OTHER, row) + place(call, 2, OTHER, term)));
+INLINE float element(const Call* call, u64 row, u64 k) {
+    return real_f32(load(call, OTHER, place(call, 1, OTHER, row) + place(call, 2, OTHER, k)));
 }
 
 #if JOB == Rounding
 // Each thread quantises one group of one row of `x` to int8.
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    u64 row = divide(call, WORKER, TERMS / GROUP_TERMS), first = WORKER * GROUP_TERMS - row * TERMS;
+    u64 row = divide(call, WORKER, K_SIZE / GROUP_K), first = WORKER * GROUP_K - row * K_SIZE;
     if (row >= ROWS) return;
     // Compare the magnitudes as integers, so that NaN is larger than every number.
     u32 highest = 0;
-    for (int term = 0; term < GROUP_TERMS; term++) {
-        u32 magnitude = as_uint(element(call, row, first + term)) & 0x7fffffffu;
+    for (int k = 0; k < GROUP_K; k++) {
+        u32 magnitude = as_uint(element(call, row, first + k)) & 0x7fffffffu;
         highest = magnitude > highest ? magnitude : highest;
     }
     float peak = as_float(highest), inverse = peak > LEAST_PEAK ? 127.0f / peak : 0.0f;
@@ -137,16 +137,16 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 top = band * BAND, column = (GROUP - band * across) * PANEL + TEAM;
     float sums[BAND];
     EACH_ROW sums[row] = 0.0f;
-    for (u64 group = MEMBER; group < TERMS / GROUP_TERMS; group += SPAN) {
+    for (u64 group = MEMBER; group < K_SIZE / GROUP_K; group += SPAN) {
         Unpacked weights = unpack(call, column, group);
         EACH_ROW if (top + row < ROWS) {
-            u64 at = ((top + row) * (TERMS / GROUP_TERMS) + group) * ROUNDED_WORDS;
-            GLOBAL const u32* terms = (GLOBAL const u32*)call->buffers[OTHER] + at;
+            u64 at = ((top + row) * (K_SIZE / GROUP_K) + group) * ROUNDED_WORDS;
+            GLOBAL const u32* inputs = (GLOBAL const u32*)call->buffers[OTHER] + at;
             int dots[2] = {0, 0};
-            UNROLL for (int four = 0; four < 8; four++) dots[four / 4] = add_bytes(dots[four / 4], weights.codes[four], terms[four]);
+            UNROLL for (int four = 0; four < 8; four++) dots[four / 4] = add_bytes(dots[four / 4], weights.codes[four], inputs[four]);
             float both = fma((float)dots[0], weights.steps[0], (float)dots[1] * weights.steps[1]);
-            float floors = FLOOR_KIND == 0 ? 0.0f : fma(weights.floors[0], as_float(terms[9]), weights.floors[1] * as_float(terms[10]));
-            sums[row] += fma(both, as_float(terms[8]), floors);
+            float floors = FLOOR_KIND == 0 ? 0.0f : fma(weights.floors[0], as_float(inputs[9]), weights.floors[1] * as_float(inputs[10]));
+            sums[row] += fma(both, as_float(inputs[8]), floors);
         }
     }
     LOCAL float* parts = (LOCAL float*)shared;
@@ -184,7 +184,7 @@ INLINE FourWords load_columns(const Call* call, u64 index) {
 // any number of rows.
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 across = (COLUMNS + PANEL - 1) / PANEL, band = divide(call, GROUP, across), panel = GROUP - band * across;
-    u64 top = band * BAND, lines = HAS_PAIRS ? (TERMS + 1) / 2 : TERMS;
+    u64 top = band * BAND, lines = HAS_PAIRS ? (K_SIZE + 1) / 2 : K_SIZE;
     float sums[BAND][4];
     EACH_ROW EACH_COLUMN sums[row][at] = 0.0f;
     for (u64 first = THREAD / 4; first < lines; first += (IS_HALF ? 8 : 4) * SPAN) {
@@ -196,9 +196,9 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         }
         EACH_TURN EACH_ROW {
             u64 line = first + turn * SPAN, own = top + row < ROWS ? top + row : top;
-            u64 term = (line < lines ? line : first) * (HAS_PAIRS ? 2 : 1);
-            bool has_second = HAS_PAIRS && term + 1 < TERMS;
-            float x = element(call, own, term), y = HAS_PAIRS ? element(call, own, term + has_second) : 0.0f;
+            u64 k = (line < lines ? line : first) * (HAS_PAIRS ? 2 : 1);
+            bool has_second = HAS_PAIRS && k + 1 < K_SIZE;
+            float x = element(call, own, k), y = HAS_PAIRS ? element(call, own, k + has_second) : 0.0f;
             EACH_COLUMN {
                 u32 word = weights[turn].words[at];
                 if (line < lines) sums[row][at] = fma(x, as_float(HAS_PAIRS ? word << 16 : word), sums[row][at]);
@@ -223,16 +223,16 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
 #elif JOB == Expanding
 // Each thread decodes one group of weights of one column. Adjacent threads take adjacent columns.
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    u64 group = divide(call, WORKER, COLUMNS), column = WORKER - group * COLUMNS, first = group * GROUP_TERMS;
-    if (first >= TERMS) return;
+    u64 group = divide(call, WORKER, COLUMNS), column = WORKER - group * COLUMNS, first = group * GROUP_K;
+    if (first >= K_SIZE) return;
     if (BLOCK_GROUPS == 0) {
-        UNROLL_MORE for (int at = 0; at < GROUP_TERMS; at++) {
-            if (first + at < TERMS) store(call, 0, (i64)((first + at) * COLUMNS + column), value_f32(plain_weight(call, column, first + at)));
+        UNROLL_MORE for (int at = 0; at < GROUP_K; at++) {
+            if (first + at < K_SIZE) store(call, 0, (i64)((first + at) * COLUMNS + column), value_f32(plain_weight(call, column, first + at)));
         }
         return;
     }
     Unpacked weights = unpack(call, column, group);
-    UNROLL for (int at = 0; at < GROUP_TERMS; at++) {
+    UNROLL for (int at = 0; at < GROUP_K; at++) {
         float weight = decoded(weights.codes[at / 4], at % 4, weights.steps[at / 16], weights.floors[at / 16]);
         store(call, 0, (i64)((first + at) * COLUMNS + column), value_f32(weight));
     }
@@ -240,21 +240,21 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
 #else
 // Each thread decodes four weights of one row.
 INLINE void body(const Call* call, LOCAL u64* shared) {
-    u64 fours = (TERMS + 3) / 4, row = divide(call, WORKER, fours), first = 4 * (WORKER - row * fours);
+    u64 fours = (K_SIZE + 3) / 4, row = divide(call, WORKER, fours), first = 4 * (WORKER - row * fours);
     if (row >= ROWS) return;
     u64 column = resolve(Clip, DTYPE(OTHER), load(call, OTHER, place(call, 1, OTHER, row)), COLUMNS);
     if (column == NONE) return;
     u32 codes = 0;
     float unit = 0.0f, lowest = 0.0f;
     if (BLOCK_GROUPS > 0) {
-        Unpacked weights = unpack(call, column, first / GROUP_TERMS);
+        Unpacked weights = unpack(call, column, first / GROUP_K);
         UNROLL for (int four = 0; four < 8; four++) {
-            if (four == (int)(first % GROUP_TERMS / 4)) {
+            if (four == (int)(first % GROUP_K / 4)) {
                 codes = weights.codes[four], unit = weights.steps[four / 4], lowest = weights.floors[four / 4];
             }
         }
     }
-    for (int byte = 0; byte < 4 && first + byte < TERMS; byte++) {
+    for (int byte = 0; byte < 4 && first + byte < K_SIZE; byte++) {
         float weight = BLOCK_GROUPS == 0 ? plain_weight(call, column, first + byte) : decoded(codes, byte, unit, lowest);
         store(call, 0, place(call, 1, 0, row) + place(call, 2, 0, first + byte), value_f32(weight));
     }

@@ -25,7 +25,7 @@ typedef struct {
     // A norm multiplies `x` by this power of two, so that no square overflows or underflows.
     real unit;
     // For the backward pass: the sum of the upstream gradient, and the sum of its products with the forward results.
-    real slopes, products;
+    real gradients, products;
     real deviation;
 } Row;
 
@@ -40,10 +40,10 @@ INLINE real target(const Call* call, const Row* row, u64 k) {
 // Computes one output element. If the operation produces probabilities, `x` already holds the element's exponential.
 INLINE real result(const Call* call, const Row* row, real x, real dy, u64 k) {
     if (TASK == SoftmaxBackward) return R(mul_or_zero)(x, dy - row->products);
-    if (TASK == LogSoftmaxBackward) return dy - R(mul_or_zero)(exp(x), row->slopes);
+    if (TASK == LogSoftmaxBackward) return dy - R(mul_or_zero)(exp(x), row->gradients);
     if (TASK == NormBackward) {
         real along = R(mul_or_zero)(normalized(row, x), row->products);
-        return R(div_or_zero)(dy - (row->slopes + along) / (real)COLUMNS, row->deviation);
+        return R(div_or_zero)(dy - (row->gradients + along) / (real)COLUMNS, row->deviation);
     }
     if (TASK == LogSoftmax) return x - row->centre - row->shift;
     if (TASK == Normalize) return normalized(row, x);
@@ -72,7 +72,7 @@ INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* 
     case FOR_Sum:
     case FOR_Residues: return total - gap;
     case FOR_Squares: return total + (gap + row->shift) * (gap + row->shift);
-    case FOR_Slopes: return total + dy;
+    case FOR_Gradients: return total + dy;
     case FOR_Products: return total + R(mul_or_zero)(dy, IS_NORM ? normalized(row, x) : x);
     case FOR_Results: *value = R(value)(result(call, row, x, dy, k));
     }
@@ -82,7 +82,7 @@ INLINE real visit(const Call* call, const Row* row, int stage, real total, u64* 
 INLINE real visit_quad(const Call* call, const Row* row, int stage, real total, Quad four, u64* values) {
     u64 upstream[4] = {0, 0, 0, 0};
 #if IS_BACKWARD
-    if (stage >= FOR_Slopes) load_quad(call, UPSTREAM, four, upstream);
+    if (stage >= FOR_Gradients) load_quad(call, UPSTREAM, four, upstream);
 #endif
     EACH_LANE {
         real dy = R(real)(upstream[lane]);
@@ -153,7 +153,7 @@ INLINE void conclude(const Call* call, Row* row, int stage, real total) {
     case FOR_Sum: row->centre = total / (real)COLUMNS; break;
     // The correction for the rounding error in the first mean.
     case FOR_Residues: row->shift = total / (real)COLUMNS; break;
-    case FOR_Slopes: row->slopes = total; break;
+    case FOR_Gradients: row->gradients = total; break;
     case FOR_Products: row->products = total; break;
     default: {
         row->deviation = hypot(sqrt(total / (real)COLUMNS) / row->unit, sqrt(R(real)(EPS)));
@@ -172,7 +172,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
     row.quads = IS_SPLIT && segment + 1 < SEGMENTS ? row.first + SEGMENT_QUADS : QUADS;
     if (row.item >= ITEMS) row.quads = 0;
     row.label = NONE;
-    row.centre = row.gaps = row.rest = row.slopes = row.products = 0;
+    row.centre = row.gaps = row.rest = row.gradients = row.products = 0;
     row.scale = row.unit = row.deviation = 1;
     row.shift = IS_NORM ? 0 : 1;
     UNROLL_LARGE for (int turn = 0; turn < (int)HELD; turn++) {

@@ -19,12 +19,12 @@ INLINE u64 locate(const Call* call, Query query, u64 position) {
     return position;
 }
 
-INLINE real query_element(const Call* call, Query query, u64 term) {
-    return R(real)(load(call, QUERIES, place_in(call, QUERIES, query.head, query.number, term)));
+INLINE real query_element(const Call* call, Query query, u64 k) {
+    return R(real)(load(call, QUERIES, place_in(call, QUERIES, query.head, query.number, k)));
 }
 
-INLINE real key_element(const Call* call, Query query, u64 key, u64 term) {
-    return R(real)(load(call, KEYS, place_in(call, KEYS, query.head, key, term)));
+INLINE real key_element(const Call* call, Query query, u64 key, u64 k) {
+    return R(real)(load(call, KEYS, place_in(call, KEYS, query.head, key, k)));
 }
 
 INLINE real score_of(const Call* call, Query query, u64 key, real product) {

@@ -1,4 +1,4 @@
-// The core of the tiled matrix product. A work-group computes one 64 x 64 output tile. One K block ("slab") of each
+// The core of the tiled matrix product. A work-group computes one 64 x 64 output tile. One K block of each
 // operand at a time is staged in local memory, and each thread keeps 4 x 4 accumulators.
 
 #define SIDE 64
@@ -14,19 +14,19 @@
 #define ROW_OF(sum) (THREAD / 16 + (sum) / 4 * 16)
 #define COLUMN_OF(sum) (THREAD % 16 + (sum) % 4 * 16)
 
-// Fills a K block with `value`, an expression in `line` (the row of A or column of B) and `term` (the K index). Threads
-// read the operand in its memory order, which is along K if `along_terms` is set, and otherwise along the lines.
-#define FILL_SLAB(slab, along_terms, value)                            \
+// Fills a K block with `value`, an expression in `line` (the row of A or column of B) and `k` (the K index). Threads
+// read the operand in its memory order, which is along K if `along_k` is set, and otherwise along the lines.
+#define FILL_K_BLOCK(k_block, along_k, value)                          \
     UNROLL for (int pass = 0; pass < SIDE * DEPTH / THREADS; pass++) { \
         int index = pass * THREADS + THREAD;                           \
-        int line = along_terms ? index / DEPTH : index % SIDE;         \
-        int term = along_terms ? index % DEPTH : index / SIDE;         \
-        (slab)[term * PITCH + line] = value;                           \
+        int line = along_k ? index / DEPTH : index % SIDE;             \
+        int k = along_k ? index % DEPTH : index / SIDE;                \
+        (k_block)[k * PITCH + line] = value;                           \
     }
 
-INLINE void add_slabs(LOCAL const real* a, LOCAL const real* b, real* sums) {
-    UNROLL for (int term = 0; term < DEPTH; term++) {
-        EACH_SUM sums[sum] = fma(a[term * PITCH + ROW_OF(sum)], b[term * PITCH + COLUMN_OF(sum)], sums[sum]);
+INLINE void add_k_blocks(LOCAL const real* a, LOCAL const real* b, real* sums) {
+    UNROLL for (int k = 0; k < DEPTH; k++) {
+        EACH_SUM sums[sum] = fma(a[k * PITCH + ROW_OF(sum)], b[k * PITCH + COLUMN_OF(sum)], sums[sum]);
     }
 }
 
@@ -36,7 +36,7 @@ INLINE void add_slabs(LOCAL const real* a, LOCAL const real* b, real* sums) {
 INLINE void add_in_blocks(LOCAL const real* a, LOCAL const real* b, bool is_inside, u64 done, real* sums,
                           real* totals) {
     BARRIER();
-    if (is_inside) add_slabs(a, b, sums);
+    if (is_inside) add_k_blocks(a, b, sums);
     if (done % BLOCK == 0) {
         EACH_SUM { totals[sum] += sums[sum]; sums[sum] = 0; }
     }

@@ -7,7 +7,7 @@
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 row = divide(call, WORKER, MATRIX_COLUMNS), column = WORKER - row * MATRIX_COLUMNS;
     if (row >= MATRIX_ROWS) return;
-    u64 line = FIRST_LINE + (FORM == Weights ? column : row), term = FIRST_TERM + (FORM == Weights ? row : column);
-    real value = IS_LEFT ? left_factor(call, 0, line, term) : right_factor(call, 0, line, term);
+    u64 line = FIRST_LINE + (FORM == Weights ? column : row), k = FIRST_TERM + (FORM == Weights ? row : column);
+    real value = IS_LEFT ? left_factor(call, 0, line, k) : right_factor(call, 0, line, k);
     store(call, 0, (i64)(row * MATRIX_PITCH + column), R(value)(value));
 }

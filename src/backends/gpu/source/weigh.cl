@@ -6,7 +6,7 @@
 // attention weights and the gradient of the scores.
 
 // The scratch buffers take the operand slots that this kernel does not otherwise use.
-enum { WEIGHTS = OUTPUT, SLOPES = OF_VALUES, PRODUCTS = QUERIES, UPSTREAM_PRODUCTS = KEYS };
+enum { WEIGHTS = OUTPUT, SCORE_GRADS = OF_VALUES, PRODUCTS = QUERIES, UPSTREAM_PRODUCTS = KEYS };
 
 INLINE void body(const Call* call, LOCAL u64* shared) {
     u64 item = GROUP * TEAMS + TEAM, piece_plane = divide(call, item, PIECE_ROWS);
@@ -33,7 +33,7 @@ INLINE void body(const Call* call, LOCAL u64* shared) {
         real weight = SCORE, grad = R(real)(load(call, UPSTREAM_PRODUCTS, start + key));
         through_softmax(call, head, query, key, &weight, &grad);
         store(call, WEIGHTS, start + key, R(value)(weight));
-        store(call, SLOPES, start + key, R(value)(grad));
+        store(call, SCORE_GRADS, start + key, R(value)(grad));
     }
 #endif
 }

@@ -23,7 +23,7 @@ pub fn suits(gpu: &Gpu, rows: usize) -> bool {
 pub fn run(gpu: &Gpu, op: &Linear, call: Call) -> Result<()> {
     let (precision, epilogue, ([x, panels], output)) =
         (call.precision, call.epilogue(), call.operands());
-    let (rows, columns, depth) = (x.len() / op.terms, op.rows, op.terms);
+    let (rows, columns, depth) = (x.len() / op.depth, op.rows, op.depth);
     // For block encodings bf16 is acceptable: the quantised kernel would round `x` to int8, which loses more accuracy.
     let own_dtype = if op.encoding.has_blocks() { DType::BF16 } else { DType::F32 };
     let dtype = gpu.operand_dtype(own_dtype, precision);

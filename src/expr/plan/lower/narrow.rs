@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use crate::{
-    base::{DType, LEAST_NARROW_TERMS},
+    base::{DType, MIN_LOW_PRECISION_DEPTH},
     expr::{graph::Operation, plan::values::Role},
     table::{Matmul, Query, Spec},
 };
@@ -41,7 +41,7 @@ impl Lowering<'_, '_> {
             let factors = match value.role {
                 _ if !rounds(value.node) => 0,
                 Role::Apply(Operation::Dot) => 2,
-                Role::Call(traits) if value.k as usize >= LEAST_NARROW_TERMS => {
+                Role::Call(traits) if value.k as usize >= MIN_LOW_PRECISION_DEPTH => {
                     traits.factors.into()
                 }
                 _ => 0,

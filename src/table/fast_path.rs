@@ -16,8 +16,8 @@ pub struct ShortStep<'a, T> {
 
 /// The fast path of a kernel table. Only `cpu` and `blas` have one. A user's wrapper never inherits it, since a wrapper
 /// must see every call.
-pub trait ShortWay: ShortWayFor<f32> + ShortWayFor<f64> + Send {}
+pub trait FastPath: FastPathFor<f32> + FastPathFor<f64> + Send {}
 
-pub trait ShortWayFor<T> {
+pub trait FastPathFor<T> {
     fn run(&self, step: &mut ShortStep<T>);
 }

@@ -25,7 +25,7 @@ fn a_warm_small_call_allocates_nothing_on_the_heap() {
 }
 
 #[test]
-fn short_calls_give_the_bits_of_a_table_without_a_short_way() {
+fn short_calls_give_the_bits_of_a_table_without_a_fast_path() {
     type Call = fn(&Blob, &Blob, &mut Blob) -> Result<()>;
     let calls: [Call; 8] = [
         |x, _, y| axpy(0.3, x, y),
