@@ -188,7 +188,7 @@ fn a_cut_file_is_refused_and_a_damaged_one_never_panics() -> Result<()> {
 fn a_failed_save_leaves_the_old_file_and_nothing_else() -> Result<()> {
     for_each_format(|path| {
         save(path, [1, 2])?;
-        let huge = View::from_slice([], &[0i64])?.broadcast([1 << 62])?;
+        let huge = View::from_slice([], &[0i64])?.broadcast([1 << (usize::BITS - 2)])?;
         assert_error(save(path, huge), ErrorKind::Shape, &["data.", "overflows"]);
         assert_error(
             io::save_npz(path, [("a", [1]), ("b\0", [2])]),

@@ -125,12 +125,17 @@ fn a_million_operations_on_changing_shapes_leave_memory_flat() {
     rerun(&[], &["--ignored", "run_a_million_operations"]);
 }
 
+/// A size from 1 to `end` that changes with each round. Each `shift` gives another sequence.
+fn size_for(round: usize, shift: u32, end: u64) -> usize {
+    1 + (((round as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) % end) as usize
+}
+
 #[test]
 #[ignore = "the other tests here run it, alone in a process"]
 fn run_a_million_operations() -> Result<()> {
     let (mut kept, mut peaks) = (Blob::zeros([1], F32)?, [0; 4]);
     for round in 0..200_000usize {
-        let draw = |shift: u32, end| 1 + (round.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) % end;
+        let draw = |shift, end| size_for(round, shift, end);
         let shape = if round % 1000 == 0 {
             [draw(20, 500), draw(40, 500)]
         } else {
@@ -165,7 +170,7 @@ fn a_hundred_thousand_training_steps_on_changing_batches_leave_memory_flat() -> 
     let (mut adamw, mut peaks) = (optim::Optimizer::adamw(&model, 1e-3)?.clip_norm(1.0)?, [0; 5]);
     for step in 0..100_000usize {
         // More shapes than a context keeps plans for.
-        let draw = |shift: u32, end| 1 + (step.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) % end;
+        let draw = |shift, end| size_for(step, shift, end);
         let mut x = Blob::zeros([draw(20, 64), draw(40, 64), 8], F32)?;
         sample_gaussian(0, 1, &mut x)?;
         adamw.step(&mut model, |[hidden, out]| {

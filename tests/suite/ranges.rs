@@ -16,7 +16,7 @@ fn lengths() {
         (range(half(0.0), half(1.0), half(0.25), 1), 4),
         (range(3u8, 3, 1, 5), 0),
         (range(0.0, 1.0, -1.0, 1), 0),
-        (range(0, 1i64 << 60, 1, 2), 1 << 61),
+        (range(0, 1i64 << (usize::BITS - 4), 1, 2), 1 << (usize::BITS - 3)),
     ] {
         assert_eq!(range.shape().unwrap(), [len]);
     }
