@@ -1,4 +1,5 @@
-//! The parts of the examples that other examples, the benchmarks and the tests use too. Each file lies in its example's folder.
+//! The example code that is shared with other examples, the benchmarks and the tests. Each module's file is in the
+//! folder of its example.
 #![expect(missing_docs, reason = "the examples are read as source")]
 
 pub mod by_hand {
@@ -20,5 +21,5 @@ pub mod train {
     pub mod report;
 }
 
-/// The result of a step that can fail in the engine or outside it.
+/// A result whose error can come from blobmath or from anywhere else, such as file I/O.
 pub type Fallible<T> = Result<T, Box<dyn std::error::Error>>;

@@ -1,4 +1,5 @@
-//! A kernel table of one's own: the CPU's, but it counts the arithmetic of every product.
+//! Defines a custom kernel table (a back end). It wraps the CPU's table and counts the multiply-adds of every matrix
+//! product.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,15 +14,15 @@ static MULTIPLY_ADDS: AtomicUsize = AtomicUsize::new(0);
 struct Counting(Box<dyn Kernels>);
 
 impl Kernels for Counting {
-    /// Answers `supports`, so that every operation keeps its kernel.
+    /// Forwards every other method, such as `supports`, to the CPU's table, so that no operation loses its kernel.
     fn base(&self) -> Option<&dyn Kernels> {
         Some(&*self.0)
     }
 
     fn run(&self, mut call: Call) -> Result<()> {
         if call.operation::<op::Matmul>().is_some() {
-            let terms = call.inputs()[0].shape().last().unwrap_or(&0);
-            MULTIPLY_ADDS.fetch_add(call.output().len() * terms, Relaxed);
+            let depth = call.inputs()[0].shape().last().unwrap_or(&0);
+            MULTIPLY_ADDS.fetch_add(call.output().len() * depth, Relaxed);
         }
         self.0.run(call)
     }
@@ -35,6 +36,9 @@ fn main() -> Result<()> {
     let x = Blob::full([8, 100], 0.1f32)?;
     dot(&x, x.t()).relu().eval()?;
     println!("{} multiply-adds", MULTIPLY_ADDS.load(Relaxed));
-    println!("{} cases agree with reference", kernels::conformance(&device)?);
+    println!(
+        "{} conformance cases agree with the reference device",
+        kernels::conformance(&device)?
+    );
     Ok(())
 }

@@ -1,8 +1,9 @@
-//! A fast, bit-repeatable ndarray engine.
+//! Arrays, automatic differentiation and neural networks on the CPU, CUDA and OpenCL, with bit-reproducible results.
 //!
-//! A [`Blob`] has a dynamic shape, a dtype tag and a transpose flag. Free functions ([`gemm`],
-//! [`axpy`], [`softmax`], ...) and fused expressions ([`Expr`]) run on the kernel table of the
-//! calling thread's [`Context`].
+//! A [`Blob`] is an n-dimensional array, like a PyTorch tensor. Its shape and dtype are set at run time, and it has a
+//! transpose flag. There are two ways to compute with blobs. Free functions ([`gemm`], [`axpy`], [`softmax`], ...) run
+//! at once and write into an output that you pass. Expressions ([`Expr`]) are lazy: they build a graph, whose
+//! operations are fused when it is evaluated. Both run on the device of the calling thread's [`Context`].
 //!
 //! ```
 //! use blobmath::*;
@@ -17,34 +18,36 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! [`Expr::grad`] gives gradients, [`nn`] has layers, and [`optim`] optimisers.
+//! [`Expr::grad`] computes gradients. The module [`nn`] has layers, like `torch.nn`, and [`optim`] has optimisers, like
+//! `torch.optim`.
 //!
 //! # Rules that hold everywhere
 //!
-//! - Functions take scalars, then inputs, then the output. Any [`AsView`] is an input: blobs, views,
-//!   slices and `Vec`s. Strides and transpose flags are honoured, those of outputs too.
-//! - The operands of a free function must *agree*: one shape is the other with neighbouring axes
-//!   merged, ignoring extents of 1. `(2,3,4)` agrees with `(6,4)` and `(24,)`; `(2,3)` does not
-//!   agree with `(3,2)`. Expressions broadcast as NumPy does.
-//! - Operands share one dtype; only [`Expr::cast`] converts. Scalars take that of their operand.
-//! - Bad input gives an [`Error`], and leaves the outputs and the generator as they were. Only
-//!   [`Blob`]'s `clone` panics, where there is no memory or its device has failed.
-//! - On one device and SIMD level, the bits of a result do not depend on the thread count, on
-//!   addresses or on the run.
+//! - Free functions take scalars first, then inputs, then the output. An input can be any [`AsView`]: a blob, a view,
+//!   a slice or a `Vec`. Strides and transpose flags are honoured on both inputs and outputs.
+//! - The operand shapes of a free function must *agree*: merging neighbouring axes of one shape must give the other,
+//!   ignoring axes of size 1. For example, `(2,3,4)` agrees with `(6,4)` and `(24,)`, but `(2,3)` does not agree with
+//!   `(3,2)`. Expressions broadcast as in NumPy.
+//! - There is no type promotion: operands must have the same dtype, and [`Expr::cast`] converts explicitly. A scalar
+//!   takes the dtype of the operand that it is combined with.
+//! - Invalid input returns an [`Error`], and leaves the outputs and the random number generator unchanged. The only
+//!   call that panics is [`Blob`]'s `clone`, if memory runs out or the blob's device has failed.
+//! - On a given device and SIMD level, results are bit-identical from run to run, whatever the thread count and the
+//!   memory addresses.
 //!
 //! # Features
 //!
 //! | feature | default | adds |
 //! |---|---|---|
-//! | `cuda`, `opencl` | yes | those devices; their libraries are loaded at run time |
+//! | `cuda`, `opencl` | yes | the CUDA and OpenCL devices; their libraries are loaded at run time |
 //! | `io` | yes | the module `io`: npy, npz, safetensors and GGUF files |
-//! | `ndarray` | yes | `ndarray`'s arrays as operands, and conversions on [`Blob`] |
+//! | `ndarray` | yes | `ndarray` arrays as operands, and conversions to and from [`Blob`] |
 //! | `linalg` | no | the module `linalg`: factorisations and solvers |
 //! | `fft` | no | the module `fft`: Fourier transforms and spectrograms |
-//! | `onnx` | no | the module `onnx`, which runs and fine-tunes ONNX models; it turns `fft` on |
-//! | `mpi` | no | the module `collective`, on the system's MPI |
-//! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, on that library of the system |
-//! | `blas` | no | the same device, on whatever you have `blas-src` link |
+//! | `onnx` | no | the module `onnx`, which runs and fine-tunes ONNX models; it also enables `fft` |
+//! | `mpi` | no | the module `collective`: all-reduce, broadcast and all-gather over the system's MPI |
+//! | `openblas`, `mkl`, `accelerate` | no | the device `blas`, which sends matrix products to that system library |
+//! | `blas` | no | the device `blas`, with the BLAS library that you select through `blas-src` |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod backends;
@@ -100,7 +103,7 @@ pub use ops::*;
 pub use quantized::Quantized;
 pub use table::Spec;
 
-/// The manual's code runs as doc tests.
+/// Runs the code blocks of the README and of `docs/` as doc tests.
 #[cfg(doctest)]
 mod manual {
     macro_rules! pages {

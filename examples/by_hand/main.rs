@@ -1,4 +1,4 @@
-//! Training without `grad`, `nn` or `optim`: blobs, free functions and expressions alone.
+//! Trains a network without `grad`, `nn` or `optim`, using only blobs, free functions and expressions.
 
 use anstream::println;
 use blobmath::{Blob, DType, Result, sample_gaussian};
@@ -8,7 +8,7 @@ fn main() -> Result<()> {
     let mut model = Mlp::new([4, 32, 32, 4], DType::F32)?;
     let mut points = Blob::zeros([128, 4], DType::F32)?;
     for step in 1..=1000 {
-        // The task is to find a point's greatest coordinate.
+        // The task is to predict which of a point's four coordinates is the largest.
         sample_gaussian(0, 1, &mut points)?;
         let loss = model.step(&points, &points.argmax(1).eval()?)?;
         if step % 200 == 0 {

@@ -1,4 +1,4 @@
-//! A multilayer perceptron, with its backward pass and Adam written out.
+//! A multilayer perceptron with a hand-written backward pass and Adam update.
 
 use blobmath::{
     Blob, Bounds, DType, Expr, Loss, Result, assign, cross_entropy, dot, sample_uniform, update_all,
@@ -9,7 +9,7 @@ const BETA_1: f64 = 0.9;
 const BETA_2: f64 = 0.999;
 const EPSILON: f64 = 1e-8;
 
-/// Some trainable values, their gradient, and Adam's running means of it and of its square.
+/// A trainable array, its gradient, and Adam's moving averages of the gradient and of the squared gradient.
 pub struct Parameter {
     pub value: Blob,
     pub gradient: Blob,
@@ -25,9 +25,9 @@ impl Parameter {
         Ok(Parameter { value, gradient: zeros()?, mean: zeros()?, mean_square: zeros()? })
     }
 
-    /// One pass over memory, with no temporary.
+    /// Applies one Adam update, in a single pass over memory and with no temporary array. `step` counts from 1.
     pub fn adam(&mut self, step: i32) -> Result<()> {
-        // Both means start at zero. The corrections for that fold into two scalars.
+        // Both moving averages start at zero. Their bias corrections fold into two scalars.
         let correction = (1.0 - BETA_2.powi(step)).sqrt();
         let rate = LEARNING_RATE * correction / (1.0 - BETA_1.powi(step));
 
@@ -41,7 +41,7 @@ impl Parameter {
     }
 }
 
-/// `y = x w + b`, for a batch of rows `x`.
+/// A linear layer, `y = x w + b`, where each row of `x` is one example.
 struct Linear {
     w: Parameter,
     b: Parameter,
@@ -56,12 +56,13 @@ impl Linear {
         })
     }
 
-    /// Nothing is computed yet, so whatever the caller adds runs inside the product's kernel.
+    /// Returns a lazy expression, so an activation that the caller applies is fused into the matmul kernel.
     fn forward<'a>(&'a self, x: &'a Blob) -> Expr<'a> {
         dot(x, &self.w.value) + &self.b.value
     }
 
-    /// Stores the gradients of `w` and `b`. That of `x` costs nothing unless it is evaluated.
+    /// Stores the gradients of `w` and `b`, and returns the gradient of `x` as a lazy expression, which costs nothing
+    /// unless it is evaluated.
     fn backward<'a>(&'a mut self, x: &Blob, dy: &'a Blob) -> Result<Expr<'a>> {
         assign(&mut self.w.gradient, dot(x.t(), dy))?;
         assign(&mut self.b.gradient, dy.sum(0))?;
@@ -83,7 +84,8 @@ impl Mlp {
         })
     }
 
-    /// Learns from one batch, and returns its mean loss. Memory comes from the context's cache.
+    /// Runs one training step and returns the batch's mean loss. The temporary blobs reuse buffers from the context's
+    /// cache.
     pub fn step(&mut self, x: &Blob, labels: &Blob) -> Result<Blob> {
         let [first, second, last] = &mut self.layers;
         let h1 = first.forward(x).relu().eval()?;
@@ -91,7 +93,7 @@ impl Mlp {
         let logits = last.forward(&h2).eval()?;
 
         let mut d_logits = Blob::zeros(logits.shape(), logits.dtype())?;
-        // The labels are valid, and a check would have a GPU wait for its answer.
+        // The labels are known to be valid. `Clip` skips the bounds check, which would make the host wait for a GPU.
         let loss =
             cross_entropy(Loss::default().bounds(Bounds::Clip), &logits, labels, &mut d_logits)?;
         let d_h2 = (last.backward(&h2, &d_logits)? * h2.relu_grad()).eval()?;

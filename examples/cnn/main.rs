@@ -1,4 +1,4 @@
-//! Trains a convolutional network to tell images apart. `model.rs` is the part to read first.
+//! Trains a convolutional network to classify images. Read `model.rs` first.
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
@@ -18,25 +18,25 @@ const BATCH: usize = 64;
 #[derive(Parser)]
 #[command(name = "cnn")]
 struct Options {
-    /// A folder of MNIST-style idx files, such as Fashion-MNIST's, to train on instead
+    /// Train on the MNIST-style idx files in this folder, such as Fashion-MNIST, instead of the built-in digits
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    /// Device to run on: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// What products may round their factors to: f32, tf32 or bf16
+    /// Precision to which matrix products and convolutions may round their operands: f32, tf32 or bf16
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
-    /// Test again with the model prepared in this precision, such as int8
+    /// After training, prepare the model for inference in this precision, such as int8, and test it again
     #[arg(long, value_name = "PRECISION")]
     serve_in: Option<Precision>,
-    /// Passes over the training images
+    /// Number of passes over the training images
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     epochs: u16,
-    /// Decides the first weights and the order of the batches
+    /// Random seed for the initial weights and the order of the batches
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Show the calls, time and rate of each operation
+    /// Print the call count, time and throughput of each operation
     #[arg(long)]
     profile: bool,
 }
@@ -57,9 +57,10 @@ fn train(options: Options) -> Fallible<()> {
     let side = match image[..] {
         [height, width] if height == width && width >= 4 => width,
         _ => {
-            return Err(
-                format!("the images are {image}, but must be squares of 4 pixels or more").into()
-            );
+            return Err(format!(
+                "the images have shape {image}, but must be square and at least 4x4"
+            )
+            .into());
         }
     };
     println!(
@@ -81,7 +82,8 @@ fn train(options: Options) -> Fallible<()> {
         for batch in bar.wrap_iter(loader.epoch(epoch.into())) {
             let [images, labels] = batch?;
             let loss = adam.step(&mut model, |model| {
-                // The labels are valid, and a check would have a GPU wait for its answer.
+                // The labels are known to be valid. `Clip` skips the bounds check, which would make the host wait for a
+                // GPU.
                 let labels = Labels::new(&labels).bounds(Bounds::Clip);
                 model
                     .forward(images.expr().reshape([INFER, 1, side, side]))
@@ -105,7 +107,7 @@ fn train(options: Options) -> Fallible<()> {
     Ok(())
 }
 
-/// In percent.
+/// Returns the percentage of test images that the model classifies correctly.
 fn accuracy(model: &Cnn, test: &Split, side: usize) -> Result<f64> {
     let mut hits = 0.0;
     for some in (0..test.len()).step_by(BATCH).map(|first| first..test.len().min(first + BATCH)) {

@@ -1,4 +1,4 @@
-//! A convolutional network for square grey images.
+//! A convolutional network for square greyscale images.
 
 use blobmath::{nn::*, *};
 

@@ -1,4 +1,4 @@
-//! The rows that a GPU is judged by. `benches/peers/gpu.py` prints the same for PyTorch.
+//! The GPU benchmark of `devices --bench`. `benches/peers/gpu.py` prints the same rows for PyTorch.
 
 use std::{iter, time::Instant};
 
@@ -10,10 +10,10 @@ use blobmath_examples::{
     train::model::{Mlp, RATE},
 };
 
-/// Sets its second argument from its first.
+/// An operation that reads its first argument and writes its second.
 type Work = fn(&Blob, &mut Blob) -> Result<()>;
 
-/// Each with how many times it passes over the bytes of one operand.
+/// The memory-bound operations: a name, the operation, and its memory traffic in multiples of one operand's size.
 const STREAMING: [(&str, Work, f64); 9] = [
     ("copy", |x, y| copy(x, y), 2.0),
     ("axpy", |x, y| axpy(0.5, x, y), 3.0),
@@ -84,7 +84,8 @@ pub fn run(small: bool) -> Result<()> {
     Ok(())
 }
 
-/// With `side` at 4,096, these are layers of ResNet-50 and of a language model of 8 billion weights.
+/// Times attention, convolution and quantised linear layers. When `side` is 4,096, their sizes match layers of
+/// ResNet-50 and of a language model with 8 billion parameters.
 fn layers(side: usize) -> Result<()> {
     let heads = noise([4, 8, side / 2, 64], F32)?;
     let (image, filters) = (noise([side / 128, 128, 28, 28], F32)?, noise([128, 128, 3, 3], F32)?);
@@ -117,7 +118,7 @@ fn layers(side: usize) -> Result<()> {
     Ok(())
 }
 
-/// Each step has a new batch, which the host has written.
+/// Times a training step. The batch is marked as written on the host before each step, so the time includes its upload.
 fn step<M: Parameters>(
     name: &str,
     mut optimizer: Optimizer,
@@ -133,7 +134,7 @@ fn step<M: Parameters>(
         }?;
         optimizer.step(&mut model, |model| loss(model, &x, &labels)).map(drop)
     };
-    // By then each call has a kernel of its own.
+    // On CUDA, warm up until every call has its specialised kernel.
     (0..if current::device()?.to_string().starts_with("cuda") { 260 } else { 0 })
         .try_for_each(|_| step())?;
     let (time, before) = (median(&mut step)?, current::stats()?);
@@ -153,7 +154,7 @@ fn noise(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
     sample_uniform(0, 1, &mut blob).map(|()| blob)
 }
 
-/// The seconds of one call, once the kernels are compiled.
+/// Returns the median time of one call in seconds, after a warm-up that compiles the kernels.
 fn median(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut time = |calls: u32| {
         let start = Instant::now();

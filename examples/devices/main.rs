@@ -1,4 +1,4 @@
-//! Lists the devices of this machine, checks one, or times one.
+//! Lists this machine's devices, checks a device's kernels against the reference, or benchmarks a device.
 
 mod bench;
 
@@ -8,23 +8,24 @@ use anstream::{eprintln, println};
 use blobmath::{Context, Device, Result, kernels};
 use clap::Parser;
 
-/// Lists the devices that are present, and why the others are not.
+/// Lists the available devices, and explains why CUDA or OpenCL is unavailable. Can also check or benchmark a device.
 #[derive(Parser)]
 #[command(name = "devices")]
 struct Options {
-    /// Compare every kernel of this device with the reference
+    /// Run the conformance cases, which compare every kernel of this device with the reference implementation
     #[arg(long, value_name = "DEVICE")]
     check: Option<Device>,
-    /// Check only one of this many equal samples of the cases
+    /// Split the conformance cases into this many equal shards, and check only one shard
     #[arg(long, default_value_t = 1, requires = "check")]
     parts: usize,
-    /// Which of those samples to check, counted from 0
+    /// Index of the shard to check, starting at 0
     #[arg(long, default_value_t = 0, requires = "parts")]
     part: usize,
-    /// Time products, streaming work, training steps, layers of large models and a launch on this device
+    /// Benchmark this device: matrix products, memory-bound operations, training steps, layers of large models and
+    /// launch overhead
     #[arg(long, value_name = "DEVICE")]
     bench: Option<Device>,
-    /// Time 4 MiB and 256³ instead of 1 GiB and 4096³, for a slow device
+    /// Use small sizes for a slow device: 4 MiB arrays and 256³ matrix products instead of 1 GiB and 4096³
     #[arg(long, requires = "bench")]
     small: bool,
 }
@@ -45,7 +46,10 @@ fn run(Options { check, parts, part, bench, small }: Options) -> Result<()> {
     }
     if let Some(device) = check {
         let cases = kernels::conformance_part(&device, part, parts)?;
-        println!("{device} ({}) agrees with reference in all {cases} cases", device.describe());
+        println!(
+            "{device} ({}) agrees with the reference device in all {cases} cases",
+            device.describe()
+        );
     }
     if let Some(device) = bench {
         Context::new(device.clone())?.pin()?;

@@ -1,4 +1,4 @@
-//! Trains a small GPT on the letters of a text, and has it write. `model.rs` is the part to read first.
+//! Trains a small character-level GPT on a text file, and then generates text. Read `model.rs` first.
 
 #[cfg(test)]
 mod tests;
@@ -22,40 +22,40 @@ use indicatif::ProgressBar;
 use text::Text;
 
 const BATCH: usize = 12;
-/// The steps between two reports, each of which also saves.
+/// The number of steps between progress reports. The checkpoint is saved at each report.
 const ROUND: u64 = 100;
 
-/// Trains a GPT of four layers to continue a text letter by letter, and prints a sample.
+/// Trains a four-layer, character-level GPT on a text file, and prints a sample of generated text.
 #[derive(Parser)]
 #[command(name = "gpt")]
 struct Options {
-    /// Any text in UTF-8
+    /// UTF-8 text file to train on
     file: PathBuf,
-    /// Batches to train on, those of the checkpoint included
+    /// Total number of training steps, including the steps already in the checkpoint
     #[arg(long, default_value_t = 2000)]
     steps: u64,
-    /// A safetensors file to save to every 100 steps, and to resume from if it exists
+    /// Save to this safetensors file every 100 steps, and resume from it if it exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
-    /// The letters of the sample
+    /// Number of characters to generate after training
     #[arg(long, default_value_t = 400)]
     sample: usize,
-    /// Where to compute: auto, cpu, cuda:0 or opencl:0
+    /// Device to run on: auto, cpu, cuda:0 or opencl:0
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// What products may round their factors to: f32, tf32 or bf16
+    /// Precision to which matrix products and attention may round their operands: f32, tf32 or bf16
     #[arg(long, default_value_t = Precision::F32)]
     precision: Precision,
-    /// Show the calls, time and rate of each operation
+    /// Print the call count, time and throughput of each operation
     #[arg(long)]
     profile: bool,
 }
 
-/// All that a run needs to go on with the same bits.
+/// The contents of a checkpoint: everything that a run needs to resume with bit-identical results.
 struct State {
     model: Gpt,
     adamw: Optimizer,
-    /// Their code points.
+    /// The vocabulary, as Unicode code points.
     letters: Blob,
 }
 parameters!(State { model, adamw, letters });
@@ -73,7 +73,7 @@ fn run(options: &Options, report: &mut impl Write) -> Fallible<()> {
     let context = Context::builder(options.device.clone()).precision(options.precision);
     context.seed(0).profile(options.profile).build()?.pin()?;
     writeln!(report, "device {}: {}", current::device()?, current::describe()?)?;
-    writeln!(report, "{} letters of {} kinds", text.len(), text.letters.len())?;
+    writeln!(report, "{} characters, {} distinct", text.len(), text.letters.len())?;
     let mut state = start(&text, options)?;
     if state.adamw.steps()? > 0 {
         writeln!(report, "resuming after step {}", state.adamw.steps()?)?;
@@ -98,7 +98,7 @@ fn run(options: &Options, report: &mut impl Write) -> Fallible<()> {
         let rate = steps * (BATCH * CONTEXT) as f64 / start.elapsed().as_secs_f64();
         bar.finish_and_clear();
         options.checkpoint.as_ref().map_or(Ok(()), |path| state.save(path))?;
-        writeln!(report, "step {end:>5}  loss {:.4}  {rate:>7.0} letters/s", loss / steps)?;
+        writeln!(report, "step {end:>5}  loss {:.4}  {rate:>7.0} characters/s", loss / steps)?;
     }
     if options.profile {
         writeln!(report, "\n{}", current::stats()?)?;
@@ -117,14 +117,14 @@ fn start(text: &Text, options: &Options) -> Fallible<State> {
             let saved = blobmath::io::load_safetensors(path)?;
             if saved.get("letters").and_then(|it| it.as_slice().ok()) != Some(&codes[..]) {
                 return Err(format!(
-                    "{} is no checkpoint for a text with these letters",
+                    "{} is not a checkpoint for this text: its vocabulary is different or missing",
                     path.display()
                 )
                 .into());
             }
             state.load_from(saved)?;
         }
-        // A bad path then costs no training.
+        // Save at once, so that a bad path fails before any time is spent on training.
         Some(path) => state.save(path)?,
         None => {}
     }
@@ -139,11 +139,12 @@ fn sample(model: &Gpt, text: &Text, len: usize) -> Result<String> {
         let (last, recent) =
             (recent.len() - 1, Blob::from_vec([1, recent.len()], recent.to_vec())?);
         sample_uniform(0, 1, &mut noise)?;
-        // With Gumbel's noise, the greatest logit is a draw from their softmax.
+        // The Gumbel-max trick: after adding Gumbel noise, the argmax is a sample from the softmax of the logits. The
+        // temperature is 0.8.
         let logits = model.forward(&recent).index(1, last) / 0.8 - (-noise.log()).log();
         ids.push(logits.argmax(..).item()? as u32);
     }
-    // A terminal would obey the others.
+    // Drop control characters other than newline and tab, because a terminal would interpret them.
     let is_shown = |letter: &char| !letter.is_control() || ['\n', '\t'].contains(letter);
     Ok(ids[1..].iter().map(|&id| text.letters[id as usize]).filter(is_shown).collect())
 }

@@ -1,4 +1,4 @@
-//! A small GPT: blocks of causal attention and a perceptron, each after a norm.
+//! A small GPT. Each pre-norm transformer block has causal self-attention followed by an MLP.
 
 use blobmath::{nn::*, *};
 

@@ -4,7 +4,7 @@ use super::*;
 
 const VERSE: &str = "a blob is a blob, and naïve is the rest\n";
 
-/// On a thread of its own, which the run pins.
+/// Runs the example and returns its output. It uses a new thread, because the run pins a context to its thread.
 fn report(file: &Path, checkpoint: &Path, steps: u64) -> std::result::Result<String, String> {
     let mut options = Options::parse_from(["gpt", "file", "--sample", "30"]);
     (options.file, options.checkpoint, options.steps) =
@@ -34,7 +34,7 @@ fn it_learns_and_resumes_to_the_bit() {
     assert!(
         report(&file, &whole, 111)
             .unwrap_err()
-            .contains("no checkpoint for a text with these letters")
+            .contains("not a checkpoint for this text: its vocabulary")
     );
     assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
 }
@@ -53,5 +53,5 @@ fn a_text_is_the_same_however_it_was_saved() {
         assert_eq!(summary(&saved), summary(&clean));
     }
     assert!(summary(&clean.replace("", "\0")).unwrap_err().contains("UTF-16"));
-    assert!(summary(VERSE).unwrap_err().contains("has 40 letters"));
+    assert!(summary(VERSE).unwrap_err().contains("has 40 characters"));
 }

@@ -1,4 +1,4 @@
-//! A text as the numbers of its letters.
+//! Character-level tokenisation of a text file, and a loader of training batches from it.
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
@@ -11,7 +11,7 @@ use blobmath_examples::{Fallible, gpt::model::CONTEXT};
 use unicode_normalization::UnicodeNormalization;
 
 pub struct Text {
-    /// In ascending order. An id is a position here.
+    /// The vocabulary: the text's distinct characters in ascending order. A token id is an index into this list.
     pub letters: Vec<char>,
     ids: Arc<[u32]>,
 }
@@ -23,12 +23,13 @@ impl Text {
         Text::new(&text).map_err(|why| format!("{} {why}", path.display()).into())
     }
 
-    /// The same whichever system has saved it.
+    /// Tokenises `text`. It first removes a byte order mark, and normalises line endings and Unicode composition (NFC),
+    /// so the tokens do not depend on the system that saved the file.
     pub fn new(text: &str) -> Fallible<Text> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let text = String::from_iter(text.nfc());
         if text.contains('\0') {
-            return Err("holds zero bytes, so it is binary or UTF-16: save it as UTF-8".into());
+            return Err("contains NUL bytes, so it is binary or UTF-16: save it as UTF-8".into());
         }
         let mut letters = BTreeSet::new();
         letters.extend(text.chars());
@@ -38,7 +39,7 @@ impl Text {
         );
         if ids.len() <= CONTEXT {
             return Err(format!(
-                "has {} letters, but training needs more than {CONTEXT}",
+                "has {} characters, but training needs more than {CONTEXT}",
                 ids.len()
             )
             .into());
@@ -54,8 +55,9 @@ impl Text {
         self.ids[0]
     }
 
-    /// Batches of passages, each with the same passage one letter on. The text is cut into even stretches, and a
-    /// passage starts at a random place within its stretch.
+    /// Returns a loader of `[inputs, targets]` batches. An input is a passage of `CONTEXT` tokens, and its target is
+    /// the passage that starts one token later. The text is divided into equal stretches, and each passage starts at a
+    /// random position within its stretch.
     pub fn loader(
         &self,
         batch_size: usize,

@@ -1,4 +1,4 @@
-//! All that a run needs to go on with the same bits, as a safetensors file.
+//! Checkpoints: a safetensors file with everything that a run needs to resume with bit-identical results.
 
 use std::{collections::BTreeMap, io::Write, path::Path};
 
@@ -15,7 +15,7 @@ const VERSION: u64 = 1;
 pub struct State {
     pub model: Mlp,
     pub adam: Optimizer,
-    /// How many are done.
+    /// The number of completed epochs.
     pub epoch: usize,
     /// The fingerprint of the training data.
     data: u64,
@@ -45,7 +45,8 @@ impl State {
         io::save_safetensors(path, entries)
     }
 
-    /// A new file is written at once, so that a bad path costs no epoch.
+    /// Resumes from the checkpoint at `path`. If there is none, saves one at once, so that a bad path fails before the
+    /// first epoch.
     pub fn resume_or_start(
         &mut self,
         path: &Path,
@@ -59,7 +60,7 @@ impl State {
         let note = if saved.contains_key("data") {
             ""
         } else {
-            ", though the file does not name its data"
+            ", though the checkpoint does not record which data it was trained on"
         };
         self.restore(saved, seed)
             .map_err(|why| format!("cannot resume from {}: {why}", path.display()))?;
@@ -71,7 +72,7 @@ impl State {
 
     fn restore(&mut self, saved: BTreeMap<String, Blob>, seed: Option<u64>) -> Fallible<()> {
         let entry = |name: &str, dtype: DType, shape: &Shape| match saved.get(name) {
-            None => Err(format!("it has no {name:?}, so it is not a checkpoint")),
+            None => Err(format!("it has no entry {name:?}, so it is not a checkpoint")),
             Some(blob) if blob.dtype() == dtype && blob.shape() == shape => Ok(blob),
             Some(blob) => Err(format!(
                 "{name} is {} {}, but this run needs {dtype} {shape}",
@@ -83,17 +84,19 @@ impl State {
             |name| -> Fallible<u64> { Ok(entry(name, DType::U64, &[1].into())?.to_vec()?[0]) };
         let version = count("version")?;
         if version != VERSION {
-            return Err(
-                format!("its version is {version}, but this program reads {VERSION}").into()
-            );
+            return Err(format!(
+                "its version is {version}, but this program reads version {VERSION}"
+            )
+            .into());
         }
         let (epoch, steps, generator) =
             (count("epoch")?, count("steps")?, [count("seed")?, count("position")?]);
         if seed.is_some_and(|seed| seed != generator[0]) {
             let own = generator[0];
-            return Err(
-                format!("it has the seed {own}: leave --seed out, or name a new file").into()
-            );
+            return Err(format!(
+                "it was trained with seed {own}: omit --seed, or use a new checkpoint file"
+            )
+            .into());
         }
         for (name, blob) in self.model.named_mut().into_iter().chain(self.adam.named_mut()) {
             *blob = match stored_name(&name) {
@@ -106,7 +109,7 @@ impl State {
         }
         if saved.contains_key("data") && count("data")? != self.data {
             return Err(
-                "it was trained on other images or labels: give that --data, or name a new file"
+                "it was trained on other images or labels: pass the same --data, or use a new checkpoint file"
                     .into(),
             );
         }
@@ -114,7 +117,7 @@ impl State {
         Ok(current::set_rng_state(generator)?)
     }
 
-    /// Gives all ranks the state of the first, which alone has the file.
+    /// Broadcasts the state of rank 0, which is the only rank that reads the checkpoint.
     pub fn share(&mut self, ranks: &Ranks) -> blobmath::Result<()> {
         let [seed, position] = current::rng_state()?;
         let mut counts = [self.epoch as u64, seed, position];
@@ -127,12 +130,13 @@ impl State {
     }
 }
 
-/// The file's own words for Adam's means. It keeps the steps among its counts.
+/// Maps a parameter's name to its key in the file, which has its own names for Adam's moments. Returns `None` for
+/// Adam's step count, which is stored with the other counters.
 fn stored_name(name: &str) -> Option<String> {
     (name != "steps").then(|| name.replace("exp_avg_sq", "mean_square").replace("exp_avg", "mean"))
 }
 
-/// The file has weights as `(inputs, outputs)`.
+/// Transposes a matrix, because the file stores weights as `(inputs, outputs)`. Other arrays are unchanged.
 fn stored_way_round(blob: &Blob) -> blobmath::View<'_> {
     if blob.shape().len() == 2 { blob.t() } else { blob.view() }
 }

@@ -1,4 +1,4 @@
-//! The images to learn from.
+//! Loads the training and test images: the built-in digits, or a folder of MNIST-style idx files.
 
 use std::{
     fs::File,
@@ -14,7 +14,7 @@ use blobmath::{
 use super::idx;
 use crate::Fallible;
 
-/// Images as rows, and their labels.
+/// The training set or the test set: a matrix with one flattened image in each row, and the labels.
 pub struct Split {
     pub images: Blob,
     pub labels: Blob,
@@ -26,7 +26,8 @@ impl Split {
         self.labels.len()
     }
 
-    /// It loads on the caller's context, so that images which are on a GPU stay there.
+    /// Returns a loader without prefetching. It builds each batch on the caller's context, so images that are on a GPU
+    /// stay there.
     pub fn into_loader(self, batch_size: usize) -> blobmath::Result<Loader<[Blob; 2]>> {
         Ok(Loader::new([self.images, self.labels], batch_size)?.prefetch(0))
     }
@@ -36,14 +37,14 @@ pub struct Dataset {
     pub train: Split,
     pub test: Split,
     pub classes: usize,
-    /// The shape that each row had as an image.
+    /// The shape of one image before it was flattened.
     pub image: Shape,
-    /// Tells these training images and labels from others.
+    /// A checksum of the training images and labels, by which a checkpoint recognises its data.
     pub fingerprint: u64,
 }
 
 impl Dataset {
-    /// The UCI optical digits, by Alpaydin and Kaynak (CC BY 4.0), with every fifth held out.
+    /// Loads the UCI optical digits, by Alpaydin and Kaynak (CC BY 4.0). Every fifth image is held out for testing.
     pub fn digits() -> Fallible<Dataset> {
         let images = idx::read(&include_bytes!("digits/images-idx3-ubyte.gz")[..])?;
         let labels = idx::read(&include_bytes!("digits/labels-idx1-ubyte.gz")[..])?;
@@ -55,7 +56,7 @@ impl Dataset {
         Dataset::from_bytes(split(&train)?, split(&test)?)
     }
 
-    /// The four files of a folder like MNIST's.
+    /// Loads the four idx files of an MNIST-style folder: the images and the labels, for training and for testing.
     pub fn from_folder(folder: &Path) -> Fallible<Dataset> {
         let ([train_images, train_labels], [test_images, test_labels]) =
             (load_pair(folder, "train")?, load_pair(folder, "t10k")?);
@@ -68,7 +69,7 @@ impl Dataset {
             (greatest(&train_labels.values)?, greatest(&test_labels.values)?);
         if last_tested > last_class {
             return Err(format!(
-                "{test_labels} has the label {last_tested}, but {train_labels} ends at {last_class}"
+                "{test_labels} has the label {last_tested}, but {train_labels} has no label above {last_class}"
             )
             .into());
         }
@@ -78,7 +79,7 @@ impl Dataset {
         )
     }
 
-    /// Makes each image a row of floats from 0 to 1.
+    /// Flattens each image into a row of floats, scaled so that the training pixels range from 0 to 1.
     fn from_bytes(train: Split, test: Split) -> Fallible<Dataset> {
         let (brightest, classes) =
             (greatest(&train.images)?.max(1.0), greatest(&train.labels)? as usize + 1);
@@ -121,9 +122,10 @@ fn load_pair(folder: &Path, split: &str) -> Fallible<[IdxFile; 2]> {
         return Err(format!("{images} holds no images").into());
     }
     if label_shape[..] != image_shape[..1] {
-        return Err(
-            format!("{labels} does not hold one label for each image that {images} holds").into()
-        );
+        return Err(format!(
+            "{labels} does not hold one label for each image that {images} contains"
+        )
+        .into());
     }
     Ok([images, labels])
 }

@@ -1,4 +1,5 @@
-//! The idx format of MNIST: two zeros, a type, a rank, the extents as big-endian `u32`s, the values.
+//! Reads MNIST's idx format. A file has two zero bytes, a type byte, a rank byte, the size of each axis as a big-endian
+//! `u32`, and then the values.
 
 use std::io::{BufRead, ErrorKind, Read};
 
@@ -8,7 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTES: u8 = 0x08;
 
-/// Reads an idx file of bytes, gzipped or not. An error's text goes on from the file's name.
+/// Reads an idx file of unsigned bytes, gzipped or not. Error messages are worded to follow the file's name.
 pub fn read(mut file: impl BufRead) -> Result<Blob, String> {
     if file.fill_buf().map_err(explain)?.starts_with(&GZIP_MAGIC) {
         parse(MultiGzDecoder::new(file))
@@ -37,11 +38,11 @@ fn parse(mut file: impl Read) -> Result<Blob, String> {
     let mut values = Vec::new();
     file.take(promised.saturating_add(1) as u64).read_to_end(&mut values).map_err(explain)?;
     match values.len() {
-        held if held < promised => {
-            Err(format!("is cut short: its header says {shape}, but it holds {held} values"))
-        }
+        held if held < promised => Err(format!(
+            "is cut short: its header gives the shape {shape}, but it holds {held} values"
+        )),
         held if held > promised => {
-            Err(format!("holds more values than the {shape} that its header says"))
+            Err(format!("holds more values than fit the shape {shape} in its header"))
         }
         _ => Blob::from_vec(shape, values)
             .map_err(|error| format!("has an impossible shape: {error}")),

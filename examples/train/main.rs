@@ -1,4 +1,4 @@
-//! Trains a multilayer perceptron to tell images apart. `model.rs` is the part to read first.
+//! Trains a multilayer perceptron to classify images. Read `model.rs` first.
 
 mod checkpoint;
 mod ranks;
@@ -36,31 +36,31 @@ const BATCH: usize = 128;
 #[derive(Parser)]
 #[command(name = "train")]
 struct Options {
-    /// A folder of MNIST-style idx files, gzipped or not, to train on instead
+    /// Train on the MNIST-style idx files (gzipped or not) in this folder instead of the built-in digits
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// Where to compute: auto, cpu, cuda:0, opencl:0 or reference
+    /// Device to run on: auto, cpu, cuda:0, opencl:0 or reference
     #[arg(long, env = "BLOBMATH_DEVICE", default_value = "cpu")]
     device: Device,
-    /// Threads to use, which does not change the results [default: one for each core, shared among the ranks of a host]
+    /// Number of threads; it does not affect the results [default: one per core, divided among a host's MPI ranks]
     #[arg(long, env = "BLOBMATH_THREADS")]
     threads: Option<NonZeroUsize>,
-    /// Passes over the training images, those of the checkpoint included
+    /// Total number of passes over the training images, including the epochs already in the checkpoint
     #[arg(long, default_value_t = 30)]
     epochs: usize,
-    /// Decides the first weights and the order of the batches [default: the checkpoint's, or 0]
+    /// Random seed for the initial weights and the order of the batches [default: the checkpoint's seed, or 0]
     #[arg(long)]
     seed: Option<u64>,
-    /// A safetensors file to save to after each epoch, and to resume from if it exists
+    /// Save to this safetensors file after each epoch, and resume from it if it exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
-    /// Show the calls, time and rate of each operation
+    /// Print the call count, time and throughput of each operation
     #[arg(long)]
     profile: bool,
 }
 
 impl Options {
-    /// A variable that is set but empty counts as unset, as it does for the library.
+    /// Parses the command line. An empty environment variable counts as unset, as it does in the library.
     fn read(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> Options {
         let command =
             Options::command().mut_args(|option| match option.get_env().and_then(env::var_os) {
@@ -98,10 +98,13 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
     let device = current::device()?;
     writeln!(report, "device {device}: {}", current::describe()?)?;
     if ["cuda:", "opencl:"].iter().any(|kind| device.to_string().starts_with(kind)) {
-        writeln!(report, "compiling its kernels, which can take a minute the first time")?;
+        writeln!(
+            report,
+            "compiling kernels for this device, which can take a minute the first time"
+        )?;
     }
     if ranks.size() > 1 {
-        writeln!(report, "{} ranks share each batch", ranks.size())?;
+        writeln!(report, "each batch is split across {} ranks", ranks.size())?;
     }
 
     let Dataset { train, test, classes, fingerprint, .. } =
@@ -142,16 +145,16 @@ fn train(options: &Options, ranks: &Ranks, report: &mut impl Write) -> Fallible<
     Ok(state.model)
 }
 
-/// One pass in a new random order. Returns the sum of the losses of all images.
+/// Trains for one epoch, in a new random order. Returns the loss summed over all images.
 fn run_epoch(
     State { model, adam, epoch, .. }: &mut State,
     loader: &Loader<[Blob; 2]>,
     ranks: &Ranks,
     bar: &ProgressBar,
 ) -> blobmath::Result<f64> {
-    // The checkpoint holds the generator's position, which picks the order.
+    // The generator's position selects the shuffle order. The checkpoint stores it, so a resumed run shuffles alike.
     let [seed, order] = current::rng_state()?;
-    // The sum stays on the device, so that no step waits for its loss.
+    // The running total stays on the device, so that no step has to wait to read its loss back.
     let mut total = Blob::zeros([], DType::F32)?;
     for (batch, number) in loader.epoch(order).zip(0..) {
         let ([images, labels], of_all_ranks) = (batch?, loader.batch_len(number));

@@ -1,4 +1,4 @@
-//! A multilayer perceptron and its loss. The library works out the gradients.
+//! A multilayer perceptron and its loss. The gradients come from automatic differentiation.
 
 use blobmath::{Blob, Bounds, Expr, Labels, Result, nn::Linear, parameters};
 
@@ -26,7 +26,7 @@ impl Mlp {
     }
 
     pub fn loss<'a>(&'a self, x: &'a Blob, labels: &'a Blob) -> Expr<'a> {
-        // The labels are valid, and a check would have a GPU wait for its answer.
+        // The labels are known to be valid. `Clip` skips the bounds check, which would make the host wait for a GPU.
         self.forward(x).cross_entropy(1, Labels::new(labels).bounds(Bounds::Clip))
     }
 }

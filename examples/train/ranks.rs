@@ -1,4 +1,5 @@
-//! The processes that share each batch. Without the feature `mpi` there is only this one.
+//! Data-parallel training over MPI: each process (rank) takes a part of every batch. Without the feature `mpi`, there
+//! is a single rank.
 
 use std::{num::NonZeroUsize, thread};
 
@@ -10,7 +11,7 @@ use blobmath_examples::Fallible;
 pub struct Ranks(Option<Team>);
 
 impl Ranks {
-    /// The processes that the launcher has started.
+    /// Joins all the processes that the launcher, such as `mpiexec`, has started.
     pub fn of_the_job() -> Fallible<Ranks> {
         #[cfg(feature = "mpi")]
         return Ok(Ranks(Some(Team::world()?)));
@@ -31,13 +32,14 @@ impl Ranks {
         self.0.as_ref().map_or(1, Team::size)
     }
 
-    /// This rank's part of its host's cores.
+    /// Returns this rank's share of its host's cores.
     pub fn threads(&self) -> usize {
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         (cores / self.0.as_ref().map_or(1, Team::local_size)).max(1)
     }
 
-    /// The ranks of a host take the devices of this kind in turn, from this one on.
+    /// Returns this rank's device. The ranks of a host are assigned round-robin to the devices of the same kind as
+    /// `first`, starting at `first`.
     pub fn device(&self, first: &Device) -> Device {
         let (name, turn) = (first.to_string(), self.0.as_ref().map_or(0, Team::local_rank));
         let Some(colon) = name.find(':').filter(|_| turn > 0) else { return first.clone() };
@@ -47,7 +49,8 @@ impl Ranks {
         start.map_or(first, |start| &alike[(start + turn) % alike.len()]).clone()
     }
 
-    /// Turns means over each rank's examples into means over all. This rank has `weight` of them.
+    /// Replaces each mean over this rank's examples by the mean over all ranks' examples. `weight` is this rank's
+    /// fraction of the examples.
     pub fn average<'a>(
         &self,
         weight: f64,
@@ -59,13 +62,13 @@ impl Ranks {
         team.all_reduce_many(Reducer::Sum, means)
     }
 
-    /// Gives all ranks what the first has.
+    /// Broadcasts `values` from rank 0 to all ranks.
     pub fn follow_the_first(&self, values: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), |team| team.broadcast(0, values))
     }
 }
 
-/// Without MPI, each of several processes would train alone and overwrite the others' checkpoint.
+/// Fails if several processes were launched. Without MPI, each would train alone and overwrite the others' checkpoint.
 #[cfg(any(test, not(feature = "mpi")))]
 pub fn require_one_process(variable: impl Fn(&str) -> Option<String>) -> Fallible<()> {
     // MPICH's `mpiexec`, Open MPI's `mpiexec` and Slurm's `srun` set these. `SLURM_NTASKS` is not
@@ -82,7 +85,7 @@ pub fn require_one_process(variable: impl Fn(&str) -> Option<String>) -> Fallibl
     Ok(())
 }
 
-/// A type without values, so that the code above is the same in both builds.
+/// An uninhabited stand-in for `collective::Team`, so that the code above compiles with and without MPI.
 #[cfg(not(feature = "mpi"))]
 enum Team {}
 

@@ -1,4 +1,4 @@
-//! Standard output for a training run, which must go on when its reader has left.
+//! A wrapper for standard output that lets training continue after the reader of a pipe, such as `head`, has exited.
 
 use std::io::{self, ErrorKind, Write};
 

@@ -29,7 +29,7 @@ fn report(arguments: &[&str]) -> Fallible<String> {
     Ok(String::from_utf8(report)?)
 }
 
-/// Says so if a test must skip. Under `.ci/run` that is a failure.
+/// Returns whether OpenCL is available, and reports a skip if it is not. Under `.ci/run`, a skip is a failure.
 fn has_opencl() -> bool {
     let Err(error) = "opencl".parse().and_then(Context::new) else { return true };
     assert!(std::env::var_os("BLOBMATH_NO_SKIPS").is_none(), "{error}");
@@ -102,7 +102,7 @@ fn on_opencl_the_digits_are_learnt_and_a_step_moves_only_its_batch() -> Fallible
         return Ok(());
     }
     let report = report(&["--device", "opencl:0"])?;
-    assert!(accuracy_in(&report)? >= 95.0 && report.contains("compiling its kernels"), "{report}");
+    assert!(accuracy_in(&report)? >= 95.0 && report.contains("compiling kernels"), "{report}");
     let mut state = State::new(WIDTHS, 0)?;
     let mut after_a_step = || {
         step(
@@ -159,7 +159,7 @@ fn a_resumed_run_has_the_bits_of_an_unbroken_one() -> Fallible<()> {
 
     let finished = run(1, &["--epochs", "2"])?;
     assert_eq!(accuracy_in(&finished)?, accuracy_in(&unbroken)?);
-    assert!(run(1, &["--seed", "8"]).unwrap_err().to_string().contains("has the seed 7"));
+    assert!(run(1, &["--seed", "8"]).unwrap_err().to_string().contains("trained with seed 7"));
     assert!(fs::read(&paths[0])? == fs::read(&paths[1])?);
     Ok(())
 }
@@ -172,7 +172,7 @@ fn a_checkpoint_of_version_1_resumes() -> Fallible<()> {
     pin(1)?;
     let (mut state, mut report) = (State::new([2, 3, 3, 2], 0)?, Vec::new());
     state.resume_or_start(file.path(), None, &mut report)?;
-    assert!(String::from_utf8(report)?.contains("does not name its data"));
+    assert!(String::from_utf8(report)?.contains("does not record which data"));
     assert_eq!((state.epoch, state.adam.steps()?, current::rng_state()?), (4, 48, [7, 1000]));
     assert_eq!(state.adam.named().last().unwrap().1.as_slice::<f32>()?, [17.0, 17.5]);
 
@@ -233,7 +233,7 @@ fn without_mpi_a_launch_of_several_processes_is_refused() {
 
 #[test]
 fn an_empty_variable_counts_as_unset() -> Fallible<()> {
-    // The options of this process are the test harness's, so a copy of it gets the variables.
+    // The test reruns itself in a child process with the variables set, and this branch is that child.
     if env::var_os("BLOBMATH_THREADS").is_some_and(|value| value.is_empty()) {
         let options = Options::read(["train"]);
         assert_eq!((options.device, options.threads), (Device::cpu(), None));
@@ -279,7 +279,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Each file is named and packed in another of the ways that people have them.
+/// Writes a small data set. Its files cover the names and the compression that MNIST is found with.
 fn write_folder(folder: &Path) -> io::Result<()> {
     fs::write(
         folder.join("train-images-idx3-ubyte.gz"),

@@ -13,7 +13,7 @@ use super::*;
 #[test]
 #[ignore = "the other tests here run it"]
 fn as_one_rank() -> Fallible<()> {
-    // The ranks are dropped first, since that is where the others wait if this one fails.
+    // The ranks are dropped first, because the other ranks wait in that drop if this rank fails.
     let (team, ranks) = (Team::world()?, Ranks::of_the_job()?);
     println!("\nrank {} is process {}", ranks.rank(), process::id());
     let options =
