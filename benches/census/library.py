@@ -1,4 +1,6 @@
-"""One peer, NumPy or PyTorch. `src/peer.rs` sends it cases and asks for times, in lines of JSON."""
+"""Runs one peer library, NumPy or PyTorch. `src/peer.rs` sends it cases and timing requests as
+JSON lines.
+"""
 
 import importlib
 import json
@@ -67,7 +69,11 @@ def spelled_out(dtype: str) -> str:
 
 
 def prepare(peer: NumPy | PyTorch, case: Names) -> tuple[timeit.Timer, list[float]]:
-    """Makes the first call. The job is a row-major result, so one that is not is copied."""
+    """Runs a case once, and returns its timer and a sample of the result.
+
+    Every library must produce a row-major result in its own memory. If the call returns a view
+    or another layout, the timed statement also copies it.
+    """
     names = peer.names() | case["numbers"] | {"dtype": peer.dtype(case["dtype"])}
     for name, it in case["arrays"].items():
         data = np.fromfile(it["file"], np.uint8) if it["file"] else np.zeros(it["bytes"], np.uint8)
@@ -92,7 +98,7 @@ def main(name: str) -> None:
             timer, sample = prepare(peer, request)
             answer: Names = {"sample": list(map(repr, sample))}
         except (TypeError, RuntimeError, IndexError, OverflowError) as error:
-            # These are how the peers refuse a dtype or a layout.
+            # The peers raise these errors for a dtype or a layout that they do not support.
             answer = {"refusal": str(error).splitlines()[0]}
         print(json.dumps(answer), flush=True)
 

@@ -1,4 +1,6 @@
-"""Prints the census's figures and its worst cases, and draws the ratios if given a file for that."""
+"""Prints the census's statistics and worst cases. Given a second path, also plots the speed
+ratios there.
+"""
 
 import json
 import statistics
@@ -13,7 +15,7 @@ WORST = 25
 
 
 def ratio(record: Record) -> float:
-    """The better peer's time over ours."""
+    """Our speed-up: the faster peer's time divided by ours."""
     return float(min(record["peers"].values()) / record["seconds"])
 
 

@@ -1,4 +1,6 @@
-"""Times models that a seed draws, beside OpenVINO, ONNX Runtime and PyTorch, and prints the worst with their kernels."""
+"""Times randomly sampled models against OpenVINO, ONNX Runtime and PyTorch, and profiles the
+kernels of the models on which blobmath does worst.
+"""
 
 import argparse
 import collections
@@ -10,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 from contenders import (
-    Job,
     Peer,
     Timing,
+    TimingJob,
     in_own_process,
     onnx_runtime,
     open_vino,
@@ -24,7 +26,7 @@ from contenders import (
 from exports import Files, export
 from zoo import Case, draw
 
-# An `f32` result may differ from the first peer's by this share of its norm.
+# The largest error allowed in an `f32` result, relative to the norm of the first peer's result.
 TOLERANCE = 2e-3
 
 
@@ -32,7 +34,7 @@ TOLERANCE = 2e-3
 class Row:
     trains: bool
     precision: str
-    # The first peer is the one whose result and memory we compare with.
+    # We compare our result and our memory use with the first peer's.
     peers: list[Peer]
 
 
@@ -47,8 +49,8 @@ ROWS = {
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    job: Job
-    # Our speed over the fastest peer's, and our peak memory over the first peer's.
+    job: TimingJob
+    # Our speed relative to the fastest peer, and our peak memory relative to the first peer.
     speed: float
     memory: float
     is_wrong: bool
@@ -69,8 +71,8 @@ def exported(seed: int) -> Iterator[Case]:
             yield case
 
 
-def time_peers(job: Job, peers: list[Peer], known: dict[object, Timing]) -> dict[str, Timing]:
-    """Leaves out those that refuse the model. Rows that share a peer's timing find it in `known`."""
+def time_peers(job: TimingJob, peers: list[Peer], known: dict[object, Timing]) -> dict[str, Timing]:
+    """Times each peer that can run the model. `known` caches the timings that rows share."""
     timings = {}
     for peer in peers:
         key = (peer, job.trains, job.precision == "f32")
@@ -82,8 +84,8 @@ def time_peers(job: Job, peers: list[Peer], known: dict[object, Timing]) -> dict
     return timings
 
 
-def compare(name: str, job: Job, ours: Timing, theirs: dict[str, Timing]) -> Outcome:
-    """Prints a line."""
+def compare(name: str, job: TimingJob, ours: Timing, theirs: dict[str, Timing]) -> Outcome:
+    """Compares our timing and result with the peers', and prints one line."""
     first, best = next(iter(theirs.values())), min(theirs, key=lambda it: theirs[it].milliseconds)
     error = np.linalg.norm(ours.result - first.result) / np.linalg.norm(first.result)
     is_wrong = job.precision == "f32" and not error <= TOLERANCE
@@ -96,8 +98,8 @@ def compare(name: str, job: Job, ours: Timing, theirs: dict[str, Timing]) -> Out
     return Outcome(job, speed, memory, is_wrong)
 
 
-def slowest_kernels(example: Path, job: Job) -> list[str]:
-    """The share of each kernel in the profile, and then the profile's first rows."""
+def slowest_kernels(example: Path, job: TimingJob) -> list[str]:
+    """Returns the time shares of the five slowest kernels, then the profile's first three rows."""
     rows = run_example(example, job, "--profile")[0].split("\noperation")[1].splitlines()[1:]
     totals: collections.defaultdict[str, float] = collections.defaultdict(float)
     for found in (re.search(r"(\S+) +\d+ +([\d.]+)(ns|µs|ms|s) ", row) for row in rows):
@@ -122,14 +124,16 @@ def summarise(example: Path, name: str, outcomes: list[Outcome], worst: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("example", type=Path, help="the built `onnx` example")
-    parser.add_argument("names", nargs="*", help="time only models whose names hold one of these")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=40, help="the number of models to draw")
+    parser.add_argument("example", type=Path, help="path of the built `onnx` example")
+    parser.add_argument(
+        "names", nargs="*", help="time only models whose names contain one of these"
+    )
+    parser.add_argument("--seed", type=int, default=1, help="random seed that selects the models")
+    parser.add_argument("--count", type=int, default=40, help="number of models to sample")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--seconds", type=float, default=0.4, help="the least time of one timing")
-    parser.add_argument("--worst", type=int, default=3, help="the number of models to profile")
+    parser.add_argument("--seconds", type=float, default=0.4, help="minimum duration of one timing")
+    parser.add_argument("--worst", type=int, default=3, help="number of worst models to profile")
     options = parser.parse_args()
 
     outcomes, failures = collections.defaultdict[str, list[Outcome]](list), 0
@@ -138,7 +142,7 @@ def main() -> None:
         is_chosen = any(it in str(case) for it in options.names or [""])
         for name in options.rows if is_chosen else []:
             row = ROWS[name]
-            job = Job(case, row.trains, row.precision, options.threads, options.seconds)
+            job = TimingJob(case, row.trains, row.precision, options.threads, options.seconds)
             try:
                 ours = time_ours(options.example, job)
             except RuntimeError as error:

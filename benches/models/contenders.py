@@ -27,7 +27,7 @@ LIBRARIES = "onnxruntime onnxscript openvino timm torchvision transformers.model
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class TimingJob:
     case: Case
     trains: bool
     precision: str
@@ -42,24 +42,24 @@ class Job:
 @dataclasses.dataclass(frozen=True)
 class Timing:
     milliseconds: float
-    # By how much the process's resident memory has grown at its peak.
+    # The peak growth of the process's resident memory.
     peak_mib: float
     # The first run's output, or the first step's loss.
     result: Any
 
 
-Peer = Callable[[Job], Callable[[], Any]]
+Peer = Callable[[TimingJob], Callable[[], Any]]
 
 
-def onnx_runtime(job: Job) -> Callable[[], Any]:
+def onnx_runtime(job: TimingJob) -> Callable[[], Any]:
     options, inputs = onnxruntime.SessionOptions(), {"x": job.case.input().numpy()}
     options.intra_op_num_threads = job.threads
     session = onnxruntime.InferenceSession(job.model, options, ["CPUExecutionProvider"])
     return lambda: session.run(["y"], inputs)[0]
 
 
-def open_vino(job: Job) -> Callable[[], Any]:
-    """Beside our bf16 and int8 it has its default precision, which is bf16 where the processor has it."""
+def open_vino(job: TimingJob) -> Callable[[], Any]:
+    """Against our bf16 and int8, OpenVINO uses its default: bf16 if the processor supports it."""
     settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": job.threads}
     if job.precision == "f32":
         settings["INFERENCE_PRECISION_HINT"] = "f32"
@@ -68,8 +68,8 @@ def open_vino(job: Job) -> Callable[[], Any]:
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
-def pytorch(job: Job) -> Callable[[], Any]:
-    """Eager, with the channels last, autocast for bf16, and the fused AdamW."""
+def pytorch(job: TimingJob) -> Callable[[], Any]:
+    """Eager mode, with channels-last images, autocast for bf16, and the fused AdamW."""
     torch.set_num_threads(job.threads)
     model, x = job.case.model(), job.case.input()
     if not job.trains:
@@ -93,12 +93,12 @@ def pytorch(job: Job) -> Callable[[], Any]:
 
 
 def resident_mib(field: str, process: int | str = "self") -> float:
-    """0 for a process that has ended."""
+    """Reads a memory figure of a process in MiB. Returns 0 if the process has exited."""
     found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
     return int(found[1]) / 1024 if found else 0.0
 
 
-def time_peer(peer: Peer, job: Job) -> Timing:
+def time_peer(peer: Peer, job: TimingJob) -> Timing:
     os.sched_setaffinity(0, cores(job))
     before, run = resident_mib("VmRSS"), peer(job)
     result, times = np.asarray(run()).copy(), list[float]()
@@ -109,8 +109,8 @@ def time_peer(peer: Peer, job: Job) -> Timing:
     return Timing(statistics.median(times) * 1e3, resident_mib("VmHWM") - before, result)
 
 
-def cores(job: Job) -> list[int]:
-    """Each contender is kept to as many cores as it has threads."""
+def cores(job: TimingJob) -> list[int]:
+    """The cores to pin a contender to: one for each of its threads."""
     return sorted(os.sched_getaffinity(0))[-job.threads :]
 
 
@@ -120,7 +120,10 @@ def silence() -> None:
 
 
 def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
-    """The process is forked from one that has imported the libraries but never used them. Any error becomes a RuntimeError."""
+    """Calls `function` in a new process. Any error becomes a RuntimeError.
+
+    The process is forked from a server that has imported the libraries but never used them.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(LIBRARIES.split())
     with ProcessPoolExecutor(1, context, initializer=silence) as process:
@@ -130,8 +133,8 @@ def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
         return call.result()
 
 
-def run_example(example: Path, job: Job, *flags: str | Path) -> tuple[str, float]:
-    """What our `onnx` example prints, and its peak memory."""
+def run_example(example: Path, job: TimingJob, *flags: str | Path) -> tuple[str, float]:
+    """Runs our `onnx` example, and returns its output and its peak memory in MiB."""
     command = ["taskset", "--cpu-list", ",".join(map(str, cores(job))), example, job.model, *flags]
     command += ["--inputs", Files.of(job.case).inputs, "--precision", job.precision]
     command += ["--threads", str(job.threads), *["--train"] * job.trains]
@@ -139,7 +142,8 @@ def run_example(example: Path, job: Job, *flags: str | Path) -> tuple[str, float
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
-        # The peak that `wait4` reports would include the memory of this process, which it was forked from.
+        # Poll the peak, because the figure from `wait4` would include the memory of this process,
+        # from which the child was forked.
         while process.poll() is None:
             peak = max(peak, resident_mib("VmHWM", process.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -150,7 +154,7 @@ def run_example(example: Path, job: Job, *flags: str | Path) -> tuple[str, float
     return printed, peak
 
 
-def time_ours(example: Path, job: Job) -> Timing:
+def time_ours(example: Path, job: TimingJob) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         outputs = Path(folder, "outputs.npz")
         flags = ["--bench", "--seconds", str(job.seconds)]

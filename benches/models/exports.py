@@ -30,12 +30,12 @@ class Files:
 
     @property
     def failure(self) -> Path:
-        """Names the error of an export that failed, so that later runs need not try it again."""
+        """The file that records a failed export's error, so that later runs do not retry it."""
         return self.folder / "failure.txt"
 
 
 def export(case: Case) -> None:
-    """Both files keep their batch norms as nodes. Only the one for inference has its constants folded."""
+    """Writes both files. Batch norms stay as nodes, and only the inference file folds constants."""
     files, model, x = Files.of(case), case.model(), case.input()
     torch.set_grad_enabled(False)
     calibrate(model, x)
@@ -56,7 +56,7 @@ def export(case: Case) -> None:
             if trains and batch_norms(model):
                 raise
             write(dynamo=True, optimize=not trains)
-    # An exporter can write a graph whose shapes do not fit together.
+    # Run the file once, because an exporter can write a graph with inconsistent shapes.
     onnxruntime.InferenceSession(files.model(trains=False)).run(None, {"x": x.numpy()})
     # Written last, to mark the export as complete.
     np.savez(files.inputs, x=x.numpy())

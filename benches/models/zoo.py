@@ -1,4 +1,4 @@
-"""Draws architectures by a seed from timm, torchvision and `transformers`, and gives them random weights."""
+"""Samples architectures from timm, torchvision and `transformers`, with random weights."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 # Larger models would make a census take hours.
 MOST_PARAMETERS = 32e6
 MOST_FLOPS = 10e9
-# A large batch of images has about this many operations in its forward pass.
+# A large batch of images is sized so that its forward pass takes about this many FLOPs.
 BATCH_FLOPS = 12e9
 VOCABULARY = 8000
 
@@ -59,7 +59,7 @@ SOUND = [
     "wavlm",
     "whisper",
 ]
-# The libraries take turns in this order.
+# The sources of models are used round-robin, in this order.
 SOURCES = ["timm", "text", "torchvision", "timm", "sound", "timm", "text"]
 
 
@@ -69,7 +69,7 @@ class Case:
     architecture: str
     # The shape of the model's one input.
     shape: tuple[int, ...]
-    # For `transformers`: the layers, the heads, and the width of a head.
+    # For `transformers`: the number of layers, the number of heads, and the width of a head.
     size: tuple[int, ...] = ()
 
     def __str__(self) -> str:
@@ -94,7 +94,7 @@ class Case:
         return FirstOutput(model.get_encoder() if model.config.is_encoder_decoder else model)
 
     def config(self) -> Any:
-        """Architectures have different names for their sizes. Each takes the names that it knows."""
+        """Architectures name their sizes differently, so this sets only the names that exist."""
         layers, heads, head = self.size
         width, defaults = heads * head, transformers.AutoConfig.for_model(self.architecture)
         sizes = {
@@ -123,11 +123,14 @@ class Case:
         return transformers.AutoConfig.for_model(self.architecture, **known, **rates)
 
     def model(self) -> torch.nn.Module:
-        """The same in each process, in training mode and without dropout."""
+        """Builds the model in training mode, without dropout. Each process gets the same
+        weights.
+        """
         torch.manual_seed(0)
         model = self.blank_model().train()
         with torch.no_grad():
-            # Biases and scales start equal, or at 0, and an exporter would merge or remove them.
+            # Perturb biases and scales. They start out equal or at 0, so an exporter would merge or
+            # remove them.
             for vector in (it for it in model.parameters() if it.dim() == 1):
                 vector.add_(torch.randn_like(vector), alpha=0.1)
         for layer in model.modules():
@@ -152,7 +155,9 @@ def batch_norms(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def calibrate(model: torch.nn.Module, x: torch.Tensor) -> None:
-    """Gives batch norms the statistics of a batch. With their defaults, a deep network's values vanish or explode."""
+    """Sets the running statistics of batch norms from one batch. With the default statistics, a
+    deep network's activations vanish or explode.
+    """
     norms = batch_norms(model)
     for norm in norms:
         norm.momentum = 1.0  # type: ignore[assignment]
@@ -162,7 +167,7 @@ def calibrate(model: torch.nn.Module, x: torch.Tensor) -> None:
 
 
 def image_case(source: str, name: str, is_large: bool) -> Case | None:
-    """None if the model is too large."""
+    """Returns None if the model is too large."""
     side = 224
     if source == "timm" and (config := timm.models.get_pretrained_cfg(name)):
         side = config.input_size[-1]
@@ -184,7 +189,8 @@ def sequence_case(source: str, name: str, is_large: bool, rng: random.Random) ->
     if is_large:
         length = rng.randrange(64, 500)
         batch = 1000 // length
-    # Sound comes as samples or as mel spectra. The encoder then sees about `length` positions.
+    # Audio inputs are waveforms or mel spectrograms, sized so that the encoder sees about `length`
+    # positions.
     shapes = {
         "audio-spectrogram-transformer": (batch, length + 16, 128),
         "speech_to_text": (batch, 4 * length, 80),
@@ -197,7 +203,7 @@ def sequence_case(source: str, name: str, is_large: bool, rng: random.Random) ->
 
 
 def families(source: str) -> list[list[str]]:
-    """An architecture, such as ResNet, is a family of models."""
+    """Returns the source's model names, grouped by architecture, such as ResNet."""
     if source == "timm":
         return [timm.list_models(module=it) for it in timm.models.list_modules()]
     if source == "torchvision":
@@ -210,7 +216,7 @@ def families(source: str) -> list[list[str]]:
 
 
 def draw(seed: int) -> Iterator[Case]:
-    """Small and large inputs alternate. No architecture comes twice from one library."""
+    """Yields cases with small and large inputs in turn. No source repeats an architecture."""
     rng = random.Random(seed)
     left = {it: rng.sample(families(it), len(families(it))) for it in dict.fromkeys(SOURCES)}
     for source, is_large in zip(itertools.cycle(SOURCES), itertools.cycle([False, True])):
@@ -224,7 +230,7 @@ def draw(seed: int) -> Iterator[Case]:
                     try:
                         case = image_case(source, name, is_large)
                     except (RuntimeError, NotImplementedError):
-                        continue  # It cannot be built without memory, so its size is not known.
+                        continue  # It does not run on the meta device, so its size is unknown.
         if case:
             yield case
         elif not any(left.values()):

@@ -1,6 +1,7 @@
-//! The figures of `docs/distributed.md`: `cargo bench -p blobmath-benches --features mpi --bench collective`.
+//! Measures the all-reduce and data-parallel training figures of `docs/distributed.md`. Run it with
+//! `cargo bench -p blobmath-benches --features mpi --bench collective`.
 //!
-//! It starts itself on two ranks, unless `mpiexec` has started it on more than one.
+//! Unless `mpiexec` has started it, it relaunches itself on two ranks.
 
 use std::{env, process::Command, time::Instant};
 
@@ -48,7 +49,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Ours, and a bare `MPI_Allreduce` into a second buffer.
+/// Times our all-reduce, and a bare `MPI_Allreduce` into a second buffer.
 fn all_reduce(team: &Team, bytes: usize) -> Result<[f64; 2]> {
     let (own, world) = (vec![1e-30f32; bytes / 4], SimpleCommunicator::world());
     let (mut ours, mut bare) = (Blob::full([own.len()], 1e-30f32)?, own.clone());
@@ -60,7 +61,7 @@ fn all_reduce(team: &Team, bytes: usize) -> Result<[f64; 2]> {
     medians(&mut contenders, if bytes < 4 << 20 { 4 } else { 1 })
 }
 
-/// One rank on the whole batch while the others wait, and all ranks on a part each.
+/// Times a training step in two ways: on one rank while the others wait, and with the batch split across all ranks.
 fn training_step(team: &Team, batch: usize) -> Result<[f64; 2]> {
     let examples = |count| {
         let mut x = Blob::zeros([count, 784], F32)?;
@@ -92,7 +93,7 @@ fn training_step(team: &Team, batch: usize) -> Result<[f64; 2]> {
     medians(&mut contenders, 4)
 }
 
-/// The seconds of one call of each. They take turns.
+/// Returns each contender's median time per call, in seconds. Their rounds are interleaved.
 fn medians(contenders: &mut [&mut dyn FnMut() -> Result<()>; 2], calls: u32) -> Result<[f64; 2]> {
     let mut samples = [[0.0; ROUNDS]; 2];
     for round in 0..ROUNDS {

@@ -1,11 +1,11 @@
-//! The training step and the main kernels, on the default context: for telling whether a change
-//! helped. `benches/peers` compares with other libraries.
+//! Benchmarks a training step and the main kernels on the default context, to tell whether a change helped. For
+//! comparisons with other libraries, see `benches/peers`.
 
 use blobmath::*;
 use blobmath_examples::train::model;
 use criterion::{Criterion, Throughput};
 
-/// Sets its second argument from its first.
+/// An operation that reads its first argument and writes its second.
 type Kernel = fn(&Blob, &mut Blob) -> Result<()>;
 
 fn noise(shape: impl Into<Shape>) -> Result<Blob> {

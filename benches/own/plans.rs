@@ -1,4 +1,4 @@
-//! What graphs cost apart from their kernels: time and peak memory as they grow, and the overhead of
+//! Measures the overhead of expression graphs: how time and peak memory grow with the number of nodes, and the cost of
 //! replaying a plan. Prints the tables of `docs/performance.md`.
 
 use std::{hint::black_box, time::Instant};
@@ -12,10 +12,10 @@ use peak_alloc::PeakAlloc;
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
 
-/// Takes the graph so far and some weights.
+/// Extends a graph by one round, given the graph so far and a weight matrix.
 type Round = for<'a> fn(Expr<'a>, &'a Blob) -> Expr<'a>;
 
-/// Each with the nodes that one round adds.
+/// The graphs to measure: a name, the number of nodes that one round adds, and the round.
 const GRAPHS: [(&str, usize, Round); 4] = [
     ("`e * 0.5 + w`", 4, |e, w| e * 0.5 + w),
     ("`(e + e.t()) * 0.5`", 4, |e, _| (e.clone() + e.t()) * 0.5),
@@ -44,7 +44,7 @@ fn median(runs: usize, measure: impl FnMut(usize) -> Result<f64>) -> Result<f64>
     Ok(all[runs / 2])
 }
 
-/// Building, evaluating and dropping a graph: in a new context, and again once its plan is cached.
+/// Times building, evaluating and dropping a graph: first in a new context, and again once its plan is cached.
 fn growth() -> Result<()> {
     println!("| each round | nodes | first | again | peak memory |\n|---|---|---|---|---|");
     let weights = noise([16, 16])?;
@@ -54,11 +54,11 @@ fn growth() -> Result<()> {
             let new_context = || Context::builder(Device::cpu()).threads(1).build()?.pin();
             let first = median(9, |_| new_context().and_then(|()| once()))?;
             let again = median(9, |_| once())?;
-            // A new thread, since this one keeps the memory of earlier graphs for the next.
+            // Measure memory on a new thread, because this thread keeps the memory of earlier graphs for reuse.
             let before = HEAP.current_usage();
             HEAP.reset_peak_usage();
             std::thread::scope(|scope| scope.spawn(|| new_context().and_then(|()| once())).join())
-                .expect("it does not panic")?;
+                .expect("the measuring thread does not panic")?;
             let peak = (HEAP.peak_usage() - before) as f64 / f64::from(1 << 20);
             let [first, again] = [first, again].map(|seconds| seconds * 1e3);
             println!("| {name} | {nodes} | {first:.2} ms | {again:.2} ms | {peak:.2} MiB |");
@@ -67,7 +67,7 @@ fn growth() -> Result<()> {
     Ok(())
 }
 
-/// A table that does nothing, so that only the way to it takes time.
+/// A kernel table that does nothing, so that only the dispatch overhead is timed.
 struct Idle;
 
 impl Kernels for Idle {
@@ -85,7 +85,7 @@ impl Kernels for Idle {
     }
 }
 
-/// The gradients of a perceptron's squared error, by its weights and biases.
+/// Builds the gradients of an MLP's squared error with respect to its weights and biases.
 fn gradients<'a>(x: &'a Blob, layers: &'a [[Blob; 2]]) -> Vec<Expr<'a>> {
     let mut activations = vec![x.expr()];
     for [w, b] in layers {

@@ -1,4 +1,4 @@
-"""What the cases share: their types, and how each peer is started with the right threads."""
+"""Types that the cases share, and helpers that start each peer with the right thread count."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ Peers = dict[str, Callable[[], Any]]
 
 
 def tensors(*arrays: Array) -> list[torch.Tensor]:
-    """Copies in PyTorch's own aligned memory, with the same strides."""
+    """Copies arrays into PyTorch's own aligned memory, keeping their strides."""
     return [torch.from_numpy(array).clone() for array in arrays]
 
 
@@ -24,7 +24,7 @@ def onnx_session(model: str) -> Any:
 
 
 def openvino_call(model: str, x: Array) -> Callable[[], Any]:
-    """In its default precision, which is bf16 where the processor has it."""
+    """Runs a model in OpenVINO's default precision, which is bf16 if the processor supports it."""
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
@@ -40,7 +40,11 @@ def jax_steps(
     decay: float = 0.0,
     most: float | None = None,
 ) -> Callable[[], Any]:
-    """Adam's whole step as one compiled call, which updates its state in place. XLA has a thread for each core of the process."""
+    """Compiles a whole Adam training step into one call, which updates its state in place.
+
+    `decay` is the weight decay, and `most` is the norm to clip the gradients to. XLA uses one
+    thread for each core that the process may run on.
+    """
     import jax
     import jax.numpy as jnp
 

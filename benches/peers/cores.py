@@ -1,7 +1,10 @@
-"""Gives each peer in this process the cores that it would have in a process of its own. Import this before PyTorch.
+"""Gives each peer the CPU affinity that it would have in a process of its own.
 
-PyTorch's threads at times spin on one core unless OpenMP binds them. But OpenMP also binds the main thread, and the
-threads of every other peer would inherit that one core. So the main thread is bound only while PyTorch runs.
+Import this before PyTorch.
+
+PyTorch's threads sometimes all spin on one core unless OpenMP binds them. But OpenMP also binds
+the main thread, and the threads of every other peer would inherit that one core. So the main
+thread is bound only while PyTorch runs.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The twins of `src/extensions.rs`."""
+"""The NumPy and PyTorch equivalents of the benchmarks in `src/extensions.rs`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from common import Array, Peers, tensors
 from jobs import steps
 from torch import Tensor
 
-# For either library's module `linalg`.
+# Each function takes the `linalg` module of NumPy or of PyTorch as its first argument.
 FACTORISATIONS: dict[str, Callable[..., Any]] = {
     "cholesky": lambda linalg, a, _: linalg.cholesky(a),
     "solve": lambda linalg, a, b: linalg.solve(a, b),

@@ -1,4 +1,4 @@
-"""PyTorch's times for the rows of `devices --bench`. Usage: gpu.py [DEVICE [--small]]"""
+"""Times PyTorch on the rows of `devices --bench`. Usage: gpu.py [DEVICE [--small]]"""
 
 import itertools
 import statistics
@@ -48,7 +48,7 @@ def streaming(x: torch.Tensor, y: torch.Tensor) -> dict[str, Callable[[], object
 
 
 def training_steps() -> dict[str, tuple[Callable[[], torch.nn.Module], torch.Tensor, torch.Tensor]]:
-    """How each model is made, a batch on the host, and its labels."""
+    """For each model: its constructor, a batch on the host, and the batch's labels."""
 
     def mlp() -> torch.nn.Module:
         linear, relu = torch.nn.Linear, torch.nn.ReLU()
@@ -71,7 +71,7 @@ def set_precision(precision: str) -> None:
 
 
 def in_precision(device: str, precision: str, work: Callable[[], object]) -> Callable[[], object]:
-    """Each call enters autocast anew, since that caches the weights that it has cast."""
+    """Each call enters autocast afresh, because autocast caches the weights that it has cast."""
     set_precision(precision)
     if precision != "bf16":
         return work
@@ -81,7 +81,7 @@ def in_precision(device: str, precision: str, work: Callable[[], object]) -> Cal
 
 
 def report_layers(side: int) -> None:
-    """With operands of bf16, PyTorch picks flash attention and cuDNN's kernels for the tensor cores."""
+    """With bf16 operands, PyTorch picks flash attention and cuDNN's tensor-core kernels."""
     for precision in PRECISIONS:
         set_precision(precision)
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -128,7 +128,7 @@ def main(device: str = "cuda", small: str = "") -> None:
     for precision, is_compiled in itertools.product(PRECISIONS, (False, True)):
         for name, (make, batch, labels) in cases.items():
             model = make().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            # All cases compile the same function, and would soon reach its limit of recompilations.
+            # All cases compile the same function, and would soon hit the recompilation limit.
             torch.compiler.reset()
             step = models.steps(model, batch, labels, is_compiled)
             label = f"{name} step {precision}{', compiled' if is_compiled else ''}"

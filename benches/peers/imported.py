@@ -1,4 +1,4 @@
-"""ResNet-18 and MiniLM as ONNX files, and their gradients by PyTorch."""
+"""Exports ResNet-18 and MiniLM to ONNX, and computes their gradients with PyTorch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ RESNET = "resnet18.a1_in1k"
 
 
 def export(name: str) -> str:
-    """The name is `MODEL-EXPORTER.onnx`."""
+    """Exports a model and returns the file's path. `name` has the form `MODEL-EXPORTER.onnx`."""
     model, exporter = name.removesuffix(".onnx").split("-")
     if model == "minilm":
         return str(onnx_models.exported_minilm(1, 1, exporter)[0])
@@ -19,7 +19,9 @@ def export(name: str) -> str:
 
 
 def gradients(build: Callable[[], Any]) -> Callable[..., Peers]:
-    """Of the output's dot product with `direction`, for the parameters in the order of their names."""
+    """Makes a case for the gradients of the output's dot product with `direction`. The
+    parameters are sorted by name.
+    """
 
     def case(direction: Array, *inputs: Array) -> Peers:
         model = build().eval()

@@ -1,4 +1,7 @@
-"""The twins of the training jobs in `src/jobs`. A call takes one step on each batch, and gives the losses."""
+"""The PyTorch equivalents of the training jobs in `src/jobs`.
+
+Each call takes one step on every batch, and returns the losses.
+"""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""The cases of convolutional networks and of transformers."""
+"""The Python peers' cases for convolutional networks and transformers."""
 
 import contextlib
 import sys
@@ -24,7 +24,9 @@ def loss_of(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
 
 
 def steps(model: nn.Module, x: Tensor, labels: Tensor, is_compiled: bool) -> Callable[[], Tensor]:
-    """A GPT takes AdamW with clipping, and any other model Adam."""
+    """Returns a training step: AdamW with gradient clipping for a GPT, and Adam for other
+    models.
+    """
     is_gpt = isinstance(model, twins.Gpt)
     forward = torch.compile(loss_of, fullgraph=True, dynamic=False) if is_compiled else loss_of
     optimizer = (torch.optim.AdamW if is_gpt else torch.optim.Adam)(model.parameters(), fused=True)
@@ -126,7 +128,7 @@ def gpt_step(ids: Array, labels: Array, *initial: Array) -> Peers:
 
 def inference(model: nn.Module, x: Array) -> Peers:
     (image,) = tensors(x)
-    # Standard output carries the answers.
+    # Standard output is reserved for the answers to the Rust side.
     with contextlib.redirect_stdout(sys.stderr):
         torch.onnx.export(model.eval(), (image,), "model.onnx", input_names=["x"], verbose=False)
     session = onnx_session("model.onnx")

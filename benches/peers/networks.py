@@ -1,4 +1,6 @@
-"""Published models in PyTorch, each with a batch, and its weights under the names of `src/networks.rs`."""
+"""Published models in PyTorch, each with a batch and with its weights renamed for
+`src/networks.rs`.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +17,7 @@ Network = tuple[nn.Module, Arrays, Arrays]
 
 
 class Wrapped(nn.Module):
-    """A model of `transformers` as a function from one tensor to another."""
+    """Wraps a `transformers` model as a function from one tensor to another."""
 
     def __init__(self, model: nn.Module, pick: Callable[[Any], Tensor]) -> None:
         super().__init__()
@@ -52,7 +54,9 @@ def named(prefix: str, module: nn.Module) -> Arrays:
 
 
 def transformer(blocks: list[list[Any]], norm: nn.Module) -> Arrays:
-    """A block is its two norms, then the weight and the bias of each of its four products."""
+    """Names a transformer's weights. Each block lists its two norms, then the weight and the
+    bias of each of its four linear layers.
+    """
     arrays = named("transformer.norm", norm)
     products = ["attention.in_proj_", "attention.out_proj.", "up.", "down."]
     for index, (norm1, norm2, *pairs) in enumerate(blocks):
@@ -90,7 +94,7 @@ def dinov2() -> Network:
         )
         blocks.append([it.norm1, it.norm2, joined(*qkv), scaled[0], joined(up), scaled[1]])
     embeddings = model.embeddings
-    # Resized once, so that no contender resizes them in each call.
+    # Interpolate the position embeddings once, so that no contender does so in each call.
     positions = embeddings.interpolate_pos_encoding(torch.zeros(1, 257, 384), 224, 224).detach()
     embeddings.position_embeddings = nn.Parameter(positions)
     weights = transformer(blocks, model.layernorm)

@@ -1,6 +1,6 @@
-"""Runs ONNX files through the `onnx` example, ONNX Runtime and OpenVINO, and compares the results and the times.
+"""Compares the results and the times of the `onnx` example, ONNX Runtime and OpenVINO.
 
-Each is started in a process of its own, twice in turns, and its better times count.
+Each runs twice, interleaved and in a process of its own, and its better times count.
 
 usage: onnx_compare.py EXAMPLE THREADS [NAME ...]
 """
@@ -25,7 +25,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "onnx"))
 from example import Example, save
 
 Runner = Callable[[Arrays], Any]
-# The milliseconds from loading to the first result, and those of a later run.
+# In milliseconds: the time from loading to the first result, and the median time of later runs.
 Times = tuple[float, float]
 
 
@@ -58,7 +58,7 @@ def timed(load: Callable[[], Runner], inputs: Arrays) -> Times:
 
 
 def time_peer(load: Callable[[], Runner], inputs: Arrays) -> Times:
-    """Infinite if the peer refuses the model."""
+    """Times a peer in a new process. The times are infinite if it cannot run the model."""
     with multiprocessing.get_context("forkserver").Pool(1) as process:
         try:
             return process.apply(timed, (load, inputs))
@@ -75,7 +75,7 @@ def time_example(example: Example, path: Path, inputs: Arrays) -> Times:
 
 
 def distance(ours: Arrays, theirs: Arrays) -> float:
-    """The greatest norm of an output's error, as a share of that output's norm."""
+    """Returns the largest relative error (in the L2 norm) among the outputs."""
     if any(ours[name].shape != it.shape for name, it in theirs.items()):
         return np.inf
     norm = np.linalg.norm
@@ -83,7 +83,7 @@ def distance(ours: Arrays, theirs: Arrays) -> float:
 
 
 def compare(example: Example, threads: int, name: str) -> float:
-    """Prints a row, and gives our speed over the better peer's."""
+    """Prints a row, and returns our speed relative to the faster peer."""
     path, inputs = CASES[name]()
     peers = [runtime] if name.startswith("quantised") else [runtime, vino]
     rounds = [
@@ -92,7 +92,8 @@ def compare(example: Example, threads: int, name: str) -> float:
         for _ in range(2)
     ]
     ours, *theirs = np.min(rounds, 0)
-    # Some models amplify rounding. How far ONNX Runtime lies from itself shows how much.
+    # Some models amplify rounding errors. The distance between ONNX Runtime's results with and
+    # without graph optimisations shows by how much.
     expected = runtime(path, threads)(inputs)
     error = distance(example.run(path, inputs), expected)
     noise = distance(runtime(path, threads, optimizes=False)(inputs), expected)

@@ -1,4 +1,6 @@
-"""The ONNX files that are compared and timed, each with its inputs. They come from the hub, from PyPI, or from an export."""
+"""The ONNX files to compare and time, with their inputs. They come from the hub, from PyPI, or
+from a PyTorch export.
+"""
 
 import importlib.util
 import warnings
@@ -30,7 +32,7 @@ def hub(repository: str, name: str) -> Path:
 
 
 def packaged(package: str, name: str) -> Path:
-    """Without importing the package, whose dependencies need not be installed."""
+    """Finds a file in a package without importing it, so its dependencies need not be installed."""
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin, f"{package} is not installed"
     return Path(spec.origin).parent / name
@@ -51,7 +53,7 @@ def minilm(file: str, batch: int, length: int) -> Case:
 
 
 def piper() -> Case:
-    """The scales turn its noise off."""
+    """The Piper speech model, with `scales` set to turn its random noise off."""
     path = hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     scales = np.array([0, 1, 0], np.float32)
     return path, {"input": ids(100, 1, 60), "input_lengths": np.array([60]), "scales": scales}
@@ -130,7 +132,7 @@ def images(name: str, batch: int, exporter: str) -> Case:
 
 
 def wrapped(model: Any, call: Callable[..., Any]) -> Any:
-    """A module of plain tensors."""
+    """Wraps a model as a module whose inputs and outputs are plain tensors."""
     import torch
 
     module = torch.nn.Module()
@@ -152,7 +154,9 @@ def exported_minilm(batch: int, length: int, exporter: str) -> Case:
 
 
 def decoder(build: Callable[[Any], Any]) -> Any:
-    """Takes the keys and values of each layer after the ids and the mask, and gives them after the logits."""
+    """Wraps a language model as a decoding step. Its inputs are the ids, the mask, and each
+    layer's cached keys and values. Its outputs are the logits and the updated cache.
+    """
     import transformers
 
     def step(model: Any, ids: Any, mask: Any, *past: Any) -> Any:
@@ -194,7 +198,9 @@ def language_model(name: str, new: int, past: int, exporter: str) -> Case:
 
 
 def statically_quantized(case: Case) -> Case:
-    """ONNX Runtime's default form, in which `QuantizeLinear` and `DequantizeLinear` surround each operator."""
+    """Quantises a model to ONNX Runtime's default (QDQ) format, in which `QuantizeLinear` and
+    `DequantizeLinear` surround each operator.
+    """
     from onnxruntime.quantization import quantize_static
 
     class Samples:

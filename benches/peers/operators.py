@@ -1,4 +1,4 @@
-"""The twins of `src/operators.rs`."""
+"""The PyTorch equivalents of the benchmarks in `src/operators.rs`."""
 
 from collections.abc import Callable
 from functools import partial

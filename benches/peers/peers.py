@@ -1,4 +1,5 @@
-"""The Python peers, each in its best form. `src/python.rs` starts this and asks for the times.
+"""Runs the Python peers, each in its fastest variant. `src/python.rs` starts this script and
+requests the timings.
 
 A case takes NumPy operands, and returns a call for each peer. Each call returns its result.
 """

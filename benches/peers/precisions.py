@@ -1,4 +1,4 @@
-"""The cases of bf16 and int8: published models under autocast, OpenVINO and ONNX Runtime's int8."""
+"""The bf16 and int8 cases: published models on PyTorch, OpenVINO and ONNX Runtime."""
 
 import contextlib
 import copy
@@ -41,10 +41,10 @@ def to_onnx(name: str, model: nn.Module, x: Tensor) -> str:
 
     path = f"{name}.onnx"
     if not Path(path).exists():
-        # Standard output carries the answers.
+        # Standard output is reserved for the answers to the Rust side.
         with contextlib.redirect_stdout(sys.stderr):
             torch.onnx.export(model.eval(), (x,), path, input_names=["x"], verbose=False)
-        # The quantiser infers the shapes anew, and refuses those that are there.
+        # The quantiser runs shape inference again, and rejects the shapes in the file.
         graph = onnx.load(path)
         del graph.graph.value_info[:]
         onnx.save(graph, path)
@@ -52,7 +52,9 @@ def to_onnx(name: str, model: nn.Module, x: Tensor) -> str:
 
 
 def onnx_int8(path: str, x: Array, is_calibrated: bool = False) -> Callable[[], Any]:
-    """As its manual advises: dynamic for transformers, and static for convolutions."""
+    """Quantises as ONNX Runtime's manual advises: dynamically for transformers, and statically
+    for convolutional networks.
+    """
     from onnxruntime import quantization
 
     class Once(quantization.CalibrationDataReader):

@@ -1,4 +1,4 @@
-//! One case: an operation with a dtype, a layout, a size and a kind of data, drawn from a seed.
+//! A benchmark case: an operation with a dtype, a layout, a size and a kind of data, all sampled from a seed.
 
 use std::fmt;
 
@@ -14,9 +14,9 @@ pub enum Layout {
     Transposed,
     /// Every other element along this axis.
     Stepped(usize),
-    /// The second operand has extent 1 along this axis.
+    /// The second operand has size 1 along this axis.
     Broadcast(usize),
-    /// The last extent is from 2 to 7.
+    /// The last axis has a size from 2 to 7.
     Short,
 }
 
@@ -41,10 +41,10 @@ pub enum Data {
     Subnormal,
 }
 
-/// What a case's `dims` are.
+/// The meaning of a case's `dims`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Geometry {
-    /// The shape, of a rank from the first to the second.
+    /// The array's shape. The fields are its lowest and highest rank.
     Array(usize, usize),
     /// `[m, k, n]`
     Product,
@@ -62,13 +62,14 @@ pub struct Case<'a> {
     pub data: Data,
     pub dims: Vec<usize>,
     pub axis: usize,
-    /// A small number, from 1 up to the extent of `axis`.
+    /// A small parameter for the operation, from 1 to 10 and at most the size of `axis`.
     pub k: usize,
     pub seed: u64,
 }
 
 impl<'a> Case<'a> {
-    /// The operations take turns, so that all are met. The rest is drawn.
+    /// Generates case `number`. The operations are taken round-robin, so that all are covered. Everything else is
+    /// sampled.
     pub fn draw(operations: &'a [Operation], seed: u64, number: u64) -> Case<'a> {
         let operation = &operations[number as usize % operations.len()];
         let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..) ^ Rng::with_seed(number).u64(..));
@@ -93,13 +94,13 @@ impl<'a> Case<'a> {
         Case { operation, dtype, layout, size, data, dims, axis, k, seed: rng.u64(..) }
     }
 
-    /// The extent of `axis`.
+    /// Returns the size of `axis`.
     pub fn n(&self) -> usize {
         self.dims[self.axis]
     }
 }
 
-/// Shares a number of elements out among the axes, evenly on a logarithmic scale.
+/// Samples an element count log-uniformly, and splits it at random among the axes.
 fn draw_dims(
     rng: &mut Rng,
     operation: &Operation,
@@ -108,7 +109,8 @@ fn draw_dims(
 ) -> Vec<usize> {
     let (dtype, size, layout) = case;
     let width = f64::from(dtype.size().ilog2());
-    // Binary logarithms. Those of products count terms, and no operand of theirs passes 2²².
+    // The range of the element count, as base-2 logarithms. For matrix products it counts multiply-adds instead, and
+    // the loop below keeps each matrix within 2²² elements.
     let [low, high] = match (operation.geometry, size) {
         (Geometry::Array(..), Size::Tiny) => [4.0, 8.0],
         (Geometry::Array(..), Size::Cached) => [15.0 - width, 20.0 - width],
@@ -129,13 +131,13 @@ fn draw_dims(
         let extent =
             |weight: &f64| (bits * weight / weights.iter().sum::<f64>()).exp2().max(2.0) as usize;
         let mut dims: Vec<usize> = weights.iter().map(extent).chain(short).collect();
-        // Users' extents are as often round as not.
+        // In real programs, about half of all shapes have round sizes.
         if rng.bool() {
             dims.iter_mut().filter(|it| **it > 32).for_each(|it| *it = (*it + 8) / 16 * 16);
         }
-        let terms: usize = dims.iter().product();
+        let multiply_adds: usize = dims.iter().product();
         let is_product = matches!(operation.geometry, Geometry::Product | Geometry::Products);
-        if !is_product || dims[rank - 3..].iter().all(|extent| terms / extent <= 1 << 22) {
+        if !is_product || dims[rank - 3..].iter().all(|extent| multiply_adds / extent <= 1 << 22) {
             return dims;
         }
         bits -= 0.1;

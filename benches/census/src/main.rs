@@ -1,6 +1,7 @@
-//! Times generated cases beside NumPy, PyTorch and a copy. `run` starts it for each thread count.
+//! The speed census: times generated cases of every operation against NumPy, PyTorch and a plain memory copy. The
+//! script `run` starts this program once for each thread count.
 //!
-//! Each case is a line of JSON on standard output, and a line for people on standard error.
+//! Each case prints a line of JSON to standard output, and a human-readable line to standard error.
 
 mod case;
 mod operands;
@@ -21,23 +22,27 @@ use timing::Timer;
 
 #[derive(Parser)]
 struct Options {
-    /// Keeps the cases whose descriptions hold all of these.
+    /// Run only the cases whose descriptions contain all of these words.
     words: Vec<String>,
+    /// Random seed from which the cases are generated.
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// How many to generate.
+    /// Number of cases to generate.
     #[arg(long, default_value_t = 1200)]
     cases: u64,
-    /// Keeps the cases of these numbers.
+    /// Run only the cases with these numbers.
     #[arg(long, value_delimiter = ',')]
     numbers: Vec<u64>,
+    /// Libraries to compare with.
     #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "numpy,pytorch")]
     peers: Vec<Library>,
-    /// The least length of a sample, in microseconds.
+    /// Minimum duration of one timing sample, in microseconds.
     #[arg(long, default_value_t = 1000)]
     sample: u64,
+    /// Number of threads for each library.
     #[arg(long, default_value_t = 1)]
     threads: usize,
+    /// Python interpreter that runs the peer libraries.
     #[arg(long, default_value = "python3")]
     python: String,
 }

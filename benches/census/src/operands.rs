@@ -1,4 +1,4 @@
-//! The arrays of a case.
+//! Generates the input arrays of a case.
 
 use blobmath::{Blob, DType, Expr, Order, Result, View, current, sample_integers, sample_uniform};
 
@@ -8,11 +8,11 @@ use crate::case::{Case, Data, Layout};
 pub enum Content {
     /// The case's kind of data. Floats lie between these bounds.
     Data(f64, f64),
-    /// Random between these bounds, in the case's dtype.
+    /// Random values between these bounds, in the case's dtype.
     Between(f64, f64),
     Ascending,
     Mask,
-    /// Whole numbers below this. They are sorted or constant if the case's data is.
+    /// Integers below the bound that the function returns. They are sorted or constant if the case's data is.
     Indices(fn(&Case) -> usize),
     AscendingIndices(fn(&Case) -> usize),
 }
@@ -24,7 +24,7 @@ pub struct Operand {
     pub content: Content,
 }
 
-/// An operand as it lies in memory.
+/// An operand's storage, and the layout in which the operation views it.
 pub struct Stored {
     pub name: &'static str,
     pub blob: Blob,
@@ -38,7 +38,7 @@ impl Stored {
         operands.map(|(position, operand)| Stored::new(case, operand, position)).collect()
     }
 
-    /// A transpose or a step is of the first operand alone in half the cases.
+    /// In half of the cases, a transposed or stepped layout applies only to the first operand.
     fn new(case: &Case, operand: &Operand, position: usize) -> Result<Stored> {
         let mut shape = (operand.shape)(case);
         let (rank, is_chosen) = (shape.len(), position == 0 || case.seed.is_multiple_of(2));
@@ -65,7 +65,7 @@ impl Stored {
         }
     }
 
-    /// The same in Python, from the array `stored`.
+    /// Returns the Python expression that takes the same view of the array `stored`.
     pub fn python_view(&self) -> String {
         match self.layout {
             Layout::Transposed => "stored.swapaxes(-1, -2)".into(),
@@ -134,7 +134,7 @@ fn whole_range(dtype: DType) -> [f64; 2] {
     }
 }
 
-/// What an operation is called with.
+/// The arguments of an operation.
 pub struct Given<'a> {
     pub views: Vec<View<'a>>,
     pub dtype: DType,
@@ -156,12 +156,12 @@ impl<'a> Given<'a> {
         Expr::from(&self.views[0])
     }
 
-    /// The second.
+    /// The second operand.
     pub fn y(&self) -> Expr<'_> {
         Expr::from(&self.views[1])
     }
 
-    /// The third.
+    /// The third operand.
     pub fn z(&self) -> Expr<'_> {
         Expr::from(&self.views[2])
     }

@@ -1,4 +1,5 @@
-//! A process of `library.py`. It is stopped between its turns, so that its idle threads take no core.
+//! Drives a `library.py` process. The process is suspended between requests, so that its idle threads cannot occupy a
+//! core.
 
 use std::{
     fs,
@@ -15,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::{case::Case, operands::Stored};
 
-/// About so many elements of each result are compared.
+/// The approximate number of elements of each result that are compared.
 const COMPARED: usize = 251;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -31,7 +32,7 @@ impl Library {
     }
 }
 
-/// A case as the peers get it. Its arrays travel as files.
+/// A case as it is sent to the peers. Its arrays are passed as files.
 pub struct Question<'a> {
     case: &'a Case<'a>,
     arrays: Value,
@@ -72,16 +73,18 @@ impl Peer {
             .env("OMP_PROC_BIND", (threads > 1).to_string())
             .env_remove("OPENBLAS_CORETYPE")
             .env_remove("OPENBLAS_L2_SIZE")
-            // Freed results are then used again, as ours are, and not asked of the system anew.
+            // With these thresholds, malloc reuses freed results, as our buffer cache does, instead of returning them
+            // to the system.
             .envs(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"].map(|it| (it, "2000000000")))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let answers = BufReader::new(process.stdout.take().context("it is piped")?);
+        let answers =
+            BufReader::new(process.stdout.take().context("the peer's stdout is not piped")?);
         Ok(Peer { library, process, answers })
     }
 
-    /// Whether its first call gives `ours`, or `None` if it cannot run this case.
+    /// Has the peer run the case once. Returns whether its result matches `ours`, or `None` if it cannot run the case.
     pub fn prepare(&mut self, question: &Question, ours: &Blob) -> Result<Option<bool>> {
         let (case, step) = (question.case, ours.len().div_ceil(COMPARED) | 1);
         let Some(call) = case.operation.twin(self.library) else { return Ok(None) };
@@ -99,16 +102,21 @@ impl Peer {
     }
 
     pub fn time(&mut self, times: u32) -> Result<f64> {
-        self.ask(json!({"times": times}))?.as_f64().context("a time is a number")
+        self.ask(json!({"times": times}))?.as_f64().context("the peer's timing is not a number")
     }
 
     fn ask(&mut self, request: Value) -> Result<Value> {
         let (pid, mut answer) = (Pid::from_child(&self.process), String::new());
         kill_process(pid, Signal::CONT)?;
-        writeln!(self.process.stdin.as_ref().context("it is piped")?, "{request}")?;
+        writeln!(
+            self.process.stdin.as_ref().context("the peer's stdin is not piped")?,
+            "{request}"
+        )?;
         self.answers.read_line(&mut answer)?;
         kill_process(pid, Signal::STOP)?;
-        serde_json::from_str(&answer).with_context(|| format!("{} has ended", self.library.name()))
+        serde_json::from_str(&answer).with_context(|| {
+            format!("the {} process exited or sent invalid JSON", self.library.name())
+        })
     }
 }
 
@@ -118,7 +126,8 @@ impl Drop for Peer {
     }
 }
 
-/// Samples need only be as many. The peers round each step of 16-bit floats, and their sums drift.
+/// Compares two results. Random samples only need to have the same length. The tolerances are loose, because the peers
+/// round 16-bit floats after every step and their sums accumulate rounding error.
 fn agree(case: &Case, ours: &[f64], theirs: &[f64]) -> bool {
     let tolerance = if matches!(case.dtype, DType::F16 | DType::BF16) { 0.05 } else { 1e-3 };
     let largest = ours.iter().filter(|x| x.is_finite()).fold(1e-3, |most, x| x.abs().max(most));
@@ -136,5 +145,5 @@ fn bytes_of(blob: &Blob) -> Result<&[u8]> {
         };
     }
     first_of!(f32, f64, f16, bf16, bool, u8, i8, u16, i16, u32, i32, u64, i64)
-        .context("it is row-major")
+        .context("the blob is not row-major")
 }

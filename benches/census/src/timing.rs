@@ -1,4 +1,4 @@
-//! Contenders that take turns.
+//! Times several contenders in interleaved rounds.
 
 use std::{
     hint::black_box,
@@ -11,10 +11,11 @@ use anyhow::Result;
 
 const ROUNDS: usize = 5;
 
-/// A contender that takes so many times as long as ours, and longer than a round should, is timed once.
+/// A contender is timed only once if one call takes this many times as long as ours, and also longer than 20 samples
+/// should.
 const HOPELESS: f64 = 4.0;
 
-/// Does the work so many times, and tells how many seconds that took.
+/// Runs the work the given number of times, and returns the total time in seconds.
 pub type Timer<'a> = Box<dyn FnMut(u32) -> Result<f64> + 'a>;
 
 pub fn of<'a>(mut work: impl FnMut() -> Result<()> + 'a) -> Timer<'a> {
@@ -25,7 +26,7 @@ pub fn of<'a>(mut work: impl FnMut() -> Result<()> + 'a) -> Timer<'a> {
     })
 }
 
-/// Copies so many bytes, with threads that never meet.
+/// Returns a timer that copies `bytes` bytes, split among threads that do not synchronise while they copy.
 pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
     let mut shares = vec![[vec![1u8; bytes / threads], vec![2u8; bytes / threads]]; threads];
     Box::new(move |times| {
@@ -36,7 +37,7 @@ pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
             (0..times).for_each(|_| black_box(&mut *to).copy_from_slice(from));
             start.elapsed().as_secs_f64()
         };
-        let (own, others) = shares.split_first_mut().expect("there is a thread");
+        let (own, others) = shares.split_first_mut().expect("the thread count is at least 1");
         Ok(thread::scope(|scope| {
             let others: Vec<_> =
                 others.iter_mut().map(|it| scope.spawn(move || timed(it))).collect();
@@ -48,7 +49,7 @@ pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
     })
 }
 
-/// The seconds of one call of each. The first is ours.
+/// Returns each timer's median time per call, in seconds. The first timer must be ours.
 pub fn medians(mut timers: Vec<Timer>, sample: Duration) -> Result<Vec<f64>> {
     let sample = sample.as_secs_f64();
     let mut counts = Vec::new();
@@ -67,7 +68,7 @@ pub fn medians(mut timers: Vec<Timer>, sample: Duration) -> Result<Vec<f64>> {
     for _ in 0..ROUNDS {
         for ((timer, samples), &count) in timers.iter_mut().zip(&mut samples).zip(&counts) {
             if samples[0] < limit {
-                // Wakes its threads and brings its data back into the caches.
+                // An untimed run wakes the contender's threads and brings its data back into the caches.
                 if samples[0] < 2.0 * sample {
                     timer(count.div_ceil(2))?;
                 }

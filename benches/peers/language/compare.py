@@ -18,7 +18,8 @@ import numpy as np
 
 TARGET = Path(__file__).parents[1] / "target"
 GREEDY = [str(TARGET / "release/generate"), "--temperature=0"]
-# With bf16 weights, llama.cpp rounds the other factor too. Its loop does not speculate.
+# With bf16 weights, llama.cpp rounds the activations to bf16 too. Its loop does not use speculative
+# decoding.
 OURS = [*GREEDY, "--endless", "--precision=bf16", "--no-speculation"]
 BATCH = [str(TARGET / "release/examples/batch")]
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
@@ -52,7 +53,9 @@ def measure(command: list[str], threads: int) -> Figures:
 
 
 def bandwidth(threads: int) -> float:
-    """In MiB/s: the best of five reads of a GiB, each thread in one stream."""
+    """Measures memory bandwidth in MiB/s: the best of five reads of 1 GiB, with one sequential
+    stream for each thread.
+    """
     parts = np.split(np.ones(1 << 27, np.int64), threads * 8)
 
     def read() -> float:
@@ -101,8 +104,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--tokens", type=int, default=65)
     parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--chats", type=int, nargs="+", help="time batches of these sizes")
-    parser.add_argument("--rewrite", action="store_true", help="time speculation")
+    parser.add_argument(
+        "--chats", type=int, nargs="+", help="time batched decoding with these numbers of chats"
+    )
+    parser.add_argument("--rewrite", action="store_true", help="time speculative decoding")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--perplexity", action="store_true")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Writes a Llama of the hub as GGUF files, by llama.cpp's own writer and quantiser."""
+"""Converts a Llama model from the hub to GGUF files, with llama.cpp's own writer and quantiser."""
 
 import ctypes
 import json
@@ -32,17 +32,18 @@ FILE_TYPES = {
 
 
 class Override(ctypes.Structure):
-    """llama.cpp's `llama_model_tensor_override`. A list of them ends with an empty one."""
+    """llama.cpp's `llama_model_tensor_override`. An empty entry terminates a list of them."""
 
     _fields_ = [("pattern", ctypes.c_char_p), ("type", ctypes.c_int)]
 
 
-# Its mix would give this matrix more bits, and in a small model no other has rows that Q2_K divides.
+# Forces `ffn_down` to Q2_K. llama.cpp's default mix would give that matrix more bits, and in a
+# small model no other matrix has a row length that is a multiple of Q2_K's block size.
 Q2_K_DOWN = (Override * 2)(Override(b"ffn_down", gguf.GGMLQuantizationType.Q2_K))
 
 
 def file_of(model: Path, weights: str, folder: Path) -> Path:
-    """Makes it unless it is there."""
+    """Returns the path of the GGUF file with these weights, and creates the file if needed."""
     path, partial = folder / f"{weights}.gguf", folder / f"{weights}.partial"
     if path.exists():
         return path
@@ -52,7 +53,8 @@ def file_of(model: Path, weights: str, folder: Path) -> Path:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = FILE_TYPES[weights]
         if weights in ("q4k", "q5k"):
-            # The blocks of `generate`. Left to itself, it gives some layers more bits.
+            # Match the block types of `generate`. By default, llama.cpp gives some layers more
+            # bits.
             options.pure = True
             options.token_embedding_type = options.output_tensor_type = (
                 gguf.GGMLQuantizationType.Q6_K
@@ -61,7 +63,7 @@ def file_of(model: Path, weights: str, folder: Path) -> Path:
             options.tt_overrides = ctypes.cast(Q2_K_DOWN, type(options.tt_overrides))
         source = bytes(file_of(model, "bf16", folder))
         if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(options)):
-            raise RuntimeError(f"llama.cpp cannot make {weights}")
+            raise RuntimeError(f"llama.cpp failed to quantise the model to {weights}")
     return partial.rename(path)
 
 
@@ -86,7 +88,8 @@ def write(model: Path, path: Path) -> None:
         for name in sorted(tensors.keys()):
             values = tensors.get_tensor(name)
             if name.endswith(("q_proj.weight", "k_proj.weight")):
-                # llama.cpp turns neighbours, where transformers turns the halves of a head.
+                # llama.cpp's rotary embedding pairs neighbouring elements, whereas transformers
+                # pairs the two halves of a head.
                 halves = values.reshape(-1, 2, width // 2, values.shape[1])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
             own = str(names.get_name(name, [".weight"]))
@@ -102,7 +105,7 @@ def write(model: Path, path: Path) -> None:
 
 
 def add_vocabulary(file: gguf.GGUFWriter, model: Path) -> None:
-    """For the tokenizer of the SmolLM models."""
+    """Writes the vocabulary. Only the tokenizer of the SmolLM models is supported."""
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     ids, special = tokenizer["model"]["vocab"], {it["content"] for it in tokenizer["added_tokens"]}
     tokens = sorted(ids, key=ids.get)

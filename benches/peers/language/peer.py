@@ -1,4 +1,4 @@
-"""llama.cpp on the jobs of `generate` and `batch`, with the same options and the same report."""
+"""Runs llama.cpp on the workloads of `generate` and `batch`, with the same options and output."""
 
 import argparse
 import ctypes
@@ -19,7 +19,7 @@ Logits = npt.NDArray[np.float32]
 class Model:
     def __init__(self, options: argparse.Namespace) -> None:
         loading = llama.llama_model_default_params()
-        # Mapped, a matrix that it repacks would be in memory twice.
+        # Do not map the file, or each matrix that llama.cpp repacks would be in memory twice.
         loading.load_mode = llama.LLAMA_LOAD_MODE_NONE
         model: Any = llama.llama_model_load_from_file(options.model.encode(), loading)
         self.vocabulary: Any = llama.llama_model_get_vocab(model)
@@ -44,7 +44,7 @@ class Model:
         return self.decode([(token, at, chat) for at, token in enumerate(ids, first)], wanted)
 
     def decode(self, entries: list[tuple[int, int, int]], wanted: int) -> Logits:
-        """Each entry is a token, its position and its chat. Gives the logits of the last ones."""
+        """Decodes `(token, position, chat)` entries, and returns the last `wanted` logit rows."""
         batch = self.batch
         batch.n_tokens = len(entries)
         for at, (token, position, chat) in enumerate(entries):

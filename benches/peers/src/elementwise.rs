@@ -1,4 +1,4 @@
-//! The rows that memory or vector maths bound.
+//! Benchmarks of operations that are bound by memory bandwidth or by vectorised maths functions.
 
 use anyhow::Result;
 use blobmath::{DType::*, *};
@@ -10,10 +10,10 @@ use crate::{
     row::{Bench, timer},
 };
 
-/// Sets the output from a matrix and from a vector as long as its rows.
+/// An operation that writes its output from a matrix and a vector with one element for each column.
 type Work = fn(&Blob, &Blob, &mut Blob) -> blobmath::Result<()>;
 
-/// A row's name is also that of its function in `peers.py`.
+/// Each name is also the name of the matching case in `peers.py`.
 const SUMS_AND_BROADCASTS: [(&str, Work); 4] = [
     ("add_row", |_, v, y| mv_add_row(1, 1, v, y)),
     ("add_column", |x, _, y| mv_add_col(1, 1, x.slice(1, ..1)?, y)),
@@ -95,7 +95,8 @@ fn add_rows(bench: &Bench) -> Result<()> {
         .run()
 }
 
-/// Our time includes the copy of the keys and the values that PyTorch's outputs stand for.
+/// We sort in place, whereas PyTorch writes to separate outputs. So our time includes copying the keys and filling in
+/// the positions.
 fn sort(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("sort_by_key 1000000") else { return Ok(()) };
     let keys = noise([1_000_000], F32)?;

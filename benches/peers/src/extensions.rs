@@ -1,4 +1,4 @@
-//! The rows of linear algebra and Fourier transforms, and two jobs that train through them.
+//! Benchmarks of linear algebra and Fourier transforms, and of two training jobs that differentiate through them.
 
 use anyhow::Result;
 use blobmath::{
@@ -33,7 +33,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
     spectrogram_loss(bench, [16, 16384])
 }
 
-/// The results are compared by the last of each call's outputs.
+/// Where a call has several outputs, only one is compared.
 fn factorisations(bench: &Bench, count: usize, n: usize, dtype: DType) -> Result<()> {
     type Call = fn(&Blob, &Blob) -> blobmath::Result<Blob>;
     let calls: [(&str, Call); 8] = [
@@ -52,7 +52,7 @@ fn factorisations(bench: &Bench, count: usize, n: usize, dtype: DType) -> Result
             continue;
         };
         let (mut a, b) = (noise([count, n, columns], dtype)?, noise([count, n, 4], dtype)?);
-        // These need a symmetric matrix, or one that is far from singular.
+        // The other calls need a symmetric or a well-conditioned matrix.
         if !["svd", "lstsq"].contains(&name) {
             a = (a.matmul(a.expr().swap_axes(1, 2)) / n + eye([n, n], dtype) * 0.1).eval()?;
         }
@@ -65,7 +65,7 @@ fn factorisations(bench: &Bench, count: usize, n: usize, dtype: DType) -> Result
     Ok(())
 }
 
-/// Along all axes but the first.
+/// Times Fourier transforms along all axes but the first.
 fn transforms(bench: &Bench, shape: &[usize], dtype: DType) -> Result<()> {
     let (size, axes) =
         (Vec::from_iter(shape.iter().map(usize::to_string)).join("x"), &[1, 2][..shape.len() - 1]);
@@ -81,7 +81,7 @@ fn transforms(bench: &Bench, shape: &[usize], dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// A step of Adam on the marginal likelihood, with a length scale for each feature.
+/// Times an Adam step on a Gaussian process's marginal likelihood, with a length scale for each feature.
 fn gaussian_process(bench: &Bench, points: usize) -> Result<()> {
     let Some(row) = bench.row(format!("trains: Gaussian process, {points} points")) else {
         return Ok(());
@@ -105,15 +105,16 @@ fn gaussian_process(bench: &Bench, points: usize) -> Result<()> {
     row.ours(y.clone(), step).python("gaussian_process", &[&x, &y])?.target("PyTorch", 1.5).run()
 }
 
-/// A step of Adam on the L1 distance between log spectrograms of three resolutions. The model is a layer that maps 16 samples to 16.
+/// Times an Adam step on the L1 distance between log spectrograms at three resolutions. The model is a linear layer
+/// that maps 16 samples to 16.
 fn spectrogram_loss(bench: &Bench, [batch, len]: [usize; 2]) -> Result<()> {
     let Some(row) = bench.row(format!("trains: spectrogram loss, {batch}x{len}")) else {
         return Ok(());
     };
     let (x, target, first) =
         (noise([batch, len], F32)?, noise([batch, len], F32)?, Linear::new(16, 16)?);
-    let windows =
-        [256, 512, 1024].map(|len| Window::Hann.periodic(len, F32).expect("it is a float"));
+    let windows = [256, 512, 1024]
+        .map(|len| Window::Hann.periodic(len, F32).expect("f32 is a valid dtype for a window"));
     let (mut model, mut adam) = (first.clone(), Optimizer::adam(&first, 1e-3)?);
     let step = |loss: &mut Blob| {
         adam.step(&mut model, |model| {
@@ -127,7 +128,7 @@ fn spectrogram_loss(bench: &Bench, [batch, len]: [usize; 2]) -> Result<()> {
         })
         .map(|new| *loss = new)
     };
-    let bias = first.bias.as_ref().expect("it has one");
+    let bias = first.bias.as_ref().expect("a new linear layer has a bias");
     row.ours(x.clone(), step)
         .python("spectrogram_loss", &[&x, &target, &first.weight, bias])?
         .target("PyTorch", 1.5)

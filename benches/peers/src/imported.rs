@@ -1,4 +1,5 @@
-//! Exported models beside the same ones written by hand, and their gradients beside PyTorch's.
+//! Benchmarks of imported ONNX models: inference against the same models written by hand, and gradients against
+//! PyTorch.
 
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, onnx::Model, *};
@@ -16,7 +17,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
     gradients(bench, "minilm", &tokens([8, 64])?)
 }
 
-/// The ids, the mask and the types.
+/// Returns BERT's inputs: the token ids, the attention mask and the token type ids.
 fn tokens(shape: [usize; 2]) -> Result<[Blob; 3]> {
     let ids = (noise(shape, F32)?.abs() * 30_000).cast(I64).eval()?;
     Ok([ids, Blob::full(shape, 1i64)?, Blob::zeros(shape, I64)?])

@@ -1,4 +1,4 @@
-//! The rows of attention, rotations and norms.
+//! Benchmarks of attention, rotary embeddings and normalisation layers.
 
 use anyhow::Result;
 use blobmath::{DType::*, *};

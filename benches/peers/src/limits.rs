@@ -1,4 +1,5 @@
-//! What the machine can do at best, with threads that never meet.
+//! Measures the hardware's limits: peak copy and arithmetic throughput, on threads that do not synchronise as they
+//! work.
 
 use std::{
     hint::black_box,
@@ -12,10 +13,10 @@ use fearless_simd::{Level, dispatch, prelude::*};
 
 const CHAINS: usize = 12;
 
-/// Does the work so many times, and tells how long that took.
+/// Runs the work the given number of times, and returns the total time.
 pub type Timer<'a> = Box<dyn FnMut(u32) -> Duration + 'a>;
 
-/// Each share is worked on by a thread of its own.
+/// Returns a timer that runs `work` on each share in its own thread, and reports the slowest thread's time.
 pub fn in_parallel<'a, S: Send + 'a>(
     mut shares: Vec<S>,
     work: impl Fn(&mut S) + Sync + 'a,
@@ -28,7 +29,7 @@ pub fn in_parallel<'a, S: Send + 'a>(
             (0..times).for_each(|_| work(black_box(&mut *share)));
             start.elapsed()
         };
-        let (own, others) = shares.split_first_mut().expect("there is a thread");
+        let (own, others) = shares.split_first_mut().expect("the thread count is at least 1");
         thread::scope(|scope| {
             let others: Vec<_> =
                 others.iter_mut().map(|share| scope.spawn(move || timed(share))).collect();
@@ -45,7 +46,7 @@ pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
 pub fn multiply_adds(threads: usize, lane_bytes: usize) -> Timer<'static> {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx512f") {
-        // SAFETY: the processor has what it needs.
+        // SAFETY: AVX-512F was detected above, and it is the only feature that `wide_chains` needs.
         let work = |bytes: &mut usize| unsafe { wide_chains(*bytes) };
         return in_parallel(vec![lane_bytes / threads; threads], work);
     }
@@ -68,7 +69,7 @@ fn chains<S: Simd>(simd: S, lane_bytes: usize) {
     black_box(sums);
 }
 
-/// For the processors before Ice Lake too, on which `Level` stops at AVX2.
+/// Like `chains`, but uses AVX-512 even on processors before Ice Lake, where `Level` stops at AVX2.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
 fn wide_chains(lane_bytes: usize) {
@@ -83,7 +84,8 @@ fn wide_chains(lane_bytes: usize) {
     black_box(sums);
 }
 
-/// The limit of a product in bf16 or `I8` with this many multiply-adds, where AVX-512 has an instruction for it.
+/// Returns the compute limit of a bf16 or `I8` matrix product with this many multiply-adds, or `None` if the processor
+/// lacks the AVX-512 dot-product instruction for that dtype.
 #[cfg(target_arch = "x86_64")]
 pub fn dot_products(threads: usize, dtype: DType, multiply_adds: usize) -> Option<Timer<'static>> {
     macro_rules! chains {

@@ -1,7 +1,7 @@
-//! Times blobmath beside its peers. `run` starts it once for each thread count.
+//! Times blobmath against other libraries (its peers). The script `run` starts this program once for each thread count.
 //!
-//! Arguments: the Python interpreter, then parts of row names to keep. Each row is a line of JSON on
-//! standard output, and a line for people on standard error.
+//! The first argument is the Python interpreter. Any others are filters: only rows whose names contain one of them run.
+//! Each row prints a line of JSON to standard output, and a human-readable line to standard error.
 #![cfg_attr(not(feature = "crates"), allow(dead_code))]
 
 #[cfg(feature = "crates")]
@@ -47,7 +47,7 @@ fn main() -> Result<()> {
     precisions::rows(&bench)
 }
 
-/// Uniform between -1 and 1.
+/// Returns a blob of uniform random values between -1 and 1.
 fn noise(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
     let mut blob = Blob::zeros(shape, dtype)?;
     sample_uniform(-1, 1, &mut blob)?;
@@ -55,5 +55,9 @@ fn noise(shape: impl Into<Shape>, dtype: DType) -> Result<Blob> {
 }
 
 fn values(blob: &Blob) -> Vec<f64> {
-    blob.expr().cast(DType::F64).eval().and_then(Blob::into_vec).expect("any blob casts")
+    blob.expr()
+        .cast(DType::F64)
+        .eval()
+        .and_then(Blob::into_vec)
+        .expect("any blob can be cast to f64")
 }

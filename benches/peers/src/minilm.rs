@@ -1,4 +1,4 @@
-//! The rows of all-MiniLM-L6-v2: loading its weights, and embedding with them.
+//! Benchmarks of all-MiniLM-L6-v2: loading its weights, and computing embeddings.
 
 use std::collections::HashMap;
 
@@ -16,7 +16,7 @@ use crate::{
 };
 
 const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
-/// Each loader's result is this tensor.
+/// The tensor by which the loaders' results are compared.
 const COMPARED: &str = "encoder.layer.5.output.dense.weight";
 
 pub fn rows(bench: &Bench) -> Result<()> {
@@ -25,7 +25,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
     embed(bench, [32, 128], 1.2)
 }
 
-/// From token ids to normalised means, in the server's own batches.
+/// Times the path from token ids to normalised mean embeddings, with the batch size that the server uses.
 fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Result<()> {
     let Some(row) = bench.row(format!("MiniLM {texts}x{tokens}")) else { return Ok(()) };
     let folder = bench.model_folder(MODEL)?;
@@ -42,7 +42,7 @@ fn embed(bench: &Bench, [texts, tokens]: [usize; 2], beside_pytorch: f64) -> Res
 fn load(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("load MiniLM's weights") else { return Ok(()) };
     let path = &bench.model_folder(MODEL)?.join("model.safetensors");
-    // A program loads once, so no sample may find its buffers in a context's cache.
+    // A real program loads its weights once, so each sample uses a new context, whose buffer cache is empty.
     let ours =
         || Context::new(Device::cpu()).and_then(|mut it| it.run(|| io::load_safetensors(path)));
     let mapped = || {

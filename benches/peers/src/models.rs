@@ -1,15 +1,14 @@
-//! The rows of the examples' convolutional networks and GPT.
+//! Benchmarks of convolutional networks and of the example GPT.
 
 use anyhow::Result;
 use blobmath::{DType::*, nn::*, optim::Optimizer, *};
-use blobmath_models::ResNet;
-use blobmath_examples::{cnn::model::Cnn, gpt::model::{CONTEXT, Gpt}};
-
-use crate::{
-    noise,
-    row::Bench,
-    values,
+use blobmath_examples::{
+    cnn::model::Cnn,
+    gpt::model::{CONTEXT, Gpt},
 };
+use blobmath_models::ResNet;
+
+use crate::{noise, row::Bench, values};
 
 pub fn rows(bench: &Bench) -> Result<()> {
     let whole = |shape: &[usize], end: f64| {
@@ -23,7 +22,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
     step(bench, ("GPT", 1.7), Gpt::new(65)?, adamw, text, Gpt::forward)?;
     resnet(bench)?;
 
-    // Each layer is `[outputs, size, stride]`, and depthwise where it has no outputs of its own.
+    // Each layer is `[output channels, kernel size, stride]`. A layer with 0 output channels is depthwise.
     let first = [
         (64, 1),
         (128, 2),
@@ -57,7 +56,7 @@ pub fn rows(bench: &Bench) -> Result<()> {
     conv_stack(bench, "MobileNetV2", [layers, vec![[1280, 1, 1]]].concat())
 }
 
-/// Each contender's result is the loss of its second step.
+/// Times a training step. The contenders are compared by the loss of their second step.
 fn step<M: Parameters>(
     bench: &Bench,
     (name, target): (&str, f64),
@@ -99,7 +98,7 @@ fn resnet(bench: &Bench) -> Result<()> {
         .run_for(15)
 }
 
-/// A first layer to 32 channels, then these, each with a bias and a ReLU.
+/// Times a stack of convolutions: a stem with 32 output channels, then `shapes`. Each has a bias and a ReLU.
 fn conv_stack(bench: &Bench, name: &str, shapes: Vec<[usize; 3]>) -> Result<()> {
     let Some(row) = bench.row(format!("{name}'s layers")) else { return Ok(()) };
     let (mut layers, mut strides, mut channels) = (Vec::new(), Vec::new(), 3);
@@ -107,7 +106,7 @@ fn conv_stack(bench: &Bench, name: &str, shapes: Vec<[usize; 3]>) -> Result<()> 
         let (outputs, groups) = if own == 0 { (channels, channels) } else { (own, 1) };
         let slide = Slide::new().stride(stride).padding(size / 2).groups(groups);
         let mut layer = Conv::new(channels, outputs, [size; 2], slide)?;
-        // At this scale the result still depends on the image.
+        // Scale the weights up, so that the signal does not vanish and the result still depends on the image.
         scale(6f64.sqrt(), &mut layer.weight)?;
         layer.weight.keep_packed(true);
         layers.push(layer);

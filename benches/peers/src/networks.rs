@@ -3,7 +3,7 @@
 use blobmath::{nn::*, *};
 use blobmath_models::Bert;
 
-/// From texts of one length to normalised means, in the server's own batches.
+/// Computes the normalised mean embeddings of equally long token sequences, with the batch size that the server uses.
 pub fn embed_texts(bert: &Bert, texts: &[Vec<u32>], all: &mut Blob) -> Result<()> {
     let (tokens, step) = (texts[0].len(), Bert::BATCH_TOKENS.div_ceil(texts[0].len()));
     (0..).step_by(step).zip(texts.chunks(step)).try_for_each(|(first, texts)| {
@@ -23,7 +23,7 @@ struct Block {
 }
 parameters!(Block { norm1, attention, norm2, up, down });
 
-/// Blocks whose heads are 64 wide, each part after a norm. A causal one has GPT-2's GELU.
+/// A pre-norm transformer with a head width of 64. When it is causal, it uses GPT-2's tanh approximation of GELU.
 struct Transformer {
     blocks: Vec<Block>,
     norm: LayerNorm,

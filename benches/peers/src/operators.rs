@@ -1,4 +1,4 @@
-//! The rows of operators that are composed of others.
+//! Benchmarks of operators that are composed of other operations.
 
 use anyhow::Result;
 use blobmath::{DType::*, *};
@@ -7,7 +7,7 @@ use crate::{noise, row::Bench};
 
 type Operator = for<'a> fn(&'a Blob, &'a Blob) -> Expr<'a>;
 
-/// Each with the shapes of its one or two operands.
+/// The operators: a name, the shapes of its one or two operands, and the function.
 const OPERATORS: &[(&str, &[&[usize]], Operator)] = &[
     ("conv3d", &[&[2, 16, 16, 32, 32], &[16, 16, 3, 3, 3]], |x, y| {
         x.conv(y, Slide::new().padding(1))

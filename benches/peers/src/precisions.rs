@@ -1,9 +1,10 @@
-//! The rows of bf16 and int8: products, serving and training, each also beside our own `f32`.
+//! Benchmarks of bf16 and int8: matrix products, inference and training. The models are also compared with our own
+//! `f32`.
 
 use anyhow::Result;
 use blobmath::{DType::*, current::with_precision, nn::Parameters, optim::Optimizer, *};
-use blobmath_models::{Bert, ResNet};
 use blobmath_examples::gpt::model::Gpt;
+use blobmath_models::{Bert, ResNet};
 
 use crate::{
     limits,
@@ -86,7 +87,7 @@ fn minilm(bench: &Bench, precision: Precision) -> Result<()> {
     run_serving(row, "minilm", precision)
 }
 
-/// The model, once for each of two contenders, and the other arrays that were exported with it.
+/// Loads two copies of an exported model, one for each of our contenders, and the exported arrays named in `others`.
 fn loaded<M: Parameters, const N: usize>(
     bench: &Bench,
     case: &str,
@@ -94,7 +95,8 @@ fn loaded<M: Parameters, const N: usize>(
     others: [&str; N],
 ) -> Result<([M; 2], [Blob; N])> {
     let mut arrays = bench.exported(case)?;
-    let others = others.map(|name| arrays.remove(name).expect("it was exported"));
+    let others =
+        others.map(|name| arrays.remove(name).expect("the export has each requested array"));
     let mut models = [new()?, new()?];
     models.iter_mut().try_for_each(|model| model.load_from(&arrays))?;
     Ok((models, others))
@@ -117,7 +119,7 @@ fn serving<M: Parameters>(
     run_serving(row, case, precision)
 }
 
-/// AdamW with clipping. Each contender's result is the loss of its first step.
+/// Times an AdamW step with gradient clipping. The contenders are compared by the loss of their first step.
 fn step<M: Parameters>(
     bench: &Bench,
     (name, case): (&str, &str),

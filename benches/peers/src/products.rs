@@ -1,4 +1,4 @@
-//! The rows of matrix products.
+//! Benchmarks of matrix products.
 
 use anyhow::Result;
 use blobmath::{Blob, DType, DType::*, Element, assign, dot, mm_dot};
@@ -12,9 +12,9 @@ use crate::{
     row::{Bench, Row, timer},
 };
 
-/// `[m, n, k]`, and whether each factor is transposed.
+/// The sizes `[m, n, k]` of a matrix product, and whether each operand is transposed.
 #[derive(Clone, Copy)]
-struct Product([usize; 3], [bool; 2]);
+struct GemmCase([usize; 3], [bool; 2]);
 
 const PLAIN: [bool; 2] = [false; 2];
 const TRANSPOSES: [[bool; 2]; 4] = [PLAIN, [false, true], [true, false], [true, true]];
@@ -23,42 +23,42 @@ pub fn rows(bench: &Bench) -> Result<()> {
     for size in [[256; 3], [1024; 3], [2048; 3], [128, 256, 784]] {
         for (transposes, dtype) in TRANSPOSES.map(|it| (it, F32)).into_iter().chain([(PLAIN, F64)])
         {
-            against_all(bench, Product(size, transposes), dtype, 1.0)?;
+            against_all(bench, GemmCase(size, transposes), dtype, 1.0)?;
         }
     }
     for side in [32, 64] {
-        against_all(bench, Product([side; 3], PLAIN), F32, 1.2)?;
+        against_all(bench, GemmCase([side; 3], PLAIN), F32, 1.2)?;
     }
     for m in [8, 32] {
-        against_all(bench, Product([m, 1536, 384], PLAIN), F32, 1.1)?;
-        prepacked(bench, Product([m, 1536, 384], PLAIN))?;
+        against_all(bench, GemmCase([m, 1536, 384], PLAIN), F32, 1.1)?;
+        prepacked(bench, GemmCase([m, 1536, 384], PLAIN))?;
     }
     for transposed in [false, true] {
-        against_all(bench, Product([1024, 1, 1024], [transposed, false]), F32, 1.0)?;
+        against_all(bench, GemmCase([1024, 1, 1024], [transposed, false]), F32, 1.0)?;
     }
-    [F16, BF16].into_iter().try_for_each(|dtype| narrow(bench, dtype))?;
+    [F16, BF16].into_iter().try_for_each(|dtype| half_precision(bench, dtype))?;
     for (dtype, is_kept) in [(F16, false), (BF16, false), (BF16, true), (F32, true)] {
         one_row(bench, dtype, is_kept)?;
     }
     random_sizes(bench)
 }
 
-impl Product {
+impl GemmCase {
     fn name(self, dtype: DType) -> String {
-        let Product([m, n, k], transposes) = self;
+        let GemmCase([m, n, k], transposes) = self;
         let [a, b] = transposes.map(|transposed| if transposed { 'T' } else { 'N' });
         format!("{} {m}x{n}x{k} {a}{b} {dtype}", if n == 1 { "GEMV" } else { "GEMM" })
     }
 
-    fn factors(self, dtype: DType) -> Result<[Blob; 2]> {
-        let Product([m, n, k], transposes) = self;
-        let factor = |[rows, columns]: [usize; 2], transposed: bool| {
+    fn operands(self, dtype: DType) -> Result<[Blob; 2]> {
+        let GemmCase([m, n, k], transposes) = self;
+        let operand = |[rows, columns]: [usize; 2], transposed: bool| {
             let mut blob =
                 noise(if transposed { [columns, rows] } else { [rows, columns] }, dtype)?;
             blob.set_transposed(transposed);
             anyhow::Ok(blob)
         };
-        Ok([factor([m, k], transposes[0])?, factor([k, n], transposes[1])?])
+        Ok([operand([m, k], transposes[0])?, operand([k, n], transposes[1])?])
     }
 
     fn ours<'a>(self, row: Row<'a>, [a, b]: &'a [Blob; 2]) -> Result<Row<'a>> {
@@ -68,31 +68,31 @@ impl Product {
     }
 }
 
-fn against_all(bench: &Bench, product: Product, dtype: DType, target: f64) -> Result<()> {
+fn against_all(bench: &Bench, product: GemmCase, dtype: DType, target: f64) -> Result<()> {
     let Some(row) = bench.row(product.name(dtype)) else { return Ok(()) };
-    let factors = product.factors(dtype)?;
-    let row = product.ours(row, &factors)?.python("product", &factors.each_ref())?;
+    let operands = product.operands(dtype)?;
+    let row = product.ours(row, &operands)?.python("product", &operands.each_ref())?;
     let row = if product.0[0] == 2048 { row.target("limit", 0.85) } else { row };
     match dtype {
-        F32 => with_rust_peers(row, &factors, bench.threads)?,
-        _ => with_gemm::<f64>(row, &factors, bench.threads)?,
+        F32 => with_rust_peers(row, &operands, bench.threads)?,
+        _ => with_gemm::<f64>(row, &operands, bench.threads)?,
     }
     .target("best", target)
     .run_for(if product.0[0] == 2048 { 7 } else { 11 })
 }
 
-fn prepacked(bench: &Bench, product: Product) -> Result<()> {
+fn prepacked(bench: &Bench, product: GemmCase) -> Result<()> {
     let Some(row) = bench.row(product.name(F32) + " packed") else { return Ok(()) };
-    let mut factors = product.factors(F32)?;
-    factors[1].keep_packed(true);
-    let (a, executor) = (matrix(&factors[0])?, GemmExecutor::<f32>::new());
-    let b = executor.prepack_b(matrix(&factors[1])?);
+    let mut operands = product.operands(F32)?;
+    operands[1].keep_packed(true);
+    let (a, executor) = (matrix(&operands[0])?, GemmExecutor::<f32>::new());
+    let b = executor.prepack_b(matrix(&operands[1])?);
     let multiply = |c: &mut Vec<f32>| {
         executor
             .gemm(c, GemmInputA::Unpacked(a), GemmInputB::Packed(&b), GemmOptions::default())
             .unwrap();
     };
-    let row = product.ours(row, &factors)?.peer(
+    let row = product.ours(row, &operands)?.peer(
         "rten",
         vec![0.0; product.0[0] * product.0[1]],
         multiply,
@@ -101,15 +101,15 @@ fn prepacked(bench: &Bench, product: Product) -> Result<()> {
     row.target("best", 1.1).run()
 }
 
-fn narrow(bench: &Bench, dtype: DType) -> Result<()> {
-    let product = Product([1024; 3], PLAIN);
+fn half_precision(bench: &Bench, dtype: DType) -> Result<()> {
+    let product = GemmCase([1024; 3], PLAIN);
     let Some(row) = bench.row(product.name(dtype)) else { return Ok(()) };
-    let (factors, [a, b]) = (product.factors(dtype)?, product.factors(F32)?);
+    let (operands, [a, b]) = (product.operands(dtype)?, product.operands(F32)?);
     let in_f32 = timer(a.clone(), |c| mm_dot(&a, &b, c).unwrap());
-    product.ours(row, &factors)?.yardstick("our f32", None, in_f32).target("our f32", 0.85).run()
+    product.ours(row, &operands)?.yardstick("our f32", None, in_f32).target("our f32", 0.85).run()
 }
 
-/// `f32`s by a layer's weights, against the same in `f32` and not packed.
+/// Times one `f32` row multiplied by a layer's weights, against the same product with unpacked `f32` weights.
 fn one_row(bench: &Bench, dtype: DType, is_kept: bool) -> Result<()> {
     let name =
         format!("GEMV 1x1024x1024 NT f32 by {dtype}{}", if is_kept { " packed" } else { "" });
@@ -122,27 +122,27 @@ fn one_row(bench: &Bench, dtype: DType, is_kept: bool) -> Result<()> {
     row.yardstick("our f32", None, in_f32).target("our f32", 1.0).run()
 }
 
-/// Looks for cliffs. The report sums these rows up in one.
+/// Looks for performance cliffs at random sizes. The report summarises these rows in one.
 fn random_sizes(bench: &Bench) -> Result<()> {
     blobmath::current::seed(200)?;
     let draws =
         (noise([200, 3], F64)?.expr().abs() * 1500 + 1).cast(U32).eval()?.into_vec::<u32>()?;
     for (index, size) in draws.as_chunks::<3>().0.iter().enumerate() {
-        let product = Product(size.map(|side| side as usize), TRANSPOSES[index % 4]);
+        let product = GemmCase(size.map(|side| side as usize), TRANSPOSES[index % 4]);
         let Some(row) = bench.row(format!("random {}", product.name(F32).to_lowercase())) else {
             continue;
         };
-        let (factors, c) = (product.factors(F32)?, Blob::zeros(&product.0[..2], F32)?);
-        let row = row.ours(c, |c| mm_dot(&factors[0], &factors[1], c));
-        with_rust_peers(row, &factors, bench.threads)?.run_for(5)?;
+        let (operands, c) = (product.operands(F32)?, Blob::zeros(&product.0[..2], F32)?);
+        let row = row.ours(c, |c| mm_dot(&operands[0], &operands[1], c));
+        with_rust_peers(row, &operands, bench.threads)?.run_for(5)?;
     }
     Ok(())
 }
 
-fn with_rust_peers<'a>(row: Row<'a>, factors: &'a [Blob; 2], threads: usize) -> Result<Row<'a>> {
-    let row = with_rten(with_gemm::<f32>(row, factors, threads)?, factors)?;
-    // It has threads only behind a feature.
-    if threads == 1 { with_ndarray(row, factors) } else { Ok(row) }
+fn with_rust_peers<'a>(row: Row<'a>, operands: &'a [Blob; 2], threads: usize) -> Result<Row<'a>> {
+    let row = with_rten(with_gemm::<f32>(row, operands, threads)?, operands)?;
+    // `ndarray` is multi-threaded only with an optional feature, so it is compared on one thread.
+    if threads == 1 { with_ndarray(row, operands) } else { Ok(row) }
 }
 
 fn with_ndarray<'a>(row: Row<'a>, [a, b]: &'a [Blob; 2]) -> Result<Row<'a>> {
@@ -195,7 +195,7 @@ fn matrix(blob: &Blob) -> Result<Matrix<'_, f32>> {
     Ok(Matrix::from_data_with_strides(blob.shape().dims()?, data, strides)?)
 }
 
-/// A matrix's own memory, and its strides there.
+/// Returns a matrix's storage, and its row and column strides.
 fn stored<T: Element + Pod>(blob: &Blob) -> Result<(&[T], [usize; 2])> {
     let [rows, columns] = blob.shape().dims()?;
     if !blob.is_transposed() {

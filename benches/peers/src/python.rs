@@ -19,7 +19,7 @@ use crate::values;
 pub struct Python {
     process: Child,
     answers: BufReader<ChildStdout>,
-    /// Arrays travel as files of `f64`s.
+    /// The folder through which arrays are passed, as files of `f64`s.
     folder: TempDir,
 }
 
@@ -32,11 +32,12 @@ impl Python {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let answers = BufReader::new(process.stdout.take().context("it is piped")?);
+        let answers =
+            BufReader::new(process.stdout.take().context("Python's stdout is not piped")?);
         Ok(Python { process, answers, folder })
     }
 
-    /// Sets a case up, and returns each of its peers with the result of a first call.
+    /// Sets up a case, and returns the name of each of its peers with the result of a first call.
     pub fn prepare(&mut self, case: &str, operands: &[&Blob]) -> Result<Vec<(String, Vec<f64>)>> {
         let mut described = Vec::new();
         for (index, operand) in operands.iter().enumerate() {
@@ -57,20 +58,20 @@ impl Python {
 
     pub fn time(&mut self, peer: &str, times: u32) -> Result<Duration> {
         let seconds = self.ask(json!({"peer": peer, "times": times}))?.as_f64();
-        Ok(Duration::from_secs_f64(seconds.context("a time is a number")?))
+        Ok(Duration::from_secs_f64(seconds.context("the peer's timing is not a number")?))
     }
 
     pub fn model_folder(&mut self, name: &str) -> Result<PathBuf> {
         Ok(serde_json::from_value(self.ask(json!({"download": name}))?)?)
     }
 
-    /// The file in which a network of `precisions.py` has saved its weights and its input.
+    /// Has `precisions.py` export a network, and returns the file's path.
     pub fn export(&mut self, case: &str) -> Result<PathBuf> {
         Ok(serde_json::from_value(self.ask(json!({"export": case}))?)?)
     }
 
     fn ask(&mut self, request: Value) -> Result<Value> {
-        writeln!(self.process.stdin.as_ref().context("it is piped")?, "{request}")?;
+        writeln!(self.process.stdin.as_ref().context("Python's stdin is not piped")?, "{request}")?;
         let mut answer = String::new();
         self.answers.read_line(&mut answer)?;
         serde_json::from_str(&answer).context("the Python peers have stopped")
@@ -78,7 +79,7 @@ impl Python {
 }
 
 impl Drop for Python {
-    /// Its exit would otherwise take a core from the next run.
+    /// Kills the process, because its normal shutdown would take a core from the next run.
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }

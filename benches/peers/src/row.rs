@@ -1,4 +1,4 @@
-//! One row of the table: contenders that do the same work, timed in turns.
+//! One row of the results table: several contenders that do the same work, timed in interleaved rounds.
 
 use std::{
     cell::RefCell,
@@ -21,7 +21,7 @@ use crate::{
 
 const ROUNDS: usize = 11;
 const SAMPLE: Duration = Duration::from_millis(8);
-/// Long enough for the spinning threads of OpenMP and OpenBLAS to park. Those of rayon need less.
+/// A pause long enough for the spinning threads of OpenMP and OpenBLAS to park. Rayon's threads need less.
 const PARKING: Duration = Duration::from_millis(60);
 
 pub struct Bench {
@@ -34,7 +34,7 @@ pub struct Bench {
 enum Role {
     Ours,
     Peer,
-    /// Something to compare with that is no other library.
+    /// A baseline that is not another library, such as a hardware limit or our own `f32` path.
     Yardstick,
 }
 
@@ -42,7 +42,7 @@ struct Contender<'a> {
     name: String,
     role: Role,
     is_python: bool,
-    /// What its first call gave, if it must agree with ours.
+    /// The result of the contender's first call, if it must agree with ours.
     result: Option<Vec<f64>>,
     timer: Timer<'a>,
 }
@@ -51,7 +51,7 @@ pub struct Row<'a> {
     bench: &'a Bench,
     name: String,
     contenders: Vec<Contender<'a>>,
-    /// How many times as fast as a contender, or as `best`, we mean to be.
+    /// The speed-ups that we aim for, each over a named contender or over `best`, the fastest peer.
     targets: Vec<(&'static str, f64)>,
     agreement: Agreement,
 }
@@ -59,11 +59,11 @@ pub struct Row<'a> {
 /// How the contenders' results must agree.
 #[derive(Clone, Copy)]
 enum Agreement {
-    /// Element by element, within this share of the largest.
+    /// Element by element, within this fraction of our largest absolute value.
     Elements(f64),
-    /// In their first two moments, likewise.
+    /// In their first two moments, within this fraction of the larger moment.
     Moments(f64),
-    /// Roughly in their direction. Each one's cosine to our `f32` result is printed.
+    /// Roughly in direction. Each result's cosine similarity to our `f32` result is printed.
     Cosine,
 }
 
@@ -72,22 +72,23 @@ impl Bench {
         Ok(Bench { threads, python: Python::start(python)?.into(), filters })
     }
 
-    /// Where a model of the hub is, once it has been downloaded.
+    /// Downloads a model from the hub if needed, and returns its folder.
     pub fn model_folder(&self, name: &str) -> Result<PathBuf> {
         self.python.borrow_mut().model_folder(name)
     }
 
-    /// The weights and the input of a network of `precisions.py`.
+    /// Loads the weights and the input that `precisions.py` exports for a network.
     pub fn exported(&self, case: &str) -> Result<BTreeMap<String, Blob>> {
         Ok(io::load_safetensors(self.export(case)?)?)
     }
 
-    /// The file that holds them. For a name that ends in `.pth`, it is the network's state dict.
+    /// Has `precisions.py` export a network, and returns the file's path. The file holds the weights and the input,
+    /// unless the name ends in `.pth` (a state dict) or `.onnx`.
     pub fn export(&self, case: &str) -> Result<PathBuf> {
         self.python.borrow_mut().export(case)
     }
 
-    /// Checks without timing that no value is further than `most` from that of a Python case.
+    /// Checks, without timing, that each of our values is within `most` of the result of a Python case.
     pub fn compare(&self, case: &str, operands: &[&Blob], ours: &[f64], most: f64) -> Result<()> {
         for (peer, theirs) in self.python.borrow_mut().prepare(case, operands)? {
             let gaps = ours.iter().zip(&theirs).map(|(x, y)| (x - y).abs());
@@ -100,13 +101,13 @@ impl Bench {
             );
             ensure!(
                 ours.len() == theirs.len() && gap <= most,
-                "{case}: {peer} computes something else"
+                "{case}: the result of {peer} differs from ours"
             );
         }
         Ok(())
     }
 
-    /// `None` if the filters leave this row out.
+    /// Starts a row, or returns `None` if the filters exclude it.
     pub fn row(&self, name: impl ToString) -> Option<Row<'_>> {
         let name = name.to_string();
         let is_kept =
@@ -168,13 +169,13 @@ impl<'a> Row<'a> {
         self.add(name, Role::Peer, state, work, read)
     }
 
-    /// The peers that the function `case` of `peers.py` returns for these operands.
+    /// Adds the peers that the function `case` of `peers.py` returns for these operands.
     pub fn python(mut self, case: &str, operands: &[&Blob]) -> Result<Self> {
         let python = &self.bench.python;
         for (name, result) in python.borrow_mut().prepare(case, operands)? {
             let peer = name.clone();
             let timer = Box::new(move |times| {
-                python.borrow_mut().time(&peer, times).expect("Python answers")
+                python.borrow_mut().time(&peer, times).expect("the Python peer returns a timing")
             });
             self.contenders.push(Contender {
                 name,
@@ -198,13 +199,13 @@ impl<'a> Row<'a> {
         self
     }
 
-    /// The limit of a product: independent multiply-adds on as many bytes of lanes.
+    /// Adds the compute limit of a matrix product: independent multiply-adds over `lane_bytes` bytes of vector lanes.
     pub fn fma_limit(self, lane_bytes: usize) -> Self {
         let timer = limits::multiply_adds(self.bench.threads, lane_bytes);
         self.yardstick("limit", None, timer)
     }
 
-    /// The limit of streaming work: a copy that reads and writes as many bytes in all.
+    /// Adds the bandwidth limit of a memory-bound operation: a copy whose reads and writes add up to `bytes`.
     pub fn copy_limit(self, bytes: usize) -> Self {
         let timer = limits::copy(self.bench.threads, bytes / 2);
         self.yardstick("limit", None, timer)
@@ -287,12 +288,12 @@ impl<'a> Row<'a> {
         };
         let mut results =
             self.contenders.iter().filter_map(|it| Some((&it.name, summary(it.result.as_ref()?))));
-        let (_, ours) = results.next().expect("ours comes first");
+        let (_, ours) = results.next().expect("blobmath is the row's first contender");
         let allowed = tolerance * ours.iter().fold(0.0, |most, x| x.abs().max(most));
         for (name, theirs) in results {
             let agree = ours.len() == theirs.len()
                 && ours.iter().zip(&theirs).all(|(x, y)| (x - y).abs() <= allowed);
-            ensure!(agree, "{}: {name} computes something else", self.name);
+            ensure!(agree, "{}: the result of {name} differs from ours", self.name);
         }
         Ok(())
     }
@@ -300,14 +301,16 @@ impl<'a> Row<'a> {
     fn check_cosines(&self) -> Result<()> {
         let results =
             || self.contenders.iter().filter_map(|it| Some((&it.name, it.result.as_ref()?)));
-        let (_, exact) = results().find(|it| it.0 == "f32").expect("the row has one");
+        let (_, exact) = results()
+            .find(|it| it.0 == "f32")
+            .expect("a row that is compared by cosine has an f32 contender");
         let dot = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f64>();
         for (name, result) in results().filter(|it| it.0 != "f32") {
             let cosine = dot(result, exact) / (dot(result, result) * dot(exact, exact)).sqrt();
             eprintln!("{} {}: the cosine of {name} is {cosine:.6}", self.bench.threads, self.name);
             ensure!(
                 result.len() == exact.len() && cosine > 0.8,
-                "{}: {name} computes something else",
+                "{}: the result of {name} differs from our f32 result",
                 self.name
             );
         }
@@ -327,7 +330,7 @@ impl<'a> Row<'a> {
                         *count *= 2;
                     }
                 } else {
-                    // Wakes its threads and brings its data back into the caches.
+                    // An untimed run wakes the contender's threads and brings its data back into the caches.
                     (contender.timer)(count.div_ceil(2));
                     samples.push((contender.timer)(*count).as_secs_f64() / f64::from(*count));
                 }
@@ -336,7 +339,7 @@ impl<'a> Row<'a> {
                 }
             }
         }
-        // The machine's speed drifts, so each sample is taken against ours of the same round.
+        // The machine's speed drifts, so each sample is divided by our sample from the same round.
         let median =
             |mut values: Vec<f64>| *values.select_nth_unstable_by(rounds / 2, f64::total_cmp).1;
         let ours = median(samples[0].clone());

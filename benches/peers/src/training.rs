@@ -1,14 +1,17 @@
-//! The rows of the training step and of Adam's update.
+//! Benchmarks of the MLP's training step and of Adam's update.
 
 use std::mem::swap;
 
 use anyhow::Result;
 use blobmath::{Blob, Context, DType::*, Device, Expr, nn::Parameters, optim, update};
+use blobmath_examples::{
+    by_hand::model::{self as by_hand, Parameter},
+    train::model::{Mlp, RATE},
+};
 use candle_core::{Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, loss::cross_entropy};
 use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
-use blobmath_examples::{by_hand::model::{self as by_hand, Parameter}, train::model::{Mlp, RATE}};
 
 use crate::{
     limits::in_parallel,
@@ -22,7 +25,7 @@ const BATCH: usize = 128;
 
 pub fn rows(bench: &Bench) -> Result<()> {
     step(bench, "training step", 1.0)?;
-    // Small inputs give gradients whose squares are subnormal, as those of late epochs are.
+    // Tiny inputs give gradients whose squares are subnormal, as happens in late epochs.
     step(bench, "training step, subnormal moments", 1e-18)?;
     for len in [235_000, 16_000_000] {
         let mean = |m: f32, [g, _]: [f32; 2]| m * 0.9 + g * 0.1;
@@ -42,11 +45,11 @@ fn batch(scale: f64) -> Result<[Blob; 2]> {
     Ok([x, (noise([BATCH], F32)?.expr().abs() * 9.99).cast(I64).eval()?])
 }
 
-/// Each contender's result is the loss of its second step.
+/// Times a training step. The contenders are compared by the loss of their second step.
 fn step(bench: &Bench, name: &str, scale: f64) -> Result<()> {
     let Some(row) = bench.row(name) else { return Ok(()) };
     let ([x, labels], mut ours) = (batch(scale)?, Trainer::new()?);
-    // The peers and the step by hand have their weights as (inputs, outputs).
+    // The peers and the hand-written step store their weights as (inputs, outputs).
     let weights = ours.model.named().into_iter().map(|(_, blob)| blob.expr().t().eval());
     let weights = weights.collect::<Result<Vec<Blob>, _>>()?;
     let mut candle = CandleMlp::new(&x, &labels, &weights)?;
@@ -69,7 +72,8 @@ fn step(bench: &Bench, name: &str, scale: f64) -> Result<()> {
         .run_for(31)
 }
 
-/// Each layer has three products, but the first needs no gradient for the images.
+/// Counts the multiply-adds of a step. Each layer has three matrix products, except that the first needs no gradient
+/// for the images.
 fn multiply_adds() -> usize {
     let sizes = LAYERS.windows(2).map(|pair| BATCH * pair[0] * pair[1]);
     3 * sizes.sum::<usize>() - BATCH * LAYERS[0] * LAYERS[1]
@@ -159,7 +163,7 @@ fn adam(
         .run()
 }
 
-/// All three updates in one pass. Each contender's result is the weights after its first step.
+/// Times all three of Adam's updates in one pass. The contenders are compared by the weights after their first step.
 fn whole_adam(bench: &Bench, len: usize) -> Result<()> {
     let Some(row) = bench.row(format!("Adam in one pass, {len}")) else { return Ok(()) };
     let (weights, gradient, zeros) =
@@ -182,7 +186,8 @@ fn whole_adam(bench: &Bench, len: usize) -> Result<()> {
         .run()
 }
 
-/// Eight steps: on eight threads that each have the whole budget, or on one thread for each core.
+/// Measures oversubscription: the same training steps run on eight callers that each have the whole thread budget, or
+/// on one single-threaded caller for each core.
 fn crowded(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("eight callers").filter(|_| bench.threads > 1) else { return Ok(()) };
     let [x, labels] = &batch(1.0)?;
@@ -196,7 +201,8 @@ fn crowded(bench: &Bench) -> Result<()> {
         .run()
 }
 
-/// Eight jobs on the application's own pool, whose contexts have the whole budget or one thread.
+/// Times eight training jobs on the application's rayon pool. Their contexts have either the whole thread budget or one
+/// thread each.
 fn inside_rayon(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("callers inside rayon").filter(|_| bench.threads > 1) else {
         return Ok(());

@@ -1,4 +1,4 @@
-//! Products, and what networks are made of.
+//! Matrix products and neural network layers.
 
 use blobmath::{
     Attend, Loss, Pairs, Pool, Resize, Slide, batch_gemm, cross_entropy, cross_entropy_loss, dot,
@@ -8,8 +8,8 @@ use blobmath::{
 use super::*;
 use crate::case::Geometry::{Images, Product, Products};
 
-/// The leading axes, and two of the last three.
-fn factor(case: &Case, axes: [usize; 2]) -> Vec<usize> {
+/// Returns the shape of a matmul operand: the batch axes, then the two of `[m, k, n]` that `axes` selects.
+fn operand_shape(case: &Case, axes: [usize; 2]) -> Vec<usize> {
     let (batch, sizes) = case.dims.split_at(case.dims.len() - 3);
     batch.iter().copied().chain(axes.map(|axis| sizes[axis])).collect()
 }
@@ -24,19 +24,19 @@ pub fn all() -> Vec<Operation> {
     const HEADS: Operand = shaped("x", |case| vec![case.dims[0], case.dims[1], case.dims[2], case.dims[3] / 2 * 2]);
     const ANGLES: Operand = shaped("y", |case| vec![case.dims[2], case.dims[3] / 2]);
     const CHANCES: Operand = whole("y", Content::Between(0.0, 1.0));
-    let factors = Family(FLOATS, const { &[shaped("x", |case| factor(case, [0, 1])), shaped("y", |case| factor(case, [1, 2]))] });
+    let matrices = Family(FLOATS, const { &[shaped("x", |case| operand_shape(case, [0, 1])), shaped("y", |case| operand_shape(case, [1, 2]))] });
     let (float, floats, classes) = (Family(FLOATS, &[X]), Family(FLOATS, &[X, Y]), Family(FLOATS, &[X, LABELS]));
     let (matrix, product) = (Family(FLOATS, &[X, ROW]), |g: &Given, out: &mut Blob| batch_gemm(1, 0, &g.views[0], &g.views[1], out));
     const SOFTMAX: &str = "(e := np.exp(x - x.max(axis, keepdims=True))) / e.sum(axis, keepdims=True)";
     const PROBABILITIES: &str = "out.copy_(x).scatter_add_(1, i[:, None], x.new_full((1, 1), -1).expand(len(i), 1))";
     vec![
-        factors.value("dot", |g| dot(g.x(), g.y()), ["matmul"; 2]).on(Product),
-        factors.value(".matmul", |g| g.x().matmul(g.y()), ["matmul"; 2]).on(Products),
-        Family(&[DType::I8], factors.1).value(".int_matmul", |g| g.x().int_matmul(g.y()), ["np.matmul(x, y, dtype=np.int32)", ""]).on(Products),
-        factors.value("einsum", |g| einsum("bij,bjk->bki", [g.x(), g.y()]), ["np.einsum('bij,bjk->bki', x, y, optimize=x.size > 999)", "torch.einsum('bij,bjk->bki', x, y)"]).on(Products),
-        factors.call("gemm", |g| dot(g.x(), g.y()), |g, out| gemm(1, 1, &g.views[0], &g.views[1], out), ["np.add(out, x @ y, out=out)", "out.addmm_(x, y)"]).on(Product),
-        factors.call("mm_dot", |g| dot(g.x(), g.y()), |g, out| mm_dot(&g.views[0], &g.views[1], out), ["matmul", "mm"]).on(Product),
-        factors.call("batch_gemm", |g| dot(g.x(), g.y()), product, ["matmul", "bmm"]).on(Products),
+        matrices.value("dot", |g| dot(g.x(), g.y()), ["matmul"; 2]).on(Product),
+        matrices.value(".matmul", |g| g.x().matmul(g.y()), ["matmul"; 2]).on(Products),
+        Family(&[DType::I8], matrices.1).value(".int_matmul", |g| g.x().int_matmul(g.y()), ["np.matmul(x, y, dtype=np.int32)", ""]).on(Products),
+        matrices.value("einsum", |g| einsum("bij,bjk->bki", [g.x(), g.y()]), ["np.einsum('bij,bjk->bki', x, y, optimize=x.size > 999)", "torch.einsum('bij,bjk->bki', x, y)"]).on(Products),
+        matrices.call("gemm", |g| dot(g.x(), g.y()), |g, out| gemm(1, 1, &g.views[0], &g.views[1], out), ["np.add(out, x @ y, out=out)", "out.addmm_(x, y)"]).on(Product),
+        matrices.call("mm_dot", |g| dot(g.x(), g.y()), |g, out| mm_dot(&g.views[0], &g.views[1], out), ["matmul", "mm"]).on(Product),
+        matrices.call("batch_gemm", |g| dot(g.x(), g.y()), product, ["matmul", "bmm"]).on(Products),
         Family(FLOATS, const { &[shaped("x", |case| vec![case.dims[0] / 16 + 1, case.k, case.k]), shaped("y", |case| vec![case.dims[0] / 16 + 1, case.k, case.k])] })
             .call("batch_gemm of tiny matrices", |g| g.x(), product, ["matmul", "bmm"]).rank(1).grows(2.0),
         matrix.call("gemv", |g| g.x().sum(1), |g, out| gemv(1, 1, &g.views[0], &g.views[1], out), ["np.add(out, x @ y, out=out)", "out.addmv_(x, y)"]).rank(2),

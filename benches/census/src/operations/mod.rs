@@ -1,7 +1,8 @@
-//! Every public operation, beside the call that does its work in NumPy and in PyTorch.
+//! Lists every public operation with its *twins*: the equivalent calls in NumPy and in PyTorch.
 //!
-//! A twin is a Python expression in the operands' names, `out`, `dtype`, `shape`, `axis`, `n` and `k`.
-//! A bare name stands for that function of all operands, with `out=out`. An empty one means that there is none.
+//! A twin is a Python expression that may use the operands' names, `out`, `dtype`, `shape`, `axis`, `n` and `k`. A bare
+//! function name means that function, called with all operands and `out=out`. An empty string means that the library
+//! has no equivalent.
 
 mod composed;
 mod element_wise;
@@ -66,11 +67,11 @@ type Value = for<'a> fn(&'a Given) -> Expr<'a>;
 
 #[derive(Clone, Copy)]
 pub enum Ours {
-    /// It is assigned to the output.
+    /// An expression, which is assigned to the output.
     Value(Value),
-    /// It replaces the output.
+    /// A function that returns a new blob, which replaces the output.
     Blob(fn(&Given) -> Result<Blob>),
-    /// It writes an output that starts as this value.
+    /// An expression that initialises the output, and a function that writes to the output.
     Call(Value, fn(&Given, &mut Blob) -> Result<()>),
 }
 
@@ -100,19 +101,20 @@ impl Ours {
 }
 
 pub struct Operation {
-    /// Its first word is that of a public function, or with a dot of a method of `Expr`.
+    /// The first word is the name of a public function or, with a leading dot, of a method of `Expr`.
     pub name: &'static str,
     pub dtypes: &'static [DType],
     pub operands: Vec<Operand>,
     pub geometry: Geometry,
-    /// How many times as much memory or work it takes as its first operand suggests.
+    /// The operation's memory or work, relative to the size of its first operand. Cases that are not tiny shrink by
+    /// this factor.
     pub growth: f64,
     pub ours: Ours,
     twins: [&'static str; 2],
     is_element_wise: bool,
 }
 
-/// An operation without its call and its twins.
+/// The dtypes and the operands that several operations share.
 struct Family(&'static [DType], &'static [Operand]);
 
 impl Family {
@@ -120,7 +122,7 @@ impl Family {
         self.with(name, Ours::Value(value), twins)
     }
 
-    /// A value whose operands broadcast.
+    /// Like `value`, for an element-wise operation whose operands broadcast.
     fn map(&self, name: &'static str, value: Value, twins: [&'static str; 2]) -> Operation {
         Operation { is_element_wise: true, ..self.value(name, value, twins) }
     }

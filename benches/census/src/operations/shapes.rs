@@ -1,4 +1,4 @@
-//! Changes of shape and order, joins, and arrays that follow from a few numbers.
+//! Reshaping, reordering, concatenation and array creation.
 
 use blobmath::{INFER, Pad, concat, eye, linspace, meshgrid, range, stack};
 

@@ -6,7 +6,8 @@ use crate::{
     operands::{Given, Stored},
 };
 
-/// These compute no array, only check one, or do another's work.
+/// Public functions that the census leaves out: they compute no array, only check one, or delegate to another
+/// operation.
 const NO_WORK: [&str; 20] = [
     ".batch_norm_with_statistics",
     ".tracking",
@@ -30,7 +31,7 @@ const NO_WORK: [&str; 20] = [
     "update_and_eval",
 ];
 
-/// The free functions, and with a dot the methods of `Expr`, as the list of public items has them.
+/// Reads the free functions and the methods of `Expr` from the list of public items. A method gets a leading dot.
 fn public_operations() -> BTreeSet<String> {
     let name = |line: &str| {
         let path = line.strip_prefix("pub fn blobmath::")?;
@@ -57,7 +58,10 @@ fn every_public_operation_is_in_the_census() {
     let listed = all().into_iter().filter_map(|it| it.name.split(' ').next()).chain(NO_WORK);
     let (listed, public) = (listed.map(String::from).collect(), public_operations());
     let odd: Vec<_> = public.symmetric_difference(&listed).collect();
-    assert!(odd.is_empty(), "these are public or listed, but not both: {odd:?}");
+    assert!(
+        odd.is_empty(),
+        "these operations are missing from the census, or listed but not public: {odd:?}"
+    );
 }
 
 #[test]

@@ -1,5 +1,5 @@
-//! Training jobs with loops, routing, sparse tables and dropout. A timed call takes one step on each of a few batches,
-//! and gives their losses.
+//! Benchmarks of training jobs with recurrent loops, expert routing, sparse embeddings and dropout. A timed call takes
+//! one step on each of a few batches, and returns their losses.
 
 mod models;
 
@@ -38,7 +38,7 @@ fn integers(shape: impl Into<Shape>, low: usize, high: usize) -> Result<Blob> {
     Ok(blob)
 }
 
-/// The batches, and then the model's first weights.
+/// Lists the operands for the Python peer: the batches, then the model's initial weights.
 fn operands<'a>(batches: &[&'a Blob], model: &'a impl Parameters) -> Vec<&'a Blob> {
     batches.iter().copied().chain(model.named().into_iter().map(|(_, blob)| blob)).collect()
 }
@@ -130,14 +130,15 @@ fn recommender(bench: &Bench) -> Result<()> {
     row.python("recommender_job", &operands(&data, &first))?.target("best", 2.0).run()
 }
 
-/// The masks differ from PyTorch's, so the losses agree only roughly. A first step without dropout must agree closely.
+/// Our dropout masks differ from PyTorch's, so the losses agree only roughly. A first loss without dropout must agree
+/// closely.
 fn distilgpt2(bench: &Bench) -> Result<()> {
     let Some(row) = bench.row("job: distilgpt2 with attention dropout and padding") else {
         return Ok(());
     };
     let (mut weights, mut model) = (bench.exported("distilgpt2")?, DistilGpt2::new()?);
-    let [ids, labels] =
-        ["input", "labels"].map(|name| weights.remove(name).expect("it was exported"));
+    let [ids, labels] = ["input", "labels"]
+        .map(|name| weights.remove(name).expect("the export has the input and the labels"));
     model.load_from(weights)?;
     let lengths = Blob::from_vec([4], vec![128i64, 100, 80, 113])?;
     let labels = lengths.length_mask(128).select(labels, -100).eval()?;

@@ -1,4 +1,4 @@
-//! The models of the training jobs, written as a user would. `jobs.py` has their twins.
+//! The models of the training jobs, written as a user would write them. `jobs.py` has their PyTorch equivalents.
 
 use blobmath::{nn::*, *};
 
@@ -11,7 +11,7 @@ parameters!(impl[R: Parameters] Tagger<R> { recurrent, head });
 
 type Expert = (Linear, Lambda, Linear);
 
-/// Each token goes to two of the experts.
+/// A mixture-of-experts layer that routes each token to two experts.
 pub struct Mixture {
     norm: LayerNorm,
     router: Linear,
