@@ -17,16 +17,18 @@ RANDOM = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 def weights() -> npt.NDArray[np.float32]:
     values = np.random.default_rng(1).normal(0, 0.05, SHAPE).astype(np.float32)
     values[0] = 0
-    # A tiny row beside ordinary ones keeps the bytes of the reference too.
+    # A tiny row next to ordinary rows must also quantise to the reference's bytes.
     values[2] *= 1e-4
-    # Ties, of the extreme and in the rounding.
+    # This row has ties, both for the largest magnitude and in rounding.
     values[1] = np.arange(SHAPE[1]) % 32 / 2
     values[1, ::32], values[1, 1::32] = 127, -127
     return values
 
 
 def any_blocks(kind: Any) -> npt.NDArray[np.uint8]:
-    """It has no quantiser for these. Without the top bit of its exponent, a scale is finite."""
+    """Returns random blocks, for types that the `gguf` package cannot quantise. Clearing the
+    top bit of each scale's exponent keeps it finite.
+    """
     shape = gguf.quant_shape_to_byte_shape(SHAPE, kind)
     blocks = np.random.default_rng(2).integers(0, 256, shape, np.uint8)
     scales = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])

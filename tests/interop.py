@@ -51,7 +51,9 @@ def rearranged(array: Array, byte_order: str, axis_order: Any) -> Array:
 
 
 class Pipe(io.BytesIO):
-    """What is written to this gets its sizes after each member, not before it."""
+    """An unseekable stream, so a zip archive written to it has each member's sizes after its
+    data.
+    """
 
     def seek(self, *_: int) -> int:
         raise OSError

@@ -29,7 +29,7 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
 
 fn public_items(json: &str) -> Result<BTreeSet<String>, Box<dyn Error>> {
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
-    // No program can rely on a trait that a type lacks, nor name the unstable ones.
+    // Leave out negative impls, on which no program can rely, and unstable traits, which no program can name.
     let is_promise = |item: &String| {
         [" !", "::Freeze ", "::UnsafeUnpin ", "::StructuralPartialEq "]
             .iter()
@@ -38,7 +38,8 @@ fn public_items(json: &str) -> Result<BTreeSet<String>, Box<dyn Error>> {
     Ok(api.items().map(ToString::to_string).filter(is_promise).collect())
 }
 
-/// The methods of a trait share that trait's example, and those of blobs and views that of `Expr`'s.
+/// Lists the public functions without a runnable example. Trait methods share their trait's example, and methods of
+/// blobs and views may refer to the `Expr` method's.
 fn functions_without_example(docs: &Value) -> Vec<String> {
     let items = docs["index"].as_object().into_iter().flat_map(|index| index.values());
     let lacks_one = |item: &&Value| {

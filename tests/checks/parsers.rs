@@ -1,4 +1,4 @@
-//! Any bytes, to each of our parsers. None may panic, and what one accepts must survive a round trip.
+//! Feeds arbitrary bytes to each of our parsers. None may panic, and what a parser accepts must survive a round trip.
 
 use std::{collections::BTreeMap, fmt::Debug, fs, path::Path, str::FromStr};
 

@@ -18,7 +18,7 @@ fn size(dtype: u32) -> usize {
     }
 }
 
-/// As a 16-bit float, only zero and normal numbers.
+/// Decodes one element. For `f16`, only zero and normal numbers are supported.
 fn decode(dtype: u32, bytes: &[u8]) -> f64 {
     let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
     let narrow = bits as u32;
@@ -81,7 +81,7 @@ export! {
         let scalar_type = if a_type == F64 { F64 } else { F32 };
         let forces_tf32 = a_type == F32 && env::var("NVIDIA_TF32_OVERRIDE").is_ok_and(|value| value != "0");
         let exact = if a_type == F64 { 70 } else if forces_tf32 { 69 } else { 68 };
-        // These are `CUBLAS_COMPUTE_32F_FAST_16BF` and `_TF32`, which drop the low bits of each factor.
+        // These are `CUBLAS_COMPUTE_32F_FAST_16BF` and `_TF32`, which drop the low bits of each operand.
         let dropped = match compute { 75 if a_type == F32 => 45, 77 if a_type == F32 => 42, _ => 0 };
         assert!(dropped > 0 || compute == exact, "the wrong compute type");
         let factor = move |x: f64| f64::from_bits(x.to_bits() >> dropped << dropped);

@@ -1,4 +1,5 @@
-//! Captured work does not run until its graph is launched, and then with the arguments that it had.
+//! The double's CUDA graphs. Captured work runs only when its graph is launched, with the arguments that it was
+//! captured with.
 
 use crate::{Driver, Object, Work, driver, export, fault};
 

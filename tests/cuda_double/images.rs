@@ -1,4 +1,4 @@
-//! What the driver reads of a kernel's image.
+//! Parses the parts of a kernel image (cubin or PTX) that the driver reads.
 
 use std::{ffi::CStr, slice};
 
@@ -49,7 +49,7 @@ unsafe fn of_cubin(cubin: *const u8, device: usize) -> usize {
     let info = (0..number(0x3c, 2))
         .map(section)
         .find(|&at| bytes(names + number(at, 4), 13) == b".nv.info.run\0");
-    // Each attribute is a format, a tag and a value, which in format 4 is the length of more.
+    // Each attribute is a format, a tag and a value. In format 4, the value is the length of the data that follows.
     let mut at = number(info.expect("the cubin has no kernel called run") + 0x18, 8);
     while number(at + 1, 1) != 0x19 {
         at += 4 + if number(at, 1) == 4 { number(at + 2, 2) } else { 0 };

@@ -1,4 +1,4 @@
-//! A stand-in for libcuda and cuBLAS, which `tests/suite/cuda.rs` builds and the crate loads.
+//! A stand-in for libcuda and cuBLAS, which `tests/suite/cuda/mod.rs` builds and the crate loads.
 //!
 //! It aborts on a call outside a context of ours, a dead handle, a range outside its allocation, an empty
 //! grid, arguments whose size is not the kernel's, memory that a stream touches before it has waited for
@@ -34,33 +34,33 @@ const MEMORY: usize = 256 << 20;
 /// The context that each thread starts with, as if the application used CUDA too.
 const APPLICATIONS: usize = 99;
 
-/// What a stream does at once, or each time that its graph is launched.
+/// Work that a stream runs at once or, if it is captured, at each launch of its graph.
 type Work = Arc<dyn Fn(&mut Driver) + Send + Sync>;
 
 enum Object {
-    /// With the stream that last wrote it, and the time of that.
+    /// Device memory, with the stream that last wrote it and the time of that write.
     Memory(Vec<u8>, (usize, u64)),
     Pinned(Vec<u8>),
-    /// Up to what time it has waited for each other stream.
+    /// A stream, with the time up to which it has waited for each other stream.
     Stream(BTreeMap<usize, u64>),
-    /// Its stream, and the time of its recording.
+    /// An event, with its stream and the time at which it was recorded.
     Event(usize, u64),
-    /// The size of its arguments.
+    /// A module, with the size of its kernel's arguments.
     Module(usize),
     Blas {
         stream: usize,
         math_mode: u32,
         has_workspace: bool,
     },
-    /// Captured, or made executable.
+    /// A graph, either captured or instantiated.
     Graph(Vec<Work>),
 }
 
 struct Driver {
-    /// By handle, which for memory is its address.
+    /// The live objects by handle. The handle of memory is its address.
     objects: BTreeMap<usize, Object>,
     clock: u64,
-    /// By stream.
+    /// The work captured so far on each stream.
     captures: BTreeMap<usize, Vec<Work>>,
 }
 
@@ -68,7 +68,8 @@ static DRIVER: Mutex<Driver> =
     Mutex::new(Driver { objects: BTreeMap::new(), clock: 0, captures: BTreeMap::new() });
 
 thread_local! {
-    /// Above the application's. It has no destructor, since contexts are dropped as their threads end.
+    /// The number of contexts pushed above the application's. It has no destructor, since contexts are dropped as their
+    /// threads end.
     static PUSHED: Cell<usize> = const { Cell::new(0) };
     static CALLS: ManuallyDrop<RefCell<BTreeMap<&'static str, u64>>> = const { ManuallyDrop::new(RefCell::new(BTreeMap::new())) };
 }
@@ -114,7 +115,7 @@ impl Driver {
         self.objects.remove(&handle).expect("the handle is dead");
     }
 
-    /// A stream, for something that cannot be captured.
+    /// Checks that `stream` is a stream and is not being captured, for a call that a capture forbids.
     fn idle(&mut self, stream: usize) -> &mut Driver {
         assert!(matches!(self.get(stream), Object::Stream(_)), "not a stream");
         assert!(!self.captures.contains_key(&stream), "the stream is being captured");

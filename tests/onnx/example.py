@@ -14,7 +14,7 @@ Arrays = dict[str, Any]
 
 
 class Refused(Exception):
-    """The model needs something that is named as not supported."""
+    """The example reported that the model needs an unsupported feature."""
 
 
 def as_array(value: Any) -> Any:

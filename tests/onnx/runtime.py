@@ -35,7 +35,7 @@ def normal(*shape: int) -> Any:
 
 
 def codes(dtype: Any, *shape: int) -> Any:
-    """Signed ones have 7 bits, since ONNX Runtime's sums of two products saturate on AVX2."""
+    """Signed values get only 7 bits, since ONNX Runtime's sums of two products saturate on AVX2."""
     low, high = (0, 256) if dtype == np.uint8 else (-64, 64)
     return np.asarray(random.integers(low, high, shape, dtype))
 

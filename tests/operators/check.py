@@ -23,7 +23,9 @@ class Wrong(Exception):
 
 
 def compare(what: str, ours: Any, theirs: torch.Tensor, tolerance: float) -> None:
-    """The tolerance is a share of each value, and a tenth of that share of the greatest."""
+    """`tolerance` is relative. The absolute tolerance is a tenth of it, times the largest
+    magnitude (at least 1).
+    """
     if list(theirs.shape) != ours.shape:
         raise Wrong(f"{what} is {ours.shape}, not {list(theirs.shape)}")
     got, wanted = ours.to_torch(), theirs.detach().double()

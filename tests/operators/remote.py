@@ -33,7 +33,7 @@ def refuse(reason: str) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """The value as that program reads it."""
+    """Converts a value to the JSON form that the program in `src` reads."""
     if isinstance(value, Array):
         return {"at": value.at}
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,5 +1,5 @@
-//! What all contexts together keep for reuse. The budgets are the process's, so each test runs alone
-//! in a process of its own.
+//! The limits on what all contexts together cache for reuse. These budgets are process-wide, so each test runs in a
+//! process of its own.
 
 use std::{
     env,

@@ -30,7 +30,7 @@ pub static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     PRESENT.iter().filter(|device| device.to_string().contains(':')).cloned().collect()
 });
 
-/// Says why a test cannot run here, past the harness's capture. Under `.ci/run` that is a failure.
+/// Prints why a test cannot run here, bypassing the harness's output capture. Under `.ci/run`, a skip is a failure.
 pub fn skip(reason: &str) {
     assert!(env::var_os("BLOBMATH_NO_SKIPS").is_none(), "cannot run: {reason}");
     let test = thread::current();
@@ -69,7 +69,8 @@ pub fn register<K: Kernels + 'static>(
     kernels::register(name, factory)
 }
 
-/// The CPU's kernels, with the planner held to one step a call, and all decomposed that can be.
+/// A device with the CPU's kernels, but with no fusion, and on which every operation that has a decomposition is
+/// decomposed.
 pub static UNFUSED: LazyLock<Device> = LazyLock::new(|| {
     struct Unfused(Box<dyn Kernels>);
     impl Kernels for Unfused {

@@ -1,4 +1,4 @@
-//! Sequences of layers, first weights, partial loads, and the options of layers and losses.
+//! Sequences of layers, weight initialisation, partial loads, and the options of layers and losses.
 
 use blobmath::{DType::*, nn::*, optim::Optimizer, *};
 

@@ -1,4 +1,4 @@
-//! The ways that the CPU's kernels take only for some values or sizes, against plain Rust.
+//! The paths that the CPU's kernels take only for some values or sizes, checked against plain Rust.
 
 use blobmath::{DType::*, *};
 
@@ -8,7 +8,7 @@ fn on_cpu(body: impl Fn() -> Result<()>) {
     [1, 3].into_iter().for_each(|threads| on(&Device::cpu(), threads, &body));
 }
 
-/// Spread over all bits, after those next to each power of two.
+/// Returns the bit patterns next to each power of two, then `count` pseudo-random patterns of all magnitudes.
 fn patterns(count: u64) -> impl Iterator<Item = u64> {
     let borders = (0..64).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1, !0 << bit]);
     borders.chain((1..=count).map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (n % 64)))

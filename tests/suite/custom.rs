@@ -43,7 +43,7 @@ fn smooth<'a>(x: impl Into<Expr<'a>>, decay: f64) -> Expr<'a> {
     y
 }
 
-/// Of `x` and integers `n`: the position of the greatest `n`, `x * n`, and `x²`.
+/// An operation on `x` and integers `n` with three outputs: the argmax of `n`, `x * n`, and `x²`.
 #[derive(Clone, Debug)]
 struct Three;
 
@@ -132,7 +132,7 @@ fn several_outputs_come_from_one_call_or_from_the_decomposition() {
     assert_eq!(crate::fusion::cost(|| eval_all(all).map(drop)).0, 1);
 }
 
-/// Breaks each rule of the trait, or with 0 none.
+/// An operation that breaks the rule of the trait that its number selects. With 0, it breaks none.
 #[derive(Clone, Debug)]
 struct Broken(u8);
 

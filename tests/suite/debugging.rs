@@ -56,7 +56,7 @@ fn the_operation_that_made_a_nan_is_named_with_its_line() {
             ErrorKind::Argument,
             &["sqrt made a NaN", &at],
         );
-        // A NaN that a mask hides is no fault, even beside one that is.
+        // A NaN that a mask hides is not reported, even when the expression also has a NaN that is.
         let hidden = x.gt(1).select(root, 0);
         hidden.clone().eval()?;
         assert_error((hidden + (-&x).log()).eval(), ErrorKind::Argument, &["log made a NaN"]);
@@ -67,7 +67,7 @@ fn the_operation_that_made_a_nan_is_named_with_its_line() {
             &["div made a NaN"],
         );
 
-        // The slopes of both roots at 0 are infinite, and meet in the gradient of the difference.
+        // Both square roots have an infinite derivative at 0, so the gradient of their difference is NaN.
         let (difference, line) = (x.sqrt() - x.sqrt() * 2, line!());
         let parts = ["the gradient of sqrt made a NaN", &format!("debugging.rs:{line}:")];
         assert_error(difference.sum(..).grad(&x).eval(), ErrorKind::Argument, &parts);

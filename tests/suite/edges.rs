@@ -139,7 +139,7 @@ fn integers_compare_with_any_scalar() {
         assert_expr(Expr::from(7.5).gt(&x), [1, 1, 0]);
         assert_expr(x.expr().clamp(0, 4550), [0, 7, 255]);
         assert_expr(x.expr().clamp(-INF, 9), [0, 7, 9]);
-        // No u8 is the answer to this.
+        // The result, 256, does not fit a `u8`.
         assert_error(x.expr().maximum(256).eval(), Argument, &["256"]);
         Ok(())
     });

@@ -15,7 +15,7 @@ struct Case {
     seed: u32,
 }
 
-/// What a check works on: arrays of one shape, which lie in memory in some way.
+/// The inputs of a check: arrays of one shape, in varying memory layouts.
 struct Given<'a> {
     x: View<'a>,
     y: View<'a>,
@@ -49,7 +49,7 @@ impl Case {
         ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 33) as usize % sides
     }
 
-    /// Whole numbers from `least` on.
+    /// Returns pseudo-random integers from `least` up to, but excluding, `least + count`.
     fn numbers(&self, shape: &[usize], salt: usize, least: f64, count: usize) -> Plain {
         let mut salts = salt << 20..;
         Plain::new(shape, |_| least + self.roll(salts.next().unwrap(), count) as f64)
@@ -89,7 +89,7 @@ fn view((blob, step, is_transposed): &(Blob, isize, bool)) -> Result<View<'_>> {
 }
 
 impl Given<'_> {
-    /// As a new blob, and into a destination that is transposed.
+    /// Checks `got` against `wanted`, both evaluated into a new blob and assigned to a transposed destination.
     #[track_caller]
     fn expect(&self, got: Expr, wanted: Plain) -> Result<()> {
         let new = got.clone().eval()?;
@@ -111,12 +111,12 @@ impl Given<'_> {
         Ok(())
     }
 
-    /// The first array, as it is or as work that is yet to be done.
+    /// Returns the first array, either as a leaf or as a computed expression with the same values.
     fn first(&self) -> Expr<'_> {
         if self.case.roll(77, 2) == 0 { (&self.x).into() } else { self.x.maximum(&self.x) }
     }
 
-    /// The axis, the same perhaps from the end, and its extent.
+    /// Returns the axis, the same axis as an index that may be negative, and the axis's size.
     fn axis(&self) -> (usize, isize, usize) {
         let Case { axis, ref shape, .. } = *self.case;
         (axis, axis as isize - (self.case.roll(78, 2) * shape.len()) as isize, shape[axis])

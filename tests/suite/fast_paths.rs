@@ -1,4 +1,4 @@
-//! Small and plain calls of free functions skip the planner and the `Call`. They must behave as the others do.
+//! Small, simple calls of free functions skip the planner and the `Call`. They must behave like all other calls.
 
 use blobmath::{DType::*, *};
 

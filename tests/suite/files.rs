@@ -295,7 +295,7 @@ mod in_another_process {
     #[test]
     #[ignore = "the other tests here run it"]
     fn load_within_the_size_of_the_data() -> Result<()> {
-        // The pages of code that a load touches are not its memory.
+        // Do not count the code pages that a load touches as its memory.
         let peak = || status_bytes("VmHWM").saturating_sub(status_bytes("RssFile"));
         let (before, bytes) = (peak(), load(env::var("FILE").unwrap().as_ref())?.len());
         assert!(bytes == 96 << 20 && peak() - before < bytes + (16 << 20), "{}", peak() - before);

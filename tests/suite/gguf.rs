@@ -160,7 +160,7 @@ fn a_file_with_split_keys_is_saved_only_where_it_can_open() -> Result<()> {
     };
     let joined = folder.path().join("joined.gguf");
     assert_error(save(&joined, 0, 3), ErrorKind::Argument, &["end in -00001-of-00003.gguf"]);
-    // This one has all the tensors that its keys speak of.
+    // A file of one part has all the tensors that its split keys declare.
     save(&joined, 0, 1)?;
     assert_eq!(Archive::open(&joined)?.names().len(), 1);
     (0..3).try_for_each(|index| save(&part(folder.path(), "ours", 1 + index), index as u16, 3))?;
@@ -206,7 +206,7 @@ fn a_matrix_is_never_whole_in_another_encoding() {
     }
 }
 
-/// The value `k`, which is the text `v`, and the tensors `a` and `b`, each a row of `Q8_0`.
+/// Writes a small file with the metadata `k = "v"`, and the tensors `a` and `b`, each one row of `Q8_0`.
 fn small(path: &Path) -> Vec<u8> {
     let row = Quantized::new(noise([1, 32], F32), Q8_0).unwrap();
     GgufWriter::new()

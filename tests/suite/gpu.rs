@@ -21,7 +21,7 @@ pub fn each_kernel(dtype: DType) -> Result<Vec<Blob>> {
     sample_permutation(&mut order)?;
     sort_by_key(Order::Descending, &mut keys, &mut order)?;
     top_k(2, &x, &mut best, &mut positions)?;
-    // Axes that never merge, for more words than a kernel takes as its argument.
+    // These axes cannot be merged, so their layout takes more words than fit in a kernel's argument.
     let cube = long.slice(0, ..1024)?.reshape([2; 10])?.permute(&[9, 8, 7, 6, 5, 4, 3, 2, 1, 0])?;
     let expressions = [
         (&long * 2).gelu().gt(0.5).select(&long, 1),
@@ -241,7 +241,8 @@ fn top_k_keeps_the_first_of_ties_and_needs_little_scratch() {
         on_gpus(|device| {
             let (peak, got, positions) = on(device, 1, best);
             assert!(got == expected && positions == expected_positions, "{rows} x {len}, {k}");
-            // The input and a row-major copy are two of these. A whole sort takes eight more.
+            // The input and a row-major copy each take the input's size. A full sort would take eight times that size
+            // more.
             assert!(len < 10_000 || peak < 3 * 4 * x.len() as u64, "{peak} bytes");
         });
     }

@@ -15,7 +15,7 @@ use typed_arena::Arena;
 
 use crate::{common::*, properties::for_all};
 
-/// Takes two earlier values and a scalar. Each value is a square of that side, or one row or column of it.
+/// Takes two earlier values and a scalar. Each value is a square matrix of the graph's `side`, or one row or column.
 type Operation = for<'a> fn(&Steps<'a>, Expr<'a>, Expr<'a>, i32) -> Expr<'a>;
 
 const OPERATIONS: [Operation; 34] = [
@@ -59,7 +59,7 @@ const OPERATIONS: [Operation; 34] = [
     |s, x, y, k| s.step(s.square(x).take_along_axis((k & 1) as isize, s.indices(y))),
     |s, x, y, _| s.step(s.square(x).scatter(0, s.indices(y.clone()).slice(1, ..1), y)),
     |s, x, y, _| s.bounded(s.square(x).scatter_add(1, s.indices(y.clone()), y)),
-    // The greatest of a line get a share of at least 1 / side, and the others nothing.
+    // The softmax gives the maxima of a line at least 1 / side each, and the other elements 0.
     |s, x, _, k| {
         let shares = s.step(s.step(x.cast(F32) * 1000).softmax((k & 1) as isize));
         s.step(shares.gt(1e-4).cast(s.dtype))
@@ -110,9 +110,9 @@ impl<'a> Steps<'a> {
 struct Graph {
     side: usize,
     dtype: DType,
-    /// An operation, and how far back its arguments lie.
+    /// For each node: its operation, and how many nodes back each of its two arguments is.
     nodes: Vec<(usize, usize, usize)>,
-    /// How far back each lies, and how its destination lies in memory.
+    /// For each result: how many nodes back it is, and the memory layout of its destination.
     results: Vec<(usize, u8)>,
 }
 
@@ -185,7 +185,7 @@ impl Graph {
     }
 }
 
-/// The CPU's kernels with room for only a little, so that the planner meets each limit.
+/// The CPU's kernels with very low fusion limits, so that the planner reaches each limit.
 static CRAMPED: LazyLock<Device> = LazyLock::new(|| {
     struct Cramped(Box<dyn Kernels>);
     impl Kernels for Cramped {

@@ -1,5 +1,5 @@
-//! The limits on the headers of files: what is over one is refused in little memory, and the largest
-//! real files open.
+//! The limits on file headers. A header over a limit must be rejected using little memory, and the largest real files
+//! must open.
 #![cfg(feature = "io")]
 
 use std::{fs, path::Path};

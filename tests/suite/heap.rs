@@ -10,7 +10,7 @@ use std::{
 
 thread_local! {
     pub static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-    /// The thread is out of memory for anything larger.
+    /// Any larger allocation on this thread fails.
     pub static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
     /// The bytes that this thread has allocated less those that it has freed, now and at their peak.
     static BALANCE: Cell<[isize; 2]> = const { Cell::new([0; 2]) };
@@ -107,7 +107,7 @@ mod guarded {
 
     /// The size of a page, and of the whole pages that `layout` needs.
     fn sizes(layout: Layout) -> (usize, usize) {
-        // SAFETY: this only asks.
+        // SAFETY: `sysconf` only reads a system setting.
         let page = unsafe { sysconf(_SC_PAGESIZE) } as usize;
         (page, layout.pad_to_align().size().next_multiple_of(page))
     }

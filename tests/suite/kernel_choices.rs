@@ -60,7 +60,7 @@ fn each_kind_of_convolution_is_exact_with_its_epilogues_and_gradients() {
             let epilogues = [
                 (x.conv(&w, slide) + &bias).relu(),
                 (last.clone().conv(&w, slide) + &bias + shortcut).clamp(-3, 7),
-                // A batch norm. Its factors are odd, so no two steps can change places.
+                // A batch norm. Its scales are odd numbers, so swapping any two steps would change the result.
                 ((last.clone().conv(&w, slide) + &bias - &mean) * &bias + &mean + &dy).relu(),
                 (last.conv(&w, slide) + &bias).abs() * &bias,
             ];

@@ -1,4 +1,4 @@
-//! `nn::KvCache`. Conformance holds each table's kernels to their decomposition.
+//! `nn::KvCache`. The conformance cases check each kernel table's kernels against their decomposition.
 
 use blobmath::{DType::*, nn::*, *};
 
@@ -120,7 +120,8 @@ fn texts_share_their_common_pages_also_after_one_has_ended() -> Result<()> {
     drop([sequence, second]);
     assert_eq!((cache.available(), cache.sequence(&first).tokens().len()), (128, 48));
 
-    // The ends of texts are overwritten first, and the lookup above has made all of `first` but its last page recent.
+    // The last pages of sequences are evicted first. The lookup above has marked all pages of `first` but the last as
+    // recently used.
     let mut third = cache.sequence(&[]);
     layer.step(&mut cache, &mut [(&mut third, &text(3, 80))])?;
     assert_eq!([first, other].map(|it| cache.sequence(&it).tokens().len()), [48, 32]);

@@ -1,4 +1,5 @@
-//! The module `linalg`. Factors are held to what defines them, at sizes on each side of the kernels' blocks.
+//! The module `linalg`. Factorisations are checked against their defining properties, at sizes on both sides of the
+//! kernels' block sizes.
 
 use blobmath::{
     DType::*,

@@ -27,7 +27,7 @@ const BODIES: [Body; 9] = [
     // A state that is only passed on, and one that is never read.
     |[w, b, s], h, x| [h.clone(), (x * h).matmul(w) * b * s],
     |[w, b, s], _, x| [x.clone().matmul(w) + b, x * s],
-    // Marks, and a rule whose value is the same in each step.
+    // `recompute`, `detach`, and a custom gradient rule whose value is the same in each step.
     |[w, b, s], h, x| {
         let h = h.recompute(|h| (h.matmul(w) + x.clone().detach()).sigmoid());
         [h * s, b.broadcast([2, 3]).unwrap().expr().with_grad([x + b], |dy| [dy * 2])]
@@ -189,7 +189,7 @@ fn a_body_is_planned_once_and_a_long_loop_takes_linear_memory() {
         assert_eq!((first.plans, short.plans, long.plans), (3, 1, 1));
         assert!(long.bytes_peak < 100_000 * 4 * 4 * 24, "{long}");
 
-        // Without a gradient, nothing is kept for one.
+        // If no gradient is taken, the loop saves no states for a backward pass.
         let x = noise([10_000, 64], F32);
         current::reset_stats()?;
         scan([filled([64], F32, 0)], [&x], |[h], [x]| ([(h.sin() + x).tanh()], [])).0[0]

@@ -4,7 +4,7 @@ use blobmath::{DType::*, nn::*, *};
 
 use crate::common::*;
 
-/// Sizes whose squares overflow or vanish, and ordinary ones.
+/// Returns magnitudes whose squares overflow or underflow, and ordinary ones.
 fn sizes(dtype: DType) -> &'static [f64] {
     match dtype {
         F64 => &[1.0, 1e25, 1e160, 3e307, 1e-160, 1e-300],
@@ -60,7 +60,7 @@ fn deviations_and_variances() {
         Ok(())
     });
     on_every_device(|| {
-        // The first square overflows here, and the difference from the mean there.
+        // In `outlier`, the first element's square overflows. In `wide`, the difference from the mean overflows.
         let outlier = (range(0, 1000, 1, 1).eq(0).cast(F32) * 1e20).eval()?;
         assert_close((outlier.var(0, 1) / 1e37).eval()?, [1], 1e-5);
         let wide = blob([4], F32, [-3e38, 3e38, 3e38, 3e38]);

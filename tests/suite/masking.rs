@@ -92,7 +92,7 @@ fn losses_skip_what_does_not_count() {
 fn interpolation_leaves_out_a_neighbour_whose_share_is_0() {
     for_floats(|dtype| {
         let x = blob([1, 1, 3], dtype, [3.0, 5.0, INF]);
-        // A stored image and a computed one take different kernels, and so do many narrow ones.
+        // A stored image, a computed image and a batch of many narrow images each take a different kernel.
         for x in [x.expr(), &x * 1, x.expr().broadcast([20, 1, 3]).eval()?.into()] {
             let y = x.clone().interpolate([5], Resize::BilinearCorners);
             assert_expr(y.index(0, 0), [3.0, 4.0, 5.0, INF, INF]);

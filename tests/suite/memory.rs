@@ -143,7 +143,7 @@ fn run_a_million_operations() -> Result<()> {
         assert_eq!(x.expr().reduce_all(Sum).item()?, x.len() as f64);
         // These take more plans than a context keeps.
         assert_eq!(x.expr().cumsum(1).reduce_all(Max).item()?, shape[1] as f64);
-        // The cache is bounded by itself, and fills as new sizes come.
+        // Leave out the buffer cache, which has its own limit and fills up as new sizes occur.
         let stats = current::stats()?;
         let peak = &mut peaks[round / 50_000];
         *peak = (HELD.load(Relaxed) - (stats.bytes_cached + stats.bytes_live) as usize).max(*peak);

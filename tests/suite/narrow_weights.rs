@@ -1,4 +1,4 @@
-//! Products of `f32`s with weights of 16 bits.
+//! Matrix products of `f32` inputs with 16-bit weights.
 
 use blobmath::{DType::*, kernels::*, nn::Parameters, *};
 

@@ -1,5 +1,5 @@
-//! Special functions, statistics, indexing and losses that are composed of other operations. `tests/operators` holds
-//! them all to PyTorch.
+//! Special functions, statistics, indexing and losses that are composed of other operations. `tests/operators` checks
+//! them all against PyTorch.
 
 use blobmath::{DType::*, *};
 

@@ -10,7 +10,7 @@ use crate::{
 
 type SetUp = fn(&Blob) -> Result<Optimizer>;
 
-/// From the weight, its gradient, two numbers of state and the step, to the new weight.
+/// Computes the new weight from the old weight, its gradient, two state values and the step number.
 type Textbook = fn(f64, f64, &mut [f64; 2], i32) -> f64;
 
 fn adam(w: f64, g: f64, [m, v]: &mut [f64; 2], step: i32, [first, second, eps]: [f64; 3]) -> f64 {

@@ -1,4 +1,4 @@
-//! An array whose operations are written index by index, to hold the library's to.
+//! A naive array whose operations are written index by index, as a reference for the library's operations.
 
 use std::cmp::Ordering;
 
@@ -44,7 +44,7 @@ impl Plain {
         Plain { shape: vec![values.len()], values }
     }
 
-    /// An extent of 1 broadcasts.
+    /// Returns the flat position of `index`. An axis of size 1 broadcasts.
     pub fn position(&self, index: &[usize]) -> usize {
         let axes = index.iter().zip(&self.shape);
         axes.fold(0, |position, (&at, &extent)| {
@@ -71,7 +71,7 @@ impl Plain {
         result
     }
 
-    /// Element `i` along an axis is this one's element `source(i)`.
+    /// Returns an array whose element `i` along `axis` is element `source(i)` of `self`.
     pub fn picked(&self, axis: usize, len: usize, source: impl Fn(usize) -> usize) -> Plain {
         self.along(axis, len, |line| (0..len).map(|at| line[source(at)]).collect())
     }

@@ -66,7 +66,7 @@ fn an_error_in_any_value_writes_no_destination() {
         assert_error(outcome, Shape, &["update_all: value 1:", "(3,2)"]);
         let outcome = update_all(vec![&mut x, &mut y], |old| vec![old[0].clone() + 1]);
         assert_error(outcome, Argument, &["1 values for 2 destinations"]);
-        // This one is found only when the kernels before it have run.
+        // This error is found only after the preceding kernels have run.
         let outcome = update_all([&mut x, &mut y], |[x, y]| {
             [x + 1, y.softmax(1).softmax_grad(Loss::default(), &beyond)]
         });

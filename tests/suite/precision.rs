@@ -20,7 +20,7 @@ pub fn has_bf16() -> bool {
     in_bf16(1, || x.matmul(&ones).max(..).item()) == 32.0
 }
 
-/// A factor as a product in bf16 sees it.
+/// Rounds an operand as a bf16 matrix product would.
 fn seen(factor: &Blob) -> Blob {
     factor.cast(if has_bf16() { BF16 } else { F32 }).cast(F32).eval().unwrap()
 }
@@ -143,7 +143,7 @@ fn a_part_can_opt_out_with_its_gradient_and_other_operations_are_never_rounded()
     let both = |y: Expr| eval_all([y.clone(), y.square().sum(..).grad(&w)]).map(|it| it.map(bits));
     let exact = both(x.tanh().matmul(&w))?;
     in_bf16(1, || {
-        // The plans of these have one shape, and must not be mixed up.
+        // These expressions differ only in precision, and their plans must not be mixed up.
         for _ in 0..2 {
             assert!((both(x.tanh().matmul(&w))? != exact) == has_bf16());
             assert!(both(with_precision(Precision::F32, || x.tanh().matmul(&w)))? == exact);
@@ -296,7 +296,8 @@ fn f16_training_scales_its_loss() {
         assert_close((sgd.gradients().next().unwrap().1 * 1e8).eval()?, [1], 0.01);
         sgd.zero_grad();
 
-        // This one overflows until the scale has come down, which takes more skips than raise an error.
+        // This loss overflows until the loss scale has come down. That takes more skipped steps than would otherwise
+        // raise an error.
         for _ in 0..20 {
             sgd.step(&mut w, |w| x.matmul(&**w).cast(F32).sum(..) * 2e4)?;
         }

@@ -7,7 +7,7 @@ use crate::{
     precision::{has_bf16, relative_error},
 };
 
-/// It has each layer that can be packed, some that cannot, and a head that is tied to its table.
+/// A model with every layer that can be packed, some that cannot, and a head that is tied to its embedding table.
 #[derive(Debug)]
 struct Model {
     convs: [Conv; 6],
@@ -52,7 +52,7 @@ fn copy_of(model: &Model) -> Result<Model> {
 
 type Preparation = fn(&mut Model) -> Result<()>;
 
-/// Each with the relative error that it may bring.
+/// The preparations, each with the relative error that it may cause.
 const PREPARATIONS: [(Preparation, f64); 7] = [
     (|it| it.prepare(Precision::F32), 1e-5),
     (|it| it.prepare(Precision::Bf16), 0.02),

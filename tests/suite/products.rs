@@ -28,7 +28,7 @@ fn matrix_times_matrix() {
         c.set_transposed(true);
         gemm(1, 10, a.t(), &b, &mut c)?;
         assert_values(&c, [55, 83, 38, 66]);
-        // Above rank 2, a blob is its first axis by the rest.
+        // A blob above rank 2 is treated as a matrix: its first axis gives the rows, and the other axes the columns.
         mm_dot(blob([2, 3, 1], dtype, 1..=6), b.reshape([3, 1, 2])?, &mut c)?;
         assert_values(&c, [8, 6, 17, 15]);
         Ok(())

@@ -16,7 +16,7 @@ use crate::common::*;
 
 const SENTINEL: f64 = 77.0;
 
-/// How a view lies in its blob: for each axis a place in memory, a step, and whether it repeats.
+/// A view's layout in its blob. Each axis has a key for its order in memory, a step, and whether it is broadcast.
 #[derive(Clone, Debug)]
 struct Placement([(u8, isize, bool); 6]);
 
@@ -120,7 +120,7 @@ fn cases(
         .prop_map(|(shape, dtype, tree, output)| Case { shape, dtype, tree, output })
 }
 
-/// Builds a tree's expression. Step by step, it evaluates each node into a blob of its own.
+/// Builds a tree's expression. With `step_by_step`, it evaluates each node into a blob of its own.
 struct Builder<'a> {
     case: &'a Case,
     step_by_step: bool,

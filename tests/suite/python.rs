@@ -46,7 +46,8 @@ fn we_read_what_python_writes() {
             count += 1;
         }
     }
-    // Four orders in three npy versions and four archives, three safetensors files, and the slabs.
+    // Four combinations of byte and axis order in three npy versions and four archives, three safetensors files, and
+    // the three large `_slabs` arrays.
     assert_eq!(count, ARRAYS * (4 * (3 + 4) + 3) + 3);
 
     for (file, cause) in [

@@ -1,4 +1,4 @@
-//! `Quantized`. `gguf.rs` holds its bits to those of the `gguf` package.
+//! `Quantized`. `gguf.rs` checks its bits against the `gguf` package.
 
 use blobmath::{
     DType::*,
@@ -39,7 +39,7 @@ fn gaussian(shape: [usize; 2], deviation: f64) -> Result<Blob> {
 
 #[test]
 fn weights_of_any_magnitude_are_within_the_stated_error_or_refused() -> Result<()> {
-    // The deviations that the manual says each encoding takes.
+    // The range of standard deviations that the manual says each encoding supports.
     let ranges = [
         [1e-36, 1e37],
         [1e-4, 1e4],
@@ -170,7 +170,7 @@ fn large_values_do_not_overflow_the_sums() {
                 assert_close(product.eval()?, [1, 1], 2e-3);
             }
         }
-        // Only another program writes this code.
+        // Our quantiser never writes the code -128, but other programs may.
         let lowest = [&f16::ONE.to_le_bytes()[..], &[0x80; 32]].concat();
         assert_expr(
             Quantized::from_bytes([1, 32], Q8_0, &lowest)?.linear(&[-127f32; 32]),
@@ -323,7 +323,7 @@ fn bad_weights_and_inputs_are_named() -> Result<()> {
     );
     assert_error(w.linear(noise([32], F64)).eval(), ErrorKind::DType, &["f64", "cast"]);
     on_every_device(|| {
-        // The padding is no row.
+        // A padding row cannot be looked up.
         [3, -1].into_iter().for_each(|id| assert!(w.take(&[id]).eval().is_err()));
         Ok(())
     });

@@ -1,10 +1,10 @@
-//! The bits do not depend on the thread count, on addresses, or with `keep_packed` on the batch.
+//! Results are bit-identical at any thread count and memory address and, with `keep_packed`, in any batch.
 
 use blobmath::{DType::*, Reducer::*, *};
 
 use crate::common::*;
 
-/// Work that is large enough to be shared, from each entry of the table.
+/// Runs each operation of the kernel table at a size that is large enough to be split among threads.
 fn large_results(dtype: DType) -> Result<Vec<Blob>> {
     let (x, y, tall) =
         (noise([301, 530], dtype), noise([530, 211], dtype), noise([70_001, 3], dtype));

@@ -1,4 +1,4 @@
-//! Training never destroys a model: not by a NaN, a failed step, a checkpoint or a narrow dtype.
+//! Training never destroys a model: not by a NaN, a failed step, a checkpoint or a 16-bit dtype.
 
 use blobmath::{DType::*, ErrorKind::Argument, nn::*, optim::Optimizer, *};
 

@@ -215,7 +215,7 @@ const EXTENSIONS: &[&[(&str, Case)]] = &[
     ],
 ];
 
-/// With singular values that are far from 0 and from each other.
+/// Shifts `x` so that its singular values are far from 0 and from each other.
 #[cfg(feature = "linalg")]
 fn spread(x: Expr) -> Expr {
     x + eye([3, 4], F64) * &[2.0, 4.0, 6.0, 0.0]
@@ -241,7 +241,7 @@ fn operands() -> [Blob; 2] {
     })
 }
 
-/// Each element counts differently, so that none can stand in for another.
+/// Sums the elements with a different weight for each, so that no element's gradient can pass for another's.
 fn weighted(values: Expr) -> Expr {
     let len = values.shape().map_or(0, |shape| shape.iter().product());
     (values.flatten(0) * (range(0.0, len as f64, 1.0, 1) * 1.7 + 0.4).sin()).sum(..)

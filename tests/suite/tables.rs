@@ -9,7 +9,7 @@ fn cpu_conforms() {
     assert!(conformance(&Device::cpu()).unwrap_or_else(|error| panic!("{error}")) > 5000);
 }
 
-/// Forwards everything, then spoils a product.
+/// Forwards every call, but corrupts the results of matrix products.
 struct Faulty(Box<dyn Kernels>);
 
 impl Kernels for Faulty {
@@ -141,7 +141,7 @@ fn a_factory_may_ask_for_a_device_that_is_absent() {
     assert_error(Context::new(device), ErrorKind::Device, &["\"referense\"", "present: cpu"]);
 }
 
-/// Takes more in one call than the table that it hands its calls to.
+/// A table that claims to fuse more into one call than its base table can.
 struct Greedy(Box<dyn Kernels>);
 
 impl Kernels for Greedy {

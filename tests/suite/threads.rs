@@ -1,4 +1,5 @@
-//! Contexts and their helpers wherever a program may take them. The bits must always be the same.
+//! Contexts and their helper threads in unusual places, such as thread exit, rayon tasks and forked processes. Results
+//! must always be bit-identical.
 
 use std::{
     cell::RefCell,
@@ -108,7 +109,7 @@ fn contexts_blobs_and_expressions_may_be_dropped_as_their_thread_exits() {
 #[test]
 fn rayon_tasks_may_compute_and_run_contexts_of_their_own() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
-    // While it waits in `join`, a thread runs other tasks under the context of this one.
+    // While a thread waits in `join`, it runs other tasks under this task's context.
     let task = |index| match index % 2 {
         0 => gets_the_same_bits(),
         _ => context(2).run(|| rayon::join(gets_the_same_bits, gets_the_same_bits) == (true, true)),
@@ -163,7 +164,7 @@ mod fork {
         let on_gpus = Vec::from_iter(gpus.iter_mut().map(|gpu| gpu.run(|| m(F32))));
         let mut inherited = Some((gpus, on_gpus));
         for _ in 0..30 {
-            // Helpers still linger from this.
+            // The helper threads of this call are still active at the fork.
             assert!(gets_the_same_bits());
             in_a_child(|| {
                 assert!(gets_the_same_bits() && context(2).run(gets_the_same_bits));

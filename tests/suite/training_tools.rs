@@ -1,4 +1,5 @@
-//! Unfreezing, schedules, averages, sparse tables, and rules and gradients from outside.
+//! Unfreezing, learning-rate schedules, weight averaging, sparse embeddings, and user-defined update rules and
+//! gradients.
 
 use blobmath::{DType::*, nn::*, optim::*, *};
 

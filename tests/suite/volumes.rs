@@ -4,7 +4,7 @@ use blobmath::*;
 
 use crate::common::*;
 
-/// `[0, 8, 2, 4, 16]` at other sizes, by PyTorch.
+/// PyTorch's results for resizing `[0, 8, 2, 4, 16]` to other lengths.
 const RESIZED: [(Resize, usize, &[f64]); 5] = [
     (Resize::NearestExact, 3, &[0.0, 2.0, 16.0]),
     (Resize::Bicubic, 7, &[-0.62974, 5.27114, 7.20408, 2.0, 1.89796, 9.24781, 16.94461]),

@@ -22,7 +22,7 @@ fn prompts_and_answers_are_those_of_transformers() {
     for case in serde_json::from_str::<Vec<Value>>(include_str!("../fixtures/chats.json")).unwrap()
     {
         let template = case["template"].as_str().unwrap();
-        // As a Windows checkout has it.
+        // The second variant has a byte order mark and CRLF line endings, as in a Windows checkout.
         for saved in [template.into(), format!("\u{feff}{}", template.replace('\n', "\r\n"))] {
             let (model, _folder) = with_template(&saved);
             let mut request = model.chat(&messages).unwrap();
@@ -155,7 +155,7 @@ fn a_gguf_file_has_its_own_tokenizer_and_template() {
         (&[0, 3, 7, 6, 1, 2][..], "ab aé")
     );
     assert_eq!(model.chat(&[Message::user("ab aé")]).unwrap().prompt, ids);
-    // Its merges would make the special token out of these characters.
+    // The tokenizer's merges would turn these characters into the special token, which a user's text must not yield.
     assert_eq!(
         model.chat(&[Message::user("a<s>")]).unwrap().prompt.iter().filter(|&&id| id == 0).count(),
         1

@@ -1,4 +1,4 @@
-//! Batches, speculation, a full cache, and the ends of answers.
+//! Batching, speculative decoding, a full cache, and stop conditions.
 
 use blobmath::{Context, Device, Encoding};
 use blobmath_models::{Finish, Refusal, Sampling};
@@ -107,7 +107,7 @@ fn an_answer_ends_at_an_end_token_a_stop_string_its_length_or_the_context() {
     let (text, _, reason) =
         answer(&model, 1024, &|it| it.stop = vec!["never".into(), stop.clone()]);
     assert_eq!((&text[..], reason), (&whole[..whole.find(&stop).unwrap()], Finish::Stop));
-    // The end of the text may be the start of this one.
+    // The text ends with the start of this stop string, and must still come out whole.
     let almost = format!("{}never", whole.chars().last().unwrap());
     assert_eq!(answer(&model, 1024, &|it| it.stop = vec![almost.clone()]).0, whole);
 

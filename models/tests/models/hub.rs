@@ -1,4 +1,4 @@
-//! Downloads, from a hub of the test's own on the loopback interface. The variables need a process of their own.
+//! Downloads from a mock hub on the loopback interface. The environment variables need a process of their own.
 #![cfg(feature = "hub")]
 
 use std::{
@@ -16,7 +16,8 @@ use crate::*;
 
 const TEXT: &str = "the whole file";
 
-/// Answers only requests with the token. `fails` breaks off the first time, and gives an error's body the second.
+/// Serves only requests that have the access token. The first download of the file `fails` is cut off, and the second
+/// gets an error response.
 fn serve(listener: TcpListener, requests: Arc<Mutex<Vec<String>>>) {
     for mut stream in listener.incoming().map(Result::unwrap) {
         let lines = Vec::from_iter(

@@ -30,7 +30,7 @@ fn changed(files: &[(&str, &str)]) -> tempfile::TempDir {
     folder
 }
 
-/// The tokens of a request that has a generator to itself, and the steps that they take.
+/// Runs a request alone on a generator, and returns its tokens and the number of steps.
 fn alone(model: &LanguageModel, request: Request) -> (Vec<u32>, usize) {
     let (mut generator, mut tokens, mut steps) =
         (Generator::new(model, 1024, None).unwrap(), Vec::new(), 0);

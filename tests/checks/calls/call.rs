@@ -1,4 +1,4 @@
-//! One call: a function, its options, and the way to each operand.
+//! One fuzzed call: a function, its options, and how each operand is viewed from its blob.
 
 use std::{array, fmt};
 
@@ -12,7 +12,7 @@ use super::{
     verdict::Accuracy,
 };
 
-/// Each function takes those that it needs.
+/// The options of a call. Each function reads only the ones that it needs.
 #[derive(Debug)]
 pub struct Options {
     pub alpha: f64,
@@ -114,7 +114,8 @@ impl Call {
         self.chain.as_ref().map_or(self.function.accuracy, Chain::accuracy)
     }
 
-    /// What the last step of the expression may be given, whichever blobs are its leaves.
+    /// Evaluates the operands that the expression's last step may get, for each way of choosing its leaves among the
+    /// blobs.
     pub fn intermediates(&self, blobs: &mut [Blob; 4]) -> Vec<Blob> {
         let Some(chain) = &self.chain else { return Vec::new() };
         let evaluated = self.with_operands(blobs, |Operands { a, b, c, d }| {

@@ -1,9 +1,9 @@
-//! The fuzzer's bytes as arguments: mostly ordinary ones, and at times those at an edge.
+//! Turns the fuzzer's bytes into arguments: mostly ordinary values, and sometimes edge cases.
 
 use arbitrary::Unstructured;
 use blobmath::{DType::*, *};
 
-/// The most elements that a call is given. Larger shapes are there to be refused.
+/// The most elements that a valid call gets. Larger shapes only test that they are rejected.
 pub const MOST: usize = 40_000;
 
 pub const SPECIAL: [f64; 16] = [
@@ -71,7 +71,7 @@ impl Choices<'_> {
         }
     }
 
-    /// Small, or beside the width of a vector, a tile or a slab.
+    /// Picks an axis size that is small, or close to the width of a vector, a tile or a K block.
     pub fn extent(&mut self) -> usize {
         match self.below(40) {
             0..22 => self.pick(&[2, 3, 1, 4, 5, 7]),

@@ -1,4 +1,5 @@
-//! A chain of steps that every table must compute exactly, then at most one that may round otherwise.
+//! Fuzzed expressions: a chain of steps that every kernel table must compute exactly, then at most one step whose
+//! rounding may differ.
 
 use blobmath::{DType::*, Reducer::*, *};
 
@@ -145,7 +146,7 @@ const FFT: &[(&str, Accuracy, Method)] = methods! {
     ]
 };
 
-/// The lists that a chain's last step is from.
+/// The lists from which a chain's last step is picked.
 const ENDS: &[&[(&str, Accuracy, Method)]] = &[
     LAST,
     LAST,
@@ -161,7 +162,7 @@ fn volume(x: Expr) -> Expr {
     image(x).unsqueeze(0)
 }
 
-/// With leading extents of 1, up to rank 4.
+/// Adds leading axes of size 1, up to rank 4.
 fn image(x: Expr) -> Expr {
     (x.shape().map_or(4, |shape| shape.len())..4).fold(x, |x, _| x.unsqueeze(0))
 }
@@ -236,7 +237,7 @@ impl Chain {
                 Leaf::Earlier => earlier,
             };
             (earlier, value) = (value.clone(), method(value, other.clone(), options));
-            // A reduction of this would be right, and never end.
+            // Reducing a value this large would be valid, but would never finish.
             if value.shape().is_ok_and(|shape| len_of(&shape) > MOST) {
                 return [value.cast(F64).reshape([0]), earlier, other];
             }

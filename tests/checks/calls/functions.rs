@@ -7,7 +7,7 @@ use super::{
     verdict::{Accuracy, Snapshot},
 };
 
-/// Two inputs, an output, and one more that takes whatever else there is.
+/// Two inputs, an output, and a fourth operand for any further input or output.
 pub struct Operands<'a> {
     pub a: View<'a>,
     pub b: View<'a>,
@@ -15,7 +15,7 @@ pub struct Operands<'a> {
     pub d: &'a mut ViewMut<'a>,
 }
 
-/// A function may return a blob, which replaces the fourth.
+/// Calls a function. If it returns a blob, that blob replaces the fourth operand.
 type Run = fn(Operands, &Call) -> Result<Option<Blob>>;
 
 #[derive(Clone, Copy)]
@@ -69,7 +69,7 @@ fn encoding(o: &Options) -> Encoding {
     [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K][(o.count % 7 + o.shape.len()) % 9]
 }
 
-/// Most often with rows that the blocks divide.
+/// Usually pads the rows to a multiple of the encoding's block length.
 fn widened<'a>(x: View<'a>, o: &Options) -> Expr<'a> {
     let (len, block) = (x.shape().last().map_or(0, |len| len % 256), encoding(o).block_len());
     x.pad(-1, [0, if o.alpha == 2.0 { 0 } else { len.next_multiple_of(block) - len }], Pad::Wrap)
@@ -100,7 +100,7 @@ fn train(x: View, labels: View, weights: &mut ViewMut, o: &Options) -> Result<()
     copy(&model, weights)
 }
 
-/// Beyond the memory limit of the context under test.
+/// Runs `work` on a new context, so that the memory limit of the context under test does not apply.
 fn on_the_side<R>(work: impl FnOnce() -> R) -> R {
     Context::new(Device::cpu()).unwrap().run(work)
 }

@@ -61,7 +61,7 @@ fn compare(call: &Call, [subject, reference]: &mut [Context; 2], blobs: &mut [Bl
         }
     }
     match [&got.0, &expected.0].map(|outcome| outcome.as_ref().map_err(Error::kind)) {
-        // Each table has its own needs of memory.
+        // Kernel tables need different amounts of memory, so only one of them may run out.
         [Err(ErrorKind::OutOfMemory), _] | [_, Err(ErrorKind::OutOfMemory)] => {}
         [own, other] if own != other || got.2 != expected.2 => {
             fail(

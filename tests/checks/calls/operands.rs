@@ -1,4 +1,4 @@
-//! Blobs, and the way from each to the view that a call gets.
+//! Fuzzed blobs, and the view operations (moves) that turn each blob into a call's operand.
 
 use blobmath::{DType::*, *};
 
@@ -20,7 +20,7 @@ pub enum Move {
     Slice(isize, usize, usize),
     Step(isize, isize),
     Index(isize, usize),
-    /// Outputs skip it.
+    /// Skipped when the operand is an output.
     Broadcast(Vec<usize>),
 }
 
@@ -45,7 +45,8 @@ follow!(follow: View, View::broadcast);
 follow!(follow_mut: ViewMut, |view, _| Ok(view));
 
 impl Choices<'_> {
-    /// Most often replaces `blob` by one from which the moves lead to a view of this shape and dtype.
+    /// Returns the moves that make an operand of `blob`. Usually it also replaces `blob`, so that the operand has this
+    /// shape and dtype.
     pub fn operand(
         &mut self,
         blob: &mut Blob,
@@ -75,7 +76,8 @@ impl Choices<'_> {
         moves
     }
 
-    /// The view's first and last elements are those of the memory.
+    /// Picks a stored shape and the moves from it to `shape`. The view reaches both the first and the last element in
+    /// memory.
     fn placement(&mut self, shape: &[usize], may_repeat: bool) -> (Vec<usize>, Vec<Move>) {
         let (rank, turn) = (shape.len(), self.below(shape.len()));
         let order = Vec::from_iter((0..rank).map(|axis| (axis + turn) % rank));

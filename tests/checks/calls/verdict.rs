@@ -1,4 +1,4 @@
-//! How far a table may be from `reference`.
+//! The tolerances within which a kernel table must agree with `reference`.
 
 use blobmath::{DType::*, *};
 
@@ -9,20 +9,20 @@ pub enum Accuracy {
     Exact,
     /// Within some ULP, for any input.
     Pointwise,
-    /// The same, where no input is so large or small that the order of the work decides an overflow.
+    /// Like `Pointwise`, provided that no input is so large or small that overflow depends on the order of operations.
     Rowwise,
-    /// As `Rowwise`, and each term may add its rounding.
+    /// Like `Rowwise`, and each term of a sum may add a rounding error.
     Summed,
     /// It may magnify any rounding, so only errors, shapes and dtypes must agree.
     Sensitive,
 }
 
-/// All that can be seen of a blob.
+/// Everything observable about a blob.
 #[derive(PartialEq)]
 pub struct Snapshot {
     shape: Shape,
     dtype: DType,
-    /// Those of an `f64` or an `i64`.
+    /// The bits of each element, widened to `f64` or `i64`.
     bits: Vec<u64>,
 }
 
@@ -42,7 +42,7 @@ impl Snapshot {
     }
 }
 
-/// The gap between 1 and the next value, and the greatest value.
+/// Returns the dtype's machine epsilon and its largest finite value.
 fn limits(dtype: DType) -> (f64, f64) {
     match dtype {
         F16 => (f16::EPSILON.into(), f16::MAX.into()),
@@ -54,9 +54,9 @@ fn limits(dtype: DType) -> (f64, f64) {
 
 pub struct Tolerance {
     accuracy: Accuracy,
-    /// The gap of the coarsest dtype that the call may compute in.
+    /// The machine epsilon of the coarsest dtype that the call may compute in.
     epsilon: f64,
-    /// A bound on the sum of the terms' sizes. It is infinite where floats cannot be compared.
+    /// A bound on the sum of the terms' magnitudes. It is infinite where floats cannot be compared.
     terms: f64,
 }
 

@@ -8,7 +8,7 @@ use blobmath::{
     onnx::{Extent, Model},
 };
 
-/// Whether the model loads, and whether it then runs on ones.
+/// Returns whether the model loads, and whether it then runs on inputs filled with ones.
 pub fn check(bytes: &[u8]) -> [bool; 2] {
     let mut context =
         Context::builder(Device::cpu()).threads(1).memory_limit(64 << 20).build().unwrap();

@@ -29,7 +29,7 @@ fn each(list: &str, encode: impl Fn(&str) -> Vec<u8>) -> Vec<u8> {
     list.split(',').filter(|_| !list.is_empty()).flat_map(encode).collect()
 }
 
-/// The name, the type's number and the extents of `name:dtype[extents]`.
+/// Parses `name:dtype[extents]` into the name, ONNX's type code and the axis sizes.
 fn declaration(text: &str) -> Option<(&str, i64, &str)> {
     let (name, rest) = text.split_once(':')?;
     let (dtype, extents) = rest.strip_suffix(']')?.split_once('[')?;

@@ -1,4 +1,4 @@
-"""From PyTorch's arguments to ours."""
+"""Converts PyTorch's arguments to ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,13 +46,13 @@ def extent(x: Any, dim: int) -> Any:
 
 
 def with_extent(x: Any, dim: int, *extents: int) -> list[int]:
-    """The shape of `x`, with these extents in place of one."""
+    """Returns the shape of `x`, with axis `dim` replaced by axes of these sizes."""
     extent(x, dim)
     return [*x.shape[: dim % x.ndim], *extents, *x.shape[dim % x.ndim + 1 :]]
 
 
 def along(vector: Any, x: Any, dim: int) -> Any:
-    """The vector as an array of the rank of `x`, which lies along `dim`."""
+    """Reshapes a vector to the rank of `x`, so that it lies along `dim`."""
     extent(x, dim)
     return vector.reshape([vector.size if at == dim % x.ndim else 1 for at in range(x.ndim)])
 

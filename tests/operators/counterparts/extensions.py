@@ -64,7 +64,7 @@ def qr(x: Any, mode: str = "reduced") -> Any:
 
 
 def without_signs(u: Any, s: Any, vh: Any) -> Any:
-    """For either library: what does not depend on the choice of singular vectors."""
+    """Removes the arbitrary signs from either library's singular vectors."""
     if isinstance(s, torch.Tensor):
         return u[..., : s.shape[-1]].abs(), s, vh[..., : s.shape[-1], :].abs()
     return u.slice(-1, 0, s.shape[-1]).abs(), s, vh.slice(-2, 0, s.shape[-1]).abs()
@@ -235,7 +235,7 @@ TABLE: Table = {
     ).exp(),
 }
 
-# What our results are compared with, where the operator's own are not unique.
+# The references for operators whose results are not unique.
 REFERENCES: Table = {
     "linalg.svd": lambda *args, **options: without_signs(*torch.linalg.svd(*args, **options)),
     "svd": lambda x, some=True: without_signs(*torch.linalg.svd(x, not some)),

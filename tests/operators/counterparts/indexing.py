@@ -19,7 +19,7 @@ REDUCERS = {
 
 
 def cut(x: Any, shape: list[int], but: Any = None) -> Any:
-    """PyTorch reads only as much of an array as the index has."""
+    """Crops `x` to `shape`, except along `but`, as PyTorch crops an array to its index's shape."""
     others = (at for at in range(min(x.ndim, len(shape))) if but is None or at != but % x.ndim)
     return reduce(lambda x, at: x.slice(at, 0, shape[at]), others, x)
 
@@ -33,7 +33,7 @@ def scatter(
         written = own.scatter_reduce(dim, index, values, REDUCERS[reduce], include_self)
     else:
         written = own.scatter(dim, index, values)
-    # What lies beyond the index stays.
+    # Elements outside the index's shape keep their values.
     for at in range(x.ndim):
         written = cut(x, [*x.shape[: at + 1], *own.shape[at + 1 :]]).slice_scatter(at, 0, written)
     return written

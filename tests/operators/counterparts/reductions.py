@@ -42,7 +42,7 @@ def extreme(method: str) -> Callable[..., Any]:
 
 
 def masked(method: str, neutral: float) -> Callable[..., Any]:
-    """A method of the elements where the mask holds."""
+    """Makes a reduction over only the elements where the mask is true."""
 
     def reduce(
         x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None, mask: Any = None

@@ -44,7 +44,8 @@ macro_rules! named {
     };
 }
 
-/// Calls the method of each name that the object has: with its value, or for a flag if that is true.
+/// Applies the options in a JSON object to a builder. It calls each method whose name is a key with that key's value,
+/// and each flag method whose key is true.
 macro_rules! options {
     ($value:expr, $held:expr, $start:expr; $($method:ident: $T:ty),*; $($flag:ident),*) => {{
         let it = $start;

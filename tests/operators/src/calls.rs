@@ -10,7 +10,7 @@ use blobmath::{
 
 use crate::arguments::{Arguments, Array};
 
-/// What a call may give.
+/// The return types of calls, converted to lists of arrays.
 trait Arrays {
     fn listed(self) -> Result<Vec<Array>>;
 }

@@ -88,7 +88,7 @@ impl Double {
     }
 }
 
-/// Each file of kernels is in these sources, and so is each value of each setting that picks other code.
+/// Asserts that `sources` include every kernel file, and every value of each setting that selects different code.
 fn assert_all_kernels_are_among(sources: &[String]) {
     for file in
         fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../src/backends/gpu/source")).unwrap()

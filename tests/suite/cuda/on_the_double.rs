@@ -1,4 +1,5 @@
-//! What runs with the double loaded. It aborts on any misuse, moves memory and multiplies, but runs no kernel.
+//! Tests that run with the CUDA test double loaded. The double aborts on any misuse, copies memory and multiplies
+//! matrices, but runs no kernel.
 #![allow(unsafe_code)]
 
 use std::{
@@ -28,7 +29,7 @@ fn calls(function: &CStr) -> u64 {
     }
 }
 
-/// Those that `work` adds.
+/// Counts how often `work` calls each of `functions`.
 fn count<const N: usize>(functions: [&CStr; N], work: impl FnOnce() -> Result<()>) -> [u64; N] {
     let before = functions.map(calls);
     work().unwrap();
@@ -40,7 +41,7 @@ fn values(of: impl AsView) -> Vec<f64> {
     on(&Device::cpu(), 1, || Ok(crate::common::values(of)))
 }
 
-/// Products of these are exact in any dtype.
+/// Returns small integers, whose matrix products are exact in any dtype.
 fn whole(shape: impl Into<Shape>, dtype: DType) -> Blob {
     on(&Device::cpu(), 1, || (noise(shape, dtype).expr() * 2).round().eval())
 }
@@ -64,7 +65,7 @@ fn every_forced_kernel() {
     on(&cuda(0), 1, || {
         let (mut cache, tokens) = (KvCache::new(1, [1, 5], F16, 512)?, noise([260, 1, 5], F32));
         let mut sequence = cache.sequence(&[]);
-        // So few queries split their keys.
+        // With this few queries, the keys are split into chunks.
         cache.step(&mut [(&mut sequence, &[0; 260])], |it| {
             Ok([it.attend(&tokens, &tokens, &tokens, None)])
         })?;
@@ -95,7 +96,7 @@ fn large_calls_reach_cublas() {
     });
     on(&cuda(0), 1, || {
         let products = |result: Expr| {
-            // The double's first function calls its second.
+            // In the double, the plain GEMM calls the strided batched GEMM, so this counts both.
             count([c"cublasGemmStridedBatchedEx"], || result.eval().map(drop))[0]
         };
         assert_eq!(products(weights.linear(&x)), 1);
@@ -141,7 +142,7 @@ fn no_step_waits_for_the_device() {
                 .map(drop)
         };
         step(0)?;
-        // The verdict on an update is read four updates later, so these three have nothing to wait for.
+        // An update's check for NaN is read four updates later, so these three steps have nothing to wait for.
         let waits = [c"cuStreamSynchronize", c"cuCtxSynchronize", c"cuEventSynchronize"];
         assert_eq!(count(waits, || (1..4).try_for_each(&mut step)), [0; 3]);
         Ok(())
@@ -224,7 +225,7 @@ fn only_a_sticky_error_loses_the_device() {
             let outcome = scale(2, &mut x);
             fs::remove_file(&fault).map(|()| outcome).unwrap()
         };
-        // No version of CUDA has this one yet.
+        // No version of CUDA defines this error code.
         assert_error(
             fail_with("12345"),
             ErrorKind::Device,
@@ -246,7 +247,7 @@ fn a_launch_that_was_held_back_fails_its_own_plan() {
     let (fault, x, w) = (env::var("DOUBLE_FAULT").unwrap(), m(F32), whole([3, 3], F32));
     on(&cuda(0), 1, || {
         [&x, &w].into_iter().try_for_each(Blob::prefetch)?;
-        // The product is new to cuBLAS, so the launch before it goes out in the middle of the plan.
+        // cuBLAS has not run this product before, so the preceding launch is issued in the middle of the plan.
         let step = || dot(x.exp(), &w).eval();
         fs::write(&fault, "12345").unwrap();
         let outcome = step();
@@ -256,7 +257,7 @@ fn a_launch_that_was_held_back_fails_its_own_plan() {
     });
 }
 
-/// These may share a process.
+/// The tests in this module may share a process.
 mod together {
     use super::*;
 
@@ -302,7 +303,8 @@ mod together {
             assert_eq!(count(functions, || assign(&mut y, dot(&x, &w) + &bias)), [1, 1]);
             assert_eq!(count(functions, || assign(&mut y, (dot(&x, &w) + &bias).relu())), [1, 2]);
             assert_eq!(current::stats()?.allocations, 0);
-            // The double runs no kernel, so the product adds to what is there in place of the bias.
+            // The double runs no kernel, so the bias is never written and the product is added to the old contents of
+            // `y`.
             assert_eq!(values(y), values(on(&Device::cpu(), 1, || (dot(&x, &w) * 2).eval())));
             Ok(())
         });
@@ -316,7 +318,7 @@ mod together {
             .into_iter()
             .flat_map(|size| (0..8).flat_map(move |bits| FLOATS.map(|dtype| (size, bits, dtype))))
         {
-            // Each matrix has a margin, so that its leading dimension is not its extent.
+            // Each matrix is padded, so that its leading dimension differs from its size.
             let stored = |bit: u8, [rows, columns]: [usize; 2]| {
                 let [rows, columns] =
                     if transposes >> bit & 1 == 1 { [columns, rows] } else { [rows, columns] };

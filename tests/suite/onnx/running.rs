@@ -73,7 +73,7 @@ fn shape_arithmetic_is_done_once_for_each_shape() {
 fn a_repeated_shape_still_sees_new_inputs_weights_and_random_numbers() {
     on(&Device::cpu(), 1, || {
         let mut model = load("in x; const w:f32[2,2]=1,2,3,4; y = MatMul(x, w); out y")?;
-        // There are more shapes than a model keeps the expressions of.
+        // These are more shapes than a model caches expressions for.
         for rows in (1..12).chain(1..12) {
             let x = noise([2, rows], DType::F32);
             let [y] = model.run([("x", x.t())], ["y"])?;
@@ -166,7 +166,7 @@ fn a_prepared_model_rounds_its_weights_in_either_layout() {
 
 #[test]
 fn what_follows_from_constants_stays_within_the_memory_limit() -> Result<()> {
-    // Only the value in the middle is large.
+    // Only the intermediate value `tall` is large.
     let model = load(
         "in x; const image:u8[1,4,4,4]=~; tall = ConvInteger(image, image) pads=[0,0,3000000,0]
         most = ReduceMax(tall); y = Add(x, most); out y",
