@@ -88,9 +88,10 @@ fn run(options: &Options, report: &mut impl Write) -> Fallible<()> {
         let (bar, start) = (ProgressBar::new(options.steps).with_position(done), Instant::now());
         for batch in loader.batches(done..end) {
             let [ids, next] = batch?;
-            let loss = state
-                .adamw
-                .step(&mut state.model, |model| model.forward(&ids).cross_entropy(-1, &next))?;
+            // The labels are always valid, and checking them would make the host wait for a GPU.
+            let loss = state.adamw.step(&mut state.model, |model| {
+                model.forward(&ids).cross_entropy(-1, Labels::new(&next).bounds(Bounds::Clip))
+            })?;
             update(&mut total, |total| total + &loss)?;
             bar.inc(1);
         }

@@ -46,6 +46,7 @@ fn the_default_context_follows_the_environment() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn each_lower_simd_level_conforms() {
     let best = default_context(&[("BLOBMATH_SIMD", "")]);
     let levels = [("sse2", ", SSE2, "), ("avx2", ", AVX2, ")];

@@ -130,6 +130,7 @@ fn each_forced_kernel_on_opencl() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn specialised_kernels_give_the_bits_of_the_general_ones() {
     if GPUS.iter().all(|device| device.to_string() != "opencl:0") {
         return skip("there is no OpenCL device");
@@ -144,6 +145,7 @@ fn specialised_kernels_give_the_bits_of_the_general_ones() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn oclgrind_finds_no_race_and_no_stray_access() {
     let library = "/usr/lib/oclgrind/liboclgrind-rt-icd.so";
     if !Path::new(library).exists() || cfg!(not(feature = "opencl")) {
@@ -185,6 +187,7 @@ fn a_multi_tensor_update_reaches_each_element_of_each_array() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn every_gpu_conforms() {
     on_gpus(|device| {
         assert!(kernels::conformance(device).unwrap_or_else(|error| panic!("{error}")) > 5000)

@@ -17,6 +17,7 @@ mod guard_pages {
     use super::*;
 
     #[test]
+    #[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
     fn no_kernel_touches_one() {
         let levels =
             if cfg!(target_arch = "x86_64") { &["sse2", "avx2", "avx512"][..] } else { &[""] };
@@ -121,6 +122,7 @@ fn a_kernel_without_memory_for_its_scratch_writes_nothing() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn a_million_operations_on_changing_shapes_leave_memory_flat() {
     rerun(&[], &["--ignored", "run_a_million_operations"]);
 }

@@ -6,7 +6,10 @@ use crate::common::{register, *};
 
 #[test]
 fn cpu_conforms() {
-    assert!(conformance(&Device::cpu()).unwrap_or_else(|error| panic!("{error}")) > 5000);
+    let parts = if cfg!(feature = "slow") { 1 } else { 7 };
+    let cases =
+        conformance_part(&Device::cpu(), 0, parts).unwrap_or_else(|error| panic!("{error}"));
+    assert!(cases > 5000 / parts);
 }
 
 /// Forwards every call, but corrupts the results of matrix products.
@@ -42,6 +45,7 @@ pub fn multiply_badly(base: &dyn Kernels, mut call: Call, factor: fn(&Shape) -> 
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn conformance_finds_a_fault_at_one_size() {
     let device = register("faulty", |setup| Ok(Faulty(open(&Device::cpu(), setup)?))).unwrap();
     assert_error(

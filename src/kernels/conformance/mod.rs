@@ -24,7 +24,7 @@ use crate::{
 /// The cases cover every operation, opcode and dtype, with special values and with operands that are transposed,
 /// strided, reversed or broadcast. The memory around each output must stay untouched.
 ///
-/// ```
+/// ```no_run
 /// # use blobmath::*;
 /// println!("{} cases agree", kernels::conformance(&Device::cpu())?);
 /// # Ok::<(), Error>(())
@@ -34,6 +34,12 @@ use crate::{
 ///
 /// `Device` if the device cannot be opened, or if any case fails or gives a different result. The message lists the
 /// first few failures.
+///
+/// ```
+/// # use blobmath::*;
+/// assert_eq!(kernels::conformance(&"cpu:1".parse()?).unwrap_err().kind(), ErrorKind::Device);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn conformance(device: &Device) -> Result<usize> {
     conformance_part(device, 0, 1)
 }

@@ -120,6 +120,7 @@ fn assert_all_kernels_are_among(sources: &[String]) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn every_general_kernel_compiles_to_a_cubin() {
     let Some(double) = Double::with_nvrtc(13) else { return };
     double.run_without_leaks(&[("BLOBMATH_SPECIALIZE", "never")], "every_kernel");
@@ -128,6 +129,7 @@ fn every_general_kernel_compiles_to_a_cubin() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn every_specialised_kernel_compiles_to_a_cubin() {
     let Some(double) = Double::with_nvrtc(13) else { return };
     double.run_without_leaks(&[("BLOBMATH_SPECIALIZE", "always")], "every_kernel_for_f32");

@@ -1,6 +1,6 @@
 //! The lock-free hand-off: how a caller's tasks reach helper threads, and how the caller learns that they are done.
 //!
-//! The atomics come from the parent module, so that `tests/hand_off/models.rs` can substitute loom's atomics.
+//! The atomics come from the parent module, so that `loom_tests.rs` can substitute loom's atomics.
 #![allow(unsafe_code)]
 
 use std::{

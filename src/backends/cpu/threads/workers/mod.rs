@@ -5,7 +5,7 @@
 //! claimed. Helpers are jobs of one private rayon pool that linger for the next call, then leave.
 
 mod board;
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(all(test, feature = "_loom"))]
 mod loom_tests;
 
 use std::{
