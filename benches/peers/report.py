@@ -1,4 +1,4 @@
-"""Prints the results of `run` as a Markdown table, and draws the chart if given a file for it."""
+"""Prints the results of `run` as a Markdown table."""
 
 import json
 import statistics
@@ -7,28 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
-
 Record = dict[str, Any]
-
-CHARTED = {
-    "training step": "training step",
-    "CNN step": "CNN step",
-    "GPT step": "GPT step",
-    "ResNet-18": "ResNet-18",
-    "causal attention 1x8x2048x64, and gradients": "attention and gradients",
-    "GEMM 1024x1024x1024 NN f32": "GEMM 1024³",
-    "GEMM 64x64x64 NN f32": "GEMM 64³",
-    "GEMV 1024x1x1024 NN f32": "GEMV",
-    "axpy 256x1024": "AXPY",
-    "sum_rows 256x1024": "sum of rows",
-    "exp 256x1024": "exp",
-    "gelu 256x1024": "GELU",
-    "softmax 256x1024": "softmax",
-    "layer_norm 256x1024": "layer norm",
-    "transpose 256x1024": "transpose",
-    "gaussian 256x1024": "Gaussian sampling",
-}
 
 
 def ratio(record: Record, other: str) -> float:
@@ -90,25 +69,7 @@ def print_random_products(records: list[Record]) -> None:
         )
 
 
-def draw(rows: dict[str, dict[int, Record]], path: str) -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "blobmath"})
-    figure, axes = plt.subplots(figsize=(7, 6.5), layout="constrained")
-    for threads, label, shift in (1, "1 thread", -0.2), (2, "2 threads", 0.2):
-        records = [rows[name][threads] for name in CHARTED]
-        ratios = [ratio(record, "best") for record in records]
-        bars = axes.barh([i + shift for i in range(len(records))], ratios, 0.4, label=label)
-        labels = [f"{x:.2f} x {record['best']}" for x, record in zip(ratios, records, strict=True)]
-        axes.bar_label(bars, labels, padding=3, fontsize=7)
-    axes.set_yticks(range(len(CHARTED)), list(CHARTED.values()))
-    axes.set_xlabel("speed against the fastest peer")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.2)
-    axes.invert_yaxis()
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None})
-
-
-def main(results: str, chart: str | None = None) -> None:
+def main(results: str) -> None:
     records = [json.loads(line) for line in Path(results).read_text().splitlines()]
     rows: dict[str, dict[int, Record]] = defaultdict(dict)
     for record in records:
@@ -116,8 +77,6 @@ def main(results: str, chart: str | None = None) -> None:
             rows[record["row"]][record["threads"]] = record
     print_table(rows)
     print_random_products([record for record in records if record["row"].startswith("random")])
-    if chart:
-        draw(rows, chart)
 
 
 if __name__ == "__main__":

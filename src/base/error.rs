@@ -71,10 +71,12 @@ impl Error {
         self.0.kind
     }
 
-    /// Appends the user's source location to the message, unless the message already has one.
+    /// Appends the user's source location to the message, unless the message already has one. A location inside this
+    /// crate, such as that of an ONNX operator, would tell the user nothing, and is left out.
     #[cold]
     pub(crate) fn at(mut self, location: &Location) -> Error {
-        if !self.0.is_located {
+        let own_sources = &file!()[..file!().len() - "base/error.rs".len()];
+        if !self.0.is_located && !location.file().starts_with(own_sources) {
             self.0.message = format!("{} (at {location})", self.0.message);
         }
         self.located()
@@ -109,7 +111,7 @@ impl Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:?} error in {}", self.0.kind, self.0.message)
+        write!(f, "{:?} error: {}", self.0.kind, self.0.message)
     }
 }
 

@@ -45,6 +45,13 @@ pub struct Frozen {
     pub precision: Option<Precision>,
 }
 
+impl Frozen {
+    #[inline]
+    fn of(storage: &Storage) -> Option<&Frozen> {
+        (storage.packed()?.only_copy()? as &dyn Any).downcast_ref()
+    }
+}
+
 impl Compressed for Frozen {
     fn decode(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
         let (PackedMatrix { encoding, shape: [_, k], .. }, channels) =
@@ -73,6 +80,21 @@ impl Compressed for Frozen {
 }
 
 impl Blob {
+    /// The encoding into which [`prepare`](crate::nn::Parameters::prepare) or
+    /// [`quantize`](crate::nn::Parameters::quantize) has packed this weight, or `None` if it is a plain array.
+    ///
+    /// ```
+    /// # use blobmath::{nn::*, *};
+    /// let mut layer = Linear::new(64, 8)?;
+    /// assert_eq!(layer.weight.encoding(), None);
+    /// layer.prepare(Precision::Int8)?;
+    /// assert_eq!(layer.weight.encoding(), Some(Encoding::I8));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn encoding(&self) -> Option<Encoding> {
+        Some(Frozen::of(&self.storage)?.matrix.encoding)
+    }
+
     /// Creates a blob of `dtype` whose only storage is the `frozen` weights.
     pub(crate) fn from_frozen(frozen: Frozen, dtype: DType) -> Result<Blob> {
         let layout = Layout::dense(frozen.shape.clone())?;
@@ -90,7 +112,7 @@ impl<'a> View<'a> {
     #[inline]
     pub(crate) fn frozen(&self, is_transposed: bool) -> Option<&'a Frozen> {
         let Origin::Stored(storage) = self.origin else { return None };
-        let frozen: &Frozen = (storage.packed()?.only_copy()? as &dyn Any).downcast_ref()?;
+        let frozen = Frozen::of(storage)?;
         let whole = Layout::dense(frozen.shape.clone()).ok()?;
         let expected = match is_transposed {
             true if frozen.shape.len() != 2 => return None,

@@ -32,7 +32,12 @@ fn work_of(call: &Call) -> Work {
     let largest = call.outputs.iter().max_by_key(|it| it.len()).expect("a call has an output");
     let shapes = match (operation.traits().programs, &inputs[..]) {
         (Programs::Input(_), [x]) => format!("{} {} to {}", x.dtype, x.shape, largest.shape()),
-        (_, [a, b, ..]) => format!("{} {} {}", a.dtype, a.shape, b.shape),
+        (_, [a, b, ..]) => match operation.packed_weights() {
+            Some((encoding, [rows, k])) => {
+                format!("{} {} {encoding} ({rows},{k})", a.dtype, a.shape)
+            }
+            None => format!("{} {} {}", a.dtype, a.shape, b.shape),
+        },
         (_, [x]) => format!("{} {}", x.dtype, x.shape),
         (_, []) => format!("{} {}", largest.dtype(), largest.shape()),
     };

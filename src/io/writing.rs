@@ -37,7 +37,10 @@ fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>)
     let file = new.as_file();
     // The lock shows `remove_abandoned` that this writer is alive. Without support for locks, nothing is removed.
     let _ = file.lock();
-    permissions.map_or(Ok(()), |old| file.set_permissions(old)).map_err(unwritable)?;
+    // WASI has no permissions to keep.
+    if let Some(old) = permissions.filter(|_| cfg!(not(target_os = "wasi"))) {
+        file.set_permissions(old).map_err(unwritable)?;
+    }
 
     let mut buffered = BufWriter::new(file);
     write(&mut buffered)?;

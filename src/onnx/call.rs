@@ -45,7 +45,7 @@ pub fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     Ok(position as usize)
 }
 
-/// Checks a size, a count or a stride. The upper limit ensures that the product of two such values cannot overflow.
+/// Checks a size, a count or a stride. The upper limit ensures that the product of two such values fits in 64 bits.
 pub fn count_of(what: &str, value: i64, least: usize) -> Result<usize> {
     let most = i64::from(i32::MAX);
     ensure!(

@@ -114,7 +114,7 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
     let (dtype, shape) = (dtype(fields.element_type.into())?, extents(&fields.shape)?);
     let (len, size) = (checked_len(&shape)?, dtype.size());
     if fields.location == EXTERNAL {
-        let mut file = source.external(&fields.external_data, len * size)?;
+        let mut file = source.external(&fields.external_data, len.saturating_mul(size))?;
         return from_bytes(&shape, dtype, |bytes| file.read_exact(bytes).map_err(unreadable));
     }
     // Writers normally use packed encoding, but protobuf also allows a separate tag for each element.
@@ -138,10 +138,10 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
     let plain = tensor.spans.iter().filter(|span| !span.has_varints);
     let stored = listed.len() + plain.clone().map(|span| span.len).sum::<usize>();
     ensure!(
-        stored == len * size,
+        stored == len.saturating_mul(size),
         Format,
         "it has {stored} bytes, but {dtype} of {shape:?} needs {}",
-        len * size
+        len.saturating_mul(size)
     );
     from_bytes(&shape, dtype, |bytes| {
         let (first, mut rest) = bytes.split_at_mut(listed.len());

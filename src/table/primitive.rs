@@ -4,7 +4,7 @@ use std::{any::Any, fmt::Debug, ops::Range};
 
 use super::Call;
 use crate::{
-    base::{AxisSet, Bounds, DType, Result, Shape},
+    base::{AxisSet, Bounds, DType, Encoding, Result, Shape},
     memory::Few,
 };
 
@@ -64,6 +64,11 @@ pub(crate) trait Primitive: Any + Debug + Send + Sync {
 
     /// The number of floating-point operations, if the operation is compute-bound. `None` means it is memory-bound.
     fn flops(&self, _inputs: &[Spec]) -> Option<f64> {
+        None
+    }
+
+    /// If the second input holds packed weights: their encoding, and the shape of the matrix before packing.
+    fn packed_weights(&self) -> Option<(Encoding, [usize; 2])> {
         None
     }
 

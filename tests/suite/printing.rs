@@ -40,6 +40,9 @@ fn large_blobs_are_shortened() -> Result<()> {
     assert_eq!(blob([2001], I32, 0..2001).to_string(), expected);
     assert_eq!(Blob::zeros([100, 100], U8)?.to_string().lines().nth(3), Some("      ...,"));
     assert!(blob([100], I32, 0..100).to_string().lines().all(|line| line.len() <= 75));
-    assert!(filled([], U8, 1).view().broadcast([2; 32])?.to_string().len() < 2_000_000);
+    assert!(
+        filled([], U8, 1).view().broadcast([2; usize::BITS as usize / 2])?.to_string().len()
+            < 2_000_000
+    );
     Ok(())
 }

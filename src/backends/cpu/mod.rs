@@ -101,7 +101,8 @@ kernels! { Cpu:
 impl Kernels for Cpu {
     fn describe(&self) -> String {
         let plural = if self.threads == 1 { "" } else { "s" };
-        format!("{}, {}, {} thread{plural}", processor_name(), self.isa.name(), self.threads)
+        let (simd, units) = (self.isa.name(), self.isa.dot_units.names());
+        format!("{}, {simd}, {units}{} thread{plural}", processor_name(), self.threads)
     }
 
     fn fusion(&self) -> Fusion {

@@ -1,7 +1,7 @@
 //! Checks gradients against finite differences.
 
 use crate::{
-    base::{DType, Result, ensure},
+    base::{DType, Error, ErrorKind, Result, ensure},
     blob::{AsView, Blob},
     context::current,
     expr::{Expr, Tracked, compose::positions, eval_all},
@@ -64,5 +64,8 @@ pub fn check_grad<'e, const N: usize>(
         Ok(())
     };
     let caller = std::panic::Location::caller();
-    check().map_err(|error: crate::base::Error| error.during("check_grad").at(caller))
+    check().map_err(|error: Error| match error.kind() {
+        ErrorKind::DType => error.during("check_grad casts its inputs to f64, so every layer and operation of the loss must take f64").at(caller),
+        _ => error.during("check_grad").at(caller),
+    })
 }

@@ -233,13 +233,15 @@ fn attend<'a>(
     ensure!(scale.is_finite(), Argument, "the scale is {scale}, but must be finite");
 
     let (last, n) = (given[0].len() - 1, batch.iter().product());
-    // A broadcast operand takes no memory, so it can be arbitrarily large. The kernels count their work in a `usize`
-    // and pad it to whole panels, so check that the count cannot overflow.
-    let work = [heads, queries, k[1], width.max(v[2]), 1 << 10]
+    // A broadcast operand takes no memory, so it can be arbitrarily large. The kernels pad the queries and the keys to
+    // whole panels, so check that neither their padded size nor the count of the work can overflow.
+    let widest = width.max(v[2]);
+    let padded = [queries.max(k[1]), widest].into_iter().try_fold(64, usize::checked_mul);
+    let work = [n, heads, queries, k[1], widest]
         .into_iter()
-        .try_fold(n, usize::checked_mul);
+        .try_fold(1 << 10, |work: u64, it| work.checked_mul(it as u64));
     ensure!(
-        work.is_some(),
+        padded.is_some() && work.is_some(),
         Shape,
         "the queries are {} and the keys {}, which is too large",
         given[0],

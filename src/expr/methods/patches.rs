@@ -167,11 +167,11 @@ impl<'a> Expr<'a> {
 }
 
 fn area(factor: usize) -> Result<usize> {
+    let most = usize::MAX >> (usize::BITS / 2 + 1);
     ensure!(
-        (1..1 << 31).contains(&factor),
+        (1..=most).contains(&factor),
         Argument,
-        "the factor is {factor}, but must be from 1 to {}",
-        i32::MAX
+        "the factor is {factor}, but must be from 1 to {most}"
     );
     Ok(factor * factor)
 }

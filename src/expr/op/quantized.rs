@@ -70,6 +70,10 @@ impl Primitive for Linear {
     fn flops(&self, inputs: &[Spec]) -> Option<f64> {
         Some(2.0 * inputs[0].len() as f64 * self.rows as f64)
     }
+
+    fn packed_weights(&self) -> Option<(Encoding, [usize; 2])> {
+        Some((self.encoding, [self.rows, self.depth]))
+    }
 }
 
 impl Definition for Linear {
@@ -187,6 +191,10 @@ impl Primitive for QuantizedConvolve {
 
     fn flops(&self, inputs: &[Spec]) -> Option<f64> {
         Some(2.0 * self.infer(inputs).ok()?[0].len() as f64 * self.weights.depth as f64)
+    }
+
+    fn packed_weights(&self) -> Option<(Encoding, [usize; 2])> {
+        self.weights.packed_weights()
     }
 }
 

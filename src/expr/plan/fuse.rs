@@ -372,8 +372,10 @@ impl Fusing<'_> {
             (self.reads[id as usize].earliest, matches!(value.role, Role::Store(Some(_))));
         let stays_single = value.base != id
             || estimate.product.is_some() && !(is_last && self.values.commits_together);
-        let (streams, most_streams) =
-            (estimate.streams as usize + 1, MAX_STREAMS.min(self.values.limits.inputs + 1));
+        let (streams, most_streams) = (
+            (estimate.streams as usize).saturating_add(1),
+            MAX_STREAMS.min(self.values.limits.inputs + 1),
+        );
 
         let site = |kernel| Site { kernel, path: None, depth: 0 };
         let is_reader = |index| earliest == Some((index, true));

@@ -148,7 +148,7 @@ fn conv_transpose<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         let wanted = wanted
             .as_ref()
             .map(|it| it[axis])
-            .or(mode.starts_with("same").then(|| len * window.strides[axis]));
+            .or(mode.starts_with("same").then(|| len.saturating_mul(window.strides[axis])));
         let [before, after] = match wanted.map(|it| full - it as i64) {
             Some(total @ ..0) => [0, total],
             Some(total) if mode == "same_upper" => [total / 2, total - total / 2],

@@ -294,11 +294,10 @@ fn trilu<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
 fn depth_to_space<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     let ((x, [n, channels, height, width]), block) =
         (call.ranked(0)?, call.count("blocksize", None)?);
+    let area = block.saturating_mul(block);
     let x = match call.text("mode") {
         Some("crd") => x,
-        _ => {
-            x.reshape([n, block * block, channels / (block * block), height, width]).swap_axes(1, 2)
-        }
+        _ => x.reshape([n, area, channels / area, height, width]).swap_axes(1, 2),
     };
     Ok(x.reshape([n, channels, height, width]).pixel_shuffle(block))
 }
@@ -310,7 +309,7 @@ fn space_to_depth<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
     Ok(match call.text("mode") {
         Some("crd") => y,
         _ => y
-            .reshape([n, channels, block * block, shape[2], shape[3]])
+            .reshape([n, channels, block.saturating_mul(block), shape[2], shape[3]])
             .swap_axes(1, 2)
             .reshape(shape),
     })

@@ -61,7 +61,7 @@ impl Sizes {
         let rows = call.queries.len() / self.width;
         super::matmul::cost::<T>(
             self.queries,
-            rows / self.queries * self.keys,
+            (rows / self.queries).saturating_mul(self.keys),
             self.width + self.value_width,
         )
     }

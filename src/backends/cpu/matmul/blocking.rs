@@ -18,7 +18,7 @@ const LEAST_OWN_ROWS: usize = 96;
 
 /// Estimates the work of a product. With few rows, a product takes as long as loading `b` does.
 pub fn cost<T>(rows: usize, columns: usize, k: usize) -> usize {
-    (columns * rows.max(4)).saturating_mul(k + 8) / (64 / size_of::<T>())
+    columns.saturating_mul(rows.max(4)).saturating_mul(k + 8) / (64 / size_of::<T>())
 }
 
 /// Splits K into nearly equal K blocks. A very shallow last block would still cost a whole pass over `c`.

@@ -47,6 +47,12 @@ impl DotUnits {
         DotUnits::default()
     }
 
+    /// The units that matrix products use, each followed by a comma.
+    pub fn names(self) -> String {
+        let units = [(self.has_fast_bf16(), "bf16, "), (self.vnni, "VNNI, "), (self.amx, "AMX, ")];
+        units.into_iter().filter_map(|(is_used, name)| is_used.then_some(name)).collect()
+    }
+
     pub fn has_fast_bf16(self) -> bool {
         self.bf16_is_fast || self.amx
     }

@@ -98,11 +98,10 @@ fn attend_as<W: Stored<f32> + Element>(
             GridMut::dense(own, [run.len(), heads * value_width]).strips(sharing * value_width);
         tasks.extend(of_heads.enumerate().map(|(key_head, results)| (first, key_head, results)));
         // Reading a page from memory takes as long as computing several rows with it.
-        cost += (run.len() * sharing).max(8)
-            * op.window.min(run[0][0] as usize + run.len())
-            * key_heads
-            * slices
-            * 2;
+        let scores = (run.len() * sharing)
+            .max(8)
+            .saturating_mul(op.window.min(run[0][0] as usize + run.len()));
+        cost = scores.saturating_mul(2 * key_heads * slices).saturating_add(cost);
         first += run.len();
     }
 
