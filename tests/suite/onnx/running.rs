@@ -176,3 +176,31 @@ fn what_follows_from_constants_stays_within_the_memory_limit() -> Result<()> {
     });
     Ok(())
 }
+
+#[test]
+#[cfg(feature = "io")]
+fn an_exported_model_gives_pytorchs_logits_in_each_precision() {
+    on(&Device::cpu(), 2, || {
+        let pytorch = io::load_npz("fixtures/onnx/wide.npz")?;
+        for (precision, tolerance) in
+            [(Precision::F32, 1e-6), (Precision::Bf16, 1e-3), (Precision::Int8, 2e-3)]
+        {
+            let mut model = Model::open("fixtures/onnx/wide.onnx")?;
+            model.prepare(precision)?;
+            let has_int8 = model.named().iter().any(|(_, it)| it.encoding() == Some(Encoding::I8));
+            assert_eq!(has_int8, precision == Precision::Int8);
+            let [logits] = model.run([("images", &pytorch["images"])], ["logits"])?;
+            assert_close(logits, values(&pytorch["logits"]), tolerance);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_error_names_the_node_but_no_line_of_the_library() -> Result<()> {
+    let too_small = Blob::zeros([1, 3, 1, 1], DType::F32)?;
+    let error =
+        Model::open(CLASSIFIER)?.run([("images", &too_small)], ["logits"]).unwrap_err().to_string();
+    assert!(error.contains("the MaxPool node") && !error.contains(".rs:"), "{error}");
+    Ok(())
+}
