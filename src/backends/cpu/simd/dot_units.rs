@@ -3,7 +3,7 @@
 
 /// Each flag is set only if the processor reports the instructions. All of them need AVX-512.
 #[derive(Clone, Copy, Default)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct DotUnits {
     /// `vpdpbusd` on 512 bits.
     pub vnni: bool,
