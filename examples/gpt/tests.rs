@@ -1,5 +1,7 @@
 use std::{fs, path::Path, thread};
 
+use flate2::read::GzDecoder;
+
 use super::*;
 
 const VERSE: &str = "a blob is a blob, and naïve is the rest\n";
@@ -37,6 +39,28 @@ fn it_learns_and_resumes_to_the_bit() {
             .contains("not a checkpoint for this text: its vocabulary")
     );
     assert!(fs::read(&whole).unwrap() == fs::read(&parted).unwrap());
+}
+
+/// That release wrote the file after one step on this text. To make it compress, each large tensor was then filled with
+/// copies of its first seven values.
+#[test]
+fn a_checkpoint_of_d2c5fa2_opens_whole_and_resumes() -> Fallible<()> {
+    let folder = tempfile::tempdir()?;
+    let [file, checkpoint] = ["text", "checkpoint"].map(|name| folder.path().join(name));
+    fs::write(&file, VERSE.repeat(20))?;
+    let mut stored = GzDecoder::new(&include_bytes!("fixtures/d2c5fa2.safetensors.gz")[..]);
+    io::copy(&mut stored, &mut fs::File::create(&checkpoint)?)?;
+
+    let mut options = Options::parse_from(["gpt", "file"]);
+    options.checkpoint = Some(checkpoint.clone());
+    let (state, stored) =
+        (start(&Text::read(&file)?, &options)?, blobmath::io::load_safetensors(&checkpoint)?);
+    assert_eq!(state.named().len(), stored.len());
+    for (name, blob) in state.named() {
+        assert!(all_close(0.0, 0.0, blob, &stored[&name])?, "{name}");
+    }
+    assert!(report(&file, &checkpoint, 2)?.contains("resuming after step 1"));
+    Ok(())
 }
 
 #[test]

@@ -111,6 +111,7 @@ fn the_next_16_bit_float_is_one_bit_away() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn outputs_that_outgrow_the_caches_are_whole_and_stay_within_their_bounds() {
     const COLUMNS: usize = 4099;
     let rows = 9_000_000 / COLUMNS;

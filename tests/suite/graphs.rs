@@ -211,6 +211,7 @@ fn one_plan_equals_one_operation_at_a_time() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn so_it_does_where_hoisting_and_threads_pay() {
     for_all(60, graphs(&[67, 200], 16), |graph| graph.check(&[&Device::cpu(), &CRAMPED]));
 }

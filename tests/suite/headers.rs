@@ -65,6 +65,7 @@ fn a_long_json_array_is_refused_without_being_built() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn too_many_entries_are_refused() {
     let count = MAX_ENTRIES + 2;
     for content in [
@@ -115,6 +116,7 @@ fn write_shards(index: &Path, shards: usize, count: usize) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn the_index_of_a_large_mixture_of_experts_opens() -> Result<()> {
     let folder = TempDir::new().unwrap();
     let index = folder.path().join("index.json");

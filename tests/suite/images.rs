@@ -192,7 +192,7 @@ fn a_tail_is_part_of_the_kernel_and_no_patches_are_stored() {
 fn a_vast_window_costs_only_what_it_covers() {
     for device in GPUS.iter().chain([&Device::cpu()]) {
         on(device, 2, || {
-            let (x, side) = (blob([1, 16, 1, 1], F32, 0..16), i32::MAX as usize);
+            let (x, side) = (blob([1, 16, 1, 1], F32, 0..16), usize::MAX >> (usize::BITS / 2 + 1));
             let y = x.max_pool(Pool::new([side, side]).padding(side - 1));
             assert_expr(y.clone().sum(..).grad(&x), [1; 16]);
             assert_expr(y, 0..16);

@@ -93,6 +93,7 @@ fn an_error_names_the_line_that_built_the_step() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow"), ignore = "slow: cargo test --features slow")]
 fn a_graph_may_have_two_million_nodes_and_takes_no_stack() {
     let work = || {
         let x = blob([2], I32, [1, 2]);

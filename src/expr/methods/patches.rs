@@ -1,6 +1,10 @@
 //! Sliding windows, im2col and col2im (`unfold` and `fold`), and pixel shuffles.
 
-use super::{Pad, Slide, concat, sliding::require_image, stack};
+use super::{
+    Pad, Slide, concat,
+    sliding::{MAX_WINDOW_VALUE, require_image},
+    stack,
+};
 use crate::{
     base::{Bounds, Result, Shape, Track, ensure},
     expr::{
@@ -167,11 +171,10 @@ impl<'a> Expr<'a> {
 }
 
 fn area(factor: usize) -> Result<usize> {
-    let most = usize::MAX >> (usize::BITS / 2 + 1);
     ensure!(
-        (1..=most).contains(&factor),
+        (1..=MAX_WINDOW_VALUE).contains(&factor),
         Argument,
-        "the factor is {factor}, but must be from 1 to {most}"
+        "the factor is {factor}, but must be from 1 to {MAX_WINDOW_VALUE}"
     );
     Ok(factor * factor)
 }

@@ -6,6 +6,9 @@ use crate::{
     memory::Few,
 };
 
+/// The limit on a window's size, stride, dilation and padding. The product of two such values fits in an `isize`.
+pub(super) const MAX_WINDOW_VALUE: usize = usize::MAX >> (usize::BITS / 2 + 1);
+
 /// A stride, padding or dilation: either one number for all spatial axes, or an array with one number for each axis.
 ///
 /// ```
@@ -69,12 +72,13 @@ impl PerAxis {
     /// its height gets the neutral value `least`.
     fn checked(self, what: &str, axes: usize, least: u32) -> Result<[u32; 2]> {
         self.require_axes(what, axes)?;
-        let narrow = |value: usize| {
-            let fitting =
-                i32::try_from(value).ok().map(i32::cast_unsigned).filter(|&it| it >= least);
-            fitting.ok_or_else(|| {
-                error!(Argument, "the {what} is {value}, but must be from {least} to {}", i32::MAX)
-            })
+        let narrow = |value: usize| -> Result<u32> {
+            ensure!(
+                (least as usize..=MAX_WINDOW_VALUE).contains(&value),
+                Argument,
+                "the {what} is {value}, but must be from {least} to {MAX_WINDOW_VALUE}"
+            );
+            Ok(value as u32)
         };
         Ok([if axes == 1 { least } else { narrow(self.values[1])? }, narrow(self.values[2])?])
     }

@@ -118,7 +118,7 @@ impl<T> Sliding<'_, T> {
     }
 
     fn taps(&self) -> usize {
-        self.tracks[0].taps.saturating_mul(self.tracks[1].taps)
+        self.tracks[0].taps * self.tracks[1].taps
     }
 
     /// The K of the convolution as a matrix product: the taps times the input channels of one group.
