@@ -41,5 +41,5 @@ pub use selection::INFER;
 pub(crate) use shape::MAX_RANK;
 pub use shape::Shape;
 pub(crate) use shape::{Dims, rank_too_high};
-pub(crate) use window::Track;
 pub use window::{Convolution, Pairs, Window};
+pub(crate) use window::{MAX_WINDOW_VALUE, Track};

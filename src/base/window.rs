@@ -134,3 +134,6 @@ impl Track {
         taps_before(0)..taps_before(self.extent as isize)
     }
 }
+
+/// The limit on a window's size, stride, dilation and padding. The product of two such values fits in an `isize`.
+pub(crate) const MAX_WINDOW_VALUE: usize = usize::MAX >> (usize::BITS / 2 + 1);

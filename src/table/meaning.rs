@@ -137,8 +137,9 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Expm1 => x.exp_m1(),
         Op::Log => x.ln(),
         Op::Log1p => x.ln_1p(),
-        Op::Sin => x.sin(),
-        Op::Cos => x.cos(),
+        // The system's functions will not do: MinGW's `sin`, `cos`, `tan` and `pow` are far off for large arguments.
+        Op::Sin => libm::sin(x),
+        Op::Cos => libm::cos(x),
         Op::Erf => libm::erf(x),
         Op::Floor => x.floor(),
         Op::Ceil => x.ceil(),
@@ -162,7 +163,7 @@ fn float(op: Op, [x, y, z, w]: [f64; 4], round: impl Fn(f64) -> f64) -> f64 {
         Op::Sub => x - y,
         Op::Mul => x * y,
         Op::Div => x / y,
-        Op::Pow => x.powf(y),
+        Op::Pow => libm::pow(x, y),
         Op::MulAdd => round(x * y) + z,
         Op::MulAddMul => round(x * y) + round(z * w),
         // For large negative inputs, `libm` returns a number instead of NaN.

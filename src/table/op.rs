@@ -196,7 +196,7 @@ opcodes! {
     /// `x / y`, but 0 where `x` is 0, even if `y` is 0 or NaN.
     DivOrZero: "div", 2, Floats = |x, y| if x == 0.0 { 0.0 } else { x / y };
     /// `tan x`
-    Tan: "tan", 1, Floats = |x, _| x.tan();
+    Tan: "tan", 1, Floats = |x, _| libm::tan(x);
     /// The inverse sine.
     Asin: "asin", 1, Floats = |x, _| x.asin();
     /// The inverse cosine.

@@ -35,8 +35,8 @@ pub fn samples() -> [Vec<u8>; 11] {
 /// Returns how many parsers accepted the bytes.
 pub fn check(bytes: &[u8]) -> usize {
     let text = String::from_utf8_lossy(bytes);
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let (path, copy) = (file.path(), &file.path().with_extension("copy"));
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let (path, copy) = (&*file, &file.with_extension("copy"));
     fs::write(path, bytes).unwrap();
 
     let alone = |blob| BTreeMap::from([(String::new(), blob)]);

@@ -36,7 +36,8 @@ fn threads_share_an_archive_that_outlives_its_file() -> Result<()> {
     let path = folder.path().join("a.safetensors");
     io::save_safetensors(&path, (0..4).map(|index| (index.to_string(), vec![index; 9000])))?;
     let archive = &Archive::open(&path)?;
-    io::save_safetensors(&path, [("other", [0])])?;
+    // Windows refuses to replace a file that is open.
+    assert_eq!(io::save_safetensors(&path, [("other", [0])]).is_err(), cfg!(windows));
     std::thread::scope(|scope| {
         for index in 0..4 {
             let load =

@@ -53,7 +53,7 @@ fn first_weights_have_the_same_bits_whenever_and_wherever_they_are_drawn() {
 #[test]
 #[cfg(feature = "io")]
 fn loading_peaks_at_the_models_size_and_reports_what_is_left() -> Result<()> {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let new = |count| (0..count).map(|_| Linear::new(256, 256)).collect::<Result<Vec<_>>>();
     let saved = new(16)?;
     saved.save(&file)?;

@@ -58,6 +58,7 @@ fn runs_nest_and_a_panic_restores_the_outer_context() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows drops thread-locals in another order")]
 fn a_call_after_the_threads_context_is_gone_is_an_error() {
     struct Late(mpsc::Sender<Result<()>>);
     impl Drop for Late {

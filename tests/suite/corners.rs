@@ -76,13 +76,13 @@ fn powers_are_within_two_roundings_and_exact_where_they_can_be() {
             {
                 for (&x, got) in x.iter().zip(Expr::from(&x).pow(wide_y).eval()?.into_vec::<f64>()?)
                 {
-                    let exact = x.powf(y);
+                    let exact = libm::pow(x, y);
                     let is_near = got.to_bits().abs_diff(exact.to_bits()) <= 3;
                     assert!(is_near || got.is_nan() && exact.is_nan(), "{x:e} to {y} is {got:e}");
                 }
                 let powers = Expr::from(&narrow).pow(narrow_y).eval()?.into_vec::<f32>()?;
                 for (&x, got) in narrow.iter().zip(powers) {
-                    let exact = f64::from(x).powf(y) as f32;
+                    let exact = libm::pow(x.into(), y) as f32;
                     let is_near = got.to_bits().abs_diff(exact.to_bits()) <= 3;
                     assert!(is_near || got.is_nan() && exact.is_nan(), "{x:e} to {y} is {got:e}");
                 }

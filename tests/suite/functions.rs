@@ -18,7 +18,7 @@ fn floor_divide(x: f64, y: f64) -> f64 {
 }
 
 const FLOAT_FUNCTIONS: [Binary<f64>; 20] = [
-    ("tan", |x, _| x.tan(), |x, _| x.tan()),
+    ("tan", |x, _| x.tan(), |x, _| libm::tan(x)),
     ("asin", |x, _| x.asin(), |x, _| x.asin()),
     ("acos", |x, _| x.acos(), |x, _| x.acos()),
     ("atan", |x, _| x.atan(), |x, _| x.atan()),

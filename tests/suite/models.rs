@@ -72,7 +72,7 @@ fn parameters_have_pytorchs_names_and_shapes() -> Result<()> {
 #[cfg(feature = "io")]
 fn a_model_loads_what_it_saved_and_converts_floats() {
     on_every_device(|| {
-        let file = tempfile::NamedTempFile::new().unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let (mut saved, mut loaded) = (Model::new(4)?, Model::new(4)?);
         saved.set_dtype(BF16)?;
         saved.save(&file)?;

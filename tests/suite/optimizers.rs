@@ -180,7 +180,8 @@ impl Run {
 fn a_model_learns_and_resumes_to_the_bit() {
     on_every_device(|| {
         for dtype in [F32, BF16] {
-            let (file, mut run) = (tempfile::NamedTempFile::new().unwrap(), Run::new(dtype)?);
+            let (file, mut run) =
+                (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Run::new(dtype)?);
             let first = run.train(2, 2)?;
             run.save(&file)?;
             let (mut resumed, random) = (Run::new(dtype)?, current::rng_state()?);

@@ -40,7 +40,7 @@ fn views_of_shared_storages_load_from_each_format() -> Result<()> {
 
 /// The three pickles that start a file in the old format, then `pickle` and an empty list of storages.
 fn opened(pickle: &[u8]) -> Result<Archive> {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let start = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
     fs::write(&file, [start, pickle, b"]."].concat()).unwrap();
     Archive::open(&file)
@@ -83,7 +83,7 @@ fn containers_that_never_end_are_refused() {
 
 #[test]
 fn each_cut_and_a_changed_element_are_errors() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let load = |bytes: &[u8]| {
         fs::write(&file, bytes).unwrap();
         Archive::open(&file)?.load_all()

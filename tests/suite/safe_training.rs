@@ -127,8 +127,10 @@ fn finite_gradients_of_any_size_make_a_step() {
 fn zero_grad_and_load_drop_what_waits_and_save_refuses_it() {
     on_every_device(|| {
         let (mut clean, mut run) = (Run::new(F32, ADAM)?, Run::new(F32, ADAM)?);
-        let ([x, other], file) =
-            ([(); 2].map(|()| noise([5, 3], F32)), tempfile::NamedTempFile::new().unwrap());
+        let ([x, other], file) = (
+            [(); 2].map(|()| noise([5, 3], F32)),
+            tempfile::NamedTempFile::new().unwrap().into_temp_path(),
+        );
         run.save(&file)?;
         run.backward(&other)?;
         assert_error(run.save(&file), Argument, &["`update` or `zero_grad`"]);

@@ -1,12 +1,8 @@
 //! Sliding windows, im2col and col2im (`unfold` and `fold`), and pixel shuffles.
 
-use super::{
-    Pad, Slide, concat,
-    sliding::{MAX_WINDOW_VALUE, require_image},
-    stack,
-};
+use super::{Pad, Slide, concat, sliding::require_image, stack};
 use crate::{
-    base::{Bounds, Result, Shape, Track, ensure},
+    base::{Bounds, MAX_WINDOW_VALUE, Result, Shape, Track, ensure},
     expr::{
         Expr,
         compose::{compose, positions},

@@ -2,12 +2,9 @@
 //! from them.
 
 use crate::{
-    base::{Result, Shape, Track, Window, ensure, error},
+    base::{MAX_WINDOW_VALUE, Result, Shape, Track, Window, ensure, error},
     memory::Few,
 };
-
-/// The limit on a window's size, stride, dilation and padding. The product of two such values fits in an `isize`.
-pub(super) const MAX_WINDOW_VALUE: usize = usize::MAX >> (usize::BITS / 2 + 1);
 
 /// A stride, padding or dilation: either one number for all spatial axes, or an array with one number for each axis.
 ///

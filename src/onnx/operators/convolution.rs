@@ -3,7 +3,7 @@
 use super::{full, per_channel, plus, positions, table};
 use crate::{
     DType, Expr, Pad, PerAxis, Resize, Result, Slide,
-    base::{ensure, error},
+    base::{MAX_WINDOW_VALUE, ensure, error},
     concat,
     onnx::{
         call::{Call, count_of},
@@ -47,7 +47,13 @@ fn counts(call: &Call, name: &str, len: usize, least: usize) -> Result<Vec<usize
         "{name} has {} elements, but must have {len}",
         values.len()
     );
-    values.iter().map(|&it| count_of(name, it, least)).collect()
+    let counts = values.iter().map(|&it| count_of(name, it, least)).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        counts.iter().all(|&it| it <= MAX_WINDOW_VALUE),
+        Argument,
+        "{name} is {counts:?}, but the limit is {MAX_WINDOW_VALUE}"
+    );
+    Ok(counts)
 }
 
 /// The spatial sizes: the shape after the batch and channel axes.

@@ -64,7 +64,7 @@ fn to_half_the_digits<S: Simd, V: Vector<S>>(n: V, f: V, y: V) -> V {
 
 impl Pow for f64 {
     /// There is no wider type to absorb the logarithm's error, so the logarithm is a double-double (a sum of two
-    /// floats). That needs fused multiply-adds. Without them, the scalar `powf` is used.
+    /// floats). That needs fused multiply-adds. Without them, the scalar `libm::pow` is used.
     #[inline(always)]
     fn pow<S: Simd>(simd: S, x: Wide<S, f64>, y: Wide<S, f64>) -> Wide<S, f64> {
         #[cfg(target_arch = "x86_64")]
@@ -72,7 +72,7 @@ impl Pow for f64 {
         #[cfg(not(target_arch = "x86_64"))]
         let fuses = cfg!(target_arch = "aarch64");
         if !fuses {
-            return Wide::<S, f64>::from_fn(simd, |lane| x[lane].powf(y[lane]));
+            return Wide::<S, f64>::from_fn(simd, |lane| libm::pow(x[lane], y[lane]));
         }
         let [high, low] = log_in_two(x.abs());
         let product = y * high;

@@ -21,12 +21,12 @@ pub fn point_on_circle<S, V: Lanes<S>>(turns: V) -> (V, V) {
 
 #[inline(always)]
 pub fn sin<S, V: Lanes<S>>(x: V) -> V {
-    shifted_sine(x, 0.0, f64::sin)
+    shifted_sine(x, 0.0, libm::sin)
 }
 
 #[inline(always)]
 pub fn cos<S, V: Lanes<S>>(x: V) -> V {
-    shifted_sine(x, 1.0, f64::cos)
+    shifted_sine(x, 1.0, libm::cos)
 }
 
 #[inline(always)]
@@ -34,7 +34,7 @@ pub fn tan<S, V: Lanes<S>>(x: V) -> V {
     let (quarters, sine, cosine) = reduced(x);
     let is_even = (quarters * x.all(0.5)).simd_eq(round_product(quarters, 0.5));
     let result = is_even.select(sine, -cosine) / is_even.select(cosine, sine);
-    where_reduced_well(x, sine, result, f64::tan)
+    where_reduced_well(x, sine, result, libm::tan)
 }
 
 /// The sine of `x` plus `shift` quarter turns.
