@@ -113,7 +113,7 @@ impl Choices<'_> {
         let values = (0..len).map(|at| {
             let draw = (((at + seed) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
             match contents {
-                _ if is_special && draw % 3 == 0 => SPECIAL[draw / 3 % SPECIAL.len()],
+                _ if is_special && draw.is_multiple_of(3) => SPECIAL[draw / 3 % SPECIAL.len()],
                 Contents::Numbers => ((draw % 7) as f64 - 3.0) * unit,
                 Contents::IndicesBelow(end) => (draw % end.max(1)) as f64,
                 Contents::AscendingBelow(end) => (at.saturating_mul(end) / len) as f64,
