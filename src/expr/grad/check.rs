@@ -64,8 +64,13 @@ pub fn check_grad<'e, const N: usize>(
         Ok(())
     };
     let caller = std::panic::Location::caller();
-    check().map_err(|error: Error| match error.kind() {
-        ErrorKind::DType => error.during("check_grad casts its inputs to f64, so every layer and operation of the loss must take f64").at(caller),
-        _ => error.during("check_grad").at(caller),
+    check().map_err(|error: Error| {
+        let context = match error.kind() {
+            ErrorKind::DType => {
+                "check_grad casts its inputs to f64, so every layer and operation of the loss must take f64"
+            }
+            _ => "check_grad",
+        };
+        error.during(context).at(caller)
     })
 }

@@ -1,7 +1,7 @@
 //! Accumulates the contributions of a value's consumers to its gradient.
 //!
-//! Contributions to slices and to indexed rows are kept separate until the end. So many small uses of a large value
-//! cost only their own sizes, plus one pass over the whole value.
+//! Contributions to slices and to indexed rows are kept separate until the end. If a loss reads many small parts of a
+//! large array, the gradient therefore costs the size of each part, plus a single pass over the whole array.
 
 use crate::{
     base::{Bounds, Combine, DType, Shape},

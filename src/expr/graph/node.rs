@@ -103,6 +103,11 @@ impl<'a> Node<'a> {
         std::ptr::from_ref(self).addr()
     }
 
+    /// Whether the node is an array in memory, rather than the result of an operation.
+    pub fn is_stored(&self) -> bool {
+        matches!(self.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
+    }
+
     /// Returns the node's built-in operation, or `None` for a leaf or a call.
     #[inline]
     pub fn operation(&self) -> Option<Operation> {

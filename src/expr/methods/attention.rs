@@ -7,7 +7,7 @@ use crate::{
     context::current,
     expr::{
         Expr, compose,
-        graph::{Kind, Operation, Typing},
+        graph::{Operation, Typing},
         op::{Attention, DropMask, Rotary, SliceScatter, by_heads},
     },
 };
@@ -319,8 +319,7 @@ fn whole_caches([q, k, v]: [Expr; 3]) -> ([Expr; 3], Option<Range<usize>>) {
         while base.operation().is_some_and(Operation::is_view) {
             base = base.arg(0);
         }
-        let is_stored = matches!(base.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
-            || base.call::<SliceScatter>().is_some();
+        let is_stored = base.is_stored() || base.call::<SliceScatter>().is_some();
         // A slice node that the caller still holds must stay in the graph, since the caller may ask for its gradient.
         let suits = is_stored && axis + 2 == cache.shape.len() && !part.0.is_shared();
         suits.then(|| (start.0..start.0 + part.0.shape[axis], cache.shape[axis]))

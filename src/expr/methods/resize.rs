@@ -3,11 +3,7 @@
 use super::{pooling::require_size, resample::resample};
 use crate::{
     base::{Resize, Result, Shape, ensure},
-    expr::{
-        Expr, compose,
-        graph::{Definition, Kind},
-        op::Interpolate,
-    },
+    expr::{Expr, compose, graph::Definition, op::Interpolate},
 };
 
 impl Expr<'_> {
@@ -65,16 +61,11 @@ impl Expr<'_> {
 }
 
 impl Expr<'_> {
-    /// Whether `self` is an array in memory, rather than the result of an operation.
-    pub(crate) fn is_stored(&self) -> bool {
-        matches!(self.0.kind, Kind::View(_) | Kind::Owned(_) | Kind::Argument(..))
-    }
-
     /// Applies a resize or an adaptive pooling, by its kernel or by its decomposition. The kernels work plane by plane,
     /// which suits stored images. Computed images are usually channels-last, and the decomposition keeps that layout.
     pub(super) fn resized(self, operation: impl Definition, size: &Shape) -> Result<Self> {
         let image = self.extents()?;
-        if self.is_stored()
+        if self.0.is_stored()
             && self.own_dtype().is_float()
             && !image.contains(&0)
             && image[2..] != size[..]

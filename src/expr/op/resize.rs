@@ -92,7 +92,7 @@ fn interpolate<'a>(x: Expr<'a>, size: &[usize], how: Resize) -> Result<Expr<'a>>
         .iter()
         .zip(size)
         .all(|(&from, &to)| from > 0 && to.is_multiple_of(from) && to <= 4 * from);
-    if how == Resize::Nearest && has_small_factors && dtype.is_float() && x.is_stored() {
+    if how == Resize::Nearest && has_small_factors && dtype.is_float() && x.0.is_stored() {
         // The gradient is a sum of a few strided slices, which avoids transposing the image.
         let axes = || (2..).zip(size.iter().zip(&image[2..]).map(|(to, from)| to / from));
         let y = axes().fold(x.clone().detach(), |y, (axis, factor)| y.repeat(axis, factor));
