@@ -34,7 +34,7 @@ struct Options {
     /// The maximum number of threads [default: all cores]
     #[arg(long)]
     threads: Option<usize>,
-    /// The precision of matrix products and convolutions: f32, bf16 or int8
+    /// The precision of matrix products and convolutions: f32, tf32, bf16 or int8
     #[arg(long, default_value = "f32")]
     precision: Precision,
     /// Also run the model on the CPU in f32, and fail if an output's relative error (L2 norm) exceeds this value

@@ -8,6 +8,8 @@ mod dtype;
 mod element;
 mod encoding;
 mod error;
+#[cfg(any(feature = "io", feature = "onnx"))]
+pub(crate) mod file;
 mod layout;
 mod layout_ref;
 mod lock;

@@ -17,12 +17,12 @@ use super::{
     limits::{Allowance, require_savable},
     npy,
     quiet::Quiet,
-    reading::{Format, Reader, unreadable},
+    reading::{Format, Reader},
     writing::{save, unwritable},
     zip_directory,
 };
 use crate::{
-    base::{DType, Error, Result, Shape, ensure, error},
+    base::{DType, Error, Result, Shape, ensure, error, file::unreadable},
     blob::{AsView, Blob, View},
 };
 

@@ -1,8 +1,8 @@
 //! Opens files, detects their format, and reads them with length checks.
 
 use std::{
-    fs::{self, File},
-    io::{self, BufReader, Read, Seek},
+    fs::File,
+    io::{BufReader, Read, Seek},
     path::Path,
 };
 
@@ -10,7 +10,10 @@ use super::{
     limits::{Allowance, MAX_HEADER},
     torch::MAGIC,
 };
-use crate::base::{Error, Result, ensure, error};
+use crate::base::{
+    Result, ensure, error,
+    file::{check_download, open_regular, unreadable},
+};
 
 /// A file format, as detected from the file's first bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,19 +60,14 @@ impl Format {
     /// Opens a file that must be in one of `formats`. Returns the format, the file positioned at its start, and its
     /// length. If the first bytes match no known format, `formats[0]` is assumed.
     pub fn open(formats: &[Format], path: &Path) -> Result<(Format, File, u64)> {
-        // A pipe has no known length, and opening it may block for ever.
-        ensure!(fs::metadata(path).map_err(unreadable)?.is_file(), Io, "it is not a regular file");
-        let (mut file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
+        let ((mut file, len), mut start) = (open_regular(path)?, Vec::new());
         (&file).take(64).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(unreadable)?;
         let format = Format::among(formats, &start)?;
-        let len = file.metadata().map_err(unreadable)?.len();
         Ok((format, file, len))
     }
 
     /// Detects the format and checks that it is one of `formats`. The errors explain common mix-ups.
     fn among(formats: &[Format], start: &[u8]) -> Result<Format> {
-        let text = String::from_utf8_lossy(start).to_ascii_lowercase();
-        let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         Err(match Format::of(start) {
             Some(format) if formats.contains(&format) => return Ok(format),
             Some(Format::Index) => error!(
@@ -84,13 +82,6 @@ impl Format {
                 error!(Format, "it is in the {} format: use `Archive`", other.name())
             }
             Some(other) => error!(Format, "it is in the {0} format: use `load_{0}`", other.name()),
-            None if start.is_empty() => error!(Format, "it is empty"),
-            None if text.starts_with("version https://git-lfs") => {
-                error!(Format, "it is a Git LFS pointer: fetch the data with `git lfs pull`")
-            }
-            None if text.starts_with("<!doctype html") || text.starts_with("<html") => {
-                error!(Format, "it is a web page: download the file itself")
-            }
             None if matches!(start, [0xff, 0xfe, b'{', 0, ..] | [0xfe, 0xff, 0, b'{', ..]) => {
                 error!(Format, "it is JSON in UTF-16: save it as UTF-8")
             }
@@ -108,18 +99,8 @@ impl Format {
                     "it is an ONNX model: use `onnx::Model::open`, with the feature `onnx`"
                 )
             }
-            None => return Ok(formats[0]),
+            None => return check_download(start).map(|()| formats[0]),
         })
-    }
-}
-
-pub fn unreadable(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => error!(Format, "it is cut short"),
-        io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => {
-            error!(Format, "it is damaged: {error}")
-        }
-        _ => error!(Io, "it cannot be read: {error}"),
     }
 }
 

@@ -20,12 +20,14 @@ use super::{
     elements::{self, Stored},
     entries, fp8,
     limits::{Allowance, require_savable},
-    reading::{Format, Reader, unreadable},
+    reading::{Format, Reader},
     safetensors_header::{self, Header, METADATA_KEY, Metadata},
     writing::{save, unwritable},
 };
 use crate::{
-    base::{DType, Encoding, Result, Shape, ensure, error, sort_positions_by_key},
+    base::{
+        DType, Encoding, Result, Shape, ensure, error, file::unreadable, sort_positions_by_key,
+    },
     blob::{AsView, Blob, View},
     quantized::Quantized,
 };

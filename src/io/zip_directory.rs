@@ -10,9 +10,9 @@ use std::{
 
 use super::{
     limits::{Allowance, MAX_ENTRIES, require_entries},
-    reading::{Reader, unreadable},
+    reading::Reader,
 };
-use crate::base::{Error, Result, ensure, error};
+use crate::base::{Error, Result, ensure, error, file::unreadable};
 
 /// The length of the fixed part of a member's entry in the directory.
 pub const ENTRY_LEN: usize = 46;

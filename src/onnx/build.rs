@@ -6,7 +6,7 @@ use super::{
     call::Call,
     graph::{Attributes, Dependence, Id, Node, Origin, Program, Step},
     operators::{self, Kind},
-    patterns, tensors,
+    patterns,
     value::Value,
 };
 use crate::{Blob, DType, Result, current::on_host, eval_all};
@@ -52,7 +52,7 @@ impl Builder {
         if blob.len() > SMALL {
             return Ok(self.value(Origin::Constant(blob)));
         }
-        let key = (blob.dtype(), blob.shape().to_vec(), tensors::bytes(&blob)?.to_vec());
+        let key = (blob.dtype(), blob.shape().to_vec(), blob.view().into_bytes()?.to_vec());
         let id =
             self.constants.get(&key).copied().unwrap_or_else(|| self.value(Origin::Constant(blob)));
         self.constants.insert(key, id);

@@ -12,7 +12,6 @@ use super::{
     shape_cache::Key,
     tensors,
     value::{Cost, Value},
-    within,
 };
 use crate::{
     Blob, Expr, Precision, Result,
@@ -289,6 +288,8 @@ impl<'a> Run<'a> {
     }
 }
 
+/// Names the node in an error. It is a new error, so that the user's source line can still be added to it.
 fn at(node: &Node, error: &crate::Error) -> crate::Error {
-    within(format_args!("the {} node {:?}", node.operator.short_name(), node.name), error)
+    let operator = node.operator.short_name();
+    crate::Error::new(error.kind(), format_args!("the {operator} node {:?}: {error}", node.name))
 }

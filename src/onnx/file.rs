@@ -2,16 +2,19 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, Cursor, Read, Seek, SeekFrom},
+    io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom},
     path::{Component, Path},
 };
 
 use prost::{Message, bytes::Buf};
 
-use super::{proto, within};
+use super::proto;
 use crate::{
     Error, Result,
-    base::{ensure, error},
+    base::{
+        ensure, error,
+        file::{check_download, open_regular, unreadable},
+    },
 };
 
 /// The maximum number of protobuf tags, lengths and values in a file, not counting tensor elements. Parsing allocates
@@ -26,18 +29,6 @@ pub struct Source<'s> {
     reader: BufReader<Box<dyn Stream + 's>>,
     len: u64,
     path: Option<&'s Path>,
-}
-
-pub fn unreadable(error: io::Error) -> Error {
-    error!(Io, "{error}")
-}
-
-/// Opens a regular file, and returns it with its length.
-fn open_regular(path: &Path) -> Result<(File, u64)> {
-    // Opening a pipe may block for ever.
-    let metadata = fs::metadata(path).map_err(unreadable)?;
-    ensure!(metadata.is_file(), Io, "it is not a regular file");
-    Ok((File::open(path).map_err(unreadable)?, metadata.len()))
 }
 
 impl<'s> Source<'s> {
@@ -56,11 +47,7 @@ impl<'s> Source<'s> {
 
     pub fn parse(&mut self) -> Result<proto::Model> {
         let start = self.reader.fill_buf().map_err(unreadable)?;
-        ensure!(
-            !start.starts_with(b"version https://git-lfs"),
-            Format,
-            "it is a Git LFS pointer: fetch the data with `git lfs pull`"
-        );
+        check_download(start)?;
         ensure!(
             start.get(4..8) != Some(b"ORTM"),
             Unsupported,
@@ -95,7 +82,7 @@ impl<'s> Source<'s> {
             ensure!(offset.saturating_add(stated) <= file_len, Format, "it is cut short");
             file.seek(SeekFrom::Start(offset)).map_err(unreadable).map(|_| file)
         };
-        open().map_err(|error| within(format_args!("the external data {location:?}"), &error))
+        open().map_err(|error| error.during(format_args!("the external data {location:?}")))
     }
 
     /// Opens a file in the model's folder. In the Hugging Face cache, the model and its data are both symbolic links

@@ -9,7 +9,7 @@ use super::{
     file::Source,
     graph::{Attribute, Attributes, Graph, Id, Node, Origin},
     operators::{self, Operator},
-    order, proto, schedule, tensors, within,
+    order, proto, schedule, tensors,
 };
 use crate::{
     Blob, ErrorKind, Result,
@@ -195,7 +195,7 @@ impl<'p> Importer<'p, '_> {
         }
         let (name, blob) = (&tensor.fields.name, tensors::load(tensor, &mut self.source));
         let blob =
-            self.note(blob).map_err(|error| within(format_args!("the tensor {name:?}"), &error))?;
+            self.note(blob).map_err(|error| error.during(format_args!("the tensor {name:?}")))?;
         let id = match blob {
             Some(blob)
                 if is_initializer

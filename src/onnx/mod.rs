@@ -77,7 +77,7 @@ impl Model {
     /// operators, attributes and types.
     pub fn open(path: impl AsRef<Path>) -> Result<Model> {
         let path = path.as_ref();
-        Source::open(path).and_then(import::model).map_err(|error| within(path.display(), &error))
+        Source::open(path).and_then(import::model).map_err(|error| error.during(path.display()))
     }
 
     /// Like [`Model::open`], but loads from the bytes of a file. The model must have no external data.
@@ -89,7 +89,7 @@ impl Model {
     /// # Ok::<(), blobmath::Error>(())
     /// ```
     pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-        import::model(Source::of_bytes(bytes)).map_err(|error| within("Model::from_bytes", &error))
+        import::model(Source::of_bytes(bytes)).map_err(|error| error.during("Model::from_bytes"))
     }
 
     /// The inputs that a run needs, in the file's order.
@@ -172,11 +172,6 @@ impl Model {
         self.traces = Traces::default();
         Arc::get_mut(&mut self.program).expect("only traces share the program")
     }
-}
-
-/// Prefixes an error's message with the place where it arose.
-fn within(place: impl fmt::Display, error: &crate::Error) -> crate::Error {
-    crate::Error::new(error.kind(), format_args!("{place}: {error}"))
 }
 
 fn name_of<'a>(outer: &'a Name, name: &'a dyn fmt::Display, role: Role) -> Name<'a> {

@@ -4,14 +4,10 @@ use std::io::Read;
 
 use prost::encoding::decode_varint;
 
-use super::{
-    file::{Source, unreadable},
-    proto,
-};
+use super::{file::Source, proto};
 use crate::{
     Blob, DType, Result,
-    base::{ensure, error},
-    bf16, f16,
+    base::{Shape, ensure, error, file::unreadable},
 };
 
 /// The maximum number of elements in one tensor. Axes of size 0 count as 1.
@@ -73,41 +69,6 @@ pub fn extents(values: &[i64]) -> Result<Vec<usize>> {
     checked_len(&extents).map(|_| extents)
 }
 
-/// Runs `$body` with `$T` as the element type of a dtype other than `Bool`.
-macro_rules! with_number {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        with_number!(@ $dtype, $T, $body, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F16 f16, BF16 bf16, F32 f32, F64 f64)
-    };
-    (@ $dtype:expr, $T:ident, $body:expr, $($Variant:ident $type:ty),*) => {
-        match $dtype {
-            $(DType::$Variant => { type $T = $type; $body })*
-            other => Err(error!(DType, "{other} is not a number")),
-        }
-    };
-}
-
-/// The bytes of a row-major blob.
-pub fn bytes(blob: &Blob) -> Result<&[u8]> {
-    match blob.dtype() {
-        DType::Bool => blob.as_slice::<bool>().map(bytemuck::cast_slice),
-        dtype => with_number!(dtype, T => blob.as_slice::<T>().map(bytemuck::cast_slice)),
-    }
-}
-
-/// A blob whose bytes `fill` writes.
-pub fn from_bytes(
-    shape: &[usize],
-    dtype: DType,
-    fill: impl FnOnce(&mut [u8]) -> Result<()>,
-) -> Result<Blob> {
-    let mut blob = Blob::zeros(shape, if dtype == DType::Bool { DType::U8 } else { dtype })?;
-    fill(with_number!(blob.dtype(), T => blob.as_mut_slice::<T>().map(bytemuck::cast_slice_mut))?)?;
-    match dtype {
-        DType::Bool => Blob::from_vec(shape, bytes(&blob)?.iter().map(|&it| it != 0).collect()),
-        _ => Ok(blob),
-    }
-}
-
 pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
     const EXTERNAL: i32 = 1;
     let fields = &tensor.fields;
@@ -115,7 +76,9 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
     let (len, size) = (checked_len(&shape)?, dtype.size());
     if fields.location == EXTERNAL {
         let mut file = source.external(&fields.external_data, len.saturating_mul(size))?;
-        return from_bytes(&shape, dtype, |bytes| file.read_exact(bytes).map_err(unreadable));
+        return Blob::from_bytes(Shape::from(&shape[..]), dtype, |bytes| {
+            file.read_exact(bytes).map_err(unreadable)
+        });
     }
     // Writers normally use packed encoding, but protobuf also allows a separate tag for each element.
     let mut listed =
@@ -143,7 +106,7 @@ pub fn load(tensor: &proto::Tensor, source: &mut Source) -> Result<Blob> {
         "it has {stored} bytes, but {dtype} of {shape:?} needs {}",
         len.saturating_mul(size)
     );
-    from_bytes(&shape, dtype, |bytes| {
+    Blob::from_bytes(Shape::from(&shape[..]), dtype, |bytes| {
         let (first, mut rest) = bytes.split_at_mut(listed.len());
         first.copy_from_slice(&listed);
         for &span in plain {

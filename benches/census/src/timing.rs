@@ -1,11 +1,6 @@
 //! Times several contenders in interleaved rounds.
 
-use std::{
-    hint::black_box,
-    sync::Barrier,
-    thread,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -28,25 +23,8 @@ pub fn of<'a>(mut work: impl FnMut() -> Result<()> + 'a) -> Timer<'a> {
 
 /// Returns a timer that copies `bytes` bytes, split among threads that do not synchronise while they copy.
 pub fn copy(threads: usize, bytes: usize) -> Timer<'static> {
-    let mut shares = vec![[vec![1u8; bytes / threads], vec![2u8; bytes / threads]]; threads];
-    Box::new(move |times| {
-        let ready = &Barrier::new(threads);
-        let timed = move |[from, to]: &mut [Vec<u8>; 2]| {
-            ready.wait();
-            let start = Instant::now();
-            (0..times).for_each(|_| black_box(&mut *to).copy_from_slice(from));
-            start.elapsed().as_secs_f64()
-        };
-        let (own, others) = shares.split_first_mut().expect("the thread count is at least 1");
-        Ok(thread::scope(|scope| {
-            let others: Vec<_> =
-                others.iter_mut().map(|it| scope.spawn(move || timed(it))).collect();
-            let longest = |longest: f64, other: thread::ScopedJoinHandle<f64>| {
-                longest.max(other.join().expect("a copy does not panic"))
-            };
-            others.into_iter().fold(timed(own), longest)
-        }))
-    })
+    let mut timer = blobmath_benches::copy(threads, bytes);
+    Box::new(move |times| Ok(timer(times).as_secs_f64()))
 }
 
 /// Returns each timer's median time per call, in seconds. The first timer must be ours.

@@ -56,7 +56,7 @@ fn products(bench: &Bench, [m, n, k]: [usize; 3]) -> Result<()> {
     Ok(())
 }
 
-fn with_limit<'a>(row: Row<'a>, limit: Option<limits::Timer<'a>>, share: f64) -> Row<'a> {
+fn with_limit<'a>(row: Row<'a>, limit: Option<blobmath_benches::Timer<'a>>, share: f64) -> Row<'a> {
     match limit {
         Some(timer) => row.yardstick("limit", None, timer).target("limit", share),
         None => row.target("best", 1.0),

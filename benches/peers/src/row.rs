@@ -11,13 +11,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use blobmath::{Blob, current, io};
+use blobmath_benches::Timer;
 use serde_json::json;
 
-use crate::{
-    limits::{self, Timer},
-    python::Python,
-    values,
-};
+use crate::{limits, python::Python, values};
 
 const ROUNDS: usize = 11;
 const SAMPLE: Duration = Duration::from_millis(8);
@@ -207,7 +204,7 @@ impl<'a> Row<'a> {
 
     /// Adds the bandwidth limit of a memory-bound operation: a copy whose reads and writes add up to `bytes`.
     pub fn copy_limit(self, bytes: usize) -> Self {
-        let timer = limits::copy(self.bench.threads, bytes / 2);
+        let timer = blobmath_benches::copy(self.bench.threads, bytes / 2);
         self.yardstick("limit", None, timer)
     }
 

@@ -4,6 +4,7 @@ use std::mem::swap;
 
 use anyhow::Result;
 use blobmath::{Blob, Context, DType::*, Device, Expr, nn::Parameters, optim, update};
+use blobmath_benches::in_parallel;
 use blobmath_examples::{
     by_hand::model::{self as by_hand, Parameter},
     train::model::{Mlp, RATE},
@@ -14,7 +15,6 @@ use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
 use crate::{
-    limits::in_parallel,
     noise,
     products::widen,
     row::{Bench, timer},

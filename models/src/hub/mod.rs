@@ -23,12 +23,17 @@ pub fn file(model: &str, file: &str) -> Result<PathBuf> {
     })
 }
 
+/// Whether a relative path, with `/` between its parts, cannot lead out of its folder on any system.
+pub(crate) fn stays_inside(path: &str) -> bool {
+    !path.starts_with('/') && !path.contains(['\\', ':']) && !path.split('/').any(|it| it == "..")
+}
+
 /// Like [`file()`], but returns `None` if the model has no such file. A failed download is still an error.
 ///
 /// With `HF_HUB_OFFLINE`, a file that is not in the cache counts as absent, as it does for `transformers`.
 pub fn optional_file(model: &str, file: &str) -> Result<Option<PathBuf>> {
     ensure!(
-        !file.contains(['\\', ':']) && file.split('/').all(|part| !["", ".."].contains(&part)),
+        stays_inside(file) && !file.split('/').any(str::is_empty),
         "{file:?} is outside the model's folder"
     );
     if is_local(model) {

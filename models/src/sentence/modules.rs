@@ -32,9 +32,7 @@ impl Entry {
         let mut entries: Vec<Entry> = read_json(&hub::file(model, "modules.json")?)?;
         for Entry { path, model: owner, .. } in &mut entries {
             ensure!(
-                !path.starts_with('/')
-                    && !path.contains(['\\', ':'])
-                    && !path.split('/').any(|it| it == ".."),
+                hub::stays_inside(path),
                 "modules.json has the path {path:?}, which is outside the model's folder"
             );
             *owner = model.into();

@@ -130,9 +130,9 @@ impl<'a> Expr<'a> {
         })
     }
 
-    /// Looks up rows of the embedding table `self` and reduces each bag of rows, as `F.embedding_bag` does. The reducer
-    /// is `Sum`, `Mean` or `Max`, and the result has shape `(bags, width)`. Bag `i` is the part of the vector `index`
-    /// from `offsets[i]` up to the next offset. An empty bag gives zeros.
+    /// Looks up rows of the embedding table `self` and reduces each bag of rows, as `F.embedding_bag` does, with any
+    /// reducer that [`Expr::scatter_reduce`] takes. The result has shape `(bags, width)`. Bag `i` is the part of the vector
+    /// `index` from `offsets[i]` up to the next offset. An empty bag gives zeros.
     ///
     /// If all bags have the same length, use [`Expr::take`] and a reduction.
     ///

@@ -21,11 +21,11 @@ use super::{
     container::{Container, encoding_of},
     elements::Stored,
     limits::Allowance,
-    reading::{Format, Reader, unreadable},
+    reading::{Format, Reader},
     value::Value,
 };
 use crate::{
-    base::{DType, Encoding, Result, Shape, error},
+    base::{DType, Encoding, Result, Shape, error, file::unreadable},
     blob::Blob,
     quantized::Quantized,
 };

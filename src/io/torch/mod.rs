@@ -23,10 +23,10 @@ use super::{
     elements::Stored,
     limits::Allowance,
     npz::{Zip, refusal},
-    reading::{Reader, shown, unreadable},
+    reading::{Reader, shown},
 };
 use crate::{
-    base::{DType, Result, Shape, ensure, error},
+    base::{DType, Result, Shape, ensure, error, file::unreadable},
     blob::Blob,
 };
 

@@ -2,9 +2,9 @@
 
 use super::{cast, table, times};
 use crate::{
-    DType, Expr, Result,
+    Blob, DType, Expr, Result,
     base::{ensure, error},
-    onnx::{call::Call, tensors},
+    onnx::call::Call,
 };
 
 table! {
@@ -235,6 +235,6 @@ fn bit_cast<'a>(call: &Call<'a>) -> Result<Expr<'a>> {
         "{} and {dtype} differ in size",
         blob.dtype()
     );
-    let copy = |bytes: &mut [u8]| tensors::bytes(blob).map(|from| bytes.copy_from_slice(from));
-    tensors::from_bytes(blob.shape(), dtype, copy).map(Expr::from)
+    let copy = |bytes: &mut [u8]| blob.view().into_bytes().map(|from| bytes.copy_from_slice(from));
+    Blob::from_bytes(blob.shape().clone(), dtype, copy).map(Expr::from)
 }

@@ -9,11 +9,8 @@ use super::{
     table, times,
 };
 use crate::{
-    Blob, DType, Encoding, Expr, Quantized, Result,
-    base::ensure,
-    current::on_host,
-    f16, keepdims,
-    onnx::{call::Call, tensors},
+    Blob, DType, Encoding, Expr, Quantized, Result, base::ensure, current::on_host, f16, keepdims,
+    onnx::call::Call,
 };
 
 table! {
@@ -78,7 +75,9 @@ impl<'a> Weights<'a> {
         })?;
         codes.values = derived.get(1).cloned().unwrap_or(codes.values);
         let is_plain = |zeros: &Blob| {
-            tensors::bytes(zeros)
+            zeros
+                .view()
+                .into_bytes()
                 .is_ok_and(|all| all.iter().all(|&it| it == u8::from(is_unsigned) << 7))
         };
         let has_zero = if call.has(inputs[1]) {
@@ -261,7 +260,7 @@ fn as_blocks(codes: Expr, scales: Expr, shape: [usize; 2]) -> Result<Quantized> 
         .cast(DType::F16)
         .to_vec::<f16>()?
         .into_iter()
-        .zip(tensors::bytes(&nibbles)?.chunks(16));
+        .zip(nibbles.view().into_bytes()?.chunks(16));
     let bytes =
         Vec::from_iter(blocks.flat_map(|(scale, codes)| {
             scale.to_le_bytes().into_iter().chain(codes.iter().copied())

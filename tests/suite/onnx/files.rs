@@ -177,3 +177,14 @@ fn nodes_with_wrong_operands_never_panic() {
     }
     assert_eq!(failures, []);
 }
+
+#[test]
+fn a_failed_download_is_named() {
+    for (bytes, part) in [
+        ("", "it is empty"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("\n<!DOCTYPE html>\n<html>", "web page"),
+    ] {
+        assert_error(Model::from_bytes(bytes.as_bytes()), ErrorKind::Format, &[part]);
+    }
+}

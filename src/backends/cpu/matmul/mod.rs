@@ -24,6 +24,7 @@ mod encoded;
 mod exact;
 mod few_rows;
 mod gemv;
+mod int8;
 mod integers;
 pub mod narrow;
 mod pack;

@@ -1,15 +1,16 @@
 //! Quantises the rows of `a` to int8, with one scale for each group of 32 values along K.
 
-use fearless_simd::{f32x16, i32x8, i32x16, prelude::*};
+use fearless_simd::prelude::*;
 
 use super::dots;
 use crate::{
     backends::cpu::{
         Cpu,
+        matmul::int8,
         memory::{Grid, GridMut, convert},
         simd::vectorize,
     },
-    base::{Encoding, GROUP, LEAST_PEAK, Result, blocks::Blocks},
+    base::{Encoding, GROUP, Result, blocks::Blocks},
     memory::HostBuffer,
     table::Input,
 };
@@ -97,17 +98,10 @@ impl<'a> Rounded<'a> {
 
 #[inline(always)]
 fn round<S: Simd>(simd: S, values: &[f32; GROUP], layout: &Blocks, offset: i32) -> RoundedGroup {
-    let [low, high] =
-        [f32x16::from_slice(simd, &values[..16]), f32x16::from_slice(simd, &values[16..])];
-    // When the magnitudes are compared as integers, NaN is greater than every number.
-    let peak = low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>()).reduce_max();
-    let peak = f32::from_bits(peak.cast_unsigned());
-    let inverse = if peak > LEAST_PEAK { 127.0 / peak } else { 0.0 };
+    let values = int8::load(simd, values);
+    let peak = f32::from_bits(int8::magnitudes(values).reduce_max().cast_unsigned());
     let scale = if peak.is_finite() { peak / 127.0 } else { f32::NAN };
-    let low: i32x16<S> = (low * inverse).round_ties_even().to_int();
-    let high: i32x16<S> = (high * inverse).round_ties_even().to_int();
-    let (first, second) = low.saturating_narrow(high).split();
-    let codes = first.saturating_narrow(second).bitcast::<i32x8<S>>();
+    let ([low, high], codes) = int8::quantize(values, int8::multiplier(peak));
 
     let sums = match layout.sub_len {
         GROUP => [(low + high).reduce_sum(), 0],

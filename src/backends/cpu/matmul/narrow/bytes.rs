@@ -2,19 +2,18 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use fearless_simd::{f32x16, i32x8, i32x16, prelude::*, u8x32};
+use fearless_simd::{i32x8, i32x16, prelude::*, u8x32};
 
 use crate::{
     backends::cpu::{
         Cpu,
+        matmul::int8::{Group, load, magnitudes, multiplier, quantize},
         memory::{Grid, prefetch_bytes},
         simd::{Isa, vectorize},
     },
     base::{GROUP, LEAST_PEAK, Result, codes::SIGNS},
     memory::{HostBuffer, List},
 };
-
-type Block<S> = [f32x16<S>; 2];
 
 /// The codes of one block.
 type Words = [u32; GROUP / 4];
@@ -119,18 +118,13 @@ fn scale_of(peak: u32) -> [f32; 2] {
         peak if !peak.is_finite() => [f32::NAN, 0.0],
         peak if peak <= LEAST_PEAK => [0.0; 2],
         // Rotating both operands has made their product 32 times smaller.
-        peak => [peak / 127.0 * GROUP as f32, 127.0 / peak],
+        peak => [peak / 127.0 * GROUP as f32, multiplier(peak)],
     }
-}
-
-#[inline(always)]
-fn load<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
-    [f32x16::from_slice(simd, &values[..16]), f32x16::from_slice(simd, &values[16..])]
 }
 
 /// Applies the same rotation that `base/codes.rs` applies to the weights.
 #[inline(always)]
-fn rotate<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
+fn rotate<S: Simd>(simd: S, values: &[f32; GROUP]) -> Group<S> {
     let (block, signs, shrink) = (load(simd, values), load(simd, &SIGNS), 1.0 / GROUP as f32);
     let mut block = [block[0] * (signs[0] * shrink), block[1] * (signs[1] * shrink)];
     for _ in 0..GROUP.ilog2() {
@@ -140,21 +134,10 @@ fn rotate<S: Simd>(simd: S, values: &[f32; GROUP]) -> Block<S> {
     block
 }
 
-/// The larger magnitude in each lane, as integer bits. In that order, NaN is greater than every number.
-#[inline(always)]
-fn magnitudes<S: Simd>([low, high]: Block<S>) -> i32x16<S> {
-    low.abs().bitcast::<i32x16<S>>().max(high.abs().bitcast::<i32x16<S>>())
-}
-
 /// Quantises one block into `codes`. Returns 16 sums of two codes each.
 #[inline(always)]
-fn round<S: Simd>([low, high]: Block<S>, inverse: f32, codes: &mut Words) -> i32x16<S> {
-    let low: i32x16<S> = (low * inverse).round_ties_even().to_int();
-    let high: i32x16<S> = (high * inverse).round_ties_even().to_int();
-    let (first, second) = low.saturating_narrow(high).split();
-    first
-        .saturating_narrow(second)
-        .bitcast::<i32x8<S>>()
-        .store_slice(bytemuck::cast_slice_mut(codes));
+fn round<S: Simd>(block: Group<S>, inverse: f32, codes: &mut Words) -> i32x16<S> {
+    let ([low, high], bytes) = quantize(block, inverse);
+    bytes.store_slice(bytemuck::cast_slice_mut(codes));
     low + high
 }
