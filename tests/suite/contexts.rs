@@ -145,3 +145,22 @@ fn a_profile_lists_each_kernel_with_its_shapes_and_its_line_or_label() -> Result
         Ok(())
     })
 }
+
+/// The worked example in the header of the engine's `fuse.rs`.
+#[test]
+fn a_linear_layer_with_normalised_rows_takes_four_kernel_calls() -> Result<()> {
+    let (x, w, b) = (noise([64, 128], F32), noise([128, 256], F32), noise([256], F32));
+    Context::builder(blobmath::Device::cpu()).profile(true).build()?.run(|| {
+        let h = (dot(&x, &w) + &b).relu();
+        (&h / h.clone().square().sum(keepdims(1)).sqrt()).eval()?;
+
+        let stats = current::stats()?;
+        let table = stats.to_string();
+        let rows = table.lines().skip_while(|line| !line.starts_with("operation")).skip(1);
+        let mut kernels = Vec::from_iter(rows.flat_map(|row| row.split_whitespace().nth(1)));
+        kernels.sort();
+        assert_eq!(kernels, ["eval", "eval", "matmul", "reduce"], "{table}");
+        assert_eq!(stats.kernel_calls, 4, "{table}");
+        Ok(())
+    })
+}
