@@ -93,6 +93,7 @@ impl MicroKernel {
         MicroKernel::portable(isa, output == DType::I32)
     }
 
+    /// An exact kernel also takes -128 in `a`. On AVX2 that needs other instructions, and so another offset.
     pub(super) fn portable(isa: Isa, is_exact: bool) -> MicroKernel {
         let (encoding, mut offset) = (Encoding::I8, 0);
         run_dots(isa, is_exact, &mut offset);
@@ -102,7 +103,7 @@ impl MicroKernel {
             tile: [32, 1],
             offset,
             applies_prefix: false,
-            run_tile: run_portably,
+            run_tile: if is_exact { run_portably::<true> } else { run_portably::<false> },
         }
     }
 
@@ -123,8 +124,8 @@ fn run_dots(isa: Isa, is_exact: bool, task: impl DotsTask) {
 /// # Safety
 ///
 /// As for [`MicroKernel::run_tile`].
-unsafe fn run_portably(tile: &Tile, target: &Target, sums: &mut Sums) {
-    run_dots(tile.isa, target.is_exact, Portably(tile, sums));
+unsafe fn run_portably<const IS_EXACT: bool>(tile: &Tile, target: &Target, sums: &mut Sums) {
+    run_dots(tile.isa, IS_EXACT, Portably(tile, sums));
     // SAFETY: the caller vouches for the target.
     unsafe { target.store::<true>(tile, sums, 1) }
 }

@@ -23,7 +23,9 @@ fn kernels(encoding: Encoding) -> Vec<MicroKernel> {
             all.push(amx::kernel(isa, encoding));
         }
     }
-    all.extend((encoding == Encoding::I8).then(|| MicroKernel::portable(isa, false)));
+    if encoding == Encoding::I8 {
+        all.extend([false, true].map(|is_exact| MicroKernel::portable(isa, is_exact)));
+    }
     all
 }
 
