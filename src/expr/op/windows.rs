@@ -87,8 +87,7 @@ impl Definition for Convolve {
         let (patches, outputs, k) =
             (Patches::new(window, &x, &y)?, w[0] / groups, w.count()? / w[0]);
         let (n, places) = (x[0], y[2..].iter().product());
-        let unfolded =
-            |x| Ok::<_, crate::Error>(patches.of(x, 0.0)?.reshape([n, groups, k, places]));
+        let unfolded = |x| patches.of(x, 0.0).map(|it| it.reshape([n, groups, k, places]));
         let weights = |w: Expr<'a>| w.reshape([groups, outputs, k]);
         let results = |y: Expr<'a>| y.reshape([n, groups, outputs, places]);
         let sums = match form {
