@@ -132,7 +132,13 @@ pub fn m(dtype: DType) -> Blob {
     blob([2, 3], dtype, 1..=6)
 }
 
+/// Returns uniform values from -1 to 1, which are the same in every run of a test.
 pub fn noise(shape: impl Into<Shape>, dtype: DType) -> Blob {
+    // Tests use small seeds. A large one came from the operating system, so this context has not been seeded yet.
+    let [seed, _] = current::rng_state().unwrap();
+    if seed > u32::MAX.into() {
+        current::seed(1).unwrap();
+    }
     let mut blob = Blob::zeros(shape, dtype).unwrap();
     sample_uniform(-1, 1, &mut blob).unwrap();
     blob

@@ -19,8 +19,7 @@ fn relative_error(got: Expr, exact: Expr) -> Result<f64> {
 
 #[test]
 fn each_encoding_is_as_near_as_its_bits_allow() -> Result<()> {
-    let mut w = Blob::zeros([37, 1024], F32)?;
-    sample_gaussian(0, 0.02, &mut w)?;
+    let w = gaussian([37, 1024], 0.02)?.expr().cast(F32).eval()?;
     for (encoding, most) in ENCODINGS.into_iter().zip(STATED) {
         let quantized = Quantized::new(&w, encoding)?;
         let error = relative_error(quantized.dequantize(), w.expr())?;
