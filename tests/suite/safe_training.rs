@@ -38,6 +38,7 @@ impl Run {
         self.optimizer.step(&mut self.net, |net| net.loss(x)).map(drop)
     }
 
+    #[cfg(feature = "io")]
     fn backward(&mut self, x: &Blob) -> Result<()> {
         self.optimizer.backward(&self.net, self.net.loss(x)).map(drop)
     }
